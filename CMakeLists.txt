@@ -1,0 +1,52 @@
+cmake_minimum_required(VERSION 3.18)
+project(playhead LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+# The compiler may neither fuse nor reorder float arithmetic: the same request must give the same
+# bits whichever tile shape it lands in. Kernels ask for FMA by name.
+set(PLAYHEAD_FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+add_library(playhead_core STATIC
+  csrc/device.cpp
+  csrc/matrix.cpp
+  csrc/pool.cpp
+  csrc/recording.cpp
+  csrc/step_buffers.cpp
+  csrc/ops/attention.cpp
+  csrc/ops/linear.cpp
+  csrc/ops/rowwise.cpp
+  csrc/ops/sample.cpp)
+target_include_directories(playhead_core PUBLIC csrc)
+target_compile_options(playhead_core PRIVATE ${PLAYHEAD_FLAGS})
+target_link_libraries(playhead_core PUBLIC Threads::Threads)
+
+# One source, compiled once per instruction set into a namespace of that name.
+function(add_kernel_table name)
+  add_library(kernels_${name} OBJECT csrc/kernels/table.cpp)
+  target_include_directories(kernels_${name} PRIVATE csrc)
+  string(TOUPPER ${name} upper)
+  target_compile_definitions(kernels_${name} PRIVATE PLAYHEAD_ISA=${name} PLAYHEAD_${upper})
+  target_compile_options(kernels_${name} PRIVATE ${PLAYHEAD_FLAGS} ${ARGN})
+  target_sources(playhead_core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+add_kernel_table(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_kernel_table(avx2 -mavx2 -mfma -mf16c)
+  add_kernel_table(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernel_table(neon)
+endif()
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NB_STATIC csrc/bindings.cpp)
+  target_link_libraries(_native PRIVATE playhead_core)
+  install(TARGETS _native LIBRARY DESTINATION playhead/backends/cpu)
+endif()

@@ -1,0 +1,70 @@
+#include "device.h"
+
+#include "arrays.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace playhead {
+
+// clang-format off
+namespace baseline { extern const KernelTable kTable; }
+namespace avx2 { extern const KernelTable kTable; }
+namespace avx512 { extern const KernelTable kTable; }
+namespace neon { extern const KernelTable kTable; }
+// clang-format on
+
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+const KernelTable& find_table(const std::string& name) {
+  for (const KernelTable* table : runnable_tables()) {
+    if (name == table->name) return *table;
+  }
+  throw std::invalid_argument("this CPU cannot run the '" + name + "' kernels");
+}
+
+int checked_threads(int threads) {
+  require(threads >= 1 && threads <= kMaxThreads, "threads must be from 1 to 1024");
+  return threads;
+}
+
+}  // namespace
+
+std::vector<const KernelTable*> runnable_tables() {
+  std::vector<const KernelTable*> tables;
+#if defined(__x86_64__)
+  unsigned a, b, c, d;
+  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      tables.push_back(&avx512::kTable);
+    }
+    tables.push_back(&avx2::kTable);
+  }
+#elif defined(__aarch64__)
+  tables.push_back(&neon::kTable);
+#endif
+  tables.push_back(&baseline::kTable);
+  return tables;
+}
+
+void Scratch::reserve(size_t floats) {
+  if (floats <= size_) return;
+  constexpr size_t kLine = 64;
+  storage_.reset(new float[floats + kLine / sizeof(float)]);
+  data_ = storage_.get() + -reinterpret_cast<uintptr_t>(storage_.get()) % kLine / sizeof(float);
+  size_ = floats;
+}
+
+Device::Device(const std::string& table, int threads)
+    : kernels(find_table(table)), pool(checked_threads(threads)), scratch_(threads) {}
+
+void Device::reserve_scratch(size_t floats) {
+  for (Scratch& scratch : scratch_) scratch.reserve(floats);
+}
+
+}  // namespace playhead

@@ -1,0 +1,48 @@
+// This CPU as the ops see it: one kernel table, a pool, and scratch for each thread.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "kernels/table.h"
+#include "pool.h"
+
+namespace playhead {
+
+// The tables that this CPU can run, fastest first.
+std::vector<const KernelTable*> runnable_tables();
+
+// Floats that are aligned to a cache line and touched only when used.
+class Scratch {
+ public:
+  void reserve(size_t floats);
+  float* data() const { return data_; }
+
+ private:
+  std::unique_ptr<float[]> storage_;
+  float* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+class Device {
+ public:
+  Device(const std::string& table, int threads);
+
+  const KernelTable& kernels;
+  Pool pool;
+  // Held while anything runs on the pool or resizes the scratch.
+  std::mutex busy;
+
+  // Ops reserve when they are recorded, so that a replay allocates nothing.
+  void reserve_scratch(size_t floats);
+  float* scratch(int thread) const { return scratch_[thread].data(); }
+  // Scratch that one phase of an op leaves for the next.
+  Scratch shared;
+
+ private:
+  std::vector<Scratch> scratch_;
+};
+
+}  // namespace playhead

@@ -1,0 +1,171 @@
+// Attention over one block of a sequence's keys. A row's result depends on its own keys alone, not
+// on the rows beside it nor on what the rest of a page holds.
+#pragma once
+
+#include "kernels/math.h"
+#include "kernels/tile.h"
+
+namespace playhead::PLAYHEAD_ISA {
+
+template <class Body>
+PLAYHEAD_INLINE void with_cache(const HeadCache& cache, Body body) {
+  cache.dtype == Dtype::float16 ? body(static_cast<Half*>(cache.data))
+                                : body(static_cast<float*>(cache.data));
+}
+
+inline void store_key_value(const HeadCache& cache, int slot, const float* key,
+                            const float* value) {
+  with_cache(cache, [&]<class T>(T* data) {
+    const int dim = cache.dim, position = slot % kPageSize;
+    T* values = data + size_t(slot / kPageSize) * 2 * kPageSize * dim;
+    T* keys = values + kPageSize * dim;
+    for (int d = 0; d < dim; d++) narrow(value[d], values + position * dim + d);
+    for (int d = 0; d < dim; d++) narrow(key[d], keys + d * kPageSize + position);
+  });
+}
+
+// A block's keys and values, by position within the block.
+template <class T>
+struct BlockPages {
+  const T* data;
+  const int32_t* pages;
+  int dim;
+
+  PLAYHEAD_INLINE const T* page(unsigned position) const {
+    return data + size_t(pages[position / kPageSize]) * 2 * kPageSize * dim;
+  }
+  PLAYHEAD_INLINE const T* key(unsigned position) const {
+    return page(position) + kPageSize * dim + position % kPageSize;
+  }
+  PLAYHEAD_INLINE const T* value(unsigned position) const {
+    return page(position) + position % kPageSize * dim;
+  }
+};
+
+struct KeyRange {
+  int begin, end;
+};
+
+template <int M, int N, class T>
+__attribute__((noinline)) void score_keys(const BlockPages<T>& block, const float* queries,
+                                          int position, float* scores) {
+  const T* keys[N];
+  PLAYHEAD_UNROLL
+  for (int n = 0; n < N; n++) keys[n] = block.key(position + n * kLanes);
+  const size_t dim = block.dim;
+  Tile<M, N> tile;
+  tile.clear();
+  for (size_t d = 0; d < dim; d++) {
+    tile.add_all(queries + d, dim, [&](int n) { return keys[n] + d * kPageSize; });
+  }
+  tile.save(scores + position, kKeyBlock);
+}
+
+// Turns one row's scores into weights, and writes the largest score and their sum to `totals`.
+inline void weigh_scores(float* scores, KeyRange keys, float* totals) {
+  const int first = keys.begin / kLanes * kLanes, last = ceil_div(keys.end, kLanes) * kLanes;
+  for (int i = first; i < keys.begin; i++) scores[i] = -kInfinity;
+  for (int i = keys.end; i < last; i++) scores[i] = -kInfinity;
+  Vec tops = splat(-kInfinity), sums{};
+  for (int i = first; i < last; i += kLanes) tops = max(load(scores + i), tops);
+  const float top = max_lane(tops);
+  for (int i = first; i < last; i += kLanes) {
+    const Vec weights = exp(load(scores + i) - top);
+    store(scores + i, weights);
+    sums += weights;
+  }
+  totals[0] = top;
+  totals[1] = sum_lanes(sums);
+}
+
+// A vector may run past a value's end, into the same page; those lanes are never read back.
+template <int M, int N, class T>
+__attribute__((noinline)) void add_value_strip(const BlockPages<T>& block, const float* weights,
+                                               KeyRange keys, int column, Partial out) {
+  const size_t dim = block.dim;
+  Tile<M, N> tile;
+  tile.resume(out.data + column, out.stride);
+  for (int position = keys.begin; position < keys.end;) {
+    const T* value = block.value(position) + column;
+    const int page_end = min(keys.end, (position | (kPageSize - 1)) + 1);
+    for (; position < page_end; position++, value += dim) {
+      tile.add_all(weights + position, kKeyBlock, [&](int n) { return value + n * kLanes; });
+    }
+  }
+  tile.save(out.data + column, out.stride);
+}
+
+template <int M, class T>
+void add_values(const BlockPages<T>& block, const float* weights, KeyRange keys, Partial out) {
+  if (keys.begin >= keys.end) return;
+  in_strips<widest(M)>(0, ceil_div(block.dim, kLanes), [&]<int N>(Size<N>, int vector) {
+    add_value_strip<M, N>(block, weights, keys, vector * kLanes, out);
+  });
+}
+
+// Both ends of `keys` rise from row to row.
+template <int M, class T>
+void attend_rows(const BlockPages<T>& block, const float* queries, const KeyRange* keys,
+                 Partial out, float* scores) {
+  std::memset(out.data, 0, M * out.stride * sizeof(float));
+  if (keys[0].begin >= keys[M - 1].end) return;
+  in_strips<widest(M)>(keys[0].begin / kLanes, ceil_div(keys[M - 1].end, kLanes),
+                       [&]<int N>(Size<N>, int vector) {
+                         score_keys<M, N>(block, queries, vector * kLanes, scores);
+                       });
+  for (int m = 0; m < M; m++) {
+    if (keys[m].begin >= keys[m].end) continue;
+    weigh_scores(scores + m * kKeyBlock, keys[m], out.data + (m + 1) * out.stride - 2);
+  }
+
+  // Rows take their ragged ends alone: a zero weight would not hide a value that is not finite.
+  const auto add_alone = [&](int m, KeyRange range) {
+    add_values<1>(block, scores + m * kKeyBlock, range, {out.data + m * out.stride, out.stride});
+  };
+  const KeyRange shared{keys[M - 1].begin, max(keys[M - 1].begin, keys[0].end)};
+  for (int m = 0; m < M; m++) add_alone(m, {keys[m].begin, min(keys[m].end, shared.begin)});
+  add_values<M>(block, scores, shared, out);
+  for (int m = 0; m < M; m++) add_alone(m, {shared.end, keys[m].end});
+}
+
+inline void attend_block(const HeadCache& cache, const QueryTile& tile, int block, Partial out,
+                         float* scores) {
+  with_cache(cache, [&]<class T>(const T* data) {
+    const BlockPages<T> pages{data, tile.pages + block * (kKeyBlock / kPageSize), cache.dim};
+    in_row_tiles(tile.rows, [&](int first, int count) {
+      KeyRange keys[kTileRows];
+      for (int m = 0; m < count; m++) {
+        const int end = tile.first_position + (first + m) / tile.group + 1 - block * kKeyBlock;
+        const int begin = tile.window ? end - tile.window : 0;
+        keys[m] = {min(max(begin, 0), kKeyBlock), min(max(end, 0), kKeyBlock)};
+      }
+      with_rows(count, [&]<int M>(Size<M>) {
+        attend_rows<M>(pages, tile.queries + first * cache.dim, keys,
+                       {out.data + first * out.stride, out.stride}, scores);
+      });
+    });
+  });
+}
+
+// Folds the next block into `total`. A row whose weights sum to zero has seen no key.
+inline void merge_partial(Partial total, Partial next, int rows, int dim) {
+  const int top_at = total.stride - 2, sum_at = total.stride - 1;
+  for (int row = 0; row < rows; row++) {
+    float* a = total.data + row * total.stride;
+    const float* b = next.data + row * next.stride;
+    if (b[sum_at] == 0) continue;
+    if (a[sum_at] == 0) {
+      std::memcpy(a, b, total.stride * sizeof(float));
+      continue;
+    }
+    const float top = a[top_at] > b[top_at] ? a[top_at] : b[top_at];
+    const Vec scale_a = exp(splat(a[top_at] - top)), scale_b = exp(splat(b[top_at] - top));
+    for (int d = 0; d < dim; d += kLanes) {
+      store(a + d, fma(load(a + d), scale_a, load(b + d) * scale_b));
+    }
+    a[top_at] = top;
+    a[sum_at] = a[sum_at] * scale_a[0] + b[sum_at] * scale_b[0];
+  }
+}
+
+}  // namespace playhead::PLAYHEAD_ISA

@@ -1,0 +1,41 @@
+// Kernels that read and write one row.
+#pragma once
+
+#include "kernels/math.h"
+
+namespace playhead::PLAYHEAD_ISA {
+
+inline void add(const float* a, const float* b, float* out, int count) {
+  each_vector(count, [&](int i, auto io) { io.put(out + i, io.get(a + i) + io.get(b + i)); });
+}
+
+inline void silu_gate(const float* gate, const float* up, float* out, int count) {
+  each_vector(count, [&](int i, auto io) {
+    const Vec g = io.get(gate + i);
+    io.put(out + i, g / (1.f + exp(-g)) * io.get(up + i));
+  });
+}
+
+inline void rms_norm(const float* x, const float* weight, float eps, float* out, int count) {
+  Vec squares{};
+  each_vector(count, [&](int i, auto io) {
+    const Vec v = io.get(x + i);
+    squares = fma(v, v, squares);
+  });
+  const float scale = 1.f / __builtin_sqrtf(sum_lanes(squares) / count + eps);
+  each_vector(count,
+              [&](int i, auto io) { io.put(out + i, io.get(x + i) * scale * io.get(weight + i)); });
+}
+
+// Turns each pair (i, i + dim / 2) of one head.
+inline void rotate(const float* x, const float* cos_sin, float* out, int dim) {
+  const int half = dim / 2;
+  each_vector(half, [&](int i, auto io) {
+    const Vec a = io.get(x + i), b = io.get(x + half + i);
+    const Vec cos = io.get(cos_sin + i), sin = io.get(cos_sin + half + i);
+    io.put(out + i, a * cos - b * sin);
+    io.put(out + half + i, b * cos + a * sin);
+  });
+}
+
+}  // namespace playhead::PLAYHEAD_ISA

@@ -1,0 +1,200 @@
+// Paged attention. Keys and values are written to the cache and always read back from it, in blocks
+// at fixed positions merged in order, so neither chunking nor a cache hit can change a result.
+#include <algorithm>
+
+#include "ops/ops.h"
+
+namespace playhead {
+namespace {
+
+// Query rows that reuse a block of keys while it is in the cache.
+constexpr int kQueryRows = 8 * kTileRows;
+
+// With fewer tasks than this for each thread, a sequence's blocks are shared out as well.
+constexpr int kTasksPerThread = 4;
+
+// Room for the partial results of blocks that were shared out: 4 MiB.
+constexpr size_t kSharedFloats = 1 << 20;
+
+// Consecutive tokens of one sequence, and the blocks of keys that they see.
+struct Item {
+  int first_token, tokens;
+  int first_block, blocks;
+  int blocks_before;  // Summed over the earlier items.
+};
+
+class Attention {
+ public:
+  Attention(Recording& to, Rows q, Rows k, Rows v, LayerCache cache, float scale, int window,
+            Rows out)
+      : device_(to.device),
+        step_(to.step),
+        q_(q),
+        k_(k),
+        v_(v),
+        out_(out),
+        cache_(cache),
+        scale_(scale),
+        window_(window),
+        group_(q.width / k.width),
+        item_tokens_(std::max(1, kQueryRows / group_)),
+        stride_(round_up(cache.dim, kMaxLanes) + kMaxLanes) {
+    items_.reserve(step_.sequence_offsets.size() + step_.max_tokens() / item_tokens_);
+  }
+
+  // Scores, then three tiles: the queries, the total so far and the next block.
+  size_t scratch_floats() const { return kTileRows * kKeyBlock + 3 * tile_floats(item_tokens_); }
+
+  void operator()(int tokens) {
+    each_row(device_, tokens, 4 * k_.width, [&](int token) {
+      for (int head = 0; head < cache_.heads; head++) {
+        device_.kernels.store_key_value(head_cache(head), step_.token_slots[token],
+                                        k_[token] + head * cache_.dim,
+                                        v_[token] + head * cache_.dim);
+      }
+    });
+    list_items();
+    const int items = int(items_.size()), threads = device_.pool.threads();
+    const int blocks = items_.back().blocks_before + items_.back().blocks;
+    const size_t floats = tile_floats(std::min(tokens, item_tokens_));
+    if (threads > 1 && items * cache_.heads < kTasksPerThread * threads && blocks > items &&
+        floats * blocks * cache_.heads <= kSharedFloats) {
+      attend_by_block(blocks, floats);
+    } else {
+      attend_by_item();
+    }
+  }
+
+ private:
+  struct Workspace {
+    float *scores, *queries;
+    Partial total, next;
+  };
+
+  size_t tile_floats(int tokens) const { return size_t(tokens) * group_ * stride_; }
+
+  Workspace workspace(int thread) const {
+    float *scores = device_.scratch(thread), *tiles = scores + kTileRows * kKeyBlock;
+    const size_t tile = tile_floats(item_tokens_);
+    return {scores, tiles, {tiles + tile, stride_}, {tiles + 2 * tile, stride_}};
+  }
+
+  HeadCache head_cache(int head) const {
+    return {cache_.bytes.data() + cache_.bytes.size() / cache_.heads * head, cache_.dtype,
+            cache_.dim};
+  }
+
+  // Later tokens see more keys, so they are listed first and short tasks end the op.
+  void list_items() {
+    items_.clear();
+    int blocks = 0;
+    for (int sequence = step_.sequences() - 1; sequence >= 0; sequence--) {
+      const int start = step_.sequence_offsets[sequence];
+      for (int end = step_.sequence_offsets[sequence + 1]; end > start; end -= item_tokens_) {
+        const int first = std::max(start, end - item_tokens_);
+        const int first_key = window_ ? std::max(0, step_.token_positions[first] + 1 - window_) : 0;
+        const int first_block = first_key / kKeyBlock;
+        const int count = step_.token_positions[end - 1] / kKeyBlock + 1 - first_block;
+        items_.push_back({first, end - first, first_block, count, blocks});
+        blocks += count;
+      }
+    }
+  }
+
+  QueryTile gather_queries(const Item& item, int head, float* queries) const {
+    const int width = group_ * cache_.dim;
+    for (int token = 0; token < item.tokens; token++) {
+      const float* from = q_[item.first_token + token] + head * width;
+      for (int i = 0; i < width; i++) queries[token * width + i] = from[i] * scale_;
+    }
+    return {queries, item.tokens * group_,
+            group_,  step_.token_positions[item.first_token],
+            window_, step_.page_table[step_.token_seats[item.first_token]]};
+  }
+
+  void write_output(const Item& item, int head, Partial total) const {
+    for (int row = 0; row < item.tokens * group_; row++) {
+      const float* from = total.data + row * stride_;
+      float* to =
+          out_[item.first_token + row / group_] + (head * group_ + row % group_) * cache_.dim;
+      const float share = 1.f / from[stride_ - 1];
+      for (int d = 0; d < cache_.dim; d++) to[d] = from[d] * share;
+    }
+  }
+
+  void attend_by_item() const {
+    const KernelTable& kernels = device_.kernels;
+    const int items = int(items_.size());
+    device_.pool.run(items * cache_.heads, [&](int task, int thread) {
+      const Item& item = items_[task % items];
+      const int head = task / items;
+      const Workspace space = workspace(thread);
+      const QueryTile tile = gather_queries(item, head, space.queries);
+      kernels.attend_block(head_cache(head), tile, item.first_block, space.total, space.scores);
+      for (int i = 1; i < item.blocks; i++) {
+        kernels.attend_block(head_cache(head), tile, item.first_block + i, space.next,
+                             space.scores);
+        kernels.merge_partial(space.total, space.next, tile.rows, cache_.dim);
+      }
+      write_output(item, head, space.total);
+    });
+  }
+
+  void attend_by_block(int blocks, size_t floats) const {
+    const auto partial = [&](int head, int block) {
+      return Partial{device_.shared.data() + (head * blocks + block) * floats, stride_};
+    };
+    device_.pool.run(blocks * cache_.heads, [&](int task, int thread) {
+      const int head = task / blocks, block = task % blocks;
+      const Item& item = *std::find_if(items_.begin(), items_.end(), [&](const Item& candidate) {
+        return block < candidate.blocks_before + candidate.blocks;
+      });
+      const Workspace space = workspace(thread);
+      device_.kernels.attend_block(head_cache(head), gather_queries(item, head, space.queries),
+                                   item.first_block + block - item.blocks_before,
+                                   partial(head, block), space.scores);
+    });
+    const int items = int(items_.size());
+    each_row(device_, items * cache_.heads, int(floats) * blocks / items, [&](int task) {
+      const Item& item = items_[task % items];
+      const int head = task / items;
+      const Partial total = partial(head, item.blocks_before);
+      for (int i = 1; i < item.blocks; i++) {
+        device_.kernels.merge_partial(total, partial(head, item.blocks_before + i),
+                                      item.tokens * group_, cache_.dim);
+      }
+      write_output(item, head, total);
+    });
+  }
+
+  Device& device_;
+  const StepBuffers& step_;
+  Rows q_, k_, v_, out_;
+  LayerCache cache_;
+  float scale_;
+  int window_, group_, item_tokens_, stride_;
+  std::vector<Item> items_;
+};
+
+}  // namespace
+
+void record_attention(Recording& to, Rows q, Rows k, Rows v, LayerCache cache, float scale,
+                      int window, Rows out) {
+  require(to.part == Part::body, "attention: belongs to the body");
+  require(cache.heads > 0 && cache.dim > 0 && int64_t{cache.heads} * cache.dim == k.width,
+          "attention: the keys do not match the cache");
+  for (Rows value : {k, v}) to.expect(value, k.width, "attention: keys and values differ in shape");
+  for (Rows value : {q, out}) to.expect(value, q.width, "attention: the output is misshapen");
+  require(q.width % k.width == 0, "attention: the key heads do not divide the query heads");
+  require(window >= 0 && window < 1 << 30, "attention: the window is out of range");
+  require(cache.dtype != Dtype::bfloat16, "attention: the cache must be float16 or float32");
+  require(cache.bytes.size() ==
+                  size_t(to.step.pages) * 2 * kPageSize * k.width * dtype_bytes(cache.dtype) &&
+              reinterpret_cast<uintptr_t>(cache.bytes.data()) % 4 == 0,
+          "attention: the cache does not match the page count");
+  Attention attention(to, q, k, v, cache, scale, window, out);
+  const size_t scratch = attention.scratch_floats();
+  to.append(std::move(attention), scratch, kSharedFloats);
+}
+
+}  // namespace playhead

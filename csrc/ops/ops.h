@@ -1,0 +1,55 @@
+// The op vocabulary of graph/ops.py. Each function checks its shapes and appends one launch.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "matrix.h"
+#include "recording.h"
+
+namespace playhead {
+
+using Floats = std::span<const float>;
+
+struct Projection {
+  Matrix weight;
+  Floats bias;  // Empty for none.
+};
+
+// One layer's pages, as [key head][page].
+struct LayerCache {
+  std::span<uint8_t> bytes;
+  Dtype dtype;
+  int heads;
+  int dim;
+};
+
+void record_embed(Recording& to, const Matrix& table, Rows out);
+void record_take_rows(Recording& to, Rows x, Rows out);
+void record_add(Recording& to, Rows a, Rows b, Rows out);
+void record_gated(Recording& to, Rows gate, Rows up, Rows out);
+void record_rms_norm(Recording& to, Rows x, Floats weight, float eps, Rows out);
+void record_angles(Recording& to, Floats frequencies, float scale, Rows out);
+void record_rope(Recording& to, Rows x, Rows angles, Rows out);
+
+// Several projections of one input, each to its own output; a residual needs just one.
+void record_linear(Recording& to, Rows x, std::vector<Projection> projections,
+                   std::optional<Rows> residual, std::vector<Rows> outs);
+void record_gated_linear(Recording& to, Rows x, Projection gate, Projection up, Rows out);
+
+void record_attention(Recording& to, Rows q, Rows k, Rows v, LayerCache cache, float scale,
+                      int window, Rows out);
+void record_sample(Recording& to, Rows logits);
+
+// Calls body(row) for each of `rows`, in tasks large enough to repay handing them to a thread.
+template <class Body>
+void each_row(Device& device, int rows, int floats_per_row, const Body& body) {
+  constexpr int kFloatsPerTask = 8192;
+  const int run = ceil_div(kFloatsPerTask, floats_per_row);
+  device.pool.run(ceil_div(rows, run), [&](int task, int) {
+    for (int row = task * run; row < std::min(rows, (task + 1) * run); row++) body(row);
+  });
+}
+
+}  // namespace playhead

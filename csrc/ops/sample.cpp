@@ -1,0 +1,63 @@
+// The last op of the head: scores or draws a token for each row.
+#include "ops/ops.h"
+
+namespace playhead {
+namespace {
+
+// SplitMix64's output at step `position` from `seed`.
+uint64_t noise_key(uint64_t seed, int position) {
+  uint64_t x = seed + (uint64_t(position) + 1) * 0x9e3779b97f4a7c15;
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+SampleRow describe(const StepBuffers& step, Rows logits, int row) {
+  const int token = step.row_tokens[row];
+  const int seat = step.token_seats[token], position = step.token_positions[token];
+  return {.logits = logits[row],
+          .vocab = logits.width,
+          .target = step.is_scored(token) ? step.history[seat][position + 1] : -1,
+          .temperature = step.temperature[seat],
+          .top_p = step.top_p[seat],
+          .min_p = step.min_p[seat],
+          .top_k = step.top_k[seat],
+          .presence_penalty = step.presence_penalty[seat],
+          .frequency_penalty = step.frequency_penalty[seat],
+          .repetition_penalty = step.repetition_penalty[seat],
+          .history = step.history[seat],
+          .length = position + 1,
+          .prompt_length = step.prompt_length[seat],
+          .bias_ids = step.bias_ids[seat],
+          .bias_values = step.bias_values[seat],
+          .bias_count = step.bias_count[seat],
+          .noise_key = noise_key(step.seed[seat], position),
+          .top_count = step.top_count[seat],
+          .top_ids = step.top_ids[row],
+          .top_logprobs = step.top_logprobs[row]};
+}
+
+}  // namespace
+
+void record_sample(Recording& to, Rows logits) {
+  require(to.part == Part::head, "sample: belongs to the head");
+  to.expect(logits, to.step.vocab, "sample: the logits do not match the vocabulary");
+  const auto launch = [logits, &device = to.device, &step = to.step](int rows) {
+    device.pool.run(rows, [&](int row, int thread) {
+      const Sampled sampled =
+          device.kernels.sample(describe(step, logits, row), device.scratch(thread));
+      step.sampled_ids[row] = sampled.token;
+      step.sampled_logprobs[row] = sampled.logprob;
+    });
+    // Only now, because the rows that check one draft read each other's places in the history.
+    for (int row = 0; row < rows; row++) {
+      const int token = step.row_tokens[row], next = step.token_positions[token] + 1;
+      if (!step.is_scored(token)) {
+        step.history[step.token_seats[token]][next] = step.sampled_ids[row];
+      }
+    }
+  };
+  to.append(launch, 2 * size_t(round_up(logits.width, kMaxLanes)));
+}
+
+}  // namespace playhead

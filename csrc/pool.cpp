@@ -1,0 +1,114 @@
+#include "pool.h"
+
+#include <chrono>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace playhead {
+namespace {
+
+// Longer than the gap between two ops or two steps, and short enough that an idle pool is asleep.
+constexpr std::chrono::microseconds kSpinTime{500};
+
+// About a microsecond of pauses, after which the core is offered to whoever else wants it.
+constexpr int kPausesPerYield = 64;
+
+void relax() {
+#if defined(__x86_64__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// Whether `done` came true within the spin time.
+template <class Done>
+bool spin_until(Done done) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    for (int i = 0; i < kPausesPerYield; i++) {
+      if (done()) return true;
+      relax();
+    }
+    std::this_thread::yield();
+  } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
+
+}  // namespace
+
+Pool::Pool(int threads) {
+  try {
+    for (int thread = 1; thread < threads; thread++) {
+      workers_.emplace_back([this, thread] { serve(thread); });
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() { stop(); }
+
+void Pool::stop() {
+  stopping_ = true;
+  round_++;
+  round_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void Pool::share(int tasks, const void* body, Call call) {
+  if (tasks <= 0) return;
+  body_ = body;
+  call_ = call;
+  tasks_ = tasks;
+  unfinished_.store(tasks, std::memory_order_relaxed);
+  unclaimed_.store(tasks, std::memory_order_release);
+  round_++;
+  if (sleepers_ > 0) round_.notify_all();
+  take_tasks(0);
+  if (spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) return;
+  for (int left; (left = unfinished_) != 0;) unfinished_.wait(left);
+}
+
+void Pool::take_tasks(int thread) {
+  int finished = 0;
+  for (int left; (left = unclaimed_.fetch_sub(1, std::memory_order_acq_rel)) > 0; finished++) {
+    call_(body_, tasks_ - left, thread);
+  }
+  if (finished > 0 && unfinished_.fetch_sub(finished) == finished) unfinished_.notify_one();
+}
+
+void Pool::serve(int thread) {
+  const FlushSubnormals flush;
+  for (int seen = 0;;) {
+    if (!spin_until([&] { return round_.load(std::memory_order_acquire) != seen; })) {
+      sleepers_++;
+      round_.wait(seen);
+      sleepers_--;
+    }
+    seen = round_;
+    if (stopping_) return;
+    take_tasks(thread);
+  }
+}
+
+#if defined(__x86_64__)
+FlushSubnormals::FlushSubnormals() : saved_(_mm_getcsr()) {
+  _mm_setcsr(0x9fc0);  // Exceptions masked, round to nearest, subnormals in and out as zero.
+}
+FlushSubnormals::~FlushSubnormals() { _mm_setcsr(unsigned(saved_)); }
+#elif defined(__aarch64__)
+FlushSubnormals::FlushSubnormals() {
+  asm volatile("mrs %0, fpcr" : "=r"(saved_));
+  asm volatile("msr fpcr, %0" : : "r"(uint64_t{1} << 24));
+}
+FlushSubnormals::~FlushSubnormals() { asm volatile("msr fpcr, %0" : : "r"(saved_)); }
+#else
+FlushSubnormals::FlushSubnormals() = default;
+FlushSubnormals::~FlushSubnormals() = default;
+#endif
+
+}  // namespace playhead

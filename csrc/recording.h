@@ -1,0 +1,40 @@
+// A list of launches over fixed buffers. Counts are read when it is replayed, so one recording
+// serves every batch.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "device.h"
+#include "step_buffers.h"
+
+namespace playhead {
+
+// The body runs over a step's tokens, the head over the rows that need logits.
+enum class Part { body, head };
+
+class Recording {
+ public:
+  // A launch is given the number of tokens or rows that are live.
+  using Launch = std::function<void(int count)>;
+
+  Recording(Device& device, const StepBuffers& step, Part part);
+
+  Device& device;
+  const StepBuffers step;
+  const Part part;
+
+  // Throws `otherwise` unless `value` is `width` wide and can hold the largest step.
+  void expect(Rows value, int width, const char* otherwise) const;
+  // `scratch` and `shared` are the floats that the launch needs of the device's two kinds.
+  void append(Launch launch, size_t scratch = 0, size_t shared = 0);
+
+  size_t size() const { return launches_.size(); }
+  // Checks the step's indices, then runs the launches in [first, end).
+  void run(size_t first, size_t end);
+
+ private:
+  std::vector<Launch> launches_;
+};
+
+}  // namespace playhead

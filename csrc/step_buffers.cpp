@@ -1,0 +1,85 @@
+#include "step_buffers.h"
+
+#include "kernels/table.h"
+
+namespace playhead {
+namespace {
+
+bool below(int64_t index, int64_t size) { return index >= 0 && index < size; }
+
+template <class... Spans>
+bool all_sized(size_t size, const Spans&... spans) {
+  return ((spans.size() == size) && ...);
+}
+
+}  // namespace
+
+void StepBuffers::check_shapes() const {
+  const int seats = history.rows;
+  require(vocab > 0 && pages > 0 && below(pages, INT32_MAX / kPageSize) && counts.size() == 3 &&
+              !sequence_offsets.empty() && below(context(), 1 << 30),
+          "step buffers: a size is out of range");
+  require(all_sized(token_positions.size(), token_slots, token_seats),
+          "step buffers: the token arrays differ in length");
+  require(all_sized(row_tokens.size(), sampled_ids, sampled_logprobs) &&
+              top_ids.rows == max_rows() && top_logprobs.rows == max_rows() &&
+              top_ids.width == top_logprobs.width,
+          "step buffers: the row arrays differ in shape");
+  require(all_sized(seats, bias_count, prompt_length, top_k, top_count, temperature, top_p, min_p,
+                    presence_penalty, frequency_penalty, repetition_penalty, seed) &&
+              page_table.rows == seats && bias_ids.rows == seats && bias_values.rows == seats &&
+              bias_ids.width == bias_values.width,
+          "step buffers: the seat arrays differ in shape");
+  require(page_table.width >= ceil_div(context(), kPageSize),
+          "step buffers: the page table is shorter than the context");
+}
+
+void StepBuffers::check_place(int token) const {
+  require(below(token_seats[token], history.rows), "step: a seat is out of range");
+  require(below(token_positions[token], context()), "step: a position is out of range");
+}
+
+void StepBuffers::check_body() const {
+  require(below(tokens(), max_tokens() + 1), "step: the token count is out of range");
+  require(below(sequences(), sequence_offsets.size()), "step: the sequence count is out of range");
+  for (int token = 0; token < tokens(); token++) {
+    check_place(token);
+    require(below(token_id(token), vocab), "step: a token id is outside the vocabulary");
+    require(below(token_slots[token], pages * kPageSize), "step: a slot is out of range");
+  }
+  require(sequence_offsets[0] == 0 && sequence_offsets[sequences()] == tokens(),
+          "step: the sequences do not cover the tokens");
+  for (int sequence = 0; sequence < sequences(); sequence++) {
+    const int first = sequence_offsets[sequence], end = sequence_offsets[sequence + 1];
+    require(first < end && end <= tokens(), "step: the sequence offsets do not rise");
+    for (int token = first + 1; token < end; token++) {
+      require(token_seats[token] == token_seats[first] &&
+                  token_positions[token] == token_positions[token - 1] + 1,
+              "step: a sequence's tokens are not consecutive");
+    }
+    const int32_t* table = page_table[token_seats[first]];
+    for (int page = 0; page <= token_positions[end - 1] / kPageSize; page++) {
+      require(below(table[page], pages), "step: a page is out of range");
+    }
+  }
+}
+
+void StepBuffers::check_head() const {
+  require(below(rows(), max_rows() + 1), "step: the row count is out of range");
+  for (int row = 0; row < rows(); row++) {
+    const int token = row_tokens[row];
+    require(below(token, tokens()) && token < max_tokens(), "step: a row's token is out of range");
+    check_place(token);
+    const int seat = token_seats[token], next = token_positions[token] + 1;
+    require(next < context(), "step: a row's next position is outside the context");
+    require(!is_scored(token) || below(history[seat][next], vocab),
+            "step: a scored token is outside the vocabulary");
+    require(below(top_count[seat], top_ids.width + 1), "step: too many top logprobs");
+    require(below(bias_count[seat], bias_ids.width + 1), "step: too many logit biases");
+    for (int i = 0; i < bias_count[seat]; i++) {
+      require(below(bias_ids[seat][i], vocab), "step: a biased id is outside the vocabulary");
+    }
+  }
+}
+
+}  // namespace playhead

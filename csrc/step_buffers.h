@@ -1,0 +1,54 @@
+// Everything that varies between steps. The arrays belong to Python's StepBuffers, in step.py,
+// which says what each one holds.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "arrays.h"
+
+namespace playhead {
+
+struct StepBuffers {
+  int vocab, pages;
+
+  std::span<int32_t> counts;
+  std::span<int32_t> token_positions, token_slots, token_seats;
+  std::span<int32_t> sequence_offsets;
+  std::span<int32_t> row_tokens;
+
+  Grid<int32_t> page_table, history, bias_ids;
+  Grid<float> bias_values;
+  std::span<int32_t> bias_count, prompt_length, top_k, top_count;
+  std::span<float> temperature, top_p, min_p;
+  std::span<float> presence_penalty, frequency_penalty, repetition_penalty;
+  std::span<uint64_t> seed;
+
+  std::span<int32_t> sampled_ids;
+  std::span<float> sampled_logprobs;
+  Grid<int32_t> top_ids;
+  Grid<float> top_logprobs;
+
+  int tokens() const { return counts[0]; }
+  int sequences() const { return counts[1]; }
+  int rows() const { return counts[2]; }
+  int max_tokens() const { return int(token_positions.size()); }
+  int max_rows() const { return int(row_tokens.size()); }
+  int context() const { return history.width; }
+
+  int32_t token_id(int token) const { return history[token_seats[token]][token_positions[token]]; }
+  // Whether the token after this one was given, and is to be scored rather than drawn.
+  bool is_scored(int token) const {
+    return token_positions[token] + 1 < prompt_length[token_seats[token]];
+  }
+
+  // Each throws unless the kernels can follow every index that it covers.
+  void check_shapes() const;
+  void check_body() const;
+  void check_head() const;
+
+ private:
+  void check_place(int token) const;
+};
+
+}  // namespace playhead
