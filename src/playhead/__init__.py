@@ -1,0 +1,37 @@
+"""Playhead serves open language models, and every step is a replay.
+
+The names in `__all__`, as `docs/python.md` describes them, are the public API. The subpackages are
+internal.
+"""
+
+from playhead.engine.engine import AsyncEngine, Engine
+from playhead.engine.outputs import Completion, Output
+from playhead.engine.params import SamplingParams
+from playhead.errors import (
+    EngineError,
+    ModelError,
+    OverloadedError,
+    PlayheadError,
+    RequestError,
+    SettingsError,
+)
+from playhead.plan.settings import Settings
+from playhead.step import ScoredToken
+from playhead.text.template import Chat
+
+__all__ = [
+    "AsyncEngine",
+    "Chat",
+    "Completion",
+    "Engine",
+    "EngineError",
+    "ModelError",
+    "Output",
+    "OverloadedError",
+    "PlayheadError",
+    "RequestError",
+    "SamplingParams",
+    "ScoredToken",
+    "Settings",
+    "SettingsError",
+]

@@ -1,0 +1,127 @@
+"""Records a graph as native launches. One recording serves every batch shape."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from playhead.backends.contract import Layout, Program, ReadWeight
+from playhead.backends.cpu import _native
+from playhead.backends.cpu.memory import Region, aligned
+from playhead.errors import SettingsError
+from playhead.graph import ops
+from playhead.graph.ops import Module, Op, Value, Weight
+from playhead.step import PAGE_SIZE, StepBuffers
+
+Floats = NDArray[np.float32]
+
+
+class CpuBackend:
+    pads_steps = False
+    steps_in_flight = 1  # The host's cores are the device, so there is nothing to overlap.
+
+    def __init__(self, threads: int, kernels: str | None = None) -> None:
+        runnable = _native.runnable_kernels()
+        kernels = kernels or runnable[0]
+        if kernels not in runnable:
+            raise SettingsError(f"--cpu-kernels {kernels}: this CPU can run {', '.join(runnable)}")
+        self.description = f"cpu, {kernels} kernels"
+        self.device = _native.Device(kernels, threads)
+
+    def weight_bytes(self, weight: Weight) -> int:
+        if len(weight.shape) == 1:
+            return aligned(4 * weight.size)
+        outputs, inputs = weight.shape
+        return aligned(self.device.matrix_bytes(_native.Dtype[weight.dtype], outputs, inputs))
+
+    def record(self, layout: Layout, read: ReadWeight) -> Program:
+        return _Recorder(self, layout, read).program()
+
+
+class _Recorder:
+    def __init__(self, backend: CpuBackend, layout: Layout, read: ReadWeight) -> None:
+        self._backend = backend
+        self._layout = layout
+        self._read = read
+        self._buffers = StepBuffers(layout.capacity)
+        self._matrices: dict[Weight, _native.Matrix] = {}
+        self._weights = Region(sum(map(backend.weight_bytes, layout.graph.weights())), True)
+        self._arena = Region(4 * layout.arena.floats, True).bytes.view(np.float32)
+        slots = layout.capacity.pages * PAGE_SIZE
+        self._bytes_per_cached = slots * np.dtype(layout.cache_dtype).itemsize
+        # Small pages: each head of each layer would otherwise start with a huge one.
+        self._cache = Region(layout.graph.cached_per_token * self._bytes_per_cached, False)
+
+    def program(self) -> Program:
+        graph = self._layout.graph
+        return Program(
+            self._buffers,
+            self._record(graph.body, _native.Part.body),
+            self._record(graph.head, _native.Part.head),
+            self._arena,
+            self._cache.bytes.view(self._layout.cache_dtype),
+        )
+
+    def _record(self, listed: tuple[Op, ...], part: _native.Part) -> _native.Recording:
+        vocab, pages = self._layout.graph.vocab, self._layout.capacity.pages
+        recording = _native.Recording(self._backend.device, self._buffers, vocab, pages, part)
+        for op in listed:
+            self._append(recording, op)
+        return recording
+
+    def _append(self, to: _native.Recording, op: Op) -> None:
+        x, out = [*map(self._view, op.inputs)], [*map(self._view, op.outputs)]
+        match op:
+            case ops.Embed():
+                to.embed(self._matrix(op.modules[0].weight), out[0])
+            case ops.RmsNorm():
+                to.rms_norm(x[0], self._vector(op.modules[0].weight), op.eps, out[0])
+            case ops.Linear():
+                residual = x[1] if len(x) > 1 else None
+                to.linear(x[0], [*map(self._projection, op.modules)], out, residual)
+            case ops.GatedLinear():
+                gate, up = map(self._projection, op.modules)
+                to.gated_linear(x[0], gate, up, out[0])
+            case ops.Gated():
+                to.gated(x[0], x[1], out[0])
+            case ops.Add():
+                to.add(x[0], x[1], out[0])
+            case ops.Angles():
+                to.angles(np.array(op.frequencies, np.float32), op.scale, out[0])
+            case ops.Rope():
+                to.rope(x[0], x[1], out[0])
+            case ops.Attention():
+                q, k, v = x
+                cache = self._cache.take(op.cached_per_token * self._bytes_per_cached)
+                dtype = _native.Dtype[self._layout.cache_dtype]
+                heads, dim = op.key_heads, op.head_dim
+                to.attention(q, k, v, cache, dtype, heads, dim, op.scale, op.window, out[0])
+            case ops.TakeRows():
+                to.take_rows(x[0], out[0])
+            case ops.Sample():
+                to.sample(x[0])
+            case _:
+                raise NotImplementedError(f"the cpu backend has no kernel for {op}")
+
+    def _view(self, value: Value) -> Floats:
+        place = self._layout.arena.places[value]
+        return self._arena[place.offset : place.end].reshape(place.rows, place.width)
+
+    def _projection(self, module: Module) -> tuple[_native.Matrix, Floats | None]:
+        return self._matrix(module.weight), self._vector(module.bias) if module.bias else None
+
+    def _vector(self, weight: Weight) -> Floats:
+        vector = self._weights.take(4 * weight.size).view(np.float32)
+        vector[:] = self._read(weight)
+        return vector
+
+    def _matrix(self, weight: Weight) -> _native.Matrix:
+        if weight not in self._matrices:
+            outputs, inputs = weight.shape
+            self._matrices[weight] = _native.Matrix(
+                self._backend.device,
+                self._read(weight).reshape(-1).view(np.uint8),
+                _native.Dtype[weight.dtype],
+                outputs,
+                inputs,
+                self._weights.take(self._backend.weight_bytes(weight)),
+            )
+        return self._matrices[weight]

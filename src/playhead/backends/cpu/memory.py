@@ -1,0 +1,34 @@
+"""Memory straight from the system: zeroed, and resident only once it is touched."""
+
+import contextlib
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+_HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+
+
+def aligned(size: int) -> int:
+    return -(-size // _CACHE_LINE) * _CACHE_LINE
+
+
+class Region:
+    """Hands out consecutive pieces of one mapping."""
+
+    def __init__(self, size: int, huge_pages: bool) -> None:
+        mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        advice = getattr(mmap, "MADV_HUGEPAGE" if huge_pages else "MADV_NOHUGEPAGE", None)
+        if advice is not None:
+            with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
+                mapping.madvise(advice)
+        whole = np.frombuffer(mapping, np.uint8)
+        start = -whole.ctypes.data % _HUGE_PAGE
+        self.bytes = whole[start : start + size]
+        self._used = 0
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        piece = self.bytes[self._used : self._used + size]
+        self._used += aligned(size)
+        return piece

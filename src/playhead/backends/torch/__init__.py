@@ -1,0 +1,1 @@
+"""Plain PyTorch: the portable backend, and the reference for each native kernel."""

@@ -1,0 +1,1 @@
+"""Who owns which page, and which prefix each page holds. Integers only."""

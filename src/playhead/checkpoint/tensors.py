@@ -1,0 +1,104 @@
+"""Safetensors files, whole or sharded. Tensors are mapped one at a time, so none stays resident."""
+
+import json
+import mmap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from playhead.checkpoint.folder import Folder
+from playhead.errors import ModelError
+
+Array = NDArray[Any]
+
+FLOAT_DTYPES = ("bfloat16", "float16", "float32")
+
+_DTYPES = {
+    "BF16": np.dtype(ml_dtypes.bfloat16).name,
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn).name,
+    "I8": "int8",
+    "U8": "uint8",
+    "I16": "int16",
+    "I32": "int32",
+    "I64": "int64",
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    start: int
+    size: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def read(self) -> Array:
+        """A read-only view of the file, which is unmapped when the array is dropped."""
+        if not self.size:
+            return np.zeros(self.shape, self.dtype)
+        skipped = self.start % mmap.ALLOCATIONGRANULARITY
+        with self.path.open("rb") as file:
+            mapped = mmap.mmap(
+                file.fileno(),
+                skipped + self.size,
+                flags=mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0),
+                prot=mmap.PROT_READ,
+                offset=self.start - skipped,
+            )
+        return np.frombuffer(mapped, self.dtype, offset=skipped).reshape(self.shape)
+
+
+def list_model_tensors(folder: Folder) -> Mapping[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for path in _weight_files(folder):
+        for name, tensor in list_tensors(path).items():
+            if name in tensors:
+                raise ModelError(f"{folder.name}: tensor {name!r} is stored in two files")
+            tensors[name] = tensor
+    return tensors
+
+
+def list_tensors(path: Path) -> Mapping[str, StoredTensor]:
+    try:
+        # The library checks the header against the file, but does not tell the offsets.
+        with safe_open(path, "numpy"), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except (SafetensorError, OSError, ValueError) as error:
+        raise ModelError(f"{path} is damaged or incomplete ({error}); fetch it again") from error
+    header.pop("__metadata__", None)
+    return {
+        name: StoredTensor(
+            path,
+            start=8 + length + entry["data_offsets"][0],
+            size=entry["data_offsets"][1] - entry["data_offsets"][0],
+            dtype=_DTYPES.get(entry["dtype"], entry["dtype"]),
+            shape=tuple(entry["shape"]),
+        )
+        for name, entry in header.items()
+    }
+
+
+def _weight_files(folder: Folder) -> Iterator[Path]:
+    index = "model.safetensors.index.json"
+    if whole := folder.find("model.safetensors"):
+        yield whole
+    elif folder.find(index):
+        files = folder.read_json(index).get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
+            raise ModelError(f"{folder.name}: {index} has no valid weight_map")
+        yield from map(folder.require, sorted(set(files.values())))
+    else:
+        raise ModelError(
+            f"{folder.name}: model.safetensors is missing. Only safetensors weights are read; "
+            "Transformers converts others with from_pretrained() and then save_pretrained()"
+        )

@@ -1,0 +1,71 @@
+"""Matches a graph's weights with a checkpoint's tensors: each is used, or refused by name."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from playhead.checkpoint.tensors import FLOAT_DTYPES, Array, StoredTensor
+from playhead.errors import ModelError
+from playhead.graph.ops import Graph, Module, Weight
+
+# Older checkpoints stored these, which follow from the config.
+_DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+
+
+class Weights:
+    def __init__(self, name: str, tensors: Mapping[str, StoredTensor]) -> None:
+        self._name = name
+        self._tensors = tensors
+
+    def bind(self, graph: Graph) -> Graph:
+        """The same graph, with each weight named and typed as it is stored."""
+        sharers: dict[str, list[str]] = {}
+        for module in graph.modules():
+            sharers.setdefault(module.weight.name, []).append(f"{module.name}.weight")
+
+        def bound(module: Module) -> Module:
+            name = self._pick(f"{module.name}.weight", sharers[module.weight.name])
+            weight = self._describe(replace(module.weight, name=name))
+            return Module(module.name, weight, module.bias and self._describe(module.bias))
+
+        graph = graph.map_modules(bound)
+        used = {weight.name for weight in graph.weights()}.union(*sharers.values())
+        if unused := [n for n in self._tensors if n not in used and not n.endswith(_DERIVED)]:
+            more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise ModelError(
+                f"{self._name}: tensor {min(unused)!r}{more} would go unused; "
+                "config.json does not describe these weights"
+            )
+        return graph
+
+    def read(self, weight: Weight) -> Array:
+        return self._tensors[weight.name].read()
+
+    def _pick(self, own: str, sharers: list[str]) -> str:
+        """Tied modules share the first copy that is stored, unless their own differs from it."""
+        first = next((name for name in sharers if name in self._tensors), sharers[0])
+        if own == first or own not in self._tensors:
+            return first
+        a, b = self._tensors[first], self._tensors[own]
+        alike = (a.dtype, a.shape) == (b.dtype, b.shape) and a.dtype in FLOAT_DTYPES
+        return first if alike and _same_bits(a.read(), b.read()) else own
+
+    def _describe(self, weight: Weight) -> Weight:
+        stored = self._tensors.get(weight.name)
+        where = f"{self._name}: tensor {weight.name!r}"
+        if stored is None:
+            raise ModelError(f"{where} is missing")
+        if stored.shape != weight.shape:
+            raise ModelError(f"{where} is {stored.shape}, but config.json implies {weight.shape}")
+        if stored.dtype not in FLOAT_DTYPES:
+            raise ModelError(f"{where} is {stored.dtype}; it must be {', '.join(FLOAT_DTYPES)}")
+        return replace(weight, dtype=stored.dtype)
+
+
+def _same_bits(a: Array, b: Array) -> bool:
+    rows = 1024  # At a time, so that comparing two embeddings needs no third.
+    return all(
+        np.array_equal(a[i : i + rows].view(np.uint16), b[i : i + rows].view(np.uint16))
+        for i in range(0, len(a), rows)
+    )

@@ -1,0 +1,81 @@
+"""`playhead chat`"""
+
+import argparse
+import contextlib
+import re
+import sys
+import time
+
+from playhead.cli.flags import Commands, add_flag, add_model_flags, read_model, read_settings
+from playhead.engine.engine import Engine
+from playhead.engine.params import SamplingParams
+from playhead.errors import RequestError
+from playhead.progress import print_summary
+from playhead.text.template import Chat, Message
+
+# A reply must not be able to drive the terminal.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def add_command(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "chat",
+        help="talk to a model in the terminal",
+        usage="playhead chat MODEL [options]",
+        allow_abbrev=False,
+    )
+    add_model_flags(parser)
+    reply = parser.add_argument_group("replies")
+    add_flag(reply, "--system", "the system message", metavar="TEXT")
+    add_flag(reply, "--temperature", "default: the model's", type=float, metavar="T")
+    add_flag(reply, "--max-tokens", "the longest reply", type=int)
+    add_flag(reply, "--seed", "makes replies repeatable", type=int)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    params = SamplingParams(
+        temperature=args.temperature, max_tokens=args.max_tokens, seed=args.seed
+    )
+    opening: list[Message] = [{"role": "system", "content": args.system}] if args.system else []
+    with Engine(read_model(args), read_settings(args), show_progress=True) as engine:
+        print_summary(engine.loaded.summary)
+        if interactive := sys.stdin.isatty():
+            with contextlib.suppress(ImportError):
+                import readline  # noqa: F401  # Gives input() line editing and history.
+            _note("/clear starts again, Ctrl-C stops a reply, Ctrl-D or /exit leaves.")
+        messages = opening
+        while (line := _read_line("\n> " if interactive else "")) not in (None, "/exit"):
+            if line == "/clear":
+                messages = opening
+            elif line:
+                asked = [*messages, {"role": "user", "content": line}]
+                try:
+                    reply = _print_reply(engine, Chat(asked), params)
+                    messages = [*asked, {"role": "assistant", "content": reply}]
+                except RequestError as error:
+                    _note(f"{error}. /clear starts again.")
+    return 0
+
+
+def _read_line(prompt: str) -> str | None:
+    try:
+        return input(prompt).strip()
+    except EOFError:
+        return None
+
+
+def _print_reply(engine: Engine, chat: Chat, params: SamplingParams) -> str:
+    pieces, tokens, started = [], 0, time.monotonic()
+    with contextlib.suppress(KeyboardInterrupt), engine.stream(chat, params) as stream:
+        for output in stream:
+            pieces.append(output.text)
+            tokens += len(output.tokens)
+            print(_CONTROL_CHARACTERS.sub("", output.text), end="", flush=True)
+    print()
+    _note(f"({tokens} tokens, {tokens / (time.monotonic() - started):.0f} a second)")
+    return "".join(pieces)
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr)

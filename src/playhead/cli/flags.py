@@ -1,0 +1,60 @@
+"""The flags of every command that loads a model."""
+
+import argparse
+from dataclasses import fields
+from typing import Any, TypeAlias
+
+from playhead.backends import BACKENDS
+from playhead.errors import SettingsError
+from playhead.plan.settings import CACHE_DTYPES, Settings
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+# Other engines' spellings of our flags.
+_ALIASES = {
+    "--model-path": ["--model"],
+    "--context-length": ["--max-model-len"],
+    "--max-running-requests": ["--max-num-seqs"],
+    "--max-queued-requests": ["--max-num-queued-reqs"],
+    "--chunked-prefill-size": ["--max-num-batched-tokens"],
+    "--disable-radix-cache": ["--no-enable-prefix-caching"],
+    "--disable-cuda-graph": ["--enforce-eager"],
+}
+
+
+def add_flag(group: argparse._ActionsContainer, flag: str, help: str, **options: Any) -> None:
+    if options.get("type") is int:
+        options.setdefault("metavar", "N")
+    group.add_argument(flag, *_ALIASES.get(flag, []), help=help, **options)
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    model = parser.add_argument_group("model")
+    model.add_argument("model", nargs="?", metavar="MODEL", help="a folder, or a name on the hub")
+    add_flag(model, "--model-path", "the same, as a flag", metavar="MODEL")
+    add_flag(model, "--revision", "a branch, tag or commit on the hub", metavar="REV")
+
+    limits = parser.add_argument_group("limits")
+    add_flag(limits, "--context-length", "prompt plus reply (default: the model's)", type=int)
+    add_flag(limits, "--max-running-requests", "requests in one step (default: 64)", type=int)
+    add_flag(limits, "--chunked-prefill-size", "tokens in one step (default: 512)", type=int)
+    add_flag(limits, "--max-total-tokens", "cache size (default: half of free memory)", type=int)
+
+    engine = parser.add_argument_group("engine")
+    add_flag(engine, "--threads", "default: the cores that this process may use", type=int)
+    add_flag(engine, "--kv-cache-dtype", "auto is float16", choices=CACHE_DTYPES)
+    add_flag(engine, "--backend", "torch is the slow reference", choices=BACKENDS)
+    add_flag(engine, "--cpu-kernels", "avx512, avx2, neon or baseline", metavar="NAME")
+    add_flag(engine, "--disable-radix-cache", "do not reuse prefixes", action="store_true")
+    add_flag(engine, "--disable-cuda-graph", "launch ops one by one, to debug", action="store_true")
+
+
+def read_model(args: argparse.Namespace) -> str:
+    if bool(args.model) == bool(args.model_path):
+        raise SettingsError("name one model: a folder, or a name on the Hugging Face hub")
+    return str(args.model or args.model_path)
+
+
+def read_settings(args: argparse.Namespace) -> Settings:
+    given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
+    return Settings(**{name: value for name, value in given.items() if value is not None})

@@ -1,0 +1,129 @@
+"""One call to an engine, checked and turned into a request for each prompt and choice."""
+
+import time
+from asyncio import AbstractEventLoop
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from playhead.engine.outputs import Completion, Output
+from playhead.engine.params import SamplingParams, resolve_sampling
+from playhead.engine.served import Prompt, Served, prompt_field
+from playhead.errors import EngineError, RequestError
+from playhead.plan.plan import Plan
+from playhead.scheduler.request import Progress, Request
+from playhead.step import ScoredToken
+from playhead.text.detokenizer import Detokenizer, StopScanner
+from playhead.text.template import Chat
+
+Delivery = Output | EngineError
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    """Where a job's outputs go. With an event loop, `put` is called on that loop."""
+
+    put: Callable[[Delivery], None]
+    loop: AbstractEventLoop | None = None
+
+
+class Job:
+    def __init__(
+        self,
+        served: Served,
+        plan: Plan,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        mailbox: Mailbox,
+        streamed: bool,
+    ) -> None:
+        self.served = served
+        self.params = params
+        self.mailbox = mailbox
+        self.streamed = streamed
+        self.arrived = time.monotonic()
+        served.check_ids("logit_bias", params.logit_bias)
+        stop_ids = frozenset(served.check_ids("stop_token_ids", params.stop_token_ids))
+        if not params.ignore_eos:
+            stop_ids |= served.end_ids
+
+        self.prompts: list[list[int]] = []
+        self.choices: list[Choice] = []
+        for prompt in prompts:
+            ids = served.encode(prompt, plan.layout.capacity.context)
+            max_tokens = _tokens_to_generate(prompt_field(prompt), len(ids), params, plan)
+            self.prompts.append(ids)
+            for i in range(params.n):
+                sampling = resolve_sampling(params, served.defaults, i)
+                request = Request(
+                    ids, max_tokens, sampling, stop_ids, params.cache_salt, params.score_prompt
+                )
+                self.choices.append(Choice(self, request, starts_text=isinstance(prompt, Chat)))
+
+    def completions(self, outputs: Sequence[Output]) -> list[Completion]:
+        """Groups the outputs of a job that is not streamed by their prompts."""
+        n = self.params.n
+        ordered = [output._replace(choice=output.choice % n) for output in sorted(outputs)]
+        return [Completion(ids, ordered[i * n : (i + 1) * n]) for i, ids in enumerate(self.prompts)]
+
+
+class Choice:
+    """The text side of one request. Only the step loop's thread touches it once submitted."""
+
+    def __init__(self, job: Job, request: Request, starts_text: bool) -> None:
+        self.job = job
+        self.request = request
+        self.number = len(job.choices)
+        self.last_token_at: float | None = None
+        tokenizer = job.served.tokenizer
+        self._detokenizer = Detokenizer(tokenizer, starts_text, job.params.skip_special_tokens)
+        self._scanner = StopScanner(job.params.stops)
+        self._scores: list[ScoredToken] = []
+        self._tokens: list[ScoredToken] = []
+        self._text: list[str] = []
+
+    def add(self, progress: Progress) -> bool:
+        """Returns whether a stop string has ended the reply."""
+        self._scores += progress.scored
+        for token in progress.generated:
+            self._tokens.append(token)
+            if token.id not in self.request.stop_ids:
+                self._text.append(self._scanner.add(self._detokenizer.add(token.id)))
+            if self._scanner.stopped:
+                return True
+        return False
+
+    def take_output(self) -> Output | None:
+        """What has been added since the last output, if it is time to send that."""
+        finish: str | None = self.request.finish
+        if not finish and not (self.job.streamed and self._tokens):
+            return None
+        if finish and not self._scanner.stopped:
+            self._text += self._scanner.add(self._detokenizer.flush()), self._scanner.flush()
+        output = Output(
+            self.number,
+            "".join(self._text),
+            tuple(self._tokens),
+            "stop" if self._scanner.stopped else finish,
+            tuple(self._scores),
+            self.request.cached_tokens or 0,
+        )
+        self._text, self._tokens, self._scores = [], [], []
+        return output
+
+
+def _tokens_to_generate(field: str, prompt: int, params: SamplingParams, plan: Plan) -> int:
+    limit, name = min(
+        (plan.layout.capacity.context, "the maximum context length"),
+        (plan.cache_tokens, "the size of the cache (--max-total-tokens)"),
+        key=lambda pair: pair[0],
+    )
+    if prompt + (params.max_tokens != 0) > limit:
+        raise RequestError(field, f"has {prompt} tokens, but {name} is {limit}, the reply included")
+    if params.max_tokens is None:
+        return limit - prompt
+    if prompt + params.max_tokens > limit:
+        raise RequestError(
+            "max_tokens",
+            f"{name} is {limit}, so at most {limit - prompt} tokens can follow these {prompt}",
+        )
+    return params.max_tokens

@@ -1,0 +1,180 @@
+"""The step loop: one thread that owns the scheduler, the cache and the runner."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from playhead.cache.pages import PageCache
+from playhead.engine.job import Choice, Job
+from playhead.engine.loading import Loaded
+from playhead.engine.metrics import Metrics
+from playhead.engine.outbox import Outbox
+from playhead.errors import EngineError, OverloadedError, RequestError
+from playhead.plan.settings import Settings
+from playhead.scheduler.request import Progress, Request
+from playhead.scheduler.scheduler import Scheduler
+from playhead.step import Step, StepResult
+
+log = logging.getLogger(__name__)
+
+
+class StepLoop:
+    def __init__(self, loaded: Loaded, settings: Settings) -> None:
+        capacity = loaded.plan.layout.capacity
+        cache = PageCache(capacity.pages, share_prefixes=not settings.disable_radix_cache)
+        self.scheduler = Scheduler(capacity, cache)
+        self.metrics = Metrics(self.scheduler)
+        self._runner = loaded.runner
+        self._steps_in_flight = loaded.steps_in_flight
+        self._results: deque[StepResult] = deque()
+        self._choices: dict[Request, Choice] = {}
+        self._queued: dict[Request, None] = {}
+        self._outbox = Outbox()
+
+        # Other threads touch only these.
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._door = threading.Lock()
+        self._unfinished = 0
+        self._room = settings.max_queued_requests and settings.max_queued_requests + capacity.seats
+        self._stopped: str | None = None
+
+        self._thread = threading.Thread(target=self._run, name="playhead-steps", daemon=True)
+        self._thread.start()
+
+    @property
+    def healthy(self) -> bool:
+        return self._stopped is None
+
+    def check_size(self, requests: int) -> None:
+        if self._room and requests > self._room:
+            raise RequestError(
+                "prompt", f"{requests} choices in all are more than the queue holds ({self._room})"
+            )
+
+    def submit(self, job: Job) -> None:
+        with self._door:
+            if self._stopped:
+                raise EngineError(self._stopped)
+            if self._room and self._unfinished + len(job.choices) > self._room:
+                raise OverloadedError("the queue is full (--max-queued-requests); retry shortly")
+            self._unfinished += len(job.choices)
+            self._commands.put(lambda: self._start(job))
+
+    def cancel(self, job: Job) -> None:
+        self._commands.put(lambda: self._cancel(job))
+
+    def stop(self) -> None:
+        self._close_door("the engine is closed")
+        self._commands.put(lambda: None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _close_door(self, reason: str) -> str:
+        with self._door:
+            self._stopped = self._stopped or reason
+            return self._stopped
+
+    def _run(self) -> None:
+        try:
+            while not self._stopped:
+                if self.scheduler.idle:
+                    self._commands.get()()
+                self._take_commands()
+                self._turn()
+                self._outbox.send()
+        except Exception:
+            log.exception("the step loop has failed")
+        reason = self._close_door("the step loop has failed; see the log")
+        self._take_commands()
+        for job in {choice.job for choice in self._choices.values()}:
+            self._outbox.add(job.mailbox, EngineError(reason))
+        self._outbox.send()
+
+    def _take_commands(self) -> None:
+        while not self._commands.empty():
+            self._commands.get()()
+
+    def _turn(self) -> None:
+        preemptions = self.scheduler.preemptions
+        step = self.scheduler.schedule()
+        if self.scheduler.preemptions > preemptions:
+            self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
+        if step:
+            self._results.append(self._run_step(step))
+        if self._results and (not step or len(self._results) == self._steps_in_flight):
+            progress = self.scheduler.commit(self._results.popleft())
+            self.metrics.generated_tokens.inc(sum(len(each.generated) for each in progress))
+            now = time.monotonic()
+            for each in progress:
+                self._advance(each, now)
+
+    def _run_step(self, step: Step) -> StepResult:
+        metrics, started = self.metrics, time.monotonic()
+        if any(span.admission for span in step):
+            for request in [
+                request for request in self.scheduler.running if request in self._queued
+            ]:
+                del self._queued[request]
+                metrics.queue_time.observe(started - self._choices[request].job.arrived)
+                metrics.prompt_tokens.inc(request.prompt_length)
+                metrics.cached_tokens.inc(request.cached_tokens or 0)
+        result = self._runner.run(step)
+        (metrics.eager_steps if self._runner.eager else metrics.replays).inc()
+        metrics.step_tokens.inc(sum(span.end - span.start for span in step))
+        metrics.step_time.observe(time.monotonic() - started)
+        return result
+
+    def _advance(self, progress: Progress, now: float) -> None:
+        choice = self._choices.get(progress.request)
+        if choice is None:  # Another choice of its job has just failed.
+            return
+        if progress.generated:
+            if choice.last_token_at is None:
+                self.metrics.first_token.observe(now - choice.job.arrived)
+            else:
+                self.metrics.between_tokens.observe(now - choice.last_token_at)
+            choice.last_token_at = now
+        if choice.add(progress):
+            self.scheduler.finish(choice.request, "stop")
+        self._report(choice)
+
+    def _report(self, choice: Choice) -> None:
+        job, finish = choice.job, choice.request.finish
+        if finish == "error":
+            error = EngineError(
+                "the model's output for this request is not finite; "
+                "if its keys or values overflow float16, --kv-cache-dtype float32 helps"
+            )
+            self._outbox.add(job.mailbox, error)
+            self._cancel(job)
+        elif output := choice.take_output():
+            self._outbox.add(job.mailbox, output)
+            if output.finish_reason:
+                self._forget(choice, output.finish_reason)
+
+    def _start(self, job: Job) -> None:
+        for choice in job.choices:
+            self._choices[choice.request] = choice
+            if choice.request.finish:  # It asks for no token and no score.
+                self._report(choice)
+            else:
+                self._queued[choice.request] = None
+                self.scheduler.add(choice.request)
+
+    def _cancel(self, job: Job) -> None:
+        for choice in job.choices:
+            if choice.request in self._choices:
+                self.scheduler.finish(choice.request, "cancelled")
+                self._forget(choice, choice.request.finish or "cancelled")
+
+    def _forget(self, choice: Choice, reason: str) -> None:
+        """The one place where a request ends."""
+        del self._choices[choice.request]
+        self._queued.pop(choice.request, None)
+        with self._door:
+            self._unfinished -= 1
+        self.metrics.finished.labels(reason).inc()
+        self.metrics.request_time.observe(time.monotonic() - choice.job.arrived)

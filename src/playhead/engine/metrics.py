@@ -1,0 +1,58 @@
+"""Prometheus metrics. Each engine has a registry of its own."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from playhead.scheduler.scheduler import Scheduler
+from playhead.step import PAGE_SIZE
+
+_SECONDS = [scale * 10**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
+
+
+class Metrics:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.registry = CollectorRegistry()
+        counter, seconds, gauge = self._counter, self._seconds, self._gauge
+
+        self.replays = counter("graph_replays", "Steps that ran as a replay.")
+        self.eager_steps = counter("eager_steps", "Steps launched op by op (--disable-cuda-graph).")
+        self.step_tokens = counter("step_tokens", "Tokens computed, in prefill and decode.")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of admitted requests.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
+        self.generated_tokens = counter("generation_tokens", "Tokens generated.")
+        self.preemptions = counter("preemptions", "Requests put back in the queue to free pages.")
+        self.finished = counter("requests", "Requests that have ended.", "finish_reason")
+
+        self.queue_time = seconds("queue_time", "From arrival to the first step.")
+        self.first_token = seconds("time_to_first_token", "From arrival to the first token.")
+        self.between_tokens = seconds("inter_token_latency", "Between two tokens of a request.")
+        self.request_time = seconds("e2e_request_latency", "From arrival to the end.")
+        self.step_time = seconds("step_duration", "Running one step.")
+
+        cache = scheduler.cache
+        gauge("requests_running", "Requests that hold pages.", lambda: len(scheduler.running))
+        gauge("requests_waiting", "Requests in the queue.", lambda: len(scheduler.waiting))
+        for name, meaning, pages in (
+            ("capacity", "that the cache can hold", lambda: cache.size),
+            ("used", "that running requests hold", lambda: cache.size - cache.available),
+            ("idle", "kept only as cached prefixes", lambda: cache.tree.idle),
+            (
+                "touched",
+                "that have ever been used, and so are resident",
+                lambda: cache.pool.touched,
+            ),
+        ):
+            gauge(f"cache_{name}_tokens", f"Positions {meaning}.", pages, scale=PAGE_SIZE)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"playhead_{name}", meaning, labels, registry=self.registry)
+
+    def _seconds(self, name: str, meaning: str) -> Histogram:
+        return Histogram(
+            f"playhead_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry
+        )
+
+    def _gauge(self, name: str, meaning: str, read: Callable[[], int], scale: int = 1) -> None:
+        gauge = Gauge(f"playhead_{name}", meaning, registry=self.registry)
+        gauge.set_function(lambda: read() * scale)

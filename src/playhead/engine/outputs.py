@@ -1,0 +1,38 @@
+"""What an engine gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from playhead.step import ScoredToken
+
+
+class Output(NamedTuple):
+    """One choice of a reply; in a stream, what one step has added to it."""
+
+    choice: int  # From 0 to n - 1; in a stream of several prompts it counts on through them.
+    text: str
+    tokens: tuple[ScoredToken, ...]
+    finish_reason: str | None  # "stop" or "length", on a choice's last output.
+    prompt_scores: tuple[ScoredToken, ...] = ()  # With `score_prompt`: all tokens but the first.
+    cached_tokens: int = 0
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The whole reply to one prompt."""
+
+    prompt_ids: Sequence[int]
+    choices: Sequence[Output]
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.choices[0].cached_tokens

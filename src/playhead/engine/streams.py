@@ -1,0 +1,69 @@
+"""The reading end of a job. Closing a stream before its end cancels the work."""
+
+import asyncio
+import queue
+from typing import Self
+
+from playhead.engine.job import Delivery, Job
+from playhead.engine.loop import StepLoop
+from playhead.engine.outputs import Output
+from playhead.errors import EngineError
+
+
+class _Reader:
+    def __init__(self, job: Job, loop: StepLoop) -> None:
+        self.job = job
+        self._loop = loop
+        self._open_choices = 0
+        loop.submit(job)
+        self._open_choices = len(job.choices)
+
+    def close(self) -> None:
+        if self._open_choices:
+            self._open_choices = 0
+            self._loop.cancel(self.job)
+
+    def _open(self, delivery: Delivery) -> Output:
+        if isinstance(delivery, EngineError):
+            self._open_choices = 0
+            raise delivery
+        if delivery.finish_reason and self._open_choices:
+            self._open_choices -= 1
+        return delivery
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class Stream(_Reader):
+    def __init__(self, job: Job, loop: StepLoop, inbox: queue.SimpleQueue[Delivery]) -> None:
+        super().__init__(job, loop)
+        self._inbox = inbox
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Output:
+        if not self._open_choices:
+            raise StopIteration
+        return self._open(self._inbox.get())
+
+
+class AsyncStream(_Reader):
+    def __init__(self, job: Job, loop: StepLoop, inbox: asyncio.Queue[Delivery]) -> None:
+        super().__init__(job, loop)
+        self._inbox = inbox
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Output:
+        if not self._open_choices:
+            raise StopAsyncIteration
+        return self._open(await self._inbox.get())

@@ -1,0 +1,30 @@
+"""The errors that Playhead raises on purpose. Each message names the thing, cause and way out."""
+
+
+class PlayheadError(Exception):
+    """The base of them all."""
+
+
+class ModelError(PlayheadError):
+    """A checkpoint cannot be found, read or served as it was trained."""
+
+
+class SettingsError(PlayheadError):
+    """The settings are out of range, or do not fit this model or this machine."""
+
+
+class RequestError(PlayheadError):
+    """One request is invalid. `field` names the part of it that is at fault."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+        self.problem = problem
+
+
+class OverloadedError(PlayheadError):
+    """The queue is full; the same request may succeed later."""
+
+
+class EngineError(PlayheadError):
+    """A valid request failed while it ran, or the engine has stopped."""

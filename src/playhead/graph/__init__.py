@@ -1,0 +1,1 @@
+"""The op vocabulary, the recorder, the passes and the arena."""

@@ -1,0 +1,85 @@
+"""Rewrites that make a graph cheaper to run and change no bit of its result."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from playhead.graph.ops import (
+    Add,
+    Attention,
+    Gated,
+    GatedLinear,
+    Graph,
+    Linear,
+    Op,
+    TakeRows,
+    Value,
+)
+
+Uses = Counter[Value]
+
+
+def optimise(graph: Graph) -> Graph:
+    return take_rows_early(fuse(graph))
+
+
+def fuse(graph: Graph) -> Graph:
+    """Merges neighbours into linears, so that threads meet less often and sums stay in cache."""
+    uses = Counter(value for op in graph.ops for value in op.inputs)
+
+    def fused(ops: tuple[Op, ...]) -> tuple[Op, ...]:
+        for merge in (_merge_siblings, _merge_gate, _merge_residual):
+            ops = _merge_neighbours(ops, uses, merge)
+        return ops
+
+    return Graph(fused(graph.body), fused(graph.head))
+
+
+def take_rows_early(graph: Graph) -> Graph:
+    """Moves what follows the last attention into the head: most prompt tokens never need it."""
+    cut = 1 + max(i for i, op in enumerate(graph.body) if isinstance(op, Attention))
+    body, moved = graph.body[:cut], graph.body[cut:]
+    take, *head = graph.head
+    made_in_body = {value for op in body for value in op.outputs}
+    needed = dict.fromkeys(v for op in (*moved, take) for v in op.inputs if v in made_in_body)
+    unused = 1 + max(value.index for op in graph.ops for value in op.outputs)
+    rows = {value: Value(unused + i, value.width) for i, value in enumerate(needed)}
+    takes = [TakeRows((value,), (row,)) for value, row in rows.items()]
+    rows[take.outputs[0]] = rows.get(take.inputs[0], take.inputs[0])
+    rest = [replace(op, inputs=tuple(rows.get(v, v) for v in op.inputs)) for op in (*moved, *head)]
+    return Graph(body, (*takes, *rest))
+
+
+def _merge_neighbours(
+    ops: tuple[Op, ...], uses: Uses, merge: Callable[[Linear, Op, Uses], Op | None]
+) -> tuple[Op, ...]:
+    kept: list[Op] = []
+    for op in ops:
+        last = kept[-1] if kept else None
+        if isinstance(last, Linear) and len(last.inputs) == 1 and (both := merge(last, op, uses)):
+            kept[-1] = both
+        else:
+            kept.append(op)
+    return tuple(kept)
+
+
+def _merge_siblings(linear: Linear, op: Op, uses: Uses) -> Op | None:
+    if isinstance(op, Linear) and op.inputs == linear.inputs:
+        return Linear(linear.inputs, linear.outputs + op.outputs, linear.modules + op.modules)
+    return None
+
+
+def _merge_gate(linear: Linear, op: Op, uses: Uses) -> Op | None:
+    if isinstance(op, Gated) and op.inputs == linear.outputs and _used_once(linear, uses):
+        return GatedLinear(linear.inputs, op.outputs, linear.modules)
+    return None
+
+
+def _merge_residual(linear: Linear, op: Op, uses: Uses) -> Op | None:
+    if isinstance(op, Add) and op.inputs[1:] == linear.outputs and _used_once(linear, uses):
+        return Linear((*linear.inputs, op.inputs[0]), op.outputs, linear.modules)
+    return None
+
+
+def _used_once(op: Op, uses: Uses) -> bool:
+    return all(uses[value] == 1 for value in op.outputs)

@@ -1,0 +1,62 @@
+"""A request as the scheduler sees it: tokens known, and tokens computed."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Literal, NamedTuple
+
+from playhead.step import Sampling, ScoredToken
+
+Finish = Literal["stop", "length", "cancelled", "error"]
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        max_tokens: int,
+        sampling: Sampling,
+        stop_ids: frozenset[int] = frozenset(),
+        namespace: Hashable = None,
+        score_prompt: bool = False,
+    ) -> None:
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
+        self.sampling = sampling
+        self.stop_ids = stop_ids
+        self.namespace = namespace
+        # Positions to compute in all. Nothing follows the last token, so it is never computed.
+        self.end = len(prompt) + max_tokens - 1
+        # The first position whose logits are still needed. It outlasts a preemption.
+        self.next_row = 0 if score_prompt else len(prompt) - 1
+        self.finish: Finish | None = "length" if self.next_row >= self.end else None
+        self.cached_tokens: int | None = None  # As found when it was first admitted.
+        self.drafts: Sequence[int] = ()  # Guesses at its next tokens, for the next step to check.
+
+    def accept(self, rows: Sequence[ScoredToken], drafts: Sequence[int]) -> "Progress":
+        """Takes a step's rows, up to the first that ends the request or differs from its draft."""
+        scored = min(len(rows), max(0, self.prompt_length - 1 - self.next_row))
+        taken = 0
+        for row in rows:
+            if math.isnan(row.logprob):
+                self.finish = "error"
+                break
+            taken += 1
+            self.next_row += 1
+            drawn = taken - scored
+            if drawn > 0:
+                self.tokens.append(row.id)
+                if row.id in self.stop_ids:
+                    self.finish = "stop"
+                if self.finish or drawn > len(drafts) or drafts[drawn - 1] != row.id:
+                    break
+        if self.finish is None and self.next_row == self.end:
+            self.finish = "length"
+        return Progress(self, rows[: min(scored, taken)], rows[scored:taken])
+
+
+class Progress(NamedTuple):
+    """What one step added to one request."""
+
+    request: Request
+    scored: Sequence[ScoredToken]
+    generated: Sequence[ScoredToken]

@@ -1,0 +1,200 @@
+"""Continuous batching. A step closes some of the gap between tokens known and tokens computed.
+
+`schedule` and `commit` are separate calls, so a step can be scheduled while others are in flight.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+
+from playhead.cache.pages import PageCache, PageTable
+from playhead.scheduler.request import Finish, Progress, Request
+from playhead.step import PAGE_SIZE, Admission, Capacity, Span, Step, StepResult
+
+# How far into the queue a step looks for requests that can start, past those that must wait.
+_LOOK_AHEAD = 128
+
+
+@dataclass(eq=False, slots=True)
+class Running:
+    """A request that has a seat and pages."""
+
+    request: Request
+    seat: int
+    table: PageTable
+    scheduled: int  # Positions that are computed, or will be by the steps in flight.
+    known: int  # Its tokens, counting those that the steps in flight will draw.
+    admission: Admission | None
+    checking_drafts: bool = False
+
+    @property
+    def gap(self) -> int:
+        return 0 if self.checking_drafts else min(self.known, self.request.end) - self.scheduled
+
+
+@dataclass(slots=True)
+class _Flight:
+    spans: list[tuple[Running, Span]] = field(default_factory=list)
+    tokens: int = 0
+    afterwards: list[Callable[[], None]] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, cache: PageCache) -> None:
+        self.cache = cache
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.running: dict[Request, Running] = {}  # Oldest first.
+        self.preemptions = 0
+        self._step_tokens = capacity.tokens
+        self._free_seats = list(reversed(range(capacity.seats)))
+        self._flights: deque[_Flight] = deque()
+
+    @property
+    def idle(self) -> bool:
+        return not (self.waiting or self.running or self._flights)
+
+    def add(self, request: Request) -> None:
+        """The request must fit the context, and the pool when it is alone."""
+        self.waiting[request] = None
+
+    def finish(self, request: Request, reason: Finish) -> None:
+        request.finish = request.finish or reason
+        self.waiting.pop(request, None)
+        if running := self.running.pop(request, None):
+            self._after_flights(partial(self._release, running))
+
+    def schedule(self) -> Step:
+        """The next step. It is empty when nothing can run before a commit."""
+        if not self._make_room():
+            return ()
+        flight = _Flight()
+        # Streams go first, so that a long prompt never stalls them.
+        decoding = [running for running in self.running.values() if running.gap == 1]
+        prefilling = [running for running in self.running.values() if running.gap > 1]
+        for place, running in enumerate(decoding, 1):
+            self._add_span(flight, running, keep=len(decoding) - place)
+        for running in prefilling:
+            self._add_span(flight, running)
+        if self.waiting:
+            self._admit(flight)
+        if flight.spans:
+            self._flights.append(flight)
+        return [span for _, span in flight.spans]
+
+    def commit(self, result: StepResult) -> list[Progress]:
+        """Takes the result of the oldest step in flight."""
+        flight = self._flights.popleft()
+        progress = []
+        end = 0
+        for running, span in flight.spans:
+            request = running.request
+            end += span.rows
+            if request.finish:
+                continue
+            if span.rows:
+                progress.append(request.accept(result[end - span.rows : end], span.drafts))
+            computed = min(span.end, len(request.tokens) - 1)
+            if span.drafts:
+                running.scheduled, running.known = computed, computed + 1
+                running.checking_drafts = False
+            if displaced := self.cache.share(running.table, computed):
+                self._after_flights(partial(self.cache.pool.give_back, displaced))
+            if request.finish:
+                self.finish(request, request.finish)
+        for release in flight.afterwards:
+            release()
+        return progress
+
+    def _make_room(self) -> bool:
+        """Gives each running request the pages for its gap, preempting the youngest if need be."""
+        for request, running in list(self.running.items()):
+            positions = running.scheduled + running.gap
+            while request in self.running and not self.cache.extend(running.table, positions):
+                if self._flights:
+                    return False  # They may free pages, and a victim must be in none of them.
+                self._preempt()
+        return True
+
+    def _preempt(self) -> None:
+        request, running = self.running.popitem()
+        self._release(running)
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
+        self.preemptions += 1
+
+    def _admit(self, flight: _Flight) -> None:
+        if not self._has_room(flight):
+            return
+        cache = self.cache
+        on_the_way = {
+            cache.next_to_share(r.table, r.scheduled + r.gap) for r in self.running.values()
+        }
+        for request in list(islice(self.waiting, _LOOK_AHEAD)):
+            table = cache.open(request.namespace, request.tokens, limit=request.next_row)
+            wanted = cache.next_to_share(table, request.next_row)
+            if wanted is not None and wanted in on_the_way:
+                cache.close(table)  # Another request is computing its prefix: wait for that.
+                continue
+            # A page to spare for each running request keeps this one from being preempted at once.
+            positions = min(len(request.tokens), request.end)
+            if not cache.extend(table, positions, spare=len(self.running)):
+                cache.close(table)
+                return
+            self._add_span(flight, self._seat(request, table))
+            on_the_way.add(cache.next_to_share(table, positions))
+            if not self._has_room(flight):
+                return
+
+    def _has_room(self, flight: _Flight) -> bool:
+        return bool(self._free_seats) and flight.tokens < self._step_tokens
+
+    def _seat(self, request: Request, table: PageTable) -> Running:
+        cached = len(table.shared) * PAGE_SIZE
+        if request.cached_tokens is None:
+            request.cached_tokens = cached
+        admission = Admission(tuple(request.tokens), request.prompt_length, request.sampling)
+        running = Running(
+            request, self._free_seats.pop(), table, cached, len(request.tokens), admission
+        )
+        del self.waiting[request]
+        self.running[request] = running
+        return running
+
+    def _add_span(self, flight: _Flight, running: Running, keep: int = 0) -> None:
+        """Adds as much of the request's gap as fits, leaving `keep` tokens for other requests."""
+        request, start = running.request, running.scheduled
+        room = self._step_tokens - flight.tokens - keep
+        if room <= 0:
+            return
+        end = start + min(running.gap, room)
+        drafts = self._take_drafts(running, room - 1) if request.drafts else ()
+        end += len(drafts)
+        rows = max(0, end - max(start, request.next_row))
+        first_page, pages = running.table.take_changes()
+        span = Span(running.seat, start, end, rows, first_page, pages, running.admission, drafts)
+        flight.spans.append((running, span))
+        flight.tokens += end - start
+        running.scheduled, running.admission = end, None
+        running.known = max(running.known, end + 1)
+        running.checking_drafts = bool(drafts)
+
+    def _take_drafts(self, running: Running, room: int) -> tuple[int, ...]:
+        """Drafts follow the last committed token, and never cost another request its pages."""
+        request, known = running.request, running.known
+        drafts, request.drafts = tuple(request.drafts[: max(0, min(room, request.end - known))]), ()
+        follow_on = running.scheduled == request.next_row == len(request.tokens) - 1
+        spare = len(self.running) - 1
+        fit = follow_on and self.cache.extend(running.table, known + len(drafts), spare)
+        return drafts if fit else ()
+
+    def _after_flights(self, release: Callable[[], None]) -> None:
+        if self._flights:
+            self._flights[-1].afterwards.append(release)
+        else:
+            release()
+
+    def _release(self, running: Running) -> None:
+        self.cache.close(running.table)
+        self._free_seats.append(running.seat)

@@ -1,0 +1,113 @@
+"""POST /v1/completions"""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, cast
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from playhead.engine.job import Job
+from playhead.engine.outputs import Output
+from playhead.errors import RequestError
+from playhead.server.responses import Json
+from playhead.server.service import Service
+from playhead.server.wire import GenerationRequest, described
+from playhead.step import MAX_TOP_LOGPROBS, ScoredToken
+from playhead.text.detokenizer import Detokenizer
+
+_DEFAULT_MAX_TOKENS = 16  # As OpenAI has it.
+
+
+class CompletionRequest(GenerationRequest):
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
+
+    prompt: Annotated[
+        str | list[int] | list[str] | list[list[int]],
+        described("a string, a list of token ids, or a list of either"),
+    ]
+    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    echo: bool = False
+
+    @property
+    def prompts(self) -> Sequence[str | list[int]]:
+        if not isinstance(self.prompt, str) and not self.prompt:
+            raise RequestError("prompt", "must not be empty")
+        single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        return cast(Sequence[str | list[int]], [self.prompt] if single else self.prompt)
+
+
+def completion_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/completions")
+    async def create_completion(request: CompletionRequest) -> Response:
+        scored = request.echo and request.logprobs is not None
+        params = request.sampling_params(_DEFAULT_MAX_TOKENS, request.logprobs or 0, scored)
+        return await service.respond(
+            request, request.prompts, params, lambda job: _Writer(job, request)
+        )
+
+    return router
+
+
+class _Writer:
+    def __init__(self, job: Job, request: CompletionRequest) -> None:
+        self._job = job
+        self._request = request
+        self._tokenizer = job.served.tokenizer
+        self._offsets: dict[int, _Offsets] = {}
+
+    def __call__(self, output: Output) -> Iterator[Json]:
+        text, tokens, first = output.text, output.tokens, None
+        if output.choice not in self._offsets:
+            self._offsets[output.choice] = _Offsets(self._job, starts_text=self._request.echo)
+            if self._request.echo:
+                prompt = output.choice // self._job.params.n
+                text = self._prompt_text(prompt) + text
+                tokens, first = output.prompt_scores + tokens, self._job.prompts[prompt][0]
+        wanted = self._request.logprobs is not None
+        yield {
+            "index": output.choice,
+            "text": text,
+            "logprobs": self._logprobs(output.choice, first, tokens) if wanted else None,
+            "finish_reason": output.finish_reason,
+        }
+
+    def _prompt_text(self, index: int) -> str:
+        prompt = self._request.prompts[index]
+        if isinstance(prompt, str):
+            return prompt
+        detokenizer = Detokenizer(self._tokenizer, True, self._job.params.skip_special_tokens)
+        return "".join(map(detokenizer.add, prompt)) + detokenizer.flush()
+
+    def _logprobs(self, choice: int, first: int | None, tokens: Sequence[ScoredToken]) -> Json:
+        """`first` is an echoed prompt's first token, which nothing predicts."""
+        name = self._tokenizer.token_text
+        unscored = [] if first is None else [None]
+        ids = [*([] if first is None else [first]), *(token.id for token in tokens)]
+        tops = [
+            {name(id): logprob for id, logprob in (*token.top, (token.id, token.logprob))}
+            for token in tokens
+        ]
+        return {
+            "tokens": [*map(name, ids)],
+            "token_logprobs": [*unscored, *(token.logprob for token in tokens)],
+            "top_logprobs": [*unscored, *tops],
+            "text_offset": [*map(self._offsets[choice].next, ids)],
+        }
+
+
+class _Offsets:
+    """Where each token starts in a choice's text."""
+
+    def __init__(self, job: Job, starts_text: bool) -> None:
+        skip_special = job.params.skip_special_tokens
+        self._detokenizer = Detokenizer(job.served.tokenizer, starts_text, skip_special)
+        self._length = 0
+
+    def next(self, id: int) -> int:
+        start = self._length
+        self._length += len(self._detokenizer.add(id))
+        return start

@@ -1,0 +1,69 @@
+"""Every failure in OpenAI's shape, with the field at fault as `param`."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from playhead.errors import EngineError, OverloadedError, PlayheadError, RequestError
+
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class ApiError(PlayheadError):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.status = status
+        self.headers = headers
+
+    def response(self) -> Response:
+        # Escaped to ASCII, because a message may quote input that is not valid Unicode.
+        return Response(json.dumps(self.body), self.status, self.headers, "application/json")
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case RequestError():
+            return ApiError(400, str(error), error.field)
+        case OverloadedError():
+            return ApiError(429, str(error), headers={"Retry-After": "1"})
+        case EngineError():
+            return ApiError(500, str(error))
+        case RequestValidationError():
+            return _invalid_body(error)
+        case HTTPException():
+            return ApiError(error.status_code, error.detail, headers=error.headers)
+    return ApiError(500, "internal error; see the server's log")
+
+
+def handle_errors(app: FastAPI) -> None:
+    async def respond(request: Request, error: Exception) -> Response:
+        return as_api_error(error).response()
+
+    for kind in (PlayheadError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, respond)
+
+
+def _invalid_body(error: RequestValidationError) -> ApiError:
+    first: Mapping[str, Any] = error.errors()[0]
+    path = first["loc"][1:]
+    if first["type"] == "json_invalid":
+        return ApiError(400, f"the body is not valid JSON: {first['ctx']['error']}")
+    if not path:
+        return ApiError(400, "the body must be a JSON object, sent as application/json")
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)[1:]
+    return ApiError(400, f"{field}: {first['msg']}", field)

@@ -1,0 +1,135 @@
+"""The step and its result: the words that every layer shares.
+
+A running request has a *seat*, its row in the buffers that persist between steps. Its keys and
+values live in *pages* of 16 positions, and a *slot* is one position of one page.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+PAGE_SIZE = 16
+SPARE_PAGE = 0  # Never given to a request: padding writes here.
+MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIASES = 1024
+
+
+def pages_for(positions: int) -> int:
+    return -(-positions // PAGE_SIZE)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the head picks one request's tokens. The defaults are greedy."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int = 0
+    top_logprobs: int = 0
+
+
+@dataclass(frozen=True)
+class Admission:
+    """What is written to a seat when a request takes it."""
+
+    tokens: Sequence[int]
+    prompt_length: int
+    sampling: Sampling
+
+
+class Span(NamedTuple):
+    """Consecutive positions of one request that a step computes.
+
+    Token ids come from the seat's history, to which the head adds what it draws. So a span can be
+    scheduled before the id of its token is known.
+    """
+
+    seat: int
+    start: int
+    end: int
+    rows: int  # How many of the last positions need logits.
+    first_changed_page: int
+    changed_pages: Sequence[int]
+    admission: Admission | None = None
+    drafts: Sequence[int] = ()  # Guesses at the ids of the last positions.
+
+
+Step = Sequence[Span]
+
+
+class ScoredToken(NamedTuple):
+    """A token with its log probability under the model, before temperature and penalties."""
+
+    id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()  # The likeliest (id, logprob) at its position.
+
+
+# For each row of a step, in order, the token that follows it.
+StepResult = Sequence[ScoredToken]
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The sizes that a recording is made for."""
+
+    tokens: int  # In a step.
+    rows: int  # In one replay of the head.
+    seats: int
+    context: int
+    pages: int  # The spare page included.
+    buckets: tuple[int, ...] = ()  # Counts are padded up to one of these; empty for no padding.
+
+    def padded(self, count: int) -> int:
+        return self.buckets[bisect_left(self.buckets, count)] if self.buckets else count
+
+
+class StepBuffers:
+    """Everything that varies between steps, at fixed addresses. Backends read these by name."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        tokens, rows, seats = capacity.tokens, capacity.rows, capacity.seats
+
+        # Written for each step.
+        self.counts = np.zeros(3, np.int32)  # Tokens, sequences and rows, without padding.
+        self.token_positions = np.zeros(tokens, np.int32)
+        self.token_slots = np.zeros(tokens, np.int32)
+        self.token_seats = np.zeros(tokens, np.int32)
+        self.sequence_offsets = np.zeros(seats + 1, np.int32)
+        self.row_tokens = np.zeros(rows, np.int32)
+
+        # Kept for each seat.
+        self.page_table = np.zeros((seats, pages_for(capacity.context)), np.int32)
+        self.history = np.zeros((seats, capacity.context), np.int32)
+        self.prompt_length = np.zeros(seats, np.int32)  # Rows inside the prompt score its tokens.
+        self.temperature = np.zeros(seats, np.float32)
+        self.top_p = np.ones(seats, np.float32)
+        self.top_k = np.zeros(seats, np.int32)
+        self.min_p = np.zeros(seats, np.float32)
+        self.presence_penalty = np.zeros(seats, np.float32)
+        self.frequency_penalty = np.zeros(seats, np.float32)
+        self.repetition_penalty = np.ones(seats, np.float32)
+        self.bias_count = np.zeros(seats, np.int32)
+        self.bias_ids = np.zeros((seats, MAX_LOGIT_BIASES), np.int32)
+        self.bias_values = np.zeros((seats, MAX_LOGIT_BIASES), np.float32)
+        self.seed = np.zeros(seats, np.uint64)
+        self.top_count = np.zeros(seats, np.int32)
+
+        # Written by the head. A logprob is NaN when the row's logits were not finite.
+        self.sampled_ids = np.zeros(rows, np.int32)
+        self.sampled_logprobs = np.zeros(rows, np.float32)
+        self.top_ids = np.zeros((rows, MAX_TOP_LOGPROBS), np.int32)
+        self.top_logprobs = np.zeros((rows, MAX_TOP_LOGPROBS), np.float32)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in vars(self).values())
