@@ -1,0 +1,106 @@
+"""The native side refuses what would take it out of bounds, and is called once a replay."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from playhead import SamplingParams
+from playhead.backends.cpu import _native
+from playhead.step import Admission, Capacity, Sampling, Span, StepBuffers
+from tests.support.checkpoints import VOCAB, random_ids, save_checkpoint
+from tests.support.engines import bits, metric, open_engine
+from tests.support.reference import scored_reply
+
+STEP = [Span(0, 0, 20, 2, 0, [1, 2], Admission(random_ids(20), 20, Sampling(logit_bias=((3, 1),))))]
+
+
+@pytest.fixture
+def runner(tiny):
+    with open_engine(tiny) as engine:
+        engine.loaded.runner.run(STEP)
+        yield engine.loaded.runner
+
+
+@pytest.mark.parametrize("value", [-7, 2**31 - 1])
+@pytest.mark.parametrize(
+    ("part", "array", "index"),
+    [
+        ("body", "counts", 0),
+        ("body", "counts", 1),
+        ("body", "token_positions", 3),
+        ("body", "token_slots", 3),
+        ("body", "token_seats", 3),
+        ("body", "sequence_offsets", 1),
+        ("body", "page_table", (0, 1)),
+        ("body", "history", (0, 4)),
+        ("head", "counts", 2),
+        ("head", "row_tokens", 1),
+        ("head", "history", (0, 19)),
+        ("head", "top_count", 0),
+        ("head", "bias_count", 0),
+        ("head", "bias_ids", (0, 0)),
+    ],
+)
+def test_an_index_out_of_range_is_refused(runner, part, array, index, value):
+    getattr(runner.program.buffers, array)[index] = value
+    with pytest.raises(ValueError, match="step: "):
+        getattr(runner.program, part).replay()
+
+
+def test_a_wrong_shape_or_type_is_refused_when_recording():
+    device = _native.Device("baseline", 1)
+    buffers = StepBuffers(Capacity(tokens=8, rows=4, seats=2, context=32, pages=3))
+    body = _native.Recording(device, buffers, VOCAB, 3, _native.Part.body)
+    x = np.zeros((8, 6), np.float32)
+    for bad in (x[:7], x[:, :5], np.zeros((8, 5), np.float32), x.astype(np.float64)):
+        with pytest.raises(ValueError, match=r"shape|type"):
+            body.add(x, bad, x)
+    with pytest.raises(ValueError, match="page count"):
+        body.attention(x, x, x, np.zeros(64, np.uint8), _native.Dtype.float16, 1, 6, 1.0, 0, x)
+    with pytest.raises(ValueError, match="storage"):
+        _native.Matrix(
+            device, np.zeros(48, np.uint8), _native.Dtype.float16, 4, 6, np.zeros(8, np.uint8)
+        )
+    assert len(body) == 0
+
+
+class Counted:
+    def __init__(self, recording, calls):
+        self._recording, self._calls = recording, calls
+
+    def __len__(self):
+        return len(self._recording)
+
+    def __getattr__(self, name):
+        self._calls.append(name)
+        return getattr(self._recording, name)
+
+
+def native_calls(engine, prompt):
+    runner, calls = engine.loaded.runner, []
+    program = runner.program
+    runner.program = replace(
+        program, body=Counted(program.body, calls), head=Counted(program.head, calls)
+    )
+    engine.generate(prompt, SamplingParams(max_tokens=5, ignore_eos=True))
+    return calls
+
+
+@pytest.mark.parametrize("layers", [1, 12])
+def test_one_native_call_replays_a_recording_whatever_the_depth(tmp_path, layers):
+    folder = save_checkpoint(tmp_path, num_hidden_layers=layers)
+    with open_engine(folder, chunked_prefill_size=16) as engine:
+        # Three chunks and four decode steps replay the body; five of them need the head.
+        assert native_calls(engine, random_ids(40)) == ["replay"] * (7 + 5)
+        assert metric(engine, "graph_replays_total") == 7
+
+
+def test_disabling_the_graph_launches_op_by_op_with_the_same_bits(tiny, engine):
+    with open_engine(tiny, disable_cuda_graph=True) as eager:
+        ops = len(eager.loaded.plan.layout.graph.ops)
+        assert native_calls(eager, random_ids(40)) == ["launch"] * 5 * ops
+        assert (metric(eager, "eager_steps_total"), metric(eager, "graph_replays_total")) == (5, 0)
+        assert bits(scored_reply(eager, random_ids(99))) == bits(
+            scored_reply(engine, random_ids(99))
+        )

@@ -1,0 +1,105 @@
+"""Scenario L6, and the memory budget."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from playhead import Settings, SettingsError
+from playhead.backends.cpu import _native
+from playhead.engine.loading import load
+from playhead.plan.host import Host, read_host
+from tests.support.engines import open_engine
+from tests.support.servers import playhead
+
+GIB = 1 << 30
+
+CGROUPS = {
+    "version 2": {
+        "proc/self/cgroup": "0::/pod/container",
+        "sys/fs/cgroup/pod/cpu.max": "200000 100000",
+        "sys/fs/cgroup/pod/container/cpu.max": "max 100000",
+        "sys/fs/cgroup/pod/container/memory.max": str(3 * GIB),
+        "sys/fs/cgroup/pod/container/memory.stat": f"anon {GIB}\nfile {GIB}",
+    },
+    "version 1, with the group mounted as the root": {
+        "proc/self/cgroup": "5:cpu,cpuacct:/docker/abc\n4:memory:/docker/abc",
+        "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "250000",
+        "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": str(3 * GIB),
+        "sys/fs/cgroup/memory/memory.stat": f"total_rss {GIB}\ntotal_cache {GIB}",
+    },
+}
+
+
+@pytest.fixture
+def large_host(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(96)), raising=False)
+
+    def with_files(files):
+        for name, text in {"proc/meminfo": f"MemAvailable: {500 << 20} kB", **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text + "\n")
+        return read_host(tmp_path)
+
+    return with_files
+
+
+@pytest.mark.parametrize("layout", CGROUPS)
+def test_a_container_on_a_large_host_keeps_to_its_own_limits(tiny, large_host, layout):
+    host = large_host(CGROUPS[layout])
+    assert host == Host(cores=2, free_memory=2 * GIB)
+    loaded = load(str(tiny), Settings(), host, show_progress=False)
+    assert loaded.summary["Backend"].endswith("kernels, 2 threads")
+    assert GIB / 2 < loaded.plan.memory.cache < loaded.plan.memory.total < 2 * GIB
+
+
+def test_without_limits_each_physical_core_gets_a_thread(large_host):
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    files = {siblings.format(cpu): f"{cpu % 48},{cpu % 48 + 48}" for cpu in range(96)}
+    assert large_host(files) == Host(cores=48, free_memory=500 * GIB)
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
+def test_the_kernels_follow_the_cpus_own_flags(engine):
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {
+        "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
+        "avx2": {"avx2", "fma", "f16c"},
+        "neon": {"asimd"},
+        "baseline": set(),
+    }
+    expected = [name for name, needed in needs.items() if needed <= flags]
+    assert _native.runnable_kernels() == expected
+    assert f"{expected[0]} kernels" in engine.loaded.summary["Backend"]
+
+
+@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="needs x86-64")
+@pytest.mark.parametrize(("cpu", "kernels"), [("Haswell", "avx2"), ("IvyBridge", "baseline")])
+def test_an_older_cpu_gets_kernels_that_it_can_run(tiny, cpu, kernels):
+    command = ["qemu-x86_64", "-cpu", cpu, *playhead("chat", tiny, "--max-tokens", 3)]
+    done = subprocess.run(command, input="hello\n", capture_output=True, text=True, check=True)
+    assert f"{kernels} kernels" in done.stderr
+    assert "3 tokens" in done.stderr
+
+
+def test_a_budget_that_is_too_small_is_refused_with_the_sum(tiny):
+    with pytest.raises(SettingsError, match=r"weights \+ .* cache \+ .* step .* only 1.0 GiB"):
+        load(str(tiny), Settings(max_total_tokens=10**7), Host(2, GIB), show_progress=False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "flag"),
+    [
+        ({"context_length": 1025}, "--context-length"),
+        ({"threads": 0}, "--threads"),
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype"),
+        ({"cpu_kernels": "mmx"}, "--cpu-kernels"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_its_flag(tiny, settings, flag):
+    with pytest.raises(SettingsError, match=flag):
+        open_engine(tiny, **settings)

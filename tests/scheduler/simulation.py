@@ -1,0 +1,134 @@
+"""A stand-in for the runner that checks every read and write of the cache.
+
+A slot holds a hash of its namespace and of every token up to it, and the next token follows from
+that hash. So a page that is lost, stale or wrongly shared changes a result, and is caught as read.
+"""
+
+from collections import Counter, deque
+
+from playhead.cache.pages import PageCache
+from playhead.scheduler.request import Request
+from playhead.scheduler.scheduler import Scheduler
+from playhead.step import PAGE_SIZE, SPARE_PAGE, Capacity, Sampling, ScoredToken
+
+VOCAB = 5
+
+
+def states(namespace, tokens):
+    state = hash((namespace,))
+    return [state := hash((state, token)) for token in tokens]
+
+
+def score(state, token=None):
+    return ScoredToken(state % VOCAB if token is None else token, -(state % 1000))
+
+
+def make_request(prompt, max_tokens, namespace=0, stop_ids=(), score_prompt=False):
+    # The seed carries the namespace to the simulation, as a real one is carried by the weights.
+    sampling = Sampling(seed=namespace)
+    return Request(prompt, max_tokens, sampling, frozenset(stop_ids), namespace, score_prompt)
+
+
+def continuation(request, tokens, count):
+    """The `count` tokens that truly follow `tokens`."""
+    state, following = states(request.namespace, tokens)[-1], []
+    for _ in range(count):
+        following.append(score(state))
+        state = hash((state, following[-1].id))
+    return following
+
+
+class Simulation:
+    def __init__(self, tokens=64, seats=8, pages=64, in_flight=1, share_prefixes=True):
+        self.capacity = Capacity(tokens, tokens, seats, context=4096, pages=pages + 1)
+        self.cache = PageCache(pages + 1, share_prefixes)
+        self.scheduler = Scheduler(self.capacity, self.cache)
+        self.in_flight = in_flight
+        self.steps = deque()
+        self.rows = {}
+        self.computed = 0
+        self._slots = {}
+        self._seats = {}
+
+    def add(self, request):
+        self.rows[request] = []
+        if not request.finish:
+            self.scheduler.add(request)
+        return request
+
+    def turn(self):
+        """A step runs as late as it can: only when it is about to be committed."""
+        step = self.scheduler.schedule()
+        if step:
+            self.steps.append(step)
+        else:
+            assert self.steps or self.scheduler.idle, "stuck"
+        if self.steps and (not step or len(self.steps) == self.in_flight):
+            for request, scored, generated in self.scheduler.commit(
+                self._run(self.steps.popleft())
+            ):
+                self.rows[request] += [*scored, *generated]
+        self.audit()
+        return step
+
+    def drain(self):
+        for _ in range(100_000):
+            if self.scheduler.idle:
+                assert self.cache.available == self.cache.size
+                return
+            self.turn()
+        raise AssertionError("a request never ended")
+
+    def _run(self, step):
+        assert sum(span.end - span.start for span in step) <= self.capacity.tokens
+        assert len({span.seat for span in step}) == len(step)
+        in_tree = {node.page for node in self._nodes()}
+        for span in step:
+            self._write(span, in_tree)
+        return [row for span in step for row in self._read(span)]
+
+    def _write(self, span, in_tree):
+        assert span.start < span.end
+        assert 0 <= span.seat < self.capacity.seats
+        if span.admission:
+            self._seats[span.seat] = span.admission, dict(enumerate(span.admission.tokens)), {}
+        admission, history, table = self._seats[span.seat]
+        table.update(enumerate(span.changed_pages, span.first_changed_page))
+        history.update(enumerate(span.drafts, span.end - len(span.drafts)))
+        written = states(admission.sampling.seed, [history[i] for i in range(span.end)])
+        for position in range(span.start, span.end):
+            page = table[position // PAGE_SIZE]
+            assert page != SPARE_PAGE
+            assert page not in in_tree, "a shared page is written"
+            self._slots[page, position % PAGE_SIZE] = written[position]
+        self.computed += span.end - span.start
+
+    def _read(self, span):
+        admission, history, table = self._seats[span.seat]
+        read = [self._slots[table[i // PAGE_SIZE], i % PAGE_SIZE] for i in range(span.end)]
+        assert read == states(admission.sampling.seed, [history[i] for i in range(span.end)])
+        for position in range(span.end - span.rows, span.end):
+            given = position + 1 < admission.prompt_length
+            row = score(read[position], history[position + 1] if given else None)
+            history[position + 1] = row.id
+            yield row
+
+    def _nodes(self):
+        stack = list(self.cache.tree.root.children.values())
+        while stack:
+            node = stack.pop()
+            stack += node.children.values()
+            yield node
+
+    def audit(self):
+        """Each page has one owner: the pool, the tree or one request."""
+        tables = [running.table for running in self.scheduler.running.values()]
+        nodes = list(self._nodes())
+        owned = [page for table in tables for page in table.pages[len(table.shared) :]]
+        owned += [node.page for node in nodes] + self.cache.pool._returned
+        assert len(owned) == len(set(owned))
+        if not self.steps:  # Or some pages are waiting for a step to end.
+            assert sorted(owned) == list(range(1, self.cache.pool.touched + 1))
+            holders = Counter(node for table in tables for node in table.shared)
+            assert all(node.holders == holders[node] for node in nodes)
+        assert self.cache.pool.touched <= self.cache.size

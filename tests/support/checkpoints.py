@@ -1,0 +1,94 @@
+"""Tiny random checkpoints, written by Transformers, in which every feature moves the logprobs."""
+
+import json
+import random
+from functools import cache
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 331  # Not a multiple of any vector, and more than the tokenizer has.
+BOS, EOS = 0, 1
+
+# Sizes that no kernel's tile divides.
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 72,
+    "intermediate_size": 150,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 20,
+    "max_position_embeddings": 1024,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}\n"
+    "{{ message.role }}: {{ message.content }}{{ eos_token }}\n"
+    "{% endfor %}\n"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+CORPUS = [
+    "the quick brown fox jumps over the lazy dog, and then the other dog jumps over the fox",
+    "user: what is there to say? assistant: nothing that has not been said. naïve café 世界",
+]
+
+
+@cache
+def byte_level_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=320,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    return tokenizer
+
+
+def save_tokenizer(folder, tokenizer=None, template=TEMPLATE):
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer or byte_level_tokenizer(),
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=template,
+    ).save_pretrained(folder)
+
+
+def random_model(architecture="Llama", **fields):
+    config = getattr(transformers, f"{architecture}Config")(**SIZES | fields)
+    model = getattr(transformers, f"{architecture}ForCausalLM")(config)
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.dim() == 2:
+            parameter.data = noise / parameter.shape[1] ** 0.5
+        else:
+            parameter.data = 0.3 * noise + ("norm" in name)
+    return model.eval()
+
+
+def save_checkpoint(folder, architecture="Llama", dtype=torch.bfloat16, shard="1GB", **fields):
+    random_model(architecture, **fields).to(dtype).save_pretrained(folder, max_shard_size=shard)
+    save_tokenizer(folder)
+    return folder
+
+
+def edit_json(path, remove=(), **fields):
+    content = {k: v for k, v in json.loads(path.read_text()).items() if k not in remove}
+    path.write_text(json.dumps(content | fields))
+
+
+def random_ids(count, seed=0):
+    return random.Random(seed).choices(range(2, 320), k=count)

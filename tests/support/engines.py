@@ -1,0 +1,76 @@
+"""Ways to look inside a running engine, and to hold it still."""
+
+import queue
+import threading
+import time
+from contextlib import contextmanager
+
+from playhead import Engine, Settings
+
+
+def open_engine(folder, kind=Engine, **settings):
+    return kind(folder, Settings(**{"max_total_tokens": 8192, **settings}))
+
+
+def metric(engine, name, **labels):
+    return engine.loop.metrics.registry.get_sample_value(f"playhead_{name}", labels) or 0
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.002)
+
+
+def assert_nothing_held(engine):
+    scheduler = engine.loop.scheduler
+    wait_until(lambda: scheduler.idle and scheduler.cache.available == scheduler.cache.size)
+
+
+def bits(completion):
+    """All of a reply that must not depend on its company."""
+    return [choice._replace(cached_tokens=0) for choice in completion.choices]
+
+
+class Gate:
+    """Lets the step loop run only as many steps as a test allows."""
+
+    def __init__(self, run):
+        self.steps = []
+        self._run = run
+        self._permits = queue.SimpleQueue()
+        self._open = False
+        self.waiting = threading.Event()
+
+    def run(self, step):
+        if not self._open:
+            self.waiting.set()
+            self._permits.get()
+        self.steps.append(step)
+        return self._run(step)
+
+    def allow(self, steps):
+        """Returns once they have run and the next one is waiting."""
+        for _ in range(steps):
+            assert self.waiting.wait(30)
+            self.waiting.clear()
+            self._permits.put(None)
+        assert self.waiting.wait(30)
+
+    def open(self):
+        self._open = True
+        self._permits.put(None)
+
+
+@contextmanager
+def gated(engine):
+    runner = engine.loaded.runner
+    run = runner.run
+    gate = Gate(run)
+    runner.run = gate.run
+    try:
+        yield gate
+    finally:
+        gate.open()
+        runner.run = run

@@ -1,0 +1,75 @@
+"""Real servers on loopback: in this process, or as `playhead serve`."""
+
+import json
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import httpx
+import openai
+
+from playhead import AsyncEngine
+from playhead.server.app import create_app, create_server, reserve_address, start_listening
+from tests.support.engines import open_engine
+
+
+@dataclass
+class Server:
+    url: str
+    engine: AsyncEngine | None = None
+    key: str = "unused"
+    log: str = ""
+
+    def __post_init__(self):
+        headers = {"Authorization": f"Bearer {self.key}"}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0)
+
+    def post(self, path, **body):
+        return self.http.post(path, json=body)
+
+    def events(self, path, **body):
+        response = self.post(path, stream=True, **body)
+        assert response.headers["content-type"] == "text/event-stream"
+        *events, done = (part.removeprefix("data: ") for part in response.text[:-2].split("\n\n"))
+        assert done == "[DONE]"
+        return [json.loads(event) for event in events]
+
+
+@contextmanager
+def serving(folder, api_key=None, **settings):
+    with (
+        open_engine(folder, AsyncEngine, **settings) as engine,
+        reserve_address("127.0.0.1", 0) as listener,
+    ):
+        url = start_listening(listener)
+        server = create_server(create_app(engine, ["tiny"], api_key))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield Server(url, engine, api_key or "unused")
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def playhead(*arguments):
+    return [sys.executable, "-m", "playhead", *map(str, arguments)]
+
+
+@contextmanager
+def launched(*arguments, program=None):
+    command = playhead("serve", *arguments, "--port", 0)
+    if program:
+        command[:3] = [program]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            while not (line := process.stderr.readline()).startswith("Ready"):
+                assert line, f"the server exited:\n{log}"
+                log += line
+            yield Server(line.split()[1].removesuffix("/v1"), log=log)
+        finally:
+            process.terminate()
