@@ -183,7 +183,12 @@ NB_MODULE(_native, module) {
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int>())
-      .def("matrix_bytes", &Matrix::bytes);
+      .def("matrix_bytes", &Matrix::bytes)
+      .def("read_only",
+           [](Device& self, nb::handle bytes) {
+             return self.read_only(Held().span<const uint8_t>(bytes));
+           })
+      .def("multiply_only", &Device::multiply_only);
 
   nb::class_<BoundMatrix>(module, "Matrix")
       .def(nb::init<Device&, nb::handle, Dtype, int, int, nb::handle>());

@@ -67,4 +67,21 @@ void Device::reserve_scratch(size_t floats) {
   for (Scratch& scratch : scratch_) scratch.reserve(floats);
 }
 
+double Device::read_only(std::span<const uint8_t> bytes) {
+  const std::lock_guard lock(busy);
+  const size_t share = bytes.size() / pool.threads();
+  pool.run(pool.threads(), [&](int task, int) { kernels.read_only(&bytes[task * share], share); });
+  return double(bytes.size());
+}
+
+double Device::multiply_only(int rounds) {
+  const std::lock_guard lock(busy);
+  std::vector<double> done(pool.threads());
+  pool.run(pool.threads(), [&](int task, int) {
+    float seed[] = {0.5f, 1.f};
+    done[task] = kernels.multiply_only(rounds, seed);
+  });
+  return done[0] * pool.threads();
+}
+
 }  // namespace playhead

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -40,6 +41,10 @@ class Device {
   float* scratch(int thread) const { return scratch_[thread].data(); }
   // Scratch that one phase of an op leaves for the next.
   Scratch shared;
+
+  // Keep every thread busy with one kind of work, and return the bytes or operations done.
+  double read_only(std::span<const uint8_t> bytes);
+  double multiply_only(int rounds);
 
  private:
   std::vector<Scratch> scratch_;

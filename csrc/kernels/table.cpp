@@ -1,5 +1,6 @@
 // Compiled once per instruction set, with PLAYHEAD_ISA naming it.
 #include "kernels/attention.h"
+#include "kernels/ceilings.h"
 #include "kernels/matmul.h"
 #include "kernels/rowwise.h"
 #include "kernels/sample.h"
@@ -24,6 +25,8 @@ constinit const KernelTable kTable{
     .attend_block = attend_block,
     .merge_partial = merge_partial,
     .sample = sample,
+    .read_only = read_only,
+    .multiply_only = multiply_only,
 };
 
 }  // namespace playhead::PLAYHEAD_ISA

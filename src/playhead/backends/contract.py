@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from playhead.checkpoint.tensors import Array
+from playhead.checkpoint.tensors import Array, Tensor
 from playhead.graph.arena import Arena
 from playhead.graph.ops import Graph, Weight
 from playhead.step import Capacity, StepBuffers
 
-ReadWeight = Callable[[Weight], Array]
+ReadWeight = Callable[[Weight], Tensor]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -20,17 +19,30 @@ Array = NDArray[Any]
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 
 _DTYPES = {
-    "BF16": np.dtype(ml_dtypes.bfloat16).name,
+    "BF16": "bfloat16",
     "F16": "float16",
     "F32": "float32",
     "F64": "float64",
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn).name,
+    "F8_E4M3": "float8_e4m3fn",
     "I8": "int8",
     "U8": "uint8",
     "I16": "int16",
     "I32": "int32",
     "I64": "int64",
 }
+# NumPy lacks these, and importing ml_dtypes for them would add half a second to each start.
+_HELD_AS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8"}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    dtype: str
+    raw: Array  # For a type that NumPy lacks, its bits.
+
+    def floats(self) -> NDArray[np.float32]:
+        if self.dtype == "bfloat16":
+            return (self.raw.astype(np.uint32) << 16).view(np.float32)
+        return self.raw.astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -41,10 +53,12 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
 
-    def read(self) -> Array:
-        """A read-only view of the file, which is unmapped when the array is dropped."""
-        if not self.size:
-            return np.zeros(self.shape, self.dtype)
+    def read(self) -> Tensor:
+        """A read-only view of the file, which is unmapped when the tensor is dropped."""
+        raw = np.frombuffer(self._map() if self.size else b"", _HELD_AS.get(self.dtype, self.dtype))
+        return Tensor(self.dtype, raw.reshape(self.shape))
+
+    def _map(self) -> memoryview:
         skipped = self.start % mmap.ALLOCATIONGRANULARITY
         with self.path.open("rb") as file:
             mapped = mmap.mmap(
@@ -54,7 +68,7 @@ class StoredTensor:
                 prot=mmap.PROT_READ,
                 offset=self.start - skipped,
             )
-        return np.frombuffer(mapped, self.dtype, offset=skipped).reshape(self.shape)
+        return memoryview(mapped)[skipped:]
 
 
 def list_model_tensors(folder: Folder) -> Mapping[str, StoredTensor]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from playhead.checkpoint.tensors import FLOAT_DTYPES, Array, StoredTensor
+from playhead.checkpoint.tensors import FLOAT_DTYPES, Array, StoredTensor, Tensor
 from playhead.errors import ModelError
 from playhead.graph.ops import Graph, Module, Weight
 
@@ -39,7 +39,7 @@ class Weights:
             )
         return graph
 
-    def read(self, weight: Weight) -> Array:
+    def read(self, weight: Weight) -> Tensor:
         return self._tensors[weight.name].read()
 
     def _pick(self, own: str, sharers: list[str]) -> str:
@@ -49,7 +49,7 @@ class Weights:
             return first
         a, b = self._tensors[first], self._tensors[own]
         alike = (a.dtype, a.shape) == (b.dtype, b.shape) and a.dtype in FLOAT_DTYPES
-        return first if alike and _same_bits(a.read(), b.read()) else own
+        return first if alike and _same_bits(a.read().raw, b.read().raw) else own
 
     def _describe(self, weight: Weight) -> Weight:
         stored = self._tensors.get(weight.name)

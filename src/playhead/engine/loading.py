@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from playhead.backends import open_backend
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import open_folder
-from playhead.checkpoint.tensors import Array, list_model_tensors
+from playhead.checkpoint.tensors import Tensor, list_model_tensors
 from playhead.checkpoint.weights import Weights
 from playhead.engine.served import Served, read_served
 from playhead.graph.ops import Weight
@@ -43,7 +43,7 @@ def load(name: str, settings: Settings, host: Host, show_progress: bool) -> Load
     total = sum(weight.size for weight in graph.weights())
     with progress_bar("Loading weights", total, show_progress) as advance:
 
-        def read(weight: Weight) -> Array:
+        def read(weight: Weight) -> Tensor:
             advance(weight.size)
             return weights.read(weight)
 

@@ -110,7 +110,7 @@ class _Recorder:
 
     def _vector(self, weight: Weight) -> Floats:
         vector = self._weights.take(4 * weight.size).view(np.float32)
-        vector[:] = self._read(weight)
+        vector[:] = self._read(weight).floats()
         return vector
 
     def _matrix(self, weight: Weight) -> _native.Matrix:
@@ -118,7 +118,7 @@ class _Recorder:
             outputs, inputs = weight.shape
             self._matrices[weight] = _native.Matrix(
                 self._backend.device,
-                self._read(weight).reshape(-1).view(np.uint8),
+                self._read(weight).raw.reshape(-1).view(np.uint8),
                 _native.Dtype[weight.dtype],
                 outputs,
                 inputs,

@@ -55,8 +55,7 @@ class _Recorder:
         self._layout = layout
         self._buffers = StepBuffers(layout.capacity)
         self._weights = {
-            weight: torch.from_numpy(read(weight).astype(np.float32))
-            for weight in layout.graph.weights()
+            weight: torch.from_numpy(read(weight).floats()) for weight in layout.graph.weights()
         }
         self._arena = np.zeros(layout.arena.floats, np.float32)
         self._slots = layout.capacity.pages * PAGE_SIZE

@@ -1,0 +1,68 @@
+"""Starts servers on loopback for the benchmarks, and stops them again."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+from playhead.bench.client import Target
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+VOCAB = 49152
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pid: int
+    target: Target
+
+    def metric(self, name: str) -> float:
+        lines = _get(f"{self.url}/metrics").splitlines()
+        return next(
+            float(line.split()[1]) for line in lines if line.startswith(f"playhead_{name} ")
+        )
+
+    def peak_memory(self) -> int:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) << 10
+
+
+def playhead(model: str, *flags: str) -> list[str]:
+    return [sys.executable, "-m", "playhead", "serve", model, *flags]
+
+
+@contextmanager
+def launch(name: str, command: Sequence[str]) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, address = f"http://127.0.0.1:{port}", ["--host", "127.0.0.1", "--port", str(port)]
+    log = None if os.environ.get("VERBOSE") else subprocess.DEVNULL
+    with subprocess.Popen([*command, *address], stdout=log, stderr=log) as process:
+        try:
+            while not _healthy(url):
+                if process.poll() is not None:
+                    sys.exit(f"{name} has exited; VERBOSE=1 shows its log")
+                time.sleep(0.02)
+            yield Server(url, process.pid, Target(name, url, None, None))
+        finally:
+            process.terminate()
+
+
+def _healthy(url: str) -> bool:
+    try:
+        _get(f"{url}/health")
+    except OSError:
+        return False
+    return True
+
+
+def _get(url: str) -> str:
+    with build_opener(ProxyHandler({})).open(url) as response:
+        return str(response.read().decode())

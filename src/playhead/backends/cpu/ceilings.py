@@ -1,0 +1,35 @@
+"""What this machine can do at best, with the kernels' own instruction set and threads."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+
+from playhead.backends.cpu import _native
+from playhead.backends.cpu.memory import Region
+
+_READ_BYTES = 768 << 20  # Far more than any cache.
+_ROUNDS = 10_000_000
+_REPEATS = 7
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float
+    flops_per_second: float
+
+
+def measure_ceilings(device: _native.Device) -> Ceilings:
+    memory = Region(_READ_BYTES, huge_pages=True).bytes
+    memory[:] = 1
+    return Ceilings(
+        _rate(lambda: device.read_only(memory)), _rate(lambda: device.multiply_only(_ROUNDS))
+    )
+
+
+def _rate(work: Callable[[], float]) -> float:
+    def once() -> float:
+        started = time.perf_counter()
+        return work() / (time.perf_counter() - started)
+
+    return median(once() for _ in range(_REPEATS))
