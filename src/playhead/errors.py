@@ -17,9 +17,12 @@ class RequestError(PlayheadError):
     """One request is invalid. `field` names the part of it that is at fault."""
 
     def __init__(self, field: str, problem: str) -> None:
-        super().__init__(f"{field}: {problem}")
+        super().__init__(field, problem)
         self.field = field
         self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.problem}"
 
 
 class OverloadedError(PlayheadError):

@@ -118,6 +118,9 @@ def test_the_models_sampling_defaults_apply_unless_the_request_has_its_own(engin
     with open_engine(folder) as tuned:
         assert tokens(tuned) == tokens(engine, temperature=0.3, top_k=4) != tokens(engine)
         assert tokens(tuned, temperature=1, top_k=0) == tokens(engine)
+    edit_json(folder / "generation_config.json", do_sample=False)
+    with open_engine(folder) as greedy:
+        assert tokens(greedy) == tokens(engine, temperature=0)
 
 
 def cut_in_half(path):

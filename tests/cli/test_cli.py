@@ -1,3 +1,4 @@
+import signal
 import socket
 import subprocess
 
@@ -55,9 +56,27 @@ def test_a_mistake_is_one_line_and_an_exit_code(tiny, tmp_path):
             ((tmp_path / "absent", "--port", 0), "no such folder"),
             ((tiny, "--threads", 0), "--threads"),
             ((tiny, "--port", taken.getsockname()[1]), "cannot listen"),
+            ((tiny, "--port", 70000), "--port"),
+            ((tiny, "--api-key", ""), "empty"),
             ((), "name one model"),
         ]:
             done = run("serve", *arguments)
             assert done.returncode == 1
             assert message in done.stderr
             assert done.stderr.count("\n") == 1
+
+
+def test_a_second_interrupt_ends_streams_with_an_error_event(tiny):
+    body = {"prompt": "a", "n": 128, "max_tokens": 1000, "ignore_eos": True, "stream": True}
+    with (
+        launched(tiny, "--max-running-requests", 1) as server,
+        server.http.stream("POST", "/v1/completions", json=body) as response,
+    ):
+        lines = filter(None, response.iter_lines())
+        next(lines)
+        server.process.send_signal(signal.SIGINT)
+        assert "finishing" in server.process.stderr.readline()
+        server.process.send_signal(signal.SIGINT)
+        *_, error, done = lines
+        assert ("the engine is closed" in error, done) == (True, "data: [DONE]")
+        assert server.process.stderr.read() == ""

@@ -63,6 +63,25 @@ def test_dropping_a_stream_or_cancelling_a_task_stops_the_work(tiny):
     asyncio.run(main())
 
 
+def test_closing_a_stream_wakes_its_reader(engine):
+    with ThreadPoolExecutor() as pool, gated(engine) as gate:
+        stream = engine.stream(random_ids(900, 5), ENDLESS)
+        reading = pool.submit(list, stream)
+        assert gate.waiting.wait(30)
+        stream.close()
+    assert reading.result() == []
+
+
+def test_a_stream_keeps_its_engine_open(tiny):
+    assert len(list(open_engine(tiny).stream("hi", PARAMS))) == 20
+
+
+@pytest.mark.parametrize("prompt", [b"hello", ["a", "b"], MESSAGES])
+def test_a_prompt_of_the_wrong_kind_is_told_where_to_go(engine, prompt):
+    with pytest.raises(RequestError, match="generate_many"):
+        engine.generate(prompt)
+
+
 def test_a_salt_keeps_a_prefix_to_itself(tiny):
     with open_engine(tiny) as engine:
         hits = [

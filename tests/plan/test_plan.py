@@ -11,6 +11,7 @@ from playhead import Settings, SettingsError
 from playhead.backends.cpu import _native
 from playhead.engine.loading import load
 from playhead.plan.host import Host, read_host
+from tests.support.checkpoints import edit_json
 from tests.support.engines import open_engine
 from tests.support.servers import playhead
 
@@ -84,6 +85,13 @@ def test_an_older_cpu_gets_kernels_that_it_can_run(tiny, cpu, kernels):
     done = subprocess.run(command, input="hello\n", capture_output=True, text=True, check=True)
     assert f"{kernels} kernels" in done.stderr
     assert "3 tokens" in done.stderr
+
+
+def test_a_context_that_does_not_fit_leaves_memory_for_the_rest(folder):
+    edit_json(folder / "config.json", max_position_embeddings=10**7)
+    plan = load(str(folder), Settings(max_running_requests=1), Host(2, GIB), False).plan
+    assert plan.longest_request == plan.cache_tokens < 10**7
+    assert plan.memory.total < 0.9 * GIB
 
 
 def test_a_budget_that_is_too_small_is_refused_with_the_sum(tiny):

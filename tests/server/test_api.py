@@ -82,7 +82,7 @@ def test_many_prompts_are_answered_in_order(server, prompts):
 @pytest.mark.parametrize("max_tokens", [0, 4])
 @pytest.mark.parametrize("as_ids", [False, True])
 def test_echo_scores_the_prompt(server, tiny, max_tokens, as_ids):
-    text = "the lazy dog jumps over the fox"
+    text = "the lazy dog jumps over the fox" if as_ids else "the lazy</s> dog jumps"
     ids = byte_level_tokenizer().encode(text).ids
     request = {"prompt": ids if as_ids else text, "max_tokens": max_tokens, "logit_bias": WORDS}
     request |= {"echo": True, "logprobs": 1, "seed": 1}

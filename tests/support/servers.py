@@ -11,7 +11,8 @@ import httpx
 import openai
 
 from playhead import AsyncEngine
-from playhead.server.app import create_app, create_server, reserve_address, start_listening
+from playhead.server.app import Server as HttpServer
+from playhead.server.app import create_app, reserve_address, start_listening
 from tests.support.engines import open_engine
 
 
@@ -21,6 +22,7 @@ class Server:
     engine: AsyncEngine | None = None
     key: str = "unused"
     log: str = ""
+    process: subprocess.Popen | None = None
 
     def __post_init__(self):
         headers = {"Authorization": f"Bearer {self.key}"}
@@ -45,7 +47,7 @@ def serving(folder, api_key=None, **settings):
         reserve_address("127.0.0.1", 0) as listener,
     ):
         url = start_listening(listener)
-        server = create_server(create_app(engine, ["tiny"], api_key))
+        server = HttpServer(create_app(engine, ["tiny"], api_key), engine)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
@@ -70,6 +72,6 @@ def launched(*arguments, program=None):
             while not (line := process.stderr.readline()).startswith("Ready"):
                 assert line, f"the server exited:\n{log}"
                 log += line
-            yield Server(line.split()[1].removesuffix("/v1"), log=log)
+            yield Server(line.split()[1].removesuffix("/v1"), log=log, process=process)
         finally:
             process.terminate()

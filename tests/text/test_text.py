@@ -120,6 +120,12 @@ def test_templates_have_what_transformers_gives_them(tmp_path):
     assert served(tmp_path).encode(Chat(MESSAGES), 4096) == expected["input_ids"]
 
 
+def test_developer_means_system_and_keyword_arguments_reach_the_template(tmp_path):
+    save_tokenizer(tmp_path, template="{{ messages[0].role }} {{ enable_thinking }}")
+    chat = Chat([{"role": "developer", "content": "a"}], True, {"enable_thinking": False})
+    assert served(tmp_path).template.render(chat) == "system False"
+
+
 def test_tokens_that_only_the_config_declares_are_added(folder):
     declared = {"320": {"content": "<tool>", "special": True}}
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder=declared, pad_token="<pad>")

@@ -66,14 +66,15 @@ def _read_line(prompt: str) -> str | None:
 
 
 def _print_reply(engine: Engine, chat: Chat, params: SamplingParams) -> str:
-    pieces, tokens, started = [], 0, time.monotonic()
+    pieces, tokens, ending, started = [], 0, "", time.monotonic()
     with contextlib.suppress(KeyboardInterrupt), engine.stream(chat, params) as stream:
         for output in stream:
             pieces.append(output.text)
             tokens += len(output.tokens)
+            ending = "; cut at the length limit" if output.finish_reason == "length" else ""
             print(_CONTROL_CHARACTERS.sub("", output.text), end="", flush=True)
     print()
-    _note(f"({tokens} tokens, {tokens / (time.monotonic() - started):.0f} a second)")
+    _note(f"({tokens} tokens, {tokens / (time.monotonic() - started):.0f} a second{ending})")
     return "".join(pieces)
 
 

@@ -51,7 +51,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 def read_model(args: argparse.Namespace) -> str:
     if bool(args.model) == bool(args.model_path):
-        raise SettingsError("name one model: a folder, or a name on the Hugging Face hub")
+        raise SettingsError("name one model, before any flag: a folder, or a name on the hub")
     return str(args.model or args.model_path)
 
 

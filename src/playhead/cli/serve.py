@@ -6,6 +6,7 @@ import os
 
 from playhead.cli.flags import Commands, add_flag, add_model_flags, read_model, read_settings
 from playhead.engine.engine import AsyncEngine
+from playhead.errors import SettingsError
 from playhead.progress import print_summary
 
 
@@ -28,16 +29,18 @@ def add_command(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # Imported late: FastAPI takes longer to import than all the rest.
-    from playhead.server.app import create_app, create_server, reserve_address, start_listening
+    from playhead.server.app import Server, create_app, reserve_address, start_listening
 
     model, settings = read_model(args), read_settings(args)
+    api_key = os.environ.get("PLAYHEAD_API_KEY") if args.api_key is None else args.api_key
+    if api_key == "":
+        raise SettingsError("--api-key or PLAYHEAD_API_KEY is empty; give a key, or neither")
     with (
         reserve_address(args.host, args.port) as listener,
         AsyncEngine(model, settings, show_progress=True) as engine,
     ):
-        api_key = args.api_key or os.environ.get("PLAYHEAD_API_KEY")
         app = create_app(engine, args.served_model_name or [model], api_key)
         gc.freeze()  # Or each full collection would pause a step to walk what start-up has made.
         print_summary(engine.loaded.summary | {"Ready": f"{start_listening(listener)}/v1"})
-        create_server(app).run([listener])
+        Server(app, engine).run([listener])
     return 0

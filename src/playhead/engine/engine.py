@@ -38,7 +38,7 @@ class _EngineBase:
         self._stop = weakref.finalize(self, self.loop.stop)
 
     def close(self) -> None:
-        """Stops the step loop. Requests that have not ended raise `EngineError`."""
+        """Frees the model. Requests that have not ended raise `EngineError`."""
         self._stop()
 
     def __enter__(self) -> Self:
@@ -80,7 +80,7 @@ class Engine(_EngineBase):
     def _submit(self, prompts: Sequence[Prompt], params: SamplingParams, streamed: bool) -> Stream:
         inbox: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
         return Stream(
-            self._prepare(prompts, params, Mailbox(inbox.put), streamed), self.loop, inbox
+            self._prepare(prompts, params, Mailbox(inbox.put), streamed), self.loop, self, inbox
         )
 
 
@@ -117,7 +117,7 @@ class AsyncEngine(_EngineBase):
         inbox: asyncio.Queue[Delivery] = asyncio.Queue()
         mailbox = Mailbox(inbox.put_nowait, asyncio.get_running_loop())
         job = await asyncio.to_thread(self._prepare, prompts, params, mailbox, streamed)
-        return AsyncStream(job, self.loop, inbox)
+        return AsyncStream(job, self.loop, self, inbox)
 
     async def __aenter__(self) -> Self:
         return self

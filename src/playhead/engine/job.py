@@ -15,7 +15,7 @@ from playhead.step import ScoredToken
 from playhead.text.detokenizer import Detokenizer, StopScanner
 from playhead.text.template import Chat
 
-Delivery = Output | EngineError
+Delivery = Output | EngineError | None  # None: the job was cancelled.
 
 
 @dataclass(frozen=True)

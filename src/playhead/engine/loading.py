@@ -12,7 +12,7 @@ from playhead.graph.ops import Weight
 from playhead.graph.passes import optimise
 from playhead.models import build_model
 from playhead.plan.host import Host
-from playhead.plan.plan import Plan, make_plan
+from playhead.plan.plan import Plan, make_plan, step_capacity
 from playhead.plan.settings import Settings
 from playhead.progress import format_bytes, progress_bar
 from playhead.runner.runner import Runner
@@ -36,6 +36,7 @@ def load(name: str, settings: Settings, host: Host, show_progress: bool) -> Load
     config.expect("quantization_config")
     served = read_served(folder, config, model.graph.vocab)
 
+    step_capacity(model, settings, backend)  # Refuses bad limits before the download.
     weights = Weights(name, list_model_tensors(folder))
     graph = optimise(weights.bind(model.graph))
     plan = make_plan(replace(model, graph=graph), settings, backend, host.free_memory)

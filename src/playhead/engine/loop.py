@@ -1,6 +1,7 @@
 """The step loop: one thread that owns the scheduler, the cache and the runner."""
 
 import logging
+import os
 import threading
 import time
 from collections import deque
@@ -40,6 +41,7 @@ class StepLoop:
         self._unfinished = 0
         self._room = settings.max_queued_requests and settings.max_queued_requests + capacity.seats
         self._stopped: str | None = None
+        self._pid = os.getpid()
 
         self._thread = threading.Thread(target=self._run, name="playhead-steps", daemon=True)
         self._thread.start()
@@ -48,6 +50,10 @@ class StepLoop:
     def healthy(self) -> bool:
         return self._stopped is None
 
+    @property
+    def unfinished(self) -> int:
+        return self._unfinished
+
     def check_size(self, requests: int) -> None:
         if self._room and requests > self._room:
             raise RequestError(
@@ -55,6 +61,8 @@ class StepLoop:
             )
 
     def submit(self, job: Job) -> None:
+        if os.getpid() != self._pid:
+            raise EngineError("an engine does not survive fork(); open one in the child process")
         with self._door:
             if self._stopped:
                 raise EngineError(self._stopped)
@@ -71,6 +79,7 @@ class StepLoop:
         self._commands.put(lambda: None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+            self._runner.close()
 
     def _close_door(self, reason: str) -> str:
         with self._door:
@@ -165,6 +174,7 @@ class StepLoop:
                 self.scheduler.add(choice.request)
 
     def _cancel(self, job: Job) -> None:
+        self._outbox.add(job.mailbox, None)
         for choice in job.choices:
             if choice.request in self._choices:
                 self.scheduler.finish(choice.request, "cancelled")

@@ -61,6 +61,9 @@ class SamplingParams:
     cache_salt: str | None = None
 
     def __post_init__(self) -> None:
+        for name, empty in (("logit_bias", {}), ("stop", ()), ("stop_token_ids", ())):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, empty)
         for kind, ranges in ((Integral, _WHOLE), (Real, _REAL)):
             for name, (least, most) in ranges.items():
                 value = getattr(self, name)

@@ -37,6 +37,12 @@ class Served:
                 raise RequestError(field, "holds half of a surrogate pair") from None
             # A template writes its own special tokens.
             prompt = self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
+        if isinstance(prompt, bytes) or any(isinstance(item, str | Mapping) for item in prompt[:1]):
+            raise RequestError(
+                field,
+                "must be a string, token ids or a Chat; generate_many() takes a list of prompts, "
+                "and chat() a list of messages",
+            )
         if len(prompt) == 0:
             raise RequestError(field, "must not be empty")
         return self.check_ids(field, prompt)
@@ -64,6 +70,10 @@ def read_served(folder: Folder, config: Config, vocab: int) -> Served:
     if tokenizer.end_id is not None:
         ends.add(tokenizer.end_id)
     chosen = {name: generation.fields[name] for name in MODEL_DEFAULTS if generation.has(name)}
+    if generation.has("top_k"):
+        chosen["top_k"] = generation.integer("top_k", least=-1)
+    if not generation.flag("do_sample", True):
+        chosen["temperature"] = 0
     try:
         SamplingParams(**chosen)
     except RequestError as error:

@@ -7,26 +7,27 @@ from typing import Self
 from playhead.engine.job import Delivery, Job
 from playhead.engine.loop import StepLoop
 from playhead.engine.outputs import Output
-from playhead.errors import EngineError
 
 
 class _Reader:
-    def __init__(self, job: Job, loop: StepLoop) -> None:
+    def __init__(self, job: Job, loop: StepLoop, engine: object) -> None:
         self.job = job
         self._loop = loop
+        self._engine = engine  # It would close if it were collected.
         self._open_choices = 0
         loop.submit(job)
         self._open_choices = len(job.choices)
 
     def close(self) -> None:
+        """May be called while another thread or task is waiting for the next output."""
         if self._open_choices:
             self._open_choices = 0
             self._loop.cancel(self.job)
 
-    def _open(self, delivery: Delivery) -> Output:
-        if isinstance(delivery, EngineError):
+    def _open(self, delivery: Delivery, end: type[Exception]) -> Output:
+        if not isinstance(delivery, Output):
             self._open_choices = 0
-            raise delivery
+            raise delivery or end
         if delivery.finish_reason and self._open_choices:
             self._open_choices -= 1
         return delivery
@@ -42,8 +43,10 @@ class _Reader:
 
 
 class Stream(_Reader):
-    def __init__(self, job: Job, loop: StepLoop, inbox: queue.SimpleQueue[Delivery]) -> None:
-        super().__init__(job, loop)
+    def __init__(
+        self, job: Job, loop: StepLoop, engine: object, inbox: queue.SimpleQueue[Delivery]
+    ) -> None:
+        super().__init__(job, loop, engine)
         self._inbox = inbox
 
     def __iter__(self) -> Self:
@@ -52,12 +55,14 @@ class Stream(_Reader):
     def __next__(self) -> Output:
         if not self._open_choices:
             raise StopIteration
-        return self._open(self._inbox.get())
+        return self._open(self._inbox.get(), StopIteration)
 
 
 class AsyncStream(_Reader):
-    def __init__(self, job: Job, loop: StepLoop, inbox: asyncio.Queue[Delivery]) -> None:
-        super().__init__(job, loop)
+    def __init__(
+        self, job: Job, loop: StepLoop, engine: object, inbox: asyncio.Queue[Delivery]
+    ) -> None:
+        super().__init__(job, loop, engine)
         self._inbox = inbox
 
     def __aiter__(self) -> Self:
@@ -66,4 +71,4 @@ class AsyncStream(_Reader):
     async def __anext__(self) -> Output:
         if not self._open_choices:
             raise StopAsyncIteration
-        return self._open(await self._inbox.get())
+        return self._open(await self._inbox.get(), StopAsyncIteration)

@@ -44,10 +44,14 @@ class Plan:
     def cache_tokens(self) -> int:
         return (self.layout.capacity.pages - 1) * PAGE_SIZE
 
+    @property
+    def longest_request(self) -> int:
+        return min(self.layout.capacity.context, self.cache_tokens)
+
 
 def make_plan(model: Model, settings: Settings, backend: Backend, free_memory: int) -> Plan:
     graph = model.graph
-    capacity = _step_capacity(model, settings, backend)
+    capacity = step_capacity(model, settings, backend)
     arena = plan_arena(graph, capacity.tokens, capacity.rows)
     cache_dtype = "float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
     page_bytes = PAGE_SIZE * graph.cached_per_token * np.dtype(cache_dtype).itemsize
@@ -60,9 +64,9 @@ def make_plan(model: Model, settings: Settings, backend: Backend, free_memory: i
     if settings.max_total_tokens:
         pages = pages_for(settings.max_total_tokens)
     else:
-        # The machine's memory is not ours alone: take half, or what one full context needs.
+        # The machine's memory is not ours alone: take half, or more for one full context.
         room = (free_memory - memory.total) // page_bytes
-        pages = max(1, room // 2, min(room, pages_for(capacity.context)))
+        pages = max(1, room // 2, min(room * 4 // 5, pages_for(capacity.context)))
     memory = replace(memory, cache=(pages + 1) * page_bytes)
     if memory.total > free_memory:
         raise SettingsError(
@@ -73,7 +77,7 @@ def make_plan(model: Model, settings: Settings, backend: Backend, free_memory: i
     return Plan(Layout(graph, replace(capacity, pages=pages + 1), arena, cache_dtype), memory)
 
 
-def _step_capacity(model: Model, settings: Settings, backend: Backend) -> Capacity:
+def step_capacity(model: Model, settings: Settings, backend: Backend) -> Capacity:
     context = settings.context_length or min(model.context, 1 << 24)
     if context > model.context:
         raise SettingsError(

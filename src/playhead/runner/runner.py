@@ -24,6 +24,10 @@ class Runner:
             result += self._read_rows(len(block))
         return result
 
+    def close(self) -> None:
+        """Lets go of the weights and the cache."""
+        del self.program
+
     def _play(self, recording: Recording) -> None:
         if self.eager:
             for index in range(len(recording)):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
+from pydantic import Field
 
 from playhead.engine.job import Job
 from playhead.engine.outputs import Output
@@ -17,7 +18,9 @@ from playhead.text.template import Chat
 
 class ChatMessage(Wire):
     role: str
-    content: Annotated[str | list[dict[str, Any]], described("a string or a list of parts")] = ""
+    content: Annotated[
+        str | list[dict[str, Any]] | None, described("a string or a list of parts")
+    ] = None
 
 
 class ChatRequest(GenerationRequest):
@@ -29,6 +32,7 @@ class ChatRequest(GenerationRequest):
     logprobs: bool = False
     top_logprobs: int = 0
     add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
 
 def chat_routes(service: Service) -> APIRouter:
@@ -39,7 +43,8 @@ def chat_routes(service: Service) -> APIRouter:
         params = request.sampling_params(None, request.top_logprobs)
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs", "needs logprobs to be true")
-        chat = Chat([dict(message) for message in request.messages], request.add_generation_prompt)
+        messages = [dict(message) for message in request.messages]
+        chat = Chat(messages, request.add_generation_prompt, request.chat_template_kwargs)
         return await service.respond(request, [chat], params, lambda job: _Writer(job, request))
 
     return router

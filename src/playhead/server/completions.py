@@ -62,11 +62,13 @@ class _Writer:
     def __call__(self, output: Output) -> Iterator[Json]:
         text, tokens, first = output.text, output.tokens, None
         if output.choice not in self._offsets:
-            self._offsets[output.choice] = _Offsets(self._job, starts_text=self._request.echo)
-            if self._request.echo:
-                prompt = output.choice // self._job.params.n
-                text = self._prompt_text(prompt) + text
-                tokens, first = output.prompt_scores + tokens, self._job.prompts[prompt][0]
+            prompt, echo = output.choice // self._job.params.n, self._request.echo
+            echoed, ids = (
+                (self._prompt_text(prompt), self._job.prompts[prompt]) if echo else ("", [])
+            )
+            self._offsets[output.choice] = _Offsets(self._job, echoed, len(ids))
+            if echo:
+                text, tokens, first = echoed + text, output.prompt_scores + tokens, ids[0]
         wanted = self._request.logprobs is not None
         yield {
             "index": output.choice,
@@ -87,10 +89,10 @@ class _Writer:
         name = self._tokenizer.token_text
         unscored = [] if first is None else [None]
         ids = [*([] if first is None else [first]), *(token.id for token in tokens)]
-        tops = [
-            {name(id): logprob for id, logprob in (*token.top, (token.id, token.logprob))}
-            for token in tokens
-        ]
+        tops: list[dict[str, float]] = [{} for _ in tokens]
+        for top, token in zip(tops, tokens, strict=True):
+            for id, logprob in (*token.top, (token.id, token.logprob)):
+                top.setdefault(name(id), logprob)  # Two ids can have one text.
         return {
             "tokens": [*map(name, ids)],
             "token_logprobs": [*unscored, *(token.logprob for token in tokens)],
@@ -102,12 +104,23 @@ class _Writer:
 class _Offsets:
     """Where each token starts in a choice's text."""
 
-    def __init__(self, job: Job, starts_text: bool) -> None:
-        skip_special = job.params.skip_special_tokens
-        self._detokenizer = Detokenizer(job.served.tokenizer, starts_text, skip_special)
+    def __init__(self, job: Job, echoed: str, echoed_tokens: int) -> None:
+        tokenizer = job.served.tokenizer
+        self._prompt = Detokenizer(tokenizer, starts_text=True, skip_special=False)
+        self._reply = Detokenizer(tokenizer, False, job.params.skip_special_tokens)
+        self._echoed = echoed
+        self._echoed_tokens = echoed_tokens
         self._length = 0
 
     def next(self, id: int) -> int:
         start = self._length
-        self._length += len(self._detokenizer.add(id))
+        if not self._echoed_tokens:
+            self._length += len(self._reply.add(id))
+            return start
+        piece = self._prompt.add(id)
+        if self._echoed.startswith(piece, start):  # An added BOS is not in the text.
+            self._length += len(piece)
+        self._echoed_tokens -= 1
+        if not self._echoed_tokens:
+            self._length = len(self._echoed)
         return start

@@ -13,6 +13,7 @@ from playhead.engine.outputs import Output
 from playhead.engine.params import SamplingParams
 from playhead.engine.served import Prompt
 from playhead.engine.streams import AsyncStream
+from playhead.errors import RequestError
 from playhead.server.errors import ApiError
 from playhead.server.responses import Json, StreamedReply, WholeReply
 from playhead.server.wire import GenerationRequest
@@ -45,7 +46,10 @@ class Service:
             "created": int(time.time()),
             "model": self.check_model(request.model),
         }
-        stream = await self.engine.submit(prompts, params, request.stream)
+        try:
+            stream = await self.engine.submit(prompts, params, request.stream)
+        except RequestError as error:
+            raise RequestError(request.own_field(error.field), error.problem) from None
         write = writer(stream.job)
         if request.stream:
             return StreamedReply(stream, _chunks(stream, request, envelope, write))

@@ -21,7 +21,7 @@ def state_routes(service: Service) -> APIRouter:
             "owned_by": "playhead",
             "root": engine.model,
             "parent": None,
-            "max_model_len": engine.loaded.plan.layout.capacity.context,
+            "max_model_len": engine.loaded.plan.longest_request,
         }
 
     @router.get("/v1/models")
@@ -32,6 +32,7 @@ def state_routes(service: Service) -> APIRouter:
     async def retrieve_model(name: str) -> Json:
         return card(service.check_model(name))
 
+    @router.head("/health", include_in_schema=False)
     @router.get("/health")
     async def health() -> Response:
         if not engine.loop.healthy:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 from pydantic_core import PydanticCustomError
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
@@ -27,7 +27,6 @@ _INERT: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "include_stop_str_in_output": [False],
     "continue_final_message": [False],
-    "chat_template_kwargs": [{}],
 }
 
 
@@ -70,7 +69,7 @@ class GenerationRequest(Wire):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = None
-    max_completion_tokens: int | None = None
+    max_completion_tokens: Annotated[int, Field(ge=0, le=2**31)] | None = None
     n: int = 1
     temperature: float | None = None
     top_p: float | None = None
@@ -86,6 +85,11 @@ class GenerationRequest(Wire):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     cache_salt: str | None = None
+
+    def own_field(self, field: str) -> str:
+        """The name under which this request gave one of the engine's fields."""
+        renamed = field == "max_tokens" and self.max_completion_tokens is not None
+        return "max_completion_tokens" if renamed else field
 
     def sampling_params(
         self, default_max_tokens: int | None, top_logprobs: int, score_prompt: bool = False

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -17,6 +17,8 @@ from playhead.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 
+_ROLES = ("system", "user", "assistant", "tool")
+
 
 @dataclass(frozen=True)
 class Chat:
@@ -24,21 +26,25 @@ class Chat:
 
     messages: Sequence[Message]
     add_generation_prompt: bool = True
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
 class ChatTemplate:
     def __init__(self, source: str | None, named_tokens: Mapping[str, str]) -> None:
+        self.source = source
         self._named_tokens = named_tokens
         self._template = None if source is None else _compile(source)
 
     def render(self, chat: Chat) -> str:
         if self._template is None:
             raise RequestError("messages", "this model has no chat template; send a plain prompt")
-        if not chat.messages or not all(isinstance(m, Mapping) for m in chat.messages):
+        messages = list(chat.messages)
+        if not messages or not all(isinstance(message, Mapping) for message in messages):
             raise RequestError("messages", "must be a list of one or more messages")
         variables = {
+            **chat.chat_template_kwargs,
             **self._named_tokens,
-            "messages": [_plain(message) for message in chat.messages],
+            "messages": [{**_plain(message), "role": self._role(message)} for message in messages],
             "add_generation_prompt": chat.add_generation_prompt,
             "tools": None,
             "documents": None,
@@ -47,6 +53,15 @@ class ChatTemplate:
             return self._template.render(variables)
         except Exception as error:  # A template is a program, and can raise anything.
             raise RequestError("messages", f"the chat template refused them: {error}") from error
+
+    def _role(self, message: Message) -> str:
+        """Many templates drop a message whose role they do not know."""
+        role, source = str(message.get("role")), self.source or ""
+        if role in _ROLES or f"'{role}'" in source or f'"{role}"' in source:
+            return role
+        if role == "developer":  # OpenAI's newer name for it.
+            return "system"
+        raise RequestError("messages", f"the role {role[:50]!r} is not one of {', '.join(_ROLES)}")
 
 
 def read_chat_template(folder: Folder, tokenizer: Tokenizer) -> ChatTemplate:
@@ -64,6 +79,8 @@ def read_chat_template(folder: Folder, tokenizer: Tokenizer) -> ChatTemplate:
 def _plain(message: Message) -> dict[str, Any]:
     """Templates test for a key's presence, and most of them expect the content as a string."""
     plain = {key: value for key, value in message.items() if value is not None}
+    if "content" not in plain and plain.get("role") != "assistant":
+        raise RequestError("messages", "only an assistant's message may have no content")
     content = plain.setdefault("content", "")
     if not isinstance(content, str):
         if not isinstance(content, Sequence) or not all(map(_is_text_part, content)):

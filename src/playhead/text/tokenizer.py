@@ -44,6 +44,7 @@ class Tokenizer:
             raise ModelError(f"{folder.name}: cannot load tokenizer.json: {error}") from error
         self._inner.no_padding()
         self._inner.no_truncation()
+        self._inner.encode_special_tokens = bool(self.config.get("split_special_tokens"))
 
         added = self._inner.get_added_tokens_decoder()
         self._bytes = {id: token.content.encode() for id, token in added.items()}
