@@ -12,13 +12,16 @@ find_package(Threads REQUIRED)
 set(PLAYHEAD_FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 add_library(playhead_core STATIC
+  csrc/adapter.cpp
   csrc/device.cpp
   csrc/matrix.cpp
   csrc/pool.cpp
   csrc/recording.cpp
   csrc/step_buffers.cpp
   csrc/ops/attention.cpp
+  csrc/ops/embed.cpp
   csrc/ops/linear.cpp
+  csrc/ops/projector.cpp
   csrc/ops/rowwise.cpp
   csrc/ops/sample.cpp)
 target_include_directories(playhead_core PUBLIC csrc)
@@ -26,27 +29,32 @@ target_compile_options(playhead_core PRIVATE ${PLAYHEAD_FLAGS})
 target_link_libraries(playhead_core PUBLIC Threads::Threads)
 
 # One source, compiled once per instruction set into a namespace of that name.
-function(add_kernel_table name)
+function(add_kernel_table name features)
   add_library(kernels_${name} OBJECT csrc/kernels/table.cpp)
   target_include_directories(kernels_${name} PRIVATE csrc)
-  string(TOUPPER ${name} upper)
-  target_compile_definitions(kernels_${name} PRIVATE PLAYHEAD_ISA=${name} PLAYHEAD_${upper})
+  list(TRANSFORM features PREPEND PLAYHEAD_)
+  target_compile_definitions(kernels_${name} PRIVATE PLAYHEAD_ISA=${name} ${features})
   target_compile_options(kernels_${name} PRIVATE ${PLAYHEAD_FLAGS} ${ARGN})
   target_sources(playhead_core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
-add_kernel_table(baseline)
+add_kernel_table(baseline BASELINE)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_kernel_table(avx2 -mavx2 -mfma -mf16c)
-  add_kernel_table(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(AVX2 -mavx2 -mfma -mf16c)
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernel_table(avx2 AVX2 ${AVX2})
+  add_kernel_table(avx2_vnni "AVX2;VNNI" ${AVX2} -mavxvnni)
+  add_kernel_table(avx512 AVX512 ${AVX512})
+  add_kernel_table(avx512_vnni "AVX512;VNNI" ${AVX512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_kernel_table(neon)
+  add_kernel_table(neon NEON)
+  add_kernel_table(neon_dotprod "NEON;DOTPROD" -march=armv8.2-a+dotprod)
 endif()
 
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NB_STATIC csrc/bindings.cpp)
+  nanobind_add_module(_native NB_STATIC csrc/python/module.cpp)
   target_link_libraries(_native PRIVATE playhead_core)
   install(TARGETS _native LIBRARY DESTINATION playhead/backends/cpu)
 endif()

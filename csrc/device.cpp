@@ -4,6 +4,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace playhead {
@@ -11,8 +13,11 @@ namespace playhead {
 // clang-format off
 namespace baseline { extern const KernelTable kTable; }
 namespace avx2 { extern const KernelTable kTable; }
+namespace avx2_vnni { extern const KernelTable kTable; }
+namespace avx512_vnni { extern const KernelTable kTable; }
 namespace avx512 { extern const KernelTable kTable; }
 namespace neon { extern const KernelTable kTable; }
+namespace neon_dotprod { extern const KernelTable kTable; }
 // clang-format on
 
 namespace {
@@ -41,11 +46,21 @@ std::vector<const KernelTable*> runnable_tables() {
   if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      if (__builtin_cpu_supports("avx512vnni")) tables.push_back(&avx512_vnni::kTable);
       tables.push_back(&avx512::kTable);
+    }
+    constexpr unsigned kAvxVnni = 1 << 4;
+    if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & kAvxVnni)) {
+      tables.push_back(&avx2_vnni::kTable);
     }
     tables.push_back(&avx2::kTable);
   }
 #elif defined(__aarch64__)
+#if defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) tables.push_back(&neon_dotprod::kTable);
+#elif defined(__APPLE__)
+  tables.push_back(&neon_dotprod::kTable);
+#endif
   tables.push_back(&neon::kTable);
 #endif
   tables.push_back(&baseline::kTable);

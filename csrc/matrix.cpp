@@ -1,33 +1,119 @@
 #include "matrix.h"
 
-#include "arrays.h"
+#include <algorithm>
 
 namespace playhead {
+namespace {
+
+constexpr int kLargestSide = 1 << 24;
+
+bool is_float(Dtype dtype) { return !is_integer(dtype) && dtype != Dtype::fp8; }
+
+// The largest offset, if all of them point at whole numbers of `width` bits.
+int64_t checked_reach(std::span<const int64_t> offsets, int width) {
+  const auto valid = [&](int64_t bit) { return bit >= 0 && bit < 1ll << 60 && bit % width == 0; };
+  require(std::ranges::all_of(offsets, valid), "matrix: a bit offset is invalid");
+  return std::ranges::max(offsets);
+}
+
+}  // namespace
 
 size_t dtype_bytes(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
 
-size_t Matrix::bytes(const Device& device, Dtype dtype, int outputs, int inputs) {
-  constexpr int kLargest = 1 << 24;
-  require(outputs > 0 && outputs <= kLargest && inputs > 0 && inputs <= kLargest,
-          "matrix: a side must be from 1 to 2^24");
-  return size_t(round_up(outputs, device.kernels.panel)) * inputs * dtype_bytes(dtype);
+size_t Matrix::bytes(const Device& device, const PackedMatrix& shape) {
+  for (int side : {shape.outputs, shape.inputs, shape.depth}) {
+    require(side > 0 && side <= kLargestSide, "matrix: a side must be from 1 to 2^24");
+  }
+  require(is_float(shape.dtype) ? shape.group == 0 : shape.group > 0 && shape.group <= kLargestSide,
+          "matrix: the group does not suit the type");
+  require(is_integer(shape.dtype)
+              ? shape.depth >= shape.inputs && shape.depth % kBlockInputs == 0 &&
+                    shape.group % kBlockInputs == 0
+              : shape.depth == shape.inputs && !shape.has_zeros,
+          "matrix: the depth does not suit the type");
+  return ceil_div(shape.outputs, device.kernels.panel) * device.kernels.panel_bytes(shape);
 }
 
-Matrix::Matrix(Device& device, std::span<const uint8_t> tensor, Dtype dtype, int outputs,
-               int inputs, std::span<uint8_t> storage)
-    : kernels(&device.kernels), packed{storage.data(), dtype, outputs, inputs} {
-  require(storage.size() >= bytes(device, dtype, outputs, inputs), "matrix: storage is too small");
+Matrix::Matrix(Device& device, const PackedMatrix& shape, std::span<uint8_t> storage)
+    : device(&device), packed(shape) {
+  require(storage.size() >= bytes(device, shape), "matrix: storage is too small");
   require(reinterpret_cast<uintptr_t>(storage.data()) % 4 == 0, "matrix: storage is not aligned");
-  require(tensor.size() == size_t(outputs) * inputs * dtype_bytes(dtype),
-          "matrix: the tensor's size does not match its shape");
-  const std::lock_guard lock(device.busy);
+  packed.data = storage.data();
+}
+
+template <class Body>
+void Matrix::each_panel(bool use_pool, const Body& body) {
   // Long runs, so that two threads seldom wait on the first touch of one huge page.
-  const int panels = ceil_div(outputs, kernels->panel);
-  const int run = ceil_div(panels, device.pool.threads());
-  device.pool.run(ceil_div(panels, run), [&](int task, int) {
-    for (int panel = task * run; panel < std::min(panels, (task + 1) * run); panel++) {
-      kernels->pack_panel(tensor.data(), packed, panel);
+  const int panels = ceil_div(packed.outputs, device->kernels.panel);
+  const int run = use_pool ? ceil_div(panels, device->pool.threads()) : panels;
+  const auto pack_run = [&](int task, int) {
+    for (int panel = task * run; panel < std::min(panels, (task + 1) * run); panel++) body(panel);
+  };
+  if (!use_pool) return pack_run(0, 0);
+  const std::lock_guard lock(device->busy);
+  device->pool.run(ceil_div(panels, run), pack_run);
+}
+
+void Matrix::pack(std::span<const uint8_t> tensor, bool use_pool) {
+  require(is_float(packed.dtype) &&
+              tensor.size() == size_t(packed.outputs) * packed.inputs * dtype_bytes(packed.dtype),
+          "matrix: the tensor's size does not match its shape");
+  each_panel(use_pool,
+             [&](int panel) { device->kernels.pack_panel(tensor.data(), packed, panel); });
+}
+
+void Matrix::pack(const QuantisedTensor& tensor) {
+  require(!is_float(packed.dtype), "matrix: the type is not a quantised one");
+  const auto per_group = [&](auto grid) {
+    return grid.rows == packed.outputs && grid.width == ceil_div(packed.depth, packed.group);
+  };
+  require(per_group(tensor.scales) && (!packed.has_zeros || per_group(tensor.zeros)),
+          "matrix: the scales or zero points do not match the shape");
+  require(std::ssize(tensor.output_bits) == packed.outputs &&
+              std::ssize(tensor.input_bits) == packed.depth,
+          "matrix: the offsets do not match the shape");
+  const int width = packed.dtype == Dtype::int4 ? 4 : 8;
+  require(checked_reach(tensor.output_bits, width) + checked_reach(tensor.input_bits, width) <
+              8 * std::ssize(tensor.data),
+          "matrix: an offset is outside the tensor");
+  if (!tensor.order.empty()) {
+    require(is_integer(packed.dtype) && std::ssize(tensor.order) == packed.depth,
+            "matrix: the order does not match the shape");
+    packed.order = tensor.order.data();
+  }
+  const QuantisedSource source{tensor.data.data(), tensor.output_bits.data(),
+                               tensor.input_bits.data(), tensor.scales.data, tensor.zeros.data};
+  each_panel(true, [&](int panel) { device->kernels.pack_quantised_panel(source, packed, panel); });
+}
+
+void Matrix::unpack(int first, Rows out) const {
+  require(first >= 0 && out.rows <= packed.outputs - first && out.width == packed.inputs,
+          "matrix: the rows do not match the shape");
+  for (int row = 0; row < out.rows; row++)
+    device->kernels.unpack_row(packed, first + row, out[row]);
+}
+
+void round_weights(Device& device, std::span<const uint8_t> tensor, Dtype from, int inputs,
+                   Dtype to, Grid<uint8_t> values, Rows scales) {
+  const size_t row_bytes = size_t(inputs) * dtype_bytes(from);
+  require(is_float(from) && is_integer(to) && inputs > 0 && inputs <= kLargestSide &&
+              tensor.size() == values.rows * row_bytes && scales.rows == values.rows &&
+              values.width == round_up(inputs, kBlockInputs) &&
+              scales.width == values.width / kBlockInputs,
+          "round_weights: the shapes or types do not match");
+  constexpr int kRows = kMaxLanes;  // So that a task's blocks fill whole vectors.
+  const std::lock_guard lock(device.busy);
+  device.reserve_scratch(size_t(kRows) * values.width);
+  const FlushSubnormals flush;
+  device.pool.run(ceil_div(values.rows, kRows), [&](int task, int thread) {
+    const int first = task * kRows;
+    const Rows floats{device.scratch(thread), std::min(kRows, values.rows - first), values.width};
+    for (int row = 0; row < floats.rows; row++) {
+      device.kernels.widen(&tensor[(first + row) * row_bytes], from, inputs, floats[row]);
+      std::fill(floats[row] + inputs, floats[row + 1], 0.f);
     }
+    device.kernels.round_weights(floats.data, floats.rows * scales.width, to == Dtype::int4 ? 4 : 8,
+                                 values[first], scales[first]);
   });
 }
 

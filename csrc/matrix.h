@@ -3,22 +3,49 @@
 
 #include <span>
 
+#include "arrays.h"
 #include "device.h"
 
 namespace playhead {
 
 size_t dtype_bytes(Dtype dtype);
 
-struct Matrix {
-  // The bytes that `storage` must have.
-  static size_t bytes(const Device& device, Dtype dtype, int outputs, int inputs);
+constexpr bool is_integer(Dtype dtype) { return dtype == Dtype::int4 || dtype == Dtype::int8; }
 
-  // Packs a row-major [outputs, inputs] tensor into `storage`, which must outlive the matrix.
-  Matrix(Device& device, std::span<const uint8_t> tensor, Dtype dtype, int outputs, int inputs,
-         std::span<uint8_t> storage);
-
-  const KernelTable* kernels;
-  PackedMatrix packed;
+// A checkpoint's quantised tensor; QuantisedSource and PackedMatrix say what each part means.
+struct QuantisedTensor {
+  std::span<const uint8_t> data;
+  std::span<const int64_t> output_bits, input_bits;
+  Grid<const float> scales;
+  Grid<const uint8_t> zeros;
+  std::span<const int32_t> order;
 };
+
+class Matrix {
+ public:
+  // The bytes of storage that a matrix of this shape needs.
+  static size_t bytes(const Device& device, const PackedMatrix& shape);
+
+  // `storage` must outlive the matrix.
+  Matrix(Device& device, const PackedMatrix& shape, std::span<uint8_t> storage);
+
+  // From a row-major tensor of floats. Without `use_pool` it waits for no step and delays none.
+  void pack(std::span<const uint8_t> tensor, bool use_pool);
+  // `tensor.order` must outlive the matrix.
+  void pack(const QuantisedTensor& tensor);
+  // Fills `out` with the rows from `first`, exactly as the kernels multiply by them.
+  void unpack(int first, Rows out) const;
+
+  Device* device;
+  PackedMatrix packed;
+
+ private:
+  template <class Body>
+  void each_panel(bool use_pool, const Body& body);
+};
+
+// Rounds a row-major tensor of floats, in blocks of kBlockInputs; the last may be padded.
+void round_weights(Device& device, std::span<const uint8_t> tensor, Dtype from, int inputs,
+                   Dtype to, Grid<uint8_t> values, Rows scales);
 
 }  // namespace playhead

@@ -2,14 +2,24 @@
 
 namespace playhead {
 
-Recording::Recording(Device& device, const StepBuffers& step, Part part)
-    : device(device), step(step), part(part) {
+Recording::Recording(AdapterSlots& adapters, const StepBuffers& step, Part part)
+    : device(adapters.device), adapters(adapters), step(step), part(part) {
   step.check_shapes();
+  runs_.reserve(max_rows());
 }
 
 void Recording::expect(Rows value, int width, const char* otherwise) const {
-  const int rows = part == Part::body ? step.max_tokens() : step.max_rows();
-  require(width > 0 && value.width == width && value.rows >= rows, otherwise);
+  require(width > 0 && value.width == width && value.rows >= max_rows(), otherwise);
+}
+
+void Recording::list_runs(int count) {
+  runs_.clear();
+  for (int row = 0; row < count; row++) {
+    const int slot = adapter_slot(row);
+    if (slot == kBaseSlot) continue;
+    if (row == 0 || slot != adapter_slot(row - 1)) runs_.push_back({row, row, slot});
+    runs_.back().end++;
+  }
 }
 
 void Recording::append(Launch launch, size_t scratch, size_t shared) {
@@ -22,9 +32,10 @@ void Recording::append(Launch launch, size_t scratch, size_t shared) {
 void Recording::run(size_t first, size_t end) {
   const std::lock_guard lock(device.busy);
   require(first <= end && end <= size(), "recording: no such launch");
-  part == Part::body ? step.check_body() : step.check_head();
+  part == Part::body ? step.check_body(adapters.vocabs()) : step.check_head(adapters.vocabs());
   const int count = part == Part::body ? step.tokens() : step.rows();
   if (count == 0) return;
+  list_runs(count);
   const FlushSubnormals flush;
   for (size_t i = first; i < end; i++) launches_[i](count);
 }

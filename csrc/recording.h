@@ -5,6 +5,7 @@
 #include <functional>
 #include <vector>
 
+#include "adapter.h"
 #include "device.h"
 #include "step_buffers.h"
 
@@ -18,11 +19,24 @@ class Recording {
   // A launch is given the number of tokens or rows that are live.
   using Launch = std::function<void(int count)>;
 
-  Recording(Device& device, const StepBuffers& step, Part part);
+  // Consecutive tokens or rows that have one adapter.
+  struct Run {
+    int first, end, slot;
+  };
+
+  Recording(AdapterSlots& adapters, const StepBuffers& step, Part part);
 
   Device& device;
+  AdapterSlots& adapters;
   const StepBuffers step;
   const Part part;
+
+  int max_rows() const { return part == Part::body ? step.max_tokens() : step.max_rows(); }
+  int adapter_slot(int row) const {
+    return step.adapter_slot[step.token_seats[part == Part::body ? row : step.row_tokens[row]]];
+  }
+  // Of the step that is running. Rows without an adapter are in none.
+  const std::vector<Run>& runs() const { return runs_; }
 
   // Throws `otherwise` unless `value` is `width` wide and can hold the largest step.
   void expect(Rows value, int width, const char* otherwise) const;
@@ -34,7 +48,10 @@ class Recording {
   void run(size_t first, size_t end);
 
  private:
+  void list_runs(int count);
+
   std::vector<Launch> launches_;
+  std::vector<Run> runs_;
 };
 
 }  // namespace playhead

@@ -16,7 +16,7 @@ bool all_sized(size_t size, const Spans&... spans) {
 
 void StepBuffers::check_shapes() const {
   const int seats = history.rows;
-  require(vocab > 0 && pages > 0 && below(pages, INT32_MAX / kPageSize) && counts.size() == 3 &&
+  require(pages > 0 && below(pages, INT32_MAX / kPageSize) && counts.size() == 3 &&
               !sequence_offsets.empty() && below(context(), 1 << 30),
           "step buffers: a size is out of range");
   require(all_sized(token_positions.size(), token_slots, token_seats),
@@ -25,8 +25,8 @@ void StepBuffers::check_shapes() const {
               top_ids.rows == max_rows() && top_logprobs.rows == max_rows() &&
               top_ids.width == top_logprobs.width,
           "step buffers: the row arrays differ in shape");
-  require(all_sized(seats, bias_count, prompt_length, top_k, top_count, temperature, top_p, min_p,
-                    presence_penalty, frequency_penalty, repetition_penalty, seed) &&
+  require(all_sized(seats, adapter_slot, bias_count, prompt_length, top_k, top_count, temperature,
+                    top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty, seed) &&
               page_table.rows == seats && bias_ids.rows == seats && bias_values.rows == seats &&
               bias_ids.width == bias_values.width,
           "step buffers: the seat arrays differ in shape");
@@ -34,16 +34,19 @@ void StepBuffers::check_shapes() const {
           "step buffers: the page table is shorter than the context");
 }
 
-void StepBuffers::check_place(int token) const {
+int StepBuffers::check_place(int token, Vocabs vocabs) const {
   require(below(token_seats[token], history.rows), "step: a seat is out of range");
   require(below(token_positions[token], context()), "step: a position is out of range");
+  const int slot = adapter_slot[token_seats[token]];
+  require(below(slot, vocabs.size()) && vocabs[slot] > 0, "step: an adapter slot is empty");
+  return vocabs[slot];
 }
 
-void StepBuffers::check_body() const {
+void StepBuffers::check_body(Vocabs vocabs) const {
   require(below(tokens(), max_tokens() + 1), "step: the token count is out of range");
   require(below(sequences(), sequence_offsets.size()), "step: the sequence count is out of range");
   for (int token = 0; token < tokens(); token++) {
-    check_place(token);
+    const int vocab = check_place(token, vocabs);
     require(below(token_id(token), vocab), "step: a token id is outside the vocabulary");
     require(below(token_slots[token], pages * kPageSize), "step: a slot is out of range");
   }
@@ -64,12 +67,12 @@ void StepBuffers::check_body() const {
   }
 }
 
-void StepBuffers::check_head() const {
+void StepBuffers::check_head(Vocabs vocabs) const {
   require(below(rows(), max_rows() + 1), "step: the row count is out of range");
   for (int row = 0; row < rows(); row++) {
     const int token = row_tokens[row];
     require(below(token, tokens()) && token < max_tokens(), "step: a row's token is out of range");
-    check_place(token);
+    const int vocab = check_place(token, vocabs);
     const int seat = token_seats[token], next = token_positions[token] + 1;
     require(next < context(), "step: a row's next position is outside the context");
     require(!is_scored(token) || below(history[seat][next], vocab),

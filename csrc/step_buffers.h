@@ -9,8 +9,11 @@
 
 namespace playhead {
 
+// The size of the vocabulary in each adapter slot, or 0 if the slot is empty.
+using Vocabs = std::span<const int>;
+
 struct StepBuffers {
-  int vocab, pages;
+  int pages;
 
   std::span<int32_t> counts;
   std::span<int32_t> token_positions, token_slots, token_seats;
@@ -19,7 +22,7 @@ struct StepBuffers {
 
   Grid<int32_t> page_table, history, bias_ids;
   Grid<float> bias_values;
-  std::span<int32_t> bias_count, prompt_length, top_k, top_count;
+  std::span<int32_t> adapter_slot, bias_count, prompt_length, top_k, top_count;
   std::span<float> temperature, top_p, min_p;
   std::span<float> presence_penalty, frequency_penalty, repetition_penalty;
   std::span<uint64_t> seed;
@@ -44,11 +47,12 @@ struct StepBuffers {
 
   // Each throws unless the kernels can follow every index that it covers.
   void check_shapes() const;
-  void check_body() const;
-  void check_head() const;
+  void check_body(Vocabs vocabs) const;
+  void check_head(Vocabs vocabs) const;
 
  private:
-  void check_place(int token) const;
+  // Returns the size of the token's vocabulary.
+  int check_place(int token, Vocabs vocabs) const;
 };
 
 }  // namespace playhead

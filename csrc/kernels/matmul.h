@@ -40,7 +40,7 @@ PLAYHEAD_INLINE void with_weights(const PackedMatrix& matrix, Body body) {
       return body(static_cast<Brain*>(matrix.data));
     case Dtype::float16:
       return body(static_cast<Half*>(matrix.data));
-    case Dtype::float32:
+    default:
       return body(static_cast<float*>(matrix.data));
   }
 }
@@ -66,7 +66,7 @@ inline void pack_panel(const void* row_major, const PackedMatrix& matrix, int pa
   });
 }
 
-inline void unpack_row(const PackedMatrix& matrix, int row, float* out) {
+inline void unpack_float_row(const PackedMatrix& matrix, int row, float* out) {
   with_weights(matrix, [&]<class T>(const T* weights) {
     const T* panel = weights + size_t(row / kPanel) * matrix.inputs * kPanel;
     for (int k = 0; k < matrix.inputs; k++) {
@@ -80,6 +80,7 @@ inline void unpack_row(const PackedMatrix& matrix, int row, float* out) {
 template <class T>
 struct Pass {
   const T* weights;
+  size_t panel_stride;
   const float* x;
   size_t inputs;
   int depth;
@@ -92,7 +93,7 @@ struct Pass {
 
 template <int M, int P, class T>
 __attribute__((noinline)) void multiply_tile(const Pass<T>& pass) {
-  const size_t inputs = pass.inputs, panel_stride = inputs * kPanel, step = pass.prefetch_step;
+  const size_t inputs = pass.inputs, panel_stride = pass.panel_stride, step = pass.prefetch_step;
   const T* weights = pass.weights;
   const float *x = pass.x, *end = x + pass.depth;
   uintptr_t prefetch = pass.prefetch;
@@ -125,39 +126,42 @@ __attribute__((noinline)) void multiply_tile(const Pass<T>& pass) {
 
 // Rows that fit one tile: memory sets the pace, so several panels stream at once.
 template <int M, class T>
-void multiply_few(const T* weights, int inputs, int panels, const float* x, float* sums,
-                  int sums_stride) {
-  in_strips<widest(M) / 2>(0, panels, [&]<int P>(Size<P>, int panel) {
-    const T* from = weights + size_t(panel) * inputs * kPanel;
-    multiply_tile<M, P, T>({from, x, size_t(inputs), inputs, sums + panel * kPanel, sums_stride,
-                            false, uintptr_t(from) + kPrefetchBytes, 2 * kPanel * sizeof(T)});
+void multiply_few(const T* weights, int inputs, const Product& product) {
+  const size_t panel_stride = size_t(inputs) * kPanel;
+  in_strips<widest(M) / 2>(0, product.panels, [&]<int P>(Size<P>, int panel) {
+    const T* from = weights + panel * panel_stride;
+    multiply_tile<M, P, T>({from, panel_stride, static_cast<const float*>(product.x),
+                            size_t(inputs), inputs, product.sums + panel * kPanel,
+                            product.sums_stride, product.resume, uintptr_t(from) + kPrefetchBytes,
+                            2 * kPanel * sizeof(T)});
   });
 }
 
 // More rows: every tile reuses a panel from the cache, and fetches its share of the next one.
 template <class T>
-void multiply_many(const T* weights, int inputs, int panels, const float* x, int rows, float* sums,
-                   int sums_stride) {
+void multiply_many(const T* weights, int inputs, const Product& product) {
+  const float* x = static_cast<const float*>(product.x);
   const size_t panel_stride = size_t(inputs) * kPanel;
-  const size_t step = ceil_div(2 * kPanel * sizeof(T), ceil_div(rows, kTileRows));
+  const size_t step = ceil_div(2 * kPanel * sizeof(T), ceil_div(product.rows, kTileRows));
   const int even_depth = ceil_div(inputs, ceil_div(inputs, kDepth));
   for (int k = 0; k < inputs; k += even_depth) {
     const int depth = min(even_depth, inputs - k);
-    in_strips<widest(kTileRows) / 2>(0, panels, [&]<int P>(Size<P>, int panel) {
+    in_strips<widest(kTileRows) / 2>(0, product.panels, [&]<int P>(Size<P>, int panel) {
       const T* from = weights + panel * panel_stride + size_t(k) * kPanel;
-      const bool wraps = panel + P == panels && k + depth < inputs;
+      const bool wraps = panel + P == product.panels && k + depth < inputs;
       uintptr_t next = wraps ? uintptr_t(weights + size_t(k + depth) * kPanel)
                              : uintptr_t(from) + P * panel_stride * sizeof(T);
-      in_row_tiles(rows, [&](int row, int count) {
-        const Pass<T> pass{from,
-                           x + size_t(row) * inputs + k,
-                           size_t(inputs),
-                           depth,
-                           sums + row * sums_stride + panel * kPanel,
-                           sums_stride,
-                           k > 0,
-                           next,
-                           step};
+      in_row_tiles(product.rows, [&](int row, int count) {
+        const Pass<T> pass{.weights = from,
+                           .panel_stride = panel_stride,
+                           .x = x + size_t(row) * inputs + k,
+                           .inputs = size_t(inputs),
+                           .depth = depth,
+                           .sums = product.sums + row * product.sums_stride + panel * kPanel,
+                           .sums_stride = product.sums_stride,
+                           .resume = product.resume || k > 0,
+                           .prefetch = next,
+                           .prefetch_step = step};
         with_rows(count, [&]<int M>(Size<M>) { multiply_tile<M, P>(pass); });
         next += depth / 2 * step;
       });
@@ -165,17 +169,22 @@ void multiply_many(const T* weights, int inputs, int panels, const float* x, int
   }
 }
 
-inline void matmul(const PackedMatrix& matrix, int first_panel, int panels, const float* x,
-                   int rows, float* sums, int sums_stride) {
+inline void multiply_floats(const PackedMatrix& matrix, const Product& product) {
   with_weights(matrix, [&]<class T>(const T* all) {
-    const T* weights = all + size_t(first_panel) * matrix.inputs * kPanel;
-    if (rows > kTileRows) {
-      return multiply_many(weights, matrix.inputs, panels, x, rows, sums, sums_stride);
-    }
-    with_rows(rows, [&]<int M>(Size<M>) {
-      multiply_few<M>(weights, matrix.inputs, panels, x, sums, sums_stride);
-    });
+    const T* weights = all + size_t(product.first_panel) * matrix.inputs * kPanel;
+    if (product.rows > kTileRows) return multiply_many(weights, matrix.inputs, product);
+    with_rows(product.rows,
+              [&]<int M>(Size<M>) { multiply_few<M>(weights, matrix.inputs, product); });
   });
+}
+
+inline void widen_floats(const void* from, Dtype dtype, int count, float* out) {
+  const auto copy = [&]<class T>(const T* values) {
+    each_vector(count, [&](int i, auto io) { io.put(out + i, io.get(values + i)); });
+  };
+  if (dtype == Dtype::bfloat16) return copy(static_cast<const Brain*>(from));
+  if (dtype == Dtype::float16) return copy(static_cast<const Half*>(from));
+  std::memcpy(out, from, count * sizeof(float));
 }
 
 }  // namespace playhead::PLAYHEAD_ISA

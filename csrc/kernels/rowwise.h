@@ -9,6 +9,16 @@ inline void add(const float* a, const float* b, float* out, int count) {
   each_vector(count, [&](int i, auto io) { io.put(out + i, io.get(a + i) + io.get(b + i)); });
 }
 
+inline void multiply(const float* a, const float* b, float* out, int count) {
+  each_vector(count, [&](int i, auto io) { io.put(out + i, io.get(a + i) * io.get(b + i)); });
+}
+
+inline float dot(const float* a, const float* b, int count) {
+  Vec sums{};
+  each_vector(count, [&](int i, auto io) { sums = fma(io.get(a + i), io.get(b + i), sums); });
+  return sum_lanes(sums);
+}
+
 inline void silu_gate(const float* gate, const float* up, float* out, int count) {
   each_vector(count, [&](int i, auto io) {
     const Vec g = io.get(gate + i);
@@ -17,12 +27,7 @@ inline void silu_gate(const float* gate, const float* up, float* out, int count)
 }
 
 inline void rms_norm(const float* x, const float* weight, float eps, float* out, int count) {
-  Vec squares{};
-  each_vector(count, [&](int i, auto io) {
-    const Vec v = io.get(x + i);
-    squares = fma(v, v, squares);
-  });
-  const float scale = 1.f / __builtin_sqrtf(sum_lanes(squares) / count + eps);
+  const float scale = 1.f / __builtin_sqrtf(dot(x, x, count) / count + eps);
   each_vector(count,
               [&](int i, auto io) { io.put(out + i, io.get(x + i) * scale * io.get(weight + i)); });
 }

@@ -33,6 +33,8 @@ constexpr int kLanes = 4, kAccumulators = 12;
 typedef float Vec __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t LaneShorts __attribute__((vector_size(kLanes * 2)));
+typedef int8_t LaneBytes __attribute__((vector_size(kLanes)));
 
 enum class Half : uint16_t {};
 enum class Brain : uint16_t {};
@@ -75,14 +77,17 @@ PLAYHEAD_INLINE Vec load(const Half* from) {
 #elif defined(PLAYHEAD_NEON)
   return vcvt_f32_f16(read<float16x4_t>(from));
 #else
-  typedef uint16_t Shorts __attribute__((vector_size(kLanes * 2)));
-  const Bits half = __builtin_convertvector(read<Shorts>(from), Bits);
+  const Bits half = __builtin_convertvector(read<LaneShorts>(from), Bits);
   const Ints size = Ints(half & 0x7fff);
   const Ints normal = (size << 13) + (112 << 23);
   const Ints special = (size << 13) | (255 << 23);
   const Ints tiny = Ints(__builtin_convertvector(size, Vec) * 0x1p-24f);
   return Vec(Bits(size < 0x400 ? tiny : size < 0x7c00 ? normal : special) | (half & 0x8000) << 16);
 #endif
+}
+
+PLAYHEAD_INLINE Vec load(const Brain* from) {
+  return Vec(__builtin_convertvector(read<LaneShorts>(from), Bits) << 16);
 }
 
 // Rounds to the nearest float16, ties to even.
@@ -114,32 +119,48 @@ PLAYHEAD_INLINE Ints lane_numbers() {
   return lanes;
 }
 
-PLAYHEAD_INLINE float sum_lanes(Vec v) {
-  PLAYHEAD_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    PLAYHEAD_UNROLL
-    for (int i = 0; i < half; i++) v[i] += v[i + half];
+// Combines a vector's lanes, half against half.
+template <class V, class Combine>
+PLAYHEAD_INLINE auto fold(V v, Combine combine) {
+  if constexpr (sizeof v == 64) {
+    return fold(combine(__builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7),
+                        __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15)),
+                combine);
+  } else if constexpr (sizeof v == 32) {
+    return fold(combine(__builtin_shufflevector(v, v, 0, 1, 2, 3),
+                        __builtin_shufflevector(v, v, 4, 5, 6, 7)),
+                combine);
+  } else {
+    v = combine(v, __builtin_shufflevector(v, v, 2, 3, 0, 1));
+    return combine(v, __builtin_shufflevector(v, v, 1, 0, 3, 2))[0];
   }
-  return v[0];
 }
 
-PLAYHEAD_INLINE float max_lane(Vec v) {
-  float top = v[0];
-  for (int i = 1; i < kLanes; i++) top = v[i] > top ? v[i] : top;
-  return top;
+template <class V>
+PLAYHEAD_INLINE auto sum_lanes(V v) {
+  return fold(v, [](auto a, auto b) { return a + b; });
+}
+
+template <class V>
+PLAYHEAD_INLINE auto max_lane(V v) {
+  return fold(v, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 // Walks `count` floats. The tail runs the same arithmetic as the rest, on a zero-filled vector.
 struct WholeVector {
-  PLAYHEAD_INLINE Vec get(const float* from) const { return load(from); }
+  template <class T>
+  PLAYHEAD_INLINE Vec get(const T* from) const {
+    return load(from);
+  }
   PLAYHEAD_INLINE void put(float* to, Vec v) const { store(to, v); }
 };
 struct PartVector {
   int count;
-  PLAYHEAD_INLINE Vec get(const float* from) const {
-    Vec v{};
-    std::memcpy(&v, from, count * sizeof(float));
-    return v;
+  template <class T>
+  PLAYHEAD_INLINE Vec get(const T* from) const {
+    T padded[kLanes] = {};
+    std::memcpy(padded, from, count * sizeof(T));
+    return load(padded);
   }
   PLAYHEAD_INLINE void put(float* to, Vec v) const { std::memcpy(to, &v, count * sizeof(float)); }
 };

@@ -1,7 +1,11 @@
 // Compiled once per instruction set, with PLAYHEAD_ISA naming it.
 #include "kernels/attention.h"
 #include "kernels/ceilings.h"
+#include "kernels/integer.h"
+#include "kernels/low_rank.h"
 #include "kernels/matmul.h"
+#include "kernels/quantised.h"
+#include "kernels/rounding.h"
 #include "kernels/rowwise.h"
 #include "kernels/sample.h"
 
@@ -10,14 +14,43 @@
 
 namespace playhead::PLAYHEAD_ISA {
 
+namespace {
+
+void unpack_row(const PackedMatrix& matrix, int row, float* out) {
+  matrix.group ? unpack_quantised_row(matrix, row, out) : unpack_float_row(matrix, row, out);
+}
+
+void matmul(const PackedMatrix& matrix, const Product& product) {
+  switch (matrix.dtype) {
+    case Dtype::int4:
+      return multiply_integers<4>(matrix, product);
+    case Dtype::int8:
+      return multiply_integers<8>(matrix, product);
+    case Dtype::fp8:
+      return multiply_fp8(matrix, product);
+    default:
+      return multiply_floats(matrix, product);
+  }
+}
+
+}  // namespace
+
 extern const KernelTable kTable;
 constinit const KernelTable kTable{
     .name = PLAYHEAD_NAME(PLAYHEAD_ISA),
     .panel = kPanel,
+    .panel_bytes = panel_bytes,
     .pack_panel = pack_panel,
+    .pack_quantised_panel = pack_quantised_panel,
     .unpack_row = unpack_row,
     .matmul = matmul,
+    .round_inputs = round_inputs,
+    .round_weights = round_weights,
+    .widen = widen_floats,
+    .shrink = shrink,
+    .dot = dot,
     .add = add,
+    .multiply = multiply,
     .silu_gate = silu_gate,
     .rms_norm = rms_norm,
     .rotate = rotate,

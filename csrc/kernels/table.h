@@ -12,15 +12,51 @@ constexpr int kKeyBlock = 256;  // Attention splits keys at multiples of this ab
 constexpr int kTileRows = 6;    // Rows that share each load; see kAccumulators in simd.h.
 constexpr int kMaxLanes = 16;   // Scratch rows are padded to this, so kernels store whole vectors.
 
-enum class Dtype { bfloat16, float16, float32 };
+constexpr int kBlockInputs = 32;  // Inputs that share one scale when they are rounded to int8.
+constexpr int kMaxRank = 256;     // Of an adapter's low-rank update.
+
+enum class Dtype { bfloat16, float16, float32, fp8, int8, int4 };
 
 // A weight as panels of `KernelTable::panel` outputs. A panel holds, input by input, the weights of
-// all its outputs, so lanes run over outputs and a panel is read as one stream.
+// all its outputs, so lanes run over outputs and a panel is read as one stream. quantised.h has the
+// layout of the types that come in groups.
 struct PackedMatrix {
   void* data;
   Dtype dtype;
   int outputs;
   int inputs;
+
+  int group;             // Inputs that share a scale; 0 for plain floats.
+  int depth;             // Inputs as packed: padded, and perhaps in another order.
+  bool has_zeros;        // Or every zero point is the middle of the range.
+  bool wide_scales;      // float32, not float16.
+  const int32_t* order;  // The input at each packed place, or -1; null if they are in order.
+};
+
+// A quantised tensor in any checkpoint's layout: the number for output n at packed place k starts
+// at bit output_bits[n] + input_bits[k] of `data`.
+struct QuantisedSource {
+  const uint8_t* data;
+  const int64_t *output_bits, *input_bits;
+  const float* scales;   // [output][group]
+  const uint8_t* zeros;  // The same, or null.
+};
+
+// Consecutive inputs of one row, rounded for the integer kernels.
+struct InputBlock {
+  int8_t values[kBlockInputs];
+  float scale;
+  int32_t minus_sum;
+};
+
+// sums[row][0 .. panels * panel) = x[row] . matrix[the outputs of those panels]
+struct Product {
+  int first_panel, panels;
+  const void* x;  // Rows of floats, or of InputBlocks if the matrix holds integers.
+  int rows;
+  float* sums;
+  int sums_stride;
+  bool resume;  // Adds to what `sums` holds. For plain floats only.
 };
 
 // One key head's pages. A page holds values as [position][dim], then keys as [dim][position].
@@ -74,13 +110,25 @@ struct KernelTable {
   const char* name;
   int panel;
 
+  size_t (*panel_bytes)(const PackedMatrix& matrix);
   void (*pack_panel)(const void* row_major, const PackedMatrix& matrix, int panel);
+  void (*pack_quantised_panel)(const QuantisedSource& from, const PackedMatrix& matrix, int panel);
   void (*unpack_row)(const PackedMatrix& matrix, int row, float* out);
-  // sums[row][0 .. panels * panel) = x[row] . matrix[outputs of those panels]
-  void (*matmul)(const PackedMatrix& matrix, int first_panel, int panels, const float* x, int rows,
-                 float* sums, int sums_stride);
+  void (*matmul)(const PackedMatrix& matrix, const Product& product);
+
+  // Fills matrix.depth / kBlockInputs blocks from one row of floats.
+  void (*round_inputs)(const PackedMatrix& matrix, const float* x, InputBlock* out);
+  // Rounds `blocks` runs of kBlockInputs weights to unsigned numbers, with a scale for each run.
+  void (*round_weights)(const float* weights, int blocks, int bits, uint8_t* values, float* scales);
+  void (*widen)(const void* from, Dtype dtype, int count, float* out);
+
+  // out[row][i] = scale * x[row] . down[i], where `down` is `rank` float16 rows of `inputs`.
+  void (*shrink)(const uint16_t* down, int rank, int inputs, float scale, const float* x, int rows,
+                 float* out);
+  float (*dot)(const float* a, const float* b, int count);
 
   void (*add)(const float* a, const float* b, float* out, int count);
+  void (*multiply)(const float* a, const float* b, float* out, int count);
   void (*silu_gate)(const float* gate, const float* up, float* out, int count);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int count);
   void (*rotate)(const float* x, const float* cos_sin, float* out, int dim);

@@ -34,9 +34,9 @@ PLAYHEAD_INLINE void in_strips(int begin, int end, Body body) {
 }
 
 // Covers `rows` with calls of body(first, count). Tiles are even, as 6 + 5 + 5 beats 6 + 6 + 4.
-template <class Body>
+template <int M = kTileRows, class Body>
 PLAYHEAD_INLINE void in_row_tiles(int rows, Body body) {
-  for (int first = 0, left = ceil_div(rows, kTileRows); left > 0; left--) {
+  for (int first = 0, left = ceil_div(rows, M); left > 0; left--) {
     const int count = ceil_div(rows - first, left);
     body(first, count);
     first += count;

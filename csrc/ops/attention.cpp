@@ -187,7 +187,8 @@ void record_attention(Recording& to, Rows q, Rows k, Rows v, LayerCache cache, f
   for (Rows value : {q, out}) to.expect(value, q.width, "attention: the output is misshapen");
   require(q.width % k.width == 0, "attention: the key heads do not divide the query heads");
   require(window >= 0 && window < 1 << 30, "attention: the window is out of range");
-  require(cache.dtype != Dtype::bfloat16, "attention: the cache must be float16 or float32");
+  require(cache.dtype == Dtype::float16 || cache.dtype == Dtype::float32,
+          "attention: the cache must be float16 or float32");
   require(cache.bytes.size() ==
                   size_t(to.step.pages) * 2 * kPageSize * k.width * dtype_bytes(cache.dtype) &&
               reinterpret_cast<uintptr_t>(cache.bytes.data()) % 4 == 0,

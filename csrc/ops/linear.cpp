@@ -1,7 +1,7 @@
 // Linear layers. A task sums a block of rows by outputs into scratch, then finishes it from there.
 #include <algorithm>
 
-#include "ops/ops.h"
+#include "ops/projector.h"
 
 namespace playhead {
 namespace {
@@ -13,11 +13,6 @@ constexpr int kBlockFloats = kBlockRows * kBlockOutputs;
 
 // Tasks for each thread, so that the last one to end is a small part of the op.
 constexpr int kTasksPerThread = 8;
-
-struct Block {
-  int first_row, rows;
-  int first_output, outputs;
-};
 
 // Cuts rows by outputs into blocks. The cut changes who computes a sum, never its order.
 class Blocking {
@@ -47,43 +42,25 @@ class Blocking {
   int rows_, block_rows_, row_blocks_, block_outputs_;
 };
 
-void check(const Recording& to, Rows x, const Projection& projection, Rows out) {
-  const PackedMatrix& weight = projection.weight.packed;
-  require(projection.weight.kernels == &to.device.kernels,
-          "linear: the weight is packed for other kernels");
-  to.expect(x, weight.inputs, "linear: the input does not match the weight");
-  to.expect(out, weight.outputs, "linear: the output does not match the weight");
-  require(projection.bias.empty() || int(projection.bias.size()) == weight.outputs,
-          "linear: the bias does not match the weight");
-}
-
-// Leaves the block's sums, bias included, at the start of `scratch`.
-Rows project(const KernelTable& kernels, Rows x, const Projection& projection, Block block,
-             float* scratch) {
-  const Rows sums{scratch, block.rows, round_up(block.outputs, kernels.panel)};
-  kernels.matmul(projection.weight.packed, block.first_output / kernels.panel,
-                 sums.width / kernels.panel, x[block.first_row], block.rows, sums.data, sums.width);
-  for (int row = 0; row < block.rows && !projection.bias.empty(); row++) {
-    kernels.add(sums[row], &projection.bias[block.first_output], sums[row], block.outputs);
-  }
-  return sums;
-}
-
 }  // namespace
 
-void record_linear(Recording& to, Rows x, std::vector<Projection> projections,
+void record_linear(Recording& to, Rows x, const std::vector<Module>& modules,
                    std::optional<Rows> residual, std::vector<Rows> outs) {
-  require(!outs.empty() && outs.size() == projections.size(), "linear: one output per projection");
+  require(!outs.empty() && outs.size() == modules.size(), "linear: one output for each module");
+  std::vector<int> widths;
   int all_outputs = 0;
-  for (size_t i = 0; i < outs.size(); i++) {
-    check(to, x, projections[i], outs[i]);
-    all_outputs += outs[i].width;
+  for (Rows out : outs) {
+    to.expect(out, out.width, "linear: an output cannot hold every row");
+    widths.push_back(out.width);
+    all_outputs += out.width;
   }
   if (residual) {
-    require(outs.size() == 1, "linear: a residual needs a single projection");
+    require(outs.size() == 1, "linear: a residual needs a single module");
     to.expect(*residual, all_outputs, "linear: the residual does not match the output");
   }
-  const auto launch = [=, &device = to.device](int rows) {
+  Projector projector(to, x, modules, widths);
+  const auto launch = [=, &device = to.device](int rows) mutable {
+    projector.prepare(rows);
     const Blocking blocking(device, rows, all_outputs);
     int columns = 0;
     for (Rows out : outs) columns += blocking.columns(out.width);
@@ -91,7 +68,7 @@ void record_linear(Recording& to, Rows x, std::vector<Projection> projections,
       int column = task % columns, i = 0;
       while (column >= blocking.columns(outs[i].width)) column -= blocking.columns(outs[i++].width);
       const Block block = blocking.block(task / columns, column, outs[i].width);
-      const Rows sums = project(device.kernels, x, projections[i], block, device.scratch(thread));
+      const Rows sums = projector.project(i, block, device.scratch(thread));
       for (int row = 0; row < block.rows; row++) {
         float* out = outs[i][block.first_row + row] + block.first_output;
         if (residual) {
@@ -103,27 +80,28 @@ void record_linear(Recording& to, Rows x, std::vector<Projection> projections,
       }
     });
   };
-  to.append(launch, kBlockFloats);
+  to.append(launch, kBlockFloats, projector.shared_floats());
 }
 
-void record_gated_linear(Recording& to, Rows x, Projection gate, Projection up, Rows out) {
-  check(to, x, gate, out);
-  check(to, x, up, out);
-  const auto launch = [=, &device = to.device](int rows) {
+void record_gated_linear(Recording& to, Rows x, const Module& gate, const Module& up, Rows out) {
+  to.expect(out, out.width, "linear: an output cannot hold every row");
+  Projector projector(to, x, {gate, up}, {out.width, out.width});
+  const auto launch = [=, &device = to.device](int rows) mutable {
+    projector.prepare(rows);
     const Blocking blocking(device, rows, out.width);
     const int columns = blocking.columns(out.width);
     device.pool.run(blocking.row_blocks() * columns, [&](int task, int thread) {
       const Block block = blocking.block(task / columns, task % columns, out.width);
       float* scratch = device.scratch(thread);
-      const Rows gates = project(device.kernels, x, gate, block, scratch);
-      const Rows ups = project(device.kernels, x, up, block, scratch + kBlockFloats);
+      const Rows gates = projector.project(0, block, scratch);
+      const Rows ups = projector.project(1, block, scratch + kBlockFloats);
       for (int row = 0; row < block.rows; row++) {
         device.kernels.silu_gate(gates[row], ups[row],
                                  out[block.first_row + row] + block.first_output, block.outputs);
       }
     });
   };
-  to.append(launch, 2 * kBlockFloats);
+  to.append(launch, 2 * kBlockFloats, projector.shared_floats());
 }
 
 }  // namespace playhead

@@ -10,9 +10,9 @@
 
 namespace playhead {
 
-using Floats = std::span<const float>;
-
-struct Projection {
+// A module of the checkpoint, under the name that adapters know it by.
+struct Module {
+  std::string name;
   Matrix weight;
   Floats bias;  // Empty for none.
 };
@@ -25,18 +25,20 @@ struct LayerCache {
   int dim;
 };
 
-void record_embed(Recording& to, const Matrix& table, Rows out);
+void record_embed(Recording& to, const Module& table, Rows out);
 void record_take_rows(Recording& to, Rows x, Rows out);
 void record_add(Recording& to, Rows a, Rows b, Rows out);
 void record_gated(Recording& to, Rows gate, Rows up, Rows out);
-void record_rms_norm(Recording& to, Rows x, Floats weight, float eps, Rows out);
+void record_rms_norm(Recording& to, Rows x, const std::string& module, Floats weight, float eps,
+                     Rows out);
 void record_angles(Recording& to, Floats frequencies, float scale, Rows out);
 void record_rope(Recording& to, Rows x, Rows angles, Rows out);
 
-// Several projections of one input, each to its own output; a residual needs just one.
-void record_linear(Recording& to, Rows x, std::vector<Projection> projections,
+// Several projections of one input, each to its own output; a residual needs just one. An
+// output may be wider than its weight, to leave room for the tokens that adapters add.
+void record_linear(Recording& to, Rows x, const std::vector<Module>& modules,
                    std::optional<Rows> residual, std::vector<Rows> outs);
-void record_gated_linear(Recording& to, Rows x, Projection gate, Projection up, Rows out);
+void record_gated_linear(Recording& to, Rows x, const Module& gate, const Module& up, Rows out);
 
 void record_attention(Recording& to, Rows q, Rows k, Rows v, LayerCache cache, float scale,
                       int window, Rows out);

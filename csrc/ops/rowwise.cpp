@@ -20,16 +20,6 @@ void record_pairwise(Recording& to, decltype(KernelTable::add) kernel, Rows a, R
 
 }  // namespace
 
-void record_embed(Recording& to, const Matrix& table, Rows out) {
-  require(to.part == Part::body, "embed: belongs to the body");
-  require(table.kernels == &to.device.kernels, "embed: the table is packed for other kernels");
-  require(table.packed.outputs >= to.step.vocab, "embed: the table is smaller than the vocabulary");
-  to.expect(out, table.packed.inputs, "embed: the output does not match the table");
-  record_rows(to, out.width * 8, [=, &step = to.step](int row) {
-    table.kernels->unpack_row(table.packed, step.token_id(row), out[row]);
-  });
-}
-
 void record_take_rows(Recording& to, Rows x, Rows out) {
   require(to.part == Part::head, "take_rows: belongs to the head");
   require(x.rows >= to.step.max_tokens(), "take_rows: the input cannot hold every token");
@@ -47,14 +37,18 @@ void record_gated(Recording& to, Rows gate, Rows up, Rows out) {
   record_pairwise(to, to.device.kernels.silu_gate, gate, up, out);
 }
 
-void record_rms_norm(Recording& to, Rows x, Floats weight, float eps, Rows out) {
+void record_rms_norm(Recording& to, Rows x, const std::string& module, Floats weight, float eps,
+                     Rows out) {
   for (Rows value : {x, out}) to.expect(value, x.width, "rms_norm: the operands differ in shape");
   require(!weight.empty() && x.width % weight.size() == 0,
           "rms_norm: the weight does not divide the input");
-  record_rows(to, x.width, [=, kernel = to.device.kernels.rms_norm](int row) {
-    const int size = int(weight.size());
+  const int size = int(weight.size());
+  const int site = to.adapters.add_site({module, Site::norm, size, size});
+  record_rows(to, x.width, [=, &to](int row) {
+    const Patch* patch = to.adapters.patch(to.adapter_slot(row), site);
+    const float* gains = patch ? patch->output_scale.data() : weight.data();
     for (int at = 0; at < x.width; at += size) {
-      kernel(x[row] + at, weight.data(), eps, out[row] + at, size);
+      to.device.kernels.rms_norm(x[row] + at, gains, eps, out[row] + at, size);
     }
   });
 }

@@ -12,11 +12,12 @@ uint64_t noise_key(uint64_t seed, int position) {
   return x ^ x >> 31;
 }
 
-SampleRow describe(const StepBuffers& step, Rows logits, int row) {
+SampleRow describe(const Recording& of, Rows logits, int row) {
+  const StepBuffers& step = of.step;
   const int token = step.row_tokens[row];
   const int seat = step.token_seats[token], position = step.token_positions[token];
   return {.logits = logits[row],
-          .vocab = logits.width,
+          .vocab = of.adapters.vocabs()[of.adapter_slot(row)],
           .target = step.is_scored(token) ? step.history[seat][position + 1] : -1,
           .temperature = step.temperature[seat],
           .top_p = step.top_p[seat],
@@ -41,11 +42,11 @@ SampleRow describe(const StepBuffers& step, Rows logits, int row) {
 
 void record_sample(Recording& to, Rows logits) {
   require(to.part == Part::head, "sample: belongs to the head");
-  to.expect(logits, to.step.vocab, "sample: the logits do not match the vocabulary");
-  const auto launch = [logits, &device = to.device, &step = to.step](int rows) {
+  to.expect(logits, to.adapters.largest_vocab, "sample: the logits do not match the vocabulary");
+  const auto launch = [logits, &to, &device = to.device, &step = to.step](int rows) {
     device.pool.run(rows, [&](int row, int thread) {
       const Sampled sampled =
-          device.kernels.sample(describe(step, logits, row), device.scratch(thread));
+          device.kernels.sample(describe(to, logits, row), device.scratch(thread));
       step.sampled_ids[row] = sampled.token;
       step.sampled_logprobs[row] = sampled.logprob;
     });

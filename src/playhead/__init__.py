@@ -5,7 +5,7 @@ internal.
 """
 
 from playhead.engine.engine import AsyncEngine, Engine
-from playhead.engine.outputs import Completion, Output
+from playhead.engine.outputs import AdapterInfo, Completion, Output
 from playhead.engine.params import SamplingParams
 from playhead.errors import (
     EngineError,
@@ -14,12 +14,14 @@ from playhead.errors import (
     PlayheadError,
     RequestError,
     SettingsError,
+    UnknownAdapterError,
 )
 from playhead.plan.settings import Settings
 from playhead.step import ScoredToken
 from playhead.text.template import Chat
 
 __all__ = [
+    "AdapterInfo",
     "AsyncEngine",
     "Chat",
     "Completion",
@@ -34,4 +36,5 @@ __all__ = [
     "ScoredToken",
     "Settings",
     "SettingsError",
+    "UnknownAdapterError",
 ]

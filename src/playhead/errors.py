@@ -6,7 +6,7 @@ class PlayheadError(Exception):
 
 
 class ModelError(PlayheadError):
-    """A checkpoint cannot be found, read or served as it was trained."""
+    """A checkpoint or an adapter cannot be found, read or served as it was trained."""
 
 
 class SettingsError(PlayheadError):
@@ -23,6 +23,10 @@ class RequestError(PlayheadError):
 
     def __str__(self) -> str:
         return f"{self.field}: {self.problem}"
+
+
+class UnknownAdapterError(RequestError):
+    """No adapter of that name is loaded."""
 
 
 class OverloadedError(PlayheadError):

@@ -13,6 +13,7 @@ import numpy as np
 
 PAGE_SIZE = 16
 SPARE_PAGE = 0  # Never given to a request: padding writes here.
+BASE_SLOT = 0  # The adapter slot of requests that have no adapter.
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 
@@ -61,6 +62,7 @@ class Span(NamedTuple):
     changed_pages: Sequence[int]
     admission: Admission | None = None
     drafts: Sequence[int] = ()  # Guesses at the ids of the last positions.
+    adapter: str | None = None  # By digest.
 
 
 Step = Sequence[Span]
@@ -88,6 +90,7 @@ class Capacity:
     context: int
     pages: int  # The spare page included.
     buckets: tuple[int, ...] = ()  # Counts are padded up to one of these; empty for no padding.
+    adapters: int = 1  # In a step, besides the base model.
 
     def padded(self, count: int) -> int:
         return self.buckets[bisect_left(self.buckets, count)] if self.buckets else count
@@ -110,6 +113,7 @@ class StepBuffers:
         # Kept for each seat.
         self.page_table = np.zeros((seats, pages_for(capacity.context)), np.int32)
         self.history = np.zeros((seats, capacity.context), np.int32)
+        self.adapter_slot = np.zeros(seats, np.int32)
         self.prompt_length = np.zeros(seats, np.int32)  # Rows inside the prompt score its tokens.
         self.temperature = np.zeros(seats, np.float32)
         self.top_p = np.ones(seats, np.float32)

@@ -7,6 +7,8 @@ import pytest
 
 from playhead import SamplingParams
 from playhead.backends.cpu import _native
+from playhead.backends.cpu.matrices import native_shape
+from playhead.graph.ops import Weight
 from playhead.step import Admission, Capacity, Sampling, Span, StepBuffers
 from tests.support.checkpoints import VOCAB, random_ids, save_checkpoint
 from tests.support.engines import bits, metric, open_engine
@@ -33,6 +35,7 @@ def runner(tiny):
         ("body", "token_seats", 3),
         ("body", "sequence_offsets", 1),
         ("body", "page_table", (0, 1)),
+        ("body", "adapter_slot", 0),
         ("body", "history", (0, 4)),
         ("head", "counts", 2),
         ("head", "row_tokens", 1),
@@ -51,7 +54,8 @@ def test_an_index_out_of_range_is_refused(runner, part, array, index, value):
 def test_a_wrong_shape_or_type_is_refused_when_recording():
     device = _native.Device("baseline", 1)
     buffers = StepBuffers(Capacity(tokens=8, rows=4, seats=2, context=32, pages=3))
-    body = _native.Recording(device, buffers, VOCAB, 3, _native.Part.body)
+    slots = _native.AdapterSlots(device, 2, VOCAB, VOCAB)
+    body = _native.Recording(slots, buffers, 3, _native.Part.body)
     x = np.zeros((8, 6), np.float32)
     for bad in (x[:7], x[:, :5], np.zeros((8, 5), np.float32), x.astype(np.float64)):
         with pytest.raises(ValueError, match=r"shape|type"):
@@ -59,9 +63,7 @@ def test_a_wrong_shape_or_type_is_refused_when_recording():
     with pytest.raises(ValueError, match="page count"):
         body.attention(x, x, x, np.zeros(64, np.uint8), _native.Dtype.float16, 1, 6, 1.0, 0, x)
     with pytest.raises(ValueError, match="storage"):
-        _native.Matrix(
-            device, np.zeros(48, np.uint8), _native.Dtype.float16, 4, 6, np.zeros(8, np.uint8)
-        )
+        _native.Matrix(device, native_shape(Weight("", (4, 6))), np.zeros(8, np.uint8))
     assert len(body) == 0
 
 

@@ -67,8 +67,11 @@ def test_without_limits_each_physical_core_gets_a_thread(large_host):
 def test_the_kernels_follow_the_cpus_own_flags(engine):
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {
+        "avx512_vnni": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
         "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
+        "avx2_vnni": {"avx2", "fma", "f16c", "avx_vnni"},
         "avx2": {"avx2", "fma", "f16c"},
+        "neon_dotprod": {"asimddp"},
         "neon": {"asimd"},
         "baseline": set(),
     }

@@ -4,7 +4,9 @@ A slot holds a hash of its namespace and of every token up to it, and the next t
 that hash. So a page that is lost, stale or wrongly shared changes a result, and is caught as read.
 """
 
+import zlib
 from collections import Counter, deque
+from itertools import groupby
 
 from playhead.cache.pages import PageCache
 from playhead.scheduler.request import Request
@@ -15,7 +17,7 @@ VOCAB = 5
 
 
 def states(namespace, tokens):
-    state = hash((namespace,))
+    state = zlib.crc32(repr(namespace).encode())
     return [state := hash((state, token)) for token in tokens]
 
 
@@ -23,10 +25,10 @@ def score(state, token=None):
     return ScoredToken(state % VOCAB if token is None else token, -(state % 1000))
 
 
-def make_request(prompt, max_tokens, namespace=0, stop_ids=(), score_prompt=False):
-    # The seed carries the namespace to the simulation, as a real one is carried by the weights.
-    sampling = Sampling(seed=namespace)
-    return Request(prompt, max_tokens, sampling, frozenset(stop_ids), namespace, score_prompt)
+def make_request(prompt, max_tokens, salt=0, stop_ids=(), score_prompt=False, adapter=None):
+    # The seed carries the salt to the simulation.
+    sampling = Sampling(seed=salt)
+    return Request(prompt, max_tokens, sampling, frozenset(stop_ids), salt, score_prompt, adapter)
 
 
 def continuation(request, tokens, count):
@@ -39,16 +41,24 @@ def continuation(request, tokens, count):
 
 
 class Simulation:
-    def __init__(self, tokens=64, seats=8, pages=64, in_flight=1, share_prefixes=True):
-        self.capacity = Capacity(tokens, tokens, seats, context=4096, pages=pages + 1)
+    def __init__(self, tokens=64, seats=8, pages=64, in_flight=1, share_prefixes=True, adapters=2):
+        self.capacity = Capacity(
+            tokens, tokens, seats, context=4096, pages=pages + 1, adapters=adapters
+        )
         self.cache = PageCache(pages + 1, share_prefixes)
-        self.scheduler = Scheduler(self.capacity, self.cache)
+        self.scheduler = Scheduler(self.capacity, self.cache, self._ready)
+        self.evicted = {}  # Adapters, and how many more times each must be asked for.
         self.in_flight = in_flight
         self.steps = deque()
         self.rows = {}
         self.computed = 0
         self._slots = {}
         self._seats = {}
+
+    def _ready(self, adapter):
+        self._reading = self._reading or self.evicted.get(adapter, 0) > 0
+        self.evicted[adapter] = self.evicted.get(adapter, 0) - 1
+        return self.evicted[adapter] < 0
 
     def add(self, request):
         self.rows[request] = []
@@ -58,11 +68,12 @@ class Simulation:
 
     def turn(self):
         """A step runs as late as it can: only when it is about to be committed."""
+        self._reading = False
         step = self.scheduler.schedule()
         if step:
             self.steps.append(step)
         else:
-            assert self.steps or self.scheduler.idle, "stuck"
+            assert self.steps or self._reading or self.scheduler.idle, "stuck"
         if self.steps and (not step or len(self.steps) == self.in_flight):
             for request, scored, generated in self.scheduler.commit(
                 self._run(self.steps.popleft())
@@ -82,6 +93,8 @@ class Simulation:
     def _run(self, step):
         assert sum(span.end - span.start for span in step) <= self.capacity.tokens
         assert len({span.seat for span in step}) == len(step)
+        runs = [adapter for adapter, _ in groupby(span.adapter for span in step) if adapter]
+        assert len(runs) == len(set(runs)) <= self.capacity.adapters
         in_tree = {node.page for node in self._nodes()}
         for span in step:
             self._write(span, in_tree)
@@ -95,7 +108,9 @@ class Simulation:
         admission, history, table = self._seats[span.seat]
         table.update(enumerate(span.changed_pages, span.first_changed_page))
         history.update(enumerate(span.drafts, span.end - len(span.drafts)))
-        written = states(admission.sampling.seed, [history[i] for i in range(span.end)])
+        written = states(
+            (span.adapter, admission.sampling.seed), [history[i] for i in range(span.end)]
+        )
         for position in range(span.start, span.end):
             page = table[position // PAGE_SIZE]
             assert page != SPARE_PAGE
@@ -106,7 +121,9 @@ class Simulation:
     def _read(self, span):
         admission, history, table = self._seats[span.seat]
         read = [self._slots[table[i // PAGE_SIZE], i % PAGE_SIZE] for i in range(span.end)]
-        assert read == states(admission.sampling.seed, [history[i] for i in range(span.end)])
+        assert read == states(
+            (span.adapter, admission.sampling.seed), [history[i] for i in range(span.end)]
+        )
         for position in range(span.end - span.rows, span.end):
             given = position + 1 < admission.prompt_length
             row = score(read[position], history[position + 1] if given else None)

@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 
+from playhead.scheduler.turns import TURN_STEPS
 from playhead.step import PAGE_SIZE
 from tests.scheduler.simulation import VOCAB, Simulation, continuation, make_request, score, states
 
@@ -21,26 +22,32 @@ def expected_rows(request, scored):
     return rows
 
 
-def random_request(rng, room):
+def random_request(rng, room, adapters):
     prompt = tokens(rng.randint(0, 70), seed=rng.randrange(3))
     prompt = (prompt + tokens(rng.choice([1, 1, 16, 30]), seed=rng.randrange(4)))[: room - 1]
     max_tokens = rng.randint(0, min(60, room - len(prompt)))
     stop_ids, scored = [0] * (rng.random() < 0.3), rng.random() < 0.15
-    return make_request(prompt, max_tokens, rng.randrange(2), stop_ids, scored), scored
+    adapter = rng.choice([None, *adapters])
+    return make_request(prompt, max_tokens, rng.randrange(2), stop_ids, scored, adapter), scored
 
 
 def run_random_load(seed, seen):
     rng = random.Random(seed)
     step_tokens, pages = rng.choice([1, 3, 17, 64, 200]), rng.choice([2, 5, 9, 16, 100])
     seats = min(step_tokens, rng.choice([1, 2, 5, 13]))
-    world = Simulation(step_tokens, seats, pages, rng.choice([1, 2]), rng.random() < 0.85)
+    world = Simulation(
+        step_tokens, seats, pages, rng.choice([1, 2]), rng.random() < 0.85, rng.choice([1, 2])
+    )
+    adapters = rng.choice(["", "", "x", "vwxyz"])
     drafting, requests = rng.choice([0, 0.5]), {}
     while len(requests) < 25 or not world.scheduler.idle:
         if len(requests) < 25 and rng.random() < 0.3:
-            request, scored = random_request(rng, pages * PAGE_SIZE)
+            request, scored = random_request(rng, pages * PAGE_SIZE, adapters)
             requests[world.add(request)] = scored
         if requests and rng.random() < 0.02:
             world.scheduler.finish(rng.choice(list(requests)), "cancelled")
+        if adapters and rng.random() < 0.05:
+            world.evicted[rng.choice(adapters)] = rng.randint(1, 5)
         for request in world.scheduler.running:
             if rng.random() < drafting:
                 true = continuation(request, request.tokens, rng.randint(1, 20))
@@ -97,7 +104,7 @@ def test_a_hit_stops_before_the_first_logits_that_are_needed_and_at_its_namespac
     assert cached_tokens(world, tokens(48)) == 32
     assert cached_tokens(world, tokens(49)) == 48
     assert cached_tokens(world, tokens(49), score_prompt=True) == 0
-    assert cached_tokens(world, tokens(49), namespace=1) == 0
+    assert cached_tokens(world, tokens(49), salt=1) == 0
 
 
 def test_the_prefix_used_longest_ago_is_evicted_first_and_from_its_end():
@@ -115,3 +122,32 @@ def test_the_youngest_request_is_the_one_preempted():
     assert (list(world.scheduler.running), list(world.scheduler.waiting)) == ([old], [young])
     world.drain()
     assert world.rows[young] == expected_rows(young, scored=False)
+
+
+@pytest.mark.parametrize("waiting", [1, 2, 5])
+def test_a5_an_adapter_waits_a_bounded_time_for_its_turn_and_the_base_needs_none(waiting):
+    world = Simulation(seats=16, pages=500, adapters=2)
+    for adapter in "xxyy":
+        world.add(make_request(tokens(5), 400, adapter=adapter))
+    world.turn()
+    late = [None, *"abcde"[:waiting]]
+    for adapter in late:
+        world.add(make_request(tokens(5), 400, adapter=adapter))
+    steps = [{span.adapter for span in world.turn()} for _ in range(200)]
+
+    assert all(None in step and len(step) == 3 for step in steps)
+    bound = TURN_STEPS * -(-waiting // 2)
+    for adapter in ["x", "y", *late]:
+        assert all(any(adapter in step for step in steps[i : i + bound + 1]) for i in range(150))
+
+
+def test_an_adapter_that_is_being_read_back_holds_up_no_other_request():
+    world = Simulation()
+    world.evicted["x"] = 5
+    slow = world.add(make_request(tokens(5), 3, adapter="x"))
+    quick = world.add(make_request(tokens(5), 3, adapter="y"))
+    for _ in range(3):
+        world.turn()
+    assert (quick.finish, slow.finish) == ("length", None)
+    world.drain()
+    assert slow.finish == "length"

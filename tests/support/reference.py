@@ -16,11 +16,11 @@ def reference_logprobs(model, ids):
     return model(torch.tensor([ids])).logits[0].log_softmax(-1)
 
 
-def scored_reply(engine, prompt, max_tokens=12, **fields):
+def scored_reply(engine, prompt, max_tokens=12, adapter=None, **fields):
     params = SamplingParams(
         max_tokens=max_tokens, seed=1, ignore_eos=True, score_prompt=True, top_logprobs=5, **fields
     )
-    return engine.generate(prompt, params)
+    return engine.generate(prompt, params, adapter=adapter)
 
 
 def errors(model, completion):

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
-from playhead.checkpoint.tensors import Array, Tensor
+from playhead.adapters.patch import Adapter
+from playhead.checkpoint.quantised import Quantised
+from playhead.checkpoint.tensors import Array, Floats, Tensor
 from playhead.graph.arena import Arena
 from playhead.graph.ops import Graph, Weight
 from playhead.step import Capacity, StepBuffers
 
-ReadWeight = Callable[[Weight], Tensor]
+# A weight that has a packing and is read as floats is for the backend to round.
+ReadWeight = Callable[[Weight], Tensor | Quantised]
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,19 @@ class Recording(Protocol):
         """Runs one."""
 
 
+class AdapterSlots(Protocol):
+    """Tables that the recordings read at replay. Only `set` needs the steps to stand still."""
+
+    def base_rows(self, weight: Weight, first: int, end: int) -> Floats:
+        """A weight's rows as the kernels compute with them."""
+
+    def prepare(self, adapter: Adapter) -> object:
+        """Puts an adapter into the backend's own form."""
+
+    def set(self, slot: int, prepared: Any) -> None:
+        """None empties the slot."""
+
+
 @dataclass(frozen=True)
 class Program:
     buffers: StepBuffers
@@ -41,6 +57,7 @@ class Program:
     head: Recording
     arena: Array
     cache: Array
+    adapters: AdapterSlots
 
 
 class Backend(Protocol):

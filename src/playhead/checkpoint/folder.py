@@ -28,6 +28,10 @@ class Folder:
             raise ModelError(f"{self.name}: the file name {file!r} leads out of the folder")
         return self._fetch(file)
 
+    def lists(self, file: str) -> bool:
+        """Whether it is there, without downloading it."""
+        return (self.path / file).is_file()
+
     def require(self, file: str) -> Path:
         if path := self.find(file):
             return path
@@ -86,6 +90,9 @@ class HubFolder(Folder):
         except self._hub.errors.CachedRepoTreeNotFoundError:
             return set()
 
+    def lists(self, file: str) -> bool:
+        return file in self._listed or super().lists(file)
+
     def _fetch(self, file: str) -> Path | None:
         if file in self._listed and not super()._fetch(file):
             with _hub_errors(f"{self.name}: cannot download {file}"):
@@ -93,11 +100,26 @@ class HubFolder(Folder):
         return super()._fetch(file)
 
 
+class Overlay(Folder):
+    """The files of `top`, and those of `under` that it lacks."""
+
+    def __init__(self, top: Folder, under: Folder) -> None:
+        super().__init__(top.name, top.path)
+        self._layers = top, under
+
+    def _fetch(self, file: str) -> Path | None:
+        return next(filter(None, (layer.find(file) for layer in self._layers)), None)
+
+
 def open_folder(name: str, revision: str | None = None, first_file: str = "config.json") -> Folder:
-    path = Path(name).expanduser()
-    if name and path.is_dir():
+    try:
+        path = Path(name).expanduser()
+        is_folder, is_file = path.is_dir(), path.is_file()
+    except (OSError, RuntimeError) as error:
+        raise ModelError(f"{name:.200}: cannot be opened: {error!s:.200}") from error
+    if name and is_folder:
         return Folder(name, path)
-    if path.is_file():
+    if is_file:
         raise ModelError(f"{name}: this is a file; give the folder that holds {first_file}")
     if not _HUB_NAME.fullmatch(name):
         raise ModelError(f"{name}: no such folder")

@@ -2,9 +2,11 @@
 
 import json
 import mmap
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from playhead.checkpoint.folder import Folder
 from playhead.errors import ModelError
 
 Array = NDArray[Any]
+Floats = NDArray[np.float32]
 
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 
@@ -34,15 +37,23 @@ _DTYPES = {
 _HELD_AS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tensor:
     dtype: str
     raw: Array  # For a type that NumPy lacks, its bits.
 
-    def floats(self) -> NDArray[np.float32]:
+    def floats(self, rows: slice | list[int] | EllipsisType = ...) -> Floats:
         if self.dtype == "bfloat16":
-            return (self.raw.astype(np.uint32) << 16).view(np.float32)
-        return self.raw.astype(np.float32)
+            return np.asarray(self.raw[rows].astype(np.uint32) << 16).view(np.float32)
+        return self.raw[rows].astype(np.float32)
+
+    def bytes(self) -> NDArray[np.uint8]:
+        return self.raw.reshape(-1).view(np.uint8)
+
+    def is_finite(self) -> bool:
+        if self.dtype == "bfloat16":  # The largest positive and negative numbers, by their bits.
+            return bool(self.raw.view(np.int16).max() < 0x7F80 and self.raw.max() < 0xFF80)
+        return bool(np.isfinite(self.raw).all())
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,15 @@ class StoredTensor:
         raw = np.frombuffer(self._map() if self.size else b"", _HELD_AS.get(self.dtype, self.dtype))
         return Tensor(self.dtype, raw.reshape(self.shape))
 
+    def copy(self) -> Tensor:
+        """For a file that may be overwritten, which would crash a process that had it mapped."""
+        raw = np.empty(self.size, np.uint8)
+        with self.path.open("rb") as file:
+            read_into(file.fileno(), raw.data, self.start)
+        return Tensor(
+            self.dtype, raw.view(_HELD_AS.get(self.dtype, self.dtype)).reshape(self.shape)
+        )
+
     def _map(self) -> memoryview:
         skipped = self.start % mmap.ALLOCATIONGRANULARITY
         with self.path.open("rb") as file:
@@ -69,6 +89,14 @@ class StoredTensor:
                 offset=self.start - skipped,
             )
         return memoryview(mapped)[skipped:]
+
+
+def read_into(descriptor: int, buffer: memoryview, start: int) -> None:
+    done = 0
+    while done < len(buffer):
+        if not (count := os.preadv(descriptor, [buffer[done:]], start + done)):
+            raise OSError("the file ends early")
+        done += count
 
 
 def list_model_tensors(folder: Folder) -> Mapping[str, StoredTensor]:

@@ -26,6 +26,7 @@ def add_command(commands: Commands) -> None:
     )
     add_model_flags(parser)
     reply = parser.add_argument_group("replies")
+    add_flag(reply, "--adapter", "a PEFT adapter: a folder, or a name on the hub", metavar="PATH")
     add_flag(reply, "--system", "the system message", metavar="TEXT")
     add_flag(reply, "--temperature", "default: the model's", type=float, metavar="T")
     add_flag(reply, "--max-tokens", "the longest reply", type=int)
@@ -39,6 +40,8 @@ def run(args: argparse.Namespace) -> int:
     )
     opening: list[Message] = [{"role": "system", "content": args.system}] if args.system else []
     with Engine(read_model(args), read_settings(args), show_progress=True) as engine:
+        if args.adapter:
+            engine.load_adapter("adapter", args.adapter)
         print_summary(engine.loaded.summary)
         if interactive := sys.stdin.isatty():
             with contextlib.suppress(ImportError):
@@ -67,7 +70,11 @@ def _read_line(prompt: str) -> str | None:
 
 def _print_reply(engine: Engine, chat: Chat, params: SamplingParams) -> str:
     pieces, tokens, ending, started = [], 0, "", time.monotonic()
-    with contextlib.suppress(KeyboardInterrupt), engine.stream(chat, params) as stream:
+    adapter = next(iter(engine.adapters), None)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        engine.stream(chat, params, adapter=adapter) as stream,
+    ):
         for output in stream:
             pieces.append(output.text)
             tokens += len(output.tokens)

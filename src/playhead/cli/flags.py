@@ -19,6 +19,10 @@ _ALIASES = {
     "--chunked-prefill-size": ["--max-num-batched-tokens"],
     "--disable-radix-cache": ["--no-enable-prefix-caching"],
     "--disable-cuda-graph": ["--enforce-eager"],
+    "--quantization": ["-q"],
+    "--lora-paths": ["--lora-modules"],
+    "--max-loras-per-batch": ["--max-loras", "--max-device-loras"],
+    "--max-loaded-loras": ["--max-cpu-loras"],
 }
 
 
@@ -33,6 +37,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     model.add_argument("model", nargs="?", metavar="MODEL", help="a folder, or a name on the hub")
     add_flag(model, "--model-path", "the same, as a flag", metavar="MODEL")
     add_flag(model, "--revision", "a branch, tag or commit on the hub", metavar="REV")
+    add_flag(
+        model,
+        "--quantization",
+        "int8 or int4 quantise at load (default: as stored)",
+        metavar="KIND",
+    )
 
     limits = parser.add_argument_group("limits")
     add_flag(limits, "--context-length", "prompt plus reply (default: the model's)", type=int)
@@ -44,7 +54,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(engine, "--threads", "default: the cores that this process may use", type=int)
     add_flag(engine, "--kv-cache-dtype", "auto is float16", choices=CACHE_DTYPES)
     add_flag(engine, "--backend", "torch is the slow reference", choices=BACKENDS)
-    add_flag(engine, "--cpu-kernels", "avx512, avx2, neon or baseline", metavar="NAME")
+    add_flag(engine, "--cpu-kernels", "such as avx2 (default: the fastest)", metavar="NAME")
     add_flag(engine, "--disable-radix-cache", "do not reuse prefixes", action="store_true")
     add_flag(engine, "--disable-cuda-graph", "launch ops one by one, to debug", action="store_true")
 

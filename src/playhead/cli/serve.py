@@ -5,6 +5,7 @@ import gc
 import os
 
 from playhead.cli.flags import Commands, add_flag, add_model_flags, read_model, read_settings
+from playhead.cli.launch_adapters import add_adapter_flags, load_adapters, read_adapters
 from playhead.engine.engine import AsyncEngine
 from playhead.errors import SettingsError
 from playhead.progress import print_summary
@@ -18,6 +19,7 @@ def add_command(commands: Commands) -> None:
         allow_abbrev=False,
     )
     add_model_flags(parser)
+    add_adapter_flags(parser)
     http = parser.add_argument_group("server")
     add_flag(http, "--host", "default: 127.0.0.1", default="127.0.0.1")
     add_flag(http, "--port", "default: 8000; 0 picks a free one", type=int, default=8000)
@@ -32,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
     from playhead.server.app import Server, create_app, reserve_address, start_listening
 
     model, settings = read_model(args), read_settings(args)
+    names = args.served_model_name or [model]
+    adapters = read_adapters(args, names)
     api_key = os.environ.get("PLAYHEAD_API_KEY") if args.api_key is None else args.api_key
     if api_key == "":
         raise SettingsError("--api-key or PLAYHEAD_API_KEY is empty; give a key, or neither")
@@ -39,8 +43,9 @@ def run(args: argparse.Namespace) -> int:
         reserve_address(args.host, args.port) as listener,
         AsyncEngine(model, settings, show_progress=True) as engine,
     ):
-        app = create_app(engine, args.served_model_name or [model], api_key)
+        summary = engine.loaded.summary | load_adapters(engine, adapters)
+        app = create_app(engine, names, api_key)
         gc.freeze()  # Or each full collection would pause a step to walk what start-up has made.
-        print_summary(engine.loaded.summary | {"Ready": f"{start_listening(listener)}/v1"})
+        print_summary(summary | {"Ready": f"{start_listening(listener)}/v1"})
         Server(app, engine).run([listener])
     return 0

@@ -4,14 +4,15 @@ import asyncio
 import os
 import queue
 import weakref
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Self
 
 from playhead.engine.job import Delivery, Job, Mailbox
 from playhead.engine.loading import load
 from playhead.engine.loop import StepLoop
-from playhead.engine.outputs import Completion, Output
+from playhead.engine.outputs import AdapterInfo, Completion, Output
 from playhead.engine.params import SamplingParams
+from playhead.engine.registry import Registry
 from playhead.engine.served import Prompt
 from playhead.engine.streams import AsyncStream, Stream
 from playhead.errors import RequestError
@@ -36,6 +37,12 @@ class _EngineBase:
         self.loaded = load(self.model, settings, read_host(), show_progress)
         self.loop = StepLoop(self.loaded, settings)
         self._stop = weakref.finalize(self, self.loop.stop)
+        self.registry = Registry(self.loaded, self.loop)
+
+    @property
+    def adapters(self) -> Mapping[str, AdapterInfo]:
+        """Those that are loaded now, by name."""
+        return self.registry.listed()
 
     def close(self) -> None:
         """Frees the model. Requests that have not ended raise `EngineError`."""
@@ -48,39 +55,85 @@ class _EngineBase:
         self.close()
 
     def _prepare(
-        self, prompts: Sequence[Prompt], params: SamplingParams, mailbox: Mailbox, streamed: bool
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        mailbox: Mailbox,
+        streamed: bool,
+        adapter: str | None,
     ) -> Job:
         if isinstance(prompts, str):
             raise RequestError("prompt", "give a list of prompts, or call generate() with this one")
         self.loop.check_size(len(prompts) * params.n)
-        return Job(self.loaded.served, self.loaded.plan, prompts, params, mailbox, streamed)
+        named = None if adapter is None else self.registry.find(adapter)
+        return Job(self.loaded.served, self.loaded.plan, prompts, params, mailbox, streamed, named)
 
 
 class Engine(_EngineBase):
     """A prompt is a string, a list of token ids, or a `Chat`."""
 
-    def generate(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> Completion:
-        return self.generate_many([prompt], params)[0]
+    def generate(
+        self,
+        prompt: Prompt,
+        params: SamplingParams = _DEFAULT_PARAMS,
+        *,
+        adapter: str | None = None,
+    ) -> Completion:
+        return self.generate_many([prompt], params, adapter=adapter)[0]
 
     def chat(
-        self, messages: Sequence[Message], params: SamplingParams = _DEFAULT_PARAMS
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams = _DEFAULT_PARAMS,
+        *,
+        adapter: str | None = None,
     ) -> Completion:
-        return self.generate(Chat(messages), params)
+        return self.generate(Chat(messages), params, adapter=adapter)
 
     def generate_many(
-        self, prompts: Sequence[Prompt], params: SamplingParams = _DEFAULT_PARAMS
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams = _DEFAULT_PARAMS,
+        *,
+        adapter: str | None = None,
     ) -> list[Completion]:
-        with self._submit(prompts, params, streamed=False) as stream:
+        with self._submit(prompts, params, streamed=False, adapter=adapter) as stream:
             return stream.job.completions(list(stream))
 
-    def stream(self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS) -> Stream:
+    def stream(
+        self,
+        prompt: Prompt,
+        params: SamplingParams = _DEFAULT_PARAMS,
+        *,
+        adapter: str | None = None,
+    ) -> Stream:
         """Starts the request at once. Closing or dropping the iterator cancels it."""
-        return self._submit([prompt], params, streamed=True)
+        return self._submit([prompt], params, streamed=True, adapter=adapter)
 
-    def _submit(self, prompts: Sequence[Prompt], params: SamplingParams, streamed: bool) -> Stream:
+    def load_adapter(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        *,
+        pinned: bool = False,
+        load_inplace: bool = False,
+    ) -> AdapterInfo:
+        """Loads a PEFT folder, or one on the hub, while other requests run."""
+        return self.registry.load(name, os.fspath(path), pinned, load_inplace)
+
+    def unload_adapter(self, name: str) -> None:
+        """Returns at once. Requests that have started end on the weights that they had."""
+        self.registry.unload(name)
+
+    def _submit(
+        self, prompts: Sequence[Prompt], params: SamplingParams, streamed: bool, adapter: str | None
+    ) -> Stream:
         inbox: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
         return Stream(
-            self._prepare(prompts, params, Mailbox(inbox.put), streamed), self.loop, self, inbox
+            self._prepare(prompts, params, Mailbox(inbox.put), streamed, adapter),
+            self.loop,
+            self,
+            inbox,
         )
 
 
@@ -88,36 +141,73 @@ class AsyncEngine(_EngineBase):
     """The same for asyncio. Cancelling a task cancels its request."""
 
     async def generate(
-        self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS
+        self,
+        prompt: Prompt,
+        params: SamplingParams = _DEFAULT_PARAMS,
+        *,
+        adapter: str | None = None,
     ) -> Completion:
-        return (await self.generate_many([prompt], params))[0]
+        return (await self.generate_many([prompt], params, adapter=adapter))[0]
 
     async def chat(
-        self, messages: Sequence[Message], params: SamplingParams = _DEFAULT_PARAMS
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams = _DEFAULT_PARAMS,
+        *,
+        adapter: str | None = None,
     ) -> Completion:
-        return await self.generate(Chat(messages), params)
+        return await self.generate(Chat(messages), params, adapter=adapter)
 
     async def generate_many(
-        self, prompts: Sequence[Prompt], params: SamplingParams = _DEFAULT_PARAMS
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams = _DEFAULT_PARAMS,
+        *,
+        adapter: str | None = None,
     ) -> list[Completion]:
-        with await self.submit(prompts, params, streamed=False) as stream:
+        with await self.submit(prompts, params, streamed=False, adapter=adapter) as stream:
             return stream.job.completions([output async for output in stream])
 
     async def stream(
-        self, prompt: Prompt, params: SamplingParams = _DEFAULT_PARAMS
+        self,
+        prompt: Prompt,
+        params: SamplingParams = _DEFAULT_PARAMS,
+        *,
+        adapter: str | None = None,
     ) -> AsyncIterator[Output]:
-        with await self.submit([prompt], params) as stream:
+        with await self.submit([prompt], params, adapter=adapter) as stream:
             async for output in stream:
                 yield output
 
     async def submit(
-        self, prompts: Sequence[Prompt], params: SamplingParams, streamed: bool = True
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        streamed: bool = True,
+        *,
+        adapter: str | None = None,
     ) -> AsyncStream:
         """Raises for a bad request before any output. Close the stream, or use it in `with`."""
         inbox: asyncio.Queue[Delivery] = asyncio.Queue()
         mailbox = Mailbox(inbox.put_nowait, asyncio.get_running_loop())
-        job = await asyncio.to_thread(self._prepare, prompts, params, mailbox, streamed)
+        job = await asyncio.to_thread(self._prepare, prompts, params, mailbox, streamed, adapter)
         return AsyncStream(job, self.loop, self, inbox)
+
+    async def load_adapter(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        *,
+        pinned: bool = False,
+        load_inplace: bool = False,
+    ) -> AdapterInfo:
+        # Not on the default executor: waiting loads would take the threads that encode prompts.
+        return await asyncio.get_running_loop().run_in_executor(
+            self.registry.loader, self.registry.load, name, os.fspath(path), pinned, load_inplace
+        )
+
+    async def unload_adapter(self, name: str) -> None:
+        self.registry.unload(name)
 
     async def __aenter__(self) -> Self:
         return self

@@ -5,8 +5,10 @@ from asyncio import AbstractEventLoop
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from playhead.engine.outputs import Completion, Output
+from playhead.engine.metrics import AdapterCounters
+from playhead.engine.outputs import AdapterInfo, Completion, Output
 from playhead.engine.params import SamplingParams, resolve_sampling
+from playhead.engine.residents import Version
 from playhead.engine.served import Prompt, Served, prompt_field
 from playhead.errors import EngineError, RequestError
 from playhead.plan.plan import Plan
@@ -26,6 +28,16 @@ class Mailbox:
     loop: AbstractEventLoop | None = None
 
 
+@dataclass(frozen=True)
+class Named:
+    """What an adapter's name stood for when a job looked it up."""
+
+    info: AdapterInfo
+    version: Version
+    served: Served
+    counters: AdapterCounters
+
+
 class Job:
     def __init__(
         self,
@@ -35,8 +47,11 @@ class Job:
         params: SamplingParams,
         mailbox: Mailbox,
         streamed: bool,
+        adapter: Named | None = None,
     ) -> None:
-        self.served = served
+        self.served = served = adapter.served if adapter else served
+        self.adapter = adapter
+        self.digest = adapter.info.digest if adapter else None
         self.params = params
         self.mailbox = mailbox
         self.streamed = streamed
@@ -55,7 +70,13 @@ class Job:
             for i in range(params.n):
                 sampling = resolve_sampling(params, served.defaults, i)
                 request = Request(
-                    ids, max_tokens, sampling, stop_ids, params.cache_salt, params.score_prompt
+                    ids,
+                    max_tokens,
+                    sampling,
+                    stop_ids,
+                    params.cache_salt,
+                    params.score_prompt,
+                    self.digest,
                 )
                 self.choices.append(Choice(self, request, starts_text=isinstance(prompt, Chat)))
 
@@ -63,7 +84,10 @@ class Job:
         """Groups the outputs of a job that is not streamed by their prompts."""
         n = self.params.n
         ordered = [output._replace(choice=output.choice % n) for output in sorted(outputs)]
-        return [Completion(ids, ordered[i * n : (i + 1) * n]) for i, ids in enumerate(self.prompts)]
+        return [
+            Completion(ids, ordered[i * n : (i + 1) * n], self.digest)
+            for i, ids in enumerate(self.prompts)
+        ]
 
 
 class Choice:

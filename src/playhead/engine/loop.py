@@ -13,9 +13,10 @@ from playhead.engine.job import Choice, Job
 from playhead.engine.loading import Loaded
 from playhead.engine.metrics import Metrics
 from playhead.engine.outbox import Outbox
+from playhead.engine.residents import Residents
 from playhead.errors import EngineError, OverloadedError, RequestError
 from playhead.plan.settings import Settings
-from playhead.scheduler.request import Progress, Request
+from playhead.scheduler.request import Finish, Progress, Request
 from playhead.scheduler.scheduler import Scheduler
 from playhead.step import Step, StepResult
 
@@ -26,8 +27,16 @@ class StepLoop:
     def __init__(self, loaded: Loaded, settings: Settings) -> None:
         capacity = loaded.plan.layout.capacity
         cache = PageCache(capacity.pages, share_prefixes=not settings.disable_radix_cache)
-        self.scheduler = Scheduler(capacity, cache)
-        self.metrics = Metrics(self.scheduler)
+        self.scheduler: Scheduler = Scheduler(capacity, cache, lambda a: self.residents.ready(a))
+        self.metrics = Metrics(self.scheduler, loaded.runner.slots.resident)
+        self.residents: Residents = Residents(
+            loaded.runner.slots,
+            loaded.plan.resident_adapters,
+            self.metrics,
+            in_turn=lambda: self.scheduler.turns.holders,
+            on_loop=self.call,
+            on_lost=self._fail_adapter,
+        )
         self._runner = loaded.runner
         self._steps_in_flight = loaded.steps_in_flight
         self._results: deque[StepResult] = deque()
@@ -60,12 +69,20 @@ class StepLoop:
                 "prompt", f"{requests} choices in all are more than the queue holds ({self._room})"
             )
 
-    def submit(self, job: Job) -> None:
+    def check_open(self) -> None:
         if os.getpid() != self._pid:
             raise EngineError("an engine does not survive fork(); open one in the child process")
+        if self._stopped:
+            raise EngineError(self._stopped)
+
+    def call(self, command: Callable[[], None]) -> None:
+        """Has the loop's thread run it, between two steps."""
+        self._commands.put(command)
+
+    def submit(self, job: Job) -> None:
+        self.check_open()  # First without the lock, which a fork may have copied while held.
         with self._door:
-            if self._stopped:
-                raise EngineError(self._stopped)
+            self.check_open()
             if self._room and self._unfinished + len(job.choices) > self._room:
                 raise OverloadedError("the queue is full (--max-queued-requests); retry shortly")
             self._unfinished += len(job.choices)
@@ -79,6 +96,7 @@ class StepLoop:
         self._commands.put(lambda: None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+            self.residents.close()
             self._runner.close()
 
     def _close_door(self, reason: str) -> str:
@@ -89,11 +107,11 @@ class StepLoop:
     def _run(self) -> None:
         try:
             while not self._stopped:
-                if self.scheduler.idle:
-                    self._commands.get()()
                 self._take_commands()
-                self._turn()
+                busy = self._turn()
                 self._outbox.send()
+                if not busy and not self._stopped:
+                    self._commands.get()()
         except Exception:
             log.exception("the step loop has failed")
         reason = self._close_door("the step loop has failed; see the log")
@@ -106,19 +124,23 @@ class StepLoop:
         while not self._commands.empty():
             self._commands.get()()
 
-    def _turn(self) -> None:
+    def _turn(self) -> bool:
+        """Returns false if nothing can happen until a command comes."""
         preemptions = self.scheduler.preemptions
         step = self.scheduler.schedule()
         if self.scheduler.preemptions > preemptions:
             self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
         if step:
             self._results.append(self._run_step(step))
-        if self._results and (not step or len(self._results) == self._steps_in_flight):
+        if not self._results:
+            return False
+        if not step or len(self._results) == self._steps_in_flight:
             progress = self.scheduler.commit(self._results.popleft())
             self.metrics.generated_tokens.inc(sum(len(each.generated) for each in progress))
             now = time.monotonic()
             for each in progress:
                 self._advance(each, now)
+        return True
 
     def _run_step(self, step: Step) -> StepResult:
         metrics, started = self.metrics, time.monotonic()
@@ -157,28 +179,37 @@ class StepLoop:
                 "the model's output for this request is not finite; "
                 "if its keys or values overflow float16, --kv-cache-dtype float32 helps"
             )
-            self._outbox.add(job.mailbox, error)
-            self._cancel(job)
+            self._fail(job, error)
         elif output := choice.take_output():
             self._outbox.add(job.mailbox, output)
             if output.finish_reason:
                 self._forget(choice, output.finish_reason)
 
+    def _fail(self, job: Job, error: EngineError) -> None:
+        self._outbox.add(job.mailbox, error)
+        self._cancel(job, "error")
+
+    def _fail_adapter(self, digest: str) -> None:
+        for job in {choice.job for choice in self._choices.values() if choice.job.digest == digest}:
+            self._fail(job, EngineError("the adapter cannot be read back from disk; see the log"))
+
     def _start(self, job: Job) -> None:
         for choice in job.choices:
             self._choices[choice.request] = choice
+            if job.adapter:
+                self.residents.hold(job.adapter.version)
             if choice.request.finish:  # It asks for no token and no score.
                 self._report(choice)
             else:
                 self._queued[choice.request] = None
                 self.scheduler.add(choice.request)
 
-    def _cancel(self, job: Job) -> None:
+    def _cancel(self, job: Job, reason: Finish = "cancelled") -> None:
         self._outbox.add(job.mailbox, None)
         for choice in job.choices:
             if choice.request in self._choices:
-                self.scheduler.finish(choice.request, "cancelled")
-                self._forget(choice, choice.request.finish or "cancelled")
+                self.scheduler.finish(choice.request, reason)
+                self._forget(choice, choice.request.finish or reason)
 
     def _forget(self, choice: Choice, reason: str) -> None:
         """The one place where a request ends."""
@@ -188,3 +219,7 @@ class StepLoop:
             self._unfinished -= 1
         self.metrics.finished.labels(reason).inc()
         self.metrics.request_time.observe(time.monotonic() - choice.job.arrived)
+        if adapter := choice.job.adapter:
+            self.residents.release(adapter.version)
+            adapter.counters.add(choice.request)
+        del choice.job  # Or the cycle would keep the job's adapter on disk until a collection.

@@ -1,17 +1,33 @@
 """Prometheus metrics. Each engine has a registry of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from playhead.scheduler.request import Request
 from playhead.scheduler.scheduler import Scheduler
 from playhead.step import PAGE_SIZE
 
 _SECONDS = [scale * 10**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 
 
+class AdapterCounters(NamedTuple):
+    requests: Counter
+    prompt_tokens: Counter
+    cached_tokens: Counter
+    generation_tokens: Counter
+
+    def add(self, request: Request) -> None:
+        self.requests.inc()
+        if request.cached_tokens is not None:  # It was admitted.
+            self.prompt_tokens.inc(request.prompt_length)
+            self.cached_tokens.inc(request.cached_tokens)
+            self.generation_tokens.inc(len(request.tokens) - request.prompt_length)
+
+
 class Metrics:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, resident_adapters: Sized) -> None:
         self.registry = CollectorRegistry()
         counter, seconds, gauge = self._counter, self._seconds, self._gauge
 
@@ -23,6 +39,15 @@ class Metrics:
         self.generated_tokens = counter("generation_tokens", "Tokens generated.")
         self.preemptions = counter("preemptions", "Requests put back in the queue to free pages.")
         self.finished = counter("requests", "Requests that have ended.", "finish_reason")
+
+        self.adapter_reloads = counter("adapter_reloads", "Adapters read back after eviction.")
+        self._by_adapter = [
+            counter(f"adapter_{name}", "Of the requests that have ended, by adapter.", "adapter")
+            for name in AdapterCounters._fields
+        ]
+        self._adapters: set[str] = set()
+        gauge("adapters_registered", "Adapters that have a name.", self._adapters.__len__)
+        gauge("adapters_resident", "Adapters in memory.", resident_adapters.__len__)
 
         self.queue_time = seconds("queue_time", "From arrival to the first step.")
         self.first_token = seconds("time_to_first_token", "From arrival to the first token.")
@@ -44,6 +69,15 @@ class Metrics:
             ),
         ):
             gauge(f"cache_{name}_tokens", f"Positions {meaning}.", pages, scale=PAGE_SIZE)
+
+    def add_adapter(self, name: str) -> AdapterCounters:
+        self._adapters.add(name)
+        return AdapterCounters(*(family.labels(name) for family in self._by_adapter))
+
+    def remove_adapter(self, name: str) -> None:
+        self._adapters.remove(name)
+        for family in self._by_adapter:
+            family.remove(name)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"playhead_{name}", meaning, labels, registry=self.registry)

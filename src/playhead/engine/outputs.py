@@ -28,6 +28,7 @@ class Completion:
 
     prompt_ids: Sequence[int]
     choices: Sequence[Output]
+    system_fingerprint: str | None = None  # The digest of the adapter that wrote it.
 
     @property
     def text(self) -> str:
@@ -36,3 +37,11 @@ class Completion:
     @property
     def cached_tokens(self) -> int:
         return self.choices[0].cached_tokens
+
+
+@dataclass(frozen=True)
+class AdapterInfo:
+    name: str
+    path: str
+    digest: str  # SHA-256 of all in it that changes the computation.
+    pinned: bool

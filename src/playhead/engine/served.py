@@ -1,15 +1,17 @@
 """A model's text side: how its prompts are encoded, where its replies end, and its defaults."""
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
+from weakref import WeakValueDictionary
 
 from playhead.checkpoint.config import Config
-from playhead.checkpoint.folder import Folder
+from playhead.checkpoint.folder import Folder, Overlay
 from playhead.engine.params import MODEL_DEFAULTS, SamplingParams
 from playhead.errors import RequestError
 from playhead.text.template import Chat, ChatTemplate, read_chat_template
-from playhead.text.tokenizer import Tokenizer
+from playhead.text.tokenizer import TOKENIZER_FILES, Tokenizer
 
 Prompt = str | Sequence[int] | Chat
 
@@ -19,6 +21,7 @@ _MOST_CHARACTERS_PER_TOKEN = 64
 
 @dataclass(frozen=True)
 class Served:
+    folder: Folder
     tokenizer: Tokenizer
     template: ChatTemplate
     vocab: int
@@ -64,11 +67,52 @@ def prompt_field(prompt: Prompt) -> str:
 
 def read_served(folder: Folder, config: Config, vocab: int) -> Served:
     tokenizer = Tokenizer(folder)
-    file = "generation_config.json"
+    template = read_chat_template(folder, tokenizer)
+    ends = frozenset(config.token_ids("eos_token_id"))
+    return _with_generation(Served(folder, tokenizer, template, vocab, ends, MODEL_DEFAULTS))
+
+
+class AdapterTexts:
+    """Gives an adapter the model's text side, with any part that its own folder has in place."""
+
+    def __init__(self, base: Served) -> None:
+        self._base = base
+        # Trainers copy the tokenizer into every checkpoint, and one takes tens of megabytes.
+        self._tokenizers: WeakValueDictionary[bytes, Tokenizer] = WeakValueDictionary()
+
+    def read(self, folder: Folder, vocab: int) -> Served:
+        tokenizer, template = self._base.tokenizer, self._base.template
+        if any(map(folder.find, TOKENIZER_FILES)):
+            self._tokenizers = self._tokenizers or WeakValueDictionary(
+                {_tokenizer_digest(self._base.folder): tokenizer}
+            )
+            both = Overlay(folder, self._base.folder)
+            digest = _tokenizer_digest(both)
+            tokenizer = self._tokenizers[digest] = self._tokenizers.get(digest) or Tokenizer(both)
+        own_config = folder.read_json("tokenizer_config.json", optional=True)
+        if folder.find("chat_template.jinja") or own_config.get("chat_template"):
+            template = read_chat_template(folder, tokenizer)
+        elif tokenizer is not self._base.tokenizer:
+            template = ChatTemplate(template.source, tokenizer.named_tokens)
+        return _with_generation(
+            replace(self._base, folder=folder, tokenizer=tokenizer, template=template, vocab=vocab)
+        )
+
+
+def _tokenizer_digest(folder: Folder) -> bytes:
+    digest = hashlib.sha256()
+    for file in filter(folder.find, TOKENIZER_FILES):
+        digest.update(f"{file}\0{folder.read_text(file)}\0".encode())
+    return digest.digest()
+
+
+def _with_generation(served: Served) -> Served:
+    """Adds the end tokens and the defaults that its folder and its tokenizer give."""
+    folder, file = served.folder, "generation_config.json"
     generation = Config(folder.read_json(file, optional=True), f"{folder.name}: {file}")
-    ends = {*config.token_ids("eos_token_id"), *generation.token_ids("eos_token_id")}
-    if tokenizer.end_id is not None:
-        ends.add(tokenizer.end_id)
+    ends = set(generation.token_ids("eos_token_id"))
+    if served.tokenizer.end_id is not None:
+        ends.add(served.tokenizer.end_id)
     chosen = {name: generation.fields[name] for name in MODEL_DEFAULTS if generation.has(name)}
     if generation.has("top_k"):
         chosen["top_k"] = generation.integer("top_k", least=-1)
@@ -78,5 +122,4 @@ def read_served(folder: Folder, config: Config, vocab: int) -> Served:
         SamplingParams(**chosen)
     except RequestError as error:
         generation.refuse(error.field, error.problem)
-    template = read_chat_template(folder, tokenizer)
-    return Served(tokenizer, template, vocab, frozenset(ends), MODEL_DEFAULTS | chosen)
+    return replace(served, end_ids=served.end_ids | ends, defaults={**served.defaults, **chosen})

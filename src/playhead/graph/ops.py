@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Self
 
+BLOCK_INPUTS = 32  # Integer kernels round their inputs in blocks of this many.
+
 
 @dataclass(frozen=True)
 class Value:
@@ -18,12 +20,23 @@ class Value:
 
 
 @dataclass(frozen=True)
+class Packing:
+    """How a quantised matrix is held."""
+
+    group: int  # Inputs that share a scale.
+    depth: int  # Inputs, with their padding.
+    has_zeros: bool = False
+    wide_scales: bool = False  # float32, because float16 would change them.
+
+
+@dataclass(frozen=True)
 class Weight:
-    """A tensor by name. `Checkpoint.bind` fills in how it is stored."""
+    """A tensor by name. `Weights.bind` fills in how it is stored."""
 
     name: str
     shape: tuple[int, ...]
     dtype: str = "float32"
+    packing: Packing | None = None  # With the types "int4", "int8" and "fp8".
 
     @property
     def size(self) -> int:
@@ -135,6 +148,11 @@ class Graph:
 
     @property
     def vocab(self) -> int:
+        return next(op for op in self.body if isinstance(op, Embed)).modules[0].weight.shape[0]
+
+    @property
+    def largest_vocab(self) -> int:
+        """The width of the logits."""
         return self.head[-1].inputs[0].width
 
     @property

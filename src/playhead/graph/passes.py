@@ -1,22 +1,51 @@
-"""Rewrites that make a graph cheaper to run and change no bit of its result."""
+"""Rewrites of a graph. Only `quantise` changes its result."""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
 from playhead.graph.ops import (
+    BLOCK_INPUTS,
     Add,
     Attention,
     Gated,
     GatedLinear,
     Graph,
     Linear,
+    Module,
     Op,
+    Packing,
     TakeRows,
     Value,
 )
 
 Uses = Counter[Value]
+
+SPARE_IDS = 1024
+
+
+def reserve_ids(graph: Graph) -> Graph:
+    """Widens the logits, so that an adapter can add tokens with no new recording."""
+    *rest, project, sample = graph.head
+    logits = (replace(project.outputs[0], width=graph.vocab + SPARE_IDS),)
+    head = (*rest, replace(project, outputs=logits), replace(sample, inputs=logits))
+    return Graph(graph.body, head)
+
+
+def quantise(graph: Graph, dtype: str) -> Graph:
+    """Has each matrix rounded at load. The embedding and the head keep 8 bits: they are a small
+    part of the weights, and 4 bits there would be a large part of the error."""
+    tables = {module.weight for op in (graph.body[0], graph.head[-2]) for module in op.modules}
+
+    def rounded(module: Module) -> Module:
+        weight = module.weight
+        if len(weight.shape) == 1:
+            return module
+        packing = Packing(BLOCK_INPUTS, depth=weight.shape[1] + -weight.shape[1] % BLOCK_INPUTS)
+        weight = replace(weight, dtype="int8" if weight in tables else dtype, packing=packing)
+        return replace(module, weight=weight)
+
+    return graph.map_modules(rounded)
 
 
 def optimise(graph: Graph) -> Graph:

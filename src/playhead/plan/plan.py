@@ -15,6 +15,7 @@ from playhead.step import PAGE_SIZE, Capacity, StepBuffers, pages_for
 _STEP_TOKENS = 512
 _SEATS = 64
 _HEAD_ROWS = 64
+_STEP_ADAPTERS = 32
 _RESERVE = 200 << 20  # For the tokenizer, the server and the requests in the queue.
 
 
@@ -39,6 +40,7 @@ class Memory:
 class Plan:
     layout: Layout
     memory: Memory
+    resident_adapters: int
 
     @property
     def cache_tokens(self) -> int:
@@ -72,9 +74,11 @@ def make_plan(model: Model, settings: Settings, backend: Backend, free_memory: i
         raise SettingsError(
             f"not enough memory: {memory} = {format_bytes(memory.total)}, but only "
             f"{format_bytes(free_memory)} is free. Lower --max-total-tokens or "
-            "--chunked-prefill-size, or serve a smaller model"
+            "--chunked-prefill-size, or serve a smaller or a quantised model"
         )
-    return Plan(Layout(graph, replace(capacity, pages=pages + 1), arena, cache_dtype), memory)
+    layout = Layout(graph, replace(capacity, pages=pages + 1), arena, cache_dtype)
+    resident = settings.max_loaded_loras or 2 * max(_STEP_ADAPTERS, capacity.adapters)
+    return Plan(layout, memory, resident)
 
 
 def step_capacity(model: Model, settings: Settings, backend: Backend) -> Capacity:
@@ -89,4 +93,7 @@ def step_capacity(model: Model, settings: Settings, backend: Backend) -> Capacit
     rows = min(_HEAD_ROWS, tokens)
     powers = (1 << bit for bit in range(tokens.bit_length()))
     buckets = tuple(sorted({*powers, rows, tokens})) if backend.pads_steps else ()
-    return Capacity(tokens, rows, seats, context, pages=1, buckets=buckets)
+    # Half of the resident adapters, which leaves the other half to pin.
+    half = (settings.max_loaded_loras or 2 * _STEP_ADAPTERS) // 2
+    adapters = settings.max_loras_per_batch or max(1, min(_STEP_ADAPTERS, half))
+    return Capacity(tokens, rows, seats, context, pages=1, buckets=buckets, adapters=adapters)

@@ -1,6 +1,7 @@
 """Runs steps on a recorded program."""
 
 from playhead.backends.contract import Layout, Program, Recording
+from playhead.runner.slots import SlotTable
 from playhead.step import PAGE_SIZE, SPARE_PAGE, Admission, ScoredToken, Step, StepResult
 
 
@@ -8,9 +9,11 @@ class Runner:
     def __init__(self, program: Program, layout: Layout, eager: bool = False) -> None:
         self.program = program
         self.eager = eager
+        self.slots = SlotTable(program.adapters, layout.capacity.adapters)
         self._buffers = program.buffers
         self._capacity = layout.capacity
         self._vocab = layout.graph.vocab
+        self._largest_vocab = layout.graph.largest_vocab
 
     def run(self, step: Step) -> StepResult:
         """One replay of the body, then one of the head for each block of rows."""
@@ -25,8 +28,8 @@ class Runner:
         return result
 
     def close(self) -> None:
-        """Lets go of the weights and the cache."""
-        del self.program
+        """Lets go of the weights, the adapters and the cache."""
+        del self.program, self.slots
 
     def _play(self, recording: Recording) -> None:
         if self.eager:
@@ -42,7 +45,10 @@ class Runner:
         seats: list[int] = []
         rows: list[int] = []
         offsets = [0]
-        for seat, start, end, span_rows, first_page, pages, admission, drafts in step:
+        slots = self.slots.fill(span.adapter for span in step)
+        for span, slot in zip(step, slots, strict=True):
+            seat, start, end, span_rows, first_page, pages, admission, drafts, _ = span
+            to.adapter_slot[seat] = slot
             if admission:
                 self._take_seat(seat, admission)
             if pages:
@@ -72,7 +78,7 @@ class Runner:
         to.prompt_length[seat] = admission.prompt_length
         to.temperature[seat] = sampling.temperature
         to.top_p[seat] = sampling.top_p
-        to.top_k[seat] = min(sampling.top_k, self._vocab)
+        to.top_k[seat] = min(sampling.top_k, self._largest_vocab)
         to.min_p[seat] = sampling.min_p
         to.presence_penalty[seat] = sampling.presence_penalty
         to.frequency_penalty[seat] = sampling.frequency_penalty

@@ -18,12 +18,14 @@ class Request:
         stop_ids: frozenset[int] = frozenset(),
         namespace: Hashable = None,
         score_prompt: bool = False,
+        adapter: str | None = None,
     ) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.sampling = sampling
         self.stop_ids = stop_ids
-        self.namespace = namespace
+        self.adapter = adapter  # By digest.
+        self.namespace = (adapter, namespace)  # Requests share pages only within one.
         # Positions to compute in all. Nothing follows the last token, so it is never computed.
         self.end = len(prompt) + max_tokens - 1
         # The first position whose logits are still needed. It outlasts a preemption.

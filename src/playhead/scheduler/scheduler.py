@@ -11,6 +11,7 @@ from itertools import islice
 
 from playhead.cache.pages import PageCache, PageTable
 from playhead.scheduler.request import Finish, Progress, Request
+from playhead.scheduler.turns import Turns
 from playhead.step import PAGE_SIZE, Admission, Capacity, Span, Step, StepResult
 
 # How far into the queue a step looks for requests that can start, past those that must wait.
@@ -42,8 +43,11 @@ class _Flight:
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, cache: PageCache) -> None:
+    def __init__(
+        self, capacity: Capacity, cache: PageCache, adapter_ready: Callable[[str], bool]
+    ) -> None:
         self.cache = cache
+        self.turns = Turns(capacity.adapters, adapter_ready)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, Running] = {}  # Oldest first.
         self.preemptions = 0
@@ -66,13 +70,15 @@ class Scheduler:
             self._after_flights(partial(self._release, running))
 
     def schedule(self) -> Step:
-        """The next step. It is empty when nothing can run before a commit."""
+        """The next step. It is empty when nothing can run before a commit or an adapter arrives."""
         if not self._make_room():
             return ()
         flight = _Flight()
+        self.turns.rotate(request.adapter for request in self.running)
+        able = [r for request, r in self.running.items() if self.turns.may_run(request.adapter)]
         # Streams go first, so that a long prompt never stalls them.
-        decoding = [running for running in self.running.values() if running.gap == 1]
-        prefilling = [running for running in self.running.values() if running.gap > 1]
+        decoding = [running for running in able if running.gap == 1]
+        prefilling = [running for running in able if running.gap > 1]
         for place, running in enumerate(decoding, 1):
             self._add_span(flight, running, keep=len(decoding) - place)
         for running in prefilling:
@@ -81,6 +87,10 @@ class Scheduler:
             self._admit(flight)
         if flight.spans:
             self._flights.append(flight)
+        if self.turns.holders:
+            self.turns.count_step(span.adapter for _, span in flight.spans)
+            # Kernels read an adapter's weights once for each run of its tokens.
+            flight.spans.sort(key=lambda pair: pair[1].adapter or "")
         return [span for _, span in flight.spans]
 
     def commit(self, result: StepResult) -> list[Progress]:
@@ -142,7 +152,10 @@ class Scheduler:
             if not cache.extend(table, positions, spare=len(self.running)):
                 cache.close(table)
                 return
-            self._add_span(flight, self._seat(request, table))
+            # It takes its seat even without a turn, so that no other request can overtake it.
+            running = self._seat(request, table)
+            if self.turns.may_run(request.adapter):
+                self._add_span(flight, running)
             on_the_way.add(cache.next_to_share(table, positions))
             if not self._has_room(flight):
                 return
@@ -172,8 +185,10 @@ class Scheduler:
         drafts = self._take_drafts(running, room - 1) if request.drafts else ()
         end += len(drafts)
         rows = max(0, end - max(start, request.next_row))
-        first_page, pages = running.table.take_changes()
-        span = Span(running.seat, start, end, rows, first_page, pages, running.admission, drafts)
+        changes = running.table.take_changes()
+        span = Span(
+            running.seat, start, end, rows, *changes, running.admission, drafts, request.adapter
+        )
         flight.spans.append((running, span))
         flight.tokens += end - start
         running.scheduled, running.admission = end, None

@@ -12,6 +12,7 @@ from fastapi import FastAPI
 
 from playhead.engine.engine import AsyncEngine
 from playhead.errors import SettingsError
+from playhead.server.adapters import adapter_routes
 from playhead.server.chat import chat_routes
 from playhead.server.completions import completion_routes
 from playhead.server.errors import handle_errors
@@ -30,7 +31,7 @@ def create_app(engine: AsyncEngine, names: Sequence[str], api_key: str | None = 
     # No pages of docs: they would load scripts from other hosts.
     app = FastAPI(title="Playhead", version=version("playhead"), docs_url=None, redoc_url=None)
     service = Service(engine, names)
-    for routes in (chat_routes, completion_routes, state_routes):
+    for routes in (chat_routes, completion_routes, adapter_routes, state_routes):
         app.include_router(routes(service))
     handle_errors(app)
     app.add_middleware(Guard, api_key=api_key)

@@ -8,7 +8,13 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from playhead.errors import EngineError, OverloadedError, PlayheadError, RequestError
+from playhead.errors import (
+    EngineError,
+    OverloadedError,
+    PlayheadError,
+    RequestError,
+    UnknownAdapterError,
+)
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
@@ -37,6 +43,8 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case UnknownAdapterError():
+            return ApiError(404, str(error), error.field, "model_not_found")
         case RequestError():
             return ApiError(400, str(error), error.field)
         case OverloadedError():

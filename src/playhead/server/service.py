@@ -27,11 +27,22 @@ class Service:
     engine: AsyncEngine
     names: Sequence[str]
 
-    def check_model(self, name: str | None) -> str:
-        if name and name not in self.names:
-            message = f"model {name[:200]!r} is not served here; /v1/models lists those that are"
-            raise ApiError(404, message, "model", "model_not_found")
-        return name or self.names[0]
+    def adapter_named(self, model: str | None) -> str | None:
+        """The adapter that `model` picks, or None for the base model. Whole names come first."""
+        if not model or model in self.names:
+            return None
+        after_base = (model.removeprefix(f"{base}:") for base in self.names)
+        for name in (model, *after_base):
+            if name in self.engine.registry:
+                return name
+        message = f"model {model[:200]!r} is not served here; /v1/models lists those that are"
+        raise ApiError(404, message, "model", "model_not_found")
+
+    def _pick_adapter(self, request: GenerationRequest) -> str | None:
+        named, picked = self.adapter_named(request.model), request.lora_path
+        if named and picked and named != picked:
+            raise RequestError("lora_path", "names another adapter than model does")
+        return named or picked or None
 
     async def respond(
         self,
@@ -40,16 +51,18 @@ class Service:
         params: SamplingParams,
         writer: Callable[[Job], WriteChoice],
     ) -> Response:
+        adapter = self._pick_adapter(request)
+        try:
+            stream = await self.engine.submit(prompts, params, request.stream, adapter=adapter)
+        except RequestError as error:
+            raise type(error)(request.own_field(error.field), error.problem) from None
         envelope = {
             "id": f"{request.id_prefix}-{uuid.uuid4().hex}",
             "object": request.chunk_object if request.stream else request.whole_object,
             "created": int(time.time()),
-            "model": self.check_model(request.model),
+            "model": request.model or self.names[0],
+            "system_fingerprint": stream.job.digest,
         }
-        try:
-            stream = await self.engine.submit(prompts, params, request.stream)
-        except RequestError as error:
-            raise RequestError(request.own_field(error.field), error.problem) from None
         write = writer(stream.job)
         if request.stream:
             return StreamedReply(stream, _chunks(stream, request, envelope, write))

@@ -66,6 +66,7 @@ class GenerationRequest(Wire):
     chunk_object: ClassVar[str]
 
     model: str | None = None
+    lora_path: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = None
@@ -88,6 +89,8 @@ class GenerationRequest(Wire):
 
     def own_field(self, field: str) -> str:
         """The name under which this request gave one of the engine's fields."""
+        if field == "adapter":
+            return "lora_path" if self.lora_path else "model"
         renamed = field == "max_tokens" and self.max_completion_tokens is not None
         return "max_completion_tokens" if renamed else field
 

@@ -10,6 +10,13 @@ import tokenizers
 from playhead.checkpoint.folder import Folder
 from playhead.errors import ModelError
 
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _ADDED_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _SPECIAL_LISTS = ("additional_special_tokens", "extra_special_tokens")
@@ -30,6 +37,10 @@ class Tokenizer:
         self.config = folder.read_json("tokenizer_config.json", optional=True)
         if "added_tokens_decoder" not in self.config:  # The layout before Transformers 4.34.
             self.config |= folder.read_json("special_tokens_map.json", optional=True)
+            added = folder.read_json("added_tokens.json", optional=True)
+            self.config["added_tokens_decoder"] = {
+                str(id): {"content": t} for t, id in added.items()
+            }
         # Such as bos_token, for chat templates.
         self.named_tokens = {
             name: text
@@ -46,11 +57,11 @@ class Tokenizer:
         self._inner.no_truncation()
         self._inner.encode_special_tokens = bool(self.config.get("split_special_tokens"))
 
-        added = self._inner.get_added_tokens_decoder()
-        self._bytes = {id: token.content.encode() for id, token in added.items()}
+        extra = self._inner.get_added_tokens_decoder()
+        self._bytes = {id: token.content.encode() for id, token in extra.items()}
         named = {*self._special_texts()}
         self.special_ids = frozenset(
-            id for id, token in added.items() if token.special or token.content in named
+            id for id, token in extra.items() if token.special or token.content in named
         )
         self._decoder = self._inner.decoder
         steps = json.dumps(json.loads(self._decoder.__getstate__())) if self._decoder else ""

@@ -13,7 +13,7 @@ from playhead.step import StepBuffers
 
 _Floats = NDArray[np.float32]
 _Bytes = NDArray[np.uint8]
-_Projection = tuple[Matrix, _Floats | None]
+_Projection = tuple[str, Matrix, _Floats | None]
 
 def runnable_kernels() -> list[str]:
     """The kernel tables that this CPU can run, fastest first."""
@@ -22,6 +22,9 @@ class Dtype(enum.Enum):
     bfloat16 = ...
     float16 = ...
     float32 = ...
+    fp8 = ...
+    int8 = ...
+    int4 = ...
 
 class Part(enum.Enum):
     body = ...
@@ -29,37 +32,84 @@ class Part(enum.Enum):
 
 class Device:
     def __init__(self, kernels: str, threads: int, /) -> None: ...
-    def matrix_bytes(self, dtype: Dtype, outputs: int, inputs: int, /) -> int: ...
+    def matrix_bytes(self, shape: Shape, /) -> int: ...
     def read_only(self, memory: _Bytes, /) -> float: ...
     def multiply_only(self, rounds: int, /) -> float: ...
 
-class Matrix:
+class Shape:
     def __init__(
         self,
-        device: Device,
-        tensor: _Bytes,
         dtype: Dtype,
         outputs: int,
         inputs: int,
-        storage: _Bytes,
+        group: int,
+        depth: int,
+        has_zeros: bool,
+        wide_scales: bool,
         /,
     ) -> None: ...
 
+class Matrix:
+    def __init__(self, device: Device, shape: Shape, storage: _Bytes, /) -> None: ...
+    def pack(self, tensor: _Bytes, use_pool: bool) -> None: ...
+    def pack_quantised(
+        self,
+        data: _Bytes,
+        output_bits: NDArray[np.int64],
+        input_bits: NDArray[np.int64],
+        scales: _Floats,
+        zeros: _Bytes | None,
+        order: NDArray[np.int32] | None,
+    ) -> None: ...
+    def unpack(self, first: int, out: _Floats, /) -> None: ...
+
+def round_weights(
+    device: Device,
+    tensor: _Bytes,
+    source: Dtype,
+    inputs: int,
+    target: Dtype,
+    values: _Bytes,
+    scales: _Floats,
+    /,
+) -> None: ...
+
+class Adapter:
+    def __init__(self, vocab: int, /) -> None: ...
+    def patch(
+        self,
+        module: str,
+        weight: Matrix | None,
+        row_ids: NDArray[np.int32] | None,
+        rows: _Floats | None,
+        down: NDArray[np.uint16] | None,
+        up: Matrix | None,
+        scale: float,
+        output_scale: _Floats | None,
+        bias: _Floats | None,
+    ) -> None: ...
+
+class AdapterSlots:
+    def __init__(self, device: Device, slots: int, vocab: int, largest_vocab: int, /) -> None: ...
+    def set(self, slot: int, adapter: Adapter | None) -> None: ...
+
 class Recording:
     def __init__(
-        self, device: Device, buffers: StepBuffers, vocab: int, pages: int, part: Part, /
+        self, adapters: AdapterSlots, buffers: StepBuffers, pages: int, part: Part, /
     ) -> None: ...
-    def embed(self, table: Matrix, out: _Floats, /) -> None: ...
+    def embed(self, table: _Projection, out: _Floats, /) -> None: ...
     def take_rows(self, x: _Floats, out: _Floats, /) -> None: ...
     def add(self, a: _Floats, b: _Floats, out: _Floats, /) -> None: ...
     def gated(self, gate: _Floats, up: _Floats, out: _Floats, /) -> None: ...
-    def rms_norm(self, x: _Floats, weight: _Floats, eps: float, out: _Floats, /) -> None: ...
+    def rms_norm(
+        self, x: _Floats, name: str, weight: _Floats, eps: float, out: _Floats, /
+    ) -> None: ...
     def angles(self, frequencies: _Floats, scale: float, out: _Floats, /) -> None: ...
     def rope(self, x: _Floats, angles: _Floats, out: _Floats, /) -> None: ...
     def linear(
         self,
         x: _Floats,
-        projections: Sequence[_Projection],
+        modules: Sequence[_Projection],
         outs: Sequence[_Floats],
         residual: _Floats | None,
     ) -> None: ...

@@ -1,17 +1,17 @@
 """Records a graph as native launches. One recording serves every batch shape."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from playhead.backends.contract import Layout, Program, ReadWeight
 from playhead.backends.cpu import _native
+from playhead.backends.cpu.adapters import CpuSlots
+from playhead.backends.cpu.matrices import native_shape, pack_weight
 from playhead.backends.cpu.memory import Region, aligned
+from playhead.checkpoint.tensors import Floats
 from playhead.errors import SettingsError
 from playhead.graph import ops
 from playhead.graph.ops import Module, Op, Value, Weight
 from playhead.step import PAGE_SIZE, StepBuffers
-
-Floats = NDArray[np.float32]
 
 
 class CpuBackend:
@@ -29,8 +29,7 @@ class CpuBackend:
     def weight_bytes(self, weight: Weight) -> int:
         if len(weight.shape) == 1:
             return aligned(4 * weight.size)
-        outputs, inputs = weight.shape
-        return aligned(self.device.matrix_bytes(_native.Dtype[weight.dtype], outputs, inputs))
+        return aligned(self.device.matrix_bytes(native_shape(weight)))
 
     def record(self, layout: Layout, read: ReadWeight) -> Program:
         return _Recorder(self, layout, read).program()
@@ -43,6 +42,13 @@ class _Recorder:
         self._read = read
         self._buffers = StepBuffers(layout.capacity)
         self._matrices: dict[Weight, _native.Matrix] = {}
+        self._vectors: dict[Weight, Floats] = {}
+        self._slots = _native.AdapterSlots(
+            backend.device,
+            layout.capacity.adapters + 1,
+            layout.graph.vocab,
+            layout.graph.largest_vocab,
+        )
         self._weights = Region(sum(map(backend.weight_bytes, layout.graph.weights())), True)
         self._arena = Region(4 * layout.arena.floats, True).bytes.view(np.float32)
         slots = layout.capacity.pages * PAGE_SIZE
@@ -58,11 +64,11 @@ class _Recorder:
             self._record(graph.head, _native.Part.head),
             self._arena,
             self._cache.bytes.view(self._layout.cache_dtype),
+            CpuSlots(self._backend.device, self._slots, self._matrices | self._vectors),
         )
 
     def _record(self, listed: tuple[Op, ...], part: _native.Part) -> _native.Recording:
-        vocab, pages = self._layout.graph.vocab, self._layout.capacity.pages
-        recording = _native.Recording(self._backend.device, self._buffers, vocab, pages, part)
+        recording = _native.Recording(self._slots, self._buffers, self._layout.capacity.pages, part)
         for op in listed:
             self._append(recording, op)
         return recording
@@ -71,9 +77,10 @@ class _Recorder:
         x, out = [*map(self._view, op.inputs)], [*map(self._view, op.outputs)]
         match op:
             case ops.Embed():
-                to.embed(self._matrix(op.modules[0].weight), out[0])
+                to.embed(self._projection(op.modules[0]), out[0])
             case ops.RmsNorm():
-                to.rms_norm(x[0], self._vector(op.modules[0].weight), op.eps, out[0])
+                [gains] = op.modules
+                to.rms_norm(x[0], gains.name, self._vector(gains.weight), op.eps, out[0])
             case ops.Linear():
                 residual = x[1] if len(x) > 1 else None
                 to.linear(x[0], [*map(self._projection, op.modules)], out, residual)
@@ -105,23 +112,18 @@ class _Recorder:
         place = self._layout.arena.places[value]
         return self._arena[place.offset : place.end].reshape(place.rows, place.width)
 
-    def _projection(self, module: Module) -> tuple[_native.Matrix, Floats | None]:
-        return self._matrix(module.weight), self._vector(module.bias) if module.bias else None
+    def _projection(self, module: Module) -> tuple[str, _native.Matrix, Floats | None]:
+        bias = self._vector(module.bias) if module.bias else None
+        return module.name, self._matrix(module.weight), bias
 
     def _vector(self, weight: Weight) -> Floats:
-        vector = self._weights.take(4 * weight.size).view(np.float32)
+        vector = self._vectors[weight] = self._weights.take(4 * weight.size).view(np.float32)
         vector[:] = self._read(weight).floats()
         return vector
 
     def _matrix(self, weight: Weight) -> _native.Matrix:
         if weight not in self._matrices:
-            outputs, inputs = weight.shape
-            self._matrices[weight] = _native.Matrix(
-                self._backend.device,
-                self._read(weight).raw.reshape(-1).view(np.uint8),
-                _native.Dtype[weight.dtype],
-                outputs,
-                inputs,
-                self._weights.take(self._backend.weight_bytes(weight)),
-            )
+            device, source = self._backend.device, self._read(weight)
+            storage = self._weights.take(self._backend.weight_bytes(weight))
+            self._matrices[weight] = pack_weight(device, weight, source, storage)
         return self._matrices[weight]

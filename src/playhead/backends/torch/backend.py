@@ -7,9 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from playhead.adapters.patch import Patch
 from playhead.backends.contract import Layout, Program, ReadWeight
-from playhead.backends.torch import kernels
+from playhead.backends.cpu.backend import CpuBackend
+from playhead.backends.cpu.matrices import round_tensor
+from playhead.backends.torch import adapters, kernels
 from playhead.backends.torch.sampling import sample
+from playhead.checkpoint import tensors
 from playhead.graph import ops
 from playhead.graph.ops import Module, Op, Value, Weight
 from playhead.step import PAGE_SIZE, StepBuffers
@@ -33,6 +37,13 @@ class TorchBackend:
         return _Recorder(layout, read).program()
 
 
+def _dequantised(weight: Weight, read: ReadWeight) -> Tensor:
+    source = read(weight)
+    if weight.packing and isinstance(source, tensors.Tensor):
+        source = round_tensor(CpuBackend(1).device, source, weight.dtype)
+    return torch.from_numpy(source.floats())
+
+
 class _LaunchList:
     def __init__(self, launches: list[Callable[[int], None]], count: Callable[[], int]) -> None:
         self._launches = launches
@@ -54,9 +65,9 @@ class _Recorder:
     def __init__(self, layout: Layout, read: ReadWeight) -> None:
         self._layout = layout
         self._buffers = StepBuffers(layout.capacity)
-        self._weights = {
-            weight: torch.from_numpy(read(weight).floats()) for weight in layout.graph.weights()
-        }
+        self._weights = {weight: _dequantised(weight, read) for weight in layout.graph.weights()}
+        self._adapters = adapters.TorchSlots(layout.graph.vocab, self._weights)
+        self._head_ops = set(map(id, layout.graph.head))
         self._arena = np.zeros(layout.arena.floats, np.float32)
         self._slots = layout.capacity.pages * PAGE_SIZE
         self._cache = np.zeros(self._slots * layout.graph.cached_per_token, layout.cache_dtype)
@@ -70,6 +81,7 @@ class _Recorder:
             _LaunchList([*map(self._launch, graph.head)], lambda: capacity.padded(counts[2])),
             self._arena,
             self._cache,
+            self._adapters,
         )
 
     def _launch(self, op: Op) -> Callable[[int], None]:
@@ -87,19 +99,18 @@ class _Recorder:
 
     def _kernel(self, op: Op) -> Kernel:
         step = self._buffers
-        weights = [self._weights[module.weight] for module in op.modules]
-        linears = [self._linear(module) for module in op.modules]
+        modules = [self._module(op, module) for module in op.modules]
         match op:
             case ops.Embed():
-                return lambda x, count: [weights[0][kernels.token_ids(step, count)]]
-            case ops.RmsNorm(eps=eps):
-                return lambda x, count: [kernels.rms_norm(x[0], weights[0], eps)]
+                return lambda x, count: [modules[0](kernels.token_ids(step, count))]
+            case ops.RmsNorm():
+                return lambda x, count: [modules[0](x[0])]
             case ops.Linear(inputs=(_, _)):
-                return lambda x, count: [x[1] + linears[0](x[0])]
+                return lambda x, count: [x[1] + modules[0](x[0])]
             case ops.Linear():
-                return lambda x, count: [linear(x[0]) for linear in linears]
+                return lambda x, count: [module(x[0]) for module in modules]
             case ops.GatedLinear():
-                return lambda x, count: [kernels.gated(linears[0](x[0]), linears[1](x[0]))]
+                return lambda x, count: [kernels.gated(modules[0](x[0]), modules[1](x[0]))]
             case ops.Gated():
                 return lambda x, count: [kernels.gated(x[0], x[1])]
             case ops.Add():
@@ -120,15 +131,31 @@ class _Recorder:
             case ops.Sample():
 
                 def draw(x: list[Tensor], count: int) -> list[Tensor]:
-                    sample(step, x[0])
+                    slots = self._slots_of(op, count).tolist()
+                    sample(step, x[0], [self._adapters[slot].vocab for slot in slots])
                     return []
 
                 return draw
         raise NotImplementedError(f"the torch backend has no kernel for {op}")
 
-    def _linear(self, module: Module) -> Callable[[Tensor], Tensor]:
+    def _module(self, op: Op, module: Module) -> Callable[[Tensor], Tensor]:
+        weight = self._weights[module.weight]
         bias = self._weights[module.bias] if module.bias else None
-        return partial(torch.nn.functional.linear, weight=self._weights[module.weight], bias=bias)
+        width = op.outputs[op.modules.index(module) % len(op.outputs)].width
+
+        def patched(patch: Patch, x: Tensor) -> Tensor:
+            if isinstance(op, ops.Embed):
+                return adapters.embed(weight, patch, x)
+            if isinstance(op, ops.RmsNorm):
+                return kernels.rms_norm(x, adapters.norm_weight(weight, patch), op.eps)
+            return adapters.project(weight, bias, width, patch, x)
+
+        return lambda x: self._adapters.by_slot(module.name, self._slots_of(op, len(x)), x, patched)
+
+    def _slots_of(self, op: Op, count: int) -> tensors.Array:
+        step, in_head = self._buffers, id(op) in self._head_ops
+        tokens = step.row_tokens[:count] if in_head else slice(count)
+        return step.adapter_slot[step.token_seats[tokens]]
 
     def _take_cache(self, op: ops.Attention) -> Tensor:
         size = self._slots * op.cached_per_token

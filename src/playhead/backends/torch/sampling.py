@@ -9,7 +9,8 @@ from playhead.step import StepBuffers
 _MASK_32, _MASK_64 = (1 << 32) - 1, (1 << 64) - 1
 
 
-def sample(step: StepBuffers, logits: Tensor) -> None:
+def sample(step: StepBuffers, padded: Tensor, vocabs: list[int]) -> None:
+    logits = [row[:vocab] for row, vocab in zip(padded, vocabs, strict=True)]
     rows = step.row_tokens[: step.counts[2]]
     places = list(
         zip(step.token_seats[rows].tolist(), step.token_positions[rows].tolist(), strict=True)

@@ -1,0 +1,123 @@
+// Sums of products of bytes, four to a lane. They are exact, so every instruction set agrees.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace playhead::PLAYHEAD_ISA {
+
+typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
+
+PLAYHEAD_INLINE Ints splat_word(const void* from) { return read<int32_t>(from) - Ints{}; }
+
+// Each lane times a number, where both fit in 16 bits and `small` is not negative.
+PLAYHEAD_INLINE Ints times_small(Ints small, Ints number) {
+#if defined(PLAYHEAD_AVX512)
+  return Ints(_mm512_madd_epi16(__m512i(small), __m512i(number)));
+#elif defined(PLAYHEAD_AVX2)
+  return Ints(_mm256_madd_epi16(__m256i(small), __m256i(number)));
+#else
+  return small * number;
+#endif
+}
+
+// A running sum of weights times signed inputs. Weights are unsigned numbers of `Width` bits, one
+// to a byte, and each counts as itself less kCentre.
+template <int Width>
+struct Dot;
+
+#if defined(PLAYHEAD_VNNI) || defined(PLAYHEAD_DOTPROD)
+
+template <int Width>
+struct Dot {
+#if defined(PLAYHEAD_VNNI)
+  static constexpr int kCentre = 0;
+#else
+  static constexpr int kCentre = Width == 8 ? 128 : 0;
+#endif
+  Ints sums;
+
+  PLAYHEAD_INLINE void start(Ints offset) { sums = offset; }
+  PLAYHEAD_INLINE void add(Bits weights, Ints inputs) {
+    // Assembly, because GCC copies the sum to a new register around each intrinsic.
+#if defined(PLAYHEAD_AVX512)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+#elif defined(PLAYHEAD_AVX2)
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(inputs));
+#else
+    sums = vdotq_s32(sums, int8x16_t(weights ^ 0x01010101u * kCentre), int8x16_t(inputs));
+#endif
+  }
+  PLAYHEAD_INLINE Ints total(Ints) const { return sums; }
+};
+
+#else
+
+// The sum of each two neighbouring products. It must fit in 16 bits.
+template <bool Signed>
+PLAYHEAD_INLINE Shorts pair_products(Bits weights, Ints inputs) {
+#if defined(PLAYHEAD_AVX512)
+  const __m512i w = __m512i(weights), x = __m512i(inputs);
+  if constexpr (!Signed) return Shorts(_mm512_maddubs_epi16(w, x));
+  const __m512i turned = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
+  return Shorts(_mm512_maddubs_epi16(_mm512_abs_epi8(w), turned));
+#elif defined(PLAYHEAD_AVX2)
+  const __m256i w = __m256i(weights), x = __m256i(inputs);
+  if constexpr (!Signed) return Shorts(_mm256_maddubs_epi16(w, x));
+  return Shorts(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)));
+#else
+  const auto even = [](auto bytes) { return Shorts(Bits(bytes) << 8) >> 8; };
+  return even(weights) * even(inputs) + (Shorts(weights) >> 8) * (Shorts(inputs) >> 8);
+#endif
+}
+
+PLAYHEAD_INLINE Ints add_pairs(Shorts pairs) {
+#if defined(PLAYHEAD_AVX512)
+  return Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1)));
+#elif defined(PLAYHEAD_AVX2)
+  return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
+#else
+  return (Ints(Bits(pairs) << 16) >> 16) + (Ints(pairs) >> 16);
+#endif
+}
+
+// Left alone, GCC reorders integer sums until they no longer fit in the registers.
+template <class V>
+PLAYHEAD_INLINE void keep_in_order(V& sums) {
+#if defined(__x86_64__)
+  asm("" : "+v"(sums));
+#elif defined(__aarch64__)
+  asm("" : "+w"(sums));
+#endif
+}
+
+// A block's sums stay in 16 bits: 16 products of at most 15 * 127 each.
+template <>
+struct Dot<4> {
+  static constexpr int kCentre = 0;
+  Shorts sums;
+
+  PLAYHEAD_INLINE void start(Ints) { sums = Shorts{}; }
+  PLAYHEAD_INLINE void add(Bits weights, Ints inputs) {
+    sums += pair_products<false>(weights, inputs);
+    keep_in_order(sums);
+  }
+  PLAYHEAD_INLINE Ints total(Ints offset) const { return add_pairs(sums) + offset; }
+};
+
+// Centred, so that two products of at most 128 * 127 fit in 16 bits.
+template <>
+struct Dot<8> {
+  static constexpr int kCentre = 128;
+  Ints sums;
+
+  PLAYHEAD_INLINE void start(Ints offset) { sums = offset; }
+  PLAYHEAD_INLINE void add(Bits weights, Ints inputs) {
+    sums += add_pairs(pair_products<true>(weights ^ 0x80808080, inputs));
+    keep_in_order(sums);
+  }
+  PLAYHEAD_INLINE Ints total(Ints) const { return sums; }
+};
+
+#endif
+
+}  // namespace playhead::PLAYHEAD_ISA

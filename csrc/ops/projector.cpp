@@ -1,0 +1,154 @@
+#include "ops/projector.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace playhead {
+namespace {
+
+constexpr int kRowsPerTask = 16;
+
+bool round_alike(const PackedMatrix& a, const PackedMatrix& b) {
+  if (!is_integer(a.dtype) || a.depth != b.depth || !a.order != !b.order) return false;
+  return !a.order || std::equal(a.order, a.order + a.depth, b.order);
+}
+
+}  // namespace
+
+Projector::Projector(Recording& to, Rows x, const std::vector<Module>& modules,
+                     const std::vector<int>& widths)
+    : to_(to), kernels_(to.device.kernels), x_(x) {
+  const auto take = [&](size_t floats_per_row) {
+    return std::exchange(shared_floats_, shared_floats_ + floats_per_row * to.max_rows());
+  };
+  for (const Module& module : modules) {
+    const PackedMatrix& weight = module.weight.packed;
+    const int width = widths[members_.size()];
+    require(module.weight.device == &to.device, "linear: the weight is packed for another device");
+    to.expect(x, weight.inputs, "linear: the input does not match the weight");
+    require(width >= weight.outputs, "linear: the output does not match the weight");
+    require(module.bias.empty() || std::ssize(module.bias) == weight.outputs,
+            "linear: the bias does not match the weight");
+
+    Member member{module, to.adapters.add_site({module.name, Site::linear, x.width, width}),
+                  take(kMaxRank), 0, false};
+    if (is_integer(weight.dtype)) {
+      const auto earlier = std::ranges::find_if(members_, [&](const Member& other) {
+        return round_alike(other.module.weight.packed, weight);
+      });
+      member.rounds = earlier == members_.end();
+      member.rounded_at = member.rounds ? take(weight.depth / kBlockInputs * sizeof(InputBlock) / 4)
+                                        : earlier->rounded_at;
+    }
+    members_.push_back(member);
+  }
+}
+
+InputBlock* Projector::rounded(const Member& member, int row) const {
+  return reinterpret_cast<InputBlock*>(to_.device.shared.data() + member.rounded_at) +
+         size_t(row) * (member.module.weight.packed.depth / kBlockInputs);
+}
+
+float* Projector::shrunk(const Member& member, const Recording::Run& run, int row, int rank) const {
+  return to_.device.shared.data() + member.shrunk_at + size_t(run.first) * kMaxRank +
+         size_t(row - run.first) * rank;
+}
+
+void Projector::list_shrinks() {
+  shrinks_.clear();
+  for (const Recording::Run& run : to_.runs()) {
+    for (int row = run.first; row < run.end; row += kRowsPerTask) {
+      for (const Member& member : members_) {
+        const Patch* patch = to_.adapters.patch(run.slot, member.site);
+        if (!patch || !patch->rank()) continue;
+        shrinks_.push_back({patch, row, std::min(kRowsPerTask, run.end - row),
+                            shrunk(member, run, row, patch->rank())});
+      }
+    }
+  }
+}
+
+void Projector::prepare(int rows) {
+  list_shrinks();
+  const int shrinks = int(shrinks_.size());
+  const bool rounds = std::ranges::any_of(members_, &Member::rounds);
+  to_.device.pool.run(shrinks + (rounds ? ceil_div(rows, kRowsPerTask) : 0), [&](int task, int) {
+    if (task < shrinks) {
+      const auto& [patch, first_row, count, out] = shrinks_[task];
+      return kernels_.shrink(patch->down.data, patch->rank(), x_.width, patch->scale, x_[first_row],
+                             count, out);
+    }
+    const int first = (task - shrinks) * kRowsPerTask;
+    for (const Member& member : members_) {
+      for (int row = first; member.rounds && row < std::min(rows, first + kRowsPerTask); row++) {
+        kernels_.round_inputs(member.module.weight.packed, x_[row], rounded(member, row));
+      }
+    }
+  });
+}
+
+Rows Projector::project(int module, Block block, float* scratch) const {
+  const Member& member = members_[module];
+  const PackedMatrix& weight = member.module.weight.packed;
+  const Rows sums{scratch, block.rows, round_up(block.outputs, kernels_.panel)};
+  const void* x = x_[block.first_row];
+  multiply(weight, is_integer(weight.dtype) ? rounded(member, block.first_row) : x, block, sums);
+
+  // Rows before `biased` have had their bias: the base's, or the one that their adapter brings.
+  int biased = 0;
+  const auto add_bias = [&](Floats bias, int end) {
+    const int count = std::min(block.outputs, int(bias.size()) - block.first_output);
+    for (; count > 0 && biased < end; biased++) {
+      kernels_.add(sums[biased], &bias[block.first_output], sums[biased], count);
+    }
+    biased = end;
+  };
+  for (const Recording::Run& run : to_.runs()) {
+    const int first = std::max(run.first, block.first_row);
+    const int end = std::min(run.end, block.first_row + block.rows);
+    const Patch* patch = first < end ? to_.adapters.patch(run.slot, member.site) : nullptr;
+    if (!patch) continue;
+    apply(*patch, shrunk(member, run, first, patch->rank()),
+          {first, end - first, block.first_output, block.outputs},
+          {sums[first - block.first_row], end - first, sums.width});
+    if (patch->bias.empty()) continue;
+    add_bias(member.module.bias, first - block.first_row);
+    add_bias(patch->bias, end - block.first_row);
+  }
+  add_bias(member.module.bias, block.rows);
+  return sums;
+}
+
+void Projector::multiply(const PackedMatrix& weight, const void* x, Block block, Rows sums) const {
+  const int panel = kernels_.panel;
+  const int held = std::clamp(round_up(weight.outputs, panel) - block.first_output, 0, sums.width);
+  if (held > 0) {
+    kernels_.matmul(weight, {block.first_output / panel, held / panel, x, block.rows, sums.data,
+                             sums.width, false});
+  }
+  for (int row = 0; held < sums.width && row < block.rows; row++) {
+    std::fill(sums[row] + held, sums[row + 1], 0.f);
+  }
+}
+
+void Projector::apply(const Patch& patch, const float* shrunk, Block block, Rows sums) const {
+  if (patch.weight) multiply(patch.weight->packed, x_[block.first_row], block, sums);
+  for (auto id = std::ranges::lower_bound(patch.row_ids, block.first_output);
+       id != patch.row_ids.end() && *id < block.first_output + block.outputs; ++id) {
+    const float* weights = patch.rows[int(id - patch.row_ids.begin())];
+    for (int row = 0; row < block.rows; row++) {
+      sums[row][*id - block.first_output] =
+          kernels_.dot(x_[block.first_row + row], weights, x_.width);
+    }
+  }
+  if (patch.up) {
+    kernels_.matmul(patch.up->packed,
+                    {block.first_output / kernels_.panel, sums.width / kernels_.panel, shrunk,
+                     block.rows, sums.data, sums.width, true});
+  }
+  for (int row = 0; !patch.output_scale.empty() && row < block.rows; row++) {
+    kernels_.multiply(sums[row], &patch.output_scale[block.first_output], sums[row], block.outputs);
+  }
+}
+
+}  // namespace playhead

@@ -1,0 +1,54 @@
+// The sums of one input by several modules, with each row's adapter applied.
+#pragma once
+
+#include "ops/ops.h"
+
+namespace playhead {
+
+struct Block {
+  int first_row, rows;
+  int first_output, outputs;  // The first is a multiple of the panel.
+};
+
+class Projector {
+ public:
+  // `widths` are those of the outputs.
+  Projector(Recording& to, Rows x, const std::vector<Module>& modules,
+            const std::vector<int>& widths);
+
+  // What it needs of the device's shared scratch.
+  size_t shared_floats() const { return shared_floats_; }
+
+  // Once a launch: rounds the input for integer weights, and shrinks it for each adapter.
+  void prepare(int rows);
+  // Leaves the block's sums for one module at the start of `scratch`.
+  Rows project(int module, Block block, float* scratch) const;
+
+ private:
+  struct Member {
+    Module module;
+    int site;
+    size_t shrunk_at, rounded_at;  // In the shared scratch.
+    bool rounds;                   // Or it reads floats, or what an earlier member has rounded.
+  };
+  struct Shrink {
+    const Patch* patch;
+    int first_row, rows;
+    float* out;
+  };
+
+  InputBlock* rounded(const Member& member, int row) const;
+  float* shrunk(const Member& member, const Recording::Run& run, int row, int rank) const;
+  void list_shrinks();
+  void multiply(const PackedMatrix& weight, const void* x, Block block, Rows sums) const;
+  void apply(const Patch& patch, const float* shrunk, Block block, Rows sums) const;
+
+  const Recording& to_;
+  const KernelTable& kernels_;
+  Rows x_;
+  std::vector<Member> members_;
+  std::vector<Shrink> shrinks_;
+  size_t shared_floats_ = 0;
+};
+
+}  // namespace playhead

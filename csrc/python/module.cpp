@@ -1,0 +1,35 @@
+// The Python face of the CPU backend; _native.pyi describes it.
+#include "python/recording.h"
+
+NB_MODULE(_native, module) {
+  using namespace playhead;
+
+  // An engine that is still open when the interpreter exits is no leak.
+  nb::set_leak_warnings(false);
+
+  module.def("runnable_kernels", [] {
+    std::vector<std::string> names;
+    for (const KernelTable* table : runnable_tables()) names.push_back(table->name);
+    return names;
+  });
+
+  nb::enum_<Dtype>(module, "Dtype")
+      .value("bfloat16", Dtype::bfloat16)
+      .value("float16", Dtype::float16)
+      .value("float32", Dtype::float32)
+      .value("fp8", Dtype::fp8)
+      .value("int8", Dtype::int8)
+      .value("int4", Dtype::int4);
+
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<const std::string&, int>())
+      .def("matrix_bytes", &Matrix::bytes)
+      .def("read_only",
+           [](Device& self, Handle bytes) {
+             return self.read_only(Held().span<const uint8_t>(bytes));
+           })
+      .def("multiply_only", &Device::multiply_only);
+
+  bind_weights(module);
+  bind_recording(module);
+}

@@ -1,0 +1,129 @@
+// Bindings for recording ops and replaying them.
+#pragma once
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "ops/ops.h"
+#include "python/weights.h"
+
+namespace playhead {
+
+inline StepBuffers view_step(Held& held, nb::handle buffers, int pages) {
+  StepBuffers step{};
+  step.pages = pages;
+  const auto span = [&]<class T>(std::span<T>& field, const char* name) {
+    field = held.span<T>(nb::getattr(buffers, name));
+  };
+  const auto grid = [&]<class T>(Grid<T>& field, const char* name) {
+    field = held.grid<T>(nb::getattr(buffers, name));
+  };
+  span(step.counts, "counts");
+  span(step.token_positions, "token_positions");
+  span(step.token_slots, "token_slots");
+  span(step.token_seats, "token_seats");
+  span(step.sequence_offsets, "sequence_offsets");
+  span(step.row_tokens, "row_tokens");
+  grid(step.page_table, "page_table");
+  grid(step.history, "history");
+  grid(step.bias_ids, "bias_ids");
+  grid(step.bias_values, "bias_values");
+  span(step.adapter_slot, "adapter_slot");
+  span(step.bias_count, "bias_count");
+  span(step.prompt_length, "prompt_length");
+  span(step.top_k, "top_k");
+  span(step.top_count, "top_count");
+  span(step.temperature, "temperature");
+  span(step.top_p, "top_p");
+  span(step.min_p, "min_p");
+  span(step.presence_penalty, "presence_penalty");
+  span(step.frequency_penalty, "frequency_penalty");
+  span(step.repetition_penalty, "repetition_penalty");
+  span(step.seed, "seed");
+  span(step.sampled_ids, "sampled_ids");
+  span(step.sampled_logprobs, "sampled_logprobs");
+  grid(step.top_ids, "top_ids");
+  grid(step.top_logprobs, "top_logprobs");
+  return step;
+}
+
+struct BoundRecording {
+  using NameWeightBias = std::tuple<std::string, nb::object, std::optional<nb::object>>;
+
+  Held held;
+  Recording to;
+
+  BoundRecording(BoundSlots& adapters, Handle buffers, int pages, Part part)
+      : to(adapters.slots, view_step(held, buffers, pages), part) {}
+
+  Rows rows(Handle value) { return held.grid<float>(value); }
+  Floats floats(Handle vector) { return held.span<const float>(vector); }
+  Module module(const NameWeightBias& parts) {
+    const auto& [name, weight, bias] = parts;
+    return {name, held.matrix(weight), bias ? floats(*bias) : Floats{}};
+  }
+
+  void embed(const NameWeightBias& table, Handle out) {
+    record_embed(to, module(table), rows(out));
+  }
+  void take_rows(Handle x, Handle out) { record_take_rows(to, rows(x), rows(out)); }
+  void add(Handle a, Handle b, Handle out) { record_add(to, rows(a), rows(b), rows(out)); }
+  void gated(Handle gate, Handle up, Handle out) {
+    record_gated(to, rows(gate), rows(up), rows(out));
+  }
+  void rms_norm(Handle x, const std::string& name, Handle weight, float eps, Handle out) {
+    record_rms_norm(to, rows(x), name, floats(weight), eps, rows(out));
+  }
+  void angles(Handle frequencies, float scale, Handle out) {
+    record_angles(to, floats(frequencies), scale, rows(out));
+  }
+  void rope(Handle x, Handle angles, Handle out) {
+    record_rope(to, rows(x), rows(angles), rows(out));
+  }
+  void linear(Handle x, const std::vector<NameWeightBias>& listed,
+              const std::vector<nb::object>& outs, const std::optional<nb::object>& residual) {
+    std::vector<Module> modules;
+    std::vector<Rows> outputs;
+    for (const NameWeightBias& parts : listed) modules.push_back(module(parts));
+    for (Handle out : outs) outputs.push_back(rows(out));
+    record_linear(to, rows(x), modules, residual ? std::optional(rows(*residual)) : std::nullopt,
+                  outputs);
+  }
+  void gated_linear(Handle x, const NameWeightBias& gate, const NameWeightBias& up, Handle out) {
+    record_gated_linear(to, rows(x), module(gate), module(up), rows(out));
+  }
+  void attention(Handle q, Handle k, Handle v, Handle cache, Dtype dtype, int heads, int dim,
+                 float scale, int window, Handle out) {
+    record_attention(to, rows(q), rows(k), rows(v), {held.span<uint8_t>(cache), dtype, heads, dim},
+                     scale, window, rows(out));
+  }
+  void sample(Handle logits) { record_sample(to, rows(logits)); }
+};
+
+inline void bind_recording(nb::module_& module) {
+  using namespace nb::literals;
+  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+  nb::enum_<Part>(module, "Part").value("body", Part::body).value("head", Part::head);
+
+  nb::class_<BoundRecording>(module, "Recording")
+      .def(nb::init<BoundSlots&, Handle, int, Part>(), nb::keep_alive<1, 2>())
+      .def("embed", &BoundRecording::embed)
+      .def("take_rows", &BoundRecording::take_rows)
+      .def("add", &BoundRecording::add)
+      .def("gated", &BoundRecording::gated)
+      .def("rms_norm", &BoundRecording::rms_norm)
+      .def("angles", &BoundRecording::angles)
+      .def("rope", &BoundRecording::rope)
+      .def("linear", &BoundRecording::linear, "x"_a, "modules"_a, "outs"_a, "residual"_a.none())
+      .def("gated_linear", &BoundRecording::gated_linear)
+      .def("attention", &BoundRecording::attention)
+      .def("sample", &BoundRecording::sample)
+      .def("__len__", [](const BoundRecording& self) { return self.to.size(); })
+      .def(
+          "replay", [](BoundRecording& self) { self.to.run(0, self.to.size()); }, Unlocked())
+      .def("launch", [](BoundRecording& self, size_t i) { self.to.run(i, i + 1); }, Unlocked());
+}
+
+}  // namespace playhead

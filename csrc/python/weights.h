@@ -1,0 +1,108 @@
+// Bindings for matrices and adapters. Whatever takes long lets go of the GIL.
+#pragma once
+
+#include <nanobind/stl/string.h>
+
+#include "adapter.h"
+#include "python/held.h"
+
+namespace playhead {
+
+struct BoundAdapter {
+  Held held;
+  Adapter adapter;
+  bool in_use = false;
+
+  explicit BoundAdapter(int vocab) : adapter{vocab, {}} {}
+
+  void patch(const std::string& module, Handle weight, Handle row_ids, Handle rows, Handle down,
+             Handle up, float scale, Handle output_scale, Handle bias) {
+    require(!in_use, "adapter: it cannot change once it has been in a slot");
+    const auto matrix = [&](Handle object) {
+      return object.is_none() ? std::nullopt : std::optional(held.matrix(object));
+    };
+    adapter.patches.insert_or_assign(
+        module, Patch{matrix(weight), held.span<const int32_t>(row_ids),
+                      held.grid<const float>(rows), held.grid<const uint16_t>(down), matrix(up),
+                      scale, held.span<const float>(output_scale), held.span<const float>(bias)});
+  }
+};
+
+struct BoundSlots {
+  AdapterSlots slots;
+  std::map<int, nb::object> held;
+
+  BoundSlots(Device& device, int count, int vocab, int largest_vocab)
+      : slots(device, count, vocab, largest_vocab) {}
+
+  void set(int slot, BoundAdapter* bound) {
+    slots.set(slot, bound ? &bound->adapter : nullptr);
+    if (bound) bound->in_use = true;
+    held[slot] = bound ? nb::find(bound) : nb::none();
+  }
+};
+
+inline void pack_floats(BoundMatrix& self, Handle tensor, bool use_pool) {
+  Held held;
+  const auto bytes = held.span<const uint8_t>(tensor);
+  const nb::gil_scoped_release release;
+  self.matrix.pack(bytes, use_pool);
+}
+
+inline void pack_quantised(BoundMatrix& self, Handle data, Handle output_bits, Handle input_bits,
+                           Handle scales, Handle zeros, Handle order) {
+  Held held;
+  const QuantisedTensor tensor{
+      held.span<const uint8_t>(data),       held.span<const int64_t>(output_bits),
+      held.span<const int64_t>(input_bits), held.grid<const float>(scales),
+      held.grid<const uint8_t>(zeros),      self.held.span<const int32_t>(order)};
+  const nb::gil_scoped_release release;
+  self.matrix.pack(tensor);
+}
+
+inline void unpack(const BoundMatrix& self, int first, Handle out) {
+  Held held;
+  const Rows rows = held.grid<float>(out);
+  const nb::gil_scoped_release release;
+  self.matrix.unpack(first, rows);
+}
+
+inline void round_tensor(Device& device, Handle tensor, Dtype from, int inputs, Dtype to,
+                         Handle values, Handle scales) {
+  Held held;
+  const auto bytes = held.span<const uint8_t>(tensor);
+  const auto value_grid = held.grid<uint8_t>(values);
+  const auto scale_grid = held.grid<float>(scales);
+  const nb::gil_scoped_release release;
+  round_weights(device, bytes, from, inputs, to, value_grid, scale_grid);
+}
+
+inline void bind_weights(nb::module_& module) {
+  using namespace nb::literals;
+
+  nb::class_<PackedMatrix>(module, "Shape")
+      .def("__init__", [](PackedMatrix* self, Dtype dtype, int outputs, int inputs, int group,
+                          int depth, bool has_zeros, bool wide_scales) {
+        *self = {nullptr, dtype, outputs, inputs, group, depth, has_zeros, wide_scales, nullptr};
+      });
+
+  nb::class_<BoundMatrix>(module, "Matrix")
+      .def(nb::init<Device&, const PackedMatrix&, Handle>(), nb::keep_alive<1, 2>())
+      .def("pack", pack_floats, "tensor"_a, "use_pool"_a)
+      .def("pack_quantised", pack_quantised, "data"_a, "output_bits"_a, "input_bits"_a, "scales"_a,
+           "zeros"_a.none(), "order"_a.none())
+      .def("unpack", unpack);
+  module.def("round_weights", round_tensor);
+
+  nb::class_<BoundAdapter>(module, "Adapter")
+      .def(nb::init<int>())
+      .def("patch", &BoundAdapter::patch, "module"_a, "weight"_a.none(), "row_ids"_a.none(),
+           "rows"_a.none(), "down"_a.none(), "up"_a.none(), "scale"_a, "output_scale"_a.none(),
+           "bias"_a.none());
+
+  nb::class_<BoundSlots>(module, "AdapterSlots")
+      .def(nb::init<Device&, int, int, int>(), nb::keep_alive<1, 2>())
+      .def("set", &BoundSlots::set, "slot"_a, "adapter"_a.none());
+}
+
+}  // namespace playhead

@@ -1,0 +1,1 @@
+"""PEFT adapters: from their files to patches on a graph's modules."""

@@ -1,0 +1,213 @@
+"""Reads a PEFT folder, and checks all of it against a graph. It needs no weight of the model."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+
+from playhead.adapters.config import MAX_RANK, LoraConfig
+from playhead.adapters.files import CONFIG_FILE, find_weights, sort_tensors
+from playhead.adapters.sites import Site, list_sites
+from playhead.checkpoint.config import Config
+from playhead.checkpoint.folder import Folder
+from playhead.checkpoint.tensors import FLOAT_DTYPES, StoredTensor, Tensor, list_tensors
+from playhead.errors import ModelError
+from playhead.graph.ops import Graph
+from playhead.step import MAX_TOP_LOGPROBS
+
+
+@dataclass(frozen=True)
+class Trained:
+    """All that training changed in one module, in PEFT's shapes."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    token_ids: tuple[int, ...] = ()
+    token_rows: Tensor | None = None
+    down: Tensor | None = None
+    up: Tensor | None = None
+    up_bias: Tensor | None = None
+    magnitude: Tensor | None = None
+    scale: float = 0.0
+
+    @property
+    def rank(self) -> int:
+        return len(self.down.raw) if self.down else 0
+
+    def rows(self, site: Site) -> int:
+        held = len(self.weight.raw) if self.weight else site.module.weight.shape[0]
+        return max([held, *(id + 1 for id in self.token_ids)])
+
+
+@dataclass(frozen=True)
+class PeftAdapter:
+    modules: Mapping[str, Trained]
+    vocab: int
+    digest: str
+
+
+def read_peft(folder: Folder, graph: Graph) -> PeftAdapter:
+    if not folder.find(CONFIG_FILE):
+        raise ModelError(
+            f"{folder.name}: {CONFIG_FILE} is missing; give the folder that PEFT saved"
+        )
+    config = LoraConfig(Config(folder.read_json(CONFIG_FILE), f"{folder.name}: {CONFIG_FILE}"))
+    path = find_weights(folder)
+    try:
+        before = _stamp(path)
+        adapter = _Reader(folder.name, config, list_tensors(path), graph).adapter()
+        if _stamp(path) == before:
+            return adapter
+    except OSError as error:
+        raise ModelError(f"{folder.name}: cannot read {path.name}: {error}") from error
+    raise ModelError(f"{folder.name}: {path.name} changed while it was read; load it again")
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class _Reader:
+    def __init__(
+        self, source: str, config: LoraConfig, tensors: Mapping[str, StoredTensor], graph: Graph
+    ) -> None:
+        self._source = source
+        self._config = config
+        self._stored = tensors
+        self._sites = list_sites(graph)
+        self._keys = sort_tensors(source, tensors, self._sites)
+        self._vocabs = range(min(graph.vocab, MAX_TOP_LOGPROBS), graph.largest_vocab + 1)
+        self._read: dict[str, Tensor] = {}
+
+    def adapter(self) -> PeftAdapter:
+        every = {name: self._module(site) for name, site in self._sites.items()}
+        rows = {s.kind: every[name].rows(s) for name, s in self._sites.items() if s.has_vocab_rows}
+        if rows["head"] > rows["embedding"]:
+            raise ModelError(
+                f"{self._source}: its head writes {rows['head']} ids, but its embedding reads only "
+                f"{rows['embedding']}; save both, with save_embedding_layers=True"
+            )
+        modules = {name: trained for name, trained in every.items() if trained != Trained()}
+        return PeftAdapter(modules, rows["embedding"], _digest(modules))
+
+    def _module(self, site: Site) -> Trained:
+        name, shape = site.module.name, site.module.weight.shape
+        keys, trained = self._keys.get(name, {}), Trained()
+        own = self._own_weight(name)
+        if key := own or next(self._shared(site, "base_weight", "weight"), None):
+            if site.has_vocab_rows:
+                shape = (self._vocab_rows(key), shape[1])
+            trained = replace(trained, weight=self._tensor(key, shape))
+        if (
+            site.has_vocab_rows
+            and not own
+            and (key := next(self._shared(site, "token_rows"), None))
+        ):
+            ids = self._token_ids(site, key, shape[0])
+            trained = replace(
+                trained, token_ids=ids, token_rows=self._tensor(key, (len(ids), shape[1]))
+            )
+        rows = trained.rows(site)
+        if site.module.bias and (key := _first(keys, "own_bias", "bias", "base_bias")):
+            trained = replace(trained, bias=self._tensor(key, (rows,)))
+
+        # What is left must be a low-rank update.
+        left = {role: key for role, key in keys.items() if not role.endswith("weight")}
+        for role in ("own_bias", "bias", "base_bias") if site.module.bias else ():
+            left.pop(role, None)
+        if site.has_vocab_rows:
+            left.pop("token_rows", None)
+        return self._low_rank(site, trained, left) if left else trained
+
+    def _low_rank(self, site: Site, trained: Trained, keys: dict[str, str]) -> Trained:
+        name, config = site.module.name, self._config
+        rank, shape = config.rank(name), (trained.rows(site), *site.module.weight.shape[1:])
+        wanted: dict[str, tuple[int, ...]] = {}
+        if site.kind != "norm":
+            outputs, inputs = reversed(shape) if site.kind == "embedding" else shape
+            prefix = "embedding_" if site.kind == "embedding" else ""
+            wanted = {f"{prefix}down": (rank, inputs), f"{prefix}up": (outputs, rank)}
+            wanted |= {"magnitude": (outputs,)} if config.dora else {}
+            wanted |= {"up_bias": (outputs,)} if config.lora_bias else {}
+        for role in keys.keys() - wanted.keys():
+            self._refuse(keys[role], f"has no place in that module, given {CONFIG_FILE}")
+        for role in wanted.keys() - keys.keys():
+            self._refuse(min(keys.values()), f"lacks its partner (the {role.replace('_', ' ')})")
+        if rank > MAX_RANK:
+            self._refuse(min(keys.values()), f"has rank {rank}; the largest served is {MAX_RANK}")
+        read = {
+            role.removeprefix("embedding_"): self._tensor(keys[role], shape)
+            for role, shape in wanted.items()
+        }
+        return replace(
+            trained,
+            down=read["down"],
+            up=read["up"],
+            up_bias=read.get("up_bias"),
+            magnitude=read.get("magnitude"),
+            scale=config.scale(name),
+        )
+
+    def _own_weight(self, module: str) -> str | None:
+        roles = ("own_weight", "weight") if self._config.saves_whole(module) else ("own_weight",)
+        return _first(self._keys.get(module, {}), *roles)
+
+    def _shared(self, site: Site, *roles: str) -> Iterator[str]:
+        """The keys that apply to this module from any that shares its weight, its own first."""
+        for module in site.sharers:
+            keys = self._keys.get(module, {})
+            yield from (
+                keys[r] for r in roles if keys.get(r) not in (None, self._own_weight(module))
+            )
+
+    def _vocab_rows(self, key: str) -> int:
+        rows = (*self._stored[key].shape, 0)[0]
+        if rows not in self._vocabs:
+            least, most = self._vocabs[0], self._vocabs[-1]
+            self._refuse(key, f"has {rows} rows; this model takes from {least} to {most} token ids")
+        return rows
+
+    def _token_ids(self, site: Site, key: str, held: int) -> tuple[int, ...]:
+        ids = self._config.trained_tokens(site.sharers)
+        added = sorted(id for id in ids if id >= held)
+        if not ids or min(ids) < 0 or len(set(ids)) < len(ids) or max(ids) > self._vocabs[-1] - 1:
+            self._refuse(key, "needs trainable_token_indices to list distinct ids within range")
+        if added != list(range(held, held + len(added))):
+            self._refuse(key, "leaves added tokens without a row; use save_embedding_layers=True")
+        return tuple(ids)
+
+    def _tensor(self, key: str, shape: tuple[int, ...]) -> Tensor:
+        stored = self._stored[key]
+        if stored.shape != shape:
+            self._refuse(key, f"is {stored.shape}, but the model and {CONFIG_FILE} imply {shape}")
+        if stored.dtype not in FLOAT_DTYPES:
+            self._refuse(key, f"is {stored.dtype}; it must be {', '.join(FLOAT_DTYPES)}")
+        if key not in self._read:
+            self._read[key] = stored.copy()
+            if not self._read[key].is_finite():
+                self._refuse(key, "holds NaN or infinity; did the training diverge?")
+        return self._read[key]
+
+    def _refuse(self, key: str, problem: str) -> NoReturn:
+        raise ModelError(f"{self._source}: tensor {key!r} {problem}")
+
+
+def _first(keys: Mapping[str, str], *roles: str) -> str | None:
+    return next((keys[role] for role in roles if role in keys), None)
+
+
+def _digest(modules: Mapping[str, Trained]) -> str:
+    """Covers what changes the computation and nothing else: no name, path, date or key order."""
+    digest = hashlib.sha256()
+    for name, trained in sorted(modules.items()):
+        for part, value in vars(trained).items():
+            if isinstance(value, Tensor):
+                digest.update(repr((name, part, value.dtype, value.raw.shape)).encode())
+                digest.update(np.ascontiguousarray(value.raw).data)
+            elif value:
+                digest.update(repr((name, part, value)).encode())
+    return digest.hexdigest()

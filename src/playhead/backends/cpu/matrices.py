@@ -1,0 +1,60 @@
+"""Packs weights for the native kernels."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from playhead.backends.cpu import _native
+from playhead.checkpoint.quantised import Quantised, row_major_bits
+from playhead.checkpoint.tensors import Tensor
+from playhead.graph.ops import BLOCK_INPUTS, Packing, Weight
+
+
+def native_shape(weight: Weight) -> _native.Shape:
+    outputs, inputs = weight.shape
+    how = weight.packing or Packing(group=0, depth=inputs)
+    dtype = _native.Dtype[weight.dtype]
+    return _native.Shape(
+        dtype, outputs, inputs, how.group, how.depth, how.has_zeros, how.wide_scales
+    )
+
+
+def pack_weight(
+    device: _native.Device, weight: Weight, source: Tensor | Quantised, storage: NDArray[np.uint8]
+) -> _native.Matrix:
+    matrix = _native.Matrix(device, native_shape(weight), storage)
+    if isinstance(source, Tensor):
+        if not weight.packing:
+            matrix.pack(source.bytes(), use_pool=True)
+            return matrix
+        source = round_tensor(device, source, weight.dtype)
+    inputs, groups = source.arrangement.inputs, source.arrangement.sources
+    in_order = np.array_equal(inputs[: weight.shape[1]], np.arange(weight.shape[1]))
+    matrix.pack_quantised(
+        source.read_data(),
+        source.output_bits,
+        source.input_bits[inputs],  # Padding reads any number, and its input is zero.
+        np.ascontiguousarray(source.scales.take(groups, 1)),
+        None if source.zeros is None else np.ascontiguousarray(source.zeros.take(groups, 1)),
+        None if in_order else inputs,
+    )
+    return matrix
+
+
+def pack_beside_steps(device: _native.Device, tensor: Tensor) -> _native.Matrix:
+    """On the calling thread alone, so that it neither waits for a step nor delays one."""
+    shape = native_shape(Weight("", tensor.raw.shape, tensor.dtype))
+    matrix = _native.Matrix(device, shape, np.empty(device.matrix_bytes(shape), np.uint8))
+    matrix.pack(tensor.bytes(), use_pool=False)
+    return matrix
+
+
+def round_tensor(device: _native.Device, tensor: Tensor, dtype: str) -> Quantised:
+    """Symmetric, with a float16 scale for each block of inputs."""
+    outputs, inputs = tensor.raw.shape
+    blocks = -(-inputs // BLOCK_INPUTS)
+    values = np.empty((outputs, blocks * BLOCK_INPUTS), np.uint8)
+    scales = np.empty((outputs, blocks), np.float32)
+    source, target = _native.Dtype[tensor.dtype], _native.Dtype[dtype]
+    _native.round_weights(device, tensor.bytes(), source, inputs, target, values, scales)
+    bits = row_major_bits(outputs, inputs, 8, values.shape[1])
+    return Quantised(dtype, values.ravel, *bits, np.arange(inputs) // BLOCK_INPUTS, scales)

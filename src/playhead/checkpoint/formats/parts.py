@@ -1,0 +1,85 @@
+"""What a format's reader works with: the tensors of one module, checked as they are taken."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NoReturn, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from playhead.checkpoint.quantised import Quantised
+from playhead.checkpoint.tensors import FLOAT_DTYPES, Array, Floats, StoredTensor
+from playhead.errors import ModelError
+
+
+class Parts:
+    def __init__(
+        self, source: str, tensors: Mapping[str, StoredTensor], module: str, shape: tuple[int, ...]
+    ) -> None:
+        self.outputs, self.inputs = shape
+        self.used: set[str] = set()
+        self._source = source
+        self._tensors = tensors
+        self._module = module
+
+    def find(self, part: str) -> StoredTensor | None:
+        return self._tensors.get(f"{self._module}.{part}")
+
+    def take(
+        self, part: str, dtypes: Iterable[str], shape: tuple[int, ...] | None = None
+    ) -> StoredTensor:
+        stored = self.find(part)
+        if stored is None:
+            self.refuse(part, "is missing")
+        if stored.dtype not in dtypes:
+            self.refuse(part, f"is {stored.dtype}; it must be {' or '.join(dtypes)}")
+        if shape is not None and stored.shape != shape:
+            self.refuse(part, f"is {stored.shape}, but config.json implies {shape}")
+        self.accept(part)
+        return stored
+
+    def accept(self, *parts: str) -> None:
+        """Marks tensors that have no bearing on the weight."""
+        self.used.update(f"{self._module}.{part}" for part in parts)
+
+    def words(self, part: str, shape: tuple[int, ...]) -> Callable[[], NDArray[np.uint8]]:
+        """Reads the bytes of a tensor of 32-bit words when called."""
+        stored = self.take(part, ["int32"], shape)
+        return lambda: stored.read().bytes()
+
+    def scales(self, part: str, shape: tuple[int, ...] | None = None) -> Floats:
+        scales = self.take(part, FLOAT_DTYPES, shape).read().floats()
+        if not np.isfinite(scales).all():
+            self.refuse(part, "holds values that are not finite")
+        return scales
+
+    def groups(self, part: str, size: int) -> NDArray[np.int64]:
+        """Each input's group: as the tensor lists them if there is one, or else in order."""
+        if not self.find(part):
+            return np.arange(self.inputs) // size
+        listed = self.take(part, ["int32", "int64"], (self.inputs,)).read().raw.astype(np.int64)
+        if not 0 <= listed.min() <= listed.max() < ceil_div(self.inputs, size):
+            self.refuse(part, "names a group that has no scale")
+        return listed
+
+    def refuse(self, part: str, problem: str) -> NoReturn:
+        raise ModelError(f"{self._source}: tensor '{self._module}.{part}' {problem}")
+
+
+class Format(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def open(self, parts: Parts) -> Quantised | None:
+        """None for a module that was left unquantised."""
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def split_words(words: Array, width: int) -> NDArray[np.uint8]:
+    """The numbers in each row of 32-bit words, lowest bits first."""
+    octets = np.ascontiguousarray(words).view(np.uint8)
+    if width == 8:
+        return octets
+    return np.stack([octets & 15, octets >> 4], -1).reshape(len(octets), -1)

@@ -1,0 +1,78 @@
+"""A quantised matrix as any format stores it: small numbers, and a scale for each group of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from playhead.checkpoint.tensors import Array, Floats
+from playhead.graph.ops import BLOCK_INPUTS, Packing
+
+BITS = {"int4": 4, "int8": 8, "fp8": 8}
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """Inputs as the kernels take them: each group's side by side, padded to whole blocks."""
+
+    group: int
+    inputs: NDArray[np.int32]  # The input at each place, or -1.
+    sources: NDArray[np.intp]  # The stored group behind each run of `group` places.
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """weight[n, k] = (number[n, k] - zeros[n, groups[k]]) * scales[n, groups[k]]
+
+    Number [n, k] starts at bit `output_bits[n] + input_bits[k]` of the data, which covers every
+    format's order without a copy. Integers are unsigned.
+    """
+
+    dtype: str
+    read_data: Callable[[], NDArray[np.uint8]]
+    output_bits: NDArray[np.int64]
+    input_bits: NDArray[np.int64]
+    groups: NDArray[np.int64]
+    scales: Floats
+    zeros: NDArray[np.uint8] | None = None  # None: the middle of an integer's range.
+
+    @cached_property
+    def arrangement(self) -> Arrangement:
+        sizes = np.bincount(self.groups)
+        padded = sizes if self.dtype == "fp8" else -(-sizes // BLOCK_INPUTS) * BLOCK_INPUTS
+        # The last group may be short. Others of unequal size are cut into equal runs.
+        group = int(np.gcd.reduce(padded[:-1]) or padded[-1])
+        padding_before = np.cumsum(padded - sizes) - (padded - sizes)
+        places = np.arange(len(self.groups)) + np.repeat(padding_before, sizes)
+        inputs = np.full(padded.sum(), -1, np.int32)
+        inputs[places] = np.argsort(self.groups, kind="stable")
+        return Arrangement(group, inputs, np.repeat(np.arange(len(sizes)), padded)[::group])
+
+    @property
+    def packing(self) -> Packing:
+        with np.errstate(over="ignore"):
+            narrow = np.array_equal(self.scales.astype(np.float16), self.scales)
+        group, depth = self.arrangement.group, len(self.arrangement.inputs)
+        return Packing(group, depth, has_zeros=self.zeros is not None, wide_scales=not narrow)
+
+    def floats(self) -> Floats:
+        width, bits = BITS[self.dtype], self.output_bits[:, None] + self.input_bits
+        numbers = self.read_data()[bits // 8] >> (bits % 8).astype(np.uint8) & (1 << width) - 1
+        if self.dtype == "fp8":
+            values = _fp8_values()[numbers]
+        else:
+            zeros = 1 << width - 1 if self.zeros is None else self.zeros[:, self.groups]
+            values = numbers.astype(np.float32) - zeros
+        return np.ascontiguousarray(values * self.scales[:, self.groups], np.float32)
+
+
+def row_major_bits(outputs: int, inputs: int, width: int, row_bytes: int) -> tuple[Array, Array]:
+    return np.arange(outputs) * (8 * row_bytes), np.arange(inputs) * width
+
+
+def _fp8_values() -> Array:
+    """An e4m3 number's bits, moved to their places in a float16, stand for 1/256 of it."""
+    codes = np.arange(256, dtype=np.uint16)
+    return (codes >> 7 << 15 | (codes & 0x7F) << 7).view(np.float16).astype(np.float32) * 256

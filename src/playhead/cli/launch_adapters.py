@@ -1,0 +1,77 @@
+"""The adapters that `playhead serve` loads before it listens."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from playhead.cli.flags import add_flag
+from playhead.engine.engine import AsyncEngine
+from playhead.errors import ModelError, RequestError, SettingsError
+from playhead.progress import progress_bar
+
+_NAMES_IN_SUMMARY = 8
+
+
+class Listed(NamedTuple):
+    name: str
+    path: str
+    pinned: bool = False
+
+
+def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("adapters")
+    add_flag(
+        group,
+        "--lora-paths",
+        "PEFT adapters: folders, or names on the hub",
+        nargs="+",
+        action="extend",
+        metavar="[NAME=]PATH",
+    )
+    add_flag(group, "--max-loras-per-batch", "adapters in one step (default: 32)", type=int)
+    add_flag(group, "--max-loaded-loras", "adapters in memory (default: 64)", type=int)
+    add_flag(group, "--enable-lora", "accepted, and not needed", action="store_true")
+    add_flag(group, "--max-lora-rank", "accepted, and not needed", type=int)
+
+
+def read_adapters(args: argparse.Namespace, model_names: Sequence[str]) -> list[Listed]:
+    adapters, taken = [*map(_parse, args.lora_paths or [])], set(model_names)
+    for name, _, _ in adapters:
+        if name in taken:
+            raise SettingsError(f"--lora-paths: the name {name!r} is given twice")
+        taken.add(name)
+    return adapters
+
+
+def load_adapters(engine: AsyncEngine, adapters: Sequence[Listed]) -> dict[str, str]:
+    """Returns what to add to the summary."""
+    if not adapters:
+        return {}
+    with progress_bar("Loading adapters", len(adapters)) as advance:
+        for name, path, pinned in adapters:
+            try:
+                engine.registry.load(name, path, pinned, replace=False)
+            except (ModelError, RequestError) as error:
+                raise ModelError(f"adapter {name!r}: {error}") from error
+            advance(1)
+    names, more = [each.name for each in adapters], len(adapters) - _NAMES_IN_SUMMARY
+    return {"Adapters": ", ".join(names[:_NAMES_IN_SUMMARY]) + f" and {more} more" * (more > 0)}
+
+
+def _parse(text: str) -> Listed:
+    if not text.lstrip().startswith("{"):
+        name, equals, path = text.partition("=")
+        # A sweep may name its folders like lr=0.001.
+        return Listed(name, path) if equals and not Path(text).is_dir() else Listed(text, text)
+    try:
+        fields = {key.removeprefix("lora_"): value for key, value in json.loads(text).items()}
+    except ValueError as error:
+        raise SettingsError(f"--lora-paths {text}: not valid JSON: {error}") from error
+    match {"pinned": False} | fields:
+        case {"name": str(name), "path": str(path), "pinned": bool(pinned), **rest} if (
+            rest.keys() <= {"base_model_name"}
+        ):
+            return Listed(name, path, pinned)
+    raise SettingsError(f'--lora-paths {text}: give "name", "path" and, if you like, "pinned"')

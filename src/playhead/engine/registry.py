@@ -1,0 +1,99 @@
+"""Adapters by name. Loading runs on the caller's thread, beside the steps."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from weakref import WeakValueDictionary
+
+from playhead.adapters.files import CONFIG_FILE
+from playhead.adapters.patch import make_patches
+from playhead.adapters.peft import read_peft
+from playhead.adapters.spool import Spool
+from playhead.checkpoint.folder import open_folder
+from playhead.engine.job import Named
+from playhead.engine.loading import Loaded
+from playhead.engine.loop import StepLoop
+from playhead.engine.outputs import AdapterInfo
+from playhead.engine.residents import Version
+from playhead.engine.served import AdapterTexts
+from playhead.errors import RequestError, UnknownAdapterError
+
+MAX_ADAPTERS = 10_000
+MAX_NAME_LENGTH = 512
+
+
+class Registry:
+    def __init__(self, loaded: Loaded, loop: StepLoop) -> None:
+        self.spool = Spool()
+        self.loader = ThreadPoolExecutor(2, "playhead-loads")
+        self._loaded = loaded
+        self._loop = loop
+        self._texts = AdapterTexts(loaded.served)
+        self._named: dict[str, Named] = {}
+        self._versions: WeakValueDictionary[str, Version] = WeakValueDictionary()
+        self._reading = threading.Lock()  # One at a time bounds the memory and the cores it takes.
+        self._naming = threading.Lock()
+
+    def listed(self) -> dict[str, AdapterInfo]:
+        return {name: named.info for name, named in self._named.copy().items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._named
+
+    def find(self, name: str) -> Named:
+        if named := self._named.get(name):
+            return named
+        raise UnknownAdapterError("adapter", f"{name!r:.200} is not loaded")
+
+    def load(self, name: str, path: str, pinned: bool, replace: bool) -> AdapterInfo:
+        self._check(name, pinned, replace)
+        folder = open_folder(path, first_file=CONFIG_FILE)
+        graph = self._loaded.plan.layout.graph
+        with self._reading:
+            self._loop.check_open()
+            backend = self._loaded.runner.slots.backend
+            peft = read_peft(folder, graph)
+            served = self._texts.read(folder, peft.vocab)
+            if version := self._versions.get(peft.digest):
+                adapter = version.spooled.read()
+            else:
+                adapter = make_patches(path, peft, graph, backend.base_rows)
+                version = Version(peft.digest, self.spool.store(adapter))
+                self._versions[peft.digest] = version
+            prepared = backend.prepare(adapter)
+
+        info = AdapterInfo(name, path, version.digest, pinned)
+        with self._naming:
+            self._check(name, pinned, replace)
+            old = self._named.get(name)
+            # Queued before any request can find the name.
+            self._loop.call(partial(self._loop.residents.hold, version, pinned, prepared))
+            self._named[name] = Named(info, version, served, self._loop.metrics.add_adapter(name))
+            if old:
+                self._release(old)
+        return info
+
+    def unload(self, name: str) -> None:
+        with self._naming:
+            self._release(self.find(name))
+            del self._named[name]
+            self._loop.metrics.remove_adapter(name)
+
+    def _release(self, named: Named) -> None:
+        self._loop.call(partial(self._loop.residents.release, named.version, named.info.pinned))
+
+    def _check(self, name: str, pinned: bool, replace: bool) -> None:
+        if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
+            raise RequestError("name", f"must be 1 to {MAX_NAME_LENGTH} printable characters")
+        if name in self._named and not replace:
+            raise RequestError("name", f"{name!r} is loaded already; load_inplace replaces it")
+        if name not in self._named and len(self._named) >= MAX_ADAPTERS:
+            raise RequestError("name", f"{MAX_ADAPTERS} adapters are loaded; unload one first")
+        plan = self._loaded.plan
+        room = plan.resident_adapters - plan.layout.capacity.adapters
+        if pinned and room <= sum(i.pinned for i in self.listed().values() if i.name != name):
+            raise RequestError(
+                "pinned",
+                f"at most {room} adapters can be pinned: --max-loaded-loras less "
+                "--max-loras-per-batch, which leaves the others room to run",
+            )

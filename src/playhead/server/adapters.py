@@ -1,0 +1,70 @@
+"""Loading and unloading adapters, at SGLang's routes and at vLLM's."""
+
+import json
+from collections.abc import Awaitable, Callable
+
+from fastapi import APIRouter, Response
+
+from playhead.errors import ModelError, PlayheadError, RequestError
+from playhead.server.errors import as_api_error
+from playhead.server.service import Service
+from playhead.server.wire import Wire
+
+
+class UnloadRequest(Wire):
+    lora_name: str
+
+
+class LoadRequest(UnloadRequest):
+    lora_path: str
+    pinned: bool = False
+    load_inplace: bool = False
+
+
+def adapter_routes(service: Service) -> APIRouter:
+    router, engine = APIRouter(), service.engine
+
+    async def attempt(change: Callable[[], Awaitable[object]]) -> Response:
+        status, outcome = 200, {"success": True, "error_message": ""}
+        try:
+            await change()
+        except PlayheadError as error:
+            failure = as_api_error(_with_wire_names(error))
+            status = failure.status
+            outcome = {"success": False, "error_message": str(failure), **failure.body}
+        loaded = {name: info.path for name, info in engine.adapters.items()}
+        body = json.dumps({**outcome, "loaded_adapters": loaded})
+        return Response(body, status, media_type="application/json")
+
+    @router.post("/load_lora_adapter")
+    @router.post("/v1/load_lora_adapter")
+    async def load_adapter(request: LoadRequest) -> Response:
+        async def load() -> None:
+            for field, value in (request.model_extra or {}).items():
+                if value and field not in ("lora_id", "lora_int_id", "rid"):
+                    raise RequestError(field, "is not supported; leave it out")
+            if request.lora_name in service.names:
+                raise RequestError("lora_name", "is the name of the base model")
+            await engine.load_adapter(
+                request.lora_name,
+                request.lora_path,
+                pinned=request.pinned,
+                load_inplace=request.load_inplace,
+            )
+
+        return await attempt(load)
+
+    @router.post("/unload_lora_adapter")
+    @router.post("/v1/unload_lora_adapter")
+    async def unload_adapter(request: UnloadRequest) -> Response:
+        return await attempt(lambda: engine.unload_adapter(request.lora_name))
+
+    return router
+
+
+def _with_wire_names(error: PlayheadError) -> PlayheadError:
+    if isinstance(error, ModelError):
+        return RequestError("lora_path", str(error))
+    if isinstance(error, RequestError) and error.field in ("name", "adapter"):
+        return type(error)("lora_name", error.problem)
+    return error

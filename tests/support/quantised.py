@@ -1,0 +1,78 @@
+"""Quantised checkpoints from each format's own library, beside the values that it unpacks."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import edit_json, save_checkpoint
+from tests.support.reference import load_reference
+
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": False}
+
+
+def save_packable(folder):
+    """A tiny Qwen2 whose sizes the packers accept."""
+    sizes = {"hidden_size": 96, "intermediate_size": 288, "head_dim": 16}
+    return save_checkpoint(folder, "Qwen2", torch.float16, **sizes)
+
+
+def pack_with_auto_round(jobs):
+    listed = json.dumps([[str(source), str(target), config] for source, target, config in jobs])
+    subprocess.run([sys.executable, "-m", "tests.support.packers", listed], check=True)
+
+
+def pack_with_compressed_tensors(source, target, layout, **weights):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    args = QuantizationArgs(**weights)
+    scheme = QuantizationScheme(targets=["Linear"], weights=args)
+    compressor = BaseCompressor.get_value_from_registry(layout)
+    tensors, unpacked = load_file(source / "model.safetensors"), {}
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        weight = tensors.pop(name).float()
+        scale, zero = calculate_qparams(*_ranges(weight, args), args)
+        state = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
+        parts = compressor.compress(state, scheme)
+        tensors |= {name.removesuffix("weight") + part: t.contiguous() for part, t in parts.items()}
+        unpacked[name] = compressor.decompress(dict(parts), scheme)["weight"].float().contiguous()
+    shutil.copytree(source, target)
+    save_file(tensors, target / "model.safetensors")
+    save_file(unpacked, target / "unpacked.st")
+    groups = {"group_0": scheme.model_dump(mode="json")}
+    config = {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}
+    edit_json(target / "config.json", quantization_config=config)
+
+
+def _ranges(weight, args):
+    if args.strategy == "tensor":
+        return weight.min().view(1), weight.max().view(1)
+    block = args.block_structure or (1, args.group_size or weight.shape[1])
+    pool = torch.nn.MaxPool2d(tuple(block), ceil_mode=True)
+    return -pool(-weight[None])[0], pool(weight[None])[0]
+
+
+def unpacked_weights(folder):
+    return load_file(folder / "unpacked.st")
+
+
+def dequantised_reference(source, folder):
+    model = load_reference(source)
+    assert not model.load_state_dict(unpacked_weights(folder), strict=False).unexpected_keys
+    return model
+
+
+def held_weights(engine):
+    """Each matrix, as the kernels multiply by it."""
+    rows = engine.loaded.runner.program.adapters.base_rows
+    return {
+        weight.name: torch.from_numpy(rows(weight, 0, weight.shape[0]))
+        for weight in engine.loaded.plan.layout.graph.weights()
+        if len(weight.shape) == 2
+    }
