@@ -36,7 +36,12 @@ OPTIONS = {
     },
     "regex-targets": {"target_modules": r".*\.1\.(self_attn\.[vo]|mlp\.(up|down))_proj"},
     "some-layers": {"layers_to_transform": [0], "exclude_modules": ["k_proj"]},
-    "parameters": {"target_modules": [], "target_parameters": ["v_proj.weight", "up_proj.weight"]},
+    "parameters": {
+        "target_modules": [],
+        "target_parameters": ["v_proj.weight", "up_proj.weight"],
+        "alpha_pattern": {"v_proj.weight": 64, "up_proj": 1},
+    },
+    "negative": {"lora_alpha": -16},
     "dora": {"use_dora": True},
     "dora-tables": {"use_dora": True, "target_modules": TABLES},
     "lora-bias": {"lora_bias": True},
@@ -53,6 +58,7 @@ OPTIONS = {
     "saved-block": {"target_modules": ["up_proj"], "modules_to_save": ["self_attn"]},
     "tokens": {"trainable_token_indices": [200, *random_ids(1), 7]},
     "tokens-by-table": {"trainable_token_indices": {"embed_tokens": [9, 4], "lm_head": [9, 4]}},
+    "tokens-of-head": {"trainable_token_indices": {"lm_head": [*random_ids(1), 4]}},
     "grown": {"vocab": GROWN},
     "grown-saved": {"vocab": GROWN, "modules_to_save": TABLES},
     "grown-saved-embedding": {"vocab": GROWN, "modules_to_save": ["embed_tokens"]},
@@ -130,14 +136,23 @@ def test_options_apply_to_the_quantised_weights(base, tmp_path, name, kind):
         assert errors(adapted_reference(dequantised(), tmp_path), reply).mean() < 0.02
 
 
+@pytest.mark.parametrize("kind", ["auto", "int4"])
+def test_of_a_saved_table_only_the_new_rows_are_kept(base, saved, kind):
+    with open_engine(base, quantization=kind) as engine:
+        engine.load_adapter("grown", saved["grown"])
+        patch = engine.registry.find("grown").version.spooled.read().patches["lm_head"]
+    assert (patch.weight, patch.row_ids.tolist()) == (None, NEW)
+
+
 def test_added_ids_belong_to_their_adapter_alone(engines):
     favour = SamplingParams(max_tokens=3, logit_bias={GROWN - 1: 100})
     for engine in engines:
         reply = engine.generate([GROWN - 1], favour, adapter="grown")
         assert reply.choices[0].token_ids == [GROWN - 1] * 3
-        hot = SamplingParams(max_tokens=200, temperature=100, ignore_eos=True)
+        hot = SamplingParams(max_tokens=30, temperature=100, ignore_eos=True, n=8)
         for name, vocab in [(None, VOCAB), ("plain", VOCAB), ("shrunk", 321)]:
-            assert max(engine.generate([5], hot, adapter=name).choices[0].token_ids) < vocab
+            choices = engine.generate([5], hot, adapter=name).choices
+            assert max(id for choice in choices for id in choice.token_ids) < vocab
             with pytest.raises(RequestError, match=f"from 0 to {vocab - 1}"):
                 engine.generate([vocab], adapter=name)
 

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import SMOLLM2, VOCAB, edit_json, random_ids, save_checkpoint
 from tests.support.engines import gated, open_engine
+from tests.support.hub import hub_serving
 from tests.support.quantised import AWQ, dequantised_reference, pack_with_auto_round, save_packable
 from tests.support.reference import errors, reference_logprobs, scored_reply
 from tests.support.servers import launched, playhead, serving
@@ -24,8 +25,9 @@ WEIGHTS = "adapter_model.safetensors"
 
 
 @pytest.fixture
-def server(tiny):
-    with serving(tiny) as server:
+def server(folder):
+    (folder / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    with serving(folder) as server:
         yield server
 
 
@@ -51,6 +53,7 @@ def test_both_engines_routes_load_swap_and_unload(server, xyz, prefix):
         assert problem in refused.json()["error_message"]
         assert refused.json()["error"]["param"] == "lora_name"
     assert load(server, "a", xyz["y"], route, load_inplace=True).status_code == 200
+    assert server.engine.adapters["a"].pinned
     chunks = server.events(
         "/v1/chat/completions",
         model="a",
@@ -270,3 +273,31 @@ def test_adapter_check_describes_an_adapter_or_says_why_not(engine, folder, tmp_
     bad = check()
     assert (bad.returncode, bad.stdout) == (1, "")
     assert "use_qalora = True is not supported" in bad.stderr
+
+
+def test_copies_of_a_tokenizer_are_parsed_once(engine, tiny, xyz, tmp_path):
+    tokenizers = set()
+    for length in (512, 1024):
+        folder = shutil.copytree(xyz["x"], tmp_path / str(length))
+        own = transformers.PreTrainedTokenizerFast.from_pretrained(tiny, model_max_length=length)
+        own.save_pretrained(folder)
+        engine.load_adapter("copy", folder, load_inplace=True)
+        tokenizers.add(engine.registry.find("copy").served.tokenizer)
+    engine.unload_adapter("copy")
+    assert len(tokenizers) == 1
+
+
+def test_a_hub_name_means_its_latest_commit(tiny, xyz, tmp_path, monkeypatch):
+    repository = shutil.copytree(xyz["x"], tmp_path / "repository")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    with hub_serving(repository) as url:
+        monkeypatch.setenv("HF_ENDPOINT", url)
+        with launched(
+            tiny, "--lora-paths", "a=team/adapter", f"x={xyz['x']}", f"y={xyz['y']}"
+        ) as server:
+            assert logprobs(server, model="a") == logprobs(server, model="x")
+            shutil.copytree(xyz["y"], repository, dirs_exist_ok=True)
+            load(server, "a", "team/adapter", load_inplace=True).raise_for_status()
+            assert logprobs(server, model="a") == logprobs(server, model="y")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    subprocess.run(playhead("adapter", "check", tiny, "team/adapter"), check=True)

@@ -135,6 +135,8 @@ def test_older_layouts_give_the_same_bits(root, tmp_path, name, file, fields):
     edit_json(older / "config.json", remove=["quantization_config"])
     (older / file).write_text("\ufeff" + json.dumps(fields, indent=1), newline="\r\n")
     edit_tensors(older, lambda t: t | {"model.layers.0.mlp.up_proj.bias": torch.zeros(288)})
+    if name == "gptq":
+        (older / "model.safetensors").rename(older / "gptq_model-4bit-32g.safetensors")
     with open_engine(older, quantization=f"{name}_marlin") as a, open_engine(root / name) as b:
         assert bits(scored_reply(a, PROMPT)) == bits(scored_reply(b, PROMPT))
 

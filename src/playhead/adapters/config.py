@@ -13,11 +13,12 @@ MAX_RANK = 256
 _APPLIED = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "use_dora"),
     *("lora_bias", "modules_to_save", "trainable_token_indices", "init_lora_weights"),
+    "target_parameters",
 }
 # They chose which tensors were trained, and the file holds just those.
 _SHOWN_BY_TENSORS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
-    *("target_parameters", "ensure_weight_tying"),
+    "ensure_weight_tying",
 }
 # Bookkeeping, and what matters only in training or beside a field that is refused.
 _INERT = {
@@ -61,14 +62,21 @@ class LoraConfig:
         self._ranks = _patterns(config, "rank_pattern", Config.integer)
         self._alphas = _patterns(config, "alpha_pattern", _alpha)
         self._saved = tuple(config.texts("modules_to_save"))
+        self._parameters = tuple(f".{name}" for name in config.texts("target_parameters"))
 
     def rank(self, module: str) -> int:
-        return int(next((rank for matches, rank in self._ranks if matches(module)), self._rank))
+        name = self._target(module)
+        return int(next((rank for matches, rank in self._ranks if matches(name)), self._rank))
 
     def scale(self, module: str) -> float:
-        alpha = next((alpha for matches, alpha in self._alphas if matches(module)), self._alpha)
+        name = self._target(module)
+        alpha = next((alpha for matches, alpha in self._alphas if matches(name)), self._alpha)
         rank = self.rank(module)
         return alpha / (math.sqrt(rank) if self._rank_stabilised else rank)
+
+    def _target(self, module: str) -> str:
+        """What patterns are matched against."""
+        return f"{module}.weight" if f".{module}.weight".endswith(self._parameters) else module
 
     def saves_whole(self, module: str) -> bool:
         return module.endswith(self._saved)
@@ -84,7 +92,10 @@ class LoraConfig:
 
 
 def _alpha(config: Config, field: str) -> float:
-    return config.number(field, 8, allow_zero=True)
+    alpha = config.fields.get(field, 8)
+    if type(alpha) not in (int, float) or not abs(alpha) < 1e30:
+        config.refuse(field, "must be a number")
+    return float(alpha)
 
 
 def _patterns(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from playhead.checkpoint.folder import Folder
+from playhead.checkpoint.folder import Folder, open_folder
 from playhead.checkpoint.tensors import StoredTensor
 from playhead.errors import ModelError
 
@@ -38,10 +38,15 @@ _ADAPTER_NAME = re.compile(r"\.default(?=\.|$)")  # Left in by scripts that save
 _LONGEST_KEY = 512
 
 
+def open_adapter(name: str) -> Folder:
+    """From the hub it is always the latest commit, since adapters are often retrained."""
+    return open_folder(name, first_file=CONFIG_FILE, latest=True)
+
+
 def find_weights(folder: Folder) -> Path:
     if path := folder.find(WEIGHTS_FILE):
         return path
-    if folder.lists("adapter_model.bin"):
+    if "adapter_model.bin" in folder.names():
         raise ModelError(
             f"{folder.name}: adapter_model.bin is a pickle, which can run code; only safetensors "
             'is read. Convert it in that folder: python -c "import torch, safetensors.torch as s; '

@@ -11,7 +11,7 @@ from playhead.adapters.peft import PeftAdapter, Trained
 from playhead.adapters.sites import Site, list_sites
 from playhead.checkpoint.tensors import Array, Floats, Tensor
 from playhead.errors import ModelError
-from playhead.graph.ops import Graph, Weight
+from playhead.graph.ops import BLOCK_INPUTS, Graph, Weight
 
 # A weight's rows from `first` to `end`, as the backend computes with them.
 BaseRows = Callable[[Weight, int, int], Floats]
@@ -53,7 +53,7 @@ def make_patches(source: str, adapter: PeftAdapter, graph: Graph, base: BaseRows
         with np.errstate(all="ignore"):
             patch = _patch(site, trained, base, adapter.vocab)
         vectors = [vector for vector in (patch.output_scale, patch.bias) if vector is not None]
-        if patch.scale > 1e30 or not all(np.isfinite(vector).all() for vector in vectors):
+        if abs(patch.scale) > 1e30 or not all(np.isfinite(vector).all() for vector in vectors):
             raise ModelError(f"{source}: the update to {name} is not finite")
         if any(value is not None for field, value in vars(patch).items() if field != "scale"):
             patches[name] = patch
@@ -99,11 +99,20 @@ def _changed_rows(held: Weight, saved: Tensor, base: BaseRows) -> list[int] | No
     shared = min(held.shape[0], len(saved.raw))
     changed = list(range(shared, len(saved.raw)))
     for first, end in _runs(shared):
-        differs = (saved.floats(slice(first, end)) != base(held, first, end)).any(1)
+        differs = _differs(saved.floats(slice(first, end)), base(held, first, end), held.dtype)
         changed += (first + differs.nonzero()[0]).tolist()
         if len(changed) > min(_MOST_REPLACED_ROWS, shared // 4):
             return None
     return changed
+
+
+def _differs(saved: Floats, held: Floats, dtype: str) -> Array:
+    """By more than storing the saved rows as the base's are stored would change them."""
+    blocks = np.arange(0, saved.shape[1], BLOCK_INPUTS)
+    gaps = np.maximum.reduceat(np.abs(saved - held), blocks, 1)
+    if dtype == "int8":
+        return np.asarray((gaps > np.maximum.reduceat(np.abs(saved), blocks, 1) / 127).any(1))
+    return np.asarray((gaps > (2.0**-25 if dtype == "float16" else 0)).any(1))
 
 
 def _bias(site: Site, trained: Trained, base: BaseRows, vocab: int) -> Floats | None:

@@ -102,12 +102,9 @@ class _Reader:
             if site.has_vocab_rows:
                 shape = (self._vocab_rows(key), shape[1])
             trained = replace(trained, weight=self._tensor(key, shape))
-        if (
-            site.has_vocab_rows
-            and not own
-            and (key := next(self._shared(site, "token_rows"), None))
-        ):
-            ids = self._token_ids(site, key, shape[0])
+        if not own and (owner := self._token_owner(site)):
+            key = self._keys[owner]["token_rows"]
+            ids = self._token_ids([owner, *site.sharers], key, shape[0])
             trained = replace(
                 trained, token_ids=ids, token_rows=self._tensor(key, (len(ids), shape[1]))
             )
@@ -171,8 +168,13 @@ class _Reader:
             self._refuse(key, f"has {rows} rows; this model takes from {least} to {most} token ids")
         return rows
 
-    def _token_ids(self, site: Site, key: str, held: int) -> tuple[int, ...]:
-        ids = self._config.trained_tokens(site.sharers)
+    def _token_owner(self, site: Site) -> str | None:
+        """A tied head follows the embedding's trained tokens, but not the other way round."""
+        owners = {"head": site.sharers, "embedding": site.sharers[:1]}.get(site.kind, [])
+        return next((name for name in owners if "token_rows" in self._keys.get(name, {})), None)
+
+    def _token_ids(self, modules: list[str], key: str, held: int) -> tuple[int, ...]:
+        ids = self._config.trained_tokens(modules)
         added = sorted(id for id in ids if id >= held)
         if not ids or min(ids) < 0 or len(set(ids)) < len(ids) or max(ids) > self._vocabs[-1] - 1:
             self._refuse(key, "needs trainable_token_indices to list distinct ids within range")

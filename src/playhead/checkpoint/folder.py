@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -28,9 +28,9 @@ class Folder:
             raise ModelError(f"{self.name}: the file name {file!r} leads out of the folder")
         return self._fetch(file)
 
-    def lists(self, file: str) -> bool:
-        """Whether it is there, without downloading it."""
-        return (self.path / file).is_file()
+    def names(self) -> set[str]:
+        """Of its files, without downloading them."""
+        return {path.name for path in self.path.glob("*")}
 
     def require(self, file: str) -> Path:
         if path := self.find(file):
@@ -63,7 +63,7 @@ class Folder:
 class HubFolder(Folder):
     """One commit of a repository. A file is downloaded when first needed, and only then."""
 
-    def __init__(self, name: str, revision: str | None, first_file: str) -> None:
+    def __init__(self, name: str, revision: str | None, first_file: str, latest: bool) -> None:
         # Imported late: local folders never need it.
         import huggingface_hub as hub
         from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -72,7 +72,7 @@ class HubFolder(Folder):
         with _hub_errors(f"{name}: not a folder here, and not available from the hub"):
             cached = hub.try_to_load_from_cache(name, first_file, revision=revision)
             self._listed = self._cached_listing(name, revision)
-            if isinstance(cached, str) and self._listed:
+            if isinstance(cached, str) and self._listed and not latest:
                 path = Path(cached).parent
             else:
                 with disable_progress_bars():
@@ -90,8 +90,8 @@ class HubFolder(Folder):
         except self._hub.errors.CachedRepoTreeNotFoundError:
             return set()
 
-    def lists(self, file: str) -> bool:
-        return file in self._listed or super().lists(file)
+    def names(self) -> set[str]:
+        return self._listed | super().names()
 
     def _fetch(self, file: str) -> Path | None:
         if file in self._listed and not super()._fetch(file):
@@ -101,17 +101,20 @@ class HubFolder(Folder):
 
 
 class Overlay(Folder):
-    """The files of `top`, and those of `under` that it lacks."""
+    """The files of `top`, and those among `inherited` that only `under` has."""
 
-    def __init__(self, top: Folder, under: Folder) -> None:
+    def __init__(self, top: Folder, under: Folder, inherited: Container[str]) -> None:
         super().__init__(top.name, top.path)
-        self._layers = top, under
+        self._top, self._under, self._inherited = top, under, inherited
 
     def _fetch(self, file: str) -> Path | None:
-        return next(filter(None, (layer.find(file) for layer in self._layers)), None)
+        return self._top.find(file) or (self._under.find(file) if file in self._inherited else None)
 
 
-def open_folder(name: str, revision: str | None = None, first_file: str = "config.json") -> Folder:
+def open_folder(
+    name: str, revision: str | None = None, first_file: str = "config.json", latest: bool = False
+) -> Folder:
+    """With `latest`, the hub is asked for new commits even if an older one is cached."""
     try:
         path = Path(name).expanduser()
         is_folder, is_file = path.is_dir(), path.is_file()
@@ -123,7 +126,7 @@ def open_folder(name: str, revision: str | None = None, first_file: str = "confi
         raise ModelError(f"{name}: this is a file; give the folder that holds {first_file}")
     if not _HUB_NAME.fullmatch(name):
         raise ModelError(f"{name}: no such folder")
-    return HubFolder(name, revision, first_file)
+    return HubFolder(name, revision, first_file, latest)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Safetensors files, whole or sharded. Tensors are mapped one at a time, so none stays resident."""
 
+import fnmatch
 import json
 import mmap
 import os
@@ -139,6 +140,8 @@ def _weight_files(folder: Folder) -> Iterator[Path]:
         if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
             raise ModelError(f"{folder.name}: {index} has no valid weight_map")
         yield from map(folder.require, sorted(set(files.values())))
+    elif len(named := fnmatch.filter(folder.names(), "gptq_model-*.safetensors")) == 1:
+        yield folder.require(named[0])  # As AutoGPTQ names it.
     else:
         raise ModelError(
             f"{folder.name}: model.safetensors is missing. Only safetensors weights are read; "

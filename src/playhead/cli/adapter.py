@@ -4,9 +4,8 @@ import argparse
 import re
 from itertools import groupby
 
-from playhead.adapters.files import CONFIG_FILE
+from playhead.adapters.files import open_adapter
 from playhead.adapters.peft import PeftAdapter, Trained, read_peft
-from playhead.checkpoint.folder import open_folder
 from playhead.cli.flags import Commands, add_flag
 from playhead.engine.loading import describe_model
 from playhead.engine.served import AdapterTexts
@@ -31,7 +30,7 @@ def add_command(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> int:
     base = describe_model(args.model, args.revision)
-    folder = open_folder(args.adapter, first_file=CONFIG_FILE)
+    folder = open_adapter(args.adapter)
     adapter = read_peft(folder, base.model.graph)
     served = AdapterTexts(base.served).read(folder, adapter.vocab)
 

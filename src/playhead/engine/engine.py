@@ -115,7 +115,7 @@ class Engine(_EngineBase):
         name: str,
         path: str | os.PathLike[str],
         *,
-        pinned: bool = False,
+        pinned: bool | None = None,
         load_inplace: bool = False,
     ) -> AdapterInfo:
         """Loads a PEFT folder, or one on the hub, while other requests run."""
@@ -198,7 +198,7 @@ class AsyncEngine(_EngineBase):
         name: str,
         path: str | os.PathLike[str],
         *,
-        pinned: bool = False,
+        pinned: bool | None = None,
         load_inplace: bool = False,
     ) -> AdapterInfo:
         # Not on the default executor: waiting loads would take the threads that encode prompts.

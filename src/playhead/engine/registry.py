@@ -5,11 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from weakref import WeakValueDictionary
 
-from playhead.adapters.files import CONFIG_FILE
+from playhead.adapters.files import open_adapter
 from playhead.adapters.patch import make_patches
 from playhead.adapters.peft import read_peft
 from playhead.adapters.spool import Spool
-from playhead.checkpoint.folder import open_folder
 from playhead.engine.job import Named
 from playhead.engine.loading import Loaded
 from playhead.engine.loop import StepLoop
@@ -45,9 +44,11 @@ class Registry:
             return named
         raise UnknownAdapterError("adapter", f"{name!r:.200} is not loaded")
 
-    def load(self, name: str, path: str, pinned: bool, replace: bool) -> AdapterInfo:
+    def load(self, name: str, path: str, pinned: bool | None, replace: bool) -> AdapterInfo:
+        if pinned is None:
+            pinned = any(info.pinned for info in self.listed().values() if info.name == name)
         self._check(name, pinned, replace)
-        folder = open_folder(path, first_file=CONFIG_FILE)
+        folder = open_adapter(path)
         graph = self._loaded.plan.layout.graph
         with self._reading:
             self._loop.check_open()

@@ -1,6 +1,5 @@
 """A model's text side: how its prompts are encoded, where its replies end, and its defaults."""
 
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -11,7 +10,7 @@ from playhead.checkpoint.folder import Folder, Overlay
 from playhead.engine.params import MODEL_DEFAULTS, SamplingParams
 from playhead.errors import RequestError
 from playhead.text.template import Chat, ChatTemplate, read_chat_template
-from playhead.text.tokenizer import TOKENIZER_FILES, Tokenizer
+from playhead.text.tokenizer import TOKENIZER_FILES, Tokenizer, tokenizer_digest
 
 Prompt = str | Sequence[int] | Chat
 
@@ -83,11 +82,14 @@ class AdapterTexts:
     def read(self, folder: Folder, vocab: int) -> Served:
         tokenizer, template = self._base.tokenizer, self._base.template
         if any(map(folder.find, TOKENIZER_FILES)):
-            self._tokenizers = self._tokenizers or WeakValueDictionary(
-                {_tokenizer_digest(self._base.folder): tokenizer}
+            if not self._tokenizers:
+                self._tokenizers[tokenizer_digest(self._base.folder)] = tokenizer
+            # The base's older files of special tokens must not override the adapter's config.
+            inherited = (
+                ["tokenizer.json"] if folder.find("tokenizer_config.json") else TOKENIZER_FILES
             )
-            both = Overlay(folder, self._base.folder)
-            digest = _tokenizer_digest(both)
+            both = Overlay(folder, self._base.folder, inherited)
+            digest = tokenizer_digest(both)
             tokenizer = self._tokenizers[digest] = self._tokenizers.get(digest) or Tokenizer(both)
         own_config = folder.read_json("tokenizer_config.json", optional=True)
         if folder.find("chat_template.jinja") or own_config.get("chat_template"):
@@ -97,13 +99,6 @@ class AdapterTexts:
         return _with_generation(
             replace(self._base, folder=folder, tokenizer=tokenizer, template=template, vocab=vocab)
         )
-
-
-def _tokenizer_digest(folder: Folder) -> bytes:
-    digest = hashlib.sha256()
-    for file in filter(folder.find, TOKENIZER_FILES):
-        digest.update(f"{file}\0{folder.read_text(file)}\0".encode())
-    return digest.digest()
 
 
 def _with_generation(served: Served) -> Served:

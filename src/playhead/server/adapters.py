@@ -17,7 +17,7 @@ class UnloadRequest(Wire):
 
 class LoadRequest(UnloadRequest):
     lora_path: str
-    pinned: bool = False
+    pinned: bool | None = None
     load_inplace: bool = False
 
 

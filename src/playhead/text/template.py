@@ -65,7 +65,7 @@ class ChatTemplate:
 
 
 def read_chat_template(folder: Folder, tokenizer: Tokenizer) -> ChatTemplate:
-    source = tokenizer.config.get("chat_template")
+    source = folder.read_json("tokenizer_config.json", optional=True).get("chat_template")
     if folder.find("chat_template.jinja"):
         source = folder.read_text("chat_template.jinja")
     try:

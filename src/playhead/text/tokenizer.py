@@ -1,5 +1,6 @@
 """A folder's `tokenizer.json`, and the bytes that each of its tokens stands for."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -32,19 +33,31 @@ def _byte_alphabet() -> dict[str, int]:
 _BYTE_ALPHABET = _byte_alphabet()
 
 
+def _read_config(folder: Folder) -> dict[str, Any]:
+    """The fields that bear on encoding and decoding."""
+    config = folder.read_json("tokenizer_config.json", optional=True)
+    if "added_tokens_decoder" not in config:  # The layout before Transformers 4.34.
+        config |= folder.read_json("special_tokens_map.json", optional=True)
+        added = folder.read_json("added_tokens.json", optional=True)
+        config["added_tokens_decoder"] = {str(id): {"content": text} for text, id in added.items()}
+    wanted = ("_token", "_special_tokens", "added_tokens_decoder")
+    return {name: value for name, value in config.items() if name.endswith(wanted)}
+
+
+def tokenizer_digest(folder: Folder) -> bytes:
+    """Equal for folders that give the same tokenizer."""
+    digest = hashlib.sha256(json.dumps(_read_config(folder), sort_keys=True).encode())
+    digest.update(folder.read_text("tokenizer.json").encode())
+    return digest.digest()
+
+
 class Tokenizer:
     def __init__(self, folder: Folder) -> None:
-        self.config = folder.read_json("tokenizer_config.json", optional=True)
-        if "added_tokens_decoder" not in self.config:  # The layout before Transformers 4.34.
-            self.config |= folder.read_json("special_tokens_map.json", optional=True)
-            added = folder.read_json("added_tokens.json", optional=True)
-            self.config["added_tokens_decoder"] = {
-                str(id): {"content": t} for t, id in added.items()
-            }
+        self._config = _read_config(folder)
         # Such as bos_token, for chat templates.
         self.named_tokens = {
             name: text
-            for name, value in self.config.items()
+            for name, value in self._config.items()
             if name.endswith("_token") and (text := _content(value))
         }
         source = folder.read_text("tokenizer.json")
@@ -55,7 +68,7 @@ class Tokenizer:
             raise ModelError(f"{folder.name}: cannot load tokenizer.json: {error}") from error
         self._inner.no_padding()
         self._inner.no_truncation()
-        self._inner.encode_special_tokens = bool(self.config.get("split_special_tokens"))
+        self._inner.encode_special_tokens = bool(self._config.get("split_special_tokens"))
 
         extra = self._inner.get_added_tokens_decoder()
         self._bytes = {id: token.content.encode() for id, token in extra.items()}
@@ -111,14 +124,14 @@ class Tokenizer:
     def _special_texts(self) -> Iterator[str]:
         yield from self.named_tokens.values()
         for name in _SPECIAL_LISTS:
-            listed = self.config.get(name) or []
+            listed = self._config.get(name) or []
             values = listed.values() if isinstance(listed, dict) else listed
             yield from filter(None, map(_content, values))
 
     def _missing_tokens(self) -> Iterator[tokenizers.AddedToken]:
         """Tokens that only `tokenizer_config.json` declares, which Transformers adds at load."""
         known = {token.content for token in self._inner.get_added_tokens_decoder().values()}
-        declared: Mapping[str, Any] = self.config.get("added_tokens_decoder") or {}
+        declared: Mapping[str, Any] = self._config.get("added_tokens_decoder") or {}
         for _, token in sorted(declared.items(), key=lambda item: int(item[0])):
             if token["content"] not in known:
                 known.add(token["content"])
