@@ -12,6 +12,8 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 from playhead.bench.client import Target
+from playhead.bench.measure import Result, compare
+from playhead.bench.workloads import Workload
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 VOCAB = 49152
@@ -22,6 +24,12 @@ class Server:
     url: str
     pid: int
     target: Target
+
+    def measure(self, workload: Workload) -> Result:
+        return compare([self.target], [workload], 1, VOCAB, lambda done: None)[0]
+
+    def rate(self, workload: Workload) -> float:
+        return self.measure(workload).tokens_per_second
 
     def metric(self, name: str) -> float:
         lines = _get(f"{self.url}/metrics").splitlines()

@@ -89,12 +89,12 @@ double Device::read_only(std::span<const uint8_t> bytes) {
   return double(bytes.size());
 }
 
-double Device::multiply_only(int rounds) {
+double Device::multiply_only(int rounds, bool integers) {
   const std::lock_guard lock(busy);
   std::vector<double> done(pool.threads());
   pool.run(pool.threads(), [&](int task, int) {
     float seed[] = {0.5f, 1.f};
-    done[task] = kernels.multiply_only(rounds, seed);
+    done[task] = (integers ? kernels.dot_only : kernels.multiply_only)(rounds, seed);
   });
   return done[0] * pool.threads();
 }

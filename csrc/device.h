@@ -44,7 +44,7 @@ class Device {
 
   // Keep every thread busy with one kind of work, and return the bytes or operations done.
   double read_only(std::span<const uint8_t> bytes);
-  double multiply_only(int rounds);
+  double multiply_only(int rounds, bool integers);
 
  private:
   std::vector<Scratch> scratch_;

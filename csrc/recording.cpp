@@ -1,5 +1,7 @@
 #include "recording.h"
 
+#include <chrono>
+
 namespace playhead {
 
 Recording::Recording(AdapterSlots& adapters, const StepBuffers& step, Part part)
@@ -29,7 +31,7 @@ void Recording::append(Launch launch, size_t scratch, size_t shared) {
   launches_.push_back(std::move(launch));
 }
 
-void Recording::run(size_t first, size_t end) {
+void Recording::run(size_t first, size_t end, std::vector<double>* times) {
   const std::lock_guard lock(device.busy);
   require(first <= end && end <= size(), "recording: no such launch");
   part == Part::body ? step.check_body(adapters.vocabs()) : step.check_head(adapters.vocabs());
@@ -37,7 +39,15 @@ void Recording::run(size_t first, size_t end) {
   if (count == 0) return;
   list_runs(count);
   const FlushSubnormals flush;
-  for (size_t i = first; i < end; i++) launches_[i](count);
+  const auto note_time = [&] {
+    const auto now = std::chrono::steady_clock::now().time_since_epoch();
+    times->push_back(std::chrono::duration<double>(now).count());
+  };
+  for (size_t i = first; i < end; i++) {
+    if (times) note_time();
+    launches_[i](count);
+  }
+  if (times) note_time();
 }
 
 }  // namespace playhead

@@ -44,8 +44,9 @@ class Recording {
   void append(Launch launch, size_t scratch = 0, size_t shared = 0);
 
   size_t size() const { return launches_.size(); }
-  // Checks the step's indices, then runs the launches in [first, end).
-  void run(size_t first, size_t end);
+  // Checks the step's indices, then runs the launches in [first, end). `times` gets the clock,
+  // in seconds, before each and after the last.
+  void run(size_t first, size_t end, std::vector<double>* times = nullptr);
 
  private:
   void list_runs(int count);

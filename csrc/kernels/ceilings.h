@@ -1,6 +1,7 @@
 // Loops that do nothing but read, or nothing but multiply: what the real kernels are held against.
 #pragma once
 
+#include "kernels/dot.h"
 #include "kernels/simd.h"
 
 namespace playhead::PLAYHEAD_ISA {
@@ -25,6 +26,25 @@ inline double multiply_only(int rounds, float* seed) {
   }
   for (const Vec& sum : sums) seed[0] += sum_lanes(sum);
   return 2.0 * rounds * kAccumulators * kLanes;
+}
+
+inline double dot_only(int rounds, float* two_floats) {
+  Dot<4> dots[kAccumulators];
+  Ints inputs = Ints(splat(two_floats[0]));
+  PLAYHEAD_UNROLL
+  for (int i = 0; i < kAccumulators; i++) dots[i].start(Ints{});
+  for (int round = 0; round < rounds; round++) {
+    PLAYHEAD_UNROLL
+    for (int i = 0; i < kAccumulators; i++) {
+      keep_in_order(inputs);  // Or one product would serve them all.
+      dots[i].add(Bits{} + 0x01020304, inputs);
+    }
+  }
+  Ints total{};
+  PLAYHEAD_UNROLL
+  for (int i = 0; i < kAccumulators; i++) total += dots[i].total(Ints{});
+  two_floats[0] = float(sum_lanes(total));
+  return 8.0 * kLanes * kAccumulators * rounds;
 }
 
 }  // namespace playhead::PLAYHEAD_ISA

@@ -20,6 +20,16 @@ PLAYHEAD_INLINE Ints times_small(Ints small, Ints number) {
 #endif
 }
 
+// Left alone, GCC reorders integer sums until they no longer fit in the registers.
+template <class V>
+PLAYHEAD_INLINE void keep_in_order(V& sums) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(sums));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(sums));
+#endif
+}
+
 // A running sum of weights times signed inputs. Weights are unsigned numbers of `Width` bits, one
 // to a byte, and each counts as itself less kCentre.
 template <int Width>
@@ -77,16 +87,6 @@ PLAYHEAD_INLINE Ints add_pairs(Shorts pairs) {
   return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
 #else
   return (Ints(Bits(pairs) << 16) >> 16) + (Ints(pairs) >> 16);
-#endif
-}
-
-// Left alone, GCC reorders integer sums until they no longer fit in the registers.
-template <class V>
-PLAYHEAD_INLINE void keep_in_order(V& sums) {
-#if defined(__x86_64__)
-  asm("" : "+v"(sums));
-#elif defined(__aarch64__)
-  asm("" : "+w"(sums));
 #endif
 }
 

@@ -14,7 +14,7 @@
 
 #define PLAYHEAD_INLINE inline __attribute__((always_inline))
 // Tiles live in registers only if their loops are unrolled before the compiler places them.
-#define PLAYHEAD_UNROLL _Pragma("GCC unroll 16")
+#define PLAYHEAD_UNROLL _Pragma("GCC unroll 32")
 
 namespace playhead::PLAYHEAD_ISA {
 

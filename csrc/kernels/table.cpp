@@ -60,6 +60,7 @@ constinit const KernelTable kTable{
     .sample = sample,
     .read_only = read_only,
     .multiply_only = multiply_only,
+    .dot_only = dot_only,
 };
 
 }  // namespace playhead::PLAYHEAD_ISA

@@ -142,9 +142,10 @@ struct KernelTable {
   // `scratch` holds two rows of logits, each padded to kMaxLanes.
   Sampled (*sample)(const SampleRow& row, float* scratch);
 
-  // For measuring the machine. The first returns a checksum, the second its count of operations.
+  // For measuring the machine. The first returns a checksum, the others their operations.
   float (*read_only)(const void* data, size_t bytes);
   double (*multiply_only)(int rounds, float* two_floats);
+  double (*dot_only)(int rounds, float* two_floats);
 };
 
 }  // namespace playhead

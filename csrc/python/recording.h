@@ -99,6 +99,12 @@ struct BoundRecording {
                      scale, window, rows(out));
   }
   void sample(Handle logits) { record_sample(to, rows(logits)); }
+
+  std::vector<double> timed_replay() {
+    std::vector<double> times;
+    to.run(0, to.size(), &times);
+    return times;
+  }
 };
 
 inline void bind_recording(nb::module_& module) {
@@ -123,6 +129,7 @@ inline void bind_recording(nb::module_& module) {
       .def("__len__", [](const BoundRecording& self) { return self.to.size(); })
       .def(
           "replay", [](BoundRecording& self) { self.to.run(0, self.to.size()); }, Unlocked())
+      .def("timed_replay", &BoundRecording::timed_replay, Unlocked())
       .def("launch", [](BoundRecording& self, size_t i) { self.to.run(i, i + 1); }, Unlocked());
 }
 

@@ -33,6 +33,9 @@ class Recording(Protocol):
     def replay(self) -> None:
         """Runs them all on what the step buffers hold now."""
 
+    def timed_replay(self) -> list[float]:
+        """The same. Returns the clock, in seconds, before each launch and after the last."""
+
     def launch(self, index: int, /) -> None:
         """Runs one."""
 

@@ -1,7 +1,10 @@
-"""The flags of every command that loads a model."""
+"""What the commands' flags have in common, and those of every command that loads a model."""
 
 import argparse
+import os
+from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from playhead.backends import BACKENDS
@@ -27,9 +30,26 @@ _ALIASES = {
 
 
 def add_flag(group: argparse._ActionsContainer, flag: str, help: str, **options: Any) -> None:
-    if options.get("type") is int:
+    if "type" in options:
         options.setdefault("metavar", "N")
     group.add_argument(flag, *_ALIASES.get(flag, []), help=help, **options)
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not least <= int(text) <= 1 << 24:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {1 << 24}")
+        return int(text)
+
+    return count
+
+
+def output_file(text: str) -> str:
+    """Checked before the work that fills it."""
+    path = Path(text)
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write {text}")
+    return text
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:

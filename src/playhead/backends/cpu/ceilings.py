@@ -17,13 +17,16 @@ _REPEATS = 7
 class Ceilings:
     bytes_per_second: float
     flops_per_second: float
+    integer_ops_per_second: float  # Of 4-bit weights by 8-bit inputs, before any scaling.
 
 
 def measure_ceilings(device: _native.Device) -> Ceilings:
     memory = Region(_READ_BYTES, huge_pages=True).bytes
     memory[:] = 1
     return Ceilings(
-        _rate(lambda: device.read_only(memory)), _rate(lambda: device.multiply_only(_ROUNDS))
+        _rate(lambda: device.read_only(memory)),
+        _rate(lambda: device.multiply_only(_ROUNDS, False)),
+        _rate(lambda: device.multiply_only(_ROUNDS, True)),
     )
 
 

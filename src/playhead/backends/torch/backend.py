@@ -1,5 +1,6 @@
 """Records a graph as a list of PyTorch calls, which a replay interprets over padded steps."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -56,6 +57,13 @@ class _LaunchList:
         count = self._count()
         for launch in self._launches:
             launch(count)
+
+    def timed_replay(self) -> list[float]:
+        times = [time.monotonic()]
+        for launch in self._launches:
+            launch(self._count())
+            times.append(time.monotonic())
+        return times
 
     def launch(self, index: int, /) -> None:
         self._launches[index](self._count())

@@ -1,0 +1,39 @@
+"""The least that an op must read and compute, from its shapes alone."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from playhead.backends.contract import Layout
+from playhead.graph import ops
+from playhead.graph.ops import Op, Weight
+from playhead.step import Step
+
+
+class Cost(NamedTuple):
+    """Activations are left out of the bytes, because they stay in the CPU's caches."""
+
+    bytes: float = 0
+    flops: float = 0
+    integer_ops: float = 0
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(*(a + b for a, b in zip(self, other, strict=True)))
+
+
+def op_cost(
+    op: Op, rows: int, step: Step, layout: Layout, weight_bytes: Callable[[Weight], int]
+) -> Cost:
+    cost = Cost()
+    if isinstance(op, ops.Linear | ops.GatedLinear):
+        for weight in (module.weight for module in op.modules):
+            work, integer = 2 * rows * weight.size, weight.dtype in ("int4", "int8")
+            cost = cost.plus(Cost(weight_bytes(weight), work * (not integer), work * integer))
+    elif isinstance(op, ops.Attention):
+        per_key = op.cached_per_token * np.dtype(layout.cache_dtype).itemsize
+        for span in step:
+            seen = np.arange(span.start + 1, span.end + 1).clip(max=op.window or span.end)
+            keys = int(seen[0]) + len(seen) - 1
+            cost = cost.plus(Cost(keys * per_key, 4 * op.inputs[0].width * int(seen.sum())))
+    return cost
