@@ -17,6 +17,7 @@ add_library(playhead_core STATIC
   csrc/matrix.cpp
   csrc/pool.cpp
   csrc/recording.cpp
+  csrc/round_weights.cpp
   csrc/step_buffers.cpp
   csrc/ops/attention.cpp
   csrc/ops/embed.cpp

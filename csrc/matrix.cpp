@@ -7,8 +7,6 @@ namespace {
 
 constexpr int kLargestSide = 1 << 24;
 
-bool is_float(Dtype dtype) { return !is_integer(dtype) && dtype != Dtype::fp8; }
-
 // The largest offset, if all of them point at whole numbers of `width` bits.
 int64_t checked_reach(std::span<const int64_t> offsets, int width) {
   const auto valid = [&](int64_t bit) { return bit >= 0 && bit < 1ll << 60 && bit % width == 0; };
@@ -81,6 +79,11 @@ void Matrix::pack(const QuantisedTensor& tensor) {
             "matrix: the order does not match the shape");
     packed.order = tensor.order.data();
   }
+  if (!tensor.input_scales.empty()) {
+    require(is_integer(packed.dtype) && std::ssize(tensor.input_scales) == packed.inputs,
+            "matrix: the input scales do not match the shape");
+    packed.input_scales = tensor.input_scales.data();
+  }
   const QuantisedSource source{tensor.data.data(), tensor.output_bits.data(),
                                tensor.input_bits.data(), tensor.scales.data, tensor.zeros.data};
   each_panel(true, [&](int panel) { device->kernels.pack_quantised_panel(source, packed, panel); });
@@ -91,30 +94,6 @@ void Matrix::unpack(int first, Rows out) const {
           "matrix: the rows do not match the shape");
   for (int row = 0; row < out.rows; row++)
     device->kernels.unpack_row(packed, first + row, out[row]);
-}
-
-void round_weights(Device& device, std::span<const uint8_t> tensor, Dtype from, int inputs,
-                   Dtype to, Grid<uint8_t> values, Rows scales) {
-  const size_t row_bytes = size_t(inputs) * dtype_bytes(from);
-  require(is_float(from) && is_integer(to) && inputs > 0 && inputs <= kLargestSide &&
-              tensor.size() == values.rows * row_bytes && scales.rows == values.rows &&
-              values.width == round_up(inputs, kBlockInputs) &&
-              scales.width == values.width / kBlockInputs,
-          "round_weights: the shapes or types do not match");
-  constexpr int kRows = kMaxLanes;  // So that a task's blocks fill whole vectors.
-  const std::lock_guard lock(device.busy);
-  device.reserve_scratch(size_t(kRows) * values.width);
-  const FlushSubnormals flush;
-  device.pool.run(ceil_div(values.rows, kRows), [&](int task, int thread) {
-    const int first = task * kRows;
-    const Rows floats{device.scratch(thread), std::min(kRows, values.rows - first), values.width};
-    for (int row = 0; row < floats.rows; row++) {
-      device.kernels.widen(&tensor[(first + row) * row_bytes], from, inputs, floats[row]);
-      std::fill(floats[row] + inputs, floats[row + 1], 0.f);
-    }
-    device.kernels.round_weights(floats.data, floats.rows * scales.width, to == Dtype::int4 ? 4 : 8,
-                                 values[first], scales[first]);
-  });
 }
 
 }  // namespace playhead

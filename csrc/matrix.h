@@ -12,6 +12,8 @@ size_t dtype_bytes(Dtype dtype);
 
 constexpr bool is_integer(Dtype dtype) { return dtype == Dtype::int4 || dtype == Dtype::int8; }
 
+constexpr bool is_float(Dtype dtype) { return !is_integer(dtype) && dtype != Dtype::fp8; }
+
 // A checkpoint's quantised tensor; QuantisedSource and PackedMatrix say what each part means.
 struct QuantisedTensor {
   std::span<const uint8_t> data;
@@ -19,6 +21,7 @@ struct QuantisedTensor {
   Grid<const float> scales;
   Grid<const uint8_t> zeros;
   std::span<const int32_t> order;
+  std::span<const float> input_scales;
 };
 
 class Matrix {
@@ -31,7 +34,7 @@ class Matrix {
 
   // From a row-major tensor of floats. Without `use_pool` it waits for no step and delays none.
   void pack(std::span<const uint8_t> tensor, bool use_pool);
-  // `tensor.order` must outlive the matrix.
+  // `tensor.order` and `tensor.input_scales` must outlive the matrix.
   void pack(const QuantisedTensor& tensor);
   // Fills `out` with the rows from `first`, exactly as the kernels multiply by them.
   void unpack(int first, Rows out) const;
@@ -43,9 +46,5 @@ class Matrix {
   template <class Body>
   void each_panel(bool use_pool, const Body& body);
 };
-
-// Rounds a row-major tensor of floats, in blocks of kBlockInputs; the last may be padded.
-void round_weights(Device& device, std::span<const uint8_t> tensor, Dtype from, int inputs,
-                   Dtype to, Grid<uint8_t> values, Rows scales);
 
 }  // namespace playhead

@@ -17,12 +17,20 @@ inline void store_key_value(const HeadCache& cache, int slot, const float* key,
                             const float* value) {
   with_cache(cache, [&]<class T>(T* data) {
     const int dim = cache.dim, position = slot % kPageSize;
-    T* values = data + size_t(slot / kPageSize) * 2 * kPageSize * dim;
+    T* values = data + slot / kPageSize * cache.page_stride;
     T* keys = values + kPageSize * dim;
-    for (int d = 0; d < dim; d++) narrow(value[d], values + position * dim + d);
-    for (int d = 0; d < dim; d++) narrow(key[d], keys + d * kPageSize + position);
+    each_vector(dim, [&](int d, auto io) {
+      io.put(values + position * dim + d, io.get(value + d));
+      T narrowed[kLanes];
+      store(narrowed, io.get(key + d));
+      for (int i = 0; i < min(kLanes, dim - d); i++)
+        keys[(d + i) * kPageSize + position] = narrowed[i];
+    });
   });
 }
+
+// How many pages' keys or values are on their way from memory while the current ones are used.
+constexpr int kPagesAhead = 2;
 
 // A block's keys and values, by position within the block.
 template <class T>
@@ -30,9 +38,18 @@ struct BlockPages {
   const T* data;
   const int32_t* pages;
   int dim;
+  size_t page_stride;
+  // The pages that are still to come from memory: first their keys are read, then their values.
+  int first_cold = 0, end_cold = 0;
 
+  // What is read `ahead` pages after the keys of `position`; past the end, the last thing read.
+  PLAYHEAD_INLINE const T* upcoming(int position, int ahead) const {
+    const int index = position / kPageSize + ahead;
+    if (index < end_cold) return key(index * kPageSize);
+    return value(min(index - end_cold + first_cold, end_cold - 1) * kPageSize);
+  }
   PLAYHEAD_INLINE const T* page(unsigned position) const {
-    return data + size_t(pages[position / kPageSize]) * 2 * kPageSize * dim;
+    return data + pages[position / kPageSize] * page_stride;
   }
   PLAYHEAD_INLINE const T* key(unsigned position) const {
     return page(position) + kPageSize * dim + position % kPageSize;
@@ -55,8 +72,20 @@ __attribute__((noinline)) void score_keys(const BlockPages<T>& block, const floa
   const size_t dim = block.dim;
   Tile<M, N> tile;
   tile.clear();
-  for (size_t d = 0; d < dim; d++) {
+  const auto add = [&](size_t d) __attribute__((always_inline)) {
     tile.add_all(queries + d, dim, [&](int n) { return keys[n] + d * kPageSize; });
+  };
+  if (block.end_cold) {
+    constexpr int kPages = (N * kLanes + kPageSize - 1) / kPageSize;
+    const T* upcoming[kPages];
+    for (int p = 0; p < kPages; p++) upcoming[p] = block.upcoming(position, kPagesAhead + p);
+    for (size_t d = 0; d < dim; d++) {
+      PLAYHEAD_UNROLL
+      for (int p = 0; p < kPages; p++) __builtin_prefetch(upcoming[p] + d * kPageSize);
+      add(d);
+    }
+  } else {
+    for (size_t d = 0; d < dim; d++) add(d);
   }
   tile.save(scores + position, kKeyBlock);
 }
@@ -88,8 +117,20 @@ __attribute__((noinline)) void add_value_strip(const BlockPages<T>& block, const
   for (int position = keys.begin; position < keys.end;) {
     const T* value = block.value(position) + column;
     const int page_end = min(keys.end, (position | (kPageSize - 1)) + 1);
-    for (; position < page_end; position++, value += dim) {
+    const auto add = [&]() __attribute__((always_inline)) {
       tile.add_all(weights + position, kKeyBlock, [&](int n) { return value + n * kLanes; });
+    };
+    if (block.end_cold) {
+      const T* upcoming =
+          block.upcoming(position, block.end_cold - block.first_cold + kPagesAhead) +
+          position % kPageSize * dim + column;
+      for (; position < page_end; position++, value += dim, upcoming += dim) {
+        PLAYHEAD_UNROLL
+        for (size_t i = 0; i < N * kLanes; i += 64 / sizeof(T)) __builtin_prefetch(upcoming + i);
+        add();
+      }
+    } else {
+      for (; position < page_end; position++, value += dim) add();
     }
   }
   tile.save(out.data + column, out.stride);
@@ -131,13 +172,18 @@ void attend_rows(const BlockPages<T>& block, const float* queries, const KeyRang
 inline void attend_block(const HeadCache& cache, const QueryTile& tile, int block, Partial out,
                          float* scores) {
   with_cache(cache, [&]<class T>(const T* data) {
-    const BlockPages<T> pages{data, tile.pages + block * (kKeyBlock / kPageSize), cache.dim};
     in_row_tiles(tile.rows, [&](int first, int count) {
       KeyRange keys[kTileRows];
       for (int m = 0; m < count; m++) {
         const int end = tile.first_position + (first + m) / tile.group + 1 - block * kKeyBlock;
         const int begin = tile.window ? end - tile.window : 0;
         keys[m] = {min(max(begin, 0), kKeyBlock), min(max(end, 0), kKeyBlock)};
+      }
+      BlockPages<T> pages{data, tile.pages + block * (kKeyBlock / kPageSize), cache.dim,
+                          cache.page_stride};
+      if (first == 0) {  // Later rows find the pages in the cache.
+        pages.first_cold = keys[0].begin / kPageSize;
+        pages.end_cold = ceil_div(keys[count - 1].end, kPageSize);
       }
       with_rows(count, [&]<int M>(Size<M>) {
         attend_rows<M>(pages, tile.queries + first * cache.dim, keys,

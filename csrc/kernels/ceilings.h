@@ -29,10 +29,8 @@ inline double multiply_only(int rounds, float* seed) {
 }
 
 inline double dot_only(int rounds, float* two_floats) {
-  Dot<4> dots[kAccumulators];
+  Dot<4> dots[kAccumulators] = {};
   Ints inputs = Ints(splat(two_floats[0]));
-  PLAYHEAD_UNROLL
-  for (int i = 0; i < kAccumulators; i++) dots[i].start(Ints{});
   for (int round = 0; round < rounds; round++) {
     PLAYHEAD_UNROLL
     for (int i = 0; i < kAccumulators; i++) {
@@ -42,7 +40,7 @@ inline double dot_only(int rounds, float* two_floats) {
   }
   Ints total{};
   PLAYHEAD_UNROLL
-  for (int i = 0; i < kAccumulators; i++) total += dots[i].total(Ints{});
+  for (int i = 0; i < kAccumulators; i++) total += dots[i].total();
   two_floats[0] = float(sum_lanes(total));
   return 8.0 * kLanes * kAccumulators * rounds;
 }

@@ -9,17 +9,6 @@ typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
 
 PLAYHEAD_INLINE Ints splat_word(const void* from) { return read<int32_t>(from) - Ints{}; }
 
-// Each lane times a number, where both fit in 16 bits and `small` is not negative.
-PLAYHEAD_INLINE Ints times_small(Ints small, Ints number) {
-#if defined(PLAYHEAD_AVX512)
-  return Ints(_mm512_madd_epi16(__m512i(small), __m512i(number)));
-#elif defined(PLAYHEAD_AVX2)
-  return Ints(_mm256_madd_epi16(__m256i(small), __m256i(number)));
-#else
-  return small * number;
-#endif
-}
-
 // Left alone, GCC reorders integer sums until they no longer fit in the registers.
 template <class V>
 PLAYHEAD_INLINE void keep_in_order(V& sums) {
@@ -31,7 +20,7 @@ PLAYHEAD_INLINE void keep_in_order(V& sums) {
 }
 
 // A running sum of weights times signed inputs. Weights are unsigned numbers of `Width` bits, one
-// to a byte, and each counts as itself less kCentre.
+// to a byte, and each counts as itself less kCentre. The registers hold a tile of kRows rows.
 template <int Width>
 struct Dot;
 
@@ -44,9 +33,9 @@ struct Dot {
 #else
   static constexpr int kCentre = Width == 8 ? 128 : 0;
 #endif
+  static constexpr int kRows = kTileRows;
   Ints sums;
 
-  PLAYHEAD_INLINE void start(Ints offset) { sums = offset; }
   PLAYHEAD_INLINE void add(Bits weights, Ints inputs) {
     // Assembly, because GCC copies the sum to a new register around each intrinsic.
 #if defined(PLAYHEAD_AVX512)
@@ -57,7 +46,7 @@ struct Dot {
     sums = vdotq_s32(sums, int8x16_t(weights ^ 0x01010101u * kCentre), int8x16_t(inputs));
 #endif
   }
-  PLAYHEAD_INLINE Ints total(Ints) const { return sums; }
+  PLAYHEAD_INLINE Ints total() const { return sums; }
 };
 
 #else
@@ -94,28 +83,28 @@ PLAYHEAD_INLINE Ints add_pairs(Shorts pairs) {
 template <>
 struct Dot<4> {
   static constexpr int kCentre = 0;
+  static constexpr int kRows = kTileRows;
   Shorts sums;
 
-  PLAYHEAD_INLINE void start(Ints) { sums = Shorts{}; }
   PLAYHEAD_INLINE void add(Bits weights, Ints inputs) {
     sums += pair_products<false>(weights, inputs);
     keep_in_order(sums);
   }
-  PLAYHEAD_INLINE Ints total(Ints offset) const { return add_pairs(sums) + offset; }
+  PLAYHEAD_INLINE Ints total() const { return add_pairs(sums); }
 };
 
 // Centred, so that two products of at most 128 * 127 fit in 16 bits.
 template <>
 struct Dot<8> {
   static constexpr int kCentre = 128;
+  static constexpr int kRows = kAccumulators == 24 ? kTileRows : 4;
   Ints sums;
 
-  PLAYHEAD_INLINE void start(Ints offset) { sums = offset; }
   PLAYHEAD_INLINE void add(Bits weights, Ints inputs) {
     sums += add_pairs(pair_products<true>(weights ^ 0x80808080, inputs));
     keep_in_order(sums);
   }
-  PLAYHEAD_INLINE Ints total(Ints) const { return sums; }
+  PLAYHEAD_INLINE Ints total() const { return sums; }
 };
 
 #endif

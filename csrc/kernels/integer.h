@@ -7,134 +7,197 @@
 
 namespace playhead::PLAYHEAD_ISA {
 
-// Each place in a tile has an integer sum and a float total. With 16 registers the totals spill,
-// which costs a load and a store for each block.
-constexpr int kIntegerRows = kAccumulators == 24 ? 6 : 4;
+constexpr int kFours = kBlockInputs / 4;
 
-constexpr int integer_panels(int rows) {
-  return rows * 16 <= kAccumulators ? 4 : rows * 8 <= kAccumulators ? 2 : 1;
-}
+// Rows that multiply by the weights as they are packed. With more, unpacking them once is cheaper.
+constexpr int kPackedRows = kAccumulators == 24 ? 6 : 4;
 
-struct IntegerPass {
-  const uint8_t* weights;
-  size_t panel_stride;
-  const InputBlock* x;
-  float* sums;
-  int sums_stride;
-  const uint8_t* prefetch;
-  int prefetch_lines;  // For each block and panel.
+// Unpacked at a time: 20 KiB, which stays in the L1 cache while every row passes.
+constexpr int kUnpackedBlocks = 256 / kLanes;
+
+constexpr int integer_panels(int rows) { return rows * 8 <= kAccumulators ? 2 : 1; }
+
+// Walks the blocks of some panels. Vector n is half n % 2 of panel n / 2.
+template <int Width>
+struct PackedBlocks {
+  const PackedMatrix& matrix;
+  const uint8_t *weights, *header = nullptr;
+  size_t panel_stride = panel_bytes(matrix);
+  int group_blocks = matrix.group / kBlockInputs, header_size = header_bytes(matrix);
+  int left_in_group = 0;
+  bool wide_scales = matrix.wide_scales;
+
+  PLAYHEAD_INLINE void enter() {
+    if (left_in_group-- > 0) return;
+    header = weights;
+    weights += header_size;
+    left_in_group = group_blocks - 1;
+  }
+  PLAYHEAD_INLINE void leave() { weights += Width * 2 * sizeof(Vec); }
+
+  PLAYHEAD_INLINE Bits words(int four, int n) const {
+    const Bits stored =
+        read<Bits>(weights + n / 2 * panel_stride + (four * Width / 8 * 2 + n % 2) * sizeof(Vec));
+    return Width == 4 ? stored >> four % 2 * 4 & 0x0f0f0f0f : stored;
+  }
+  PLAYHEAD_INLINE Vec scales(int n) const {
+    return load_scales(header + n / 2 * panel_stride, wide_scales, n % 2);
+  }
+  // In the unit of InputBlock::offset.
+  PLAYHEAD_INLINE Vec zeros(int n) const {
+    const uint8_t* from = header + n / 2 * panel_stride + header_size - (2 - n % 2) * kPanel;
+    const Ints zeros = __builtin_convertvector(read<LaneShorts>(from), Ints);
+    return __builtin_convertvector(zeros - Dot<Width>::kCentre, Vec) * (1.f / kOffsetZero);
+  }
 };
 
-template <int Width, bool HasZeros, int M, int P>
-__attribute__((noinline)) void multiply_integer_tile(const PackedMatrix& matrix,
-                                                     const IntegerPass& pass) {
-  constexpr int N = 2 * P, kWords = Width, kVector = sizeof(Vec);
-  const size_t blocks = matrix.depth / kBlockInputs, stride = pass.panel_stride;
-  const int group_blocks = matrix.group / kBlockInputs;
-  const int zeros_at = scale_bytes(matrix), weights_at = header_bytes(matrix);
-  const bool wide = matrix.wide_scales;
-  const uint8_t *weights = pass.weights, *header = nullptr, *prefetch = pass.prefetch;
+struct UnpackedBlock {
+  Bits words[kFours][2];
+  Vec scales[2], zeros[2];
+};
+
+// The same walk over one panel that has been unpacked.
+struct UnpackedBlocks {
+  const UnpackedBlock* block;
+
+  PLAYHEAD_INLINE void enter() {}
+  PLAYHEAD_INLINE void leave() { block++; }
+  PLAYHEAD_INLINE Bits words(int four, int n) const { return block->words[four][n]; }
+  PLAYHEAD_INLINE Vec scales(int n) const { return block->scales[n]; }
+  PLAYHEAD_INLINE Vec zeros(int n) const { return block->zeros[n]; }
+};
+
+struct IntegerPass {
+  const InputBlock* x;
+  size_t x_stride;
+  int blocks;
+  float* sums;
+  int sums_stride;
+  bool resume;
+  const uint8_t* prefetch;  // Moves on by `prefetch_step` for each block.
+  size_t prefetch_step;
+};
+
+// With 16 registers the float totals spill, which costs a load and a store for each block.
+template <int Width, bool HasZeros, int M, int N, class Blocks>
+__attribute__((noinline)) void multiply_integer_tile(Blocks from, const IntegerPass& pass) {
+  constexpr float kMiddle = float((1 << (Width - 1)) - Dot<Width>::kCentre) / kOffsetZero;
+  const size_t stride = pass.x_stride, step = pass.prefetch_step;
+  const uint8_t* prefetch = pass.prefetch;
   Tile<M, N> tile;
-  tile.clear();
+  pass.resume ? tile.resume(pass.sums, pass.sums_stride) : tile.clear();
 
-  int left = 0;
-  for (const InputBlock *x = pass.x, *end = x + blocks; x < end; x++, left--) {
-    if (left == 0) {
-      header = weights;
-      weights += weights_at;
-      left = group_blocks;
-    }
-    for (int line = 0; line < pass.prefetch_lines; line++, prefetch += 64) {
-      PLAYHEAD_UNROLL
-      for (int p = 0; p < P; p++) __builtin_prefetch(prefetch + p * stride);
-    }
-    // What the zero points take off: sum((w - zero) * x) = sum(w * x) - zero * sum(x).
-    const auto offset = [&](int m, int n) __attribute__((always_inline)) {
-      const Ints minus_sum = splat_word(&x[m * blocks].minus_sum);
-      if constexpr (!HasZeros) return minus_sum * ((1 << (Width - 1)) - Dot<Width>::kCentre);
-      const auto zeros = read<LaneShorts>(header + n / 2 * stride + zeros_at + n % 2 * kVector / 2);
-      return times_small(__builtin_convertvector(zeros, Ints), minus_sum) -
-             minus_sum * Dot<Width>::kCentre;
-    };
-
-    Dot<Width> dots[M][N];
+  for (const InputBlock *x = pass.x, *end = x + pass.blocks; x < end; x++, prefetch += step) {
+    for (size_t line = 0; line < step; line += 64) __builtin_prefetch(prefetch + line);
+    from.enter();
+    Dot<Width> dots[M][N] = {};
     PLAYHEAD_UNROLL
-    for (int m = 0; m < M; m++) {
+    for (int four = 0; four < kFours; four++) {
       PLAYHEAD_UNROLL
-      for (int n = 0; n < N; n++) dots[m][n].start(offset(m, n));
-    }
-    PLAYHEAD_UNROLL
-    for (int four = 0; four < kBlockInputs / 4; four++) {
-      PLAYHEAD_UNROLL
-      for (int p = 0; p < P; p++) {
-        const uint8_t* words = weights + p * stride + four * kWords / 8 * 2 * kVector;
-        Bits first = read<Bits>(words), second = read<Bits>(words + kVector);
-        if constexpr (Width == 4) {
-          first = first >> four % 2 * 4 & 0x0f0f0f0f;
-          second = second >> four % 2 * 4 & 0x0f0f0f0f;
-        }
+      for (int n = 0; n < N; n += 2) {
+        const Bits first = from.words(four, n), second = from.words(four, n + 1);
         PLAYHEAD_UNROLL
         for (int m = 0; m < M; m++) {
-          const Ints inputs = splat_word(x[m * blocks].values + 4 * four);
-          dots[m][2 * p].add(first, inputs);
-          dots[m][2 * p + 1].add(second, inputs);
+          const Ints inputs = splat_word(x[m * stride].values + 4 * four);
+          dots[m][n].add(first, inputs);
+          dots[m][n + 1].add(second, inputs);
         }
       }
     }
+    // sum((w - zero) * x) = sum(w * x) - zero * sum(x)
     PLAYHEAD_UNROLL
-    for (int n = 0; n < N; n++) {
-      const Vec scales = load_scales(header + n / 2 * stride, wide, n % 2);
+    for (int m = 0; m < M; m++) {
+      const Vec scale = splat(x[m * stride].scale), offset = splat(x[m * stride].offset);
       PLAYHEAD_UNROLL
-      for (int m = 0; m < M; m++) {
-        const Vec sums = __builtin_convertvector(dots[m][n].total(offset(m, n)), Vec);
-        tile.sums[m][n] = fma(sums, scales * x[m * blocks].scale, tile.sums[m][n]);
+      for (int n = 0; n < N; n++) {
+        const Vec sums = __builtin_convertvector(dots[m][n].total(), Vec);
+        const Vec centred = HasZeros       ? fma(sums, scale, offset * from.zeros(n))
+                            : kMiddle == 0 ? sums * scale
+                                           : fma(sums, scale, offset * kMiddle);
+        tile.sums[m][n] = fma(centred, from.scales(n), tile.sums[m][n]);
       }
     }
-    weights += kWords * 2 * kVector;
+    from.leave();
   }
   tile.save(pass.sums, pass.sums_stride);
 }
 
-template <int Width, int M, int P>
-PLAYHEAD_INLINE void run_integer_tile(const PackedMatrix& matrix, const IntegerPass& pass) {
-  matrix.has_zeros ? multiply_integer_tile<Width, true, M, P>(matrix, pass)
-                   : multiply_integer_tile<Width, false, M, P>(matrix, pass);
+// Rows that fit one tile: memory sets the pace, so each tile fetches the next one's weights.
+template <int Width, bool HasZeros, int M>
+void multiply_integers_few(const PackedMatrix& matrix, const Product& product) {
+  const int blocks = matrix.depth / kBlockInputs;
+  const size_t stride = panel_bytes(matrix), step = ceil_div(int(stride), blocks);
+  in_strips<integer_panels(M)>(0, product.panels, [&]<int P>(Size<P>, int panel) {
+    const uint8_t* weights = panel_start(matrix, product.first_panel + panel);
+    multiply_integer_tile<Width, HasZeros, M, 2 * P>(
+        PackedBlocks<Width>{matrix, weights},
+        {static_cast<const InputBlock*>(product.x), size_t(blocks), blocks,
+         product.sums + panel * kPanel, product.sums_stride, false, weights + P * stride,
+         P * step});
+  });
+}
+
+template <int Width, bool HasZeros>
+PLAYHEAD_INLINE void unpack_blocks(PackedBlocks<Width>& from, int blocks, UnpackedBlock* to) {
+  for (const UnpackedBlock* end = to + blocks; to < end; to++) {
+    from.enter();
+    PLAYHEAD_UNROLL
+    for (int n = 0; n < 2; n++) {
+      PLAYHEAD_UNROLL
+      for (int four = 0; four < kFours; four++) to->words[four][n] = from.words(four, n);
+      to->scales[n] = from.scales(n);
+      if (HasZeros) to->zeros[n] = from.zeros(n);
+    }
+    from.leave();
+  }
+}
+
+// More rows: every tile reuses some unpacked blocks, and fetches its share of the next ones.
+template <int Width, bool HasZeros>
+void multiply_integers_many(const PackedMatrix& matrix, const Product& product) {
+  constexpr int kRows = Dot<Width>::kRows;
+  const size_t blocks = matrix.depth / kBlockInputs;
+  const int run = ceil_div(int(blocks), ceil_div(int(blocks), kUnpackedBlocks));
+  const size_t step =
+      ceil_div(int(panel_bytes(matrix)), int(blocks) * ceil_div(product.rows, kRows));
+  UnpackedBlock unpacked[kUnpackedBlocks];
+  for (int panel = 0; panel < product.panels; panel++) {
+    PackedBlocks<Width> packed{matrix, panel_start(matrix, product.first_panel + panel)};
+    for (size_t first = 0; first < blocks; first += run) {
+      const int count = min(run, int(blocks - first));
+      unpack_blocks<Width, HasZeros>(packed, count, unpacked);
+      const uint8_t* next = packed.weights;
+      in_row_tiles<kRows>(product.rows, [&](int row, int rows) {
+        const IntegerPass pass{
+            .x = static_cast<const InputBlock*>(product.x) + row * blocks + first,
+            .x_stride = blocks,
+            .blocks = count,
+            .sums = product.sums + row * product.sums_stride + panel * kPanel,
+            .sums_stride = product.sums_stride,
+            .resume = first > 0,
+            .prefetch = next,
+            .prefetch_step = step};
+        with_rows<kRows>(rows, [&]<int M>(Size<M>) {
+          multiply_integer_tile<Width, HasZeros, M, 2>(UnpackedBlocks{unpacked}, pass);
+        });
+        next += count * step;
+      });
+    }
+  }
+}
+
+template <int Width, bool HasZeros>
+void multiply_integers(const PackedMatrix& matrix, const Product& product) {
+  if (product.rows > kPackedRows) return multiply_integers_many<Width, HasZeros>(matrix, product);
+  with_rows<kPackedRows>(product.rows, [&]<int M>(Size<M>) {
+    multiply_integers_few<Width, HasZeros, M>(matrix, product);
+  });
 }
 
 template <int Width>
 void multiply_integers(const PackedMatrix& matrix, const Product& product) {
-  const InputBlock* x = static_cast<const InputBlock*>(product.x);
-  const uint8_t* weights = panel_start(matrix, product.first_panel);
-  const size_t stride = panel_bytes(matrix);
-  const int blocks = matrix.depth / kBlockInputs;
-  const int lines = ceil_div(int(stride / 64), blocks * ceil_div(product.rows, kIntegerRows));
-
-  // As for floats: a lone tile streams several panels, and several tiles fetch the next panel.
-  if (product.rows <= kIntegerRows) {
-    return with_rows<kIntegerRows>(product.rows, [&]<int M>(Size<M>) {
-      in_strips<integer_panels(M)>(0, product.panels, [&]<int P>(Size<P>, int panel) {
-        const uint8_t* from = weights + panel * stride;
-        run_integer_tile<Width, M, P>(matrix, {from, stride, x, product.sums + panel * kPanel,
-                                               product.sums_stride, from + kPrefetchBytes, lines});
-      });
-    });
-  }
-  for (int panel = 0; panel < product.panels; panel++, weights += stride) {
-    const uint8_t* next = weights + stride;
-    in_row_tiles<kIntegerRows>(product.rows, [&](int row, int count) {
-      float* sums = product.sums + row * product.sums_stride + panel * kPanel;
-      const IntegerPass pass{weights,
-                             stride,
-                             x + size_t(row) * blocks,
-                             sums,
-                             product.sums_stride,
-                             next,
-                             next < weights + 2 * stride ? lines : 0};
-      with_rows<kIntegerRows>(count,
-                              [&]<int M>(Size<M>) { run_integer_tile<Width, M, 1>(matrix, pass); });
-      next += size_t(blocks) * lines * 64;
-    });
-  }
+  matrix.has_zeros ? multiply_integers<Width, true>(matrix, product)
+                   : multiply_integers<Width, false>(matrix, product);
 }
 
 }  // namespace playhead::PLAYHEAD_ISA

@@ -123,6 +123,7 @@ inline void unpack_quantised_row(const PackedMatrix& matrix, int row, float* out
       }
     }
   });
+  for (int k = 0; matrix.input_scales && k < matrix.inputs; k++) out[k] *= matrix.input_scales[k];
 }
 
 // Widens a few inputs of each panel at a time, which the float tiles then read from the L1 cache.

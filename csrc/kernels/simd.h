@@ -113,6 +113,20 @@ PLAYHEAD_INLINE void narrow(float x, Half* to) {
 }
 PLAYHEAD_INLINE void narrow(float x, float* to) { *to = x; }
 
+PLAYHEAD_INLINE void store(Half* to, Vec v) {
+#if defined(PLAYHEAD_AVX512)
+  const auto halves = _mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(PLAYHEAD_AVX2)
+  const auto halves = _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(PLAYHEAD_NEON)
+  const auto halves = vcvt_f16_f32(v);
+#else
+  Half halves[kLanes];
+  for (int i = 0; i < kLanes; i++) narrow(v[i], halves + i);
+#endif
+  std::memcpy(to, &halves, sizeof halves);
+}
+
 PLAYHEAD_INLINE Ints lane_numbers() {
   Ints lanes{};
   for (int i = 0; i < kLanes; i++) lanes[i] = i;
@@ -152,7 +166,10 @@ struct WholeVector {
   PLAYHEAD_INLINE Vec get(const T* from) const {
     return load(from);
   }
-  PLAYHEAD_INLINE void put(float* to, Vec v) const { store(to, v); }
+  template <class T>
+  PLAYHEAD_INLINE void put(T* to, Vec v) const {
+    store(to, v);
+  }
 };
 struct PartVector {
   int count;
@@ -162,7 +179,12 @@ struct PartVector {
     std::memcpy(padded, from, count * sizeof(T));
     return load(padded);
   }
-  PLAYHEAD_INLINE void put(float* to, Vec v) const { std::memcpy(to, &v, count * sizeof(float)); }
+  template <class T>
+  PLAYHEAD_INLINE void put(T* to, Vec v) const {
+    T padded[kLanes];
+    store(padded, v);
+    std::memcpy(to, padded, count * sizeof(T));
+  }
 };
 template <class Body>
 PLAYHEAD_INLINE void each_vector(int count, Body body) {

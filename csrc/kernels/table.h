@@ -26,11 +26,12 @@ struct PackedMatrix {
   int outputs;
   int inputs;
 
-  int group;             // Inputs that share a scale; 0 for plain floats.
-  int depth;             // Inputs as packed: padded, and perhaps in another order.
-  bool has_zeros;        // Or every zero point is the middle of the range.
-  bool wide_scales;      // float32, not float16.
-  const int32_t* order;  // The input at each packed place, or -1; null if they are in order.
+  int group;                  // Inputs that share a scale; 0 for plain floats.
+  int depth;                  // Inputs as packed: padded, and perhaps in another order.
+  bool has_zeros;             // Or every zero point is the middle of the range.
+  bool wide_scales;           // float32, not float16.
+  const int32_t* order;       // The input at each packed place, or -1; null if they are in order.
+  const float* input_scales;  // Multiply each input of an integer matrix; null for none.
 };
 
 // A quantised tensor in any checkpoint's layout: the number for output n at packed place k starts
@@ -42,11 +43,13 @@ struct QuantisedSource {
   const uint8_t* zeros;  // The same, or null.
 };
 
+constexpr int kOffsetZero = 8;  // The commonest zero point, which so costs no multiplication.
+
 // Consecutive inputs of one row, rounded for the integer kernels.
 struct InputBlock {
   int8_t values[kBlockInputs];
   float scale;
-  int32_t minus_sum;
+  float offset;  // What a zero point of kOffsetZero adds: -kOffsetZero * sum(values) * scale.
 };
 
 // sums[row][0 .. panels * panel) = x[row] . matrix[the outputs of those panels]
@@ -64,6 +67,7 @@ struct HeadCache {
   void* data;
   Dtype dtype;
   int dim;
+  size_t page_stride;  // In values.
 };
 
 // Queries of consecutive tokens that share a key head: `group` rows to a token, already scaled.

@@ -83,9 +83,15 @@ struct Tile {
   // The same for every column, reading column n from source(n).
   template <class Source>
   PLAYHEAD_INLINE void add_all(const float* x, size_t stride, Source source) {
-    if constexpr (N == 1) add(x, stride, 0, load(source(0)));
+    // Whichever is fewer stays in registers: the broadcasts, or a pair of columns.
     PLAYHEAD_UNROLL
-    for (int n = 0; n + 1 < N; n += 2) add(x, stride, n, load(source(n)), load(source(n + 1)));
+    for (int n = 0; n < N; n += M < N || N == 1 ? 1 : 2) {
+      if constexpr (M < N || N == 1) {
+        add(x, stride, n, load(source(n)));
+      } else {
+        add(x, stride, n, load(source(n)), load(source(n + 1)));
+      }
+    }
   }
 
   PLAYHEAD_INLINE void save(float* to, size_t stride) const {

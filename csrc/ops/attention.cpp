@@ -46,14 +46,15 @@ class Attention {
   size_t scratch_floats() const { return kTileRows * kKeyBlock + 3 * tile_floats(item_tokens_); }
 
   void operator()(int tokens) {
-    each_row(device_, tokens, 4 * k_.width, [&](int token) {
-      for (int head = 0; head < cache_.heads; head++) {
-        device_.kernels.store_key_value(head_cache(head), step_.token_slots[token],
-                                        k_[token] + head * cache_.dim,
-                                        v_[token] + head * cache_.dim);
-      }
-    });
     list_items();
+    // Where no other task needs them, as in decode, a task stores the keys that it is about to
+    // read.
+    tasks_store_ = std::ssize(items_) == step_.sequences();
+    if (!tasks_store_) {
+      each_row(device_, tokens, 4 * k_.width, [&](int token) {
+        for (int head = 0; head < cache_.heads; head++) store(token, head);
+      });
+    }
     const int items = int(items_.size()), threads = device_.pool.threads();
     const int blocks = items_.back().blocks_before + items_.back().blocks;
     const size_t floats = tile_floats(std::min(tokens, item_tokens_));
@@ -80,8 +81,23 @@ class Attention {
   }
 
   HeadCache head_cache(int head) const {
-    return {cache_.bytes.data() + cache_.bytes.size() / cache_.heads * head, cache_.dtype,
-            cache_.dim};
+    const size_t size = dtype_bytes(cache_.dtype);
+    return {cache_.pages.data + cache_.offset + head * size * 2 * kPageSize * cache_.dim,
+            cache_.dtype, cache_.dim, cache_.pages.width / size};
+  }
+
+  void store(int token, int head) const {
+    device_.kernels.store_key_value(head_cache(head), step_.token_slots[token],
+                                    k_[token] + head * cache_.dim, v_[token] + head * cache_.dim);
+  }
+
+  void attend(const Item& item, int head, const QueryTile& tile, int block, Partial out,
+              float* scores) const {
+    for (int token = item.first_token; tasks_store_ && token < item.first_token + item.tokens;
+         token++) {
+      if (step_.token_positions[token] / kKeyBlock == block) store(token, head);
+    }
+    device_.kernels.attend_block(head_cache(head), tile, block, out, scores);
   }
 
   // Later tokens see more keys, so they are listed first and short tasks end the op.
@@ -130,10 +146,9 @@ class Attention {
       const int head = task / items;
       const Workspace space = workspace(thread);
       const QueryTile tile = gather_queries(item, head, space.queries);
-      kernels.attend_block(head_cache(head), tile, item.first_block, space.total, space.scores);
+      attend(item, head, tile, item.first_block, space.total, space.scores);
       for (int i = 1; i < item.blocks; i++) {
-        kernels.attend_block(head_cache(head), tile, item.first_block + i, space.next,
-                             space.scores);
+        attend(item, head, tile, item.first_block + i, space.next, space.scores);
         kernels.merge_partial(space.total, space.next, tile.rows, cache_.dim);
       }
       write_output(item, head, space.total);
@@ -150,9 +165,8 @@ class Attention {
         return block < candidate.blocks_before + candidate.blocks;
       });
       const Workspace space = workspace(thread);
-      device_.kernels.attend_block(head_cache(head), gather_queries(item, head, space.queries),
-                                   item.first_block + block - item.blocks_before,
-                                   partial(head, block), space.scores);
+      attend(item, head, gather_queries(item, head, space.queries),
+             item.first_block + block - item.blocks_before, partial(head, block), space.scores);
     });
     const int items = int(items_.size());
     each_row(device_, items * cache_.heads, int(floats) * blocks / items, [&](int task) {
@@ -174,6 +188,7 @@ class Attention {
   float scale_;
   int window_, group_, item_tokens_, stride_;
   std::vector<Item> items_;
+  bool tasks_store_ = false;
 };
 
 }  // namespace
@@ -189,9 +204,10 @@ void record_attention(Recording& to, Rows q, Rows k, Rows v, LayerCache cache, f
   require(window >= 0 && window < 1 << 30, "attention: the window is out of range");
   require(cache.dtype == Dtype::float16 || cache.dtype == Dtype::float32,
           "attention: the cache must be float16 or float32");
-  require(cache.bytes.size() ==
-                  size_t(to.step.pages) * 2 * kPageSize * k.width * dtype_bytes(cache.dtype) &&
-              reinterpret_cast<uintptr_t>(cache.bytes.data()) % 4 == 0,
+  const size_t width = cache.pages.width, used = dtype_bytes(cache.dtype) * 2 * kPageSize * k.width;
+  require(cache.pages.rows == to.step.pages && cache.offset < width &&
+              used <= width - cache.offset &&
+              (reinterpret_cast<uintptr_t>(cache.pages.data) | cache.offset | width) % 4 == 0,
           "attention: the cache does not match the page count");
   Attention attention(to, q, k, v, cache, scale, window, out);
   const size_t scratch = attention.scratch_floats();

@@ -17,9 +17,10 @@ struct Module {
   Floats bias;  // Empty for none.
 };
 
-// One layer's pages, as [key head][page].
+// One layer's part of every page, key head by key head.
 struct LayerCache {
-  std::span<uint8_t> bytes;
+  Grid<uint8_t> pages;
+  size_t offset;
   Dtype dtype;
   int heads;
   int dim;

@@ -9,6 +9,7 @@ namespace {
 constexpr int kRowsPerTask = 16;
 
 bool round_alike(const PackedMatrix& a, const PackedMatrix& b) {
+  if (a.input_scales || b.input_scales) return false;
   if (!is_integer(a.dtype) || a.depth != b.depth || !a.order != !b.order) return false;
   return !a.order || std::equal(a.order, a.order + a.depth, b.order);
 }

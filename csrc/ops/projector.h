@@ -1,14 +1,10 @@
 // The sums of one input by several modules, with each row's adapter applied.
 #pragma once
 
+#include "ops/blocking.h"
 #include "ops/ops.h"
 
 namespace playhead {
-
-struct Block {
-  int first_row, rows;
-  int first_output, outputs;  // The first is a multiple of the panel.
-};
 
 class Projector {
  public:

@@ -93,10 +93,11 @@ struct BoundRecording {
   void gated_linear(Handle x, const NameWeightBias& gate, const NameWeightBias& up, Handle out) {
     record_gated_linear(to, rows(x), module(gate), module(up), rows(out));
   }
-  void attention(Handle q, Handle k, Handle v, Handle cache, Dtype dtype, int heads, int dim,
-                 float scale, int window, Handle out) {
-    record_attention(to, rows(q), rows(k), rows(v), {held.span<uint8_t>(cache), dtype, heads, dim},
-                     scale, window, rows(out));
+  void attention(Handle q, Handle k, Handle v, Handle cache, size_t offset, Dtype dtype, int heads,
+                 int dim, float scale, int window, Handle out) {
+    record_attention(to, rows(q), rows(k), rows(v),
+                     {held.grid<uint8_t>(cache), offset, dtype, heads, dim}, scale, window,
+                     rows(out));
   }
   void sample(Handle logits) { record_sample(to, rows(logits)); }
 

@@ -5,6 +5,7 @@
 
 #include "adapter.h"
 #include "python/held.h"
+#include "round_weights.h"
 
 namespace playhead {
 
@@ -50,12 +51,13 @@ inline void pack_floats(BoundMatrix& self, Handle tensor, bool use_pool) {
 }
 
 inline void pack_quantised(BoundMatrix& self, Handle data, Handle output_bits, Handle input_bits,
-                           Handle scales, Handle zeros, Handle order) {
+                           Handle scales, Handle zeros, Handle order, Handle input_scales) {
   Held held;
   const QuantisedTensor tensor{
-      held.span<const uint8_t>(data),       held.span<const int64_t>(output_bits),
-      held.span<const int64_t>(input_bits), held.grid<const float>(scales),
-      held.grid<const uint8_t>(zeros),      self.held.span<const int32_t>(order)};
+      held.span<const uint8_t>(data),           held.span<const int64_t>(output_bits),
+      held.span<const int64_t>(input_bits),     held.grid<const float>(scales),
+      held.grid<const uint8_t>(zeros),          self.held.span<const int32_t>(order),
+      self.held.span<const float>(input_scales)};
   const nb::gil_scoped_release release;
   self.matrix.pack(tensor);
 }
@@ -68,13 +70,13 @@ inline void unpack(const BoundMatrix& self, int first, Handle out) {
 }
 
 inline void round_tensor(Device& device, Handle tensor, Dtype from, int inputs, Dtype to,
-                         Handle values, Handle scales) {
+                         Handle values, Handle scales, Handle input_scales) {
   Held held;
   const auto bytes = held.span<const uint8_t>(tensor);
-  const auto value_grid = held.grid<uint8_t>(values);
-  const auto scale_grid = held.grid<float>(scales);
+  const Rounded out{held.grid<uint8_t>(values), held.grid<float>(scales),
+                    held.span<float>(input_scales)};
   const nb::gil_scoped_release release;
-  round_weights(device, bytes, from, inputs, to, value_grid, scale_grid);
+  round_weights(device, bytes, from, inputs, to, out);
 }
 
 inline void bind_weights(nb::module_& module) {
@@ -83,16 +85,18 @@ inline void bind_weights(nb::module_& module) {
   nb::class_<PackedMatrix>(module, "Shape")
       .def("__init__", [](PackedMatrix* self, Dtype dtype, int outputs, int inputs, int group,
                           int depth, bool has_zeros, bool wide_scales) {
-        *self = {nullptr, dtype, outputs, inputs, group, depth, has_zeros, wide_scales, nullptr};
+        *self = {nullptr, dtype,     outputs,     inputs,  group,
+                 depth,   has_zeros, wide_scales, nullptr, nullptr};
       });
 
   nb::class_<BoundMatrix>(module, "Matrix")
       .def(nb::init<Device&, const PackedMatrix&, Handle>(), nb::keep_alive<1, 2>())
       .def("pack", pack_floats, "tensor"_a, "use_pool"_a)
       .def("pack_quantised", pack_quantised, "data"_a, "output_bits"_a, "input_bits"_a, "scales"_a,
-           "zeros"_a.none(), "order"_a.none())
+           "zeros"_a.none(), "order"_a.none(), "input_scales"_a.none())
       .def("unpack", unpack);
-  module.def("round_weights", round_tensor);
+  module.def("round_weights", round_tensor, "device"_a, "tensor"_a, "source"_a, "inputs"_a,
+             "target"_a, "values"_a, "scales"_a, "input_scales"_a.none());
 
   nb::class_<BoundAdapter>(module, "Adapter")
       .def(nb::init<int>())

@@ -77,5 +77,8 @@ class Backend(Protocol):
 
     def weight_bytes(self, weight: Weight) -> int: ...
 
+    def page_bytes(self, size: int) -> int:
+        """What a page of `size` bytes of keys and values takes."""
+
     def record(self, layout: Layout, read: ReadWeight) -> Program:
         """Reads each weight once."""

@@ -24,7 +24,7 @@ class Arrangement:
 
 @dataclass(frozen=True)
 class Quantised:
-    """weight[n, k] = (number[n, k] - zeros[n, groups[k]]) * scales[n, groups[k]]
+    """weight[n, k] = (number[n, k] - zeros[n, groups[k]]) * scales[n, groups[k]] * input_scales[k]
 
     Number [n, k] starts at bit `output_bits[n] + input_bits[k]` of the data, which covers every
     format's order without a copy. Integers are unsigned.
@@ -37,6 +37,7 @@ class Quantised:
     groups: NDArray[np.int64]
     scales: Floats
     zeros: NDArray[np.uint8] | None = None  # None: the middle of an integer's range.
+    input_scales: Floats | None = None  # None: ones.
 
     @cached_property
     def arrangement(self) -> Arrangement:
@@ -65,7 +66,8 @@ class Quantised:
         else:
             zeros = 1 << width - 1 if self.zeros is None else self.zeros[:, self.groups]
             values = numbers.astype(np.float32) - zeros
-        return np.ascontiguousarray(values * self.scales[:, self.groups], np.float32)
+        weights = np.ascontiguousarray(values * self.scales[:, self.groups], np.float32)
+        return weights if self.input_scales is None else weights * self.input_scales
 
 
 def row_major_bits(outputs: int, inputs: int, width: int, row_bytes: int) -> tuple[Array, Array]:

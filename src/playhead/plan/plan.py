@@ -56,7 +56,9 @@ def make_plan(model: Model, settings: Settings, backend: Backend, free_memory: i
     capacity = step_capacity(model, settings, backend)
     arena = plan_arena(graph, capacity.tokens, capacity.rows)
     cache_dtype = "float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
-    page_bytes = PAGE_SIZE * graph.cached_per_token * np.dtype(cache_dtype).itemsize
+    page_bytes = backend.page_bytes(
+        PAGE_SIZE * graph.cached_per_token * np.dtype(cache_dtype).itemsize
+    )
     memory = Memory(
         weights=sum(map(backend.weight_bytes, graph.weights())),
         cache=page_bytes,  # The spare page.

@@ -60,6 +60,7 @@ class Matrix:
         scales: _Floats,
         zeros: _Bytes | None,
         order: NDArray[np.int32] | None,
+        input_scales: _Floats | None,
     ) -> None: ...
     def unpack(self, first: int, out: _Floats, /) -> None: ...
 
@@ -71,7 +72,7 @@ def round_weights(
     target: Dtype,
     values: _Bytes,
     scales: _Floats,
-    /,
+    input_scales: _Floats | None,
 ) -> None: ...
 
 class Adapter:
@@ -122,6 +123,7 @@ class Recording:
         k: _Floats,
         v: _Floats,
         cache: _Bytes,
+        offset: int,
         dtype: Dtype,
         key_heads: int,
         dim: int,

@@ -31,6 +31,10 @@ class CpuBackend:
             return aligned(4 * weight.size)
         return aligned(self.device.matrix_bytes(native_shape(weight)))
 
+    def page_bytes(self, size: int) -> int:
+        """A stride of a large power of two would put all of a head's keys in one set of a cache."""
+        return aligned(size) + 4096 * (size % 8192 == 0)
+
     def record(self, layout: Layout, read: ReadWeight) -> Program:
         return _Recorder(self, layout, read).program()
 
@@ -49,12 +53,13 @@ class _Recorder:
             layout.graph.vocab,
             layout.graph.largest_vocab,
         )
-        self._weights = Region(sum(map(backend.weight_bytes, layout.graph.weights())), True)
-        self._arena = Region(4 * layout.arena.floats, True).bytes.view(np.float32)
-        slots = layout.capacity.pages * PAGE_SIZE
-        self._bytes_per_cached = slots * np.dtype(layout.cache_dtype).itemsize
-        # Small pages: each head of each layer would otherwise start with a huge one.
-        self._cache = Region(layout.graph.cached_per_token * self._bytes_per_cached, False)
+        self._weights = Region(sum(map(backend.weight_bytes, layout.graph.weights())))
+        self._arena = Region(4 * layout.arena.floats).bytes.view(np.float32)
+        # A page holds every layer, so the pages in use are together and can be huge ones.
+        self._bytes_per_cached = PAGE_SIZE * np.dtype(layout.cache_dtype).itemsize
+        page = backend.page_bytes(layout.graph.cached_per_token * self._bytes_per_cached)
+        self._cache = Region(layout.capacity.pages * page).bytes.reshape(-1, page)
+        self._cache_offset = 0
 
     def program(self) -> Program:
         graph = self._layout.graph
@@ -63,7 +68,7 @@ class _Recorder:
             self._record(graph.body, _native.Part.body),
             self._record(graph.head, _native.Part.head),
             self._arena,
-            self._cache.bytes.view(self._layout.cache_dtype),
+            self._cache.reshape(-1).view(self._layout.cache_dtype),
             CpuSlots(self._backend.device, self._slots, self._matrices | self._vectors),
         )
 
@@ -97,10 +102,11 @@ class _Recorder:
                 to.rope(x[0], x[1], out[0])
             case ops.Attention():
                 q, k, v = x
-                cache = self._cache.take(op.cached_per_token * self._bytes_per_cached)
+                cache, at = self._cache, self._cache_offset
+                self._cache_offset += op.cached_per_token * self._bytes_per_cached
                 dtype = _native.Dtype[self._layout.cache_dtype]
                 heads, dim = op.key_heads, op.head_dim
-                to.attention(q, k, v, cache, dtype, heads, dim, op.scale, op.window, out[0])
+                to.attention(q, k, v, cache, at, dtype, heads, dim, op.scale, op.window, out[0])
             case ops.TakeRows():
                 to.take_rows(x[0], out[0])
             case ops.Sample():

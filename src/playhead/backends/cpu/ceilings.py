@@ -21,7 +21,7 @@ class Ceilings:
 
 
 def measure_ceilings(device: _native.Device) -> Ceilings:
-    memory = Region(_READ_BYTES, huge_pages=True).bytes
+    memory = Region(_READ_BYTES).bytes
     memory[:] = 1
     return Ceilings(
         _rate(lambda: device.read_only(memory)),

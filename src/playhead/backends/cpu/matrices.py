@@ -36,6 +36,7 @@ def pack_weight(
         np.ascontiguousarray(source.scales.take(groups, 1)),
         None if source.zeros is None else np.ascontiguousarray(source.zeros.take(groups, 1)),
         None if in_order else inputs,
+        source.input_scales,
     )
     return matrix
 
@@ -49,12 +50,17 @@ def pack_beside_steps(device: _native.Device, tensor: Tensor) -> _native.Matrix:
 
 
 def round_tensor(device: _native.Device, tensor: Tensor, dtype: str) -> Quantised:
-    """Symmetric, with a float16 scale for each block of inputs."""
+    """Symmetric, with a scale for each block of inputs, and at 4 bits one for each input."""
     outputs, inputs = tensor.raw.shape
     blocks = -(-inputs // BLOCK_INPUTS)
     values = np.empty((outputs, blocks * BLOCK_INPUTS), np.uint8)
     scales = np.empty((outputs, blocks), np.float32)
+    input_scales = np.empty(inputs, np.float32) if dtype == "int4" else None
     source, target = _native.Dtype[tensor.dtype], _native.Dtype[dtype]
-    _native.round_weights(device, tensor.bytes(), source, inputs, target, values, scales)
+    _native.round_weights(
+        device, tensor.bytes(), source, inputs, target, values, scales, input_scales
+    )
     bits = row_major_bits(outputs, inputs, 8, values.shape[1])
-    return Quantised(dtype, values.ravel, *bits, np.arange(inputs) // BLOCK_INPUTS, scales)
+    return Quantised(
+        dtype, values.ravel, *bits, np.arange(inputs) // BLOCK_INPUTS, scales, None, input_scales
+    )

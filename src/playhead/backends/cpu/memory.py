@@ -17,9 +17,9 @@ def aligned(size: int) -> int:
 class Region:
     """Hands out consecutive pieces of one mapping."""
 
-    def __init__(self, size: int, huge_pages: bool) -> None:
+    def __init__(self, size: int) -> None:
         mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        advice = getattr(mmap, "MADV_HUGEPAGE" if huge_pages else "MADV_NOHUGEPAGE", None)
+        advice = getattr(mmap, "MADV_HUGEPAGE", None)
         if advice is not None:
             with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
                 mapping.madvise(advice)

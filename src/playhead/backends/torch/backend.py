@@ -34,6 +34,9 @@ class TorchBackend:
     def weight_bytes(self, weight: Weight) -> int:
         return 4 * weight.size
 
+    def page_bytes(self, size: int) -> int:
+        return size
+
     def record(self, layout: Layout, read: ReadWeight) -> Program:
         return _Recorder(layout, read).program()
 
