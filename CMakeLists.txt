@@ -18,6 +18,7 @@ add_library(playhead_core STATIC
   csrc/pool.cpp
   csrc/recording.cpp
   csrc/round_weights.cpp
+  csrc/self_check.cpp
   csrc/step_buffers.cpp
   csrc/ops/attention.cpp
   csrc/ops/embed.cpp
@@ -58,4 +59,8 @@ if(SKBUILD)
   nanobind_add_module(_native NB_STATIC csrc/python/module.cpp)
   target_link_libraries(_native PRIVATE playhead_core)
   install(TARGETS _native LIBRARY DESTINATION playhead/backends/cpu)
+else()
+  add_executable(check_kernels tests/native/check_kernels.cpp)
+  target_compile_options(check_kernels PRIVATE ${PLAYHEAD_FLAGS})
+  target_link_libraries(check_kernels PRIVATE playhead_core)
 endif()

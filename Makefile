@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
 
-.PHONY: serve test lint format bench
+.PHONY: serve test test-arm lint format bench
 
 serve: $(VENV)/.installed
 	$(BIN)/playhead serve $(MODEL) $(FLAGS)
@@ -14,17 +14,29 @@ serve: $(VENV)/.installed
 test: lint
 	$(BIN)/pytest -q
 
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user. The A53 has no dot-product instructions.
+test-arm: $(VENV)/.installed-dev
+	$(BIN)/cmake -B build/host --log-level=WARNING
+	$(BIN)/cmake -B build/arm --log-level=WARNING -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+		-DCMAKE_EXE_LINKER_FLAGS=-static
+	$(BIN)/cmake --build build/host --parallel $(shell nproc) -- -s
+	$(BIN)/cmake --build build/arm --parallel $(shell nproc) -- -s
+	build/host/check_kernels write build/observed
+	qemu-aarch64 -cpu cortex-a53 build/arm/check_kernels read build/observed
+	qemu-aarch64 -cpu max build/arm/check_kernels read build/observed
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/native/*.cpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
 format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(NATIVE) tests/native/*.cpp
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/ceilings.py

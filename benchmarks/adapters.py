@@ -4,19 +4,11 @@ import argparse
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
-from launch import MODEL, Server, launch, playhead
+from launch import MODEL, launch, paired_ratio, playhead
 from random_adapters import lora_flags, write_adapters
 
-from playhead.bench.workloads import WORKLOADS, Workload
-
-Case = tuple[Server, Workload]
-
-
-def paired_ratio(first: Case, second: Case, runs: int) -> float:
-    """The median over pairs of neighbouring runs, which a drifting machine treats alike."""
-    return median(first[0].rate(first[1]) / second[0].rate(second[1]) for _ in range(runs))
+from playhead.bench.workloads import WORKLOADS
 
 
 def main() -> None:

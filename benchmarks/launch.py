@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from urllib.request import ProxyHandler, build_opener
 
 from playhead.bench.client import Target
@@ -40,6 +41,14 @@ class Server:
     def peak_memory(self) -> int:
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(status.split("VmHWM:")[1].split()[0]) << 10
+
+
+Case = tuple[Server, Workload]
+
+
+def paired_ratio(first: Case, second: Case, runs: int) -> float:
+    """The median over pairs of neighbouring runs, which a drifting machine treats alike."""
+    return median(first[0].rate(first[1]) / second[0].rate(second[1]) for _ in range(runs))
 
 
 def playhead(model: str, *flags: str) -> list[str]:

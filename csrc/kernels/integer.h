@@ -15,14 +15,15 @@ constexpr int kPackedRows = kAccumulators == 24 ? 6 : 4;
 // Unpacked at a time: 20 KiB, which stays in the L1 cache while every row passes.
 constexpr int kUnpackedBlocks = 256 / kLanes;
 
-constexpr int integer_panels(int rows) { return rows * 8 <= kAccumulators ? 2 : 1; }
+constexpr int integer_panels(int rows) { return rows * 6 <= kAccumulators ? 2 : 1; }
 
 // Walks the blocks of some panels. Vector n is half n % 2 of panel n / 2.
 template <int Width>
 struct PackedBlocks {
   const PackedMatrix& matrix;
-  const uint8_t *weights, *header = nullptr;
-  size_t panel_stride = panel_bytes(matrix);
+  const uint8_t* weights;
+  size_t panel_stride = 0;
+  const uint8_t* header = nullptr;
   int group_blocks = matrix.group / kBlockInputs, header_size = header_bytes(matrix);
   int left_in_group = 0;
   bool wide_scales = matrix.wide_scales;
@@ -73,22 +74,26 @@ struct IntegerPass {
   int blocks;
   float* sums;
   int sums_stride;
+  int panels_apart = 1;
   bool resume;
   const uint8_t* prefetch;  // Moves on by `prefetch_step` for each block.
-  size_t prefetch_step;
+  size_t prefetch_step, prefetch_apart = 0;
 };
 
 // With 16 registers the float totals spill, which costs a load and a store for each block.
 template <int Width, bool HasZeros, int M, int N, class Blocks>
 __attribute__((noinline)) void multiply_integer_tile(Blocks from, const IntegerPass& pass) {
   constexpr float kMiddle = float((1 << (Width - 1)) - Dot<Width>::kCentre) / kOffsetZero;
-  const size_t stride = pass.x_stride, step = pass.prefetch_step;
+  const size_t stride = pass.x_stride, step = pass.prefetch_step, apart = pass.prefetch_apart;
   const uint8_t* prefetch = pass.prefetch;
   Tile<M, N> tile;
   pass.resume ? tile.resume(pass.sums, pass.sums_stride) : tile.clear();
 
   for (const InputBlock *x = pass.x, *end = x + pass.blocks; x < end; x++, prefetch += step) {
-    for (size_t line = 0; line < step; line += 64) __builtin_prefetch(prefetch + line);
+    for (size_t line = 0; line < step; line += 64) {
+      PLAYHEAD_UNROLL
+      for (int p = 0; p < N / 2; p++) __builtin_prefetch(prefetch + p * apart + line);
+    }
     from.enter();
     Dot<Width> dots[M][N] = {};
     PLAYHEAD_UNROLL
@@ -119,21 +124,28 @@ __attribute__((noinline)) void multiply_integer_tile(Blocks from, const IntegerP
     }
     from.leave();
   }
-  tile.save(pass.sums, pass.sums_stride);
+  tile.save(pass.sums, pass.sums_stride, pass.panels_apart * kPanel);
 }
 
-// Rows that fit one tile: memory sets the pace, so each tile fetches the next one's weights.
+// Rows that fit one tile: memory sets the pace, so several panels stream at once.
 template <int Width, bool HasZeros, int M>
 void multiply_integers_few(const PackedMatrix& matrix, const Product& product) {
   const int blocks = matrix.depth / kBlockInputs;
   const size_t stride = panel_bytes(matrix), step = ceil_div(int(stride), blocks);
-  in_strips<integer_panels(M)>(0, product.panels, [&]<int P>(Size<P>, int panel) {
+  in_streams<integer_panels(M)>(0, product.panels, [&]<int P>(Size<P>, int panel, int apart) {
     const uint8_t* weights = panel_start(matrix, product.first_panel + panel);
+    const IntegerPass pass{.x = static_cast<const InputBlock*>(product.x),
+                           .x_stride = size_t(blocks),
+                           .blocks = blocks,
+                           .sums = product.sums + panel * kPanel,
+                           .sums_stride = product.sums_stride,
+                           .panels_apart = apart,
+                           .resume = false,
+                           .prefetch = weights + kPrefetchBytes,
+                           .prefetch_step = step,
+                           .prefetch_apart = apart * stride};
     multiply_integer_tile<Width, HasZeros, M, 2 * P>(
-        PackedBlocks<Width>{matrix, weights},
-        {static_cast<const InputBlock*>(product.x), size_t(blocks), blocks,
-         product.sums + panel * kPanel, product.sums_stride, false, weights + P * stride,
-         P * step});
+        PackedBlocks<Width>{matrix, weights, apart * stride}, pass);
   });
 }
 

@@ -11,7 +11,7 @@ constexpr int kPanel = 2 * kLanes;
 constexpr int kDepth = 1024;
 
 // How far ahead a lone tile asks for weights: about one memory latency of its reading.
-constexpr int kPrefetchBytes = 1024;
+constexpr int kPrefetchBytes = 768;
 
 // Where a panel keeps its output `j`. Two bfloat16 outputs a vector apart share a 32-bit word, so
 // a shift and a mask widen both.
@@ -86,6 +86,7 @@ struct Pass {
   int depth;
   float* sums;
   int sums_stride;
+  int sums_apart = kPanel;  // From one panel's sums to the next one's.
   bool resume;
   uintptr_t prefetch;  // Moves on by `prefetch_step` for every two inputs.
   size_t prefetch_step;
@@ -98,7 +99,7 @@ __attribute__((noinline)) void multiply_tile(const Pass<T>& pass) {
   const float *x = pass.x, *end = x + pass.depth;
   uintptr_t prefetch = pass.prefetch;
   Tile<M, 2 * P> tile;
-  pass.resume ? tile.resume(pass.sums, pass.sums_stride) : tile.clear();
+  pass.resume ? tile.resume(pass.sums, pass.sums_stride, pass.sums_apart) : tile.clear();
 
   const auto add_input = [&]() __attribute__((always_inline)) {
     PLAYHEAD_UNROLL
@@ -121,19 +122,19 @@ __attribute__((noinline)) void multiply_tile(const Pass<T>& pass) {
     add_input();
   }
   if (x < end) add_input();
-  tile.save(pass.sums, pass.sums_stride);
+  tile.save(pass.sums, pass.sums_stride, pass.sums_apart);
 }
 
 // Rows that fit one tile: memory sets the pace, so several panels stream at once.
 template <int M, class T>
 void multiply_few(const T* weights, int inputs, const Product& product) {
   const size_t panel_stride = size_t(inputs) * kPanel;
-  in_strips<widest(M) / 2>(0, product.panels, [&]<int P>(Size<P>, int panel) {
+  in_streams<widest(M) / 2>(0, product.panels, [&]<int P>(Size<P>, int panel, int apart) {
     const T* from = weights + panel * panel_stride;
-    multiply_tile<M, P, T>({from, panel_stride, static_cast<const float*>(product.x),
+    multiply_tile<M, P, T>({from, apart * panel_stride, static_cast<const float*>(product.x),
                             size_t(inputs), inputs, product.sums + panel * kPanel,
-                            product.sums_stride, product.resume, uintptr_t(from) + kPrefetchBytes,
-                            2 * kPanel * sizeof(T)});
+                            product.sums_stride, apart * kPanel, product.resume,
+                            uintptr_t(from) + kPrefetchBytes, 2 * kPanel * sizeof(T)});
   });
 }
 

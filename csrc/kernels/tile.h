@@ -33,6 +33,15 @@ PLAYHEAD_INLINE void in_strips(int begin, int end, Body body) {
   if constexpr (N > 1) in_strips<N / 2>(begin, end, body);
 }
 
+// Covers [begin, end) with calls of body(Size<count>, first, apart), for `count` places that are
+// `apart` from each other. Memory gives a core more from a few long streams than from short ones.
+template <int N, class Body>
+PLAYHEAD_INLINE void in_streams(int begin, int end, Body body) {
+  const int apart = (end - begin) / N;
+  for (int first = begin; first < begin + apart; first++) body(Size<N>{}, first, apart);
+  if constexpr (N > 1) in_streams<N / 2>(begin + N * apart, end, body);
+}
+
 // Covers `rows` with calls of body(first, count). Tiles are even, as 6 + 5 + 5 beats 6 + 6 + 4.
 template <int M = kTileRows, class Body>
 PLAYHEAD_INLINE void in_row_tiles(int rows, Body body) {
@@ -56,11 +65,13 @@ struct Tile {
     }
   }
 
-  PLAYHEAD_INLINE void resume(const float* from, size_t stride) {
+  // Each pair of columns is `apart` floats from the one before.
+  PLAYHEAD_INLINE void resume(const float* from, size_t stride, size_t apart = 2 * kLanes) {
     PLAYHEAD_UNROLL
     for (int m = 0; m < M; m++) {
       PLAYHEAD_UNROLL
-      for (int n = 0; n < N; n++) sums[m][n] = load(from + m * stride + n * kLanes);
+      for (int n = 0; n < N; n++)
+        sums[m][n] = load(from + m * stride + n / 2 * apart + n % 2 * kLanes);
     }
   }
 
@@ -94,11 +105,12 @@ struct Tile {
     }
   }
 
-  PLAYHEAD_INLINE void save(float* to, size_t stride) const {
+  PLAYHEAD_INLINE void save(float* to, size_t stride, size_t apart = 2 * kLanes) const {
     PLAYHEAD_UNROLL
     for (int m = 0; m < M; m++) {
       PLAYHEAD_UNROLL
-      for (int n = 0; n < N; n++) store(to + m * stride + n * kLanes, sums[m][n]);
+      for (int n = 0; n < N; n++)
+        store(to + m * stride + n / 2 * apart + n % 2 * kLanes, sums[m][n]);
     }
   }
 };

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "arrays.h"
-#include "device.h"
+#include "kernels/table.h"
 
 namespace playhead {
 
@@ -25,9 +25,8 @@ struct Task {
 
 // Tasks start large, so that a thread reads weights in long runs, and shrink towards the end, so
 // that the threads finish together.
-inline void cut_tasks(const Device& device, int rows, const std::vector<int>& widths,
+inline void cut_tasks(int threads, int panel, int rows, const std::vector<int>& widths,
                       std::vector<Task>& tasks) {
-  const int threads = device.pool.threads(), panel = device.kernels.panel;
   const int block_rows =
       std::min(rows, round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows));
   int64_t left = 0;

@@ -20,7 +20,7 @@ void record_linear(Recording& to, Rows x, const std::vector<Module>& modules,
   Projector projector(to, x, modules, widths);
   const auto launch = [=, &device = to.device, tasks = std::vector<Task>()](int rows) mutable {
     projector.prepare(rows);
-    cut_tasks(device, rows, widths, tasks);
+    cut_tasks(device.pool.threads(), device.kernels.panel, rows, widths, tasks);
     device.pool.run(int(tasks.size()), [&](int task, int thread) {
       const auto [i, block] = tasks[task];
       const Rows sums = projector.project(i, block, device.scratch(thread));
@@ -44,7 +44,7 @@ void record_gated_linear(Recording& to, Rows x, const Module& gate, const Module
   const std::vector<int> widths{out.width};
   const auto launch = [=, &device = to.device, tasks = std::vector<Task>()](int rows) mutable {
     projector.prepare(rows);
-    cut_tasks(device, rows, widths, tasks);
+    cut_tasks(device.pool.threads(), device.kernels.panel, rows, widths, tasks);
     device.pool.run(int(tasks.size()), [&](int task, int thread) {
       const Block block = tasks[task].block;
       float* scratch = device.scratch(thread);

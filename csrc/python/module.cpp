@@ -1,5 +1,6 @@
 // The Python face of the CPU backend; _native.pyi describes it.
 #include "python/recording.h"
+#include "self_check.h"
 
 NB_MODULE(_native, module) {
   using namespace playhead;
@@ -23,6 +24,7 @@ NB_MODULE(_native, module) {
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int>())
+      .def("self_check", [](const Device& self) { return self_check(self.kernels); })
       .def("matrix_bytes", &Matrix::bytes)
       .def("read_only",
            [](Device& self, Handle bytes) {

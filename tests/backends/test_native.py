@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from playhead import SamplingParams
-from playhead.backends.cpu import _native
+from playhead.backends.cpu import _native, backend
 from playhead.backends.cpu.matrices import native_shape
 from playhead.graph.ops import Weight
 from playhead.step import Admission, Capacity, Sampling, Span, StepBuffers
@@ -108,3 +108,13 @@ def test_disabling_the_graph_launches_op_by_op_with_the_same_bits(tiny, engine):
         assert bits(scored_reply(eager, random_ids(99))) == bits(
             scored_reply(engine, random_ids(99))
         )
+
+
+def test_a_table_that_fails_its_self_check_is_passed_over_with_a_warning(monkeypatch, caplog):
+    tables = _native.runnable_kernels()
+    assert [_native.Device(table, 1).self_check() for table in tables] == [""] * len(tables)
+
+    monkeypatch.setattr(backend, "_passes_self_check", backend._passes_self_check.__wrapped__)
+    monkeypatch.setattr(_native.Device, "self_check", lambda device: "attention")
+    assert backend.CpuBackend(1).description == "cpu, baseline kernels"
+    assert [record.args for record in caplog.records] == [(t, "attention") for t in tables[:-1]]

@@ -48,7 +48,7 @@ class Row(NamedTuple):
     cost: Cost
 
 
-class _Timed:
+class Timed:
     """Stands in for a recording, and notes when each launch starts and ends."""
 
     def __init__(self, recording: Recording, log: list[list[float]]) -> None:
@@ -71,7 +71,7 @@ class Profiler:
         self._layout = layout
         self._weight_bytes = weight_bytes
         self._log: list[list[float]] = []
-        body, head = _Timed(program.body, self._log), _Timed(program.head, self._log)
+        body, head = Timed(program.body, self._log), Timed(program.head, self._log)
         self._runner = Runner(replace(program, body=body, head=head), layout)
 
     def run(self, shape: Shape, repeats: int) -> list[list[Launch]]:

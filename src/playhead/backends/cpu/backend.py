@@ -1,5 +1,8 @@
 """Records a graph as native launches. One recording serves every batch shape."""
 
+import logging
+from functools import cache
+
 import numpy as np
 
 from playhead.backends.contract import Layout, Program, ReadWeight
@@ -13,6 +16,21 @@ from playhead.graph import ops
 from playhead.graph.ops import Module, Op, Value, Weight
 from playhead.step import PAGE_SIZE, StepBuffers
 
+log = logging.getLogger(__name__)
+
+
+@cache
+def _passes_self_check(kernels: str) -> bool:
+    if kernels != "baseline" and (wrong := _native.Device(kernels, 1).self_check()):
+        log.warning(
+            "the %s kernels give wrong results on this CPU (%s), so slower ones are used; "
+            "please report this",
+            kernels,
+            wrong,
+        )
+        return False
+    return True
+
 
 class CpuBackend:
     pads_steps = False
@@ -23,6 +41,7 @@ class CpuBackend:
         kernels = kernels or runnable[0]
         if kernels not in runnable:
             raise SettingsError(f"--cpu-kernels {kernels}: this CPU can run {', '.join(runnable)}")
+        kernels = next(filter(_passes_self_check, runnable[runnable.index(kernels) :]))
         self.description = f"cpu, {kernels} kernels"
         self.device = _native.Device(kernels, threads)
 

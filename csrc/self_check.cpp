@@ -1,0 +1,234 @@
+#include "self_check.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include "matrix.h"
+
+namespace playhead {
+namespace {
+
+// No tile divides these.
+constexpr int kOutputs = 133, kInputs = 75, kDepth = 96, kHeadDim = 42;
+
+// From -1 to 1, in steps that bfloat16 holds exactly, and the same on every platform.
+std::vector<float> noise(size_t count, uint32_t seed) {
+  std::vector<float> values(count);
+  for (float& value : values)
+    value = float(int((seed = seed * 1664525 + 1013904223) >> 24) - 128) / 128;
+  return values;
+}
+
+uint16_t half_bits(float x) {
+  const uint32_t bits = std::bit_cast<uint32_t>(x);
+  return x == 0 ? 0 : uint16_t((bits >> 16 & 0x8000) | ((bits & 0x7fffffff) - (112 << 23)) >> 13);
+}
+
+class Observer {
+ public:
+  Observer(const KernelTable& table, int rows)
+      : kernels_(table), rows_(rows), x_(noise(size_t(rows) * kInputs, 1)) {}
+
+  Observations run() {
+    for (Dtype dtype : {Dtype::bfloat16, Dtype::float16, Dtype::float32}) floats(dtype);
+    quantised(Dtype::fp8, false);
+    for (Dtype dtype : {Dtype::int4, Dtype::int8}) {
+      for (bool elaborate : {false, true}) quantised(dtype, elaborate);
+      rounding(dtype == Dtype::int4 ? 4 : 8);
+    }
+    rowwise();
+    for (Dtype dtype : {Dtype::float16, Dtype::float32}) attention(dtype);
+    sampling();
+    return std::move(seen_);
+  }
+
+ private:
+  float* note(const char* kernel, size_t count) {
+    seen_.push_back({kernel, std::vector<float>(count)});
+    return seen_.back().values.data();
+  }
+
+  template <class Pack>
+  void multiply(PackedMatrix matrix, const Pack& pack) {
+    const int panels = ceil_div(kOutputs, kernels_.panel), width = panels * kernels_.panel;
+    std::vector<float> storage(panels * kernels_.panel_bytes(matrix) / 4), sums(rows_ * width);
+    matrix.data = storage.data();
+    for (int panel = 0; panel < panels; panel++) pack(matrix, panel);
+    kernels_.unpack_row(matrix, kOutputs - 2, note("unpack_row", kInputs));
+
+    constexpr int kBlocks = kDepth / kBlockInputs;
+    std::vector<InputBlock> rounded(rows_ * kBlocks);
+    const void* x = x_.data();
+    for (int row = 0; is_integer(matrix.dtype) && row < rows_; row++) {
+      kernels_.round_inputs(matrix, &x_[row * kInputs], &rounded[row * kBlocks]);
+      x = rounded.data();
+    }
+    kernels_.matmul(matrix, {0, panels, x, rows_, sums.data(), width, false});
+    float* out = note(is_integer(matrix.dtype) ? "integer matmul" : "matmul", rows_ * kOutputs);
+    for (int row = 0; row < rows_; row++)
+      std::copy_n(&sums[row * width], kOutputs, out + row * kOutputs);
+  }
+
+  void floats(Dtype dtype) {
+    const std::vector<float> weights = noise(kOutputs * kInputs, 2);
+    std::vector<uint16_t> narrow;
+    for (float w : weights) {
+      narrow.push_back(dtype == Dtype::float16 ? half_bits(w) : std::bit_cast<uint32_t>(w) >> 16);
+    }
+    const void* tensor =
+        dtype == Dtype::float32 ? static_cast<const void*>(weights.data()) : narrow.data();
+    multiply(
+        {nullptr, dtype, kOutputs, kInputs, 0, kInputs, false, false, nullptr, nullptr},
+        [&](const PackedMatrix& matrix, int panel) { kernels_.pack_panel(tensor, matrix, panel); });
+    kernels_.widen(tensor, dtype, kInputs, note("widen", kInputs));
+    if (dtype != Dtype::float16) return;
+    constexpr int kRank = 7;
+    kernels_.shrink(narrow.data(), kRank, kInputs, 0.5f, x_.data(), rows_,
+                    note("shrink", rows_ * kRank));
+  }
+
+  // An elaborate one has zero points, wide scales, another order and a scale for each input.
+  void quantised(Dtype dtype, bool elaborate) {
+    constexpr int kGroup = 64, kGroups = 2;
+    const int depth = is_integer(dtype) ? kDepth : kInputs;
+    std::vector<uint8_t> numbers;
+    for (float x : noise(kOutputs * kDepth, 3)) {
+      numbers.push_back(int(x * 128) & (dtype == Dtype::fp8    ? 0xbf
+                                        : dtype == Dtype::int4 ? 15
+                                                               : 255));
+    }
+    std::vector<int64_t> output_bits, input_bits;
+    std::vector<int32_t> order;
+    for (int n = 0; n < kOutputs; n++) output_bits.push_back(8 * kDepth * n);
+    for (int k = 0; k < kDepth; k++) {
+      input_bits.push_back(8 * k);
+      order.push_back(kDepth - 1 - k < kInputs ? kDepth - 1 - k : -1);
+    }
+    const std::vector<float> scales = noise(kOutputs * kGroups, 4);
+    const QuantisedSource source{numbers.data(), output_bits.data(), input_bits.data(),
+                                 scales.data(), &numbers[7]};
+    multiply({nullptr, dtype, kOutputs, kInputs, kGroup, depth, elaborate, elaborate,
+              elaborate ? order.data() : nullptr, elaborate ? scales.data() : nullptr},
+             [&](const PackedMatrix& matrix, int panel) {
+               kernels_.pack_quantised_panel(source, matrix, panel);
+             });
+  }
+
+  // Tables may break a tie between scales differently, so only the error's size is compared.
+  void rounding(int bits) {
+    constexpr int kBlocks = 19;
+    const std::vector<float> weights = noise(kBlocks * kBlockInputs, 5);
+    uint8_t values[kBlocks * kBlockInputs];
+    float scales[kBlocks], squares = 0;
+    kernels_.round_weights(weights.data(), kBlocks, bits, values, scales);
+    for (size_t i = 0; i < weights.size(); i++) {
+      const float error = (values[i] - (1 << (bits - 1))) * scales[i / kBlockInputs] - weights[i];
+      squares += error * error;
+    }
+    *note("round_weights", 1) = 1 + squares / weights.size();
+  }
+
+  void rowwise() {
+    const std::vector<float> other = noise(kInputs, 6);
+    const float *a = x_.data(), *b = other.data();
+    *note("dot", 1) = kernels_.dot(a, b, kInputs);
+    kernels_.add(a, b, note("add", kInputs), kInputs);
+    kernels_.multiply(a, b, note("multiply", kInputs), kInputs);
+    kernels_.silu_gate(a, b, note("silu_gate", kInputs), kInputs);
+    kernels_.rms_norm(a, b, 1e-5f, note("rms_norm", kInputs), kInputs);
+    kernels_.rotate(a, b, note("rotate", kHeadDim), kHeadDim);
+  }
+
+  void attention(Dtype dtype) {
+    constexpr int kFirst = kKeyBlock + 9, kPositions = kFirst + kMostObservedRows;
+    constexpr int kPages = kPositions / kPageSize + 1, kPage = 2 * kPageSize * kHeadDim;
+    constexpr int kStride = (kHeadDim / kMaxLanes + 2) * kMaxLanes;
+    std::vector<float> storage(kPages * kPage), scores(kTileRows * kKeyBlock);
+    std::vector<int32_t> pages(kPages);
+    std::iota(pages.rbegin(), pages.rend(), 0);
+    const HeadCache cache{storage.data(), dtype, kHeadDim, kPage};
+    const std::vector<float> past = noise((kPositions + 1) * kHeadDim, 7);
+    for (int i = 0; i < kPositions; i++) {
+      kernels_.store_key_value(cache, pages[i / kPageSize] * kPageSize + i % kPageSize,
+                               &past[i * kHeadDim], &past[i * kHeadDim + 11]);
+    }
+    std::vector<float> total(rows_ * kStride), next(rows_ * kStride);
+    const QueryTile tile{x_.data(), rows_, 1, kFirst, 100, pages.data()};
+    kernels_.attend_block(cache, tile, 0, {total.data(), kStride}, scores.data());
+    kernels_.attend_block(cache, tile, 1, {next.data(), kStride}, scores.data());
+    kernels_.merge_partial({total.data(), kStride}, {next.data(), kStride}, rows_, kHeadDim);
+    float* out = note("attention", rows_ * kHeadDim);
+    for (const float* row = total.data(); row < total.data() + total.size(); row += kStride) {
+      for (int d = 0; d < kHeadDim; d++) *out++ = row[d] / row[kStride - 1];
+    }
+  }
+
+  void sampling() {
+    constexpr int kVocab = 333, kTop = 3;
+    const std::vector<float> logits = noise(kVocab + kMaxLanes, 8);
+    std::vector<float> scratch(2 * (kVocab + kMaxLanes));
+    const int32_t history[] = {5, 77, 77, 200};
+    float* out = note("sample", rows_ * (2 + kTop));
+    for (int row = 0; row < rows_; row++, out += 2 + kTop) {
+      int32_t top_ids[kTop];
+      const Sampled drawn = kernels_.sample({logits.data(),
+                                             kVocab,
+                                             -1,
+                                             0.3f * ((row + 1) % 4),
+                                             row % 2 ? 1 : 0.9f,
+                                             0.05f,
+                                             row % 3 * 40,
+                                             0.2f,
+                                             0.1f,
+                                             1.2f,
+                                             history,
+                                             4,
+                                             1,
+                                             history,
+                                             logits.data(),
+                                             2,
+                                             uint64_t(row) * 0x9e3779b97f4a7c15,
+                                             kTop,
+                                             top_ids,
+                                             out + 2},
+                                            scratch.data());
+      out[0] = drawn.token / 32.f;
+      out[1] = drawn.logprob;
+    }
+  }
+
+  const KernelTable& kernels_;
+  const int rows_;
+  const std::vector<float> x_;
+  Observations seen_;
+};
+
+}  // namespace
+
+Observations observe(const KernelTable& table, int rows) {
+  const FlushSubnormals flush;
+  return Observer(table, rows).run();
+}
+
+std::string first_difference(const Observations& found, const Observations& expected) {
+  for (size_t i = 0; i < expected.size(); i++) {
+    float largest = 0;
+    for (float value : expected[i].values) largest = std::max(largest, std::abs(value));
+    const auto close = [&](float a, float b) { return std::abs(a - b) <= 1e-4f * largest; };
+    if (!std::ranges::equal(found[i].values, expected[i].values, close)) return expected[i].kernel;
+  }
+  return {};
+}
+
+std::string self_check(const KernelTable& table) {
+  const KernelTable& baseline = *runnable_tables().back();
+  for (int rows : {1, 11}) {
+    const std::string kernel = first_difference(observe(table, rows), observe(baseline, rows));
+    if (!kernel.empty()) return kernel;
+  }
+  return {};
+}
+
+}  // namespace playhead

@@ -1,0 +1,100 @@
+// The tests that need no Python, so that they can run on an emulated CPU.
+//
+// `check_kernels write FILE` saves what the baseline computes here, where the Python tests compare
+// it with PyTorch. `check_kernels read FILE` holds every table of another CPU to that.
+#include <cstdio>
+#include <cstring>
+#include <fstream>
+
+#include "device.h"
+#include "ops/blocking.h"
+#include "self_check.h"
+
+namespace playhead {
+namespace {
+
+int failures = 0;
+
+void expect(bool holds, const std::string& what) {
+  if (!holds) std::printf("FAILED: %s\n", what.c_str());
+  failures += !holds;
+}
+
+Observations reference(bool write, const char* path) {
+  Observations seen = observe(*runnable_tables().back(), kMostObservedRows);
+  std::fstream file(path, std::ios::binary | (write ? std::ios::out : std::ios::in));
+  for (auto& [kernel, values] : seen) {
+    char* bytes = reinterpret_cast<char*>(values.data());
+    write ? void(file.write(bytes, 4 * values.size())) : void(file.read(bytes, 4 * values.size()));
+  }
+  expect(file.good(), "the reference file is whole");
+  return seen;
+}
+
+void matches_and_no_tile_changes_a_bit(const KernelTable& table, const Observations& expected) {
+  const Observations all = observe(table, kMostObservedRows);
+  const std::string name = table.name, differing = first_difference(all, expected);
+  expect(differing.empty(), name + " matches the reference in " + differing);
+  expect(self_check(table).empty(), name + " passes its self-check");
+  for (int rows = 1; rows < kMostObservedRows; rows++) {
+    const Observations some = observe(table, rows);
+    for (size_t i = 0; i < some.size(); i++) {
+      expect(!std::memcmp(some[i].values.data(), all[i].values.data(), 4 * some[i].values.size()),
+             name + " " + some[i].kernel + " has the same bits with " + std::to_string(rows) +
+                 " rows");
+    }
+  }
+}
+
+void the_self_check_finds_a_wrong_kernel() {
+  KernelTable table = *runnable_tables().front();
+  table.round_inputs = [](const PackedMatrix& matrix, const float* x, InputBlock* out) {
+    runnable_tables().front()->round_inputs(matrix, x, out);
+    out->offset = 0;
+  };
+  expect(self_check(table) == "integer matmul", "a lost offset is found");
+  table = *runnable_tables().front();
+  table.merge_partial = [](Partial, Partial, int, int) {};
+  expect(self_check(table) == "attention", "a lost block of keys is found");
+}
+
+// Threads that take tasks in turn must all end within a little of an even share.
+void work_splits_finely(int threads, int rows, const std::vector<int>& widths) {
+  constexpr int kPanel = 16;
+  std::vector<Task> tasks;
+  cut_tasks(threads, kPanel, rows, widths, tasks);
+  std::vector<int64_t> loads(threads);
+  int64_t left = 0;
+  for (int width : widths) left += int64_t{rows} * width;
+  const int64_t even = left / threads;
+  for (const auto& [module, block] : tasks) {
+    *std::ranges::min_element(loads) += block.rows * block.outputs;
+    left -= block.rows * block.outputs;
+    expect(block.rows * round_up(block.outputs, kPanel) <= kBlockFloats, "a task fits its scratch");
+  }
+  const int64_t grain = std::min(rows, kBlockRows) * kPanel;
+  expect(left == 0 && std::ranges::max(loads) <= even + std::max(even / 4, grain),
+         std::to_string(rows) + " rows split evenly over " + std::to_string(threads) + " threads");
+}
+
+}  // namespace
+}  // namespace playhead
+
+int main(int count, char** arguments) {
+  using namespace playhead;
+  if (count != 3) return std::puts("usage: check_kernels write|read FILE"), 2;
+  const Observations expected = reference(!std::strcmp(arguments[1], "write"), arguments[2]);
+  for (const KernelTable* table : runnable_tables()) {
+    matches_and_no_tile_changes_a_bit(*table, expected);
+    std::printf("checked %s\n", table->name);
+  }
+  the_self_check_finds_a_wrong_kernel();
+  for (int threads : {1, 2, 7, 64}) {
+    for (int rows : {1, 16, 100, 512}) {
+      for (const std::vector<int>& widths : {std::vector{960}, {960, 320, 320}, {2560}, {50176}}) {
+        work_splits_finely(threads, rows, widths);
+      }
+    }
+  }
+  return failures > 0;
+}
