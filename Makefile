@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
 
-.PHONY: serve test test-arm lint format bench
+.PHONY: serve test test-arm lint format bench gpu-check
 
 serve: $(VENV)/.installed
 	$(BIN)/playhead serve $(MODEL) $(FLAGS)
@@ -40,6 +40,11 @@ format: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/ceilings.py
+
+# Installs nothing: it takes the venv's Python if that has Transformers, and else the system's.
+gpu-check:
+	python=$(BIN)/python; $$python -c 'import transformers' 2>/dev/null || python=$(PYTHON); \
+	HF_HUB_OFFLINE=1 PYTHONPATH=src:$$PYTHONPATH $$python benchmarks/gpu_check.py $(FLAGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

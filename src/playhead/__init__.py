@@ -4,7 +4,8 @@ The names in `__all__`, as `docs/python.md` describes them, are the public API. 
 internal.
 """
 
-from playhead.engine.engine import AsyncEngine, Engine
+from typing import TYPE_CHECKING
+
 from playhead.engine.outputs import AdapterInfo, Completion, Output
 from playhead.engine.params import SamplingParams
 from playhead.errors import (
@@ -19,6 +20,19 @@ from playhead.errors import (
 from playhead.plan.settings import Settings
 from playhead.step import ScoredToken
 from playhead.text.template import Chat
+
+if TYPE_CHECKING:
+    from playhead.engine.engine import AsyncEngine, Engine
+else:
+
+    def __getattr__(name: str) -> type:
+        """Late, so that `make gpu-check` runs where the server's packages are not installed."""
+        if name not in ("AsyncEngine", "Engine"):
+            raise AttributeError(f"module 'playhead' has no attribute {name!r}")
+        from playhead.engine import engine
+
+        return getattr(engine, name)
+
 
 __all__ = [
     "AdapterInfo",

@@ -4,12 +4,13 @@ A running request has a *seat*, its row in the buffers that persist between step
 values live in *pages* of 16 positions, and a *slot* is one position of one page.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 PAGE_SIZE = 16
 SPARE_PAGE = 0  # Never given to a request: padding writes here.
@@ -91,13 +92,43 @@ class Capacity:
     pages: int  # The spare page included.
     buckets: tuple[int, ...] = ()  # Counts are padded up to one of these; empty for no padding.
     adapters: int = 1  # In a step, besides the base model.
+    adapter_bytes: int = 0  # Of those together, on a backend that holds them in a pool.
+    row_buckets: tuple[int, ...] = ()
+    pads: bool = True  # Or steps are cut down to a bucket. Each size up to `seats` is then one.
 
     def padded(self, count: int) -> int:
         return self.buckets[bisect_left(self.buckets, count)] if self.buckets else count
 
+    def padded_rows(self, count: int) -> int:
+        return self.row_buckets[bisect_left(self.row_buckets, count)] if self.buckets else count
+
+    def landed(self, count: int) -> int:
+        """The most of `count` tokens that one step may hold."""
+        return count if self.pads else self.buckets[bisect_right(self.buckets, count) - 1]
+
+
+class Edit(NamedTuple):
+    """Places in one seat's row of a table that the host has written."""
+
+    table: str
+    seat: int
+    first: int
+    end: int
+
+
+class Draws(NamedTuple):
+    """A copy of what the head has written."""
+
+    sampled_ids: NDArray[np.int32]
+    sampled_logprobs: NDArray[np.float32]
+    top_ids: NDArray[np.int32]
+    top_logprobs: NDArray[np.float32]
+
 
 class StepBuffers:
     """Everything that varies between steps, at fixed addresses. Backends read these by name."""
+
+    TABLES = ("page_table", "history", "bias_ids", "bias_values")  # Written through `edit`.
 
     def __init__(self, capacity: Capacity) -> None:
         tokens, rows, seats = capacity.tokens, capacity.rows, capacity.seats
@@ -134,6 +165,18 @@ class StepBuffers:
         self.top_ids = np.zeros((rows, MAX_TOP_LOGPROBS), np.int32)
         self.top_logprobs = np.zeros((rows, MAX_TOP_LOGPROBS), np.float32)
 
+        self.arrays: dict[str, NDArray[Any]] = dict(vars(self))
+        self._edits: list[Edit] = []
+
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in vars(self).values())
+        return sum(array.nbytes for array in self.arrays.values())
+
+    def edit(self, table: str, seat: int, first: int, values: Sequence[float]) -> None:
+        if values:
+            self.arrays[table][seat, first : first + len(values)] = values
+            self._edits.append(Edit(table, seat, first, first + len(values)))
+
+    def take_edits(self) -> list[Edit]:
+        edits, self._edits = self._edits, []
+        return edits

@@ -9,6 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from playhead import ModelError, SettingsError
 from playhead.backends.cpu import _native
+from playhead.backends.device.sizes import weight_bytes
+from playhead.checkpoint.expected import expect_weights
+from playhead.checkpoint.tensors import list_model_tensors
+from playhead.checkpoint.weights import Weights
+from playhead.plan.model import configure_model
 from tests.support.checkpoints import edit_json, random_ids, save_checkpoint
 from tests.support.engines import bits, open_engine
 from tests.support.quantised import (
@@ -96,6 +101,24 @@ def test_each_format_matches_transformers_and_no_batch_shape_changes_a_bit(root,
     assert all(bits(reply) == bits(replies[0]) for reply in replies)
     found = errors(dequantised_reference(root / "source", root / name), replies[0])
     assert found.max() < 1e-4 if "fp8" in name else found.mean() < 0.02
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_matches_transformers_on_the_backends_for_devices(root, name, backend):
+    with open_engine(root / name, backend=backend, kv_cache_dtype="float32") as engine:
+        reply = scored_reply(engine, PROMPT[: 2 if backend == "triton" else None], max_tokens=0)
+    assert errors(dequantised_reference(root / "source", root / name), reply).max() < 1e-4
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_config_alone_tells_how_weights_are_packed(root, name):
+    configured = configure_model(str(root / name), None)
+    graph, format = configured.model.graph, configured.format
+    bound = Weights(name, list_model_tensors(configured.folder), format).bind(graph)
+    expected = expect_weights(graph, configured.config, format)
+    sizes = [[*map(weight_bytes, each.weights())] for each in (expected, bound)]
+    assert sizes[0] == pytest.approx(sizes[1], rel=0.01)  # Scales may happen to fit in 16 bits.
 
 
 @pytest.mark.parametrize("table", TABLES)

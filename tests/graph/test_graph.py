@@ -26,7 +26,7 @@ def test_fusion_keeps_every_module_name_and_prints_them():
 
 
 def test_the_passes_change_no_bit(tiny, engine, monkeypatch):
-    monkeypatch.setattr("playhead.engine.loading.optimise", lambda graph: graph)
+    monkeypatch.setattr("playhead.backends.cpu.backend.optimise", lambda graph: graph)
     with open_engine(tiny) as plain:
         assert len(plain.loaded.plan.layout.graph.ops) > len(engine.loaded.plan.layout.graph.ops)
         assert bits(scored_reply(plain, random_ids(150))) == bits(

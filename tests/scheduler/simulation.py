@@ -41,12 +41,14 @@ def continuation(request, tokens, count):
 
 
 class Simulation:
-    def __init__(self, tokens=64, seats=8, pages=64, in_flight=1, share_prefixes=True, adapters=2):
+    def __init__(
+        self, tokens=64, seats=8, pages=64, in_flight=1, share_prefixes=True, adapters=2, **device
+    ):
         self.capacity = Capacity(
-            tokens, tokens, seats, context=4096, pages=pages + 1, adapters=adapters
+            tokens, tokens, seats, 4096, pages + 1, adapters=adapters, **device
         )
         self.cache = PageCache(pages + 1, share_prefixes)
-        self.scheduler = Scheduler(self.capacity, self.cache, self._ready)
+        self.scheduler = Scheduler(self.capacity, self.cache, self._ready, self._size)
         self.evicted = {}  # Adapters, and how many more times each must be asked for.
         self.in_flight = in_flight
         self.steps = deque()
@@ -54,6 +56,9 @@ class Simulation:
         self.computed = 0
         self._slots = {}
         self._seats = {}
+
+    def _size(self, adapter):
+        return self.capacity.adapter_bytes and 1 + ord(adapter[0]) % self.capacity.adapter_bytes
 
     def _ready(self, adapter):
         self._reading = self._reading or self.evicted.get(adapter, 0) > 0
@@ -91,10 +96,13 @@ class Simulation:
         raise AssertionError("a request never ended")
 
     def _run(self, step):
-        assert sum(span.end - span.start for span in step) <= self.capacity.tokens
+        tokens = sum(span.end - span.start for span in step)
+        assert tokens <= self.capacity.tokens
+        assert self.capacity.pads or tokens in self.capacity.buckets
         assert len({span.seat for span in step}) == len(step)
         runs = [adapter for adapter, _ in groupby(span.adapter for span in step) if adapter]
         assert len(runs) == len(set(runs)) <= self.capacity.adapters
+        assert sum(map(self._size, runs)) <= self.capacity.adapter_bytes
         in_tree = {node.page for node in self._nodes()}
         for span in step:
             self._write(span, in_tree)

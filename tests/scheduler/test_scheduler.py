@@ -35,9 +35,10 @@ def run_random_load(seed, seen):
     rng = random.Random(seed)
     step_tokens, pages = rng.choice([1, 3, 17, 64, 200]), rng.choice([2, 5, 9, 16, 100])
     seats = min(step_tokens, rng.choice([1, 2, 5, 13]))
-    world = Simulation(
-        step_tokens, seats, pages, rng.choice([1, 2]), rng.random() < 0.85, rng.choice([1, 2])
-    )
+    buckets = sorted({*range(1, seats + 1), rng.randint(1, step_tokens), step_tokens})
+    device = rng.choice([{}, {"buckets": buckets, "pads": False, "adapter_bytes": 4}])
+    flights, shares, slots = rng.choice([1, 2]), rng.random() < 0.85, rng.choice([1, 2, 3])
+    world = Simulation(step_tokens, seats, pages, flights, shares, slots, **device)
     adapters = rng.choice(["", "", "x", "vwxyz"])
     drafting, requests = rng.choice([0, 0.5]), {}
     while len(requests) < 25 or not world.scheduler.idle:

@@ -35,8 +35,6 @@ def list_sites(graph: Graph) -> dict[str, Site]:
             elif op.outputs == logits:
                 site = Site(module, "head", logits[0].width, names)
             else:
-                site = Site(
-                    module, "norm" if isinstance(op, ops.RmsNorm) else "linear", rows, names
-                )
+                site = Site(module, "linear" if module.weight.shape[1:] else "norm", rows, names)
             sites[module.name] = site
     return sites

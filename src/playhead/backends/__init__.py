@@ -1,20 +1,35 @@
 """Each backend turns a graph into something that can be replayed."""
 
+from dataclasses import dataclass
+
 from playhead.backends.contract import Backend
+from playhead.backends.platforms import Platform
 from playhead.errors import SettingsError
 
-BACKENDS = ("cpu", "torch")
+BACKENDS = ("auto", "cpu", "triton", "torch")
 
 
-def open_backend(name: str, threads: int, cpu_kernels: str | None = None) -> Backend:
+@dataclass(frozen=True)
+class Choices:
+    threads: int
+    cpu_kernels: str | None = None
+    compiles: bool = False
+    eager: bool = False
+
+
+def make_backend(name: str, platform: Platform, choices: Choices) -> Backend:
+    """It can size a model at once. Only `open` and `record` need PyTorch or a device."""
+    name = platform.backend if name == "auto" else name
+    if (name == "cpu" != platform.name) or (name, platform.name) == ("triton", "mps"):
+        raise SettingsError(f"--backend {name} has no kernels for --device {platform.name}")
     if name == "cpu":
         from playhead.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(threads, cpu_kernels)
-    try:
-        from playhead.backends.torch.backend import TorchBackend
-    except ModuleNotFoundError as error:
-        raise SettingsError(
-            f"--backend torch needs {error.name}: install Playhead with its 'torch' extra"
-        ) from error
-    return TorchBackend(threads)
+        return CpuBackend(choices.threads, choices.cpu_kernels)
+    if name == "triton":
+        from playhead.backends.triton.backend import TritonBackend
+
+        return TritonBackend(platform, choices.threads, choices.eager)
+    from playhead.backends.torch.backend import TorchBackend
+
+    return TorchBackend(platform, choices.threads, choices.compiles and not choices.eager)

@@ -2,17 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from playhead.adapters.patch import Adapter
+from playhead.backends.platforms import Platform
 from playhead.checkpoint.quantised import Quantised
-from playhead.checkpoint.tensors import Array, Floats, Tensor
+from playhead.checkpoint.tensors import Floats, Tensor
 from playhead.graph.arena import Arena
 from playhead.graph.ops import Graph, Weight
-from playhead.step import Capacity, StepBuffers
+from playhead.step import Capacity, Draws, StepBuffers
 
 # A weight that has a packing and is read as floats is for the backend to round.
 ReadWeight = Callable[[Weight], Tensor | Quantised]
+
+
+class DeviceMemory(NamedTuple):
+    total: int
+    free: int
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class Layout:
     capacity: Capacity
     arena: Arena
     cache_dtype: str
+    dtype: str = "float32"  # Of the arena.
 
 
 class Recording(Protocol):
@@ -31,23 +38,33 @@ class Recording(Protocol):
     def __len__(self) -> int: ...
 
     def replay(self) -> None:
-        """Runs them all on what the step buffers hold now."""
-
-    def timed_replay(self) -> list[float]:
-        """The same. Returns the clock, in seconds, before each launch and after the last."""
+        """Runs them all on what the step buffers hold now. A device may still be at it after."""
 
     def launch(self, index: int, /) -> None:
         """Runs one."""
 
 
+class Link(Protocol):
+    """Between the host's step buffers and those that the kernels use. Nothing here waits."""
+
+    def send(self) -> None:
+        """The host's may be written again as soon as this returns."""
+
+    def fetch(self) -> Callable[[], Draws]:
+        """What the last replay of the head draws. Calling the result waits for it."""
+
+
 class AdapterSlots(Protocol):
-    """Tables that the recordings read at replay. Only `set` needs the steps to stand still."""
+    """Tables that the recordings read at replay. Only `set` must be called between two steps."""
 
     def base_rows(self, weight: Weight, first: int, end: int) -> Floats:
         """A weight's rows as the kernels compute with them."""
 
     def prepare(self, adapter: Adapter) -> object:
         """Puts an adapter into the backend's own form."""
+
+    def size(self, prepared: Any) -> int:
+        """What it takes of `Capacity.adapter_bytes` while it is in a slot."""
 
     def set(self, slot: int, prepared: Any) -> None:
         """None empties the slot."""
@@ -56,14 +73,23 @@ class AdapterSlots(Protocol):
 @dataclass(frozen=True)
 class Program:
     buffers: StepBuffers
+    link: Link
     body: Recording
     head: Recording
-    arena: Array
-    cache: Array
+    arena: Any  # Arrays or tensors.
+    cache: Any
     adapters: AdapterSlots
+    # Captures or compiles, with a progress bar if asked, and says how steps will run.
+    get_ready: Callable[[bool], str]
 
 
 class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def platform(self) -> Platform: ...
+
     @property
     def description(self) -> str: ...
 
@@ -75,10 +101,21 @@ class Backend(Protocol):
     def steps_in_flight(self) -> int:
         """How many steps may be scheduled before the first of them is committed."""
 
+    def open(self) -> DeviceMemory | None:
+        """Says what to install if it cannot run here. None if the memory is the host's."""
+
+    def lower(self, graph: Graph, dtype: str) -> Graph:
+        """Fuses ops into the ones that it has kernels for."""
+
+    def place(self, graph: Graph, capacity: Capacity) -> Arena: ...
+
     def weight_bytes(self, weight: Weight) -> int: ...
 
     def page_bytes(self, size: int) -> int:
         """What a page of `size` bytes of keys and values takes."""
+
+    def scratch_bytes(self, layout: Layout) -> int:
+        """What a step needs besides the arena and the step buffers."""
 
     def record(self, layout: Layout, read: ReadWeight) -> Program:
         """Reads each weight once."""

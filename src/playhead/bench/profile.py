@@ -9,6 +9,7 @@ from statistics import median
 from typing import NamedTuple
 
 from playhead.backends.contract import Layout, Program, Recording
+from playhead.backends.cpu import _native
 from playhead.bench.costs import Cost, op_cost
 from playhead.graph.ops import Op, Weight
 from playhead.runner.runner import Runner
@@ -52,10 +53,10 @@ class Timed:
     """Stands in for a recording, and notes when each launch starts and ends."""
 
     def __init__(self, recording: Recording, log: list[list[float]]) -> None:
+        assert isinstance(recording, _native.Recording)
         self._recording = recording
         self._log = log
         self.launch = recording.launch
-        self.timed_replay = recording.timed_replay
 
     def __len__(self) -> int:
         return len(self._recording)

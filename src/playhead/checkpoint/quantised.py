@@ -41,15 +41,7 @@ class Quantised:
 
     @cached_property
     def arrangement(self) -> Arrangement:
-        sizes = np.bincount(self.groups)
-        padded = sizes if self.dtype == "fp8" else -(-sizes // BLOCK_INPUTS) * BLOCK_INPUTS
-        # The last group may be short. Others of unequal size are cut into equal runs.
-        group = int(np.gcd.reduce(padded[:-1]) or padded[-1])
-        padding_before = np.cumsum(padded - sizes) - (padded - sizes)
-        places = np.arange(len(self.groups)) + np.repeat(padding_before, sizes)
-        inputs = np.full(padded.sum(), -1, np.int32)
-        inputs[places] = np.argsort(self.groups, kind="stable")
-        return Arrangement(group, inputs, np.repeat(np.arange(len(sizes)), padded)[::group])
+        return arrange(self.groups, self.dtype)
 
     @property
     def packing(self) -> Packing:
@@ -68,6 +60,18 @@ class Quantised:
             values = numbers.astype(np.float32) - zeros
         weights = np.ascontiguousarray(values * self.scales[:, self.groups], np.float32)
         return weights if self.input_scales is None else weights * self.input_scales
+
+
+def arrange(groups: NDArray[np.int64], dtype: str) -> Arrangement:
+    sizes = np.bincount(groups)
+    padded = sizes if dtype == "fp8" else -(-sizes // BLOCK_INPUTS) * BLOCK_INPUTS
+    # The last group may be short. Others of unequal size are cut into equal runs.
+    group = int(np.gcd.reduce(padded[:-1]) or padded[-1])
+    padding_before = np.cumsum(padded - sizes) - (padded - sizes)
+    places = np.arange(len(groups)) + np.repeat(padding_before, sizes)
+    inputs = np.full(padded.sum(), -1, np.int32)
+    inputs[places] = np.argsort(groups, kind="stable")
+    return Arrangement(group, inputs, np.repeat(np.arange(len(sizes)), padded)[::group])
 
 
 def row_major_bits(outputs: int, inputs: int, width: int, row_bytes: int) -> tuple[Array, Array]:

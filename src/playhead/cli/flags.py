@@ -2,14 +2,16 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from playhead.backends import BACKENDS
+from playhead.backends.platforms import DEVICES
 from playhead.errors import SettingsError
-from playhead.plan.settings import CACHE_DTYPES, Settings
+from playhead.plan.settings import CACHE_DTYPES, DTYPES, Settings
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -22,6 +24,8 @@ _ALIASES = {
     "--chunked-prefill-size": ["--max-num-batched-tokens"],
     "--disable-radix-cache": ["--no-enable-prefix-caching"],
     "--disable-cuda-graph": ["--enforce-eager"],
+    "--cuda-graph-max-bs": ["--cuda-graph-max-bs-decode"],
+    "--cuda-graph-bs": ["--cuda-graph-bs-decode"],
     "--quantization": ["-q"],
     "--lora-paths": ["--lora-modules"],
     "--max-loras-per-batch": ["--max-loras", "--max-device-loras"],
@@ -42,6 +46,14 @@ def at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return count
+
+
+def byte_count(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,16}(?:\.\d+)?) ?(?:([KMGT])(IB|B|I)?|B)", text.strip().upper())
+    if not found:
+        raise argparse.ArgumentTypeError("must be a size with a unit, such as 80GiB or 24GB")
+    base = 1000 if found[3] == "B" else 1024
+    return int(float(found[1]) * base ** " KMGT".index(found[2] or " "))
 
 
 def output_file(text: str) -> str:
@@ -66,17 +78,36 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
     limits = parser.add_argument_group("limits")
     add_flag(limits, "--context-length", "prompt plus reply (default: the model's)", type=int)
-    add_flag(limits, "--max-running-requests", "requests in one step (default: 64)", type=int)
-    add_flag(limits, "--chunked-prefill-size", "tokens in one step (default: 512)", type=int)
-    add_flag(limits, "--max-total-tokens", "cache size (default: half of free memory)", type=int)
+    add_flag(
+        limits, "--max-running-requests", "requests in one step (default: by device)", type=int
+    )
+    add_flag(limits, "--chunked-prefill-size", "tokens in one step (default: by device)", type=int)
+    add_flag(limits, "--max-total-tokens", "cache size (default: by free memory)", type=int)
+    add_flag(
+        limits, "--device-memory", "use no more, such as 80GiB", type=byte_count, metavar="SIZE"
+    )
 
     engine = parser.add_argument_group("engine")
-    add_flag(engine, "--threads", "default: the cores that this process may use", type=int)
+    add_flag(engine, "--device", "auto takes a CUDA or XPU device if there is one", choices=DEVICES)
+    add_flag(engine, "--backend", "auto is the device's fastest", choices=BACKENDS)
+    add_flag(
+        engine, "--dtype", "of a device's activations; auto is the checkpoint's", choices=DTYPES
+    )
     add_flag(engine, "--kv-cache-dtype", "auto is float16", choices=CACHE_DTYPES)
-    add_flag(engine, "--backend", "torch is the slow reference", choices=BACKENDS)
+    add_flag(engine, "--threads", "default: the cores that this process may use", type=int)
     add_flag(engine, "--cpu-kernels", "such as avx2 (default: the fastest)", metavar="NAME")
     add_flag(engine, "--disable-radix-cache", "do not reuse prefixes", action="store_true")
     add_flag(engine, "--disable-cuda-graph", "launch ops one by one, to debug", action="store_true")
+    add_flag(engine, "--enable-torch-compile", "for the torch backend", action="store_true")
+
+    buckets = parser.add_argument_group("buckets: the sizes of step that triton and torch record")
+    add_flag(buckets, "--cuda-graph-max-bs", "the largest for decode", type=int)
+    add_flag(buckets, "--cuda-graph-bs", "all those for decode", type=int, nargs="+")
+    add_flag(buckets, "--cuda-graph-max-bs-prefill", "the largest of all", type=int)
+    add_flag(buckets, "--cuda-graph-bs-prefill", "all those for prefill", type=int, nargs="+")
+    add_flag(
+        buckets, "--disable-cuda-graph-padding", "cut steps to fit instead", action="store_true"
+    )
 
 
 def read_model(args: argparse.Namespace) -> str:

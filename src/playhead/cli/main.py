@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from playhead.cli import adapter, bench, chat, profile, serve
+from playhead.cli import adapter, bench, chat, plan, profile, serve
 from playhead.errors import PlayheadError
 
 
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="playhead", description="Serve open language models.")
     parser.add_argument("--version", action="version", version=f"playhead {version('playhead')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (serve, chat, adapter, bench, profile):
+    for command in (serve, chat, plan, adapter, bench, profile):
         command.add_command(commands)
     args = parser.parse_args(argv)
 

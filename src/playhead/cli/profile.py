@@ -49,9 +49,10 @@ def add_command(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings, host = read_settings(args), read_host()
-    if settings.backend != "cpu" or settings.disable_cuda_graph:
+    elsewhere = {settings.backend, settings.device} - {"auto", "cpu"}
+    if elsewhere or settings.disable_cuda_graph:
         raise SettingsError("profile times replays of the cpu backend; leave out what changes that")
-    loaded = load(read_model(args), settings, host, show_progress=True)
+    loaded = load(read_model(args), replace(settings, backend="cpu"), host, show_progress=True)
     shapes = _shapes(args, loaded.plan)
     backend = CpuBackend(settings.threads or host.cores, settings.cpu_kernels)
     ceilings = measure_ceilings(backend.device)

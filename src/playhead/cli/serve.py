@@ -18,6 +18,11 @@ def add_command(commands: Commands) -> None:
         usage="playhead serve MODEL [options]",
         allow_abbrev=False,
     )
+    add_serve_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     add_adapter_flags(parser)
     http = parser.add_argument_group("server")
@@ -26,7 +31,6 @@ def add_command(commands: Commands) -> None:
     add_flag(http, "--served-model-name", "default: MODEL", nargs="+", metavar="NAME")
     add_flag(http, "--api-key", "require this key; also from PLAYHEAD_API_KEY", metavar="KEY")
     add_flag(http, "--max-queued-requests", "more get 429 (default: 1024)", type=int, default=1024)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -16,9 +16,10 @@ from playhead.engine.outbox import Outbox
 from playhead.engine.residents import Residents
 from playhead.errors import EngineError, OverloadedError, RequestError
 from playhead.plan.settings import Settings
+from playhead.runner.runner import Pending
 from playhead.scheduler.request import Finish, Progress, Request
 from playhead.scheduler.scheduler import Scheduler
-from playhead.step import Step, StepResult
+from playhead.step import Step
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,9 @@ class StepLoop:
     def __init__(self, loaded: Loaded, settings: Settings) -> None:
         capacity = loaded.plan.layout.capacity
         cache = PageCache(capacity.pages, share_prefixes=not settings.disable_radix_cache)
-        self.scheduler: Scheduler = Scheduler(capacity, cache, lambda a: self.residents.ready(a))
+        self.scheduler: Scheduler = Scheduler(
+            capacity, cache, lambda a: self.residents.ready(a), lambda a: self.residents.size(a)
+        )
         self.metrics = Metrics(self.scheduler, loaded.runner.slots.resident)
         self.residents: Residents = Residents(
             loaded.runner.slots,
@@ -39,7 +42,9 @@ class StepLoop:
         )
         self._runner = loaded.runner
         self._steps_in_flight = loaded.steps_in_flight
-        self._results: deque[StepResult] = deque()
+        self._capacity = capacity
+        self._flights: deque[tuple[Pending, float]] = deque()  # With the time of each start.
+        self._last_end = 0.0
         self._choices: dict[Request, Choice] = {}
         self._queued: dict[Request, None] = {}
         self._outbox = Outbox()
@@ -131,18 +136,21 @@ class StepLoop:
         if self.scheduler.preemptions > preemptions:
             self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
         if step:
-            self._results.append(self._run_step(step))
-        if not self._results:
+            self._start_step(step)
+        if not self._flights:
             return False
-        if not step or len(self._results) == self._steps_in_flight:
-            progress = self.scheduler.commit(self._results.popleft())
+        if not step or len(self._flights) == self._steps_in_flight:
+            pending, started = self._flights.popleft()
+            result, now = pending(), time.monotonic()
+            self.metrics.step_time.observe(now - max(started, self._last_end))
+            self._last_end = now
+            progress = self.scheduler.commit(result)
             self.metrics.generated_tokens.inc(sum(len(each.generated) for each in progress))
-            now = time.monotonic()
             for each in progress:
                 self._advance(each, now)
         return True
 
-    def _run_step(self, step: Step) -> StepResult:
+    def _start_step(self, step: Step) -> None:
         metrics, started = self.metrics, time.monotonic()
         if any(span.admission for span in step):
             for request in [
@@ -152,11 +160,14 @@ class StepLoop:
                 metrics.queue_time.observe(started - self._choices[request].job.arrived)
                 metrics.prompt_tokens.inc(request.prompt_length)
                 metrics.cached_tokens.inc(request.cached_tokens or 0)
-        result = self._runner.run(step)
+        self._flights.append((self._runner.run(step), started))
         (metrics.eager_steps if self._runner.eager else metrics.replays).inc()
-        metrics.step_tokens.inc(sum(span.end - span.start for span in step))
-        metrics.step_time.observe(time.monotonic() - started)
-        return result
+        tokens = sum(span.end - span.start for span in step)
+        metrics.step_tokens.inc(tokens)
+        if self._capacity.buckets:
+            bucket = self._capacity.padded(tokens)
+            metrics.padded_tokens.inc(bucket - tokens)
+            metrics.bucket_replays.labels(bucket).inc(not self._runner.eager)
 
     def _advance(self, progress: Progress, now: float) -> None:
         choice = self._choices.get(progress.request)

@@ -34,6 +34,8 @@ class Metrics:
         self.replays = counter("graph_replays", "Steps that ran as a replay.")
         self.eager_steps = counter("eager_steps", "Steps launched op by op (--disable-cuda-graph).")
         self.step_tokens = counter("step_tokens", "Tokens computed, in prefill and decode.")
+        self.bucket_replays = counter("bucket_replays", "Replays of each bucket.", "bucket")
+        self.padded_tokens = counter("padded_tokens", "Padding that filled steps up to a bucket.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of admitted requests.")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
         self.generated_tokens = counter("generation_tokens", "Tokens generated.")

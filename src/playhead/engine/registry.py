@@ -15,7 +15,8 @@ from playhead.engine.loop import StepLoop
 from playhead.engine.outputs import AdapterInfo
 from playhead.engine.residents import Version
 from playhead.engine.served import AdapterTexts
-from playhead.errors import RequestError, UnknownAdapterError
+from playhead.errors import ModelError, RequestError, UnknownAdapterError
+from playhead.progress import format_bytes
 
 MAX_ADAPTERS = 10_000
 MAX_NAME_LENGTH = 512
@@ -56,12 +57,13 @@ class Registry:
             peft = read_peft(folder, graph)
             served = self._texts.read(folder, peft.vocab)
             if version := self._versions.get(peft.digest):
-                adapter = version.spooled.read()
+                prepared = backend.prepare(version.spooled.read())
             else:
                 adapter = make_patches(path, peft, graph, backend.base_rows)
-                version = Version(peft.digest, self.spool.store(adapter))
+                prepared = backend.prepare(adapter)
+                size = self._checked_size(path, backend.size(prepared))
+                version = Version(peft.digest, self.spool.store(adapter), size)
                 self._versions[peft.digest] = version
-            prepared = backend.prepare(adapter)
 
         info = AdapterInfo(name, path, version.digest, pinned)
         with self._naming:
@@ -82,6 +84,14 @@ class Registry:
 
     def _release(self, named: Named) -> None:
         self._loop.call(partial(self._loop.residents.release, named.version, named.info.pinned))
+
+    def _checked_size(self, path: str, size: int) -> int:
+        if size > (pool := self._loaded.plan.layout.capacity.adapter_bytes):
+            raise ModelError(
+                f"{path}: it takes {format_bytes(size)}, but the device's pool for adapters has "
+                f"{format_bytes(pool)}; a higher --max-lora-rank makes that larger"
+            )
+        return size
 
     def _check(self, name: str, pinned: bool, replace: bool) -> None:
         if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):

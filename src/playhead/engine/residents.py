@@ -20,6 +20,7 @@ class Version:
 
     digest: str
     spooled: Spooled
+    size: int  # In the backend's pool.
 
 
 class Residents:
@@ -58,6 +59,9 @@ class Residents:
         if not self._holds[digest]:
             del self._versions[digest], self._holds[digest], self._pins[digest]
             self._slots.drop(digest)
+
+    def size(self, digest: str) -> int:
+        return self._versions[digest].size
 
     def ready(self, digest: str) -> bool:
         """If it is not, it is read back on another thread."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from playhead.graph.ops import Graph, Value
+from playhead.graph.ops import Graph, Linear, Value
 
 _ALIGNMENT = 16  # Floats in a cache line.
 
@@ -15,10 +15,11 @@ class Place:
     offset: int
     rows: int
     width: int
+    stride: int  # From one row to the next.
 
     @property
     def end(self) -> int:
-        return self.offset + self.rows * self.width
+        return self.offset + (self.rows - 1) * self.stride + self.width
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,11 @@ class Arena:
     places: Mapping[Value, Place]
 
 
-def plan_arena(graph: Graph, tokens: int, rows: int) -> Arena:
-    """First fit. An op's outputs never overlap its inputs, so no kernel has to work in place."""
+def plan_arena(graph: Graph, tokens: int, rows: int, side_by_side: bool = False) -> Arena:
+    """First fit. An op's outputs never overlap its inputs, so no kernel has to work in place.
+
+    With `side_by_side`, a linear's outputs are the columns of one matrix.
+    """
     last_use = {value: i for i, op in enumerate(graph.ops) for value in (*op.outputs, *op.inputs)}
     for op in graph.body:
         for value in op.outputs:
@@ -41,10 +45,14 @@ def plan_arena(graph: Graph, tokens: int, rows: int) -> Arena:
     for i, op in enumerate(graph.ops):
         live = [value for value in live if last_use[value] >= i]
         height = tokens if i < len(graph.body) else rows
-        for value in op.outputs:
-            offset = _first_gap([places[other] for other in live], height * value.width)
-            places[value] = Place(offset, height, value.width)
-            live.append(value)
+        joined = side_by_side and isinstance(op, Linear)
+        for values in [op.outputs] if joined else [(value,) for value in op.outputs]:
+            stride = sum(value.width for value in values)
+            offset = _first_gap([places[other] for other in live], height * stride)
+            for value in values:
+                places[value] = Place(offset, height, value.width, stride)
+                offset += value.width
+            live += values
     return Arena(max(place.end for place in places.values()), places)
 
 

@@ -1,6 +1,6 @@
-"""A model's step as a value: two flat lists of coarse ops over symbolic rows of float32."""
+"""A model's step as a value: two flat lists of coarse ops over symbolic rows of floats."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Self
@@ -72,7 +72,10 @@ class Embed(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class RmsNorm(Op):
-    """Normalises each run of the input that is as long as the weight."""
+    """Normalises each run of the input that is as long as the weight.
+
+    A second input is added to the first beforehand, and their sum is a second output.
+    """
 
     eps: float
 
@@ -127,6 +130,18 @@ class Attention(Op):
         return self.inputs[1].width + self.inputs[2].width
 
 
+@dataclass(frozen=True, kw_only=True)
+class RotaryAttention(Attention):
+    """First applies its two modules' norms, if it has any, and `Rope` to the queries and keys.
+
+    It may overwrite the queries.
+    """
+
+    frequencies: tuple[float, ...]
+    magnitude: float
+    eps: float
+
+
 @dataclass(frozen=True)
 class TakeRows(Op):
     """Brings the tokens that need logits from the body into the head."""
@@ -135,6 +150,28 @@ class TakeRows(Op):
 @dataclass(frozen=True)
 class Sample(Op):
     """Scores or draws the next token of each row."""
+
+
+def signature(ops: Sequence[Op]) -> Hashable:
+    """Equal for runs of ops that differ only in the names of their values and weights."""
+    values: dict[Value, Value] = {}
+
+    def renumbered(listed: tuple[Value, ...]) -> tuple[Value, ...]:
+        return tuple(values.setdefault(value, Value(len(values), value.width)) for value in listed)
+
+    def unnamed(module: Module) -> Module:
+        bias = module.bias and replace(module.bias, name="")
+        return Module("", replace(module.weight, name=""), bias)
+
+    return tuple(
+        replace(
+            op,
+            inputs=renumbered(op.inputs),
+            outputs=renumbered(op.outputs),
+            modules=tuple(map(unnamed, op.modules)),
+        )
+        for op in ops
+    )
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from playhead.graph.ops import (
 )
 
 Uses = Counter[Value]
+Merge = Callable[[Linear, Op, Uses], Op | None]
 
 SPARE_IDS = 1024
 
@@ -54,14 +55,11 @@ def optimise(graph: Graph) -> Graph:
 
 def fuse(graph: Graph) -> Graph:
     """Merges neighbours into linears, so that threads meet less often and sums stay in cache."""
-    uses = Counter(value for op in graph.ops for value in op.inputs)
+    return _merged(graph, _merge_siblings, _merge_gate, _merge_residual)
 
-    def fused(ops: tuple[Op, ...]) -> tuple[Op, ...]:
-        for merge in (_merge_siblings, _merge_gate, _merge_residual):
-            ops = _merge_neighbours(ops, uses, merge)
-        return ops
 
-    return Graph(fused(graph.body), fused(graph.head))
+def merge_siblings(graph: Graph) -> Graph:
+    return _merged(graph, _merge_siblings)
 
 
 def take_rows_early(graph: Graph) -> Graph:
@@ -79,9 +77,14 @@ def take_rows_early(graph: Graph) -> Graph:
     return Graph(body, (*takes, *rest))
 
 
-def _merge_neighbours(
-    ops: tuple[Op, ...], uses: Uses, merge: Callable[[Linear, Op, Uses], Op | None]
-) -> tuple[Op, ...]:
+def _merged(graph: Graph, *merges: Merge) -> Graph:
+    uses = Counter(value for op in graph.ops for value in op.inputs)
+    for merge in merges:
+        graph = Graph(*(_merge_neighbours(ops, uses, merge) for ops in (graph.body, graph.head)))
+    return graph
+
+
+def _merge_neighbours(ops: tuple[Op, ...], uses: Uses, merge: Merge) -> tuple[Op, ...]:
     kept: list[Op] = []
     for op in ops:
         last = kept[-1] if kept else None

@@ -1,22 +1,25 @@
-"""Fixes every limit of an engine, and refuses at once what would not fit."""
+"""Divides the memory, and refuses at once what would not fit."""
 
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from playhead.backends.contract import Backend, Layout
+from playhead.adapters.config import MAX_RANK
+from playhead.backends.contract import Backend, DeviceMemory, Layout
+from playhead.backends.device import sizes
 from playhead.errors import SettingsError
-from playhead.graph.arena import plan_arena
+from playhead.graph.ops import Graph
 from playhead.models.model import Model
+from playhead.plan.limits import STEP_ADAPTERS, Ruled, choose_limits
 from playhead.plan.settings import Settings
 from playhead.progress import format_bytes
-from playhead.step import PAGE_SIZE, Capacity, StepBuffers, pages_for
+from playhead.step import PAGE_SIZE, StepBuffers, pages_for
 
-_STEP_TOKENS = 512
-_SEATS = 64
-_HEAD_ROWS = 64
-_STEP_ADAPTERS = 32
-_RESERVE = 200 << 20  # For the tokenizer, the server and the requests in the queue.
+_HOST_RESERVE = 200 << 20  # For the tokenizer, the server and the requests in the queue.
+_DEVICE_RESERVE = 1 << 30  # For the driver and the libraries' workspaces.
+_DEVICE_SLACK = 0.03  # Of all its memory, for the gaps that an allocator leaves.
+_USUAL_RANK = 16
+_LEAST_POOL = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -25,15 +28,18 @@ class Memory:
 
     weights: int
     cache: int
-    step: int
-    reserve: int = _RESERVE
+    adapters: int
+    arena: int
+    step: int  # Its buffers, the kernels' scratch and the device graphs.
+    reserve: int
 
     @property
     def total(self) -> int:
-        return self.weights + self.cache + self.step + self.reserve
+        return sum(vars(self).values())
 
     def __str__(self) -> str:
-        return " + ".join(f"{format_bytes(size)} {name}" for name, size in vars(self).items())
+        parts = (f"{format_bytes(size)} {name}" for name, size in vars(self).items() if size)
+        return " + ".join(parts)
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class Plan:
     layout: Layout
     memory: Memory
     resident_adapters: int
+    rules: Mapping[str, str]  # What set each limit.
 
     @property
     def cache_tokens(self) -> int:
@@ -51,51 +58,70 @@ class Plan:
         return min(self.layout.capacity.context, self.cache_tokens)
 
 
-def make_plan(model: Model, settings: Settings, backend: Backend, free_memory: int) -> Plan:
-    graph = model.graph
-    capacity = step_capacity(model, settings, backend)
-    arena = plan_arena(graph, capacity.tokens, capacity.rows)
+def make_plan(model: Model, settings: Settings, backend: Backend, available: DeviceMemory) -> Plan:
+    limits = choose_limits(model, settings, backend, available.total)
+    capacity, dtype = limits.capacity, _activation_dtype(model.graph, settings, backend)
+    graph = backend.lower(model.graph, dtype)
     cache_dtype = "float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
-    page_bytes = backend.page_bytes(
-        PAGE_SIZE * graph.cached_per_token * np.dtype(cache_dtype).itemsize
-    )
+    layout = Layout(graph, capacity, backend.place(graph, capacity), cache_dtype, dtype)
+    page = backend.page_bytes(PAGE_SIZE * graph.cached_per_token * sizes.ITEM_BYTES[cache_dtype])
+    own = backend.platform.has_own_memory
     memory = Memory(
         weights=sum(map(backend.weight_bytes, graph.weights())),
-        cache=page_bytes,  # The spare page.
-        step=4 * arena.floats + StepBuffers(capacity).nbytes,
+        cache=page,  # The spare one.
+        adapters=0,
+        arena=layout.arena.floats * sizes.ITEM_BYTES[dtype],
+        step=StepBuffers(capacity).nbytes + backend.scratch_bytes(layout),
+        reserve=_DEVICE_RESERVE + int(_DEVICE_SLACK * available.total) if own else _HOST_RESERVE,
     )
+    pool = Ruled(0, "outside the plan: each takes its own size when it is loaded")
+    if backend.name != "cpu":
+        pool = _adapter_pool(layout, settings, available.free - memory.total)
+        memory = replace(memory, adapters=pool.value + sizes.table_bytes(graph))
 
-    if settings.max_total_tokens:
-        pages = pages_for(settings.max_total_tokens)
-    else:
-        # The machine's memory is not ours alone: take half, or more for one full context.
-        room = (free_memory - memory.total) // page_bytes
-        pages = max(1, room // 2, min(room * 4 // 5, pages_for(capacity.context)))
-    memory = replace(memory, cache=(pages + 1) * page_bytes)
-    if memory.total > free_memory:
+    room = (available.free - memory.total) // page
+    pages = _cache_pages(settings, room, capacity.context, own)
+    memory = replace(memory, cache=(pages.value + 1) * page)
+    if memory.total > available.free:
         raise SettingsError(
             f"not enough memory: {memory} = {format_bytes(memory.total)}, but only "
-            f"{format_bytes(free_memory)} is free. Lower --max-total-tokens or "
+            f"{format_bytes(available.free)} is free. Lower --max-total-tokens or "
             "--chunked-prefill-size, or serve a smaller or a quantised model"
         )
-    layout = Layout(graph, replace(capacity, pages=pages + 1), arena, cache_dtype)
-    resident = settings.max_loaded_loras or 2 * max(_STEP_ADAPTERS, capacity.adapters)
-    return Plan(layout, memory, resident)
+    capacity = replace(capacity, pages=pages.value + 1, adapter_bytes=pool.value)
+    resident = settings.max_loaded_loras or 2 * max(STEP_ADAPTERS, capacity.adapters)
+    rules = limits.rules | {"cache_tokens": pages.rule, "adapters": pool.rule}
+    return Plan(replace(layout, capacity=capacity), memory, resident, rules)
 
 
-def step_capacity(model: Model, settings: Settings, backend: Backend) -> Capacity:
-    context = settings.context_length or min(model.context, 1 << 24)
-    if context > model.context:
-        raise SettingsError(
-            f"--context-length {context}: this model was made for at most {model.context} tokens"
-        )
-    tokens = settings.chunked_prefill_size or max(_STEP_TOKENS, settings.max_running_requests or 0)
-    # Every running request must fit in one step, or some would wait for ever behind the others.
-    seats = min(settings.max_running_requests or _SEATS, tokens)
-    rows = min(_HEAD_ROWS, tokens)
-    powers = (1 << bit for bit in range(tokens.bit_length()))
-    buckets = tuple(sorted({*powers, rows, tokens})) if backend.pads_steps else ()
-    # Half of the resident adapters, which leaves the other half to pin.
-    half = (settings.max_loaded_loras or 2 * _STEP_ADAPTERS) // 2
-    adapters = settings.max_loras_per_batch or max(1, min(_STEP_ADAPTERS, half))
-    return Capacity(tokens, rows, seats, context, pages=1, buckets=buckets, adapters=adapters)
+def _activation_dtype(graph: Graph, settings: Settings, backend: Backend) -> str:
+    if backend.name == "cpu" or (backend.platform.name == "cpu" and settings.dtype == "auto"):
+        return "float32"
+    if settings.dtype != "auto":
+        return settings.dtype
+    stored: Counter[str] = Counter()
+    for weight in graph.weights():
+        stored[weight.dtype] += 0 if weight.packing else weight.size
+    return stored.most_common(1)[0][0]
+
+
+def _adapter_pool(layout: Layout, settings: Settings, room: int) -> Ruled:
+    graph, count = layout.graph, layout.capacity.adapters
+    rank = min(settings.max_lora_rank or _USUAL_RANK, MAX_RANK)
+    largest = sizes.adapter_bytes(graph, MAX_RANK) + sizes.own_tables_bytes(graph, layout.dtype)
+    usual = Ruled(count * sizes.adapter_bytes(graph, rank), f"{count} of rank {rank}")
+    wanted = max(usual, Ruled(largest, f"one of rank {MAX_RANK} with its own embedding and head"))
+    share = Ruled(max(0, room) // 8, "an eighth of what the weights leave")
+    floor = Ruled(_LEAST_POOL, "the least that is set aside")
+    size, rule = max(floor, min(wanted, share), usual if settings.max_lora_rank else floor)
+    return Ruled(sizes.round_up(size, sizes.POOL_UNIT), rule)
+
+
+def _cache_pages(settings: Settings, room: int, context: int, own_memory: bool) -> Ruled:
+    if settings.max_total_tokens:
+        return Ruled(pages_for(settings.max_total_tokens), "--max-total-tokens")
+    if own_memory:
+        return Ruled(max(1, min(room, (1 << 31) // PAGE_SIZE - 2)), "all that is left")
+    # The machine's memory is not ours alone.
+    full = Ruled(min(room * 4 // 5, pages_for(context)), "one context, within 80% of what is left")
+    return max(Ruled(max(1, room // 2), "half of what is left"), full)

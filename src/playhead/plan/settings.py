@@ -1,12 +1,14 @@
 """What a user may choose when starting an engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from playhead.backends import BACKENDS
+from playhead.backends.platforms import DEVICES
 from playhead.checkpoint.formats import FORMAT_ALIASES, FORMATS
 from playhead.errors import SettingsError
 
 CACHE_DTYPES = ("auto", "float16", "float32")
+DTYPES = ("auto", "bfloat16", "float16", "float32")
 ROUNDED_AT_LOAD = ("int8", "int4")
 
 _RANGES = {
@@ -18,9 +20,19 @@ _RANGES = {
     "threads": (1, 1024),
     "max_loras_per_batch": (1, 1 << 14),
     "max_loaded_loras": (1, 1 << 15),
+    "max_lora_rank": (0, 1 << 20),
+    "device_memory": (1, 1 << 50),
+    "cuda_graph_max_bs": (1, 1 << 14),
+    "cuda_graph_max_bs_prefill": (1, 1 << 20),
+}
+_LISTS = {
+    "cuda_graph_bs": "cuda_graph_max_bs",
+    "cuda_graph_bs_prefill": "cuda_graph_max_bs_prefill",
 }
 _CHOICES = {
     "backend": BACKENDS,
+    "device": DEVICES,
+    "dtype": DTYPES,
     "kv_cache_dtype": CACHE_DTYPES,
     "quantization": ("auto", *ROUNDED_AT_LOAD, *FORMATS, *FORMAT_ALIASES),
 }
@@ -39,23 +51,54 @@ class Settings:
     kv_cache_dtype: str = "auto"
     disable_radix_cache: bool = False
     disable_cuda_graph: bool = False
-    backend: str = "cpu"
+    backend: str = "auto"
     cpu_kernels: str | None = None
     threads: int | None = None
     quantization: str = "auto"
     max_loras_per_batch: int | None = None
     max_loaded_loras: int | None = None
+    max_lora_rank: int | None = None
+    device: str = "auto"
+    device_memory: int | None = None  # In bytes.
+    dtype: str = "auto"
+    cuda_graph_max_bs: int | None = None
+    cuda_graph_bs: tuple[int, ...] | None = None
+    cuda_graph_max_bs_prefill: int | None = None
+    cuda_graph_bs_prefill: tuple[int, ...] | None = None
+    disable_cuda_graph_padding: bool = False
+    enable_torch_compile: bool = False
 
     def __post_init__(self) -> None:
-        for name, (least, most) in _RANGES.items():
-            value = getattr(self, name)
-            if value is not None and not (type(value) is int and least <= value <= most):
-                raise SettingsError(f"{_flag(name)} {value!r}: must be from {least} to {most}")
+        for name, limits in _RANGES.items():
+            if getattr(self, name) is not None:
+                _check_range(name, getattr(self, name), *limits)
+        for name, largest in _LISTS.items():
+            if (sizes := getattr(self, name)) is not None:
+                if not isinstance(sizes, list | tuple):
+                    raise SettingsError(f"{_flag(name)} {sizes!r}: must be a list of sizes")
+                for size in sizes:
+                    _check_range(name, size, *_RANGES[largest])
+                object.__setattr__(self, name, tuple(sizes))
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise SettingsError(f"{_flag(name)} {value!r}: must be one of {', '.join(choices)}")
         if self.max_loaded_loras and self.max_loaded_loras < (self.max_loras_per_batch or 0):
             raise SettingsError("--max-loaded-loras must be at least --max-loras-per-batch")
+
+    def without_buckets(self) -> "Settings":
+        return replace(
+            self,
+            cuda_graph_max_bs=None,
+            cuda_graph_bs=None,
+            cuda_graph_max_bs_prefill=None,
+            cuda_graph_bs_prefill=None,
+            disable_cuda_graph_padding=False,
+        )
+
+
+def _check_range(name: str, value: object, least: int, most: int) -> None:
+    if not (type(value) is int and least <= value <= most):
+        raise SettingsError(f"{_flag(name)} {value!r}: must be from {least} to {most}")
 
 
 def _flag(field: str) -> str:

@@ -1,31 +1,40 @@
 """Runs steps on a recorded program."""
 
+from collections.abc import Callable
+
 from playhead.backends.contract import Layout, Program, Recording
 from playhead.runner.slots import SlotTable
-from playhead.step import PAGE_SIZE, SPARE_PAGE, Admission, ScoredToken, Step, StepResult
+from playhead.step import PAGE_SIZE, SPARE_PAGE, Admission, Draws, ScoredToken, Step, StepResult
+
+Pending = Callable[[], StepResult]  # Waits for a step to end.
 
 
 class Runner:
     def __init__(self, program: Program, layout: Layout, eager: bool = False) -> None:
         self.program = program
         self.eager = eager
-        self.slots = SlotTable(program.adapters, layout.capacity.adapters)
+        self.slots = SlotTable(program.adapters, layout.capacity)
         self._buffers = program.buffers
         self._capacity = layout.capacity
         self._vocab = layout.graph.vocab
         self._largest_vocab = layout.graph.largest_vocab
 
-    def run(self, step: Step) -> StepResult:
-        """One replay of the body, then one of the head for each block of rows."""
+    def run(self, step: Step) -> Pending:
+        """Starts one replay of the body, then one of the head for each block of rows."""
+        program, of, block = self.program, self._buffers, self._capacity.rows
         rows = self._write_tokens(step)
-        self._play(self.program.body)
-        result: list[ScoredToken] = []
-        for first in range(0, len(rows), self._capacity.rows):
-            block = rows[first : first + self._capacity.rows]
-            self._write_rows(block)
-            self._play(self.program.head)
-            result += self._read_rows(len(block))
-        return result
+        self._write_rows(rows[:block])
+        program.link.send()
+        self._play(program.body)
+        fetched = []
+        for first in range(0, len(rows), block):
+            if first:
+                self._write_rows(rows[first : first + block])
+                program.link.send()
+            self._play(program.head)
+            top_counts = of.top_count[of.token_seats[of.row_tokens[: of.counts[2]]]].tolist()
+            fetched.append((program.link.fetch(), top_counts))
+        return lambda: [token for wait, tops in fetched for token in _read_rows(wait(), tops)]
 
     def close(self) -> None:
         """Lets go of the weights, the adapters and the cache."""
@@ -52,9 +61,9 @@ class Runner:
             if admission:
                 self._take_seat(seat, admission)
             if pages:
-                to.page_table[seat, first_page : first_page + len(pages)] = pages
+                to.edit("page_table", seat, first_page, pages)
             if drafts:
-                to.history[seat, end - len(drafts) : end] = drafts
+                to.edit("history", seat, end - len(drafts), drafts)
             positions += range(start, end)
             seats += [seat] * (end - start)
             rows += range(len(seats) - span_rows, len(seats))
@@ -74,7 +83,7 @@ class Runner:
 
     def _take_seat(self, seat: int, admission: Admission) -> None:
         to, sampling = self._buffers, admission.sampling
-        to.history[seat, : len(admission.tokens)] = admission.tokens
+        to.edit("history", seat, 0, admission.tokens)
         to.prompt_length[seat] = admission.prompt_length
         to.temperature[seat] = sampling.temperature
         to.top_p[seat] = sampling.top_p
@@ -86,21 +95,21 @@ class Runner:
         to.seed[seat] = sampling.seed
         to.top_count[seat] = min(sampling.top_logprobs, self._vocab)
         to.bias_count[seat] = len(sampling.logit_bias)
-        for i, (token, bias) in enumerate(sampling.logit_bias):
-            to.bias_ids[seat, i], to.bias_values[seat, i] = token, bias
+        to.edit("bias_ids", seat, 0, [token for token, _ in sampling.logit_bias])
+        to.edit("bias_values", seat, 0, [bias for _, bias in sampling.logit_bias])
 
     def _write_rows(self, rows: list[int]) -> None:
-        padded = self._capacity.padded(len(rows))
+        padded = self._capacity.padded_rows(len(rows))
         self._buffers.counts[2] = len(rows)
         self._buffers.row_tokens[:padded] = rows + [0] * (padded - len(rows))
 
-    def _read_rows(self, count: int) -> list[ScoredToken]:
-        of = self._buffers
-        ids, logprobs = of.sampled_ids[:count].tolist(), of.sampled_logprobs[:count].tolist()
-        top_counts = of.top_count[of.token_seats[of.row_tokens[:count]]].tolist()
-        tops = [self._read_top(row, top) if top else () for row, top in enumerate(top_counts)]
-        return list(map(ScoredToken, ids, logprobs, tops))
 
-    def _read_top(self, row: int, count: int) -> tuple[tuple[int, float], ...]:
-        ids, logprobs = self._buffers.top_ids[row, :count], self._buffers.top_logprobs[row, :count]
+def _read_rows(of: Draws, top_counts: list[int]) -> list[ScoredToken]:
+    def top(row: int, count: int) -> tuple[tuple[int, float], ...]:
+        ids, logprobs = of.top_ids[row, :count], of.top_logprobs[row, :count]
         return tuple(zip(ids.tolist(), logprobs.tolist(), strict=True))
+
+    rows = len(top_counts)
+    ids, logprobs = of.sampled_ids[:rows].tolist(), of.sampled_logprobs[:rows].tolist()
+    tops = [top(row, count) if count else () for row, count in enumerate(top_counts)]
+    return list(map(ScoredToken, ids, logprobs, tops))

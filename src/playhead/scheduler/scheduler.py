@@ -36,22 +36,36 @@ class Running:
 
 
 @dataclass(slots=True)
+class _Claim:
+    """A request's share of the step that is being scheduled."""
+
+    running: Running
+    tokens: int  # The drafts included.
+    drafts: tuple[int, ...]
+
+
+@dataclass(slots=True)
 class _Flight:
-    spans: list[tuple[Running, Span]] = field(default_factory=list)
+    claims: list[_Claim] = field(default_factory=list)
     tokens: int = 0
+    spans: list[tuple[Running, Span]] = field(default_factory=list)
     afterwards: list[Callable[[], None]] = field(default_factory=list)
 
 
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, cache: PageCache, adapter_ready: Callable[[str], bool]
+        self,
+        capacity: Capacity,
+        cache: PageCache,
+        adapter_ready: Callable[[str], bool],
+        adapter_size: Callable[[str], int] = lambda adapter: 0,
     ) -> None:
         self.cache = cache
-        self.turns = Turns(capacity.adapters, adapter_ready)
+        self.turns = Turns(capacity, adapter_ready, adapter_size)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, Running] = {}  # Oldest first.
         self.preemptions = 0
-        self._step_tokens = capacity.tokens
+        self._capacity = capacity
         self._free_seats = list(reversed(range(capacity.seats)))
         self._flights: deque[_Flight] = deque()
 
@@ -80,12 +94,14 @@ class Scheduler:
         decoding = [running for running in able if running.gap == 1]
         prefilling = [running for running in able if running.gap > 1]
         for place, running in enumerate(decoding, 1):
-            self._add_span(flight, running, keep=len(decoding) - place)
+            self._claim(flight, running, keep=len(decoding) - place)
         for running in prefilling:
-            self._add_span(flight, running)
+            self._claim(flight, running)
         if self.waiting:
             self._admit(flight)
-        if flight.spans:
+        if flight.claims:
+            self._cut(flight.claims, flight.tokens - self._capacity.landed(flight.tokens))
+            flight.spans = [(claim.running, self._span(claim)) for claim in flight.claims]
             self._flights.append(flight)
         if self.turns.holders:
             self.turns.count_step(span.adapter for _, span in flight.spans)
@@ -155,13 +171,13 @@ class Scheduler:
             # It takes its seat even without a turn, so that no other request can overtake it.
             running = self._seat(request, table)
             if self.turns.may_run(request.adapter):
-                self._add_span(flight, running)
+                self._claim(flight, running)
             on_the_way.add(cache.next_to_share(table, positions))
             if not self._has_room(flight):
                 return
 
     def _has_room(self, flight: _Flight) -> bool:
-        return bool(self._free_seats) and flight.tokens < self._step_tokens
+        return bool(self._free_seats) and flight.tokens < self._capacity.tokens
 
     def _seat(self, request: Request, table: PageTable) -> Running:
         cached = len(table.shared) * PAGE_SIZE
@@ -175,25 +191,38 @@ class Scheduler:
         self.running[request] = running
         return running
 
-    def _add_span(self, flight: _Flight, running: Running, keep: int = 0) -> None:
-        """Adds as much of the request's gap as fits, leaving `keep` tokens for other requests."""
-        request, start = running.request, running.scheduled
-        room = self._step_tokens - flight.tokens - keep
-        if room <= 0:
-            return
-        end = start + min(running.gap, room)
-        drafts = self._take_drafts(running, room - 1) if request.drafts else ()
-        end += len(drafts)
+    def _claim(self, flight: _Flight, running: Running, keep: int = 0) -> None:
+        """Claims as much of the request's gap as fits, leaving `keep` tokens for other requests."""
+        room = self._capacity.tokens - flight.tokens - keep
+        if room > 0:
+            drafts = self._take_drafts(running, room - 1) if running.request.drafts else ()
+            flight.claims.append(_Claim(running, min(running.gap, room) + len(drafts), drafts))
+            flight.tokens += flight.claims[-1].tokens
+
+    @staticmethod
+    def _cut(claims: list[_Claim], excess: int) -> None:
+        """The youngest prompts give way first, then drafts. Every request keeps one token."""
+        for claim in reversed(claims):
+            if not excess:
+                return
+            cut = min(excess, claim.tokens - 1)
+            claim.tokens -= cut
+            claim.drafts = claim.drafts[: claim.tokens - 1]
+            excess -= cut
+
+    @staticmethod
+    def _span(claim: _Claim) -> Span:
+        running, drafts = claim.running, claim.drafts
+        request, start, end = running.request, running.scheduled, running.scheduled + claim.tokens
         rows = max(0, end - max(start, request.next_row))
         changes = running.table.take_changes()
         span = Span(
             running.seat, start, end, rows, *changes, running.admission, drafts, request.adapter
         )
-        flight.spans.append((running, span))
-        flight.tokens += end - start
         running.scheduled, running.admission = end, None
         running.known = max(running.known, end + 1)
         running.checking_drafts = bool(drafts)
+        return span
 
     def _take_drafts(self, running: Running, room: int) -> tuple[int, ...]:
         """Drafts follow the last committed token, and never cost another request its pages."""

@@ -51,5 +51,9 @@ class CpuSlots:
             )
         return prepared
 
+    def size(self, prepared: _native.Adapter) -> int:
+        """A slot points at the adapter where it is."""
+        return 0
+
     def set(self, slot: int, prepared: _native.Adapter | None) -> None:
         self._slots.set(slot, prepared)

@@ -1,6 +1,7 @@
 """Records a graph as native launches. One recording serves every batch shape."""
 
 import logging
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -10,11 +11,14 @@ from playhead.backends.cpu import _native
 from playhead.backends.cpu.adapters import CpuSlots
 from playhead.backends.cpu.matrices import native_shape, pack_weight
 from playhead.backends.cpu.memory import Region, aligned
+from playhead.backends.platforms import PLATFORMS
 from playhead.checkpoint.tensors import Floats
 from playhead.errors import SettingsError
 from playhead.graph import ops
-from playhead.graph.ops import Module, Op, Value, Weight
-from playhead.step import PAGE_SIZE, StepBuffers
+from playhead.graph.arena import Arena, plan_arena
+from playhead.graph.ops import Graph, Module, Op, Value, Weight
+from playhead.graph.passes import optimise
+from playhead.step import PAGE_SIZE, Capacity, Draws, StepBuffers
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +37,8 @@ def _passes_self_check(kernels: str) -> bool:
 
 
 class CpuBackend:
+    name = "cpu"
+    platform = PLATFORMS["cpu"]
     pads_steps = False
     steps_in_flight = 1  # The host's cores are the device, so there is nothing to overlap.
 
@@ -42,8 +48,21 @@ class CpuBackend:
         if kernels not in runnable:
             raise SettingsError(f"--cpu-kernels {kernels}: this CPU can run {', '.join(runnable)}")
         kernels = next(filter(_passes_self_check, runnable[runnable.index(kernels) :]))
-        self.description = f"cpu, {kernels} kernels"
+        self.description = f"cpu, {kernels} kernels, {threads} thread{'s' * (threads > 1)}"
         self.device = _native.Device(kernels, threads)
+
+    def open(self) -> None:
+        """It needs nothing that is not built in."""
+
+    def lower(self, graph: Graph, dtype: str) -> Graph:
+        return optimise(graph)
+
+    def place(self, graph: Graph, capacity: Capacity) -> Arena:
+        return plan_arena(graph, capacity.tokens, capacity.rows)
+
+    def scratch_bytes(self, layout: Layout) -> int:
+        """A few megabytes, which the reserve covers."""
+        return 0
 
     def weight_bytes(self, weight: Weight) -> int:
         if len(weight.shape) == 1:
@@ -56,6 +75,20 @@ class CpuBackend:
 
     def record(self, layout: Layout, read: ReadWeight) -> Program:
         return _Recorder(self, layout, read).program()
+
+
+class _SharedBuffers:
+    """The kernels use the host's own."""
+
+    def __init__(self, buffers: StepBuffers) -> None:
+        self._buffers = buffers
+
+    def send(self) -> None:
+        self._buffers.take_edits()
+
+    def fetch(self) -> Callable[[], Draws]:
+        draws = Draws(*(self._buffers.arrays[name].copy() for name in Draws._fields))
+        return lambda: draws
 
 
 class _Recorder:
@@ -84,11 +117,13 @@ class _Recorder:
         graph = self._layout.graph
         return Program(
             self._buffers,
+            _SharedBuffers(self._buffers),
             self._record(graph.body, _native.Part.body),
             self._record(graph.head, _native.Part.head),
             self._arena,
             self._cache.reshape(-1).view(self._layout.cache_dtype),
             CpuSlots(self._backend.device, self._slots, self._matrices | self._vectors),
+            lambda show_progress: "replayed",
         )
 
     def _record(self, listed: tuple[Op, ...], part: _native.Part) -> _native.Recording:

@@ -1,78 +1,82 @@
 """The head's last op, with the same noise as the native kernel."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from playhead.checkpoint.tensors import Array
 from playhead.step import StepBuffers
 
-_MASK_32, _MASK_64 = (1 << 32) - 1, (1 << 64) - 1
+_MASK_32 = (1 << 32) - 1
 
 
-def sample(step: StepBuffers, padded: Tensor, vocabs: list[int]) -> None:
-    logits = [row[:vocab] for row, vocab in zip(padded, vocabs, strict=True)]
-    rows = step.row_tokens[: step.counts[2]]
-    places = list(
-        zip(step.token_seats[rows].tolist(), step.token_positions[rows].tolist(), strict=True)
-    )
-    for row, (seat, position) in enumerate(places):
-        logprobs = logits[row].log_softmax(-1)
-        if logprobs.isnan().any():
-            step.sampled_ids[row], step.sampled_logprobs[row] = 0, np.nan
-            continue
+def sample(
+    step: StepBuffers, lists: Mapping[str, Array], on_device: Mapping[str, Tensor], padded: Tensor
+) -> None:
+    """Settings come from the host's buffers, and token ids never leave the device."""
+    names, drawn = ("row_seats", "row_positions", "row_vocabs"), []
+    listed = zip(*(lists[name][: step.counts[2]].tolist() for name in names), strict=True)
+    for row, (seat, position, vocab) in enumerate(listed):
+        logits, history = padded[row, :vocab].float(), on_device["history"][seat]
+        logprobs = logits.log_softmax(-1)
         if position + 1 < step.prompt_length[seat]:
-            token = int(step.history[seat, position + 1])
+            token = history[position + 1]
         else:
-            token = _draw(step, seat, position, _penalised(step, seat, position, logits[row]))
-        step.sampled_ids[row], step.sampled_logprobs[row] = token, logprobs[token].item()
-        if count := min(int(step.top_count[seat]), len(logprobs)):
-            top = logits[row].argsort(descending=True, stable=True)[:count]
-            step.top_ids[row, :count] = top.numpy()
-            step.top_logprobs[row, :count] = logprobs[top].numpy()
+            scores = _penalised(step, on_device, seat, history[: position + 1], logits)
+            token = _draw(step, seat, lists["row_keys"][row], scores)
+            drawn.append((history[position + 1], token))
+        on_device["sampled_ids"][row] = token
+        on_device["sampled_logprobs"][row] = logprobs[token[None]][0]
+        if count := min(int(step.top_count[seat]), vocab):
+            top = logits.argsort(descending=True, stable=True)[:count]
+            on_device["top_ids"][row, :count] = top
+            on_device["top_logprobs"][row, :count] = logprobs[top]
     # Only now, because the rows that check one draft read each other's places in the history.
-    for row, (seat, position) in enumerate(places):
-        if position + 1 >= step.prompt_length[seat]:
-            step.history[seat, position + 1] = step.sampled_ids[row]
+    for place, token in drawn:
+        place.copy_(token)
 
 
-def _penalised(step: StepBuffers, seat: int, position: int, logits: Tensor) -> Tensor:
-    biases = step.bias_count[seat]
-    logits = logits.index_add(
-        0,
-        torch.from_numpy(step.bias_ids[seat, :biases]),
-        torch.from_numpy(step.bias_values[seat, :biases]),
-    )
-    history = torch.from_numpy(step.history[seat, : position + 1]).long()
-    seen, penalty = logits[history], float(step.repetition_penalty[seat])
-    logits[history] = torch.where(seen > 0, seen / penalty, seen * penalty)
-    counts = history[step.prompt_length[seat] :].bincount(minlength=len(logits))
+def _penalised(
+    step: StepBuffers, on_device: Mapping[str, Tensor], seat: int, history: Tensor, logits: Tensor
+) -> Tensor:
+    if count := step.bias_count[seat]:
+        ids, biases = (on_device[name][seat, :count] for name in ("bias_ids", "bias_values"))
+        logits = logits.index_add(0, ids, biases)
+    if (penalty := float(step.repetition_penalty[seat])) != 1:
+        damped = torch.where(logits > 0, logits / penalty, logits * penalty)
+        logits = torch.where(_counts(history, logits) > 0, damped, logits)
     frequency, presence = float(step.frequency_penalty[seat]), float(step.presence_penalty[seat])
-    return logits - (frequency * counts + presence * (counts > 0))
+    if frequency or presence:
+        counts = _counts(history[step.prompt_length[seat] :], logits)
+        logits = logits - (frequency * counts + presence * (counts > 0))
+    return logits
 
 
-def _draw(step: StepBuffers, seat: int, position: int, logits: Tensor) -> int:
+def _counts(ids: Tensor, like: Tensor) -> Tensor:
+    return torch.zeros_like(like).index_add_(0, ids, like.new_ones(len(ids)))
+
+
+def _draw(step: StepBuffers, seat: int, key: Array, logits: Tensor) -> Tensor:
     temperature, top_k = float(step.temperature[seat]), int(step.top_k[seat])
     if temperature == 0:
-        return int(logits.argmax())
+        return logits.argmax()
     odds = ((logits - logits.max()) / temperature).exp()
     if 0 < top_k < len(logits):
-        odds[logits < logits.topk(top_k).values[-1]] = 0
-    least = float(step.min_p[seat])
-    if step.top_p[seat] < 1:
+        odds = odds * (logits >= logits.topk(top_k).values[-1])
+    if (top_p := float(step.top_p[seat])) < 1:
         falling = odds.sort(descending=True).values
-        mass = falling.double().cumsum(0)
-        least = max(least, float(falling[(mass < float(step.top_p[seat]) * mass[-1]).sum()]))
-    odds[odds < least] = 0
-    return int((odds / _noise(int(step.seed[seat]), position, len(logits))).argmax())
+        mass = falling.cumsum(0)
+        odds = odds * (odds >= torch.where(mass >= top_p * mass[-1], falling, 0).max())
+    odds = odds * (odds >= float(step.min_p[seat]))
+    return (odds / _noise(key, torch.arange(len(logits), device=logits.device))).argmax()
 
 
-def _noise(seed: int, position: int, vocab: int) -> Tensor:
+def _noise(key: Array, ids: Tensor) -> Tensor:
     """Exponential noise keyed by seed, position and token id. Dividing by it is Gumbel-max."""
-    key = seed + (position + 1) * 0x9E3779B97F4A7C15 & _MASK_64
-    key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 & _MASK_64
-    key = (key ^ key >> 27) * 0x94D049BB133111EB & _MASK_64
-    key ^= key >> 31
-    bits = _scramble(_scramble(torch.arange(vocab) + (key & _MASK_32) & _MASK_32) ^ key >> 32)
+    low, high = key.view(np.uint32).tolist()
+    bits = _scramble(_scramble(ids + low & _MASK_32) ^ high)
     uniform = ((bits >> 1).float() + 0.5) * 2.0**-31
     return -torch.log1p(-uniform.clamp(max=1 - 2.0**-24))
 

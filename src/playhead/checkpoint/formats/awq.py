@@ -3,7 +3,7 @@
 import numpy as np
 
 from playhead.checkpoint.config import Config
-from playhead.checkpoint.formats.parts import Parts, ceil_div, split_words
+from playhead.checkpoint.formats.parts import Parts, Scheme, ceil_div, skipped_modules, split_words
 from playhead.checkpoint.quantised import Quantised
 
 # Where each of eight consecutive outputs is in their word.
@@ -23,6 +23,8 @@ class Awq:
             config.refuse("backend", "is not supported; only the GEMM layout of AutoAWQ is")
         field = "q_group_size" if config.has("q_group_size") else "group_size"
         self._group = config.integer(field, 128, least=-1)
+        skipped = ("lm_head", *skipped_modules(config, "modules_to_not_convert"))
+        self.scheme = Scheme("int4", self._group, has_zeros=True, skipped=skipped)
 
     def open(self, parts: Parts) -> Quantised | None:
         if not parts.find("qweight"):

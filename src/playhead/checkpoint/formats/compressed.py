@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.formats.fp8 import Block, block_scales, open_fp8, read_block
-from playhead.checkpoint.formats.parts import Parts, ceil_div, split_words
+from playhead.checkpoint.formats.parts import Parts, Scheme, ceil_div, skipped_modules, split_words
 from playhead.checkpoint.quantised import Quantised, row_major_bits
 
 _SIGN = np.uint8(0x80)  # Flipping it adds 128 to a signed byte.
@@ -24,6 +24,7 @@ class CompressedTensors:
         self._blocks: list[Block] = []
         self._bits: set[int] = set()
         self._symmetries: set[bool] = set()
+        self.scheme = Scheme("int8", -1, skipped=("lm_head", *skipped_modules(config, "ignore")))
         schemes = config.section("config_groups")
         for scheme in map(schemes.section, schemes.fields):
             scheme.expect("format", *_LAYOUTS)
@@ -39,6 +40,12 @@ class CompressedTensors:
         self._blocks += read_block(weights, "block_structure")
         if (group := weights.integer("group_size", -1, least=-1)) > 0:
             self._blocks.append((1, group))
+        self.scheme = self.scheme._replace(
+            dtype="fp8" if weights.text("type", "int") == "float" else f"int{max(self._bits)}",
+            group=self._blocks[0][1] if self._blocks else -1,
+            has_zeros=False in self._symmetries,
+            wide_scales=True,
+        )
 
     def open(self, parts: Parts) -> Quantised | None:
         parts.accept("input_scale", "input_zero_point", "output_scale", "output_zero_point")

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from playhead.checkpoint.config import Config
-from playhead.checkpoint.formats.parts import Parts, ceil_div
+from playhead.checkpoint.formats.parts import Parts, Scheme, ceil_div, skipped_modules
 from playhead.checkpoint.quantised import Quantised, row_major_bits
 from playhead.checkpoint.tensors import Floats
 
@@ -19,6 +19,9 @@ class Fp8:
     def __init__(self, config: Config) -> None:
         config.expect("fmt", "e4m3")
         self._blocks = read_block(config, "weight_block_size")
+        skipped = ("lm_head", *skipped_modules(config, "modules_to_not_convert", "ignored_layers"))
+        group = self._blocks[0][1] if self._blocks else -1
+        self.scheme = Scheme("fp8", group, wide_scales=True, skipped=skipped)
 
     def open(self, parts: Parts) -> Quantised | None:
         return open_fp8(parts, self._blocks)

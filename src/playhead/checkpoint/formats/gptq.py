@@ -3,7 +3,7 @@
 import numpy as np
 
 from playhead.checkpoint.config import Config
-from playhead.checkpoint.formats.parts import Parts, ceil_div, split_words
+from playhead.checkpoint.formats.parts import Parts, Scheme, ceil_div, split_words
 from playhead.checkpoint.quantised import Quantised
 
 
@@ -24,6 +24,8 @@ class Gptq:
         self._group = config.integer("group_size", 128, least=-1)
         self._symmetric = config.flag("sym")
         self._reordered = config.flag("desc_act")
+        skipped = () if config.fields.get("lm_head") else ("lm_head",)
+        self.scheme = Scheme(f"int{self._bits}", self._group, not self._symmetric, skipped=skipped)
 
     def open(self, parts: Parts) -> Quantised | None:
         if not parts.find("qweight"):

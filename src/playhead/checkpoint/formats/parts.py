@@ -1,11 +1,12 @@
 """What a format's reader works with: the tensors of one module, checked as they are taken."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import NoReturn, Protocol
+from typing import NamedTuple, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from playhead.checkpoint.config import Config
 from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import FLOAT_DTYPES, Array, Floats, StoredTensor
 from playhead.errors import ModelError
@@ -65,9 +66,27 @@ class Parts:
         raise ModelError(f"{self._source}: tensor '{self._module}.{part}' {problem}")
 
 
+class Scheme(NamedTuple):
+    """What a config leads one to expect of the linears. Only planning goes by it."""
+
+    dtype: str
+    group: int  # -1 for all of the inputs.
+    has_zeros: bool = False
+    wide_scales: bool = False
+    skipped: tuple[str, ...] = ("lm_head",)  # Parts of modules' names, or "re:" and a pattern.
+
+
+def skipped_modules(config: Config, *fields: str) -> tuple[str, ...]:
+    lists = (config.fields.get(field) for field in fields)
+    return tuple(str(name) for names in lists if isinstance(names, list) for name in names)
+
+
 class Format(Protocol):
     @property
     def name(self) -> str: ...
+
+    @property
+    def scheme(self) -> Scheme: ...
 
     def open(self, parts: Parts) -> Quantised | None:
         """None for a module that was left unquantised."""

@@ -1,0 +1,1 @@
+"""What the `torch` and `triton` backends share: a device, and how things are laid out on it."""

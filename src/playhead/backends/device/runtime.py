@@ -1,0 +1,108 @@
+"""One PyTorch device. Only this file calls its module, such as `torch.cuda` or `torch.xpu`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from playhead.backends.contract import DeviceMemory
+from playhead.backends.platforms import Platform
+from playhead.errors import SettingsError
+
+
+def is_available(name: str) -> bool:
+    return bool(torch.get_device_module(name).is_available())
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def device_of(platform: Platform) -> torch.device:
+    return torch.device(platform.name)
+
+
+class Runtime:
+    def __init__(self, platform: Platform) -> None:
+        if not is_available(platform.name):
+            raise SettingsError(
+                f"--device {platform.name}: PyTorch {torch.__version__} finds no such device; "
+                f"check its driver, or {platform.install}"
+            )
+        self.platform = platform
+        self.device = device_of(platform)
+        self._module: Any = torch.get_device_module(platform.name)
+        self._pins = self.device.type in ("cuda", "xpu")
+        self._graph_class = platform.graph_class and getattr(
+            self._module, platform.graph_class, None
+        )
+
+    @property
+    def description(self) -> str:
+        if not self.platform.has_own_memory:
+            return self.platform.name
+        return f"{self.platform.name} ({self._module.get_device_name()})"
+
+    @property
+    def has_graphs(self) -> bool:
+        return bool(self._graph_class)
+
+    def memory(self) -> DeviceMemory | None:
+        if not self.platform.has_own_memory:
+            return None
+        self.release_spare_memory()
+        free, total = self._module.mem_get_info()
+        return DeviceMemory(total, free)
+
+    def release_spare_memory(self) -> None:
+        if self.platform.has_own_memory:
+            self._module.empty_cache()
+
+    def empty(self, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=self.device)
+
+    def zeros(self, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(size, dtype=dtype, device=self.device)
+
+    def staging(self, words: int) -> Tensor:
+        """Host memory for `copy`. PyTorch reuses a pinned block only once its copies end."""
+        return torch.empty(words, dtype=torch.int32, pin_memory=self._pins)
+
+    def copy(self, source: Tensor, target: Tensor) -> Tensor:
+        """In order with the kernels."""
+        return target.copy_(source, non_blocking=self._pins)
+
+    def mark(self) -> Callable[[], None]:
+        """Calling the result waits for all that has been launched so far, and for nothing later."""
+        if not self.platform.has_own_memory:  # The copies have waited.
+            return lambda: None
+        event = self._module.Event()
+        event.record()
+        wait: Callable[[], None] = event.synchronize
+        return wait
+
+    @contextmanager
+    def capturing(self) -> Iterator[Callable[[Callable[[], None]], Callable[[], None]]]:
+        """Yields a function that turns launches into the replay of a device graph.
+
+        Whatever else is launched meanwhile runs on the capture's stream, so that a library sets up
+        its workspace for that stream before a capture needs it.
+        """
+        module = self._module
+        pool, stream = module.graph_pool_handle(), module.Stream()
+
+        def capture(launch: Callable[[], None]) -> Callable[[], None]:
+            assert self._graph_class
+            graph = self._graph_class()
+            with module.graph(graph, pool=pool, stream=stream):
+                launch()
+            replay: Callable[[], None] = graph.replay
+            return replay
+
+        module.synchronize()
+        with module.stream(stream):
+            yield capture
+        module.synchronize()

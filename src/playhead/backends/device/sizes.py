@@ -1,0 +1,71 @@
+"""The bytes that weights and adapters take on a device. Planning needs no PyTorch."""
+
+from collections.abc import Iterable
+from math import gcd
+from typing import NamedTuple
+
+from playhead.adapters.sites import list_sites
+from playhead.checkpoint.quantised import BITS
+from playhead.graph.ops import BLOCK_INPUTS, Graph, Packing, Weight
+
+ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+
+POOL_UNIT = 256  # Offsets in the adapter pool count these many bytes.
+# An adapter starts with these words for each module. All from `down` on are offsets, or 0.
+PATCH_FIELDS = ("rank", "scale", "down", "up", "output_scale", "bias", "row_map", "rows")
+
+
+class Grouping(NamedTuple):
+    """A quantised matrix's inputs, padded to whole groups of whole blocks."""
+
+    group: int
+    groups: int
+
+    @property
+    def depth(self) -> int:
+        return self.group * self.groups
+
+    @property
+    def run(self) -> int:
+        """The inputs that a kernel takes at a time."""
+        return gcd(self.group, 128)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def grouping(packing: Packing) -> Grouping:
+    return Grouping(round_up(packing.group, BLOCK_INPUTS), -(-packing.depth // packing.group))
+
+
+def weight_bytes(weight: Weight) -> int:
+    if len(weight.shape) == 1:
+        return 4 * weight.size
+    if not (packing := weight.packing):
+        return ITEM_BYTES[weight.dtype] * weight.size
+    (outputs, inputs), groups = weight.shape, grouping(packing)
+    per_group = (4 if packing.wide_scales else 2) + packing.has_zeros
+    per_output = groups.depth * BITS[weight.dtype] // 8 + groups.groups * per_group
+    return outputs * per_output + 4 * (groups.depth + 2 * inputs)  # At most, for reordering.
+
+
+def table_bytes(graph: Graph) -> int:
+    return _pooled([4 * len(PATCH_FIELDS) * len(list(graph.modules()))])
+
+
+def adapter_bytes(graph: Graph, rank: int) -> int:
+    """Of one that has this rank on the linears of every layer."""
+    linears = [site for site in list_sites(graph).values() if site.kind == "linear"]
+    sides = (side for site in linears for side in site.module.weight.shape)
+    return table_bytes(graph) + _pooled(2 * rank * side for side in sides)
+
+
+def own_tables_bytes(graph: Graph, dtype: str) -> int:
+    """What an adapter adds by bringing its own embedding and head."""
+    width = graph.body[0].outputs[0].width
+    return 2 * _pooled([(graph.largest_vocab + 1) * (width * ITEM_BYTES[dtype] + 8)])
+
+
+def _pooled(sizes: Iterable[int]) -> int:
+    return sum(round_up(size, POOL_UNIT) for size in sizes)

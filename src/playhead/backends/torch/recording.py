@@ -1,0 +1,197 @@
+"""Records a graph as a list of launches: pieces, and between them the ops that read the step."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from playhead.backends.contract import Layout, Program, ReadWeight
+from playhead.backends.device.compile_cache import compile_cache
+from playhead.backends.device.link import DeviceLink
+from playhead.backends.device.lists import StepLists
+from playhead.backends.device.memory import StepMemory
+from playhead.backends.device.pool import AdapterPool
+from playhead.backends.device.runtime import Runtime, torch_dtype
+from playhead.backends.device.weights import DeviceWeights
+from playhead.backends.torch import adapters, kernels, pieces
+from playhead.backends.torch.backend import TorchBackend
+from playhead.backends.torch.pieces import Operand
+from playhead.backends.torch.sampling import sample
+from playhead.errors import SettingsError
+from playhead.graph import ops
+from playhead.graph.ops import Op, signature
+from playhead.progress import progress_bar
+from playhead.step import StepBuffers
+
+_Launch = Callable[[int], None]  # Takes the bucket.
+_Rewrite = Callable[[Tensor, Tensor, float, adapters.Patch], Tensor]
+
+_BETWEEN_PIECES = ops.Attention | ops.TakeRows | ops.Sample
+
+
+class _LaunchList:
+    def __init__(self, launches: list[_Launch], bucket: Callable[[], int]) -> None:
+        self._launches = launches
+        self._bucket = bucket
+
+    def __len__(self) -> int:
+        return len(self._launches)
+
+    def replay(self) -> None:
+        bucket = self._bucket()
+        for launch in self._launches:
+            launch(bucket)
+
+    def launch(self, index: int, /) -> None:
+        self._launches[index](self._bucket())
+
+
+def record(backend: TorchBackend, layout: Layout, read: ReadWeight) -> Program:
+    torch.set_num_threads(backend.threads)
+    return _Recorder(backend, layout, read).program()
+
+
+class _Recorder:
+    def __init__(self, backend: TorchBackend, layout: Layout, read: ReadWeight) -> None:
+        self._layout = layout
+        self._compiles = backend.compiles
+        self._runtime = runtime = Runtime(backend.platform)
+        weights = DeviceWeights(runtime, read, backend.threads)
+        self._operands = {id(op): [*self._load(op, weights)] for op in layout.graph.ops}
+        self._memory = StepMemory(runtime, layout)
+        self._pool = AdapterPool(runtime, layout, weights)
+        self._step = StepBuffers(layout.capacity)
+        self._lists = StepLists(self._step, layout.capacity, self._pool.vocabs)
+        self._link = DeviceLink(runtime, self._step, self._lists)
+        self._functions: dict[Hashable, pieces.Function] = {}
+        self._first_runs: list[Callable[[], None]] = []
+        self._last_use = {v: i for i, op in enumerate(layout.graph.ops) for v in op.inputs}
+
+    def program(self) -> Program:
+        graph, capacity, counts = self._layout.graph, self._layout.capacity, self._step.counts
+        body = self._launches("body", graph.body, 0)
+        head = self._launches("head", graph.head, len(graph.body))
+        return Program(
+            self._step,
+            self._link,
+            _LaunchList([*body], lambda: capacity.padded(counts[0])),
+            _LaunchList([*head], lambda: capacity.padded_rows(counts[2])),
+            self._memory.arena,
+            self._memory.cache,
+            self._pool,
+            partial(_compile, self._first_runs) if self._compiles else lambda shown: "interpreted",
+        )
+
+    def _load(self, op: Op, weights: DeviceWeights) -> Iterator[Operand]:
+        if isinstance(op, ops.Angles):
+            device = self._runtime.device
+            yield Operand(None, torch.tensor(op.frequencies, dtype=torch.float32, device=device))
+        for module in op.modules:
+            if isinstance(op, ops.RmsNorm):
+                yield Operand(None, weights.vector(module.weight))
+            else:
+                bias = weights.vector(module.bias) if module.bias else None
+                yield Operand(weights.matrix(module.weight), bias)
+
+    def _launches(self, part: str, listed: Sequence[Op], end: int) -> Iterator[_Launch]:
+        for between, group in groupby(listed, lambda op: isinstance(op, _BETWEEN_PIECES)):
+            some = list(group)
+            end += len(some)
+            yield from map(self._between, some) if between else [self._piece(part, some, end)]
+
+    def _between(self, op: Op) -> _Launch:
+        step, lists, tensors = self._step, self._lists.arrays, self._link.tensors
+        inputs = [*map(self._memory.view, op.inputs)]
+        if isinstance(op, ops.Sample):
+            return lambda rows: sample(step, lists, tensors, inputs[0])
+        out = self._memory.view(op.outputs[0])
+        cache = self._memory.layer(op) if isinstance(op, ops.Attention) else out
+
+        def launch(rows: int) -> None:
+            if isinstance(op, ops.Attention):
+                out[:rows] = kernels.attention(op, step, tensors, cache, [x[:rows] for x in inputs])
+            else:
+                out[:rows] = inputs[0][tensors["row_tokens"][:rows]]
+
+        return launch
+
+    def _piece(self, part: str, listed: list[Op], end: int) -> _Launch:
+        made = [value for op in listed for value in op.outputs]
+        needed = [*dict.fromkeys(v for op in listed for v in op.inputs if v not in made)]
+        kept = [value for value in made if self._last_use.get(value, 0) >= end]
+        operands = [operand for op in listed for operand in self._operands[id(op)]]
+        key = signature(listed), tuple(map(made.index, kept)), tuple(map(_form, operands))
+        is_new = key not in self._functions
+        if is_new:
+            made_now = pieces.make_function(listed, needed, kept, torch_dtype(self._layout.dtype))
+            self._functions[key] = pieces.compile_function(made_now) if self._compiles else made_now
+
+        function, tensors, runs = self._functions[key], self._link.tensors, self._lists.runs
+        inputs, outputs = [*map(self._memory.view, needed)], [*map(self._memory.view, kept)]
+        reads_tokens, apply = pieces.reads_tokens(listed), self._patcher(part, listed)
+
+        def launch(rows: int) -> None:
+            given = [x[:rows] for x in inputs]
+            if reads_tokens:
+                positions = tensors["token_positions"][:rows]
+                given[:0] = tensors["history"][tensors["token_seats"][:rows], positions], positions
+            before = pieces.patcher.set(apply if runs[part] else None)
+            try:
+                results = function(given, operands)
+            finally:
+                pieces.patcher.reset(before)
+            for out, result in zip(outputs, results, strict=True):
+                out[:rows] = result
+
+        if is_new:
+            self._first_runs.append(partial(launch, len(outputs[0])))
+        return launch
+
+    def _patcher(self, part: str, listed: list[Op]) -> pieces.Patcher:
+        pool, runs = self._pool, self._lists.runs
+        sites: list[tuple[int, _Rewrite] | None] = []
+        for op in listed:
+            sites += [None] * isinstance(op, ops.Angles)
+            for module, operand in zip(op.modules, self._operands[id(op)], strict=False):
+                rewrite: _Rewrite = partial(adapters.project, operand.vector)
+                if isinstance(op, ops.Embed):
+                    rewrite = adapters.embed
+                elif isinstance(op, ops.RmsNorm):
+                    rewrite = partial(adapters.rms_norm, op.eps)
+                sites.append((pool.sites[module.name], rewrite))
+
+        def apply(operand: int, y: Tensor, x: Tensor) -> None:
+            found = sites[operand]
+            assert found
+            site, rewrite = found
+            for first, end, slot in runs[part]:
+                scale, patch = pool.patch(slot, site)
+                if patch:
+                    y[first:end] = rewrite(y[first:end], x[first:end], scale, patch)
+
+        return apply
+
+
+def _form(operand: Operand) -> Hashable:
+    """What a compilation depends on, and a weight's description does not say."""
+    matrix = operand.matrix
+    return matrix and (matrix.order is None, matrix.input_scales is None)
+
+
+def _compile(first_runs: list[Callable[[], None]], show_progress: bool) -> str:
+    from torch._dynamo.exc import BackendCompilerFailed
+
+    with (
+        progress_bar("Compiling", len(first_runs), show_progress) as advance,
+        compile_cache(f"torch-{torch.__version__}"),
+    ):
+        for run in first_runs:
+            try:
+                run()
+            except BackendCompilerFailed as error:
+                cause = str(error).strip().splitlines()[0]
+                raise SettingsError(f"--enable-torch-compile: {cause}") from error
+            advance(1)
+    return f"replayed from {len(first_runs)} compiled pieces"

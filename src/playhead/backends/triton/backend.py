@@ -1,0 +1,65 @@
+"""Sizes a model for the Triton kernels. Triton itself is imported only to run them."""
+
+import os
+from importlib.util import find_spec
+
+from playhead.backends.contract import DeviceMemory, Layout, Program, ReadWeight
+from playhead.backends.device.backend import DeviceBackend
+from playhead.backends.platforms import PLATFORMS, Platform
+from playhead.backends.triton.tiles import Scratch
+from playhead.errors import SettingsError
+from playhead.graph import device_passes
+from playhead.graph.arena import Arena, plan_arena
+from playhead.graph.ops import Attention, Graph
+from playhead.step import Capacity
+
+_LARGEST_HEAD = 256  # Tiles of larger ones do not fit in shared memory.
+_NODE_BYTES = 4096  # An allowance for what the driver keeps for each launch of a device graph.
+
+
+class TritonBackend(DeviceBackend):
+    name = "triton"
+
+    def __init__(self, platform: Platform, threads: int, eager: bool) -> None:
+        super().__init__(platform, threads)
+        self.eager = eager
+
+    def open(self) -> DeviceMemory | None:
+        on_cpu = self.platform.name == "cpu"
+        if on_cpu and os.environ.get("TRITON_INTERPRET") != "1":
+            raise SettingsError(
+                "--backend triton needs a GPU; TRITON_INTERPRET=1 interprets its kernels on a CPU"
+            )
+        memory = super().open()
+        if not find_spec("triton"):
+            install = PLATFORMS["cuda" if on_cpu else self.platform.name].install
+            raise SettingsError(f"--backend triton needs triton: {install}, or use --backend torch")
+        return memory
+
+    def lower(self, graph: Graph, dtype: str) -> Graph:
+        if any(isinstance(op, Attention) and op.head_dim > _LARGEST_HEAD for op in graph.body):
+            raise SettingsError(
+                f"--backend triton serves a head_dim up to {_LARGEST_HEAD}; use --backend torch"
+            )
+        return device_passes.cast(device_passes.fuse(graph), dtype)
+
+    def place(self, graph: Graph, capacity: Capacity) -> Arena:
+        return plan_arena(graph, capacity.tokens, capacity.rows, side_by_side=True)
+
+    def scratch_bytes(self, layout: Layout) -> int:
+        return Scratch.of(layout).bytes(layout.dtype) + self.graph_bytes(layout)
+
+    def graph_bytes(self, layout: Layout) -> int:
+        """An op is up to three launches, and each bucket is recorded with and without adapters."""
+        if self.eager or not self.platform.graph_class:
+            return 0
+        graph, capacity = layout.graph, layout.capacity
+        recorded = len(graph.body) * len(capacity.buckets) + len(graph.head) * len(
+            capacity.row_buckets
+        )
+        return 3 * 2 * recorded * _NODE_BYTES
+
+    def record(self, layout: Layout, read: ReadWeight) -> Program:
+        from playhead.backends.triton.recording import record
+
+        return record(self, layout, read)

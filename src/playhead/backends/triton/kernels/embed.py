@@ -1,0 +1,104 @@
+"""Looks up each token's row, as its adapter has it."""
+
+import triton
+import triton.language as tl
+
+from playhead.backends.triton.kernels.common import (
+    DOWN,
+    OUTPUT_SCALE,
+    RANK,
+    ROW_MAP,
+    ROWS,
+    SCALE,
+    UP,
+    bound,
+    centred,
+    find_patch,
+    load_floats,
+    load_zeros,
+    patch_array,
+)
+
+
+@triton.jit(do_not_specialize=["context", "site"])
+def embed(
+    history: tl.tensor,
+    token_seats: tl.tensor,
+    token_positions: tl.tensor,
+    counts: tl.tensor,
+    context: tl.tensor,
+    out: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    places: tl.tensor,
+    input_scales: tl.tensor,
+    pool: tl.tensor,
+    adapters: tl.tensor,
+    site: tl.tensor,
+    KIND: tl.constexpr,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    seat = tl.load(token_seats + token).to(tl.int64)
+    at = seat * context + tl.load(token_positions + token)
+    id = tl.load(history + at, token < tl.load(counts), other=0).to(tl.int64)
+    live = column < WIDTH
+    held = column < tl.where(id < VOCAB, WIDTH, 0)
+    if scales is None:
+        values = load_floats(data + id * WIDTH + column, held)
+    else:
+        place = column.to(tl.int64)
+        if places is not None:
+            place = tl.load(places + column, live, other=0).to(tl.int64)
+        if KIND == "int4":
+            byte = place // RUN * (RUN // 2) + place % (RUN // 2)
+            pairs = tl.load(data + byte * VOCAB + id, held, other=0)
+            numbers = tl.where(place % RUN < RUN // 2, pairs & 15, pairs >> 4)
+        else:
+            numbers = tl.load(data + place * VOCAB + id, held, other=0)
+        group = place // GROUP * VOCAB + id
+        values = centred(numbers, load_zeros(zeros, group, held, KIND), KIND)
+        values *= load_floats(scales + group, held)
+        if input_scales is not None:
+            values *= load_floats(input_scales + column, live)
+    if pool is not None:
+        adapter, patch = find_patch(pool, adapters, token, site)
+        values = _patched(values, adapter, patch, id, column, WIDTH, out.dtype.element_ty)
+    tl.store(out + token * WIDTH + column, values, live)
+
+
+@triton.jit
+def _patched(
+    values: tl.tensor,
+    adapter: tl.tensor,
+    patch: tl.tensor,
+    id: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    live = column < WIDTH
+    row_map = tl.load(patch + ROW_MAP)
+    if row_map != 0:
+        own = tl.load(patch_array(adapter, row_map, tl.int32) + id).to(tl.int64)
+        if own >= 0:
+            rows = patch_array(adapter, tl.load(patch + ROWS), DTYPE)
+            values = load_floats(rows + own * WIDTH + column, live)
+
+    rank, scale = tl.load(patch + RANK), tl.load(patch + SCALE).to(tl.float32, bitcast=True)
+    down = patch_array(adapter, tl.load(patch + DOWN), tl.float16) + id * rank
+    up = patch_array(adapter, tl.load(patch + UP), tl.float16) + column[:, None] * rank
+    for first in range(0, bound(rank), 16):
+        r = first + tl.arange(0, 16)[None, :]
+        shrunk = load_floats(down + r, r < rank) * scale
+        values += tl.sum(load_floats(up + r, live[:, None] & (r < rank)) * shrunk, 1)
+
+    output_scale = tl.load(patch + OUTPUT_SCALE)
+    if output_scale != 0:
+        values *= load_floats(patch_array(adapter, output_scale, tl.float32) + column, live)
+    return values

@@ -1,0 +1,170 @@
+"""Records the body and the head once for each bucket, with and without the adapters' launches."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import TYPE_CHECKING
+
+import torch
+import triton
+
+from playhead.backends.contract import Layout, Program, ReadWeight
+from playhead.backends.device.compile_cache import compile_cache
+from playhead.backends.device.link import DeviceLink
+from playhead.backends.device.memory import StepMemory
+from playhead.backends.device.pool import AdapterPool
+from playhead.backends.device.runtime import Runtime, torch_dtype
+from playhead.backends.device.weights import DeviceWeights
+from playhead.backends.triton import launches
+from playhead.backends.triton.kernels.common import INTERPRETED
+from playhead.backends.triton.launches import Frame, Launch
+from playhead.backends.triton.linear import Projection
+from playhead.backends.triton.lists import WorkLists
+from playhead.backends.triton.tiles import Scratch
+from playhead.graph import ops
+from playhead.graph.ops import Op, signature
+from playhead.progress import progress_bar
+from playhead.step import StepBuffers
+
+if TYPE_CHECKING:
+    from playhead.backends.triton.backend import TritonBackend
+
+Lowered = Callable[[Frame], Iterable[Launch]]
+Variant = tuple[int, bool]  # A bucket, and whether adapters are applied.
+
+
+class Bucketed:
+    """One part of the step. The host's own counts pick the recording, so it never waits."""
+
+    def __init__(
+        self,
+        listed: Sequence[Op],
+        lowered: list[Lowered],
+        frame: Frame,
+        step: StepBuffers,
+        lists: WorkLists,
+    ) -> None:
+        self._lowered = lowered
+        self._frame = frame
+        self._step = step
+        self._lists = lists
+        capacity = frame.capacity
+        buckets = capacity.buckets if frame.part == "body" else capacity.row_buckets
+        self.variants: list[Variant] = [*product(buckets, (False, True))]
+        self.graphs: dict[Variant, Callable[[], None]] = {}
+        self._lists_of: dict[Variant, list[list[Launch]]] = {}
+        self._distinct = [*{signature([op]): i for i, op in enumerate(listed)}.values()]
+
+    def __len__(self) -> int:
+        return len(self._lowered)
+
+    def replay(self) -> None:
+        variant = self._variant()
+        if variant in self.graphs:
+            self.graphs[variant]()
+        else:  # The platform has none.
+            for listed in self._frozen(variant):
+                _run(listed)
+
+    def launch(self, index: int, /) -> None:
+        _run(self._frozen(self._variant())[index])
+
+    def launches(self, variant: Variant, indices: Iterable[int] | None = None) -> list[Launch]:
+        frame = replace(self._frame, rows=variant[0], adapted=variant[1])
+        chosen = range(len(self)) if indices is None else indices
+        return [launch for i in chosen for launch in self._lowered[i](frame)]
+
+    def warm_up(self, variant: Variant) -> None:
+        """Compiles kernels and lets the vendor's library pick its own. Like layers count once."""
+        _run(self.launches(variant, None if variant[0] == self.variants[0][0] else self._distinct))
+
+    def _frozen(self, variant: Variant) -> list[list[Launch]]:
+        """Each op's launches."""
+        if variant not in self._lists_of:
+            self._lists_of[variant] = [self.launches(variant, [i]) for i in range(len(self))]
+        return self._lists_of[variant]
+
+    def _variant(self) -> Variant:
+        part, capacity = self._frame.part, self._frame.capacity
+        tokens, _, rows = self._step.counts.tolist()
+        bucket = capacity.padded(tokens) if part == "body" else capacity.padded_rows(rows)
+        return bucket, bool(self._lists.runs[part])
+
+
+def record(backend: "TritonBackend", layout: Layout, read: ReadWeight) -> Program:
+    runtime, graph, dtype = Runtime(backend.platform), layout.graph, torch_dtype(layout.dtype)
+    weights = DeviceWeights(runtime, read, backend.threads)
+    lowered = [_lower(op, weights, runtime, dtype) for op in graph.ops]
+
+    memory, pool = StepMemory(runtime, layout), AdapterPool(runtime, layout, weights)
+    step, scratch = StepBuffers(layout.capacity), Scratch.of(layout)
+    lists = WorkLists(step, layout, pool.vocabs, pool.starts)
+    link = DeviceLink(runtime, step, lists)
+    frame = Frame(
+        rows=0,
+        adapted=False,
+        part="body",
+        capacity=layout.capacity,
+        attention=lists.attention,
+        memory=memory,
+        buffers=link.tensors,
+        pool=pool,
+        floats=runtime.empty(scratch.floats, torch.float32),
+        arranged=runtime.empty(scratch.arranged, dtype),
+        seen=runtime.zeros(scratch.seen, torch.int32),
+    )
+    cut = len(graph.body)
+    body = Bucketed(graph.body, lowered[:cut], frame, step, lists)
+    head = Bucketed(graph.head, lowered[cut:], replace(frame, part="head"), step, lists)
+    get_ready = partial(_get_ready, runtime, [body, head], backend.eager)
+    return Program(step, link, body, head, memory.arena, memory.cache, pool, get_ready)
+
+
+def _lower(op: Op, weights: DeviceWeights, runtime: Runtime, dtype: torch.dtype) -> Lowered:
+    match op:
+        case ops.Embed():
+            return partial(launches.embed_launches, op, weights.matrix(op.modules[0].weight))
+        case ops.RmsNorm():
+            return partial(launches.norm_launches, op, weights.vector(op.modules[0].weight))
+        case ops.Linear(inputs=(_,)):
+            return Projection(op, weights, dtype).launches
+        case ops.Gated():
+            return partial(launches.gated_launches, op)
+        case ops.RotaryAttention():
+            frequencies = torch.tensor(op.frequencies, dtype=torch.float32, device=runtime.device)
+            gains = [weights.vector(module.weight) for module in op.modules]
+            return partial(launches.attention_launches, op, frequencies, gains)
+        case ops.TakeRows():
+            return partial(launches.take_rows_launches, op)
+        case ops.Sample():
+            return partial(launches.sample_launches, op)
+    raise NotImplementedError(f"the triton backend has no kernel for {op}")
+
+
+def _get_ready(runtime: Runtime, parts: list[Bucketed], eager: bool, show_progress: bool) -> str:
+    """The buffers are all zeros, which is a step of nothing but padding."""
+    work = [(part, variant) for part in parts for variant in part.variants]
+    captures = runtime.has_graphs and not eager
+    if captures or not INTERPRETED:
+        with ExitStack() as stack:
+            label = "Recording graphs" if captures else "Compiling kernels"
+            advance = stack.enter_context(progress_bar(label, len(work), show_progress))
+            stack.enter_context(compile_cache(f"triton-{triton.__version__}"))
+            capture = stack.enter_context(runtime.capturing()) if captures else None
+            for part, variant in work:
+                if not INTERPRETED:
+                    part.warm_up(variant)
+                if capture:
+                    part.graphs[variant] = capture(partial(_run, part.launches(variant)))
+                advance(1)
+    if captures:
+        return f"replayed from {len(work)} device graphs"
+    missing = f"PyTorch {torch.__version__} has no device graphs for {runtime.platform.name}"
+    return f"replayed as a launch list: {missing}"
+
+
+def _run(listed: list[Launch]) -> None:
+    for launch in listed:
+        launch()

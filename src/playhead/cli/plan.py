@@ -1,0 +1,123 @@
+"""`playhead plan`"""
+
+import argparse
+import json
+import textwrap
+from typing import Any
+
+from playhead.backends.contract import Backend, DeviceMemory
+from playhead.checkpoint.expected import expect_weights
+from playhead.checkpoint.folder import HubFolder
+from playhead.checkpoint.tensors import list_model_tensors
+from playhead.checkpoint.weights import Weights
+from playhead.cli.flags import Commands, add_flag, read_model, read_settings
+from playhead.cli.serve import add_serve_flags
+from playhead.errors import SettingsError
+from playhead.plan.host import Host, read_host
+from playhead.plan.model import (
+    choose_backend,
+    configure_model,
+    plan_model,
+    unneeded_flags,
+    usable_memory,
+)
+from playhead.plan.plan import Plan
+from playhead.plan.settings import Settings
+from playhead.progress import format_bytes
+
+_LIMITS = {
+    "context_length": "Context",
+    "max_step_tokens": "Tokens in a step",
+    "max_running_requests": "Requests in a step",
+    "cache_tokens": "Tokens in the cache",
+}
+_MEANINGS = {"step": "buffers, scratch and device graphs", "reserve": "left for everything else"}
+
+
+def add_command(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "plan",
+        help="show the memory and the limits that serve would choose",
+        usage="playhead plan MODEL [serve's options] [--json]",
+        description="Needs only config.json: no weights, and with --device-memory no device.",
+        allow_abbrev=False,
+    )
+    add_flag(parser, "--json", "print it as JSON", action="store_true")
+    add_serve_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    name, settings, host = read_model(args), read_settings(args), read_host()
+    backend = choose_backend(settings, host)
+    available = _memory(settings, backend, host)
+    configured = configure_model(name, settings.revision)
+    folder, graph = configured.folder, configured.model.graph
+    at_hand = not isinstance(folder, HubFolder) and any(folder.path.glob("*.safetensors"))
+    if at_hand:
+        graph = Weights(name, list_model_tensors(folder), configured.format).bind(graph)
+    else:
+        graph = expect_weights(graph, configured.config, configured.format)
+    plan = plan_model(configured, graph, settings, backend, available)
+    report = {
+        "model": name,
+        "weights_from": "the tensors" if at_hand else "config.json",
+        "device": backend.platform.name,
+        "backend": backend.name,
+        "available_memory": available.free,
+        **_figures(plan),
+        "unneeded_flags": unneeded_flags(settings, backend),
+    }
+    print(json.dumps(report, indent=2) if args.json else _as_text(report))
+    return 0
+
+
+def _memory(settings: Settings, backend: Backend, host: Host) -> DeviceMemory:
+    if size := settings.device_memory:
+        return DeviceMemory(size, size)
+    try:
+        found = backend.open() if backend.platform.has_own_memory else None
+    except SettingsError as error:
+        raise SettingsError(f"{error}; --device-memory 80GiB plans without one") from error
+    return usable_memory(found, settings, host)
+
+
+def _figures(plan: Plan) -> dict[str, Any]:
+    layout, capacity = plan.layout, plan.layout.capacity
+    return {
+        "dtype": layout.dtype,
+        "kv_cache_dtype": layout.cache_dtype,
+        "memory": vars(plan.memory) | {"total": plan.memory.total},
+        "context_length": capacity.context,
+        "max_step_tokens": capacity.tokens,
+        "max_running_requests": capacity.seats,
+        "cache_tokens": plan.cache_tokens,
+        "full_requests": min(capacity.seats, plan.cache_tokens // capacity.context),
+        "max_loras_per_batch": capacity.adapters,
+        "buckets": capacity.buckets,
+        "rules": plan.rules,
+    }
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    rules = report["rules"]
+    meanings = _MEANINGS | {
+        "weights": f"sized from {report['weights_from']}",
+        "cache": report["kv_cache_dtype"],
+        "adapters": rules["adapters"],
+        "arena": report["dtype"],
+        "total": f"of {format_bytes(report['available_memory'])}",
+    }
+    lines = [f"{report['model']} on {report['device']}, with the {report['backend']} backend", ""]
+    for part, size in report["memory"].items():
+        lines.append(_row(part.capitalize(), format_bytes(size), meanings[part]))
+    lines += ["", *(_row(label, f"{report[key]:,}", rules[key]) for key, label in _LIMITS.items())]
+    lines.append(_row("Full contexts at once", report["full_requests"], "in the cache, unshared"))
+    lines.append(_row("Buckets", len(report["buckets"]) or "none", rules["buckets"]))
+    sizes = " ".join(map(str, report["buckets"]))
+    lines += textwrap.wrap(sizes, 80, initial_indent="  ", subsequent_indent="  ")
+    return "\n".join([*lines, *(f"Unneeded: {note}" for note in report["unneeded_flags"])])
+
+
+def _row(label: str, figure: object, meaning: str) -> str:
+    return f"{label:<22}{figure!s:>10}  {meaning}"

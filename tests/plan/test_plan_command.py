@@ -1,0 +1,151 @@
+"""`playhead plan`, and the buckets."""
+
+import json
+import subprocess
+import sys
+from itertools import pairwise
+
+import pytest
+
+from playhead.cli.main import main
+from tests.support.engines import open_engine
+
+QWEN2_5_14B = {
+    "architectures": ["Qwen2ForCausalLM"],
+    "vocab_size": 152064,
+    "hidden_size": 5120,
+    "intermediate_size": 13824,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 32768,
+    "torch_dtype": "float16",
+    "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128},
+}
+GIB = 1 << 30
+
+
+@pytest.fixture
+def config_only(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN2_5_14B))
+    return str(tmp_path)
+
+
+@pytest.fixture
+def plan(config_only, capsys):
+    def run(flags="", memory="80GiB"):
+        device = ["--device", "cuda", "--device-memory", memory]
+        assert main(["plan", config_only, *device, "--json", *flags.split()]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_it_needs_no_weights_no_tokenizer_no_device_and_no_pytorch(config_only):
+    program = (
+        "import sys; sys.modules.update(torch=None, triton=None); "
+        "from playhead.cli.main import main; sys.exit(main())"
+    )
+    flags = ["--device", "cuda", "--device-memory", "80GiB", "--port", "1", "--lora-paths", "a=b"]
+    text = subprocess.check_output(
+        [sys.executable, "-c", program, "plan", config_only, *flags], text=True
+    )
+    for said in ("Weights", "Cache", "Adapters", "Arena", "8,192  the default for 80.0 GiB"):
+        assert said in text
+
+
+def test_the_memory_adds_up(plan):
+    found = plan()
+    *parts, total = found["memory"].values()
+    linears = 48 * 5120 * (2 * 5120 + 2 * 1024 + 3 * 13824)
+    weights = linears * (0.5 + 3 / 128) + 2 * 152064 * 5120 * 2
+    assert found["memory"]["weights"] == pytest.approx(weights, rel=0.005)
+    assert found["memory"]["cache"] == (found["cache_tokens"] + 16) * 48 * 2 * 1024 * 2
+    assert 79.9 * GIB < sum(parts) == total <= 80 * GIB
+
+
+@pytest.mark.parametrize(
+    ("memory", "tokens"),
+    [("19GiB", 2048), ("20GiB", 4096), ("64GB", 4096), ("80GiB", 8192), ("180GiB", 16384)],
+)
+def test_defaults_follow_the_memory_and_bound_the_padding(plan, memory, tokens):
+    found = plan(memory=memory)
+    buckets = found["buckets"]
+    assert found["max_step_tokens"] == buckets[-1] == tokens
+    assert buckets[:7] == [1, 2, 4, 8, 12, 16, 24]
+    assert found["max_running_requests"] in buckets
+    assert all(
+        larger - (smaller + 1) < max(8, smaller / 8) for smaller, larger in pairwise(buckets)
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "tokens", "requests", "rule"),
+    [
+        ("--chunked-prefill-size 203 --max-running-requests 13", 203, 13, "--chunked-prefill-size"),
+        ("--cuda-graph-max-bs 100", 8192, 100, "the default"),
+        ("--cuda-graph-max-bs-decode 100 --max-running-requests 300", 8192, 300, "the default"),
+        ("--cuda-graph-max-bs-prefill 10000", 10000, 256, "--cuda-graph-max-bs-prefill"),
+        (
+            "--cuda-graph-max-bs-prefill 100 --chunked-prefill-size 4096",
+            100,
+            100,
+            "-max-bs-prefill",
+        ),
+        (
+            "--cuda-graph-max-bs-prefill 4096 --max-total-tokens 3000",
+            3000,
+            256,
+            "--max-total-tokens",
+        ),
+    ],
+)
+def test_limits_derive_from_the_buckets(plan, flags, tokens, requests, rule):
+    found = plan(flags)
+    assert (found["max_step_tokens"], found["max_running_requests"]) == (tokens, requests)
+    assert found["buckets"][-1] == tokens
+    assert requests in found["buckets"] or requests == 300
+    assert rule in found["rules"]["max_step_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "buckets"),
+    [
+        ("--cuda-graph-bs 9 3 --cuda-graph-bs-prefill 700 50", [3, 9, 50, 700]),
+        ("--cuda-graph-bs-decode 3 --chunked-prefill-size 30", [3, 8, 16, 24, 30]),
+        (
+            "--disable-cuda-graph-padding --max-num-seqs 6 --cuda-graph-bs-prefill 9",
+            [*range(1, 7), 9],
+        ),
+    ],
+)
+def test_listed_buckets_replace_the_defaults(plan, flags, buckets):
+    assert plan(flags)["buckets"] == buckets
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--device cuda --device-memory 8GiB", "not enough memory: 9.4 GiB weights +"),
+        ("--device mps --backend triton", "no kernels for --device mps"),
+        ("--cuda-graph-bs 4 0", "--cuda-graph-bs 0: must be from 1"),
+    ],
+)
+def test_what_serve_would_refuse_is_refused(config_only, capsys, flags, said):
+    assert main(["plan", config_only, *flags.split()]) == 1
+    assert said in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch", "triton"])
+@pytest.mark.parametrize("source", ["the tensors", "config.json"])
+def test_serve_runs_on_the_same_plan(folder, capsys, backend, source):
+    settings = {"backend": backend, "device_memory": GIB, "max_total_tokens": None}
+    with open_engine(folder, **settings) as engine:
+        served = engine.loaded.plan
+    if source == "config.json":
+        (folder / "model.safetensors").unlink()
+    main(["plan", str(folder), "--backend", backend, "--device-memory", "1GiB", "--json"])
+    found = json.loads(capsys.readouterr().out)
+    assert found["weights_from"] == source
+    assert found["memory"] == vars(served.memory) | {"total": served.memory.total}
+    assert found["buckets"] == list(served.layout.capacity.buckets)

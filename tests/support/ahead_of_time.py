@@ -1,0 +1,132 @@
+"""Runs without Triton's interpreter and without a GPU: `python -m ... compile 80`, or `count`.
+
+It records models of a real size on PyTorch's meta device, and gives each launch to Triton's own
+JIT, which is told that there is a GPU of that architecture.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from playhead import Settings
+from playhead.backends.contract import DeviceMemory
+from playhead.backends.device import runtime
+from playhead.backends.triton.launches import KernelLaunch
+from playhead.checkpoint.expected import expect_weights
+from playhead.checkpoint.quantised import Quantised
+from playhead.checkpoint.tensors import Tensor
+from playhead.plan.host import Host
+from playhead.plan.model import choose_backend, configure_model, plan_model
+
+QWEN2_14B = {
+    "architectures": ["Qwen2ForCausalLM"],
+    "vocab_size": 152064,
+    "hidden_size": 5120,
+    "intermediate_size": 13824,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "torch_dtype": "bfloat16",
+}
+AWQ = {"torch_dtype": "float16", "quantization_config": {"quant_method": "awq"}}
+FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+WINDOW = {"use_sliding_window": True, "max_window_layers": 0}
+
+# The config, the settings, and the kernels that the earlier cases have not shown.
+CASES = {
+    "awq": (AWQ, {}, None),
+    "fp8": (
+        FP8 | WINDOW | {"architectures": ["Qwen3ForCausalLM"]},
+        {},
+        {"quantised_linear", "turn_and_store", "attend", "shrink", "expand"},
+    ),
+    "int8": ({}, {"quantization": "int8"}, {"quantised_linear", "embed", "arrange_inputs"}),
+    "wide heads": ({"head_dim": 256}, {"kv_cache_dtype": "float32"}, {"attend"}),
+}
+
+
+def read(weight):
+    if not weight.packing:
+        return Tensor("float16", np.zeros(weight.shape, np.float16))
+    (outputs, inputs), packing = weight.shape, weight.packing
+    per_group = np.zeros((outputs, inputs // packing.group), np.uint8)
+    return Quantised(
+        weight.dtype,
+        lambda: np.zeros(1, np.uint8),
+        np.zeros(outputs, np.int64),
+        np.zeros(inputs, np.int64),
+        np.arange(inputs) // packing.group,
+        per_group,
+        per_group if packing.has_zeros else None,
+        np.ones(inputs, np.float32) if weight.dtype == "int8" else None,
+    )
+
+
+def launches(fields, chosen, every_bucket):
+    settings = Settings(device="cuda", **chosen)
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(QWEN2_14B | fields))
+        configured = configure_model(folder, None)
+    backend = choose_backend(settings, Host(1, 1 << 30))
+    graph = expect_weights(configured.model.graph, configured.config, configured.format)
+    plan = plan_model(configured, graph, settings, backend, DeviceMemory(80 << 30, 80 << 30))
+    program = backend.record(plan.layout, read)
+    for part in (program.body, program.head):
+        for variant in part.variants if every_bucket else (part.variants[0], part.variants[-1]):
+            yield from (each for each in part.launches(variant) if isinstance(each, KernelLaunch))
+
+
+def build(launch):
+    return launch.kernel.warmup(**launch.arguments, grid=launch.grid)
+
+
+def compile_all():
+    """The shared memory that each kernel needs, and whether it is a product on the tensor cores."""
+    built, seen = [], set()
+    for case, (fields, settings, wanted) in CASES.items():
+        for launch in launches(fields, settings, every_bucket=False):
+            name, given = launch.kernel.__name__, launch.arguments
+            # One shape of each kind: the others differ only in their sizes.
+            kind = case, name, given.get("TILE_ROWS"), *(k for k, v in given.items() if v is None)
+            if kind not in seen and (wanted is None or name in wanted):
+                seen.add(kind)
+                kernel = build(launch)
+                built.append([case, name, kernel.metadata.shared, "mma" in kernel.asm["ptx"]])
+    return built
+
+
+def count_compilations():
+    keys = set()
+    triton.knobs.runtime.jit_cache_hook = lambda fn, key, **rest: keys.add((fn.name, key)) or True
+    counts = []
+    for settings, fields in (
+        ({"max_running_requests": 4}, {}),
+        ({"max_running_requests": 32, "disable_cuda_graph_padding": True}, {}),
+        ({"max_running_requests": 256, "context_length": 999}, {"num_hidden_layers": 3}),
+    ):
+        keys.clear()
+        for launch in launches(AWQ | fields, settings, every_bucket=True):
+            build(launch)
+        counts.append(len(keys))
+    return counts
+
+
+if __name__ == "__main__":
+    target = GPUTarget("cuda", int(sys.argv[2]) if sys.argv[2:] else 80, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
+        )
+    )
+    runtime.is_available = lambda name: True
+    runtime.device_of = lambda platform: torch.device("meta")
+    print(json.dumps(compile_all() if sys.argv[1] == "compile" else count_compilations()))

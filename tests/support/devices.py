@@ -1,0 +1,125 @@
+"""A stand-in for a GPU, made of the CPU and Triton's interpreter.
+
+Like a real one, it runs nothing until it is waited for, and its graphs keep only the launches with
+their arguments as they were at capture. Anything that would wait for it during a step raises.
+"""
+
+from collections import deque
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from playhead.backends.device import runtime
+from playhead.backends.triton.launches import KernelLaunch
+from tests.support.engines import open_engine
+
+QUEUED = {"mm", "addmm", "copy_", "index_put_"}
+# These look at no values.
+HARMLESS = {"__get__", "__len__", "__getitem__", "split", "view", "narrow", "as_strided", "stride"}
+HARMLESS |= {"empty", "element_size"}
+
+
+class HostSyncError(AssertionError):
+    pass
+
+
+class StandIn(TorchFunctionMode):
+    def __init__(self, monkeypatch, name="xpu", graphs=True, memory=2 << 30):
+        super().__init__()
+        self.name = name
+        self.queue = deque()
+        self.graphs = []
+        self.copies_to_device = 0
+        self._target = None
+        self._staged = set()
+        module = SimpleNamespace(
+            is_available=lambda: True,
+            get_device_name=lambda: "stand-in",
+            mem_get_info=lambda: (memory, memory),
+            empty_cache=lambda: None,
+            synchronize=self._run_until,
+            Event=self._event,
+        )
+        if graphs:
+            module.CUDAGraph = module.XPUGraph = self._graph
+            module.graph = self._capture
+            module.graph_pool_handle = module.Stream = object
+            module.stream = nullcontext
+        modules, call, staging = (
+            torch.get_device_module,
+            KernelLaunch.__call__,
+            runtime.Runtime.staging,
+        )
+        monkeypatch.setattr(
+            torch, "get_device_module", lambda n=None: module if n == name else modules(n)
+        )
+        monkeypatch.setattr(runtime, "device_of", lambda platform: torch.device("cpu"))
+        monkeypatch.setattr(KernelLaunch, "__call__", lambda each: self._add(partial(call, each)))
+        monkeypatch.setattr(runtime.Runtime, "staging", lambda *given: self._note(staging(*given)))
+
+    def open_engine(self, folder, **settings):
+        engine = open_engine(folder, device=self.name, **settings)
+        run = engine.loaded.runner.run
+
+        def run_later(step):
+            with self._launching(self.queue):
+                return run(step)
+
+        engine.loaded.runner.run = run_later
+        return engine
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, call = function.__name__, partial(function, *args, **kwargs or {})
+        if name in QUEUED:
+            self.copies_to_device += name == "copy_" and self._is_staged(args[1])
+            self._add(call)
+            return args[0]
+        indexed_by_values = name == "__getitem__" and torch.is_tensor(args[1])
+        if indexed_by_values or not (name in HARMLESS or self._is_staged(args[0])):
+            raise HostSyncError(f"{name} was called on the device's memory during a step")
+        return call()
+
+    def _note(self, staged):
+        self._staged.add(staged._cdata)
+        return staged
+
+    def _is_staged(self, tensor):
+        return torch.is_tensor(tensor) and tensor._cdata in self._staged
+
+    def _add(self, work):
+        work() if self._target is None else self._target.append(work)
+
+    @contextmanager
+    def _launching(self, target):
+        self._target = target
+        self._staged.clear()
+        try:
+            with self:
+                yield
+        finally:
+            self._target = None
+
+    def _graph(self):
+        graph = SimpleNamespace(launches=[])
+        graph.replay = lambda: self.queue.extend(graph.launches)
+        self.graphs.append(graph)
+        return graph
+
+    def _capture(self, graph, pool, stream):
+        return self._launching(graph.launches)
+
+    def _event(self):
+        def mark():
+            pass
+
+        return SimpleNamespace(
+            record=lambda: self.queue.append(mark), synchronize=lambda: self._run_until(mark)
+        )
+
+    def _run_until(self, mark=None):
+        assert self._target is None, "the device was waited for during a step"
+        while self.queue and (mark is None or mark in self.queue):
+            self.queue.popleft()()
