@@ -4,6 +4,7 @@ It needs PyTorch, Triton and Transformers, and neither the server's packages nor
 """
 
 import argparse
+import copy
 import gc
 import random
 import sys
@@ -99,14 +100,14 @@ def check(served: Served, model: Any, lengths: Sequence[int], new: int) -> bool:
         chosen = [request for request in requests if request.adapter == name]
         found = [token.logprob for request in chosen for token in replies[request]]
         exact = [logprob for request in chosen for logprob in logprobs_of(model, request.tokens)]
-        with torch.autocast(model.device.type, getattr(torch, served.plan.layout.dtype)):
-            usual = [
-                logprob for request in chosen for logprob in logprobs_of(model, request.tokens)
-            ]
+        narrow = copy.deepcopy(model)
+        for parameter in narrow.parameters():  # Not its buffers, which hold RoPE's frequencies.
+            parameter.data = parameter.to(getattr(torch, served.plan.layout.dtype))
+        usual = [logprob for request in chosen for logprob in logprobs_of(narrow, request.tokens)]
         ours, theirs = (
             fmean(abs(a - b) for a, b in zip(each, exact, strict=True)) for each in (found, usual)
         )
-        passed &= (good := ours <= 3 * theirs + 0.002)
+        passed &= (good := ours <= 2 * theirs + 0.002)
         verdict = "ok" if good else "FAILED"
         print(
             f"  {name or 'base'}: logprob error {ours:.4f}, Transformers' {theirs:.4f}: {verdict}"

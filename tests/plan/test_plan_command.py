@@ -112,6 +112,11 @@ def test_limits_derive_from_the_buckets(plan, flags, tokens, requests, rule):
     ("flags", "buckets"),
     [
         ("--cuda-graph-bs 9 3 --cuda-graph-bs-prefill 700 50", [3, 9, 50, 700]),
+        (
+            "--disable-cuda-graph-padding --max-num-seqs 2 --cuda-graph-max-bs 160 "
+            "--chunked-prefill-size 20",
+            [1, 2, 8, 16, 20],
+        ),
         ("--cuda-graph-bs-decode 3 --chunked-prefill-size 30", [3, 8, 16, 24, 30]),
         (
             "--disable-cuda-graph-padding --max-num-seqs 6 --cuda-graph-bs-prefill 9",
@@ -149,3 +154,11 @@ def test_serve_runs_on_the_same_plan(folder, capsys, backend, source):
     assert found["weights_from"] == source
     assert found["memory"] == vars(served.memory) | {"total": served.memory.total}
     assert found["buckets"] == list(served.layout.capacity.buckets)
+
+
+def test_the_largest_rank_sets_room_aside_for_one_adapter_unless_more_are_asked_for(plan):
+    one = plan("--max-lora-rank 256", "16GiB")["memory"]["adapters"]
+    assert one == pytest.approx(48 * 256 * 2 * (9 * 5120 + 2 * 1024 + 3 * 13824), rel=0.001)
+    assert plan("--max-lora-rank 256 --max-loras 8")["memory"]["adapters"] == pytest.approx(
+        8 * one, rel=0.001
+    )

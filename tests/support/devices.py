@@ -42,12 +42,13 @@ class StandIn(TorchFunctionMode):
             empty_cache=lambda: None,
             synchronize=self._run_until,
             Event=self._event,
+            Stream=object,
+            stream=nullcontext,
         )
         if graphs:
             module.CUDAGraph = module.XPUGraph = self._graph
             module.graph = self._capture
-            module.graph_pool_handle = module.Stream = object
-            module.stream = nullcontext
+            module.graph_pool_handle = object
         modules, call, staging = (
             torch.get_device_module,
             KernelLaunch.__call__,
@@ -108,7 +109,7 @@ class StandIn(TorchFunctionMode):
         self.graphs.append(graph)
         return graph
 
-    def _capture(self, graph, pool, stream):
+    def _capture(self, graph, pool, stream, capture_error_mode=None):
         return self._launching(graph.launches)
 
     def _event(self):

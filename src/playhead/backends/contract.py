@@ -104,6 +104,9 @@ class Backend(Protocol):
     def open(self) -> DeviceMemory | None:
         """Says what to install if it cannot run here. None if the memory is the host's."""
 
+    def close(self) -> None:
+        """Gives the device back what the programs that have been dropped took."""
+
     def lower(self, graph: Graph, dtype: str) -> Graph:
         """Fuses ops into the ones that it has kernels for."""
 

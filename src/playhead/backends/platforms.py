@@ -15,6 +15,7 @@ class Platform:
     has_own_memory: bool = False
     graph_class: str | None = None  # In PyTorch's module for the device, if that release has it.
     install: str = "install Playhead with its 'torch' extra"
+    largest_tensor: int = 1 << 62  # In numbers.
 
 
 PLATFORMS = {
@@ -23,7 +24,7 @@ PLATFORMS = {
         Platform("cpu", "cpu"),
         Platform("cuda", "triton", True, "CUDAGraph", "install Playhead with its 'cuda' extra"),
         Platform("xpu", "triton", True, "XPUGraph", "install PyTorch's build for XPU"),
-        Platform("mps", "torch"),
+        Platform("mps", "torch", largest_tensor=(1 << 31) - 1),
     )
 }
 DEVICES = ("auto", *PLATFORMS)

@@ -41,7 +41,7 @@ class StepLoop:
             on_lost=self._fail_adapter,
         )
         self._runner = loaded.runner
-        self._steps_in_flight = loaded.steps_in_flight
+        self._backend = loaded.backend
         self._capacity = capacity
         self._flights: deque[tuple[Pending, float]] = deque()  # With the time of each start.
         self._last_end = 0.0
@@ -103,6 +103,7 @@ class StepLoop:
             self._thread.join()
             self.residents.close()
             self._runner.close()
+            self._backend.close()
 
     def _close_door(self, reason: str) -> str:
         with self._door:
@@ -139,7 +140,7 @@ class StepLoop:
             self._start_step(step)
         if not self._flights:
             return False
-        if not step or len(self._flights) == self._steps_in_flight:
+        if not step or len(self._flights) == self._backend.steps_in_flight:
             pending, started = self._flights.popleft()
             result, now = pending(), time.monotonic()
             self.metrics.step_time.observe(now - max(started, self._last_end))

@@ -88,7 +88,7 @@ def _with_buckets(capacity: Capacity, asked: Settings, largest_decode: int) -> t
     largest_decode = largest_decode or min(capacity.seats, buckets.MOST_DECODE_BUCKET)
     sizes = {size for size in asked.cuda_graph_bs or () if size < largest_decode}
     if asked.disable_cuda_graph_padding:
-        largest_decode = max(largest_decode, capacity.seats)
+        largest_decode = capacity.seats
         sizes |= {*range(1, capacity.seats + 1)}
         rule = "every size up to the request limit (--disable-cuda-graph-padding)"
     elif asked.cuda_graph_bs:

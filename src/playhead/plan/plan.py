@@ -81,12 +81,14 @@ def make_plan(model: Model, settings: Settings, backend: Backend, available: Dev
 
     room = (available.free - memory.total) // page
     pages = _cache_pages(settings, room, capacity.context, own)
+    most = backend.platform.largest_tensor // (PAGE_SIZE * graph.cached_per_token) - 1
+    pages = min(pages, Ruled(most, "the largest tensor that the device can index"))
     memory = replace(memory, cache=(pages.value + 1) * page)
     if memory.total > available.free:
         raise SettingsError(
             f"not enough memory: {memory} = {format_bytes(memory.total)}, but only "
-            f"{format_bytes(available.free)} is free. Lower --max-total-tokens or "
-            "--chunked-prefill-size, or serve a smaller or a quantised model"
+            f"{format_bytes(available.free)} is free. Lower --max-total-tokens, "
+            "--chunked-prefill-size or --max-lora-rank, or serve a smaller or a quantised model"
         )
     capacity = replace(capacity, pages=pages.value + 1, adapter_bytes=pool.value)
     resident = settings.max_loaded_loras or 2 * max(STEP_ADAPTERS, capacity.adapters)
@@ -113,7 +115,11 @@ def _adapter_pool(layout: Layout, settings: Settings, room: int) -> Ruled:
     wanted = max(usual, Ruled(largest, f"one of rank {MAX_RANK} with its own embedding and head"))
     share = Ruled(max(0, room) // 8, "an eighth of what the weights leave")
     floor = Ruled(_LEAST_POOL, "the least that is set aside")
-    size, rule = max(floor, min(wanted, share), usual if settings.max_lora_rank else floor)
+    if settings.max_lora_rank:
+        count = settings.max_loras_per_batch or 1
+        asked = count * sizes.adapter_bytes(graph, rank)
+        floor = max(floor, Ruled(asked, f"{count} of --max-lora-rank"))
+    size, rule = max(floor, min(wanted, share))
     return Ruled(sizes.round_up(size, sizes.POOL_UNIT), rule)
 
 

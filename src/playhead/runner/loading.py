@@ -19,7 +19,7 @@ from playhead.runner.runner import Runner
 class Recorded:
     plan: Plan
     runner: Runner
-    steps_in_flight: int
+    backend: Backend
     summary: dict[str, str]
 
 
@@ -63,4 +63,4 @@ def record_model(
     if notes := unneeded_flags(settings, backend):
         summary["Unneeded"] = "; ".join(notes)
     runner = Runner(program, layout, eager=settings.disable_cuda_graph)
-    return Recorded(plan, runner, backend.steps_in_flight, summary)
+    return Recorded(plan, runner, backend, summary)

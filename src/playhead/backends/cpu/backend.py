@@ -54,6 +54,9 @@ class CpuBackend:
     def open(self) -> None:
         """It needs nothing that is not built in."""
 
+    def close(self) -> None:
+        """A program's memory is unmapped when it is dropped."""
+
     def lower(self, graph: Graph, dtype: str) -> Graph:
         return optimise(graph)
 

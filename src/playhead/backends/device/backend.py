@@ -1,5 +1,6 @@
 """The part of a backend that is the same on every PyTorch device."""
 
+import gc
 from importlib.util import find_spec
 
 from playhead.backends.contract import DeviceMemory
@@ -30,6 +31,13 @@ class DeviceBackend:
         runtime = Runtime(self.platform)
         self.description = f"{self.name} on {runtime.description}"
         return runtime.memory()
+
+    def close(self) -> None:
+        from playhead.backends.device.runtime import Runtime
+
+        if self.platform.has_own_memory:
+            gc.collect()
+            Runtime(self.platform).release_spare_memory()
 
     def weight_bytes(self, weight: Weight) -> int:
         return sizes.weight_bytes(weight)

@@ -16,6 +16,7 @@ from playhead.backends.device.weights import DeviceWeights
 from playhead.step import BASE_SLOT
 
 _UNIT_WORDS = POOL_UNIT // 4
+_STAGED_WORDS = 1 << 20  # Pinned memory comes in powers of two, and is never given back.
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,6 @@ class AdapterPool:
         self.words[: self._table_bytes // 4] = 0
 
     def prepare(self, adapter: Adapter) -> Block:
-        """On the host, in memory that the device can copy from beside a step."""
         table = np.zeros((len(self.sites), len(PATCH_FIELDS)), np.int32)
         arrays, parts, scales, end = [(0, torch.from_numpy(table))], {}, {}, self._table_bytes
         for module, patch in adapter.patches.items():
@@ -74,7 +74,7 @@ class AdapterPool:
                 own[field] = _Part(end, array.nbytes, array.dtype, array.shape)
                 arrays.append((end, array))
                 end += round_up(array.nbytes, POOL_UNIT)
-        words = self._runtime.staging(end // 4)
+        words = torch.empty(end // 4, dtype=torch.int32)
         for start, array in arrays:
             words.view(torch.uint8)[start : start + array.nbytes] = array.flatten().view(
                 torch.uint8
@@ -119,7 +119,9 @@ class AdapterPool:
     def _put(self, slot: int, block: Block, start: int) -> None:
         assert slot != BASE_SLOT
         self._blocks[slot], self.starts[slot] = block, start // _UNIT_WORDS
-        self._runtime.copy(block.words, self.words.narrow(0, start, len(block.words)))
+        for part in block.words.split(_STAGED_WORDS):
+            self._runtime.copy(self._runtime.staged(part), self.words.narrow(0, start, len(part)))
+            start += len(part)
 
     def _arrays(self, patch: Patch, mapped: int) -> Iterator[tuple[str, Tensor]]:
         for field in ("down", "up", "output_scale", "bias"):

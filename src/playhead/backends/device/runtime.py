@@ -1,7 +1,8 @@
 """One PyTorch device. Only this file calls its module, such as `torch.cuda` or `torch.xpu`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -54,12 +55,27 @@ class Runtime:
         if not self.platform.has_own_memory:
             return None
         self.release_spare_memory()
-        free, total = self._module.mem_get_info()
+        try:
+            free, total = self._module.mem_get_info()
+        except RuntimeError:  # An integrated XPU cannot tell, since its memory is the host's.
+            return None
         return DeviceMemory(total, free)
 
     def release_spare_memory(self) -> None:
         if self.platform.has_own_memory:
+            self._module.synchronize()
             self._module.empty_cache()
+
+    def beside_steps(self) -> AbstractContextManager[object]:
+        """Work under this neither waits for the steps in flight nor delays them."""
+        if not self.platform.has_own_memory:
+            return nullcontext()
+        context: AbstractContextManager[object] = self._module.stream(self._side_stream)
+        return context
+
+    @cached_property
+    def _side_stream(self) -> object:
+        return self._module.Stream()
 
     def empty(self, size: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(size, dtype=dtype, device=self.device)
@@ -70,6 +86,9 @@ class Runtime:
     def staging(self, words: int) -> Tensor:
         """Host memory for `copy`. PyTorch reuses a pinned block only once its copies end."""
         return torch.empty(words, dtype=torch.int32, pin_memory=self._pins)
+
+    def staged(self, words: Tensor) -> Tensor:
+        return words.pin_memory() if self._pins else words
 
     def copy(self, source: Tensor, target: Tensor) -> Tensor:
         """In order with the kernels."""
@@ -93,11 +112,13 @@ class Runtime:
         """
         module = self._module
         pool, stream = module.graph_pool_handle(), module.Stream()
+        # CUDA would otherwise fail the calls of another engine's thread meanwhile.
+        options = {"capture_error_mode": "thread_local"} if self.platform.name == "cuda" else {}
 
         def capture(launch: Callable[[], None]) -> Callable[[], None]:
             assert self._graph_class
             graph = self._graph_class()
-            with module.graph(graph, pool=pool, stream=stream):
+            with module.graph(graph, pool=pool, stream=stream, **options):
                 launch()
             replay: Callable[[], None] = graph.replay
             return replay

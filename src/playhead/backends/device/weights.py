@@ -95,9 +95,10 @@ class DeviceWeights:
         self._vectors: dict[Weight, Tensor] = {}
 
     def base_rows(self, weight: Weight, first: int, end: int) -> tensors.Floats:
-        if weight in self._vectors:
-            return self._vectors[weight][first:end].cpu().numpy()
-        return self._matrices[weight].select(slice(first, end)).floats().cpu().numpy()
+        with self._runtime.beside_steps():
+            if weight in self._vectors:
+                return self._vectors[weight][first:end].cpu().numpy()
+            return self._matrices[weight].select(slice(first, end)).floats().cpu().numpy()
 
     def vector(self, weight: Weight) -> Tensor:
         self._vectors[weight] = self._moved(self._read(weight).floats())

@@ -181,7 +181,7 @@ def _form(operand: Operand) -> Hashable:
 
 
 def _compile(first_runs: list[Callable[[], None]], show_progress: bool) -> str:
-    from torch._dynamo.exc import BackendCompilerFailed
+    from torch._dynamo.exc import ShortenTraceback
 
     with (
         progress_bar("Compiling", len(first_runs), show_progress) as advance,
@@ -190,7 +190,7 @@ def _compile(first_runs: list[Callable[[], None]], show_progress: bool) -> str:
         for run in first_runs:
             try:
                 run()
-            except BackendCompilerFailed as error:
+            except ShortenTraceback as error:  # The compiler has failed, or is missing.
                 cause = str(error).strip().splitlines()[0]
                 raise SettingsError(f"--enable-torch-compile: {cause}") from error
             advance(1)

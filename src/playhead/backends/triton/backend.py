@@ -34,6 +34,10 @@ class TritonBackend(DeviceBackend):
         if not find_spec("triton"):
             install = PLATFORMS["cuda" if on_cpu else self.platform.name].install
             raise SettingsError(f"--backend triton needs triton: {install}, or use --backend torch")
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            from playhead.backends.triton.recording import check_driver
+
+            check_driver()
         return memory
 
     def lower(self, graph: Graph, dtype: str) -> Graph:

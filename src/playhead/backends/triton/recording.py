@@ -1,5 +1,6 @@
 """Records the body and the head once for each bucket, with and without the adapters' launches."""
 
+import subprocess
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -23,6 +24,7 @@ from playhead.backends.triton.launches import Frame, Launch
 from playhead.backends.triton.linear import Projection
 from playhead.backends.triton.lists import WorkLists
 from playhead.backends.triton.tiles import Scratch
+from playhead.errors import SettingsError
 from playhead.graph import ops
 from playhead.graph.ops import Op, signature
 from playhead.progress import progress_bar
@@ -30,6 +32,8 @@ from playhead.step import StepBuffers
 
 if TYPE_CHECKING:
     from playhead.backends.triton.backend import TritonBackend
+
+_RELEASE = f"triton-{triton.__version__}"
 
 Lowered = Callable[[Frame], Iterable[Launch]]
 Variant = tuple[int, bool]  # A bucket, and whether adapters are applied.
@@ -93,6 +97,22 @@ class Bucketed:
         return bucket, bool(self._lists.runs[part])
 
 
+def check_driver() -> None:
+    """Triton builds its own driver at first use, which needs a C compiler and Python's headers."""
+    try:
+        with compile_cache(_RELEASE):
+            target = triton.runtime.driver.active.get_current_target()
+    except (RuntimeError, OSError, AssertionError, subprocess.SubprocessError) as error:
+        raise SettingsError(
+            f"Triton cannot start ({str(error).strip():.200}); install a C compiler and Python's "
+            "headers, or use --backend torch"
+        ) from error
+    if target.backend == "cuda" and target.arch < 80:
+        raise SettingsError(
+            f"Triton needs sm_80 or later, not sm_{target.arch}; use --backend torch"
+        )
+
+
 def record(backend: "TritonBackend", layout: Layout, read: ReadWeight) -> Program:
     runtime, graph, dtype = Runtime(backend.platform), layout.graph, torch_dtype(layout.dtype)
     weights = DeviceWeights(runtime, read, backend.threads)
@@ -151,7 +171,7 @@ def _get_ready(runtime: Runtime, parts: list[Bucketed], eager: bool, show_progre
         with ExitStack() as stack:
             label = "Recording graphs" if captures else "Compiling kernels"
             advance = stack.enter_context(progress_bar(label, len(work), show_progress))
-            stack.enter_context(compile_cache(f"triton-{triton.__version__}"))
+            stack.enter_context(compile_cache(_RELEASE))
             capture = stack.enter_context(runtime.capturing()) if captures else None
             for part, variant in work:
                 if not INTERPRETED:
