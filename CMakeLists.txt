@@ -22,8 +22,11 @@ add_library(playhead_core STATIC
   csrc/step_buffers.cpp
   csrc/ops/attention.cpp
   csrc/ops/embed.cpp
+  csrc/ops/grouped.cpp
   csrc/ops/linear.cpp
   csrc/ops/projector.cpp
+  csrc/ops/recall.cpp
+  csrc/ops/routing.cpp
   csrc/ops/rowwise.cpp
   csrc/ops/sample.cpp)
 target_include_directories(playhead_core PUBLIC csrc)

@@ -12,7 +12,7 @@ serve: $(VENV)/.installed
 	$(BIN)/playhead serve $(MODEL) $(FLAGS)
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user. The A53 has no dot-product instructions.
 test-arm: $(VENV)/.installed-dev

@@ -23,10 +23,9 @@ from random_model import FORMS, REAL, TINY, make_adapter, merge_adapter, random_
 from playhead import PlayheadError, ScoredToken, Settings
 from playhead.backends.triton.backend import TritonBackend
 from playhead.cache.pages import PageCache
-from playhead.checkpoint.tensors import list_model_tensors
-from playhead.checkpoint.weights import Weights
 from playhead.plan.host import read_host
-from playhead.plan.model import choose_backend, configure_model, plan_model, usable_memory
+from playhead.plan.model import choose_backend, configure_model, usable_memory
+from playhead.plan.plan import make_plan
 from playhead.progress import format_bytes
 from playhead.runner.runner import Pending, Runner
 from playhead.scheduler.request import Request
@@ -40,12 +39,11 @@ class Served:
     """The engine's scheduler and runner, without its text side."""
 
     def __init__(self, folder: Path, settings: Settings) -> None:
-        host, configured = read_host(), configure_model(str(folder), None)
+        host, configured = read_host(), configure_model(str(folder), settings)
         backend = choose_backend(settings, host)
         found = backend.open()
-        weights = Weights(str(folder), list_model_tensors(configured.folder), configured.format)
-        bound, memory = weights.bind(configured.model.graph), usable_memory(found, settings, host)
-        self.plan = plan_model(configured, bound, settings, backend, memory)
+        weights, memory = configured.open_weights(), usable_memory(found, settings, host)
+        self.plan = make_plan(configured.bind(weights), settings, backend, memory)
         program = backend.record(self.plan.layout, weights.read)
         loaded, started = backend.open(), time.perf_counter()
         print(f"  {backend.description}: {program.get_ready(False)}")

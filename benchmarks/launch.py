@@ -1,5 +1,6 @@
 """Starts servers on loopback for the benchmarks, and stops them again."""
 
+import json
 import os
 import socket
 import subprocess
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from urllib.request import ProxyHandler, build_opener
+from urllib.request import ProxyHandler, Request, build_opener
 
 from playhead.bench.client import Target
 from playhead.bench.measure import Result, compare
@@ -36,6 +37,13 @@ class Server:
         lines = _get(f"{self.url}/metrics").splitlines()
         return next(
             float(line.split()[1]) for line in lines if line.startswith(f"playhead_{name} ")
+        )
+
+    def post(self, path: str, **body: str) -> None:
+        _get(
+            Request(
+                self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
+            )
         )
 
     def peak_memory(self) -> int:
@@ -80,6 +88,6 @@ def _healthy(url: str) -> bool:
     return True
 
 
-def _get(url: str) -> str:
+def _get(url: str | Request) -> str:
     with build_opener(ProxyHandler({})).open(url) as response:
         return str(response.read().decode())

@@ -27,7 +27,9 @@ def seconds(pipeline: Any, calls: list[dict[str, Any]]) -> float:
 def main() -> None:
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size, scheduler.max_num_batched_tokens = 1, 512
-    pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU")
+    # Left alone, it computes in bfloat16 on a CPU that has instructions for that.
+    precision = {"INFERENCE_PRECISION_HINT": sys.argv[2]} if sys.argv[2:] else {}
+    pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU", precision)
     seconds(pipeline, [{"prompt": [1000] * 16, "output_tokens": 4}])
     print(json.dumps([seconds(pipeline, calls) for calls in json.load(sys.stdin)]))
 

@@ -40,12 +40,12 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def run_openvino(
-    python: str, weights: Path, name: str, workloads: list[Workload], runs: int
+    python: str, arguments: list[str], name: str, workloads: list[Workload], runs: int
 ) -> list[Result]:
     results = []
     for workload in workloads:
         calls = [[*map(asdict, make_calls(workload, VOCAB, str(run)))] for run in range(runs)]
-        command = [python, str(Path(__file__).with_name("openvino_peer.py")), str(weights)]
+        command = [python, str(Path(__file__).with_name("openvino_peer.py")), *arguments]
         done = subprocess.run(
             command, input=json.dumps(calls), stdout=subprocess.PIPE, text=True, check=True
         )
@@ -81,9 +81,13 @@ def main() -> None:
             results = compare(targets, workloads, args.runs, VOCAB, advance)
         if args.openvino:
             plain = [w for w in workloads if w.name in ("single", "prefill", "batch")]
-            results[:0] = run_openvino(
-                args.openvino, llama.weights(kind), f"OpenVINO {kind}", plain, args.runs
-            )
+            hints = [[], ["f32"]] if precision == "bf16" else [[]]
+            for hint in hints:
+                arguments, name = (
+                    [str(llama.weights(kind)), *hint],
+                    " ".join(["OpenVINO", kind, *hint]),
+                )
+                results[:0] = run_openvino(args.openvino, arguments, name, plain, args.runs)
         Console(width=110).print(as_table(results))
         everything += [result for result in results if not result.server.startswith("OpenVINO")]
     if args.chart:

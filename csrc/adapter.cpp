@@ -1,6 +1,7 @@
 #include "adapter.h"
 
 #include <algorithm>
+#include <set>
 
 namespace playhead {
 
@@ -26,15 +27,15 @@ void AdapterSlots::set(int slot, const Adapter* adapter) {
   if (adapter) {
     require(adapter->vocab > 0 && adapter->vocab <= largest_vocab,
             "adapter: the vocabulary is out of range");
-    size_t found = 0;
+    std::set<const Patch*> found;  // A module may be recorded twice.
     for (size_t i = 0; i < sites_.size(); i++) {
       const auto entry = adapter->patches.find(sites_[i].module);
       if (entry == adapter->patches.end()) continue;
       check(sites_[i], entry->second, adapter->vocab);
-      table[i] = &entry->second;
-      found++;
+      found.insert(table[i] = &entry->second);
     }
-    require(found == adapter->patches.size(), "adapter: it patches a module that is not recorded");
+    require(found.size() == adapter->patches.size(),
+            "adapter: it patches a module that is not recorded");
   }
   const std::lock_guard lock(device.busy);
   patches_[slot] = std::move(table);

@@ -39,7 +39,9 @@ class Observer {
       rounding(dtype == Dtype::int4 ? 4 : 8);
     }
     rowwise();
-    for (Dtype dtype : {Dtype::float16, Dtype::float32}) attention(dtype);
+    for (Dtype dtype : {Dtype::float16, Dtype::float32}) {
+      for (int value_dim : {0, kHeadDim - 6}) attention(dtype, value_dim);
+    }
     sampling();
     return std::move(seen_);
   }
@@ -137,31 +139,33 @@ class Observer {
     kernels_.add(a, b, note("add", kInputs), kInputs);
     kernels_.multiply(a, b, note("multiply", kInputs), kInputs);
     kernels_.silu_gate(a, b, note("silu_gate", kInputs), kInputs);
+    kernels_.gelu_gate(a, b, note("gelu_gate", kInputs), kInputs);
     kernels_.rms_norm(a, b, 1e-5f, note("rms_norm", kInputs), kInputs);
     kernels_.rotate(a, b, note("rotate", kHeadDim), kHeadDim);
   }
 
-  void attention(Dtype dtype) {
+  void attention(Dtype dtype, int value_dim) {
     constexpr int kFirst = kKeyBlock + 9, kPositions = kFirst + kMostObservedRows;
     constexpr int kPages = kPositions / kPageSize + 1, kPage = 2 * kPageSize * kHeadDim;
     constexpr int kStride = (kHeadDim / kMaxLanes + 2) * kMaxLanes;
     std::vector<float> storage(kPages * kPage), scores(kTileRows * kKeyBlock);
     std::vector<int32_t> pages(kPages);
     std::iota(pages.rbegin(), pages.rend(), 0);
-    const HeadCache cache{storage.data(), dtype, kHeadDim, kPage};
+    const HeadCache cache{storage.data(), dtype, kHeadDim, kPage, value_dim};
+    const int width = value_dim ? value_dim : kHeadDim;
     const std::vector<float> past = noise((kPositions + 1) * kHeadDim, 7);
     for (int i = 0; i < kPositions; i++) {
       kernels_.store_key_value(cache, pages[i / kPageSize] * kPageSize + i % kPageSize,
                                &past[i * kHeadDim], &past[i * kHeadDim + 11]);
     }
     std::vector<float> total(rows_ * kStride), next(rows_ * kStride);
-    const QueryTile tile{x_.data(), rows_, 1, kFirst, 100, pages.data()};
+    const QueryTile tile{x_.data(), rows_, 1, kFirst, 100, pages.data(), 1};
     kernels_.attend_block(cache, tile, 0, {total.data(), kStride}, scores.data());
     kernels_.attend_block(cache, tile, 1, {next.data(), kStride}, scores.data());
-    kernels_.merge_partial({total.data(), kStride}, {next.data(), kStride}, rows_, kHeadDim);
-    float* out = note("attention", rows_ * kHeadDim);
+    kernels_.merge_partial({total.data(), kStride}, {next.data(), kStride}, rows_, width);
+    float* out = note("attention", rows_ * width);
     for (const float* row = total.data(); row < total.data() + total.size(); row += kStride) {
-      for (int d = 0; d < kHeadDim; d++) *out++ = row[d] / row[kStride - 1];
+      for (int d = 0; d < width; d++) *out++ = row[d] / row[kStride - 1];
     }
   }
 

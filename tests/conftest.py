@@ -6,6 +6,7 @@ import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["OMP_WAIT_POLICY"] = "passive"  # Several workers share the cores.
 os.environ["TRITON_INTERPRET"] = "1"
 pytest.register_assert_rewrite("tests.support")
 
@@ -45,3 +46,13 @@ def server(tiny):
 
     with serving(tiny) as server:
         yield server
+
+
+@pytest.fixture
+def small_device(monkeypatch):
+    """Triton's interpreter runs programs one by one, the idle ones too. Keys split early instead."""
+    monkeypatch.setattr("playhead.backends.triton.tiles.PROGRAMS", 16)
+    monkeypatch.setattr("playhead.backends.triton.tiles.LEAST_KEYS", 16)
+    from tests.support.devices import hasten_interpreter
+
+    hasten_interpreter(monkeypatch)

@@ -18,6 +18,12 @@ inline void store_key_value(const HeadCache& cache, int slot, const float* key,
   with_cache(cache, [&]<class T>(T* data) {
     const int dim = cache.dim, position = slot % kPageSize;
     T* values = data + slot / kPageSize * cache.page_stride;
+    if (const int shared = cache.value_dim) {
+      T* to = values + position * dim;
+      each_vector(shared, [&](int d, auto io) { io.put(to + d, io.get(value + d)); });
+      each_vector(dim - shared, [&](int d, auto io) { io.put(to + shared + d, io.get(key + d)); });
+      return;
+    }
     T* keys = values + kPageSize * dim;
     each_vector(dim, [&](int d, auto io) {
       io.put(values + position * dim + d, io.get(value + d));
@@ -39,6 +45,7 @@ struct BlockPages {
   const int32_t* pages;
   int dim;
   size_t page_stride;
+  int value_dim;  // 0 unless the cache is latent.
   // The pages that are still to come from memory: first their keys are read, then their values.
   int first_cold = 0, end_cold = 0;
 
@@ -90,6 +97,32 @@ __attribute__((noinline)) void score_keys(const BlockPages<T>& block, const floa
   tile.save(scores + position, kKeyBlock);
 }
 
+// A latent is stored once, as the values need it, so here lanes run over its dimensions.
+template <int M, int N, class T>
+__attribute__((noinline)) void score_latents(const BlockPages<T>& block, const float* queries,
+                                             int position, float* scores) {
+  const size_t dim = block.dim;
+  const T* keys = block.value(position);
+  Tile<M, N> tile;
+  tile.clear();
+  each_vector(block.dim, [&](int d, auto io) __attribute__((always_inline)) {
+    PLAYHEAD_UNROLL
+    for (int n = 0; n < N; n++) {
+      __builtin_prefetch(keys + (n + N) * dim + d);
+      const Vec key = io.get(keys + n * dim + d);
+      PLAYHEAD_UNROLL
+      for (int m = 0; m < M; m++) {
+        tile.sums[m][n] = fma(io.get(queries + m * dim + d), key, tile.sums[m][n]);
+      }
+    }
+  });
+  PLAYHEAD_UNROLL
+  for (int m = 0; m < M; m++) {
+    PLAYHEAD_UNROLL
+    for (int n = 0; n < N; n++) scores[m * kKeyBlock + position + n] = sum_lanes(tile.sums[m][n]);
+  }
+}
+
 // Turns one row's scores into weights, and writes the largest score and their sum to `totals`.
 inline void weigh_scores(float* scores, KeyRange keys, float* totals) {
   const int first = keys.begin / kLanes * kLanes, last = ceil_div(keys.end, kLanes) * kLanes;
@@ -139,7 +172,8 @@ __attribute__((noinline)) void add_value_strip(const BlockPages<T>& block, const
 template <int M, class T>
 void add_values(const BlockPages<T>& block, const float* weights, KeyRange keys, Partial out) {
   if (keys.begin >= keys.end) return;
-  in_strips<widest(M)>(0, ceil_div(block.dim, kLanes), [&]<int N>(Size<N>, int vector) {
+  const int width = block.value_dim ? block.value_dim : block.dim;
+  in_strips<widest(M)>(0, ceil_div(width, kLanes), [&]<int N>(Size<N>, int vector) {
     add_value_strip<M, N>(block, weights, keys, vector * kLanes, out);
   });
 }
@@ -150,10 +184,18 @@ void attend_rows(const BlockPages<T>& block, const float* queries, const KeyRang
                  Partial out, float* scores) {
   std::memset(out.data, 0, M * out.stride * sizeof(float));
   if (keys[0].begin >= keys[M - 1].end) return;
-  in_strips<widest(M)>(keys[0].begin / kLanes, ceil_div(keys[M - 1].end, kLanes),
-                       [&]<int N>(Size<N>, int vector) {
-                         score_keys<M, N>(block, queries, vector * kLanes, scores);
-                       });
+  if (block.value_dim) {
+    constexpr int kKeys = 4 * (M + 1) <= kAccumulators ? 4 : 2;
+    for (int position = keys[0].begin / kKeys * kKeys; position < keys[M - 1].end;
+         position += kKeys) {
+      score_latents<M, kKeys>(block, queries, position, scores);
+    }
+  } else {
+    in_strips<widest(M)>(keys[0].begin / kLanes, ceil_div(keys[M - 1].end, kLanes),
+                         [&]<int N>(Size<N>, int vector) {
+                           score_keys<M, N>(block, queries, vector * kLanes, scores);
+                         });
+  }
   for (int m = 0; m < M; m++) {
     if (keys[m].begin >= keys[m].end) continue;
     weigh_scores(scores + m * kKeyBlock, keys[m], out.data + (m + 1) * out.stride - 2);
@@ -176,12 +218,13 @@ inline void attend_block(const HeadCache& cache, const QueryTile& tile, int bloc
       KeyRange keys[kTileRows];
       for (int m = 0; m < count; m++) {
         const int end = tile.first_position + (first + m) / tile.group + 1 - block * kKeyBlock;
-        const int begin = tile.window ? end - tile.window : 0;
+        const int begin =
+            max(tile.window ? end - tile.window : 0, tile.first_key - block * kKeyBlock);
         keys[m] = {min(max(begin, 0), kKeyBlock), min(max(end, 0), kKeyBlock)};
       }
       BlockPages<T> pages{data, tile.pages + block * (kKeyBlock / kPageSize), cache.dim,
-                          cache.page_stride};
-      if (first == 0) {  // Later rows find the pages in the cache.
+                          cache.page_stride, cache.value_dim};
+      if (first == 0 && !cache.value_dim) {  // Later rows find the pages in the cache.
         pages.first_cold = keys[0].begin / kPageSize;
         pages.end_cold = ceil_div(keys[count - 1].end, kPageSize);
       }

@@ -26,6 +26,15 @@ inline void silu_gate(const float* gate, const float* up, float* out, int count)
   });
 }
 
+// The tanh form of GELU, which is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x^3)).
+inline void gelu_gate(const float* gate, const float* up, float* out, int count) {
+  each_vector(count, [&](int i, auto io) {
+    const Vec g = io.get(gate + i),
+              inner = g * fma(g * g, splat(0.0713548163f), splat(1.59576912f));
+    io.put(out + i, g / (1.f + exp(-inner)) * io.get(up + i));
+  });
+}
+
 inline void rms_norm(const float* x, const float* weight, float eps, float* out, int count) {
   const float scale = 1.f / __builtin_sqrtf(dot(x, x, count) / count + eps);
   each_vector(count,

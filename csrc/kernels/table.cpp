@@ -52,6 +52,7 @@ constinit const KernelTable kTable{
     .add = add,
     .multiply = multiply,
     .silu_gate = silu_gate,
+    .gelu_gate = gelu_gate,
     .rms_norm = rms_norm,
     .rotate = rotate,
     .store_key_value = store_key_value,

@@ -63,11 +63,13 @@ struct Product {
 };
 
 // One key head's pages. A page holds values as [position][dim], then keys as [dim][position].
+// A latent cache holds only keys, as [position][dim]: the first `value_dim` of each are its value.
 struct HeadCache {
   void* data;
   Dtype dtype;
   int dim;
   size_t page_stride;  // In values.
+  int value_dim;       // 0 unless it is latent.
 };
 
 // Queries of consecutive tokens that share a key head: `group` rows to a token, already scaled.
@@ -78,6 +80,7 @@ struct QueryTile {
   int first_position;
   int window;  // Keys that a token sees, its own included; 0 for all.
   const int32_t* pages;
+  int first_key;  // Those before it are never seen.
 };
 
 // Attention over some keys, before the division. Each row is `stride` floats: the weighted values,
@@ -134,9 +137,11 @@ struct KernelTable {
   void (*add)(const float* a, const float* b, float* out, int count);
   void (*multiply)(const float* a, const float* b, float* out, int count);
   void (*silu_gate)(const float* gate, const float* up, float* out, int count);
+  void (*gelu_gate)(const float* gate, const float* up, float* out, int count);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int count);
   void (*rotate)(const float* x, const float* cos_sin, float* out, int dim);
 
+  // For a latent cache, `value` is the part of the key that is also the value, and `key` the rest.
   void (*store_key_value)(const HeadCache& cache, int slot, const float* key, const float* value);
   // `scores` is scratch for kTileRows * kKeyBlock floats.
   void (*attend_block)(const HeadCache& cache, const QueryTile& tile, int block, Partial out,

@@ -25,18 +25,19 @@ struct Item {
 
 class Attention {
  public:
-  Attention(Recording& to, Rows q, Rows k, Rows v, LayerCache cache, float scale, int window,
+  Attention(Recording& to, Rows q, Rows k, Rows v, Rows q_tail, LayerCache cache, Sight sight,
             Rows out)
       : device_(to.device),
         step_(to.step),
         q_(q),
         k_(k),
         v_(v),
+        q_tail_(q_tail),
         out_(out),
         cache_(cache),
-        scale_(scale),
-        window_(window),
-        group_(q.width / k.width),
+        sight_(sight),
+        value_dim_(cache.value_dim ? cache.value_dim : cache.dim),
+        group_(q.width / value_dim_ / cache.heads),
         item_tokens_(std::max(1, kQueryRows / group_)),
         stride_(round_up(cache.dim, kMaxLanes) + kMaxLanes) {
     items_.reserve(step_.sequence_offsets.size() + step_.max_tokens() / item_tokens_);
@@ -49,10 +50,10 @@ class Attention {
     list_items();
     // Where no other task needs them, as in decode, a task stores the keys that it is about to
     // read.
-    tasks_store_ = std::ssize(items_) == step_.sequences();
+    tasks_store_ = std::ssize(items_) == step_.sequences() && !cache_.value_dim;
     if (!tasks_store_) {
       each_row(device_, tokens, 4 * k_.width, [&](int token) {
-        for (int head = 0; head < cache_.heads; head++) store(token, head);
+        for (int head = 0; head < k_.width / value_dim_; head++) store(token, head);
       });
     }
     const int items = int(items_.size()), threads = device_.pool.threads();
@@ -82,13 +83,15 @@ class Attention {
 
   HeadCache head_cache(int head) const {
     const size_t size = dtype_bytes(cache_.dtype);
-    return {cache_.pages.data + cache_.offset + head * size * 2 * kPageSize * cache_.dim,
-            cache_.dtype, cache_.dim, cache_.pages.width / size};
+    const size_t start = cache_.value_dim ? 0 : head * size * 2 * kPageSize * cache_.dim;
+    return {cache_.pages.data + cache_.offset + start, cache_.dtype, cache_.dim,
+            cache_.pages.width / size, cache_.value_dim};
   }
 
   void store(int token, int head) const {
-    device_.kernels.store_key_value(head_cache(head), step_.token_slots[token],
-                                    k_[token] + head * cache_.dim, v_[token] + head * cache_.dim);
+    const float *key = k_[token] + head * cache_.dim, *value = v_[token] + head * cache_.dim;
+    if (cache_.value_dim) std::swap(key, value);
+    device_.kernels.store_key_value(head_cache(head), step_.token_slots[token], key, value);
   }
 
   void attend(const Item& item, int head, const QueryTile& tile, int block, Partial out,
@@ -108,7 +111,8 @@ class Attention {
       const int start = step_.sequence_offsets[sequence];
       for (int end = step_.sequence_offsets[sequence + 1]; end > start; end -= item_tokens_) {
         const int first = std::max(start, end - item_tokens_);
-        const int first_key = window_ ? std::max(0, step_.token_positions[first] + 1 - window_) : 0;
+        const int window = sight_.window;
+        const int first_key = window ? std::max(0, step_.token_positions[first] + 1 - window) : 0;
         const int first_block = first_key / kKeyBlock;
         const int count = step_.token_positions[end - 1] / kKeyBlock + 1 - first_block;
         items_.push_back({first, end - first, first_block, count, blocks});
@@ -118,23 +122,30 @@ class Attention {
   }
 
   QueryTile gather_queries(const Item& item, int head, float* queries) const {
-    const int width = group_ * cache_.dim;
-    for (int token = 0; token < item.tokens; token++) {
-      const float* from = q_[item.first_token + token] + head * width;
-      for (int i = 0; i < width; i++) queries[token * width + i] = from[i] * scale_;
+    float* to = queries;
+    const auto append = [&](Rows from, int row, int size) {
+      const float* part =
+          from[item.first_token + row / group_] + (head * group_ + row % group_) * size;
+      to = std::transform(part, part + size, to,
+                          [scale = sight_.scale](float x) { return x * scale; });
+    };
+    for (int row = 0; row < item.tokens * group_; row++) {
+      append(q_, row, value_dim_);
+      if (cache_.value_dim) append(q_tail_, row, cache_.dim - value_dim_);
     }
-    return {queries, item.tokens * group_,
-            group_,  step_.token_positions[item.first_token],
-            window_, step_.page_table[step_.token_seats[item.first_token]]};
+    return {queries,         item.tokens * group_,
+            group_,          step_.token_positions[item.first_token],
+            sight_.window,   step_.page_table[step_.token_seats[item.first_token]],
+            sight_.first_key};
   }
 
   void write_output(const Item& item, int head, Partial total) const {
     for (int row = 0; row < item.tokens * group_; row++) {
       const float* from = total.data + row * stride_;
       float* to =
-          out_[item.first_token + row / group_] + (head * group_ + row % group_) * cache_.dim;
+          out_[item.first_token + row / group_] + (head * group_ + row % group_) * value_dim_;
       const float share = 1.f / from[stride_ - 1];
-      for (int d = 0; d < cache_.dim; d++) to[d] = from[d] * share;
+      for (int d = 0; d < value_dim_; d++) to[d] = from[d] * share;
     }
   }
 
@@ -149,7 +160,7 @@ class Attention {
       attend(item, head, tile, item.first_block, space.total, space.scores);
       for (int i = 1; i < item.blocks; i++) {
         attend(item, head, tile, item.first_block + i, space.next, space.scores);
-        kernels.merge_partial(space.total, space.next, tile.rows, cache_.dim);
+        kernels.merge_partial(space.total, space.next, tile.rows, value_dim_);
       }
       write_output(item, head, space.total);
     });
@@ -175,7 +186,7 @@ class Attention {
       const Partial total = partial(head, item.blocks_before);
       for (int i = 1; i < item.blocks; i++) {
         device_.kernels.merge_partial(total, partial(head, item.blocks_before + i),
-                                      item.tokens * group_, cache_.dim);
+                                      item.tokens * group_, value_dim_);
       }
       write_output(item, head, total);
     });
@@ -183,33 +194,51 @@ class Attention {
 
   Device& device_;
   const StepBuffers& step_;
-  Rows q_, k_, v_, out_;
+  Rows q_, k_, v_, q_tail_, out_;
   LayerCache cache_;
-  float scale_;
-  int window_, group_, item_tokens_, stride_;
+  Sight sight_;
+  int value_dim_, group_, item_tokens_, stride_;
   std::vector<Item> items_;
   bool tasks_store_ = false;
 };
 
+// Every head reads the one latent. They are cut into groups all the same, to make several tasks.
+int latent_groups(int heads) {
+  int size = std::min(heads, 2 * kTileRows);
+  while (heads % size) size--;
+  return heads / size;
+}
+
 }  // namespace
 
-void record_attention(Recording& to, Rows q, Rows k, Rows v, LayerCache cache, float scale,
-                      int window, Rows out) {
+void record_attention(Recording& to, Rows q, Rows k, Rows v, std::optional<Rows> q_tail,
+                      LayerCache cache, Sight sight, Rows out) {
   require(to.part == Part::body, "attention: belongs to the body");
   require(cache.heads > 0 && cache.dim > 0 && int64_t{cache.heads} * cache.dim == k.width,
           "attention: the keys do not match the cache");
-  for (Rows value : {k, v}) to.expect(value, k.width, "attention: keys and values differ in shape");
+  for (Rows value : {k, v})
+    to.expect(value, (q_tail ? value : k).width, "attention: keys and values differ in shape");
   for (Rows value : {q, out}) to.expect(value, q.width, "attention: the output is misshapen");
   require(q.width % k.width == 0, "attention: the key heads do not divide the query heads");
-  require(window >= 0 && window < 1 << 30, "attention: the window is out of range");
+  require(sight.window >= 0 && sight.window < 1 << 30 && sight.first_key >= 0,
+          "attention: the window is out of range");
   require(cache.dtype == Dtype::float16 || cache.dtype == Dtype::float32,
           "attention: the cache must be float16 or float32");
-  const size_t width = cache.pages.width, used = dtype_bytes(cache.dtype) * 2 * kPageSize * k.width;
+  const size_t width = cache.pages.width;
+  size_t used = dtype_bytes(cache.dtype) * kPageSize * (k.width + v.width);
+  if (q_tail) {
+    require(cache.heads == 1, "attention: a latent has one head");
+    to.expect(*q_tail, q.width / k.width * v.width, "attention: the queries' tails are misshapen");
+    cache.heads = latent_groups(q.width / k.width);
+    cache.dim = k.width + v.width;
+    cache.value_dim = k.width;
+    used += kMaxLanes * sizeof(float);  // A vector may run past the last value's end.
+  }
   require(cache.pages.rows == to.step.pages && cache.offset < width &&
               used <= width - cache.offset &&
               (reinterpret_cast<uintptr_t>(cache.pages.data) | cache.offset | width) % 4 == 0,
           "attention: the cache does not match the page count");
-  Attention attention(to, q, k, v, cache, scale, window, out);
+  Attention attention(to, q, k, v, q_tail.value_or(Rows{}), cache, sight, out);
   const size_t scratch = attention.scratch_floats();
   to.append(std::move(attention), scratch, kSharedFloats);
 }

@@ -38,10 +38,12 @@ void record_linear(Recording& to, Rows x, const std::vector<Module>& modules,
   to.append(launch, kBlockFloats, projector.shared_floats());
 }
 
-void record_gated_linear(Recording& to, Rows x, const Module& gate, const Module& up, Rows out) {
+void record_gated_linear(Recording& to, Rows x, const Module& gate, const Module& up, bool gelu,
+                         Rows out) {
   to.expect(out, out.width, "linear: an output cannot hold every row");
   Projector projector(to, x, {gate, up}, {out.width, out.width});
   const std::vector<int> widths{out.width};
+  const auto activate = gelu ? to.device.kernels.gelu_gate : to.device.kernels.silu_gate;
   const auto launch = [=, &device = to.device, tasks = std::vector<Task>()](int rows) mutable {
     projector.prepare(rows);
     cut_tasks(device.pool.threads(), device.kernels.panel, rows, widths, tasks);
@@ -51,8 +53,8 @@ void record_gated_linear(Recording& to, Rows x, const Module& gate, const Module
       const Rows gates = projector.project(0, block, scratch);
       const Rows ups = projector.project(1, block, scratch + kBlockFloats);
       for (int row = 0; row < block.rows; row++) {
-        device.kernels.silu_gate(gates[row], ups[row],
-                                 out[block.first_row + row] + block.first_output, block.outputs);
+        activate(gates[row], ups[row], out[block.first_row + row] + block.first_output,
+                 block.outputs);
       }
     });
   };

@@ -93,7 +93,8 @@ Rows Projector::project(int module, Block block, float* scratch) const {
   const PackedMatrix& weight = member.module.weight.packed;
   const Rows sums{scratch, block.rows, round_up(block.outputs, kernels_.panel)};
   const void* x = x_[block.first_row];
-  multiply(weight, is_integer(weight.dtype) ? rounded(member, block.first_row) : x, block, sums);
+  multiply_block(kernels_, weight, is_integer(weight.dtype) ? rounded(member, block.first_row) : x,
+                 block, sums);
 
   // Rows before `biased` have had their bias: the base's, or the one that their adapter brings.
   int biased = 0;
@@ -109,47 +110,15 @@ Rows Projector::project(int module, Block block, float* scratch) const {
     const int end = std::min(run.end, block.first_row + block.rows);
     const Patch* patch = first < end ? to_.adapters.patch(run.slot, member.site) : nullptr;
     if (!patch) continue;
-    apply(*patch, shrunk(member, run, first, patch->rank()),
-          {first, end - first, block.first_output, block.outputs},
-          {sums[first - block.first_row], end - first, sums.width});
+    apply_patch(kernels_, *patch, x_, shrunk(member, run, first, patch->rank()),
+                {first, end - first, block.first_output, block.outputs},
+                {sums[first - block.first_row], end - first, sums.width});
     if (patch->bias.empty()) continue;
     add_bias(member.module.bias, first - block.first_row);
     add_bias(patch->bias, end - block.first_row);
   }
   add_bias(member.module.bias, block.rows);
   return sums;
-}
-
-void Projector::multiply(const PackedMatrix& weight, const void* x, Block block, Rows sums) const {
-  const int panel = kernels_.panel;
-  const int held = std::clamp(round_up(weight.outputs, panel) - block.first_output, 0, sums.width);
-  if (held > 0) {
-    kernels_.matmul(weight, {block.first_output / panel, held / panel, x, block.rows, sums.data,
-                             sums.width, false});
-  }
-  for (int row = 0; held < sums.width && row < block.rows; row++) {
-    std::fill(sums[row] + held, sums[row + 1], 0.f);
-  }
-}
-
-void Projector::apply(const Patch& patch, const float* shrunk, Block block, Rows sums) const {
-  if (patch.weight) multiply(patch.weight->packed, x_[block.first_row], block, sums);
-  for (auto id = std::ranges::lower_bound(patch.row_ids, block.first_output);
-       id != patch.row_ids.end() && *id < block.first_output + block.outputs; ++id) {
-    const float* weights = patch.rows[int(id - patch.row_ids.begin())];
-    for (int row = 0; row < block.rows; row++) {
-      sums[row][*id - block.first_output] =
-          kernels_.dot(x_[block.first_row + row], weights, x_.width);
-    }
-  }
-  if (patch.up) {
-    kernels_.matmul(patch.up->packed,
-                    {block.first_output / kernels_.panel, sums.width / kernels_.panel, shrunk,
-                     block.rows, sums.data, sums.width, true});
-  }
-  for (int row = 0; !patch.output_scale.empty() && row < block.rows; row++) {
-    kernels_.multiply(sums[row], &patch.output_scale[block.first_output], sums[row], block.outputs);
-  }
 }
 
 }  // namespace playhead

@@ -1,8 +1,7 @@
 // The sums of one input by several modules, with each row's adapter applied.
 #pragma once
 
-#include "ops/blocking.h"
-#include "ops/ops.h"
+#include "ops/patched.h"
 
 namespace playhead {
 
@@ -36,8 +35,6 @@ class Projector {
   InputBlock* rounded(const Member& member, int row) const;
   float* shrunk(const Member& member, const Recording::Run& run, int row, int rank) const;
   void list_shrinks();
-  void multiply(const PackedMatrix& weight, const void* x, Block block, Rows sums) const;
-  void apply(const Patch& patch, const float* shrunk, Block block, Rows sums) const;
 
   const Recording& to_;
   const KernelTable& kernels_;

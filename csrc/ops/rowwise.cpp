@@ -7,12 +7,6 @@
 namespace playhead {
 namespace {
 
-// `cost` is the work in a row, in floats streamed.
-template <class Body>
-void record_rows(Recording& to, int cost, Body body) {
-  to.append([&device = to.device, cost, body](int rows) { each_row(device, rows, cost, body); });
-}
-
 void record_pairwise(Recording& to, decltype(KernelTable::add) kernel, Rows a, Rows b, Rows out) {
   for (Rows value : {a, b, out}) to.expect(value, out.width, "the operands differ in shape");
   record_rows(to, out.width, [=](int row) { kernel(a[row], b[row], out[row], out.width); });
@@ -33,8 +27,43 @@ void record_add(Recording& to, Rows a, Rows b, Rows out) {
   record_pairwise(to, to.device.kernels.add, a, b, out);
 }
 
-void record_gated(Recording& to, Rows gate, Rows up, Rows out) {
-  record_pairwise(to, to.device.kernels.silu_gate, gate, up, out);
+void record_gated(Recording& to, Rows gate, Rows up, bool gelu, Rows out) {
+  const KernelTable& kernels = to.device.kernels;
+  record_pairwise(to, gelu ? kernels.gelu_gate : kernels.silu_gate, gate, up, out);
+}
+
+void record_scale(Recording& to, Rows x, float factor, Rows out) {
+  for (Rows value : {x, out}) to.expect(value, x.width, "scale: the operands differ in shape");
+  record_rows(to, x.width, [=](int row) {
+    std::transform(x[row], x[row + 1], out[row], [=](float value) { return value * factor; });
+  });
+}
+
+void record_split(Recording& to, Rows x, int heads, const std::vector<Rows>& outs) {
+  int width = 0;
+  for (Rows out : outs) {
+    to.expect(out, out.width, "split: an output cannot hold every row");
+    require(heads > 0 && out.width % heads == 0, "split: the heads do not divide an output");
+    width += out.width;
+  }
+  to.expect(x, width, "split: the outputs do not add up to the input");
+  record_rows(to, x.width, [=](int row) {
+    const float* from = x[row];
+    for (int head = 0; head < heads; head++) {
+      for (Rows out : outs) {
+        std::copy_n(from, out.width / heads, out[row] + head * (out.width / heads));
+        from += out.width / heads;
+      }
+    }
+  });
+}
+
+void record_join(Recording& to, Rows a, Rows b, Rows out) {
+  for (Rows value : {a, b}) to.expect(value, value.width, "join: an input cannot hold every row");
+  to.expect(out, a.width + b.width, "join: the inputs do not add up to the output");
+  record_rows(to, out.width, [=](int row) {
+    std::copy_n(b[row], b.width, std::copy_n(a[row], a.width, out[row]));
+  });
 }
 
 void record_rms_norm(Recording& to, Rows x, const std::string& module, Floats weight, float eps,
@@ -66,13 +95,20 @@ void record_angles(Recording& to, Floats frequencies, float scale, Rows out) {
   });
 }
 
-void record_rope(Recording& to, Rows x, Rows angles, Rows out) {
+void record_rope(Recording& to, Rows x, Rows angles, int head_dim, bool interleaved, Rows out) {
   const int dim = angles.width;
   for (Rows value : {x, out}) to.expect(value, x.width, "rope: the operands differ in shape");
   to.expect(angles, dim, "rope: the angles cannot hold every token");
-  require(dim % 2 == 0 && x.width % dim == 0, "rope: the angles do not divide the input");
+  require(dim % 2 == 0 && dim <= head_dim && x.width % head_dim == 0,
+          "rope: the angles do not fit the heads");
   record_rows(to, x.width, [=, kernel = to.device.kernels.rotate](int row) {
-    for (int at = 0; at < x.width; at += dim) kernel(x[row] + at, angles[row], out[row] + at, dim);
+    for (int at = 0; at < x.width; at += head_dim) {
+      const float* from = x[row] + at;
+      float* turned = out[row] + at;
+      for (int i = 0; interleaved && i < dim; i++) turned[i % 2 * (dim / 2) + i / 2] = from[i];
+      kernel(interleaved ? turned : from, angles[row], turned, dim);
+      std::copy(from + dim, from + head_dim, turned + dim);
+    }
   });
 }
 

@@ -62,8 +62,9 @@ class Span(NamedTuple):
     first_changed_page: int
     changed_pages: Sequence[int]
     admission: Admission | None = None
-    drafts: Sequence[int] = ()  # Guesses at the ids of the last positions.
+    drafts: Sequence[int] = ()  # The ids of the last positions, or guesses at them.
     adapter: str | None = None  # By digest.
+    repeats: bool = False  # Its first position is in a shared page, and must not be written.
 
 
 Step = Sequence[Span]
@@ -95,6 +96,7 @@ class Capacity:
     adapter_bytes: int = 0  # Of those together, on a backend that holds them in a pool.
     row_buckets: tuple[int, ...] = ()
     pads: bool = True  # Or steps are cut down to a bucket. Each size up to `seats` is then one.
+    recalls: bool = False  # A token needs a state of the one before it that no page holds.
 
     def padded(self, count: int) -> int:
         return self.buckets[bisect_left(self.buckets, count)] if self.buckets else count

@@ -62,7 +62,17 @@ def test_a_wrong_shape_or_type_is_refused_when_recording():
             body.add(x, bad, x)
     with pytest.raises(ValueError, match="page count"):
         body.attention(
-            x, x, x, np.zeros((3, 64), np.uint8), 0, _native.Dtype.float16, 1, 6, 1.0, 0, x
+            x,
+            x,
+            x,
+            None,
+            np.zeros((3, 64), np.uint8),
+            0,
+            _native.Dtype.float16,
+            1,
+            6,
+            _native.Sight(1, 0, 0),
+            x,
         )
     with pytest.raises(ValueError, match="storage"):
         _native.Matrix(device, native_shape(Weight("", (4, 6))), np.zeros(8, np.uint8))

@@ -7,12 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from playhead import ModelError, SettingsError
+from playhead import ModelError, Settings, SettingsError
 from playhead.backends.cpu import _native
 from playhead.backends.device.sizes import weight_bytes
-from playhead.checkpoint.expected import expect_weights
-from playhead.checkpoint.tensors import list_model_tensors
-from playhead.checkpoint.weights import Weights
 from playhead.plan.model import configure_model
 from tests.support.checkpoints import edit_json, random_ids, save_checkpoint
 from tests.support.engines import bits, open_engine
@@ -103,6 +100,7 @@ def test_each_format_matches_transformers_and_no_batch_shape_changes_a_bit(root,
     assert found.max() < 1e-4 if "fp8" in name else found.mean() < 0.02
 
 
+@pytest.mark.usefixtures("small_device")
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_matches_transformers_on_the_backends_for_devices(root, name, backend):
@@ -113,10 +111,8 @@ def test_each_format_matches_transformers_on_the_backends_for_devices(root, name
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_config_alone_tells_how_weights_are_packed(root, name):
-    configured = configure_model(str(root / name), None)
-    graph, format = configured.model.graph, configured.format
-    bound = Weights(name, list_model_tensors(configured.folder), format).bind(graph)
-    expected = expect_weights(graph, configured.config, format)
+    configured = configure_model(str(root / name), Settings())
+    expected, bound = (configured.bind(w).graph for w in (None, configured.open_weights()))
     sizes = [[*map(weight_bytes, each.weights())] for each in (expected, bound)]
     assert sizes[0] == pytest.approx(sizes[1], rel=0.01)  # Scales may happen to fit in 16 bits.
 

@@ -14,6 +14,8 @@ from tests.support.adapters import save_adapter
 from tests.support.checkpoints import random_ids, save_checkpoint
 from tests.support.devices import HostSyncError, StandIn
 from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
+from tests.support.mtp import save_with_mtp
+from tests.support.speculation import always_draft, speculating
 
 EXACT = {"dtype": "float32", "kv_cache_dtype": "float32"}
 SMALL = {"cuda_graph_bs": (1, 2, 4), "cuda_graph_bs_prefill": (8, 20), **EXACT}
@@ -84,7 +86,7 @@ def test_the_stand_in_fails_a_host_sync_or_a_shape_that_depends_on_data(
         view = frame.memory.view(op.inputs[0])
         yield lambda: hazard(view)
 
-    monkeypatch.setattr(launches, "gated_launches", unsafe)
+    monkeypatch.setattr(launches, "rowwise_launches", unsafe)
     with pytest.raises(HostSyncError):
         gpu.open_engine(model, **SMALL)
 
@@ -130,6 +132,21 @@ def test_a_cached_prefix_a_long_prompt_and_a_stream_share_steps(gpu, model, solo
             assert_as_solo(solo, stream)
         assert metric(engine, "cached_tokens_total") == 16
         assert metric(engine, "padded_tokens_total") == metric(engine, "eager_steps_total") == 0
+
+
+def test_routing_and_drafting_are_replayed_from_graphs_too(gpu, tmp_path, monkeypatch):
+    always_draft(monkeypatch)
+    save_with_mtp(tmp_path, num_hidden_layers=1, first_k_dense_replace=0)
+    params = SamplingParams(max_tokens=5, seed=1, logit_bias={40: 9, 41: 9})
+    with (
+        gpu.open_engine(
+            tmp_path, **speculating("NEXTN", speculative_num_steps=2), **SMALL
+        ) as engine,
+        open_engine(tmp_path, kv_cache_dtype="float32") as solo,
+    ):
+        assert_as_solo(solo, engine.stream(random_ids(3), params))
+        assert metric(engine, "spec_accepted_tokens_total") > 0
+    assert len(gpu.graphs) == 2 * 2 * (5 + 3)
 
 
 @pytest.mark.parametrize("graphs", [True, False])

@@ -12,9 +12,9 @@ from torch._dynamo.utils import counters
 
 from playhead import SamplingParams
 from tests.support.adapters import save_adapter
-from tests.support.checkpoints import SMOLLM2, random_ids, save_checkpoint
+from tests.support.checkpoints import MLA, SMOLLM2, random_ids, save_checkpoint
 from tests.support.engines import gated, metric, open_engine
-from tests.support.reference import load_reference, reference_logprobs
+from tests.support.reference import largest_error, load_reference, reference_logprobs, scored_reply
 from tests.support.servers import launched
 
 COMPILED = {"backend": "torch", "enable_torch_compile": True, "disable_cuda_graph_padding": True}
@@ -55,6 +55,16 @@ def test_g1_compilations_depend_on_neither_limits_nor_layers_and_end_before_read
             assert compilations() - before == counts[-1]
             assert metric(engine, "padded_tokens_total") == 0
     assert counts == [3] * 4  # Before the first attention, between two, and after the last.
+
+
+def test_latent_attention_and_experts_compile_too(tmp_path):
+    folder = save_checkpoint(
+        tmp_path, "DeepseekV3", **MLA | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+    )
+    with open_engine(folder, kv_cache_dtype="float32", **COMPILED) as engine:
+        ready = compilations()
+        assert largest_error(load_reference(folder), scored_reply(engine, random_ids(40))) < 0.002
+    assert compilations() == ready
 
 
 RESTART = """

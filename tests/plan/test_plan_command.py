@@ -8,6 +8,7 @@ from itertools import pairwise
 import pytest
 
 from playhead.cli.main import main
+from tests.support.checkpoints import MLA, edit_json
 from tests.support.engines import open_engine
 
 QWEN2_5_14B = {
@@ -162,3 +163,29 @@ def test_the_largest_rank_sets_room_aside_for_one_adapter_unless_more_are_asked_
     assert plan("--max-lora-rank 256 --max-loras 8")["memory"]["adapters"] == pytest.approx(
         8 * one, rel=0.001
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "tokens", "costs"),
+    [
+        ("--chunked-prefill-size 4096", 4096, False),
+        ("--chunked-prefill-size 16384", 8192, True),
+        ("--chunked-prefill-size 16384 --cuda-graph-max-bs-prefill 16384", 16384, False),
+        ("--chunked-prefill-size 16384 --cuda-graph-max-bs-prefill 2048", 2048, True),
+        ("--chunked-prefill-size 16384 --max-total-tokens 5000", 5000, True),
+    ],
+)
+def test_the_prefill_ceiling_of_an_mla_model_and_the_price_of_raising_it(
+    plan, tmp_path, flags, tokens, costs
+):
+    edit_json(
+        tmp_path / "config.json",
+        **MLA | {"architectures": ["DeepseekV3ForCausalLM"], "num_attention_heads": 6},
+    )
+    found, raised = (
+        plan(flags),
+        plan("--chunked-prefill-size 16384 --cuda-graph-max-bs-prefill 16384"),
+    )
+    assert found["max_step_tokens"] == found["buckets"][-1] == tokens
+    now, then = (each["memory"]["arena"] + each["memory"]["step"] for each in (found, raised))
+    assert found["bytes_to_raise_ceiling"] == (then - now if costs else 0)

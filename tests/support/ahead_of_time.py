@@ -19,11 +19,11 @@ from playhead import Settings
 from playhead.backends.contract import DeviceMemory
 from playhead.backends.device import runtime
 from playhead.backends.triton.launches import KernelLaunch
-from playhead.checkpoint.expected import expect_weights
 from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import Tensor
 from playhead.plan.host import Host
-from playhead.plan.model import choose_backend, configure_model, plan_model
+from playhead.plan.model import choose_backend, configure_model
+from playhead.plan.plan import make_plan
 
 QWEN2_14B = {
     "architectures": ["Qwen2ForCausalLM"],
@@ -38,6 +38,21 @@ QWEN2_14B = {
 AWQ = {"torch_dtype": "float16", "quantization_config": {"quant_method": "awq"}}
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 WINDOW = {"use_sliding_window": True, "max_window_layers": 0}
+DEEPSEEK_V3 = FP8 | {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "hidden_size": 7168,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 128,
+}
+LATENT = {"turn", "store_latent", "attend", "merge_pieces", "gather_columns", "recall", "keep"}
+LATENT |= {"route", "list_items", "grouped_linear", "patch_item", "combine"}
 
 # The config, the settings, and the kernels that the earlier cases have not shown.
 CASES = {
@@ -48,6 +63,8 @@ CASES = {
         {"quantised_linear", "turn_and_store", "attend", "shrink", "expand"},
     ),
     "int8": ({}, {"quantization": "int8"}, {"quantised_linear", "embed", "arrange_inputs"}),
+    "deepseek": (DEEPSEEK_V3, {"speculative_algorithm": "NEXTN"}, LATENT),
+    "gemma": ({"architectures": ["Gemma3ForCausalLM"]}, {}, {"gated", "attend"}),
     "wide heads": ({"head_dim": 256}, {"kv_cache_dtype": "float32"}, {"attend"}),
 }
 
@@ -73,12 +90,11 @@ def launches(fields, chosen, every_bucket):
     settings = Settings(device="cuda", **chosen)
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(QWEN2_14B | fields))
-        configured = configure_model(folder, None)
+        configured = configure_model(folder, settings)
     backend = choose_backend(settings, Host(1, 1 << 30))
-    graph = expect_weights(configured.model.graph, configured.config, configured.format)
-    plan = plan_model(configured, graph, settings, backend, DeviceMemory(80 << 30, 80 << 30))
+    plan = make_plan(configured.bind(None), settings, backend, DeviceMemory(80 << 30, 80 << 30))
     program = backend.record(plan.layout, read)
-    for part in (program.body, program.head):
+    for part in (program.body, program.head, *program.drafting):
         for variant in part.variants if every_bucket else (part.variants[0], part.variants[-1]):
             yield from (each for each in part.launches(variant) if isinstance(each, KernelLaunch))
 

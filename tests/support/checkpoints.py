@@ -1,5 +1,6 @@
 """Tiny random checkpoints, written by Transformers, in which every feature moves the logprobs."""
 
+import copy
 import json
 import random
 from functools import cache
@@ -24,6 +25,22 @@ SIZES = {
     "max_position_embeddings": 1024,
     "bos_token_id": BOS,
     "eos_token_id": EOS,
+}
+
+MLA = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 28,
+    "kv_lora_rank": 36,
+    "qk_nope_head_dim": 14,
+    "qk_rope_head_dim": 6,
+    "head_dim": 6,
+    "v_head_dim": 10,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 22,
 }
 
 TEMPLATE = (
@@ -67,13 +84,18 @@ def save_tokenizer(folder, tokenizer=None, template=TEMPLATE):
 
 
 def random_model(architecture="Llama", **fields):
-    config = getattr(transformers, f"{architecture}Config")(**SIZES | fields)
-    model = getattr(transformers, f"{architecture}ForCausalLM")(config)
-    generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
+    kind = getattr(transformers, f"{architecture}ForCausalLM")
+    config = kind.config_class(**copy.deepcopy(SIZES | fields), experts_implementation="eager")
+    return randomise(kind(config))
+
+
+def randomise(model, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    biases = [(name, buffer) for name, buffer in model.named_buffers() if "correction_bias" in name]
+    for name, parameter in [*model.named_parameters(), *biases]:
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.dim() == 2:
-            parameter.data = noise / parameter.shape[1] ** 0.5
+        if parameter.dim() > 1:
+            parameter.data = noise / parameter.shape[-1] ** 0.5
         else:
             parameter.data = 0.3 * noise + ("norm" in name)
     return model.eval()

@@ -6,11 +6,13 @@ their arguments as they were at capture. Anything that would wait for it during 
 
 from collections import deque
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
 import torch
 from torch.overrides import TorchFunctionMode
+from triton.runtime import interpreter
 
 from playhead.backends.device import runtime
 from playhead.backends.triton.launches import KernelLaunch
@@ -20,6 +22,25 @@ QUEUED = {"mm", "addmm", "copy_", "index_put_"}
 # These look at no values.
 HARMLESS = {"__get__", "__len__", "__getitem__", "split", "view", "narrow", "as_strided", "stride"}
 HARMLESS |= {"empty", "element_size"}
+
+
+def hasten_interpreter(monkeypatch):
+    """Halves its time. It works out overflow checks that it then ignores, and sets itself up again
+    at every call of one kernel from another."""
+    builder, set_up, done = interpreter.interpreter_builder, interpreter._patch_lang, set()
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    launch = interpreter.GridExecutor.__call__
+
+    def once(function):
+        if function.__module__ in done:
+            return None
+        done.add(function.__module__)
+        return set_up(function)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", once)
+    monkeypatch.setattr(
+        interpreter.GridExecutor, "__call__", lambda *a, **k: (done.clear(), launch(*a, **k))[1]
+    )
 
 
 class HostSyncError(AssertionError):
@@ -63,13 +84,13 @@ class StandIn(TorchFunctionMode):
 
     def open_engine(self, folder, **settings):
         engine = open_engine(folder, device=self.name, **settings)
-        run = engine.loaded.runner.run
+        start = engine.loaded.runner._start
 
-        def run_later(step):
+        def start_later(*given):
             with self._launching(self.queue):
-                return run(step)
+                return start(*given)
 
-        engine.loaded.runner.run = run_later
+        engine.loaded.runner._start = start_later
         return engine
 
     def __torch_function__(self, function, types, args=(), kwargs=None):

@@ -1,6 +1,7 @@
 """Quantised checkpoints from each format's own library, beside the values that it unpacks."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -63,8 +64,18 @@ def unpacked_weights(folder):
 
 
 def dequantised_reference(source, folder):
-    model = load_reference(source)
-    assert not model.load_state_dict(unpacked_weights(folder), strict=False).unexpected_keys
+    return hold_in(load_reference(source), unpacked_weights(folder))
+
+
+def hold_in(model, weights):
+    """Puts a checkpoint's matrices into a model that has its experts stacked."""
+    state = model.state_dict()
+    for name, weight in weights.items():
+        if found := re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name):
+            stacked = state[f"{found[1]}.{'down' if found[3] == 'down' else 'gate_up'}_proj"]
+            stacked[int(found[2])].split(len(weight))[found[3] == "up"].copy_(weight)
+        else:
+            state[name].copy_(weight)
     return model
 
 
@@ -74,5 +85,5 @@ def held_weights(engine):
     return {
         weight.name: torch.from_numpy(rows(weight, 0, weight.shape[0]))
         for weight in engine.loaded.plan.layout.graph.weights()
-        if len(weight.shape) == 2
+        if len(weight.shape) == 2 and not weight.cut
     }

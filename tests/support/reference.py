@@ -7,7 +7,8 @@ from playhead import SamplingParams
 
 
 def load_reference(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    plain = {"dtype": torch.float32, "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(folder, **plain).eval()
 
 
 @torch.no_grad()

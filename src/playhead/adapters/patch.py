@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,22 +48,24 @@ class Adapter:
 
 
 def make_patches(source: str, adapter: PeftAdapter, graph: Graph, base: BaseRows) -> Adapter:
-    patches = {}
+    patches: dict[str, Patch] = {}
     for name, site in list_sites(graph).items():
         trained = adapter.modules.get(name, Trained())
         with np.errstate(all="ignore"):
-            patch = _patch(site, trained, base, adapter.vocab)
+            rows = partial(_joined_rows, site, base) if site.parts else base
+            patch = _patch(site, trained, rows, adapter.vocab)
         vectors = [vector for vector in (patch.output_scale, patch.bias) if vector is not None]
         if abs(patch.scale) > 1e30 or not all(np.isfinite(vector).all() for vector in vectors):
             raise ModelError(f"{source}: the update to {name} is not finite")
         if any(value is not None for field, value in vars(patch).items() if field != "scale"):
-            patches[name] = patch
+            patches |= _cut_patches(site, patch, rows) if site.parts else {name: patch}
     return Adapter(adapter.vocab, patches)
 
 
 def _patch(site: Site, trained: Trained, base: BaseRows, vocab: int) -> Patch:
     if site.kind == "norm":
-        return Patch(output_scale=trained.weight.floats() if trained.weight else None)
+        offset = site.module.weight.offset
+        return Patch(output_scale=trained.weight.floats() + offset if trained.weight else None)
     patch = replace(_replacement(site, trained, base), bias=_bias(site, trained, base, vocab))
     if not (trained.down and trained.up):
         return patch
@@ -77,6 +80,49 @@ def _patch(site: Site, trained: Trained, base: BaseRows, vocab: int) -> Patch:
         up=_padded(halved_up, site.width),
         scale=trained.scale * a * b,
     )
+
+
+def _joined_rows(site: Site, base: BaseRows, whole: Weight, first: int, end: int) -> Floats:
+    found = np.empty((end - first, whole.shape[1]), np.float32)
+    for weight in (part.weight for part in site.parts):
+        assert weight.cut
+        start = weight.cut.first
+        low, high = max(first, start), min(end, start + weight.shape[weight.cut.transposed])
+        if low < high:
+            held = base(weight, 0, weight.shape[0])
+            rows = held.T if weight.cut.transposed else held
+            found[low - first : high - first] = rows[low - start : high - start]
+    return found
+
+
+def _cut_patches(site: Site, patch: Patch, base: BaseRows) -> dict[str, Patch]:
+    """A transposed cut makes keys, where a bias adds the same to every score and so nothing."""
+    merged = None
+    # Neither a scale on what becomes an input nor a replaced column is a low-rank update.
+    if patch.weight or patch.rows is not None or patch.output_scale is not None:
+        merged = patch.weight.floats() if patch.weight else base(site.module.weight, 0, site.width)
+        if patch.rows is not None:
+            merged[patch.row_ids] = patch.rows
+        if patch.down is not None and patch.up is not None:
+            merged += patch.scale * patch.up.astype(np.float64) @ patch.down
+        if patch.output_scale is not None:
+            merged *= patch.output_scale[:, None]
+
+    def cut_patch(weight: Weight) -> Patch:
+        assert weight.cut
+        transposed = weight.cut.transposed
+        rows = slice(weight.cut.first, weight.cut.first + weight.shape[transposed])
+        bias = None if transposed or patch.bias is None else patch.bias[rows]
+        if merged is not None:
+            own = merged[rows].T.copy() if transposed else merged[rows]
+            return Patch(Tensor("float32", own), bias=bias)
+        if patch.down is None or patch.up is None:
+            return Patch(bias=bias)
+        if transposed:
+            return Patch(down=patch.up[rows].T.copy(), up=patch.down.T.copy(), scale=patch.scale)
+        return Patch(down=patch.down, up=patch.up[rows], scale=patch.scale, bias=bias)
+
+    return {part.name: cut_patch(part.weight) for part in site.parts}
 
 
 def _replacement(site: Site, trained: Trained, base: BaseRows) -> Patch:

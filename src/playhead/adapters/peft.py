@@ -9,6 +9,7 @@ from typing import NoReturn
 import numpy as np
 
 from playhead.adapters.config import MAX_RANK, LoraConfig
+from playhead.adapters.experts import Stacked, find_stacked, unstack
 from playhead.adapters.files import CONFIG_FILE, find_weights, sort_tensors
 from playhead.adapters.sites import Site, list_sites
 from playhead.checkpoint.config import Config
@@ -79,12 +80,17 @@ class _Reader:
         self._config = config
         self._stored = tensors
         self._sites = list_sites(graph)
-        self._keys = sort_tensors(source, tensors, self._sites)
+        self._stacked = [*find_stacked(tensors, self._sites)]
+        taken = {key for each in self._stacked for key in (each.down_key, each.up_key)}
+        others = {key: stored for key, stored in tensors.items() if key not in taken}
+        self._keys = sort_tensors(source, others, self._sites) if others or not taken else {}
         self._vocabs = range(min(graph.vocab, MAX_TOP_LOGPROBS), graph.largest_vocab + 1)
         self._read: dict[str, Tensor] = {}
 
     def adapter(self) -> PeftAdapter:
         every = {name: self._module(site) for name, site in self._sites.items()}
+        for stacked in self._stacked:
+            self._add_experts(stacked, every)
         rows = {s.kind: every[name].rows(s) for name, s in self._sites.items() if s.has_vocab_rows}
         if rows["head"] > rows["embedding"]:
             raise ModelError(
@@ -93,6 +99,23 @@ class _Reader:
             )
         modules = {name: trained for name, trained in every.items() if trained != Trained()}
         return PeftAdapter(modules, rows["embedding"], _digest(modules))
+
+    def _add_experts(self, stacked: Stacked, every: dict[str, Trained]) -> None:
+        rank, scale = self._config.rank(stacked.parameter), self._config.scale(stacked.parameter)
+        self._check_rank(stacked.down_key, rank)
+        if self._config.dora or self._config.lora_bias:
+            self._refuse(stacked.down_key, "is for stacked experts, which take no DoRA and no bias")
+        ranks = rank * len(stacked.experts)
+        down = self._tensor(stacked.down_key, (ranks, stacked.inputs))
+        up = self._tensor(stacked.up_key, (stacked.outputs, ranks))
+        for module, own_down, own_up in unstack(stacked, down, up):
+            if every[module].down:
+                self._refuse(stacked.down_key, f"is a second update to {module}")
+            every[module] = replace(every[module], down=own_down, up=own_up, scale=scale)
+
+    def _check_rank(self, key: str, rank: int) -> None:
+        if rank > MAX_RANK:
+            self._refuse(key, f"has rank {rank}; the largest served is {MAX_RANK}")
 
     def _module(self, site: Site) -> Trained:
         name, shape = site.module.name, site.module.weight.shape
@@ -134,8 +157,7 @@ class _Reader:
             self._refuse(keys[role], f"has no place in that module, given {CONFIG_FILE}")
         for role in wanted.keys() - keys.keys():
             self._refuse(min(keys.values()), f"lacks its partner (the {role.replace('_', ' ')})")
-        if rank > MAX_RANK:
-            self._refuse(min(keys.values()), f"has rank {rank}; the largest served is {MAX_RANK}")
+        self._check_rank(min(keys.values()), rank)
         read = {
             role.removeprefix("embedding_"): self._tensor(keys[role], shape)
             for role, shape in wanted.items()

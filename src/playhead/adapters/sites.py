@@ -1,6 +1,6 @@
 """The modules of a graph, as an adapter sees them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from playhead.graph import ops
@@ -13,6 +13,7 @@ class Site:
     kind: Literal["embedding", "head", "linear", "norm"]
     width: int  # Of what the op computes from it. The head's includes the spare ids.
     sharers: list[str]  # The modules that have this weight, its own first.
+    parts: list[Module] = field(default_factory=list)  # If the graph has it only in cuts.
 
     @property
     def has_vocab_rows(self) -> bool:
@@ -20,21 +21,26 @@ class Site:
 
 
 def list_sites(graph: Graph) -> dict[str, Site]:
-    logits = graph.head[-1].inputs
     sharers: dict[str, list[str]] = {}
     for module in graph.modules():
         sharers.setdefault(module.weight.name, []).append(module.name)
 
-    sites = {}
+    sites: dict[str, Site] = {}
+    head = graph.projection
     for op in graph.ops:
-        for module in op.modules:
+        for module in () if isinstance(op, ops.Route) else op.modules:
             others = [name for name in sharers[module.weight.name] if name != module.name]
             names, rows = [module.name, *others], module.weight.shape[0]
-            if isinstance(op, ops.Embed):
+            if cut := module.weight.cut:
+                name = cut.whole.name.removesuffix(".weight")
+                whole = Module(name, replace(cut.whole, dtype=module.weight.dtype))
+                site = sites.get(name) or Site(whole, "linear", cut.whole.shape[0], [name])
+                site.parts.append(module)
+            elif isinstance(op, ops.Embed):
                 site = Site(module, "embedding", op.outputs[0].width, names)
-            elif op.outputs == logits:
-                site = Site(module, "head", logits[0].width, names)
+            elif op is head:
+                site = Site(module, "head", op.outputs[0].width, names)
             else:
                 site = Site(module, "linear" if module.weight.shape[1:] else "norm", rows, names)
-            sites[module.name] = site
+            sites[site.module.name] = site
     return sites

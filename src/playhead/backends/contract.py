@@ -9,7 +9,7 @@ from playhead.backends.platforms import Platform
 from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import Floats, Tensor
 from playhead.graph.arena import Arena
-from playhead.graph.ops import Graph, Weight
+from playhead.graph.ops import Graph, Keep, Module, Op, Weight
 from playhead.step import Capacity, Draws, StepBuffers
 
 # A weight that has a packing and is read as floats is for the backend to round.
@@ -30,6 +30,29 @@ class Layout:
     arena: Arena
     cache_dtype: str
     dtype: str = "float32"  # Of the arena.
+    drafting: Graph | None = None  # Shares the graph's weights, arena, cache and step buffers.
+
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        return (self.graph, self.drafting) if self.drafting else (self.graph,)
+
+    @property
+    def ops(self) -> list[Op]:
+        return [op for graph in self.graphs for op in graph.ops]
+
+    @property
+    def kept(self) -> tuple[int, int]:
+        """The rows and the width of what `Keep` saves."""
+        keeps = (op for op in self.graph.body if isinstance(op, Keep))
+        return next(
+            ((self.capacity.seats * op.positions, op.inputs[0].width) for op in keeps), (0, 0)
+        )
+
+    def weights(self) -> list[Weight]:
+        return [*dict.fromkeys(weight for graph in self.graphs for weight in graph.weights())]
+
+    def modules(self) -> list[Module]:
+        return [*{module.name: module for op in self.ops for module in op.modules}.values()]
 
 
 class Recording(Protocol):
@@ -81,6 +104,7 @@ class Program:
     adapters: AdapterSlots
     # Captures or compiles, with a progress bar if asked, and says how steps will run.
     get_ready: Callable[[bool], str]
+    drafting: tuple[Recording, ...] = ()  # The body and the head of `Layout.drafting`.
 
 
 class Backend(Protocol):

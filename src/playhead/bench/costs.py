@@ -26,10 +26,14 @@ def op_cost(
     op: Op, rows: int, step: Step, layout: Layout, weight_bytes: Callable[[Weight], int]
 ) -> Cost:
     cost = Cost()
-    if isinstance(op, ops.Linear | ops.GatedLinear):
+    if isinstance(op, ops.Linear | ops.GatedLinear | ops.Grouped):
+        used = op.uses / len(op.modules) if isinstance(op, ops.Grouped) else 1
+        read = 1 - (1 - used) ** rows  # If experts are chosen at random.
         for weight in (module.weight for module in op.modules):
-            work, integer = 2 * rows * weight.size, weight.dtype in ("int4", "int8")
-            cost = cost.plus(Cost(weight_bytes(weight), work * (not integer), work * integer))
+            work, integer = 2 * rows * used * weight.size, weight.dtype in ("int4", "int8")
+            cost = cost.plus(
+                Cost(read * weight_bytes(weight), work * (not integer), work * integer)
+            )
     elif isinstance(op, ops.Attention):
         per_key = op.cached_per_token * np.dtype(layout.cache_dtype).itemsize
         for span in step:

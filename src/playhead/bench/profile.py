@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
@@ -14,8 +13,6 @@ from playhead.bench.costs import Cost, op_cost
 from playhead.graph.ops import Op, Weight
 from playhead.runner.runner import Runner
 from playhead.step import Admission, Sampling, Span, Step, pages_for
-
-_LAYER = re.compile(r"^model\.(layers\.\d+\.)?")
 
 
 @dataclass(frozen=True)
@@ -125,7 +122,7 @@ def summarise(repeats: Sequence[Sequence[Launch]]) -> list[Row]:
 
 
 def label(op: Op) -> str:
-    names = [_LAYER.sub("", module.name).rpartition(".")[2] for module in op.modules]
+    names = dict.fromkeys(module.name.rpartition(".")[2].partition("[")[0] for module in op.modules)
     short = ", ".join(
         name.removesuffix("_proj") for name in names if len(op.modules[0].weight.shape) > 1
     )

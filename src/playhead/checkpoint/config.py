@@ -21,6 +21,9 @@ class Config:
         """Fills absent fields only: an explicit null means something else, such as no window."""
         return Config({**defaults, **self.fields}, self._source, self._prefix)
 
+    def with_fields(self, fields: Mapping[str, Any]) -> "Config":
+        return Config({**self.fields, **fields}, self._source, self._prefix)
+
     def has(self, name: str) -> bool:
         return self.fields.get(name) is not None
 
@@ -38,6 +41,12 @@ class Config:
         if not in_range or (value == 0 and not allow_zero):
             self.refuse(name, "must be a positive number")
         return float(value)
+
+    def numbers(self, name: str, least: int = 0, allow_zero: bool = False) -> list[float]:
+        listed = self._get(name, None if least else [])
+        if not isinstance(listed, list) or len(listed) < least:
+            self.refuse(name, f"must be a list of {least or 'some'} numbers")
+        return [self.with_fields({name: item}).number(name, None, allow_zero) for item in listed]
 
     def flag(self, name: str, default: bool = False) -> bool:
         value = self._get(name, default)

@@ -21,7 +21,7 @@ def expect_weights(graph: Graph, config: Config, format: Format | None) -> Graph
 
     def stored(module: Module) -> Module:
         weight = replace(module.weight, dtype=dtype)
-        is_linear = len(weight.shape) == 2 and weight.name != embedding.name
+        is_linear = len(weight.shape) == 2 and weight.rounds and weight.name != embedding.name
         if format and is_linear and not any(_names(p, module.name) for p in format.scheme.skipped):
             packing = _packing(format.scheme, weight.shape[1])
             weight = replace(weight, dtype=format.scheme.dtype, packing=packing)

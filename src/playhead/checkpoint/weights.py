@@ -16,6 +16,8 @@ _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cach
 # For rounding keys and values to 8 bits. The cache here has 16 or more, and needs no scale.
 _CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".k_zero_point", ".v_zero_point")
 
+UNPACKED = "float16"  # The type of the cuts of a quantised matrix.
+
 
 class Weights:
     def __init__(
@@ -25,6 +27,8 @@ class Weights:
         self._tensors = tensors
         self._format = format
         self._used: set[str] = set()
+        self._wholes: dict[Weight, Weight] = {}
+        self._whole: tuple[Weight, Tensor] | None = None
 
     def bind(self, graph: Graph) -> Graph:
         """The same graph, with each weight named and typed as it is stored."""
@@ -33,25 +37,48 @@ class Weights:
             sharers.setdefault(module.weight.name, []).append(f"{module.name}.weight")
 
         def bound(module: Module) -> Module:
-            name = self._pick(f"{module.name}.weight", sharers[module.weight.name])
-            weight = self._describe(replace(module.weight, name=name))
+            weight = module.weight
+            if len(weight.shape) == 2 and not weight.cut:
+                self._used.update(sharers[weight.name])
+                name = self._pick(f"{module.name}.weight", sharers[weight.name])
+                weight = replace(weight, name=name)
             if self._format and not module.bias:
-                self._accept_zeros(f"{module.name}.bias")
-            return Module(module.name, weight, module.bias and self._describe(module.bias))
+                name = weight.cut.whole.name.removesuffix(".weight") if weight.cut else module.name
+                self._accept_zeros(f"{name}.bias")
+            bias = module.bias and self._describe(module.bias)
+            return Module(module.name, self._describe(weight), bias)
 
-        graph = graph.map_modules(bound)
-        used = {weight.name for weight in graph.weights()}.union(self._used, *sharers.values())
+        return graph.map_modules(bound)
+
+    def check_all_used(self, spare: tuple[str, ...]) -> None:
+        """Once every graph is bound. `spare` are the starts of names that may be left over."""
         inert = _DERIVED + (_CACHE_SCALES if self._format else ())
-        if unused := [n for n in self._tensors if n not in used and not n.endswith(inert)]:
+        left = self._tensors.keys() - self._used
+        if unused := [
+            name for name in left if not (name.endswith(inert) or name.startswith(spare))
+        ]:
             more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise ModelError(
                 f"{self._name}: tensor {min(unused)!r}{more} would go unused; "
                 "config.json does not describe these weights"
             )
-        return graph
 
     def read(self, weight: Weight) -> Tensor | Quantised:
-        return self._open_quantised(weight) or self._tensors[weight.name].read()
+        if cut := weight.cut:
+            whole = self._read_whole(cut.whole)
+            rows = whole.raw[cut.first :][: weight.shape[cut.transposed]]
+            return Tensor(whole.dtype, np.ascontiguousarray(rows.T if cut.transposed else rows))
+        found = self._open_quantised(weight) or self._tensors[weight.name].read()
+        return Tensor("float32", found.floats() + weight.offset) if weight.offset else found
+
+    def _read_whole(self, whole: Weight) -> Tensor:
+        """Its cuts are read one after another, so the last one is kept."""
+        if not self._whole or self._whole[0] != whole:
+            found = self.read(whole)
+            if isinstance(found, Quantised):
+                found = Tensor(UNPACKED, found.floats().astype(UNPACKED))
+            self._whole = whole, found
+        return self._whole[1]
 
     def _open_quantised(self, weight: Weight) -> Quantised | None:
         if not self._format or len(weight.shape) != 2:
@@ -83,6 +110,12 @@ class Weights:
         return first if alike and _same_bits(a.read().raw, b.read().raw) else own
 
     def _describe(self, weight: Weight) -> Weight:
+        if cut := weight.cut:
+            if cut.whole not in self._wholes:
+                self._wholes[cut.whole] = self._describe(cut.whole)
+            whole = self._wholes[cut.whole]
+            return replace(weight, dtype=UNPACKED if whole.packing else whole.dtype)
+        self._used.add(weight.name)
         if quantised := self._open_quantised(weight):
             return replace(weight, dtype=quantised.dtype, packing=quantised.packing)
         stored = self._tensors.get(weight.name)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from playhead.backends import BACKENDS
 from playhead.backends.platforms import DEVICES
+from playhead.cli.speculation import add_speculation_flags, read_speculative_config
 from playhead.errors import SettingsError
 from playhead.plan.settings import CACHE_DTYPES, DTYPES, Settings
 
@@ -108,6 +109,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(
         buckets, "--disable-cuda-graph-padding", "cut steps to fit instead", action="store_true"
     )
+    add_speculation_flags(parser)
 
 
 def read_model(args: argparse.Namespace) -> str:
@@ -118,4 +120,5 @@ def read_model(args: argparse.Namespace) -> str:
 
 def read_settings(args: argparse.Namespace) -> Settings:
     given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
-    return Settings(**{name: value for name, value in given.items() if value is not None})
+    chosen = {name: value for name, value in given.items() if value is not None}
+    return Settings(**read_speculative_config(args.speculative_config) | chosen)

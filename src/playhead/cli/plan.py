@@ -6,22 +6,21 @@ import textwrap
 from typing import Any
 
 from playhead.backends.contract import Backend, DeviceMemory
-from playhead.checkpoint.expected import expect_weights
 from playhead.checkpoint.folder import HubFolder
-from playhead.checkpoint.tensors import list_model_tensors
 from playhead.checkpoint.weights import Weights
 from playhead.cli.flags import Commands, add_flag, read_model, read_settings
 from playhead.cli.serve import add_serve_flags
 from playhead.errors import SettingsError
 from playhead.plan.host import Host, read_host
 from playhead.plan.model import (
+    Configured,
     choose_backend,
+    configure_draft,
     configure_model,
-    plan_model,
     unneeded_flags,
     usable_memory,
 )
-from playhead.plan.plan import Plan
+from playhead.plan.plan import Plan, make_plan, price_of_chunk
 from playhead.plan.settings import Settings
 from playhead.progress import format_bytes
 
@@ -31,7 +30,11 @@ _LIMITS = {
     "max_running_requests": "Requests in a step",
     "cache_tokens": "Tokens in the cache",
 }
-_MEANINGS = {"step": "buffers, scratch and device graphs", "reserve": "left for everything else"}
+_MEANINGS = {
+    "draft_model": "with its own cache",
+    "step": "buffers, scratch and device graphs",
+    "reserve": "left for everything else",
+}
 
 
 def add_command(commands: Commands) -> None:
@@ -51,25 +54,31 @@ def run(args: argparse.Namespace) -> int:
     name, settings, host = read_model(args), read_settings(args), read_host()
     backend = choose_backend(settings, host)
     available = _memory(settings, backend, host)
-    configured = configure_model(name, settings.revision)
-    folder, graph = configured.folder, configured.model.graph
-    at_hand = not isinstance(folder, HubFolder) and any(folder.path.glob("*.safetensors"))
-    if at_hand:
-        graph = Weights(name, list_model_tensors(folder), configured.format).bind(graph)
-    else:
-        graph = expect_weights(graph, configured.config, configured.format)
-    plan = plan_model(configured, graph, settings, backend, available)
+    configured = configure_model(name, settings)
+    draft, weights = configure_draft(configured, settings), _weights_at_hand(configured)
+    model = configured.bind(weights)
+    drafter = draft.bind(_weights_at_hand(draft)) if draft else None
+    plan = make_plan(model, settings, backend, available, drafter)
+    chunk, price = price_of_chunk(model, settings, backend, available.total)
     report = {
         "model": name,
-        "weights_from": "the tensors" if at_hand else "config.json",
+        "weights_from": "the tensors" if weights else "config.json",
         "device": backend.platform.name,
         "backend": backend.name,
         "available_memory": available.free,
         **_figures(plan),
+        "chunked_prefill_size": chunk,
+        "bytes_to_raise_ceiling": price,
         "unneeded_flags": unneeded_flags(settings, backend),
     }
     print(json.dumps(report, indent=2) if args.json else _as_text(report))
     return 0
+
+
+def _weights_at_hand(configured: Configured) -> Weights | None:
+    folder = configured.folder
+    is_local = not isinstance(folder, HubFolder) and any(folder.path.glob("*.safetensors"))
+    return configured.open_weights() if is_local else None
 
 
 def _memory(settings: Settings, backend: Backend, host: Host) -> DeviceMemory:
@@ -110,12 +119,20 @@ def _as_text(report: dict[str, Any]) -> str:
     }
     lines = [f"{report['model']} on {report['device']}, with the {report['backend']} backend", ""]
     for part, size in report["memory"].items():
-        lines.append(_row(part.capitalize(), format_bytes(size), meanings[part]))
+        if size or part != "draft_model":
+            lines.append(
+                _row(part.replace("_", " ").capitalize(), format_bytes(size), meanings[part])
+            )
     lines += ["", *(_row(label, f"{report[key]:,}", rules[key]) for key, label in _LIMITS.items())]
     lines.append(_row("Full contexts at once", report["full_requests"], "in the cache, unshared"))
     lines.append(_row("Buckets", len(report["buckets"]) or "none", rules["buckets"]))
     sizes = " ".join(map(str, report["buckets"]))
     lines += textwrap.wrap(sizes, 80, initial_indent="  ", subsequent_indent="  ")
+    if price := report["bytes_to_raise_ceiling"]:
+        lines.append(
+            f"Raising the largest step to the chunk size, {report['chunked_prefill_size']:,}, "
+            f"would take {format_bytes(price)} ({price:,} bytes)."
+        )
     return "\n".join([*lines, *(f"Unneeded: {note}" for note in report["unneeded_flags"])])
 
 

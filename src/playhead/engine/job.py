@@ -77,6 +77,7 @@ class Job:
                     params.cache_salt,
                     params.score_prompt,
                     self.digest,
+                    served.vocab,
                 )
                 self.choices.append(Choice(self, request, starts_text=isinstance(prompt, Chat)))
 

@@ -3,10 +3,20 @@
 from dataclasses import dataclass
 
 from playhead.engine.served import Served, read_served
+from playhead.errors import SettingsError
 from playhead.plan.host import Host
-from playhead.plan.model import Configured, choose_backend, configure_model, usable_memory
+from playhead.plan.model import (
+    Configured,
+    choose_backend,
+    configure_draft,
+    configure_model,
+    usable_memory,
+)
 from playhead.plan.settings import Settings
 from playhead.runner.loading import Recorded, record_model
+from playhead.text.tokenizer import Tokenizer
+
+_SAMPLE = "The quick brown fox jumps over the lazy dog."
 
 
 @dataclass(frozen=True)
@@ -22,14 +32,31 @@ class Described(Configured):
 
 
 def describe_model(name: str, revision: str | None) -> Described:
-    configured = configure_model(name, revision)
-    served = read_served(configured.folder, configured.config, configured.model.graph.vocab)
-    return Described(**vars(configured), served=served)
+    return _with_text(configure_model(name, Settings(revision=revision)))
 
 
 def load(name: str, settings: Settings, host: Host, show_progress: bool) -> Loaded:
     backend = choose_backend(settings, host)
     memory = usable_memory(backend.open(), settings, host)
-    described = describe_model(name, settings.revision)
-    recorded = record_model(described, settings, backend, memory, show_progress)
+    described = _with_text(configure_model(name, settings))
+    if draft := configure_draft(described, settings):
+        _check_vocabulary(described.served, draft)
+    recorded = record_model(described, draft, settings, backend, memory, show_progress)
     return Loaded(**vars(recorded), served=described.served)
+
+
+def _with_text(configured: Configured) -> Described:
+    served = read_served(configured.folder, configured.config, configured.model.graph.vocab)
+    return Described(**vars(configured), served=served)
+
+
+def _check_vocabulary(target: Served, draft: Configured) -> None:
+    """Drafts in another model's ids would do no harm, and no good either."""
+    if draft.folder.find("tokenizer.json"):
+        tokenizers = target.tokenizer, Tokenizer(draft.folder)
+        ours, theirs = (each.encode(_SAMPLE, add_special_tokens=False) for each in tokenizers)
+        if ours != theirs:
+            raise SettingsError(
+                f"--speculative-draft-model-path {draft.folder.name}: its tokenizer is not "
+                f"{target.folder.name}'s; choose a model of the same family"
+            )

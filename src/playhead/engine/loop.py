@@ -14,6 +14,7 @@ from playhead.engine.loading import Loaded
 from playhead.engine.metrics import Metrics
 from playhead.engine.outbox import Outbox
 from playhead.engine.residents import Residents
+from playhead.engine.speculating import make_speculator
 from playhead.errors import EngineError, OverloadedError, RequestError
 from playhead.plan.settings import Settings
 from playhead.runner.runner import Pending
@@ -40,10 +41,12 @@ class StepLoop:
             on_loop=self.call,
             on_lost=self._fail_adapter,
         )
+        self.speculator = make_speculator(loaded, settings, self.scheduler)
         self._runner = loaded.runner
+        self._draft_runner = loaded.draft_runner
         self._backend = loaded.backend
         self._capacity = capacity
-        self._flights: deque[tuple[Pending, float]] = deque()  # With the time of each start.
+        self._flights: deque[tuple[Step, Pending, float]] = deque()  # With the time of each start.
         self._last_end = 0.0
         self._choices: dict[Request, Choice] = {}
         self._queued: dict[Request, None] = {}
@@ -102,7 +105,8 @@ class StepLoop:
         if threading.current_thread() is not self._thread:
             self._thread.join()
             self.residents.close()
-            self._runner.close()
+            for runner in filter(None, (self._runner, self._draft_runner)):
+                runner.close()
             self._backend.close()
 
     def _close_door(self, reason: str) -> str:
@@ -133,7 +137,8 @@ class StepLoop:
     def _turn(self) -> bool:
         """Returns false if nothing can happen until a command comes."""
         preemptions = self.scheduler.preemptions
-        step = self.scheduler.schedule()
+        drafting = self.speculator and self.speculator.wants_drafts
+        step = () if drafting and self._flights else self.scheduler.schedule()
         if self.scheduler.preemptions > preemptions:
             self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
         if step:
@@ -141,15 +146,24 @@ class StepLoop:
         if not self._flights:
             return False
         if not step or len(self._flights) == self._backend.steps_in_flight:
-            pending, started = self._flights.popleft()
-            result, now = pending(), time.monotonic()
-            self.metrics.step_time.observe(now - max(started, self._last_end))
-            self._last_end = now
-            progress = self.scheduler.commit(result)
-            self.metrics.generated_tokens.inc(sum(len(each.generated) for each in progress))
-            for each in progress:
-                self._advance(each, now)
+            self._end_step(*self._flights.popleft())
         return True
+
+    def _end_step(self, step: Step, pending: Pending, started: float) -> None:
+        result, now = pending(), time.monotonic()
+        seconds, self._last_end = now - max(started, self._last_end), now
+        self.metrics.step_time.observe(seconds)
+        progress = self.scheduler.commit(result)
+        self.metrics.generated_tokens.inc(sum(len(each.generated) for each in progress))
+        for each in progress:
+            self._advance(each, now)
+        if self.speculator:
+            self._outbox.send()  # Readers need not wait for the drafting.
+            self.metrics.drafted.inc(sum(len(span.drafts) for span in step))
+            self.metrics.accepted.inc(sum(len(each.generated[1:]) for each in progress))
+            self.speculator.after_step(
+                sum(span.end - span.start for span in step), seconds, progress
+            )
 
     def _start_step(self, step: Step) -> None:
         metrics, started = self.metrics, time.monotonic()
@@ -161,7 +175,7 @@ class StepLoop:
                 metrics.queue_time.observe(started - self._choices[request].job.arrived)
                 metrics.prompt_tokens.inc(request.prompt_length)
                 metrics.cached_tokens.inc(request.cached_tokens or 0)
-        self._flights.append((self._runner.run(step), started))
+        self._flights.append((step, self._runner.run(step), started))
         (metrics.eager_steps if self._runner.eager else metrics.replays).inc()
         tokens = sum(span.end - span.start for span in step)
         metrics.step_tokens.inc(tokens)

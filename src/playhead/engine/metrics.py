@@ -40,6 +40,8 @@ class Metrics:
         self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
         self.generated_tokens = counter("generation_tokens", "Tokens generated.")
         self.preemptions = counter("preemptions", "Requests put back in the queue to free pages.")
+        self.drafted = counter("spec_draft_tokens", "Draft tokens that steps have checked.")
+        self.accepted = counter("spec_accepted_tokens", "Those of them that were right.")
         self.finished = counter("requests", "Requests that have ended.", "finish_reason")
 
         self.adapter_reloads = counter("adapter_reloads", "Adapters read back after eviction.")

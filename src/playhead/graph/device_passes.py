@@ -2,19 +2,10 @@
 
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
-from playhead.graph.ops import (
-    Add,
-    Angles,
-    Attention,
-    Graph,
-    Module,
-    Op,
-    RmsNorm,
-    Rope,
-    RotaryAttention,
-    Value,
-)
+from playhead.graph import ops
+from playhead.graph.ops import Graph, Module, Op, Value
 from playhead.graph.passes import merge_siblings, take_rows_early
 
 
@@ -31,53 +22,67 @@ def cast(graph: Graph, dtype: str) -> Graph:
 
 
 def fuse(graph: Graph) -> Graph:
-    graph = take_rows_early(_merge_rotations(merge_siblings(graph)))
+    graph = take_rows_early(_merge_rotations(_merge_splits(merge_siblings(graph))))
     return Graph(_merge_sums(graph.body), _merge_sums(graph.head))
 
 
+def _merge_splits(graph: Graph) -> Graph:
+    """A linear's outputs lie side by side, so cutting one in two takes no copy."""
+    uses = Counter(value for op in graph.ops for value in op.inputs)
+    kept: list[Op] = []
+    for op in graph.body:
+        follows = kept and isinstance(kept[-1], ops.Linear) and op.inputs == kept[-1].outputs[-1:]
+        if follows and isinstance(op, ops.Split) and op.heads == uses[op.inputs[0]] == 1:
+            kept[-1] = replace(kept[-1], outputs=kept[-1].outputs[:-1] + op.outputs)
+        else:
+            kept.append(op)
+    return Graph(tuple(kept), graph.head)
+
+
 def _merge_rotations(graph: Graph) -> Graph:
-    """Moves RoPE, and the head norms before it, into the attention that follows."""
+    """Gives each RoPE its own angles. The usual kind moves into attention, with the head norms."""
     makers = {value: op for op in graph.body for value in op.outputs}
     uses = Counter(value for op in graph.ops for value in op.inputs)
 
     def sole(value: Value) -> Op | None:
         return makers[value] if uses[value] == 1 else None
 
+    def turn(rope: ops.Rope) -> ops.Turn:
+        angles = makers[rope.inputs[1]]
+        assert isinstance(angles, ops.Angles)
+        fields: dict[str, Any] = vars(rope) | {"inputs": rope.inputs[:1]}
+        return ops.Turn(**fields, frequencies=angles.frequencies, magnitude=angles.scale)
+
     def merged(op: Op) -> Op:
-        ropes = [*map(sole, op.inputs[:2])]
-        if not isinstance(op, Attention) or not all(isinstance(rope, Rope) for rope in ropes):
+        if isinstance(op, ops.Rope):
+            return turn(op)
+        turns = [turn(rope) for rope in map(sole, op.inputs[:2]) if isinstance(rope, ops.Rope)]
+        if type(op) is not ops.Attention or len(turns) < 2:
             return op
-        (q, turns), (k, _) = (rope.inputs for rope in ropes if rope)
-        angles, norms = makers[turns], [n for n in map(sole, (q, k)) if isinstance(n, RmsNorm)]
-        assert isinstance(angles, Angles)
+        if turns[0].interleaved or 2 * len(turns[0].frequencies) < op.head_dim:
+            return op
+        sources: list[Op] = [*turns]
+        norms = [norm for each in turns if isinstance(norm := sole(each.inputs[0]), ops.RmsNorm)]
         if len(norms) == 2:
-            q, k = (norm.inputs[0] for norm in norms)
-        return RotaryAttention(
-            (q, k, op.inputs[2]),
-            op.outputs,
-            tuple(norm.modules[0] for norm in norms) if len(norms) == 2 else (),
-            key_heads=op.key_heads,
-            scale=op.scale,
-            window=op.window,
-            frequencies=angles.frequencies,
-            magnitude=angles.scale,
+            sources = [*norms]
+        inputs = (*(source.inputs[0] for source in sources), op.inputs[2])
+        modules = tuple(module for source in sources for module in source.modules)
+        fields: dict[str, Any] = vars(op) | {"inputs": inputs, "modules": modules}
+        return ops.RotaryAttention(
+            **fields,
+            frequencies=turns[0].frequencies,
+            magnitude=turns[0].magnitude,
             eps=norms[0].eps if norms else 0,
         )
 
-    kept: list[Op] = []
-    needed = {value for op in graph.head for value in op.inputs}
-    for op in map(merged, reversed(graph.body)):
-        if needed.intersection(op.outputs):
-            needed.update(op.inputs)
-            kept.append(op)
-    return Graph(tuple(reversed(kept)), graph.head)
+    return Graph(tuple(map(merged, graph.body)), graph.head).pruned()
 
 
-def _merge_sums(ops: tuple[Op, ...]) -> tuple[Op, ...]:
+def _merge_sums(listed: tuple[Op, ...]) -> tuple[Op, ...]:
     kept: list[Op] = []
-    for op in ops:
+    for op in listed:
         last = kept[-1] if kept else None
-        if isinstance(op, RmsNorm) and isinstance(last, Add) and op.inputs == last.outputs:
+        if isinstance(op, ops.RmsNorm) and isinstance(last, ops.Add) and op.inputs == last.outputs:
             kept[-1] = replace(op, inputs=last.inputs, outputs=op.outputs + last.outputs)
         else:
             kept.append(op)

@@ -1,11 +1,13 @@
 """A model's step as a value: two flat lists of coarse ops over symbolic rows of floats."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from math import prod
 from typing import Self
 
 BLOCK_INPUTS = 32  # Integer kernels round their inputs in blocks of this many.
+ID_BASE = 256  # An expert's id is two digits, which any type of float holds.
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,15 @@ class Packing:
 
 
 @dataclass(frozen=True)
+class Cut:
+    """Some rows of a stored matrix. They are held as floats, however that is stored."""
+
+    whole: "Weight"
+    first: int
+    transposed: bool
+
+
+@dataclass(frozen=True)
 class Weight:
     """A tensor by name. `Weights.bind` fills in how it is stored."""
 
@@ -37,6 +48,9 @@ class Weight:
     shape: tuple[int, ...]
     dtype: str = "float32"
     packing: Packing | None = None  # With the types "int4", "int8" and "fp8".
+    offset: float = 0  # Added to what is stored.
+    rounds: bool = True  # Whether it may be quantised at load.
+    cut: Cut | None = None
 
     @property
     def size(self) -> int:
@@ -59,7 +73,8 @@ class Op:
     modules: tuple[Module, ...] = ()
 
     def __str__(self) -> str:
-        operands = [*map(str, self.inputs), *(module.name for module in self.modules)]
+        names = [module.name for module in self.modules]
+        operands = [*map(str, self.inputs), *(names if len(names) < 4 else [names[0], "..."])]
         call = f"{type(self).__name__}({', '.join(operands)})"
         results = ", ".join(f"{value}[{value.width}]" for value in self.outputs)
         return f"{results} = {call}" if results else call
@@ -86,13 +101,83 @@ class Linear(Op):
 
 
 @dataclass(frozen=True)
-class Gated(Op):
-    """silu(gate) * up."""
+class Grouped(Op):
+    """Projects a row by several of the modules, and lays the results side by side.
+
+    A second input, from `Route`, says which; without one it is all of them. Each takes the whole
+    first input if it is as wide as their weights, and else its own run of it.
+    """
+
+    @property
+    def uses(self) -> int:
+        return self.outputs[0].width // self.modules[0].weight.shape[0]
 
 
 @dataclass(frozen=True)
+class Routing:
+    groups: int = 1
+    kept_groups: int = 1
+    sigmoid: bool = False  # Or softmax. A group's merit is then its best two, not its best one.
+    normalises: bool = False
+    scale: float = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route(Op):
+    """Chooses experts by their scores plus the module's weight, among the best groups of them.
+
+    It gives their scores, and their ids as all the low digits and then all the high ones.
+    """
+
+    routing: Routing
+
+
+@dataclass(frozen=True)
+class Combine(Op):
+    """Adds up the runs of the first input, weighted by the second."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gated(Op):
+    """silu(gate) * up, or the same with the tanh form of GELU."""
+
+    gelu: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class GatedLinear(Op):
     """`Gated` over the projections of one input by two modules."""
+
+    gelu: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scale(Op):
+    factor: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split(Op):
+    """Cuts each head of the input into a part for each output."""
+
+    heads: int
+
+
+@dataclass(frozen=True)
+class Join(Op):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Keep(Op):
+    """Saves the input at each sequence's last few positions, for `Recall` in a later step."""
+
+    positions: int
+
+
+@dataclass(frozen=True)
+class Recall(Op):
+    """The input at the position before each token, or what was kept of it. Zeros at position 0."""
 
 
 @dataclass(frozen=True)
@@ -108,18 +193,34 @@ class Angles(Op):
     scale: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Rope(Op):
-    """Turns each head's pairs (i, i + dim / 2) of the first input by the second's angles."""
+    """Turns the start of each head by the second input's n angles, as the pairs (i, i + n).
+
+    If `interleaved`, they are read from the places (2i, 2i + 1).
+    """
+
+    head_dim: int
+    interleaved: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn(Rope):
+    """`Rope` with its `Angles` inside."""
+
+    frequencies: tuple[float, ...]
+    magnitude: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Op):
-    """Writes keys and values to this op's own pages, then attends over each token's past."""
+    """Writes keys and values to its layer's part of the pages, then attends over the past."""
 
-    key_heads: int
+    layer: str = field(compare=False)
     scale: float
-    window: int  # The keys that a token sees, its own included; 0 for all.
+    key_heads: int = 1
+    window: int = 0  # The keys that a token sees, its own included; 0 for all.
+    first_key: int = 0
 
     @property
     def head_dim(self) -> int:
@@ -128,6 +229,14 @@ class Attention(Op):
     @property
     def cached_per_token(self) -> int:
         return self.inputs[1].width + self.inputs[2].width
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention(Attention):
+    """Takes queries, a latent, the rest of the key, and the rest of each query.
+
+    Every head has the latent as its value, and as the start of its key.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,7 +270,7 @@ def signature(ops: Sequence[Op]) -> Hashable:
 
     def unnamed(module: Module) -> Module:
         bias = module.bias and replace(module.bias, name="")
-        return Module("", replace(module.weight, name=""), bias)
+        return Module("", replace(module.weight, name="", cut=None), bias)
 
     return tuple(
         replace(
@@ -193,8 +302,19 @@ class Graph:
         return self.head[-1].inputs[0].width
 
     @property
+    def projection(self) -> Op:
+        """The linear that makes the logits."""
+        return next(op for op in reversed(self.head) if isinstance(op, Linear))
+
+    @property
     def cached_per_token(self) -> int:
         return sum(op.cached_per_token for op in self.body if isinstance(op, Attention))
+
+    def cache_offsets(self) -> dict[str, int]:
+        """Where each layer's numbers start, among those that are cached for a token."""
+        layers = [op for op in self.body if isinstance(op, Attention)]
+        starts = accumulate((op.cached_per_token for op in layers), initial=0)
+        return {op.layer: start for op, start in zip(layers, starts, strict=False)}
 
     def modules(self) -> Iterator[Module]:
         for op in self.ops:
@@ -204,6 +324,15 @@ class Graph:
         """Each weight once, however many modules share it."""
         found = (weight for module in self.modules() for weight in (module.weight, module.bias))
         return list(dict.fromkeys(weight for weight in found if weight))
+
+    def pruned(self) -> Self:
+        """Without the ops that reach neither the head nor a later step."""
+        kept, needed = [], {value for op in self.head for value in op.inputs}
+        for op in reversed(self.body):
+            if isinstance(op, Attention | Keep) or needed.intersection(op.outputs):
+                needed.update(op.inputs)
+                kept.append(op)
+        return replace(self, body=tuple(reversed(kept)))
 
     def map_modules(self, change: Callable[[Module], Module]) -> Self:
         def changed(ops: tuple[Op, ...]) -> tuple[Op, ...]:

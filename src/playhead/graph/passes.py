@@ -11,6 +11,7 @@ from playhead.graph.ops import (
     Gated,
     GatedLinear,
     Graph,
+    Keep,
     Linear,
     Module,
     Op,
@@ -27,20 +28,25 @@ SPARE_IDS = 1024
 
 def reserve_ids(graph: Graph) -> Graph:
     """Widens the logits, so that an adapter can add tokens with no new recording."""
-    *rest, project, sample = graph.head
-    logits = (replace(project.outputs[0], width=graph.vocab + SPARE_IDS),)
-    head = (*rest, replace(project, outputs=logits), replace(sample, inputs=logits))
-    return Graph(graph.body, head)
+    first = graph.head.index(graph.projection)
+    logits = [value for op in graph.head[first:] for value in op.outputs]
+    wide = {value: replace(value, width=graph.vocab + SPARE_IDS) for value in logits}
+
+    def widened(op: Op) -> Op:
+        inputs, outputs = (tuple(wide.get(v, v) for v in some) for some in (op.inputs, op.outputs))
+        return replace(op, inputs=inputs, outputs=outputs)
+
+    return Graph(graph.body, tuple(map(widened, graph.head)))
 
 
 def quantise(graph: Graph, dtype: str) -> Graph:
     """Has each matrix rounded at load. The embedding and the head keep 8 bits: they are a small
     part of the weights, and 4 bits there would be a large part of the error."""
-    tables = {module.weight for op in (graph.body[0], graph.head[-2]) for module in op.modules}
+    tables = {module.weight for op in (graph.body[0], graph.projection) for module in op.modules}
 
     def rounded(module: Module) -> Module:
         weight = module.weight
-        if len(weight.shape) == 1:
+        if len(weight.shape) == 1 or not weight.rounds:
             return module
         packing = Packing(BLOCK_INPUTS, depth=weight.shape[1] + -weight.shape[1] % BLOCK_INPUTS)
         weight = replace(weight, dtype="int8" if weight in tables else dtype, packing=packing)
@@ -64,7 +70,7 @@ def merge_siblings(graph: Graph) -> Graph:
 
 def take_rows_early(graph: Graph) -> Graph:
     """Moves what follows the last attention into the head: most prompt tokens never need it."""
-    cut = 1 + max(i for i, op in enumerate(graph.body) if isinstance(op, Attention))
+    cut = 1 + max(i for i, op in enumerate(graph.body) if isinstance(op, Attention | Keep))
     body, moved = graph.body[:cut], graph.body[cut:]
     take, *head = graph.head
     made_in_body = {value for op in body for value in op.outputs}
@@ -103,7 +109,7 @@ def _merge_siblings(linear: Linear, op: Op, uses: Uses) -> Op | None:
 
 def _merge_gate(linear: Linear, op: Op, uses: Uses) -> Op | None:
     if isinstance(op, Gated) and op.inputs == linear.outputs and _used_once(linear, uses):
-        return GatedLinear(linear.inputs, op.outputs, linear.modules)
+        return GatedLinear(linear.inputs, op.outputs, linear.modules, gelu=op.gelu)
     return None
 
 

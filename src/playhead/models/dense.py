@@ -1,12 +1,13 @@
-"""The pre-norm decoder that Llama and its relatives share."""
+"""The pre-norm decoder that Llama and its relatives share. Others override a method or two."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from playhead.checkpoint.config import Config
 from playhead.graph.ops import Value
 from playhead.graph.recorder import Recorder
 from playhead.models.model import Model
-from playhead.models.rope import read_rotary
+from playhead.models.rope import Rotary, read_rotary
 
 _MOST_LAYERS = 1024
 
@@ -21,72 +22,119 @@ class Variant:
     head_norms: bool = False
     window: int = 0
     first_windowed_layer: int = 0
+    root: str = ""  # What its modules' names start with.
 
 
 class DenseDecoder:
+    gelu: ClassVar[bool] = False
+    norm_offset: ClassVar[float] = 0
+
     def __init__(self, config: Config, variant: Variant) -> None:
-        config.expect("hidden_act", "silu", "swish")
+        if not self.gelu:
+            config.expect("hidden_act", "silu", "swish")
         config.expect("is_causal", True)
         config.expect("dual_chunk_attention_config")
         config.expect("per_layer_config", {})
         self.config = config
         self.variant = variant
+        self.layers = config.integer("num_hidden_layers")
         self.width = config.integer("hidden_size")
         self.heads = config.integer("num_attention_heads")
         self.key_heads = config.integer("num_key_value_heads", self.heads)
         self.head_dim = config.integer("head_dim", self.width // self.heads)
         self.eps = config.number("rms_norm_eps", 1e-6, allow_zero=True)
+        if self.layers > _MOST_LAYERS:
+            config.refuse("num_hidden_layers", f"must be at most {_MOST_LAYERS}")
         if self.heads % self.key_heads:
             config.refuse("num_key_value_heads", "must divide num_attention_heads")
         if self.head_dim % 2 or self.head_dim > 4096:
             config.refuse("head_dim", "must be even, and at most 4096")
+        self.windows = self.read_windows()
+        self.rotaries = self.read_rotaries()
         self.g = Recorder()
 
     def build(self) -> Model:
-        g, vocab = self.g, self.config.integer("vocab_size")
-        rotary = read_rotary(self.config, self.head_dim)
+        x = self.start()
+        for i in range(self.layers):
+            x = self.layer(x, i)
+        x = self.norm(self.g.take_rows(x), f"{self.variant.root}model.norm")
+        return Model(self.g.sample(self.logits(x)), self.context)
 
-        x = g.embed("model.embed_tokens", vocab, self.width)
-        angles = g.angles(rotary.frequencies, rotary.scale)
-        for i, window in enumerate(self.windows()):
-            layer = f"model.layers.{i}"
-            normed = g.rms_norm(x, f"{layer}.input_layernorm", self.eps)
-            x = g.add(x, self.attention(normed, f"{layer}.self_attn", angles, window))
-            normed = g.rms_norm(x, f"{layer}.post_attention_layernorm", self.eps)
-            x = g.add(x, self.mlp(normed, f"{layer}.mlp"))
+    @property
+    def context(self) -> int:
+        lengths = [rotary.context for rotary in self.rotaries if rotary]
+        return max(lengths, default=self.config.integer("max_position_embeddings"))
 
-        x = g.rms_norm(g.take_rows(x), "model.norm", self.eps)
-        tied_to = "model.embed_tokens" if self.config.flag("tie_word_embeddings") else None
-        return Model(g.sample(g.linear(x, "lm_head", vocab, tied_to=tied_to)), rotary.context)
+    def start(self) -> Value:
+        x = self.embed()
+        distinct = dict.fromkeys(filter(None, self.rotaries))
+        self.angles = {each: self.g.angles(each.frequencies, each.scale) for each in distinct}
+        return x
 
-    def attention(self, x: Value, name: str, angles: Value, window: int) -> Value:
-        g, dim, bias = self.g, self.head_dim, self.variant.qkv_bias
-        q = g.linear(x, f"{name}.q_proj", self.heads * dim, bias)
-        k = g.linear(x, f"{name}.k_proj", self.key_heads * dim, bias)
-        v = g.linear(x, f"{name}.v_proj", self.key_heads * dim, bias)
+    def embed(self) -> Value:
+        name = f"{self.variant.root}model.embed_tokens"
+        return self.g.embed(name, self.config.integer("vocab_size"), self.width)
+
+    def logits(self, x: Value) -> Value:
+        root, vocab = self.variant.root, self.config.integer("vocab_size")
+        tied_to = f"{root}model.embed_tokens" if self.config.flag("tie_word_embeddings") else None
+        return self.g.linear(x, f"{root}lm_head", vocab, tied_to=tied_to)
+
+    def layer(self, x: Value, i: int) -> Value:
+        g, name = self.g, self.layer_name(i)
+        x = g.add(x, self.attention(self.norm(x, f"{name}.input_layernorm"), i))
+        return g.add(x, self.feed_forward(self.norm(x, f"{name}.post_attention_layernorm"), i))
+
+    def layer_name(self, i: int) -> str:
+        return f"{self.variant.root}model.layers.{i}"
+
+    def norm(self, x: Value, name: str, size: int | None = None) -> Value:
+        return self.g.rms_norm(x, name, self.eps, size, self.norm_offset)
+
+    def attention(self, x: Value, i: int) -> Value:
+        g, dim, name = self.g, self.head_dim, f"{self.layer_name(i)}.self_attn"
+        q, k, v = self.project_heads(x, name)
         if self.variant.head_norms:
-            q = g.rms_norm(q, f"{name}.q_norm", self.eps, size=dim)
-            k = g.rms_norm(k, f"{name}.k_norm", self.eps, size=dim)
-        q, k = g.rope(q, angles), g.rope(k, angles)
-        mixed = g.attention(q, k, v, self.key_heads, dim**-0.5, window)
+            q, k = self.norm(q, f"{name}.q_norm", dim), self.norm(k, f"{name}.k_norm", dim)
+        if rotary := self.rotaries[i]:
+            q, k = g.rope(q, self.angles[rotary], dim), g.rope(k, self.angles[rotary], dim)
+        mixed = g.attention(q, k, v, name, self.key_heads, self.score_scale(), self.windows[i])
         return g.linear(mixed, f"{name}.o_proj", self.width, self.variant.output_bias)
 
-    def mlp(self, x: Value, name: str) -> Value:
-        g, inner, bias = self.g, self.config.integer("intermediate_size"), self.variant.mlp_bias
+    def project_heads(self, x: Value, name: str) -> list[Value]:
+        heads = {"q": self.heads, "k": self.key_heads, "v": self.key_heads}
+        return [
+            self.g.linear(x, f"{name}.{kind}_proj", count * self.head_dim, self.variant.qkv_bias)
+            for kind, count in heads.items()
+        ]
+
+    def score_scale(self) -> float:
+        return float(self.head_dim**-0.5)
+
+    def feed_forward(self, x: Value, i: int) -> Value:
+        return self.mlp(x, f"{self.layer_name(i)}.mlp", self.config.integer("intermediate_size"))
+
+    def mlp(self, x: Value, name: str, inner: int) -> Value:
+        g, bias = self.g, self.variant.mlp_bias
         gate = g.linear(x, f"{name}.gate_proj", inner, bias)
         up = g.linear(x, f"{name}.up_proj", inner, bias)
-        return g.linear(g.gated(gate, up), f"{name}.down_proj", self.width, bias)
+        return g.linear(g.gated(gate, up, self.gelu), f"{name}.down_proj", self.width, bias)
 
-    def windows(self) -> list[int]:
+    def read_rotaries(self) -> list[Rotary | None]:
+        """Each layer's, or None for one without RoPE."""
+        return [read_rotary(self.config, self.head_dim)] * self.layers
+
+    def read_windows(self) -> list[int]:
         """Each layer's sliding window, or 0."""
         config, window = self.config, self.variant.window
-        layers = config.integer("num_hidden_layers")
-        if layers > _MOST_LAYERS:
-            config.refuse("num_hidden_layers", f"must be at most {_MOST_LAYERS}")
         if not config.has("layer_types"):
-            return [window * (i >= self.variant.first_windowed_layer) for i in range(layers)]
+            return [window * self.is_windowed(i) for i in range(self.layers)]
         known = {"full_attention": 0, **({"sliding_attention": window} if window else {})}
         kinds = config.texts("layer_types")
-        if len(kinds) != layers or not known.keys() >= set(kinds):
+        if len(kinds) != self.layers or not known.keys() >= set(kinds):
             config.refuse("layer_types", f"must give each layer one of: {', '.join(known)}")
         return [known[kind] for kind in kinds]
+
+    def is_windowed(self, i: int) -> bool:
+        """Where the config lists no layer types."""
+        return i >= self.variant.first_windowed_layer

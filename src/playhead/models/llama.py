@@ -4,9 +4,13 @@ from playhead.checkpoint.config import Config
 from playhead.models.dense import DenseDecoder, Variant
 from playhead.models.model import Model
 
+DEFAULTS = {"max_position_embeddings": 2048}
+
 
 def build(config: Config) -> Model:
-    config = config.with_defaults({"max_position_embeddings": 2048})
+    return DenseDecoder(config.with_defaults(DEFAULTS), biased(config)).build()
+
+
+def biased(config: Config) -> Variant:
     bias = config.flag("attention_bias")
-    variant = Variant(qkv_bias=bias, output_bias=bias, mlp_bias=config.flag("mlp_bias"))
-    return DenseDecoder(config, variant).build()
+    return Variant(qkv_bias=bias, output_bias=bias, mlp_bias=config.flag("mlp_bias"))

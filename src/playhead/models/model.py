@@ -1,6 +1,7 @@
 """What an architecture's file returns."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from playhead.graph.ops import Graph
 
@@ -9,3 +10,13 @@ from playhead.graph.ops import Graph
 class Model:
     graph: Graph
     context: int  # The most positions that it was made for.
+    spare: tuple[str, ...] = ()  # Tensors whose names start so have no part in its text.
+    drafting: Graph | None = None  # Guesses the next token, with the graph's weights and cache.
+
+    # Other forms of it: for contexts above `context`, and with MTP for so many drafts a step.
+    longer: "Callable[[], Model] | None" = None
+    with_mtp: "Callable[[int], Model] | None" = None
+
+    def map_graphs(self, change: Callable[[Graph], Graph]) -> "Model":
+        drafting = self.drafting and change(self.drafting)
+        return replace(self, graph=change(self.graph), drafting=drafting)

@@ -28,13 +28,11 @@ class Rotary:
     frequencies: tuple[float, ...]
     scale: float
     context: int
+    score_factor: float = 1  # What latent attention multiplies its scores by.
 
 
 def read_rotary(config: Config, dim: int) -> Rotary:
-    rope = config.section(
-        "rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters"
-    )
-    type_field = "rope_type" if rope.has("rope_type") else "type"
+    rope, type_field = _section(config)
     rope.expect(type_field, *_FIELDS)
     kind = rope.text(type_field, "default")
     for name in rope.fields.keys() - _COMMON - _FIELDS[kind]:
@@ -58,7 +56,42 @@ def read_rotary(config: Config, dim: int) -> Rotary:
         frequencies = _yarn(rope, frequencies, theta, factor, original)
         scale = _yarn_scale(rope, factor)
         context = max(context, int(original * factor))
+    weight = rope.number("mscale_all_dim", 0, allow_zero=True)
+    scores = _magnitude(rope.number("factor", context / original), weight) ** 2
+    return Rotary(tuple(frequencies.astype(np.float32).tolist()), scale, context, scores)
+
+
+def read_long_rotary(config: Config, head_dim: int, long: bool) -> Rotary:
+    """Phi-3's: on a part of each head, and with LongRoPE's long or short factors."""
+    rope, type_field = _section(config)
+    rope.expect(type_field, "default", "longrope", "su", "yarn")
+    known = {_ORIGINAL, "factor", "attention_factor", "short_factor", "long_factor"}
+    for name in rope.fields.keys() - _COMMON - known:
+        rope.expect(name)
+    field = "partial_rotary_factor"
+    dim = int(head_dim * rope.number(field, config.number(field, 1)))
+    if dim % 2 or not 0 < dim <= head_dim:
+        config.refuse(field, "must leave an even part of each head")
+    theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
+    frequencies, scale = theta ** -(np.arange(0, dim, 2) / dim), 1.0
+    context = config.integer("max_position_embeddings")
+    if rope.text(type_field, "default") != "default":
+        original = config.integer(_ORIGINAL, rope.integer(_ORIGINAL, 4096, 2), 2)
+        factor = max(1, rope.number("factor", context / original))
+        scale = rope.number("attention_factor", math.sqrt(1 + math.log(factor, original)))
+        field = "long_factor" if long and context > original else "short_factor"
+        if len(factors := rope.numbers(field, dim // 2)) > dim // 2:
+            rope.refuse(field, f"must be a list of {dim // 2} numbers")
+        frequencies, context = frequencies / factors, context if long else min(context, original)
     return Rotary(tuple(frequencies.astype(np.float32).tolist()), scale, context)
+
+
+def _section(config: Config) -> tuple[Config, str]:
+    """The settings, and the field that names their kind."""
+    rope = config.section(
+        "rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters"
+    )
+    return rope, "rope_type" if rope.has("rope_type") else "type"
 
 
 def _llama3(rope: Config, frequencies: Frequencies, original: int) -> Frequencies:
@@ -92,10 +125,13 @@ def _yarn(
 
 
 def _yarn_scale(rope: Config, factor: float) -> float:
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     if rope.has("attention_factor"):
         return rope.number("attention_factor")
     above, below = (rope.number(n, 0.0, allow_zero=True) for n in ("mscale", "mscale_all_dim"))
-    return magnitude(above) / magnitude(below) if above and below else magnitude(1)
+    if above and below:
+        return _magnitude(factor, above) / _magnitude(factor, below)
+    return _magnitude(factor, 1)
+
+
+def _magnitude(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))

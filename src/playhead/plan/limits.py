@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from playhead.backends.contract import Backend
 from playhead.errors import SettingsError
+from playhead.graph.ops import LatentAttention
 from playhead.models.model import Model
 from playhead.plan import buckets
 from playhead.plan.settings import Settings
@@ -15,6 +16,7 @@ from playhead.step import Capacity
 _CPU = buckets.Tier(0, tokens=144, requests=64)
 _HEAD_ROWS = 64
 _MOST_HEAD_ROWS = 256  # On a device, where reading the head twice costs more than their logits.
+_LATENT_CEILING = 8192  # Absorbed queries make the arena of such a model several times larger.
 STEP_ADAPTERS = 32
 
 
@@ -27,6 +29,7 @@ class Ruled(NamedTuple):
 class Limits:
     capacity: Capacity  # With only the spare page, and no room for adapters.
     rules: dict[str, str]
+    chunk: int  # The tokens in a step if every size were recorded.
 
 
 def choose_limits(model: Model, settings: Settings, backend: Backend, memory: int) -> Limits:
@@ -48,6 +51,18 @@ def choose_limits(model: Model, settings: Settings, backend: Backend, memory: in
         (asked.max_running_requests, "--max-running-requests"), decode, (tier.requests, default)
     )
     tokens = _step_tokens(asked, decode, Ruled(tier.tokens, default), seats.value)
+    chunk = asked.chunked_prefill_size or max(tokens.value, tier.tokens)
+    is_latent = any(isinstance(op, LatentAttention) for op in model.graph.body)
+    if (
+        backend.pads_steps
+        and is_latent
+        and not (asked.cuda_graph_max_bs_prefill or asked.cuda_graph_bs_prefill)
+    ):
+        tokens = min(
+            tokens,
+            Ruled(_LATENT_CEILING, "the default ceiling for MLA"),
+            key=lambda each: each.value,
+        )
     if backend.pads_steps and tokens.value > (asked.max_total_tokens or tokens.value):
         tokens = Ruled(asked.max_total_tokens or 0, "capped by --max-total-tokens")
     if seats.value > tokens.value:  # Or some would wait for ever behind the others.
@@ -58,7 +73,13 @@ def choose_limits(model: Model, settings: Settings, backend: Backend, memory: in
     half = (asked.max_loaded_loras or 2 * STEP_ADAPTERS) // 2
     adapters = asked.max_loras_per_batch or max(1, min(STEP_ADAPTERS, half))
     capacity = Capacity(
-        tokens.value, min(rows, tokens.value), seats.value, context.value, 1, adapters=adapters
+        tokens.value,
+        min(rows, tokens.value),
+        seats.value,
+        context.value,
+        1,
+        adapters=adapters,
+        recalls=bool(model.drafting),
     )
     rules = {
         "context_length": context.rule,
@@ -68,7 +89,7 @@ def choose_limits(model: Model, settings: Settings, backend: Backend, memory: in
     }
     if backend.pads_steps:
         capacity, rules["buckets"] = _with_buckets(capacity, asked, decode.value)
-    return Limits(capacity, rules)
+    return Limits(capacity, rules, chunk)
 
 
 def _step_tokens(asked: Settings, decode: Ruled, default: Ruled, seats: int) -> Ruled:

@@ -1,4 +1,4 @@
-"""From a model's name to its plan. Nothing here reads a weight or a tokenizer."""
+"""From a model's name to what is planned for. Nothing here reads a weight or a tokenizer."""
 
 from dataclasses import dataclass, replace
 
@@ -6,16 +6,17 @@ from playhead.backends import Choices, make_backend
 from playhead.backends.contract import Backend, DeviceMemory
 from playhead.backends.platforms import choose_platform
 from playhead.checkpoint.config import Config
+from playhead.checkpoint.expected import expect_weights
 from playhead.checkpoint.folder import Folder, open_folder
 from playhead.checkpoint.formats import FORMAT_ALIASES, read_format
 from playhead.checkpoint.formats.parts import Format
+from playhead.checkpoint.tensors import list_model_tensors
+from playhead.checkpoint.weights import Weights
 from playhead.errors import SettingsError
-from playhead.graph.ops import Graph
 from playhead.graph.passes import quantise, reserve_ids
 from playhead.models import build_model
 from playhead.models.model import Model
 from playhead.plan.host import Host
-from playhead.plan.plan import Plan, make_plan
 from playhead.plan.settings import ROUNDED_AT_LOAD, Settings
 
 
@@ -27,14 +28,53 @@ class Configured:
     config: Config
     model: Model
     format: Format | None
+    quantization: str  # As stored, or to be done at load. Empty for none.
+
+    def open_weights(self) -> Weights:
+        """From the hub, this downloads them."""
+        return Weights(self.folder.name, list_model_tensors(self.folder), self.format)
+
+    def bind(self, weights: Weights | None) -> Model:
+        """With each weight as it is stored, or without `weights` as it most likely is."""
+        if weights:
+            model = self.model.map_graphs(weights.bind)
+            weights.check_all_used(model.spare)
+        else:
+            model = self.model.map_graphs(lambda g: expect_weights(g, self.config, self.format))
+        if self.quantization in ROUNDED_AT_LOAD:
+            model = model.map_graphs(lambda graph: quantise(graph, self.quantization))
+        return model
 
 
-def configure_model(name: str, revision: str | None) -> Configured:
-    folder = open_folder(name, revision)
+def configure_model(name: str, settings: Settings) -> Configured:
+    folder = open_folder(name, settings.revision)
     config = Config(folder.read_json("config.json"), f"{name}: config.json")
-    model = build_model(config)
-    model = replace(model, graph=reserve_ids(model.graph))
-    return Configured(folder, config, model, read_format(folder, config))
+    model, format = build_model(config), read_format(folder, config)
+    if model.longer and (settings.context_length or 0) > model.context:
+        model = model.longer()
+    if (speculation := settings.speculation) and speculation.method == "NEXTN":
+        if not model.with_mtp:
+            raise SettingsError(
+                f"--speculative-algorithm {settings.speculative_algorithm}: {name} has no MTP "
+                "layer; NGRAM and STANDALONE need none"
+            )
+        if settings.speculative_draft_model_path not in (None, name):
+            raise SettingsError(
+                f"--speculative-algorithm {settings.speculative_algorithm} drafts with the model's "
+                "own MTP layer; leave out --speculative-draft-model-path, or use STANDALONE"
+            )
+        model = model.with_mtp(speculation.drafts)
+    quantization = _quantization(name, settings.quantization, format)
+    return Configured(folder, config, model.map_graphs(reserve_ids), format, quantization)
+
+
+def configure_draft(target: Configured, settings: Settings) -> Configured | None:
+    """It is rounded at load if the target is, unless it is quantised already."""
+    if not (speculation := settings.speculation) or speculation.method != "STANDALONE":
+        return None
+    draft = configure_model(settings.speculative_draft_model_path or "", Settings())
+    rounded = target.quantization in ROUNDED_AT_LOAD and not draft.format
+    return replace(draft, quantization=target.quantization) if rounded else draft
 
 
 def choose_backend(settings: Settings, host: Host) -> Backend:
@@ -53,20 +93,8 @@ def usable_memory(found: DeviceMemory | None, settings: Settings, host: Host) ->
     return DeviceMemory(*(min(size, settings.device_memory or size) for size in (total, free)))
 
 
-def plan_model(
-    configured: Configured, bound: Graph, settings: Settings, backend: Backend, memory: DeviceMemory
-) -> Plan:
-    """`bound` is the model's graph, with each weight as it is stored."""
-    if (kind := quantization_of(configured, settings)) in ROUNDED_AT_LOAD:
-        bound = quantise(bound, kind)
-    return make_plan(replace(configured.model, graph=bound), settings, backend, memory)
-
-
-def quantization_of(configured: Configured, settings: Settings) -> str:
-    """Empty for none."""
-    model, stored = configured.folder.name, configured.format
-    found = stored.name if stored else ""
-    asked = FORMAT_ALIASES.get(settings.quantization, settings.quantization)
+def _quantization(model: str, asked: str, stored: Format | None) -> str:
+    found, asked = stored.name if stored else "", FORMAT_ALIASES.get(asked, asked)
     if asked in ("auto", found):
         return found
     if asked in ROUNDED_AT_LOAD and not stored:
@@ -89,6 +117,13 @@ def unneeded_flags(settings: Settings, backend: Backend) -> list[str]:
         notes.append("--enable-torch-compile: --disable-cuda-graph launches the ops uncompiled")
     if not backend.pads_steps and settings != settings.without_buckets():
         notes.append(f"the bucket flags: the {name} backend's one recording serves every size")
+    speculation = settings.speculation
+    if speculation and speculation.method == "NGRAM" and settings.speculative_draft_model_path:
+        notes.append("--speculative-draft-model-path: NGRAM needs no model")
+    if not speculation and (
+        settings.speculative_num_steps or settings.speculative_num_draft_tokens
+    ):
+        notes.append("the flags for speculation: --speculative-algorithm turns it on")
     if name == "cpu" and settings.dtype not in ("auto", "float32"):
         notes.append("--dtype: the cpu backend keeps weights as stored, and computes in float32")
     return notes

@@ -3,17 +3,19 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from math import prod
 
 from playhead.adapters.config import MAX_RANK
 from playhead.backends.contract import Backend, DeviceMemory, Layout
 from playhead.backends.device import sizes
 from playhead.errors import SettingsError
+from playhead.graph.arena import Arena
 from playhead.graph.ops import Graph
 from playhead.models.model import Model
 from playhead.plan.limits import STEP_ADAPTERS, Ruled, choose_limits
 from playhead.plan.settings import Settings
 from playhead.progress import format_bytes
-from playhead.step import PAGE_SIZE, StepBuffers, pages_for
+from playhead.step import PAGE_SIZE, Capacity, StepBuffers, pages_for
 
 _HOST_RESERVE = 200 << 20  # For the tokenizer, the server and the requests in the queue.
 _DEVICE_RESERVE = 1 << 30  # For the driver and the libraries' workspaces.
@@ -31,6 +33,7 @@ class Memory:
     adapters: int
     arena: int
     step: int  # Its buffers, the kernels' scratch and the device graphs.
+    draft_model: int  # All of the above, for it.
     reserve: int
 
     @property
@@ -38,7 +41,11 @@ class Memory:
         return sum(vars(self).values())
 
     def __str__(self) -> str:
-        parts = (f"{format_bytes(size)} {name}" for name, size in vars(self).items() if size)
+        parts = (
+            f"{format_bytes(size)} {name.replace('_', ' ')}"
+            for name, size in vars(self).items()
+            if size
+        )
         return " + ".join(parts)
 
 
@@ -48,6 +55,7 @@ class Plan:
     memory: Memory
     resident_adapters: int
     rules: Mapping[str, str]  # What set each limit.
+    draft: Layout | None
 
     @property
     def cache_tokens(self) -> int:
@@ -58,32 +66,39 @@ class Plan:
         return min(self.layout.capacity.context, self.cache_tokens)
 
 
-def make_plan(model: Model, settings: Settings, backend: Backend, available: DeviceMemory) -> Plan:
+def make_plan(
+    model: Model,
+    settings: Settings,
+    backend: Backend,
+    available: DeviceMemory,
+    drafter: Model | None = None,
+) -> Plan:
     limits = choose_limits(model, settings, backend, available.total)
-    capacity, dtype = limits.capacity, _activation_dtype(model.graph, settings, backend)
-    graph = backend.lower(model.graph, dtype)
-    cache_dtype = "float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
-    layout = Layout(graph, capacity, backend.place(graph, capacity), cache_dtype, dtype)
-    page = backend.page_bytes(PAGE_SIZE * graph.cached_per_token * sizes.ITEM_BYTES[cache_dtype])
-    own = backend.platform.has_own_memory
-    memory = Memory(
-        weights=sum(map(backend.weight_bytes, graph.weights())),
-        cache=page,  # The spare one.
-        adapters=0,
-        arena=layout.arena.floats * sizes.ITEM_BYTES[dtype],
-        step=StepBuffers(capacity).nbytes + backend.scratch_bytes(layout),
-        reserve=_DEVICE_RESERVE + int(_DEVICE_SLACK * available.total) if own else _HOST_RESERVE,
-    )
+    capacity, own = limits.capacity, backend.platform.has_own_memory
+    layout, memory = _lay_out(model, capacity, settings, backend)
+    graph, page, draft, draft_page = layout.graph, memory.cache, None, 0
+    if drafter:
+        context = min(capacity.context, drafter.context)
+        draft, its = _lay_out(
+            drafter, replace(capacity, context=context, adapters=0), settings, backend
+        )
+        memory, draft_page = replace(memory, draft_model=its.total), its.cache
+    reserve = _DEVICE_RESERVE + int(_DEVICE_SLACK * available.total) if own else _HOST_RESERVE
+    memory = replace(memory, reserve=reserve)
     pool = Ruled(0, "outside the plan: each takes its own size when it is loaded")
     if backend.name != "cpu":
         pool = _adapter_pool(layout, settings, available.free - memory.total)
-        memory = replace(memory, adapters=pool.value + sizes.table_bytes(graph))
+        memory = replace(memory, adapters=pool.value + sizes.table_bytes(layout))
 
-    room = (available.free - memory.total) // page
+    room = (available.free - memory.total) // (page + draft_page)
     pages = _cache_pages(settings, room, capacity.context, own)
     most = backend.platform.largest_tensor // (PAGE_SIZE * graph.cached_per_token) - 1
     pages = min(pages, Ruled(most, "the largest tensor that the device can index"))
-    memory = replace(memory, cache=(pages.value + 1) * page)
+    memory = replace(
+        memory,
+        cache=(pages.value + 1) * page,
+        draft_model=memory.draft_model + pages.value * draft_page,
+    )
     if memory.total > available.free:
         raise SettingsError(
             f"not enough memory: {memory} = {format_bytes(memory.total)}, but only "
@@ -93,7 +108,45 @@ def make_plan(model: Model, settings: Settings, backend: Backend, available: Dev
     capacity = replace(capacity, pages=pages.value + 1, adapter_bytes=pool.value)
     resident = settings.max_loaded_loras or 2 * max(STEP_ADAPTERS, capacity.adapters)
     rules = limits.rules | {"cache_tokens": pages.rule, "adapters": pool.rule}
-    return Plan(replace(layout, capacity=capacity), memory, resident, rules)
+    draft = draft and replace(draft, capacity=replace(draft.capacity, pages=capacity.pages))
+    return Plan(replace(layout, capacity=capacity), memory, resident, rules, draft)
+
+
+def price_of_chunk(
+    model: Model, settings: Settings, backend: Backend, memory: int
+) -> tuple[int, int]:
+    """The chunk size, and the bytes that it would take to raise the largest step to it."""
+    limits = choose_limits(model, settings, backend, memory)
+    if limits.chunk <= limits.capacity.tokens:
+        return limits.chunk, 0
+    raised = replace(settings, cuda_graph_max_bs_prefill=limits.chunk, max_total_tokens=None)
+    capacities = limits.capacity, choose_limits(model, raised, backend, memory).capacity
+    now, then = (_lay_out(model, capacity, settings, backend)[1].total for capacity in capacities)
+    return limits.chunk, then - now
+
+
+def _lay_out(
+    model: Model, capacity: Capacity, settings: Settings, backend: Backend
+) -> tuple[Layout, Memory]:
+    """With a cache of one page, the spare one."""
+    dtype = _activation_dtype(model.graph, settings, backend)
+    cache_dtype = "float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
+    model = model.map_graphs(lambda graph: backend.lower(graph, dtype))
+    arena = backend.place(model.graph, capacity)
+    if model.drafting:  # The two graphs take turns.
+        other = backend.place(model.drafting, capacity)
+        arena = Arena(max(arena.floats, other.floats), {**arena.places, **other.places})
+    layout = Layout(model.graph, capacity, arena, cache_dtype, dtype, model.drafting)
+    cached = PAGE_SIZE * model.graph.cached_per_token * sizes.ITEM_BYTES[cache_dtype]
+    return layout, Memory(
+        weights=sum(map(backend.weight_bytes, layout.weights())),
+        cache=backend.page_bytes(cached),
+        adapters=0,
+        arena=(arena.floats + prod(layout.kept)) * sizes.ITEM_BYTES[dtype],
+        step=StepBuffers(capacity).nbytes + backend.scratch_bytes(layout),
+        draft_model=0,
+        reserve=0,
+    )
 
 
 def _activation_dtype(graph: Graph, settings: Settings, backend: Backend) -> str:
@@ -110,14 +163,14 @@ def _activation_dtype(graph: Graph, settings: Settings, backend: Backend) -> str
 def _adapter_pool(layout: Layout, settings: Settings, room: int) -> Ruled:
     graph, count = layout.graph, layout.capacity.adapters
     rank = min(settings.max_lora_rank or _USUAL_RANK, MAX_RANK)
-    largest = sizes.adapter_bytes(graph, MAX_RANK) + sizes.own_tables_bytes(graph, layout.dtype)
-    usual = Ruled(count * sizes.adapter_bytes(graph, rank), f"{count} of rank {rank}")
+    largest = sizes.adapter_bytes(layout, MAX_RANK) + sizes.own_tables_bytes(graph, layout.dtype)
+    usual = Ruled(count * sizes.adapter_bytes(layout, rank), f"{count} of rank {rank}")
     wanted = max(usual, Ruled(largest, f"one of rank {MAX_RANK} with its own embedding and head"))
     share = Ruled(max(0, room) // 8, "an eighth of what the weights leave")
     floor = Ruled(_LEAST_POOL, "the least that is set aside")
     if settings.max_lora_rank:
         count = settings.max_loras_per_batch or 1
-        asked = count * sizes.adapter_bytes(graph, rank)
+        asked = count * sizes.adapter_bytes(layout, rank)
         floor = max(floor, Ruled(asked, f"{count} of --max-lora-rank"))
     size, rule = max(floor, min(wanted, share))
     return Ruled(sizes.round_up(size, sizes.POOL_UNIT), rule)

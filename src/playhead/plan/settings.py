@@ -1,6 +1,7 @@
 """What a user may choose when starting an engine."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from playhead.backends import BACKENDS
 from playhead.backends.platforms import DEVICES
@@ -10,6 +11,7 @@ from playhead.errors import SettingsError
 CACHE_DTYPES = ("auto", "float16", "float32")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 ROUNDED_AT_LOAD = ("int8", "int4")
+_DRAFTS = {"NGRAM": 16, "STANDALONE": 8, "NEXTN": 3}  # The most in a step, by default.
 
 _RANGES = {
     "context_length": (2, 1 << 24),
@@ -21,6 +23,10 @@ _RANGES = {
     "max_loras_per_batch": (1, 1 << 14),
     "max_loaded_loras": (1, 1 << 15),
     "max_lora_rank": (0, 1 << 20),
+    "speculative_num_steps": (1, 64),
+    "speculative_num_draft_tokens": (2, 65),
+    "speculative_ngram_min_match_window_size": (1, 256),
+    "speculative_ngram_max_match_window_size": (1, 256),
     "device_memory": (1, 1 << 50),
     "cuda_graph_max_bs": (1, 1 << 14),
     "cuda_graph_max_bs_prefill": (1, 1 << 20),
@@ -36,6 +42,12 @@ _CHOICES = {
     "kv_cache_dtype": CACHE_DTYPES,
     "quantization": ("auto", *ROUNDED_AT_LOAD, *FORMATS, *FORMAT_ALIASES),
 }
+
+
+class Speculation(NamedTuple):
+    method: str
+    drafts: int
+    matches: tuple[int, int]  # The shortest and the longest n-gram.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +79,13 @@ class Settings:
     cuda_graph_bs_prefill: tuple[int, ...] | None = None
     disable_cuda_graph_padding: bool = False
     enable_torch_compile: bool = False
+    speculative_algorithm: str | None = None
+    speculative_draft_model_path: str | None = None
+    speculative_num_steps: int | None = None
+    speculative_num_draft_tokens: int | None = None
+    speculative_eagle_topk: int | None = None
+    speculative_ngram_min_match_window_size: int | None = None
+    speculative_ngram_max_match_window_size: int | None = None
 
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
@@ -84,6 +103,36 @@ class Settings:
                 raise SettingsError(f"{_flag(name)} {value!r}: must be one of {', '.join(choices)}")
         if self.max_loaded_loras and self.max_loaded_loras < (self.max_loras_per_batch or 0):
             raise SettingsError("--max-loaded-loras must be at least --max-loras-per-batch")
+        self._check_speculation()
+
+    @property
+    def speculation(self) -> Speculation | None:
+        implied = "STANDALONE" if self.speculative_draft_model_path else ""
+        method = str(self.speculative_algorithm or implied).upper()
+        method = "NEXTN" if method == "EAGLE" else method
+        if method not in _DRAFTS:
+            return None
+        given = (self.speculative_num_steps, (self.speculative_num_draft_tokens or 1) - 1)
+        shortest = self.speculative_ngram_min_match_window_size or 1
+        longest = self.speculative_ngram_max_match_window_size or max(16, shortest)
+        drafts = min(filter(None, given), default=_DRAFTS[method])
+        return Speculation(method, drafts, (shortest, longest))
+
+    def _check_speculation(self) -> None:
+        speculation, path = self.speculation, self.speculative_draft_model_path
+        flag = f"--speculative-algorithm {self.speculative_algorithm}"
+        if not speculation:
+            if self.speculative_algorithm:
+                raise SettingsError(f"{flag}: must be one of {', '.join(_DRAFTS)}, EAGLE")
+            return
+        if self.speculative_eagle_topk not in (None, 1):
+            raise SettingsError(
+                "--speculative-eagle-topk: must be 1; drafts are a chain, not a tree"
+            )
+        if speculation.method == "STANDALONE" and not (path and isinstance(path, str)):
+            raise SettingsError(f"{flag} needs --speculative-draft-model-path")
+        if speculation.matches[0] > speculation.matches[1]:
+            raise SettingsError("--speculative-ngram-min-match-window-size is above the largest")
 
     def without_buckets(self) -> "Settings":
         return replace(

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from playhead.backends.contract import Backend, DeviceMemory
+from playhead.backends.contract import Backend, DeviceMemory, Layout
 from playhead.checkpoint.quantised import Quantised
-from playhead.checkpoint.tensors import Tensor, list_model_tensors
+from playhead.checkpoint.tensors import Tensor
 from playhead.checkpoint.weights import Weights
 from playhead.graph.ops import Weight
 from playhead.plan.limits import choose_limits
-from playhead.plan.model import Configured, plan_model, quantization_of, unneeded_flags
-from playhead.plan.plan import Plan
+from playhead.plan.model import Configured, unneeded_flags
+from playhead.plan.plan import Plan, make_plan
 from playhead.plan.settings import Settings
 from playhead.progress import format_bytes, progress_bar
 from playhead.runner.runner import Runner
@@ -19,37 +19,31 @@ from playhead.runner.runner import Runner
 class Recorded:
     plan: Plan
     runner: Runner
+    draft_runner: Runner | None
     backend: Backend
     summary: dict[str, str]
 
 
 def record_model(
     configured: Configured,
+    draft: Configured | None,
     settings: Settings,
     backend: Backend,
     available: DeviceMemory,
     show_progress: bool,
 ) -> Recorded:
-    # Bad settings are refused before the download.
-    name, quantization = configured.folder.name, quantization_of(configured, settings)
-    choose_limits(configured.model, settings, backend, available.total)
-    weights = Weights(name, list_model_tensors(configured.folder), configured.format)
-    bound = weights.bind(configured.model.graph)
-    plan = plan_model(configured, bound, settings, backend, available)
+    choose_limits(configured.model, settings, backend, available.total)  # Before the download.
+    weights, draft_weights = configured.open_weights(), draft.open_weights() if draft else None
+    drafter = draft.bind(draft_weights) if draft else None
+    plan = make_plan(configured.bind(weights), settings, backend, available, drafter)
 
-    layout = plan.layout
-    total = sum(weight.size for weight in layout.graph.weights())
-    with progress_bar("Loading weights", total, show_progress) as advance:
+    eager, layout, draft_runner = settings.disable_cuda_graph, plan.layout, None
+    if plan.draft and draft_weights:
+        draft_runner, _ = _record(plan.draft, draft_weights, backend, eager, show_progress)
+    runner, how = _record(layout, weights, backend, eager, show_progress)
 
-        def read(weight: Weight) -> Tensor | Quantised:
-            advance(weight.size)
-            return weights.read(weight)
-
-        program = backend.record(layout, read)
-    how = program.get_ready(show_progress)
-    if settings.disable_cuda_graph:
-        how = "launched one by one (--disable-cuda-graph)"
-
+    name, quantization = configured.folder.name, configured.quantization
+    total = sum(weight.size for weight in layout.weights())
     capacity, memory = layout.capacity, plan.memory
     summary = {
         "Model": f"{name}, {total / 1e6:,.0f}M parameters" + (quantization and f", {quantization}"),
@@ -60,7 +54,26 @@ def record_model(
         "Limits": f"{capacity.context:,} tokens of context, {capacity.seats:,} requests and "
         f"{capacity.tokens:,} tokens a step",
     }
+    if speculation := settings.speculation:
+        source = f" from {draft.folder.name}" if draft else ""
+        summary["Drafts"] = f"{speculation.method}{source}, up to {speculation.drafts} a step"
     if notes := unneeded_flags(settings, backend):
         summary["Unneeded"] = "; ".join(notes)
-    runner = Runner(program, layout, eager=settings.disable_cuda_graph)
-    return Recorded(plan, runner, backend, summary)
+    return Recorded(plan, runner, draft_runner, backend, summary)
+
+
+def _record(
+    layout: Layout, weights: Weights, backend: Backend, eager: bool, show_progress: bool
+) -> tuple[Runner, str]:
+    total = sum(weight.size for weight in layout.weights())
+    with progress_bar("Loading weights", total, show_progress) as advance:
+
+        def read(weight: Weight) -> Tensor | Quantised:
+            advance(weight.size)
+            return weights.read(weight)
+
+        program = backend.record(layout, read)
+    how = program.get_ready(show_progress)
+    return Runner(
+        program, layout, eager
+    ), "launched one by one (--disable-cuda-graph)" if eager else how

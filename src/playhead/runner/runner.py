@@ -21,17 +21,24 @@ class Runner:
 
     def run(self, step: Step) -> Pending:
         """Starts one replay of the body, then one of the head for each block of rows."""
+        return self._start(step, self.program.body, self.program.head)
+
+    def draft(self, step: Step) -> Pending:
+        """The same with the model's graph for drafting."""
+        return self._start(step, *self.program.drafting)
+
+    def _start(self, step: Step, body: Recording, head: Recording) -> Pending:
         program, of, block = self.program, self._buffers, self._capacity.rows
         rows = self._write_tokens(step)
         self._write_rows(rows[:block])
         program.link.send()
-        self._play(program.body)
+        self._play(body)
         fetched = []
         for first in range(0, len(rows), block):
             if first:
                 self._write_rows(rows[first : first + block])
                 program.link.send()
-            self._play(program.head)
+            self._play(head)
             top_counts = of.top_count[of.token_seats[of.row_tokens[: of.counts[2]]]].tolist()
             fetched.append((program.link.fetch(), top_counts))
         return lambda: [token for wait, tops in fetched for token in _read_rows(wait(), tops)]
@@ -53,10 +60,10 @@ class Runner:
         positions: list[int] = []
         seats: list[int] = []
         rows: list[int] = []
-        offsets = [0]
+        offsets, repeated = [0], []
         slots = self.slots.fill(span.adapter for span in step)
         for span, slot in zip(step, slots, strict=True):
-            seat, start, end, span_rows, first_page, pages, admission, drafts, _ = span
+            seat, start, end, span_rows, first_page, pages, admission, drafts, _, repeats = span
             to.adapter_slot[seat] = slot
             if admission:
                 self._take_seat(seat, admission)
@@ -64,6 +71,8 @@ class Runner:
                 to.edit("page_table", seat, first_page, pages)
             if drafts:
                 to.edit("history", seat, end - len(drafts), drafts)
+            if repeats:
+                repeated.append(len(seats))
             positions += range(start, end)
             seats += [seat] * (end - start)
             rows += range(len(seats) - span_rows, len(seats))
@@ -76,6 +85,8 @@ class Runner:
         to.token_seats[:count] = seats
         page, within = divmod(to.token_positions[:count], PAGE_SIZE)
         to.token_slots[:count] = to.page_table[to.token_seats[:count], page] * PAGE_SIZE + within
+        if repeated:
+            to.token_slots[repeated] = SPARE_PAGE * PAGE_SIZE
         if (padded := self._capacity.padded(count)) > count:
             to.token_positions[count:padded] = to.token_seats[count:padded] = 0
             to.token_slots[count:padded] = SPARE_PAGE * PAGE_SIZE

@@ -19,11 +19,13 @@ class Request:
         namespace: Hashable = None,
         score_prompt: bool = False,
         adapter: str | None = None,
+        vocab: int = 1 << 31,
     ) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.sampling = sampling
         self.stop_ids = stop_ids
+        self.vocab = vocab
         self.adapter = adapter  # By digest.
         self.namespace = (adapter, namespace)  # Requests share pages only within one.
         # Positions to compute in all. Nothing follows the last token, so it is never computed.

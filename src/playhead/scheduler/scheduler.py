@@ -73,6 +73,14 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self.waiting or self.running or self._flights)
 
+    @property
+    def in_flight(self) -> int:
+        return len(self._flights)
+
+    def reserve(self, running: Running, drafts: int) -> bool:
+        """Gives it pages for so many drafts, unless that could cost another request its own."""
+        return self.cache.extend(running.table, running.known + drafts, len(self.running) - 1)
+
     def add(self, request: Request) -> None:
         """The request must fit the context, and the pool when it is alone."""
         self.waiting[request] = None
@@ -184,8 +192,9 @@ class Scheduler:
         if request.cached_tokens is None:
             request.cached_tokens = cached
         admission = Admission(tuple(request.tokens), request.prompt_length, request.sampling)
+        start = max(0, cached - self._capacity.recalls)
         running = Running(
-            request, self._free_seats.pop(), table, cached, len(request.tokens), admission
+            request, self._free_seats.pop(), table, start, len(request.tokens), admission
         )
         del self.waiting[request]
         self.running[request] = running
@@ -215,9 +224,20 @@ class Scheduler:
         running, drafts = claim.running, claim.drafts
         request, start, end = running.request, running.scheduled, running.scheduled + claim.tokens
         rows = max(0, end - max(start, request.next_row))
-        changes = running.table.take_changes()
+        changes, repeats = (
+            running.table.take_changes(),
+            start < len(running.table.shared) * PAGE_SIZE,
+        )
         span = Span(
-            running.seat, start, end, rows, *changes, running.admission, drafts, request.adapter
+            running.seat,
+            start,
+            end,
+            rows,
+            *changes,
+            running.admission,
+            drafts,
+            request.adapter,
+            repeats,
         )
         running.scheduled, running.admission = end, None
         running.known = max(running.known, end + 1)
@@ -225,13 +245,11 @@ class Scheduler:
         return span
 
     def _take_drafts(self, running: Running, room: int) -> tuple[int, ...]:
-        """Drafts follow the last committed token, and never cost another request its pages."""
+        """Drafts follow the last committed token."""
         request, known = running.request, running.known
         drafts, request.drafts = tuple(request.drafts[: max(0, min(room, request.end - known))]), ()
         follow_on = running.scheduled == request.next_row == len(request.tokens) - 1
-        spare = len(self.running) - 1
-        fit = follow_on and self.cache.extend(running.table, known + len(drafts), spare)
-        return drafts if fit else ()
+        return drafts if follow_on and self.reserve(running, len(drafts)) else ()
 
     def _after_flights(self, release: Callable[[], None]) -> None:
         if self._flights:

@@ -1,7 +1,5 @@
 """The arena and the cache on a device."""
 
-from collections.abc import Mapping
-
 from torch import Tensor
 
 from playhead.backends.contract import Layout
@@ -21,17 +19,15 @@ class StepMemory:
         self.cache = runtime.empty(
             slots * layout.graph.cached_per_token, torch_dtype(layout.cache_dtype)
         )
-        layers = [op for op in layout.graph.body if isinstance(op, Attention)]
-        parts = self.cache.split([slots * op.cached_per_token for op in layers])
-        self._layers: Mapping[Value, Tensor] = {
-            op.outputs[0]: part.view(slots, 2, op.key_heads, op.head_dim)
-            for op, part in zip(layers, parts, strict=True)
-        }
+        self._slots, self._offsets = slots, layout.graph.cache_offsets()
+        rows, width = layout.kept
+        self.kept = runtime.zeros(rows * width, self.arena.dtype).view(rows, width)
 
     def view(self, value: Value) -> Tensor:
         place = self._places[value]
         return self.arena.as_strided((place.rows, place.width), (place.stride, 1), place.offset)
 
     def layer(self, op: Attention) -> Tensor:
-        """[slot, key or value, head, dim]"""
-        return self._layers[op.outputs[0]]
+        """For each slot: its keys and then its values, or its latent and then the key's rest."""
+        start, size = self._slots * self._offsets[op.layer], self._slots * op.cached_per_token
+        return self.cache.narrow(0, start, size).view(self._slots, -1)

@@ -47,13 +47,12 @@ class AdapterPool:
         self.base_rows = weights.base_rows
         self._runtime = runtime
         self._dtype = torch_dtype(layout.dtype)
-        self._table_bytes = table_bytes(graph)
-        self._mapped_rows = {
-            name: graph.largest_vocab if site.has_vocab_rows else site.width
-            for name, site in list_sites(graph).items()
-        }
+        self._table_bytes = table_bytes(layout)
+        tables = [name for name, site in list_sites(graph).items() if site.has_vocab_rows]
+        self._mapped_rows = {module.name: module.weight.shape[0] for module in layout.modules()}
+        self._mapped_rows |= dict.fromkeys(tables, graph.largest_vocab)
         self._blocks: dict[int, Block] = {}
-        self.sites = {module.name: i for i, module in enumerate(graph.modules())}
+        self.sites = {module.name: i for i, module in enumerate(layout.modules())}
         self.starts = np.zeros(slots, np.int32)  # In units. The base's empty table is at 0.
         self.vocabs = np.full(slots, graph.vocab, np.int32)
         size = self._table_bytes + layout.capacity.adapter_bytes

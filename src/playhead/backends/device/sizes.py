@@ -5,6 +5,7 @@ from math import gcd
 from typing import NamedTuple
 
 from playhead.adapters.sites import list_sites
+from playhead.backends.contract import Layout
 from playhead.checkpoint.quantised import BITS
 from playhead.graph.ops import BLOCK_INPUTS, Graph, Packing, Weight
 
@@ -50,15 +51,17 @@ def weight_bytes(weight: Weight) -> int:
     return outputs * per_output + 4 * (groups.depth + 2 * inputs)  # At most, for reordering.
 
 
-def table_bytes(graph: Graph) -> int:
-    return _pooled([4 * len(PATCH_FIELDS) * len(list(graph.modules()))])
+def table_bytes(layout: Layout) -> int:
+    return _pooled([4 * len(PATCH_FIELDS) * len(layout.modules())])
 
 
-def adapter_bytes(graph: Graph, rank: int) -> int:
+def adapter_bytes(layout: Layout, rank: int) -> int:
     """Of one that has this rank on the linears of every layer."""
-    linears = [site for site in list_sites(graph).values() if site.kind == "linear"]
-    sides = (side for site in linears for side in site.module.weight.shape)
-    return table_bytes(graph) + _pooled(2 * rank * side for side in sides)
+    linears = [site for site in list_sites(layout.graph).values() if site.kind == "linear"]
+    modules = (module for site in linears for module in site.parts or [site.module])
+    return table_bytes(layout) + _pooled(
+        2 * rank * side for m in modules for side in m.weight.shape
+    )
 
 
 def own_tables_bytes(graph: Graph, dtype: str) -> int:

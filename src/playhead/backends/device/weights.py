@@ -1,11 +1,11 @@
 """Weights on a device. Every quantised format is repacked there into one layout."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from playhead.backends.device.runtime import Runtime, torch_dtype
 from playhead.backends.device.sizes import Grouping, grouping
 from playhead.checkpoint import tensors
 from playhead.checkpoint.quantised import BITS, Quantised
+from playhead.errors import ModelError
 from playhead.graph.ops import Packing, Weight
 
 if TYPE_CHECKING:
@@ -55,6 +56,15 @@ class Matrix:
             self, data=self.data[:, outputs], scales=self.scales[:, outputs], zeros=zeros
         )
 
+    def member(self, index: int | Tensor) -> "Matrix":
+        """Of a stack from `DeviceWeights.grouped`. A tensor of one index is read on the device."""
+        held = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        picked: dict[str, Any] = {
+            name: value[index] if isinstance(index, int) else value.index_select(0, index)[0]
+            for name, value in held.items()
+        }
+        return replace(self, **picked)
+
     def floats(self) -> Tensor:
         """[output, input], in float32."""
         if self.scales is None:
@@ -93,6 +103,7 @@ class DeviceWeights:
         self._threads = threads
         self._matrices: dict[Weight, Matrix] = {}
         self._vectors: dict[Weight, Tensor] = {}
+        self._joined: dict[tuple[object, ...], Matrix] = {}
 
     def base_rows(self, weight: Weight, first: int, end: int) -> tensors.Floats:
         with self._runtime.beside_steps():
@@ -101,7 +112,8 @@ class DeviceWeights:
             return self._matrices[weight].select(slice(first, end)).floats().cpu().numpy()
 
     def vector(self, weight: Weight) -> Tensor:
-        self._vectors[weight] = self._moved(self._read(weight).floats())
+        if weight not in self._vectors:
+            self._vectors[weight] = self._moved(self._read(weight).floats())
         return self._vectors[weight]
 
     def matrix(self, weight: Weight) -> Matrix:
@@ -117,9 +129,35 @@ class DeviceWeights:
                 groups[-1].append(weight)
             else:
                 groups.append([weight])
-        return [*map(self._stack, groups)]
+        return [self._once("stacked", group, self._stack) for group in groups]
 
-    def _stack(self, weights: list[Weight]) -> Matrix:
+    def grouped(self, weights: Sequence[Weight]) -> Matrix:
+        """Each tensor of the result has a first axis that runs over the weights."""
+        return self._once("grouped", weights, self._group)
+
+    def _once(
+        self, how: str, weights: Sequence[Weight], join: Callable[[Sequence[Weight]], Matrix]
+    ) -> Matrix:
+        if (key := (how, *weights)) not in self._joined:
+            self._joined[key] = join(weights)
+        return self._joined[key]
+
+    def _group(self, weights: Sequence[Weight]) -> Matrix:
+        parts, joined = [*map(self.matrix, weights)], {}
+        for field in ("data", "scales", "zeros", "order", "places", "input_scales"):
+            held = [getattr(part, field) for part in parts]
+            shapes = {None if each is None else each.shape for each in held}
+            if len(shapes) > 1 or len({(part.kind, part.group) for part in parts}) > 1:
+                raise ModelError(
+                    f"{weights[0].name} and the other experts of its layer are quantised in "
+                    "different ways, which only the cpu backend serves"
+                )
+            joined[field] = None if held[0] is None else torch.stack(held)
+        stack = replace(parts[0], **joined)  # type: ignore[arg-type]
+        self._matrices |= {weight: stack.member(i) for i, weight in enumerate(weights)}
+        return stack
+
+    def _stack(self, weights: Sequence[Weight]) -> Matrix:
         stack, *_ = parts = [*map(self.matrix, weights)]
         if len(parts) == 1:
             return stack

@@ -6,7 +6,7 @@ from playhead.backends.device.sizes import ITEM_BYTES
 from playhead.backends.platforms import Platform
 from playhead.graph import device_passes, passes
 from playhead.graph.arena import Arena, plan_arena
-from playhead.graph.ops import Attention, Graph
+from playhead.graph.ops import Attention, Graph, Grouped
 from playhead.step import Capacity
 
 # Attention's scores and unpacked weights are made about this many at a time.
@@ -32,6 +32,8 @@ class TorchBackend(DeviceBackend):
             op.cached_per_token for op in layout.graph.body if isinstance(op, Attention)
         )
         results = 4 * layout.arena.floats * ITEM_BYTES[layout.dtype]
+        stacks = [op.modules[0].weight.size for op in layout.ops if isinstance(op, Grouped)]
+        results += 16 * max(stacks, default=0)  # One expert, while it is unpacked.
         return results + 4 * (2 * layout.capacity.context * per_token + 4 * FLOATS_AT_A_TIME)
 
     def record(self, layout: Layout, read: ReadWeight) -> Program:

@@ -1,11 +1,11 @@
 """The ops of `graph/ops.py`, each stated as plainly as PyTorch allows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad, silu
+from torch.nn.functional import gelu, linear, pad, silu
 
 from playhead.backends.device.weights import Matrix
 from playhead.backends.torch.backend import FLOATS_AT_A_TIME
@@ -37,8 +37,13 @@ def project(x: Tensor, matrix: Matrix, bias: Tensor | None, width: int) -> Tenso
     return y if width == matrix.outputs else pad(y, (0, width - matrix.outputs))
 
 
-def gated(gate: Tensor, up: Tensor) -> Tensor:
-    return silu(gate) * up
+def gated(gate: Tensor, up: Tensor, by_gelu: bool) -> Tensor:
+    return (gelu(gate, approximate="tanh") if by_gelu else silu(gate)) * up
+
+
+def split(x: Tensor, widths: list[int], heads: int) -> list[Tensor]:
+    parts = x.unflatten(1, (heads, -1)).split([width // heads for width in widths], 2)
+    return [part.flatten(1).contiguous() for part in parts]
 
 
 def angles(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -46,10 +51,35 @@ def angles(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
     return torch.cat([turned.cos(), turned.sin()], -1) * scale
 
 
-def rope(x: Tensor, cos_sin: Tensor) -> Tensor:
+def rope(x: Tensor, cos_sin: Tensor, head_dim: int, interleaved: bool) -> Tensor:
     cos, sin = cos_sin[:, None].float().chunk(2, -1)
-    a, b = x.unflatten(1, (-1, cos_sin.shape[1])).chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).flatten(1).to(x.dtype)
+    heads = x.unflatten(1, (-1, head_dim))
+    turned, rest = heads[..., : cos_sin.shape[1]], heads[..., cos_sin.shape[1] :]
+    a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(1).to(x.dtype)
+
+
+def recall(step: StepBuffers, kept: Tensor, x: Tensor | None, out: Tensor) -> None:
+    rings = kept.unflatten(0, (len(step.history), -1))
+    out.zero_()
+    for first, end, seat, start in _sequences(step):
+        if start:
+            out[first] = rings[seat, (start - 1) % rings.shape[1]]
+        if x is not None:
+            out[first + 1 : end] = x[first : end - 1]
+
+
+def keep(step: StepBuffers, kept: Tensor, x: Tensor) -> None:
+    rings = kept.unflatten(0, (len(step.history), -1))
+    for first, end, seat, start in _sequences(step):
+        for token in range(first, end)[-rings.shape[1] :]:
+            rings[seat, (start + token - first) % rings.shape[1]] = x[token]
+
+
+def _sequences(step: StepBuffers) -> Iterator[tuple[int, int, int, int]]:
+    """Each one's first token, end, seat and first position."""
+    for first, end in pairwise(step.sequence_offsets[: step.counts[1] + 1].tolist()):
+        yield first, end, int(step.token_seats[first]), int(step.token_positions[first])
 
 
 def attention(
@@ -60,20 +90,25 @@ def attention(
     operands: list[Tensor],
 ) -> Tensor:
     """Lengths come from the host's buffers, so that nothing waits for the device."""
-    (q, k, v), window = operands, op.window
-    written = torch.stack([k, v], 1).view(len(q), *cache.shape[1:])
-    cache[on_device["token_slots"][: len(q)]] = written.to(cache.dtype)
+    (q, k, v, *q_tail), window, dim = operands, op.window, op.head_dim
+    cache[on_device["token_slots"][: len(q)]] = torch.cat([k, v], 1).to(cache.dtype)
+    out, pages, heads = torch.zeros_like(q), cache.unflatten(0, (-1, PAGE_SIZE)), q.shape[1] // dim
+    q = torch.cat([part.unflatten(1, (heads, -1)) for part in (q, *q_tail)], 2).flatten(1)
 
-    out, pages = torch.zeros_like(q), cache.unflatten(0, (-1, PAGE_SIZE))
-    for first, end in pairwise(step.sequence_offsets[: step.counts[1] + 1].tolist()):
-        start = int(step.token_positions[first])
-        oldest, length = max(0, start + 1 - window) if window else 0, start + end - first
-        table = on_device["page_table"][int(step.token_seats[first])]
-        held = pages.index_select(0, table[oldest // PAGE_SIZE : (length - 1) // PAGE_SIZE + 1])
-        held = held.flatten(0, 1).narrow(0, oldest % PAGE_SIZE, length - oldest)
-        keys, values = held.float().permute(1, 2, 0, 3)
+    for first, end, seat, start in _sequences(step):
+        oldest, length = max(op.first_key, start + 1 - window if window else 0), start + end - first
+        table = on_device["page_table"][seat, oldest // PAGE_SIZE : (length - 1) // PAGE_SIZE + 1]
+        held = (
+            pages.index_select(0, table)
+            .flatten(0, 1)[oldest % PAGE_SIZE :][: length - oldest]
+            .float()
+        )
+        if q_tail:
+            keys, values = held[None], held[None, :, :dim]
+        else:
+            keys, values = held.unflatten(1, (2, -1, dim)).permute(1, 2, 0, 3)
         past = torch.arange(oldest, length, device=q.device)
-        some = max(1, FLOATS_AT_A_TIME * op.head_dim // q.shape[1] // len(past))
+        some = max(1, FLOATS_AT_A_TIME // heads // length)
         for tokens in (slice(i, min(end, i + some)) for i in range(first, end, some)):
             age = on_device["token_positions"][tokens, None] - past
             hidden = (age < 0) | (age >= window) if window else age < 0
@@ -85,6 +120,11 @@ def _attend(q: Tensor, keys: Tensor, values: Tensor, hidden: Tensor) -> Tensor:
     """Keys and values are [head, position, dim], and `hidden` is [token, position]."""
     heads, _, dim = keys.shape
     queries = q.view(len(q), heads, -1, dim).transpose(0, 1).flatten(1, 2)
-    scores = (queries @ keys.mT).unflatten(1, (len(q), -1))
+    scores = (queries @ keys.mT).unflatten(1, (len(q), queries.shape[1] // len(q)))
     weights = scores.masked_fill_(hidden[:, None], -torch.inf).softmax(-1).flatten(1, 2)
-    return (weights @ values).unflatten(1, (len(q), -1)).transpose(0, 1).flatten(1)
+    return (
+        (weights @ values)
+        .unflatten(1, (len(q), queries.shape[1] // len(q)))
+        .transpose(0, 1)
+        .flatten(1)
+    )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from playhead.backends.device.weights import Matrix
-from playhead.backends.torch import kernels
+from playhead.backends.torch import experts, kernels
 from playhead.graph import ops
 from playhead.graph.ops import Op, Value
 
@@ -65,6 +65,8 @@ def make_function(
     results = [number[value] for value in outputs]
 
     def piece(given: list[Tensor], operands: list[Operand]) -> list[Tensor]:
+        for x in given[1:]:
+            torch._check(x.shape[0] == given[0].shape[0])
         known = list(given)
         for kernel, arguments in steps:
             known += kernel([known[i] for i in arguments], operands)
@@ -106,30 +108,42 @@ def _kernel(op: Op, first: int, dtype: torch.dtype) -> _Kernel:
             return lambda x, of: [x[1] + project(x[0], of, 0)]
         case ops.Linear():
             return lambda x, of: [project(x[0], of, i) for i in range(len(widths))]
-        case ops.GatedLinear():
-            return lambda x, of: [kernels.gated(project(x[0], of, 0), project(x[0], of, 1))]
-        case ops.Gated():
-            return lambda x, of: [kernels.gated(x[0], x[1])]
+        case ops.GatedLinear(gelu=gelu):
+            return lambda x, of: [kernels.gated(project(x[0], of, 0), project(x[0], of, 1), gelu)]
+        case ops.Gated(gelu=gelu):
+            return lambda x, of: [kernels.gated(x[0], x[1], gelu)]
+        case ops.Route(routing=how):
+            return lambda x, of: experts.route(
+                x[0], vector(of) if how.sigmoid else None, how, widths[0]
+            )
+        case ops.Combine():
+            return lambda x, of: [experts.combine(x[0], x[1])]
+        case ops.Scale(factor=factor):
+            return lambda x, of: [x[0] * factor]
+        case ops.Split(heads=heads):
+            return lambda x, of: kernels.split(x[0], widths, heads)
+        case ops.Join():
+            return lambda x, of: [torch.cat(x, 1)]
         case ops.Add():
             return lambda x, of: [x[0] + x[1]]
         case ops.Angles(scale=scale):
             return lambda x, of: [kernels.angles(x[1], vector(of), scale).to(dtype)]
-        case ops.Rope():
-            return lambda x, of: [kernels.rope(x[0], x[1])]
+        case ops.Rope(head_dim=head_dim, interleaved=interleaved):
+            return lambda x, of: [kernels.rope(x[0], x[1], head_dim, interleaved)]
     raise NotImplementedError(f"the torch backend has no kernel for {op}")
 
 
 def compile_function(function: Function) -> Function:
     """Once, for any number of rows."""
+    from torch._dynamo.decorators import mark_unbacked
+
     compiled = torch.compile(function, fullgraph=True, dynamic=False)
 
     def run(given: list[Tensor], operands: list[Operand]) -> list[Tensor]:
-        # A size of one would be compiled apart, and so would a view at another offset.
-        rows = len(given[0])
-        given = [torch.cat([x, x]) if rows == 1 else x.clone() for x in given]
+        given = [x.clone() for x in given]  # A view at another offset would be compiled apart.
         for x in given:
-            torch._dynamo.mark_dynamic(x, 0)
+            mark_unbacked(x, 0)  # Unlike a dynamic size, this may also be one.
         with torch.no_grad():
-            return [y[:rows] for y in compiled(given, operands)]
+            return compiled(given, operands)
 
     return run

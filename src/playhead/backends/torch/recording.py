@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import groupby, product
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from playhead.backends.device.memory import StepMemory
 from playhead.backends.device.pool import AdapterPool
 from playhead.backends.device.runtime import Runtime, torch_dtype
 from playhead.backends.device.weights import DeviceWeights
-from playhead.backends.torch import adapters, kernels, pieces
+from playhead.backends.torch import adapters, experts, kernels, pieces
 from playhead.backends.torch.backend import TorchBackend
 from playhead.backends.torch.pieces import Operand
 from playhead.backends.torch.sampling import sample
@@ -28,7 +28,7 @@ from playhead.step import StepBuffers
 _Launch = Callable[[int], None]  # Takes the bucket.
 _Rewrite = Callable[[Tensor, Tensor, float, adapters.Patch], Tensor]
 
-_BETWEEN_PIECES = ops.Attention | ops.TakeRows | ops.Sample
+_BETWEEN_PIECES = ops.Attention | ops.Grouped | ops.Recall | ops.Keep | ops.TakeRows | ops.Sample
 
 
 class _LaunchList:
@@ -59,7 +59,7 @@ class _Recorder:
         self._compiles = backend.compiles
         self._runtime = runtime = Runtime(backend.platform)
         weights = DeviceWeights(runtime, read, backend.threads)
-        self._operands = {id(op): [*self._load(op, weights)] for op in layout.graph.ops}
+        self._operands = {id(op): [*self._load(op, weights)] for op in layout.ops}
         self._memory = StepMemory(runtime, layout)
         self._pool = AdapterPool(runtime, layout, weights)
         self._step = StepBuffers(layout.capacity)
@@ -67,29 +67,38 @@ class _Recorder:
         self._link = DeviceLink(runtime, self._step, self._lists)
         self._functions: dict[Hashable, pieces.Function] = {}
         self._first_runs: list[Callable[[], None]] = []
-        self._last_use = {v: i for i, op in enumerate(layout.graph.ops) for v in op.inputs}
+        self._last_use = {v: i for i, op in enumerate(layout.ops) for v in op.inputs}
 
     def program(self) -> Program:
-        graph, capacity, counts = self._layout.graph, self._layout.capacity, self._step.counts
-        body = self._launches("body", graph.body, 0)
-        head = self._launches("head", graph.head, len(graph.body))
+        capacity, counts, recordings, start = self._layout.capacity, self._step.counts, [], 0
+        for graph in self._layout.graphs:
+            in_body = self._launches("body", graph.body, start)
+            in_head = self._launches("head", graph.head, start + len(graph.body))
+            recordings.append(_LaunchList([*in_body], lambda: capacity.padded(counts[0])))
+            recordings.append(_LaunchList([*in_head], lambda: capacity.padded_rows(counts[2])))
+            start += len(graph.ops)
+        body, head, *drafting = recordings
         return Program(
             self._step,
             self._link,
-            _LaunchList([*body], lambda: capacity.padded(counts[0])),
-            _LaunchList([*head], lambda: capacity.padded_rows(counts[2])),
+            body,
+            head,
             self._memory.arena,
             self._memory.cache,
             self._pool,
             partial(_compile, self._first_runs) if self._compiles else lambda shown: "interpreted",
+            tuple(drafting),
         )
 
     def _load(self, op: Op, weights: DeviceWeights) -> Iterator[Operand]:
         if isinstance(op, ops.Angles):
             device = self._runtime.device
             yield Operand(None, torch.tensor(op.frequencies, dtype=torch.float32, device=device))
+        if isinstance(op, ops.Grouped):
+            yield Operand(weights.grouped([module.weight for module in op.modules]), None)
+            return
         for module in op.modules:
-            if isinstance(op, ops.RmsNorm):
+            if isinstance(op, ops.RmsNorm | ops.Route):
                 yield Operand(None, weights.vector(module.weight))
             else:
                 bias = weights.vector(module.bias) if module.bias else None
@@ -99,23 +108,58 @@ class _Recorder:
         for between, group in groupby(listed, lambda op: isinstance(op, _BETWEEN_PIECES)):
             some = list(group)
             end += len(some)
-            yield from map(self._between, some) if between else [self._piece(part, some, end)]
-
-    def _between(self, op: Op) -> _Launch:
-        step, lists, tensors = self._step, self._lists.arrays, self._link.tensors
-        inputs = [*map(self._memory.view, op.inputs)]
-        if isinstance(op, ops.Sample):
-            return lambda rows: sample(step, lists, tensors, inputs[0])
-        out = self._memory.view(op.outputs[0])
-        cache = self._memory.layer(op) if isinstance(op, ops.Attention) else out
-
-        def launch(rows: int) -> None:
-            if isinstance(op, ops.Attention):
-                out[:rows] = kernels.attention(op, step, tensors, cache, [x[:rows] for x in inputs])
+            if between:
+                yield from (self._between(part, op) for op in some)
             else:
-                out[:rows] = inputs[0][tensors["row_tokens"][:rows]]
+                yield self._piece(part, some, end)
 
-        return launch
+    def _between(self, part: str, op: Op) -> _Launch:
+        step, tensors, memory = self._step, self._link.tensors, self._memory
+        x, out = [*map(memory.view, op.inputs)], [*map(memory.view, op.outputs)]
+
+        def attention(op: ops.Attention, rows: int) -> None:
+            live = [each[:rows] for each in x]
+            out[0][:rows] = kernels.attention(op, step, tensors, memory.layer(op), live)
+
+        def take_rows(rows: int) -> None:
+            out[0][:rows] = x[0][tensors["row_tokens"][:rows]]
+
+        match op:
+            case ops.Attention():
+                return partial(attention, op)
+            case ops.Grouped():
+                return partial(self._grouped, part, op, x, out[0])
+            case ops.Recall():
+                return lambda rows: kernels.recall(
+                    step, memory.kept, x[0] if x else None, out[0][:rows]
+                )
+            case ops.Keep():
+                return lambda rows: kernels.keep(step, memory.kept, x[0])
+            case ops.TakeRows():
+                return take_rows
+        return lambda rows: sample(step, self._lists.arrays, tensors, x[0])
+
+    def _grouped(
+        self, part: str, op: ops.Grouped, given: list[Tensor], out: Tensor, bucket: int
+    ) -> None:
+        [(stack, _)], rows = (
+            self._operands[id(op)],
+            int(self._step.counts[0 if part == "body" else 2]),
+        )
+        assert stack
+        x = given[0][:rows].unflatten(1, (-1, stack.inputs)).expand(-1, op.uses, -1)
+        ids = experts.read_ids(given[1][:rows]) if given[1:] else None
+        y = experts.by_head(x, stack) if ids is None else experts.by_expert(x, ids, stack)
+        site = self._pool.sites[op.modules[0].name]
+        for (first, end, slot), i in product(self._lists.runs[part], range(len(op.modules))):
+            scale, patch = self._pool.patch(slot, site + i)
+            if not patch:
+                continue
+            at = (slice(first, end), slice(i, i + 1) if ids is None else slice(None))
+            patched = adapters.project(None, y[at].flatten(0, 1), x[at].flatten(0, 1), scale, patch)
+            patched = patched.view_as(y[at])
+            y[at] = patched if ids is None else torch.where(ids[at][..., None] == i, patched, y[at])
+        out[:rows] = y.flatten(1)
 
     def _piece(self, part: str, listed: list[Op], end: int) -> _Launch:
         made = [value for op in listed for value in op.outputs]

@@ -10,10 +10,10 @@ from playhead.backends.triton.tiles import Scratch
 from playhead.errors import SettingsError
 from playhead.graph import device_passes
 from playhead.graph.arena import Arena, plan_arena
-from playhead.graph.ops import Attention, Graph
+from playhead.graph.ops import Attention, Graph, LatentAttention
 from playhead.step import Capacity
 
-_LARGEST_HEAD = 256  # Tiles of larger ones do not fit in shared memory.
+_LARGEST = {"head_dim": 256, "kv_lora_rank": 512}  # Larger tiles do not fit in shared memory.
 _NODE_BYTES = 4096  # An allowance for what the driver keeps for each launch of a device graph.
 
 
@@ -41,10 +41,12 @@ class TritonBackend(DeviceBackend):
         return memory
 
     def lower(self, graph: Graph, dtype: str) -> Graph:
-        if any(isinstance(op, Attention) and op.head_dim > _LARGEST_HEAD for op in graph.body):
-            raise SettingsError(
-                f"--backend triton serves a head_dim up to {_LARGEST_HEAD}; use --backend torch"
-            )
+        for op in (op for op in graph.body if isinstance(op, Attention)):
+            field = "kv_lora_rank" if isinstance(op, LatentAttention) else "head_dim"
+            if op.head_dim > _LARGEST[field]:
+                raise SettingsError(
+                    f"--backend triton takes {field} up to {_LARGEST[field]}; use --backend torch"
+                )
         return device_passes.cast(device_passes.fuse(graph), dtype)
 
     def place(self, graph: Graph, capacity: Capacity) -> Arena:
@@ -57,9 +59,9 @@ class TritonBackend(DeviceBackend):
         """An op is up to three launches, and each bucket is recorded with and without adapters."""
         if self.eager or not self.platform.graph_class:
             return 0
-        graph, capacity = layout.graph, layout.capacity
-        recorded = len(graph.body) * len(capacity.buckets) + len(graph.head) * len(
-            capacity.row_buckets
+        bodies, heads = len(layout.capacity.buckets), len(layout.capacity.row_buckets)
+        recorded = sum(
+            len(graph.body) * bodies + len(graph.head) * heads for graph in layout.graphs
         )
         return 3 * 2 * recorded * _NODE_BYTES
 

@@ -10,7 +10,7 @@ from playhead.backends.device.memory import StepMemory
 from playhead.backends.device.pool import AdapterPool
 from playhead.backends.device.weights import Matrix
 from playhead.backends.triton import tiles
-from playhead.backends.triton.kernels import attention, embed, rowwise, sample
+from playhead.backends.triton.kernels import embed, rowwise, sample
 from playhead.backends.triton.tiles import ceil_div, power_of_two
 from playhead.graph import ops
 from playhead.graph.ops import Op
@@ -54,6 +54,7 @@ class Frame:
     floats: Tensor
     arranged: Tensor
     seen: Tensor
+    routes: Tensor
 
     def adapters(self, op: Op) -> dict[str, object]:
         """The arguments by which a kernel finds each row's patch."""
@@ -105,76 +106,48 @@ def norm_launches(op: ops.RmsNorm, gains: Tensor, frame: Frame) -> Iterator[Laun
     )
 
 
-def gated_launches(op: ops.Gated, frame: Frame) -> Iterator[Launch]:
-    gate, up, out = map(frame.memory.view, (*op.inputs, *op.outputs))
+def by_rows(kernel: Any, out: Tensor, frame: Frame, **named: object) -> Launch:
+    """For a kernel whose programs each write a block of one row."""
     width = out.shape[1]
     grid = frame.rows, ceil_div(width, _ROW_BLOCK)
-    shapes = {"STRIDE": gate.stride(0), "WIDTH": width, "BLOCK": _ROW_BLOCK}
-    yield launch(rowwise.gated, grid, shapes, gate=gate, up=up, out=out)
+    return launch(kernel, grid, frame.buffers, out=out, WIDTH=width, BLOCK=_ROW_BLOCK, **named)
 
 
-def take_rows_launches(op: ops.TakeRows, frame: Frame) -> Iterator[Launch]:
-    x, out = map(frame.memory.view, (*op.inputs, *op.outputs))
-    width = out.shape[1]
-    grid = frame.rows, ceil_div(width, _ROW_BLOCK)
-    yield launch(
-        rowwise.take_rows, grid, frame.buffers, x=x, out=out, WIDTH=width, BLOCK=_ROW_BLOCK
-    )
+def rowwise_launches(op: Op, frame: Frame) -> Iterator[Launch]:
+    x, out = [*map(frame.memory.view, op.inputs)], [*map(frame.memory.view, op.outputs)]
+    kept, positions = frame.memory.kept, len(frame.memory.kept) // frame.capacity.seats
 
+    def gather(source: Tensor, target: Tensor, **named: object) -> Launch:
+        plain = {"added": None, "SIZE": target.shape[1], "APART": 0, "FACTOR": 1.0}
+        strides = {"X_STRIDE": source.stride(0), "OUT_STRIDE": target.stride(0)}
+        return by_rows(rowwise.gather_columns, target, frame, x=source, **plain | strides | named)
 
-def attention_launches(
-    op: ops.RotaryAttention, frequencies: Tensor, gains: list[Tensor], frame: Frame
-) -> Iterator[Launch]:
-    q, k, v, out = map(frame.memory.view, (*op.inputs, *op.outputs))
-    cache, group, block_dim = (
-        frame.memory.layer(op),
-        tiles.query_group(op),
-        power_of_two(op.head_dim, 16),
-    )
-    common = {
-        **frame.buffers,
-        "q": q,
-        "cache": cache,
-        "out": out,
-        "partials": frame.floats,
-        "STRIDE": q.stride(0),
-        "KEY_HEADS": op.key_heads,
-        "GROUP": group,
-        "DIM": op.head_dim,
-        "BLOCK_DIM": block_dim,
-    }
-    yield launch(
-        attention.turn_and_store,
-        (frame.rows, op.key_heads),
-        common,
-        frame.adapters(op),
-        k=k,
-        v=v,
-        frequencies=frequencies,
-        query_gains=gains[0] if gains else None,
-        key_gains=gains[1] if gains else None,
-        EPS=op.eps,
-        MAGNITUDE=op.magnitude,
-        BLOCK_GROUP=power_of_two(group),
-        BLOCK_HALF=block_dim // 2,
-        num_warps=2,
-    )
-    key_bytes = block_dim * cache.element_size()
-    yield launch(
-        attention.attend,
-        (op.key_heads, frame.attention.pieces(frame.rows)),
-        common,
-        table_width=frame.buffers["page_table"].shape[1],
-        SCALE=op.scale,
-        WINDOW=op.window,
-        BLOCK_ROWS=tiles.query_rows(op),
-        # 16 KiB of keys at a time, so that the stages fit any GPU's shared memory.
-        BLOCK_KEYS=min(64, (16 << 10) // key_bytes),
-        num_stages=3 if key_bytes <= 512 else 2,
-    )
-    heads = op.key_heads * group
-    grid = frame.attention.merges(frame.rows), heads
-    yield launch(attention.merge_pieces, grid, common, HEADS=heads, BLOCK_PIECES=32)
+    match op:
+        case ops.Gated():
+            stride = x[0].stride(0)
+            yield by_rows(
+                rowwise.gated, out[0], frame, gate=x[0], up=x[1], STRIDE=stride, GELU=op.gelu
+            )
+        case ops.Add():
+            yield gather(x[0], out[0], added=x[1])
+        case ops.Scale():
+            yield gather(x[0], out[0], FACTOR=op.factor)
+        case ops.Split():
+            start, apart = 0, x[0].shape[1] // op.heads
+            for part in out:
+                yield gather(x[0][:, start:], part, SIZE=part.shape[1] // op.heads, APART=apart)
+                start += part.shape[1] // op.heads
+        case ops.Join():
+            yield from map(gather, x, out[0].split([part.shape[1] for part in x], 1))
+        case ops.TakeRows():
+            yield by_rows(rowwise.take_rows, out[0], frame, x=x[0])
+        case ops.Recall():
+            given = x[0] if x else None
+            yield by_rows(rowwise.recall, out[0], frame, x=given, kept=kept, POSITIONS=positions)
+        case ops.Keep():
+            yield by_rows(rowwise.keep, kept, frame, x=x[0], POSITIONS=positions)
+        case _:
+            raise NotImplementedError(f"the triton backend has no kernel for {op}")
 
 
 def sample_launches(op: ops.Sample, frame: Frame) -> Iterator[Launch]:

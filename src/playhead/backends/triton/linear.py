@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -26,7 +26,10 @@ class Projection:
         self._op = op
         self._stacks = weights.stacked([module.weight for module in op.modules])
         device = self._stacks[0].data.device
-        edges = [*accumulate((value.width for value in op.outputs), initial=0)]
+        *widths, _ = (module.weight.shape[0] for module in op.modules)
+        # The last module has all the columns that are left, the logits' spare ones among them.
+        edges = [*accumulate(widths, initial=0), sum(value.width for value in op.outputs)]
+        self._widest = max(end - start for start, end in pairwise(edges))
         self._edges = torch.tensor(edges, dtype=torch.int32, device=device)
         self._written = sum(stack.outputs for stack in self._stacks)
         self._bias = None
@@ -66,10 +69,9 @@ class Projection:
             "MODULES": modules,
         }
         yield launch(adapters.shrink, (count, splits, modules), common, BLOCK=_SHRINK_BLOCK)
-        widest = max(value.width for value in self._op.outputs)
         yield launch(
             adapters.expand,
-            (count, ceil_div(widest, _EXPAND_BLOCK), modules),
+            (count, ceil_div(self._widest, _EXPAND_BLOCK), modules),
             common,
             out=out,
             bias=self._bias,

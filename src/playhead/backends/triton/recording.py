@@ -1,6 +1,7 @@
 """Records the body and the head once for each bucket, with and without the adapters' launches."""
 
 import subprocess
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,7 +19,7 @@ from playhead.backends.device.memory import StepMemory
 from playhead.backends.device.pool import AdapterPool
 from playhead.backends.device.runtime import Runtime, torch_dtype
 from playhead.backends.device.weights import DeviceWeights
-from playhead.backends.triton import launches
+from playhead.backends.triton import attention, experts, launches
 from playhead.backends.triton.kernels.common import INTERPRETED
 from playhead.backends.triton.launches import Frame, Launch
 from playhead.backends.triton.linear import Projection
@@ -49,6 +50,7 @@ class Bucketed:
         frame: Frame,
         step: StepBuffers,
         lists: WorkLists,
+        largest: int,
     ) -> None:
         self._lowered = lowered
         self._frame = frame
@@ -56,7 +58,10 @@ class Bucketed:
         self._lists = lists
         capacity = frame.capacity
         buckets = capacity.buckets if frame.part == "body" else capacity.row_buckets
-        self.variants: list[Variant] = [*product(buckets, (False, True))]
+        needed = buckets[: bisect_left(buckets, largest) + 1]
+        self.variants: list[Variant] = [
+            *product(needed, (False, True)[: 1 + bool(capacity.adapters)])
+        ]
         self.graphs: dict[Variant, Callable[[], None]] = {}
         self._lists_of: dict[Variant, list[list[Launch]]] = {}
         self._distinct = [*{signature([op]): i for i, op in enumerate(listed)}.values()]
@@ -114,9 +119,9 @@ def check_driver() -> None:
 
 
 def record(backend: "TritonBackend", layout: Layout, read: ReadWeight) -> Program:
-    runtime, graph, dtype = Runtime(backend.platform), layout.graph, torch_dtype(layout.dtype)
+    runtime, dtype = Runtime(backend.platform), torch_dtype(layout.dtype)
     weights = DeviceWeights(runtime, read, backend.threads)
-    lowered = [_lower(op, weights, runtime, dtype) for op in graph.ops]
+    lowered = {id(op): _lower(op, weights, runtime, dtype) for op in layout.ops}
 
     memory, pool = StepMemory(runtime, layout), AdapterPool(runtime, layout, weights)
     step, scratch = StepBuffers(layout.capacity), Scratch.of(layout)
@@ -134,33 +139,49 @@ def record(backend: "TritonBackend", layout: Layout, read: ReadWeight) -> Progra
         floats=runtime.empty(scratch.floats, torch.float32),
         arranged=runtime.empty(scratch.arranged, dtype),
         seen=runtime.zeros(scratch.seen, torch.int32),
+        routes=runtime.zeros(scratch.routes, torch.int32),
     )
-    cut = len(graph.body)
-    body = Bucketed(graph.body, lowered[:cut], frame, step, lists)
-    head = Bucketed(graph.head, lowered[cut:], replace(frame, part="head"), step, lists)
-    get_ready = partial(_get_ready, runtime, [body, head], backend.eager)
-    return Program(step, link, body, head, memory.arena, memory.cache, pool, get_ready)
+    parts = []
+    # A step of drafting has one token for each request.
+    for graph, largest in zip(
+        layout.graphs, (layout.capacity.tokens, layout.capacity.seats), strict=False
+    ):
+        for part, listed in (("body", graph.body), ("head", graph.head)):
+            own = [lowered[id(op)] for op in listed]
+            parts.append(Bucketed(listed, own, replace(frame, part=part), step, lists, largest))
+    body, head, *drafting = parts
+    get_ready = partial(_get_ready, runtime, parts, backend.eager)
+    return Program(
+        step, link, body, head, memory.arena, memory.cache, pool, get_ready, tuple(drafting)
+    )
 
 
 def _lower(op: Op, weights: DeviceWeights, runtime: Runtime, dtype: torch.dtype) -> Lowered:
+    vectors = [weights.vector(m.weight) for m in op.modules if len(m.weight.shape) == 1]
+    frequencies = None
+    if isinstance(op, ops.Turn | ops.RotaryAttention):
+        frequencies = torch.tensor(op.frequencies, dtype=torch.float32, device=runtime.device)
     match op:
         case ops.Embed():
             return partial(launches.embed_launches, op, weights.matrix(op.modules[0].weight))
         case ops.RmsNorm():
-            return partial(launches.norm_launches, op, weights.vector(op.modules[0].weight))
+            return partial(launches.norm_launches, op, vectors[0])
         case ops.Linear(inputs=(_,)):
             return Projection(op, weights, dtype).launches
-        case ops.Gated():
-            return partial(launches.gated_launches, op)
-        case ops.RotaryAttention():
-            frequencies = torch.tensor(op.frequencies, dtype=torch.float32, device=runtime.device)
-            gains = [weights.vector(module.weight) for module in op.modules]
-            return partial(launches.attention_launches, op, frequencies, gains)
-        case ops.TakeRows():
-            return partial(launches.take_rows_launches, op)
+        case ops.Turn() if frequencies is not None:
+            return partial(attention.turn_launches, op, frequencies)
+        case ops.Attention():
+            return partial(attention.attention_launches, op, frequencies, vectors)
+        case ops.Route():
+            return partial(experts.route_launches, op, vectors[0] if vectors else None)
+        case ops.Grouped():
+            stack = weights.grouped([module.weight for module in op.modules])
+            return partial(experts.grouped_launches, op, stack)
+        case ops.Combine():
+            return partial(experts.combine_launches, op)
         case ops.Sample():
             return partial(launches.sample_launches, op)
-    raise NotImplementedError(f"the triton backend has no kernel for {op}")
+    return partial(launches.rowwise_launches, op)
 
 
 def _get_ready(runtime: Runtime, parts: list[Bucketed], eager: bool, show_progress: bool) -> str:

@@ -6,7 +6,7 @@ from typing import Self
 from playhead.adapters.config import MAX_RANK
 from playhead.backends.contract import Layout
 from playhead.backends.device.sizes import ITEM_BYTES, grouping
-from playhead.graph.ops import Attention, Graph, Linear
+from playhead.graph.ops import Attention, Graph, LatentAttention, Linear, Route
 from playhead.step import Capacity
 
 # Enough to give each of a large GPU's 130 or so multiprocessors a few at once.
@@ -57,7 +57,9 @@ class AttentionTiles:
     def of(cls, graph: Graph, capacity: Capacity) -> Self:
         layers = [op for op in graph.body if isinstance(op, Attention)]
         tokens = min(query_rows(op) // query_group(op) for op in layers)
-        wanted = min(128, max(8, PROGRAMS // max(op.key_heads for op in layers)))
+        wanted = min(
+            128, max(8, PROGRAMS // max(query_heads(op) // query_group(op) for op in layers))
+        )
         windows = [op.window for op in layers]
         return cls(tokens, wanted, max(windows) if all(windows) else 0, capacity.seats)
 
@@ -73,8 +75,16 @@ class AttentionTiles:
         return 2 * self.wanted * self.tokens
 
 
+def query_heads(op: Attention) -> int:
+    return op.inputs[0].width // op.head_dim
+
+
 def query_group(op: Attention) -> int:
-    return op.inputs[0].width // op.inputs[1].width
+    """The heads that one program serves. All share a latent, but few fit its registers."""
+    heads = query_heads(op)
+    if isinstance(op, LatentAttention):
+        return max(size for size in range(1, 33) if heads % size == 0)
+    return heads // op.key_heads
 
 
 def query_rows(op: Attention) -> int:
@@ -88,6 +98,7 @@ class Scratch:
     floats: int  # Each op's own while it runs.
     arranged: int  # A quantised linear's inputs, in the arena's type.
     seen: int  # For penalties.
+    routes: int  # Each expert's count of items, and then its list of them.
 
     @classmethod
     def of(cls, layout: Layout) -> Self:
@@ -96,10 +107,9 @@ class Scratch:
         floats = [logits + 4 * capacity.rows * ceil_div(graph.largest_vocab, SCORE_BLOCK)]
         arranged = [0]
         partials = AttentionTiles.of(graph, capacity).partials
-        for op in graph.ops:
+        for op in layout.ops:
             if isinstance(op, Attention):
-                heads = op.inputs[0].width // op.head_dim
-                floats.append(partials * heads * (op.head_dim + PARTIAL_TAIL))
+                floats.append(partials * query_heads(op) * (op.head_dim + PARTIAL_TAIL))
             elif isinstance(op, Linear):
                 rows = max(capacity.tokens, PROGRAMS * ADAPTER_ROWS // len(op.modules))
                 floats.append(min(rows, capacity.tokens * MOST_SPLITS) * len(op.modules) * MAX_RANK)
@@ -107,7 +117,9 @@ class Scratch:
                     tile_rows, tile_outputs = linear_tile(capacity.tokens)
                     floats.append(PROGRAMS * tile_rows * tile_outputs)
                     arranged.append(capacity.tokens * grouping(packing).depth)
-        return cls(max(floats), max(arranged), logits)
+        experts = max((op.inputs[0].width for op in layout.ops if isinstance(op, Route)), default=0)
+        routes = power_of_two(experts, 4) + experts * capacity.tokens
+        return cls(max(floats), max(arranged), logits, routes)
 
     def bytes(self, dtype: str) -> int:
-        return 4 * (self.floats + self.seen) + ITEM_BYTES[dtype] * self.arranged
+        return 4 * (self.floats + self.seen + self.routes) + ITEM_BYTES[dtype] * self.arranged

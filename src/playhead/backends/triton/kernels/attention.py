@@ -1,4 +1,4 @@
-"""Paged attention over a cache of [slot, key or value, head, dim].
+"""Paged attention over a cache of [slot, key or value, head, dim], or of [slot, latent and tail].
 
 The grid is fixed. Each program reads its piece of work, some consecutive tokens of one sequence and
 a range of its keys, from the list that `triton/lists.py` writes. So one launch serves prefill,
@@ -10,7 +10,7 @@ import triton.language as tl
 
 from playhead import step
 from playhead.backends.triton import tiles
-from playhead.backends.triton.kernels.common import bound, load_floats, load_gains, multiply
+from playhead.backends.triton.kernels.common import bound, load_floats, multiply
 
 _PAGE = tl.constexpr(step.PAGE_SIZE)
 _NARROW_ROWS = tl.constexpr(16)
@@ -20,92 +20,28 @@ _PARTIAL_TAIL = tl.constexpr(tiles.PARTIAL_TAIL)
 _LOWEST = tl.constexpr(-1e30)  # Finite, so that a row that sees no key gives no NaN.
 
 
-@triton.jit(do_not_specialize=["site"])
-def turn_and_store(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    cache: tl.tensor,
-    token_positions: tl.tensor,
-    token_slots: tl.tensor,
-    frequencies: tl.tensor,
-    query_gains: tl.tensor,
-    key_gains: tl.tensor,
-    pool: tl.tensor,
-    adapters: tl.tensor,
-    site: tl.tensor,
-    STRIDE: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    EPS: tl.constexpr,
-    MAGNITUDE: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
-) -> None:
-    """For one key head of one token: the head norms, RoPE and the write to the cache."""
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    HALF: tl.constexpr = DIM // 2
-    i = tl.arange(0, BLOCK_HALF)[None, :]
-    live = i < HALF
-    angles = tl.load(token_positions + token).to(tl.float32) * load_floats(frequencies + i, live)
-    cos, sin = tl.cos(angles) * MAGNITUDE, tl.sin(angles) * MAGNITUDE
-
-    member = tl.arange(0, BLOCK_GROUP)[:, None]
-    at, present = q + token * STRIDE + (head * GROUP + member) * DIM + i, live & (member < GROUP)
-    a, b = _halves(at, present, i, query_gains, pool, adapters, token, site, HALF, EPS)
-    tl.debug_barrier()  # In place, and in a small tile several threads may read each query.
-    tl.store(at, a * cos - b * sin, present)
-    tl.store(at + HALF, b * cos + a * sin, present)
-
-    source = token * STRIDE + head * DIM + i
-    keys = cache + (tl.load(token_slots + token).to(tl.int64) * 2 * KEY_HEADS + head) * DIM + i
-    c, d = _halves(k + source, live, i, key_gains, pool, adapters, token, site + 1, HALF, EPS)
-    tl.store(keys, c * cos - d * sin, live)
-    tl.store(keys + HALF, d * cos + c * sin, live)
-    tl.store(keys + KEY_HEADS * DIM, load_floats(v + source, live), live)
-    tl.store(keys + KEY_HEADS * DIM + HALF, load_floats(v + source + HALF, live), live)
-
-
-@triton.jit
-def _halves(
-    at: tl.tensor,
-    present: tl.tensor,
-    i: tl.tensor,
-    gains: tl.tensor,
-    pool: tl.tensor,
-    adapters: tl.tensor,
-    token: tl.tensor,
-    site: tl.tensor,
-    HALF: tl.constexpr,
-    EPS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    a, b = load_floats(at, present), load_floats(at + HALF, present)
-    if gains is not None:
-        scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / (2 * HALF) + EPS)
-        a *= scale * load_gains(gains, i, i < HALF, pool, adapters, token, site)
-        b *= scale * load_gains(gains, i + HALF, i < HALF, pool, adapters, token, site)
-    return a, b
-
-
 @triton.jit(do_not_specialize=["table_width"])
 def attend(
     q: tl.tensor,
+    q_tail: tl.tensor,
     cache: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     pieces: tl.tensor,
     page_table: tl.tensor,
     table_width: tl.tensor,
-    STRIDE: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
+    Q_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    TAIL: tl.constexpr,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    BLOCK_TAIL: tl.constexpr,
 ) -> None:
     piece = pieces + tl.program_id(1) * _PIECE_WORDS
     rows = tl.load(piece + 1) * GROUP
@@ -113,43 +49,56 @@ def attend(
     # A decode fills few rows, and would waste most of a prefill's tile.
     # fmt: off
     if rows > _NARROW_ROWS:
-        _attend(q, cache, out, partials, piece, pages, STRIDE, KEY_HEADS, GROUP, DIM, SCALE, WINDOW,
-                BLOCK_ROWS, BLOCK_KEYS, BLOCK_DIM)
+        _attend(q, q_tail, cache, out, partials, piece, pages, Q_STRIDE, HEADS, GROUP, DIM, TAIL,
+                SCALE, WINDOW, FIRST_KEY, BLOCK_ROWS, BLOCK_KEYS, BLOCK_DIM, BLOCK_TAIL)
     elif rows > 0:
-        _attend(q, cache, out, partials, piece, pages, STRIDE, KEY_HEADS, GROUP, DIM, SCALE, WINDOW,
-                _NARROW_ROWS, BLOCK_KEYS, BLOCK_DIM)
+        _attend(q, q_tail, cache, out, partials, piece, pages, Q_STRIDE, HEADS, GROUP, DIM, TAIL,
+                SCALE, WINDOW, FIRST_KEY, _NARROW_ROWS, BLOCK_KEYS, BLOCK_DIM, BLOCK_TAIL)
     # fmt: on
 
 
 @triton.jit
 def _attend(
     q: tl.tensor,
+    q_tail: tl.tensor,
     cache: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     piece: tl.tensor,
     pages: tl.tensor,
-    STRIDE: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
+    Q_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    TAIL: tl.constexpr,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    BLOCK_TAIL: tl.constexpr,
 ) -> None:
     """The queries that share a key head are the rows of one tile, so they share each load."""
     first_token, tokens, first_position = tl.load(piece), tl.load(piece + 1), tl.load(piece + 3)
     begin, end, first_partial = tl.load(piece + 4), tl.load(piece + 5), tl.load(piece + 6)
+    begin = tl.maximum(begin, FIRST_KEY)
     if WINDOW:
         begin = tl.maximum(begin, first_position + 1 - WINDOW)
     key_head, row, d = tl.program_id(0), tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_DIM)[None, :]
     offset, head = row // GROUP, key_head * GROUP + row % GROUP
     token = (first_token + offset).to(tl.int64)
     live = (offset < tokens)[:, None] & (d < DIM)
-    queries = load_floats(q + (token * STRIDE + head * DIM)[:, None] + d, live)
+    queries = load_floats(q + (token * Q_STRIDE + head * DIM)[:, None] + d, live)
     queries = queries.to(cache.dtype.element_ty)
+    VALUES: tl.constexpr = HEADS // GROUP * DIM  # How far after the keys they are.
+    SLOT: tl.constexpr = DIM + TAIL if TAIL else 2 * VALUES
+    if TAIL:
+        t = tl.arange(0, BLOCK_TAIL)[None, :]
+        at_tails = q_tail + ((token * HEADS + head) * TAIL)[:, None] + t
+        tails = load_floats(at_tails, (offset < tokens)[:, None] & (t < TAIL)).to(queries.dtype)
+    else:
+        cache += key_head * DIM
 
     top = tl.full((BLOCK_ROWS,), _LOWEST, tl.float32)
     weight = tl.zeros((BLOCK_ROWS,), tl.float32)
@@ -157,11 +106,16 @@ def _attend(
     for first in range(bound(begin), bound(end), BLOCK_KEYS):
         position = first + tl.arange(0, BLOCK_KEYS)
         page = tl.load(pages + position // _PAGE, position < end, other=0).to(tl.int64)
-        at = cache + (((page * _PAGE + position % _PAGE) * 2 * KEY_HEADS + key_head) * DIM)[:, None]
+        at = cache + ((page * _PAGE + position % _PAGE) * SLOT)[:, None]
         # Never past the end: the rest of a page may hold anything, and zero times NaN is NaN.
         stored = (position < end)[:, None] & (d < DIM)
         keys = tl.load(at + d, stored, other=0.0)
         scores = multiply(queries, tl.trans(keys), tl.zeros((BLOCK_ROWS, BLOCK_KEYS), tl.float32))
+        if TAIL:
+            rest = tl.load(at + DIM + t, (position < end)[:, None] & (t < TAIL), other=0.0)
+            scores, values = multiply(tails, tl.trans(rest), scores), keys
+        else:
+            values = tl.load(at + VALUES + d, stored, other=0.0)
         age = (first_position + offset)[:, None] - position[None, :]
         seen = (age >= 0) & (position < end)[None, :]
         if WINDOW:
@@ -169,13 +123,11 @@ def _attend(
         scores = tl.where(seen, scores * (SCALE * 1.4426950408889634), -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
-        values = tl.load(at + KEY_HEADS * DIM + d, stored, other=0.0)
         total = multiply(weights.to(values.dtype), values, total * kept[:, None])
         top, weight = higher, weight * kept + tl.sum(weights, 1)
 
-    HEADS: tl.constexpr = KEY_HEADS * GROUP
     if first_partial < 0:
-        share = 1.0 / tl.where(offset < tokens, weight, 1.0)
+        share = 1.0 / tl.where(weight == 0, 1.0, weight)
         tl.store(out + ((token * HEADS + head) * DIM)[:, None] + d, total * share[:, None], live)
     else:
         partial = partials + ((first_partial + offset) * HEADS + head) * (DIM + _PARTIAL_TAIL)

@@ -41,6 +41,13 @@ def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def largest(values: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The largest value, and the lowest id that has it."""
+    top = tl.max(values)
+    return top, tl.min(tl.where(values == top, ids, 1 << 30))
+
+
+@triton.jit
 def centred(numbers: tl.tensor, zeros: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """Quantised numbers less their zero points. Every result is exact in 16 bits."""
     bits = numbers.to(tl.int32)

@@ -61,33 +61,84 @@ def quantised_linear(
     m = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]).to(tl.int64)
     n = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
     split, live = tl.program_id(2), n < OUTPUTS
-    BYTES: tl.constexpr = RUN // 2 if KIND == "int4" else RUN
-    i = tl.arange(0, BYTES)
-    nothing = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
-    total = nothing
     runs = DEPTH // RUN
-    for run in range(bound(runs * split // splits), bound(runs * (split + 1) // splits)):
-        at = data + (run * BYTES + i[:, None]).to(tl.int64) * OUTPUTS + n
-        numbers = tl.load(at, live, other=0)
-        group = run // (GROUP // RUN) * OUTPUTS + n
-        points = load_zeros(zeros, group, live, KIND)
-        k = run * RUN + i[None, :]
-        inputs = tl.load(x + m * INPUTS + k, (m < rows) & (k < INPUTS), other=0.0)
-        if KIND == "int4":
-            sums = multiply(inputs, centred(numbers & 15, points, KIND).to(inputs.dtype), nothing)
-            k += BYTES
-            inputs = tl.load(x + m * INPUTS + k, (m < rows) & (k < INPUTS), other=0.0)
-            sums = multiply(inputs, centred(numbers >> 4, points, KIND).to(inputs.dtype), sums)
-        else:
-            sums = multiply(inputs, centred(numbers, points, KIND).to(inputs.dtype), nothing)
-        total += sums * load_floats(scales + group, live)
-
+    first, end = runs * split // splits, runs * (split + 1) // splits
+    # fmt: off
+    total = quantised_sums(x + m * INPUTS, m < rows, n, 0, bound(first), bound(end), data, scales,
+                           zeros, None, None, KIND, INPUTS, OUTPUTS, DEPTH, GROUP, RUN)
+    # fmt: on
     if bias is not None:
         total += load_floats(bias + n, n < tl.where(split == 0, OUTPUTS, 0))
     if splits == 1:
         tl.store(out + m * OUT_STRIDE + n, total, (m < rows) & live)
     else:
         tl.store(partials + (m * splits + split) * OUTPUTS + n, total, (m < rows) & live)
+
+
+@triton.jit
+def quantised_sums(
+    x: tl.tensor,
+    live_rows: tl.tensor,
+    n: tl.tensor,
+    member: tl.tensor,
+    first_run: tl.tensor,
+    end_run: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
+    input_scales: tl.tensor,
+    KIND: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tensor:
+    """Of the rows that start at `x`, by outputs `n` of one member of a stack."""
+    BYTES: tl.constexpr = RUN // 2 if KIND == "int4" else RUN
+    i, live = tl.arange(0, BYTES), n < OUTPUTS
+    nothing = tl.zeros((x.shape[0], n.shape[1]), tl.float32)
+    total = nothing
+    for run in range(first_run, end_run):
+        byte = ((member * (DEPTH // RUN) + run) * BYTES + i[:, None]).to(tl.int64)
+        numbers = tl.load(data + byte * OUTPUTS + n, live, other=0)
+        group = (member * (DEPTH // GROUP) + run // (GROUP // RUN)) * OUTPUTS + n
+        points, place = load_zeros(zeros, group, live, KIND), run * RUN + i[None, :]
+        inputs = _inputs(x, live_rows, place, member, order, input_scales, INPUTS, DEPTH)
+        if KIND == "int4":
+            sums = multiply(inputs, centred(numbers & 15, points, KIND).to(inputs.dtype), nothing)
+            inputs = _inputs(
+                x, live_rows, place + BYTES, member, order, input_scales, INPUTS, DEPTH
+            )
+            sums = multiply(inputs, centred(numbers >> 4, points, KIND).to(inputs.dtype), sums)
+        else:
+            sums = multiply(inputs, centred(numbers, points, KIND).to(inputs.dtype), nothing)
+        total += sums * load_floats(scales + group, live)
+    return total
+
+
+@triton.jit
+def _inputs(
+    x: tl.tensor,
+    live_rows: tl.tensor,
+    place: tl.tensor,
+    member: tl.tensor,
+    order: tl.tensor,
+    input_scales: tl.tensor,
+    INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """Experts arrange their own, since each may have another order."""
+    real = place < INPUTS
+    if order is not None:
+        place = tl.load(order + member * DEPTH + place)
+        real = place >= 0
+    inputs = tl.load(x + place, live_rows & real, other=0.0)
+    if input_scales is not None:
+        factors = load_floats(input_scales + member * INPUTS + place, real)
+        inputs = (inputs.to(tl.float32) * factors).to(inputs.dtype)
+    return inputs
 
 
 @triton.jit(do_not_specialize=["splits"])

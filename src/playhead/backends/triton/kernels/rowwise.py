@@ -40,6 +40,7 @@ def gated(
     up: tl.tensor,
     out: tl.tensor,
     STRIDE: tl.constexpr,
+    GELU: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -47,7 +48,71 @@ def gated(
     live = column < WIDTH
     gates = load_floats(gate + row * STRIDE + column, live)
     ups = load_floats(up + row * STRIDE + column, live)
-    tl.store(out + row * WIDTH + column, gates / (1.0 + tl.exp(-gates)) * ups, live)
+    # The tanh form of GELU is a sigmoid too.
+    inner = gates * (1.59576912 + 0.0713548163 * gates * gates) if GELU else gates
+    tl.store(out + row * WIDTH + column, gates / (1.0 + tl.exp(-inner)) * ups, live)
+
+
+@triton.jit
+def gather_columns(
+    x: tl.tensor,
+    added: tl.tensor,
+    out: tl.tensor,
+    X_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+    APART: tl.constexpr,
+    FACTOR: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Runs of `SIZE` that are `APART` in x, times `FACTOR`. It splits, joins, scales and adds."""
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = column < WIDTH
+    values = load_floats(x + row * X_STRIDE + column // SIZE * APART + column % SIZE, live) * FACTOR
+    if added is not None:
+        values += load_floats(added + row * WIDTH + column, live)
+    tl.store(out + row * OUT_STRIDE + column, values, live)
+
+
+@triton.jit
+def recall(
+    x: tl.tensor,
+    kept: tl.tensor,
+    out: tl.tensor,
+    token_seats: tl.tensor,
+    token_positions: tl.tensor,
+    POSITIONS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    seat, position = tl.load(token_seats + token), tl.load(token_positions + token)
+    source = kept + (seat * POSITIONS + (position + POSITIONS - 1) % POSITIONS).to(tl.int64) * WIDTH
+    values = load_floats(source + column, column < tl.where(position > 0, WIDTH, 0))
+    if x is not None:  # noqa: SIM102
+        if (position > 0) & (tl.load(token_seats + token - 1, token > 0, other=-1) == seat):
+            values = load_floats(x + (token - 1) * WIDTH + column, column < WIDTH)
+    tl.store(out + token * WIDTH + column, values, column < WIDTH)
+
+
+@triton.jit
+def keep(
+    x: tl.tensor,
+    out: tl.tensor,
+    counts: tl.tensor,
+    token_seats: tl.tensor,
+    token_positions: tl.tensor,
+    POSITIONS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    seat, tokens, later = tl.load(token_seats + token), tl.load(counts), token + POSITIONS
+    if (token < tokens) & (tl.load(token_seats + later, later < tokens, other=-1) != seat):
+        place = (seat * POSITIONS + tl.load(token_positions + token) % POSITIONS).to(tl.int64)
+        values = tl.load(x + token * WIDTH + column, column < WIDTH)
+        tl.store(out + place * WIDTH + column, values, column < WIDTH)
 
 
 @triton.jit

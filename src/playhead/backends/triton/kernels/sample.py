@@ -8,13 +8,12 @@ import triton
 import triton.language as tl
 
 from playhead import step
-from playhead.backends.triton.kernels.common import bound, load_floats
+from playhead.backends.triton.kernels.common import bound, largest, load_floats
 
 _BIASES = tl.constexpr(step.MAX_LOGIT_BIASES)
 _TOPS = tl.constexpr(step.MAX_TOP_LOGPROBS)
 _APPEARED = tl.constexpr(1 << 30)  # In `seen`, above the number of times that it was generated.
 _INFINITY = tl.constexpr(float("inf"))
-_NO_ID = tl.constexpr(1 << 30)
 
 
 @triton.jit(do_not_specialize=["context"])
@@ -88,7 +87,7 @@ def score_block(
         values = tl.where(marks != 0, damped, values)
         values -= tl.where(times > 0, frequency * times + presence, 0.0)
     tl.store(scores + at, values, id < WIDTH)
-    best, best_id = _best(values, id)
+    best, best_id = largest(values, id)
     tl.store(summary + 2, best)
     tl.store(summary + 3, best_id.to(tl.float32, bitcast=True))
 
@@ -129,7 +128,7 @@ def draw(
     odds = load_floats(summary + 1, live) * tl.exp(tops - tl.max(tops))
     normaliser = tl.max(tops) + tl.log(tl.sum(odds))
     best_ids = tl.load(summary + 3, live, other=0.0).to(tl.int32, bitcast=True)
-    best, token = _best(tl.load(summary + 2, live, other=-_INFINITY), best_ids)
+    best, token = largest(tl.load(summary + 2, live, other=-_INFINITY), best_ids)
 
     seat, position = tl.load(row_seats + row).to(tl.int64), tl.load(row_positions + row)
     vocab, heat = tl.load(row_vocabs + row), tl.load(temperature + seat)
@@ -160,13 +159,6 @@ def draw(
         last, last_id = _next_likeliest(logits, vocab, last, last_id, WIDTH, BLOCK)
         tl.store(top_ids + row * _TOPS + place, last_id)
         tl.store(top_logprobs + row * _TOPS + place, last - normaliser)
-
-
-@triton.jit
-def _best(values: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The largest value, and the lowest id that has it."""
-    top = tl.max(values)
-    return top, tl.min(tl.where(values == top, ids, _NO_ID))
 
 
 @triton.jit
@@ -243,7 +235,7 @@ def _noisy_best(
         noise = tl.where(uniform < 0.03, series, -tl.log(1 - uniform))
         entries = tl.where((values >= cut) & (odds >= least), odds / noise, 0.0)
         leaders, ids = tl.maximum(leaders, entries), tl.where(entries > leaders, id, ids)
-    _, token = _best(leaders, ids)
+    _, token = largest(leaders, ids)
     return token
 
 
@@ -270,4 +262,4 @@ def _next_likeliest(
         unlisted = (id < vocab) & ((values < last) | ((values == last) & (id > last_id)))
         leads = unlisted & (values > leaders)
         leaders, ids = tl.where(leads, values, leaders), tl.where(leads, id, ids)
-    return _best(leaders, ids)
+    return largest(leaders, ids)

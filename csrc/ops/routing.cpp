@@ -1,0 +1,91 @@
+// Chooses each row's experts, and adds up what they give.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "ops/ops.h"
+
+namespace playhead {
+namespace {
+
+constexpr int kMostExperts = 2048;
+constexpr float kTaken = -std::numeric_limits<float>::infinity();
+constexpr float kBarred = std::numeric_limits<float>::lowest();
+
+// Marks the `count` largest as taken. Ties go to the lowest index.
+void take_largest(std::span<float> values, int count) {
+  while (count-- > 0) *std::ranges::max_element(values) = kTaken;
+}
+
+void score(const float* logits, bool sigmoid, std::span<float> scores) {
+  const float top = *std::max_element(logits, logits + scores.size());
+  float sum = 0;
+  for (size_t i = 0; i < scores.size(); i++) {
+    sum += scores[i] = sigmoid ? 1 / (1 + std::exp(-logits[i])) : std::exp(logits[i] - top);
+  }
+  for (size_t i = 0; !sigmoid && i < scores.size(); i++) scores[i] /= sum;
+}
+
+void bar_groups(const Routing& how, std::span<float> merits) {
+  const size_t size = merits.size() / how.groups;
+  float totals[kMostExperts];
+  for (int group = 0; group < how.groups; group++) {
+    float best = kBarred, second = kBarred;
+    for (float merit : merits.subspan(group * size, size)) {
+      second = std::max(second, std::min(best, merit));
+      best = std::max(best, merit);
+    }
+    totals[group] = std::max(kBarred, how.sigmoid && size > 1 ? best + second : best);
+  }
+  take_largest({totals, size_t(how.groups)}, how.kept_groups);
+  for (int group = 0; group < how.groups; group++) {
+    if (totals[group] != kTaken) std::ranges::fill(merits.subspan(group * size, size), kBarred);
+  }
+}
+
+}  // namespace
+
+void record_route(Recording& to, Rows logits, Floats bias, Routing how, Rows weights, Rows ids) {
+  const int experts = logits.width, chosen = weights.width;
+  to.expect(logits, experts, "route: the logits cannot hold every row");
+  to.expect(weights, chosen, "route: the weights cannot hold every row");
+  to.expect(ids, 2 * chosen, "route: the ids do not match the weights");
+  require(experts <= kMostExperts && chosen <= experts && how.kept_groups > 0 &&
+              how.kept_groups <= how.groups && experts % how.groups == 0 &&
+              (bias.empty() || std::ssize(bias) == experts),
+          "route: a size is out of range");
+  record_rows(to, 16 * experts, [=](int row) {
+    float scores[kMostExperts], merits[kMostExperts], sum = 0;
+    score(logits[row], how.sigmoid, {scores, size_t(experts)});
+    for (int i = 0; i < experts; i++) {
+      // A NaN still reaches the weights, but cannot upset the choice.
+      merits[i] = std::max(kBarred, bias.empty() ? scores[i] : scores[i] + bias[i]);
+    }
+    if (how.kept_groups < how.groups) bar_groups(how, {merits, size_t(experts)});
+    take_largest({merits, size_t(experts)}, chosen);
+    for (int i = 0, use = 0; i < experts; i++) {
+      if (merits[i] != kTaken) continue;
+      ids[row][use] = float(i % kIdBase);
+      ids[row][chosen + use] = float(i / kIdBase);
+      sum += weights[row][use++] = scores[i];
+    }
+    const float factor = how.normalises ? how.scale / (sum + 1e-20f) : how.scale;
+    for (int use = 0; use < chosen; use++) weights[row][use] *= factor;
+  });
+}
+
+void record_combine(Recording& to, Rows x, Rows weights, Rows out) {
+  to.expect(weights, weights.width, "combine: the weights cannot hold every row");
+  to.expect(out, out.width, "combine: the output cannot hold every row");
+  to.expect(x, weights.width * out.width, "combine: the input does not match the weights");
+  record_rows(to, x.width, [=](int row) {
+    float* __restrict sums = out[row];
+    std::fill_n(sums, out.width, 0.f);
+    for (int use = 0; use < weights.width; use++) {
+      const float *part = x[row] + use * out.width, weight = weights[row][use];
+      for (int i = 0; i < out.width; i++) sums[i] += weight * part[i];
+    }
+  });
+}
+
+}  // namespace playhead

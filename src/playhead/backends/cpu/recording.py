@@ -1,0 +1,163 @@
+"""Records a graph as native launches. One recording serves every batch shape."""
+
+from collections.abc import Callable
+from dataclasses import astuple
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from playhead.backends.contract import Layout, Program, ReadWeight
+from playhead.backends.cpu import _native
+from playhead.backends.cpu.adapters import CpuSlots
+from playhead.backends.cpu.matrices import pack_weight
+from playhead.backends.cpu.memory import Region
+from playhead.checkpoint.tensors import Floats
+from playhead.graph import ops
+from playhead.graph.ops import Module, Op, Value, Weight
+from playhead.step import PAGE_SIZE, Draws, StepBuffers
+
+if TYPE_CHECKING:
+    from playhead.backends.cpu.backend import CpuBackend
+
+
+class _SharedBuffers:
+    """The kernels use the host's own."""
+
+    def __init__(self, buffers: StepBuffers) -> None:
+        self._buffers = buffers
+
+    def send(self) -> None:
+        self._buffers.take_edits()
+
+    def fetch(self) -> Callable[[], Draws]:
+        draws = Draws(*(self._buffers.arrays[name].copy() for name in Draws._fields))
+        return lambda: draws
+
+
+class Recorder:
+    def __init__(self, backend: "CpuBackend", layout: Layout, read: ReadWeight) -> None:
+        self._backend = backend
+        self._layout = layout
+        self._read = read
+        self._buffers = StepBuffers(layout.capacity)
+        self._matrices: dict[Weight, _native.Matrix] = {}
+        self._vectors: dict[Weight, Floats] = {}
+        self._slots = _native.AdapterSlots(
+            backend.device,
+            layout.capacity.adapters + 1,
+            layout.graph.vocab,
+            layout.graph.largest_vocab,
+        )
+        self._weights = Region(sum(map(backend.weight_bytes, layout.weights())))
+        self._arena = Region(4 * layout.arena.floats).bytes.view(np.float32)
+        # A page holds every layer, so the pages in use are together and can be huge ones.
+        self._bytes_per_cached = PAGE_SIZE * np.dtype(layout.cache_dtype).itemsize
+        page = backend.page_bytes(layout.graph.cached_per_token * self._bytes_per_cached)
+        self._cache = Region(layout.capacity.pages * page).bytes.reshape(-1, page)
+        self._cache_offsets = layout.graph.cache_offsets()
+        self._kept = np.zeros(layout.kept, np.float32)
+
+    def program(self) -> Program:
+        body, head, *drafting = (
+            self._record(listed, part)
+            for graph in self._layout.graphs
+            for listed, part in ((graph.body, _native.Part.body), (graph.head, _native.Part.head))
+        )
+        return Program(
+            self._buffers,
+            _SharedBuffers(self._buffers),
+            body,
+            head,
+            self._arena,
+            self._cache.reshape(-1).view(self._layout.cache_dtype),
+            CpuSlots(self._backend.device, self._slots, self._matrices | self._vectors),
+            lambda show_progress: "replayed",
+            tuple(drafting),
+        )
+
+    def _record(self, listed: tuple[Op, ...], part: _native.Part) -> _native.Recording:
+        recording = _native.Recording(self._slots, self._buffers, self._layout.capacity.pages, part)
+        for op in listed:
+            self._append(recording, op)
+        return recording
+
+    def _append(self, to: _native.Recording, op: Op) -> None:
+        x, out = [*map(self._view, op.inputs)], [*map(self._view, op.outputs)]
+        match op:
+            case ops.Embed():
+                to.embed(self._projection(op.modules[0]), out[0])
+            case ops.RmsNorm():
+                [gains] = op.modules
+                to.rms_norm(x[0], gains.name, self._vector(gains.weight), op.eps, out[0])
+            case ops.Linear():
+                residual = x[1] if len(x) > 1 else None
+                to.linear(x[0], [*map(self._projection, op.modules)], out, residual)
+            case ops.GatedLinear():
+                gate, up = map(self._projection, op.modules)
+                to.gated_linear(x[0], gate, up, op.gelu, out[0])
+            case ops.Gated():
+                to.gated(x[0], x[1], op.gelu, out[0])
+            case ops.Route():
+                bias = self._vector(op.modules[0].weight) if op.modules else None
+                to.route(x[0], bias, _native.Routing(*astuple(op.routing)), out[0], out[1])
+            case ops.Grouped():
+                ids = x[1] if len(x) > 1 else None
+                to.grouped(x[0], ids, [*map(self._projection, op.modules)], out[0])
+            case ops.Combine():
+                to.combine(x[0], x[1], out[0])
+            case ops.Scale():
+                to.scale(x[0], op.factor, out[0])
+            case ops.Split():
+                to.split(x[0], op.heads, out)
+            case ops.Join():
+                to.join(x[0], x[1], out[0])
+            case ops.Recall():
+                to.recall(x[0] if x else None, self._kept, out[0])
+            case ops.Keep():
+                to.keep(x[0], self._kept)
+            case ops.Add():
+                to.add(x[0], x[1], out[0])
+            case ops.Angles():
+                to.angles(np.array(op.frequencies, np.float32), op.scale, out[0])
+            case ops.Rope():
+                to.rope(x[0], x[1], op.head_dim, op.interleaved, out[0])
+            case ops.Attention():
+                self._attention(to, op, x, out[0])
+            case ops.TakeRows():
+                to.take_rows(x[0], out[0])
+            case ops.Sample():
+                to.sample(x[0])
+            case _:
+                raise NotImplementedError(f"the cpu backend has no kernel for {op}")
+
+    def _attention(
+        self, to: _native.Recording, op: ops.Attention, x: list[Floats], out: Floats
+    ) -> None:
+        (q, k, v), tail = x[:3], x[3] if len(x) > 3 else None
+        at = self._cache_offsets[op.layer] * self._bytes_per_cached
+        dtype, sight = (
+            _native.Dtype[self._layout.cache_dtype],
+            _native.Sight(op.scale, op.window, op.first_key),
+        )
+        to.attention(q, k, v, tail, self._cache, at, dtype, op.key_heads, op.head_dim, sight, out)
+
+    def _view(self, value: Value) -> Floats:
+        place = self._layout.arena.places[value]
+        return self._arena[place.offset : place.end].reshape(place.rows, place.width)
+
+    def _projection(self, module: Module) -> tuple[str, _native.Matrix, Floats | None]:
+        bias = self._vector(module.bias) if module.bias else None
+        return module.name, self._matrix(module.weight), bias
+
+    def _vector(self, weight: Weight) -> Floats:
+        if weight not in self._vectors:
+            self._vectors[weight] = self._weights.take(4 * weight.size).view(np.float32)
+            self._vectors[weight][:] = self._read(weight).floats()
+        return self._vectors[weight]
+
+    def _matrix(self, weight: Weight) -> _native.Matrix:
+        if weight not in self._matrices:
+            device, source = self._backend.device, self._read(weight)
+            storage = self._weights.take(self._backend.weight_bytes(weight))
+            self._matrices[weight] = pack_weight(device, weight, source, storage)
+        return self._matrices[weight]

@@ -1,0 +1,128 @@
+"""RoPE, and the writes to the cache."""
+
+import triton
+import triton.language as tl
+
+from playhead.backends.triton.kernels.common import load_floats, load_gains
+
+
+@triton.jit
+def turn(
+    x: tl.tensor,
+    out: tl.tensor,
+    token_positions: tl.tensor,
+    frequencies: tl.tensor,
+    STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    MAGNITUDE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    token, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM)[None, :]
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    pair, live, turned = d % PAIRS, (head < HEADS) & (d < DIM), d < 2 * PAIRS
+    angles = tl.load(token_positions + token).to(tl.float32) * tl.load(frequencies + pair)
+    cos, sin = tl.cos(angles) * MAGNITUDE, tl.sin(angles) * MAGNITUDE
+    at = x + token * STRIDE + head * DIM
+    a = load_floats(at + tl.where(turned, 2 * pair if INTERLEAVED else pair, d), live)
+    b = load_floats(at + (2 * pair + 1 if INTERLEAVED else pair + PAIRS), live)
+    values = tl.where(d < PAIRS, a * cos - b * sin, tl.where(turned, b * cos + a * sin, a))
+    tl.store(out + (token * HEADS + head) * DIM + d, values, live)
+
+
+@triton.jit
+def store_latent(
+    k: tl.tensor,
+    v: tl.tensor,
+    cache: tl.tensor,
+    token_slots: tl.tensor,
+    K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+    TAIL: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_TAIL: tl.constexpr,
+) -> None:
+    token, d, t = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM), tl.arange(0, BLOCK_TAIL)
+    slot = cache + tl.load(token_slots + token).to(tl.int64) * (DIM + TAIL)
+    tl.store(slot + d, load_floats(k + token * K_STRIDE + d, d < DIM), d < DIM)
+    tl.store(slot + DIM + t, load_floats(v + token * V_STRIDE + t, t < TAIL), t < TAIL)
+
+
+@triton.jit(do_not_specialize=["site"])
+def turn_and_store(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    cache: tl.tensor,
+    token_positions: tl.tensor,
+    token_slots: tl.tensor,
+    frequencies: tl.tensor,
+    query_gains: tl.tensor,
+    key_gains: tl.tensor,
+    pool: tl.tensor,
+    adapters: tl.tensor,
+    site: tl.tensor,
+    Q_STRIDE: tl.constexpr,
+    K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    EPS: tl.constexpr,
+    MAGNITUDE: tl.constexpr,
+    BLOCK_GROUP: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+) -> None:
+    """For one key head of one token: the head norms, RoPE and the write to the cache."""
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    HALF: tl.constexpr = DIM // 2
+    i = tl.arange(0, BLOCK_HALF)[None, :]
+    live = i < HALF
+    KEY_HEADS: tl.constexpr = HEADS // GROUP
+    at = k + token * K_STRIDE + head * DIM + i
+    c, d = _halves(at, live, i, key_gains, pool, adapters, token, site + 1, HALF, EPS)
+    if frequencies is not None:
+        angles = tl.load(token_positions + token).to(tl.float32) * load_floats(
+            frequencies + i, live
+        )
+        cos, sin = tl.cos(angles) * MAGNITUDE, tl.sin(angles) * MAGNITUDE
+        c, d = c * cos - d * sin, d * cos + c * sin
+        member = tl.arange(0, BLOCK_GROUP)[:, None]
+        queries = q + token * Q_STRIDE + (head * GROUP + member) * DIM + i
+        present = live & (member < GROUP)
+        a, b = _halves(queries, present, i, query_gains, pool, adapters, token, site, HALF, EPS)
+        tl.debug_barrier()  # In place, and in a small tile several threads may read each query.
+        tl.store(queries, a * cos - b * sin, present)
+        tl.store(queries + HALF, b * cos + a * sin, present)
+
+    keys = cache + (tl.load(token_slots + token).to(tl.int64) * 2 * KEY_HEADS + head) * DIM + i
+    values = v + token * V_STRIDE + head * DIM + i
+    tl.store(keys, c, live)
+    tl.store(keys + HALF, d, live)
+    tl.store(keys + KEY_HEADS * DIM, load_floats(values, live), live)
+    tl.store(keys + KEY_HEADS * DIM + HALF, load_floats(values + HALF, live), live)
+
+
+@triton.jit
+def _halves(
+    at: tl.tensor,
+    present: tl.tensor,
+    i: tl.tensor,
+    gains: tl.tensor,
+    pool: tl.tensor,
+    adapters: tl.tensor,
+    token: tl.tensor,
+    site: tl.tensor,
+    HALF: tl.constexpr,
+    EPS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    a, b = load_floats(at, present), load_floats(at + HALF, present)
+    if gains is not None:
+        scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / (2 * HALF) + EPS)
+        a *= scale * load_gains(gains, i, i < HALF, pool, adapters, token, site)
+        b *= scale * load_gains(gains, i + HALF, i < HALF, pool, adapters, token, site)
+    return a, b

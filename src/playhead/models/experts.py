@@ -1,0 +1,31 @@
+"""A mixture of experts, stored one by one."""
+
+from playhead.checkpoint.config import Config
+from playhead.graph.ops import Routing, Value
+from playhead.graph.recorder import Recorder
+
+_MOST_EXPERTS = 2048
+
+
+def routed(g: Recorder, x: Value, name: str, config: Config, count: int, routing: Routing) -> Value:
+    chosen, inner = config.integer("num_experts_per_tok"), config.integer("moe_intermediate_size")
+    if count % routing.groups:
+        config.refuse("n_group", "must divide the number of experts")
+    if routing.kept_groups > routing.groups:
+        config.refuse("topk_group", "must not exceed n_group")
+    if chosen > count // routing.groups * routing.kept_groups:
+        config.refuse("num_experts_per_tok", "is more than there are to choose from")
+    weights, ids = g.route(x, f"{name}.gate", count, chosen, routing)
+
+    def project(inputs: Value, kind: str, shape: tuple[int, int]) -> Value:
+        return g.experts(inputs, ids, [f"{name}.experts.{i}.{kind}" for i in range(count)], shape)
+
+    gate, up = (project(x, kind, (inner, x.width)) for kind in ("gate_proj", "up_proj"))
+    return g.combine(project(g.gated(gate, up), "down_proj", (x.width, inner)), weights)
+
+
+def count_experts(config: Config, *spellings: str) -> int:
+    field = next(filter(config.has, spellings), spellings[0])
+    if (count := config.integer(field, least=0)) > _MOST_EXPERTS:
+        config.refuse(field, f"must be at most {_MOST_EXPERTS}")
+    return count

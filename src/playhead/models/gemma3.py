@@ -1,0 +1,76 @@
+"""Gemma 3's text: norms on both sides of each block, GELU, and two RoPE bases."""
+
+from dataclasses import replace
+
+from playhead.checkpoint.config import Config
+from playhead.graph.ops import Value
+from playhead.models.dense import DenseDecoder, Variant
+from playhead.models.model import Model
+from playhead.models.rope import Rotary, read_rotary
+
+_DEFAULTS = {
+    "vocab_size": 262208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+
+
+class _Gemma3(DenseDecoder):
+    gelu = True
+    norm_offset = 1
+
+    def embed(self) -> Value:
+        return self.g.scale(super().embed(), self.width**0.5)
+
+    def layer(self, x: Value, i: int) -> Value:
+        g, name = self.g, self.layer_name(i)
+        mixed = self.attention(self.norm(x, f"{name}.input_layernorm"), i)
+        x = g.add(x, self.norm(mixed, f"{name}.post_attention_layernorm"))
+        fed = self.feed_forward(self.norm(x, f"{name}.pre_feedforward_layernorm"), i)
+        return g.add(x, self.norm(fed, f"{name}.post_feedforward_layernorm"))
+
+    def score_scale(self) -> float:
+        return float(self.config.number("query_pre_attn_scalar", 256) ** -0.5)
+
+    def is_windowed(self, i: int) -> bool:
+        return (i + 1) % self.config.integer("sliding_window_pattern", 6) != 0
+
+    def read_rotaries(self) -> list[Rotary | None]:
+        config, nested = self.config, self.config.section("rope_parameters")
+        for field in nested.fields.keys() - {"full_attention", "sliding_attention"}:
+            nested.expect(field)
+
+        def read(kind: str, theta: float, older: Config) -> Rotary:
+            rope = {**nested.section(kind).fields, **older.fields}
+            fields = {"rope_parameters": rope, "rope_scaling": None, "rope_theta": theta}
+            return read_rotary(config.with_fields(fields), self.head_dim)
+
+        far = read(
+            "full_attention", config.number("rope_theta", 1e6), config.section("rope_scaling")
+        )
+        near = read("sliding_attention", config.number("rope_local_base_freq", 1e4), Config({}, ""))
+        return [near if window else far for window in self.windows]
+
+    @property
+    def context(self) -> int:
+        return self.config.integer("max_position_embeddings")  # It counts the scaling already.
+
+
+def build(config: Config, root: str = "") -> Model:
+    config = config.with_defaults(_DEFAULTS)
+    config.expect("hidden_activation", "gelu_pytorch_tanh")
+    config.expect("use_bidirectional_attention", False)
+    for field in ("attn_logit_softcapping", "final_logit_softcapping"):
+        config.expect(field)
+    bias, window = config.flag("attention_bias"), config.integer("sliding_window")
+    variant = Variant(qkv_bias=bias, output_bias=bias, head_norms=True, window=window, root=root)
+    return _Gemma3(config, variant).build()
+
+
+def build_without_vision(config: Config) -> Model:
+    model = build(config.section("text_config"), root="language_model.")
+    return replace(model, spare=("vision_tower.", "multi_modal_projector."))

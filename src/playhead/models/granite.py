@@ -1,0 +1,31 @@
+"""Granite: Llama, with a multiplier on the embedding, the scores, the residuals and the logits."""
+
+from playhead.checkpoint.config import Config
+from playhead.graph.ops import Value
+from playhead.models import llama
+from playhead.models.dense import DenseDecoder
+from playhead.models.model import Model
+
+
+class _Granite(DenseDecoder):
+    def embed(self) -> Value:
+        return self.g.scale(super().embed(), self.config.number("embedding_multiplier", 1))
+
+    def score_scale(self) -> float:
+        return self.config.number("attention_multiplier", 1)
+
+    def attention(self, x: Value, i: int) -> Value:
+        return self._residual(super().attention(x, i))
+
+    def feed_forward(self, x: Value, i: int) -> Value:
+        return self._residual(super().feed_forward(x, i))
+
+    def logits(self, x: Value) -> Value:
+        return self.g.scale(super().logits(x), 1 / self.config.number("logits_scaling", 1))
+
+    def _residual(self, x: Value) -> Value:
+        return self.g.scale(x, self.config.number("residual_multiplier", 1))
+
+
+def build(config: Config) -> Model:
+    return _Granite(config.with_defaults(llama.DEFAULTS), llama.biased(config)).build()

@@ -1,0 +1,83 @@
+"""How many drafts each request gets: as many as make tokens come fastest, going by measurement."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+_SAMPLES = 5
+_FRESH_STEPS = 32  # A step without drafts is timed at least this often, to compare with.
+_KEPT_STEPS = 256
+_MARGIN = 1.05  # Timings are noisy, so a smaller gain is not believed.
+_FADING = 0.98  # For each step, so that drafts that have failed are tried again in time.
+
+
+@dataclass
+class Tally:
+    """Draft tokens that were checked, and those that were right. Recent ones count more."""
+
+    right: float = 0
+    checked: float = 0
+    step: int = 0
+
+    def add(self, right: int, checked: int, step: int) -> None:
+        kept = 0.9 * _FADING ** (step - self.step)
+        self.right, self.checked = kept * self.right + right, kept * self.checked + checked
+        self.step = step
+
+    def chance(self, prior: float, step: int) -> float:
+        kept = float(_FADING ** (step - self.step))
+        return (kept * self.right + 2 * prior) / (kept * self.checked + 2)
+
+
+class Policy:
+    def __init__(self, step_tokens: int) -> None:
+        self.step = 0
+        self._step_tokens = step_tokens
+        self._timings: dict[int, deque[tuple[int, int, float]]] = {}  # Step, tokens, seconds.
+        self._drafting: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)
+
+    def note_step(self, tokens: int, seconds: float) -> None:
+        self.step += 1
+        timings = self._timings.setdefault(_size_class(tokens), deque(maxlen=_SAMPLES))
+        timings.append((self.step, tokens, seconds))
+
+    def note_drafting(self, depth: int, seconds: float) -> None:
+        self._drafting.append((self.step, seconds / depth))
+
+    def choose(self, tokens: int, chances: Sequence[float], most: Sequence[int]) -> list[int]:
+        """For a step that has `tokens` without drafts. A request's nth draft is worth chance^n."""
+        plain = self._timings.get(_size_class(tokens), ())
+        if len(plain) < 3 or self.step - plain[-1][0] > _FRESH_STEPS:  # type: ignore[misc]
+            return [0] * len(most)
+        depths = np.arange(1, max(most) + 1)
+        gains = np.where(depths <= np.array(most)[:, None], np.array(chances)[:, None] ** depths, 0)
+        room = max(0, min(sum(most), self._step_tokens - tokens))
+        best = np.argsort(-gains, axis=None, kind="stable")[:room]
+        owners, depth = np.divmod(best, len(depths))
+
+        seconds = self._seconds(tokens + np.arange(room + 1))
+        seconds[1:] += self._seconds_to_draft() * np.maximum.accumulate(depth + 1)
+        rates = (tokens + np.append(0, gains.flat[best].cumsum())) / seconds
+        rates[0] *= _MARGIN
+        return [*np.bincount(owners[: rates.argmax()], minlength=len(most)).tolist()]
+
+    def _seconds(self, sizes: np.ndarray) -> np.ndarray:
+        """Past the largest step seen it expects no cost, so that such a step gets tried."""
+        recent = [t for _, t in sorted(self._timings.items()) if self.step - t[-1][0] < _KEPT_STEPS]
+        known = [median(tokens for _, tokens, _ in timings) for timings in recent]
+        seconds = [median(taken for _, _, taken in timings) for timings in recent]
+        rising = np.minimum.accumulate(seconds[::-1])[::-1]  # A slow small step was bad luck.
+        return np.asarray(np.interp(sizes, known, rising.clip(1e-9)))
+
+    def _seconds_to_draft(self) -> float:
+        """The least, because the others also caught up with a prompt. It fades as tallies do."""
+        return min((s * 0.995 ** (self.step - at) for at, s in self._drafting), default=0)
+
+
+def _size_class(tokens: int) -> int:
+    """Four to each doubling."""
+    shift = max(0, tokens.bit_length() - 3)
+    return tokens >> shift << shift

@@ -1,0 +1,84 @@
+"""After each step: scores the last guesses, and gives requests their drafts for the next."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from weakref import WeakKeyDictionary
+
+from playhead.scheduler.request import Progress, Request
+from playhead.scheduler.scheduler import Running, Scheduler
+from playhead.speculation.drafter import Drafter, Offer
+from playhead.speculation.policy import Policy, Tally
+
+
+@dataclass
+class _Record:
+    """How a request's guesses have fared, and the last one."""
+
+    tallies: defaultdict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    kind: int = 0
+    position: int = 0
+    guess: Sequence[int] = ()
+
+
+class Speculator:
+    def __init__(self, drafter: Drafter, scheduler: Scheduler, step_tokens: int, most: int) -> None:
+        self.drafter = drafter
+        self.policy = Policy(step_tokens)
+        self.wants_drafts = False  # Then no step should start before those in flight have ended.
+        self._scheduler = scheduler
+        self._step_tokens = step_tokens
+        self._most = most
+        self._records: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
+        self._tallies: defaultdict[int, Tally] = defaultdict(Tally)
+
+    def after_step(self, tokens: int, seconds: float, progress: Sequence[Progress]) -> None:
+        scheduler, policy = self._scheduler, self.policy
+        policy.note_step(tokens, seconds)
+        offers: dict[Running, Offer] = {}
+        for request in (each.request for each in progress if each.generated):
+            self._score(request)
+            running, most = scheduler.running.get(request), request.end - len(request.tokens)
+            if (
+                running
+                and most > 0
+                and (offer := self.drafter.offer(running, min(most, self._most)))
+            ):
+                offers[running] = offer
+                self._note_guess(request, offer, offer.tokens)
+
+        lengths = self._choose(offers) if offers else []
+        self.wants_drafts = any(lengths)
+        if self.wants_drafts and not scheduler.in_flight:
+            pairs = zip(offers.items(), lengths, strict=True)
+            chosen = {running: offer._replace(most=n) for (running, offer), n in pairs if n}
+            started = time.monotonic()
+            for running, drafts in self.drafter.draft(chosen).items():
+                running.request.drafts = drafts
+                self._note_guess(running.request, offers[running], offers[running].tokens or drafts)
+            policy.note_drafting(max(lengths), time.monotonic() - started)
+
+    def _choose(self, offers: dict[Running, Offer]) -> list[int]:
+        step, chances = self.policy.step, []
+        for running, offer in offers.items():
+            usual = self._tallies[offer.kind].chance(offer.prior, step)
+            chances.append(self._records[running.request].tallies[offer.kind].chance(usual, step))
+        tokens = min(
+            self._step_tokens, sum(max(1, r.gap) for r in self._scheduler.running.values())
+        )
+        return self.policy.choose(tokens, chances, [offer.most for offer in offers.values()])
+
+    def _note_guess(self, request: Request, offer: Offer, guess: Sequence[int]) -> None:
+        record = self._records.setdefault(request, _Record())
+        record.kind, record.position, record.guess = offer.kind, len(request.tokens), guess
+
+    def _score(self, request: Request) -> None:
+        record = self._records.get(request)
+        if record and record.guess:
+            pairs = [*zip(record.guess, request.tokens[record.position :], strict=False)]
+            right = len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])
+            for tallies in (record.tallies, self._tallies):
+                tallies[record.kind].add(right, min(right + 1, len(pairs)), self.policy.step)
+            record.guess = ()

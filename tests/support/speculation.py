@@ -1,0 +1,12 @@
+"""Drafting that does not depend on the clock."""
+
+from playhead.speculation.policy import Policy
+
+
+def always_draft(monkeypatch):
+    monkeypatch.setattr(Policy, "choose", lambda self, tokens, chances, most: list(most))
+
+
+def speculating(method, draft=None, **settings):
+    path = {"speculative_draft_model_path": str(draft)} if method == "STANDALONE" else {}
+    return {"speculative_algorithm": method, **path, **settings}

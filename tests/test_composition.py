@@ -1,0 +1,181 @@
+"""Features compose: every combination gives the solo, cold, unspeculated reply.
+
+`python -m tests.test_composition` prints the table that docs/composition.md holds.
+"""
+
+from itertools import combinations, product
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from playhead import SamplingParams
+from tests.support.adapters import adapted_reference, save_adapter
+from tests.support.checkpoints import MLA, random_ids, save_checkpoint
+from tests.support.engines import assert_nothing_held, gated, metric, open_engine
+from tests.support.mtp import save_with_mtp
+from tests.support.quantised import held_weights, hold_in
+from tests.support.reference import errors, load_reference, scored_reply
+from tests.support.speculation import always_draft, speculating
+
+
+class Cell(NamedTuple):
+    model: str
+    weights: str
+    requests: str
+    cache: str
+    speculation: str
+
+
+AXES = Cell(
+    ("dense", "MLA + experts"),
+    ("16-bit", "4-bit"),
+    ("base", "mixed adapters"),
+    ("cold", "cached", "preempted"),
+    ("none", "NGRAM", "STANDALONE", "NEXTN"),
+)
+# Only DeepSeek's and GLM's checkpoints have an MTP layer.
+EVERY = [
+    c for c in map(Cell._make, product(*AXES)) if (c.model, c.speculation) != ("dense", "NEXTN")
+]
+
+
+def pairwise(cells):
+    """Few cells, in which every two values that can meet do."""
+    left, chosen = {pair for cell in cells for pair in combinations(cell, 2)}, []
+    while left:
+        chosen.append(max(cells, key=lambda cell: len(left.intersection(combinations(cell, 2)))))
+        left -= set(combinations(chosen[-1], 2))
+    return chosen
+
+
+CELLS = {"cpu": EVERY, "torch": pairwise(EVERY), "triton": pairwise(EVERY[::-1])}
+FEW = dict.fromkeys(range(40, 42), 9.0)  # So that n-grams recur, and some drafts are right.
+ADAPTERS = {
+    "dense": {"x": {}, "y": {"r": 3, "use_dora": True}},
+    "MLA + experts": {
+        "x": {"target_modules": ["kv_b_proj", "q_b_proj"]},
+        "y": {"target_modules": ["o_proj"], "target_parameters": ["experts.down_proj"], "r": 3},
+    },
+}
+
+
+class Bench:
+    """The checkpoints, and each one's solo replies once they are checked against the reference."""
+
+    def __init__(self, root):
+        self.root, self._solo = root, {}
+        save_checkpoint(root / "draft", num_hidden_layers=1)
+        save_checkpoint(root / "dense", "Qwen3", num_hidden_layers=1)
+        save_with_mtp(
+            root / "MLA + experts", **MLA | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+        )
+        for model, adapters in ADAPTERS.items():
+            for name, options in adapters.items():
+                save_adapter(root / f"{model} {name}", root / model, **options)
+
+    def open(self, cell, backend, **settings):
+        settings |= {"quantization": "int4" if cell.weights == "4-bit" else "auto"}
+        exact = {} if backend == "cpu" else {"kv_cache_dtype": "float32"}
+        engine = open_engine(self.root / cell.model, backend=backend, **exact, **settings)
+        for name in ADAPTERS[cell.model]:
+            engine.load_adapter(name, self.root / f"{cell.model} {name}")
+        return engine
+
+    def solo(self, cell, backend, job):
+        """The interpreter is slow, so the triton backend is held to the torch backend's."""
+        backend = "cpu" if backend == "cpu" else "torch"
+        prompt, params, adapter = job
+        key = cell.model, cell.weights, backend, repr(job)
+        if key not in self._solo:
+            with self.open(cell, backend, disable_radix_cache=True) as engine:
+                self._solo[key] = engine.generate(prompt, params, adapter=adapter).choices[0]
+                tokens = prompt + self._solo[key].token_ids
+                scored = scored_reply(engine, tokens, 0, adapter)
+                reference = hold_in(load_reference(self.root / cell.model), held_weights(engine))
+            if adapter:
+                reference = adapted_reference(reference, self.root / f"{cell.model} {adapter}")
+            found = errors(reference, scored)
+            assert found.mean() < 0.03 if cell.weights == "4-bit" else found.max() < 0.03
+            own = [token.logprob for token in scored.choices[0].prompt_scores[len(prompt) - 1 :]]
+            assert own == pytest.approx(
+                [token.logprob for token in self._solo[key].tokens], abs=1e-4
+            )
+        return self._solo[key]
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    return Bench(tmp_path_factory.mktemp("composition"))
+
+
+@pytest.mark.usefixtures("small_device")
+@pytest.mark.parametrize(
+    ("backend", "cell"),
+    [pytest.param(b, c, id="-".join((b, *c))) for b, cells in CELLS.items() for c in cells],
+)
+def test_each_cell_gives_the_solo_reply(bench, monkeypatch, backend, cell):
+    always_draft(monkeypatch)
+    names = ["x", "y", None] if cell.requests == "mixed adapters" else [None] * 3
+    # Each starts within a few tokens of the end of its last page, and needs one more.
+    count, length, pages = (2, 15, 1) if backend == "triton" else (3, 44, 3)
+    length += 16 * (cell.cache == "cached" and backend == "triton")
+    new = 5 if backend == "triton" else 36
+    params = SamplingParams(
+        max_tokens=new, seed=2, logit_bias=FEW, frequency_penalty=0.1, top_logprobs=1
+    )
+    jobs = [([*random_ids(length - 3, i), 40, 41, 40], params, names[i]) for i in range(count)]
+    settings = {
+        "max_total_tokens": 16 * (count * (pages + 1) - 1 if cell.cache == "preempted" else 99)
+    }
+    if cell.speculation != "none":
+        settings |= speculating(cell.speculation, bench.root / "draft", speculative_num_steps=2)
+
+    with bench.open(cell, backend, **settings) as engine:
+        for prompt, _, adapter in jobs if cell.cache == "cached" else ():
+            engine.generate(prompt[:17], SamplingParams(max_tokens=1), adapter=adapter)
+        with gated(engine) as gate:
+            streams = [
+                engine.stream(prompt, params, adapter=adapter) for prompt, _, adapter in jobs
+            ]
+            gate.open()
+            replies = [list(stream) for stream in streams]
+        assert_nothing_held(engine)
+
+    for job, outputs in zip(jobs, replies, strict=True):
+        solo = bench.solo(cell, backend, job)
+        tokens = tuple(token for output in outputs for token in output.tokens)
+        assert ("".join(output.text for output in outputs), outputs[-1].finish_reason) == solo[
+            1::2
+        ][:2]
+        assert outputs[-1].cached_tokens == 16 * (cell.cache == "cached")
+        if backend == "cpu":
+            assert tokens == solo.tokens
+        np.testing.assert_allclose(
+            [t[:2] for t in tokens], [t[:2] for t in solo.tokens], atol=2e-4, rtol=0
+        )
+    assert bool(metric(engine, "preemptions_total")) == (cell.cache == "preempted")
+    assert bool(metric(engine, "spec_draft_tokens_total")) == (cell.speculation != "none")
+    assert metric(engine, "eager_steps_total") == 0
+    assert max(len({span.adapter for span in step}) for step in gate.steps) == len(
+        set(names[:count])
+    )
+
+
+def table():
+    lines = ["| Model | Weights | Requests | Cache | " + " | ".join(AXES.speculation) + " |"]
+    lines.append("|---" * (4 + len(AXES.speculation)) + "|")
+    for row in product(*AXES[:4]):
+        cells = [Cell(*row, method) for method in AXES.speculation]
+        runs = [", ".join(name for name in CELLS if cell in CELLS[name]) or "n/a" for cell in cells]
+        lines.append("| " + " | ".join([*row, *runs]) + " |")
+    return "\n".join(lines)
+
+
+def test_the_table_in_the_docs_is_this_one():
+    assert table() in (Path(__file__).parents[1] / "docs/composition.md").read_text()
+
+
+if __name__ == "__main__":
+    print(table())
