@@ -126,5 +126,5 @@ def test_a_table_that_fails_its_self_check_is_passed_over_with_a_warning(monkeyp
 
     monkeypatch.setattr(backend, "_passes_self_check", backend._passes_self_check.__wrapped__)
     monkeypatch.setattr(_native.Device, "self_check", lambda device: "attention")
-    assert backend.CpuBackend(1).description == "cpu, baseline kernels"
+    assert backend.CpuBackend(1).description == "cpu, baseline kernels, 1 thread"
     assert [record.args for record in caplog.records] == [(t, "attention") for t in tables[:-1]]

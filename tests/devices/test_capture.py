@@ -137,7 +137,7 @@ def test_a_cached_prefix_a_long_prompt_and_a_stream_share_steps(gpu, model, solo
 def test_routing_and_drafting_are_replayed_from_graphs_too(gpu, tmp_path, monkeypatch):
     always_draft(monkeypatch)
     save_with_mtp(tmp_path, num_hidden_layers=1, first_k_dense_replace=0)
-    params = SamplingParams(max_tokens=5, seed=1, logit_bias={40: 9, 41: 9})
+    params = SamplingParams(max_tokens=5, seed=1, logit_bias={40: 14, 41: 12})
     with (
         gpu.open_engine(
             tmp_path, **speculating("NEXTN", speculative_num_steps=2), **SMALL
