@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models
 
 from playhead import Engine, SamplingParams, Settings
 from playhead.backends.cpu.backend import CpuBackend
-from playhead.backends.cpu.ceilings import measure_ceilings
+from playhead.backends.cpu.memory import Region
 from playhead.graph.ops import Embed, Grouped
 from playhead.plan.model import configure_model
 
@@ -33,7 +33,7 @@ CONFIG = {
     "num_experts_per_tok": 6,
     "moe_intermediate_size": 512,
 }
-TOKENS = 128
+TOKENS = 12
 
 
 def write_model(folder: Path) -> None:
@@ -50,7 +50,7 @@ def write_model(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=41)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder))
@@ -64,12 +64,15 @@ def main() -> None:
         for module in op.modules
         if not isinstance(op, Embed)
     )
-    rates, shares = [], []
-    for run in range(args.runs):
-        stream = engine.stream([*range(16)], SamplingParams(max_tokens=TOKENS + 1, seed=run))
+    memory, rates, shares = Region(768 << 20).bytes, [], []
+    memory[:] = 1
+    for run in range(args.runs):  # Short ones, since a shared machine's bandwidth keeps changing.
+        started = time.perf_counter()
+        bandwidth = backend.device.read_only(memory) / (time.perf_counter() - started)
+        stream = engine.stream([*range(65)], SamplingParams(max_tokens=TOKENS + 1, seed=run))
         times = [time.perf_counter() for _ in stream]
         rates.append(TOKENS / (times[-1] - times[0]))
-        shares.append(rates[-1] * active / measure_ceilings(backend.device).bytes_per_second)
+        shares.append(rates[-1] * active / bandwidth)
     parameters = sum(weight.size for weight in graph.weights())
     print(f"{parameters / 1e6:,.0f}M parameters, {active / 1e6:.0f} MB read for each token")
     print(f"{median(rates):.0f} tokens/s, {median(shares):.0%} of the read bandwidth")

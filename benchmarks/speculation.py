@@ -3,7 +3,6 @@
 import argparse
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import replace
 from statistics import median
 
@@ -24,31 +23,42 @@ TEXT = """def read_scores(path):
     return ranking
 """
 EDIT = f"Rename `handle` to `file` in this function. Reply with the code only.\n\n{TEXT}"
-STORY = "Tell me a strange story."
+STORY = "Once upon a time"
 
-# The prompt, the clients, and how it is sampled. At this heat, text is hard to guess.
+# The prompt, the clients, and how it is sampled. At this heat an n-gram is never right.
 LOADS = {
     "edit": (EDIT, 1, SamplingParams(max_tokens=150, temperature=0)),
-    "failing": (STORY, 1, SamplingParams(max_tokens=96, temperature=1.5, ignore_eos=True)),
-    "16 clients": (STORY, 16, SamplingParams(max_tokens=32, temperature=0.8, ignore_eos=True)),
+    "failing": (STORY, 1, SamplingParams(max_tokens=48, temperature=1.5, ignore_eos=True)),
+    "16 clients": (STORY, 16, SamplingParams(max_tokens=16, temperature=0.8, ignore_eos=True)),
 }
 
 
 def seconds(engine: Engine, load: str, run: int) -> float:
     """The whole request, its prompt included: a salt keeps that out of the cache."""
     text, clients, params = LOADS[load]
-    chat, started = Chat([{"role": "user", "content": text}]), time.perf_counter()
+    prompt = Chat([{"role": "user", "content": text}]) if text is EDIT else text
+    started = time.perf_counter()
     each = [
-        replace(params, seed=100 * run + i, cache_salt=f"{load}{run}/{i}") for i in range(clients)
+        replace(params, seed=100 * run + i, cache_salt=f"{started}/{i}") for i in range(clients)
     ]
     with ThreadPoolExecutor(clients) as pool:
-        list(pool.map(lambda params: engine.generate(chat, params), each))
+        list(pool.map(lambda params: engine.generate(prompt, params), each))
     return time.perf_counter() - started
 
 
 def drafts(engine: Engine) -> list[float]:
     read = engine.loop.metrics.registry.get_sample_value
     return [read(f"playhead_spec_{kind}_tokens_total") or 0 for kind in ("accepted", "draft")]
+
+
+def gain(engine: Engine, load: str, run: int) -> float:
+    """Against the same engine without drafts, because two get memory of different speeds."""
+    speculator, taken = engine.loop.speculator, {}
+    for on in (True, False) if run % 2 else (False, True):
+        engine.loop.speculator = speculator if on else None
+        taken[on] = seconds(engine, load, run)
+    engine.loop.speculator = speculator
+    return taken[False] / taken[True]
 
 
 def main() -> None:
@@ -58,29 +68,16 @@ def main() -> None:
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=LOADS)
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
-    plain = Settings(max_total_tokens=4096)
-    methods = {
-        "NGRAM": replace(plain, speculative_algorithm="NGRAM"),
-        "off": plain,
-        "STANDALONE": replace(plain, speculative_draft_model_path=args.draft),
-    }
-    with ExitStack() as stack:
-        engines = {name: stack.enter_context(Engine(args.model, s)) for name, s in methods.items()}
-        for load in args.loads:
-            before = {name: drafts(engine) for name, engine in engines.items()}
-            runs = [
-                {name: seconds(e, load, run) for name, e in engines.items()}
-                for run in range(args.runs)
-            ]
-            for name in ("NGRAM", "STANDALONE"):
-                right, checked = (
-                    a - b for a, b in zip(drafts(engines[name]), before[name], strict=True)
-                )
-                gains = [run["off"] / run[name] for run in runs]
-                spread = f"{min(gains):.2f} to {max(gains):.2f}"
+    for method, draft in (("NGRAM", None), ("STANDALONE", args.draft)):
+        settings = Settings(speculative_algorithm=method, speculative_draft_model_path=draft)
+        with Engine(args.model, settings) as engine:
+            for load in args.loads:
+                before = drafts(engine)
+                gains = [gain(engine, load, run) for run in range(args.runs)]
+                right, checked = (a - b for a, b in zip(drafts(engine), before, strict=True))
                 print(
-                    f"{load:<11}{name:<11}{median(gains):.2f}x ({spread}), "
-                    f"{right:.0f} of {checked:.0f} drafts right",
+                    f"{method:<11}{load:<11}{median(gains):.2f}x ({min(gains):.2f} to "
+                    f"{max(gains):.2f}), {right:.0f} of {checked:.0f} drafts right",
                     flush=True,
                 )
 

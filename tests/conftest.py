@@ -50,7 +50,7 @@ def server(tiny):
 
 @pytest.fixture
 def small_device(monkeypatch):
-    """Triton's interpreter runs programs one by one, the idle ones too. Keys split early instead."""
+    """Triton's interpreter runs programs one by one, idle ones too. Keys split early instead."""
     monkeypatch.setattr("playhead.backends.triton.tiles.PROGRAMS", 16)
     monkeypatch.setattr("playhead.backends.triton.tiles.LEAST_KEYS", 16)
     from tests.support.devices import hasten_interpreter

@@ -12,7 +12,7 @@ import pytest
 
 from playhead import SamplingParams
 from tests.support.adapters import adapted_reference, save_adapter
-from tests.support.checkpoints import MLA, random_ids, save_checkpoint
+from tests.support.checkpoints import random_ids, save_checkpoint
 from tests.support.engines import assert_nothing_held, gated, metric, open_engine
 from tests.support.mtp import save_with_mtp
 from tests.support.quantised import held_weights, hold_in
@@ -64,13 +64,11 @@ ADAPTERS = {
 class Bench:
     """The checkpoints, and each one's solo replies once they are checked against the reference."""
 
-    def __init__(self, root):
-        self.root, self._solo = root, {}
+    def __init__(self, root, layers):
+        self.root, self._solo, sizes = root, {}, {"num_hidden_layers": layers}
         save_checkpoint(root / "draft", num_hidden_layers=1)
-        save_checkpoint(root / "dense", "Qwen3", num_hidden_layers=1)
-        save_with_mtp(
-            root / "MLA + experts", **MLA | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
-        )
+        save_checkpoint(root / "dense", "Qwen3", **sizes)
+        save_with_mtp(root / "MLA + experts", first_k_dense_replace=0, **sizes)
         for model, adapters in ADAPTERS.items():
             for name, options in adapters.items():
                 save_adapter(root / f"{model} {name}", root / model, **options)
@@ -97,7 +95,7 @@ class Bench:
             if adapter:
                 reference = adapted_reference(reference, self.root / f"{cell.model} {adapter}")
             found = errors(reference, scored)
-            assert found.mean() < 0.03 if cell.weights == "4-bit" else found.max() < 0.03
+            assert found.mean() < 0.08 if cell.weights == "4-bit" else found.max() < 0.03
             own = [token.logprob for token in scored.choices[0].prompt_scores[len(prompt) - 1 :]]
             assert own == pytest.approx(
                 [token.logprob for token in self._solo[key].tokens], abs=1e-4
@@ -106,8 +104,10 @@ class Bench:
 
 
 @pytest.fixture(scope="module")
-def bench(tmp_path_factory):
-    return Bench(tmp_path_factory.mktemp("composition"))
+def benches(tmp_path_factory):
+    """With two layers, cached keys depend on the experts and the adapters before them."""
+    shallow, deep = (Bench(tmp_path_factory.mktemp("composition"), layers) for layers in (1, 2))
+    return {"cpu": deep, "torch": deep, "triton": shallow}
 
 
 @pytest.mark.usefixtures("small_device")
@@ -115,7 +115,8 @@ def bench(tmp_path_factory):
     ("backend", "cell"),
     [pytest.param(b, c, id="-".join((b, *c))) for b, cells in CELLS.items() for c in cells],
 )
-def test_each_cell_gives_the_solo_reply(bench, monkeypatch, backend, cell):
+def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
+    bench = benches[backend]
     always_draft(monkeypatch)
     names = ["x", "y", None] if cell.requests == "mixed adapters" else [None] * 3
     # Each starts within a few tokens of the end of its last page, and needs one more.

@@ -1,11 +1,13 @@
 """The architectures that are more than a variant of Llama, on every backend."""
 
+import copy
+
 import pytest
 import torch
 import transformers
 
 from playhead import EngineError, ModelError, SamplingParams, SettingsError
-from tests.support.adapters import save_adapter
+from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import (
     MLA,
     SIZES,
@@ -153,6 +155,14 @@ def test_the_text_of_a_gemma_3_with_vision_matches_transformers(tmp_path):
     save_tokenizer(tmp_path)
     with open_engine(tmp_path, **EXACT) as engine:
         assert largest_error(model, scored_reply(engine, PROMPT)) < TOLERANCE
+        options = {
+            "target_modules": ["v_proj", "lm_head"],
+            "rank_pattern": {"^model.lang.*v_proj": 3},
+        }
+        adapter = save_adapter(tmp_path / "x", copy.deepcopy(model), **options)
+        engine.load_adapter("x", adapter)
+        reply = scored_reply(engine, PROMPT, adapter="x")
+    assert largest_error(adapted_reference(model, adapter), reply) < 0.01
 
 
 def test_a_row_whose_routing_is_not_finite_fails_alone(tmp_path):

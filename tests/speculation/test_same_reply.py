@@ -4,8 +4,10 @@ import pytest
 
 from playhead import SamplingParams, Settings, SettingsError
 from playhead.cli.speculation import read_speculative_config
+from playhead.speculation.policy import Policy
+from tests.support.adapters import save_adapter
 from tests.support.checkpoints import MLA, SMOLLM2, VOCAB, random_ids, save_checkpoint
-from tests.support.engines import assert_nothing_held, bits, metric, open_engine
+from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
 from tests.support.mtp import save_with_mtp
 from tests.support.servers import launched
 from tests.support.speculation import always_draft, speculating
@@ -140,3 +142,17 @@ def test_what_cannot_draft_is_refused(tiny, settings, said):
 def test_bad_json_is_refused(config):
     with pytest.raises(SettingsError, match="--speculative-config"):
         read_speculative_config(config)
+
+
+def test_adapters_that_take_turns_still_get_drafts(tiny, tmp_path, monkeypatch):
+    timed = Policy.note_step
+    monkeypatch.setattr(Policy, "note_step", lambda self, tokens, _: timed(self, tokens, 1))
+    params = SamplingParams(max_tokens=60, logit_bias={40: 20})
+    with open_engine(tiny, max_loras_per_batch=1, **speculating("NGRAM")) as engine:
+        for seed, name in enumerate("xy"):
+            engine.load_adapter(name, save_adapter(tmp_path / name, tiny, seed))
+        with gated(engine) as gate:
+            streams = [engine.stream([4, 5], params, adapter=name) for name in "xy"]
+            gate.open()
+            assert all([*stream] for stream in streams)
+    assert any(span.drafts for step in gate.steps[:8] for span in step)

@@ -37,6 +37,11 @@ _KEY = re.compile(rf"(?:base_model\.model\.)?(.+?)\.({'|'.join(map(re.escape, _R
 _ADAPTER_NAME = re.compile(r"\.default(?=\.|$)")  # Left in by scripts that save a state dict.
 _LONGEST_KEY = 512
 
+# Transformers names the parts of a model with vision otherwise than its checkpoint does.
+_TEXT_TOWER = ("model.language_model.", "language_model.model.")
+_TEXT_HEAD = "language_model.lm_head"
+_VISION = ("vision_tower.", "multi_modal_projector.")
+
 
 def open_adapter(name: str) -> Folder:
     """From the hub it is always the latest commit, since adapters are often retrained."""
@@ -67,6 +72,10 @@ def sort_tensors(
             raise ModelError(f"{source}: tensor {key!r:.200} is not a part of LoRA that is known")
         # A saved copy of a parent module puts its marker in the middle of the name.
         module, role = match[1].replace(".modules_to_save.", "."), _ROLES[match[2]]
+        if module not in modules and _TEXT_HEAD in modules:
+            if module.removeprefix("model.").startswith(_VISION):
+                continue  # No text passes through it.
+            module = _TEXT_HEAD if module == "lm_head" else module.replace(*_TEXT_TOWER, 1)
         if module not in modules:
             raise ModelError(
                 f"{source}: tensor {key!r} is for a module that this model lacks; "
@@ -78,6 +87,13 @@ def sort_tensors(
     if not found:
         raise ModelError(f"{source}: {WEIGHTS_FILE} holds no tensor")
     return found
+
+
+def trained_name(key: str) -> str:
+    """The module of a key that `sort_tensors` has accepted, as PEFT's patterns saw it."""
+    match = _KEY.fullmatch(_ADAPTER_NAME.sub("", key))
+    assert match
+    return match[1]
 
 
 def _same(a: StoredTensor, b: StoredTensor) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from playhead.adapters.config import MAX_RANK, LoraConfig
 from playhead.adapters.experts import Stacked, find_stacked, unstack
-from playhead.adapters.files import CONFIG_FILE, find_weights, sort_tensors
+from playhead.adapters.files import CONFIG_FILE, find_weights, sort_tensors, trained_name
 from playhead.adapters.sites import Site, list_sites
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import Folder
@@ -144,7 +144,7 @@ class _Reader:
         return self._low_rank(site, trained, left) if left else trained
 
     def _low_rank(self, site: Site, trained: Trained, keys: dict[str, str]) -> Trained:
-        name, config = site.module.name, self._config
+        name, config = trained_name(min(keys.values())), self._config
         rank, shape = config.rank(name), (trained.rows(site), *site.module.weight.shape[1:])
         wanted: dict[str, tuple[int, ...]] = {}
         if site.kind != "norm":

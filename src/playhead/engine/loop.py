@@ -47,7 +47,7 @@ class StepLoop:
         self._backend = loaded.backend
         self._capacity = capacity
         self._flights: deque[tuple[Step, Pending, float]] = deque()  # With the time of each start.
-        self._last_end = 0.0
+        self._last_end = time.monotonic()  # Of a step, or of a wait for work.
         self._choices: dict[Request, Choice] = {}
         self._queued: dict[Request, None] = {}
         self._outbox = Outbox()
@@ -122,6 +122,7 @@ class StepLoop:
                 self._outbox.send()
                 if not busy and not self._stopped:
                     self._commands.get()()
+                    self._last_end = time.monotonic()
         except Exception:
             log.exception("the step loop has failed")
         reason = self._close_door("the step loop has failed; see the log")
@@ -151,8 +152,8 @@ class StepLoop:
 
     def _end_step(self, step: Step, pending: Pending, started: float) -> None:
         result, now = pending(), time.monotonic()
-        seconds, self._last_end = now - max(started, self._last_end), now
-        self.metrics.step_time.observe(seconds)
+        self.metrics.step_time.observe(now - max(started, self._last_end))
+        seconds, self._last_end = now - self._last_end, now
         progress = self.scheduler.commit(result)
         self.metrics.generated_tokens.inc(sum(len(each.generated) for each in progress))
         for each in progress:
@@ -195,6 +196,7 @@ class StepLoop:
                 self.metrics.between_tokens.observe(now - choice.last_token_at)
             choice.last_token_at = now
         if choice.add(progress):
+            choice.request.finish = "stop"  # Whatever the drafts after it came to.
             self.scheduler.finish(choice.request, "stop")
         self._report(choice)
 

@@ -31,12 +31,15 @@ class Speculator:
         self._scheduler = scheduler
         self._step_tokens = step_tokens
         self._most = most
+        self._drafting_seconds = 0.0
         self._records: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
         self._tallies: defaultdict[int, Tally] = defaultdict(Tally)
 
     def after_step(self, tokens: int, seconds: float, progress: Sequence[Progress]) -> None:
+        """`seconds` are since the last step ended, so they count what did not overlap it."""
         scheduler, policy = self._scheduler, self.policy
-        policy.note_step(tokens, seconds)
+        policy.note_step(tokens, max(0, seconds - self._drafting_seconds))
+        self._drafting_seconds = 0
         offers: dict[Running, Offer] = {}
         for request in (each.request for each in progress if each.generated):
             self._score(request)
@@ -58,16 +61,19 @@ class Speculator:
             for running, drafts in self.drafter.draft(chosen).items():
                 running.request.drafts = drafts
                 self._note_guess(running.request, offers[running], offers[running].tokens or drafts)
-            policy.note_drafting(max(lengths), time.monotonic() - started)
+            self._drafting_seconds = time.monotonic() - started
+            policy.note_drafting(max(lengths), self._drafting_seconds)
 
     def _choose(self, offers: dict[Running, Offer]) -> list[int]:
         step, chances = self.policy.step, []
         for running, offer in offers.items():
             usual = self._tallies[offer.kind].chance(offer.prior, step)
             chances.append(self._records[running.request].tallies[offer.kind].chance(usual, step))
-        tokens = min(
-            self._step_tokens, sum(max(1, r.gap) for r in self._scheduler.running.values())
+        in_turn = (None, *self._scheduler.turns.holders)
+        able = (
+            each for each in self._scheduler.running.values() if each.request.adapter in in_turn
         )
+        tokens = min(self._step_tokens, sum(max(1, running.gap) for running in able))
         return self.policy.choose(tokens, chances, [offer.most for offer in offers.values()])
 
     def _note_guess(self, request: Request, offer: Offer, guess: Sequence[int]) -> None:

@@ -97,6 +97,9 @@ class AdapterPool:
         for each, block in blocks.items():  # The room is there, in pieces.
             self._put(each, block, self._first_gap(len(block.words)))
 
+    def patched(self, slot: int, sites: range) -> list[int]:
+        return [*filter(self._blocks[slot].parts.__contains__, sites)]
+
     def patch(self, slot: int, site: int) -> tuple[float, dict[str, Tensor]]:
         """The scale, and views of the arrays in the pool."""
         block, pool = self._blocks[slot], self.words.view(torch.uint8)

@@ -144,6 +144,8 @@ class DeviceWeights:
 
     def _group(self, weights: Sequence[Weight]) -> Matrix:
         parts, joined = [*map(self.matrix, weights)], {}
+        if any(part.order is not None for part in parts):
+            parts = [*map(_with_order, parts)]
         for field in ("data", "scales", "zeros", "order", "places", "input_scales"):
             held = [getattr(part, field) for part in parts]
             shapes = {None if each is None else each.shape for each in held}
@@ -230,6 +232,15 @@ class DeviceWeights:
     def _moved(self, array: tensors.Array) -> Tensor:
         with warnings.catch_warnings(action="ignore"):  # That a mapped file is read-only.
             return torch.from_numpy(array).to(self._runtime.device, copy=True)
+
+
+def _with_order(matrix: Matrix) -> Matrix:
+    """An expert that calibration never reached is in order, unlike the others."""
+    if matrix.order is not None or matrix.scales is None:
+        return matrix
+    places = torch.arange(len(matrix.scales) * matrix.group, device=matrix.data.device).int()
+    order = torch.where(places < matrix.inputs, places, -1)
+    return replace(matrix, order=order, places=places[: matrix.inputs])
 
 
 def _padded_order(inputs: tensors.Array, group: int, to: Grouping) -> tensors.Array:

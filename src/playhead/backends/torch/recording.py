@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
-from itertools import groupby, product
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -150,11 +150,11 @@ class _Recorder:
         x = given[0][:rows].unflatten(1, (-1, stack.inputs)).expand(-1, op.uses, -1)
         ids = experts.read_ids(given[1][:rows]) if given[1:] else None
         y = experts.by_head(x, stack) if ids is None else experts.by_expert(x, ids, stack)
-        site = self._pool.sites[op.modules[0].name]
-        for (first, end, slot), i in product(self._lists.runs[part], range(len(op.modules))):
-            scale, patch = self._pool.patch(slot, site + i)
-            if not patch:
-                continue
+        pool, site = self._pool, self._pool.sites[op.modules[0].name]
+        sites, runs = range(site, site + len(op.modules)), self._lists.runs[part]
+        changed = ((run, own - site) for run in runs for own in pool.patched(run.slot, sites))
+        for (first, end, slot), i in changed:
+            scale, patch = pool.patch(slot, site + i)
             at = (slice(first, end), slice(i, i + 1) if ids is None else slice(None))
             patched = adapters.project(None, y[at].flatten(0, 1), x[at].flatten(0, 1), scale, patch)
             patched = patched.view_as(y[at])

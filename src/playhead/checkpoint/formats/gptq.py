@@ -14,7 +14,8 @@ class Gptq:
         config.expect("bits", 4, 8)
         config.expect("pack_dtype", "int32")
         config.expect("is_marlin_format", False)
-        config.expect("dynamic", {})
+        if not all(rule.startswith("-:") for rule in config.section("dynamic").fields):
+            config.refuse("dynamic", "is not supported, except to leave modules unquantised")
         for field in ("rotation", "adapter"):
             config.expect(field)
         field = "checkpoint_format" if config.has("checkpoint_format") else "format"
