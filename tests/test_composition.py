@@ -68,7 +68,9 @@ class Bench:
         self.root, self._solo, sizes = root, {}, {"num_hidden_layers": layers}
         save_checkpoint(root / "draft", num_hidden_layers=1)
         save_checkpoint(root / "dense", "Qwen3", **sizes)
-        save_with_mtp(root / "MLA + experts", first_k_dense_replace=0, **sizes)
+        save_with_mtp(
+            root / "MLA + experts", first_k_dense_replace=0, routed_scaling_factor=1.0, **sizes
+        )
         for model, adapters in ADAPTERS.items():
             for name, options in adapters.items():
                 save_adapter(root / f"{model} {name}", root / model, **options)

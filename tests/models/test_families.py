@@ -19,7 +19,14 @@ from tests.support.checkpoints import (
     save_tokenizer,
 )
 from tests.support.engines import bits, open_engine
-from tests.support.reference import largest_error, load_reference, reference_logprobs, scored_reply
+from tests.support.quantised import held_weights, hold_in
+from tests.support.reference import (
+    errors,
+    largest_error,
+    load_reference,
+    reference_logprobs,
+    scored_reply,
+)
 
 PROMPT = random_ids(300)
 TOLERANCE = 0.002
@@ -203,3 +210,12 @@ def test_what_cannot_be_applied_is_refused_by_name(tmp_path, fields, named):
     edit_json(folder / "config.json", **fields)
     with pytest.raises(ModelError, match=named):
         open_engine(folder)
+
+
+def test_4_bit_experts_match_transformers_over_the_same_rounded_weights(tmp_path):
+    """All are chosen, since rounding the inputs can tip a near tie between two."""
+    every = {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 8, "first_k_dense_replace": 0}
+    folder = save_checkpoint(tmp_path, "DeepseekV3", **MLA | every)
+    with open_engine(folder, quantization="int4") as engine:
+        reference = hold_in(load_reference(folder), held_weights(engine))
+        assert errors(reference, scored_reply(engine, PROMPT)).mean() < 0.03
