@@ -10,6 +10,11 @@ find_package(Threads REQUIRED)
 # The compiler may neither fuse nor reorder float arithmetic: the same request must give the same
 # bits whichever tile shape it lands in. Kernels ask for FMA by name.
 set(PLAYHEAD_FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+if(SANITIZE)
+  list(APPEND PLAYHEAD_FLAGS -O1 -g1)
+  add_compile_options(-fsanitize=${SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${SANITIZE})
+endif()
 
 add_library(playhead_core STATIC
   csrc/adapter.cpp
@@ -56,13 +61,14 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernel_table(neon_dotprod "NEON;DOTPROD" -march=armv8.2-a+dotprod)
 endif()
 
-if(SKBUILD)
+if(SKBUILD OR SANITIZE)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NB_STATIC csrc/python/module.cpp)
   target_link_libraries(_native PRIVATE playhead_core)
   install(TARGETS _native LIBRARY DESTINATION playhead/backends/cpu)
-else()
+endif()
+if(NOT SKBUILD)
   add_executable(check_kernels tests/native/check_kernels.cpp)
   target_compile_options(check_kernels PRIVATE ${PLAYHEAD_FLAGS})
   target_link_libraries(check_kernels PRIVATE playhead_core)

@@ -1,12 +1,15 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 VENV ?= .venv
+CLIENTS ?= build/clients
+NATIVE_TESTS ?= tests/backends tests/engine tests/adapters/test_options.py \
+	tests/checkpoint/test_quantised.py tests/checkpoint/test_fuzz.py tests/test_composition.py
 
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
 
-.PHONY: serve test test-arm lint format bench gpu-check
+.PHONY: serve test test-arm test-clients test-sanitizers soak lint format bench gpu-check
 
 serve: $(VENV)/.installed
 	$(BIN)/playhead serve $(MODEL) $(FLAGS)
@@ -25,6 +28,30 @@ test-arm: $(VENV)/.installed-dev
 	build/host/check_kernels write build/observed
 	qemu-aarch64 -cpu cortex-a53 build/arm/check_kernels read build/observed
 	qemu-aarch64 -cpu max build/arm/check_kernels read build/observed
+
+# lm-eval, guidellm and sglang-router, in a venv of their own.
+test-clients: $(VENV)/.installed-dev $(CLIENTS)/.installed
+	$(BIN)/pytest -q tests/clients --clients $(CLIENTS)
+
+test-sanitizers: sanitize-address sanitize-thread
+
+sanitize-address: CHECKS := address,undefined
+sanitize-address: RUNTIME := libasan.so
+sanitize-thread: CHECKS := thread
+sanitize-thread: RUNTIME := libtsan.so
+# Needs GCC. Python never frees all of its memory, and TSan needs addresses that are not random.
+sanitize-%: $(VENV)/.installed-dev
+	$(BIN)/cmake -B build/$* --log-level=WARNING -DSANITIZE=$(CHECKS) \
+		-DPython_EXECUTABLE=$(abspath $(BIN))/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+	$(BIN)/cmake --build build/$* --parallel $(shell nproc) -- -s
+	setarch -R build/$*/check_kernels write build/$*/observed
+	setarch -R env LD_PRELOAD="$$(c++ -print-file-name=$(RUNTIME)) $$(c++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1" \
+		OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --capture=sys --native build/$*/_native*.so \
+		-k 'not triton and not torch and not smollm2' $(NATIVE_TESTS)
+
+soak: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/soak.py $(FLAGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
@@ -56,3 +83,8 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 $(VENV)/.installed-dev: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ $(VENV)/.installed
+
+$(CLIENTS)/.installed: tests/clients/requirements.txt
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/pip install --quiet --requirement $<
+	touch $@

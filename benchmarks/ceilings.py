@@ -41,7 +41,7 @@ def main() -> None:
         workloads = [WORKLOADS["single"], WORKLOADS["prefill"]]
         single, prefill = compare([server.target], workloads, 3, VOCAB, lambda done: None)
         touched = server.metric("cache_touched_tokens") / plan.cache_tokens * plan.memory.cache
-        resident = server.peak_memory()
+        resident = server.memory("VmHWM")
 
     tokens = WORKLOADS["prefill"].input_tokens
     read = single.tokens_per_second * plan.memory.weights

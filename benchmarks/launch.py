@@ -46,9 +46,10 @@ class Server:
             )
         )
 
-    def peak_memory(self) -> int:
+    def memory(self, kind: str) -> int:
+        """VmRSS now, or VmHWM at its peak."""
         status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) << 10
+        return int(status.split(f"{kind}:")[1].split()[0]) << 10
 
 
 Case = tuple[Server, Workload]

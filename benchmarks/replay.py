@@ -13,7 +13,10 @@ from launch import MODEL, launch, paired_ratio, playhead
 from playhead import AsyncEngine, Settings
 from playhead.bench.profile import Timed
 from playhead.bench.workloads import WORKLOADS
-from playhead.server.app import Server, create_app, reserve_address, start_listening
+from playhead.server.app import create_app
+from playhead.server.guard import Traffic
+from playhead.server.listening import Server, reserve_address, start_listening
+from playhead.server.service import Service
 
 
 def share_outside(model: str, quantization: str, runs: int) -> float:
@@ -26,7 +29,8 @@ def share_outside(model: str, quantization: str, runs: int) -> float:
         runner = engine.loaded.runner
         body, head = Timed(runner.program.body, log), Timed(runner.program.head, log)
         runner.program = replace(runner.program, body=body, head=head)
-        server = Server(create_app(engine, [model], None), engine)
+        app = create_app(Service(engine, [model]), traffic := Traffic())
+        server = Server(app, traffic, engine.close, drain_seconds=0)
         gc.freeze()
         client = [sys.executable, "-m", "playhead", "bench", start_listening(listener)]
         client += ["--clients", "16", "--input-tokens", "16", "--output-tokens", "128"]

@@ -29,9 +29,9 @@ def cost(model: str, workload: Workload) -> tuple[float, int]:
     """Seconds, and the memory that a fresh server grows by."""
     with launch("playhead", playhead(model)) as server:
         server.measure(TINY)
-        before, started = server.peak_memory(), time.perf_counter()
+        before, started = server.memory("VmHWM"), time.perf_counter()
         server.measure(workload)
-        return time.perf_counter() - started, server.peak_memory() - before
+        return time.perf_counter() - started, server.memory("VmHWM") - before
 
 
 def share_beside_neighbours(model: str, workload: Workload, runs: int) -> float:

@@ -174,6 +174,8 @@ class Observer {
     const std::vector<float> logits = noise(kVocab + kMaxLanes, 8);
     std::vector<float> scratch(2 * (kVocab + kMaxLanes));
     const int32_t history[] = {5, 77, 77, 200};
+    int32_t mask[kVocab / 32 + 1];
+    for (int i = 0; i <= kVocab / 32; i++) mask[i] = int32_t(0x9e3779b9u * (i + 1));
     float* out = note("sample", rows_ * (2 + kTop));
     for (int row = 0; row < rows_; row++, out += 2 + kTop) {
       int32_t top_ids[kTop];
@@ -196,7 +198,8 @@ class Observer {
                                              uint64_t(row) * 0x9e3779b97f4a7c15,
                                              kTop,
                                              top_ids,
-                                             out + 2},
+                                             out + 2,
+                                             row % 2 ? nullptr : mask},
                                             scratch.data());
       out[0] = drawn.token / 32.f;
       out[1] = drawn.logprob;

@@ -21,7 +21,7 @@ void StepBuffers::check_shapes() const {
           "step buffers: a size is out of range");
   require(all_sized(token_positions.size(), token_slots, token_seats),
           "step buffers: the token arrays differ in length");
-  require(all_sized(row_tokens.size(), sampled_ids, sampled_logprobs) &&
+  require(all_sized(row_tokens.size(), row_masks, sampled_ids, sampled_logprobs) &&
               top_ids.rows == max_rows() && top_logprobs.rows == max_rows() &&
               top_ids.width == top_logprobs.width,
           "step buffers: the row arrays differ in shape");
@@ -77,6 +77,9 @@ void StepBuffers::check_head(Vocabs vocabs) const {
     require(next < context(), "step: a row's next position is outside the context");
     require(!is_scored(token) || below(history[seat][next], vocab),
             "step: a scored token is outside the vocabulary");
+    require(!row_masks[row] ||
+                (below(row_masks[row], masks.rows + 1) && ceil_div(vocab, 32) <= masks.width),
+            "step: a mask is out of range");
     require(below(top_count[seat], top_ids.width + 1), "step: too many top logprobs");
     require(below(bias_count[seat], bias_ids.width + 1), "step: too many logit biases");
     for (int i = 0; i < bias_count[seat]; i++) {

@@ -18,7 +18,8 @@ struct StepBuffers {
   std::span<int32_t> counts;
   std::span<int32_t> token_positions, token_slots, token_seats;
   std::span<int32_t> sequence_offsets;
-  std::span<int32_t> row_tokens;
+  std::span<int32_t> row_tokens, row_masks;
+  Grid<int32_t> masks;
 
   Grid<int32_t> page_table, history, bias_ids;
   Grid<float> bias_values;

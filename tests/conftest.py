@@ -1,5 +1,8 @@
+import importlib.util
 import os
 import shutil
+import sys
+from types import SimpleNamespace
 
 import hypothesis
 import pytest
@@ -14,6 +17,28 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--native", help="another build of the extension, such as a sanitised one")
+    parser.addoption("--rounds", type=int, default=150, help="of each fuzz test")
+    parser.addoption("--clients", help="the venv of the tools in tests/clients, which need it")
+
+
+def pytest_configure(config):
+    if path := config.getoption("native"):
+        spec = importlib.util.spec_from_file_location("playhead.backends.cpu._native", path)
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "clients" and not config.getoption("clients")) or None
+
+
+@pytest.fixture
+def rounds(request):
+    return request.config.getoption("rounds")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compile_cache(tmp_path_factory):
     os.environ["PLAYHEAD_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
@@ -25,6 +50,15 @@ def tiny(tmp_path_factory):
     from tests.support.checkpoints import save_checkpoint
 
     return save_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def awq(tmp_path_factory):
+    from tests.support.quantised import AWQ, pack_with_auto_round, save_packable
+
+    root = tmp_path_factory.mktemp("awq")
+    pack_with_auto_round([(save_packable(root / "plain"), root / "packed", AWQ)])
+    return SimpleNamespace(plain=root / "plain", folder=root / "packed")
 
 
 @pytest.fixture

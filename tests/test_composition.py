@@ -3,6 +3,8 @@
 `python -m tests.test_composition` prints the table that docs/composition.md holds.
 """
 
+import re
+from dataclasses import replace
 from itertools import combinations, product
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +27,7 @@ class Cell(NamedTuple):
     weights: str
     requests: str
     cache: str
+    output: str
     speculation: str
 
 
@@ -33,6 +36,7 @@ AXES = Cell(
     ("16-bit", "4-bit"),
     ("base", "mixed adapters"),
     ("cold", "cached", "preempted"),
+    ("free", "grammar"),
     ("none", "NGRAM", "STANDALONE", "NEXTN"),
 )
 # Only DeepSeek's and GLM's checkpoints have an MTP layer.
@@ -52,6 +56,8 @@ def pairwise(cells):
 
 CELLS = {"cpu": EVERY, "torch": pairwise(EVERY), "triton": pairwise(EVERY[::-1])}
 FEW = dict.fromkeys(range(40, 42), 9.0)  # So that n-grams recur, and some drafts are right.
+# Those two ids are G and H. Some drafts break it, and it never ends.
+PATTERN, SO_FAR = "([GH]{3}[0-9]){99}", "([GH]{3}[0-9])+[GH]{0,3}"
 ADAPTERS = {
     "dense": {"x": {}, "y": {"r": 3, "use_dora": True}},
     "MLA + experts": {
@@ -128,7 +134,11 @@ def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
     params = SamplingParams(
         max_tokens=new, seed=2, logit_bias=FEW, frequency_penalty=0.1, top_logprobs=1
     )
-    jobs = [([*random_ids(length - 3, i), 40, 41, 40], params, names[i]) for i in range(count)]
+    bound = replace(params, regex=PATTERN if cell.output == "grammar" else None)
+    jobs = [
+        ([*random_ids(length - 3, i), 40, 41, 40], params if i == 1 else bound, names[i])
+        for i in range(count)
+    ]
     settings = {
         "max_total_tokens": 16 * (count * (pages + 1) - 1 if cell.cache == "preempted" else 99)
     }
@@ -139,9 +149,7 @@ def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
         for prompt, _, adapter in jobs if cell.cache == "cached" else ():
             engine.generate(prompt[:17], SamplingParams(max_tokens=1), adapter=adapter)
         with gated(engine) as gate:
-            streams = [
-                engine.stream(prompt, params, adapter=adapter) for prompt, _, adapter in jobs
-            ]
+            streams = [engine.stream(prompt, own, adapter=adapter) for prompt, own, adapter in jobs]
             gate.open()
             replies = [list(stream) for stream in streams]
         assert_nothing_held(engine)
@@ -152,6 +160,7 @@ def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
         assert ("".join(output.text for output in outputs), outputs[-1].finish_reason) == solo[
             1::2
         ][:2]
+        assert not job[1].regex or re.fullmatch(SO_FAR, solo.text)
         assert outputs[-1].cached_tokens == 16 * (cell.cache == "cached")
         if backend == "cpu":
             assert tokens == solo.tokens
@@ -167,9 +176,11 @@ def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
 
 
 def table():
-    lines = ["| Model | Weights | Requests | Cache | " + " | ".join(AXES.speculation) + " |"]
-    lines.append("|---" * (4 + len(AXES.speculation)) + "|")
-    for row in product(*AXES[:4]):
+    lines = [
+        "| Model | Weights | Requests | Cache | Output | " + " | ".join(AXES.speculation) + " |"
+    ]
+    lines.append("|---" * (5 + len(AXES.speculation)) + "|")
+    for row in product(*AXES[:5]):
         cells = [Cell(*row, method) for method in AXES.speculation]
         runs = [", ".join(name for name in CELLS if cell in CELLS[name]) or "n/a" for cell in cells]
         lines.append("| " + " | ".join([*row, *runs]) + " |")

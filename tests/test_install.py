@@ -21,7 +21,7 @@ def test_a_wheel_built_from_a_git_url_is_small_and_serves(request, tmp_path, mon
     assert not installed & {"torch", "transformers"}
     assert sum(path.lstat().st_size for path in venv.rglob("*")) < 300e6
 
-    with launched(SMOLLM2, program=venv / "bin/playhead") as server:
+    with launched(SMOLLM2, program=[venv / "bin/playhead", "serve"]) as server:
         question = {"role": "user", "content": "What is the capital of France?"}
         reply = server.client.chat.completions.create(
             model=SMOLLM2, messages=[question], temperature=0

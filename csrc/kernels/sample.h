@@ -76,6 +76,14 @@ inline void penalise(const SampleRow& row, float* logits, float* seen) {
   });
 }
 
+inline void apply_mask(const int32_t* mask, Scores scores) {
+  static_assert(32 % kLanes == 0);
+  for (int i = 0; i < scores.size; i += kLanes) {
+    const Ints allowed = (Ints{} + mask[i / 32]) >> (lane_numbers() + i % 32) & 1;
+    store(scores.data + i, allowed != 0 ? load(scores.data + i) : splat(-kInfinity));
+  }
+}
+
 // The highest cut at which the scores at or above it still weigh `goal`.
 template <class Weigh>
 float highest_cut(Scores row, float low, float high, float goal, Weigh weigh) {
@@ -151,6 +159,10 @@ inline Sampled sample(const SampleRow& row, float* scratch) {
     for (int i = 0; i < row.bias_count; i++) scores.data[row.bias_ids[i]] += row.bias_values[i];
     if (row.repetition_penalty != 1 || row.frequency_penalty != 0 || row.presence_penalty != 0) {
       penalise(row, scores.data, scratch + scores.size);
+    }
+    if (row.mask) {
+      apply_mask(row.mask, scores);
+      if (largest(scores) == -kInfinity) return {0, __builtin_nanf("")};
     }
     token = min(row.temperature > 0 ? draw(row, scores) : best_id(scores), row.vocab - 1);
   }

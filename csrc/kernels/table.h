@@ -106,11 +106,12 @@ struct SampleRow {
   int top_count;
   int32_t* top_ids;
   float* top_logprobs;
+  const int32_t* mask;  // A bit for each id that may be drawn; null for all.
 };
 
 struct Sampled {
   int32_t token;
-  float logprob;  // NaN when the logits were not finite.
+  float logprob;  // NaN when the logits were not finite, or the mask left none.
 };
 
 struct KernelTable {

@@ -35,7 +35,8 @@ SampleRow describe(const Recording& of, Rows logits, int row) {
           .noise_key = noise_key(step.seed[seat], position),
           .top_count = step.top_count[seat],
           .top_ids = step.top_ids[row],
-          .top_logprobs = step.top_logprobs[row]};
+          .top_logprobs = step.top_logprobs[row],
+          .mask = step.row_masks[row] ? step.masks[step.row_masks[row] - 1] : nullptr};
 }
 
 }  // namespace

@@ -25,6 +25,8 @@ inline StepBuffers view_step(Held& held, nb::handle buffers, int pages) {
   span(step.token_seats, "token_seats");
   span(step.sequence_offsets, "sequence_offsets");
   span(step.row_tokens, "row_tokens");
+  span(step.row_masks, "row_masks");
+  grid(step.masks, "masks");
   grid(step.page_table, "page_table");
   grid(step.history, "history");
   grid(step.bias_ids, "bias_ids");

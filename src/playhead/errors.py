@@ -35,3 +35,7 @@ class OverloadedError(PlayheadError):
 
 class EngineError(PlayheadError):
     """A valid request failed while it ran, or the engine has stopped."""
+
+
+class GrammarError(EngineError):
+    """A reply reached a point that its grammar cannot get past, or is too complex at."""

@@ -82,6 +82,13 @@ class ScoredToken(NamedTuple):
 StepResult = Sequence[ScoredToken]
 
 
+class Masks(NamedTuple):
+    """The ids that some rows of a step may draw. A row that may draw none gets a logprob of NaN."""
+
+    rows: Sequence[int]  # Rising.
+    bits: NDArray[np.int32]  # For each of those, id i is bit i % 32 of word i // 32.
+
+
 @dataclass(frozen=True)
 class Capacity:
     """The sizes that a recording is made for."""
@@ -97,6 +104,7 @@ class Capacity:
     row_buckets: tuple[int, ...] = ()
     pads: bool = True  # Or steps are cut down to a bucket. Each size up to `seats` is then one.
     recalls: bool = False  # A token needs a state of the one before it that no page holds.
+    mask_words: int = 1  # Enough for the largest vocabulary, if rows are ever masked.
 
     def padded(self, count: int) -> int:
         return self.buckets[bisect_left(self.buckets, count)] if self.buckets else count
@@ -142,6 +150,8 @@ class StepBuffers:
         self.token_seats = np.zeros(tokens, np.int32)
         self.sequence_offsets = np.zeros(seats + 1, np.int32)
         self.row_tokens = np.zeros(rows, np.int32)
+        self.row_masks = np.zeros(rows, np.int32)  # Counts from 1 through `masks`; 0 for none.
+        self.masks = np.zeros((rows, capacity.mask_words), np.int32)
 
         # Kept for each seat.
         self.page_table = np.zeros((seats, pages_for(capacity.context)), np.int32)

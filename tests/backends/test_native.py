@@ -40,6 +40,7 @@ def runner(tiny):
         ("head", "counts", 2),
         ("head", "row_tokens", 1),
         ("head", "history", (0, 19)),
+        ("head", "row_masks", 1),
         ("head", "top_count", 0),
         ("head", "bias_count", 0),
         ("head", "bias_ids", (0, 0)),

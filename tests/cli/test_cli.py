@@ -57,7 +57,7 @@ def test_a_mistake_is_one_line_and_an_exit_code(tiny, tmp_path):
             ((tiny, "--threads", 0), "--threads"),
             ((tiny, "--port", taken.getsockname()[1]), "cannot listen"),
             ((tiny, "--port", 70000), "--port"),
-            ((tiny, "--api-key", ""), "empty"),
+            ((tiny, "--api-key", "", "--port", 0), "empty"),
             ((), "name one model"),
         ]:
             done = run("serve", *arguments)

@@ -69,7 +69,7 @@ def test_a_step_is_one_copy_and_starts_before_the_last_has_ended(gpu, model, sol
     with gpu.open_engine(model, **SMALL) as engine:
         runner, waiting = engine.loaded.runner, []
         run = runner.run
-        runner.run = lambda step: (waiting.append(bool(gpu.queue)), run(step))[1]
+        runner.run = lambda *step: (waiting.append(bool(gpu.queue)), run(*step))[1]
         assert_as_solo(solo, engine.stream(random_ids(3), PARAMS))
         assert waiting == [False, True, True]
         assert gpu.copies_to_device == 3
@@ -99,7 +99,7 @@ def test_g3_nan_in_the_arena_and_in_free_pages_reaches_no_reply(gpu, model, adap
         runner, batches = engine.loaded.runner, set()
         program, run = runner.program, runner.run
 
-        def poisoned(step):
+        def poisoned(step, masking):
             for memory in (program.arena, program.body._frame.floats):
                 gpu.queue.append(lambda memory=memory: memory.fill_(np.nan))
             batches.add(len(step))
@@ -195,7 +195,7 @@ def test_g6_full_of_the_longest_requests_it_stays_within_the_plan(model, backend
         runner, memory, seats = engine.loaded.runner, engine.loaded.plan.memory, set()
         run = runner.run
 
-        def watched(step):
+        def watched(step, masking):
             seats.update(span.seat for span in step)
             with counted:
                 return run(step)

@@ -120,7 +120,7 @@ def test_nan_in_the_arena_and_in_free_pages_reaches_no_reply(tiny, backend):
     ):
         runner, batches = engine.loaded.runner, set()
 
-        def poisoned(step, run=runner.run):
+        def poisoned(step, masking, run=runner.run):
             runner.program.arena[:] = np.nan
             batches.add(len(step))
             return run(step)

@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from playhead.server.guard import MAX_BODY_BYTES
+from playhead.server.limits import MAX_BODY_BYTES
 from tests.support.checkpoints import random_ids
 from tests.support.engines import assert_nothing_held, gated, metric, wait_until
 from tests.support.servers import serving
@@ -24,7 +24,7 @@ BAD = [
     (CHAT, {"messages": [{"content": "a"}]}, "messages[0].role"),
     (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
     (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
     (CHAT, {"messages": [{"role": "User", "content": "a"}]}, "messages"),
     (CHAT, {"messages": [{"role": "user", "contents": "a"}]}, "messages"),
     (CHAT, {"max_completion_tokens": 5000}, "max_completion_tokens"),

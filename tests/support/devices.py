@@ -86,9 +86,9 @@ class StandIn(TorchFunctionMode):
         engine = open_engine(folder, device=self.name, **settings)
         start = engine.loaded.runner._start
 
-        def start_later(*given):
+        def start_later(step, body, head, masking):
             with self._launching(self.queue):
-                return start(*given)
+                return start(step, body, head, masking and partial(self._waiting, masking))
 
         engine.loaded.runner._start = start_later
         return engine
@@ -103,6 +103,14 @@ class StandIn(TorchFunctionMode):
         if indexed_by_values or not (name in HARMLESS or self._is_staged(args[0])):
             raise HostSyncError(f"{name} was called on the device's memory during a step")
         return call()
+
+    def _waiting(self, masking):
+        """Masks follow from the last step's tokens, so they may wait for that step."""
+        target, self._target = self._target, None
+        with torch._C.DisableTorchFunction():
+            masks = masking()
+        self._target = target
+        return masks
 
     def _note(self, staged):
         self._staged.add(staged._cdata)

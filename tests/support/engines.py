@@ -43,12 +43,12 @@ class Gate:
         self._open = False
         self.waiting = threading.Event()
 
-    def run(self, step):
+    def run(self, step, masking=None):
         if not self._open:
             self.waiting.set()
             self._permits.get()
         self.steps.append(step)
-        return self._run(step)
+        return self._run(step, masking)
 
     def allow(self, steps):
         """Returns once they have run and the next one is waiting."""

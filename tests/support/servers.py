@@ -1,6 +1,7 @@
 """Real servers on loopback: in this process, or as `playhead serve`."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -11,8 +12,12 @@ import httpx
 import openai
 
 from playhead import AsyncEngine
-from playhead.server.app import Server as HttpServer
-from playhead.server.app import create_app, reserve_address, start_listening
+from playhead.server.access import Access
+from playhead.server.app import create_app
+from playhead.server.guard import Traffic
+from playhead.server.listening import Server as HttpServer
+from playhead.server.listening import reserve_address, start_listening
+from playhead.server.service import Service
 from tests.support.engines import open_engine
 
 
@@ -41,13 +46,15 @@ class Server:
 
 
 @contextmanager
-def serving(folder, api_key=None, **settings):
+def serving(folder, api_key=None, access=None, **settings):
+    access = access or Access(api_keys=[api_key] if api_key else [], admin_key=api_key)
     with (
         open_engine(folder, AsyncEngine, **settings) as engine,
         reserve_address("127.0.0.1", 0) as listener,
     ):
         url = start_listening(listener)
-        server = HttpServer(create_app(engine, ["tiny"], api_key), engine)
+        app = create_app(Service(engine, ["tiny"], access), traffic := Traffic())
+        server = HttpServer(app, traffic, engine.close, drain_seconds=10)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
@@ -62,11 +69,17 @@ def playhead(*arguments):
 
 
 @contextmanager
-def launched(*arguments, program=None):
-    command = playhead("serve", *arguments, "--port", 0)
-    if program:
-        command[:3] = [program]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+def launched(*arguments, program=None, level="warning", env=None):
+    """`program` stands for `playhead serve`. Nothing reads the log, so by default it is quiet."""
+    command = [
+        *(program or playhead("serve")),
+        *map(str, arguments),
+        "--port=0",
+        "--log-level",
+        level,
+    ]
+    env = os.environ | (env or {})
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
         try:
             log = ""
             while not (line := process.stderr.readline()).startswith("Ready"):

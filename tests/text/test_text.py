@@ -1,5 +1,7 @@
 """Scenarios T2 and T3, below the server."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,7 +9,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from playhead import Chat, ModelError, RequestError
+from playhead import Chat, ModelError, RequestError, Settings
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import open_folder
 from playhead.engine.served import read_served
@@ -23,7 +25,12 @@ MESSAGES = [
 
 
 def served(name):
-    return read_served(open_folder(str(name)), Config({}, "test"), vocab=10**6)
+    return read_served(
+        open_folder(str(name)),
+        Config({}, "test"),
+        SimpleNamespace(vocab=10**6, largest_vocab=10**6),
+        Settings(),
+    )
 
 
 def sentencepiece(metaspace):
@@ -106,7 +113,7 @@ def test_stop_strings_end_the_text_wherever_the_pieces_are_cut(pieces, stops):
         if scanner.stopped:
             break
     assert sent + scanner.flush() == expected
-    assert scanner.stopped == (expected != whole)
+    assert bool(scanner.stopped) == (expected != whole)
 
 
 def test_templates_have_what_transformers_gives_them(tmp_path):

@@ -92,5 +92,10 @@ class PageCache:
         self.tree.release(table.shared)
         self.pool.give_back(table.pages[len(table.shared) :])
 
+    def flush(self) -> None:
+        """No later request finds a prefix from before. Running ones keep the pages they hold."""
+        self.pool.give_back([self.tree.evict() for _ in range(self.tree.idle)])
+        self.tree.uproot()
+
     def _last_shared(self, table: PageTable) -> Node:
         return table.shared[-1] if table.shared else self.tree.root

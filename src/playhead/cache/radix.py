@@ -44,6 +44,10 @@ class RadixTree:
             if not node.holders:
                 self._idle[node] = None
 
+    def uproot(self) -> None:
+        """The old nodes can no longer be found, and are evicted as usual once they are idle."""
+        self.root = Node(-1, None, None)
+
     def evict(self) -> int:
         """Forgets the page that was used longest ago, and returns it."""
         node, _ = self._idle.popitem(last=False)

@@ -20,7 +20,6 @@ def add_command(commands: Commands) -> None:
         "check",
         help="show what an adapter changes, or why it cannot be served",
         description="Exits with 0 if the adapter can be served, or 1. Reads no model weights.",
-        allow_abbrev=False,
     )
     check.add_argument("model", metavar="MODEL", help="a folder, or a name on the hub")
     check.add_argument("adapter", metavar="ADAPTER", help="the same")

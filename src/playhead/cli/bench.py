@@ -25,7 +25,6 @@ def add_command(commands: Commands) -> None:
         help="measure OpenAI-compatible servers",
         usage="playhead bench [NAME=]URL... [options]",
         description="Servers take turns. Ratios are to the last one.",
-        allow_abbrev=False,
     )
     parser.add_argument("servers", nargs="+", metavar="[NAME=]URL")
     add_flag(

@@ -22,7 +22,6 @@ def add_command(commands: Commands) -> None:
         "chat",
         help="talk to a model in the terminal",
         usage="playhead chat MODEL [options]",
-        allow_abbrev=False,
     )
     add_model_flags(parser)
     reply = parser.add_argument_group("replies")

@@ -1,10 +1,13 @@
 """What the commands' flags have in common, and those of every command that loads a model."""
 
 import argparse
+import json
 import os
 import re
 from collections.abc import Callable
 from dataclasses import fields
+from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,30 +17,67 @@ from playhead.cli.speculation import add_speculation_flags, read_speculative_con
 from playhead.errors import SettingsError
 from playhead.plan.settings import CACHE_DTYPES, DTYPES, Settings
 
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 
-# Other engines' spellings of our flags.
-_ALIASES = {
-    "--model-path": ["--model"],
-    "--context-length": ["--max-model-len"],
-    "--max-running-requests": ["--max-num-seqs"],
-    "--max-queued-requests": ["--max-num-queued-reqs"],
-    "--chunked-prefill-size": ["--max-num-batched-tokens"],
-    "--disable-radix-cache": ["--no-enable-prefix-caching"],
-    "--disable-cuda-graph": ["--enforce-eager"],
-    "--cuda-graph-max-bs": ["--cuda-graph-max-bs-decode"],
-    "--cuda-graph-bs": ["--cuda-graph-bs-decode"],
-    "--quantization": ["-q"],
-    "--lora-paths": ["--lora-modules"],
-    "--max-loras-per-batch": ["--max-loras", "--max-device-loras"],
-    "--max-loaded-loras": ["--max-cpu-loras"],
-}
+# Only --help-all shows the flags that start like this.
+_RARE = (
+    *("--model-path", "--revision", "--tokenizer-path", "--backend", "--dtype", "--kv-cache"),
+    *("--cpu-kernels", "--disable-", "--enable-", "--cuda-graph", "--gpu-memory", "--mem-fraction"),
+    *("--speculative-num", "--speculative-eagle", "--speculative-ngram", "--speculative-config"),
+    *("--max-loaded", "--max-lora", "--sampling-defaults", "--random-seed", "--default-chat"),
+    *("--watchdog", "--allowed-origins", "--ssl-", "--drain", "--log-level"),
+)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        formatter = partial(argparse.HelpFormatter, max_help_position=34, width=100)
+        super().__init__(allow_abbrev=False, formatter_class=formatter, **options)
+
+    @property
+    def flags(self) -> dict[str, bool]:
+        """Each with whether it takes a value."""
+        return {flag: action.nargs != 0 for flag, action in self._option_string_actions.items()}
+
+    def format_help(self) -> str:
+        if "--help-all" in self.flags:
+            for flag, action in self._option_string_actions.items():
+                action.help = argparse.SUPPRESS if flag.startswith(_RARE) else action.help
+        return super().format_help()
+
+
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *given: object, **named: object) -> None:
+        print(argparse.ArgumentParser.format_help(parser), end="")
+        parser.exit()
 
 
 def add_flag(group: argparse._ActionsContainer, flag: str, help: str, **options: Any) -> None:
     if "type" in options:
         options.setdefault("metavar", "N")
-    group.add_argument(flag, *_ALIASES.get(flag, []), help=help, **options)
+    group.add_argument(flag, help=help, **options)
+
+
+def token_count(text: str) -> int:
+    """As vLLM has it, 8k is 8,000 and 8K is 8,192."""
+    unit = {"k": 1000, "K": 1 << 10, "m": 1000_000, "M": 1 << 20}.get(text[-1:])
+    return (
+        round(Decimal(text[:-1]) * unit)
+        if unit and re.fullmatch(r"\d+(\.\d+)?.", text)
+        else int(text)
+    )
+
+
+def seconds(text: str) -> float:
+    if not 0 <= float(text) < 1 << 30:
+        raise argparse.ArgumentTypeError("must be a number of seconds")
+    return float(text)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise argparse.ArgumentTypeError("must be a JSON object")
+    return value
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -66,10 +106,13 @@ def output_file(text: str) -> str:
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add_flag(parser, "--help-all", "show the rarer flags too", action=_HelpAll, nargs=0)
+    add_flag(parser, "--config", "flags in YAML; the command line wins", metavar="FILE")
     model = parser.add_argument_group("model")
     model.add_argument("model", nargs="?", metavar="MODEL", help="a folder, or a name on the hub")
     add_flag(model, "--model-path", "the same, as a flag", metavar="MODEL")
     add_flag(model, "--revision", "a branch, tag or commit on the hub", metavar="REV")
+    add_flag(model, "--tokenizer-path", "default: the model's", metavar="MODEL")
     add_flag(
         model,
         "--quantization",
@@ -78,18 +121,36 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
 
     limits = parser.add_argument_group("limits")
-    add_flag(limits, "--context-length", "prompt plus reply (default: the model's)", type=int)
+    add_flag(
+        limits, "--context-length", "prompt plus reply (default: the model's)", type=token_count
+    )
     add_flag(
         limits, "--max-running-requests", "requests in one step (default: by device)", type=int
     )
-    add_flag(limits, "--chunked-prefill-size", "tokens in one step (default: by device)", type=int)
-    add_flag(limits, "--max-total-tokens", "cache size (default: by free memory)", type=int)
+    add_flag(
+        limits,
+        "--chunked-prefill-size",
+        "tokens in one step (default: by device)",
+        type=token_count,
+    )
+    add_flag(limits, "--max-total-tokens", "cache size (default: by free memory)", type=token_count)
     add_flag(
         limits, "--device-memory", "use no more, such as 80GiB", type=byte_count, metavar="SIZE"
     )
+    for flag, held in (
+        ("--mem-fraction-static", "the weights and the cache"),
+        ("--gpu-memory-utilization", "everything"),
+    ):
+        add_flag(limits, flag, f"the share of memory for {held}", type=float, metavar="F")
 
     engine = parser.add_argument_group("engine")
-    add_flag(engine, "--device", "auto takes a CUDA or XPU device if there is one", choices=DEVICES)
+    add_flag(
+        engine,
+        "--device",
+        "auto takes a CUDA or XPU device if there is one",
+        choices=DEVICES,
+        metavar="NAME",
+    )
     add_flag(engine, "--backend", "auto is the device's fastest", choices=BACKENDS)
     add_flag(
         engine, "--dtype", "of a device's activations; auto is the checkpoint's", choices=DTYPES
@@ -110,6 +171,26 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         buckets, "--disable-cuda-graph-padding", "cut steps to fit instead", action="store_true"
     )
     add_speculation_flags(parser)
+
+
+def add_text_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("requests")
+    add_flag(group, "--served-model-name", "default: MODEL", nargs="+", metavar="NAME")
+    add_flag(group, "--chat-template", "default: the model's", metavar="FILE")
+    add_flag(group, "--tool-call-parser", "default: by the chat template", metavar="NAME")
+    add_flag(group, "--reasoning-parser", "split reasoning out: auto, qwen3, ...", metavar="NAME")
+    add_flag(
+        group,
+        "--default-chat-template-kwargs",
+        "for requests that lack them",
+        type=json_object,
+        metavar="JSON",
+        default={},
+    )
+    add_flag(
+        group, "--sampling-defaults", "openai ignores the model's", choices=("model", "openai")
+    )
+    add_flag(group, "--random-seed", "seeds the requests that have no seed", type=int)
 
 
 def read_model(args: argparse.Namespace) -> str:

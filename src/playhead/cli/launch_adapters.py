@@ -32,7 +32,6 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_flag(group, "--max-loras-per-batch", "adapters in one step (default: 32)", type=int)
     add_flag(group, "--max-loaded-loras", "adapters in memory (default: 64)", type=int)
-    add_flag(group, "--enable-lora", "accepted, and not needed", action="store_true")
     add_flag(
         group, "--max-lora-rank", "not a limit: it sizes a device's pool for adapters", type=int
     )

@@ -7,21 +7,18 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from playhead.cli import adapter, bench, chat, plan, profile, serve
-from playhead.errors import PlayheadError
+from playhead.cli import adapter, bench, chat, generate, plan, profile, serve
+from playhead.cli.flags import Parser
+from playhead.cli.translate import suggestion, translate
+from playhead.errors import PlayheadError, SettingsError
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="playhead", description="Serve open language models.")
-    parser.add_argument("--version", action="version", version=f"playhead {version('playhead')}")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in (serve, chat, plan, adapter, bench, profile):
-        command.add_command(commands)
-    args = parser.parse_args(argv)
-
+def main(argv: Sequence[str] | None = None, default_port: int = 8000) -> int:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     logging.basicConfig(level=logging.WARNING, format="%(levelname)s: %(message)s")
     try:
+        args = parse(sys.argv[1:] if argv is None else argv)
+        args.default_port = default_port
         return int(args.run(args))
     except PlayheadError as error:
         print(f"playhead: {error}", file=sys.stderr)
@@ -31,3 +28,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader has left, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(prog="playhead", description="Serve open language models.")
+    parser.add_argument("--version", action="version", version=f"playhead {version('playhead')}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for module in (serve, generate, chat, plan, adapter, bench, profile):
+        module.add_command(commands)
+
+    command = commands.choices.get(argv[0] if argv else "", parser)
+    if "--model-path" in command.flags:
+        arguments, notices = translate(argv[1:], command.flags)
+        argv = [argv[0], *arguments]
+        for notice in notices:
+            print(f"Notice   {notice}", file=sys.stderr)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown and unknown[0].startswith("-"):
+        raise SettingsError(suggestion(unknown[0], command.flags))
+    if unknown:
+        command.error(f"unrecognized arguments: {' '.join(unknown)}")
+    return args

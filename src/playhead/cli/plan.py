@@ -43,7 +43,6 @@ def add_command(commands: Commands) -> None:
         help="show the memory and the limits that serve would choose",
         usage="playhead plan MODEL [serve's options] [--json]",
         description="Needs only config.json: no weights, and with --device-memory no device.",
-        allow_abbrev=False,
     )
     add_flag(parser, "--json", "print it as JSON", action="store_true")
     add_serve_flags(parser)

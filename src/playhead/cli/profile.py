@@ -35,7 +35,6 @@ def add_command(commands: Commands) -> None:
         "profile",
         help="time each op of a replay against this machine's ceilings",
         usage="playhead profile MODEL [options]",
-        allow_abbrev=False,
     )
     add_model_flags(parser)
     step = parser.add_argument_group("the step (default: decode of 1 and of 16, and a prefill)")

@@ -23,7 +23,6 @@ def add_speculation_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--speculative-draft-model-path",
-        "--speculative-draft-model",
         help="for STANDALONE",
         metavar="MODEL",
     )

@@ -5,6 +5,9 @@ import os
 import queue
 import weakref
 from collections.abc import AsyncIterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from random import Random
 from typing import Self
 
 from playhead.engine.job import Delivery, Job, Mailbox
@@ -34,8 +37,13 @@ class _EngineBase:
     ) -> None:
         """Loads `model`, a folder or a name on the Hugging Face hub, and records its step."""
         self.model = os.fspath(model)
-        self.loaded = load(self.model, settings, read_host(), show_progress)
-        self.loop = StepLoop(self.loaded, settings)
+        self.settings = settings
+        host = read_host()
+        self.loaded = load(self.model, settings, host, show_progress)
+        self.loop = StepLoop(self.loaded, settings, settings.threads or host.cores)
+        self._seeds = Random(settings.random_seed)
+        # Slow grammars wait for each other here, not on the threads that encode every prompt.
+        self._compilers = ThreadPoolExecutor(2, "playhead-grammars")
         self._stop = weakref.finalize(self, self.loop.stop)
         self.registry = Registry(self.loaded, self.loop)
 
@@ -62,11 +70,16 @@ class _EngineBase:
         streamed: bool,
         adapter: str | None,
     ) -> Job:
+        named = None if adapter is None else self.registry.find(adapter)
+        served, plan = self.loaded.served, self.loaded.plan
+        return Job(served, plan, prompts, params, mailbox, streamed, self._seeds, named)
+
+    def _expecting(
+        self, prompts: Sequence[Prompt], params: SamplingParams
+    ) -> AbstractContextManager[None]:
         if isinstance(prompts, str):
             raise RequestError("prompt", "give a list of prompts, or call generate() with this one")
-        self.loop.check_size(len(prompts) * params.n)
-        named = None if adapter is None else self.registry.find(adapter)
-        return Job(self.loaded.served, self.loaded.plan, prompts, params, mailbox, streamed, named)
+        return self.loop.door.expecting(len(prompts) * params.n)
 
 
 class Engine(_EngineBase):
@@ -129,12 +142,9 @@ class Engine(_EngineBase):
         self, prompts: Sequence[Prompt], params: SamplingParams, streamed: bool, adapter: str | None
     ) -> Stream:
         inbox: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
-        return Stream(
-            self._prepare(prompts, params, Mailbox(inbox.put), streamed, adapter),
-            self.loop,
-            self,
-            inbox,
-        )
+        with self._expecting(prompts, params):
+            job = self._prepare(prompts, params, Mailbox(inbox.put), streamed, adapter)
+            return Stream(job, self.loop, self, inbox)
 
 
 class AsyncEngine(_EngineBase):
@@ -189,9 +199,13 @@ class AsyncEngine(_EngineBase):
     ) -> AsyncStream:
         """Raises for a bad request before any output. Close the stream, or use it in `with`."""
         inbox: asyncio.Queue[Delivery] = asyncio.Queue()
-        mailbox = Mailbox(inbox.put_nowait, asyncio.get_running_loop())
-        job = await asyncio.to_thread(self._prepare, prompts, params, mailbox, streamed, adapter)
-        return AsyncStream(job, self.loop, self, inbox)
+        loop = asyncio.get_running_loop()
+        given = prompts, params, Mailbox(inbox.put_nowait, loop), streamed, adapter
+        with self._expecting(prompts, params):
+            compiles = params.constraints or any(isinstance(p, Chat) and p.tools for p in prompts)
+            threads = self._compilers if compiles else None
+            job = await loop.run_in_executor(threads, self._prepare, *given)
+            return AsyncStream(job, self.loop, self, inbox)
 
     async def load_adapter(
         self,

@@ -4,6 +4,7 @@ import time
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from random import Random
 
 from playhead.engine.metrics import AdapterCounters
 from playhead.engine.outputs import AdapterInfo, Completion, Output
@@ -15,6 +16,9 @@ from playhead.plan.plan import Plan
 from playhead.scheduler.request import Progress, Request
 from playhead.step import ScoredToken
 from playhead.text.detokenizer import Detokenizer, StopScanner
+from playhead.text.grammar import read_grammar
+from playhead.text.matching import Matcher
+from playhead.text.reply_shape import ReplyShape
 from playhead.text.template import Chat
 
 Delivery = Output | EngineError | None  # None: the job was cancelled.
@@ -47,6 +51,7 @@ class Job:
         params: SamplingParams,
         mailbox: Mailbox,
         streamed: bool,
+        seeds: Random,
         adapter: Named | None = None,
     ) -> None:
         self.served = served = adapter.served if adapter else served
@@ -58,28 +63,43 @@ class Job:
         self.arrived = time.monotonic()
         served.check_ids("logit_bias", params.logit_bias)
         stop_ids = frozenset(served.check_ids("stop_token_ids", params.stop_token_ids))
-        if not params.ignore_eos:
-            stop_ids |= served.end_ids
+        asked = next(
+            (read_grammar(name, getattr(params, name)) for name in params.constraints), None
+        )
 
         self.prompts: list[list[int]] = []
+        self.shapes: list[ReplyShape] = []
         self.choices: list[Choice] = []
         for prompt in prompts:
             ids = served.encode(prompt, plan.layout.capacity.context)
             max_tokens = _tokens_to_generate(prompt_field(prompt), len(ids), params, plan)
             self.prompts.append(ids)
+            self.shapes.append(shape := served.shape(prompt, ids))
+            grammar = shape.grammar(asked, served.tokenizer)
+            matcher = served.compiler.compile(grammar) if grammar else None
+            # Once a grammar is complete, it allows nothing but the end.
+            ends = stop_ids if params.ignore_eos and not matcher else stop_ids | served.end_ids
+            seed = seeds.getrandbits(64) if params.seed is None else params.seed
+            markers = served.tokenizer.special_among(shape.markers).values()
+            starts_text = isinstance(prompt, Chat) and not (
+                prompt.continue_final_message or matcher
+            )
             for i in range(params.n):
-                sampling = resolve_sampling(params, served.defaults, i)
+                sampling = resolve_sampling(params, served.defaults, seed, i)
                 request = Request(
                     ids,
                     max_tokens,
                     sampling,
-                    stop_ids,
+                    ends,
                     params.cache_salt,
                     params.score_prompt,
                     self.digest,
                     served.vocab,
                 )
-                self.choices.append(Choice(self, request, starts_text=isinstance(prompt, Chat)))
+                text = Detokenizer(
+                    served.tokenizer, starts_text, params.skip_special_tokens, markers
+                )
+                self.choices.append(Choice(self, request, text, matcher and matcher.copy()))
 
     def completions(self, outputs: Sequence[Output]) -> list[Completion]:
         """Groups the outputs of a job that is not streamed by their prompts."""
@@ -94,17 +114,24 @@ class Job:
 class Choice:
     """The text side of one request. Only the step loop's thread touches it once submitted."""
 
-    def __init__(self, job: Job, request: Request, starts_text: bool) -> None:
+    def __init__(
+        self, job: Job, request: Request, detokenizer: Detokenizer, matcher: Matcher | None
+    ) -> None:
         self.job = job
         self.request = request
         self.number = len(job.choices)
-        self.last_token_at: float | None = None
-        tokenizer = job.served.tokenizer
-        self._detokenizer = Detokenizer(tokenizer, starts_text, job.params.skip_special_tokens)
-        self._scanner = StopScanner(job.params.stops)
+        self.matcher = matcher
+        self.started_at = self.first_token_at = self.last_token_at = 0.0
+        self._detokenizer = detokenizer
+        self._scanner = StopScanner(job.params.stops, job.params.include_stop_str_in_output)
         self._scores: list[ScoredToken] = []
         self._tokens: list[ScoredToken] = []
         self._text: list[str] = []
+
+    @property
+    def stop_string(self) -> str:
+        """The one that ended the reply, if any did."""
+        return self._scanner.stopped
 
     def add(self, progress: Progress) -> bool:
         """Returns whether a stop string has ended the reply."""

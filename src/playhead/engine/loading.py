@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from playhead.checkpoint.config import Config
 from playhead.engine.served import Served, read_served
 from playhead.errors import SettingsError
 from playhead.plan.host import Host
@@ -21,6 +22,7 @@ _SAMPLE = "The quick brown fox jumps over the lazy dog."
 
 @dataclass(frozen=True)
 class Loaded(Recorded):
+    config: Config
     served: Served
 
 
@@ -32,21 +34,22 @@ class Described(Configured):
 
 
 def describe_model(name: str, revision: str | None) -> Described:
-    return _with_text(configure_model(name, Settings(revision=revision)))
+    return _describe(name, Settings(revision=revision))
 
 
 def load(name: str, settings: Settings, host: Host, show_progress: bool) -> Loaded:
     backend = choose_backend(settings, host)
     memory = usable_memory(backend.open(), settings, host)
-    described = _with_text(configure_model(name, settings))
+    described = _describe(name, settings)
     if draft := configure_draft(described, settings):
         _check_vocabulary(described.served, draft)
     recorded = record_model(described, draft, settings, backend, memory, show_progress)
-    return Loaded(**vars(recorded), served=described.served)
+    return Loaded(**vars(recorded), config=described.config, served=described.served)
 
 
-def _with_text(configured: Configured) -> Described:
-    served = read_served(configured.folder, configured.config, configured.model.graph.vocab)
+def _describe(name: str, settings: Settings) -> Described:
+    configured = configure_model(name, settings)
+    served = read_served(configured.folder, configured.config, configured.model.graph, settings)
     return Described(**vars(configured), served=served)
 
 

@@ -1,7 +1,6 @@
 """The step loop: one thread that owns the scheduler, the cache and the runner."""
 
 import logging
-import os
 import threading
 import time
 from collections import deque
@@ -9,24 +8,32 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from playhead.cache.pages import PageCache
+from playhead.engine.door import Door
 from playhead.engine.job import Choice, Job
 from playhead.engine.loading import Loaded
+from playhead.engine.masks import Masker
 from playhead.engine.metrics import Metrics
 from playhead.engine.outbox import Outbox
 from playhead.engine.residents import Residents
 from playhead.engine.speculating import make_speculator
-from playhead.errors import EngineError, OverloadedError, RequestError
+from playhead.errors import EngineError, GrammarError
 from playhead.plan.settings import Settings
 from playhead.runner.runner import Pending
 from playhead.scheduler.request import Finish, Progress, Request
 from playhead.scheduler.scheduler import Scheduler
 from playhead.step import Step
+from playhead.text.matching import MaskMaker
 
 log = logging.getLogger(__name__)
 
+_NOT_FINITE = (
+    "the model's output for this request is not finite; "
+    "if its keys or values overflow float16, --kv-cache-dtype float32 helps"
+)
+
 
 class StepLoop:
-    def __init__(self, loaded: Loaded, settings: Settings) -> None:
+    def __init__(self, loaded: Loaded, settings: Settings, threads: int) -> None:
         capacity = loaded.plan.layout.capacity
         cache = PageCache(capacity.pages, share_prefixes=not settings.disable_radix_cache)
         self.scheduler: Scheduler = Scheduler(
@@ -42,11 +49,12 @@ class StepLoop:
             on_lost=self._fail_adapter,
         )
         self.speculator = make_speculator(loaded, settings, self.scheduler)
+        self._masker = Masker(self.scheduler, MaskMaker(capacity.mask_words, threads))
         self._runner = loaded.runner
         self._draft_runner = loaded.draft_runner
         self._backend = loaded.backend
         self._capacity = capacity
-        self._flights: deque[tuple[Step, Pending, float]] = deque()  # With the time of each start.
+        self._flights: deque[tuple[Step, Pending, int, float]] = deque()  # With tokens and start.
         self._last_end = time.monotonic()  # Of a step, or of a wait for work.
         self._choices: dict[Request, Choice] = {}
         self._queued: dict[Request, None] = {}
@@ -54,54 +62,32 @@ class StepLoop:
 
         # Other threads touch only these.
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._door = threading.Lock()
-        self._unfinished = 0
-        self._room = settings.max_queued_requests and settings.max_queued_requests + capacity.seats
-        self._stopped: str | None = None
-        self._pid = os.getpid()
+        self.door = Door(settings, capacity.seats)
 
         self._thread = threading.Thread(target=self._run, name="playhead-steps", daemon=True)
         self._thread.start()
-
-    @property
-    def healthy(self) -> bool:
-        return self._stopped is None
-
-    @property
-    def unfinished(self) -> int:
-        return self._unfinished
-
-    def check_size(self, requests: int) -> None:
-        if self._room and requests > self._room:
-            raise RequestError(
-                "prompt", f"{requests} choices in all are more than the queue holds ({self._room})"
-            )
-
-    def check_open(self) -> None:
-        if os.getpid() != self._pid:
-            raise EngineError("an engine does not survive fork(); open one in the child process")
-        if self._stopped:
-            raise EngineError(self._stopped)
 
     def call(self, command: Callable[[], None]) -> None:
         """Has the loop's thread run it, between two steps."""
         self._commands.put(command)
 
     def submit(self, job: Job) -> None:
-        self.check_open()  # First without the lock, which a fork may have copied while held.
-        with self._door:
-            self.check_open()
-            if self._room and self._unfinished + len(job.choices) > self._room:
-                raise OverloadedError("the queue is full (--max-queued-requests); retry shortly")
-            self._unfinished += len(job.choices)
-            self._commands.put(lambda: self._start(job))
+        self.door.enter(len(job.choices), lambda: self.call(lambda: self._start(job)))
 
     def cancel(self, job: Job) -> None:
-        self._commands.put(lambda: self._cancel(job))
+        self.call(lambda: self._cancel(job))
+
+    def abort(self, job: Job) -> None:
+        """Unlike a cancelled job, it gets a last output for each choice."""
+        self.call(lambda: self._abort(job))
+
+    def flush_cache(self) -> None:
+        """It takes effect before any job that is submitted afterwards."""
+        self.call(self.scheduler.cache.flush)
 
     def stop(self) -> None:
-        self._close_door("the engine is closed")
-        self._commands.put(lambda: None)
+        self.door.close("the engine is closed")
+        self.call(lambda: None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
             self.residents.close()
@@ -109,23 +95,18 @@ class StepLoop:
                 runner.close()
             self._backend.close()
 
-    def _close_door(self, reason: str) -> str:
-        with self._door:
-            self._stopped = self._stopped or reason
-            return self._stopped
-
     def _run(self) -> None:
         try:
-            while not self._stopped:
+            while not self.door.closed:
                 self._take_commands()
                 busy = self._turn()
                 self._outbox.send()
-                if not busy and not self._stopped:
+                if not busy and not self.door.closed:
                     self._commands.get()()
                     self._last_end = time.monotonic()
         except Exception:
             log.exception("the step loop has failed")
-        reason = self._close_door("the step loop has failed; see the log")
+        reason = self.door.close("the step loop has failed; see the log")
         self._take_commands()
         for job in {choice.job for choice in self._choices.values()}:
             self._outbox.add(job.mailbox, EngineError(reason))
@@ -150,10 +131,11 @@ class StepLoop:
             self._end_step(*self._flights.popleft())
         return True
 
-    def _end_step(self, step: Step, pending: Pending, started: float) -> None:
+    def _end_step(self, step: Step, pending: Pending, tokens: int, started: float) -> None:
         result, now = pending(), time.monotonic()
         self.metrics.step_time.observe(now - max(started, self._last_end))
         seconds, self._last_end = now - self._last_end, now
+        self.door.note_progress()
         progress = self.scheduler.commit(result)
         self.metrics.generated_tokens.inc(sum(len(each.generated) for each in progress))
         for each in progress:
@@ -162,9 +144,7 @@ class StepLoop:
             self._outbox.send()  # Readers need not wait for the drafting.
             self.metrics.drafted.inc(sum(len(span.drafts) for span in step))
             self.metrics.accepted.inc(sum(len(each.generated[1:]) for each in progress))
-            self.speculator.after_step(
-                sum(span.end - span.start for span in step), seconds, progress
-            )
+            self.speculator.after_step(tokens, seconds, progress)
 
     def _start_step(self, step: Step) -> None:
         metrics, started = self.metrics, time.monotonic()
@@ -173,12 +153,14 @@ class StepLoop:
                 request for request in self.scheduler.running if request in self._queued
             ]:
                 del self._queued[request]
+                self._choices[request].started_at = started
                 metrics.queue_time.observe(started - self._choices[request].job.arrived)
                 metrics.prompt_tokens.inc(request.prompt_length)
                 metrics.cached_tokens.inc(request.cached_tokens or 0)
-        self._flights.append((step, self._runner.run(step), started))
-        (metrics.eager_steps if self._runner.eager else metrics.replays).inc()
+        masking = self._masker.masking(step, (flight[:2] for flight in self._flights))
         tokens = sum(span.end - span.start for span in step)
+        self._flights.append((step, self._runner.run(step, masking), tokens, started))
+        (metrics.eager_steps if self._runner.eager else metrics.replays).inc()
         metrics.step_tokens.inc(tokens)
         if self._capacity.buckets:
             bucket = self._capacity.padded(tokens)
@@ -190,7 +172,8 @@ class StepLoop:
         if choice is None:  # Another choice of its job has just failed.
             return
         if progress.generated:
-            if choice.last_token_at is None:
+            if not choice.first_token_at:
+                choice.first_token_at = now
                 self.metrics.first_token.observe(now - choice.job.arrived)
             else:
                 self.metrics.between_tokens.observe(now - choice.last_token_at)
@@ -203,11 +186,13 @@ class StepLoop:
     def _report(self, choice: Choice) -> None:
         job, finish = choice.job, choice.request.finish
         if finish == "error":
-            error = EngineError(
-                "the model's output for this request is not finite; "
-                "if its keys or values overflow float16, --kv-cache-dtype float32 helps"
+            problem = choice.matcher and choice.matcher.error
+            self._fail(
+                job,
+                GrammarError(f"the grammar cannot go on: {problem}")
+                if problem
+                else EngineError(_NOT_FINITE),
             )
-            self._fail(job, error)
         elif output := choice.take_output():
             self._outbox.add(job.mailbox, output)
             if output.finish_reason:
@@ -231,6 +216,14 @@ class StepLoop:
             else:
                 self._queued[choice.request] = None
                 self.scheduler.add(choice.request)
+                if choice.matcher:
+                    self._masker.matchers[choice.request] = choice.matcher
+
+    def _abort(self, job: Job) -> None:
+        for choice in job.choices:
+            if choice.request in self._choices:
+                self.scheduler.finish(choice.request, "abort")
+                self._report(choice)
 
     def _cancel(self, job: Job, reason: Finish = "cancelled") -> None:
         self._outbox.add(job.mailbox, None)
@@ -243,10 +236,10 @@ class StepLoop:
         """The one place where a request ends."""
         del self._choices[choice.request]
         self._queued.pop(choice.request, None)
-        with self._door:
-            self._unfinished -= 1
-        self.metrics.finished.labels(reason).inc()
-        self.metrics.request_time.observe(time.monotonic() - choice.job.arrived)
+        self._masker.matchers.pop(choice.request, None)
+        self.door.leave(1)
+        times = choice.job.arrived, choice.started_at, choice.first_token_at, time.monotonic()
+        self.metrics.note_end(choice.request, reason, *times)
         if adapter := choice.job.adapter:
             self.residents.release(adapter.version)
             adapter.counters.add(choice.request)

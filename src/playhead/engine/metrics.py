@@ -10,6 +10,7 @@ from playhead.scheduler.scheduler import Scheduler
 from playhead.step import PAGE_SIZE
 
 _SECONDS = [scale * 10**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
+_TOKENS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]
 
 
 class AdapterCounters(NamedTuple):
@@ -58,6 +59,17 @@ class Metrics:
         self.between_tokens = seconds("inter_token_latency", "Between two tokens of a request.")
         self.request_time = seconds("e2e_request_latency", "From arrival to the end.")
         self.step_time = seconds("step_duration", "Running one step.")
+        self.prefill_time = seconds("prefill_time", "From the first step to the first token.")
+        self.decode_time = seconds("decode_time", "From the first token to the end.")
+        self.prompt_length, self.reply_length = (
+            Histogram(
+                f"playhead_request_{name}_tokens",
+                "Of each request that has ended.",
+                buckets=_TOKENS,
+                registry=self.registry,
+            )
+            for name in ("prompt", "generation")
+        )
 
         cache = scheduler.cache
         gauge("requests_running", "Requests that hold pages.", lambda: len(scheduler.running))
@@ -73,6 +85,24 @@ class Metrics:
             ),
         ):
             gauge(f"cache_{name}_tokens", f"Positions {meaning}.", pages, scale=PAGE_SIZE)
+
+    def note_end(
+        self,
+        request: Request,
+        reason: str,
+        arrived: float,
+        started: float,
+        first: float,
+        now: float,
+    ) -> None:
+        """`first` is the time of its first token, or 0."""
+        self.finished.labels(reason).inc()
+        self.request_time.observe(now - arrived)
+        self.prompt_length.observe(request.prompt_length)
+        self.reply_length.observe(len(request.tokens) - request.prompt_length)
+        if first:
+            self.prefill_time.observe(first - started)
+            self.decode_time.observe(now - first)
 
     def add_adapter(self, name: str) -> AdapterCounters:
         self._adapters.add(name)

@@ -13,7 +13,7 @@ class Output(NamedTuple):
     choice: int  # From 0 to n - 1; in a stream of several prompts it counts on through them.
     text: str
     tokens: tuple[ScoredToken, ...]
-    finish_reason: str | None  # "stop" or "length", on a choice's last output.
+    finish_reason: str | None  # "stop", "length" or "abort", on a choice's last output.
     prompt_scores: tuple[ScoredToken, ...] = ()  # With `score_prompt`: all tokens but the first.
     cached_tokens: int = 0
 

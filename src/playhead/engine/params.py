@@ -1,10 +1,10 @@
 """What a request asks for, and the limits on that."""
 
 import hashlib
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
+from typing import Any
 
 from playhead.errors import RequestError
 from playhead.step import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Sampling
@@ -17,6 +17,7 @@ MAX_SALT_LENGTH = 1024
 
 # The fields whose defaults a model's generation_config.json may set, and their values otherwise.
 MODEL_DEFAULTS = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 
 _GREEDY_BELOW = 1e-5
 _WHOLE = {
@@ -59,6 +60,11 @@ class SamplingParams:
     top_logprobs: int = 0
     score_prompt: bool = False
     cache_salt: str | None = None
+    include_stop_str_in_output: bool = False
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # In Lark or GBNF.
 
     def __post_init__(self) -> None:
         for name, empty in (("logit_bias", {}), ("stop", ()), ("stop_token_ids", ())):
@@ -84,6 +90,12 @@ class SamplingParams:
         salt = self.cache_salt
         if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_SALT_LENGTH):
             raise RequestError("cache_salt", f"must be a string of at most {MAX_SALT_LENGTH}")
+        if len(given := self.constraints) > 1:
+            raise RequestError(given[1], f"cannot be combined with {given[0]}")
+
+    @property
+    def constraints(self) -> list[str]:
+        return [name for name in CONSTRAINTS if getattr(self, name) is not None]
 
     @property
     def stops(self) -> tuple[str, ...]:
@@ -91,13 +103,12 @@ class SamplingParams:
 
 
 def resolve_sampling(
-    params: SamplingParams, defaults: Mapping[str, float], choice: int
+    params: SamplingParams, defaults: Mapping[str, float], seed: int, choice: int
 ) -> Sampling:
     def chosen(name: str) -> float:
         value = getattr(params, name)
         return defaults[name] if value is None else float(value)
 
-    seed = secrets.randbits(64) if params.seed is None else params.seed
     noise = hashlib.blake2b(f"{seed}/{choice}".encode(), digest_size=8).digest()
     temperature = chosen("temperature")
     return Sampling(

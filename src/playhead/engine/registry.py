@@ -52,7 +52,7 @@ class Registry:
         folder = open_adapter(path)
         graph = self._loaded.plan.layout.graph
         with self._reading:
-            self._loop.check_open()
+            self._loop.door.check_open()
             backend = self._loaded.runner.slots.backend
             peft = read_peft(folder, graph)
             served = self._texts.read(folder, peft.vocab)

@@ -1,15 +1,27 @@
 """A model's text side: how its prompts are encoded, where its replies end, and its defaults."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from numbers import Integral
 from weakref import WeakValueDictionary
 
 from playhead.checkpoint.config import Config
-from playhead.checkpoint.folder import Folder, Overlay
+from playhead.checkpoint.folder import Folder, Overlay, open_folder
 from playhead.engine.params import MODEL_DEFAULTS, SamplingParams
-from playhead.errors import RequestError
-from playhead.text.template import Chat, ChatTemplate, read_chat_template
+from playhead.errors import RequestError, SettingsError
+from playhead.graph.ops import Graph
+from playhead.plan.settings import Settings
+from playhead.text.grammar import Compiler
+from playhead.text.reply_formats import (
+    THINKING,
+    TOOL_FORMATS,
+    ToolFormat,
+    choose_thinking,
+    choose_tool_format,
+)
+from playhead.text.reply_shape import ReplyShape, shape_reply
+from playhead.text.template import Chat, ChatTemplate, given_chat_template, read_chat_template
 from playhead.text.tokenizer import TOKENIZER_FILES, Tokenizer, tokenizer_digest
 
 Prompt = str | Sequence[int] | Chat
@@ -26,19 +38,31 @@ class Served:
     vocab: int
     end_ids: frozenset[int]
     defaults: Mapping[str, float]
+    largest_vocab: int
+    settings: Settings
+    # Shared with the adapters, most of which can use the model's.
+    compilers: WeakValueDictionary[object, Compiler] = field(default_factory=WeakValueDictionary)
+
+    @cached_property
+    def compiler(self) -> Compiler:
+        key, ids = (self.tokenizer, self.end_ids), self.largest_vocab
+        return self.compilers.setdefault(key, Compiler(*key, ids))
+
+    @cached_property
+    def tool_format(self) -> ToolFormat | None:
+        return choose_tool_format(self.settings.tool_call_parser, self.template.for_tools)
+
+    def shape(self, prompt: Prompt, ids: Sequence[int]) -> ReplyShape:
+        if not isinstance(prompt, Chat):
+            return ReplyShape()
+        thinking = choose_thinking(self.settings.reasoning_parser, self.template.source or "")
+        return shape_reply(prompt, ids, self.tokenizer, thinking, self.tool_format)
 
     def encode(self, prompt: Prompt, context: int) -> list[int]:
         field = prompt_field(prompt)
         if isinstance(prompt, str | Chat):
-            text = prompt if isinstance(prompt, str) else self.template.render(prompt)
-            if len(text) > context * _MOST_CHARACTERS_PER_TOKEN:
-                raise RequestError(field, f"is longer than the maximum context length of {context}")
-            try:
-                text.encode()
-            except UnicodeError:
-                raise RequestError(field, "holds half of a surrogate pair") from None
             # A template writes its own special tokens.
-            prompt = self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
+            prompt = self.tokenize(prompt, context, add_special_tokens=isinstance(prompt, str))
         if isinstance(prompt, bytes) or any(isinstance(item, str | Mapping) for item in prompt[:1]):
             raise RequestError(
                 field,
@@ -48,6 +72,17 @@ class Served:
         if len(prompt) == 0:
             raise RequestError(field, "must not be empty")
         return self.check_ids(field, prompt)
+
+    def tokenize(self, prompt: str | Chat, context: int, add_special_tokens: bool) -> list[int]:
+        field = prompt_field(prompt)
+        text = prompt if isinstance(prompt, str) else self.template.render(prompt)
+        if len(text) > context * _MOST_CHARACTERS_PER_TOKEN:
+            raise RequestError(field, f"is longer than the maximum context length of {context}")
+        try:
+            text.encode()
+        except UnicodeError:
+            raise RequestError(field, "holds half of a surrogate pair") from None
+        return self.tokenizer.encode(text, add_special_tokens)
 
     def check_ids(self, field: str, ids: Iterable[int]) -> list[int]:
         listed = list(ids)
@@ -64,11 +99,24 @@ def prompt_field(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt, Chat) else "prompt"
 
 
-def read_served(folder: Folder, config: Config, vocab: int) -> Served:
-    tokenizer = Tokenizer(folder)
-    template = read_chat_template(folder, tokenizer)
+def read_served(folder: Folder, config: Config, graph: Graph, settings: Settings) -> Served:
+    for name, known in (("tool_call_parser", TOOL_FORMATS), ("reasoning_parser", THINKING)):
+        if (given := getattr(settings, name)) not in (None, "auto", *known):
+            flag = name.replace("_", "-")
+            raise SettingsError(f"--{flag} {given}: must be one of auto, {', '.join(known)}")
+    texts = folder
+    if settings.tokenizer_path not in (None, folder.name):
+        texts = open_folder(settings.tokenizer_path or "", first_file="tokenizer.json")
+    tokenizer = Tokenizer(texts)
+    if settings.chat_template:
+        template = given_chat_template(settings.chat_template, tokenizer)
+    else:
+        template = read_chat_template(texts, tokenizer)
     ends = frozenset(config.token_ids("eos_token_id"))
-    return _with_generation(Served(folder, tokenizer, template, vocab, ends, MODEL_DEFAULTS))
+    served = Served(
+        texts, tokenizer, template, graph.vocab, ends, MODEL_DEFAULTS, graph.largest_vocab, settings
+    )
+    return _with_generation(served, folder)
 
 
 class AdapterTexts:
@@ -92,18 +140,22 @@ class AdapterTexts:
             digest = tokenizer_digest(both)
             tokenizer = self._tokenizers[digest] = self._tokenizers.get(digest) or Tokenizer(both)
         own_config = folder.read_json("tokenizer_config.json", optional=True)
-        if folder.find("chat_template.jinja") or own_config.get("chat_template"):
+        has_own = folder.find("chat_template.jinja") or own_config.get("chat_template")
+        if has_own and not self._base.settings.chat_template:
             template = read_chat_template(folder, tokenizer)
         elif tokenizer is not self._base.tokenizer:
-            template = ChatTemplate(template.source, tokenizer.named_tokens)
-        return _with_generation(
-            replace(self._base, folder=folder, tokenizer=tokenizer, template=template, vocab=vocab)
+            template = ChatTemplate(
+                template.source, tokenizer.named_tokens, template.for_tools or None
+            )
+        own = replace(
+            self._base, folder=folder, tokenizer=tokenizer, template=template, vocab=vocab
         )
+        return _with_generation(own, folder)
 
 
-def _with_generation(served: Served) -> Served:
-    """Adds the end tokens and the defaults that its folder and its tokenizer give."""
-    folder, file = served.folder, "generation_config.json"
+def _with_generation(served: Served, folder: Folder) -> Served:
+    """Adds the end tokens and the defaults that the folder and the tokenizer give."""
+    file = "generation_config.json"
     generation = Config(folder.read_json(file, optional=True), f"{folder.name}: {file}")
     ends = set(generation.token_ids("eos_token_id"))
     if served.tokenizer.end_id is not None:
@@ -117,4 +169,6 @@ def _with_generation(served: Served) -> Served:
         SamplingParams(**chosen)
     except RequestError as error:
         generation.refuse(error.field, error.problem)
+    if served.settings.sampling_defaults == "openai":
+        chosen = {}
     return replace(served, end_ids=served.end_ids | ends, defaults={**served.defaults, **chosen})

@@ -7,6 +7,7 @@ from typing import Self
 from playhead.engine.job import Delivery, Job
 from playhead.engine.loop import StepLoop
 from playhead.engine.outputs import Output
+from playhead.errors import EngineError
 
 
 class _Reader:
@@ -64,6 +65,21 @@ class AsyncStream(_Reader):
     ) -> None:
         super().__init__(job, loop, engine)
         self._inbox = inbox
+
+    @property
+    def is_open(self) -> bool:
+        return self._open_choices > 0
+
+    @property
+    def unread(self) -> int:
+        return self._inbox.qsize()
+
+    def abandon(self, error: EngineError) -> None:
+        """Stops the work and drops what is unread. The reader gets `error` next."""
+        self._loop.cancel(self.job)
+        while not self._inbox.empty():
+            self._inbox.get_nowait()
+        self._inbox.put_nowait(error)
 
     def __aiter__(self) -> Self:
         return self

@@ -80,6 +80,7 @@ def choose_limits(model: Model, settings: Settings, backend: Backend, memory: in
         1,
         adapters=adapters,
         recalls=bool(model.drafting),
+        mask_words=-(-model.graph.largest_vocab // 32),
     )
     rules = {
         "context_length": context.rule,

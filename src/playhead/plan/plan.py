@@ -79,9 +79,8 @@ def make_plan(
     graph, page, draft, draft_page = layout.graph, memory.cache, None, 0
     if drafter:
         context = min(capacity.context, drafter.context)
-        draft, its = _lay_out(
-            drafter, replace(capacity, context=context, adapters=0), settings, backend
-        )
+        plain = replace(capacity, context=context, adapters=0, mask_words=1)
+        draft, its = _lay_out(drafter, plain, settings, backend)
         memory, draft_page = replace(memory, draft_model=its.total), its.cache
     reserve = _DEVICE_RESERVE + int(_DEVICE_SLACK * available.total) if own else _HOST_RESERVE
     memory = replace(memory, reserve=reserve)
@@ -92,6 +91,22 @@ def make_plan(
 
     room = (available.free - memory.total) // (page + draft_page)
     pages = _cache_pages(settings, room, capacity.context, own)
+    for flag, share, taken in (
+        (
+            "--mem-fraction-static",
+            settings.mem_fraction_static,
+            memory.weights + memory.draft_model,
+        ),
+        ("--gpu-memory-utilization", settings.gpu_memory_utilization, memory.total),
+    ):
+        if share:
+            left = int(share * available.total) - taken
+            if (within := left // (page + draft_page)) < 1:
+                raise SettingsError(
+                    f"{flag} {share} leaves no room for a cache: that is "
+                    f"{format_bytes(left + taken)}, and {format_bytes(taken)} of it is needed first"
+                )
+            pages = min(pages, Ruled(within, flag))
     most = backend.platform.largest_tensor // (PAGE_SIZE * graph.cached_per_token) - 1
     pages = min(pages, Ruled(most, "the largest tensor that the device can index"))
     memory = replace(

@@ -27,10 +27,12 @@ _RANGES = {
     "speculative_num_draft_tokens": (2, 65),
     "speculative_ngram_min_match_window_size": (1, 256),
     "speculative_ngram_max_match_window_size": (1, 256),
+    "random_seed": (-(1 << 63), 1 << 64),
     "device_memory": (1, 1 << 50),
     "cuda_graph_max_bs": (1, 1 << 14),
     "cuda_graph_max_bs_prefill": (1, 1 << 20),
 }
+_POSITIVE = {"mem_fraction_static": 1, "gpu_memory_utilization": 1, "watchdog_timeout": 1 << 30}
 _LISTS = {
     "cuda_graph_bs": "cuda_graph_max_bs",
     "cuda_graph_bs_prefill": "cuda_graph_max_bs_prefill",
@@ -39,6 +41,7 @@ _CHOICES = {
     "backend": BACKENDS,
     "device": DEVICES,
     "dtype": DTYPES,
+    "sampling_defaults": ("model", "openai"),
     "kv_cache_dtype": CACHE_DTYPES,
     "quantization": ("auto", *ROUNDED_AT_LOAD, *FORMATS, *FORMAT_ALIASES),
 }
@@ -86,11 +89,24 @@ class Settings:
     speculative_eagle_topk: int | None = None
     speculative_ngram_min_match_window_size: int | None = None
     speculative_ngram_max_match_window_size: int | None = None
+    mem_fraction_static: float | None = None
+    gpu_memory_utilization: float | None = None
+    tokenizer_path: str | None = None
+    chat_template: str | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    sampling_defaults: str = "model"
+    random_seed: int | None = None
+    watchdog_timeout: float = 120
 
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
             if getattr(self, name) is not None:
                 _check_range(name, getattr(self, name), *limits)
+        for name, most in _POSITIVE.items():
+            value = getattr(self, name)
+            if value is not None and not (type(value) in (int, float) and 0 < value <= most):
+                raise SettingsError(f"{_flag(name)} {value!r}: must be above 0 and at most {most}")
         for name, largest in _LISTS.items():
             if (sizes := getattr(self, name)) is not None:
                 if not isinstance(sizes, list | tuple):

@@ -1,12 +1,25 @@
 """Runs steps on a recorded program."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 
 from playhead.backends.contract import Layout, Program, Recording
 from playhead.runner.slots import SlotTable
-from playhead.step import PAGE_SIZE, SPARE_PAGE, Admission, Draws, ScoredToken, Step, StepResult
+from playhead.step import (
+    PAGE_SIZE,
+    SPARE_PAGE,
+    Admission,
+    Draws,
+    Masks,
+    ScoredToken,
+    Step,
+    StepResult,
+)
 
 Pending = Callable[[], StepResult]  # Waits for a step to end.
+Masking = Callable[
+    [], Masks
+]  # Called once the body has started, so that a device is not kept idle.
 
 
 class Runner:
@@ -19,24 +32,29 @@ class Runner:
         self._vocab = layout.graph.vocab
         self._largest_vocab = layout.graph.largest_vocab
 
-    def run(self, step: Step) -> Pending:
+    def run(self, step: Step, masking: Masking | None = None) -> Pending:
         """Starts one replay of the body, then one of the head for each block of rows."""
-        return self._start(step, self.program.body, self.program.head)
+        return self._start(step, self.program.body, self.program.head, masking)
 
     def draft(self, step: Step) -> Pending:
         """The same with the model's graph for drafting."""
-        return self._start(step, *self.program.drafting)
+        body, head = self.program.drafting
+        return self._start(step, body, head, None)
 
-    def _start(self, step: Step, body: Recording, head: Recording) -> Pending:
+    def _start(
+        self, step: Step, body: Recording, head: Recording, masking: Masking | None
+    ) -> Pending:
         program, of, block = self.program, self._buffers, self._capacity.rows
         rows = self._write_tokens(step)
         self._write_rows(rows[:block])
         program.link.send()
         self._play(body)
-        fetched = []
+        masks, fetched = masking() if masking else None, []
         for first in range(0, len(rows), block):
-            if first:
+            if first or masks:
                 self._write_rows(rows[first : first + block])
+                if masks:
+                    self._write_masks(masks, first)
                 program.link.send()
             self._play(head)
             top_counts = of.top_count[of.token_seats[of.row_tokens[: of.counts[2]]]].tolist()
@@ -113,6 +131,13 @@ class Runner:
         padded = self._capacity.padded_rows(len(rows))
         self._buffers.counts[2] = len(rows)
         self._buffers.row_tokens[:padded] = rows + [0] * (padded - len(rows))
+        self._buffers.row_masks.fill(0)
+
+    def _write_masks(self, masks: Masks, first_row: int) -> None:
+        start, end = (bisect_left(masks.rows, first_row + n) for n in (0, self._capacity.rows))
+        rows = [row - first_row for row in masks.rows[start:end]]
+        self._buffers.row_masks[rows] = range(1, len(rows) + 1)
+        self._buffers.masks[: len(rows)] = masks.bits[start:end]
 
 
 def _read_rows(of: Draws, top_counts: list[int]) -> list[ScoredToken]:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from playhead.step import Sampling, ScoredToken
 
-Finish = Literal["stop", "length", "cancelled", "error"]
+Finish = Literal["stop", "length", "abort", "cancelled", "error"]
 
 
 class Request:

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Response
 
 from playhead.errors import ModelError, PlayheadError, RequestError
 from playhead.server.errors import as_api_error
+from playhead.server.fields import Wire
 from playhead.server.service import Service
-from playhead.server.wire import Wire
 
 
 class UnloadRequest(Wire):
@@ -47,7 +47,7 @@ def adapter_routes(service: Service) -> APIRouter:
                 raise RequestError("lora_name", "is the name of the base model")
             await engine.load_adapter(
                 request.lora_name,
-                request.lora_path,
+                service.access.adapter_path(request.lora_path),
                 pinned=request.pinned,
                 load_inplace=request.load_inplace,
             )

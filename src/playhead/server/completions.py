@@ -1,19 +1,22 @@
 """POST /v1/completions"""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, cast
+from typing import Annotated, Any, ClassVar, cast
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from playhead.engine.job import Job
 from playhead.engine.outputs import Output
+from playhead.engine.params import SamplingParams
 from playhead.errors import RequestError
+from playhead.server.fields import IdLists, Ids, Texts, described
+from playhead.server.reply import start_reply
 from playhead.server.responses import Json
 from playhead.server.service import Service
-from playhead.server.wire import GenerationRequest, described
+from playhead.server.wire import GenerationRequest, WriteChoice
 from playhead.step import MAX_TOP_LOGPROBS, ScoredToken
-from playhead.text.detokenizer import Detokenizer
+from playhead.text.detokenizer import Detokenizer, detokenize
 
 _DEFAULT_MAX_TOKENS = 16  # As OpenAI has it.
 
@@ -22,32 +25,37 @@ class CompletionRequest(GenerationRequest):
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
+    inert: ClassVar[dict[str, list[Any]]] = {"add_special_tokens": [True]}
 
     prompt: Annotated[
-        str | list[int] | list[str] | list[list[int]],
-        described("a string, a list of token ids, or a list of either"),
+        str | Ids | Texts | IdLists, described("a string, a list of token ids, or a list of either")
     ]
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     echo: bool = False
 
-    @property
-    def prompts(self) -> Sequence[str | list[int]]:
+    def prompts(self, template_defaults: object = None) -> Sequence[str | list[int]]:
         if not isinstance(self.prompt, str) and not self.prompt:
             raise RequestError("prompt", "must not be empty")
         single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
         return cast(Sequence[str | list[int]], [self.prompt] if single else self.prompt)
+
+    def params(self) -> SamplingParams:
+        longest, scored = (
+            self.longest_reply(_DEFAULT_MAX_TOKENS),
+            self.echo and self.logprobs is not None,
+        )
+        return self.sampling_params(longest, self.logprobs or 0, scored, self.salt)
+
+    def writer(self, job: Job) -> WriteChoice:
+        return _Writer(job, self)
 
 
 def completion_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/completions")
-    async def create_completion(request: CompletionRequest) -> Response:
-        scored = request.echo and request.logprobs is not None
-        params = request.sampling_params(_DEFAULT_MAX_TOKENS, request.logprobs or 0, scored)
-        return await service.respond(
-            request, request.prompts, params, lambda job: _Writer(job, request)
-        )
+    async def create_completion(request: CompletionRequest, http: Request) -> Response:
+        return (await start_reply(service, request, http.scope["call"])).response()
 
     return router
 
@@ -78,11 +86,10 @@ class _Writer:
         }
 
     def _prompt_text(self, index: int) -> str:
-        prompt = self._request.prompts[index]
+        prompt = self._request.prompts()[index]
         if isinstance(prompt, str):
             return prompt
-        detokenizer = Detokenizer(self._tokenizer, True, self._job.params.skip_special_tokens)
-        return "".join(map(detokenizer.add, prompt)) + detokenizer.flush()
+        return detokenize(self._tokenizer, prompt, self._job.params.skip_special_tokens)
 
     def _logprobs(self, choice: int, first: int | None, tokens: Sequence[ScoredToken]) -> Json:
         """`first` is an echoed prompt's first token, which nothing predicts."""

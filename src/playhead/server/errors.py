@@ -1,6 +1,7 @@
 """Every failure in OpenAI's shape, with the field at fault as `param`."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,13 +11,20 @@ from starlette.exceptions import HTTPException
 
 from playhead.errors import (
     EngineError,
+    GrammarError,
     OverloadedError,
     PlayheadError,
     RequestError,
     UnknownAdapterError,
 )
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
+_UNION_MEMBER = re.compile(r"^[A-Z]|\[")
 
 
 class ApiError(PlayheadError):
@@ -49,10 +57,13 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(400, str(error), error.field)
         case OverloadedError():
             return ApiError(429, str(error), headers={"Retry-After": "1"})
+        case GrammarError():
+            return ApiError(400, str(error))
         case EngineError():
             return ApiError(500, str(error))
         case RequestValidationError():
-            return _invalid_body(error)
+            first = error.errors()[0]
+            return invalid_body({**first, "loc": first["loc"][1:]})
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
     return ApiError(500, "internal error; see the server's log")
@@ -62,13 +73,13 @@ def handle_errors(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
         return as_api_error(error).response()
 
-    for kind in (PlayheadError, RequestValidationError, HTTPException, Exception):
+    for kind in (PlayheadError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, respond)
 
 
-def _invalid_body(error: RequestValidationError) -> ApiError:
-    first: Mapping[str, Any] = error.errors()[0]
-    path = first["loc"][1:]
+def invalid_body(first: Mapping[str, Any]) -> ApiError:
+    """From the first of pydantic's errors, which also names the member of a union that it tried."""
+    path = [part for part in first["loc"] if not _UNION_MEMBER.search(str(part))]
     if first["type"] == "json_invalid":
         return ApiError(400, f"the body is not valid JSON: {first['ctx']['error']}")
     if not path:

@@ -1,18 +1,19 @@
-"""Routes that describe the server: its models, its health and its metrics."""
+"""Routes that describe the server: its models and its settings."""
 
 import time
+from importlib.metadata import version
 
-from fastapi import APIRouter, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from fastapi import APIRouter
 
 from playhead.engine.outputs import AdapterInfo
-from playhead.server.errors import ApiError
 from playhead.server.responses import Json
 from playhead.server.service import Service
+from playhead.step import PAGE_SIZE
 
 
 def state_routes(service: Service) -> APIRouter:
     router, engine, started = APIRouter(), service.engine, int(time.time())
+    release = version("playhead")
 
     def card(name: str, adapter: AdapterInfo | None = None) -> Json:
         return {
@@ -35,17 +36,52 @@ def state_routes(service: Service) -> APIRouter:
         adapter = service.adapter_named(name)
         return card(name, engine.registry.find(adapter).info if adapter else None)
 
-    @router.head("/health", include_in_schema=False)
-    @router.get("/health")
-    async def health() -> Response:
-        if not engine.loop.healthy:
-            raise ApiError(503, "the step loop has stopped; see the server's log")
-        return Response()
+    @router.get("/version")
+    async def get_version() -> Json:
+        return {"version": release}
 
-    @router.get("/metrics")
-    async def metrics() -> Response:
-        return Response(
-            generate_latest(engine.loop.metrics.registry), media_type=CONTENT_TYPE_LATEST
-        )
+    @router.get("/model_info")
+    @router.get("/get_model_info")
+    async def model_info() -> Json:
+        served, config = engine.loaded.served, engine.loaded.config.fields
+        return {
+            "model_path": engine.model,
+            "served_model_name": service.names[0],
+            "tokenizer_path": served.folder.name,
+            "is_generation": True,
+            "model_type": config.get("model_type"),
+            "architectures": config.get("architectures"),
+            "has_image_understanding": False,
+            "has_audio_understanding": False,
+            "weight_version": "default",
+            "tool_call_parser": served.tool_format and served.tool_format.name,
+            "reasoning_parser": engine.settings.reasoning_parser,
+        }
+
+    @router.get("/server_info")
+    @router.get("/get_server_info")
+    async def server_info() -> Json:
+        plan = engine.loaded.plan
+        capacity = plan.layout.capacity
+        limits = {
+            "context_length": capacity.context,
+            "max_req_input_len": plan.longest_request - 1,
+            "max_running_requests": capacity.seats,
+            "chunked_prefill_size": capacity.tokens,
+            "max_total_num_tokens": plan.cache_tokens,
+            "max_loras_per_batch": capacity.adapters,
+        }
+        return {
+            **vars(engine.settings),
+            **await model_info(),
+            **limits,
+            "device": engine.loaded.backend.platform.name,
+            "backend": engine.loaded.backend.name,
+            "page_size": PAGE_SIZE,
+            "tp_size": 1,
+            "dp_size": 1,
+            "version": release,
+            "internal_states": [limits],
+        }
 
     return router

@@ -1,76 +1,24 @@
-"""The request fields that chat and plain completions share."""
+"""The request fields that the routes which generate have in common."""
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
-from pydantic_core import PydanticCustomError
-from pydantic_core.core_schema import ValidatorFunctionWrapHandler
+from pydantic import Field
 
+from playhead.engine.job import Job
+from playhead.engine.outputs import Output
 from playhead.engine.params import SamplingParams
+from playhead.engine.served import Prompt
 from playhead.errors import RequestError
+from playhead.server.constraints import Constrained
+from playhead.server.fields import Ids, RequestId, Texts, Wire, described
+from playhead.server.responses import Json
 
-# Bookkeeping that changes no reply.
-_IGNORED = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"),
-    *("prompt_cache_key", "prompt_cache_retention", "request_id", "rid"),
-}
-# Features that Playhead lacks, with the values that ask nothing of them.
-_INERT: dict[str, list[Any]] = {
-    "best_of": [1],
-    "use_beam_search": [False],
-    "length_penalty": [1],
-    "min_tokens": [0],
-    "suffix": [""],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "response_format": [{"type": "text"}],
-    "modalities": [["text"]],
-    "include_stop_str_in_output": [False],
-    "continue_final_message": [False],
-}
+# Writes an output as an element of `choices`; in a stream, as one for each of some chunks.
+WriteChoice = Callable[[Output], Iterable[Json]]
 
 
-def described(expected: str) -> WrapValidator:
-    """One plain error for a union, in place of one for each of its members."""
-
-    def validate(value: object, handler: ValidatorFunctionWrapHandler) -> object:
-        try:
-            return handler(value)
-        except ValidationError:
-            raise PydanticCustomError("union", "must be {kinds}", {"kinds": expected}) from None
-
-    return WrapValidator(validate)
-
-
-class Wire(BaseModel):
-    """A null field is an absent one."""
-
-    model_config = ConfigDict(extra="allow", strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, fields: object) -> object:
-        if isinstance(fields, dict):
-            return {name: value for name, value in fields.items() if value is not None}
-        return fields
-
-
-class StreamOptions(Wire):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
-
-
-class GenerationRequest(Wire):
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-
-    model: str | None = None
-    lora_path: str | None = None
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    max_tokens: int | None = None
-    max_completion_tokens: Annotated[int, Field(ge=0, le=2**31)] | None = None
+class SamplingFields(Constrained):
     n: int = 1
     temperature: float | None = None
     top_p: float | None = None
@@ -81,32 +29,29 @@ class GenerationRequest(Wire):
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] = {}
     seed: int | None = None
-    stop: Annotated[str | list[str], described("a string or a list of strings")] = []
-    stop_token_ids: list[int] = []
+    stop: Annotated[str | Texts, described("a string or a list of strings")] = []
+    stop_token_ids: Ids = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    cache_salt: str | None = None
+    include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False
 
     def own_field(self, field: str) -> str:
         """The name under which this request gave one of the engine's fields."""
-        if field == "adapter":
-            return "lora_path" if self.lora_path else "model"
-        renamed = field == "max_tokens" and self.max_completion_tokens is not None
-        return "max_completion_tokens" if renamed else field
+        constraint = self.constraint()
+        return constraint.spelling if constraint and constraint.field == field else field
 
     def sampling_params(
-        self, default_max_tokens: int | None, top_logprobs: int, score_prompt: bool = False
+        self, max_tokens: int | None, top_logprobs: int, score_prompt: bool, salt: str | None
     ) -> SamplingParams:
-        for name, value in (self.model_extra or {}).items():
-            if name not in _IGNORED and value not in _INERT.get(name, []):
-                raise RequestError(name, "is not supported; leave it out")
+        self.refuse_unknown()
         try:
             logit_bias = {int(token): bias for token, bias in self.logit_bias.items()}
         except ValueError:
             raise RequestError("logit_bias", "its keys must be token ids") from None
-        limits = (self.max_completion_tokens, self.max_tokens, default_max_tokens)
+        constraint = self.constraint()
         return SamplingParams(
-            max_tokens=next((limit for limit in limits if limit is not None), None),
+            max_tokens=max_tokens,
             n=self.n,
             temperature=self.temperature,
             top_p=self.top_p,
@@ -121,7 +66,57 @@ class GenerationRequest(Wire):
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
+            include_stop_str_in_output=self.include_stop_str_in_output or self.no_stop_trim,
             top_logprobs=top_logprobs,
             score_prompt=score_prompt,
-            cache_salt=self.cache_salt,
+            cache_salt=salt,
+            **({constraint.field: constraint.value} if constraint else {}),
         )
+
+
+class Salted(Wire):
+    cache_salt: str | None = None
+    extra_key: str | None = None  # SGLang's second one.
+
+    @property
+    def salt(self) -> str | None:
+        return repr((self.cache_salt, self.extra_key)) if self.extra_key else self.cache_salt
+
+
+class StreamOptions(Wire):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationRequest(SamplingFields, Salted):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    model: str | None = None
+    lora_path: str | None = None
+    rid: RequestId | None = None
+    request_id: RequestId | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: int | None = None
+    max_completion_tokens: Annotated[int, Field(ge=0, le=2**31)] | None = None
+
+    def prompts(self, template_defaults: Mapping[str, Any]) -> Sequence[Prompt]:
+        raise NotImplementedError
+
+    def params(self) -> SamplingParams:
+        raise NotImplementedError
+
+    def writer(self, job: Job) -> WriteChoice:
+        raise NotImplementedError
+
+    def longest_reply(self, default: int | None) -> int | None:
+        limits = (self.max_completion_tokens, self.max_tokens, default)
+        return next((limit for limit in limits if limit is not None), None)
+
+    def own_field(self, field: str) -> str:
+        if field == "adapter":
+            return "lora_path" if self.lora_path else "model"
+        renamed = field == "max_tokens" and self.max_completion_tokens is not None
+        return "max_completion_tokens" if renamed else super().own_field(field)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tokenizers
@@ -99,6 +99,18 @@ class Tokenizer:
         if (known := self._bytes.get(id)) is None:
             known = self._bytes[id] = self._look_up(id)
         return known
+
+    def all_token_bytes(self, ids: int) -> list[bytes]:
+        return [self._bytes.get(id) or self._look_up(id) for id in range(ids)]
+
+    def special_among(self, texts: Iterable[str]) -> dict[str, int]:
+        """The ids of those that are special tokens."""
+        ids = {text: self._inner.token_to_id(text) for text in texts}
+        return {text: id for text, id in ids.items() if id in self.special_ids}
+
+    def token_name(self, id: int) -> str:
+        """As `tokenizer.json` lists it."""
+        return self._inner.id_to_token(id) or ""
 
     def token_text(self, id: int) -> str:
         """For lists of logprobs. Part of a character is written as OpenAI writes it."""

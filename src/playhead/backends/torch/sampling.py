@@ -20,15 +20,19 @@ def sample(
     listed = zip(*(lists[name][: step.counts[2]].tolist() for name in names), strict=True)
     for row, (seat, position, vocab) in enumerate(listed):
         logits, history = padded[row, :vocab].float(), on_device["history"][seat]
-        logprobs = logits.log_softmax(-1)
+        own = logprobs = logits.log_softmax(-1)
         if position + 1 < step.prompt_length[seat]:
             token = history[position + 1]
         else:
             scores = _penalised(step, on_device, seat, history[: position + 1], logits)
+            if mask := int(step.row_masks[row]):
+                allowed = _unpacked(on_device["masks"][mask - 1])[:vocab]
+                scores = scores.masked_fill(~allowed, -torch.inf)
+                own = torch.where(scores.max() > -torch.inf, logprobs, torch.nan)
             token = _draw(step, seat, lists["row_keys"][row], scores)
             drawn.append((history[position + 1], token))
         on_device["sampled_ids"][row] = token
-        on_device["sampled_logprobs"][row] = logprobs[token[None]][0]
+        on_device["sampled_logprobs"][row] = own[token[None]][0]
         if count := min(int(step.top_count[seat]), vocab):
             top = logits.argsort(descending=True, stable=True)[:count]
             on_device["top_ids"][row, :count] = top
@@ -52,6 +56,10 @@ def _penalised(
         counts = _counts(history[step.prompt_length[seat] :], logits)
         logits = logits - (frequency * counts + presence * (counts > 0))
     return logits
+
+
+def _unpacked(words: Tensor) -> Tensor:
+    return (words[:, None] >> torch.arange(32, device=words.device) & 1).flatten().bool()
 
 
 def _counts(ids: Tensor, like: Tensor) -> Tensor:

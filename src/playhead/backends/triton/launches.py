@@ -163,6 +163,7 @@ def sample_launches(op: ops.Sample, frame: Frame) -> Iterator[Launch]:
         "seen": frame.seen,
         "context": frame.capacity.context,
         "WIDTH": width,
+        "MASK_WORDS": frame.capacity.mask_words,
     }
     yield launch(sample.count_tokens, (frame.rows,), common, BLOCK=_ROW_BLOCK)
     yield launch(sample.score_block, (frame.rows, blocks), common, BLOCK=tiles.SCORE_BLOCK)

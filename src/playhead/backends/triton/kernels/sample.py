@@ -53,6 +53,8 @@ def score_block(
     counts: tl.tensor,
     row_seats: tl.tensor,
     row_vocabs: tl.tensor,
+    row_masks: tl.tensor,
+    masks: tl.tensor,
     bias_count: tl.tensor,
     bias_ids: tl.tensor,
     bias_values: tl.tensor,
@@ -60,6 +62,7 @@ def score_block(
     frequency_penalty: tl.tensor,
     repetition_penalty: tl.tensor,
     WIDTH: tl.constexpr,
+    MASK_WORDS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """A summary is the largest logit, the odds relative to it, the best score and that one's id."""
@@ -86,6 +89,10 @@ def score_block(
         times = marks & (_APPEARED - 1)
         values = tl.where(marks != 0, damped, values)
         values -= tl.where(times > 0, frequency * times + presence, 0.0)
+    mask = tl.load(row_masks + row)
+    if mask > 0:
+        words = tl.load(masks + (mask - 1) * MASK_WORDS + id // 32, live, other=0)
+        values = tl.where((words >> id % 32 & 1) != 0, values, -_INFINITY)
     tl.store(scores + at, values, id < WIDTH)
     best, best_id = largest(values, id)
     tl.store(summary + 2, best)
@@ -133,7 +140,8 @@ def draw(
     seat, position = tl.load(row_seats + row).to(tl.int64), tl.load(row_positions + row)
     vocab, heat = tl.load(row_vocabs + row), tl.load(temperature + seat)
     following = history + seat * context + position + 1
-    finite, given = tl.abs(normaliser) < _INFINITY, position + 1 < tl.load(prompt_length + seat)
+    finite = (tl.abs(normaliser) < _INFINITY) & (best > -_INFINITY)
+    given = position + 1 < tl.load(prompt_length + seat)
     logits += row * WIDTH
     scores += row * WIDTH
     if given:

@@ -1,0 +1,45 @@
+"""Flushing the cache and aborting requests, at SGLang's routes and at vLLM's."""
+
+from fastapi import APIRouter, Response
+
+from playhead.errors import RequestError
+from playhead.server.fields import Texts, Wire
+from playhead.server.responses import Json
+from playhead.server.service import Service
+
+
+class AbortRequest(Wire):
+    rid: str = ""
+    abort_all: bool = False
+
+
+class AbortRequests(Wire):
+    request_ids: Texts = []
+
+
+def control_routes(service: Service) -> APIRouter:
+    router, loop = APIRouter(), service.engine.loop
+
+    @router.get("/flush_cache", include_in_schema=False)
+    @router.post("/flush_cache")
+    async def flush_cache() -> Response:
+        loop.flush_cache()
+        return Response("Cache flushed.\n", media_type="text/plain")
+
+    @router.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Json:
+        loop.flush_cache()
+        return {"success": True}
+
+    @router.post("/abort_request")
+    async def abort_request(request: AbortRequest) -> Json:
+        if not (request.rid or request.abort_all):
+            raise RequestError("rid", "give a request's id, or abort_all")
+        return {"aborted": service.abort(None if request.abort_all else {request.rid})}
+
+    @router.post("/abort_requests")
+    async def abort_requests(request: AbortRequests) -> Json:
+        request.refuse_unknown()  # A misspelt field would abort them all.
+        return {"status": "aborted", "aborted": service.abort({*request.request_ids} or None)}
+
+    return router

@@ -1,0 +1,240 @@
+"""POST /generate, SGLang's own route."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Annotated, Any, TypeVar
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, model_validator
+
+from playhead.engine.job import Job
+from playhead.engine.outputs import Output
+from playhead.engine.params import SamplingParams
+from playhead.engine.streams import AsyncStream
+from playhead.errors import RequestError
+from playhead.server.fields import IdLists, Ids, RequestId, Texts, described
+from playhead.server.responses import Json, StreamedReply, WholeReply
+from playhead.server.service import Service
+from playhead.server.wire import Salted, SamplingFields
+from playhead.step import ScoredToken
+
+T = TypeVar("T")
+PerPrompt = Annotated[
+    T | Annotated[list[T], Field(fail_fast=True)],
+    described("one valid value, or a list of one for each prompt"),
+]
+
+
+class GenerateParams(SamplingFields):
+    """With SGLang's defaults, which on this route are not the model's."""
+
+    max_new_tokens: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = Field(default=None, alias="sampling_seed")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: object) -> object:
+        """A null max_new_tokens is no limit, and an absent one is 128."""
+        if isinstance(fields, dict):
+            given = {"max_new_tokens": 128, **fields}
+            return {name: value for name, value in given.items() if value is not None}
+        return fields
+
+
+class GenerateRequest(Salted):
+    text: Annotated[str | Texts | None, described("a string or a list of strings")] = None
+    input_ids: Annotated[Ids | IdLists | None, described("token ids, or a list of those")] = None
+    sampling_params: GenerateParams | Annotated[list[GenerateParams], Field(fail_fast=True)] = (
+        GenerateParams()
+    )
+    lora_path: PerPrompt[str | None] = None
+    rid: PerPrompt[RequestId | None] = None
+    return_logprob: PerPrompt[bool] = False
+    logprob_start_len: PerPrompt[int] = -1
+    top_logprobs_num: PerPrompt[int] = 0
+    return_text_in_logprobs: bool = False
+    stream: bool = False
+    model: str | None = None
+
+    @property
+    def is_batch(self) -> bool:
+        return isinstance(self.text, list) or any(
+            isinstance(first, list) for first in (self.input_ids or [])[:1]
+        )
+
+    def each(self) -> Iterator["GenerateRequest"]:
+        """A request for each prompt."""
+        self.refuse_unknown()
+        field = "input_ids" if self.text is None else "text"
+        if not getattr(self, field) or (self.text and self.input_ids):
+            raise RequestError("text", "give either text or input_ids")
+        count = len(getattr(self, field)) if self.is_batch else 1
+        listed = {
+            name: value
+            for name, value in vars(self).items()
+            if isinstance(value, list) and (name != "input_ids" or self.is_batch)
+        }
+        for name, values in listed.items():
+            if len(values) != count:
+                raise RequestError(name, f"has {len(values)} entries for {count} prompts")
+        for i in range(count):
+            yield self.model_copy(update={name: values[i] for name, values in listed.items()})
+
+
+class _One:
+    """One prompt's request. Nothing in it is a list for a batch any longer."""
+
+    def __init__(self, request: Any, id: str) -> None:
+        self.request = request
+        self.id = request.rid or id
+        self.first_scored = request.logprob_start_len if request.return_logprob else -1
+
+    def params(self) -> SamplingParams:
+        request = self.request
+        fields: GenerateParams = request.sampling_params
+        tops = request.top_logprobs_num if request.return_logprob else 0
+        return fields.sampling_params(
+            fields.max_new_tokens, tops, self.first_scored >= 0, request.salt
+        )
+
+    async def start(self, service: Service) -> AsyncStream:
+        request = self.request
+        prompt = "input_ids" if request.text is None else "text"
+        try:
+            # Routers write a model here that they may have made up.
+            named = request.model if request.model in service.engine.registry else None
+            return await service.engine.submit(
+                [getattr(request, prompt)],
+                self.params(),
+                request.stream,
+                adapter=request.lora_path or named,
+            )
+        except RequestError as error:
+            names = {
+                "prompt": prompt,
+                "adapter": "lora_path",
+                "max_tokens": "max_new_tokens",
+                "top_logprobs": "top_logprobs_num",
+                "seed": "sampling_seed",
+            }
+            field = names.get(error.field) or request.sampling_params.own_field(error.field)
+            raise type(error)(field, error.problem) from None
+
+
+def generate_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/generate")
+    @router.put("/generate", include_in_schema=False)
+    async def generate(request: GenerateRequest, http: Request) -> Response:
+        call, streams, replies = http.scope["call"], [], []
+        call.id = request.rid if isinstance(request.rid, str) else call.id
+        with ExitStack() as on_failure:
+            for i, each in enumerate(request.each()):
+                one = _One(each, f"{call.id}_{i}" if request.is_batch else call.id)
+                streams.append(stream := on_failure.enter_context(await one.start(service)))
+                service.running[stream] = call.id, one.id
+                replies.append([_Reply(one, stream.job) for _ in stream.job.choices])
+            on_failure.pop_all()
+        listed = request.is_batch or len(replies[0]) > 1
+        if request.stream:
+            return StreamedReply(streams, _chunks(streams, replies, listed))
+
+        async def whole() -> object:
+            for stream, choices in zip(streams, replies, strict=True):
+                async for output in stream:
+                    choices[output.choice].add(output)
+            bodies = [reply.json() for choices in replies for reply in choices]
+            return bodies if listed else bodies[0]
+
+        return WholeReply(streams, whole)
+
+    return router
+
+
+class _Reply:
+    """All of one choice so far, which is what each chunk holds."""
+
+    def __init__(self, one: _One, job: Job) -> None:
+        self._one = one
+        self._job = job
+        self._text = ""
+        self._tokens: list[ScoredToken] = []
+        self._scores: list[ScoredToken] = []
+        self._meta: dict[str, Any] = {"id": one.id, "prompt_tokens": len(job.prompts[0])}
+
+    def add(self, output: Output) -> None:
+        self._text += output.text
+        self._tokens += output.tokens
+        self._scores += output.prompt_scores
+        self._meta |= {
+            "finish_reason": output.finish_reason and self._ending(output),
+            "completion_tokens": len(self._tokens),
+            "cached_tokens": output.cached_tokens,
+        }
+        if output.finish_reason:
+            self._meta["e2e_latency"] = time.monotonic() - self._job.arrived
+
+    def json(self) -> Json:
+        meta = self._meta | (self._logprobs() if self._one.request.return_logprob else {})
+        return {"text": self._text, "output_ids": [t.id for t in self._tokens], "meta_info": meta}
+
+    def _ending(self, output: Output) -> Json:
+        if output.finish_reason == "stop":
+            stop = self._job.choices[output.choice].stop_string
+            return {"type": "stop", "matched": stop or self._tokens[-1].id}
+        if output.finish_reason == "length":
+            return {"type": "length", "length": len(self._tokens)}
+        return {"type": "abort", "message": "Aborted"}
+
+    def _logprobs(self) -> dict[str, Any]:
+        start, request = self._one.first_scored, self._one.request
+        unscored = self._job.prompts[0][start : start + 1] if start >= 0 else []
+        scores, found = self._scores[max(0, start) :], {}
+        for side, first, tokens in (("input", unscored, scores), ("output", [], self._tokens)):
+            pairs = [*((id, None) for id in first), *(token[:2] for token in tokens)]
+            found[f"{side}_token_logprobs"] = self._entries(pairs)
+            if request.top_logprobs_num:
+                tops = [self._entries(token.top) for token in tokens]
+                found[f"{side}_top_logprobs"] = [*[None] * len(first), *tops]
+        return found
+
+    def _entries(self, pairs: Sequence[tuple[int, float | None]]) -> list[Any]:
+        named, name = (
+            self._one.request.return_text_in_logprobs,
+            self._job.served.tokenizer.token_text,
+        )
+        return [(logprob, id, name(id) if named else None) for id, logprob in pairs]
+
+
+async def _chunks(
+    streams: Sequence[AsyncStream], replies: Sequence[Sequence[_Reply]], indexed: bool
+) -> AsyncIterator[Json]:
+    index = {reply: i for i, reply in enumerate(each for choices in replies for each in choices)}
+    async for place, output in _merged(streams):
+        reply = replies[place][output.choice]
+        reply.add(output)
+        yield {**reply.json(), "index": index[reply]} if indexed else reply.json()
+
+
+async def _merged(streams: Sequence[AsyncStream]) -> AsyncIterator[tuple[int, Output]]:
+    waiting = {asyncio.ensure_future(anext(each, None)): i for i, each in enumerate(streams)}
+    try:
+        while waiting:
+            done, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                place = waiting.pop(task)
+                if output := task.result():
+                    yield place, output
+                    waiting[asyncio.ensure_future(anext(streams[place], None))] = place
+    finally:
+        for task in waiting:
+            if not task.cancel():
+                task.exception()  # Or asyncio would log that nobody has seen it.

@@ -1,0 +1,107 @@
+"""The engine's metrics, and again under the names that SGLang's and vLLM's dashboards read."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+
+_SAME_IN_BOTH = (
+    *("prompt_tokens", "generation_tokens", "time_to_first_token_seconds"),
+    *("inter_token_latency_seconds", "e2e_request_latency_seconds"),
+)
+# Theirs, and ours.
+_NAMES = {
+    **{f"{peer}:{name}": name for peer in ("sglang", "vllm") for name in _SAME_IN_BOTH},
+    "sglang:cached_tokens": "cached_tokens",
+    "sglang:num_requests": "requests",
+    "sglang:num_retracted_requests": "preemptions",
+    "sglang:num_running_reqs": "requests_running",
+    "sglang:num_queue_reqs": "requests_waiting",
+    "sglang:num_used_tokens": "cache_used_tokens",
+    "sglang:max_total_num_tokens": "cache_capacity_tokens",
+    "sglang:queue_time_seconds": "queue_time_seconds",
+    "sglang:token_usage": "usage",
+    "sglang:cache_hit_rate": "hit_rate",
+    "sglang:gen_throughput": "throughput",
+    "sglang:spec_accept_rate": "accept_rate",
+    "vllm:request_success": "requests",
+    "vllm:num_preemptions": "preemptions",
+    "vllm:num_requests_running": "requests_running",
+    "vllm:num_requests_waiting": "requests_waiting",
+    "vllm:kv_cache_usage_perc": "usage",
+    "vllm:gpu_cache_usage_perc": "usage",
+    "vllm:prefix_cache_queries": "prompt_tokens",
+    "vllm:prefix_cache_hits": "cached_tokens",
+    "vllm:prompt_tokens_cached": "cached_tokens",
+    "vllm:time_per_output_token_seconds": "inter_token_latency_seconds",
+    "vllm:request_queue_time_seconds": "queue_time_seconds",
+    "vllm:request_prefill_time_seconds": "prefill_time_seconds",
+    "vllm:request_decode_time_seconds": "decode_time_seconds",
+    "vllm:request_prompt_tokens": "request_prompt_tokens",
+    "vllm:request_generation_tokens": "request_generation_tokens",
+    "vllm:request_max_num_generation_tokens": "request_generation_tokens",
+    "vllm:spec_decode_num_draft_tokens": "spec_draft_tokens",
+    "vllm:spec_decode_num_accepted_tokens": "spec_accepted_tokens",
+}
+_RATES = {
+    "usage": (
+        "cache_used_tokens",
+        "cache_capacity_tokens",
+        "The share of the cache that is in use.",
+    ),
+    "hit_rate": (
+        "cached_tokens",
+        "prompt_tokens",
+        "The share of prompt tokens found in the cache.",
+    ),
+    "accept_rate": ("spec_accepted_tokens", "spec_draft_tokens", "The share of drafts accepted."),
+    "throughput": ("generation_tokens", "seconds", "Tokens generated in a second."),
+}
+_WINDOW_SECONDS = 10
+
+
+class PeerMetrics(Collector):
+    def __init__(self, registry: CollectorRegistry, model: str) -> None:
+        self._registry = registry
+        self._model = model
+        self._readings: deque[dict[str, float]] = deque([{"seconds": time.monotonic()}])
+
+    def collect(self) -> Iterator[Metric]:
+        own = {family.name.removeprefix("playhead_"): family for family in self._registry.collect()}
+        yield from own.values()
+        own |= self._rates(own)
+        for theirs, ours in _NAMES.items():
+            yield self._renamed(own[ours], theirs)
+
+    def _rates(self, own: dict[str, Metric]) -> dict[str, Metric]:
+        """Counters are compared with the last scrape that is at least ten seconds old."""
+        now = {name: family.samples[0].value for name, family in own.items() if family.samples}
+        now["seconds"], readings = time.monotonic(), self._readings
+        while len(readings) > 1 and now["seconds"] - readings[1]["seconds"] >= _WINDOW_SECONDS:
+            readings.popleft()
+        if now["seconds"] - readings[-1]["seconds"] >= 1:
+            readings.append(now)
+        rates = {}
+        for name, (part, whole, meaning) in _RATES.items():
+            then = {} if own[part].type == "gauge" else readings[0]
+            over, under = (now[each] - then.get(each, 0) for each in (part, whole))
+            rates[name] = Metric(name, meaning, "gauge")
+            rates[name].add_sample(name, {}, over / under if under else 0)
+        return rates
+
+    def _renamed(self, family: Metric, name: str) -> Metric:
+        renamed, is_vllm = Metric(name, family.documentation, family.type), name.startswith("vllm")
+        for sample in family.samples:
+            if not sample.name.endswith("_created"):
+                labels = {"model_name": self._model, **sample.labels}
+                if is_vllm:
+                    labels["engine"] = "0"
+                    if reason := labels.pop("finish_reason", None):
+                        labels["finished_reason"] = reason
+                renamed.add_sample(
+                    name + sample.name.removeprefix(family.name), labels, sample.value
+                )
+        return renamed

@@ -1,0 +1,94 @@
+"""Runs a request in one of OpenAI's forms, and wraps its choices."""
+
+import time
+from collections.abc import AsyncIterator
+
+from starlette.responses import Response
+
+from playhead.engine.job import Job
+from playhead.engine.outputs import Output
+from playhead.engine.streams import AsyncStream
+from playhead.errors import RequestError
+from playhead.server.guard import Call
+from playhead.server.responses import Json, StreamedReply, WholeReply
+from playhead.server.service import Service
+from playhead.server.wire import GenerationRequest
+
+
+async def start_reply(service: Service, request: GenerationRequest, call: Call) -> "Reply":
+    call.id = request.rid or request.request_id or call.id
+    try:
+        params, prompts = request.params(), request.prompts(service.template_defaults)
+        adapter, picked = service.adapter_named(request.model), request.lora_path
+        if adapter and picked and adapter != picked:
+            raise RequestError("lora_path", "names another adapter than model does")
+        adapter = adapter or picked or None
+        stream = await service.engine.submit(prompts, params, request.stream, adapter=adapter)
+    except RequestError as error:
+        raise type(error)(request.own_field(error.field), error.problem) from None
+    id = request.rid or f"{request.id_prefix}-{call.id}"
+    service.running[stream] = call.id, id
+    return Reply(stream, request, id, request.model or service.names[0])
+
+
+class Reply:
+    def __init__(
+        self, stream: AsyncStream, request: GenerationRequest, id: str, model: str
+    ) -> None:
+        self.stream = stream
+        self._request = request
+        self._write = request.writer(stream.job)
+        self._usage = _Usage(stream.job)
+        self._envelope = {
+            "id": id,
+            "object": request.chunk_object if request.stream else request.whole_object,
+            "created": int(time.time()),
+            "model": model,
+            "system_fingerprint": stream.job.digest,
+        }
+
+    def response(self) -> Response:
+        if self._request.stream:
+            return StreamedReply([self.stream], self._chunks())
+        return WholeReply([self.stream], self.whole)
+
+    async def whole(self) -> Json:
+        choices = {}
+        async for output in self.stream:
+            self._usage.add(output)
+            [choices[output.choice]] = self._write(output)
+        ordered = [choices[i] for i in sorted(choices)]
+        return {**self._envelope, "choices": ordered, "usage": self._usage.json()}
+
+    async def _chunks(self) -> AsyncIterator[Json]:
+        usage, options = self._usage, self._request.stream_options
+        async for output in self.stream:
+            usage.add(output)
+            for choice in self._write(output):
+                chunk = {**self._envelope, "choices": [choice]}
+                if options.include_usage:
+                    chunk["usage"] = usage.json() if options.continuous_usage_stats else None
+                yield chunk
+        if options.include_usage:
+            yield {**self._envelope, "choices": [], "usage": usage.json()}
+
+
+class _Usage:
+    def __init__(self, job: Job) -> None:
+        self._n = job.params.n
+        self._prompt = sum(map(len, job.prompts))
+        self._completion = 0
+        self._cached: dict[int, int] = {}
+
+    def add(self, output: Output) -> None:
+        self._completion += len(output.tokens)
+        if output.choice % self._n == 0:  # A prompt counts once, however many choices it has.
+            self._cached[output.choice] = output.cached_tokens
+
+    def json(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt,
+            "completion_tokens": self._completion,
+            "total_tokens": self._prompt + self._completion,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+        }

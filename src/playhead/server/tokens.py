@@ -1,0 +1,87 @@
+"""POST /tokenize and /detokenize, with the fields of both SGLang and vLLM."""
+
+import asyncio
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from playhead.errors import RequestError
+from playhead.server.chat import Conversation
+from playhead.server.fields import IdLists, Ids, Texts, Wire, described
+from playhead.server.responses import Json, encode
+from playhead.server.service import Service
+from playhead.text.detokenizer import detokenize
+
+MAX_TEXTS = 4096
+
+
+class TokenizeRequest(Conversation):
+    model: str | None = None
+    prompt: Annotated[
+        str | Annotated[Texts, Field(max_length=MAX_TEXTS)] | None,
+        described(f"a string, or a list of at most {MAX_TEXTS}"),
+    ] = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Wire):
+    model: str | None = None
+    tokens: Annotated[Ids | IdLists, described("token ids, or a list of those")]
+    skip_special_tokens: bool | None = None
+
+
+def token_routes(service: Service) -> APIRouter:
+    router, longest = APIRouter(), service.engine.loaded.plan.longest_request
+
+    def tokenized(request: TokenizeRequest) -> Json:
+        served = service.text_side(request.model)
+        if (request.prompt is None) == (not request.messages):
+            raise RequestError("prompt", "give either prompt or messages")
+        given = (
+            request.chat(service.template_defaults) if request.prompt is None else request.prompt
+        )
+        special = request.add_special_tokens
+        special = request.prompt is not None if special is None else special
+        prompts = given if isinstance(given, list) else [given]
+        tokens = [served.tokenize(prompt, longest, special) for prompt in prompts]
+        columns: dict[str, list[Any]] = {"tokens": tokens, "count": [*map(len, tokens)]}
+        if request.return_token_strs:
+            columns["token_strs"] = [[*map(served.tokenizer.token_name, ids)] for ids in tokens]
+        shaped = {name: rows if given is prompts else rows[0] for name, rows in columns.items()}
+        return {"max_model_len": longest, "token_strs": None, **shaped}
+
+    def detokenized(request: DetokenizeRequest) -> Json:
+        served, tokens = service.text_side(request.model), request.tokens
+        is_batch = any(isinstance(first, list) for first in tokens[:1])
+        lists: Any = tokens if is_batch else [tokens]
+        if sum(map(len, lists)) > (most := max(longest, 1 << 18)):
+            raise RequestError("tokens", f"may hold at most {most:,} ids")
+        lists = [served.check_ids("tokens", ids) for ids in lists]
+
+        def texts(skips_by_default: bool) -> object:
+            skip = request.skip_special_tokens
+            skip = skips_by_default if skip is None else skip
+            found = [detokenize(served.tokenizer, ids, skip) for ids in lists]
+            return found if is_batch else found[0]
+
+        return {"text": texts(True), "prompt": texts(False)}  # As SGLang and vLLM each have it.
+
+    @router.post("/tokenize")
+    @router.post("/v1/tokenize")
+    async def tokenize(request: TokenizeRequest) -> Response:
+        request.refuse_unknown()
+        with service.engine.loop.door.expecting(1):
+            body = await asyncio.to_thread(tokenized, request)
+        return Response(encode(body), media_type="application/json")
+
+    @router.post("/detokenize")
+    @router.post("/v1/detokenize")
+    async def detokenize_ids(request: DetokenizeRequest) -> Response:
+        request.refuse_unknown()
+        with service.engine.loop.door.expecting(1):
+            body = await asyncio.to_thread(detokenized, request)
+        return Response(encode(body), media_type="application/json")
+
+    return router

@@ -1,0 +1,150 @@
+"""Grammars, compiled by llguidance."""
+
+import json
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from playhead.errors import RequestError
+from playhead.text.matching import Matcher, first_line
+from playhead.text.tokenizer import Tokenizer
+from playhead.text.trial import LIMITS, Trials
+
+MAX_GRAMMAR_LENGTH = 256 << 10
+
+_KEPT_GRAMMARS = 32
+# With no bound, a model that is unsure can write spaces until its context is full.
+_JSON_STYLE = {"whitespace_pattern": r"[ \t\n\r]{1,40}"}
+_FORBIDS_ROLLBACK = re.compile(r"\b(stop|max_tokens)\b[\s\\nrt]*=")
+
+Part = Mapping[str, Any]  # One entry of llguidance's list of grammars.
+
+
+@dataclass(frozen=True)
+class Grammar:
+    field: str  # Of the request, for errors.
+    parts: Sequence[Part]  # The first may refer to the others by their names.
+
+
+def schema_part(schema: Mapping[str, Any], lenient: bool = False) -> Part:
+    """A keyword that llguidance cannot enforce is an error, unless it is `lenient`."""
+    return {"json_schema": {"x-guidance": {**_JSON_STYLE, "lenient": lenient}, **schema}}
+
+
+def read_grammar(field: str, value: Any) -> Grammar:
+    """From the field of `SamplingParams` that has this name."""
+    try:
+        _check_length(field, value if isinstance(value, str) else json.dumps(value))
+        return Grammar(field, [_part(field, value)])
+    except RequestError:
+        raise
+    except Exception as error:  # The reader of GBNF raises nothing more specific.
+        raise RequestError(field, f"is not valid: {error!s:.300}") from error
+
+
+def _part(field: str, value: Any) -> Part:
+    match field, value:
+        case "json_schema", str():
+            return _part(field, dict(json.loads(value).items()))
+        case "json_schema", Mapping():
+            return schema_part(value)
+        case "regex", str():
+            # As in a JSON schema, \d and \w are ASCII.
+            return {"lark_grammar": f"start: /{regex_to_lark(value, 'dw')}/"}
+        case "grammar", str():
+            return {"lark_grammar": any_to_lark(value)}
+        case "choice", [_, *_] if all(isinstance(option, str) for option in value):
+            return {"lark_grammar": "start: TEXT\nTEXT: " + " | ".join(map(json.dumps, value))}
+    kinds = {"json_schema": "a JSON object", "choice": "a list of one or more strings"}
+    raise RequestError(field, f"must be {kinds.get(field, 'a string')}")
+
+
+def _check_length(field: str, source: str) -> None:
+    if len(source) > MAX_GRAMMAR_LENGTH:
+        raise RequestError(field, f"is longer than {MAX_GRAMMAR_LENGTH:,} characters")
+
+
+class Compiler:
+    """For one tokenizer and its end tokens. Any thread may call it, and it lets go of the GIL."""
+
+    def __init__(self, tokenizer: Tokenizer, end_ids: frozenset[int], ids: int) -> None:
+        """A mask has room for `ids`."""
+        self._tokenizer = tokenizer
+        self._end_ids = frozenset(id for id in end_ids if 0 <= id < ids)
+        self._ids = ids
+        self._lock = threading.Lock()
+        self._trials = Trials()
+        self._index: LLTokenizer | None = None
+        self._recent: OrderedDict[str, Matcher] = OrderedDict()
+
+    def prepare(self) -> LLTokenizer | None:
+        """Indexes the vocabulary. That holds the GIL, so a server does it before it listens."""
+        with self._lock:
+            if not self._index and self._end_ids:
+                words = _Vocabulary(self._tokenizer, self._end_ids, self._ids)
+                self._index = LLTokenizer(TokenizerWrapper(words), eos_token=sorted(self._end_ids))
+        return self._index
+
+    def compile(self, grammar: Grammar) -> Matcher:
+        """The result is shared: follow a copy of it."""
+        source = json.dumps({"grammars": grammar.parts})
+        _check_length(grammar.field, source)
+        with self._lock:
+            matcher = self._recent.pop(source, None)
+        matcher = matcher or self._compile(grammar.field, source)
+        with self._lock:
+            self._recent[source] = matcher
+            if len(self._recent) > _KEPT_GRAMMARS:
+                self._recent.popitem(last=False)
+        return matcher
+
+    def _compile(self, field: str, source: str) -> Matcher:
+        if not (index := self.prepare()):
+            raise RequestError(field, "needs a model that has an end token")
+        ids = self._end_ids | self._tokenizer.special_ids
+        special = {id: self._tokenizer.token_name(id) for id in sorted(ids) if id < self._ids}
+        if problem := self._trials.problem(source, special, self._ids):
+            raise RequestError(field, f"cannot be compiled: {first_line(problem)}")
+        inner = LLMatcher(index, source, log_level=0, limits=LIMITS)
+        inner.compute_bitmask()  # The first is the slowest, and shows if nothing is allowed.
+        if inner.is_error():
+            raise RequestError(field, f"cannot be compiled: {first_line(inner.get_error())}")
+        return Matcher(inner, self._end_ids, not _FORBIDS_ROLLBACK.search(source))
+
+
+class _Vocabulary:
+    """The tokenizer as llguidance takes it, with the very bytes that a reply's text is made of."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, end_ids: frozenset[int], ids: int) -> None:
+        self._tokenizer = tokenizer
+        self._special = tokenizer.special_ids | end_ids
+        self.eos_token_id = min(end_ids)
+        self.special_token_ids = sorted(id for id in self._special if id < ids)
+        self.tokens = tokenizer.all_token_bytes(ids)
+        self._of_byte = {
+            piece[0]: id
+            for id, piece in enumerate(self.tokens)
+            if len(piece) == 1 and id not in self._special
+        }
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The ids of text that a grammar forces. They must spell exactly that."""
+        for before in ("", "\n"):  # Some tokenizers put a space before the start of a text.
+            ids = self._tokenizer.encode(before + text.decode(errors="replace"), False)
+            start = len(text)
+            for place in reversed(range(len(ids))):
+                if ids[place] in self._special or ids[place] >= len(self.tokens):
+                    break
+                if not text.endswith(piece := self.tokens[ids[place]], 0, start):
+                    break
+                if not (start := start - len(piece)):
+                    return ids[place:]
+        return [self._of_byte[byte] for byte in text if byte in self._of_byte]

@@ -1,0 +1,109 @@
+"""Follows replies through their grammars, and makes the masks of the ids that may come next."""
+
+import time
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher
+from numpy.typing import NDArray
+
+MAX_MASK_SECONDS = 0.5  # A usual one takes under a millisecond, and the whole step waits for it.
+
+
+def first_line(message: str) -> str:
+    return message.partition("\n")[0][:300]
+
+
+class Matcher:
+    """How far one reply is through its grammar. It only ever moves on by committed tokens."""
+
+    def __init__(self, inner: LLMatcher, end_ids: frozenset[int], rolls_back: bool) -> None:
+        self._inner = inner
+        self._end_ids = end_ids
+        self._rolls_back = rolls_back
+        self.followed = 0
+        self.too_slow = False
+
+    @property
+    def error(self) -> str:
+        if self.too_slow:
+            return f"one mask has taken more than {MAX_MASK_SECONDS} s"
+        return first_line(self._inner.get_error())
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._inner.deep_copy(), self._end_ids, self._rolls_back)
+
+    def follow(self, tokens: Sequence[int]) -> None:
+        self._inner.consume_tokens([*tokens])
+        self.followed += len(tokens)
+
+    def look_ahead(self, drafts: Sequence[int]) -> tuple[LLMatcher, list[int]]:
+        """What to move through the drafts with, and those of them that it can go through."""
+        going_on = [*takewhile(lambda id: id not in self._end_ids, drafts)]
+        valid = going_on[: self._inner.validate_tokens(going_on)] if going_on else []
+        return self._inner.deep_copy() if valid and not self._rolls_back else self._inner, valid
+
+    def look_back(self, drafts: int) -> None:
+        if drafts and self._rolls_back:
+            self._inner.rollback(drafts)
+
+
+class Wanted(NamedTuple):
+    matcher: Matcher
+    drafts: Sequence[int]
+
+
+class _Walk(NamedTuple):
+    matcher: Matcher
+    first_row: int
+    inner: LLMatcher
+    drafts: list[int]
+
+
+class MaskMaker:
+    def __init__(self, words: int, threads: int) -> None:
+        self._words = words
+        self._threads = threads
+        self._executor: LLExecutor | None = None
+        self._one_by_one = False  # After a slow step, to find which grammar it was.
+
+    def make(self, wanted: Sequence[Wanted]) -> NDArray[np.int32]:
+        """For each, a mask for its next token and one for the token after each of its drafts.
+
+        A mask is empty after a draft that the grammar rules out, and once a matcher has failed.
+        """
+        bits = np.zeros((sum(1 + len(each.drafts) for each in wanted), self._words), np.int32)
+        walks, row = [], 0
+        for matcher, drafts in wanted:
+            walks.append(_Walk(matcher, row, *matcher.look_ahead(drafts)))
+            row += 1 + len(drafts)
+        started = time.monotonic()
+        for depth in range(1 + max(len(walk.drafts) for walk in walks)):
+            able = [
+                walk for walk in walks if depth <= len(walk.drafts) and not walk.matcher.too_slow
+            ]
+            for walk in able if depth else ():
+                walk.inner.consume_token(walk.drafts[depth - 1])
+            self._fill(able, depth, bits)
+        self._one_by_one = time.monotonic() - started > MAX_MASK_SECONDS
+        for walk in walks:
+            walk.matcher.look_back(len(walk.drafts))
+        return bits
+
+    def _fill(self, walks: list[_Walk], depth: int, bits: NDArray[np.int32]) -> None:
+        size = 4 * self._words
+        if len(walks) > 1 and not self._one_by_one:
+            self._executor = self._executor or LLExecutor(self._threads)
+            rows = [(walk.inner, walk.first_row + depth) for walk in walks]
+            self._executor.unsafe_compute_mask_ptr(rows, bits.ctypes.data, size, len(bits))
+        else:
+            for walk in walks:
+                started = time.thread_time()
+                walk.inner.unsafe_compute_mask_ptr(bits[walk.first_row + depth].ctypes.data, size)
+                walk.matcher.too_slow = time.thread_time() - started > MAX_MASK_SECONDS
+        for walk in walks:
+            # One that has failed would allow the end, and a cut reply would look whole.
+            if walk.inner.is_error() or walk.matcher.too_slow:
+                bits[walk.first_row + depth] = 0

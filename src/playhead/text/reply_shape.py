@@ -1,0 +1,156 @@
+"""What one reply may hold besides plain text, and the grammar that holds it to that."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from playhead.errors import RequestError
+from playhead.text.grammar import Grammar, schema_part
+from playhead.text.reply_formats import LLAMA3, Thinking, ToolFormat
+from playhead.text.template import Chat
+from playhead.text.tokenizer import Tokenizer
+
+MAX_TOOLS = 512
+TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+
+_TAIL_TOKENS = 16
+_ANY = "/(?s:.*)/"
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+@dataclass(frozen=True)
+class ReplyShape:
+    thinking: Thinking | None = None
+    starts_in_thought: bool = False  # The template has written the opener.
+    format: ToolFormat | None = None
+    functions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By name.
+    must_call: bool = False
+    parallel: bool = True
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (*(self.thinking or ()), *(self.format.markers if self.format else ()))
+
+    def without_thinking(self) -> "ReplyShape":
+        return replace(self, thinking=None)
+
+    def grammar(self, asked: Grammar | None, tokenizer: Tokenizer) -> Grammar | None:
+        """`asked` binds the answer alone: the reasoning before it is free, and so are calls."""
+        binds_calls = self.must_call or any(each.get("strict") for each in self.functions.values())
+        if not (binds_calls or (asked and self.markers)):
+            return asked
+        rules = _Rules(tokenizer, self.markers)
+        parts = [{**asked.parts[0], "name": "asked"}] if asked and not self.must_call else []
+        answer = "@asked"
+        if self.format:
+            answer = self._with_calls(rules, self.format, bool(parts))
+            for i, function in enumerate(self.functions.values()):
+                schema = {"type": "object", **(function.get("parameters") or _NO_ARGUMENTS)}
+                parts.append({**schema_part(schema, not function.get("strict")), "name": f"f{i}"})
+        thought = ""
+        if self.thinking:
+            thought = rules.through(self.thinking.closer) + r" /[ \n]{1,4}/?"
+            if not self.starts_in_thought:
+                thought = f"({rules.text(self.thinking.opener)} {thought})?"
+        rules.lines.append(f"start: {thought} ({answer})")
+        main = {"lark_grammar": "\n".join(rules.lines)}
+        return Grammar(asked.field if asked and not self.must_call else "tools", [main, *parts])
+
+    def _with_calls(self, rules: "_Rules", format: ToolFormat, asked: bool) -> str:
+        head, tail = format.call.split("ARGUMENTS")
+        heads = (rules.text(head.replace("NAME", name)) for name in self.functions)
+        one = " | ".join(f"{text} @f{i}" for i, text in enumerate(heads))
+        more = f"({rules.text(format.separator)} call)*" if self.parallel else ""
+        rules.lines.append(f"call: ({one}) {rules.text(tail)}")
+        rules.lines.append(
+            f"calls: {rules.text(format.first)} call {more} {rules.text(format.closer)}"
+        )
+        opener = rules.text(format.opener)
+        if format.bare:
+            opener = f"({opener})?" if format.opener in rules.special else ""
+        if self.must_call or asked:
+            return f"{opener} calls" + " | @asked" * asked
+        if format.bare:
+            return rf"{opener} calls | /[^{{\s](?s:.*)/"
+        return f"{rules.through(format.opener)} calls | {_ANY}"
+
+
+class _Rules:
+    """Lark, in which a special token matches only by its id."""
+
+    def __init__(self, tokenizer: Tokenizer, markers: Sequence[str]) -> None:
+        self.lines: list[str] = []
+        self.special = tokenizer.special_among(markers)
+
+    def text(self, text: str) -> str:
+        pieces = [text]
+        if self.special:
+            pieces = re.split(f"({'|'.join(map(re.escape, self.special))})", text)
+        return " ".join(
+            f"<[{self.special[piece]}]>" if piece in self.special else json.dumps(piece)
+            for piece in filter(None, pieces)
+        )
+
+    def through(self, marker: str) -> str:
+        """Any text, up to the first `marker` and with it."""
+        name, lazy = f"through{len(self.lines)}", "" if marker in self.special else "[lazy]"
+        self.lines.append(f"{name}{lazy}: {_ANY} {self.text(marker)}")
+        return name
+
+
+def shape_reply(
+    chat: Chat,
+    prompt: Sequence[int],
+    tokenizer: Tokenizer,
+    thinking: Thinking | None,
+    format: ToolFormat | None,
+) -> ReplyShape:
+    tail = b"".join(map(tokenizer.token_bytes, prompt[-_TAIL_TOKENS:])).rstrip()
+    if thinking and tail.endswith(thinking.closer.encode()):  # The template has turned it off.
+        thinking = None
+    in_thought = bool(thinking and tail.endswith(thinking.opener.encode()))
+    functions, must_call = _callable(chat)
+    if functions and not (format or must_call):
+        raise RequestError(
+            "tools",
+            "this model's chat template shows no known way to call them; name one in tool_choice, "
+            "or start the server with --chat-template and --tool-call-parser",
+        )
+    format = (format or LLAMA3) if functions else None
+    parallel = chat.parallel_tool_calls and not isinstance(chat.tool_choice, Mapping)
+    return ReplyShape(thinking, in_thought, format, functions, must_call, parallel)
+
+
+def _callable(chat: Chat) -> tuple[dict[str, Mapping[str, Any]], bool]:
+    """The functions that the reply may call, and whether it must."""
+    if len(chat.tools) > MAX_TOOLS:
+        raise RequestError("tools", f"may hold at most {MAX_TOOLS}")
+    functions: dict[str, Mapping[str, Any]] = {}
+    for i, tool in enumerate(chat.tools):
+        match {"type": "function", **tool}:
+            case {"type": "function", "function": {"name": str(name)} as function} if (
+                TOOL_NAME.fullmatch(name)
+                and name not in functions
+                and isinstance(function.get("parameters") or {}, Mapping)
+            ):
+                functions[name] = function
+            case _:
+                raise RequestError(
+                    f"tools[{i}]",
+                    "must be a function with a name of its own, in at most 128 letters, digits "
+                    "and _.:/-, and with an object as its parameters",
+                )
+    match chat.tool_choice:
+        case "none":
+            return {}, False
+        case "auto":
+            return functions, False
+        case "required" if functions:
+            return functions, True
+        case {"function": {"name": str(name)}} if name in functions:
+            return {name: functions[name]}, True
+    raise RequestError(
+        "tool_choice", "must be none or auto, or with tools, required or the name of one of them"
+    )

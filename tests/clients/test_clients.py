@@ -1,0 +1,188 @@
+"""Other projects' clients, unmodified from PyPI. `make test-clients` runs these."""
+
+import json
+import os
+import socket
+import subprocess
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.checkpoints import SMOLLM2
+from tests.support.engines import wait_until
+from tests.support.servers import Server, launched
+
+QUIET = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "DO_NOT_TRACK": "1", "NO_PROXY": "*"}
+FACTS = [
+    ("The capital of France is", "Paris", "Rome", "Madrid"),
+    ("Water freezes at zero degrees", "Celsius", "north", "below"),
+    ("The opposite of hot is", "cold", "warm", "red"),
+    ("A spider has this many legs:", "eight", "six", "four"),
+    ("The largest planet is", "Jupiter", "the Earth", "Mercury"),
+    ("Seven times eight is", "56", "54", "64"),
+    ("The author of Faust is", "Goethe", "Shakespeare", "Dante"),
+    ("The chemical symbol of tin is", "Sn", "Ti", "Tn"),
+]
+TASKS = {
+    "pick": {"output_type": "multiple_choice", "doc_to_choice": "options", "doc_to_target": 0},
+    "say": {
+        "output_type": "generate_until",
+        "doc_to_target": "{{options[0]}}",
+        "generation_kwargs": {"until": ["\n", ".", ","], "max_gen_toks": 8, "do_sample": False},
+        "metric_list": [{"metric": "exact_match", "regexes_to_ignore": ["^ "]}],
+    },
+    "read": {
+        "output_type": "loglikelihood_rolling",
+        "doc_to_text": "",
+        "doc_to_target": "{{question}} {{options[0]}}",
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def smol():
+    with launched(SMOLLM2, "--kv-cache-dtype", "float32") as server:
+        yield server
+
+
+@pytest.fixture
+def tool(request):
+    return lambda name: Path(request.config.getoption("clients")).absolute() / "bin" / name
+
+
+def run(folder, *command):
+    env = os.environ | QUIET | {"HF_DATASETS_CACHE": str(folder / "datasets")}
+    done = subprocess.run([*map(str, command)], cwd=folder, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-3000:]
+
+
+def test_lm_eval_scores_as_it_does_with_transformers(smol, tool, tmp_path):
+    rows = [json.dumps({"question": question, "options": options}) for question, *options in FACTS]
+    (tmp_path / "facts.jsonl").write_text("\n".join(rows))
+    common = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "facts.jsonl"}}}
+    common |= {"test_split": "test", "doc_to_text": "question"}
+    for name, task in TASKS.items():
+        (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name, **common, **task}))
+
+    def evaluate(model, arguments):
+        flags = [
+            "--tasks",
+            ",".join(TASKS),
+            "--include_path",
+            ".",
+            "--batch_size",
+            4,
+            "--device",
+            "cpu",
+        ]
+        run(
+            tmp_path,
+            tool("lm_eval"),
+            "--model",
+            model,
+            "--model_args",
+            arguments,
+            *flags,
+            "--log_samples",
+            "--output_path",
+            model,
+        )
+        [results], found = (tmp_path / model).rglob("results_*.json"), {}
+        for name in TASKS:
+            [samples] = (tmp_path / model).rglob(f"samples_{name}_*.jsonl")
+            found[name] = [
+                json.loads(line)["filtered_resps"] for line in samples.read_text().splitlines()
+            ]
+        return json.loads(results.read_text())["results"], found
+
+    ours, our_samples = evaluate(
+        "local-completions", f"model={SMOLLM2},base_url={smol.url}/v1/completions"
+    )
+    theirs, their_samples = evaluate("hf", f"pretrained={SMOLLM2},dtype=float32")
+    print(ours, theirs, sep="\n")
+    for name in TASKS:
+        assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
+    assert ours["pick"]["acc,none"] > 0
+    assert our_samples["say"] == their_samples["say"]
+    for mine, expected in zip(our_samples["pick"], their_samples["pick"], strict=True):
+        assert [float(score) for score, _ in mine] == pytest.approx(
+            [float(score) for score, _ in expected], abs=1e-3
+        )
+        assert [greedy for _, greedy in mine] == [greedy for _, greedy in expected]
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions"])
+def test_guidellm_completes_every_request(smol, tool, tmp_path, route):
+    run(
+        tmp_path,
+        *(tool("guidellm"), "run", "--disable-progress", "--output", "kind=json,path=report.json"),
+        *("--backend", f"kind=openai_http,target={smol.url},request_format={route}"),
+        *("--profile", "kind=concurrent,streams=4", "--constraint", "kind=max_requests,count=12"),
+        *("--data", "kind=synthetic_text,prompt_tokens=32,output_tokens=16"),
+    )
+    [benchmark] = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
+    totals = benchmark["metrics"]["request_totals"]
+    assert (totals["successful"], totals["errored"]) == (12, 0)
+    assert benchmark["metrics"]["output_token_count"]["successful"]["mean"] == 16
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def test_sglang_router_spreads_requests_over_two_servers(smol, tool):
+    def workers():
+        with suppress(httpx.TransportError):
+            return sum(each["is_healthy"] for each in router.http.get("/workers").json()["workers"])
+
+    def replies(server):
+        chat = {"model": SMOLLM2, "messages": [{"role": "user", "content": "Name a city."}]}
+        chat |= {"temperature": 0, "max_tokens": 12}
+        create = server.client.chat.completions.create
+        native = {"text": "Roses are", "sampling_params": {"temperature": 0, "max_new_tokens": 6}}
+        return [
+            create(**chat).choices[0].message.content,
+            "".join(chunk.choices[0].delta.content or "" for chunk in create(**chat, stream=True)),
+            create(**chat, extra_body={"regex": "Rome|Oslo"}).choices[0].message.content,
+            server.client.completions.create(model=SMOLLM2, prompt="a", seed=1).choices[0].text,
+            server.post("/generate", **native).json()["text"],
+            server.events("/generate", **native)[-1]["text"],
+        ]
+
+    def served(server):
+        return (
+            server.http.get("/metrics")
+            .text.split("\nplayhead_generation_tokens_total ")[1]
+            .split()[0]
+        )
+
+    with ExitStack() as stack:
+        other, port = (
+            stack.enter_context(launched(SMOLLM2, "--kv-cache-dtype", "float32")),
+            free_port(),
+        )
+        command = [tool("python"), "-m", "sglang_router.launch_router", "--policy", "round_robin"]
+        command += [
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(port),
+            "--worker-urls",
+            smol.url,
+            other.url,
+        ]
+        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
+        process = stack.enter_context(subprocess.Popen(command, env=os.environ | QUIET))
+        stack.callback(process.kill)
+        router, expected = Server(f"http://127.0.0.1:{port}"), replies(smol)
+        wait_until(lambda: workers() == 2, 120)
+        before = [served(smol), served(other)]
+        assert replies(router) == expected
+        assert before[0] != served(smol)
+        assert before[1] != served(other)
+        loads = router.http.get("/get_loads").json()["workers"]
+        assert [each["load"] for each in loads] == [0, 0]
+        assert len(router.post("/flush_cache").json()["successful"]) == 2
