@@ -103,7 +103,8 @@ def test_lm_eval_scores_as_it_does_with_transformers(smol, tool, tmp_path):
     theirs, their_samples = evaluate("hf", f"pretrained={SMOLLM2},dtype=float32")
     print(ours, theirs, sep="\n")
     for name in TASKS:
-        assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
+        for score, value in theirs[name].items():
+            assert ours[name][score] == (value if isinstance(value, str) else pytest.approx(value, rel=1e-4))
     assert ours["pick"]["acc,none"] > 0
     assert our_samples["say"] == their_samples["say"]
     for mine, expected in zip(our_samples["pick"], their_samples["pick"], strict=True):
@@ -185,4 +186,4 @@ def test_sglang_router_spreads_requests_over_two_servers(smol, tool):
         assert before[1] != served(other)
         loads = router.http.get("/get_loads").json()["workers"]
         assert [each["load"] for each in loads] == [0, 0]
-        assert len(router.post("/flush_cache").json()["successful"]) == 2
+        assert router.post("/flush_cache").json()["workers_flushed"] == 2
