@@ -19,7 +19,7 @@ void StepBuffers::check_shapes() const {
   require(pages > 0 && below(pages, INT32_MAX / kPageSize) && counts.size() == 3 &&
               !sequence_offsets.empty() && below(context(), 1 << 30),
           "step buffers: a size is out of range");
-  require(all_sized(token_positions.size(), token_slots, token_seats),
+  require(all_sized(token_positions.size(), token_slots, token_seats, token_supplies),
           "step buffers: the token arrays differ in length");
   require(all_sized(row_tokens.size(), row_masks, sampled_ids, sampled_logprobs) &&
               top_ids.rows == max_rows() && top_logprobs.rows == max_rows() &&
@@ -49,6 +49,7 @@ void StepBuffers::check_body(Vocabs vocabs) const {
     const int vocab = check_place(token, vocabs);
     require(below(token_id(token), vocab), "step: a token id is outside the vocabulary");
     require(below(token_slots[token], pages * kPageSize), "step: a slot is out of range");
+    require(below(token_supplies[token], supplied.rows + 1), "step: an embedding is out of range");
   }
   require(sequence_offsets[0] == 0 && sequence_offsets[sequences()] == tokens(),
           "step: the sequences do not cover the tokens");

@@ -16,7 +16,8 @@ struct StepBuffers {
   int pages;
 
   std::span<int32_t> counts;
-  std::span<int32_t> token_positions, token_slots, token_seats;
+  std::span<int32_t> token_positions, token_slots, token_seats, token_supplies;
+  Grid<float> supplied;
   std::span<int32_t> sequence_offsets;
   std::span<int32_t> row_tokens, row_masks;
   Grid<int32_t> masks;

@@ -42,6 +42,7 @@ struct Routing {
 constexpr int kIdBase = 256;  // An expert's id is two digits, which any type of float holds.
 
 void record_embed(Recording& to, const Module& table, Rows out);
+void record_supply(Recording& to, Rows x, Rows out);
 void record_take_rows(Recording& to, Rows x, Rows out);
 void record_add(Recording& to, Rows a, Rows b, Rows out);
 void record_gated(Recording& to, Rows gate, Rows up, bool gelu, Rows out);

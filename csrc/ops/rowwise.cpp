@@ -14,6 +14,15 @@ void record_pairwise(Recording& to, decltype(KernelTable::add) kernel, Rows a, R
 
 }  // namespace
 
+void record_supply(Recording& to, Rows x, Rows out) {
+  require(to.part == Part::body, "supply: belongs to the body");
+  for (Rows value : {x, out}) to.expect(value, to.step.supplied.width, "supply: the shapes differ");
+  record_rows(to, out.width, [=, &step = to.step](int token) {
+    const int supply = step.token_supplies[token];
+    std::copy_n(supply ? step.supplied[supply - 1] : x[token], out.width, out[token]);
+  });
+}
+
 void record_take_rows(Recording& to, Rows x, Rows out) {
   require(to.part == Part::head, "take_rows: belongs to the head");
   require(x.rows >= to.step.max_tokens(), "take_rows: the input cannot hold every token");

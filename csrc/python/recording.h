@@ -23,6 +23,8 @@ inline StepBuffers view_step(Held& held, nb::handle buffers, int pages) {
   span(step.token_positions, "token_positions");
   span(step.token_slots, "token_slots");
   span(step.token_seats, "token_seats");
+  span(step.token_supplies, "token_supplies");
+  grid(step.supplied, "supplied");
   span(step.sequence_offsets, "sequence_offsets");
   span(step.row_tokens, "row_tokens");
   span(step.row_masks, "row_masks");
@@ -82,6 +84,7 @@ struct BoundRecording {
   void embed(const NameWeightBias& table, Handle out) {
     record_embed(to, module(table), rows(out));
   }
+  void supply(Handle x, Handle out) { record_supply(to, rows(x), rows(out)); }
   void take_rows(Handle x, Handle out) { record_take_rows(to, rows(x), rows(out)); }
   void add(Handle a, Handle b, Handle out) { record_add(to, rows(a), rows(b), rows(out)); }
   void gated(Handle gate, Handle up, bool gelu, Handle out) {
@@ -154,6 +157,7 @@ inline void bind_recording(nb::module_& module) {
   nb::class_<BoundRecording>(module, "Recording")
       .def(nb::init<BoundSlots&, Handle, int, Part>(), nb::keep_alive<1, 2>())
       .def("embed", &BoundRecording::embed)
+      .def("supply", &BoundRecording::supply)
       .def("take_rows", &BoundRecording::take_rows)
       .def("add", &BoundRecording::add)
       .def("gated", &BoundRecording::gated)

@@ -17,6 +17,7 @@ from playhead.errors import (
     SettingsError,
     UnknownAdapterError,
 )
+from playhead.media.audio import Audio
 from playhead.plan.settings import Settings
 from playhead.step import ScoredToken
 from playhead.text.template import Chat
@@ -37,6 +38,7 @@ else:
 __all__ = [
     "AdapterInfo",
     "AsyncEngine",
+    "Audio",
     "Chat",
     "Completion",
     "Engine",

@@ -7,7 +7,7 @@ values live in *pages* of 16 positions, and a *slot* is one position of one page
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,15 @@ class Sampling:
     top_logprobs: int = 0
 
 
+@dataclass(frozen=True, eq=False)
+class Supplied:
+    """Embeddings that take the place of those of some consecutive tokens of a prompt."""
+
+    start: int
+    digest: str  # Of what they were made from.
+    rows: NDArray[np.float32]
+
+
 @dataclass(frozen=True)
 class Admission:
     """What is written to a seat when a request takes it."""
@@ -46,6 +55,7 @@ class Admission:
     tokens: Sequence[int]
     prompt_length: int
     sampling: Sampling
+    supplied: Sequence[Supplied] = ()
 
 
 class Span(NamedTuple):
@@ -105,6 +115,7 @@ class Capacity:
     pads: bool = True  # Or steps are cut down to a bucket. Each size up to `seats` is then one.
     recalls: bool = False  # A token needs a state of the one before it that no page holds.
     mask_words: int = 1  # Enough for the largest vocabulary, if rows are ever masked.
+    supplied_width: int = 0  # Of an embedding, if the model takes any.
 
     def padded(self, count: int) -> int:
         return self.buckets[bisect_left(self.buckets, count)] if self.buckets else count
@@ -139,6 +150,8 @@ class StepBuffers:
     """Everything that varies between steps, at fixed addresses. Backends read these by name."""
 
     TABLES = ("page_table", "history", "bias_ids", "bias_values")  # Written through `edit`.
+    # Large and seldom used. The array after each counts from 1 through its rows, and 0 is none.
+    SPARSE: ClassVar[dict[str, str]] = {"masks": "row_masks", "supplied": "token_supplies"}
 
     def __init__(self, capacity: Capacity) -> None:
         tokens, rows, seats = capacity.tokens, capacity.rows, capacity.seats
@@ -149,8 +162,10 @@ class StepBuffers:
         self.token_slots = np.zeros(tokens, np.int32)
         self.token_seats = np.zeros(tokens, np.int32)
         self.sequence_offsets = np.zeros(seats + 1, np.int32)
+        self.token_supplies = np.zeros(tokens, np.int32)
+        self.supplied = np.zeros((tokens, capacity.supplied_width or 1), np.float32)
         self.row_tokens = np.zeros(rows, np.int32)
-        self.row_masks = np.zeros(rows, np.int32)  # Counts from 1 through `masks`; 0 for none.
+        self.row_masks = np.zeros(rows, np.int32)
         self.masks = np.zeros((rows, capacity.mask_words), np.int32)
 
         # Kept for each seat.
@@ -188,6 +203,11 @@ class StepBuffers:
         if values:
             self.arrays[table][seat, first : first + len(values)] = values
             self._edits.append(Edit(table, seat, first, first + len(values)))
+
+    def sparse_rows(self) -> dict[str, NDArray[Any]]:
+        """Those that this step uses."""
+        counts = {name: self.arrays[index].max() for name, index in self.SPARSE.items()}
+        return {name: self.arrays[name][:count] for name, count in counts.items() if count}
 
     def take_edits(self) -> list[Edit]:
         edits, self._edits = self._edits, []

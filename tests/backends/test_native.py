@@ -33,6 +33,7 @@ def runner(tiny):
         ("body", "token_positions", 3),
         ("body", "token_slots", 3),
         ("body", "token_seats", 3),
+        ("body", "token_supplies", 3),
         ("body", "sequence_offsets", 1),
         ("body", "page_table", (0, 1)),
         ("body", "adapter_slot", 0),

@@ -92,7 +92,8 @@ def test_a_killed_run_resumes_with_nothing_lost_or_done_twice(tiny, tmp_path):
     assert choices(output) == choices(whole)
     assert [line for line, _ in choices(output)] == list(range(1, 201))
     assert set(kept[:-1]) < set(output.read_bytes().splitlines())
-    assert main(generate(tmp_path / "no model is needed", source, output)) == 0
+    assert main(generate(tiny, source, output)) == 0
+    assert main(generate(tiny, source, output, "--max-tokens", "3")) == 1
 
 
 def test_an_output_that_is_not_this_inputs_is_left_as_it_is(tiny, tmp_path, capsys):

@@ -10,7 +10,7 @@ import sys
 import httpx
 import pytest
 
-from playhead import SamplingParams, Settings, SettingsError
+from playhead import ModelError, SamplingParams, Settings, SettingsError
 from playhead.cli import foreign, translate
 from playhead.cli.flags import read_settings
 from playhead.cli.main import main, parse
@@ -53,9 +53,21 @@ def test_vllms_spellings_give_the_same_settings_as_sglangs():
     sglang = """--model-path m --context-length 8192 --max-running-requests 7 --dtype float16 --tp 1
         --random-seed 3 --disable-radix-cache --chunked-prefill-size -1 --tokenizer-path t
         --speculative-algorithm NGRAM --speculative-num-steps 4 --sampling-defaults openai
-        --tool-call-parser hermes --lora-target-modules q_proj v_proj"""
+        --tool-call-parser hermes --kv-cache-dtype bf16"""
     assert settings_of(vllm) == settings_of(sglang) != settings_of("m")
     assert parse(["serve", *shlex.split(vllm)]).model == "m"
+
+
+def test_a_value_after_an_equals_sign_is_the_flags_only_one():
+    args = parse(["serve", "--api-key=k", "m", "--served-model-name=x"])
+    assert (args.model, args.api_key, args.served_model_name) == ("m", ["k"], ["x"])
+
+
+def test_an_adapter_outside_the_target_modules_is_refused(tiny, tmp_path):
+    with open_engine(tiny, lora_target_modules=["qkv_proj"]) as engine:
+        engine.load_adapter("a", save_adapter(tmp_path / "a", tiny, target_modules=["v_proj"]))
+        with pytest.raises(ModelError, match="--lora-target-modules"):
+            engine.load_adapter("b", save_adapter(tmp_path / "b", tiny))
 
 
 def test_the_table_names_each_flag_once_and_none_of_ours(capsys):
@@ -110,7 +122,7 @@ served-model-name: [a, b]
 lora-modules:
   - {name: x, path: ./x}
 speculative-config: {method: ngram}
-api-key: -k
+api-key: [0123]
 revision:
 """
 
@@ -128,7 +140,7 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(tmp_path, encoding)
     assert (args.model_path, args.served_model_name, args.api_key) == (
         "from-file",
         ["a", "b"],
-        ["-k"],
+        ["0123"],
     )
     assert [*map(json.loads, args.lora_paths)] == [{"name": "x", "path": "./x"}]
 
@@ -144,6 +156,7 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(tmp_path, encoding)
     [
         ("- a", "must map flags"),
         ("a: [", "while parsing"),
+        ("api-key:", "is empty"),
         ("prot: 1", "did you mean --port"),
         ("enforce-egaer: false", "did you mean --enforce-eager"),
         ("port: 1\nport: 2", "twice"),

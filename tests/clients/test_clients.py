@@ -104,7 +104,9 @@ def test_lm_eval_scores_as_it_does_with_transformers(smol, tool, tmp_path):
     print(ours, theirs, sep="\n")
     for name in TASKS:
         for score, value in theirs[name].items():
-            assert ours[name][score] == (value if isinstance(value, str) else pytest.approx(value, rel=1e-4))
+            assert ours[name][score] == (
+                value if isinstance(value, str) else pytest.approx(value, rel=1e-4)
+            )
     assert ours["pick"]["acc,none"] > 0
     assert our_samples["say"] == their_samples["say"]
     for mine, expected in zip(our_samples["pick"], their_samples["pick"], strict=True):

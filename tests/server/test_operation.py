@@ -27,6 +27,7 @@ def test_too_large_for_the_pool_and_ten_times_the_queue(tiny, server):
     with serving(tiny, max_total_tokens=96, max_running_requests=2, max_queued_requests=4) as small:
         error = small.post(COMPLETE, prompt=random_ids(200)).json()["error"]
         assert (error["param"], "--max-total-tokens" in error["message"]) == ("prompt", True)
+        assert "more than the queue holds" in small.post("/generate", text=["a"] * 7).text
         with ThreadPoolExecutor(60) as pool, gated(small.engine):
             replies = [pool.submit(small.post, COMPLETE, **request) for request in requests]
             wait_until(lambda: sum(reply.done() for reply in replies) == 54)

@@ -28,8 +28,8 @@ TEMPLATE = """{# WORDS #}{% if tools %}{{ tools | tojson }}{% endif %}
 def family(request, tiny, tmp_path_factory):
     folder = shutil.copytree(tiny, tmp_path_factory.mktemp("tools") / "model")
     tokenizer = Tokenizer.from_str(byte_level_tokenizer().to_str())
-    tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.add_tokens(["<tool_call>", "</think>"])
+    tokenizer.add_special_tokens([each for each in SPECIAL if each in WRITTEN[request.param][1]])
+    tokenizer.add_tokens(["<tool_call>", "</think>", "<think>"])
     save_tokenizer(folder, tokenizer, TEMPLATE.replace("WORDS", WRITTEN[request.param][0]))
     with serving(folder, reasoning_parser="qwen3") as server:
         server.written, server.folder = WRITTEN[request.param][1], folder
@@ -126,6 +126,25 @@ def test_a_schema_binds_the_answer_and_not_the_reasoning(family):
     replies = ask(family, extra_body={"chat_template_kwargs": {"opening": "<think>\n"}}, **fields)
     assert any(thought for thought, _, _, _ in replies)
     check_calls(("get_weather", content) for _, content, _, _ in replies)
+
+
+@hermes_only
+def test_a_thought_is_free_even_if_the_answer_could_start_like_one(family):
+    opener, closer = family.engine.loaded.served.tokenizer.encode("<think></think>", False)
+    fields = {"logit_bias": {opener: 5, closer: 3}, "n": 8, "extra_body": {"regex": " ?[ -~]{8}"}}
+    replies = ask(family, **fields)
+    assert any(len(thought or "") > 9 for thought, _, _, _ in replies)
+    assert all(re.fullmatch(" ?[ -~]{8}", content) for thought, content, _, _ in replies if thought)
+
+
+@hermes_only
+def test_a_thought_that_the_last_message_has_begun_goes_on(family, monkeypatch):
+    script(monkeypatch, " see</think>Yes")
+    messages = [*ASK, {"role": "assistant", "content": "<think>Let me"}]
+    assert ask(family, messages=messages, extra_body={"continue_final_message": True})[0][:2] == (
+        " see",
+        "Yes",
+    )
 
 
 @hermes_only

@@ -65,6 +65,11 @@ CASES = {
     "int8": ({}, {"quantization": "int8"}, {"quantised_linear", "embed", "arrange_inputs"}),
     "deepseek": (DEEPSEEK_V3, {"speculative_algorithm": "NEXTN"}, LATENT),
     "gemma": ({"architectures": ["Gemma3ForCausalLM"]}, {}, {"gated", "attend"}),
+    "speech": (
+        {"architectures": ["GraniteSpeechForConditionalGeneration"], "text_config": QWEN2_14B},
+        {},
+        {"supply"},
+    ),
     "wide heads": ({"head_dim": 256}, {"kv_cache_dtype": "float32"}, {"attend"}),
 }
 

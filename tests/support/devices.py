@@ -7,7 +7,7 @@ their arguments as they were at capture. Anything that would wait for it during 
 from collections import deque
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import torch
@@ -76,7 +76,7 @@ class StandIn(TorchFunctionMode):
             runtime.Runtime.staging,
         )
         monkeypatch.setattr(
-            torch, "get_device_module", lambda n=None: module if n == name else modules(n)
+            torch, "get_device_module", cache(lambda n=None: module if n == name else modules(n))
         )
         monkeypatch.setattr(runtime, "device_of", lambda platform: torch.device("cpu"))
         monkeypatch.setattr(KernelLaunch, "__call__", lambda each: self._add(partial(call, each)))

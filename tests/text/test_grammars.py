@@ -21,6 +21,7 @@ from tests.support.devices import StandIn
 from tests.support.engines import assert_nothing_held, bits, metric, open_engine
 from tests.support.reference import load_reference, reference_logprobs
 from tests.support.speculation import always_draft, speculating
+from tests.support.tools import TOOLS
 
 PATTERN = "[a-z ]{4,12}[0-9,]{2,5}"
 SCHEMA = {
@@ -112,7 +113,7 @@ def test_a_greedy_reply_is_the_references_best_among_the_allowed(tiny, monkeypat
         ({"regex": r"\d\d/[é世]{1,9}"}, re.compile(r"\d\d/[é世]+", re.ASCII).fullmatch),
         ({"choice": ["a", "a b", '"\n😀', ""]}, {"a", "a b", '"\n😀', ""}.__contains__),
         ({"grammar": 'root ::= "(" root ")" | "x"'}, re.compile(r"\(*x\)*").fullmatch),
-        ({"grammar": 'start: "n=" /[1-3]/', "ignore_eos": True}, re.compile("n=[1-3]").fullmatch),
+        ({"grammar": '?start: "n=" /[1-3]/', "ignore_eos": True}, re.compile("n=[1-3]").fullmatch),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
@@ -238,12 +239,16 @@ def test_requests_run_while_grammars_compile(server, monkeypatch):
             "text"
         ]
 
+    others = [{"regex": "known"}, {"tools": TOOLS, "tool_choice": "none"}, {}]
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
+    server.post("/v1/chat/completions", **chat, **others[0])
     monkeypatch.setattr(Compiler, "_compile", slowly)
     texts, threads = {}, [threading.Thread(target=ask, args=(i,)) for i in range(40)]
     for thread in threads:
         thread.start()
     assert entered.acquire(timeout=30)
-    assert server.post("/v1/completions", prompt="a").status_code == 200
+    for fields in others:
+        assert server.post("/v1/chat/completions", **chat, **fields).status_code == 200
     assert not texts
     go.set()
     for thread in threads:

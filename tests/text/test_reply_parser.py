@@ -66,6 +66,12 @@ def test_what_is_no_call_stays_content(format, text):
     assert parse(shape, text) == parse(shape, *text) == ("", text, [])
 
 
+@pytest.mark.parametrize("name", ["hermes", "mistral", "deepseekv3"])
+@pytest.mark.parametrize("rest", ['{"name": "Bob"}', "Result {x} here", "[1] see"])
+def test_text_after_the_calls_is_content(name, rest):
+    assert parse(shape_for(name), f"{WRITTEN[name][1]}\n\n{rest}") == ("", rest, CALLS)
+
+
 def test_arguments_in_a_string_are_unwrapped():
     text = (
         "<tool_call>" + json.dumps({"name": "get", "arguments": '{"a": 1}'}) + "</tool_call> Done"

@@ -73,7 +73,7 @@ def _patch(site: Site, trained: Trained, base: BaseRows, vocab: int) -> Patch:
     if trained.magnitude:
         norms = _updated_norms(site, trained, base, down, up)
         patch = replace(patch, output_scale=_padded(trained.magnitude.floats() / norms, site.width))
-    (halved_down, a), (halved_up, b) = _halved(down), _halved(up)
+    (halved_down, a), (halved_up, b) = halved(down), halved(up)
     return replace(
         patch,
         down=np.ascontiguousarray(halved_down.T) if site.kind == "embedding" else halved_down,
@@ -198,7 +198,7 @@ def _updated_norms(
     return np.sqrt(squares).astype(np.float32)
 
 
-def _halved(matrix: Floats) -> tuple[NDArray[np.float16], float]:
+def halved(matrix: Floats) -> tuple[NDArray[np.float16], float]:
     """As float16, with a power of two taken out so that nothing overflows or fades to zero."""
     exponent = math.frexp(max(matrix.max(), -matrix.min()))[1] - 8
     return np.ldexp(matrix, -exponent).astype(np.float16), 2.0**exponent

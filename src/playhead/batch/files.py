@@ -22,11 +22,6 @@ class Line(NamedTuple):
     number: int  # From 1.
     content: bytes
 
-    @property
-    def id(self) -> str:
-        """A record's id ties it to the line, so an input that has changed is noticed."""
-        return f"batch_req_{self.number}_{hashlib.sha256(self.content).hexdigest()[:12]}"
-
 
 def read_lines(path: Path) -> Iterator[Line]:
     """Those that are not blank. One that is too long is cut just past the limit."""
@@ -48,13 +43,15 @@ def read_lines(path: Path) -> Iterator[Line]:
 class Ledger:
     """Records are added as they end, so an interrupted run loses only what was running."""
 
-    def __init__(self, source: Path, path: Path) -> None:
+    def __init__(self, source: Path, path: Path, recipe: str) -> None:
+        """`recipe` is all else that the replies depend on."""
+        self._recipe = hashlib.sha256(recipe.encode(errors="replace")).digest()
         self.done: dict[int, int] = {}  # Where each line's record starts.
         self.errors = 0
         self._path = path.resolve()
         if source.exists() and not source.is_file():
             raise SettingsError(f"--input {source}: must be a file, since it is read twice")
-        ids = {line.id: line.number for line in read_lines(source)}
+        ids = {self._id(line): line.number for line in read_lines(source)}
         self.total = len(ids)
         if path.exists() and (not path.is_file() or path.samefile(source)):
             raise SettingsError(f"--output {path}: must be a file, and not the input")
@@ -69,7 +66,7 @@ class Ledger:
     def add(self, line: Line, record: Mapping[str, Any]) -> None:
         with _file_errors("--output", self._path):
             self.done[line.number] = self._file.seek(0, os.SEEK_END)
-            self._file.write(encode({"id": line.id, "line": line.number, **record}) + b"\n")
+            self._file.write(encode({"id": self._id(line), "line": line.number, **record}) + b"\n")
             self._file.flush()
         self.errors += record["error"] is not None
 
@@ -85,6 +82,11 @@ class Ledger:
             os.fsync(file.fileno())
             shutil.copymode(self._path, ordered)
             ordered.replace(self._path)
+
+    def _id(self, line: Line) -> str:
+        """It ties a record to its line and its run, so that a change to either is noticed."""
+        digest = hashlib.sha256(self._recipe + line.content).hexdigest()
+        return f"batch_req_{line.number}_{digest[:12]}"
 
     def _resume(self, ids: Mapping[str, int]) -> None:
         try:
@@ -103,7 +105,7 @@ class Ledger:
             except (ValueError, TypeError, KeyError, RecursionError):
                 raise SettingsError(
                     f"--output {self._path}: its line {len(self.done) + 1} is not a record of "
-                    "this input; name another file, or remove that line"
+                    "this input, model and flags; name another file, or remove that line"
                 ) from None
             start += len(text)
 

@@ -45,7 +45,7 @@ async def _record(service: Service, line: Line, defaults: Mapping[str, Any]) -> 
     custom_id = None
     try:
         fields = _parse(line.content)
-        custom_id = _printable(fields.pop("custom_id", None) or fields.pop("id", None))
+        custom_id = _printable(fields.pop("custom_id", fields.pop("id", None)))
         reply = await start_reply(service, _request(fields, defaults), call := Call())
         with reply.stream:
             response = {"status_code": 200, "request_id": call.id, "body": await reply.whole()}

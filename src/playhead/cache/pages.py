@@ -1,6 +1,6 @@
 """Gives requests their pages, and shares the full ones through the radix tree."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from playhead.cache.pool import PagePool
@@ -14,6 +14,7 @@ class PageTable:
 
     namespace: Hashable  # Requests share pages only within one.
     tokens: list[int]  # The request's own list, which grows.
+    marks: Mapping[int, Hashable]  # By index: what else a page depends on, and so all after it.
     shared: list[Node] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     _reported: int = 0
@@ -30,8 +31,10 @@ class PageTable:
     def next_key(self) -> Hashable:
         """What identifies the first page that is not shared, among its siblings in the tree."""
         start = len(self.shared) * PAGE_SIZE
-        tokens = tuple(self.tokens[start : start + PAGE_SIZE])
-        return tokens if start else (self.namespace, tokens)
+        key: Hashable = tuple(self.tokens[start : start + PAGE_SIZE])
+        if mark := self.marks.get(len(self.shared)):
+            key = mark, key
+        return key if start else (self.namespace, key)
 
 
 class PageCache:
@@ -45,9 +48,15 @@ class PageCache:
     def available(self) -> int:
         return self.pool.free + self.tree.idle
 
-    def open(self, namespace: Hashable, tokens: list[int], limit: int) -> PageTable:
+    def open(
+        self,
+        namespace: Hashable,
+        tokens: list[int],
+        limit: int,
+        marks: Mapping[int, Hashable] | None = None,
+    ) -> PageTable:
         """A table that starts with the longest cached prefix of at most `limit` tokens."""
-        table = PageTable(namespace, tokens)
+        table = PageTable(namespace, tokens, marks or {})
         while len(table.shared) < limit // PAGE_SIZE:
             node = self._last_shared(table).children.get(table.next_key())
             if node is None:

@@ -25,7 +25,15 @@ _RARE = (
     *("--cpu-kernels", "--disable-", "--enable-", "--cuda-graph", "--gpu-memory", "--mem-fraction"),
     *("--speculative-num", "--speculative-eagle", "--speculative-ngram", "--speculative-config"),
     *("--max-loaded", "--max-lora", "--sampling-defaults", "--random-seed", "--default-chat"),
-    *("--watchdog", "--allowed-origins", "--ssl-", "--drain", "--log-level"),
+    *(
+        "--watchdog",
+        "--allowed-origins",
+        "--ssl-",
+        "--drain",
+        "--log-level",
+        "--max-audio",
+        "--lora-target",
+    ),
 )
 
 
@@ -190,6 +198,7 @@ def add_text_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(
         group, "--sampling-defaults", "openai ignores the model's", choices=("model", "openai")
     )
+    add_flag(group, "--max-audio-seconds", "in a request (default: 300)", type=seconds)
     add_flag(group, "--random-seed", "seeds the requests that have no seed", type=int)
 
 

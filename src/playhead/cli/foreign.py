@@ -35,12 +35,14 @@ ALIASES = {
 # Other spellings of a flag's values.
 VALUES = {
     "--dtype": {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32"},
+    "--log-level": {"trace": "debug", "warn": "warning"},
     "--sampling-defaults": {"auto": "model", "vllm": "openai"},
 }
 
 # Values with which one of our flags asks for what Playhead does anyway.
 UNNEEDED_VALUES = {
     "--context-length": (("-1", "auto"), "the default is the model's own"),
+    "--kv-cache-dtype": (("bfloat16", "bf16"), "the cache is float16, which is more exact"),
     "--chunked-prefill-size": (("-1", "0"), "prompts are always split, which changes no reply"),
 }
 
@@ -81,7 +83,7 @@ UNNEEDED = {
         --num-scheduler-steps= --enable-priority-scheduling --stream-interval=
         --radix-eviction-policy= --prefix-caching-hash-algo= --disable-chunked-prefix-cache""",
     "any adapter loads without it": """
-        --lora-target-modules+ --fully-sharded-loras --lora-extra-vocab-size=
+        --fully-sharded-loras --lora-extra-vocab-size=
         --device-lora-eviction-policy= --lora-eviction-policy=""",
     "a preempted request is computed again, not swapped out": "--swap-space=",
     "prompts and replies are never logged; --log-level sets the rest": """
@@ -89,6 +91,8 @@ UNNEEDED = {
         --enable-log-outputs --max-log-len= --disable-log-stats --decode-log-interval=
         --log-level-http= --disable-uvicorn-access-log --show-time-cost --use-tqdm-on-load
         --uvicorn-access-log-exclude-prefixes+ --disable-access-log-for-endpoints=""",
+    "--reasoning-parser turns it on": "--enable-reasoning",
+    "there is no route that frees the memory": "--enable-sleep-mode --enable-memory-saver",
     "the server is ready when it listens": "--skip-server-warmup --warmups=",
     "prompts are encoded on threads": """
         --tokenizer-worker-num= --detokenizer-worker-num= --api-server-count=

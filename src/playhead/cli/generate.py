@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import json
+import os
 import sys
 from pathlib import Path
 
@@ -18,6 +20,12 @@ from playhead.cli.launch_adapters import add_adapter_flags, load_adapters, read_
 from playhead.engine.engine import AsyncEngine
 from playhead.engine.params import SamplingParams
 from playhead.progress import print_summary, progress_bar
+
+# The flags that decide what a reply is. The limits may change between two runs.
+_SHAPING = (
+    *("revision", "quantization", "tokenizer_path", "lora_paths", "chat_template", "random_seed"),
+    *("default_chat_template_kwargs", "tool_call_parser", "reasoning_parser", "sampling_defaults"),
+)
 
 
 def add_command(commands: Commands) -> None:
@@ -53,7 +61,9 @@ def run(args: argparse.Namespace) -> int:
     adapters = read_adapters(args, names)
     defaults = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": args.seed}
     SamplingParams(**defaults)
-    with Ledger(source := Path(args.input), Path(args.output)) as ledger:
+    given = {name: value for name in _SHAPING if (value := getattr(args, name))}
+    recipe = json.dumps([os.path.normpath(model), defaults, given], sort_keys=True)
+    with Ledger(source := Path(args.input), Path(args.output), recipe) as ledger:
         if left := ledger.total - len(ledger.done):
             with AsyncEngine(model, settings, show_progress=True) as engine:
                 print_summary(engine.loaded.summary | load_adapters(engine, adapters))

@@ -30,6 +30,7 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
         action="extend",
         metavar="[NAME=]PATH",
     )
+    add_flag(group, "--lora-target-modules", "refuse adapters on others", nargs="+", metavar="NAME")
     add_flag(group, "--max-loras-per-batch", "adapters in one step (default: 32)", type=int)
     add_flag(group, "--max-loaded-loras", "adapters in memory (default: 64)", type=int)
     add_flag(

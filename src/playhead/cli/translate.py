@@ -63,14 +63,17 @@ def translate(arguments: Sequence[str], own: Mapping[str, bool]) -> Translation:
             leading += words[1:]
         elif flag in own:
             kept += _spelt(each)
-        elif flag in ENVIRONMENT and words:
-            os.environ[ENVIRONMENT[flag]] = words[0]
+        elif flag in ENVIRONMENT:
+            os.environ.update(zip([ENVIRONMENT[flag]], words, strict=False))
             leading += words[1:]
         else:
             rule = _rule_for(each, own)
             notices.append(f"{each.spelling} is not needed: {_excuse(each, rule)}")
             leading += words[{"": 0, "=": 1, "+": len(words)}[rule.takes] :]
-    kept += [f"{flag}={json.dumps(fields)}" for flag, fields in nested.items()]
+    for flag, fields in nested.items():
+        if any(each.flag == flag and not each.key for each in given):
+            raise SettingsError(f"give {flag} whole, or each of its keys after a dot, but not both")
+        kept.append(f"{flag}={json.dumps(fields)}")
     return Translation([*leading, *kept], notices)
 
 
@@ -90,7 +93,7 @@ def _group(arguments: Sequence[str], own: Collection[str]) -> tuple[list[str], l
                 _Given(flag, spelling, [] if value is None else [value], key, value is not None)
             )
         else:
-            (given[-1].words if given else leading).append(argument)
+            (given[-1].words if given and not given[-1].joined else leading).append(argument)
     return leading, given
 
 
@@ -148,6 +151,8 @@ def _from_config(spelling: str, value: object, own: Mapping[str, bool]) -> list[
     if value is False and (negative := _opposite(spelling)) in _OURS:
         spelling, value = negative, True
     if value is None or value is False or value == []:
+        if spelling.endswith("api-key"):  # As a template leaves it when its variable is not set.
+            raise SettingsError(f"--config: {spelling[2:]} is empty; give a key, or leave it out")
         if not any(spelling in names for names in (own, _OURS, _RULES, ENVIRONMENT)):
             _rule_for(_Given(spelling, spelling, []), own)
         return []
@@ -173,6 +178,10 @@ def _read_config(path: str) -> dict[Any, Any]:
                 names = [str(key.value).replace("_", "-") for key, _ in node.value]
                 if len(set(names)) < len(names):
                     raise yaml.YAMLError(f"{Counter(names).most_common(1)[0][0]} is given twice")
+                for _, value in node.value if parent is None else ():
+                    for each in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                        # As it is written, since a key such as 0123 is no number.
+                        each.tag = re.sub("(int|float|timestamp)$", "str", each.tag)
             seen.add(id(node))
             return node
 

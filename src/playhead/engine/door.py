@@ -37,17 +37,20 @@ class Door:
         if self.closed:
             raise EngineError(self.closed)
 
-    @contextmanager
-    def expecting(self, requests: int) -> Iterator[None]:
-        """Keeps their places while they are prepared, so that an excess costs no encoding."""
-        self.check_open()  # Without the lock, which a fork may have copied while it was held.
+    def check_room(self, requests: int) -> None:
         if self._room and requests > self._room:
             raise RequestError(
                 "prompt", f"{requests} choices in all are more than the queue holds ({self._room})"
             )
+        if self._room and self.unfinished + self._expected + requests > self._room:
+            raise OverloadedError("the queue is full (--max-queued-requests); retry shortly")
+
+    @contextmanager
+    def expecting(self, requests: int) -> Iterator[None]:
+        """Keeps their places while they are prepared, so that an excess costs no encoding."""
+        self.check_open()  # Without the lock, which a fork may have copied while it was held.
         with self._lock:
-            if self._room and self.unfinished + self._expected + requests > self._room:
-                raise OverloadedError("the queue is full (--max-queued-requests); retry shortly")
+            self.check_room(requests)
             self._expected += requests
         try:
             yield

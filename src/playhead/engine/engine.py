@@ -7,20 +7,23 @@ import weakref
 from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from random import Random
 from typing import Self
 
-from playhead.engine.job import Delivery, Job, Mailbox
+from playhead.engine.job import Delivery, Job, Mailbox, Workshop
 from playhead.engine.loading import load
 from playhead.engine.loop import StepLoop
 from playhead.engine.outputs import AdapterInfo, Completion, Output
 from playhead.engine.params import SamplingParams
+from playhead.engine.prompts import PromptReader
 from playhead.engine.registry import Registry
 from playhead.engine.served import Prompt
 from playhead.engine.streams import AsyncStream, Stream
 from playhead.errors import RequestError
 from playhead.plan.host import read_host
 from playhead.plan.settings import Settings
+from playhead.text.grammar import UncompiledError
 from playhead.text.template import Chat, Message
 
 _DEFAULT_SETTINGS = Settings()
@@ -41,11 +44,19 @@ class _EngineBase:
         host = read_host()
         self.loaded = load(self.model, settings, host, show_progress)
         self.loop = StepLoop(self.loaded, settings, settings.threads or host.cores)
-        self._seeds = Random(settings.random_seed)
-        # Slow grammars wait for each other here, not on the threads that encode every prompt.
-        self._compilers = ThreadPoolExecutor(2, "playhead-grammars")
         self._stop = weakref.finalize(self, self.loop.stop)
         self.registry = Registry(self.loaded, self.loop)
+        plan, media = self.loaded.plan, self.loaded.configured.model.media
+        self.reader = PromptReader(
+            plan.layout.capacity.context, self.loaded.encoder, media.placeholder if media else None
+        )
+        seeds = Random(settings.random_seed)
+        self._workshop = Workshop(
+            self.loaded.served, plan, self.reader, seeds, self.registry.for_media
+        )
+        # Slow work waits for its like here, not on the threads that encode every prompt.
+        self._compilers = ThreadPoolExecutor(2, "playhead-grammars")
+        self._encoders = ThreadPoolExecutor(2, "playhead-media")
 
     @property
     def adapters(self) -> Mapping[str, AdapterInfo]:
@@ -69,10 +80,10 @@ class _EngineBase:
         mailbox: Mailbox,
         streamed: bool,
         adapter: str | None,
+        workshop: Workshop | None = None,
     ) -> Job:
         named = None if adapter is None else self.registry.find(adapter)
-        served, plan = self.loaded.served, self.loaded.plan
-        return Job(served, plan, prompts, params, mailbox, streamed, self._seeds, named)
+        return Job(workshop or self._workshop, prompts, params, mailbox, streamed, named)
 
     def _expecting(
         self, prompts: Sequence[Prompt], params: SamplingParams
@@ -202,9 +213,14 @@ class AsyncEngine(_EngineBase):
         loop = asyncio.get_running_loop()
         given = prompts, params, Mailbox(inbox.put_nowait, loop), streamed, adapter
         with self._expecting(prompts, params):
-            compiles = params.constraints or any(isinstance(p, Chat) and p.tools for p in prompts)
-            threads = self._compilers if compiles else None
-            job = await loop.run_in_executor(threads, self._prepare, *given)
+            slow = self.loaded.encoder and any(map(self.reader.has_media, prompts))
+            quick = replace(self._workshop, only_known_grammars=True)
+            try:
+                job = await loop.run_in_executor(
+                    self._encoders if slow else None, self._prepare, *given, quick
+                )
+            except UncompiledError:
+                job = await loop.run_in_executor(self._compilers, self._prepare, *given)
             return AsyncStream(job, self.loop, self, inbox)
 
     async def load_adapter(

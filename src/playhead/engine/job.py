@@ -9,6 +9,7 @@ from random import Random
 from playhead.engine.metrics import AdapterCounters
 from playhead.engine.outputs import AdapterInfo, Completion, Output
 from playhead.engine.params import SamplingParams, resolve_sampling
+from playhead.engine.prompts import PromptReader
 from playhead.engine.residents import Version
 from playhead.engine.served import Prompt, Served, prompt_field
 from playhead.errors import EngineError, RequestError
@@ -16,7 +17,7 @@ from playhead.plan.plan import Plan
 from playhead.scheduler.request import Progress, Request
 from playhead.step import ScoredToken
 from playhead.text.detokenizer import Detokenizer, StopScanner
-from playhead.text.grammar import read_grammar
+from playhead.text.grammar import Grammar, read_grammar
 from playhead.text.matching import Matcher
 from playhead.text.reply_shape import ReplyShape
 from playhead.text.template import Chat
@@ -42,71 +43,89 @@ class Named:
     counters: AdapterCounters
 
 
+@dataclass(frozen=True)
+class Workshop:
+    """What every job of one engine is made with."""
+
+    served: Served
+    plan: Plan
+    reader: PromptReader
+    seeds: Random
+    for_media: Callable[[Version | None], Version | None]  # Adds the model's own adapter.
+    only_known_grammars: bool = False
+
+
 class Job:
     def __init__(
         self,
-        served: Served,
-        plan: Plan,
+        workshop: Workshop,
         prompts: Sequence[Prompt],
         params: SamplingParams,
         mailbox: Mailbox,
         streamed: bool,
-        seeds: Random,
         adapter: Named | None = None,
     ) -> None:
-        self.served = served = adapter.served if adapter else served
+        self.served = served = adapter.served if adapter else workshop.served
         self.adapter = adapter
-        self.digest = adapter.info.digest if adapter else None
         self.params = params
         self.mailbox = mailbox
         self.streamed = streamed
         self.arrived = time.monotonic()
         served.check_ids("logit_bias", params.logit_bias)
-        stop_ids = frozenset(served.check_ids("stop_token_ids", params.stop_token_ids))
-        asked = next(
-            (read_grammar(name, getattr(params, name)) for name in params.constraints), None
-        )
+        served.check_ids("stop_token_ids", params.stop_token_ids)
+        asked = [read_grammar(name, getattr(params, name)) for name in params.constraints]
 
         self.prompts: list[list[int]] = []
         self.shapes: list[ReplyShape] = []
         self.choices: list[Choice] = []
         for prompt in prompts:
-            ids = served.encode(prompt, plan.layout.capacity.context)
-            max_tokens = _tokens_to_generate(prompt_field(prompt), len(ids), params, plan)
-            self.prompts.append(ids)
-            self.shapes.append(shape := served.shape(prompt, ids))
-            grammar = shape.grammar(asked, served.tokenizer)
-            matcher = served.compiler.compile(grammar) if grammar else None
-            # Once a grammar is complete, it allows nothing but the end.
-            ends = stop_ids if params.ignore_eos and not matcher else stop_ids | served.end_ids
-            seed = seeds.getrandbits(64) if params.seed is None else params.seed
-            markers = served.tokenizer.special_among(shape.markers).values()
-            starts_text = isinstance(prompt, Chat) and not (
-                prompt.continue_final_message or matcher
+            self._add(workshop, prompt, asked[0] if asked else None)
+
+    def _add(self, workshop: Workshop, prompt: Prompt, asked: Grammar | None) -> None:
+        served, params = self.served, self.params
+        read = workshop.reader.read(prompt, served)
+        max_tokens = _tokens_to_generate(prompt_field(prompt), len(read.ids), params, workshop.plan)
+        self.prompts.append(read.ids)
+        self.shapes.append(shape := served.shape(prompt, read.ids))
+        grammar = shape.grammar(asked, served.tokenizer)
+        matcher = (
+            served.compiler.compile(grammar, workshop.only_known_grammars) if grammar else None
+        )
+        version = self.adapter.version if self.adapter else None
+        version = workshop.for_media(version) if read.media else version
+        supplied = read.supplied()
+
+        ends = frozenset(params.stop_token_ids)
+        if matcher or not params.ignore_eos:  # A complete grammar allows nothing but the end.
+            ends |= served.end_ids
+        seed = workshop.seeds.getrandbits(64) if params.seed is None else params.seed
+        markers = served.tokenizer.special_among(shape.markers).values()
+        starts_text = isinstance(prompt, Chat) and not (prompt.continue_final_message or matcher)
+        for i in range(params.n):
+            request = Request(
+                read.ids,
+                max_tokens,
+                resolve_sampling(params, served.defaults, seed, i),
+                ends,
+                params.cache_salt,
+                params.score_prompt,
+                version.digest if version else None,
+                served.vocab,
+                supplied,
             )
-            for i in range(params.n):
-                sampling = resolve_sampling(params, served.defaults, seed, i)
-                request = Request(
-                    ids,
-                    max_tokens,
-                    sampling,
-                    ends,
-                    params.cache_salt,
-                    params.score_prompt,
-                    self.digest,
-                    served.vocab,
-                )
-                text = Detokenizer(
-                    served.tokenizer, starts_text, params.skip_special_tokens, markers
-                )
-                self.choices.append(Choice(self, request, text, matcher and matcher.copy()))
+            text = Detokenizer(served.tokenizer, starts_text, params.skip_special_tokens, markers)
+            self.choices.append(Choice(self, request, version, text, matcher and matcher.copy()))
+
+    def digest(self, prompt: int = 0) -> str | None:
+        """Of the adapter that writes the reply."""
+        return self.choices[prompt * self.params.n].request.adapter
 
     def completions(self, outputs: Sequence[Output]) -> list[Completion]:
         """Groups the outputs of a job that is not streamed by their prompts."""
         n = self.params.n
         ordered = [output._replace(choice=output.choice % n) for output in sorted(outputs)]
         return [
-            Completion(ids, ordered[i * n : (i + 1) * n], self.digest)
+            Completion(ids, ordered[i * n : (i + 1) * n], self.digest(i))
             for i, ids in enumerate(self.prompts)
         ]
 
@@ -115,11 +134,17 @@ class Choice:
     """The text side of one request. Only the step loop's thread touches it once submitted."""
 
     def __init__(
-        self, job: Job, request: Request, detokenizer: Detokenizer, matcher: Matcher | None
+        self,
+        job: Job,
+        request: Request,
+        version: Version | None,
+        detokenizer: Detokenizer,
+        matcher: Matcher | None,
     ) -> None:
         self.job = job
         self.request = request
         self.number = len(job.choices)
+        self.version = version
         self.matcher = matcher
         self.started_at = self.first_token_at = self.last_token_at = 0.0
         self._detokenizer = detokenizer

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from playhead.checkpoint.config import Config
 from playhead.engine.served import Served, read_served
 from playhead.errors import SettingsError
-from playhead.plan.host import Host
+from playhead.media.encoder import Encoder, load_encoder
+from playhead.plan.host import Host, read_host
 from playhead.plan.model import (
     Configured,
     choose_backend,
@@ -22,7 +22,8 @@ _SAMPLE = "The quick brown fox jumps over the lazy dog."
 
 @dataclass(frozen=True)
 class Loaded(Recorded):
-    config: Config
+    configured: Configured
+    encoder: Encoder | None
     served: Served
 
 
@@ -39,12 +40,16 @@ def describe_model(name: str, revision: str | None) -> Described:
 
 def load(name: str, settings: Settings, host: Host, show_progress: bool) -> Loaded:
     backend = choose_backend(settings, host)
-    memory = usable_memory(backend.open(), settings, host)
+    found = backend.open()
     described = _describe(name, settings)
     if draft := configure_draft(described, settings):
         _check_vocabulary(described.served, draft)
+    threads = settings.threads or host.cores
+    if encoder := load_encoder(described, settings, backend.platform, threads):
+        found, host = backend.open(), read_host()  # The plan has what the encoder leaves.
+    memory = usable_memory(found, settings, host)
     recorded = record_model(described, draft, settings, backend, memory, show_progress)
-    return Loaded(**vars(recorded), config=described.config, served=described.served)
+    return Loaded(**vars(recorded), configured=described, encoder=encoder, served=described.served)
 
 
 def _describe(name: str, settings: Settings) -> Described:

@@ -203,14 +203,16 @@ class StepLoop:
         self._cancel(job, "error")
 
     def _fail_adapter(self, digest: str) -> None:
-        for job in {choice.job for choice in self._choices.values() if choice.job.digest == digest}:
+        for job in {
+            choice.job for request, choice in self._choices.items() if request.adapter == digest
+        }:
             self._fail(job, EngineError("the adapter cannot be read back from disk; see the log"))
 
     def _start(self, job: Job) -> None:
         for choice in job.choices:
             self._choices[choice.request] = choice
-            if job.adapter:
-                self.residents.hold(job.adapter.version)
+            if choice.version:
+                self.residents.hold(choice.version)
             if choice.request.finish:  # It asks for no token and no score.
                 self._report(choice)
             else:
@@ -240,7 +242,8 @@ class StepLoop:
         self.door.leave(1)
         times = choice.job.arrived, choice.started_at, choice.first_token_at, time.monotonic()
         self.metrics.note_end(choice.request, reason, *times)
+        if choice.version:
+            self.residents.release(choice.version)
         if adapter := choice.job.adapter:
-            self.residents.release(adapter.version)
             adapter.counters.add(choice.request)
         del choice.job  # Or the cycle would keep the job's adapter on disk until a collection.

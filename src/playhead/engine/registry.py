@@ -1,25 +1,31 @@
 """Adapters by name. Loading runs on the caller's thread, beside the steps."""
 
+import hashlib
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from playhead.adapters.files import open_adapter
-from playhead.adapters.patch import make_patches
-from playhead.adapters.peft import read_peft
+from playhead.adapters.patch import Adapter, make_patches
+from playhead.adapters.peft import PeftAdapter, read_peft
 from playhead.adapters.spool import Spool
+from playhead.adapters.stack import stack
+from playhead.checkpoint.folder import Folder
 from playhead.engine.job import Named
 from playhead.engine.loading import Loaded
 from playhead.engine.loop import StepLoop
 from playhead.engine.outputs import AdapterInfo
 from playhead.engine.residents import Version
-from playhead.engine.served import AdapterTexts
+from playhead.engine.served import AdapterTexts, Served
 from playhead.errors import ModelError, RequestError, UnknownAdapterError
 from playhead.progress import format_bytes
 
 MAX_ADAPTERS = 10_000
 MAX_NAME_LENGTH = 512
+
+_JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 class Registry:
@@ -33,6 +39,11 @@ class Registry:
         self._versions: WeakValueDictionary[str, Version] = WeakValueDictionary()
         self._reading = threading.Lock()  # One at a time bounds the memory and the cores it takes.
         self._naming = threading.Lock()
+        self._own: Version | None = None
+        self._with_own: WeakKeyDictionary[Version, Version] = WeakKeyDictionary()
+        if (media := loaded.configured.model.media) and media.has_adapter:
+            self._own, _, prepared = self._read(loaded.configured.folder)
+            loop.call(partial(loop.residents.hold, self._own, False, prepared))
 
     def listed(self) -> dict[str, AdapterInfo]:
         return {name: named.info for name, named in self._named.copy().items()}
@@ -49,22 +60,7 @@ class Registry:
         if pinned is None:
             pinned = any(info.pinned for info in self.listed().values() if info.name == name)
         self._check(name, pinned, replace)
-        folder = open_adapter(path)
-        graph = self._loaded.plan.layout.graph
-        with self._reading:
-            self._loop.door.check_open()
-            backend = self._loaded.runner.slots.backend
-            peft = read_peft(folder, graph)
-            served = self._texts.read(folder, peft.vocab)
-            if version := self._versions.get(peft.digest):
-                prepared = backend.prepare(version.spooled.read())
-            else:
-                adapter = make_patches(path, peft, graph, backend.base_rows)
-                prepared = backend.prepare(adapter)
-                size = self._checked_size(path, backend.size(prepared))
-                version = Version(peft.digest, self.spool.store(adapter), size)
-                self._versions[peft.digest] = version
-
+        version, served, prepared = self._read(open_adapter(path))
         info = AdapterInfo(name, path, version.digest, pinned)
         with self._naming:
             self._check(name, pinned, replace)
@@ -75,6 +71,43 @@ class Registry:
             if old:
                 self._release(old)
         return info
+
+    def for_media(self, named: Version | None) -> Version | None:
+        """What a request that has media runs with: the model's own adapter, and the named one."""
+        if not (self._own and named):
+            return self._own or named
+        with self._reading:
+            if named not in self._with_own:
+                digest = hashlib.sha256(f"{self._own.digest}+{named.digest}".encode()).hexdigest()
+                try:
+                    both = stack(self._own.spooled.read(), named.spooled.read())
+                    self._with_own[named], _ = self._keep("with the model's own", digest, both)
+                except ModelError as error:
+                    raise RequestError("adapter", f"cannot be used with audio: {error}") from error
+            return self._with_own[named]
+
+    def _read(self, folder: Folder) -> tuple[Version, Served, object]:
+        graph = self._loaded.plan.layout.graph
+        with self._reading:
+            self._loop.door.check_open()
+            backend = self._loaded.runner.slots.backend
+            peft = read_peft(folder, graph)
+            is_own = folder is self._loaded.configured.folder
+            if not is_own:
+                _check_targets(folder.name, peft, self._loaded.served.settings.lora_target_modules)
+            served = self._loaded.served if is_own else self._texts.read(folder, peft.vocab)
+            if version := self._versions.get(peft.digest):
+                return version, served, backend.prepare(version.spooled.read())
+            adapter = make_patches(folder.name, peft, graph, backend.base_rows)
+            version, prepared = self._keep(folder.name, peft.digest, adapter)
+            return version, served, prepared
+
+    def _keep(self, source: str, digest: str, adapter: Adapter) -> tuple[Version, object]:
+        backend = self._loaded.runner.slots.backend
+        prepared = backend.prepare(adapter)
+        size = self._checked_size(source, backend.size(prepared))
+        version = self._versions[digest] = Version(digest, self.spool.store(adapter), size)
+        return version, prepared
 
     def unload(self, name: str) -> None:
         with self._naming:
@@ -107,4 +140,14 @@ class Registry:
                 "pinned",
                 f"at most {room} adapters can be pinned: --max-loaded-loras less "
                 "--max-loras-per-batch, which leaves the others room to run",
+            )
+
+
+def _check_targets(source: str, adapter: PeftAdapter, listed: Sequence[str] | None) -> None:
+    """vLLM would leave the other modules' updates out, and so give other replies."""
+    allowed = {part for name in listed or ["all"] for part in (name, *_JOINED.get(name, ()))}
+    for module, trained in adapter.modules.items():
+        if trained.rank and not allowed & {"all", *module.split(".")}:
+            raise ModelError(
+                f"{source}: it changes {module}, which --lora-target-modules leaves out"
             )

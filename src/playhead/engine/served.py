@@ -112,7 +112,11 @@ def read_served(folder: Folder, config: Config, graph: Graph, settings: Settings
         template = given_chat_template(settings.chat_template, tokenizer)
     else:
         template = read_chat_template(texts, tokenizer)
-    ends = frozenset(config.token_ids("eos_token_id"))
+    ends = frozenset(
+        id
+        for each in (config, config.section("text_config"))
+        for id in each.token_ids("eos_token_id")
+    )
     served = Served(
         texts, tokenizer, template, graph.vocab, ends, MODEL_DEFAULTS, graph.largest_vocab, settings
     )

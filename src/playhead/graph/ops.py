@@ -85,6 +85,11 @@ class Embed(Op):
     """Looks up each token's row of the module's [vocabulary, width] table."""
 
 
+@dataclass(frozen=True)
+class Supply(Op):
+    """The input, but for the tokens whose embeddings the step supplies."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class RmsNorm(Op):
     """Normalises each run of the input that is as long as the weight.

@@ -23,6 +23,9 @@ class Recorder:
         table = Module(module, Weight(f"{module}.weight", (vocab, width)))
         return self._note(ops.Embed((), self._new(width), (table,)))
 
+    def supply(self, x: Value) -> Value:
+        return self._note(ops.Supply((x,), self._new(x.width)))
+
     def rms_norm(
         self, x: Value, module: str, eps: float, size: int | None = None, offset: float = 0
     ) -> Value:

@@ -7,6 +7,7 @@ from playhead.models import (
     deepseek,
     gemma3,
     granite,
+    granite_speech,
     llama,
     mistral,
     phi3,
@@ -29,6 +30,7 @@ ARCHITECTURES: dict[str, Callable[[Config], Model]] = {
     "Gemma3ForCausalLM": gemma3.build,
     "Gemma3ForConditionalGeneration": gemma3.build_without_vision,
     "GraniteForCausalLM": granite.build,
+    "GraniteSpeechForConditionalGeneration": granite_speech.build,
     "Phi3ForCausalLM": phi3.build,
     "SmolLM3ForCausalLM": smollm3.build,
 }

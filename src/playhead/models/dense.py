@@ -23,6 +23,7 @@ class Variant:
     window: int = 0
     first_windowed_layer: int = 0
     root: str = ""  # What its modules' names start with.
+    takes_embeddings: bool = False
 
 
 class DenseDecoder:
@@ -73,7 +74,8 @@ class DenseDecoder:
 
     def embed(self) -> Value:
         name = f"{self.variant.root}model.embed_tokens"
-        return self.g.embed(name, self.config.integer("vocab_size"), self.width)
+        x = self.g.embed(name, self.config.integer("vocab_size"), self.width)
+        return self.g.supply(x) if self.variant.takes_embeddings else x
 
     def logits(self, x: Value) -> Value:
         root, vocab = self.variant.root, self.config.integer("vocab_size")

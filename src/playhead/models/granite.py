@@ -1,5 +1,7 @@
 """Granite: Llama, with a multiplier on the embedding, the scores, the residuals and the logits."""
 
+from dataclasses import replace
+
 from playhead.checkpoint.config import Config
 from playhead.graph.ops import Value
 from playhead.models import llama
@@ -27,5 +29,6 @@ class _Granite(DenseDecoder):
         return self.g.scale(x, self.config.number("residual_multiplier", 1))
 
 
-def build(config: Config) -> Model:
-    return _Granite(config.with_defaults(llama.DEFAULTS), llama.biased(config)).build()
+def build(config: Config, root: str = "", takes_embeddings: bool = False) -> Model:
+    variant = replace(llama.biased(config), root=root, takes_embeddings=takes_embeddings)
+    return _Granite(config.with_defaults(llama.DEFAULTS), variant).build()

@@ -7,11 +7,20 @@ from playhead.graph.ops import Graph
 
 
 @dataclass(frozen=True)
+class Media:
+    """For a model that takes more than text. Its encoder's tensors are among the spare ones."""
+
+    placeholder: int  # The token whose places the encoder's embeddings take.
+    has_adapter: bool  # In the model's own folder, for the requests that have media and no others.
+
+
+@dataclass(frozen=True)
 class Model:
     graph: Graph
     context: int  # The most positions that it was made for.
     spare: tuple[str, ...] = ()  # Tensors whose names start so have no part in its text.
     drafting: Graph | None = None  # Guesses the next token, with the graph's weights and cache.
+    media: Media | None = None
 
     # Other forms of it: for contexts above `context`, and with MTP for so many drafts a step.
     longer: "Callable[[], Model] | None" = None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from playhead.backends.contract import Backend
 from playhead.errors import SettingsError
-from playhead.graph.ops import LatentAttention
+from playhead.graph.ops import LatentAttention, Supply
 from playhead.models.model import Model
 from playhead.plan import buckets
 from playhead.plan.settings import Settings
@@ -80,6 +80,9 @@ def choose_limits(model: Model, settings: Settings, backend: Backend, memory: in
         1,
         adapters=adapters,
         recalls=bool(model.drafting),
+        supplied_width=next(
+            (op.outputs[0].width for op in model.graph.body if isinstance(op, Supply)), 0
+        ),
         mask_words=-(-model.graph.largest_vocab // 32),
     )
     rules = {

@@ -1,5 +1,6 @@
 """What a user may choose when starting an engine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -32,7 +33,12 @@ _RANGES = {
     "cuda_graph_max_bs": (1, 1 << 14),
     "cuda_graph_max_bs_prefill": (1, 1 << 20),
 }
-_POSITIVE = {"mem_fraction_static": 1, "gpu_memory_utilization": 1, "watchdog_timeout": 1 << 30}
+_POSITIVE = {
+    "mem_fraction_static": 1,
+    "gpu_memory_utilization": 1,
+    "watchdog_timeout": 1 << 30,
+    "max_audio_seconds": 1 << 14,
+}
 _LISTS = {
     "cuda_graph_bs": "cuda_graph_max_bs",
     "cuda_graph_bs_prefill": "cuda_graph_max_bs_prefill",
@@ -98,6 +104,8 @@ class Settings:
     sampling_defaults: str = "model"
     random_seed: int | None = None
     watchdog_timeout: float = 120
+    max_audio_seconds: float = 300
+    lora_target_modules: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():

@@ -1,7 +1,9 @@
 """Runs steps on a recorded program."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from playhead.backends.contract import Layout, Program, Recording
 from playhead.runner.slots import SlotTable
@@ -12,8 +14,10 @@ from playhead.step import (
     Draws,
     Masks,
     ScoredToken,
+    Span,
     Step,
     StepResult,
+    Supplied,
 )
 
 Pending = Callable[[], StepResult]  # Waits for a step to end.
@@ -31,6 +35,7 @@ class Runner:
         self._capacity = layout.capacity
         self._vocab = layout.graph.vocab
         self._largest_vocab = layout.graph.largest_vocab
+        self._supplied: dict[int, Sequence[Supplied]] = {}  # By seat, until they have been read.
 
     def run(self, step: Step, masking: Masking | None = None) -> Pending:
         """Starts one replay of the body, then one of the head for each block of rows."""
@@ -49,6 +54,7 @@ class Runner:
         self._write_rows(rows[:block])
         program.link.send()
         self._play(body)
+        of.token_supplies.fill(0)
         masks, fetched = masking() if masking else None, []
         for first in range(0, len(rows), block):
             if first or masks:
@@ -89,6 +95,8 @@ class Runner:
                 to.edit("page_table", seat, first_page, pages)
             if drafts:
                 to.edit("history", seat, end - len(drafts), drafts)
+            if seat in self._supplied:
+                self._supply(span, len(seats))
             if repeats:
                 repeated.append(len(seats))
             positions += range(start, end)
@@ -110,8 +118,21 @@ class Runner:
             to.token_slots[count:padded] = SPARE_PAGE * PAGE_SIZE
         return rows
 
+    def _supply(self, span: Span, first_token: int) -> None:
+        to = self._buffers
+        for each in self._supplied[span.seat]:
+            rows = each.rows[max(0, span.start - each.start) : max(0, span.end - each.start)]
+            token, used = first_token + max(0, each.start - span.start), to.token_supplies.max()
+            to.token_supplies[token : token + len(rows)] = used + 1 + np.arange(len(rows))
+            to.supplied[used : used + len(rows)] = rows
+        if span.end >= to.prompt_length[span.seat]:
+            del self._supplied[span.seat]
+
     def _take_seat(self, seat: int, admission: Admission) -> None:
         to, sampling = self._buffers, admission.sampling
+        self._supplied.pop(seat, None)
+        if admission.supplied:
+            self._supplied[seat] = admission.supplied
         to.edit("history", seat, 0, admission.tokens)
         to.prompt_length[seat] = admission.prompt_length
         to.temperature[seat] = sampling.temperature

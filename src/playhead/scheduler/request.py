@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
-from playhead.step import Sampling, ScoredToken
+from playhead.step import PAGE_SIZE, Sampling, ScoredToken, Supplied
 
 Finish = Literal["stop", "length", "abort", "cancelled", "error"]
 
@@ -20,6 +20,7 @@ class Request:
         score_prompt: bool = False,
         adapter: str | None = None,
         vocab: int = 1 << 31,
+        supplied: Sequence[Supplied] = (),
     ) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
@@ -28,6 +29,11 @@ class Request:
         self.vocab = vocab
         self.adapter = adapter  # By digest.
         self.namespace = (adapter, namespace)  # Requests share pages only within one.
+        self.supplied = supplied
+        self.marks: dict[int, tuple[object, ...]] = {}  # For each page in which any of those start.
+        for each in supplied:
+            page = each.start // PAGE_SIZE
+            self.marks[page] = (*self.marks.get(page, ()), each.start, each.digest)
         # Positions to compute in all. Nothing follows the last token, so it is never computed.
         self.end = len(prompt) + max_tokens - 1
         # The first position whose logits are still needed. It outlasts a preemption.

@@ -166,7 +166,7 @@ class Scheduler:
             cache.next_to_share(r.table, r.scheduled + r.gap) for r in self.running.values()
         }
         for request in list(islice(self.waiting, _LOOK_AHEAD)):
-            table = cache.open(request.namespace, request.tokens, limit=request.next_row)
+            table = cache.open(request.namespace, request.tokens, request.next_row, request.marks)
             wanted = cache.next_to_share(table, request.next_row)
             if wanted is not None and wanted in on_the_way:
                 cache.close(table)  # Another request is computing its prefix: wait for that.
@@ -191,7 +191,9 @@ class Scheduler:
         cached = len(table.shared) * PAGE_SIZE
         if request.cached_tokens is None:
             request.cached_tokens = cached
-        admission = Admission(tuple(request.tokens), request.prompt_length, request.sampling)
+        admission = Admission(
+            tuple(request.tokens), request.prompt_length, request.sampling, request.supplied
+        )
         start = max(0, cached - self._capacity.recalls)
         running = Running(
             request, self._free_seats.pop(), table, start, len(request.tokens), admission

@@ -50,6 +50,11 @@ class Access:
         elif not is_loopback(_host_name(headers.get("host", ""))):  # A page's name, rebound.
             raise ApiError(403, "without --admin-api-key, call this route as localhost")
 
+    def check_form(self, headers: Headers) -> None:
+        """A browser sends a form to any origin without asking first."""
+        if "origin" in headers and not {"*", headers["origin"]} & {*self.origins}:
+            raise ApiError(403, "this page's origin is not among --allowed-origins")
+
     def adapter_path(self, path: str) -> str:
         """A path that came over HTTP, as the engine may open it."""
         if not self.lora_root:

@@ -16,12 +16,14 @@ from playhead.server.health import health_routes
 from playhead.server.service import Service
 from playhead.server.state import state_routes
 from playhead.server.tokens import token_routes
+from playhead.server.transcriptions import transcription_routes
 
 _FOR_CLIENTS = (
     chat_routes,
     completion_routes,
     generate_routes,
     token_routes,
+    transcription_routes,
     state_routes,
     health_routes,
 )

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Annotated, Any, TypeVar
 
@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from playhead.engine.job import Job
 from playhead.engine.outputs import Output
-from playhead.engine.params import SamplingParams
+from playhead.engine.params import MAX_CHOICES, SamplingParams
 from playhead.engine.streams import AsyncStream
 from playhead.errors import RequestError
 from playhead.server.fields import IdLists, Ids, RequestId, Texts, described
@@ -69,8 +69,8 @@ class GenerateRequest(Salted):
             isinstance(first, list) for first in (self.input_ids or [])[:1]
         )
 
-    def each(self) -> Iterator["GenerateRequest"]:
-        """A request for each prompt."""
+    def each(self, check_room: Callable[[int], None]) -> Iterator["GenerateRequest"]:
+        """A request for each prompt, if the queue has room for them all."""
         self.refuse_unknown()
         field = "input_ids" if self.text is None else "text"
         if not getattr(self, field) or (self.text and self.input_ids):
@@ -84,6 +84,8 @@ class GenerateRequest(Salted):
         for name, values in listed.items():
             if len(values) != count:
                 raise RequestError(name, f"has {len(values)} entries for {count} prompts")
+        given = listed.get("sampling_params") or [self.sampling_params] * count
+        check_room(sum(min(max(1, each.n), MAX_CHOICES) for each in given))
         for i in range(count):
             yield self.model_copy(update={name: values[i] for name, values in listed.items()})
 
@@ -137,7 +139,7 @@ def generate_routes(service: Service) -> APIRouter:
         call, streams, replies = http.scope["call"], [], []
         call.id = request.rid if isinstance(request.rid, str) else call.id
         with ExitStack() as on_failure:
-            for i, each in enumerate(request.each()):
+            for i, each in enumerate(request.each(service.engine.loop.door.check_room)):
                 one = _One(each, f"{call.id}_{i}" if request.is_batch else call.id)
                 streams.append(stream := on_failure.enter_context(await one.start(service)))
                 service.running[stream] = call.id, one.id

@@ -44,7 +44,7 @@ class Reply:
             "object": request.chunk_object if request.stream else request.whole_object,
             "created": int(time.time()),
             "model": model,
-            "system_fingerprint": stream.job.digest,
+            "system_fingerprint": stream.job.digest(),
         }
 
     def response(self) -> Response:

@@ -69,7 +69,8 @@ class WholeReply(_Reply):
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            response = Response(encode(await self._body()), media_type="application/json")
+            if not isinstance(response := await self._body(), Response):
+                response = Response(encode(response), media_type="application/json")
         except EngineError as error:
             response, self._failure = as_api_error(error).response(), _cause(error)
         await response(scope, receive, send)

@@ -43,7 +43,7 @@ def state_routes(service: Service) -> APIRouter:
     @router.get("/model_info")
     @router.get("/get_model_info")
     async def model_info() -> Json:
-        served, config = engine.loaded.served, engine.loaded.config.fields
+        served, config = engine.loaded.served, engine.loaded.configured.config.fields
         return {
             "model_path": engine.model,
             "served_model_name": service.names[0],
@@ -52,7 +52,7 @@ def state_routes(service: Service) -> APIRouter:
             "model_type": config.get("model_type"),
             "architectures": config.get("architectures"),
             "has_image_understanding": False,
-            "has_audio_understanding": False,
+            "has_audio_understanding": bool(engine.loaded.encoder),
             "weight_version": "default",
             "tool_call_parser": served.tool_format and served.tool_format.name,
             "reasoning_parser": engine.settings.reasoning_parser,

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
 from playhead.errors import RequestError
 from playhead.text.matching import Matcher, first_line
@@ -22,8 +21,9 @@ _KEPT_GRAMMARS = 32
 # With no bound, a model that is unsure can write spaces until its context is full.
 _JSON_STYLE = {"whitespace_pattern": r"[ \t\n\r]{1,40}"}
 _FORBIDS_ROLLBACK = re.compile(r"\b(stop|max_tokens)\b[\s\\nrt]*=")
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 
-Part = Mapping[str, Any]  # One entry of llguidance's list of grammars.
+Part = Mapping[str, Any]  # One entry of llguidance's list of grammars, or GBNF to be made one.
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,7 @@ def read_grammar(field: str, value: Any) -> Grammar:
     try:
         _check_length(field, value if isinstance(value, str) else json.dumps(value))
         return Grammar(field, [_part(field, value)])
-    except RequestError:
-        raise
-    except Exception as error:  # The reader of GBNF raises nothing more specific.
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise RequestError(field, f"is not valid: {error!s:.300}") from error
 
 
@@ -58,7 +56,7 @@ def _part(field: str, value: Any) -> Part:
             # As in a JSON schema, \d and \w are ASCII.
             return {"lark_grammar": f"start: /{regex_to_lark(value, 'dw')}/"}
         case "grammar", str():
-            return {"lark_grammar": any_to_lark(value)}
+            return {"gbnf" if _GBNF_RULE.search(value) else "lark_grammar": value}
         case "choice", [_, *_] if all(isinstance(option, str) for option in value):
             return {"lark_grammar": "start: TEXT\nTEXT: " + " | ".join(map(json.dumps, value))}
     kinds = {"json_schema": "a JSON object", "choice": "a list of one or more strings"}
@@ -68,6 +66,10 @@ def _part(field: str, value: Any) -> Part:
 def _check_length(field: str, source: str) -> None:
     if len(source) > MAX_GRAMMAR_LENGTH:
         raise RequestError(field, f"is longer than {MAX_GRAMMAR_LENGTH:,} characters")
+
+
+class UncompiledError(Exception):
+    """The caller should come back on a thread that can wait."""
 
 
 class Compiler:
@@ -91,13 +93,17 @@ class Compiler:
                 self._index = LLTokenizer(TokenizerWrapper(words), eos_token=sorted(self._end_ids))
         return self._index
 
-    def compile(self, grammar: Grammar) -> Matcher:
+    def compile(self, grammar: Grammar, only_known: bool = False) -> Matcher:
         """The result is shared: follow a copy of it."""
         source = json.dumps({"grammars": grammar.parts})
         _check_length(grammar.field, source)
         with self._lock:
-            matcher = self._recent.pop(source, None)
-        matcher = matcher or self._compile(grammar.field, source)
+            if matcher := self._recent.get(source):
+                self._recent.move_to_end(source)
+                return matcher
+        if only_known:
+            raise UncompiledError
+        matcher = self._compile(grammar.field, source)
         with self._lock:
             self._recent[source] = matcher
             if len(self._recent) > _KEPT_GRAMMARS:
@@ -109,7 +115,8 @@ class Compiler:
             raise RequestError(field, "needs a model that has an end token")
         ids = self._end_ids | self._tokenizer.special_ids
         special = {id: self._tokenizer.token_name(id) for id in sorted(ids) if id < self._ids}
-        if problem := self._trials.problem(source, special, self._ids):
+        source, problem = self._trials.run(source, special, self._ids)
+        if problem:
             raise RequestError(field, f"cannot be compiled: {first_line(problem)}")
         inner = LLMatcher(index, source, log_level=0, limits=LIMITS)
         inner.compute_bitmask()  # The first is the slowest, and shows if nothing is allowed.

@@ -13,14 +13,17 @@ class Thinking(NamedTuple):
 class ToolFormat:
     """Calls are written as: opener, first, call, separator, call, closer.
 
-    A reader is more forgiving. It takes any of `filler` in any order between calls.
+    A reader is more forgiving. It takes whichever of `before` and `after` are there, in their
+    order, and looks for another call only after one of `again`, or a new opener.
     """
 
     name: str
     opener: str
     call: str  # With NAME and ARGUMENTS in their places.
     separator: str
-    filler: tuple[str, ...]
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    again: tuple[str, ...] = ()
     first: str = ""
     closer: str = ""
     joiners: tuple[str, ...] = ()  # If a call may be a bare name and then its arguments: between.
@@ -28,7 +31,7 @@ class ToolFormat:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return (self.opener, *self.filler, *self.joiners)
+        return (self.opener, *self.before, *self.after, *self.joiners)
 
 
 CALL_ID = "[CALL_ID]"  # One of Mistral's joiners, which an id follows.
@@ -44,20 +47,27 @@ HERMES = ToolFormat(
     "<tool_call>",
     f"\n{_JSON_CALL}\n</tool_call>",
     "\n<tool_call>",
-    ("<tool_call>", "</tool_call>"),
+    after=("</tool_call>",),
 )
 LLAMA3 = ToolFormat(
-    "llama3", "<|python_tag|>", '{"name": "NAME", "parameters": ARGUMENTS}', "; ", (";",), bare=True
+    "llama3",
+    "<|python_tag|>",
+    '{"name": "NAME", "parameters": ARGUMENTS}',
+    "; ",
+    again=(";",),
+    bare=True,
 )
 MISTRAL = ToolFormat(
     "mistral",
     "[TOOL_CALLS]",
     _JSON_CALL,
     ", ",
-    ("[TOOL_CALLS]", "[", "]", ","),
+    before=("[",),
+    after=("]",),
+    again=(",",),
     first="[",
     closer="]",
-    joiners=("[ARGS]", CALL_ID),
+    joiners=(CALL_ID, "[ARGS]"),
 )
 MISTRAL_11 = replace(
     MISTRAL, call="NAME[ARGS]ARGUMENTS", separator="[TOOL_CALLS]", first="", closer=""
@@ -67,7 +77,9 @@ DEEPSEEK_3 = ToolFormat(
     _BEGIN_ALL,
     f"{_BEGIN}function{_SEPARATE}NAME\n```json\nARGUMENTS\n```{_END}",
     "\n",
-    (_BEGIN, f"function{_SEPARATE}", "```", _END, _END_ALL),
+    before=(_BEGIN, f"function{_SEPARATE}"),
+    after=("```", _END, _END_ALL),
+    again=(_BEGIN,),
     closer=_END_ALL,
     joiners=(_SEPARATE, "```json"),
 )
@@ -76,7 +88,7 @@ DEEPSEEK_31 = replace(
     name="deepseekv31",
     call=f"{_BEGIN}NAME{_SEPARATE}ARGUMENTS{_END}",
     separator="",
-    filler=(_BEGIN, _END, _END_ALL),
+    before=(_BEGIN,),
 )
 
 # By the names that SGLang and vLLM give them.

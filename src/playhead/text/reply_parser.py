@@ -20,6 +20,7 @@ Emit = Callable[[str], object]
 Kind = Literal["reasoning", "content", "name", "arguments"]
 
 _SPACE = re.compile(r"\s*")
+_NEWLINES = re.compile(r"\n*")
 _SCALAR = re.compile(r"[\w.+-]*")
 
 
@@ -139,7 +140,7 @@ class ReplyParser:
         text, thinking, format = self._in, self._shape.thinking, self._shape.format
         if thinking and ((yield from text.take(thinking.opener)) or self._shape.starts_in_thought):
             yield from text.through(thinking.closer, partial(self._emit, "reasoning"))
-            yield from text.match(_SPACE)
+            yield from text.match(_NEWLINES)
         if format and not format.bare:
             while (yield from text.through(format.opener, self._content)):
                 if not (yield from self._calls(format)):
@@ -155,15 +156,18 @@ class ReplyParser:
         """What turns out not to be a call is left to be read as content."""
         text, before, start = self._in, self.calls, self._in.at
         while True:
-            while (yield from text.take(*format.filler)):
-                pass
-            if self.calls > before:
-                yield from text.match(_SPACE)
-                start = text.at
+            for marker in format.before:
+                yield from text.take(marker)
             braced = yield from text.comes("{")
             if not (yield from self._json_call() if braced else self._named_call(format.joiners)):
                 text.at = start
                 return self.calls > before
+            for marker in format.after:
+                yield from text.take(marker)
+            yield from text.match(_SPACE)
+            start = text.at
+            if not ((yield from text.take(*format.again)) or format.bare):
+                return True
 
     def _json_call(self) -> Reading[bool]:
         text, name, begun = self._in, None, False
@@ -190,8 +194,8 @@ class ReplyParser:
         yield from text.match(_SPACE)
         if not (joiners and (name := (yield from text.match(TOOL_NAME)))):
             return False
-        while joiner := (yield from text.take(*joiners)):
-            if joiner == CALL_ID:
+        for joiner in joiners:
+            if (yield from text.take(joiner)) == CALL_ID:
                 yield from text.match(_SCALAR)
         if found := (yield from text.comes("{")):
             yield from text.json(self._begin(name))

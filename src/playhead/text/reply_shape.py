@@ -48,12 +48,17 @@ class ReplyShape:
             answer = self._with_calls(rules, self.format, bool(parts))
             for i, function in enumerate(self.functions.values()):
                 schema = {"type": "object", **(function.get("parameters") or _NO_ARGUMENTS)}
-                parts.append({**schema_part(schema, not function.get("strict")), "name": f"f{i}"})
+                lenient = not function.get("strict")
+                schema = _without_look_around(schema) if lenient else schema
+                parts.append({**schema_part(schema, lenient), "name": f"f{i}"})
         thought = ""
         if self.thinking:
-            thought = rules.through(self.thinking.closer) + r" /[ \n]{1,4}/?"
+            thought = rules.through(self.thinking.closer) + r" /\n{1,4}/?"
             if not self.starts_in_thought:
-                thought = f"({rules.text(self.thinking.opener)} {thought})?"
+                # By its id if it has one, or an answer that could start so would take it as text.
+                id = tokenizer.token_id(self.thinking.opener)
+                opener = rules.text(self.thinking.opener) if id is None else f"<[{id}]>"
+                thought = f"({opener} {thought})?"
         rules.lines.append(f"start: {thought} ({answer})")
         main = {"lark_grammar": "\n".join(rules.lines)}
         return Grammar(asked.field if asked and not self.must_call else "tools", [main, *parts])
@@ -75,6 +80,19 @@ class ReplyShape:
         if format.bare:
             return rf"{opener} calls | /[^{{\s](?s:.*)/"
         return f"{rules.through(format.opener)} calls | {_ANY}"
+
+
+def _without_look_around(schema: Any) -> Any:
+    """llguidance has none in its patterns, and does not pass over one as it does a keyword."""
+    if isinstance(schema, list):
+        return [*map(_without_look_around, schema)]
+    if not isinstance(schema, Mapping):
+        return schema
+    return {
+        key: _without_look_around(value)
+        for key, value in schema.items()
+        if not (key == "pattern" and isinstance(value, str) and re.search(r"\(\?<?[=!]", value))
+    }
 
 
 class _Rules:
@@ -111,6 +129,10 @@ def shape_reply(
     if thinking and tail.endswith(thinking.closer.encode()):  # The template has turned it off.
         thinking = None
     in_thought = bool(thinking and tail.endswith(thinking.opener.encode()))
+    if thinking and chat.continue_final_message:
+        begun = str(chat.messages[-1].get("content"))
+        in_thought = begun.rfind(thinking.opener) > begun.rfind(thinking.closer)
+        thinking = thinking if in_thought else None
     functions, must_call = _callable(chat)
     if functions and not (format or must_call):
         raise RequestError(

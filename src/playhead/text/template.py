@@ -165,7 +165,7 @@ def _plain(message: Message, source: str) -> dict[str, Any]:
     content = plain.setdefault("content", "")
     if not isinstance(content, str):
         if not isinstance(content, Sequence) or not all(map(_is_text_part, content)):
-            raise RequestError("messages", "content must be a string or a list of text parts")
+            raise RequestError("messages", "this model takes a string, or a list of text parts")
         plain["content"] = "\n".join(part["text"] for part in content)
     return plain
 

@@ -108,6 +108,10 @@ class Tokenizer:
         ids = {text: self._inner.token_to_id(text) for text in texts}
         return {text: id for text, id in ids.items() if id in self.special_ids}
 
+    def token_id(self, name: str) -> int | None:
+        id: int | None = self._inner.token_to_id(name)
+        return id
+
     def token_name(self, id: int) -> str:
         """As `tokenizer.json` lists it."""
         return self._inner.id_to_token(id) or ""

@@ -16,6 +16,7 @@ from contextlib import suppress
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 MAX_SECONDS = 10
 LIMITS = LLParserLimits(verbose_errors=False)
@@ -31,8 +32,8 @@ class Trials:
         self._idle: list[subprocess.Popen[str]] = []
         weakref.finalize(self, lambda idle: [*map(_end, idle)], self._idle)
 
-    def problem(self, source: str, special: Mapping[int, str], ids: int) -> str:
-        """Why it cannot be compiled, or nothing."""
+    def run(self, source: str, special: Mapping[int, str], ids: int) -> tuple[str, str]:
+        """The source with any GBNF made Lark, and why it cannot be compiled, or nothing."""
         child = self._take()
         assert child.stdin
         assert child.stdout
@@ -40,9 +41,10 @@ class Trials:
             print(json.dumps([source, special, ids, MAX_SECONDS]), file=child.stdin, flush=True)
         if not (answer := child.stdout.readline()):
             _end(child)
-            return f"it is nested too deeply, or takes more than {MAX_SECONDS} s or 2 GiB"
+            return "", f"it is nested too deeply, or takes more than {MAX_SECONDS} s or 2 GiB"
         self._idle.append(child)
-        return str(json.loads(answer))
+        source, problem = json.loads(answer)
+        return source, problem
 
     def _take(self) -> "subprocess.Popen[str]":
         with suppress(IndexError):
@@ -88,12 +90,22 @@ def _answer() -> None:
         if vocabulary != known:
             index, known = LLTokenizer(TokenizerWrapper(_Bytes(*vocabulary)), slices=[]), vocabulary
         signal.alarm(seconds)
-        matcher = LLMatcher(index, source, log_level=0, limits=LIMITS)
-        problem = matcher.get_error()
-        matcher.compute_bitmask()
-        del matcher
+        answer = _try(source, index)
         signal.alarm(0)
-        print(json.dumps(problem), flush=True)
+        print(json.dumps(answer), flush=True)
+
+
+def _try(source: str, index: LLTokenizer) -> tuple[str, str]:
+    whole = json.loads(source)
+    try:
+        for part in (each for each in whole["grammars"] if "gbnf" in each):
+            part["lark_grammar"] = gbnf_to_lark(part.pop("gbnf"))
+    except Exception as error:  # The reader of GBNF raises nothing more specific.
+        return "", f"not valid GBNF: {error}"
+    matcher = LLMatcher(index, source := json.dumps(whole), log_level=0, limits=LIMITS)
+    problem = matcher.get_error()
+    matcher.compute_bitmask()
+    return source, problem
 
 
 if __name__ == "__main__":

@@ -86,6 +86,8 @@ class Recorder:
         match op:
             case ops.Embed():
                 to.embed(self._projection(op.modules[0]), out[0])
+            case ops.Supply():
+                to.supply(x[0], out[0])
             case ops.RmsNorm():
                 [gains] = op.modules
                 to.rms_norm(x[0], gains.name, self._vector(gains.weight), op.eps, out[0])

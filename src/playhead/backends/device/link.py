@@ -28,8 +28,8 @@ class DeviceLink:
     """All buffers are views of one tensor: the small ones, then the draws, then the seats' tables.
 
     A step sends the small ones whole. The tables are large, and the head writes to one of them, so
-    only the edits go: each word with its address. Masks, in the steps that have any, take a second
-    copy.
+    only the edits go: each word with its address. Masks and supplied embeddings, in the steps that
+    have any, take a copy each.
     """
 
     def __init__(self, runtime: Runtime, buffers: StepBuffers, lists: Lists) -> None:
@@ -37,7 +37,7 @@ class DeviceLink:
         self._buffers = buffers
         self._lists = lists
         self._host = {**buffers.arrays, **lists.arrays}
-        later = (*Draws._fields, *buffers.TABLES, "masks")
+        later = (*Draws._fields, *buffers.TABLES, *buffers.SPARSE)
         self._small = [name for name in self._host if name not in later]
         self._starts, end = {}, 0
         for name in (*self._small, *later):
@@ -49,8 +49,8 @@ class DeviceLink:
 
     def send(self) -> None:
         self._lists.update()
-        if masks := int(self._buffers.row_masks.max()):
-            self._send_masks(self._buffers.masks[:masks].reshape(-1))
+        for name, rows in self._buffers.sparse_rows().items():
+            self._send_rows(name, rows.reshape(-1).view(np.int32))
         edits, small = self._buffers.take_edits(), self._draws.start
         count = sum(edit.end - edit.first for edit in edits)
         packet = self._runtime.staging(small + 3 * count)
@@ -86,10 +86,10 @@ class DeviceLink:
 
         return draws
 
-    def _send_masks(self, words: Array) -> None:
+    def _send_rows(self, name: str, words: Array) -> None:
         packet = self._runtime.staging(len(words))
         packet.numpy()[:] = words
-        self._runtime.copy(packet, self._words.narrow(0, self._starts["masks"], len(words)))
+        self._runtime.copy(packet, self._words.narrow(0, self._starts[name], len(words)))
 
     def _view(self, name: str, words: Tensor, first_word: int) -> Tensor:
         like, start = self._host[name], self._starts[name] - first_word

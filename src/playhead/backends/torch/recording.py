@@ -28,7 +28,9 @@ from playhead.step import StepBuffers
 _Launch = Callable[[int], None]  # Takes the bucket.
 _Rewrite = Callable[[Tensor, Tensor, float, adapters.Patch], Tensor]
 
-_BETWEEN_PIECES = ops.Attention | ops.Grouped | ops.Recall | ops.Keep | ops.TakeRows | ops.Sample
+_BETWEEN_PIECES = (
+    ops.Supply | ops.Attention | ops.Grouped | ops.Recall | ops.Keep | ops.TakeRows | ops.Sample
+)
 
 
 class _LaunchList:
@@ -124,7 +126,13 @@ class _Recorder:
         def take_rows(rows: int) -> None:
             out[0][:rows] = x[0][tensors["row_tokens"][:rows]]
 
+        def supply(rows: int) -> None:
+            own = tensors["token_supplies"][:rows]
+            out[0][:rows] = torch.where(own[:, None] > 0, tensors["supplied"][own - 1], x[0][:rows])
+
         match op:
+            case ops.Supply():
+                return supply
             case ops.Attention():
                 return partial(attention, op)
             case ops.Grouped():

@@ -139,6 +139,8 @@ def rowwise_launches(op: Op, frame: Frame) -> Iterator[Launch]:
                 start += part.shape[1] // op.heads
         case ops.Join():
             yield from map(gather, x, out[0].split([part.shape[1] for part in x], 1))
+        case ops.Supply():
+            yield by_rows(rowwise.supply, out[0], frame, x=x[0])
         case ops.TakeRows():
             yield by_rows(rowwise.take_rows, out[0], frame, x=x[0])
         case ops.Recall():

@@ -116,6 +116,23 @@ def keep(
 
 
 @triton.jit
+def supply(
+    x: tl.tensor,
+    token_supplies: tl.tensor,
+    supplied: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    own, live = tl.load(token_supplies + row).to(tl.int64), column < WIDTH
+    values = load_floats(x + row * WIDTH + column, live)
+    if own > 0:
+        values = load_floats(supplied + (own - 1) * WIDTH + column, live)
+    tl.store(out + row * WIDTH + column, values, live)
+
+
+@triton.jit
 def take_rows(
     x: tl.tensor, row_tokens: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:

@@ -1,0 +1,43 @@
+"""What the engine asks of any encoder, for audio now and for images in the same way."""
+
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from typing import Any, NamedTuple, Protocol
+
+from playhead.backends.platforms import Platform
+from playhead.checkpoint.tensors import Floats
+from playhead.errors import SettingsError
+from playhead.plan.model import Configured
+from playhead.plan.settings import Settings
+
+Part = Mapping[str, Any]  # Of a message's content.
+
+
+class Opened(NamedTuple):
+    """A part that has been read and checked. Only `encode` is slow."""
+
+    digest: str
+    tokens: int
+    encode: Callable[[], Floats]  # A row for each token.
+
+
+class Encoder(Protocol):
+    @property
+    def part_types(self) -> tuple[str, ...]: ...
+
+    def open(self, parts: list[Part]) -> list[Opened]:
+        """All those of one prompt. A bad one raises `RequestError`."""
+
+
+def load_encoder(
+    configured: Configured, settings: Settings, platform: Platform, threads: int
+) -> Encoder | None:
+    if not configured.model.media:
+        return None
+    if not all(map(find_spec, ("torch", "transformers", "soundfile", "soxr", "python_multipart"))):
+        raise SettingsError(
+            f"{configured.folder.name} takes audio; install Playhead with its 'speech' extra"
+        )
+    from playhead.media.granite_speech import GraniteSpeech
+
+    return GraniteSpeech(configured, settings, platform, threads)

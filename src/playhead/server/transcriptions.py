@@ -1,0 +1,98 @@
+"""POST /v1/audio/transcriptions, which is a chat with one message of audio."""
+
+from collections.abc import AsyncIterator
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, ValidationError
+from starlette.datastructures import UploadFile
+
+from playhead.engine.streams import AsyncStream
+from playhead.errors import RequestError
+from playhead.media.audio import FIELD, Audio
+from playhead.server.chat import ChatRequest
+from playhead.server.errors import invalid_body
+from playhead.server.reply import start_reply
+from playhead.server.responses import Json, StreamedReply, WholeReply
+from playhead.server.service import Service
+
+# The words that granite-speech was trained with.
+_INSTRUCTION = "can you transcribe the speech into a written format?"
+_MOST_FIELDS = 32
+
+
+class TranscriptionFields(BaseModel, extra="forbid"):
+    model: str | None = None
+    prompt: str = ""
+    language: str | None = None  # The model finds that by itself.
+    response_format: Literal["json", "text"] = "json"
+    temperature: float = 0
+    seed: int | None = None
+    max_completion_tokens: int | None = None
+    stream: bool = False
+
+
+def transcription_routes(service: Service) -> APIRouter:
+    router, schema = APIRouter(), TranscriptionFields.model_json_schema()
+    schema["properties"]["file"] = {"type": "string", "format": "binary"}
+    body = {"content": {"multipart/form-data": {"schema": {**schema, "required": ["file"]}}}}
+
+    @router.post("/v1/audio/transcriptions", openapi_extra={"requestBody": body})
+    async def create_transcription(http: Request) -> Response:
+        service.access.check_form(http.headers)
+        if not service.engine.loaded.encoder:
+            raise RequestError("model", "takes no audio")
+        audio, fields = await _read_form(http)
+        try:
+            reply = await start_reply(service, _as_chat(audio, fields), http.scope["call"])
+        except RequestError as error:
+            field = "file" if error.field in (FIELD, "messages") else error.field
+            raise type(error)(field, error.problem) from None
+        events = _events(reply.stream)
+        if fields.stream:
+            return StreamedReply([reply.stream], events)
+
+        async def whole() -> object:
+            *_, last = [event async for event in events]
+            if fields.response_format == "text":
+                return Response(last["text"], media_type="text/plain")
+            return {"text": last["text"], "usage": last["usage"]}
+
+        return WholeReply([reply.stream], whole)
+
+    return router
+
+
+async def _read_form(http: Request) -> tuple[Audio, TranscriptionFields]:
+    try:
+        async with http.form(max_files=1, max_fields=_MOST_FIELDS) as form:
+            if not isinstance(file := form.get("file"), UploadFile):
+                raise RequestError("file", "must be a file, sent as multipart/form-data")
+            given = {name: value for name, value in form.items() if name != "file" and value}
+            return Audio(await file.read()), TranscriptionFields.model_validate(given)
+    except ValidationError as error:
+        raise invalid_body(error.errors()[0]) from error
+    except ValueError as error:
+        raise RequestError("file", f"the form cannot be read: {error!s:.200}") from error
+
+
+def _as_chat(audio: Audio, fields: TranscriptionFields) -> ChatRequest:
+    texts = [{"type": "text", "text": text} for text in (_INSTRUCTION, fields.prompt) if text]
+    message: dict[str, Any] = {
+        "role": "user",
+        "content": [{"type": "audio", "audio": audio}, *texts],
+    }
+    shared = fields.model_dump(exclude={"prompt", "language", "response_format"})
+    try:
+        return ChatRequest.model_validate({"messages": [message], **shared})
+    except ValidationError as error:
+        raise invalid_body(error.errors()[0]) from error
+
+
+async def _events(stream: AsyncStream) -> AsyncIterator[Json]:
+    text, given, written = "", len(stream.job.prompts[0]), 0
+    async for output in stream:
+        text, written = text + output.text, written + len(output.tokens)
+        yield {"type": "transcript.text.delta", "delta": output.text}
+    usage = {"input_tokens": given, "output_tokens": written, "total_tokens": given + written}
+    yield {"type": "transcript.text.done", "text": text, "usage": {"type": "tokens", **usage}}
