@@ -71,7 +71,8 @@ inline void unpack_float_row(const PackedMatrix& matrix, int row, float* out) {
     const T* panel = weights + size_t(row / kPanel) * matrix.inputs * kPanel;
     for (int k = 0; k < matrix.inputs; k++) {
       const Widened pair = widen(panel + size_t(k) * kPanel);
-      out[k] = (row % kPanel < kLanes ? pair.first : pair.second)[row % kLanes];
+      const Vec half = row % kPanel < kLanes ? pair.first : pair.second;
+      out[k] = half[row % kLanes];
     }
   });
 }

@@ -193,7 +193,11 @@ class StepBuffers:
         self.top_logprobs = np.zeros((rows, MAX_TOP_LOGPROBS), np.float32)
 
         self.arrays: dict[str, NDArray[Any]] = dict(vars(self))
-        self._edits: list[Edit] = []
+        self.edits: list[Edit] = []
+        # What the host writes whole.
+        self.small = [
+            n for n in self.arrays if n not in (*self.TABLES, *self.SPARSE, *Draws._fields)
+        ]
 
     @property
     def nbytes(self) -> int:
@@ -202,7 +206,7 @@ class StepBuffers:
     def edit(self, table: str, seat: int, first: int, values: Sequence[float]) -> None:
         if values:
             self.arrays[table][seat, first : first + len(values)] = values
-            self._edits.append(Edit(table, seat, first, first + len(values)))
+            self.edits.append(Edit(table, seat, first, first + len(values)))
 
     def sparse_rows(self) -> dict[str, NDArray[Any]]:
         """Those that this step uses."""
@@ -210,5 +214,5 @@ class StepBuffers:
         return {name: self.arrays[name][:count] for name, count in counts.items() if count}
 
     def take_edits(self) -> list[Edit]:
-        edits, self._edits = self._edits, []
+        edits, self.edits = self.edits, []
         return edits

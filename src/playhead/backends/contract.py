@@ -14,6 +14,8 @@ from playhead.step import Capacity, Draws, StepBuffers
 
 # A weight that has a packing and is read as floats is for the backend to round.
 ReadWeight = Callable[[Weight], Tensor | Quantised]
+# Runs a `Collective` on the live rows of its input and output. The first argument is `gathers`.
+Exchange = Callable[[bool, Any, Any], None]
 
 
 class DeviceMemory(NamedTuple):
@@ -118,6 +120,10 @@ class Backend(Protocol):
     def description(self) -> str: ...
 
     @property
+    def kernels(self) -> str:
+        """Equal where the same inputs give the same bits."""
+
+    @property
     def pads_steps(self) -> bool:
         """Whether its recordings have fixed shapes, to which steps are padded."""
 
@@ -144,5 +150,5 @@ class Backend(Protocol):
     def scratch_bytes(self, layout: Layout) -> int:
         """What a step needs besides the arena and the step buffers."""
 
-    def record(self, layout: Layout, read: ReadWeight) -> Program:
-        """Reads each weight once."""
+    def record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None = None) -> Program:
+        """Reads each weight once. A sharded graph needs `exchange`."""

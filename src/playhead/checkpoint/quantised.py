@@ -1,7 +1,7 @@
 """A quantised matrix as any format stores it: small numbers, and a scale for each group of them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -49,6 +49,19 @@ class Quantised:
             narrow = np.array_equal(self.scales.astype(np.float16), self.scales)
         group, depth = self.arrangement.group, len(self.arrangement.inputs)
         return Packing(group, depth, has_zeros=self.zeros is not None, wide_scales=not narrow)
+
+    def take(self, indices: Sequence[int], axis: int) -> "Quantised":
+        """Some outputs, or on axis 1 some inputs, with no copy of the numbers."""
+        if axis == 0:
+            part, kept = replace(self, output_bits=self.output_bits[indices]), np.asarray(indices)
+        else:
+            kept, groups = np.unique(self.groups[indices], return_inverse=True)
+            scales = None if self.input_scales is None else self.input_scales[indices]
+            part = replace(
+                self, input_bits=self.input_bits[indices], groups=groups, input_scales=scales
+            )
+        zeros = None if self.zeros is None else self.zeros.take(kept, axis)
+        return replace(part, scales=self.scales.take(kept, axis), zeros=zeros)
 
     def floats(self) -> Floats:
         width, bits = BITS[self.dtype], self.output_bits[:, None] + self.input_bits

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
 from playhead.checkpoint.formats.parts import Format, Parts
 from playhead.checkpoint.quantised import Quantised
-from playhead.checkpoint.tensors import FLOAT_DTYPES, Array, StoredTensor, Tensor
+from playhead.checkpoint.tensors import FLOAT_DTYPES, Array, Floats, StoredTensor, Tensor
 from playhead.errors import ModelError
 from playhead.graph.ops import Graph, Module, Weight
 
@@ -69,6 +70,8 @@ class Weights:
             rows = whole.raw[cut.first :][: weight.shape[cut.transposed]]
             return Tensor(whole.dtype, np.ascontiguousarray(rows.T if cut.transposed else rows))
         found = self._open_quantised(weight) or self._tensors[weight.name].read()
+        if (part := weight.shard) and isinstance(found, Tensor):
+            found = Tensor(found.dtype, found.raw.take(part.indices, part.axis))
         return Tensor("float32", found.floats() + weight.offset) if weight.offset else found
 
     def _read_whole(self, whole: Weight) -> Tensor:
@@ -83,10 +86,11 @@ class Weights:
     def _open_quantised(self, weight: Weight) -> Quantised | None:
         if not self._format or len(weight.shape) != 2:
             return None
-        parts = Parts(self._name, self._tensors, weight.name.removesuffix(".weight"), weight.shape)
+        part, module = weight.shard, weight.name.removesuffix(".weight")
+        parts = Parts(self._name, self._tensors, module, part.whole if part else weight.shape)
         quantised = self._format.open(parts)
         self._used |= parts.used
-        return quantised
+        return quantised.take(part.indices, part.axis) if quantised and part else quantised
 
     def _accept_zeros(self, name: str) -> None:
         """Older quantisers gave every linear a bias, of zeros where the model has none."""
@@ -122,11 +126,23 @@ class Weights:
         where = f"{self._name}: tensor {weight.name!r}"
         if stored is None:
             raise ModelError(f"{where} is missing")
-        if stored.shape != weight.shape:
-            raise ModelError(f"{where} is {stored.shape}, but config.json implies {weight.shape}")
+        if stored.shape != (shape := weight.shard.whole if weight.shard else weight.shape):
+            raise ModelError(f"{where} is {stored.shape}, but config.json implies {shape}")
         if stored.dtype not in FLOAT_DTYPES:
             raise ModelError(f"{where} is {stored.dtype}; it must be {', '.join(FLOAT_DTYPES)}")
         return replace(weight, dtype=stored.dtype)
+
+
+class StoredRows:
+    """Rows of whole weights, from the files, for when no one process holds them."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._read = lru_cache(maxsize=1)(weights.read)
+
+    def __call__(self, weight: Weight, first: int, end: int) -> Floats:
+        if isinstance(found := self._read(weight), Quantised):
+            return found.take(range(first, end), 0).floats()
+        return found.floats(slice(first, end))
 
 
 def _same_bits(a: Array, b: Array) -> bool:

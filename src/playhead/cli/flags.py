@@ -33,6 +33,9 @@ _RARE = (
         "--log-level",
         "--max-audio",
         "--lora-target",
+        "--nnodes",
+        "--node-rank",
+        "--dist-init",
     ),
 )
 
@@ -169,6 +172,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(engine, "--disable-radix-cache", "do not reuse prefixes", action="store_true")
     add_flag(engine, "--disable-cuda-graph", "launch ops one by one, to debug", action="store_true")
     add_flag(engine, "--enable-torch-compile", "for the torch backend", action="store_true")
+
+    ranks = parser.add_argument_group("scaling")
+    add_flag(ranks, "--tp-size", "shard the model over this many devices", type=int)
+    add_flag(ranks, "--nnodes", "the machines that those are on", type=int)
+    add_flag(ranks, "--node-rank", "this one's number, from 0", type=int)
+    add_flag(ranks, "--dist-init-addr", "where node 0 meets the others", metavar="HOST:PORT")
 
     buckets = parser.add_argument_group("buckets: the sizes of step that triton and torch record")
     add_flag(buckets, "--cuda-graph-max-bs", "the largest for decode", type=int)

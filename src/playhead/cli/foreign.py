@@ -27,6 +27,7 @@ ALIASES = {
     "--drain-timeout": "--shutdown-timeout",
     "--log-level": "--uvicorn-log-level",
     "--tp-size": "--tp --tensor-parallel-size -tp",
+    "--dist-init-addr": "--nccl-init-addr",
     "--dp-size": "--dp --data-parallel-size -dp",
     "--pp-size": "--pipeline-parallel-size -pp",
     "--compilation-config": "-cc",
@@ -112,7 +113,8 @@ UNNEEDED = {
 
 # What each would need, and after = the values with which it asks for nothing.
 REFUSED = {
-    "one process serves one copy of the model": "--tp-size=1 --dp-size=1 --nnodes=1 --node-rank=0",
+    "only playhead serve runs replicas": "--dp-size=1",
+    "use --dist-init-addr HOST:PORT": "--master-addr= --master-port=",
     "layers are not split over devices": "--pp-size=1",
     "only safetensors weights are read": """
         --load-format=auto,safetensors,fastsafetensors --config-format=auto,hf""",

@@ -22,6 +22,7 @@ from playhead.cli.launch_adapters import add_adapter_flags, load_adapters, read_
 from playhead.engine.engine import AsyncEngine
 from playhead.errors import SettingsError
 from playhead.progress import print_summary
+from playhead.ranks.node import run_node
 
 if TYPE_CHECKING:
     from playhead.server.access import Access
@@ -113,6 +114,8 @@ def run(args: argparse.Namespace) -> int:
     if not (args.model or args.model_path) and len(args.api_key or []) > 1:
         args.model = args.api_key.pop()  # As in: --api-key KEY MODEL
     model, settings = read_model(args), read_settings(args)
+    if settings.node_rank:
+        return 0 if run_node(model, settings) else 1
     names = args.served_model_name or [model]
     adapters = read_adapters(args, names)
     if (
@@ -132,13 +135,15 @@ def run(args: argparse.Namespace) -> int:
             service = Service(engine, names, access, args.default_chat_template_kwargs)
             app = create_app(service, traffic := Traffic())
             server = Server(app, traffic, engine.close, args.drain_timeout, tls)
+            leader = engine.loaded.leader
+            server.has_failed = lambda: bool(leader and leader.lost)
             # uvicorn raises the signal again once it has drained, and a clean stop should give 0.
             signal.signal(signal.SIGTERM, server.handle_exit)
             gc.freeze()  # Or each full collection would pause a step to walk all of this.
             url = start_listening(listener, tls)
             print_summary(summary | {"Access": access.admin_rule, "Ready": f"{url}/v1"})
             server.run([listener])
-    return 0
+    return server.has_failed()
 
 
 def _origins(given: list[str]) -> list[str]:

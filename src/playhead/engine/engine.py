@@ -22,6 +22,7 @@ from playhead.engine.served import Prompt
 from playhead.engine.streams import AsyncStream, Stream
 from playhead.errors import RequestError
 from playhead.plan.host import read_host
+from playhead.plan.model import thread_count
 from playhead.plan.settings import Settings
 from playhead.text.grammar import UncompiledError
 from playhead.text.template import Chat, Message
@@ -43,7 +44,7 @@ class _EngineBase:
         self.settings = settings
         host = read_host()
         self.loaded = load(self.model, settings, host, show_progress)
-        self.loop = StepLoop(self.loaded, settings, settings.threads or host.cores)
+        self.loop = StepLoop(self.loaded, settings, thread_count(settings, host))
         self._stop = weakref.finalize(self, self.loop.stop)
         self.registry = Registry(self.loaded, self.loop)
         plan, media = self.loaded.plan, self.loaded.configured.model.media

@@ -1,5 +1,6 @@
 """A recorded model, with its text side."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from playhead.engine.served import Served, read_served
@@ -11,9 +12,12 @@ from playhead.plan.model import (
     choose_backend,
     configure_draft,
     configure_model,
+    thread_count,
     usable_memory,
 )
 from playhead.plan.settings import Settings
+from playhead.progress import format_bytes
+from playhead.ranks.leader import Leader
 from playhead.runner.loading import Recorded, record_model
 from playhead.text.tokenizer import Tokenizer
 
@@ -24,6 +28,7 @@ _SAMPLE = "The quick brown fox jumps over the lazy dog."
 class Loaded(Recorded):
     configured: Configured
     encoder: Encoder | None
+    leader: Leader | None
     served: Served
 
 
@@ -39,17 +44,37 @@ def describe_model(name: str, revision: str | None) -> Described:
 
 
 def load(name: str, settings: Settings, host: Host, show_progress: bool) -> Loaded:
+    if settings.node_rank:
+        raise SettingsError("only node 0 has an engine; on the others, run playhead serve")
     backend = choose_backend(settings, host)
     found = backend.open()
     described = _describe(name, settings)
     if draft := configure_draft(described, settings):
         _check_vocabulary(described.served, draft)
-    threads = settings.threads or host.cores
+    threads = thread_count(settings, host)
     if encoder := load_encoder(described, settings, backend.platform, threads):
         found, host = backend.open(), read_host()  # The plan has what the encoder leaves.
     memory = usable_memory(found, settings, host)
-    recorded = record_model(described, draft, settings, backend, memory, show_progress)
-    return Loaded(**vars(recorded), configured=described, encoder=encoder, served=described.served)
+    leader = Leader(described, settings, backend) if settings.tp_size > 1 else None
+    with ExitStack() as on_failure:
+        if leader:
+            on_failure.callback(leader.close)
+            memory = leader.gather(threads, memory)
+        record = leader.record if leader else backend.record
+        recorded = record_model(described, draft, settings, backend, memory, show_progress, record)
+        on_failure.pop_all()
+    if leader:
+        shares = ", ".join(map(format_bytes, leader.weight_bytes))
+        recorded.summary["Ranks"] = (
+            f"{settings.tp_size}, with {shares} of weights; the lines above are for one"
+        )
+    return Loaded(
+        **vars(recorded),
+        configured=described,
+        encoder=encoder,
+        leader=leader,
+        served=described.served,
+    )
 
 
 def _describe(name: str, settings: Settings) -> Described:

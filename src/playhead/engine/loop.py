@@ -53,6 +53,7 @@ class StepLoop:
         self._runner = loaded.runner
         self._draft_runner = loaded.draft_runner
         self._backend = loaded.backend
+        self._leader = loaded.leader
         self._capacity = capacity
         self._flights: deque[tuple[Step, Pending, int, float]] = deque()  # With tokens and start.
         self._last_end = time.monotonic()  # Of a step, or of a wait for work.
@@ -66,6 +67,8 @@ class StepLoop:
 
         self._thread = threading.Thread(target=self._run, name="playhead-steps", daemon=True)
         self._thread.start()
+        if self._leader:
+            self._leader.watch(self._halt)
 
     def call(self, command: Callable[[], None]) -> None:
         """Has the loop's thread run it, between two steps."""
@@ -86,14 +89,19 @@ class StepLoop:
         self.call(self.scheduler.cache.flush)
 
     def stop(self) -> None:
-        self.door.close("the engine is closed")
-        self.call(lambda: None)
+        self._halt("the engine is closed")
         if threading.current_thread() is not self._thread:
             self._thread.join()
             self.residents.close()
             for runner in filter(None, (self._runner, self._draft_runner)):
                 runner.close()
+            if self._leader:
+                self._leader.close()
             self._backend.close()
+
+    def _halt(self, reason: str) -> None:
+        self.door.close(reason)
+        self.call(lambda: None)
 
     def _run(self) -> None:
         try:

@@ -87,7 +87,7 @@ class Registry:
             return self._with_own[named]
 
     def _read(self, folder: Folder) -> tuple[Version, Served, object]:
-        graph = self._loaded.plan.layout.graph
+        graph = self._loaded.whole_graph
         with self._reading:
             self._loop.door.check_open()
             backend = self._loaded.runner.slots.backend

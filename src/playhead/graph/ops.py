@@ -41,6 +41,19 @@ class Cut:
 
 
 @dataclass(frozen=True)
+class Shard:
+    """One rank's rows or columns of a stored tensor."""
+
+    whole: tuple[int, ...]  # Its shape.
+    axis: int
+    runs: tuple[range, ...]
+
+    @property
+    def indices(self) -> list[int]:
+        return [index for run in self.runs for index in run]
+
+
+@dataclass(frozen=True)
 class Weight:
     """A tensor by name. `Weights.bind` fills in how it is stored."""
 
@@ -51,6 +64,7 @@ class Weight:
     offset: float = 0  # Added to what is stored.
     rounds: bool = True  # Whether it may be quantised at load.
     cut: Cut | None = None
+    shard: Shard | None = None
 
     @property
     def size(self) -> int:
@@ -254,6 +268,13 @@ class RotaryAttention(Attention):
     frequencies: tuple[float, ...]
     magnitude: float
     eps: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collective(Op):
+    """The sum of every rank's input, or if it `gathers`, those inputs side by side."""
+
+    gathers: bool
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from playhead.checkpoint.tensors import list_model_tensors
 from playhead.checkpoint.weights import Weights
 from playhead.errors import SettingsError
 from playhead.graph.passes import quantise, reserve_ids
+from playhead.graph.sharding import check_ranks, shard
 from playhead.models import build_model
 from playhead.models.model import Model
 from playhead.plan.host import Host
@@ -29,20 +30,30 @@ class Configured:
     model: Model
     format: Format | None
     quantization: str  # As stored, or to be done at load. Empty for none.
+    ranks: int
+    rank: int
 
     def open_weights(self) -> Weights:
         """From the hub, this downloads them."""
         return Weights(self.folder.name, list_model_tensors(self.folder), self.format)
 
     def bind(self, weights: Weights | None) -> Model:
-        """With each weight as it is stored, or without `weights` as it most likely is."""
+        """This rank's share, with each weight as it is stored, or else as it most likely is."""
+        model = self.model
+        if self.ranks > 1:
+            model = model.map_graphs(lambda graph: shard(graph, self.rank, self.ranks))
         if weights:
-            model = self.model.map_graphs(weights.bind)
-            weights.check_all_used(model.spare)
+            whole = self.bind_whole(weights)  # It checks every tensor.
+            model = model.map_graphs(weights.bind) if self.ranks > 1 else whole
         else:
-            model = self.model.map_graphs(lambda g: expect_weights(g, self.config, self.format))
+            model = model.map_graphs(lambda g: expect_weights(g, self.config, self.format))
         if self.quantization in ROUNDED_AT_LOAD:
             model = model.map_graphs(lambda graph: quantise(graph, self.quantization))
+        return model
+
+    def bind_whole(self, weights: Weights) -> Model:
+        model = self.model.map_graphs(weights.bind)
+        weights.check_all_used(model.spare)
         return model
 
 
@@ -65,7 +76,16 @@ def configure_model(name: str, settings: Settings) -> Configured:
             )
         model = model.with_mtp(speculation.drafts)
     quantization = _quantization(name, settings.quantization, format)
-    return Configured(folder, config, model.map_graphs(reserve_ids), format, quantization)
+    check_ranks(model.graph, settings.tp_size)
+    return Configured(
+        folder,
+        config,
+        model.map_graphs(reserve_ids),
+        format,
+        quantization,
+        settings.tp_size,
+        rank=0,
+    )
 
 
 def configure_draft(target: Configured, settings: Settings) -> Configured | None:
@@ -77,9 +97,14 @@ def configure_draft(target: Configured, settings: Settings) -> Configured | None
     return replace(draft, quantization=target.quantization) if rounded else draft
 
 
+def thread_count(settings: Settings, host: Host) -> int:
+    """For one rank."""
+    return settings.threads or max(1, host.cores // settings.local_ranks)
+
+
 def choose_backend(settings: Settings, host: Host) -> Backend:
     choices = Choices(
-        settings.threads or host.cores,
+        thread_count(settings, host),
         settings.cpu_kernels,
         settings.enable_torch_compile,
         settings.disable_cuda_graph,
@@ -89,7 +114,7 @@ def choose_backend(settings: Settings, host: Host) -> Backend:
 
 
 def usable_memory(found: DeviceMemory | None, settings: Settings, host: Host) -> DeviceMemory:
-    total, free = found or (host.free_memory, host.free_memory)
+    total, free = found or (host.free_memory // settings.local_ranks,) * 2
     return DeviceMemory(*(min(size, settings.device_memory or size) for size in (total, free)))
 
 

@@ -75,12 +75,12 @@ def make_plan(
 ) -> Plan:
     limits = choose_limits(model, settings, backend, available.total)
     capacity, own = limits.capacity, backend.platform.has_own_memory
-    layout, memory = _lay_out(model, capacity, settings, backend)
+    layout, memory = lay_out(model, capacity, settings, backend)
     graph, page, draft, draft_page = layout.graph, memory.cache, None, 0
     if drafter:
         context = min(capacity.context, drafter.context)
         plain = replace(capacity, context=context, adapters=0, mask_words=1)
-        draft, its = _lay_out(drafter, plain, settings, backend)
+        draft, its = lay_out(drafter, plain, settings, backend)
         memory, draft_page = replace(memory, draft_model=its.total), its.cache
     reserve = _DEVICE_RESERVE + int(_DEVICE_SLACK * available.total) if own else _HOST_RESERVE
     memory = replace(memory, reserve=reserve)
@@ -136,11 +136,11 @@ def price_of_chunk(
         return limits.chunk, 0
     raised = replace(settings, cuda_graph_max_bs_prefill=limits.chunk, max_total_tokens=None)
     capacities = limits.capacity, choose_limits(model, raised, backend, memory).capacity
-    now, then = (_lay_out(model, capacity, settings, backend)[1].total for capacity in capacities)
+    now, then = (lay_out(model, capacity, settings, backend)[1].total for capacity in capacities)
     return limits.chunk, then - now
 
 
-def _lay_out(
+def lay_out(
     model: Model, capacity: Capacity, settings: Settings, backend: Backend
 ) -> tuple[Layout, Memory]:
     """With a cache of one page, the spare one."""

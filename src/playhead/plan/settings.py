@@ -20,6 +20,9 @@ _RANGES = {
     "max_queued_requests": (1, 1 << 24),
     "chunked_prefill_size": (1, 1 << 20),
     "max_total_tokens": (16, 1 << 30),
+    "tp_size": (1, 256),
+    "nnodes": (1, 256),
+    "node_rank": (0, 255),
     "threads": (1, 1024),
     "max_loras_per_batch": (1, 1 << 14),
     "max_loaded_loras": (1, 1 << 15),
@@ -105,6 +108,10 @@ class Settings:
     random_seed: int | None = None
     watchdog_timeout: float = 120
     max_audio_seconds: float = 300
+    tp_size: int = 1
+    nnodes: int = 1
+    node_rank: int = 0
+    dist_init_addr: str | None = None
     lora_target_modules: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
@@ -128,6 +135,14 @@ class Settings:
         if self.max_loaded_loras and self.max_loaded_loras < (self.max_loras_per_batch or 0):
             raise SettingsError("--max-loaded-loras must be at least --max-loras-per-batch")
         self._check_speculation()
+        if self.tp_size % self.nnodes or self.node_rank >= self.nnodes:
+            raise SettingsError("--nnodes must divide --tp-size, and be more than --node-rank")
+        if self.nnodes > 1 and not self.dist_init_addr:
+            raise SettingsError("--nnodes needs --dist-init-addr, the first node's HOST:PORT")
+
+    @property
+    def local_ranks(self) -> int:
+        return self.tp_size // self.nnodes
 
     @property
     def speculation(self) -> Speculation | None:

@@ -1,18 +1,21 @@
 """From a configured model to a runner. All checks come before weights are read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from playhead.backends.contract import Backend, DeviceMemory, Layout
+from playhead.backends.contract import Backend, DeviceMemory, Layout, Program, ReadWeight
 from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import Tensor
 from playhead.checkpoint.weights import Weights
-from playhead.graph.ops import Weight
+from playhead.graph.ops import Graph, Weight
 from playhead.plan.limits import choose_limits
 from playhead.plan.model import Configured, unneeded_flags
 from playhead.plan.plan import Plan, make_plan
 from playhead.plan.settings import Settings
 from playhead.progress import format_bytes, progress_bar
 from playhead.runner.runner import Runner
+
+Record = Callable[[Layout, ReadWeight], Program]
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Recorded:
     runner: Runner
     draft_runner: Runner | None
     backend: Backend
+    whole_graph: Graph  # Unsharded, as adapters are checked against it.
     summary: dict[str, str]
 
 
@@ -31,7 +35,9 @@ def record_model(
     backend: Backend,
     available: DeviceMemory,
     show_progress: bool,
+    record: Record,
 ) -> Recorded:
+    """`record` is the backend's, or one that has the other ranks do the same."""
     choose_limits(configured.model, settings, backend, available.total)  # Before the download.
     weights, draft_weights = configured.open_weights(), draft.open_weights() if draft else None
     drafter = draft.bind(draft_weights) if draft else None
@@ -39,11 +45,12 @@ def record_model(
 
     eager, layout, draft_runner = settings.disable_cuda_graph, plan.layout, None
     if plan.draft and draft_weights:
-        draft_runner, _ = _record(plan.draft, draft_weights, backend, eager, show_progress)
-    runner, how = _record(layout, weights, backend, eager, show_progress)
+        draft_runner, _ = _record(plan.draft, draft_weights, backend.record, eager, show_progress)
+    runner, how = _record(layout, weights, record, eager, show_progress)
 
     name, quantization = configured.folder.name, configured.quantization
-    total = sum(weight.size for weight in layout.weights())
+    whole = configured.bind_whole(weights).graph if configured.ranks > 1 else layout.graph
+    total = sum(weight.size for weight in whole.weights())
     capacity, memory = layout.capacity, plan.memory
     summary = {
         "Model": f"{name}, {total / 1e6:,.0f}M parameters" + (quantization and f", {quantization}"),
@@ -59,11 +66,11 @@ def record_model(
         summary["Drafts"] = f"{speculation.method}{source}, up to {speculation.drafts} a step"
     if notes := unneeded_flags(settings, backend):
         summary["Unneeded"] = "; ".join(notes)
-    return Recorded(plan, runner, draft_runner, backend, summary)
+    return Recorded(plan, runner, draft_runner, backend, whole, summary)
 
 
 def _record(
-    layout: Layout, weights: Weights, backend: Backend, eager: bool, show_progress: bool
+    layout: Layout, weights: Weights, record: Record, eager: bool, show_progress: bool
 ) -> tuple[Runner, str]:
     total = sum(weight.size for weight in layout.weights())
     with progress_bar("Loading weights", total, show_progress) as advance:
@@ -72,7 +79,7 @@ def _record(
             advance(weight.size)
             return weights.read(weight)
 
-        program = backend.record(layout, read)
+        program = record(layout, read)
     how = program.get_ready(show_progress)
     return Runner(
         program, layout, eager

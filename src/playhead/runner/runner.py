@@ -53,7 +53,7 @@ class Runner:
         rows = self._write_tokens(step)
         self._write_rows(rows[:block])
         program.link.send()
-        self._play(body)
+        play(body, self.eager)
         of.token_supplies.fill(0)
         masks, fetched = masking() if masking else None, []
         for first in range(0, len(rows), block):
@@ -62,7 +62,7 @@ class Runner:
                 if masks:
                     self._write_masks(masks, first)
                 program.link.send()
-            self._play(head)
+            play(head, self.eager)
             top_counts = of.top_count[of.token_seats[of.row_tokens[: of.counts[2]]]].tolist()
             fetched.append((program.link.fetch(), top_counts))
         return lambda: [token for wait, tops in fetched for token in _read_rows(wait(), tops)]
@@ -70,13 +70,6 @@ class Runner:
     def close(self) -> None:
         """Lets go of the weights, the adapters and the cache."""
         del self.program, self.slots
-
-    def _play(self, recording: Recording) -> None:
-        if self.eager:
-            for index in range(len(recording)):
-                recording.launch(index)
-        else:
-            recording.replay()
 
     def _write_tokens(self, step: Step) -> list[int]:
         """Returns the indices of the tokens that need logits."""
@@ -159,6 +152,14 @@ class Runner:
         rows = [row - first_row for row in masks.rows[start:end]]
         self._buffers.row_masks[rows] = range(1, len(rows) + 1)
         self._buffers.masks[: len(rows)] = masks.bits[start:end]
+
+
+def play(recording: Recording, eager: bool) -> None:
+    if eager:
+        for index in range(len(recording)):
+            recording.launch(index)
+    else:
+        recording.replay()
 
 
 def _read_rows(of: Draws, top_counts: list[int]) -> list[ScoredToken]:

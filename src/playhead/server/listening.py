@@ -112,9 +112,13 @@ class Server(uvicorn.Server):
             ssl_keyfile=tls.key if tls else None,
         )
         super().__init__(config)
+        self.has_failed: Callable[[], bool] = lambda: False  # Then it stops by itself.
         self._traffic = traffic
         self._close = close
         self._drain_seconds = drain_seconds
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self.has_failed()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         traffic, deadline = self._traffic, time.monotonic() + self._drain_seconds

@@ -3,7 +3,7 @@
 import logging
 from functools import cache
 
-from playhead.backends.contract import Layout, Program, ReadWeight
+from playhead.backends.contract import Exchange, Layout, Program, ReadWeight
 from playhead.backends.cpu import _native
 from playhead.backends.cpu.matrices import native_shape
 from playhead.backends.cpu.memory import aligned
@@ -44,6 +44,7 @@ class CpuBackend:
             raise SettingsError(f"--cpu-kernels {kernels}: this CPU can run {', '.join(runnable)}")
         kernels = next(filter(_passes_self_check, runnable[runnable.index(kernels) :]))
         self.description = f"cpu, {kernels} kernels, {threads} thread{'s' * (threads > 1)}"
+        self.kernels = kernels
         self.device = _native.Device(kernels, threads)
 
     def open(self) -> None:
@@ -72,5 +73,5 @@ class CpuBackend:
         And a vector may run past the last latent's end."""
         return aligned(size) + (4096 if size % 8192 == 0 else 64)
 
-    def record(self, layout: Layout, read: ReadWeight) -> Program:
-        return Recorder(self, layout, read).program()
+    def record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None = None) -> Program:
+        return Recorder(self, layout, read, exchange).program()

@@ -1,12 +1,14 @@
 """Records a graph as native launches. One recording serves every batch shape."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import astuple
+from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from playhead.backends.contract import Layout, Program, ReadWeight
+from playhead.backends.contract import Exchange, Layout, Program, ReadWeight, Recording
 from playhead.backends.cpu import _native
 from playhead.backends.cpu.adapters import CpuSlots
 from playhead.backends.cpu.matrices import pack_weight
@@ -34,11 +36,36 @@ class _SharedBuffers:
         return lambda: draws
 
 
+class _Pausing:
+    """Native recordings, between which the ranks exchange their results."""
+
+    def __init__(self, pieces: list[_native.Recording | Callable[[], None]]) -> None:
+        self._replays = [each if callable(each) else each.replay for each in pieces]
+        self._launches: list[Callable[[], None]] = []
+        for each in pieces:
+            self._launches += (
+                [each] if callable(each) else [partial(each.launch, i) for i in range(len(each))]
+            )
+
+    def __len__(self) -> int:
+        return len(self._launches)
+
+    def replay(self) -> None:
+        for replay in self._replays:
+            replay()
+
+    def launch(self, index: int, /) -> None:
+        self._launches[index]()
+
+
 class Recorder:
-    def __init__(self, backend: "CpuBackend", layout: Layout, read: ReadWeight) -> None:
+    def __init__(
+        self, backend: "CpuBackend", layout: Layout, read: ReadWeight, exchange: Exchange | None
+    ) -> None:
         self._backend = backend
         self._layout = layout
         self._read = read
+        self._exchange = exchange
         self._buffers = StepBuffers(layout.capacity)
         self._matrices: dict[Weight, _native.Matrix] = {}
         self._vectors: dict[Weight, Floats] = {}
@@ -75,7 +102,27 @@ class Recorder:
             tuple(drafting),
         )
 
-    def _record(self, listed: tuple[Op, ...], part: _native.Part) -> _native.Recording:
+    def _record(self, listed: tuple[Op, ...], part: _native.Part) -> Recording:
+        if not self._exchange:
+            return self._launch_list(listed, part)
+        pieces: list[_native.Recording | Callable[[], None]] = []
+        for pauses, group in groupby(listed, lambda op: isinstance(op, ops.Collective)):
+            some = list(group)
+            pieces += (
+                [self._pause(op, part) for op in some]
+                if pauses
+                else [self._launch_list(some, part)]
+            )
+        return _Pausing(pieces)
+
+    def _pause(self, op: Op, part: _native.Part) -> Callable[[], None]:
+        assert isinstance(op, ops.Collective)
+        assert self._exchange
+        x, out, exchange = self._view(op.inputs[0]), self._view(op.outputs[0]), self._exchange
+        counts, place = self._buffers.counts, 0 if part is _native.Part.body else 2
+        return lambda: exchange(op.gathers, x[: counts[place]], out[: counts[place]])
+
+    def _launch_list(self, listed: Iterable[Op], part: _native.Part) -> _native.Recording:
         recording = _native.Recording(self._slots, self._buffers, self._layout.capacity.pages, part)
         for op in listed:
             self._append(recording, op)

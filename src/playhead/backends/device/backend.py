@@ -20,6 +20,10 @@ class DeviceBackend:
         self.threads = threads
         self.description = f"{self.name} on {platform.name}"
 
+    @property
+    def kernels(self) -> str:
+        return self.description
+
     def open(self) -> DeviceMemory | None:
         if not find_spec("torch"):
             flag = f"--backend {self.name}"

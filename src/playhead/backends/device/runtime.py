@@ -17,6 +17,10 @@ def is_available(name: str) -> bool:
     return bool(torch.get_device_module(name).is_available())
 
 
+def count_devices(name: str) -> int:
+    return int(torch.get_device_module(name).device_count())
+
+
 def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, name)
     return dtype

@@ -1,6 +1,6 @@
 """Sizes a model for plain PyTorch, which is imported only to run it."""
 
-from playhead.backends.contract import Layout, Program, ReadWeight
+from playhead.backends.contract import Exchange, Layout, Program, ReadWeight
 from playhead.backends.device.backend import DeviceBackend
 from playhead.backends.device.sizes import ITEM_BYTES
 from playhead.backends.platforms import Platform
@@ -36,7 +36,7 @@ class TorchBackend(DeviceBackend):
         results += 16 * max(stacks, default=0)  # One expert, while it is unpacked.
         return results + 4 * (2 * layout.capacity.context * per_token + 4 * FLOATS_AT_A_TIME)
 
-    def record(self, layout: Layout, read: ReadWeight) -> Program:
+    def record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None = None) -> Program:
         from playhead.backends.torch.recording import record
 
-        return record(self, layout, read)
+        return record(self, layout, read, exchange)

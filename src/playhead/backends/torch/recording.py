@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from playhead.backends.contract import Layout, Program, ReadWeight
+from playhead.backends.contract import Exchange, Layout, Program, ReadWeight
 from playhead.backends.device.compile_cache import compile_cache
 from playhead.backends.device.link import DeviceLink
 from playhead.backends.device.lists import StepLists
@@ -29,7 +29,14 @@ _Launch = Callable[[int], None]  # Takes the bucket.
 _Rewrite = Callable[[Tensor, Tensor, float, adapters.Patch], Tensor]
 
 _BETWEEN_PIECES = (
-    ops.Supply | ops.Attention | ops.Grouped | ops.Recall | ops.Keep | ops.TakeRows | ops.Sample
+    ops.Supply
+    | ops.Collective
+    | ops.Attention
+    | ops.Grouped
+    | ops.Recall
+    | ops.Keep
+    | ops.TakeRows
+    | ops.Sample
 )
 
 
@@ -50,14 +57,19 @@ class _LaunchList:
         self._launches[index](self._bucket())
 
 
-def record(backend: TorchBackend, layout: Layout, read: ReadWeight) -> Program:
+def record(
+    backend: TorchBackend, layout: Layout, read: ReadWeight, exchange: Exchange | None
+) -> Program:
     torch.set_num_threads(backend.threads)
-    return _Recorder(backend, layout, read).program()
+    return _Recorder(backend, layout, read, exchange).program()
 
 
 class _Recorder:
-    def __init__(self, backend: TorchBackend, layout: Layout, read: ReadWeight) -> None:
+    def __init__(
+        self, backend: TorchBackend, layout: Layout, read: ReadWeight, exchange: Exchange | None
+    ) -> None:
         self._layout = layout
+        self._exchange = exchange
         self._compiles = backend.compiles
         self._runtime = runtime = Runtime(backend.platform)
         weights = DeviceWeights(runtime, read, backend.threads)
@@ -131,6 +143,8 @@ class _Recorder:
             out[0][:rows] = torch.where(own[:, None] > 0, tensors["supplied"][own - 1], x[0][:rows])
 
         match op:
+            case ops.Collective(gathers=gathers) if exchange := self._exchange:
+                return lambda rows: exchange(gathers, x[0][:rows], out[0][:rows])
             case ops.Supply():
                 return supply
             case ops.Attention():

@@ -3,7 +3,7 @@
 import os
 from importlib.util import find_spec
 
-from playhead.backends.contract import DeviceMemory, Layout, Program, ReadWeight
+from playhead.backends.contract import DeviceMemory, Exchange, Layout, Program, ReadWeight
 from playhead.backends.device.backend import DeviceBackend
 from playhead.backends.platforms import PLATFORMS, Platform
 from playhead.backends.triton.tiles import Scratch
@@ -26,7 +26,8 @@ class TritonBackend(DeviceBackend):
 
     def open(self) -> DeviceMemory | None:
         on_cpu = self.platform.name == "cpu"
-        if on_cpu and os.environ.get("TRITON_INTERPRET") != "1":
+        interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+        if on_cpu and not interpreted:
             raise SettingsError(
                 "--backend triton needs a GPU; TRITON_INTERPRET=1 interprets its kernels on a CPU"
             )
@@ -34,7 +35,7 @@ class TritonBackend(DeviceBackend):
         if not find_spec("triton"):
             install = PLATFORMS["cuda" if on_cpu else self.platform.name].install
             raise SettingsError(f"--backend triton needs triton: {install}, or use --backend torch")
-        if os.environ.get("TRITON_INTERPRET") != "1":
+        if not interpreted:
             from playhead.backends.triton.recording import check_driver
 
             check_driver()
@@ -65,7 +66,7 @@ class TritonBackend(DeviceBackend):
         )
         return 3 * 2 * recorded * _NODE_BYTES
 
-    def record(self, layout: Layout, read: ReadWeight) -> Program:
+    def record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None = None) -> Program:
         from playhead.backends.triton.recording import record
 
-        return record(self, layout, read)
+        return record(self, layout, read, exchange)

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from playhead.backends.contract import Exchange
 from playhead.backends.device.memory import StepMemory
 from playhead.backends.device.pool import AdapterPool
 from playhead.backends.device.weights import Matrix
@@ -150,6 +152,12 @@ def rowwise_launches(op: Op, frame: Frame) -> Iterator[Launch]:
             yield by_rows(rowwise.keep, kept, frame, x=x[0], POSITIONS=positions)
         case _:
             raise NotImplementedError(f"the triton backend has no kernel for {op}")
+
+
+def collective_launches(op: ops.Collective, exchange: Exchange, frame: Frame) -> Iterator[Launch]:
+    """NCCL's are recorded into the device graph like any kernel."""
+    x, out = (frame.memory.view(value)[: frame.rows] for value in (*op.inputs, *op.outputs))
+    yield partial(exchange, op.gathers, x, out)
 
 
 def sample_launches(op: ops.Sample, frame: Frame) -> Iterator[Launch]:

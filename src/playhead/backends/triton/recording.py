@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 import triton
 
-from playhead.backends.contract import Layout, Program, ReadWeight
+from playhead.backends.contract import Exchange, Layout, Program, ReadWeight
 from playhead.backends.device.compile_cache import compile_cache
 from playhead.backends.device.link import DeviceLink
 from playhead.backends.device.memory import StepMemory
@@ -118,10 +118,12 @@ def check_driver() -> None:
         )
 
 
-def record(backend: "TritonBackend", layout: Layout, read: ReadWeight) -> Program:
+def record(
+    backend: "TritonBackend", layout: Layout, read: ReadWeight, exchange: Exchange | None
+) -> Program:
     runtime, dtype = Runtime(backend.platform), torch_dtype(layout.dtype)
     weights = DeviceWeights(runtime, read, backend.threads)
-    lowered = {id(op): _lower(op, weights, runtime, dtype) for op in layout.ops}
+    lowered = {id(op): _lower(op, weights, runtime, dtype, exchange) for op in layout.ops}
 
     memory, pool = StepMemory(runtime, layout), AdapterPool(runtime, layout, weights)
     step, scratch = StepBuffers(layout.capacity), Scratch.of(layout)
@@ -156,7 +158,9 @@ def record(backend: "TritonBackend", layout: Layout, read: ReadWeight) -> Progra
     )
 
 
-def _lower(op: Op, weights: DeviceWeights, runtime: Runtime, dtype: torch.dtype) -> Lowered:
+def _lower(
+    op: Op, weights: DeviceWeights, runtime: Runtime, dtype: torch.dtype, exchange: Exchange | None
+) -> Lowered:
     vectors = [weights.vector(m.weight) for m in op.modules if len(m.weight.shape) == 1]
     frequencies = None
     if isinstance(op, ops.Turn | ops.RotaryAttention):
@@ -179,6 +183,8 @@ def _lower(op: Op, weights: DeviceWeights, runtime: Runtime, dtype: torch.dtype)
             return partial(experts.grouped_launches, op, stack)
         case ops.Combine():
             return partial(experts.combine_launches, op)
+        case ops.Collective() if exchange:
+            return partial(launches.collective_launches, op, exchange)
         case ops.Sample():
             return partial(launches.sample_launches, op)
     return partial(launches.rowwise_launches, op)

@@ -1,0 +1,44 @@
+"""One rank's share of an adapter, cut as the weights that it patches are."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from playhead.adapters.patch import Adapter, Patch
+from playhead.checkpoint.tensors import Array, Tensor
+from playhead.graph import ops
+from playhead.graph.ops import Op, Shard
+
+
+def shard_adapter(adapter: Adapter, listed: Iterable[Op], rank: int) -> Adapter:
+    patches = {}
+    for op in listed:
+        for module in op.modules:
+            if patch := adapter.patches.get(module.name):
+                part = module.weight.shard
+                is_table = isinstance(op, ops.Embed)
+                patches[module.name] = _shard(patch, part, is_table, rank) if part else patch
+    return Adapter(adapter.vocab, patches)
+
+
+def _shard(patch: Patch, part: Shard, is_table: bool, rank: int) -> Patch:
+    kept = part.indices
+
+    def cut(array: Array | None, axis: int) -> Array | None:
+        return None if array is None else array.take(kept, axis)
+
+    if weight := patch.weight:
+        patch = replace(patch, weight=Tensor(weight.dtype, weight.raw.take(kept, part.axis)))
+    if part.axis == 1:
+        patch = replace(patch, rows=cut(patch.rows, 1))
+    elif patch.row_ids is not None and patch.rows is not None:
+        own = np.isin(patch.row_ids, kept)
+        ids = np.searchsorted(kept, patch.row_ids[own]).astype(np.int32)
+        patch = replace(patch, row_ids=ids, rows=patch.rows[own])
+        patch = patch if own.any() else replace(patch, row_ids=None, rows=None)
+
+    if part.axis == 1 and not is_table:  # An embedding's columns are its outputs.
+        return replace(patch, down=cut(patch.down, 1), bias=patch.bias if rank == 0 else None)
+    scale, bias = cut(patch.output_scale, 0), cut(patch.bias, 0)
+    return replace(patch, up=cut(patch.up, 0), output_scale=scale, bias=bias)

@@ -1,0 +1,77 @@
+"""Messages between ranks: JSON and plain arrays, so that nothing which is received can run code."""
+
+import json
+import socket
+import struct
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from playhead.adapters.patch import Adapter, Patch
+from playhead.checkpoint.tensors import Array, Tensor
+
+Message = dict[str, Any]
+
+_LENGTH = struct.Struct("<I")
+_MOST_HEADER_BYTES = 64 << 20
+# A host that has gone without a word is noticed after about this many seconds, times four.
+_PROBE_SECONDS = 3
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._reader = connection.makefile("rb")
+        self._sending = threading.Lock()
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option in ("TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT"):
+            if hasattr(socket, option):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), _PROBE_SECONDS)
+
+    def send(self, message: Mapping[str, Any], arrays: Sequence[Array] = ()) -> None:
+        header = json.dumps([message, [(each.dtype.str, each.shape) for each in arrays]]).encode()
+        data = b"".join([_LENGTH.pack(len(header)), header, *(each.tobytes() for each in arrays)])
+        with self._sending:
+            self.socket.sendall(data)
+
+    def receive(self, most_arrays: int = 1 << 30) -> tuple[Message, list[Array]]:
+        [length] = _LENGTH.unpack(self._read(_LENGTH.size))
+        if length > _MOST_HEADER_BYTES:
+            raise ConnectionError("what has connected is not a rank")
+        message, forms = json.loads(self._read(length))
+        return dict(message), [self._array(dtype, shape) for dtype, shape in forms[:most_arrays]]
+
+    def close(self) -> None:
+        self._reader.close()
+        self.socket.close()
+
+    def _array(self, dtype: str, shape: list[int]) -> Array:
+        size = np.dtype(dtype).itemsize * int(np.prod(shape))
+        return np.frombuffer(self._read(size), dtype).reshape(shape)
+
+    def _read(self, size: int) -> bytearray:
+        if self._reader.readinto(data := bytearray(size)) < size:
+            raise ConnectionError("the other rank has gone")
+        return data
+
+
+def pack_adapter(adapter: Adapter) -> tuple[Message, list[Array]]:
+    patches, arrays = {}, list[Array]()
+    for module, patch in adapter.patches.items():
+        held = {name: value for name, value in vars(patch).items() if isinstance(value, np.ndarray)}
+        held |= {"weight": patch.weight.raw} if patch.weight else {}
+        patches[module] = patch.scale, patch.weight and patch.weight.dtype, [*held]
+        arrays += held.values()
+    return {"vocab": adapter.vocab, "patches": patches}, arrays
+
+
+def unpack_adapter(message: Message, arrays: Sequence[Array]) -> Adapter:
+    patches, left = {}, iter(arrays)
+    for module, (scale, dtype, names) in message["patches"].items():
+        held: dict[str, Any] = {name: next(left) for name in names}
+        held |= {"weight": Tensor(dtype, held["weight"])} if dtype else {}
+        patches[module] = Patch(scale=scale, **held)
+    return Adapter(message["vocab"], patches)

@@ -1,0 +1,24 @@
+"""What must be the same on every rank, since each draws every token by itself."""
+
+import hashlib
+import json
+from importlib.metadata import version
+
+from playhead.backends.contract import Backend
+from playhead.checkpoint.tensors import list_model_tensors
+from playhead.plan.model import Configured
+
+_SAMPLED_BYTES = 256  # Of each tensor: enough to tell a model from its fine-tune.
+
+
+def identity(configured: Configured, backend: Backend) -> dict[str, str]:
+    digest = hashlib.sha256(json.dumps(configured.config.fields, sort_keys=True).encode())
+    for name, stored in sorted(list_model_tensors(configured.folder).items()):
+        with stored.path.open("rb") as file:
+            file.seek(stored.start)
+            digest.update(name.encode() + file.read(min(stored.size, _SAMPLED_BYTES)))
+    return {
+        "release of Playhead": version("playhead"),
+        "checkpoint": digest.hexdigest()[:16],
+        "kernels": backend.kernels,
+    }

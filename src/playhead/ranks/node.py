@@ -1,0 +1,22 @@
+"""A machine other than the first: it only starts its ranks, and waits for them."""
+
+from playhead.plan.host import read_host
+from playhead.plan.model import choose_backend, configure_model, thread_count
+from playhead.plan.settings import Settings
+from playhead.ranks.processes import Orders, Processes, meeting_point
+
+
+def run_node(model: str, settings: Settings) -> bool:
+    """Returns whether rank 0 stopped them, as against a failure."""
+    host, configured = read_host(), configure_model(model, settings)
+    configured.open_weights()  # Any download happens once, here.
+    processes = Processes(choose_backend(settings, host).platform, settings)
+    first, folder = settings.node_rank * settings.local_ranks, str(configured.folder.path)
+    try:
+        for rank in range(first, first + settings.local_ranks):
+            processes.start(
+                Orders(rank, *meeting_point(settings), "", folder, thread_count(settings, host))
+            )
+        return processes.wait()
+    finally:
+        processes.close()
