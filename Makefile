@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
 
-.PHONY: serve test test-arm test-clients test-sanitizers soak lint format bench gpu-check
+.PHONY: serve test test-arm test-clients test-ray test-sanitizers soak lint format bench gpu-check
 
 serve: $(VENV)/.installed
 	$(BIN)/playhead serve $(MODEL) $(FLAGS)
@@ -32,6 +32,11 @@ test-arm: $(VENV)/.installed-dev
 # lm-eval, guidellm and sglang-router, in a venv of their own.
 test-clients: $(VENV)/.installed-dev $(CLIENTS)/.installed
 	$(BIN)/pytest -q tests/clients --clients $(CLIENTS)
+
+# Ray runs only in a network namespace that has nothing but loopback.
+test-ray: $(VENV)/.installed-ray
+	unshare --map-root-user --net $(BIN)/python -m tests.support.loopback \
+		$(BIN)/pytest -q tests/on_ray --on-ray $(FLAGS)
 
 test-sanitizers: sanitize-address sanitize-thread
 
@@ -87,4 +92,8 @@ $(VENV)/.installed-dev: $(BUILD_INPUTS) | $(BIN)/python
 $(CLIENTS)/.installed: tests/clients/requirements.txt
 	$(PYTHON) -m venv $(CLIENTS)
 	$(CLIENTS)/bin/pip install --quiet --requirement $<
+	touch $@
+
+$(VENV)/.installed-ray: $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet --requirement tests/on_ray/requirements.txt
 	touch $@

@@ -6,13 +6,16 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from playhead import Settings
 from playhead.engine.loading import describe_model
 
 RANK = 16
 
 
 def write_adapters(model: str, root: Path, count: int = 8) -> list[Path]:
-    modules = [m for m in describe_model(model, None).model.graph.modules() if "_proj" in m.name]
+    modules = [
+        m for m in describe_model(model, Settings()).model.graph.modules() if "_proj" in m.name
+    ]
     config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK}
     folders = [root / f"adapter-{i}" for i in range(count)]
     for seed, folder in enumerate(folders):

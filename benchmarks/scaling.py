@@ -11,6 +11,7 @@ from statistics import median
 from ceilings import prefill_flops
 from launch import MODEL, launch, playhead
 
+from playhead import Settings
 from playhead.bench.workloads import WORKLOADS, Workload
 from playhead.engine.loading import describe_model
 from playhead.plan.host import read_host
@@ -53,7 +54,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=[*PAIRS, "neighbours"])
     args = parser.parse_args()
-    graph = describe_model(args.model, None).model.graph
+    graph = describe_model(args.model, Settings()).model.graph
     for name, pair in PAIRS.items():
         if args.only and name not in args.only:
             continue

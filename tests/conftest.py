@@ -20,6 +20,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--native", help="another build of the extension, such as a sanitised one")
     parser.addoption("--rounds", type=int, default=150, help="of each fuzz test")
+    parser.addoption("--on-ray", action="store_true", help="as make test-ray gives it")
     parser.addoption("--clients", help="the venv of the tools in tests/clients, which need it")
 
 
@@ -31,7 +32,8 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    return (collection_path.name == "clients" and not config.getoption("clients")) or None
+    name = collection_path.name
+    return (name in ("clients", "on_ray") and not config.getoption(name)) or None
 
 
 @pytest.fixture

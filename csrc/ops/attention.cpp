@@ -89,6 +89,8 @@ class Attention {
   }
 
   void store(int token, int head) const {
+    if (step_.token_slots[token] < kPageSize)
+      return;  // The spare page, which many tokens may name.
     const float *key = k_[token] + head * cache_.dim, *value = v_[token] + head * cache_.dim;
     if (cache_.value_dim) std::swap(key, value);
     device_.kernels.store_key_value(head_cache(head), step_.token_slots[token], key, value);

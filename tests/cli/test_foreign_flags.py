@@ -77,7 +77,7 @@ def test_the_table_names_each_flag_once_and_none_of_ours(capsys):
     with pytest.raises(SystemExit):
         parse(["serve", "--help-all"])
     own = {word for line in capsys.readouterr().out.splitlines() for word in line.split()[:1]}
-    assert not own & set(foreign_names)
+    assert own & set(foreign_names) == {"--dp-size"}  # Only serve has it.
     assert set(foreign.ALIASES) <= own | set(foreign_names)
     with pytest.raises(SystemExit):
         parse(["serve", "--help"])
@@ -106,7 +106,7 @@ def test_the_table_names_each_flag_once_and_none_of_ours(capsys):
 def test_a_flag_that_cannot_be_honoured_is_refused_in_one_line(
     tiny, capsys, monkeypatch, flags, words
 ):
-    monkeypatch.setattr("playhead.cli.serve._start_logging", len)
+    monkeypatch.setattr("playhead.cli.serving._start_logging", len)
     assert main(["serve", str(tiny), "--port", "0", *shlex.split(flags)]) == 1
     assert words in capsys.readouterr().err.splitlines()[-1]
 

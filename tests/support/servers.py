@@ -69,8 +69,8 @@ def playhead(*arguments):
 
 
 @contextmanager
-def launched(*arguments, program=None, level="warning", env=None):
-    """`program` stands for `playhead serve`. Nothing reads the log, so by default it is quiet."""
+def launched(*arguments, program=None, level="warning", env=None, drained=False):
+    """`program` stands for `playhead serve`. Unless `drained`, only the test reads its log."""
     command = [
         *(program or playhead("serve")),
         *map(str, arguments),
@@ -85,6 +85,8 @@ def launched(*arguments, program=None, level="warning", env=None):
             while not (line := process.stderr.readline()).startswith("Ready"):
                 assert line, f"the server exited:\n{log}"
                 log += line
+            if drained:
+                threading.Thread(target=sys.stderr.writelines, args=(process.stderr,)).start()
             yield Server(line.split()[1].removesuffix("/v1"), log=log, process=process)
         finally:
             process.terminate()

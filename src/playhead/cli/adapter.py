@@ -9,6 +9,7 @@ from playhead.adapters.peft import PeftAdapter, Trained, read_peft
 from playhead.cli.flags import Commands, add_flag
 from playhead.engine.loading import describe_model
 from playhead.engine.served import AdapterTexts
+from playhead.plan.settings import Settings
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 
@@ -28,7 +29,7 @@ def add_command(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    base = describe_model(args.model, args.revision)
+    base = describe_model(args.model, Settings(revision=args.revision))
     folder = open_adapter(args.adapter)
     adapter = read_peft(folder, base.model.graph)
     served = AdapterTexts(base.served).read(folder, adapter.vocab)

@@ -33,6 +33,8 @@ _RARE = (
         "--log-level",
         "--max-audio",
         "--lora-target",
+        "--ray",
+        "--load-balance",
         "--nnodes",
         "--node-rank",
         "--dist-init",

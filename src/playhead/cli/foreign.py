@@ -36,6 +36,9 @@ ALIASES = {
 # Other spellings of a flag's values.
 VALUES = {
     "--dtype": {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32"},
+    "--load-balance-method": dict.fromkeys(
+        ("auto", "total_requests", "total_tokens", "shortest_queue"), "prefix"
+    ),
     "--log-level": {"trace": "debug", "warn": "warning"},
     "--sampling-defaults": {"auto": "model", "vllm": "openai"},
 }
@@ -100,7 +103,7 @@ UNNEEDED = {
         --enable-tokenizer-batch-encode --renderer-num-workers=""",
     "PyTorch's own collectives are used": """
         --disable-custom-all-reduce --enable-p2p-check --enable-nccl-nvls --enable-symm-mem
-        --nccl-port= --distributed-executor-backend= --dist-timeout= --load-balance-method=""",
+        --nccl-port= --distributed-executor-backend= --dist-timeout=""",
     "it would only move the same work between devices": """
         --enable-expert-parallel -ep --ep-size= --ep= --enable-dp-attention""",
     "there are no images": """

@@ -1,15 +1,18 @@
 """The adapters that `playhead serve` loads before it listens."""
 
 import argparse
+import asyncio
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from playhead.cli.flags import add_flag
-from playhead.engine.engine import AsyncEngine
 from playhead.errors import ModelError, RequestError, SettingsError
 from playhead.progress import progress_bar
+
+if TYPE_CHECKING:
+    from playhead.server.adapters import AdapterHost
 
 _NAMES_IN_SUMMARY = 8
 
@@ -47,14 +50,14 @@ def read_adapters(args: argparse.Namespace, model_names: Sequence[str]) -> list[
     return adapters
 
 
-def load_adapters(engine: AsyncEngine, adapters: Sequence[Listed]) -> dict[str, str]:
+def load_adapters(engine: "AdapterHost", adapters: Sequence[Listed]) -> dict[str, str]:
     """Returns what to add to the summary."""
     if not adapters:
         return {}
     with progress_bar("Loading adapters", len(adapters)) as advance:
         for name, path, pinned in adapters:
             try:
-                engine.registry.load(name, path, pinned, replace=False)
+                asyncio.run(engine.load_adapter(name, path, pinned=pinned, load_inplace=False))
             except (ModelError, RequestError) as error:
                 raise ModelError(f"adapter {name!r}: {error}") from error
             advance(1)

@@ -39,16 +39,12 @@ class Described(Configured):
     served: Served
 
 
-def describe_model(name: str, revision: str | None) -> Described:
-    return _describe(name, Settings(revision=revision))
-
-
 def load(name: str, settings: Settings, host: Host, show_progress: bool) -> Loaded:
     if settings.node_rank:
         raise SettingsError("only node 0 has an engine; on the others, run playhead serve")
     backend = choose_backend(settings, host)
     found = backend.open()
-    described = _describe(name, settings)
+    described = describe_model(name, settings)
     if draft := configure_draft(described, settings):
         _check_vocabulary(described.served, draft)
     threads = thread_count(settings, host)
@@ -77,7 +73,7 @@ def load(name: str, settings: Settings, host: Host, show_progress: bool) -> Load
     )
 
 
-def _describe(name: str, settings: Settings) -> Described:
+def describe_model(name: str, settings: Settings) -> Described:
     configured = configure_model(name, settings)
     served = read_served(configured.folder, configured.config, configured.model.graph, settings)
     return Described(**vars(configured), served=served)

@@ -56,12 +56,16 @@ class Registry:
             return named
         raise UnknownAdapterError("adapter", f"{name!r:.200} is not loaded")
 
-    def load(self, name: str, path: str, pinned: bool | None, replace: bool) -> AdapterInfo:
+    def load(
+        self, name: str, path: str | Folder, pinned: bool | None, replace: bool
+    ) -> AdapterInfo:
         if pinned is None:
             pinned = any(info.pinned for info in self.listed().values() if info.name == name)
         self._check(name, pinned, replace)
-        version, served, prepared = self._read(open_adapter(path))
-        info = AdapterInfo(name, path, version.digest, pinned)
+        folder = path if isinstance(path, Folder) else open_adapter(path)
+        version, served, prepared = self._read(folder)
+
+        info = AdapterInfo(name, folder.name, version.digest, pinned)
         with self._naming:
             self._check(name, pinned, replace)
             old = self._named.get(name)

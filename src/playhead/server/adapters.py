@@ -1,14 +1,16 @@
 """Loading and unloading adapters, at SGLang's routes and at vLLM's."""
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Protocol
 
 from fastapi import APIRouter, Response
 
+from playhead.engine.outputs import AdapterInfo
 from playhead.errors import ModelError, PlayheadError, RequestError
+from playhead.server.access import Access
 from playhead.server.errors import as_api_error
 from playhead.server.fields import Wire
-from playhead.server.service import Service
 
 
 class UnloadRequest(Wire):
@@ -21,8 +23,21 @@ class LoadRequest(UnloadRequest):
     load_inplace: bool = False
 
 
-def adapter_routes(service: Service) -> APIRouter:
-    router, engine = APIRouter(), service.engine
+class AdapterHost(Protocol):
+    """An engine, or several."""
+
+    @property
+    def adapters(self) -> Mapping[str, AdapterInfo]: ...
+
+    async def load_adapter(
+        self, name: str, path: str, *, pinned: bool | None, load_inplace: bool
+    ) -> AdapterInfo: ...
+
+    async def unload_adapter(self, name: str) -> None: ...
+
+
+def adapter_routes(engine: AdapterHost, names: Sequence[str], access: Access) -> APIRouter:
+    router = APIRouter()
 
     async def attempt(change: Callable[[], Awaitable[object]]) -> Response:
         status, outcome = 200, {"success": True, "error_message": ""}
@@ -43,11 +58,11 @@ def adapter_routes(service: Service) -> APIRouter:
             for field, value in (request.model_extra or {}).items():
                 if value and field not in ("lora_id", "lora_int_id", "rid"):
                     raise RequestError(field, "is not supported; leave it out")
-            if request.lora_name in service.names:
+            if request.lora_name in names:
                 raise RequestError("lora_name", "is the name of the base model")
             await engine.load_adapter(
                 request.lora_name,
-                service.access.adapter_path(request.lora_path),
+                access.adapter_path(request.lora_path),
                 pinned=request.pinned,
                 load_inplace=request.load_inplace,
             )

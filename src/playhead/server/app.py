@@ -1,10 +1,12 @@
 """Puts the routes together."""
 
+from collections.abc import Sequence
 from importlib.metadata import version
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import APIRouter, Depends, FastAPI, Request
 from starlette.middleware.cors import CORSMiddleware
 
+from playhead.server.access import Access
 from playhead.server.adapters import adapter_routes
 from playhead.server.chat import chat_routes
 from playhead.server.completions import completion_routes
@@ -27,25 +29,42 @@ _FOR_CLIENTS = (
     state_routes,
     health_routes,
 )
-_FOR_ADMINS = (adapter_routes, control_routes)
 
 
 def create_app(service: Service, traffic: Traffic) -> FastAPI:
+    access = service.access
+    for_admins = [adapter_routes(service.engine, service.names, access), control_routes(service)]
+    return assemble(for_admins, [routes(service) for routes in _FOR_CLIENTS], access, traffic)
+
+
+def assemble(
+    for_admins: Sequence[APIRouter],
+    for_clients: Sequence[APIRouter],
+    access: Access,
+    traffic: Traffic,
+    openapi_url: str | None = "/openapi.json",
+) -> FastAPI:
     async def check_admin(request: Request) -> None:
-        service.access.check_admin(request.headers)
+        access.check_admin(request.headers)
 
     # No pages of docs: they would load scripts from other hosts.
-    app = FastAPI(title="Playhead", version=version("playhead"), docs_url=None, redoc_url=None)
-    for routes in _FOR_CLIENTS:
-        app.include_router(routes(service))
-    for routes in _FOR_ADMINS:
-        app.include_router(routes(service), dependencies=[Depends(check_admin)])
+    app = FastAPI(
+        title="Playhead",
+        version=version("playhead"),
+        openapi_url=openapi_url,
+        docs_url=None,
+        redoc_url=None,
+    )
+    for router in for_admins:
+        app.include_router(router, dependencies=[Depends(check_admin)])
+    for router in for_clients:
+        app.include_router(router)
     handle_errors(app)
-    app.add_middleware(Guard, access=service.access, traffic=traffic)
-    if origins := service.access.origins:
+    app.add_middleware(Guard, access=access, traffic=traffic)
+    if access.origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=origins,
+            allow_origins=access.origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
             expose_headers=["x-request-id"],

@@ -7,6 +7,8 @@ from playhead.server.fields import Texts, Wire
 from playhead.server.responses import Json
 from playhead.server.service import Service
 
+CONTROL_PATHS = ("/flush_cache", "/reset_prefix_cache", "/abort_request", "/abort_requests")
+
 
 class AbortRequest(Wire):
     rid: str = ""

@@ -30,7 +30,7 @@ class _Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         writing = asyncio.ensure_future(self._write(scope, receive, send))
-        watching = asyncio.ensure_future(_hang_up(receive))
+        watching = asyncio.ensure_future(hang_up(receive))
         try:
             while not (writing.done() or watching.done()):
                 await asyncio.wait(
@@ -118,6 +118,6 @@ def _cause(error: EngineError) -> str:
     return str(error).partition(":")[0]
 
 
-async def _hang_up(receive: Receive) -> None:
+async def hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

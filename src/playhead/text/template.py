@@ -20,6 +20,8 @@ from playhead.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 
+TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
+
 _ROLES = ("system", "user", "assistant", "tool")
 _TESTS_FOR_NO_CONTENT = re.compile(r"""content['"]?\]? is none""")
 
@@ -100,10 +102,10 @@ class ChatTemplate:
 
 def read_chat_template(folder: Folder, tokenizer: Tokenizer) -> ChatTemplate:
     source = folder.read_json("tokenizer_config.json", optional=True).get("chat_template")
-    if folder.find("chat_template.jinja"):
-        source = folder.read_text("chat_template.jinja")
-    file = "additional_chat_templates/tool_use.jinja"
-    for_tools = folder.read_text(file) if folder.find(file) else None
+    own, for_tools = (
+        folder.read_text(file) if folder.find(file) else None for file in TEMPLATE_FILES
+    )
+    source = source if own is None else own
     with _valid(folder.name):
         if isinstance(source, list):
             named = {entry["name"]: entry["template"] for entry in source}

@@ -1,0 +1,1 @@
+"""Copies of the server on Ray Serve, behind one address."""

@@ -1,0 +1,53 @@
+"""Which replica should take a request. It knows nothing of Ray, or of tokens."""
+
+import json
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+Replica = TypeVar("Replica", bound=Hashable)
+
+_BLOCK = 128  # Characters: a page or two of text.
+_MOST_BLOCKS = 256
+_KEPT_KEYS = 200_000
+_SLACK = 12  # A replica is overloaded with this many requests more than twice the idlest one's.
+
+
+def prefix_keys(body: bytes, base_names: Sequence[str]) -> list[int]:
+    """One for the adapter, if there is any, and then one for each longer prefix of the prompt."""
+    with suppress(
+        ValueError, AttributeError, RecursionError
+    ):  # The replica will say what is wrong.
+        fields = json.loads(body)
+        adapter = str(fields.get("lora_path") or fields.get("model") or "")
+        for base in base_names:
+            adapter = "" if adapter == base else adapter.removeprefix(f"{base}:")
+        key = hash((adapter, str(fields.get("cache_salt"))))
+        keys = [hash(adapter)] if adapter else []
+        parts = (fields.get(name) for name in ("tools", "messages", "prompt", "text", "input_ids"))
+        text = json.dumps([part for part in parts if part])
+        for end in range(_BLOCK, min(len(text), _BLOCK * _MOST_BLOCKS) + 1, _BLOCK):
+            keys.append(key := hash((key, text[end - _BLOCK : end])))
+        return keys
+    return []
+
+
+class Affinity(Generic[Replica]):
+    def __init__(self) -> None:
+        self._seen: OrderedDict[tuple[Replica, int], None] = OrderedDict()
+
+    def choose(self, keys: Sequence[int], loads: Mapping[Replica, int]) -> Replica:
+        """The one that has had the longest prefix, and among equals the idlest, or the first."""
+        most = 2 * min(loads.values()) + _SLACK
+
+        def merit(replica: Replica) -> tuple[int, int]:
+            return sum((replica, key) in self._seen for key in keys), -loads[replica]
+
+        chosen = max((replica for replica, load in loads.items() if load < most), key=merit)
+        for key in reversed(keys):  # So that a prompt's end is forgotten before its start.
+            self._seen[chosen, key] = None
+            self._seen.move_to_end((chosen, key))
+        while len(self._seen) > _KEPT_KEYS:
+            self._seen.popitem(last=False)
+        return chosen

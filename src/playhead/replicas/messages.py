@@ -1,0 +1,53 @@
+"""What passes between the front and the replicas."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from playhead.plan.settings import Settings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a replica is started with."""
+
+    model: str
+    settings: Settings
+    names: Sequence[str]
+    template_defaults: Mapping[str, Any]
+    home: str | None = None  # The user's, if Ray is our own and so has another.
+
+
+@dataclass(frozen=True, eq=False)
+class Forwarded:
+    """An HTTP request that has passed the front's checks."""
+
+    method: str
+    path: str
+    headers: Sequence[tuple[bytes, bytes]]
+    body: bytes
+    adapters_version: int
+    keys: Sequence[int] = ()  # For the router.
+
+
+class Head(NamedTuple):
+    status: int
+    headers: Sequence[tuple[bytes, bytes]]
+
+
+class Answer(NamedTuple):
+    """One replica's, to a request that went to all."""
+
+    replica: int
+    pid: int
+    status: int
+    body: bytes
+
+
+class Entry(NamedTuple):
+    """An adapter as it was when it was loaded, whatever has become of its folder."""
+
+    version: int
+    path: str
+    pinned: bool
+    files: Any  # In Ray's object store: their contents by name.

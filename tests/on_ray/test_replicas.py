@@ -1,0 +1,224 @@
+"""Two replicas on a real Ray. `make test-ray` runs these, where there is only loopback."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from playhead.bench.client import Target
+from playhead.bench.measure import compare
+from playhead.bench.workloads import WORKLOADS
+from tests.support.adapters import save_adapter
+from tests.support.checkpoints import random_ids
+from tests.support.engines import wait_until
+from tests.support.loopback import assert_isolated, attempts_to_leave
+from tests.support.servers import launched
+
+COMPLETE, MARK = "/v1/completions", "PLAYHEAD_TEST_MARK"
+LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True}
+CLUSTER = """
+import os, sys
+from playhead.replicas.embedded import connect
+with connect(None, 2):
+    import ray
+    print(ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"], flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def isolated():
+    assert_isolated()
+
+
+@pytest.fixture(scope="module")
+def flags(tiny, tmp_path_factory):
+    root = tmp_path_factory.mktemp("adapters")
+    adapters = [f"t{i}={save_adapter(root / str(i), tiny, i)}" for i in range(8)]
+    return [
+        tiny,
+        "--served-model-name",
+        "tiny",
+        "--max-total-tokens",
+        32768,
+        "--lora-paths",
+        *adapters,
+    ]
+
+
+def marked_processes():
+    found = []
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with suppress(OSError):
+            found += [path.parent.name] * (MARK.encode() in path.read_bytes())
+    return found
+
+
+@pytest.fixture(scope="module")
+def replicas(flags):
+    before = attempts_to_leave()
+    with launched(
+        *flags, "--dp-size", 2, "--admin-api-key", "unused", env={MARK: "1"}, drained=True
+    ) as server:
+        yield server
+        assert marked_processes()
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    wait_until(lambda: not marked_processes())
+    assert attempts_to_leave() == before
+
+
+@pytest.fixture(scope="module")
+def single(flags):
+    with launched(*flags) as server:
+        yield server
+
+
+def by_replica(server, name):
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    samples = (sample for family in families for sample in family.samples)
+    return {s.labels.get("replica"): s.value for s in samples if s.name == f"playhead_{name}"}
+
+
+def hit_rate(server):
+    def totals():
+        return [
+            sum(by_replica(server, f"{kind}_tokens_total").values())
+            for kind in ("cached", "prompt")
+        ]
+
+    before = totals()
+    compare(
+        [Target("it", server.url, None, None)], [WORKLOADS["tenants"]], 3, 320, lambda done: None
+    )
+    cached, prompt = (now - then for now, then in zip(totals(), before, strict=True))
+    return cached / prompt
+
+
+def loads(server):
+    return server.http.get("/v1/loads").json()["loads"]
+
+
+def test_ray_listens_only_on_loopback(replicas):
+    rows = (
+        row.split()
+        for kind in ("tcp", "tcp6")
+        for row in Path(f"/proc/net/{kind}").read_text().splitlines()[1:]
+    )
+    addresses = {row[1].partition(":")[0] for row in rows if row[3] == "0A"}
+    assert {address[-8:] for address in addresses} == {"0100007F"}
+
+
+def test_tenants_hit_the_cache_as_on_one_server_and_more_than_in_turn(replicas, single, flags):
+    """The replicas that take turns are on a Ray that was started beforehand."""
+    rates = {"one": hit_rate(single), "routed": hit_rate(replicas)}
+    assert min(by_replica(replicas, "generation_tokens_total").values()) > 0
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", CLUSTER], **pipes) as cluster:
+        address, token = cluster.stdout.readline().split()
+        env = {
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": token,
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        }
+        more = [
+            "--dp",
+            2,
+            "--threads",
+            1,
+            "--ray-address",
+            address,
+            "--load-balance-method",
+            "round_robin",
+        ]
+        with launched(*flags, *more, env=env, drained=True) as in_turn:
+            rates["in turn"] = hit_rate(in_turn)
+    print(rates)
+    assert rates["routed"] > max(0.9 * rates["one"], rates["in turn"])
+
+
+def test_replies_errors_and_hang_ups_pass_through(replicas, single):
+    request = {
+        "model": "t3",
+        "prompt": random_ids(30),
+        "seed": 1,
+        "logprobs": 2,
+        "regex": "[a-z]{9}",
+    }
+    assert (
+        replicas.post(COMPLETE, **request).json()["choices"]
+        == single.post(COMPLETE, **request).json()["choices"]
+    )
+    ours, theirs = (
+        [e["choices"] for e in each.events(COMPLETE, **request)] for each in (replicas, single)
+    )
+    assert ours == theirs
+    refused = replicas.post(COMPLETE, prompt="a", n=0, rid="mine")
+    assert (refused.status_code, refused.headers["x-request-id"]) == (400, "mine")
+    for route in ("/flush_cache", "/flush_cache/", "/load_lora_adapter"):
+        assert httpx.post(replicas.url + route, json={}, follow_redirects=True).status_code == 401
+    assert replicas.post("/flush_cache").status_code == 200
+
+    with replicas.http.stream("POST", COMPLETE, json={**LONG, "n": 128, "rid": "long"}) as response:
+        next(lines := response.iter_lines())
+        assert replicas.post("/abort_request", rid="long").json() == {"aborted": 1}
+        assert any('"abort"' in line for line in lines)
+    with replicas.http.stream("POST", COMPLETE, json={**LONG, "n": 128}) as response:
+        next(response.iter_lines())
+    wait_until(lambda: replicas.http.get("/load").json() == {"server_load": 0})
+    assert 'finish_reason="cancelled"' in replicas.http.get("/metrics").text
+
+
+def test_a_killed_replica_loses_only_its_own_and_comes_back_with_its_adapters(
+    replicas, tiny, tmp_path
+):
+    def load(folder):
+        fields = {"lora_name": "late", "lora_path": str(folder), "load_inplace": True}
+        return replicas.post("/load_lora_adapter", **fields)
+
+    def greedy(_=None):
+        return replicas.post(
+            COMPLETE, model="late", prompt="a", temperature=0, ignore_eos=True, max_tokens=200
+        ).json()["choices"]
+
+    assert load(save_adapter(tmp_path / "late", tiny, 99)).json()["success"]
+    expected = greedy()
+    (tmp_path / "late/adapter_model.safetensors").write_bytes(b"cut")
+    assert load(tmp_path / "late").status_code == 400
+    shutil.rmtree(tmp_path / "late")
+    assert replicas.post("/unload_lora_adapter", lora_name="t7").status_code == 200
+    assert set(by_replica(replicas, "adapters_registered").values()) == {8}
+
+    with ExitStack() as stack:
+        streams = []
+        for _ in range(2):
+            response = stack.enter_context(
+                replicas.http.stream("POST", COMPLETE, json={**LONG, "n": 24})
+            )
+            next(lines := filter(None, response.iter_lines()))
+            streams.append(lines)
+        victim, other = loads(replicas)
+        assert victim["num_running_reqs"] > 0 < other["num_running_reqs"]
+        os.kill(victim["pid"], signal.SIGKILL)
+        assert [greedy() for _ in range(4)] == [expected] * 4
+        assert replicas.http.get("/health").status_code == 200
+        endings = [json.loads([*lines][-2].removeprefix("data: ")) for lines in streams]
+    assert sorted("error" in ending for ending in endings) == [False, True]
+
+    wait_until(lambda: len(loads(replicas)) == 2, 120)
+    assert other["pid"] in {each["pid"] for each in loads(replicas)} - {victim["pid"]}
+    assert [*by_replica(replicas, "adapters_registered").values()] == [8, 8]
+    with ThreadPoolExecutor(40) as pool:
+        assert [*pool.map(greedy, range(40))] == [expected] * 40
+    assert min(by_replica(replicas, "generation_tokens_total").values()) > 0
+    assert replicas.post(COMPLETE, model="t7", prompt="a").status_code == 404
