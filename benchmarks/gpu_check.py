@@ -24,7 +24,8 @@ from playhead import PlayheadError, ScoredToken, Settings
 from playhead.backends.triton.backend import TritonBackend
 from playhead.cache.pages import PageCache
 from playhead.plan.host import read_host
-from playhead.plan.model import choose_backend, configure_model, usable_memory
+from playhead.plan.machine import choose_backend, usable_memory
+from playhead.plan.model import configure_model
 from playhead.plan.plan import make_plan
 from playhead.progress import format_bytes
 from playhead.runner.runner import Pending, Runner

@@ -34,9 +34,10 @@ class Server:
         return self.measure(workload).tokens_per_second
 
     def metric(self, name: str) -> float:
-        lines = _get(f"{self.url}/metrics").splitlines()
-        return next(
-            float(line.split()[1]) for line in lines if line.startswith(f"playhead_{name} ")
+        """Summed over any labels."""
+        samples = (line.rpartition(" ") for line in _get(f"{self.url}/metrics").splitlines())
+        return sum(
+            float(value) for key, _, value in samples if key.partition("{")[0] == f"playhead_{name}"
         )
 
     def post(self, path: str, **body: str) -> None:

@@ -29,6 +29,7 @@ def pytest_configure(config):
         spec = importlib.util.spec_from_file_location("playhead.backends.cpu._native", path)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
+        os.environ.pop("LD_PRELOAD", None)  # A child loads the ordinary build.
 
 
 def pytest_ignore_collect(collection_path, config):

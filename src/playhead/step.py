@@ -19,8 +19,12 @@ MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def pages_for(positions: int) -> int:
-    return -(-positions // PAGE_SIZE)
+    return ceil_div(positions, PAGE_SIZE)
 
 
 @dataclass(frozen=True)

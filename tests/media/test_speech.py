@@ -16,7 +16,16 @@ from tests.support.engines import assert_nothing_held, bits, gated, metric, open
 from tests.support.reference import largest_error
 from tests.support.servers import serving
 from tests.support.speculation import always_draft, speculating
-from tests.support.speech import MARK, MARK_ID, Reference, as_file, part, save_speech, tone
+from tests.support.speech import (
+    MARK,
+    MARK_ID,
+    Reference,
+    as_file,
+    as_piped,
+    part,
+    save_speech,
+    tone,
+)
 
 NO_MARK = {MARK_ID: -100}
 SCORED = SamplingParams(
@@ -119,6 +128,34 @@ def test_each_format_rate_and_channel_count_gives_the_same_sound(format, rate, c
     assert np.linalg.norm(found - expected) < most * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize(
+    ("format", "codec"),
+    [("mp3", "libmp3lame"), ("flac", "flac"), ("wav", "pcm_u8"), ("ogg", "libopus")],
+)
+def test_a_file_that_was_written_to_a_pipe_and_so_has_no_length_is_read_whole(format, codec):
+    found = read_part(part(as_piped(tone(0, 5), format, codec)), 16000, 6)
+    assert 5 <= len(found) / 16000 < 5.1
+    assert np.std(found) == pytest.approx(np.std(tone(0, 5)), 0.1)
+
+
+def test_an_mp3_that_is_longer_than_its_header_says_is_read_whole():
+    assert len(read_part(part(2 * as_file(tone(0, 2), format="MP3")), 16000, 5)) >= 4 * 16000
+
+
+def test_a_playlist_opens_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.wav").write_bytes(as_file(tone(0)))
+    with pytest.raises(RequestError, match="another format"):
+        read_part(part(b"ffconcat version 1.0\nfile a.wav\n"), 16000, 2)
+
+
+def test_the_model_s_own_adapter_applies_once_when_it_is_named_too(speech):
+    with open_engine(speech / "model", disable_radix_cache=True) as engine:
+        engine.load_adapter("speech", speech / "model")
+        named = engine.generate(chat(tone(0)), PLAIN, adapter="speech")
+        assert bits(named) == bits(engine.generate(chat(tone(0)), PLAIN))
+
+
 def test_a_damaged_file_is_read_or_refused(rounds, capfd):
     files, refused = (
         [as_file(tone(0, 0.3), format=each) for each in ("WAV", "FLAC", "OGG", "MP3")],
@@ -174,7 +211,7 @@ def test_chat_and_transcriptions_give_what_the_python_api_does(hearing, speech, 
     ("parts", "words"),
     [
         ([part(b"RIFF, but no more")], "not valid WAV"),
-        ([part(as_file(tone(0), format="AIFF"))], "it is AIFF"),
+        ([part(as_file(tone(0), format="AIFF"))], "another format"),
         ([part(as_file(tone(0, 0.01)))], "shorter"),
         ([part(as_file(tone(0, 2.5)))] * 2, "--max-audio-seconds"),
         ([part(as_file(tone(0) * np.nan))], "not finite"),

@@ -118,8 +118,14 @@ def test_ray_listens_only_on_loopback(replicas):
     assert {address[-8:] for address in addresses} == {"0100007F"}
 
 
+def is_running(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
 def test_tenants_hit_the_cache_as_on_one_server_and_more_than_in_turn(replicas, single, flags):
-    """The replicas that take turns are on a Ray that was started beforehand."""
+    """Those that take turns are on a Ray that was started beforehand, and end with the front."""
     rates = {"one": hit_rate(single), "routed": hit_rate(replicas)}
     assert min(by_replica(replicas, "generation_tokens_total").values()) > 0
 
@@ -143,6 +149,9 @@ def test_tenants_hit_the_cache_as_on_one_server_and_more_than_in_turn(replicas, 
         ]
         with launched(*flags, *more, env=env, drained=True) as in_turn:
             rates["in turn"] = hit_rate(in_turn)
+            pids = [each["pid"] for each in loads(in_turn)]
+            in_turn.process.kill()
+            wait_until(lambda: not any(map(is_running, pids)), 60)
     print(rates)
     assert rates["routed"] > max(0.9 * rates["one"], rates["in turn"])
 
@@ -168,6 +177,7 @@ def test_replies_errors_and_hang_ups_pass_through(replicas, single):
     for route in ("/flush_cache", "/flush_cache/", "/load_lora_adapter"):
         assert httpx.post(replicas.url + route, json={}, follow_redirects=True).status_code == 401
     assert replicas.post("/flush_cache").status_code == 200
+    assert replicas.http.get("/server_info").json()["dp_size"] == 2
 
     with replicas.http.stream("POST", COMPLETE, json={**LONG, "n": 128, "rid": "long"}) as response:
         next(lines := response.iter_lines())

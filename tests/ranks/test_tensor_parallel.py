@@ -5,12 +5,13 @@ import os
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from playhead import SamplingParams, SettingsError
+from playhead import EngineError, SamplingParams, SettingsError
 from playhead.cli.main import main
 from tests.support.adapters import LINEARS, adapted_reference, save_adapter
 from tests.support.checkpoints import VOCAB, random_ids, save_checkpoint
@@ -55,7 +56,7 @@ def test_a_dense_model_with_each_kind_of_adapter(tmp_path):
         assert metric(engine, "adapter_reloads_total") > 0
         assert engine.generate("a", SamplingParams(regex="x[0-9]{9}")).text[1:].isdigit()
         assert_halved(engine, base)
-        [pid] = engine.loaded.leader.processes.pids
+        pid = engine.loaded.leader.processes._children[1].pid
     assert not Path(f"/proc/{pid}").exists()
 
 
@@ -196,3 +197,17 @@ def test_no_rank_outlives_a_server_that_is_killed(tiny):
         server.process.kill()
     stat = Path(f"/proc/{pid}/stat")
     wait_until(lambda: not stat.exists() or ") Z" in stat.read_text())
+
+
+def test_requests_fail_when_a_rank_is_lost_though_its_collective_never_ends(tiny):
+    """As with a host that has vanished: the rank is frozen, and only the idle connection breaks."""
+    with open_engine(tiny, tp_size=2) as engine, ThreadPoolExecutor(1) as pool:
+        leader = engine.loaded.leader
+        [child] = leader.processes._children.values()
+        child.send_signal(signal.SIGSTOP)
+        reply = pool.submit(engine.generate, "a")
+        wait_until(lambda: engine.loop.door.unfinished and engine.loop._choices)
+        leader._channels["life", 1].socket.shutdown(socket.SHUT_RD)
+        with pytest.raises(EngineError, match="rank 1 has gone"):
+            reply.result(60)
+        child.kill()

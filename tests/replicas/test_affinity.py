@@ -2,9 +2,10 @@ import json
 import random
 from collections import Counter
 
+import httpx
 import pytest
 
-from playhead.replicas.affinity import Affinity, prefix_keys
+from playhead.replicas.affinity import Affinity, form_keys, prefix_keys
 
 
 def keys(**fields):
@@ -25,6 +26,12 @@ def test_every_spelling_of_an_adapter_has_one_key_and_salts_share_no_prefix():
 @pytest.mark.parametrize("body", [b"", b"[]", b"\xff", b"[" * 9999])
 def test_a_body_that_is_no_request_has_no_keys(body):
     assert prefix_keys(body, ["base"]) == []
+
+
+def test_a_form_has_the_key_of_its_adapter():
+    form = httpx.Request("POST", "/", data={"model": "base:x"}, files={"file": b"[" * 99})
+    assert form_keys(form.read(), ["base"]) == keys(model="x")
+    assert form_keys(b'{"model": "x"}', ["base"]) == []
 
 
 def test_a_conversation_stays_where_it_began():

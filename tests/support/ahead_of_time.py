@@ -22,7 +22,8 @@ from playhead.backends.triton.launches import KernelLaunch
 from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import Tensor
 from playhead.plan.host import Host
-from playhead.plan.model import choose_backend, configure_model
+from playhead.plan.machine import choose_backend
+from playhead.plan.model import configure_model
 from playhead.plan.plan import make_plan
 
 QWEN2_14B = {

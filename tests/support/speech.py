@@ -5,7 +5,9 @@ import copy
 import io
 import shutil
 import warnings
+from types import SimpleNamespace
 
+import av
 import numpy as np
 import peft
 import soundfile
@@ -69,6 +71,17 @@ def as_file(samples, rate=16000, format="WAV"):
     soundfile.write(
         file := io.BytesIO(), samples, rate, "FLOAT" if format == "WAV" else None, format=format
     )
+    return file.getvalue()
+
+
+def as_piped(samples, format, codec):
+    """The writer cannot seek, so the header gets no length."""
+    file = io.BytesIO()
+    with av.open(SimpleNamespace(write=file.write), "w", format) as container:
+        stream = container.add_stream(codec, rate=16000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+        frame.rate = 16000
+        container.mux([*stream.encode(frame), *stream.encode(None)])
     return file.getvalue()
 
 

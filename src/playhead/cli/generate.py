@@ -24,6 +24,7 @@ from playhead.progress import print_summary, progress_bar
 # The flags that decide what a reply is. The limits may change between two runs.
 _SHAPING = (
     *("revision", "quantization", "tokenizer_path", "lora_paths", "chat_template", "random_seed"),
+    *("backend", "device", "dtype", "kv_cache_dtype", "tp_size", "context_length"),
     *("default_chat_template_kwargs", "tool_call_parser", "reasoning_parser", "sampling_defaults"),
 )
 

@@ -12,14 +12,8 @@ from playhead.cli.flags import Commands, add_flag, read_model, read_settings
 from playhead.cli.serve import add_serve_flags
 from playhead.errors import SettingsError
 from playhead.plan.host import Host, read_host
-from playhead.plan.model import (
-    Configured,
-    choose_backend,
-    configure_draft,
-    configure_model,
-    unneeded_flags,
-    usable_memory,
-)
+from playhead.plan.machine import choose_backend, unneeded_flags, usable_memory
+from playhead.plan.model import Configured, configure_draft, configure_model
 from playhead.plan.plan import Plan, make_plan, price_of_chunk
 from playhead.plan.settings import Settings
 from playhead.progress import format_bytes

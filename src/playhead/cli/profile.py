@@ -53,8 +53,8 @@ def run(args: argparse.Namespace) -> int:
         raise SettingsError("profile times replays of the cpu backend; leave out what changes that")
     loaded = load(read_model(args), replace(settings, backend="cpu"), host, show_progress=True)
     shapes = _shapes(args, loaded.plan)
-    backend = CpuBackend(settings.threads or host.cores, settings.cpu_kernels)
-    ceilings = measure_ceilings(backend.device)
+    assert isinstance(loaded.backend, CpuBackend)
+    ceilings = measure_ceilings(loaded.backend.device)
     print_summary(loaded.summary)
 
     console = Console(highlight=False)
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         f"{ceilings.flops_per_second / 1e9:.0f} GFLOP/s, "
         f"{ceilings.integer_ops_per_second / 1e9:.0f} GOP/s on integers"
     )
-    profiler = Profiler(loaded.runner.program, loaded.plan.layout, backend.weight_bytes)
+    profiler = Profiler(loaded.runner.program, loaded.plan.layout, loaded.backend.weight_bytes)
     profiles = {}
     for shape in shapes:
         profiles[shape] = profiler.run(shape, args.repeats)

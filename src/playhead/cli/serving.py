@@ -8,7 +8,7 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,14 +21,12 @@ from playhead.errors import SettingsError
 from playhead.plan.settings import Settings
 from playhead.progress import print_summary
 from playhead.replicas.embedded import connect
-from playhead.replicas.messages import Recipe
 from playhead.replicas.shares import share_out
 from playhead.server.access import Access, is_loopback
 from playhead.server.adapters import AdapterHost
-from playhead.server.app import create_app
 from playhead.server.guard import Traffic
 from playhead.server.listening import Server, Tls, reserve_address, start_listening
-from playhead.server.service import Service
+from playhead.server.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,11 @@ class _Started:
 
 def serve(args: argparse.Namespace, model: str, settings: Settings) -> int:
     recipe = Recipe(
-        model, settings, args.served_model_name or [model], args.default_chat_template_kwargs
+        model,
+        settings,
+        args.served_model_name or [model],
+        args.default_chat_template_kwargs,
+        args.dp_size,
     )
     adapters, traffic, tls = read_adapters(args, recipe.names), Traffic(), None
     if args.ssl_certfile or args.ssl_keyfile:
@@ -63,7 +65,7 @@ def serve(args: argparse.Namespace, model: str, settings: Settings) -> int:
             url = start_listening(listener, tls)
             print_summary(summary | {"Access": access.admin_rule, "Ready": f"{url}/v1"})
             server.run([listener])
-    return started.has_failed()
+            return started.has_failed()
 
 
 @contextmanager
@@ -71,9 +73,7 @@ def _one_engine(
     args: argparse.Namespace, recipe: Recipe, access: Access, traffic: Traffic
 ) -> Iterator[_Started]:
     with AsyncEngine(recipe.model, recipe.settings, show_progress=True) as engine:
-        loaded = engine.loaded
-        loaded.served.compiler.prepare()
-        app = create_app(Service(engine, recipe.names, access, recipe.template_defaults), traffic)
+        loaded, app = engine.loaded, recipe.app(engine, access, traffic)
         yield _Started(
             app,
             engine,
@@ -89,18 +89,18 @@ def _replicas(
 ) -> Iterator[_Started]:
     if not find_spec("ray"):
         raise SettingsError("--dp-size needs Ray: install Playhead with its 'ray' extra")
-    count, in_turn = args.dp_size, args.load_balance_method == "round_robin"
-    recipe, resources = share_out(recipe, count, is_local=not args.ray_address)
+    count, in_turn = recipe.replicas, args.load_balance_method == "round_robin"
+    recipe, resources = share_out(recipe, is_local=not args.ray_address)
     with connect(args.ray_address, count * resources["num_cpus"]) as home:
         from playhead.replicas.deployment import Deployment
         from playhead.replicas.front import Front
 
-        deployment = Deployment(replace(recipe, home=home), count, resources, in_turn)
+        deployment = Deployment(recipe, home, resources, in_turn)
         close = cache(deployment.close)
         try:
             app = Front(deployment.handle, deployment.adapters, recipe.names, access).app(traffic)
             summary = deployment.summary() | {"Replicas": f"{count}, each as above"}
-            yield _Started(app, deployment.adapters, summary, close)
+            yield _Started(app, deployment.adapters, summary, close, deployment.has_failed)
         finally:
             close()
 

@@ -22,7 +22,7 @@ from playhead.engine.served import Prompt
 from playhead.engine.streams import AsyncStream, Stream
 from playhead.errors import RequestError
 from playhead.plan.host import read_host
-from playhead.plan.model import thread_count
+from playhead.plan.machine import thread_count
 from playhead.plan.settings import Settings
 from playhead.text.grammar import UncompiledError
 from playhead.text.template import Chat, Message

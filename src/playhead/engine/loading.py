@@ -7,14 +7,8 @@ from playhead.engine.served import Served, read_served
 from playhead.errors import SettingsError
 from playhead.media.encoder import Encoder, load_encoder
 from playhead.plan.host import Host, read_host
-from playhead.plan.model import (
-    Configured,
-    choose_backend,
-    configure_draft,
-    configure_model,
-    thread_count,
-    usable_memory,
-)
+from playhead.plan.machine import choose_backend, thread_count, usable_memory
+from playhead.plan.model import Configured, configure_draft, configure_model
 from playhead.plan.settings import Settings
 from playhead.progress import format_bytes
 from playhead.ranks.leader import Leader

@@ -58,7 +58,6 @@ class StepLoop:
         self._flights: deque[tuple[Step, Pending, int, float]] = deque()  # With tokens and start.
         self._last_end = time.monotonic()  # Of a step, or of a wait for work.
         self._choices: dict[Request, Choice] = {}
-        self._queued: dict[Request, None] = {}
         self._outbox = Outbox()
 
         # Other threads touch only these.
@@ -157,12 +156,11 @@ class StepLoop:
     def _start_step(self, step: Step) -> None:
         metrics, started = self.metrics, time.monotonic()
         if any(span.admission for span in step):
-            for request in [
-                request for request in self.scheduler.running if request in self._queued
-            ]:
-                del self._queued[request]
-                self._choices[request].started_at = started
-                metrics.queue_time.observe(started - self._choices[request].job.arrived)
+            for choice in (self._choices[request] for request in self.scheduler.running):
+                if choice.started_at:
+                    continue
+                choice.started_at, request = started, choice.request
+                metrics.queue_time.observe(started - choice.job.arrived)
                 metrics.prompt_tokens.inc(request.prompt_length)
                 metrics.cached_tokens.inc(request.cached_tokens or 0)
         masking = self._masker.masking(step, (flight[:2] for flight in self._flights))
@@ -224,7 +222,6 @@ class StepLoop:
             if choice.request.finish:  # It asks for no token and no score.
                 self._report(choice)
             else:
-                self._queued[choice.request] = None
                 self.scheduler.add(choice.request)
                 if choice.matcher:
                     self._masker.matchers[choice.request] = choice.matcher
@@ -245,7 +242,6 @@ class StepLoop:
     def _forget(self, choice: Choice, reason: str) -> None:
         """The one place where a request ends."""
         del self._choices[choice.request]
-        self._queued.pop(choice.request, None)
         self._masker.matchers.pop(choice.request, None)
         self.door.leave(1)
         times = choice.job.arrived, choice.started_at, choice.first_token_at, time.monotonic()

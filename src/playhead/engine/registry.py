@@ -54,14 +54,12 @@ class Registry:
     def find(self, name: str) -> Named:
         if named := self._named.get(name):
             return named
-        raise UnknownAdapterError("adapter", f"{name!r:.200} is not loaded")
+        raise not_loaded(name)
 
     def load(
         self, name: str, path: str | Folder, pinned: bool | None, replace: bool
     ) -> AdapterInfo:
-        if pinned is None:
-            pinned = any(info.pinned for info in self.listed().values() if info.name == name)
-        self._check(name, pinned, replace)
+        pinned = self._check(name, pinned, replace)
         folder = path if isinstance(path, Folder) else open_adapter(path)
         version, served, prepared = self._read(folder)
 
@@ -78,13 +76,17 @@ class Registry:
 
     def for_media(self, named: Version | None) -> Version | None:
         """What a request that has media runs with: the model's own adapter, and the named one."""
-        if not (self._own and named):
+        if not (self._own and named) or named is self._own:  # vLLM has users load it by a name.
             return self._own or named
+        if both_kept := self._with_own.get(named):
+            return both_kept
         with self._reading:
             if named not in self._with_own:
                 digest = hashlib.sha256(f"{self._own.digest}+{named.digest}".encode()).hexdigest()
                 try:
-                    both = stack(self._own.spooled.read(), named.spooled.read())
+                    both = stack(
+                        self._own.spooled.read(), named.spooled.read(), self._loaded.whole_graph
+                    )
                     self._with_own[named], _ = self._keep("with the model's own", digest, both)
                 except ModelError as error:
                     raise RequestError("adapter", f"cannot be used with audio: {error}") from error
@@ -130,11 +132,12 @@ class Registry:
             )
         return size
 
-    def _check(self, name: str, pinned: bool, replace: bool) -> None:
+    def _check(self, name: str, pinned: bool | None, replace: bool) -> bool:
+        """Returns whether it is to be pinned."""
         if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
             raise RequestError("name", f"must be 1 to {MAX_NAME_LENGTH} printable characters")
-        if name in self._named and not replace:
-            raise RequestError("name", f"{name!r} is loaded already; load_inplace replaces it")
+        old = self._named.get(name)
+        pinned = pin_for_load(old.info if old else None, pinned, replace)
         if name not in self._named and len(self._named) >= MAX_ADAPTERS:
             raise RequestError("name", f"{MAX_ADAPTERS} adapters are loaded; unload one first")
         plan = self._loaded.plan
@@ -145,6 +148,18 @@ class Registry:
                 f"at most {room} adapters can be pinned: --max-loaded-loras less "
                 "--max-loras-per-batch, which leaves the others room to run",
             )
+        return pinned
+
+
+def pin_for_load(old: AdapterInfo | None, pinned: bool | None, replace: bool) -> bool:
+    """Whether a load over `old` pins. Unless it says otherwise, a pin stays."""
+    if old and not replace:
+        raise RequestError("name", f"{old.name!r} is loaded already; load_inplace replaces it")
+    return bool(old and old.pinned) if pinned is None else pinned
+
+
+def not_loaded(name: str) -> UnknownAdapterError:
+    return UnknownAdapterError("adapter", f"{name!r:.200} is not loaded")
 
 
 def _check_targets(source: str, adapter: PeftAdapter, listed: Sequence[str] | None) -> None:

@@ -246,6 +246,10 @@ class Attention(Op):
         return self.inputs[1].width // self.key_heads
 
     @property
+    def heads(self) -> int:
+        return self.inputs[0].width // self.head_dim
+
+    @property
     def cached_per_token(self) -> int:
         return self.inputs[1].width + self.inputs[2].width
 

@@ -29,7 +29,7 @@ def check_ranks(graph: Graph, ranks: int) -> None:
         sizes = ", ".join(str(n) for n in range(1, _MOST_RANKS + 1) if _divides(graph, n))
         op = next(op for op in graph.body if isinstance(op, ops.Attention))
         raise SettingsError(
-            f"--tp-size {ranks} does not divide this model's {_heads(op)} heads, {op.key_heads} "
+            f"--tp-size {ranks} does not divide this model's {op.heads} heads, {op.key_heads} "
             f"key heads and hidden size of {graph.body[0].outputs[0].width}; these do: {sizes}"
         )
 
@@ -42,13 +42,9 @@ def _divides(graph: Graph, ranks: int) -> bool:
     """With more ranks than key heads, several ranks hold the same one."""
     layers = (op for op in graph.body if isinstance(op, ops.Attention))
     return graph.body[0].outputs[0].width % ranks == 0 and all(
-        _heads(op) % ranks == 0 and (op.key_heads % ranks == 0 or ranks % op.key_heads == 0)
+        op.heads % ranks == 0 and (op.key_heads % ranks == 0 or ranks % op.key_heads == 0)
         for op in layers
     )
-
-
-def _heads(op: ops.Attention) -> int:
-    return op.inputs[0].width // op.head_dim
 
 
 class _Sharder:

@@ -1,7 +1,6 @@
-"""From an audio file's bytes to one channel at the model's rate."""
+"""From a message's audio to one channel at the model's rate."""
 
 import base64
-import io
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,12 +12,11 @@ from numpy.typing import ArrayLike
 
 from playhead.checkpoint.tensors import Floats
 from playhead.errors import RequestError
+from playhead.media.audio_files import decode
 
 AUDIO_PARTS = ("input_audio", "audio_url", "audio")
 FIELD = "audio"
 
-_FORMATS = ("WAV", "WAVEX", "RF64", "FLAC", "MP3", "OGG")
-_BLOCK_SAMPLES = 1 << 18
 _MOST_SAMPLES = 1 << 28  # Over all channels. A small file of silence can hold far more.
 _RATES = range(1000, 768_001)
 
@@ -47,8 +45,7 @@ def read_part(part: Mapping[str, Any], rate: int, most_seconds: float) -> Floats
                 raise RequestError(FIELD, "needs input_audio.data, which is the file in base64")
         return _resampled(*_blocks(audio, most_seconds), rate)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
-        cause = getattr(error, "error_string", error)
-        raise RequestError(FIELD, f"is not valid WAV, FLAC, MP3 or OGG: {cause!s:.200}") from error
+        raise RequestError(FIELD, f"is not valid WAV, FLAC, MP3 or OGG: {error!s:.200}") from error
 
 
 def _from_base64(text: str) -> bytes:
@@ -60,7 +57,7 @@ def _blocks(audio: Audio, most_seconds: float) -> tuple[Iterator[Floats], int]:
     """The length is counted as it is read, since a header may give a wrong one."""
     if audio.rate is None:
         source = audio.source
-        blocks, rate = _decoded(source if isinstance(source, bytes) else Path(source).read_bytes())  # type: ignore[arg-type]
+        blocks, rate = decode(source if isinstance(source, bytes) else Path(source).read_bytes())  # type: ignore[arg-type]
     else:
         samples, rate = np.asarray(audio.source), audio.rate
         if samples.dtype.kind != "f" or samples.ndim not in (1, 2):
@@ -80,21 +77,6 @@ def _blocks(audio: Audio, most_seconds: float) -> tuple[Iterator[Floats], int]:
             yield block.mean(1)
 
     return checked(), rate
-
-
-def _decoded(content: bytes) -> tuple[Iterator[Floats], int]:
-    import soundfile
-
-    file = soundfile.SoundFile(io.BytesIO(content))
-    if file.format not in _FORMATS:
-        raise ValueError(f"it is {file.format}")
-
-    def blocks() -> Iterator[Floats]:
-        with file:
-            while len(block := file.read(_BLOCK_SAMPLES // file.channels, "float32", True)):
-                yield block
-
-    return blocks(), file.samplerate
 
 
 def _resampled(blocks: Iterator[Floats], rate: int, wanted: int) -> Floats:

@@ -12,6 +12,7 @@ class Media:
 
     placeholder: int  # The token whose places the encoder's embeddings take.
     has_adapter: bool  # In the model's own folder, for the requests that have media and no others.
+    to_transcribe: str  # The words that it was trained with.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from playhead.models.model import Model
 from playhead.plan import buckets
 from playhead.plan.settings import Settings
 from playhead.progress import format_bytes
-from playhead.step import Capacity
+from playhead.step import Capacity, ceil_div
 
 # docs/performance.md has both sides of this choice. It is two of the kernels' blocks of rows.
 _CPU = buckets.Tier(0, tokens=144, requests=64)
@@ -83,7 +83,7 @@ def choose_limits(model: Model, settings: Settings, backend: Backend, memory: in
         supplied_width=next(
             (op.outputs[0].width for op in model.graph.body if isinstance(op, Supply)), 0
         ),
-        mask_words=-(-model.graph.largest_vocab // 32),
+        mask_words=ceil_div(model.graph.largest_vocab, 32),
     )
     rules = {
         "context_length": context.rule,

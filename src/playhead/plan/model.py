@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from playhead.backends import Choices, make_backend
-from playhead.backends.contract import Backend, DeviceMemory
-from playhead.backends.platforms import choose_platform
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.expected import expect_weights
 from playhead.checkpoint.folder import Folder, open_folder
@@ -17,7 +14,6 @@ from playhead.graph.passes import quantise, reserve_ids
 from playhead.graph.sharding import check_ranks, shard
 from playhead.models import build_model
 from playhead.models.model import Model
-from playhead.plan.host import Host
 from playhead.plan.settings import ROUNDED_AT_LOAD, Settings
 
 
@@ -97,27 +93,6 @@ def configure_draft(target: Configured, settings: Settings) -> Configured | None
     return replace(draft, quantization=target.quantization) if rounded else draft
 
 
-def thread_count(settings: Settings, host: Host) -> int:
-    """For one rank."""
-    return settings.threads or max(1, host.cores // settings.local_ranks)
-
-
-def choose_backend(settings: Settings, host: Host) -> Backend:
-    choices = Choices(
-        thread_count(settings, host),
-        settings.cpu_kernels,
-        settings.enable_torch_compile,
-        settings.disable_cuda_graph,
-    )
-    platform = choose_platform(settings.device, settings.backend)
-    return make_backend(settings.backend, platform, choices)
-
-
-def usable_memory(found: DeviceMemory | None, settings: Settings, host: Host) -> DeviceMemory:
-    total, free = found or (host.free_memory // settings.local_ranks,) * 2
-    return DeviceMemory(*(min(size, settings.device_memory or size) for size in (total, free)))
-
-
 def _quantization(model: str, asked: str, stored: Format | None) -> str:
     found, asked = stored.name if stored else "", FORMAT_ALIASES.get(asked, asked)
     if asked in ("auto", found):
@@ -131,24 +106,3 @@ def _quantization(model: str, asked: str, stored: Format | None) -> str:
     raise SettingsError(
         f"--quantization {asked}: {model} is not quantised; int8 and int4 quantise it at load"
     )
-
-
-def unneeded_flags(settings: Settings, backend: Backend) -> list[str]:
-    """Says why each flag that was accepted changes nothing here."""
-    name, notes = backend.name, []
-    if settings.enable_torch_compile and name != "torch":
-        notes.append(f"--enable-torch-compile: the {name} backend's kernels are already fused")
-    elif settings.enable_torch_compile and settings.disable_cuda_graph:
-        notes.append("--enable-torch-compile: --disable-cuda-graph launches the ops uncompiled")
-    if not backend.pads_steps and settings != settings.without_buckets():
-        notes.append(f"the bucket flags: the {name} backend's one recording serves every size")
-    speculation = settings.speculation
-    if speculation and speculation.method == "NGRAM" and settings.speculative_draft_model_path:
-        notes.append("--speculative-draft-model-path: NGRAM needs no model")
-    if not speculation and (
-        settings.speculative_num_steps or settings.speculative_num_draft_tokens
-    ):
-        notes.append("the flags for speculation: --speculative-algorithm turns it on")
-    if name == "cpu" and settings.dtype not in ("auto", "float32"):
-        notes.append("--dtype: the cpu backend keeps weights as stored, and computes in float32")
-    return notes

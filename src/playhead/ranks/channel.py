@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from playhead.adapters.patch import Adapter, Patch
-from playhead.checkpoint.tensors import Array, Tensor
+from playhead.checkpoint.tensors import Array
 
 Message = dict[str, Any]
 
@@ -56,22 +55,3 @@ class Channel:
         if self._reader.readinto(data := bytearray(size)) < size:
             raise ConnectionError("the other rank has gone")
         return data
-
-
-def pack_adapter(adapter: Adapter) -> tuple[Message, list[Array]]:
-    patches, arrays = {}, list[Array]()
-    for module, patch in adapter.patches.items():
-        held = {name: value for name, value in vars(patch).items() if isinstance(value, np.ndarray)}
-        held |= {"weight": patch.weight.raw} if patch.weight else {}
-        patches[module] = patch.scale, patch.weight and patch.weight.dtype, [*held]
-        arrays += held.values()
-    return {"vocab": adapter.vocab, "patches": patches}, arrays
-
-
-def unpack_adapter(message: Message, arrays: Sequence[Array]) -> Adapter:
-    patches, left = {}, iter(arrays)
-    for module, (scale, dtype, names) in message["patches"].items():
-        held: dict[str, Any] = {name: next(left) for name in names}
-        held |= {"weight": Tensor(dtype, held["weight"])} if dtype else {}
-        patches[module] = Patch(scale=scale, **held)
-    return Adapter(message["vocab"], patches)

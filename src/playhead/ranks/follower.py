@@ -17,13 +17,14 @@ from playhead.adapters.sharding import shard_adapter
 from playhead.backends.contract import Layout, Program
 from playhead.errors import PlayheadError, SettingsError
 from playhead.plan.host import read_host
-from playhead.plan.model import choose_backend, configure_model, usable_memory
+from playhead.plan.machine import choose_backend, usable_memory
+from playhead.plan.model import configure_model
 from playhead.plan.plan import lay_out
 from playhead.plan.settings import Settings
-from playhead.ranks.channel import Channel, unpack_adapter
+from playhead.ranks.channel import Channel
 from playhead.ranks.group import Group, join_store
 from playhead.ranks.identity import identity
-from playhead.ranks.mirror import apply_step
+from playhead.ranks.mirror import apply_step, unpack_adapter
 from playhead.ranks.processes import JOIN_SECONDS, Orders
 from playhead.runner.runner import play
 from playhead.step import Capacity
@@ -35,6 +36,7 @@ class Follower:
     def __init__(self, orders: Orders) -> None:
         self._orders = orders
         self._steps, self._adapters = self._connect("steps"), self._connect("adapters")
+        self._life = self._connect("life")
         self._prepared: dict[int, object] = {}
         self._recorded: tuple[Program, Layout] | None = None
         _in_background(self._take_adapters)
@@ -117,7 +119,7 @@ def _exit_after(work: Callable[[], object]) -> NoReturn:
     """At once, since the main thread may be inside a collective, and the others must notice."""
     try:
         work()
-    except (PlayheadError, ConnectionError) as error:
+    except (PlayheadError, ConnectionError, TimeoutError) as error:
         log.error("%s", error)
     except Exception:
         log.exception("it has failed")

@@ -1,7 +1,9 @@
 """The collectives, through torch.distributed: gloo on CPUs, and NCCL on CUDA."""
 
+import ctypes
 import os
 import socket
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +16,7 @@ dist: Any = torch.distributed
 
 # A rank that dies breaks its connections at once, so this is only for one that hangs.
 _TIMEOUT = timedelta(minutes=10)
+_LOOK_EVERY = timedelta(seconds=1)
 
 
 def open_store(listener: socket.socket) -> Any:
@@ -36,6 +39,7 @@ class Group:
         """`address` is this rank's own, as the others reach it."""
         self._ranks = ranks
         self._in_order = platform.name == "cpu"
+        self._aborted = False
         self._group: Any
         if platform.name == "cpu":
             gloo = dist.ProcessGroupGloo
@@ -54,7 +58,13 @@ class Group:
             self._group.allreduce([out.copy_(x)]).wait()
             return
         parts = x.new_empty(self._ranks, *x.shape)
-        self._group._allgather_base(parts.flatten(0, 1), x.contiguous()).wait()
+        work = self._group._allgather_base(parts.flatten(0, 1), x.contiguous())
+        while self._in_order and not work.is_completed():  # gloo's own wait cannot be aborted.
+            if self._aborted:
+                raise ConnectionError("a rank has gone")
+            with suppress(RuntimeError):
+                work.wait(_LOOK_EVERY)
+        work.wait()
         if gathers:
             out.unflatten(1, (self._ranks, -1)).copy_(parts.transpose(0, 1))
             return
@@ -64,6 +74,9 @@ class Group:
             out += part
 
     def abort(self) -> None:
-        """NCCL would wait for ever for a rank that has died."""
-        if not self._in_order:
+        """Or a collective would wait for a host that has vanished."""
+        self._aborted = True
+        if self._in_order:  # It is never freed, since that would wait too.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
+        else:
             self._group.abort()

@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 0.2
 _HELLO_SECONDS = 5
+# Nothing is sent on "life", since TCP probes for a host that has vanished only when it is idle.
+_PURPOSES = ("steps", "adapters", "life")
 
 
 class Leader:
@@ -41,7 +43,8 @@ class Leader:
         self._backend = backend
         self._channels: dict[tuple[str, int], Channel] = {}
         self._closing = threading.Event()
-        self._watcher: threading.Thread | None = None
+        self._watcher = threading.Thread(target=self._look, name="playhead-ranks", daemon=True)
+        self._on_loss: Callable[[str], None] | None = None
         self._group: Group
 
     def gather(self, threads: int, memory: DeviceMemory) -> DeviceMemory:
@@ -81,6 +84,7 @@ class Leader:
         self.weight_bytes += [reply["weights"] for reply in self._replies()]
 
         def get_ready(show_progress: bool) -> str:
+            self._watcher.start()
             self._tell({})
             how = program.get_ready(show_progress)
             self._replies()
@@ -91,41 +95,37 @@ class Leader:
         return replace(self._mirror.program(), get_ready=get_ready)
 
     def watch(self, on_loss: Callable[[str], None]) -> None:
-        """From now on no rank writes on its channel for steps, so anything there is its end."""
-        ranks = {channel.socket: rank for rank, channel in enumerate(self._all("steps"), 1)}
+        self._on_loss = on_loss
+        if self.lost:
+            on_loss(self.lost)
 
-        def look() -> None:
-            while not self._closing.is_set():
-                with suppress(OSError):
-                    self._mirror.forget_dropped()
-                if gone := select.select([*ranks], [], [], _LOOK_SECONDS)[0]:
-                    self.lost = f"rank {ranks[gone[0]]} has gone"
-                    log.error("%s", self.lost)
-                    on_loss(self.lost)
-                    self._group.abort()
-                    break
-
-        self._watcher = threading.Thread(target=look, name="playhead-ranks", daemon=True)
-        self._watcher.start()
+    def _look(self) -> None:
+        ranks = {channel.socket: rank for rank, channel in enumerate(self._all("life"), 1)}
+        while not self._closing.is_set():
+            with suppress(OSError):
+                self._mirror.forget_dropped()
+            if gone := select.select([*ranks], [], [], _LOOK_SECONDS)[0]:
+                self.lost = f"rank {ranks[gone[0]]} has gone"
+                log.error("%s", self.lost)
+                if self._on_loss:
+                    self._on_loss(self.lost)
+                self._group.abort()
+                break
 
     def close(self) -> None:
         self._closing.set()
-        if self._watcher:
+        if self._watcher.is_alive():
             self._watcher.join()
         for channel in self._channels.values():
             with suppress(OSError):
-                if self._watcher and not self.lost:  # Or the other nodes should fail too.
+                if self._on_loss and not self.lost:  # Or the other nodes should fail too.
                     channel.send({})
             channel.close()
         self.processes.close()
         vars(self).pop("_mirror", None)
 
     def _accept_all(self, listener: socket.socket, token: str) -> None:
-        wanted = {
-            (use, rank)
-            for use in ("steps", "adapters")
-            for rank in range(1, self._settings.tp_size)
-        }
+        wanted = {(use, rank) for use in _PURPOSES for rank in range(1, self._settings.tp_size)}
         deadline = time.monotonic() + JOIN_SECONDS
         while missing := wanted - self._channels.keys():
             if (rank := self.processes.failed()) or time.monotonic() > deadline:

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from playhead.adapters.patch import Adapter, BaseRows
+from playhead.adapters.patch import Adapter, BaseRows, Patch
 from playhead.adapters.sharding import shard_adapter
 from playhead.backends.contract import Layout, Program, Recording
-from playhead.checkpoint.tensors import Array
+from playhead.checkpoint.tensors import Array, Tensor
 from playhead.errors import EngineError
-from playhead.ranks.channel import Channel, pack_adapter
+from playhead.ranks.channel import Channel, Message
 from playhead.step import Draws, StepBuffers
 
 
@@ -99,6 +99,25 @@ def apply_step(
         buffers.arrays[name][: len(rows)] = rows
     for (table, seat, first, _), values in zip(edits, left, strict=True):
         buffers.edit(table, seat, first, values.tolist())
+
+
+def pack_adapter(adapter: Adapter) -> tuple[Message, list[Array]]:
+    patches, arrays = {}, list[Array]()
+    for module, patch in adapter.patches.items():
+        held = {name: value for name, value in vars(patch).items() if isinstance(value, np.ndarray)}
+        held |= {"weight": patch.weight.raw} if patch.weight else {}
+        patches[module] = patch.scale, patch.weight and patch.weight.dtype, [*held]
+        arrays += held.values()
+    return {"vocab": adapter.vocab, "patches": patches}, arrays
+
+
+def unpack_adapter(message: Message, arrays: Sequence[Array]) -> Adapter:
+    patches, left = {}, iter(arrays)
+    for module, (scale, dtype, names) in message["patches"].items():
+        held: dict[str, Any] = {name: next(left) for name in names}
+        held |= {"weight": Tensor(dtype, held["weight"])} if dtype else {}
+        patches[module] = Patch(scale=scale, **held)
+    return Adapter(message["vocab"], patches)
 
 
 @dataclass(eq=False)

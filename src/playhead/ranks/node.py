@@ -1,7 +1,8 @@
 """A machine other than the first: it only starts its ranks, and waits for them."""
 
 from playhead.plan.host import read_host
-from playhead.plan.model import choose_backend, configure_model, thread_count
+from playhead.plan.machine import choose_backend, thread_count
+from playhead.plan.model import configure_model
 from playhead.plan.settings import Settings
 from playhead.ranks.processes import Orders, Processes, meeting_point
 

@@ -52,10 +52,6 @@ class Processes:
         assert child.stdin
         child.stdin.write(json.dumps(vars(orders)).encode() + b"\n")
 
-    @property
-    def pids(self) -> list[int]:
-        return [child.pid for child in self._children.values()]
-
     def failed(self) -> int | None:
         """The rank of one that has."""
         return next((rank for rank, child in self._children.items() if child.poll()), None)

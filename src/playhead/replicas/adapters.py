@@ -1,4 +1,4 @@
-"""The adapters that every replica should have. One that starts reads them here."""
+"""Loads and unloads adapters on every replica."""
 
 import asyncio
 from typing import Any
@@ -7,42 +7,14 @@ import ray
 
 from playhead.adapters.files import CONFIG_FILE, WEIGHTS_FILE, find_weights, open_adapter
 from playhead.engine.outputs import AdapterInfo
-from playhead.errors import (
-    EngineError,
-    ModelError,
-    PlayheadError,
-    RequestError,
-    UnknownAdapterError,
-)
+from playhead.engine.registry import not_loaded, pin_for_load
+from playhead.errors import EngineError, ModelError, PlayheadError
+from playhead.replicas.broadcast import ask_all
 from playhead.replicas.messages import Entry
 from playhead.text.template import TEMPLATE_FILES
 from playhead.text.tokenizer import TOKENIZER_FILES
 
 _FILES = (CONFIG_FILE, WEIGHTS_FILE, "generation_config.json", *TOKENIZER_FILES, *TEMPLATE_FILES)
-
-
-class Board:
-    """An actor. Only the front writes to it."""
-
-    def __init__(self) -> None:
-        self._version = 0
-        self._entries: dict[str, Entry] = {}
-        self._failure = ""
-
-    def write(self, version: int, name: str, entry: Entry | None) -> None:
-        self._version = version
-        self._entries.pop(name, None)
-        self._entries |= {name: entry} if entry else {}
-
-    def read(self) -> tuple[int, dict[str, Entry]]:
-        return self._version, self._entries
-
-    def note_failure(self, failure: str) -> None:
-        self._failure = failure
-
-    def failure(self) -> str:
-        """Why a replica could not start."""
-        return self._failure
 
 
 class SharedAdapters:
@@ -61,9 +33,8 @@ class SharedAdapters:
         self, name: str, path: str, *, pinned: bool | None = None, load_inplace: bool = False
     ) -> AdapterInfo:
         async with self._changing:
-            if (old := self._entries.get(name)) and not load_inplace:
-                raise RequestError("name", f"{name!r} is loaded already; load_inplace replaces it")
-            pinned = bool(old and old.pinned) if pinned is None else pinned
+            old = self._entries.get(name)
+            pinned = pin_for_load(self.adapters.get(name), pinned, load_inplace)
             entry = Entry(self._written + 1, path, pinned, await asyncio.to_thread(_snapshot, path))
             try:
                 digest = await self._publish(name, entry)
@@ -77,7 +48,7 @@ class SharedAdapters:
     async def unload_adapter(self, name: str) -> None:
         async with self._changing:
             if name not in self._entries:
-                raise UnknownAdapterError("adapter", f"{name!r:.200} is not loaded")
+                raise not_loaded(name)
             del self._entries[name], self.adapters[name]
             await self._publish(name, None)
 
@@ -92,18 +63,6 @@ class SharedAdapters:
             raise EngineError("no replica is running; retry shortly")
         self.version = self._written
         return str(outcomes[0]) if outcomes else ""
-
-
-async def ask_all(handle: Any, method: str, *arguments: object, seconds: float = 600) -> list[Any]:
-    """The answers of the replicas that give one."""
-    try:
-        asked = handle.broadcast(method, *arguments)
-        answers = await asked.results_async(timeout_s=seconds, return_exceptions=True)
-    except (TimeoutError, ray.serve.exceptions.RayServeException):
-        return []
-    return [
-        each for each in answers if not isinstance(each, ray.exceptions.RayError | TimeoutError)
-    ]
 
 
 def _snapshot(path: str) -> Any:

@@ -1,6 +1,7 @@
 """Which replica should take a request. It knows nothing of Ray, or of tokens."""
 
 import json
+import re
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -10,15 +11,15 @@ Replica = TypeVar("Replica", bound=Hashable)
 
 _BLOCK = 128  # Characters: a page or two of text.
 _MOST_BLOCKS = 256
+_MODEL_FIELD = re.compile(rb'name="model"\r\n\r\n([^\r]{1,1024})\r\n')
 _KEPT_KEYS = 200_000
 _SLACK = 12  # A replica is overloaded with this many requests more than twice the idlest one's.
 
 
 def prefix_keys(body: bytes, base_names: Sequence[str]) -> list[int]:
     """One for the adapter, if there is any, and then one for each longer prefix of the prompt."""
-    with suppress(
-        ValueError, AttributeError, RecursionError
-    ):  # The replica will say what is wrong.
+    # The replica will say what is wrong.
+    with suppress(ValueError, AttributeError, RecursionError):
         fields = json.loads(body)
         adapter = str(fields.get("lora_path") or fields.get("model") or "")
         for base in base_names:
@@ -31,6 +32,12 @@ def prefix_keys(body: bytes, base_names: Sequence[str]) -> list[int]:
             keys.append(key := hash((key, text[end - _BLOCK : end])))
         return keys
     return []
+
+
+def form_keys(body: bytes, base_names: Sequence[str]) -> list[int]:
+    """The adapter's alone."""
+    model = found[1].decode(errors="replace") if (found := _MODEL_FIELD.search(body)) else ""
+    return prefix_keys(json.dumps({"model": model}).encode(), base_names)
 
 
 class Affinity(Generic[Replica]):

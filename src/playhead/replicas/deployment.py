@@ -2,17 +2,20 @@
 
 import logging
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from playhead.errors import SettingsError
-from playhead.replicas.adapters import Board, SharedAdapters
-from playhead.replicas.messages import Recipe
+from playhead.replicas.adapters import SharedAdapters
+from playhead.replicas.board import Board
 from playhead.replicas.replica import Replica
 from playhead.replicas.router import Router
+from playhead.server.recipe import Recipe
 
 _ANY_NUMBER = 1 << 20  # Of requests in a replica: its own queue refuses the excess, at once.
 _CHECK_SECONDS = 2
@@ -20,17 +23,20 @@ _CHECK_SECONDS = 2
 
 class Deployment:
     def __init__(
-        self, recipe: Recipe, replicas: int, resources: dict[str, int], in_turn: bool
+        self, recipe: Recipe, home: str | None, resources: dict[str, int], in_turn: bool
     ) -> None:
         """`resources` are those of one replica, as Ray's options for an actor."""
         self._name = f"playhead-{uuid.uuid4().hex[:8]}"
         quiet = {"log_level": "WARNING", "enable_access_log": False}
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
         serve.start(proxy_location="Disabled", logging_config=quiet)
-        board = ray.remote(Board).options(num_cpus=0).remote()
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        options = {"num_cpus": 0, "max_concurrency": _ANY_NUMBER, "scheduling_strategy": here}
+        board = ray.remote(Board).options(**options).remote()
+        self.has_failed: Callable[[], bool] = board.outlive.remote().future().done
         deployment = serve.deployment(
             Replica,
-            num_replicas=replicas,
+            num_replicas=recipe.replicas,
             ray_actor_options=resources,
             max_ongoing_requests=_ANY_NUMBER,
             max_constructor_retry_count=1,
@@ -44,7 +50,7 @@ class Deployment:
         )
         try:
             self.handle: Any = serve.run(
-                deployment.bind(recipe, board), name=self._name, route_prefix=None
+                deployment.bind(recipe, board, home), name=self._name, route_prefix=None
             )
         except BaseException as error:
             self.close()

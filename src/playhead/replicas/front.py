@@ -4,28 +4,26 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from ray.exceptions import RayError
-from starlette.types import Receive, Scope, Send
 
-from playhead.replicas.adapters import SharedAdapters, ask_all
-from playhead.replicas.affinity import prefix_keys
+from playhead.replicas.adapters import SharedAdapters
+from playhead.replicas.affinity import form_keys, prefix_keys
+from playhead.replicas.broadcast import ask_all
 from playhead.replicas.merging import merge_loads, merge_metrics
 from playhead.replicas.messages import Answer, Forwarded, Head
+from playhead.replicas.relay import Relay
 from playhead.server.access import PROBES, Access
 from playhead.server.adapters import adapter_routes
 from playhead.server.app import assemble
 from playhead.server.control import CONTROL_PATHS
 from playhead.server.errors import ApiError
-from playhead.server.guard import Traffic
-from playhead.server.responses import MAX_BLOCKED_SECONDS, encode, hang_up
-
-MAX_UNREAD_BYTES = 16 << 20  # Of a stream.
+from playhead.server.guard import Traffic, is_form
+from playhead.server.responses import encode, json_response
 
 _WAIT_SECONDS = 30  # For a replica to take a request.
 _ASK_SECONDS = 5
@@ -44,7 +42,7 @@ class Front:
 
     def app(self, traffic: Traffic) -> FastAPI:
         shared, admin, rest = APIRouter(), APIRouter(), APIRouter()
-        for path in PROBES:
+        for path in {*PROBES} - {"/health_generate"}:
             shared.add_api_route(path, self._health, methods=["GET", "HEAD", "POST"])
         shared.add_api_route("/metrics", self._metrics)
         for path in ("/v1/loads", "/get_load", "/load"):
@@ -56,7 +54,7 @@ class Front:
         return assemble(for_admins, [shared, rest], self._access, traffic, openapi_url=None)
 
     async def _health(self) -> Response:
-        if not await ask_all(self._handle, "check_health", seconds=_ASK_SECONDS):
+        if None not in await ask_all(self._handle, "check_health", seconds=_ASK_SECONDS):
             raise ApiError(503, "no replica is healthy")
         return Response()
 
@@ -64,12 +62,10 @@ class Front:
         return Response(merge_metrics(await self._answers(http)), media_type=CONTENT_TYPE_LATEST)
 
     async def _loads(self, http: Request) -> Response:
-        return Response(
-            encode(merge_loads(await self._answers(http))), media_type="application/json"
-        )
+        return json_response(merge_loads(await self._answers(http)))
 
     async def _control(self, http: Request) -> Response:
-        if not (answers := await self._answers(http)):
+        if not (answers := await self._answers(http, from_all=True)):
             raise ApiError(503, "no replica is running")
         status, body = answers[0].status, answers[0].body
         if status == 200 and b'"aborted":' in body:
@@ -79,21 +75,27 @@ class Front:
             body, status, media_type="application/json" if body[:1] == b"{" else "text/plain"
         )
 
-    async def _answers(self, http: Request) -> list[Answer]:
+    async def _answers(self, http: Request, from_all: bool = False) -> list[Answer]:
         request = await self._read(http)
         # Only with this does a replica open its admin routes, so none can be reached by `_forward`.
         request = replace(request, headers=[*request.headers, (b"host", b"localhost")])
-        return sorted(await ask_all(self._handle, "answer", request, seconds=_ASK_SECONDS))
+        outcomes = await ask_all(self._handle, "answer", request, seconds=_ASK_SECONDS)
+        answers = sorted(each for each in outcomes if isinstance(each, Answer))
+        if from_all and len(answers) < len(outcomes):
+            raise ApiError(503, "a replica has not answered; try again")
+        return answers
 
     async def _forward(self, http: Request) -> Response:
         if http.scope["path"].startswith("/v1/audio/"):
             self._access.check_form(http.headers)
         body = await http.body()
-        if len(body) < _SMALL_BODY:
+        if is_form(http.headers):
+            keys = form_keys(body, self._names)
+        elif len(body) < _SMALL_BODY:
             keys = prefix_keys(body, self._names)
         else:
             keys = await asyncio.to_thread(prefix_keys, body, self._names)
-        return _Relay(self._pieces(await self._read(http, keys)))
+        return Relay(self._pieces(await self._read(http, keys)))
 
     async def _read(self, http: Request, keys: Sequence[int] = ()) -> Forwarded:
         """Without its API key."""
@@ -120,62 +122,3 @@ class Front:
         if taken:
             raise ApiError(502, "the replica that had this request has gone")
         raise ApiError(503, "no replica is running", headers={"Retry-After": "5"})
-
-
-class _Relay(Response):
-    """Reads a replica's reply as fast as it comes, since Ray would hold it without a limit."""
-
-    def __init__(self, pieces: AsyncGenerator[Head | bytes, None]) -> None:
-        super().__init__()
-        self._pieces = pieces
-        self._unread: asyncio.Queue[Head | bytes | ApiError | None] = asyncio.Queue()
-        self._unread_bytes = 0
-        self._sending_since: float | None = None
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = (self._write(scope, receive, send), hang_up(receive), self._read())
-        writing, watching, _ = tasks = [*map(asyncio.ensure_future, work)]
-        try:
-            await asyncio.wait([writing, watching], return_when=asyncio.FIRST_COMPLETED)
-            if writing.done():
-                writing.result()
-        finally:
-            for task in tasks:
-                task.cancel()
-
-    async def _read(self) -> None:
-        try:
-            async with aclosing(self._pieces) as pieces:
-                async for piece in pieces:
-                    blocked = self._sending_since and time.monotonic() - self._sending_since
-                    if blocked and (
-                        self._unread_bytes > MAX_UNREAD_BYTES or blocked > MAX_BLOCKED_SECONDS
-                    ):
-                        while not self._unread.empty():
-                            self._unread.get_nowait()
-                        raise ApiError(500, "the client has read too slowly")
-                    self._unread_bytes += len(piece)
-                    self._unread.put_nowait(piece)
-        except ApiError as error:
-            self._unread.put_nowait(error)
-        finally:
-            self._unread.put_nowait(None)
-
-    async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not isinstance(head := await self._unread.get(), Head):
-            raise head if isinstance(head, ApiError) else ApiError(502, "the replica gave no reply")
-        headers = dict(head.headers)
-        scope["call"].id = headers.pop(b"x-request-id").decode()
-        await send(
-            {"type": "http.response.start", "status": head.status, "headers": headers.items()}
-        )
-        while piece := await self._unread.get():
-            if isinstance(piece, ApiError):
-                if headers.get(b"content-type") != b"text/event-stream":
-                    raise piece
-                piece = b"data: %b\n\ndata: [DONE]\n\n" % encode(piece.body)
-            self._unread_bytes -= len(piece)
-            self._sending_since = time.monotonic()
-            await send({"type": "http.response.body", "body": piece, "more_body": True})
-            self._sending_since = None
-        await send({"type": "http.response.body"})

@@ -1,21 +1,8 @@
 """What passes between the front and the replicas."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-from playhead.plan.settings import Settings
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that a replica is started with."""
-
-    model: str
-    settings: Settings
-    names: Sequence[str]
-    template_defaults: Mapping[str, Any]
-    home: str | None = None  # The user's, if Ray is our own and so has another.
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,28 +5,31 @@ import gc
 import os
 import tempfile
 from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ray import serve
+from ray.exceptions import RayActorError, RayError
 from starlette.types import Message
 
 from playhead.checkpoint.folder import Folder
 from playhead.engine.engine import AsyncEngine
 from playhead.errors import EngineError, PlayheadError
 from playhead.replicas.embedded import settle_in
-from playhead.replicas.messages import Answer, Entry, Forwarded, Head, Recipe
-from playhead.server.app import create_app
+from playhead.replicas.messages import Answer, Entry, Forwarded, Head
+from playhead.server.access import Access
 from playhead.server.guard import Traffic
-from playhead.server.service import Service
+from playhead.server.recipe import Recipe
 
 
 class Replica:
-    async def __init__(self, recipe: Recipe, board: Any) -> None:  # type: ignore[misc]
+    async def __init__(self, recipe: Recipe, board: Any, home: str | None) -> None:  # type: ignore[misc]
         """Ray awaits this, and sends no request before it has ended."""
-        if recipe.home:
-            settle_in(recipe.home)
+        if home:
+            settle_in(home)
         self._board = board
+        self._watching = asyncio.ensure_future(self._end_with_front())
         self._version = -1
         self._entries: dict[str, Entry] = {}
         self._failures: dict[str, PlayheadError] = {}
@@ -36,13 +39,17 @@ class Replica:
         except PlayheadError as error:
             await board.note_failure.remote(str(error))
             raise
-        self._engine.loaded.served.compiler.prepare()
-        service = Service(self._engine, recipe.names, template_defaults=recipe.template_defaults)
-        self._app = create_app(service, Traffic())
+        self._app = recipe.app(self._engine, Access(), Traffic())
         await self._catch_up(0)
         for failure in self._failures.values():
             raise failure
         gc.freeze()
+
+    async def _end_with_front(self) -> None:
+        """Or after a kill, a cluster would keep the replicas and their devices for ever."""
+        with suppress(RayActorError):
+            await self._board.outlive.remote()
+        await asyncio.to_thread(serve.delete, serve.get_replica_context().app_name)
 
     async def check_health(self) -> None:
         if fault := self._engine.loop.door.fault:
@@ -73,6 +80,8 @@ class Replica:
                         self._entries[name] = entry
                     except PlayheadError as error:
                         self._failures[name] = error
+                    except (OSError, MemoryError, RayError) as error:
+                        self._failures[name] = EngineError(f"a replica cannot load it: {error!r}")
             self._version = latest
 
     async def answer(self, request: Forwarded) -> Answer:
@@ -83,6 +92,8 @@ class Replica:
 
     async def stream(self, request: Forwarded) -> AsyncIterator[Head | bytes | None]:
         """None says that it has the request. Chunks that are ready together go as one."""
+        if self._engine.loop.door.closed:
+            os._exit(1)  # Ray would send it requests until it had failed three health checks.
         yield None
         if self._version < request.adapters_version:  # It was starting when they changed.
             await asyncio.shield(self._catch_up(request.adapters_version))

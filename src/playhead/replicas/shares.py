@@ -6,10 +6,10 @@ from playhead.backends.platforms import choose_platform
 from playhead.engine.loading import describe_model
 from playhead.errors import SettingsError
 from playhead.plan.host import read_host
-from playhead.replicas.messages import Recipe
+from playhead.server.recipe import Recipe
 
 
-def share_out(recipe: Recipe, replicas: int, is_local: bool) -> tuple[Recipe, dict[str, int]]:
+def share_out(recipe: Recipe, is_local: bool) -> tuple[Recipe, dict[str, int]]:
     """Returns one replica's recipe, and its resources as Ray's options for an actor."""
     settings = recipe.settings
     if settings.nnodes > 1:
@@ -18,7 +18,7 @@ def share_out(recipe: Recipe, replicas: int, is_local: bool) -> tuple[Recipe, di
     if is_local:
         # Mistakes and downloads come once, and before Ray starts.
         describe_model(recipe.model, settings).open_weights()
-        host, processes = read_host(), replicas * settings.tp_size
+        host, processes = read_host(), recipe.replicas * settings.tp_size
         settings = replace(settings, threads=settings.threads or max(1, host.cores // processes))
         if not (on_gpus or settings.device_memory):
             settings = replace(settings, device_memory=host.free_memory // processes)

@@ -1,4 +1,4 @@
-"""From a configured model to a runner. All checks come before weights are read."""
+"""From a configured model to a runner. All checks come before its weights are read."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ from playhead.checkpoint.tensors import Tensor
 from playhead.checkpoint.weights import Weights
 from playhead.graph.ops import Graph, Weight
 from playhead.plan.limits import choose_limits
-from playhead.plan.model import Configured, unneeded_flags
+from playhead.plan.machine import unneeded_flags
+from playhead.plan.model import Configured
 from playhead.plan.plan import Plan, make_plan
 from playhead.plan.settings import Settings
 from playhead.progress import format_bytes, progress_bar

@@ -78,6 +78,11 @@ class Guard:
         check_length(int(headers.get("content-length", 0)))
 
 
+def is_form(headers: Headers) -> bool:
+    """Then its body has not been checked as JSON, and must not be parsed as that."""
+    return headers.get("content-type", "").startswith("multipart/")
+
+
 async def _read_body(receive: Receive, headers: Headers) -> Receive | None:
     """Returns a `receive` that starts again from the body, or None if the client has left."""
     body, more = bytearray(), True
@@ -89,7 +94,7 @@ async def _read_body(receive: Receive, headers: Headers) -> Receive | None:
         more = message.get("more_body", False)
         check_length(len(body))
     unread = [{"type": "http.request", "body": (whole := bytes(body))}]
-    if not headers.get("content-type", "").startswith("multipart/"):
+    if not is_form(headers):
         check_structure(whole)
 
     async def rewound() -> Message:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from playhead.engine.streams import AsyncStream
 from playhead.errors import EngineError
@@ -18,33 +18,61 @@ Json = Mapping[str, Any]
 # For a stream whose socket is full. A chunk counts once, and once more for each top logprob.
 MAX_UNREAD = 65_536
 MAX_BLOCKED_SECONDS = 60
+TOO_SLOW = "the client has read too slowly"
+DONE = b"[DONE]"
 
 _LOOK_SECONDS = 0.25
 
 
-class _Reply(Response):
-    def __init__(self, streams: Sequence[AsyncStream]) -> None:
+class Watched(Response):
+    """Writes until that is done or the client hangs up, and looks at a reader that has stopped."""
+
+    def __init__(self) -> None:
         super().__init__()
-        self._streams = streams
-        self._failure = ""
+        self._sending_since: float | None = None  # Seen by others only while the socket is full.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        writing = asyncio.ensure_future(self._write(scope, receive, send))
-        watching = asyncio.ensure_future(hang_up(receive))
+        async def timed_send(message: Message) -> None:
+            self._sending_since = time.monotonic()
+            await send(message)
+            self._sending_since = None
+
+        writing = asyncio.ensure_future(self._write(scope, receive, timed_send))
+        watching = asyncio.ensure_future(_hang_up(receive))
         try:
             while not (writing.done() or watching.done()):
                 await asyncio.wait(
                     [writing, watching], timeout=_LOOK_SECONDS, return_when=asyncio.FIRST_COMPLETED
                 )
-                self._check_reader()
+                if since := self._sending_since:
+                    self._while_blocked(time.monotonic() - since > MAX_BLOCKED_SECONDS)
             if writing.done():
                 writing.result()
         finally:
-            scope["call"].outcome = self._outcome(writing.done())
-            for stream in self._streams:
-                stream.close()
+            self._end(scope, writing.done())
             writing.cancel()
             watching.cancel()
+
+    async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
+        raise NotImplementedError
+
+    def _while_blocked(self, too_long: bool) -> None:
+        pass
+
+    def _end(self, scope: Scope, written: bool) -> None:
+        raise NotImplementedError
+
+
+class _Reply(Watched):
+    def __init__(self, streams: Sequence[AsyncStream]) -> None:
+        super().__init__()
+        self._streams = streams
+        self._failure = ""
+
+    def _end(self, scope: Scope, written: bool) -> None:
+        scope["call"].outcome = self._outcome(written)
+        for stream in self._streams:
+            stream.close()
 
     def _outcome(self, written: bool) -> str:
         requests = [choice.request for stream in self._streams for choice in stream.job.choices]
@@ -52,12 +80,6 @@ class _Reply(Response):
         reply = sum(len(request.tokens) - request.prompt_length for request in requests)
         ending = self._failure or ("" if written else "the client left")
         return f"{prompt} tokens in, {reply} out" + (ending and f", {ending}")
-
-    def _check_reader(self) -> None:
-        pass
-
-    async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
-        raise NotImplementedError
 
 
 class WholeReply(_Reply):
@@ -70,7 +92,7 @@ class WholeReply(_Reply):
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if not isinstance(response := await self._body(), Response):
-                response = Response(encode(response), media_type="application/json")
+                response = json_response(response)
         except EngineError as error:
             response, self._failure = as_api_error(error).response(), _cause(error)
         await response(scope, receive, send)
@@ -80,37 +102,39 @@ class StreamedReply(_Reply):
     def __init__(self, streams: Sequence[AsyncStream], events: AsyncIterator[Json]) -> None:
         super().__init__(streams)
         self._events = events
-        self._sending_since: float | None = None  # Seen by others only while the socket is full.
 
-    def _check_reader(self) -> None:
-        if self._sending_since is None or self._failure:
-            return
+    def _while_blocked(self, too_long: bool) -> None:
         unread = sum(each.unread * (1 + each.job.params.top_logprobs) for each in self._streams)
-        if unread > MAX_UNREAD or time.monotonic() - self._sending_since > MAX_BLOCKED_SECONDS:
-            self._failure = "the client has read too slowly"
+        if (too_long or unread > MAX_UNREAD) and not self._failure:
+            self._failure = TOO_SLOW
             for stream in self._streams:
                 stream.abandon(EngineError(self._failure))
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def emit(data: bytes, more: bool = True) -> None:
-            body = b"data: %b\n\n" % data
-            self._sending_since = time.monotonic()
-            await send({"type": "http.response.body", "body": body, "more_body": more})
-            self._sending_since = None
+            await send({"type": "http.response.body", "body": event(data), "more_body": more})
 
         headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
-            async for event in self._events:
-                await emit(encode(event))
+            async for each in self._events:
+                await emit(encode(each))
         except EngineError as error:
             self._failure = _cause(error)
             await emit(encode(as_api_error(error).body))
-        await emit(b"[DONE]", more=False)
+        await emit(DONE, more=False)
 
 
 def encode(body: object) -> bytes:
     return to_json(body, inf_nan_mode="null")
+
+
+def json_response(body: object) -> Response:
+    return Response(encode(body), media_type="application/json")
+
+
+def event(data: bytes) -> bytes:
+    return b"data: %b\n\n" % data
 
 
 def _cause(error: EngineError) -> str:
@@ -118,6 +142,6 @@ def _cause(error: EngineError) -> str:
     return str(error).partition(":")[0]
 
 
-async def hang_up(receive: Receive) -> None:
+async def _hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

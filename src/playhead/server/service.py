@@ -18,6 +18,7 @@ class Service:
     names: Sequence[str]
     access: Access = field(default_factory=Access)
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
+    replicas: int = 1  # This one among them.
     # The ids by which each may be aborted.
     running: WeakKeyDictionary[AsyncStream, Sequence[str]] = field(
         default_factory=WeakKeyDictionary

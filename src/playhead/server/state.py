@@ -78,8 +78,7 @@ def state_routes(service: Service) -> APIRouter:
             "device": engine.loaded.backend.platform.name,
             "backend": engine.loaded.backend.name,
             "page_size": PAGE_SIZE,
-            "tp_size": 1,
-            "dp_size": 1,
+            "dp_size": service.replicas,
             "version": release,
             "internal_states": [limits],
         }

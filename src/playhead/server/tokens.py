@@ -1,6 +1,7 @@
 """POST /tokenize and /detokenize, with the fields of both SGLang and vLLM."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
@@ -9,7 +10,7 @@ from pydantic import Field
 from playhead.errors import RequestError
 from playhead.server.chat import Conversation
 from playhead.server.fields import IdLists, Ids, Texts, Wire, described
-from playhead.server.responses import Json, encode
+from playhead.server.responses import Json, json_response
 from playhead.server.service import Service
 from playhead.text.detokenizer import detokenize
 
@@ -68,20 +69,19 @@ def token_routes(service: Service) -> APIRouter:
 
         return {"text": texts(True), "prompt": texts(False)}  # As SGLang and vLLM each have it.
 
+    async def off_the_loop(request: Wire, work: Callable[[], Json]) -> Response:
+        request.refuse_unknown()
+        with service.engine.loop.door.expecting(1):
+            return json_response(await asyncio.to_thread(work))
+
     @router.post("/tokenize")
     @router.post("/v1/tokenize")
     async def tokenize(request: TokenizeRequest) -> Response:
-        request.refuse_unknown()
-        with service.engine.loop.door.expecting(1):
-            body = await asyncio.to_thread(tokenized, request)
-        return Response(encode(body), media_type="application/json")
+        return await off_the_loop(request, lambda: tokenized(request))
 
     @router.post("/detokenize")
     @router.post("/v1/detokenize")
     async def detokenize_ids(request: DetokenizeRequest) -> Response:
-        request.refuse_unknown()
-        with service.engine.loop.door.expecting(1):
-            body = await asyncio.to_thread(detokenized, request)
-        return Response(encode(body), media_type="application/json")
+        return await off_the_loop(request, lambda: detokenized(request))
 
     return router

@@ -16,8 +16,6 @@ from playhead.server.reply import start_reply
 from playhead.server.responses import Json, StreamedReply, WholeReply
 from playhead.server.service import Service
 
-# The words that granite-speech was trained with.
-_INSTRUCTION = "can you transcribe the speech into a written format?"
 _MOST_FIELDS = 32
 
 
@@ -40,11 +38,13 @@ def transcription_routes(service: Service) -> APIRouter:
     @router.post("/v1/audio/transcriptions", openapi_extra={"requestBody": body})
     async def create_transcription(http: Request) -> Response:
         service.access.check_form(http.headers)
-        if not service.engine.loaded.encoder:
+        if not (media := service.engine.loaded.configured.model.media):
             raise RequestError("model", "takes no audio")
         audio, fields = await _read_form(http)
         try:
-            reply = await start_reply(service, _as_chat(audio, fields), http.scope["call"])
+            reply = await start_reply(
+                service, _as_chat(audio, fields, media.to_transcribe), http.scope["call"]
+            )
         except RequestError as error:
             field = "file" if error.field in (FIELD, "messages") else error.field
             raise type(error)(field, error.problem) from None
@@ -76,17 +76,14 @@ async def _read_form(http: Request) -> tuple[Audio, TranscriptionFields]:
         raise RequestError("file", f"the form cannot be read: {error!s:.200}") from error
 
 
-def _as_chat(audio: Audio, fields: TranscriptionFields) -> ChatRequest:
-    texts = [{"type": "text", "text": text} for text in (_INSTRUCTION, fields.prompt) if text]
+def _as_chat(audio: Audio, fields: TranscriptionFields, instruction: str) -> ChatRequest:
+    texts = [{"type": "text", "text": text} for text in (instruction, fields.prompt) if text]
     message: dict[str, Any] = {
         "role": "user",
         "content": [{"type": "audio", "audio": audio}, *texts],
     }
     shared = fields.model_dump(exclude={"prompt", "language", "response_format"})
-    try:
-        return ChatRequest.model_validate({"messages": [message], **shared})
-    except ValidationError as error:
-        raise invalid_body(error.errors()[0]) from error
+    return ChatRequest.model_validate({"messages": [message], **shared})
 
 
 async def _events(stream: AsyncStream) -> AsyncIterator[Json]:

@@ -1,5 +1,6 @@
 """The request fields that the routes which generate have in common."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
@@ -7,7 +8,7 @@ from pydantic import Field
 
 from playhead.engine.job import Job
 from playhead.engine.outputs import Output
-from playhead.engine.params import SamplingParams
+from playhead.engine.params import MAX_SALT_LENGTH, SamplingParams
 from playhead.engine.served import Prompt
 from playhead.errors import RequestError
 from playhead.server.constraints import Constrained
@@ -75,12 +76,15 @@ class SamplingFields(Constrained):
 
 
 class Salted(Wire):
-    cache_salt: str | None = None
-    extra_key: str | None = None  # SGLang's second one.
+    cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] | None = None
+    extra_key: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] | None = (
+        None  # SGLang's second one.
+    )
 
     @property
     def salt(self) -> str | None:
-        return repr((self.cache_salt, self.extra_key)) if self.extra_key else self.cache_salt
+        both = ascii((self.cache_salt, self.extra_key)).encode()
+        return hashlib.sha256(both).hexdigest() if self.extra_key else self.cache_salt
 
 
 class StreamOptions(Wire):
@@ -100,7 +104,7 @@ class GenerationRequest(SamplingFields, Salted):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = None
-    max_completion_tokens: Annotated[int, Field(ge=0, le=2**31)] | None = None
+    max_completion_tokens: int | None = None
 
     def prompts(self, template_defaults: Mapping[str, Any]) -> Sequence[Prompt]:
         raise NotImplementedError

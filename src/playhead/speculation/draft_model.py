@@ -8,7 +8,7 @@ from playhead.backends.contract import Layout
 from playhead.cache.pages import PageCache, PageTable
 from playhead.runner.runner import Runner
 from playhead.scheduler.scheduler import Running, Scheduler
-from playhead.speculation.drafter import Drafts, Offer, run_ahead
+from playhead.speculation.drafter import Drafts, Offer, agreeing, run_ahead
 from playhead.step import PAGE_SIZE, Admission, Span
 
 
@@ -61,8 +61,7 @@ class ModelDrafter:
         follower = self._followers[running]
         if not self.cache.extend(follower.table, len(tokens) + drafts):
             return None
-        pairs = zip(follower.guessed, tokens[follower.computed :], strict=False)
-        right = len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])
+        right = agreeing(follower.guessed, tokens[follower.computed :])
         start = min(follower.computed + right, len(tokens) - 1)
         end, admission = min(len(tokens), start + room), None
         if not follower.seated:

@@ -1,6 +1,7 @@
 """What every drafter does, and the loop that the two with a model share."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
 from typing import NamedTuple, Protocol
 
 from playhead.runner.runner import Pending
@@ -42,3 +43,9 @@ def run_ahead(
         for running, token in zip(drawing, pending(), strict=True):
             drafts.setdefault(running, []).append(token.id)
     return drafts
+
+
+def agreeing(guessed: Sequence[int], real: Sequence[int]) -> int:
+    """How many at the start are right."""
+    pairs = zip(guessed, real, strict=False)
+    return len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])

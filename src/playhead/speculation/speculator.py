@@ -4,12 +4,11 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 from playhead.scheduler.request import Progress, Request
 from playhead.scheduler.scheduler import Running, Scheduler
-from playhead.speculation.drafter import Drafter, Offer
+from playhead.speculation.drafter import Drafter, Offer, agreeing
 from playhead.speculation.policy import Policy, Tally
 
 
@@ -83,8 +82,8 @@ class Speculator:
     def _score(self, request: Request) -> None:
         record = self._records.get(request)
         if record and record.guess:
-            pairs = [*zip(record.guess, request.tokens[record.position :], strict=False)]
-            right = len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])
+            real = request.tokens[record.position :][: len(record.guess)]
+            right = agreeing(record.guess, real)
             for tallies in (record.tallies, self._tallies):
-                tallies[record.kind].add(right, min(right + 1, len(pairs)), self.policy.step)
+                tallies[record.kind].add(right, min(right + 1, len(real)), self.policy.step)
             record.guess = ()

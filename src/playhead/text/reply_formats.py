@@ -99,12 +99,12 @@ TOOL_FORMATS = {
     **dict.fromkeys(("deepseekv3", "deepseek_v3"), DEEPSEEK_3),
     **dict.fromkeys(("deepseekv31", "deepseek_v31"), DEEPSEEK_31),
 }
+_WITH_THINK_TAGS = (
+    *("qwen3", "qwen3-thinking", "glm45", "glm47"),
+    *("deepseek-r1", "deepseek_r1", "deepseek-v3", "deepseek_v3"),
+)
 THINKING = {
-    **dict.fromkeys(("qwen3", "qwen3-thinking", "glm45", "glm47"), Thinking("<think>", "</think>")),
-    **dict.fromkeys(
-        ("deepseek-r1", "deepseek_r1", "deepseek-v3", "deepseek_v3"),
-        Thinking("<think>", "</think>"),
-    ),
+    **dict.fromkeys(_WITH_THINK_TAGS, Thinking("<think>", "</think>")),
     "mistral": Thinking("[THINK]", "[/THINK]"),
 }
 

@@ -38,7 +38,7 @@ class DeviceLink:
         self._lists = lists
         self._host = {**buffers.arrays, **lists.arrays}
         later = (*Draws._fields, *buffers.TABLES, *buffers.SPARSE)
-        self._small = [name for name in self._host if name not in later]
+        self._small = [*buffers.small, *lists.arrays]
         self._starts, end = {}, 0
         for name in (*self._small, *later):
             self._starts[name] = end

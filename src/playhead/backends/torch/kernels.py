@@ -92,7 +92,7 @@ def attention(
     """Lengths come from the host's buffers, so that nothing waits for the device."""
     (q, k, v, *q_tail), window, dim = operands, op.window, op.head_dim
     cache[on_device["token_slots"][: len(q)]] = torch.cat([k, v], 1).to(cache.dtype)
-    out, pages, heads = torch.zeros_like(q), cache.unflatten(0, (-1, PAGE_SIZE)), q.shape[1] // dim
+    out, pages, heads = torch.zeros_like(q), cache.unflatten(0, (-1, PAGE_SIZE)), op.heads
     q = torch.cat([part.unflatten(1, (heads, -1)) for part in (q, *q_tail)], 2).flatten(1)
 
     for first, end, seat, start in _sequences(step):

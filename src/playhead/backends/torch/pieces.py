@@ -27,7 +27,6 @@ class Operand(NamedTuple):
 # Takes the index of an operand, its result and its input, and rewrites the rows that have adapters.
 Patcher = Callable[[int, Tensor, Tensor], None]
 Function = Callable[[list[Tensor], list[Operand]], list[Tensor]]
-_Kernel = Callable[[list[Tensor], list[Operand]], list[Tensor]]
 
 patcher: ContextVar[Patcher | None] = ContextVar("patcher", default=None)
 
@@ -80,7 +79,7 @@ def reads_tokens(listed: Sequence[Op]) -> bool:
     return any(not op.inputs for op in listed)
 
 
-def _kernel(op: Op, first: int, dtype: torch.dtype) -> _Kernel:
+def _kernel(op: Op, first: int, dtype: torch.dtype) -> Function:
     widths = [value.width for value in op.outputs]
 
     def vector(of: list[Operand]) -> Tensor:

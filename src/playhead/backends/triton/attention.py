@@ -9,6 +9,7 @@ from playhead.backends.triton.kernels import attention, rotary
 from playhead.backends.triton.launches import Frame, Launch, launch
 from playhead.backends.triton.tiles import power_of_two
 from playhead.graph import ops
+from playhead.step import ceil_div
 
 
 def turn_launches(op: ops.Turn, frequencies: Tensor, frame: Frame) -> Iterator[Launch]:
@@ -16,7 +17,7 @@ def turn_launches(op: ops.Turn, frequencies: Tensor, frame: Frame) -> Iterator[L
     heads = x.shape[1] // op.head_dim
     yield launch(
         rotary.turn,
-        (frame.rows, tiles.ceil_div(heads, 8)),
+        (frame.rows, ceil_div(heads, 8)),
         frame.buffers,
         x=x,
         out=out,
@@ -37,7 +38,7 @@ def attention_launches(
 ) -> Iterator[Launch]:
     q, k, v, *q_tail = map(frame.memory.view, op.inputs)
     cache, group = frame.memory.layer(op), tiles.query_group(op)
-    heads, block_dim = q.shape[1] // op.head_dim, power_of_two(op.head_dim, 16)
+    heads, block_dim = op.heads, power_of_two(op.head_dim, 16)
     tail = v.shape[1] if q_tail else 0
     common = {
         **frame.buffers,

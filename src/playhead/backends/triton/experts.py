@@ -8,8 +8,9 @@ from playhead.backends.device.weights import Matrix
 from playhead.backends.triton import tiles
 from playhead.backends.triton.kernels import experts
 from playhead.backends.triton.launches import Frame, Launch, by_rows, launch
-from playhead.backends.triton.tiles import ceil_div, power_of_two
+from playhead.backends.triton.tiles import power_of_two
 from playhead.graph import ops
+from playhead.step import ceil_div
 
 
 def _lists(count: int, frame: Frame) -> dict[str, object]:

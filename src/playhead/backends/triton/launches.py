@@ -13,10 +13,10 @@ from playhead.backends.device.pool import AdapterPool
 from playhead.backends.device.weights import Matrix
 from playhead.backends.triton import tiles
 from playhead.backends.triton.kernels import embed, rowwise, sample
-from playhead.backends.triton.tiles import ceil_div, power_of_two
+from playhead.backends.triton.tiles import power_of_two
 from playhead.graph import ops
 from playhead.graph.ops import Op
-from playhead.step import Capacity
+from playhead.step import Capacity, ceil_div
 
 Launch = Callable[[], object]
 

@@ -11,8 +11,8 @@ from playhead.backends.device.weights import DeviceWeights, Matrix
 from playhead.backends.triton import tiles
 from playhead.backends.triton.kernels import adapters, linear
 from playhead.backends.triton.launches import Frame, Launch, launch
-from playhead.backends.triton.tiles import ceil_div
 from playhead.graph import ops
+from playhead.step import ceil_div
 
 _SHRINK_BLOCK = 128
 _EXPAND_BLOCK = 128

@@ -6,7 +6,7 @@ from playhead.backends.contract import Layout
 from playhead.backends.device.lists import StepLists
 from playhead.backends.triton import tiles
 from playhead.checkpoint.tensors import Array
-from playhead.step import StepBuffers
+from playhead.step import StepBuffers, ceil_div
 
 
 class WorkLists(StepLists):
@@ -53,8 +53,8 @@ class WorkLists(StepLists):
         begin = (position + 1 - shape.window).clip(0) if shape.window else np.zeros_like(position)
         keys = position + tokens - begin
 
-        even_share = tiles.ceil_div(int(keys.sum()), shape.wanted)
-        length = tiles.ceil_div(even_share, tiles.LEAST_KEYS) * tiles.LEAST_KEYS
+        even_share = ceil_div(int(keys.sum()), shape.wanted)
+        length = ceil_div(even_share, tiles.LEAST_KEYS) * tiles.LEAST_KEYS
         counts = -(-keys // length)
         partials = np.where(counts > 1, counts * tokens, 0)
         first_partial = partials.cumsum() - partials

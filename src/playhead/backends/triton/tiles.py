@@ -7,7 +7,7 @@ from playhead.adapters.config import MAX_RANK
 from playhead.backends.contract import Layout
 from playhead.backends.device.sizes import ITEM_BYTES, grouping
 from playhead.graph.ops import Attention, Graph, LatentAttention, Linear, Route
-from playhead.step import Capacity
+from playhead.step import Capacity, ceil_div
 
 # Enough to give each of a large GPU's 130 or so multiprocessors a few at once.
 PROGRAMS = 512
@@ -20,10 +20,6 @@ LEAST_KEYS = 256  # In a piece. Fewer would cost more to merge than to attend to
 ADAPTER_ROWS = 16
 MOST_SPLITS = 16
 SCORE_BLOCK = 2048
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def power_of_two(size: int, least: int = 1) -> int:
@@ -57,9 +53,7 @@ class AttentionTiles:
     def of(cls, graph: Graph, capacity: Capacity) -> Self:
         layers = [op for op in graph.body if isinstance(op, Attention)]
         tokens = min(query_rows(op) // query_group(op) for op in layers)
-        wanted = min(
-            128, max(8, PROGRAMS // max(query_heads(op) // query_group(op) for op in layers))
-        )
+        wanted = min(128, max(8, PROGRAMS // max(op.heads // query_group(op) for op in layers)))
         windows = [op.window for op in layers]
         return cls(tokens, wanted, max(windows) if all(windows) else 0, capacity.seats)
 
@@ -75,13 +69,9 @@ class AttentionTiles:
         return 2 * self.wanted * self.tokens
 
 
-def query_heads(op: Attention) -> int:
-    return op.inputs[0].width // op.head_dim
-
-
 def query_group(op: Attention) -> int:
     """The heads that one program serves. All share a latent, but few fit its registers."""
-    heads = query_heads(op)
+    heads = op.heads
     if isinstance(op, LatentAttention):
         return max(size for size in range(1, 33) if heads % size == 0)
     return heads // op.key_heads
@@ -109,7 +99,7 @@ class Scratch:
         partials = AttentionTiles.of(graph, capacity).partials
         for op in layout.ops:
             if isinstance(op, Attention):
-                floats.append(partials * query_heads(op) * (op.head_dim + PARTIAL_TAIL))
+                floats.append(partials * op.heads * (op.head_dim + PARTIAL_TAIL))
             elif isinstance(op, Linear):
                 rows = max(capacity.tokens, PROGRAMS * ADAPTER_ROWS // len(op.modules))
                 floats.append(min(rows, capacity.tokens * MOST_SPLITS) * len(op.modules) * MAX_RANK)

@@ -3,8 +3,9 @@
 import numpy as np
 
 from playhead.checkpoint.config import Config
-from playhead.checkpoint.formats.parts import Parts, Scheme, ceil_div, skipped_modules, split_words
+from playhead.checkpoint.formats.parts import Parts, Scheme, skipped_modules, split_words
 from playhead.checkpoint.quantised import Quantised
+from playhead.step import ceil_div
 
 # Where each of eight consecutive outputs is in their word.
 _NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])

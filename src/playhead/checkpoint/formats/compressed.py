@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.formats.fp8 import Block, block_scales, open_fp8, read_block
-from playhead.checkpoint.formats.parts import Parts, Scheme, ceil_div, skipped_modules, split_words
+from playhead.checkpoint.formats.parts import Parts, Scheme, skipped_modules, split_words
 from playhead.checkpoint.quantised import Quantised, row_major_bits
+from playhead.step import ceil_div
 
 _SIGN = np.uint8(0x80)  # Flipping it adds 128 to a signed byte.
 _LAYOUTS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from playhead.checkpoint.config import Config
-from playhead.checkpoint.formats.parts import Parts, Scheme, ceil_div, skipped_modules
+from playhead.checkpoint.formats.parts import Parts, Scheme, skipped_modules
 from playhead.checkpoint.quantised import Quantised, row_major_bits
 from playhead.checkpoint.tensors import Floats
+from playhead.step import ceil_div
 
 Block = tuple[int, int]  # The outputs and the inputs that share a scale.
 

@@ -3,8 +3,9 @@
 import numpy as np
 
 from playhead.checkpoint.config import Config
-from playhead.checkpoint.formats.parts import Parts, Scheme, ceil_div, split_words
+from playhead.checkpoint.formats.parts import Parts, Scheme, split_words
 from playhead.checkpoint.quantised import Quantised
+from playhead.step import ceil_div
 
 
 class Gptq:

@@ -10,6 +10,7 @@ from playhead.checkpoint.config import Config
 from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import FLOAT_DTYPES, Array, Floats, StoredTensor
 from playhead.errors import ModelError
+from playhead.step import ceil_div
 
 
 class Parts:
@@ -90,10 +91,6 @@ class Format(Protocol):
 
     def open(self, parts: Parts) -> Quantised | None:
         """None for a module that was left unquantised."""
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def split_words(words: Array, width: int) -> NDArray[np.uint8]:
