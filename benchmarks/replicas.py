@@ -1,4 +1,4 @@
-"""`tenants` on one server, on two ranks and on two replicas. Run it where there is only loopback:
+"""`tenants` on one server and on two replicas. Run it where there is only loopback:
 
 unshare --map-root-user --net python -m tests.support.loopback python benchmarks/replicas.py
 """
@@ -18,7 +18,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS = 3
 CASES = {
     "one server": "",
-    "two ranks": "--tp-size 2",
     "two replicas": "--dp-size 2",
     "two replicas in turn": "--dp-size 2 --load-balance-method round_robin",
 }
