@@ -2,7 +2,9 @@
 
 import base64
 import random
+import re
 import shutil
+import tomllib
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 
 from playhead import Audio, Chat, ModelError, RequestError, SamplingParams
 from playhead.media.audio import read_part
+from playhead.media.encoder import NEEDED
 from tests.support.devices import StandIn
 from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
 from tests.support.reference import largest_error
@@ -260,3 +263,8 @@ def test_a_checkpoint_without_its_adapter_or_its_whole_encoder_is_refused(speech
     config.write_text(config.read_text().replace('"num_layers": 2', '"num_layers": 1'))
     with pytest.raises(ModelError, match=r"encoder\.layers\.1"):
         open_engine(config.parent)
+
+
+def test_the_speech_extra_brings_just_what_the_encoder_looks_for(pytestconfig):
+    extra = tomllib.loads(pytestconfig.inipath.read_text())["project"]["optional-dependencies"]
+    assert {re.split("[<>=]", each)[0].replace("-", "_") for each in extra["speech"]} == {*NEEDED}

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from playhead.errors import ModelError
 
-_LARGEST_SIZE = 1 << 30
+_LARGEST_SIZE = (1 << 30) - 1  # As in the kernels.
 
 
 class Config:

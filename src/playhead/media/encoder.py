@@ -10,6 +10,8 @@ from playhead.errors import SettingsError
 from playhead.plan.model import Configured
 from playhead.plan.settings import Settings
 
+NEEDED = ("av", "python_multipart", "soxr", "torch", "transformers")
+
 Part = Mapping[str, Any]  # Of a message's content.
 
 
@@ -34,7 +36,7 @@ def load_encoder(
 ) -> Encoder | None:
     if not configured.model.media:
         return None
-    if not all(map(find_spec, ("torch", "transformers", "soundfile", "soxr", "python_multipart"))):
+    if not all(map(find_spec, NEEDED)):
         raise SettingsError(
             f"{configured.folder.name} takes audio; install Playhead with its 'speech' extra"
         )
