@@ -21,6 +21,10 @@ class RequestError(PlayheadError):
         self.field = field
         self.problem = problem
 
+    def about(self, field: str) -> "RequestError":
+        """The same, under the name that the caller knows the field by."""
+        return type(self)(field, self.problem)
+
     def __str__(self) -> str:
         return f"{self.field}: {self.problem}"
 

@@ -88,13 +88,15 @@ def _group(arguments: Sequence[str], own: Collection[str]) -> tuple[list[str], l
     for argument in arguments:
         if found := _FLAG.fullmatch(argument):
             spelling, key, value = found[1].replace("_", "-"), found[2] or "", found[3]
-            flag = spelling if spelling in own else _OURS.get(spelling, spelling)
-            given.append(
-                _Given(flag, spelling, [] if value is None else [value], key, value is not None)
-            )
+            words = [] if value is None else [value]
+            given.append(_Given(_ours(spelling, own), spelling, words, key, value is not None))
         else:
             (given[-1].words if given and not given[-1].joined else leading).append(argument)
     return leading, given
+
+
+def _ours(spelling: str, own: Collection[str]) -> str:
+    return spelling if spelling in own else _OURS.get(spelling, spelling)
 
 
 def _spelt(given: _Given) -> list[str]:
@@ -156,13 +158,12 @@ def _from_config(spelling: str, value: object, own: Mapping[str, bool]) -> list[
         if not any(spelling in names for names in (own, _OURS, _RULES, ENVIRONMENT)):
             _rule_for(_Given(spelling, spelling, []), own)
         return []
-    flag = spelling if spelling in own else _OURS.get(spelling, spelling)
     values = [] if value is True else value if isinstance(value, list) else [value]
     try:
         words = [json.dumps(v, default=str) if isinstance(v, dict) else str(v) for v in values]
     except TypeError as error:
         raise SettingsError(f"--config: {spelling[2:]}: {error}") from error
-    return [_Given(flag, spelling, words, joined=True)]
+    return [_Given(_ours(spelling, own), spelling, words, joined=True)]
 
 
 def _read_config(path: str) -> dict[Any, Any]:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from playhead.errors import SettingsError
 from playhead.graph import ops
 from playhead.graph.ops import Graph, Module, Op, Shard, Value, Weight
+from playhead.step import ceil_div
 
 Columns = NDArray[np.int64]
 
@@ -166,7 +167,7 @@ class _Sharder:
             u for u in (128, 32) if size % (u * self._ranks) == 0 or size >= 8 * u * self._ranks
         )
         unit = next(fits, 1)
-        units = np.array_split(np.arange(-(-size // unit)), self._ranks)[self._rank]
+        units = np.array_split(np.arange(ceil_div(size, unit)), self._ranks)[self._rank]
         return np.arange(units[0] * unit, min(size, (units[-1] + 1) * unit))
 
 

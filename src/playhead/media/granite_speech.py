@@ -21,6 +21,7 @@ from playhead.media.audio import AUDIO_PARTS, FIELD, read_part
 from playhead.media.encoder import Opened, Part
 from playhead.plan.model import Configured
 from playhead.plan.settings import Settings
+from playhead.step import ceil_div
 
 _KEPT_BYTES = 64 << 20  # Of embeddings, for the later turns of a conversation.
 
@@ -92,7 +93,7 @@ class GraniteSpeech:
             if len(samples) < features.size:
                 raise RequestError(FIELD, f"is shorter than {features.size / features.rate} s")
             left -= len(samples) / features.rate
-            windows = math.ceil(features.frames(len(samples)) / projector.window_size)
+            windows = ceil_div(features.frames(len(samples)), projector.window_size)
             digest = hashlib.sha256(samples.data).hexdigest()
             encode = partial(self._encode, digest, samples)
             opened.append(Opened(digest, windows * projector.num_queries, encode))

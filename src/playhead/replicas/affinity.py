@@ -4,7 +4,6 @@ import json
 import re
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
 from typing import Generic, TypeVar
 
 Replica = TypeVar("Replica", bound=Hashable)
@@ -18,26 +17,29 @@ _SLACK = 12  # A replica is overloaded with this many requests more than twice t
 
 def prefix_keys(body: bytes, base_names: Sequence[str]) -> list[int]:
     """One for the adapter, if there is any, and then one for each longer prefix of the prompt."""
-    # The replica will say what is wrong.
-    with suppress(ValueError, AttributeError, RecursionError):
-        fields = json.loads(body)
-        adapter = str(fields.get("lora_path") or fields.get("model") or "")
-        for base in base_names:
-            adapter = "" if adapter == base else adapter.removeprefix(f"{base}:")
-        key = hash((adapter, str(fields.get("cache_salt"))))
-        keys = [hash(adapter)] if adapter else []
-        parts = (fields.get(name) for name in ("tools", "messages", "prompt", "text", "input_ids"))
-        text = json.dumps([part for part in parts if part])
-        for end in range(_BLOCK, min(len(text), _BLOCK * _MOST_BLOCKS) + 1, _BLOCK):
-            keys.append(key := hash((key, text[end - _BLOCK : end])))
-        return keys
-    return []
+    try:
+        return _keys(json.loads(body), base_names)
+    except (ValueError, AttributeError, RecursionError):
+        return []  # The replica will say what is wrong.
 
 
 def form_keys(body: bytes, base_names: Sequence[str]) -> list[int]:
     """The adapter's alone."""
-    model = found[1].decode(errors="replace") if (found := _MODEL_FIELD.search(body)) else ""
-    return prefix_keys(json.dumps({"model": model}).encode(), base_names)
+    found = _MODEL_FIELD.search(body)
+    return _keys({"model": found[1].decode(errors="replace")}, base_names) if found else []
+
+
+def _keys(fields: Mapping[str, object], base_names: Sequence[str]) -> list[int]:
+    adapter = str(fields.get("lora_path") or fields.get("model") or "")
+    for base in base_names:
+        adapter = "" if adapter == base else adapter.removeprefix(f"{base}:")
+    key = hash((adapter, str(fields.get("cache_salt"))))
+    keys = [hash(adapter)] if adapter else []
+    parts = (fields.get(name) for name in ("tools", "messages", "prompt", "text", "input_ids"))
+    text = json.dumps([part for part in parts if part])
+    for end in range(_BLOCK, min(len(text), _BLOCK * _MOST_BLOCKS) + 1, _BLOCK):
+        keys.append(key := hash((key, text[end - _BLOCK : end])))
+    return keys
 
 
 class Affinity(Generic[Replica]):

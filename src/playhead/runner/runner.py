@@ -21,9 +21,8 @@ from playhead.step import (
 )
 
 Pending = Callable[[], StepResult]  # Waits for a step to end.
-Masking = Callable[
-    [], Masks
-]  # Called once the body has started, so that a device is not kept idle.
+# Called once the body has started, so that a device is not kept idle.
+Masking = Callable[[], Masks]
 
 
 class Runner:

@@ -81,5 +81,5 @@ def _with_wire_names(error: PlayheadError) -> PlayheadError:
     if isinstance(error, ModelError):
         return RequestError("lora_path", str(error))
     if isinstance(error, RequestError) and error.field in ("name", "adapter"):
-        return type(error)("lora_name", error.problem)
+        return error.about("lora_name")
     return error

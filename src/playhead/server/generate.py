@@ -127,7 +127,7 @@ class _One:
                 "seed": "sampling_seed",
             }
             field = names.get(error.field) or request.sampling_params.own_field(error.field)
-            raise type(error)(field, error.problem) from None
+            raise error.about(field) from None
 
 
 def generate_routes(service: Service) -> APIRouter:

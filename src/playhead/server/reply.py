@@ -25,7 +25,7 @@ async def start_reply(service: Service, request: GenerationRequest, call: Call) 
         adapter = adapter or picked or None
         stream = await service.engine.submit(prompts, params, request.stream, adapter=adapter)
     except RequestError as error:
-        raise type(error)(request.own_field(error.field), error.problem) from None
+        raise error.about(request.own_field(error.field)) from None
     id = request.rid or f"{request.id_prefix}-{call.id}"
     service.running[stream] = call.id, id
     return Reply(stream, request, id, request.model or service.names[0])

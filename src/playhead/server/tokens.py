@@ -61,12 +61,12 @@ def token_routes(service: Service) -> APIRouter:
             raise RequestError("tokens", f"may hold at most {most:,} ids")
         lists = [served.check_ids("tokens", ids) for ids in lists]
 
-        def texts(skips_by_default: bool) -> object:
-            skip = request.skip_special_tokens
-            skip = skips_by_default if skip is None else skip
+        def texts(skip: bool) -> object:
             found = [detokenize(served.tokenizer, ids, skip) for ids in lists]
             return found if is_batch else found[0]
 
+        if request.skip_special_tokens is not None:
+            return dict.fromkeys(("text", "prompt"), texts(request.skip_special_tokens))
         return {"text": texts(True), "prompt": texts(False)}  # As SGLang and vLLM each have it.
 
     async def off_the_loop(request: Wire, work: Callable[[], Json]) -> Response:

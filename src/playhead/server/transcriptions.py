@@ -47,7 +47,7 @@ def transcription_routes(service: Service) -> APIRouter:
             )
         except RequestError as error:
             field = "file" if error.field in (FIELD, "messages") else error.field
-            raise type(error)(field, error.problem) from None
+            raise error.about(field) from None
         events = _events(reply.stream)
         if fields.stream:
             return StreamedReply([reply.stream], events)

@@ -77,9 +77,8 @@ class SamplingFields(Constrained):
 
 class Salted(Wire):
     cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] | None = None
-    extra_key: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] | None = (
-        None  # SGLang's second one.
-    )
+    # SGLang's second one.
+    extra_key: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] | None = None
 
     @property
     def salt(self) -> str | None:
