@@ -1,7 +1,6 @@
 """granite-speech, against Transformers and PEFT."""
 
 import base64
-import random
 import re
 import shutil
 import tomllib
@@ -11,8 +10,7 @@ import numpy as np
 import openai
 import pytest
 
-from playhead import Audio, Chat, ModelError, RequestError, SamplingParams
-from playhead.media.audio import read_part
+from playhead import Audio, Chat, ModelError, SamplingParams
 from playhead.media.encoder import NEEDED
 from tests.support.devices import StandIn
 from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
@@ -24,7 +22,6 @@ from tests.support.speech import (
     MARK_ID,
     Reference,
     as_file,
-    as_piped,
     part,
     save_speech,
     tone,
@@ -114,65 +111,11 @@ def test_audio_gives_the_same_bits_chunked_preempted_and_speculated(speech, monk
         assert_nothing_held(engine)
 
 
-@pytest.mark.parametrize(
-    ("format", "rate", "channels", "most"),
-    [
-        ("WAV", 8000, 1, 0.01),
-        ("FLAC", 44100, 6, 0.01),
-        ("OGG", 48000, 2, 0.1),
-        ("MP3", 22050, 2, 0.1),
-    ],
-)
-def test_each_format_rate_and_channel_count_gives_the_same_sound(format, rate, channels, most):
-    other = tone(9, 1, rate)[:, None] * np.linspace(-0.5, 0.5, channels) * (channels > 1)
-    content = as_file(tone(3, 1, rate)[:, None] + other, rate, format)
-    found, expected = read_part(part(content), 16000, 2), tone(3, 1)
-    assert len(found) == 16000
-    assert np.linalg.norm(found - expected) < most * np.linalg.norm(expected)
-
-
-@pytest.mark.parametrize(
-    ("format", "codec"),
-    [("mp3", "libmp3lame"), ("flac", "flac"), ("wav", "pcm_u8"), ("ogg", "libopus")],
-)
-def test_a_file_that_was_written_to_a_pipe_and_so_has_no_length_is_read_whole(format, codec):
-    found = read_part(part(as_piped(tone(0, 5), format, codec)), 16000, 6)
-    assert 5 <= len(found) / 16000 < 5.1
-    assert np.std(found) == pytest.approx(np.std(tone(0, 5)), 0.1)
-
-
-def test_an_mp3_that_is_longer_than_its_header_says_is_read_whole():
-    assert len(read_part(part(2 * as_file(tone(0, 2), format="MP3")), 16000, 5)) >= 4 * 16000
-
-
-def test_a_playlist_opens_nothing(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "a.wav").write_bytes(as_file(tone(0)))
-    with pytest.raises(RequestError, match="another format"):
-        read_part(part(b"ffconcat version 1.0\nfile a.wav\n"), 16000, 2)
-
-
 def test_the_model_s_own_adapter_applies_once_when_it_is_named_too(speech):
     with open_engine(speech / "model", disable_radix_cache=True) as engine:
         engine.load_adapter("speech", speech / "model")
         named = engine.generate(chat(tone(0)), PLAIN, adapter="speech")
         assert bits(named) == bits(engine.generate(chat(tone(0)), PLAIN))
-
-
-def test_a_damaged_file_is_read_or_refused(rounds, capfd):
-    files, refused = (
-        [as_file(tone(0, 0.3), format=each) for each in ("WAV", "FLAC", "OGG", "MP3")],
-        0,
-    )
-    for seed in range(2 * rounds):
-        chance = random.Random(seed)
-        content = bytearray(files[seed % 4][: chance.choice([9, 60, 999, None, None])])
-        content[chance.randrange(min(len(content), 90))] = chance.randrange(256)
-        try:
-            assert np.isfinite(read_part(part(content), 16000, 2)).all()
-        except RequestError:
-            refused += 1
-    assert 0 < refused < 2 * rounds
 
 
 def test_chat_and_transcriptions_give_what_the_python_api_does(hearing, speech, tmp_path):
@@ -215,6 +158,7 @@ def test_chat_and_transcriptions_give_what_the_python_api_does(hearing, speech, 
     [
         ([part(b"RIFF, but no more")], "not valid WAV"),
         ([part(as_file(tone(0), format="AIFF"))], "another format"),
+        ([part(as_file(tone(0))[:9000])], "cut short"),
         ([part(as_file(tone(0, 0.01)))], "shorter"),
         ([part(as_file(tone(0, 2.5)))] * 2, "--max-audio-seconds"),
         ([part(as_file(tone(0) * np.nan))], "not finite"),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from playhead.checkpoint.tensors import Floats
+from playhead.media.audio_damage import check_follows, check_whole
 
 if TYPE_CHECKING:
     from av import AudioFrame
@@ -44,13 +45,19 @@ def _frames(content: bytes) -> Iterator["AudioFrame"]:
     ):
         if not file.streams.audio:
             return
-        seconds = 0.0
-        for count, packet in enumerate(file.demux(file.streams.audio[0])):
+        stream, container = file.streams.audio[0], file.format.name
+        if container == "flac":
+            stream.codec_context.options = {"err_detect": "crccheck+explode"}
+        count, seconds, last = 0, 0.0, None
+        for count, packet in enumerate(file.demux(stream)):
             if count > _MOST_PACKETS_A_SECOND * (seconds + 1):
                 raise ValueError("its packets are too short")
             for frame in packet.decode():
-                seconds += frame.samples / max(frame.rate, 1)
+                if container == "flac" and last is not None:
+                    check_follows(frame, last)
+                seconds, last = seconds + frame.samples / max(frame.rate, 1), frame
                 yield frame
+        check_whole(content, container, count)
 
 
 @contextmanager

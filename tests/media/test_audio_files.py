@@ -1,0 +1,118 @@
+"""Audio files, as libsndfile and FFmpeg write them, whole and damaged."""
+
+import random
+
+import numpy as np
+import pytest
+
+from playhead import RequestError
+from playhead.media.audio import read_part
+from tests.support.speech import as_file, as_piped, part, tone
+
+ID3V2 = b"ID3\3\0\0\0\0\1\0" + bytes(128)
+ID3V1 = b"TAG" + bytes(125)
+
+
+def read(content):
+    return read_part(part(content), 16000, 9)
+
+
+@pytest.mark.parametrize(
+    ("format", "rate", "channels", "most"),
+    [
+        ("WAV", 8000, 1, 0.01),
+        ("FLAC", 44100, 6, 0.01),
+        ("OGG", 48000, 2, 0.1),
+        ("MP3", 22050, 2, 0.1),
+    ],
+)
+def test_each_format_rate_and_channel_count_gives_the_same_sound(format, rate, channels, most):
+    other = tone(9, 1, rate)[:, None] * np.linspace(-0.5, 0.5, channels) * (channels > 1)
+    content = as_file(tone(3, 1, rate)[:, None] + other, rate, format)
+    found, expected = read_part(part(content), 16000, 2), tone(3, 1)
+    assert len(found) == 16000
+    assert np.linalg.norm(found - expected) < most * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"),
+    [("mp3", "libmp3lame"), ("flac", "flac"), ("wav", "pcm_u8"), ("ogg", "libopus")],
+)
+def test_a_file_that_was_written_to_a_pipe_and_so_has_no_length_is_read_whole(format, codec):
+    found = read_part(part(as_piped(tone(0, 5), format, codec)), 16000, 6)
+    assert 5 <= len(found) / 16000 < 5.1
+    assert np.std(found) == pytest.approx(np.std(tone(0, 5)), 0.1)
+
+
+def test_an_mp3_that_is_longer_than_its_header_says_is_read_whole():
+    assert len(read_part(part(2 * as_file(tone(0, 2), format="MP3")), 16000, 5)) >= 4 * 16000
+
+
+def test_a_playlist_opens_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.wav").write_bytes(as_file(tone(0)))
+    with pytest.raises(RequestError, match="another format"):
+        read_part(part(b"ffconcat version 1.0\nfile a.wav\n"), 16000, 2)
+
+
+def test_a_damaged_file_is_read_or_refused(rounds, capfd):
+    files, refused = (
+        [as_file(tone(0, 0.3), format=each) for each in ("WAV", "FLAC", "OGG", "MP3")],
+        0,
+    )
+    for seed in range(2 * rounds):
+        chance = random.Random(seed)
+        content = bytearray(files[seed % 4][: chance.choice([9, 60, 999, None, None])])
+        content[chance.randrange(min(len(content), 90))] = chance.randrange(256)
+        try:
+            assert np.isfinite(read_part(part(content), 16000, 2)).all()
+        except RequestError:
+            refused += 1
+    assert 0 < refused < 2 * rounds
+
+
+@pytest.mark.parametrize("format", ["WAV", "RF64", "FLAC", "OGG", "MP3"])
+def test_a_file_that_was_cut_short_is_refused(format):
+    content, chance = as_file(tone(0, 4), format=format), random.Random(0)
+    assert len(read(content)) == 4 * 16000
+    for _ in range(20):
+        with pytest.raises(RequestError, match="not valid"):
+            read(content[: chance.randrange(len(content) - 400)])
+
+
+@pytest.mark.parametrize("format", ["FLAC", "OGG"])
+def test_one_wrong_byte_is_refused_where_the_format_has_checksums(format):
+    content, chance = as_file(tone(0, 4), format=format), random.Random(0)
+    for _ in range(50):
+        damaged = bytearray(content)
+        damaged[chance.randrange(200, len(content))] ^= 0x55
+        with pytest.raises(RequestError, match="not valid"):
+            read(damaged)
+
+
+@pytest.mark.parametrize("format", ["FLAC", "OGG", "MP3"])
+def test_tags_change_no_sound_and_hide_no_damage(format):
+    content = as_file(tone(0, 4), format=format)
+    assert np.array_equal(read(ID3V2 + content + ID3V1), read(content))
+    with pytest.raises(RequestError, match="not valid"):
+        read(ID3V2 + content[:-1000])
+
+
+def test_a_wav_whose_header_counts_itself_as_sound_is_read():
+    content = bytearray(as_file(tone(0)))
+    at = content.index(b"data") + 4
+    content[at : at + 4] = (len(content) - at + 40).to_bytes(4, "little")
+    assert np.array_equal(read(content), tone(0))
+
+
+def test_two_wavs_in_one_file_are_refused():
+    with pytest.raises(RequestError, match="damaged"):
+        read(2 * as_file(tone(0)))
+
+
+def test_an_ogg_is_read_whole_when_it_is_a_chain_or_stops_after_a_page():
+    content = as_piped(tone(0, 4), "ogg", "libopus")
+    assert len(read(content + as_piped(tone(1, 4), "ogg", "libopus"))) >= 8 * 16000
+    stopped = read(content[: content.rindex(b"OggS")])
+    assert len(stopped) > 2 * 16000
+    assert np.array_equal(stopped[:30_000], read(content)[:30_000])
