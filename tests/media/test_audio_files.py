@@ -55,11 +55,9 @@ def test_a_playlist_opens_nothing(tmp_path, monkeypatch):
         read_part(part(b"ffconcat version 1.0\nfile a.wav\n"), 16000, 2)
 
 
-def test_a_damaged_file_is_read_or_refused(rounds, capfd):
-    files, refused = (
-        [as_file(tone(0, 0.3), format=each) for each in ("WAV", "FLAC", "OGG", "MP3")],
-        0,
-    )
+def test_a_damaged_file_is_read_or_refused(rounds):
+    files = [as_file(tone(0, 0.3), format=each) for each in ("WAV", "FLAC", "OGG", "MP3")]
+    refused = 0
     for seed in range(2 * rounds):
         chance = random.Random(seed)
         content = bytearray(files[seed % 4][: chance.choice([9, 60, 999, None, None])])

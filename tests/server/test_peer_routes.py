@@ -136,6 +136,9 @@ def test_tokenize_and_detokenize_in_both_forms(server):
     assert found["tokens"] == [ids[1:], []]
     texts = server.post("/detokenize", tokens=ids).json()
     assert texts == {"text": "the naïve fox", "prompt": "<s>the naïve fox"}
+    for skip, text in ((True, "the naïve fox"), (False, "<s>the naïve fox")):
+        texts = server.post("/detokenize", tokens=ids, skip_special_tokens=skip).json()
+        assert texts == {"text": text, "prompt": text}
     assert server.post("/detokenize", tokens=[ids, []]).json()["text"] == ["the naïve fox", ""]
     assert server.post("/detokenize", tokens=[999]).status_code == 400
 
