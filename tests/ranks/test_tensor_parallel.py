@@ -159,7 +159,10 @@ def children(pid):
     return [int(child) for some in listed for child in some]
 
 
-def test_when_a_rank_on_another_node_dies_requests_fail_and_both_nodes_exit(tiny, engine):
+def test_when_a_rank_on_another_node_dies_requests_fail_and_both_nodes_exit(
+    tiny, engine, monkeypatch
+):
+    monkeypatch.setenv("RES_OPTIONS", "attempts:0")  # Or PyTorch asks DNS about loopback.
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = [
             "--tp",
@@ -191,7 +194,8 @@ def test_when_a_rank_on_another_node_dies_requests_fail_and_both_nodes_exit(tiny
             node.kill()
 
 
-def test_no_rank_outlives_a_server_that_is_killed(tiny):
+def test_no_rank_outlives_a_server_that_is_killed(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # A killed server leaves its ranks' file.
     with launched(tiny, "--tp", 2) as server:
         [pid] = children(server.process.pid)
         server.process.kill()

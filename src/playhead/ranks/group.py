@@ -28,8 +28,11 @@ def open_store(listener: socket.socket) -> Any:
     )
 
 
-def join_store(host: str, port: int) -> Any:
-    return dist.TCPStore(host, port, use_libuv=False)
+def join_store(host: str, where: int | str) -> Any:
+    """By its port, or on one machine by its file: a TCPStore asks DNS even about loopback."""
+    if isinstance(where, str):
+        return dist.FileStore(where)
+    return dist.TCPStore(host, where, use_libuv=False)
 
 
 class Group:

@@ -8,8 +8,9 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from playhead.backends.contract import Backend, DeviceMemory, Layout, Program, ReadWeight
@@ -42,6 +43,7 @@ class Leader:
         self._settings = settings
         self._backend = backend
         self._channels: dict[tuple[str, int], Channel] = {}
+        self._files = ExitStack()
         self._closing = threading.Event()
         self._watcher = threading.Thread(target=self._look, name="playhead-ranks", daemon=True)
         self._on_loss: Callable[[str], None] | None = None
@@ -72,12 +74,17 @@ class Leader:
         return DeviceMemory(*map(min, memory, *(reply["memory"] for reply in replies)))
 
     def record(self, layout: Layout, read: ReadWeight) -> Program:
-        from playhead.ranks.group import Group, open_store
+        from playhead.ranks.group import Group, join_store, open_store
 
-        backend, listener = self._backend, _listen(self._host, 0)
-        port, sizes = listener.getsockname()[1], vars(layout.capacity)
-        store = open_store(listener)
-        self._tell({"store": port, "capacity": sizes, "dtype": layout.dtype})
+        backend = self._backend
+        if self._settings.nnodes == 1:
+            folder = self._files.enter_context(TemporaryDirectory(prefix="playhead-"))
+            store = join_store(self._host, where := f"{folder}/store")
+        else:
+            listener = _listen(self._host, 0)
+            where = listener.getsockname()[1]
+            store = open_store(listener)
+        self._tell({"store": where, "capacity": vars(layout.capacity), "dtype": layout.dtype})
         self._group = Group(backend.platform, store, 0, self._settings.tp_size, self._host)
         program = backend.record(layout, read, self._group.exchange)
         self.weight_bytes = [sum(map(backend.weight_bytes, layout.weights()))]
@@ -122,6 +129,7 @@ class Leader:
                     channel.send({})
             channel.close()
         self.processes.close()
+        self._files.close()
         vars(self).pop("_mirror", None)
 
     def _accept_all(self, listener: socket.socket, token: str) -> None:
