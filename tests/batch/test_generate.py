@@ -1,6 +1,7 @@
 """`playhead generate`"""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -94,6 +95,15 @@ def test_a_killed_run_resumes_with_nothing_lost_or_done_twice(tiny, tmp_path):
     assert set(kept[:-1]) < set(output.read_bytes().splitlines())
     assert main(generate(tiny, source, output)) == 0
     assert main(generate(tiny, source, output, "--max-tokens", "3")) == 1
+
+
+def test_the_progress_bar_counts_bad_lines_and_those_of_an_earlier_run(tiny, tmp_path, capsys):
+    source, output = tmp_path / "in", tmp_path / "out"
+    source.write_text('"a"\n"b"\n{"cut\n')
+    for _ in range(2):
+        assert main(generate(tiny, source, output, "--max-tokens", "2")) == 3
+        assert re.search("Generating .* 100%", capsys.readouterr().err)
+        output.write_bytes(output.read_bytes().splitlines(keepends=True)[0])
 
 
 def test_an_output_that_is_not_this_inputs_is_left_as_it_is(tiny, tmp_path, capsys):
