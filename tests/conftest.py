@@ -47,6 +47,17 @@ def compile_cache(tmp_path_factory):
     os.environ["PLAYHEAD_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
 
 
+@pytest.fixture(autouse=True)
+def state_home(tmp_path_factory, monkeypatch):
+    """No server finds the adapters of another test's, or of the user's own."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_state_home(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny Llama. Tests that change it take `folder`."""

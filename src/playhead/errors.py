@@ -33,6 +33,10 @@ class UnknownAdapterError(RequestError):
     """No adapter of that name is loaded."""
 
 
+class ContextLengthError(RequestError):
+    """The prompt, or the prompt and the reply together, cannot fit the context."""
+
+
 class OverloadedError(PlayheadError):
     """The queue is full; the same request may succeed later."""
 

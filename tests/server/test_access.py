@@ -6,8 +6,8 @@ from dataclasses import replace
 import httpx
 import pytest
 
+from playhead.cli.access import read_access
 from playhead.cli.main import parse
-from playhead.cli.serving import read_access
 from playhead.server.access import Access
 from tests.support.adapters import save_adapter
 from tests.support.servers import serving

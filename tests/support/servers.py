@@ -39,7 +39,7 @@ class Server:
 
     def events(self, path, **body):
         response = self.post(path, stream=True, **body)
-        assert response.headers["content-type"] == "text/event-stream"
+        assert response.headers["content-type"].startswith("text/event-stream")
         *events, done = (part.removeprefix("data: ") for part in response.text[:-2].split("\n\n"))
         assert done == "[DONE]"
         return [json.loads(event) for event in events]

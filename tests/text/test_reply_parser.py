@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from playhead.text.reply_formats import HERMES, LLAMA3, THINKING, choose_tool_format
 from playhead.text.reply_parser import ReplyParser
 from playhead.text.reply_shape import ReplyShape
+from playhead.text.template import ChatTemplate
 from tests.support.tools import CALLS, WRITTEN
 
 FUNCTIONS = {"get_weather": {}, "get": {}}
@@ -16,7 +17,9 @@ THINK = THINKING["qwen3"]
 
 def shape_for(name, **fields):
     return ReplyShape(
-        format=choose_tool_format(None, WRITTEN[name][0]), functions=FUNCTIONS, **fields
+        format=choose_tool_format(None, ChatTemplate(WRITTEN[name][0], {})),
+        functions=FUNCTIONS,
+        **fields,
     )
 
 

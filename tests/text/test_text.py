@@ -13,7 +13,8 @@ from playhead import Chat, ModelError, RequestError, Settings
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import open_folder
 from playhead.engine.served import read_served
-from playhead.text.detokenizer import Detokenizer, StopScanner
+from playhead.text.detokenizer import Detokenizer
+from playhead.text.stops import StopScanner
 from tests.support.checkpoints import SMOLLM2, edit_json, save_tokenizer
 
 MESSAGES = [

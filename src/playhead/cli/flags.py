@@ -196,6 +196,12 @@ def add_text_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("requests")
     add_flag(group, "--served-model-name", "default: MODEL", nargs="+", metavar="NAME")
     add_flag(group, "--chat-template", "default: the model's", metavar="FILE")
+    add_flag(
+        group,
+        "--trust-special-tokens",
+        "let a message's text spell control tokens",
+        action="store_true",
+    )
     add_flag(group, "--tool-call-parser", "default: by the chat template", metavar="NAME")
     add_flag(group, "--reasoning-parser", "split reasoning out: auto, qwen3, ...", metavar="NAME")
     add_flag(

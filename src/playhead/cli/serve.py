@@ -41,6 +41,9 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_flag(http, "--admin-api-key", "also from PLAYHEAD_ADMIN_API_KEY", metavar="KEY")
     add_flag(http, "--lora-root", "holds the adapters that HTTP may load", metavar="DIR")
+    add_flag(
+        http, "--state-dir", "keeps adapter changes over a restart; none for off", metavar="DIR"
+    )
     add_flag(http, "--max-queued-requests", "more get 429 (default: 1024)", type=int, default=1024)
     add_flag(
         http,

@@ -2,19 +2,17 @@
 
 import argparse
 import gc
-import json
 import logging
-import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
 
 from starlette.types import ASGIApp
 
+from playhead.cli.access import read_access
 from playhead.cli.launch_adapters import load_adapters, read_adapters
 from playhead.engine.engine import AsyncEngine
 from playhead.errors import SettingsError
@@ -22,7 +20,7 @@ from playhead.plan.settings import Settings
 from playhead.progress import print_summary
 from playhead.replicas.embedded import connect
 from playhead.replicas.shares import share_out
-from playhead.server.access import Access, is_loopback
+from playhead.server.access import Access
 from playhead.server.adapters import AdapterHost
 from playhead.server.guard import Traffic
 from playhead.server.listening import Server, Tls, reserve_address, start_listening
@@ -103,39 +101,6 @@ def _replicas(
             yield _Started(app, deployment.adapters, summary, close, deployment.has_failed)
         finally:
             close()
-
-
-def read_access(args: argparse.Namespace, address: str) -> Access:
-    # vLLM's variable too, or a server that it guarded would start open.
-    found = [
-        os.environ[name] for name in ("PLAYHEAD_API_KEY", "VLLM_API_KEY") if name in os.environ
-    ]
-    keys = found[:1] if args.api_key is None else args.api_key
-    admin = args.admin_api_key
-    admin = os.environ.get("PLAYHEAD_ADMIN_API_KEY") if admin is None else admin
-    keys, admin = [key.strip() for key in keys], admin and admin.strip()
-    if "" in (*keys, admin):
-        raise SettingsError("a key is empty, in a flag or in the environment; give one, or none")
-    root = Path(args.lora_root).expanduser() if args.lora_root is not None else None
-    if root and not (args.lora_root and root.is_dir()):
-        raise SettingsError(f"--lora-root {args.lora_root}: no such folder")
-    return Access(
-        api_keys=keys,
-        admin_key=admin,
-        on_loopback=is_loopback(address),
-        lora_root=root,
-        origins=_origins(args.allowed_origins or []),
-    )
-
-
-def _origins(given: list[str]) -> list[str]:
-    """vLLM takes them as one list in JSON."""
-    if not (given and given[0].startswith("[")):
-        return given
-    try:
-        return [*map(str, json.loads(given[0]))]
-    except ValueError as error:
-        raise SettingsError(f"--allowed-origins: not valid JSON: {error}") from error
 
 
 def _start_logging(level: str) -> None:

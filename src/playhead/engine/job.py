@@ -16,10 +16,11 @@ from playhead.errors import EngineError, RequestError
 from playhead.plan.plan import Plan
 from playhead.scheduler.request import Progress, Request
 from playhead.step import ScoredToken
-from playhead.text.detokenizer import Detokenizer, StopScanner
+from playhead.text.detokenizer import Detokenizer
 from playhead.text.grammar import Grammar, read_grammar
 from playhead.text.matching import Matcher
 from playhead.text.reply_shape import ReplyShape
+from playhead.text.stops import StopScanner
 from playhead.text.template import Chat
 
 Delivery = Output | EngineError | None  # None: the job was cancelled.
@@ -105,7 +106,7 @@ class Job:
             request = Request(
                 read.ids,
                 max_tokens,
-                resolve_sampling(params, served.defaults, seed, i),
+                resolve_sampling(params, served.generation.defaults, seed, i),
                 ends,
                 params.cache_salt,
                 params.score_prompt,

@@ -8,8 +8,8 @@ from weakref import WeakValueDictionary
 
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import Folder, Overlay, open_folder
-from playhead.engine.params import MODEL_DEFAULTS, SamplingParams
-from playhead.errors import RequestError, SettingsError
+from playhead.engine.generation import Generation, adapter_generation, read_generation
+from playhead.errors import ContextLengthError, RequestError, SettingsError
 from playhead.graph.ops import Graph
 from playhead.plan.settings import Settings
 from playhead.text.grammar import Compiler
@@ -36,12 +36,15 @@ class Served:
     tokenizer: Tokenizer
     template: ChatTemplate
     vocab: int
-    end_ids: frozenset[int]
-    defaults: Mapping[str, float]
+    generation: Generation
     largest_vocab: int
     settings: Settings
     # Shared with the adapters, most of which can use the model's.
     compilers: WeakValueDictionary[object, Compiler] = field(default_factory=WeakValueDictionary)
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        return self.generation.end_ids
 
     @cached_property
     def compiler(self) -> Compiler:
@@ -50,7 +53,7 @@ class Served:
 
     @cached_property
     def tool_format(self) -> ToolFormat | None:
-        return choose_tool_format(self.settings.tool_call_parser, self.template.for_tools)
+        return choose_tool_format(self.settings.tool_call_parser, self.template)
 
     def shape(self, prompt: Prompt, ids: Sequence[int]) -> ReplyShape:
         if not isinstance(prompt, Chat):
@@ -77,7 +80,9 @@ class Served:
         field = prompt_field(prompt)
         text = prompt if isinstance(prompt, str) else self.template.render(prompt)
         if len(text) > context * _MOST_CHARACTERS_PER_TOKEN:
-            raise RequestError(field, f"is longer than the maximum context length of {context}")
+            raise ContextLengthError(
+                field, f"is longer than the maximum context length of {context}"
+            )
         try:
             text.encode()
         except UnicodeError:
@@ -112,15 +117,10 @@ def read_served(folder: Folder, config: Config, graph: Graph, settings: Settings
         template = given_chat_template(settings.chat_template, tokenizer)
     else:
         template = read_chat_template(texts, tokenizer)
-    ends = frozenset(
-        id
-        for each in (config, config.section("text_config"))
-        for id in each.token_ids("eos_token_id")
+    generation = read_generation(folder, config, tokenizer, settings)
+    return Served(
+        texts, tokenizer, template, graph.vocab, generation, graph.largest_vocab, settings
     )
-    served = Served(
-        texts, tokenizer, template, graph.vocab, ends, MODEL_DEFAULTS, graph.largest_vocab, settings
-    )
-    return _with_generation(served, folder)
 
 
 class AdapterTexts:
@@ -151,28 +151,12 @@ class AdapterTexts:
             template = ChatTemplate(
                 template.source, tokenizer.named_tokens, template.for_tools or None
             )
-        own = replace(
-            self._base, folder=folder, tokenizer=tokenizer, template=template, vocab=vocab
+        base = self._base
+        return replace(
+            base,
+            folder=folder,
+            tokenizer=tokenizer,
+            template=template,
+            vocab=vocab,
+            generation=adapter_generation(base.generation, folder, tokenizer, base.settings),
         )
-        return _with_generation(own, folder)
-
-
-def _with_generation(served: Served, folder: Folder) -> Served:
-    """Adds the end tokens and the defaults that the folder and the tokenizer give."""
-    file = "generation_config.json"
-    generation = Config(folder.read_json(file, optional=True), f"{folder.name}: {file}")
-    ends = set(generation.token_ids("eos_token_id"))
-    if served.tokenizer.end_id is not None:
-        ends.add(served.tokenizer.end_id)
-    chosen = {name: generation.fields[name] for name in MODEL_DEFAULTS if generation.has(name)}
-    if generation.has("top_k"):
-        chosen["top_k"] = generation.integer("top_k", least=-1)
-    if not generation.flag("do_sample", True):
-        chosen["temperature"] = 0
-    try:
-        SamplingParams(**chosen)
-    except RequestError as error:
-        generation.refuse(error.field, error.problem)
-    if served.settings.sampling_defaults == "openai":
-        chosen = {}
-    return replace(served, end_ids=served.end_ids | ends, defaults={**served.defaults, **chosen})

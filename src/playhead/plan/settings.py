@@ -8,6 +8,7 @@ from playhead.backends import BACKENDS
 from playhead.backends.platforms import DEVICES
 from playhead.checkpoint.formats import FORMAT_ALIASES, FORMATS
 from playhead.errors import SettingsError
+from playhead.step import MAX_TOP_LOGPROBS
 
 CACHE_DTYPES = ("auto", "float16", "float32")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
@@ -32,6 +33,7 @@ _RANGES = {
     "speculative_ngram_min_match_window_size": (1, 256),
     "speculative_ngram_max_match_window_size": (1, 256),
     "random_seed": (-(1 << 63), 1 << 64),
+    "max_logprobs": (0, MAX_TOP_LOGPROBS),
     "device_memory": (1, 1 << 50),
     "cuda_graph_max_bs": (1, 1 << 14),
     "cuda_graph_max_bs_prefill": (1, 1 << 20),
@@ -102,10 +104,12 @@ class Settings:
     gpu_memory_utilization: float | None = None
     tokenizer_path: str | None = None
     chat_template: str | None = None
+    trust_special_tokens: bool = False
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     sampling_defaults: str = "model"
     random_seed: int | None = None
+    max_logprobs: int = MAX_TOP_LOGPROBS
     watchdog_timeout: float = 120
     max_audio_seconds: float = 300
     tp_size: int = 1

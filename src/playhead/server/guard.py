@@ -25,6 +25,7 @@ class Call:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     status: int = 499  # As proxies write it for a client that has left.
     outcome: str = ""
+    tenant: str = ""  # Requests share cached prefixes only if this is equal.
 
 
 @dataclass

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from playhead.text.template import ChatTemplate
+
 
 class Thinking(NamedTuple):
     opener: str
@@ -109,10 +111,10 @@ THINKING = {
 }
 
 
-def choose_tool_format(name: str | None, template: str) -> ToolFormat | None:
+def choose_tool_format(name: str | None, template: ChatTemplate) -> ToolFormat | None:
     """Without a name, it is the one in which the chat template writes earlier calls."""
-    found = TOOL_FORMATS.get(name or "") or _found_in(template)
-    return MISTRAL_11 if found is MISTRAL and "[ARGS]" in template else found
+    found = TOOL_FORMATS.get(name or "") or _found_in(template.for_tools)
+    return MISTRAL_11 if found is MISTRAL and "[ARGS]" in template.for_tools else found
 
 
 def choose_thinking(name: str | None, template: str) -> Thinking | None:

@@ -10,9 +10,9 @@ from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 
-from playhead.text.detokenizer import start_of_overlap
 from playhead.text.reply_formats import CALL_ID, ToolFormat
 from playhead.text.reply_shape import TOOL_NAME, ReplyShape
+from playhead.text.stops import start_of_overlap
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
