@@ -4,8 +4,6 @@ import math
 import re
 from collections.abc import Callable
 
-from pydantic_core import SchemaError, SchemaValidator, core_schema
-
 from playhead.checkpoint.config import Config
 
 MAX_RANK = 256
@@ -113,6 +111,10 @@ def _matcher(section: Config, key: str) -> Matcher:
     So it gets only short patterns that Rust's, which runs in linear time, lacks the syntax for.
     """
     pattern = rf"^(.*\.)?({key})$"
+    if re.fullmatch(r"\^?[\w.]{1,512}", key):
+        return re.compile(pattern).match
+    from pydantic_core import SchemaError, SchemaValidator, core_schema  # Only servers have it.
+
     try:
         schema = core_schema.str_schema(pattern=pattern, regex_engine="rust-regex")
         return SchemaValidator(schema).isinstance_python
