@@ -3,6 +3,8 @@
 import json
 import random
 import re
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 
@@ -254,3 +256,22 @@ def test_requests_run_while_grammars_compile(server, monkeypatch):
     for thread in threads:
         thread.join()
     assert texts == {i: f"x{i}" for i in range(40)}
+
+
+WITHOUT_LLGUIDANCE = """
+import sys
+sys.modules["llguidance"] = None
+from playhead import Engine, RequestError, SamplingParams, Settings
+with Engine(sys.argv[1], Settings(threads=1)) as engine:
+    reply = engine.generate("a", SamplingParams(max_tokens=3, ignore_eos=True))
+    print(len(reply.choices[0].tokens))
+    try:
+        engine.generate("a", SamplingParams(regex="a"))
+    except RequestError as error:
+        print(error)
+"""
+
+
+def test_only_a_grammar_needs_llguidance(tiny):
+    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_LLGUIDANCE, tiny], text=True)
+    assert printed == "3\nregex: needs llguidance; run pip install llguidance\n"

@@ -1,4 +1,6 @@
-"""Grammars, compiled by llguidance."""
+"""Grammars, compiled by llguidance, which is imported only when one is asked for."""
+
+from __future__ import annotations
 
 import json
 import re
@@ -6,14 +8,15 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
+from typing import TYPE_CHECKING, Any
 
 from playhead.errors import RequestError
 from playhead.text.matching import Matcher, first_line
 from playhead.text.tokenizer import Tokenizer
-from playhead.text.trial import LIMITS, Trials
+from playhead.text.trial import Trials
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 MAX_GRAMMAR_LENGTH = 256 << 10
 
@@ -23,7 +26,7 @@ _JSON_STYLE = {"whitespace_pattern": r"[ \t\n\r]{1,40}"}
 _FORBIDS_ROLLBACK = re.compile(r"\b(stop|max_tokens)\b[\s\\nrt]*=")
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 
-Part = Mapping[str, Any]  # One entry of llguidance's list of grammars, or GBNF to be made one.
+Part = Mapping[str, Any]  # One entry of llguidance's list of grammars, or GBNF or a regex.
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,8 @@ def _part(field: str, value: Any) -> Part:
         case "json_schema", Mapping():
             return schema_part(value)
         case "regex", str():
-            # As in a JSON schema, \d and \w are ASCII.
-            return {"lark_grammar": f"start: /{regex_to_lark(value, 'dw')}/"}
+            value.encode()  # Half of a surrogate pair is an error.
+            return {"regex": value}
         case "grammar", str():
             return {"gbnf" if _GBNF_RULE.search(value) else "lark_grammar": value}
         case "choice", [_, *_] if all(isinstance(option, str) for option in value):
@@ -87,6 +90,8 @@ class Compiler:
 
     def prepare(self) -> LLTokenizer | None:
         """Indexes the vocabulary. That holds the GIL, so a server does it before it listens."""
+        from llguidance import LLTokenizer, TokenizerWrapper
+
         with self._lock:
             if not self._index and self._end_ids:
                 words = _Vocabulary(self._tokenizer, self._end_ids, self._ids)
@@ -111,6 +116,12 @@ class Compiler:
         return matcher
 
     def _compile(self, field: str, source: str) -> Matcher:
+        try:
+            from llguidance import LLMatcher
+
+            from playhead.text.trial_child import LIMITS
+        except ImportError:
+            raise RequestError(field, "needs llguidance; run pip install llguidance") from None
         if not (index := self.prepare()):
             raise RequestError(field, "needs a model that has an end token")
         ids = self._end_ids | self._tokenizer.special_ids

@@ -1,13 +1,17 @@
 """Follows replies through their grammars, and makes the masks of the ids that may come next."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from llguidance import LLExecutor, LLMatcher
 
 MAX_MASK_SECONDS = 0.5  # A usual one takes under a millisecond, and the whole step waits for it.
 
@@ -32,7 +36,7 @@ class Matcher:
             return f"one mask has taken more than {MAX_MASK_SECONDS} s"
         return first_line(self._inner.get_error())
 
-    def copy(self) -> "Matcher":
+    def copy(self) -> Matcher:
         return Matcher(self._inner.deep_copy(), self._end_ids, self._rolls_back)
 
     def follow(self, tokens: Sequence[int]) -> None:
@@ -95,6 +99,8 @@ class MaskMaker:
     def _fill(self, walks: list[_Walk], depth: int, bits: NDArray[np.int32]) -> None:
         size = 4 * self._words
         if len(walks) > 1 and not self._one_by_one:
+            from llguidance import LLExecutor
+
             self._executor = self._executor or LLExecutor(self._threads)
             rows = [(walk.inner, walk.first_row + depth) for walk in walks]
             self._executor.unsafe_compute_mask_ptr(rows, bits.ctypes.data, size, len(bits))
