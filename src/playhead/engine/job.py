@@ -72,6 +72,8 @@ class Job:
         self.mailbox = mailbox
         self.streamed = streamed
         self.arrived = time.monotonic()
+        if params.top_logprobs > (most := served.settings.max_logprobs):
+            raise RequestError("top_logprobs", f"may be at most {most} here (--max-logprobs)")
         served.check_ids("logit_bias", params.logit_bias)
         served.check_ids("stop_token_ids", params.stop_token_ids)
         asked = [read_grammar(name, getattr(params, name)) for name in params.constraints]

@@ -46,6 +46,9 @@ class CompletionRequest(GenerationRequest):
         )
         return self.sampling_params(longest, self.logprobs or 0, scored, self.salt)
 
+    def own_field(self, field: str) -> str:
+        return "logprobs" if field == "top_logprobs" else super().own_field(field)
+
     def writer(self, job: Job) -> WriteChoice:
         return _Writer(job, self)
 

@@ -17,7 +17,7 @@ from playhead.errors import RequestError
 from playhead.server.fields import IdLists, Ids, RequestId, Texts, described
 from playhead.server.responses import Json, StreamedReply, WholeReply
 from playhead.server.service import Service
-from playhead.server.wire import Salted, SamplingFields
+from playhead.server.wire import Salted, SamplingFields, for_tenant
 from playhead.step import ScoredToken
 
 T = TypeVar("T")
@@ -106,7 +106,7 @@ class _One:
             fields.max_new_tokens, tops, self.first_scored >= 0, request.salt
         )
 
-    async def start(self, service: Service) -> AsyncStream:
+    async def start(self, service: Service, tenant: str) -> AsyncStream:
         request = self.request
         prompt = "input_ids" if request.text is None else "text"
         try:
@@ -114,7 +114,7 @@ class _One:
             named = request.model if request.model in service.engine.registry else None
             return await service.engine.submit(
                 [getattr(request, prompt)],
-                self.params(),
+                for_tenant(self.params(), tenant),
                 request.stream,
                 adapter=request.lora_path or named,
             )
@@ -141,7 +141,8 @@ def generate_routes(service: Service) -> APIRouter:
         with ExitStack() as on_failure:
             for i, each in enumerate(request.each(service.engine.loop.door.check_room)):
                 one = _One(each, f"{call.id}_{i}" if request.is_batch else call.id)
-                streams.append(stream := on_failure.enter_context(await one.start(service)))
+                stream = on_failure.enter_context(await one.start(service, call.tenant))
+                streams.append(stream)
                 service.running[stream] = call.id, one.id
                 replies.append([_Reply(one, stream.job) for _ in stream.job.choices])
             on_failure.pop_all()

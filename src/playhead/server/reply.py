@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from starlette.responses import Response
 
@@ -12,13 +13,19 @@ from playhead.errors import RequestError
 from playhead.server.guard import Call
 from playhead.server.responses import Json, StreamedReply, WholeReply
 from playhead.server.service import Service
-from playhead.server.wire import GenerationRequest
+from playhead.server.wire import GenerationRequest, for_tenant
 
 
-async def start_reply(service: Service, request: GenerationRequest, call: Call) -> "Reply":
+async def start_reply(
+    service: Service, request: GenerationRequest, call: Call, *, default_seed: int | None = None
+) -> "Reply":
+    """Submits a request to the engine. `default_seed` is used if the request has no seed."""
     call.id = request.rid or request.request_id or call.id
     try:
-        params, prompts = request.params(), request.prompts(service.template_defaults)
+        params = for_tenant(request.params(), call.tenant)
+        if params.seed is None and default_seed is not None:
+            params = replace(params, seed=default_seed)
+        prompts = request.prompts(service.template_defaults)
         adapter, picked = service.adapter_named(request.model), request.lora_path
         if adapter and picked and adapter != picked:
             raise RequestError("lora_path", "names another adapter than model does")

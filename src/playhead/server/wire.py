@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
@@ -84,6 +85,15 @@ class Salted(Wire):
     def salt(self) -> str | None:
         both = ascii((self.cache_salt, self.extra_key)).encode()
         return hashlib.sha256(both).hexdigest() if self.extra_key else self.cache_salt
+
+
+def for_tenant(params: SamplingParams, tenant: str) -> SamplingParams:
+    """Confines a request to its tenant's prefix cache.
+
+    Every salt is hashed, so none that a client chooses can equal what another tenant's becomes.
+    """
+    both = ascii((tenant, params.cache_salt)).encode()
+    return replace(params, cache_salt=hashlib.sha256(both).hexdigest())
 
 
 class StreamOptions(Wire):
