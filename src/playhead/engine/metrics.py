@@ -1,10 +1,9 @@
-"""Prometheus metrics. Each engine has a registry of its own."""
+"""What an engine counts and times. The server exports it to Prometheus."""
 
 from collections.abc import Callable, Sized
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-
+from playhead.engine.instruments import Counter, Gauge, Histogram, LabelledCounter, Registry
 from playhead.scheduler.request import Request
 from playhead.scheduler.scheduler import Scheduler
 from playhead.step import PAGE_SIZE
@@ -29,13 +28,18 @@ class AdapterCounters(NamedTuple):
 
 class Metrics:
     def __init__(self, scheduler: Scheduler, resident_adapters: Sized) -> None:
-        self.registry = CollectorRegistry()
-        counter, seconds, gauge = self._counter, self._seconds, self._gauge
+        self.registry = Registry()
+        counter, labelled, seconds, gauge = (
+            self._counter,
+            self._labelled,
+            self._seconds,
+            self._gauge,
+        )
 
         self.replays = counter("graph_replays", "Steps that ran as a replay.")
         self.eager_steps = counter("eager_steps", "Steps launched op by op (--disable-cuda-graph).")
         self.step_tokens = counter("step_tokens", "Tokens computed, in prefill and decode.")
-        self.bucket_replays = counter("bucket_replays", "Replays of each bucket.", "bucket")
+        self.bucket_replays = labelled("bucket_replays", "Replays of each bucket.", "bucket")
         self.padded_tokens = counter("padded_tokens", "Padding that filled steps up to a bucket.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of admitted requests.")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
@@ -43,11 +47,11 @@ class Metrics:
         self.preemptions = counter("preemptions", "Requests put back in the queue to free pages.")
         self.drafted = counter("spec_draft_tokens", "Draft tokens that steps have checked.")
         self.accepted = counter("spec_accepted_tokens", "Those of them that were right.")
-        self.finished = counter("requests", "Requests that have ended.", "finish_reason")
+        self.finished = labelled("requests", "Requests that have ended.", "finish_reason")
 
         self.adapter_reloads = counter("adapter_reloads", "Adapters read back after eviction.")
         self._by_adapter = [
-            counter(f"adapter_{name}", "Of the requests that have ended, by adapter.", "adapter")
+            labelled(f"adapter_{name}", "Of the requests that have ended, by adapter.", "adapter")
             for name in AdapterCounters._fields
         ]
         self._adapters: set[str] = set()
@@ -62,11 +66,10 @@ class Metrics:
         self.prefill_time = seconds("prefill_time", "From the first step to the first token.")
         self.decode_time = seconds("decode_time", "From the first token to the end.")
         self.prompt_length, self.reply_length = (
-            Histogram(
+            self.registry.add(
                 f"playhead_request_{name}_tokens",
                 "Of each request that has ended.",
-                buckets=_TOKENS,
-                registry=self.registry,
+                Histogram(_TOKENS),
             )
             for name in ("prompt", "generation")
         )
@@ -111,16 +114,16 @@ class Metrics:
     def remove_adapter(self, name: str) -> None:
         self._adapters.remove(name)
         for family in self._by_adapter:
-            family.remove(name)
+            del family.counters[name]
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"playhead_{name}", meaning, labels, registry=self.registry)
+    def _counter(self, name: str, meaning: str) -> Counter:
+        return self.registry.add(f"playhead_{name}", meaning, Counter())
+
+    def _labelled(self, name: str, meaning: str, label: str) -> LabelledCounter:
+        return self.registry.add(f"playhead_{name}", meaning, LabelledCounter(label))
 
     def _seconds(self, name: str, meaning: str) -> Histogram:
-        return Histogram(
-            f"playhead_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry
-        )
+        return self.registry.add(f"playhead_{name}_seconds", meaning, Histogram(_SECONDS))
 
     def _gauge(self, name: str, meaning: str, read: Callable[[], int], scale: int = 1) -> None:
-        gauge = Gauge(f"playhead_{name}", meaning, registry=self.registry)
-        gauge.set_function(lambda: read() * scale)
+        self.registry.add(f"playhead_{name}", meaning, Gauge(lambda: read() * scale))

@@ -4,9 +4,10 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
+
+from playhead.engine.instruments import Family, Registry
 
 _SAME_IN_BOTH = (
     *("prompt_tokens", "generation_tokens", "time_to_first_token_seconds"),
@@ -64,13 +65,16 @@ _WINDOW_SECONDS = 10
 
 
 class PeerMetrics(Collector):
-    def __init__(self, registry: CollectorRegistry, model: str) -> None:
+    def __init__(self, registry: Registry, model: str) -> None:
         self._registry = registry
         self._model = model
         self._readings: deque[dict[str, float]] = deque([{"seconds": time.monotonic()}])
 
     def collect(self) -> Iterator[Metric]:
-        own = {family.name.removeprefix("playhead_"): family for family in self._registry.collect()}
+        own = {
+            family.name.removeprefix("playhead_"): _exported(family)
+            for family in self._registry.families
+        }
         yield from own.values()
         own |= self._rates(own)
         for theirs, ours in _NAMES.items():
@@ -95,13 +99,17 @@ class PeerMetrics(Collector):
     def _renamed(self, family: Metric, name: str) -> Metric:
         renamed, is_vllm = Metric(name, family.documentation, family.type), name.startswith("vllm")
         for sample in family.samples:
-            if not sample.name.endswith("_created"):
-                labels = {"model_name": self._model, **sample.labels}
-                if is_vllm:
-                    labels["engine"] = "0"
-                    if reason := labels.pop("finish_reason", None):
-                        labels["finished_reason"] = reason
-                renamed.add_sample(
-                    name + sample.name.removeprefix(family.name), labels, sample.value
-                )
+            labels = {"model_name": self._model, **sample.labels}
+            if is_vllm:
+                labels["engine"] = "0"
+                if reason := labels.pop("finish_reason", None):
+                    labels["finished_reason"] = reason
+            renamed.add_sample(name + sample.name.removeprefix(family.name), labels, sample.value)
         return renamed
+
+
+def _exported(family: Family) -> Metric:
+    metric = Metric(family.name, family.meaning, family.instrument.kind)
+    for sample in family.samples():
+        metric.add_sample(*sample)
+    return metric
