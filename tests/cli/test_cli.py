@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from playhead import SamplingParams
+from playhead.progress import printable
 from tests.support.servers import launched, playhead
 
 
@@ -46,8 +47,8 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(folder, engine):
         expected.append(engine.chat(messages, params).text)
         messages.append({"role": "assistant", "content": expected[-1]})
     done = run("chat", folder, "--max-tokens", 2, "--seed", 8, input="one\ntwo\n/clear\none\n")
-    printable = ["".join(filter(str.isprintable, text)) for text in expected]
-    assert done.stdout.split("\n")[:-1] == [*printable, printable[0]]
+    shown = [printable(text.replace("\r", ""), keep_lines=True) + "\n" for text in expected]
+    assert done.stdout == "".join([*shown, shown[0]])
 
 
 def test_a_mistake_is_one_line_and_an_exit_code(tiny, tmp_path):

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from playhead.bench.measure import PERCENTILES, Result
 from playhead.bench.workloads import Workload
+from playhead.progress import printable
 
 
 def ratio(result: Result, results: Sequence[Result]) -> float:
@@ -28,7 +29,7 @@ def as_table(results: Sequence[Result]) -> Table:
     for result in results:
         table.add_row(
             result.workload,
-            Text(result.server, overflow="fold"),
+            Text(printable(result.server), overflow="fold"),
             f"{result.tokens_per_second:,.1f} {'in ' if result.counts == 'prompt' else 'out'}",
             *[f"{ratio(result, results):.2f}x"] * several,
             _milliseconds(result.ttft_ms),

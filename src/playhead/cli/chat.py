@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import re
 import sys
 import time
 
@@ -10,11 +9,8 @@ from playhead.cli.flags import Commands, add_flag, add_model_flags, read_model, 
 from playhead.engine.engine import Engine
 from playhead.engine.params import SamplingParams
 from playhead.errors import RequestError
-from playhead.progress import print_summary
+from playhead.progress import print_summary, printable
 from playhead.text.template import Chat, Message
-
-# A reply must not be able to drive the terminal.
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def add_command(commands: Commands) -> None:
@@ -78,11 +74,12 @@ def _print_reply(engine: Engine, chat: Chat, params: SamplingParams) -> str:
             pieces.append(output.text)
             tokens += len(output.tokens)
             ending = "; cut at the length limit" if output.finish_reason == "length" else ""
-            print(_CONTROL_CHARACTERS.sub("", output.text), end="", flush=True)
+            shown = output.text.replace("\r", "")  # Some models end their lines as Windows does.
+            print(printable(shown, keep_lines=True), end="", flush=True)
     print()
     _note(f"({tokens} tokens, {tokens / (time.monotonic() - started):.0f} a second{ending})")
     return "".join(pieces)
 
 
 def _note(text: str) -> None:
-    print(text, file=sys.stderr)
+    print(printable(text), file=sys.stderr)

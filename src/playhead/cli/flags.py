@@ -9,13 +9,14 @@ from dataclasses import fields
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from playhead.backends import BACKENDS
 from playhead.backends.platforms import DEVICES
 from playhead.cli.speculation import add_speculation_flags, read_speculative_config
 from playhead.errors import SettingsError
 from playhead.plan.settings import CACHE_DTYPES, DTYPES, Settings
+from playhead.progress import printable
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 
@@ -51,6 +52,9 @@ class Parser(argparse.ArgumentParser):
     def flags(self) -> dict[str, bool]:
         """Each with whether it takes a value."""
         return {flag: action.nargs != 0 for flag, action in self._option_string_actions.items()}
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
     def format_help(self) -> str:
         if "--help-all" in self.flags:

@@ -11,17 +11,18 @@ from playhead.cli import adapter, bench, chat, generate, plan, profile, serve
 from playhead.cli.flags import Parser
 from playhead.cli.translate import suggestion, translate
 from playhead.errors import PlayheadError, SettingsError
+from playhead.progress import log_handler, printable
 
 
 def main(argv: Sequence[str] | None = None, default_port: int = 8000) -> int:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    logging.basicConfig(level=logging.WARNING, format="%(levelname)s: %(message)s")
+    logging.basicConfig(level=logging.WARNING, handlers=[log_handler("%(levelname)s: %(message)s")])
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
         args.default_port = default_port
         return int(args.run(args))
     except PlayheadError as error:
-        print(f"playhead: {error}", file=sys.stderr)
+        print(f"playhead: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -42,7 +43,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         arguments, notices = translate(argv[1:], command.flags)
         argv = [argv[0], *arguments]
         for notice in notices:
-            print(f"Notice   {notice}", file=sys.stderr)
+            print(f"Notice   {printable(notice)}", file=sys.stderr)
     args, unknown = parser.parse_known_args(argv)
     if unknown and unknown[0].startswith("-"):
         raise SettingsError(suggestion(unknown[0], command.flags))
