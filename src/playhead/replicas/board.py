@@ -8,17 +8,27 @@ from playhead.replicas.messages import Entry
 class Board:
     def __init__(self) -> None:
         self._version = 0
-        self._entries: dict[str, Entry] = {}
+        # Each name's last change, with its version, oldest first. None is an unload.
+        self._changes: dict[str, tuple[int, Entry | None]] = {}
         self._failure = ""
 
     async def write(self, version: int, name: str, entry: Entry | None) -> None:
         self._version = version
-        self._entries.pop(name, None)
-        self._entries |= {name: entry} if entry else {}
+        self._changes.pop(name, None)
+        self._changes[name] = (version, entry)
+
+    async def changes(self, since: int) -> tuple[int, dict[str, Entry | None]]:
+        """The latest version, and what a replica at version `since` has yet to do."""
+        newer = []
+        for name, (version, entry) in reversed(self._changes.items()):
+            if version <= since:
+                break
+            newer.append((name, entry))
+        return self._version, dict(reversed(newer))
 
     async def read(self) -> tuple[int, dict[str, Entry]]:
         """The adapters that every replica should have."""
-        return self._version, dict(self._entries)
+        return self._version, {name: e for name, (_, e) in self._changes.items() if e}
 
     async def note_failure(self, failure: str) -> None:
         self._failure = failure
