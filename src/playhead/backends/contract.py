@@ -76,7 +76,7 @@ class Link(Protocol):
         """The host's may be written again as soon as this returns."""
 
     def fetch(self) -> Callable[[], Draws]:
-        """What the last replay of the head draws. Calling the result waits for it."""
+        """What the last replay of the head draws. Calling the result waits for all before it."""
 
 
 class AdapterSlots(Protocol):

@@ -64,6 +64,8 @@ class Runner:
             play(head, self.eager)
             top_counts = of.top_count[of.token_seats[of.row_tokens[: of.counts[2]]]].tolist()
             fetched.append((program.link.fetch(), top_counts))
+        if not rows:  # With nothing to wait for, every chunk of a prompt would be queued at once.
+            fetched.append((program.link.fetch(), []))
         return lambda: [token for wait, tops in fetched for token in _read_rows(wait(), tops)]
 
     def close(self) -> None:
