@@ -133,6 +133,15 @@ def test_longrope_takes_its_long_factors_only_for_a_longer_context(tmp_path):
         open_engine(folder, context_length=1025)
 
 
+def test_yarn_with_an_attn_factor_matches_transformers(tmp_path):
+    folder = save_checkpoint(tmp_path, "Qwen3")
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    scaling["attn_factor"] = 0.878
+    edit_json(folder / "config.json", ["rope_parameters"], rope_scaling=scaling, rope_theta=1e4)
+    with open_engine(folder, **EXACT) as engine:
+        assert largest_error(load_reference(folder), scored_reply(engine, PROMPT)) < TOLERANCE
+
+
 def test_gemma_3_in_the_older_layout_gives_the_same_bits(tmp_path):
     folder, replies = save_checkpoint(tmp_path, "Gemma3", **CASES["gemma3"][1]), []
     older = {"rope_theta": 3000, "rope_local_base_freq": 50, "sliding_window_pattern": 2}

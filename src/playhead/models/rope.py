@@ -18,7 +18,8 @@ _FIELDS = {
     "llama3": {"factor", _ORIGINAL, "low_freq_factor", "high_freq_factor"},
     "yarn": {
         *("factor", _ORIGINAL, "attention_factor", "beta_fast", "beta_slow"),
-        *("mscale", "mscale_all_dim", "truncate", "finetuned"),
+        *("mscale", "mscale_all_dim", "truncate"),
+        *("finetuned", "attn_factor"),  # Published configs have these, and Transformers skips them.
     },
 }
 
