@@ -3,7 +3,7 @@
 Layers that are alike share one function, so `torch.compile` sees each distinct piece once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from types import FunctionType
 from typing import NamedTuple
@@ -77,6 +77,14 @@ def make_function(
 
 def reads_tokens(listed: Sequence[Op]) -> bool:
     return any(not op.inputs for op in listed)
+
+
+def token_inputs(listed: Sequence[Op], buffers: Mapping[str, Tensor], rows: int) -> list[Tensor]:
+    """The tokens' ids and positions, if any of the ops needs them."""
+    if not reads_tokens(listed):
+        return []
+    seats, positions = buffers["token_seats"][:rows], buffers["token_positions"][:rows]
+    return [buffers["history"][seats, positions], positions]
 
 
 def _kernel(op: Op, first: int, dtype: torch.dtype) -> Function:
