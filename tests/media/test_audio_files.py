@@ -1,7 +1,9 @@
 """Audio files, as libsndfile and FFmpeg write them, whole and damaged."""
 
+import io
 import random
 
+import av
 import numpy as np
 import pytest
 
@@ -114,3 +116,25 @@ def test_an_ogg_is_read_whole_when_it_is_a_chain_or_stops_after_a_page():
     stopped = read(content[: content.rindex(b"OggS")])
     assert len(stopped) > 2 * 16000
     assert np.array_equal(stopped[:30_000], read(content)[:30_000])
+
+
+def test_a_flac_that_was_cut_between_frames_is_refused():
+    content = as_file(tone(0, 4), format="FLAC")
+    with av.open(io.BytesIO(content)) as file:
+        starts = [packet.pos for packet in file.demux() if packet.size]
+    for start in starts[1:]:
+        with pytest.raises(RequestError, match=r"of the 4\.00 s it states"):
+            read(content[:start])
+
+
+def test_an_mp3_with_no_stated_length_is_read_whatever_its_first_frames_suggest():
+    quiet_then_loud = np.concatenate([np.zeros(32000, np.float32), tone(0, 4)])
+    content = as_file(quiet_then_loud, format="MP3").replace(b"Xing", bytes(4), 1)
+    assert len(read(content)) >= 6 * 16000
+
+
+def test_an_opus_file_is_refused_whichever_page_is_damaged():
+    content = as_piped(tone(0, 4), "ogg", "libopus")
+    for at in range(500, len(content), len(content) // 9):
+        with pytest.raises(RequestError, match="damaged"):
+            read(content[:at] + bytes([content[at] ^ 0x55]) + content[at + 1 :])

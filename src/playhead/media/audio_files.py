@@ -5,19 +5,30 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from playhead.checkpoint.tensors import Floats
-from playhead.media.audio_damage import check_follows, check_whole
 
 if TYPE_CHECKING:
-    from av import AudioFrame
+    from av import AudioFrame, Packet
+    from av.container import InputContainer
 
 # Other formats, such as playlists, would have it open files and URLs.
 _OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg", "protocol_whitelist": "none"}
 _MOST_PACKETS_A_SECOND = 1000  # Each costs time under the GIL. Opus, at its finest, has 400.
+
+_DAMAGED = "it is cut short or damaged"
+# Given a file's real size, FFmpeg clips a WAV's length to it, and guesses an MP3's from it. With
+# these sizes it reports only what the header states.
+_CLAIMED_SIZES = {"wav": 1 << 40, "mp3": 1}
+_UNKNOWN_SIZE = 1 << 29  # Writers to a pipe state one huge size or another.
+# Some writers count a WAV's header as sound, and MP3 encoders differ on which frames count.
+_SPARE_SAMPLES = {"wav": 64, "mp3": 1152, "ogg": 4096}
+_SOUND_MARKS = {"wav": b"WAVEfmt ", "ogg": b"OggS"}  # What begins a file, or a page.
+_SPARE_BYTES_BETWEEN, _SPARE_BYTES_AFTER = 700, 64  # For headers, and for pages with no sound.
+_LONGEST_LEAD_SECONDS = 0.1  # An Opus encoder's is at most 0.08.
 
 
 def decode(content: bytes) -> tuple[Iterator[Floats], int]:
@@ -36,28 +47,70 @@ def decode(content: bytes) -> tuple[Iterator[Floats], int]:
 
 
 def _frames(content: bytes) -> Iterator["AudioFrame"]:
-    import av
-
-    source = io.BytesIO(content)
-    with (
-        _as_value_errors(),
-        av.open(source, "r", container_options=_OPTIONS, metadata_errors="ignore") as file,
-    ):
+    with _as_value_errors(), _open(io.BytesIO(content)) as file:
         if not file.streams.audio:
             return
         stream, container = file.streams.audio[0], file.format.name
         if container == "flac":
             stream.codec_context.options = {"err_detect": "crccheck+explode"}
-        count, seconds, last = 0, 0.0, None
-        for count, packet in enumerate(file.demux(stream)):
+        seconds, rate = 0.0, max(stream.rate or 0, 1)
+        for count, packet in enumerate(_packets(file, content)):
             if count > _MOST_PACKETS_A_SECOND * (seconds + 1):
                 raise ValueError("its packets are too short")
-            for frame in packet.decode():
-                if container == "flac" and last is not None:
-                    check_follows(frame, last)
-                seconds, last = seconds + frame.samples / max(frame.rate, 1), frame
+            for frame in packet.decode() if packet.stream is stream else ():
+                seconds += frame.samples / max(frame.rate, 1)
                 yield frame
-        check_whole(content, container, count)
+        stated = _stated_seconds(content, container)
+        if round((stated - seconds) * rate) > _SPARE_SAMPLES.get(container, 0):
+            raise ValueError(f"{_DAMAGED}: it has {seconds:.2f} s of the {stated:.2f} s it states")
+
+
+def _packets(file: "InputContainer", content: bytes) -> Iterator["Packet[Any]"]:
+    """Yields the packets. Raises if FFmpeg passes over an OGG's bad page or a second WAV."""
+    stream, mark = file.streams.audio[0], _SOUND_MARKS.get(file.format.name)
+    # Sound that starts late, and further on than the codec's headers reach, has lost a page.
+    starts_late = (stream.start_time or 0) * (stream.time_base or 0) > _LONGEST_LEAD_SECONDS
+    last, end = 0, len(stream.codec_context.extradata or b"") if starts_late else len(content)
+
+    def check_gap(start: int, spare: int) -> None:
+        if mark and start - end > spare and content.find(mark, last + 1, start) >= 0:
+            raise ValueError(_DAMAGED)
+
+    for packet in file.demux():
+        if (start := packet.pos) is not None:
+            check_gap(start, _SPARE_BYTES_BETWEEN)
+            # An OGG's packets have the position of their page, and a byte of length for each 255.
+            end = max(start, end if last else 0) + packet.size + packet.size // 255 + 1
+            last = start
+        yield packet
+    check_gap(len(content), _SPARE_BYTES_AFTER)
+
+
+def _stated_seconds(content: bytes, container: str) -> float:
+    """The length that the file states, or 0 if it states none."""
+    with _open(_OfClaimedSize(content, _CLAIMED_SIZES.get(container, len(content)))) as file:
+        stream = file.streams.audio[0]
+        if stream.codec_context.name == "opus":  # A recording of a call leaves its silences out.
+            return 0
+        seconds = float((stream.duration or 0) * (stream.time_base or 0))
+        return seconds if seconds * (stream.bit_rate or 0) / 8 < _UNKNOWN_SIZE else 0
+
+
+class _OfClaimedSize(io.BytesIO):
+    def __init__(self, content: bytes, size: int) -> None:
+        super().__init__(content)
+        self._size = size
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        if whence == io.SEEK_END:
+            return super().seek(max(0, self._size + offset))
+        return super().seek(offset, whence)
+
+
+def _open(source: io.BytesIO) -> "InputContainer":
+    import av
+
+    return av.open(source, "r", container_options=_OPTIONS, metadata_errors="ignore")
 
 
 @contextmanager
