@@ -53,3 +53,10 @@ def test_one_busy_adapter_spreads_once_its_replica_is_overloaded():
         loads[chosen[-1]] += 1
     assert chosen.startswith("a" * 12 + "b" * 12)
     assert loads == {"a": 20, "b": 20}
+
+
+def test_tenants_share_an_adapter_but_no_prefix():
+    body = json.dumps({"model": "x", "prompt": "a" * 999}).encode()
+    one, other = (prefix_keys(body, ["base"], tenant) for tenant in ("key 1", "key 2"))
+    assert len(one) > 1
+    assert {*one} & {*other} == {*keys(model="x")}

@@ -46,14 +46,14 @@ class Server:
 
 
 @contextmanager
-def serving(folder, api_key=None, access=None, **settings):
+def serving(folder, api_key=None, access=None, name="tiny", **settings):
     access = access or Access(api_keys=[api_key] if api_key else [], admin_key=api_key)
     with (
         open_engine(folder, AsyncEngine, **settings) as engine,
         reserve_address("127.0.0.1", 0) as listener,
     ):
         url = start_listening(listener)
-        app = create_app(Service(engine, ["tiny"], access), traffic := Traffic())
+        app = create_app(Service(engine, [name], access), traffic := Traffic())
         server = HttpServer(app, traffic, engine.close, drain_seconds=10)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -3,10 +3,13 @@
 import argparse
 import json
 import os
+import re
+import socket
 from pathlib import Path
 
 from playhead.errors import SettingsError
-from playhead.server.access import Access, is_loopback
+from playhead.server.access import Access
+from playhead.server.hosts import as_address, host_name, host_pattern, is_loopback, web_origin
 
 
 def read_access(args: argparse.Namespace, address: str) -> Access:
@@ -23,20 +26,44 @@ def read_access(args: argparse.Namespace, address: str) -> Access:
     root = Path(args.lora_root).expanduser() if args.lora_root is not None else None
     if root and not (args.lora_root and root.is_dir()):
         raise SettingsError(f"--lora-root {args.lora_root}: no such folder")
+    own_names = [] if as_address(args.host) else [args.host]
+    own_names += [] if is_loopback(address) else [socket.gethostname()]
+    methods = _listed("--allowed-methods", args.allowed_methods)
     return Access(
         api_keys=keys,
         admin_key=admin,
+        share_cache=args.share_cache_across_keys,
         on_loopback=is_loopback(address),
+        own_names=tuple(filter(None, map(host_name, own_names))),
+        allowed_hosts=tuple(map(_host, _listed("--allowed-hosts", args.allowed_hosts))),
         lora_root=root,
-        origins=_origins(args.allowed_origins or []),
+        shows_schema=not args.disable_fastapi_docs,
+        origins=[*map(_origin, _listed("--allowed-origins", args.allowed_origins))],
+        page_methods=tuple(method.upper() for method in methods),
+        page_headers=_listed("--allowed-headers", args.allowed_headers),
+        page_credentials=args.allow_credentials,
     )
 
 
-def _origins(given: list[str]) -> list[str]:
-    """vLLM takes them as one list in JSON."""
-    if not (given and given[0].startswith("[")):
-        return given
+def _listed(flag: str, words: list[str]) -> tuple[str, ...]:
+    """The values in separate words, between commas, or in one JSON list as vLLM takes them."""
+    text = " ".join(words)
+    if not re.match(r"""\[\s*["'\]]""", text):  # [::1] is an address.
+        return tuple(text.replace(",", " ").split())
     try:
-        return [*map(str, json.loads(given[0]))]
+        return tuple(map(str, json.loads(text)))
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"{flag}: not valid JSON: {error}") from error
+
+
+def _host(text: str) -> str:
+    if not (pattern := host_pattern(text)):
+        raise SettingsError(f"--allowed-hosts {text}: give a name, a .domain or *, with no scheme")
+    return pattern
+
+
+def _origin(text: str) -> str:
+    try:
+        return text if text in ("*", "null") else web_origin(text)
     except ValueError as error:
-        raise SettingsError(f"--allowed-origins: not valid JSON: {error}") from error
+        raise SettingsError(f"--allowed-origins {text}: {error}") from error

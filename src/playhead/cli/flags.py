@@ -26,20 +26,10 @@ _RARE = (
     *("--cpu-kernels", "--disable-", "--enable-", "--cuda-graph", "--gpu-memory", "--mem-fraction"),
     *("--speculative-num", "--speculative-eagle", "--speculative-ngram", "--speculative-config"),
     *("--max-loaded", "--max-lora", "--sampling-defaults", "--random-seed", "--default-chat"),
-    *(
-        "--watchdog",
-        "--allowed-origins",
-        "--ssl-",
-        "--drain",
-        "--log-level",
-        "--max-audio",
-        "--lora-target",
-        "--ray",
-        "--load-balance",
-        "--nnodes",
-        "--node-rank",
-        "--dist-init",
-    ),
+    *("--watchdog", "--ssl-", "--drain", "--log-level", "--max-audio", "--lora-target", "--ray"),
+    *("--allowed-origins", "--allowed-methods", "--allowed-headers", "--allow-credentials"),
+    *("--load-balance", "--nnodes", "--node-rank", "--dist-init", "--share-cache", "--trust-"),
+    "--max-logprobs",
 )
 
 

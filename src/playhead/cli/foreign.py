@@ -77,7 +77,7 @@ UNNEEDED = {
         --enable-metrics --enable-prefix-caching --enable-chunked-prefill --enable-mixed-chunk
         --enable-lora --enable-auto-tool-choice --enable-cache-report --enable-prompt-tokens-details
         --enable-request-id-headers --enable-server-load-tracking --async-scheduling --sleep-on-idle
-        --enable-lora-overlap-loading --lora-strict-loading --disable-fastapi-docs
+        --enable-lora-overlap-loading --lora-strict-loading
         --language-model-only --disable-multimodal""",
     "answers never vary with the batch on the cpu backend, and it is no switch on a device": """
         --enable-deterministic-inference""",
@@ -109,8 +109,6 @@ UNNEEDED = {
     "there are no images": """
         --limit-mm-per-prompt= --mm-processor-cache-gb= --mm-attention-backend=
         --skip-mm-profiling""",
-    "--allowed-origins is all that a page needs": """
-        --allow-credentials --allowed-methods= --allowed-headers=""",
     "at most 20 top logprobs are given": "--max-logprobs=",
 }
 

@@ -1,6 +1,9 @@
 """`playhead serve`"""
 
 import argparse
+import os
+import re
+from functools import partial
 
 from playhead.cli.flags import (
     Commands,
@@ -37,12 +40,10 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(http, "--host", "default: 127.0.0.1", default="127.0.0.1")
     add_flag(http, "--port", "default: 8000; 0 picks a free one", type=int)
     add_flag(
-        http, "--api-key", "also from PLAYHEAD_API_KEY", nargs="+", action="extend", metavar="KEY"
-    )
-    add_flag(http, "--admin-api-key", "also from PLAYHEAD_ADMIN_API_KEY", metavar="KEY")
-    add_flag(http, "--lora-root", "holds the adapters that HTTP may load", metavar="DIR")
-    add_flag(
-        http, "--state-dir", "keeps adapter changes over a restart; none for off", metavar="DIR"
+        http,
+        "--state-dir",
+        "keeps adapter changes (default: in ~/.local/state); none for off",
+        metavar="DIR",
     )
     add_flag(http, "--max-queued-requests", "more get 429 (default: 1024)", type=int, default=1024)
     add_flag(
@@ -65,7 +66,6 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(
         http, "--watchdog-timeout", "for a step (default: 120)", type=seconds, metavar="SECONDS"
     )
-    add_flag(http, "--allowed-origins", "web pages that may call it", nargs="+", metavar="URL")
     add_flag(http, "--dp-size", "run this many replicas, on Ray", type=at_least(1), default=1)
     add_flag(http, "--ray-address", "default: a Ray of its own", metavar="HOST:PORT")
     add_flag(
@@ -76,11 +76,32 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_flag(http, "--ssl-certfile", "serve HTTPS", metavar="FILE")
     add_flag(http, "--ssl-keyfile", "if the key is in a file of its own", metavar="FILE")
+    _add_access_flags(http)
+
+
+def _add_access_flags(group: argparse._ActionsContainer) -> None:
+    add = partial(add_flag, group)
+    add("--api-key", "also from PLAYHEAD_API_KEY", nargs="+", action="extend", metavar="KEY")
+    add("--admin-api-key", "also from PLAYHEAD_ADMIN_API_KEY", metavar="KEY")
+    add("--share-cache-across-keys", "one prefix cache for all keys", action="store_true")
+    add("--lora-root", "holds the adapters that HTTP may load", metavar="DIR")
+    add("--disable-fastapi-docs", "do not serve /openapi.json", action="store_true")
+    for flag, help, metavar, default in (
+        ("--allowed-hosts", "other names that it may be called by", "NAME", []),
+        ("--allowed-origins", "web pages that may call it", "URL", []),
+        ("--allowed-methods", "for those pages (default: GET POST)", "NAME", ["GET", "POST"]),
+        ("--allowed-headers", "for those pages (default: any)", "NAME", ["*"]),
+    ):
+        add(flag, help, nargs="+", metavar=metavar, default=default)
+    add("--allow-credentials", "those pages may send cookies", action="store_true")
 
 
 def run(args: argparse.Namespace) -> int:
     if not (args.model or args.model_path) and len(args.api_key or []) > 1:
-        args.model = args.api_key.pop()  # As in: --api-key KEY MODEL
+        # As in --api-key KEY MODEL. A second key must not be printed, or looked for on the hub.
+        last = args.api_key[-1]
+        if re.fullmatch(r"[\w.-]+/[\w.-]+", last) or os.path.isdir(last):  # noqa: PTH112
+            args.model = args.api_key.pop()
     model, settings = read_model(args), read_settings(args)
     if settings.node_rank:
         return 0 if run_node(model, settings) else 1

@@ -15,10 +15,13 @@ _KEPT_KEYS = 200_000
 _SLACK = 12  # A replica is overloaded with this many requests more than twice the idlest one's.
 
 
-def prefix_keys(body: bytes, base_names: Sequence[str]) -> list[int]:
-    """One for the adapter, if there is any, and then one for each longer prefix of the prompt."""
+def prefix_keys(body: bytes, base_names: Sequence[str], tenant: str = "") -> list[int]:
+    """One for the adapter, if there is any, and then one for each longer prefix of the prompt.
+
+    Tenants share no prefix, or where a guess was sent would tell whether it was right.
+    """
     try:
-        return _keys(json.loads(body), base_names)
+        return _keys(json.loads(body), base_names, tenant)
     except (ValueError, AttributeError, RecursionError):
         return []  # The replica will say what is wrong.
 
@@ -29,11 +32,11 @@ def form_keys(body: bytes, base_names: Sequence[str]) -> list[int]:
     return _keys({"model": found[1].decode(errors="replace")}, base_names) if found else []
 
 
-def _keys(fields: Mapping[str, object], base_names: Sequence[str]) -> list[int]:
+def _keys(fields: Mapping[str, object], base_names: Sequence[str], tenant: str = "") -> list[int]:
     adapter = str(fields.get("lora_path") or fields.get("model") or "")
     for base in base_names:
         adapter = "" if adapter == base else adapter.removeprefix(f"{base}:")
-    key = hash((adapter, str(fields.get("cache_salt"))))
+    key = hash((adapter, tenant, str(fields.get("cache_salt")), str(fields.get("extra_key"))))
     keys = [hash(adapter)] if adapter else []
     parts = (fields.get(name) for name in ("tools", "messages", "prompt", "text", "input_ids"))
     text = json.dumps([part for part in parts if part])

@@ -17,8 +17,8 @@ from playhead.replicas.broadcast import ask_all
 from playhead.replicas.merging import merge_loads, merge_metrics
 from playhead.replicas.messages import Answer, Forwarded, Head
 from playhead.replicas.relay import Relay
-from playhead.server.access import PROBES, Access
-from playhead.server.adapters import adapter_routes
+from playhead.server.access import PROBES, Access, Caller
+from playhead.server.adapters import AdapterHost, adapter_routes
 from playhead.server.app import assemble
 from playhead.server.control import CONTROL_PATHS
 from playhead.server.errors import ApiError
@@ -40,7 +40,7 @@ class Front:
         self._names = names
         self._access = access
 
-    def app(self, traffic: Traffic) -> FastAPI:
+    def app(self, traffic: Traffic, adapters: AdapterHost | None = None) -> FastAPI:
         shared, admin, rest = APIRouter(), APIRouter(), APIRouter()
         for path in {*PROBES} - {"/health_generate"}:
             shared.add_api_route(path, self._health, methods=["GET", "HEAD", "POST"])
@@ -50,7 +50,8 @@ class Front:
         for path in CONTROL_PATHS:
             admin.add_api_route(path, self._control, methods=["GET", "POST"])
         rest.add_api_route("/{path:path}", self._forward, methods=["GET", "POST", "PUT"])
-        for_admins = [adapter_routes(self._adapters, self._names, self._access), admin]
+        host = adapters or self._adapters
+        for_admins = [adapter_routes(host, self._names, self._access), admin]
         return assemble(for_admins, [shared, rest], self._access, traffic, openapi_url=None)
 
     async def _health(self) -> Response:
@@ -88,21 +89,23 @@ class Front:
     async def _forward(self, http: Request) -> Response:
         if http.scope["path"].startswith("/v1/audio/"):
             self._access.check_form(http.headers)
-        body = await http.body()
+        body, tenant = await http.body(), http.scope["call"].tenant
         if is_form(http.headers):
             keys = form_keys(body, self._names)
         elif len(body) < _SMALL_BODY:
-            keys = prefix_keys(body, self._names)
+            keys = prefix_keys(body, self._names, tenant)
         else:
-            keys = await asyncio.to_thread(prefix_keys, body, self._names)
+            keys = await asyncio.to_thread(prefix_keys, body, self._names, tenant)
         return Relay(self._pieces(await self._read(http, keys)))
 
     async def _read(self, http: Request, keys: Sequence[int] = ()) -> Forwarded:
-        """Without its API key."""
+        """The request, with what its API key entitles it to in place of the key."""
+        call = http.scope["call"]
         headers = [pair for pair in http.headers.raw if pair[0] == b"content-type"]
-        headers += [(b"x-request-id", http.scope["call"].id.encode())]
+        headers += [(b"x-request-id", call.id.encode())]
         body, version = await http.body(), self._adapters.version
-        return Forwarded(http.method, http.scope["path"], headers, body, version, keys)
+        caller = Caller(call.tenant, call.sees_names)
+        return Forwarded(http.method, http.scope["path"], headers, body, caller, version, keys)
 
     async def _pieces(self, request: Forwarded) -> AsyncGenerator[Head | bytes, None]:
         """A request that no replica has taken yet is not lost with one."""

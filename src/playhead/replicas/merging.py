@@ -2,14 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import Any
 
-from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
 from playhead.replicas.messages import Answer
+from playhead.server.peer_metrics import exposition
 
 
 def merge_metrics(answers: Sequence[Answer]) -> bytes:
@@ -24,8 +22,7 @@ def merge_metrics(answers: Sequence[Answer]) -> bytes:
                 into.add_sample(
                     sample.name, {**sample.labels, "replica": str(answer.replica)}, sample.value
                 )
-    collector: Any = SimpleNamespace(collect=merged.values)
-    return generate_latest(collector)
+    return exposition(merged.values())
 
 
 def merge_loads(answers: Sequence[Answer]) -> object:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from playhead.server.access import Caller
+
 
 @dataclass(frozen=True, eq=False)
 class Forwarded:
@@ -13,6 +15,7 @@ class Forwarded:
     path: str
     headers: Sequence[tuple[bytes, bytes]]
     body: bytes
+    caller: Caller
     adapters_version: int
     keys: Sequence[int] = ()  # For the router.
 

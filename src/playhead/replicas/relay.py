@@ -55,6 +55,7 @@ class Relay(Watched):
             self._unread_bytes -= len(piece)
             await send({"type": "http.response.body", "body": piece, "more_body": True})
         ending = b""
-        if isinstance(piece, ApiError) and headers.get(b"content-type") == b"text/event-stream":
+        is_stream = headers.get(b"content-type", b"").startswith(b"text/event-stream")
+        if isinstance(piece, ApiError) and is_stream:
             ending = event(encode(piece.body)) + event(DONE)
         await send({"type": "http.response.body", "body": ending})

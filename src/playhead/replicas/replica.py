@@ -103,10 +103,15 @@ class Replica:
         async def receive() -> Message:
             return unread.pop() if unread else await asyncio.Future[Message]()
 
-        scope = {"type": "http", "method": request.method, "path": request.path}
-        running = asyncio.ensure_future(
-            self._app({**scope, "query_string": b"", "headers": request.headers}, receive, sent.put)
-        )
+        scope = {
+            "type": "http",
+            "method": request.method,
+            "path": request.path,
+            "query_string": b"",
+            "headers": request.headers,
+            "caller": request.caller,
+        }
+        running = asyncio.ensure_future(self._app(scope, receive, sent.put))
         running.add_done_callback(lambda task: sent.put_nowait(None))
         try:
             while True:

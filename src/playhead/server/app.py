@@ -6,8 +6,8 @@ from importlib.metadata import version
 from fastapi import APIRouter, Depends, FastAPI, Request
 from starlette.middleware.cors import CORSMiddleware
 
-from playhead.server.access import Access
-from playhead.server.adapters import adapter_routes
+from playhead.server.access import SCHEMA_PATH, Access
+from playhead.server.adapters import AdapterHost, adapter_routes
 from playhead.server.chat import chat_routes
 from playhead.server.completions import completion_routes
 from playhead.server.control import control_routes
@@ -31,9 +31,13 @@ _FOR_CLIENTS = (
 )
 
 
-def create_app(service: Service, traffic: Traffic) -> FastAPI:
+def create_app(service: Service, traffic: Traffic, adapters: AdapterHost | None = None) -> FastAPI:
+    """`adapters` takes the loads and unloads, in place of the engine."""
     access = service.access
-    for_admins = [adapter_routes(service.engine, service.names, access), control_routes(service)]
+    for_admins = [
+        adapter_routes(adapters or service.engine, service.names, access),
+        control_routes(service),
+    ]
     return assemble(for_admins, [routes(service) for routes in _FOR_CLIENTS], access, traffic)
 
 
@@ -42,10 +46,10 @@ def assemble(
     for_clients: Sequence[APIRouter],
     access: Access,
     traffic: Traffic,
-    openapi_url: str | None = "/openapi.json",
+    openapi_url: str | None = SCHEMA_PATH,
 ) -> FastAPI:
     async def check_admin(request: Request) -> None:
-        access.check_admin(request.headers)
+        access.check_admin(request.scope)
 
     # No pages of docs: they would load scripts from other hosts.
     app = FastAPI(
@@ -65,8 +69,9 @@ def assemble(
         app.add_middleware(
             CORSMiddleware,
             allow_origins=access.origins,
-            allow_methods=["GET", "POST"],
-            allow_headers=["*"],
+            allow_methods=access.page_methods,
+            allow_headers=access.page_headers,
+            allow_credentials=access.page_credentials,
             expose_headers=["x-request-id"],
         )
     return app

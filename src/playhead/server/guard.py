@@ -16,6 +16,8 @@ from playhead.server.limits import check_length, check_structure
 log = logging.getLogger("playhead.requests")
 
 REQUEST_ID = re.compile(r"[!-~]{1,128}")
+_JSON_TYPE = re.compile(r"application/([\w.+-]+\+)?json")
+_IGNORING_BODIES = (*PROBES, "/flush_cache", "/reset_prefix_cache")
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Call:
     status: int = 499  # As proxies write it for a client that has left.
     outcome: str = ""
     tenant: str = ""  # Requests share cached prefixes only if this is equal.
+    sees_names: bool = False  # Of the model and the adapters.
 
 
 @dataclass
@@ -59,9 +62,16 @@ class Guard:
 
         self._traffic.active += works
         try:
+            # A replica is told who is calling by its front, which keeps the keys.
+            caller = scope.get("caller") or self._access.admit(scope["path"], headers)
+            call.tenant, call.sees_names = caller
             self._check(scope["path"], headers, works)
-            if rewound := await _read_body(receive, headers):
-                await self._app(scope, rewound, send_with_id)
+            if (body := await _read_body(receive)) is not None:
+                if body and works:
+                    _check_type(scope["path"], headers)
+                if not is_form(headers):
+                    check_structure(body)
+                await self._app(scope, _rewound(body, receive), send_with_id)
         except Exception as error:
             if not isinstance(error, ApiError):
                 log.exception("%s has failed", call.id)
@@ -72,7 +82,6 @@ class Guard:
             _log(scope, call, works, time.monotonic() - started)
 
     def _check(self, path: str, headers: Headers, works: bool) -> None:
-        self._access.check(path, headers)
         if self._traffic.draining and (path in PROBES or (works and "abort" not in path)):
             going = {"Retry-After": "1", "Connection": "close"}
             raise ApiError(503, "the server is shutting down", headers=going)
@@ -81,11 +90,24 @@ class Guard:
 
 def is_form(headers: Headers) -> bool:
     """Then its body has not been checked as JSON, and must not be parsed as that."""
-    return headers.get("content-type", "").startswith("multipart/")
+    return _media_type(headers) == "multipart/form-data"
 
 
-async def _read_body(receive: Receive, headers: Headers) -> Receive | None:
-    """Returns a `receive` that starts again from the body, or None if the client has left."""
+def _media_type(headers: Headers) -> str:
+    return headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+def _check_type(path: str, headers: Headers) -> None:
+    """Any page may send text or a body with no type, which some releases of FastAPI parse."""
+    if path.startswith("/v1/audio/"):
+        if not is_form(headers):
+            raise ApiError(400, "file: must be a file, sent as multipart/form-data", "file")
+    elif not (_JSON_TYPE.fullmatch(_media_type(headers)) or path in _IGNORING_BODIES):
+        raise ApiError(400, "the body must be a JSON object, sent as application/json")
+
+
+async def _read_body(receive: Receive) -> bytes | None:
+    """None if the client has left."""
     body, more = bytearray(), True
     while more:
         message = await receive()
@@ -94,9 +116,11 @@ async def _read_body(receive: Receive, headers: Headers) -> Receive | None:
         body += message.get("body", b"")
         more = message.get("more_body", False)
         check_length(len(body))
-    unread = [{"type": "http.request", "body": (whole := bytes(body))}]
-    if not is_form(headers):
-        check_structure(whole)
+    return bytes(body)
+
+
+def _rewound(body: bytes, receive: Receive) -> Receive:
+    unread = [{"type": "http.request", "body": body}]
 
     async def rewound() -> Message:
         return unread.pop() if unread else await receive()

@@ -5,13 +5,13 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import APIRouter, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from playhead.engine.params import SamplingParams
 from playhead.errors import PlayheadError
 from playhead.server.errors import ApiError
-from playhead.server.peer_metrics import PeerMetrics
+from playhead.server.peer_metrics import PeerMetrics, exposition
 from playhead.server.responses import Json
 from playhead.server.service import Service
 from playhead.step import PAGE_SIZE
@@ -20,7 +20,9 @@ from playhead.step import PAGE_SIZE
 def health_routes(service: Service) -> APIRouter:
     router, engine, release = APIRouter(), service.engine, version("playhead")
     door, scheduler = engine.loop.door, engine.loop.scheduler
-    peers = PeerMetrics(engine.loop.metrics.registry, service.names[0])
+    peers = PeerMetrics(engine.loop.metrics.registry)
+    # A name that was chosen for clients is no secret. The default is a path, or a repository.
+    public_name = None if service.names[0] == engine.model else service.names[0]
 
     @router.api_route("/health", methods=["HEAD"], include_in_schema=False)
     @router.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
@@ -44,8 +46,10 @@ def health_routes(service: Service) -> APIRouter:
         return await health()
 
     @router.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(peers), media_type=CONTENT_TYPE_LATEST)
+    async def metrics(http: Request) -> Response:
+        sees_names = http.scope["call"].sees_names
+        families = peers.read(service.names[0] if sees_names else public_name, sees_names)
+        return Response(exposition(families), media_type=CONTENT_TYPE_LATEST)
 
     def load() -> dict[str, Any]:
         cache, waiting = scheduler.cache, list(scheduler.waiting)

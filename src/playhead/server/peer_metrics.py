@@ -2,10 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any
 
+from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
-from prometheus_client.registry import Collector
 
 from playhead.engine.instruments import Family, Registry
 
@@ -64,21 +66,21 @@ _RATES = {
 _WINDOW_SECONDS = 10
 
 
-class PeerMetrics(Collector):
-    def __init__(self, registry: Registry, model: str) -> None:
+class PeerMetrics:
+    def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._model = model
         self._readings: deque[dict[str, float]] = deque([{"seconds": time.monotonic()}])
 
-    def collect(self) -> Iterator[Metric]:
+    def read(self, model: str | None, with_adapters: bool) -> Iterator[Metric]:
+        """`model` is the peers' label `model_name`, if they get one."""
         own = {
-            family.name.removeprefix("playhead_"): _exported(family)
+            family.name.removeprefix("playhead_"): _exported(family, with_adapters)
             for family in self._registry.families
         }
         yield from own.values()
         own |= self._rates(own)
         for theirs, ours in _NAMES.items():
-            yield self._renamed(own[ours], theirs)
+            yield _renamed(own[ours], theirs, model)
 
     def _rates(self, own: dict[str, Metric]) -> dict[str, Metric]:
         """Counters are compared with the last scrape that is at least ten seconds old."""
@@ -96,20 +98,28 @@ class PeerMetrics(Collector):
             rates[name].add_sample(name, {}, over / under if under else 0)
         return rates
 
-    def _renamed(self, family: Metric, name: str) -> Metric:
-        renamed, is_vllm = Metric(name, family.documentation, family.type), name.startswith("vllm")
-        for sample in family.samples:
-            labels = {"model_name": self._model, **sample.labels}
-            if is_vllm:
-                labels["engine"] = "0"
-                if reason := labels.pop("finish_reason", None):
-                    labels["finished_reason"] = reason
-            renamed.add_sample(name + sample.name.removeprefix(family.name), labels, sample.value)
-        return renamed
+
+def exposition(families: Iterable[Metric]) -> bytes:
+    """In Prometheus's text format."""
+    collector: Any = SimpleNamespace(collect=lambda: families)
+    return generate_latest(collector)
 
 
-def _exported(family: Family) -> Metric:
+def _exported(family: Family, with_adapters: bool) -> Metric:
     metric = Metric(family.name, family.meaning, family.instrument.kind)
     for sample in family.samples():
-        metric.add_sample(*sample)
+        if with_adapters or "adapter" not in sample.labels:
+            metric.add_sample(*sample)
     return metric
+
+
+def _renamed(family: Metric, name: str, model: str | None) -> Metric:
+    renamed = Metric(name, family.documentation, family.type)
+    for sample in family.samples:
+        labels = {**sample.labels, "model_name": model} if model else {**sample.labels}
+        if name.startswith("vllm"):
+            labels["engine"] = "0"
+            if reason := labels.pop("finish_reason", None):
+                labels["finished_reason"] = reason
+        renamed.add_sample(name + sample.name.removeprefix(family.name), labels, sample.value)
+    return renamed
