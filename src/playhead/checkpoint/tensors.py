@@ -1,21 +1,22 @@
 """Safetensors files, whole or sharded. Tensors are mapped one at a time, so none stays resident."""
 
-import fnmatch
 import json
+import math
 import mmap
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import EllipsisType
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from playhead.checkpoint.folder import Folder
 from playhead.errors import ModelError
+from playhead.progress import printable
 
 Array = NDArray[Any]
 Floats = NDArray[np.float32]
@@ -36,6 +37,15 @@ _DTYPES = {
 }
 # NumPy lacks these, and importing ml_dtypes for them would add half a second to each start.
 _HELD_AS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8"}
+_DTYPE_CODE = re.compile(r"[A-Z][A-Z0-9_]{1,15}")
+_LONGEST_HEADER = 100_000_000  # The format's own limit.
+_MOST_DIMENSIONS = 16
+
+_INDEX = "model.safetensors.index.json"
+# As `save_pretrained(variant=...)` names a whole file and an index, and as AutoGPTQ names its file.
+_VARIANT = re.compile(
+    r"model\.\w+\.safetensors|model\.safetensors\.index\.\w+\.json|gptq_model-[\w.-]+\.safetensors"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,9 +67,17 @@ class Tensor:
         return bool(np.isfinite(self.raw).all())
 
 
+class Stamp(NamedTuple):
+    """Tells one version of a file from the next."""
+
+    size: int
+    modified: int
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     path: Path
+    stamp: Stamp  # Of the file whose header described it.
     start: int
     size: int
     dtype: str
@@ -67,7 +85,7 @@ class StoredTensor:
 
     def read(self) -> Tensor:
         """A read-only view of the file, which is unmapped when the tensor is dropped."""
-        raw = np.frombuffer(self._map() if self.size else b"", _HELD_AS.get(self.dtype, self.dtype))
+        raw = np.frombuffer(self._map() if self.size else b"", _held_as(self.dtype))
         return Tensor(self.dtype, raw.reshape(self.shape))
 
     def copy(self) -> Tensor:
@@ -75,13 +93,13 @@ class StoredTensor:
         raw = np.empty(self.size, np.uint8)
         with self.path.open("rb") as file:
             read_into(file.fileno(), raw.data, self.start)
-        return Tensor(
-            self.dtype, raw.view(_HELD_AS.get(self.dtype, self.dtype)).reshape(self.shape)
-        )
+            self._check_unchanged(file)
+        return Tensor(self.dtype, raw.view(_held_as(self.dtype)).reshape(self.shape))
 
     def _map(self) -> memoryview:
         skipped = self.start % mmap.ALLOCATIONGRANULARITY
         with self.path.open("rb") as file:
+            self._check_unchanged(file)
             mapped = mmap.mmap(
                 file.fileno(),
                 skipped + self.size,
@@ -90,6 +108,12 @@ class StoredTensor:
                 offset=self.start - skipped,
             )
         return memoryview(mapped)[skipped:]
+
+    def _check_unchanged(self, file: BinaryIO) -> None:
+        if _stamp(file) != self.stamp:
+            raise ModelError(
+                f"{printable(str(self.path))} changed while it was read; load it again"
+            )
 
 
 def read_into(descriptor: int, buffer: memoryview, start: int) -> None:
@@ -100,9 +124,10 @@ def read_into(descriptor: int, buffer: memoryview, start: int) -> None:
         done += count
 
 
-def list_model_tensors(folder: Folder) -> Mapping[str, StoredTensor]:
+def list_model_tensors(folder: Folder, show_progress: bool = False) -> Mapping[str, StoredTensor]:
+    """Lists the tensors of all its shards. From the hub, this downloads them."""
     tensors: dict[str, StoredTensor] = {}
-    for path in _weight_files(folder):
+    for path in folder.require_weights(weight_files(folder), show_progress):
         for name, tensor in list_tensors(path).items():
             if name in tensors:
                 raise ModelError(f"{folder.name}: tensor {name!r} is stored in two files")
@@ -110,40 +135,84 @@ def list_model_tensors(folder: Folder) -> Mapping[str, StoredTensor]:
     return tensors
 
 
-def list_tensors(path: Path) -> Mapping[str, StoredTensor]:
-    try:
-        # The library checks the header against the file, but does not tell the offsets.
-        with safe_open(path, "numpy"), path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
-    except (SafetensorError, OSError, ValueError) as error:
-        raise ModelError(f"{path} is damaged or incomplete ({error}); fetch it again") from error
-    header.pop("__metadata__", None)
-    return {
-        name: StoredTensor(
-            path,
-            start=8 + length + entry["data_offsets"][0],
-            size=entry["data_offsets"][1] - entry["data_offsets"][0],
-            dtype=_DTYPES.get(entry["dtype"], entry["dtype"]),
-            shape=tuple(entry["shape"]),
+def weight_files(folder: Folder) -> list[str]:
+    """Names the files that hold a model's weights. A variant counts only if it stands alone."""
+    names = folder.names()
+    variants = [name for name in names if _VARIANT.fullmatch(name)]
+    first = next((name for name in ("model.safetensors", _INDEX) if name in names), None)
+    if first is None and len(variants) > 1:
+        raise ModelError(
+            f"{folder.name}: model.safetensors is missing, and there are several variants: "
+            f"{sorted(variants)}; keep one in the folder"
         )
-        for name, entry in header.items()
-    }
-
-
-def _weight_files(folder: Folder) -> Iterator[Path]:
-    index = "model.safetensors.index.json"
-    if whole := folder.find("model.safetensors"):
-        yield whole
-    elif folder.find(index):
-        files = folder.read_json(index).get("weight_map")
-        if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
-            raise ModelError(f"{folder.name}: {index} has no valid weight_map")
-        yield from map(folder.require, sorted(set(files.values())))
-    elif len(named := fnmatch.filter(folder.names(), "gptq_model-*.safetensors")) == 1:
-        yield folder.require(named[0])  # As AutoGPTQ names it.
-    else:
+    if first is None and not variants:
         raise ModelError(
             f"{folder.name}: model.safetensors is missing. Only safetensors weights are read; "
             "Transformers converts others with from_pretrained() and then save_pretrained()"
         )
+    first = first or variants[0]
+    if not first.endswith(".json"):
+        return [first]
+    files = folder.read_json(first).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
+        raise ModelError(f"{folder.name}: {first} has no valid weight_map")
+    return sorted(set(files.values()))
+
+
+def list_tensors(path: Path) -> Mapping[str, StoredTensor]:
+    """Reads a file's header.
+
+    The safetensors library would map the file, so that one overwritten meanwhile would end the
+    process with SIGBUS. Nor does it tell the offsets.
+    """
+    try:
+        with path.open("rb") as file:
+            stamp = _stamp(file)
+            length = int.from_bytes(file.read(8), "little")
+            if length > min(_LONGEST_HEADER, stamp.size - 8):
+                raise ValueError("it has no safetensors header")
+            header = json.loads(file.read(length))
+        if not isinstance(header, dict):
+            raise ValueError("its header is not a JSON object")
+        header.pop("__metadata__", None)
+        tensors = {
+            name: _stored_tensor(path, stamp, 8 + length, name, entry)
+            for name, entry in header.items()
+        }
+        _check_coverage(tensors.values(), 8 + length, stamp.size)
+    except (OSError, ValueError, RecursionError) as error:
+        where = printable(str(path))
+        raise ModelError(f"{where} is damaged or incomplete ({error}); fetch it again") from error
+    return tensors
+
+
+def _stored_tensor(path: Path, stamp: Stamp, data: int, name: str, entry: object) -> StoredTensor:
+    match entry:
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(first), int(end)]} if (
+            _DTYPE_CODE.fullmatch(code)
+            and 0 <= first <= end
+            and len(shape) <= _MOST_DIMENSIONS
+            and all(type(size) is int and 0 <= size < 1 << 40 for size in shape)
+        ):
+            dtype = _DTYPES.get(code, code)
+            if code not in _DTYPES or end - first == math.prod(shape) * _held_as(dtype).itemsize:
+                return StoredTensor(path, stamp, data + first, end - first, dtype, tuple(shape))
+    raise ValueError(f"the header's entry for {name!r:.200} is not valid")
+
+
+def _check_coverage(tensors: Iterable[StoredTensor], start: int, end: int) -> None:
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.start, tensor.size)):
+        if tensor.start != start:
+            raise ValueError("its tensors overlap or leave gaps")
+        start += tensor.size
+    if start != end:
+        raise ValueError(f"it has {end:,} bytes, and its header describes {start:,}")
+
+
+def _stamp(file: BinaryIO) -> Stamp:
+    status = os.fstat(file.fileno())
+    return Stamp(status.st_size, status.st_mtime_ns)
+
+
+def _held_as(dtype: str) -> np.dtype[Any]:
+    return np.dtype(_HELD_AS.get(dtype, dtype))

@@ -6,7 +6,6 @@ import textwrap
 from typing import Any
 
 from playhead.backends.contract import Backend, DeviceMemory
-from playhead.checkpoint.folder import HubFolder
 from playhead.checkpoint.weights import Weights
 from playhead.cli.flags import Commands, add_flag, read_model, read_settings
 from playhead.cli.serve import add_serve_flags
@@ -70,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _weights_at_hand(configured: Configured) -> Weights | None:
     folder = configured.folder
-    is_local = not isinstance(folder, HubFolder) and any(folder.path.glob("*.safetensors"))
+    is_local = not folder.commit and any(folder.path.glob("*.safetensors"))
     return configured.open_weights() if is_local else None
 
 
