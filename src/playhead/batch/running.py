@@ -2,39 +2,28 @@
 
 import asyncio
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from random import Random
 from typing import Any
 
-from pydantic import ValidationError
-
-from playhead.batch.files import Ledger, Line
-from playhead.errors import PlayheadError, RequestError
+from playhead.batch.lines import Line, parse_line, read_request
+from playhead.batch.output import OutputFile
+from playhead.errors import PlayheadError
 from playhead.progress import Advance
-from playhead.server.chat import ChatRequest
-from playhead.server.completions import CompletionRequest
-from playhead.server.errors import ApiError, as_api_error, invalid_body
+from playhead.server.errors import as_api_error
 from playhead.server.guard import Call
-from playhead.server.limits import check_length, check_structure
 from playhead.server.reply import start_reply
 from playhead.server.service import Service
-from playhead.server.wire import GenerationRequest
-
-_ROUTES: dict[str, type[GenerationRequest]] = {
-    "/v1/chat/completions": ChatRequest,
-    "/v1/completions": CompletionRequest,
-}
 
 
 async def run_lines(
-    service: Service,
-    lines: Iterator[Line],
-    defaults: Mapping[str, Any],
-    ledger: Ledger,
-    advance: Advance,
+    service: Service, output: OutputFile, defaults: Mapping[str, Any], advance: Advance
 ) -> None:
+    lines = output.lines_left()
+
     async def work() -> None:
         for line in lines:
-            ledger.add(line, await _record(service, line, defaults))
+            output.add(line, await _record(service, line, defaults))
             advance(1)
 
     workers = 2 * service.engine.loaded.plan.layout.capacity.seats
@@ -42,11 +31,12 @@ async def run_lines(
 
 
 async def _record(service: Service, line: Line, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    custom_id = None
+    custom_id, call = None, Call()
     try:
-        fields = _parse(line.content)
-        custom_id = _printable(fields.pop("custom_id", fields.pop("id", None)))
-        reply = await start_reply(service, _request(fields, defaults), call := Call())
+        own_id, fields = parse_line(line)
+        custom_id, request = _as_utf8(own_id), read_request(fields, defaults)
+        seed = _line_seed(service.engine.settings.random_seed, line)
+        reply = await start_reply(service, request, call, default_seed=seed)
         with reply.stream:
             response = {"status_code": 200, "request_id": call.id, "body": await reply.whole()}
     except PlayheadError as error:
@@ -58,42 +48,15 @@ async def _record(service: Service, line: Line, defaults: Mapping[str, Any]) -> 
             "code": details["code"] or details["type"],
             "message": f"line {line.number}: {failure}",
         }
-        return {"custom_id": custom_id, "response": None, "error": _printable(said)}
+        return {"custom_id": custom_id, "response": None, "error": _as_utf8(said)}
     return {"custom_id": custom_id, "response": response, "error": None}
 
 
-def _parse(content: bytes) -> dict[str, Any]:
-    check_length(len(content))
-    check_structure(content)
-    try:
-        fields = json.loads(content.decode())
-    except ValueError as error:
-        raise ApiError(400, f"not valid JSON in UTF-8: {error}") from error
-    if not isinstance(fields, str | dict):
-        raise ApiError(400, "must be a string or an object")
-    return {"prompt": fields} if isinstance(fields, str) else fields
+def _line_seed(run_seed: int | None, line: Line) -> int | None:
+    """Goes by the line's number, since the order in which lines start differs between runs."""
+    return None if run_seed is None else Random(f"{run_seed}/{line.number}").getrandbits(63)
 
 
-def _request(fields: dict[str, Any], defaults: Mapping[str, Any]) -> GenerationRequest:
-    kind: type[GenerationRequest] = ChatRequest if "messages" in fields else CompletionRequest
-    match fields:
-        case {"body": dict(body), "url": str(url)} if url in _ROUTES:
-            if fields.get("method", "POST") != "POST":
-                raise RequestError("method", "must be POST")
-            kind = _ROUTES[url]
-        case {"body": _} | {"url": _}:
-            raise RequestError("url", f"must be {' or '.join(_ROUTES)}, with an object as body")
-        case _:
-            body = {
-                **defaults,
-                **{name: value for name, value in fields.items() if value is not None},
-            }
-    try:
-        return kind.model_validate({**body, "stream": False})
-    except ValidationError as error:
-        raise invalid_body(error.errors()[0]) from error
-
-
-def _printable(value: Any) -> Any:
-    """Without halves of surrogate pairs, which UTF-8 cannot hold."""
+def _as_utf8(value: Any) -> Any:
+    """Replaces halves of surrogate pairs, which UTF-8 cannot hold."""
     return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))

@@ -5,6 +5,7 @@ import asyncio
 import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from playhead.cli.flags import (
@@ -19,13 +20,16 @@ from playhead.cli.flags import (
 from playhead.cli.launch_adapters import add_adapter_flags, load_adapters, read_adapters
 from playhead.engine.engine import AsyncEngine
 from playhead.engine.params import SamplingParams
-from playhead.progress import print_summary, progress_bar
+from playhead.errors import PlayheadError, SettingsError
+from playhead.progress import print_summary, printable, progress_bar
 
-# The flags that decide what a reply is. The limits may change between two runs.
+# The flags that decide what a reply is. The limits may change between two runs. Each record's id
+# hashes those that are given, so a new one must have no default, or old files would not resume.
 _SHAPING = (
     *("revision", "quantization", "tokenizer_path", "lora_paths", "chat_template", "random_seed"),
     *("backend", "device", "dtype", "kv_cache_dtype", "tp_size", "context_length"),
     *("default_chat_template_kwargs", "tool_call_parser", "reasoning_parser", "sampling_defaults"),
+    "trust_special_tokens",
 )
 
 
@@ -53,30 +57,49 @@ def add_command(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # Imported late: FastAPI takes longer to import than all the rest.
-    from playhead.batch.files import Ledger, read_lines
+    from playhead.batch.fingerprint import adapter_digests, run_fingerprint
+    from playhead.batch.output import OutputFile
     from playhead.batch.running import run_lines
     from playhead.server.service import Service
 
     model, settings = read_model(args), read_settings(args)
+    source, path = Path(args.input), Path(args.output)
     names = args.served_model_name or [model]
     adapters = read_adapters(args, names)
     defaults = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": args.seed}
     SamplingParams(**defaults)
     given = {name: value for name in _SHAPING if (value := getattr(args, name))}
     recipe = json.dumps([os.path.normpath(model), defaults, given], sort_keys=True)
-    with Ledger(source := Path(args.input), Path(args.output), recipe) as ledger:
-        if left := ledger.total - len(ledger.done):
+    with OutputFile(source, path, recipe) as output:
+        if output.total:
+            if adapters and not output.done:
+                _check_an_adapter_is_picked(source, names, [each.name for each in adapters])
             with AsyncEngine(model, settings, show_progress=True) as engine:
                 print_summary(engine.loaded.summary | load_adapters(engine, adapters))
+                output.check_run(run_fingerprint(engine), adapter_digests(engine))
                 service = Service(
                     engine, names, template_defaults=args.default_chat_template_kwargs
                 )
-                lines = (line for line in read_lines(source) if line.number not in ledger.done)
-                with progress_bar("Generating", ledger.total) as advance:
-                    advance(ledger.total - left)
-                    asyncio.run(run_lines(service, lines, defaults, ledger, advance))
-        ledger.put_in_order()
-    print(
-        f"{ledger.total:,} records in {args.output}, {ledger.errors:,} with errors", file=sys.stderr
+                with progress_bar("Generating", output.total) as advance:
+                    advance(len(output.done))
+                    asyncio.run(run_lines(service, output, defaults, advance))
+        output.finish()
+    totals = f"{output.total:,} records in {args.output}, {output.errors:,} with errors"
+    print(printable(totals), file=sys.stderr)
+    return 3 if output.errors else 0
+
+
+def _check_an_adapter_is_picked(source: Path, bases: list[str], adapters: list[str]) -> None:
+    """Otherwise the base would answer every line of a run that was meant for an adapter."""
+    from playhead.batch.lines import parse_line, read_lines, read_request
+
+    spellings = {*adapters, *(f"{base}:{name}" for base in bases for name in adapters)}
+    for line in read_lines(source):
+        with suppress(PlayheadError):  # The line's own record will say what is wrong with it.
+            request = read_request(parse_line(line)[1], {})
+            if request.model in spellings or request.lora_path in adapters:
+                return
+    raise SettingsError(
+        f"--lora-paths: no line of {source} picks an adapter, so the base model would answer; "
+        f'give the lines "model": {json.dumps(adapters[0])}, or leave the flag out'
     )
-    return 3 if ledger.errors else 0
