@@ -145,6 +145,9 @@ def test_chat_and_transcriptions_give_what_the_python_api_does(hearing, speech, 
         "model": "tiny",
         "file": path,
         "language": "en",
+        "languages": ["en", "cy"],
+        "chunking_strategy": {"type": "server_vad"},
+        "timestamp_granularities": ["segment"],
         "extra_body": {"max_completion_tokens": 9},
     }
     whole, (*deltas, done) = create(**request), create(**request, stream=True)
@@ -198,6 +201,28 @@ def test_a_bad_form_gets_an_error_that_names_its_field(hearing, server):
         hearing.http.post("/v1/audio/transcriptions", content=b"--b", headers=broken).status_code
         == 400
     )
+
+
+def test_keywords_reach_the_prompt_and_what_cannot_be_given_is_refused(hearing):
+    def transcribe(**fields):
+        return hearing.client.audio.transcriptions.create(
+            model="tiny", file=as_file(tone(0)), extra_body={"max_completion_tokens": 6}, **fields
+        )
+
+    assert transcribe(keywords=["fox", "dog"]) == transcribe(prompt="Keywords: fox, dog")
+    assert transcribe(keywords=["fox"]).usage.input_tokens > transcribe().usage.input_tokens
+    for fields in ({"timestamp_granularities": ["word"]}, {"include": ["logprobs"]}):
+        with pytest.raises(openai.BadRequestError, match=next(iter(fields))):
+            transcribe(**fields)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_transcription_that_fills_the_context_is_an_error(speech, stream):
+    request = {"model": "tiny", "file": as_file(tone(0)), "stream": stream}
+    with serving(speech / "model", context_length=96) as server:
+        with pytest.raises(openai.APIError, match="does not fit the context") as raised:
+            list(server.client.audio.transcriptions.create(**request))
+        assert raised.value.code == "context_length_exceeded"
 
 
 def test_a_checkpoint_without_its_adapter_or_its_whole_encoder_is_refused(speech, tmp_path):
