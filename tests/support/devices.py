@@ -2,8 +2,10 @@
 
 Like a real one, it runs nothing until it is waited for, and its graphs keep only the launches with
 their arguments as they were at capture. Anything that would wait for it during a step raises.
+The machine has two, and each thread starts on the first.
 """
 
+import threading
 from collections import deque
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -21,7 +23,8 @@ from tests.support.engines import open_engine
 QUEUED = {"mm", "addmm", "copy_", "index_put_"}
 # These look at no values.
 HARMLESS = {"__get__", "__len__", "__getitem__", "split", "view", "narrow", "as_strided", "stride"}
-HARMLESS |= {"empty", "element_size"}
+HARMLESS |= {"empty", "element_size", "new_empty", "flatten", "unflatten", "transpose"}
+HARMLESS |= {"contiguous"}
 
 
 def hasten_interpreter(monkeypatch):
@@ -54,33 +57,45 @@ class StandIn(TorchFunctionMode):
         self.queue = deque()
         self.graphs = []
         self.copies_to_device = 0
+        self.used = set()  # The indices of the devices that any call has gone to.
+        self.is_capturing = self.is_waited_for = False
         self._target = None
         self._staged = set()
-        module = SimpleNamespace(
+        self._thread = threading.local()
+        self.module = module = SimpleNamespace(
             is_available=lambda: True,
-            get_device_name=lambda: "stand-in",
-            mem_get_info=lambda: (memory, memory),
-            empty_cache=lambda: None,
-            synchronize=self._run_until,
+            device_count=lambda: 2,
+            current_device=lambda: getattr(self._thread, "index", 0),
+            set_device=partial(setattr, self._thread, "index"),
+            device=self._on_device,
+            get_device_name=lambda index=None: self._use(index) or "stand-in",
+            mem_get_info=lambda index=None: self._use(index) or (memory, memory),
+            empty_cache=self._use,
+            synchronize=lambda: self._use() or self._run_until(),
             Event=self._event,
-            Stream=object,
-            stream=nullcontext,
+            Stream=self._use,
+            stream=lambda stream: self._use() or nullcontext(),
         )
         if graphs:
             module.CUDAGraph = module.XPUGraph = self._graph
             module.graph = self._capture
             module.graph_pool_handle = object
-        modules, call, staging = (
-            torch.get_device_module,
-            KernelLaunch.__call__,
-            runtime.Runtime.staging,
-        )
+        modules, call = torch.get_device_module, KernelLaunch.__call__
+        device_of, staging, copy = runtime.device_of, runtime.Runtime.staging, runtime.Runtime.copy
         monkeypatch.setattr(
             torch, "get_device_module", cache(lambda n=None: module if n == name else modules(n))
         )
-        monkeypatch.setattr(runtime, "device_of", lambda platform: torch.device("cpu"))
-        monkeypatch.setattr(KernelLaunch, "__call__", lambda each: self._add(partial(call, each)))
+        monkeypatch.setattr(runtime, "device_of", lambda p: torch.device("cpu", device_of(p).index))
+        monkeypatch.setattr(KernelLaunch, "__call__", lambda each: self.launch(partial(call, each)))
         monkeypatch.setattr(runtime.Runtime, "staging", lambda *given: self._note(staging(*given)))
+        monkeypatch.setattr(runtime.Runtime, "copy", lambda *given: self._use() or copy(*given))
+
+    def launch(self, work):
+        self._use()
+        work() if self._target is None else self._target.append(work)
+
+    def live_graphs(self):
+        return [graph for graph in self.graphs if graph.launches]
 
     def open_engine(self, folder, **settings):
         engine = open_engine(folder, device=self.name, **settings)
@@ -97,7 +112,7 @@ class StandIn(TorchFunctionMode):
         name, call = function.__name__, partial(function, *args, **kwargs or {})
         if name in QUEUED:
             self.copies_to_device += name == "copy_" and self._is_staged(args[1])
-            self._add(call)
+            self.launch(call)
             return args[0]
         indexed_by_values = name == "__getitem__" and torch.is_tensor(args[1])
         if indexed_by_values or not (name in HARMLESS or self._is_staged(args[0])):
@@ -113,14 +128,24 @@ class StandIn(TorchFunctionMode):
         return masks
 
     def _note(self, staged):
+        self._use()
         self._staged.add(staged._cdata)
         return staged
 
     def _is_staged(self, tensor):
         return torch.is_tensor(tensor) and tensor._cdata in self._staged
 
-    def _add(self, work):
-        work() if self._target is None else self._target.append(work)
+    def _use(self, index=None):
+        self.used.add(self.module.current_device() if index is None else index)
+
+    @contextmanager
+    def _on_device(self, index):
+        before = self.module.current_device()
+        self.module.set_device(index)
+        try:
+            yield
+        finally:
+            self.module.set_device(before)
 
     @contextmanager
     def _launching(self, target):
@@ -134,22 +159,30 @@ class StandIn(TorchFunctionMode):
 
     def _graph(self):
         graph = SimpleNamespace(launches=[])
-        graph.replay = lambda: self.queue.extend(graph.launches)
+        graph.replay = lambda: [self.launch(work) for work in graph.launches]
+        graph.reset = graph.launches.clear
         self.graphs.append(graph)
         return graph
 
+    @contextmanager
     def _capture(self, graph, pool, stream, capture_error_mode=None):
-        return self._launching(graph.launches)
+        self.is_capturing = True
+        with self._launching(graph.launches):
+            yield
+        self.is_capturing = False
 
     def _event(self):
         def mark():
             pass
 
         return SimpleNamespace(
-            record=lambda: self.queue.append(mark), synchronize=lambda: self._run_until(mark)
+            record=lambda: self._use() or self.queue.append(mark),
+            synchronize=lambda: self._run_until(mark),
         )
 
     def _run_until(self, mark=None):
         assert self._target is None, "the device was waited for during a step"
+        self.is_waited_for = True
         while self.queue and (mark is None or mark in self.queue):
             self.queue.popleft()()
+        self.is_waited_for = False

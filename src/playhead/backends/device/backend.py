@@ -1,16 +1,23 @@
 """The part of a backend that is the same on every PyTorch device."""
 
 import gc
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from functools import cached_property
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-from playhead.backends.contract import DeviceMemory
+from playhead.backends.contract import DeviceMemory, Exchange, Layout, Program, ReadWeight
 from playhead.backends.device import sizes
 from playhead.backends.platforms import Platform
 from playhead.errors import SettingsError
 from playhead.graph.ops import Weight
 
+if TYPE_CHECKING:
+    from playhead.backends.device.runtime import Runtime
 
-class DeviceBackend:
+
+class DeviceBackend(ABC):
     name: str
     pads_steps = True
     steps_in_flight = 2
@@ -24,24 +31,35 @@ class DeviceBackend:
     def kernels(self) -> str:
         return self.description
 
+    @cached_property
+    def runtime(self) -> "Runtime":
+        """The device that was current when the backend was first opened."""
+        from playhead.backends.device.runtime import Runtime
+
+        return Runtime(self.platform)
+
     def open(self) -> DeviceMemory | None:
         if not find_spec("torch"):
             flag = f"--backend {self.name}"
             if self.platform.name != "cpu":
                 flag = f"--device {self.platform.name}"
             raise SettingsError(f"{flag} needs torch: {self.platform.install}")
-        from playhead.backends.device.runtime import Runtime
-
-        runtime = Runtime(self.platform)
-        self.description = f"{self.name} on {runtime.description}"
-        return runtime.memory()
+        self.description = f"{self.name} on {self.runtime.description}"
+        return self.runtime.memory()
 
     def close(self) -> None:
-        from playhead.backends.device.runtime import Runtime
-
         if self.platform.has_own_memory:
+            self.runtime.release_graphs()
             gc.collect()
-            Runtime(self.platform).release_spare_memory()
+            self.runtime.release_spare_memory()
+
+    def record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None = None) -> Program:
+        with self.runtime.loading():
+            program = self._record(layout, read, exchange)
+        return replace(program, get_ready=self.runtime.loading()(program.get_ready))
+
+    @abstractmethod
+    def _record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None) -> Program: ...
 
     def weight_bytes(self, weight: Weight) -> int:
         return sizes.weight_bytes(weight)

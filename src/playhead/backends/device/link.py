@@ -48,6 +48,23 @@ class DeviceLink:
         self.tensors = {name: self._view(name, self._words, 0) for name in self._host}
 
     def send(self) -> None:
+        with self._runtime.selected():
+            self._send()
+
+    def fetch(self) -> Callable[[], Draws]:
+        drawn = self._words[self._draws]
+        with self._runtime.selected():
+            arrived = self._runtime.copy(drawn, self._runtime.staging(len(drawn)))
+        wait = self._runtime.mark()
+
+        def draws() -> Draws:
+            wait()
+            start = self._draws.start
+            return Draws(*(self._view(name, arrived, start).numpy() for name in Draws._fields))
+
+        return draws
+
+    def _send(self) -> None:
         self._lists.update()
         for name, rows in self._buffers.sparse_rows().items():
             self._send_rows(name, rows.reshape(-1).view(np.int32))
@@ -73,18 +90,6 @@ class DeviceLink:
         whole, where, what = arrived.split([small, 2 * count, count])
         self._words[:small].copy_(whole)
         self._words.index_put_((where.view(torch.int64),), what)
-
-    def fetch(self) -> Callable[[], Draws]:
-        drawn = self._words[self._draws]
-        arrived = self._runtime.copy(drawn, self._runtime.staging(len(drawn)))
-        wait = self._runtime.mark()
-
-        def draws() -> Draws:
-            wait()
-            start = self._draws.start
-            return Draws(*(self._view(name, arrived, start).numpy() for name in Draws._fields))
-
-        return draws
 
     def _send_rows(self, name: str, words: Array) -> None:
         packet = self._runtime.staging(len(words))

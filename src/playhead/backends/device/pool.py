@@ -73,7 +73,7 @@ class AdapterPool:
                 own[field] = _Part(end, array.nbytes, array.dtype, array.shape)
                 arrays.append((end, array))
                 end += round_up(array.nbytes, POOL_UNIT)
-        words = torch.empty(end // 4, dtype=torch.int32)
+        words = torch.empty(end // 4, dtype=torch.int32, device="cpu")
         for start, array in arrays:
             words.view(torch.uint8)[start : start + array.nbytes] = array.flatten().view(
                 torch.uint8
@@ -121,9 +121,11 @@ class AdapterPool:
     def _put(self, slot: int, block: Block, start: int) -> None:
         assert slot != BASE_SLOT
         self._blocks[slot], self.starts[slot] = block, start // _UNIT_WORDS
-        for part in block.words.split(_STAGED_WORDS):
-            self._runtime.copy(self._runtime.staged(part), self.words.narrow(0, start, len(part)))
-            start += len(part)
+        with self._runtime.selected():
+            for part in block.words.split(_STAGED_WORDS):
+                target = self.words.narrow(0, start, len(part))
+                self._runtime.copy(self._runtime.staged(part), target)
+                start += len(part)
 
     def _arrays(self, patch: Patch, mapped: int) -> Iterator[tuple[str, Tensor]]:
         for field in ("down", "up", "output_scale", "bias"):

@@ -1,5 +1,6 @@
 """One PyTorch device. Only this file calls its module, such as `torch.cuda` or `torch.xpu`."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
@@ -21,16 +22,29 @@ def count_devices(name: str) -> int:
     return int(torch.get_device_module(name).device_count())
 
 
+def current_index(name: str) -> int:
+    """Which of several devices this thread is using."""
+    return int(torch.get_device_module(name).current_device())
+
+
 def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 
 
 def device_of(platform: Platform) -> torch.device:
-    return torch.device(platform.name)
+    if not platform.has_own_memory:
+        return torch.device(platform.name)
+    return torch.device(platform.name, current_index(platform.name))
 
 
 class Runtime:
+    """The device that was current on the thread that made this object.
+
+    PyTorch keeps the current device for each thread, and starts each on the first. So what another
+    thread launches, pins or waits for must be under `selected`.
+    """
+
     def __init__(self, platform: Platform) -> None:
         if not is_available(platform.name):
             raise SettingsError(
@@ -44,12 +58,13 @@ class Runtime:
         self._graph_class = platform.graph_class and getattr(
             self._module, platform.graph_class, None
         )
+        self._graphs: list[Any] = []
 
     @property
     def description(self) -> str:
         if not self.platform.has_own_memory:
             return self.platform.name
-        return f"{self.platform.name} ({self._module.get_device_name()})"
+        return f"{self.platform.name} ({self._module.get_device_name(self.device.index)})"
 
     @property
     def has_graphs(self) -> bool:
@@ -60,22 +75,44 @@ class Runtime:
             return None
         self.release_spare_memory()
         try:
-            free, total = self._module.mem_get_info()
+            free, total = self._module.mem_get_info(self.device.index)
         except RuntimeError:  # An integrated XPU cannot tell, since its memory is the host's.
             return None
         return DeviceMemory(total, free)
 
+    def selected(self) -> AbstractContextManager[object]:
+        """Makes the device this thread's current one for a while."""
+        if self.device.index is None:
+            return nullcontext()
+        context: AbstractContextManager[object] = self._module.device(self.device.index)
+        return context
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Makes tensors that the step thread may write, whatever mode the caller's thread is in."""
+        with self.selected(), torch.inference_mode(False):
+            yield
+
     def release_spare_memory(self) -> None:
         if self.platform.has_own_memory:
-            self._module.synchronize()
-            self._module.empty_cache()
+            with self.selected():
+                self._module.synchronize()
+                self._module.empty_cache()
 
-    def beside_steps(self) -> AbstractContextManager[object]:
-        """Work under this neither waits for the steps in flight nor delays them."""
+    def release_graphs(self) -> None:
+        """Frees every device graph now, whoever still refers to it."""
+        with self.selected():
+            while self._graphs:
+                self._graphs.pop().reset()
+
+    @contextmanager
+    def beside_steps(self) -> Iterator[None]:
+        """Work under this, on any thread, neither waits for the steps in flight nor delays them."""
         if not self.platform.has_own_memory:
-            return nullcontext()
-        context: AbstractContextManager[object] = self._module.stream(self._side_stream)
-        return context
+            yield
+            return
+        with self.selected(), self._module.stream(self._side_stream):
+            yield
 
     @cached_property
     def _side_stream(self) -> object:
@@ -89,7 +126,7 @@ class Runtime:
 
     def staging(self, words: int) -> Tensor:
         """Host memory for `copy`. PyTorch reuses a pinned block only once its copies end."""
-        return torch.empty(words, dtype=torch.int32, pin_memory=self._pins)
+        return torch.empty(words, dtype=torch.int32, device="cpu", pin_memory=self._pins)
 
     def staged(self, words: Tensor) -> Tensor:
         return words.pin_memory() if self._pins else words
@@ -103,7 +140,8 @@ class Runtime:
         if not self.platform.has_own_memory:  # The copies have waited.
             return lambda: None
         event = self._module.Event()
-        event.record()
+        with self.selected():
+            event.record()
         wait: Callable[[], None] = event.synchronize
         return wait
 
@@ -122,12 +160,25 @@ class Runtime:
         def capture(launch: Callable[[], None]) -> Callable[[], None]:
             assert self._graph_class
             graph = self._graph_class()
+            self._graphs.append(graph)
             with module.graph(graph, pool=pool, stream=stream, **options):
                 launch()
             replay: Callable[[], None] = graph.replay
             return replay
 
         module.synchronize()
-        with module.stream(stream):
+        with _collector_paused(), module.stream(stream):
             yield capture
         module.synchronize()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A collection could free an old device graph, and doing so during a capture breaks it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -36,7 +36,7 @@ class TorchBackend(DeviceBackend):
         results += 16 * max(stacks, default=0)  # One expert, while it is unpacked.
         return results + 4 * (2 * layout.capacity.context * per_token + 4 * FLOATS_AT_A_TIME)
 
-    def record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None = None) -> Program:
+    def _record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None) -> Program:
         from playhead.backends.torch.recording import record
 
         return record(self, layout, read, exchange)

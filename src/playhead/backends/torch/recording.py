@@ -41,7 +41,10 @@ _BETWEEN_PIECES = (
 
 
 class _LaunchList:
-    def __init__(self, launches: list[_Launch], bucket: Callable[[], int]) -> None:
+    def __init__(
+        self, runtime: Runtime, launches: list[_Launch], bucket: Callable[[], int]
+    ) -> None:
+        self._runtime = runtime
         self._launches = launches
         self._bucket = bucket
 
@@ -50,11 +53,13 @@ class _LaunchList:
 
     def replay(self) -> None:
         bucket = self._bucket()
-        for launch in self._launches:
-            launch(bucket)
+        with self._runtime.selected():
+            for launch in self._launches:
+                launch(bucket)
 
     def launch(self, index: int, /) -> None:
-        self._launches[index](self._bucket())
+        with self._runtime.selected():
+            self._launches[index](self._bucket())
 
 
 def record(
@@ -71,7 +76,7 @@ class _Recorder:
         self._layout = layout
         self._exchange = exchange
         self._compiles = backend.compiles
-        self._runtime = runtime = Runtime(backend.platform)
+        self._runtime = runtime = backend.runtime
         weights = DeviceWeights(runtime, read, backend.threads)
         self._operands = {id(op): [*self._load(op, weights)] for op in layout.ops}
         self._memory = StepMemory(runtime, layout)
@@ -85,11 +90,12 @@ class _Recorder:
 
     def program(self) -> Program:
         capacity, counts, recordings, start = self._layout.capacity, self._step.counts, [], 0
+        listed = partial(_LaunchList, self._runtime)
         for graph in self._layout.graphs:
             in_body = self._launches("body", graph.body, start)
             in_head = self._launches("head", graph.head, start + len(graph.body))
-            recordings.append(_LaunchList([*in_body], lambda: capacity.padded(counts[0])))
-            recordings.append(_LaunchList([*in_head], lambda: capacity.padded_rows(counts[2])))
+            recordings.append(listed([*in_body], lambda: capacity.padded(counts[0])))
+            recordings.append(listed([*in_head], lambda: capacity.padded_rows(counts[2])))
             start += len(graph.ops)
         body, head, *drafting = recordings
         return Program(

@@ -66,7 +66,7 @@ class TritonBackend(DeviceBackend):
         )
         return 3 * 2 * recorded * _NODE_BYTES
 
-    def record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None = None) -> Program:
+    def _record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None) -> Program:
         from playhead.backends.triton.recording import record
 
         return record(self, layout, read, exchange)

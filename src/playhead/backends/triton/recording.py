@@ -3,7 +3,7 @@
 import subprocess
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -21,7 +21,7 @@ from playhead.backends.device.runtime import Runtime, torch_dtype
 from playhead.backends.device.weights import DeviceWeights
 from playhead.backends.triton import attention, experts, launches
 from playhead.backends.triton.kernels.common import INTERPRETED
-from playhead.backends.triton.launches import Frame, Launch
+from playhead.backends.triton.launches import Frame, KernelLaunch, Launch
 from playhead.backends.triton.linear import Projection
 from playhead.backends.triton.lists import WorkLists
 from playhead.backends.triton.tiles import Scratch
@@ -45,6 +45,7 @@ class Bucketed:
 
     def __init__(
         self,
+        runtime: Runtime,
         listed: Sequence[Op],
         lowered: list[Lowered],
         frame: Frame,
@@ -52,6 +53,7 @@ class Bucketed:
         lists: WorkLists,
         largest: int,
     ) -> None:
+        self._runtime = runtime
         self._lowered = lowered
         self._frame = frame
         self._step = step
@@ -71,23 +73,25 @@ class Bucketed:
 
     def replay(self) -> None:
         variant = self._variant()
-        if variant in self.graphs:
-            self.graphs[variant]()
-        else:  # The platform has none.
-            for listed in self._frozen(variant):
-                _run(listed)
+        with self._runtime.selected():
+            if variant in self.graphs:
+                self.graphs[variant]()
+            else:  # The platform has none.
+                for listed in self._frozen(variant):
+                    _run(listed)
 
     def launch(self, index: int, /) -> None:
-        _run(self._frozen(self._variant())[index])
+        with self._runtime.selected():
+            _run(self._frozen(self._variant())[index])
 
     def launches(self, variant: Variant, indices: Iterable[int] | None = None) -> list[Launch]:
         frame = replace(self._frame, rows=variant[0], adapted=variant[1])
         chosen = range(len(self)) if indices is None else indices
         return [launch for i in chosen for launch in self._lowered[i](frame)]
 
-    def warm_up(self, variant: Variant) -> None:
-        """Compiles kernels and lets the vendor's library pick its own. Like layers count once."""
-        _run(self.launches(variant, None if variant[0] == self.variants[0][0] else self._distinct))
+    def warm_up_launches(self, variant: Variant) -> list[Launch]:
+        """Enough launches to meet every kernel and shape of the variant. Like layers count once."""
+        return self.launches(variant, None if variant[0] == self.variants[0][0] else self._distinct)
 
     def _frozen(self, variant: Variant) -> list[list[Launch]]:
         """Each op's launches."""
@@ -121,7 +125,7 @@ def check_driver() -> None:
 def record(
     backend: "TritonBackend", layout: Layout, read: ReadWeight, exchange: Exchange | None
 ) -> Program:
-    runtime, dtype = Runtime(backend.platform), torch_dtype(layout.dtype)
+    runtime, dtype = backend.runtime, torch_dtype(layout.dtype)
     weights = DeviceWeights(runtime, read, backend.threads)
     lowered = {id(op): _lower(op, weights, runtime, dtype, exchange) for op in layout.ops}
 
@@ -150,7 +154,8 @@ def record(
     ):
         for part, listed in (("body", graph.body), ("head", graph.head)):
             own = [lowered[id(op)] for op in listed]
-            parts.append(Bucketed(listed, own, replace(frame, part=part), step, lists, largest))
+            framed = replace(frame, part=part)
+            parts.append(Bucketed(runtime, listed, own, framed, step, lists, largest))
     body, head, *drafting = parts
     get_ready = partial(_get_ready, runtime, parts, backend.eager)
     return Program(
@@ -193,25 +198,50 @@ def _lower(
 def _get_ready(runtime: Runtime, parts: list[Bucketed], eager: bool, show_progress: bool) -> str:
     """The buffers are all zeros, which is a step of nothing but padding."""
     work = [(part, variant) for part in parts for variant in part.variants]
+    # The largest first, so that the others reuse what it has taken from the graphs' memory pool.
+    work.sort(key=lambda each: each[1], reverse=True)
     captures = runtime.has_graphs and not eager
+    if not INTERPRETED:
+        _compile(work, show_progress)
     if captures or not INTERPRETED:
-        with ExitStack() as stack:
-            label = "Recording graphs" if captures else "Compiling kernels"
-            advance = stack.enter_context(progress_bar(label, len(work), show_progress))
-            stack.enter_context(compile_cache(_RELEASE))
-            capture = stack.enter_context(runtime.capturing()) if captures else None
-            for part, variant in work:
-                if not INTERPRETED:
-                    part.warm_up(variant)
-                if capture:
-                    part.graphs[variant] = capture(partial(_run, part.launches(variant)))
-                advance(1)
+        _warm_up_and_capture(runtime, work, captures, show_progress)
     if captures:
         return f"replayed from {len(work)} device graphs"
     missing = f"PyTorch {torch.__version__} has no device graphs for {runtime.platform.name}"
     return f"replayed as a launch list: {missing}"
 
 
-def _run(listed: list[Launch]) -> None:
+def _compile(work: list[tuple[Bucketed, Variant]], show_progress: bool) -> None:
+    """Runs Triton's kernels alone, since the ranks take turns with the cache.
+
+    A collective here would wait for a rank that is itself waiting for its turn.
+    """
+    with (
+        progress_bar("Compiling kernels", len(work), show_progress) as advance,
+        compile_cache(_RELEASE),
+    ):
+        for part, variant in work:
+            _run(each for each in part.warm_up_launches(variant) if isinstance(each, KernelLaunch))
+            advance(1)
+
+
+def _warm_up_and_capture(
+    runtime: Runtime, work: list[tuple[Bucketed, Variant]], captures: bool, show_progress: bool
+) -> None:
+    """The vendor's libraries pick kernels and connect at first use, which a capture forbids."""
+    label = "Recording graphs" if captures else "Warming up"
+    with (
+        progress_bar(label, len(work), show_progress) as advance,
+        runtime.capturing() if captures else nullcontext() as capture,
+    ):
+        for part, variant in work:
+            launched = part.warm_up_launches(variant)
+            _run(each for each in launched if not isinstance(each, KernelLaunch))
+            if capture:
+                part.graphs[variant] = capture(partial(_run, part.launches(variant)))
+            advance(1)
+
+
+def _run(listed: Iterable[Launch]) -> None:
     for launch in listed:
         launch()
