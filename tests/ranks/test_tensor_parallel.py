@@ -13,6 +13,7 @@ import pytest
 
 from playhead import EngineError, SamplingParams, SettingsError
 from playhead.cli.main import main
+from playhead.ranks.admission import Place, Purpose
 from tests.support.adapters import LINEARS, adapted_reference, save_adapter
 from tests.support.checkpoints import VOCAB, random_ids, save_checkpoint
 from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine, wait_until
@@ -57,6 +58,7 @@ def test_a_dense_model_with_each_kind_of_adapter(tmp_path):
         assert engine.generate("a", SamplingParams(regex="x[0-9]{9}")).text[1:].isdigit()
         assert_halved(engine, base)
         pid = engine.loaded.leader.processes._children[1].pid
+        assert listeners(pid) == 0
     assert not Path(f"/proc/{pid}").exists()
 
 
@@ -159,10 +161,18 @@ def children(pid):
     return [int(child) for some in listed for child in some]
 
 
+def listeners(pid):
+    """How many TCP ports the process listens on."""
+    held = {os.path.realpath(fd).rpartition("/")[2] for fd in Path(f"/proc/{pid}/fd").iterdir()}
+    lines = (line for table in Path("/proc/net").glob("tcp*") for line in table.open())
+    rows = (line.split() for line in lines)
+    return sum(row[3] == "0A" and f"socket:[{row[9]}]" in held for row in rows)
+
+
 def test_when_a_rank_on_another_node_dies_requests_fail_and_both_nodes_exit(
     tiny, engine, monkeypatch
 ):
-    monkeypatch.setenv("RES_OPTIONS", "attempts:0")  # Or PyTorch asks DNS about loopback.
+    monkeypatch.setenv("PLAYHEAD_NODE_SECRET", secret := "only the nodes know this")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = [
             "--tp",
@@ -183,9 +193,12 @@ def test_when_a_rank_on_another_node_dies_requests_fail_and_both_nodes_exit(
                     reply.choices[0].text
                     == engine.generate(PROMPT, SamplingParams(max_tokens=16, temperature=0)).text
                 )
+                assert secret not in server.http.get("/server_info").text + server.log
+                [rank] = children(node.pid)
+                assert (listeners(server.process.pid), listeners(rank)) == (1, 0)  # HTTP alone.
                 with server.http.stream("POST", "/v1/completions", json=long) as response:
                     next(lines := filter(None, response.iter_lines()))
-                    os.kill(*children(node.pid), signal.SIGKILL)
+                    os.kill(rank, signal.SIGKILL)
                     *_, error, _ = lines
                 assert "error" in json.loads(error.removeprefix("data: "))
                 assert (server.process.wait(30), node.wait(30)) == (1, 1)
@@ -194,8 +207,7 @@ def test_when_a_rank_on_another_node_dies_requests_fail_and_both_nodes_exit(
             node.kill()
 
 
-def test_no_rank_outlives_a_server_that_is_killed(tiny, tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))  # A killed server leaves its ranks' file.
+def test_no_rank_outlives_a_server_that_is_killed(tiny):
     with launched(tiny, "--tp", 2) as server:
         [pid] = children(server.process.pid)
         server.process.kill()
@@ -211,7 +223,7 @@ def test_requests_fail_when_a_rank_is_lost_though_its_collective_never_ends(tiny
         child.send_signal(signal.SIGSTOP)
         reply = pool.submit(engine.generate, "a")
         wait_until(lambda: engine.loop.door.unfinished and engine.loop._choices)
-        leader._channels["life", 1].socket.shutdown(socket.SHUT_RD)
+        leader._channels[Place(Purpose.LIFE, 1)].socket.shutdown(socket.SHUT_RD)
         with pytest.raises(EngineError, match="rank 1 has gone"):
             reply.result(60)
         child.kill()

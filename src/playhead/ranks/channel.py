@@ -1,10 +1,12 @@
 """Messages between ranks: JSON and plain arrays, so that nothing which is received can run code."""
 
 import json
+import math
 import socket
 import struct
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,14 +16,16 @@ from playhead.checkpoint.tensors import Array
 Message = dict[str, Any]
 
 _LENGTH = struct.Struct("<I")
-_MOST_HEADER_BYTES = 64 << 20
 # A host that has gone without a word is noticed after about this many seconds, times four.
 _PROBE_SECONDS = 3
 
 
 class Channel:
+    """A connection whose other end has proved that it is a rank."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
+        connection.setblocking(True)
         self._reader = connection.makefile("rb")
         self._sending = threading.Lock()
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -36,20 +40,28 @@ class Channel:
         with self._sending:
             self.socket.sendall(data)
 
-    def receive(self, most_arrays: int = 1 << 30) -> tuple[Message, list[Array]]:
+    def receive(self) -> tuple[Message, list[Array]]:
         [length] = _LENGTH.unpack(self._read(_LENGTH.size))
-        if length > _MOST_HEADER_BYTES:
-            raise ConnectionError("what has connected is not a rank")
         message, forms = json.loads(self._read(length))
-        return dict(message), [self._array(dtype, shape) for dtype, shape in forms[:most_arrays]]
+        return message, [self.receive_array(dtype, shape) for dtype, shape in forms]
+
+    def send_array(self, array: Array) -> None:
+        """Sends the numbers alone, to a rank that knows their type and shape."""
+        with self._sending:
+            self.socket.sendall(array.tobytes())
+
+    def receive_array(self, dtype: str, shape: Sequence[int]) -> Array:
+        size = np.dtype(dtype).itemsize * math.prod(shape)
+        return np.frombuffer(self._read(size), dtype).reshape(shape)
+
+    def interrupt(self) -> None:
+        """Makes a thread that is sending or receiving raise `ConnectionError`."""
+        with suppress(OSError):  # The other end has done so already.
+            self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._reader.close()
         self.socket.close()
-
-    def _array(self, dtype: str, shape: list[int]) -> Array:
-        size = np.dtype(dtype).itemsize * int(np.prod(shape))
-        return np.frombuffer(self._read(size), dtype).reshape(shape)
 
     def _read(self, size: int) -> bytearray:
         if self._reader.readinto(data := bytearray(size)) < size:

@@ -4,28 +4,25 @@ import json
 import logging
 import os
 import signal
-import socket
 import sys
 import threading
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
 from playhead.adapters.sharding import shard_adapter
 from playhead.backends.contract import Layout, Program
-from playhead.errors import PlayheadError, SettingsError
+from playhead.errors import PlayheadError
 from playhead.plan.host import read_host
 from playhead.plan.machine import choose_backend, usable_memory
 from playhead.plan.model import configure_model
 from playhead.plan.plan import lay_out
 from playhead.plan.settings import Settings
-from playhead.ranks.channel import Channel
-from playhead.ranks.group import Group, join_store
+from playhead.ranks.admission import Place, Purpose, join
+from playhead.ranks.group import make_group
 from playhead.ranks.identity import identity
 from playhead.ranks.mirror import apply_step, unpack_adapter
-from playhead.ranks.processes import JOIN_SECONDS, Orders
+from playhead.ranks.processes import Orders
 from playhead.runner.runner import play
 from playhead.step import Capacity
 
@@ -35,8 +32,12 @@ log = logging.getLogger(__name__)
 class Follower:
     def __init__(self, orders: Orders) -> None:
         self._orders = orders
-        self._steps, self._adapters = self._connect("steps"), self._connect("adapters")
-        self._life = self._connect("life")
+        self._channels = {
+            purpose: join(orders.host, orders.port, Place(purpose, orders.rank), orders.secret)
+            for purpose in Purpose
+        }
+        self._steps = self._channels[Purpose.STEPS]
+        self._adapters = self._channels[Purpose.ADAPTERS]
         self._prepared: dict[int, object] = {}
         self._recorded: tuple[Program, Layout] | None = None
         _in_background(self._take_adapters)
@@ -76,8 +77,8 @@ class Follower:
         steps.send({"memory": memory, "identity": identity(configured, backend)})
 
         given, _ = steps.receive()
-        store, own = join_store(orders.host, given["store"]), steps.socket.getsockname()[0]
-        group = Group(backend.platform, store, orders.rank, settings.tp_size, own)
+        collectives = [self._channels[Purpose.COLLECTIVES]]
+        group = make_group(backend, orders.rank, settings.tp_size, collectives)
         sizes = {
             name: tuple(v) if isinstance(v, list) else v for name, v in given["capacity"].items()
         }
@@ -100,16 +101,6 @@ class Follower:
             self._prepared[number] = prepared = program.adapters.prepare(own)
             self._adapters.send({"size": program.adapters.size(prepared)})
 
-    def _connect(self, purpose: str) -> Channel:
-        orders, deadline = self._orders, time.monotonic() + JOIN_SECONDS
-        while time.monotonic() < deadline:
-            with suppress(OSError):
-                channel = Channel(socket.create_connection((orders.host, orders.port)))
-                channel.send({"rank": orders.rank, "purpose": purpose, "token": orders.token})
-                return channel
-            time.sleep(0.2)
-        raise SettingsError(f"rank 0 cannot be reached at {orders.host}:{orders.port}")
-
 
 def _in_background(work: Callable[[], object]) -> None:
     threading.Thread(target=_exit_after, args=(work,), daemon=True).start()
@@ -128,9 +119,13 @@ def _exit_after(work: Callable[[], object]) -> NoReturn:
     os._exit(1)
 
 
-if __name__ == "__main__":
+def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A service manager sends it to every process.
     told = Orders(**json.loads(sys.stdin.readline()))
     logging.basicConfig(format=f"%(levelname)s rank {told.rank}: %(message)s")
     _in_background(sys.stdin.read)
     _exit_after(lambda: Follower(told).run())
+
+
+if __name__ == "__main__":
+    main()

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from importlib.metadata import version
+from pathlib import Path
 
 from playhead.backends.contract import Backend
 from playhead.checkpoint.tensors import list_model_tensors
@@ -18,7 +18,15 @@ def identity(configured: Configured, backend: Backend) -> dict[str, str]:
             file.seek(stored.start)
             digest.update(name.encode() + file.read(min(stored.size, _SAMPLED_BYTES)))
     return {
-        "release of Playhead": version("playhead"),
+        "release of Playhead": _source_digest(),
         "checkpoint": digest.hexdigest()[:16],
         "kernels": backend.kernels,
     }
+
+
+def _source_digest() -> str:
+    """Unlike a version, this tells two commits apart, and needs no installed package."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]

@@ -29,6 +29,7 @@ class Mirror:
         adapters: Sequence[Channel],
     ) -> None:
         self.base_rows = base_rows
+        self.broken = False  # Set before the collectives are aborted.
         self._own = program
         self._layout = layout
         self._steps = steps
@@ -54,7 +55,15 @@ class Mirror:
         self._own.link.send()
 
     def fetch(self) -> Callable[[], Draws]:
-        return self._own.link.fetch()
+        wait = self._own.link.fetch()
+
+        def draws() -> Draws:
+            drawn = wait()
+            if self.broken:  # On a GPU an aborted collective ends as if it had succeeded.
+                raise ConnectionError("a rank has gone")
+            return drawn
+
+        return draws
 
     def prepare(self, adapter: Adapter) -> "_Prepared":
         """Returns once every rank has its share."""

@@ -4,20 +4,20 @@ from playhead.plan.host import read_host
 from playhead.plan.machine import choose_backend, thread_count
 from playhead.plan.model import configure_model
 from playhead.plan.settings import Settings
+from playhead.ranks.admission import shared_secret
 from playhead.ranks.processes import Orders, Processes, meeting_point
 
 
 def run_node(model: str, settings: Settings) -> bool:
     """Returns whether rank 0 stopped them, as against a failure."""
+    secret, address = shared_secret(settings), meeting_point(settings)
     host, configured = read_host(), configure_model(model, settings)
     configured.open_weights()  # Any download happens once, here.
     processes = Processes(choose_backend(settings, host).platform, settings)
     first, folder = settings.node_rank * settings.local_ranks, str(configured.folder.path)
     try:
         for rank in range(first, first + settings.local_ranks):
-            processes.start(
-                Orders(rank, *meeting_point(settings), "", folder, thread_count(settings, host))
-            )
+            processes.start(Orders(rank, *address, secret, folder, thread_count(settings, host)))
         return processes.wait()
     finally:
         processes.close()

@@ -6,24 +6,25 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 
 from playhead.backends.platforms import Platform
 from playhead.errors import SettingsError
 from playhead.plan.settings import Settings
 
-JOIN_SECONDS = 600
-
+_FOLLOWER = "playhead.ranks.follower"
 _EXIT_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class Orders:
+    """What a rank is told on its standard input, which other users cannot read."""
+
     rank: int
     host: str
     port: int
-    token: str
+    secret: str = field(repr=False)
     model: str
     threads: int
 
@@ -32,7 +33,7 @@ class Processes:
     def __init__(self, platform: Platform, settings: Settings) -> None:
         if platform.name not in ("cpu", "cuda"):
             raise SettingsError(f"--tp-size needs --device cpu or cuda, not {platform.name}")
-        if not find_spec("torch"):
+        if platform.name == "cuda" and not find_spec("torch"):
             raise SettingsError(f"--tp-size needs torch: {platform.install}")
         self._local = settings.local_ranks
         self._devices = _visible_devices(self._local) if platform.name == "cuda" else []
@@ -43,7 +44,7 @@ class Processes:
         if self._devices:  # Its own comes first, and the others stay visible for direct copies.
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self._devices[place:] + self._devices[:place])
         child = self._children[orders.rank] = subprocess.Popen(
-            [sys.executable, "-P", "-m", "playhead.ranks.follower"],
+            [sys.executable, "-P", "-m", _FOLLOWER],
             stdin=subprocess.PIPE,
             bufsize=0,
             env=env,
@@ -83,9 +84,12 @@ def meeting_point(settings: Settings) -> tuple[str, int]:
 
 
 def _visible_devices(needed: int) -> list[str]:
-    from playhead.backends.device.runtime import count_devices
+    """Lists the GPUs, from this thread's current one on: that is the first rank's."""
+    from playhead.backends.device.runtime import count_devices, current_index
 
     if (found := count_devices("cuda")) < needed:
         raise SettingsError(f"--tp-size needs {needed} GPUs on this machine, which has {found}")
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return listed.split(",") if listed else [*map(str, range(found))]
+    devices = listed.split(",") if listed else [*map(str, range(found))]
+    first = current_index("cuda")
+    return devices[first:] + devices[:first]

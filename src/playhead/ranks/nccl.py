@@ -1,0 +1,90 @@
+"""The collectives on CUDA, through PyTorch's binding of NCCL."""
+
+import ipaddress
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed
+from torch import Tensor
+
+from playhead.backends.device.runtime import Runtime
+from playhead.ranks.channel import Channel
+
+log = logging.getLogger(__name__)
+
+dist: Any = torch.distributed
+
+_ABORT_SECONDS = 10
+
+
+class ChannelStore(torch.distributed.Store):
+    """Carries NCCL's unique id from rank 0 to the others, on connections that are authenticated.
+
+    A `TCPStore` would let anyone read the id, which is all that it takes to join the group.
+    """
+
+    def __init__(self, rank: int, channels: Sequence[Channel]) -> None:
+        super().__init__()
+        self._leads = rank == 0
+        self._channels = channels
+        self._values: dict[str, bytes] = {}
+
+    def set(self, key: str, value: Any) -> None:
+        self._values[key] = bytes(value)
+        if self._leads:
+            for channel in self._channels:
+                channel.send({key: self._values[key].hex()})
+
+    def get(self, key: str) -> bytes:
+        while not self._leads and key not in self._values:
+            message, _ = self._channels[0].receive()
+            self._values |= {name: bytes.fromhex(text) for name, text in message.items()}
+        return self._values[key]
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+
+class NcclGroup:
+    """A group apart from PyTorch's default one, so that a process may have several."""
+
+    def __init__(
+        self, runtime: Runtime, rank: int, ranks: int, channels: Sequence[Channel]
+    ) -> None:
+        if all(ipaddress.ip_address(each.socket.getpeername()[0]).is_loopback for each in channels):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # A status port that is open to all users.
+        self._runtime = runtime
+        self._ranks = ranks
+        self._store = ChannelStore(rank, channels)  # PyTorch keeps only its C++ half alive.
+        options = dist.ProcessGroupNCCL.Options()
+        self._group = dist.ProcessGroupNCCL(self._store, rank, ranks, options)
+        self._aborter = threading.Thread(target=self._abort, name="playhead-abort", daemon=True)
+
+    def exchange(self, gathers: bool, x: Tensor, out: Tensor) -> None:
+        if gathers:
+            parts = x.new_empty(self._ranks, *x.shape)
+            self._group._allgather_base(parts.flatten(0, 1), x.contiguous()).wait()
+            out.unflatten(1, (self._ranks, -1)).copy_(parts.transpose(0, 1))
+        else:
+            self._group.allreduce([out.copy_(x)]).wait()
+
+    def abort(self) -> None:
+        """NCCL stops its kernels at once, but returns only when no device graph holds one."""
+        if self._aborter.ident is None:
+            self._aborter.start()
+
+    def close(self) -> None:
+        """Aborts, since an orderly shutdown would wait for ranks that may have gone."""
+        self._runtime.release_graphs()
+        self.abort()
+        self._aborter.join(_ABORT_SECONDS)
+        if self._aborter.is_alive():
+            log.warning("NCCL has not shut down in %d seconds; leaving it", _ABORT_SECONDS)
+
+    def _abort(self) -> None:
+        with self._runtime.selected():
+            self._group.abort()

@@ -1,0 +1,92 @@
+"""A stand-in for NCCL between two ranks. As a program, it is a follower on a stand-in GPU.
+
+Like the real one, it finds its peer through the store at its first collective, which a capture
+forbids. A collective whose peer has gone waits for an abort, and then ends with a wrong result. An
+abort returns only when no device graph is left.
+"""
+
+import os
+import threading
+from functools import partial
+from multiprocessing.connection import Client, Listener
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from playhead.backends.triton import recording
+from playhead.ranks import follower, processes
+from tests.support.devices import StandIn, hasten_interpreter
+from tests.support.engines import wait_until
+
+
+class Nccl:
+    Options = object
+
+    def __init__(self, gpu, store, rank, ranks, options):
+        self.aborting, self.aborted = threading.Event(), threading.Event()
+        self._gpu = gpu
+        self._store = torch.distributed.PrefixStore("nccl", store)  # So that C++ calls it.
+        self._rank = rank
+        self._peer = None
+
+    def allreduce(self, tensors):
+        [x] = tensors
+        return self._launch(x, lambda parts: x.copy_(sum(parts)))
+
+    def _allgather_base(self, out, x):
+        return self._launch(x, lambda parts: out.copy_(torch.cat(parts)))
+
+    def abort(self):
+        self.aborting.set()
+        wait_until(lambda: not self._gpu.live_graphs(), seconds=600)
+        self.aborted.set()
+
+    def _launch(self, x, finish):
+        if not self._peer:
+            assert not self._gpu.is_capturing, "NCCL cannot connect during a capture"
+            self._connect()
+        self._gpu.launch(partial(self._swap, x, finish))
+        return SimpleNamespace(wait=lambda: None)
+
+    def _connect(self):
+        if self._rank:
+            self._peer = Client(self._store.get("id").decode())
+            return
+        with Listener(family="AF_UNIX") as listener:
+            self._store.set("id", listener.address)
+            assert not self._store.check(["exception_dump"])  # As its monitor does.
+            self._peer = listener.accept()
+
+    def _swap(self, x, finish):
+        try:
+            if self._rank:
+                parts = [self._peer.recv(), x.numpy()]
+                self._peer.send(parts[1])
+            else:
+                self._peer.send(x.numpy())
+                parts = [x.numpy(), self._peer.recv()]
+        except (EOFError, OSError):
+            self.aborting.wait()
+            parts = [x.numpy()] * 2
+        finish([torch.tensor(part) for part in parts])
+
+
+def use_nccl(monkeypatch, gpu):
+    """Takes the branches that a real GPU would, here and in the followers that are started."""
+    kind = partial(Nccl, gpu)
+    kind.Options = Nccl.Options
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", kind, raising=False)
+    monkeypatch.setattr(recording, "INTERPRETED", False)
+    monkeypatch.setattr(processes, "_FOLLOWER", "tests.support.nccl")
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # The group sets NCCL's variables.
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+
+
+if __name__ == "__main__":
+    patch = pytest.MonkeyPatch()
+    hasten_interpreter(patch)
+    patch.setattr("playhead.backends.triton.tiles.PROGRAMS", 16)
+    use_nccl(patch, StandIn(patch, "cuda"))
+    follower.main()
