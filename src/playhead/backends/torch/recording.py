@@ -202,13 +202,10 @@ class _Recorder:
 
         function, tensors, runs = self._functions[key], self._link.tensors, self._lists.runs
         inputs, outputs = [*map(self._memory.view, needed)], [*map(self._memory.view, kept)]
-        reads_tokens, apply = pieces.reads_tokens(listed), self._patcher(part, listed)
+        apply = self._patcher(part, listed)
 
         def launch(rows: int) -> None:
-            given = [x[:rows] for x in inputs]
-            if reads_tokens:
-                positions = tensors["token_positions"][:rows]
-                given[:0] = tensors["history"][tensors["token_seats"][:rows], positions], positions
+            given = pieces.token_inputs(listed, tensors, rows) + [x[:rows] for x in inputs]
             before = pieces.patcher.set(apply if runs[part] else None)
             try:
                 results = function(given, operands)
