@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from playhead import SamplingParams
 from tests.support.adapters import adapted_reference, save_adapter
@@ -18,7 +19,8 @@ from tests.support.checkpoints import random_ids, save_checkpoint
 from tests.support.engines import assert_nothing_held, gated, metric, open_engine
 from tests.support.mtp import save_with_mtp
 from tests.support.quantised import held_weights, hold_in
-from tests.support.reference import errors, load_reference, scored_reply
+from tests.support.reference import largest_error, load_reference, scored_reply
+from tests.support.rounding import rounding_reference, watching_inputs
 from tests.support.speculation import always_draft, speculating
 
 
@@ -79,15 +81,35 @@ class Bench:
         )
         for model, adapters in ADAPTERS.items():
             for name, options in adapters.items():
-                save_adapter(root / f"{model} {name}", root / model, **options)
+                saved = save_adapter(root / f"{model} {name}", root / model, **options)
+                tensors = load_file(file := saved / "adapter_model.safetensors")
+                save_file({key: tensor.half() for key, tensor in tensors.items()}, file)
 
     def open(self, cell, backend, **settings):
         settings |= {"quantization": "int4" if cell.weights == "4-bit" else "auto"}
-        exact = {} if backend == "cpu" else {"kv_cache_dtype": "float32"}
+        # Beside 4-bit rounding, float16's would send some near tie to another expert on some CPU.
+        exact = (
+            {} if (backend, cell.weights) == ("cpu", "16-bit") else {"kv_cache_dtype": "float32"}
+        )
         engine = open_engine(self.root / cell.model, backend=backend, **exact, **settings)
         for name in ADAPTERS[cell.model]:
             engine.load_adapter(name, self.root / f"{cell.model} {name}")
         return engine
+
+    def check(self, cell, engine, tokens, adapter, served=True):
+        """Scores the tokens, and holds that to Transformers and PEFT over the engine's weights."""
+        folder, asked = self.root / cell.model, adapter if served else None
+        if (engine.loaded.backend.name, cell.weights) == ("cpu", "4-bit"):
+            with watching_inputs(engine) as inputs:
+                scored = scored_reply(engine, tokens, 0, asked)
+            reference = rounding_reference(folder, engine, inputs)
+        else:
+            scored = scored_reply(engine, tokens, 0, asked)
+            reference = hold_in(load_reference(folder), held_weights(engine))
+        if adapter:
+            reference = adapted_reference(reference, f"{folder} {adapter}")
+        assert largest_error(reference, scored) < 0.03, "far from the reference"
+        return scored
 
     def solo(self, cell, backend, job):
         """The interpreter is slow, so the triton backend is held to the torch backend's."""
@@ -98,12 +120,7 @@ class Bench:
             with self.open(cell, backend, disable_radix_cache=True) as engine:
                 self._solo[key] = engine.generate(prompt, params, adapter=adapter).choices[0]
                 tokens = prompt + self._solo[key].token_ids
-                scored = scored_reply(engine, tokens, 0, adapter)
-                reference = hold_in(load_reference(self.root / cell.model), held_weights(engine))
-            if adapter:
-                reference = adapted_reference(reference, self.root / f"{cell.model} {adapter}")
-            found = errors(reference, scored)
-            assert found.mean() < 0.08 if cell.weights == "4-bit" else found.max() < 0.03
+                scored = self.check(cell, engine, tokens, adapter)
             own = [token.logprob for token in scored.choices[0].prompt_scores[len(prompt) - 1 :]]
             assert own == pytest.approx(
                 [token.logprob for token in self._solo[key].tokens], abs=1e-4
@@ -173,6 +190,16 @@ def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
     assert max(len({span.adapter for span in step}) for step in gate.steps) == len(
         set(names[:count])
     )
+
+
+@pytest.mark.parametrize("weights", AXES.weights)
+@pytest.mark.parametrize(("model", "adapter"), [(m, a) for m in ADAPTERS for a in ADAPTERS[m]])
+def test_a_cell_fails_when_its_adapter_is_left_out(benches, model, weights, adapter):
+    bench, cell = benches["cpu"], EVERY[0]._replace(model=model, weights=weights)
+    with bench.open(cell, "cpu") as engine:
+        bench.check(cell, engine, random_ids(80), adapter)
+        with pytest.raises(AssertionError, match="far from the reference"):
+            bench.check(cell, engine, random_ids(80), adapter, served=False)
 
 
 def table():
