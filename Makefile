@@ -9,13 +9,32 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
 
-.PHONY: serve test test-arm test-clients test-ray test-sanitizers soak lint format bench gpu-check
+PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+
+.PHONY: serve test test-all test-slow test-install test-arm test-clients test-ray test-sanitizers
+.PHONY: soak lint format bench gpu-check
 
 serve: $(VENV)/.installed
 	$(BIN)/playhead serve $(MODEL) $(FLAGS)
 
 test: lint
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m 'not slow'
+
+# All that CI runs besides `make test`. It skips only what this machine cannot run.
+test-all: test-install test-slow
+	@if unshare --map-root-user --net true 2>/dev/null; then $(MAKE) test-ray; \
+	else echo "skipping test-ray: this machine cannot make a network namespace" >&2; fi
+	@if command -v qemu-aarch64 >/dev/null && command -v aarch64-linux-gnu-g++ >/dev/null; \
+	then $(MAKE) test-arm; \
+	else echo "skipping test-arm: it needs qemu-user and g++-aarch64-linux-gnu" >&2; fi
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m slow
+
+# Resolves against PyPI, whose PyTorch pins a Triton. A build for the CPU alone would hide a clash.
+test-install: $(VENV)/.installed-dev
+	$(BIN)/uv pip compile --quiet --extra dev pyproject.toml >/dev/null
+	$(BIN)/uv pip compile --quiet --extra cuda --extra speech --extra ray pyproject.toml >/dev/null
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user. The A53 has no dot-product instructions.
 test-arm: $(VENV)/.installed-dev
