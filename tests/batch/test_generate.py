@@ -278,3 +278,11 @@ def test_other_providers_lines_read_as_openais_do(tiny, files):
     assert main(generate(tiny, source, output)) == 0
     assert {record["custom_id"] for record in records(output)} == {"a"}
     assert [reply for _, reply in choices(output)] == [choices(output)[0][1]] * len(lines)
+
+
+def test_an_indented_json_array_is_named_as_the_cause(tiny, files, capsys):
+    source, output = files
+    source.write_text(json.dumps(["a", "b"], indent=2))
+    assert main(generate(tiny, source, output)) == 1
+    assert "one JSON document over many lines" in capsys.readouterr().err
+    assert records(output) == []

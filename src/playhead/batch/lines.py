@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,18 +44,29 @@ def read_lines(path: Path) -> Iterator[Line]:
                 yield Line(number, content, length)
 
 
+def check_is_jsonl(path: Path) -> None:
+    """Some lines of an indented JSON document would pass for prompts."""
+    if any(line.content in (b"[", b"{", b"[{") for line in islice(read_lines(path), 1)):
+        raise SettingsError(
+            f"--input {path}: it is one JSON document over many lines; write each request on a "
+            "line of its own, as jq -c '.[]' does for an array"
+        )
+
+
 def parse_line(line: Line) -> tuple[Any, dict[str, Any]]:
     """Returns the line's own id, or None, and its other fields."""
     check_length(line.length)
     check_structure(line.content)
     try:
         fields = json.loads(line.content)
+    except json.JSONDecodeError as error:
+        raise ApiError(400, f"not valid JSON: {error.msg}, at column {error.colno}") from error
     except ValueError as error:
         raise ApiError(400, f"not valid JSON in UTF-8: {error}") from error
     if isinstance(fields, str):
         return None, {"prompt": fields}
     if not isinstance(fields, dict):
-        raise ApiError(400, "must be a string or an object")
+        raise ApiError(400, "must be a string or an object; give each request a line of its own")
     ids = [fields.pop(key) for key in _ID_KEYS if key in fields]
     return (ids[0] if ids else None), fields
 

@@ -58,6 +58,7 @@ def add_command(commands: Commands) -> None:
 def run(args: argparse.Namespace) -> int:
     # Imported late: FastAPI takes longer to import than all the rest.
     from playhead.batch.fingerprint import adapter_digests, run_fingerprint
+    from playhead.batch.lines import check_is_jsonl
     from playhead.batch.output import OutputFile
     from playhead.batch.running import run_lines
     from playhead.server.service import Service
@@ -72,6 +73,8 @@ def run(args: argparse.Namespace) -> int:
     recipe = json.dumps([os.path.normpath(model), defaults, given], sort_keys=True)
     with OutputFile(source, path, recipe) as output:
         if output.total:
+            if not output.done:
+                check_is_jsonl(source)
             if adapters and not output.done:
                 _check_an_adapter_is_picked(source, names, [each.name for each in adapters])
             with AsyncEngine(model, settings, show_progress=True) as engine:
