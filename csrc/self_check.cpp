@@ -39,7 +39,7 @@ class Observer {
       rounding(dtype == Dtype::int4 ? 4 : 8);
     }
     rowwise();
-    for (Dtype dtype : {Dtype::float16, Dtype::float32}) {
+    for (Dtype dtype : {Dtype::bfloat16, Dtype::float16, Dtype::float32}) {
       for (int value_dim : {0, kHeadDim - 6}) attention(dtype, value_dim);
     }
     sampling();
@@ -153,7 +153,8 @@ class Observer {
     std::iota(pages.rbegin(), pages.rend(), 0);
     const HeadCache cache{storage.data(), dtype, kHeadDim, kPage, value_dim};
     const int width = value_dim ? value_dim : kHeadDim;
-    const std::vector<float> past = noise((kPositions + 1) * kHeadDim, 7);
+    std::vector<float> past = noise((kPositions + 1) * kHeadDim, 7);
+    for (float& x : past) x *= 1.3f;  // So that a 16-bit cache has to round them.
     for (int i = 0; i < kPositions; i++) {
       kernels_.store_key_value(cache, pages[i / kPageSize] * kPageSize + i % kPageSize,
                                &past[i * kHeadDim], &past[i * kHeadDim + 11]);

@@ -9,8 +9,13 @@ namespace playhead::PLAYHEAD_ISA {
 
 template <class Body>
 PLAYHEAD_INLINE void with_cache(const HeadCache& cache, Body body) {
-  cache.dtype == Dtype::float16 ? body(static_cast<Half*>(cache.data))
-                                : body(static_cast<float*>(cache.data));
+  if (cache.dtype == Dtype::float16) {
+    body(static_cast<Half*>(cache.data));
+  } else if (cache.dtype == Dtype::bfloat16) {
+    body(static_cast<Brain*>(cache.data));
+  } else {
+    body(static_cast<float*>(cache.data));
+  }
 }
 
 inline void store_key_value(const HeadCache& cache, int slot, const float* key,

@@ -127,6 +127,14 @@ PLAYHEAD_INLINE void store(Half* to, Vec v) {
   std::memcpy(to, &halves, sizeof halves);
 }
 
+// Rounds to the nearest bfloat16, ties to even. A NaN is set apart, as the carry could spoil it.
+PLAYHEAD_INLINE void store(Brain* to, Vec v) {
+  const Bits bits = Bits(v), rounded = bits + 0x7fff + (bits >> 16 & 1);
+  const Bits kept = v == v ? rounded : bits | 0x400000;
+  const LaneShorts halves = __builtin_convertvector(kept >> 16, LaneShorts);
+  std::memcpy(to, &halves, sizeof halves);
+}
+
 PLAYHEAD_INLINE Ints lane_numbers() {
   Ints lanes{};
   for (int i = 0; i < kLanes; i++) lanes[i] = i;

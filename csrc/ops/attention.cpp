@@ -224,8 +224,9 @@ void record_attention(Recording& to, Rows q, Rows k, Rows v, std::optional<Rows>
   require(q.width % k.width == 0, "attention: the key heads do not divide the query heads");
   require(sight.window >= 0 && sight.window < 1 << 30 && sight.first_key >= 0,
           "attention: the window is out of range");
-  require(cache.dtype == Dtype::float16 || cache.dtype == Dtype::float32,
-          "attention: the cache must be float16 or float32");
+  require(cache.dtype == Dtype::bfloat16 || cache.dtype == Dtype::float16 ||
+              cache.dtype == Dtype::float32,
+          "attention: the cache must be bfloat16, float16 or float32");
   const size_t width = cache.pages.width;
   size_t used = dtype_bytes(cache.dtype) * kPageSize * (k.width + v.width);
   if (q_tail) {

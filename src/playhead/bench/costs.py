@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from playhead.backends.contract import Layout
+from playhead.backends.device.sizes import ITEM_BYTES
 from playhead.graph import ops
 from playhead.graph.ops import Op, Weight
 from playhead.step import Step
@@ -35,7 +36,7 @@ def op_cost(
                 Cost(read * weight_bytes(weight), work * (not integer), work * integer)
             )
     elif isinstance(op, ops.Attention):
-        per_key = op.cached_per_token * np.dtype(layout.cache_dtype).itemsize
+        per_key = op.cached_per_token * ITEM_BYTES[layout.cache_dtype]
         for span in step:
             seen = np.arange(span.start + 1, span.end + 1).clip(max=op.window or span.end)
             keys = int(seen[0]) + len(seen) - 1

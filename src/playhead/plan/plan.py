@@ -145,7 +145,7 @@ def lay_out(
 ) -> tuple[Layout, Memory]:
     """With a cache of one page, the spare one."""
     dtype = _activation_dtype(model.graph, settings, backend)
-    cache_dtype = "float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
+    cache_dtype = _cache_dtype(dtype, settings, backend)
     model = model.map_graphs(lambda graph: backend.lower(graph, dtype))
     arena = backend.place(model.graph, capacity)
     if model.drafting:  # The two graphs take turns.
@@ -173,6 +173,13 @@ def _activation_dtype(graph: Graph, settings: Settings, backend: Backend) -> str
     for weight in graph.weights():
         stored[weight.dtype] += 0 if weight.packing else weight.size
     return stored.most_common(1)[0][0]
+
+
+def _cache_dtype(activation_dtype: str, settings: Settings, backend: Backend) -> str:
+    """A CPU computes in float32, which float16 rounds least. A device's keys need no rounding."""
+    if settings.kv_cache_dtype != "auto":
+        return settings.kv_cache_dtype
+    return "float16" if backend.platform.name == "cpu" else activation_dtype
 
 
 def _adapter_pool(layout: Layout, settings: Settings, room: int) -> Ruled:

@@ -10,8 +10,7 @@ from playhead.checkpoint.formats import FORMAT_ALIASES, FORMATS
 from playhead.errors import SettingsError
 from playhead.step import MAX_TOP_LOGPROBS
 
-CACHE_DTYPES = ("auto", "float16", "float32")
-DTYPES = ("auto", "bfloat16", "float16", "float32")
+DTYPES = CACHE_DTYPES = ("auto", "bfloat16", "float16", "float32")
 ROUNDED_AT_LOAD = ("int8", "int4")
 _DRAFTS = {"NGRAM": 16, "STANDALONE": 8, "NEXTN": 3}  # The most in a step, by default.
 

@@ -13,6 +13,7 @@ from playhead.backends.cpu import _native
 from playhead.backends.cpu.adapters import CpuSlots
 from playhead.backends.cpu.matrices import pack_weight
 from playhead.backends.cpu.memory import Region
+from playhead.backends.device.sizes import ITEM_BYTES
 from playhead.checkpoint.tensors import Floats
 from playhead.graph import ops
 from playhead.graph.ops import Module, Op, Value, Weight
@@ -78,7 +79,7 @@ class Recorder:
         self._weights = Region(sum(map(backend.weight_bytes, layout.weights())))
         self._arena = Region(4 * layout.arena.floats).bytes.view(np.float32)
         # A page holds every layer, so the pages in use are together and can be huge ones.
-        self._bytes_per_cached = PAGE_SIZE * np.dtype(layout.cache_dtype).itemsize
+        self._bytes_per_cached = PAGE_SIZE * ITEM_BYTES[layout.cache_dtype]
         page = backend.page_bytes(layout.graph.cached_per_token * self._bytes_per_cached)
         self._cache = Region(layout.capacity.pages * page).bytes.reshape(-1, page)
         self._cache_offsets = layout.graph.cache_offsets()
@@ -90,13 +91,15 @@ class Recorder:
             for graph in self._layout.graphs
             for listed, part in ((graph.body, _native.Part.body), (graph.head, _native.Part.head))
         )
+        # NumPy has no bfloat16, so such a cache is seen as its bits.
+        cache_dtype = self._layout.cache_dtype.replace("bfloat16", "uint16")
         return Program(
             self._buffers,
             _SharedBuffers(self._buffers),
             body,
             head,
             self._arena,
-            self._cache.reshape(-1).view(self._layout.cache_dtype),
+            self._cache.reshape(-1).view(cache_dtype),
             CpuSlots(self._backend.device, self._slots, self._matrices | self._vectors),
             lambda show_progress: "replayed",
             tuple(drafting),

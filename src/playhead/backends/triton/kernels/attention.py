@@ -10,7 +10,7 @@ import triton.language as tl
 
 from playhead import step
 from playhead.backends.triton import tiles
-from playhead.backends.triton.kernels.common import bound, load_floats, multiply
+from playhead.backends.triton.kernels.common import bound, load_floats, multiply, rounded
 
 _PAGE = tl.constexpr(step.PAGE_SIZE)
 _NARROW_ROWS = tl.constexpr(16)
@@ -89,14 +89,14 @@ def _attend(
     offset, head = row // GROUP, key_head * GROUP + row % GROUP
     token = (first_token + offset).to(tl.int64)
     live = (offset < tokens)[:, None] & (d < DIM)
-    queries = load_floats(q + (token * Q_STRIDE + head * DIM)[:, None] + d, live)
-    queries = queries.to(cache.dtype.element_ty)
+    CACHED: tl.constexpr = cache.dtype.element_ty
+    queries = rounded(load_floats(q + (token * Q_STRIDE + head * DIM)[:, None] + d, live), CACHED)
     VALUES: tl.constexpr = HEADS // GROUP * DIM  # How far after the keys they are.
     SLOT: tl.constexpr = DIM + TAIL if TAIL else 2 * VALUES
     if TAIL:
         t = tl.arange(0, BLOCK_TAIL)[None, :]
         at_tails = q_tail + ((token * HEADS + head) * TAIL)[:, None] + t
-        tails = load_floats(at_tails, (offset < tokens)[:, None] & (t < TAIL)).to(queries.dtype)
+        tails = rounded(load_floats(at_tails, (offset < tokens)[:, None] & (t < TAIL)), CACHED)
     else:
         cache += key_head * DIM
 
@@ -123,7 +123,7 @@ def _attend(
         scores = tl.where(seen, scores * (SCALE * 1.4426950408889634), -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
-        total = multiply(weights.to(values.dtype), values, total * kept[:, None])
+        total = multiply(rounded(weights, CACHED), values, total * kept[:, None])
         top, weight = higher, weight * kept + tl.sum(weights, 1)
 
     if first_partial < 0:

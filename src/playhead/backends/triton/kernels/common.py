@@ -36,6 +36,18 @@ def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounded(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Converts float32 values to the nearest numbers of another type."""
+    if INTERPRETED and tl.bfloat16 == DTYPE:  # The interpreter would truncate them.
+        bits = values.to(tl.uint32, bitcast=True)
+        nearest = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        converted = nearest.to(tl.uint16).to(DTYPE, bitcast=True)
+    else:
+        converted = values.to(DTYPE)
+    return converted
+
+
+@triton.jit
 def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from playhead.backends.triton.kernels.common import load_floats, load_gains
+from playhead.backends.triton.kernels.common import load_floats, load_gains, rounded
 
 
 @triton.jit
@@ -48,8 +48,8 @@ def store_latent(
 ) -> None:
     token, d, t = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM), tl.arange(0, BLOCK_TAIL)
     slot = cache + tl.load(token_slots + token).to(tl.int64) * (DIM + TAIL)
-    tl.store(slot + d, load_floats(k + token * K_STRIDE + d, d < DIM), d < DIM)
-    tl.store(slot + DIM + t, load_floats(v + token * V_STRIDE + t, t < TAIL), t < TAIL)
+    _store(slot + d, load_floats(k + token * K_STRIDE + d, d < DIM), d < DIM)
+    _store(slot + DIM + t, load_floats(v + token * V_STRIDE + t, t < TAIL), t < TAIL)
 
 
 @triton.jit(do_not_specialize=["site"])
@@ -101,10 +101,15 @@ def turn_and_store(
 
     keys = cache + (tl.load(token_slots + token).to(tl.int64) * 2 * KEY_HEADS + head) * DIM + i
     values = v + token * V_STRIDE + head * DIM + i
-    tl.store(keys, c, live)
-    tl.store(keys + HALF, d, live)
-    tl.store(keys + KEY_HEADS * DIM, load_floats(values, live), live)
-    tl.store(keys + KEY_HEADS * DIM + HALF, load_floats(values + HALF, live), live)
+    _store(keys, c, live)
+    _store(keys + HALF, d, live)
+    _store(keys + KEY_HEADS * DIM, load_floats(values, live), live)
+    _store(keys + KEY_HEADS * DIM + HALF, load_floats(values + HALF, live), live)
+
+
+@triton.jit
+def _store(cache: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(cache, rounded(values, cache.dtype.element_ty), mask)
 
 
 @triton.jit

@@ -1,0 +1,97 @@
+"""The types of the KV cache, on every backend."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from playhead import EngineError, SamplingParams, Settings
+from playhead.backends.contract import DeviceMemory
+from playhead.backends.cpu import _native
+from playhead.plan.host import Host
+from playhead.plan.machine import choose_backend
+from playhead.plan.model import configure_model
+from playhead.plan.plan import make_plan
+from tests.support.checkpoints import random_ids, save_checkpoint
+from tests.support.engines import bits, metric, open_engine
+from tests.support.mtp import save_with_mtp
+from tests.support.reference import errors, load_reference, scored_reply
+from tests.support.speculation import always_draft, speculating
+
+PROMPT = random_ids(300)
+LARGE = 2.0**20  # A power of two, so that it changes exponents and no result.
+# What each tensor is multiplied by, so that some numbers in attention leave float16's range.
+FACTORS = {
+    "keys and values": {"k_proj": LARGE, "q_proj": 1 / LARGE, "v_proj": LARGE, "o_proj": 1 / LARGE},
+    "queries": {"q_proj": LARGE, "k_proj": 1 / LARGE},
+    "latents": {"kv_a_layernorm": LARGE, "kv_b_proj": 1 / LARGE},
+}
+BACKENDS = [
+    *({"cpu_kernels": table} for table in _native.runnable_kernels()),
+    {"backend": "torch"},
+    {"backend": "triton"},
+]
+
+pytestmark = pytest.mark.usefixtures("small_device")
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    folders = {}
+    for case, factors in FACTORS.items():
+        folders[case] = folder = tmp_path_factory.mktemp("large")
+        if case == "latents":
+            save_with_mtp(folder, num_hidden_layers=1, first_k_dense_replace=2)
+        else:
+            save_checkpoint(folder, num_hidden_layers=1)
+        tensors = load_file(folder / "model.safetensors")
+        for name, tensor in tensors.items():
+            tensor *= factors.get(name.split(".")[-2], 1)
+        save_file(tensors, folder / "model.safetensors")
+    return folders
+
+
+@pytest.mark.parametrize("case", FACTORS)
+@pytest.mark.parametrize("settings", BACKENDS, ids=str)
+def test_a_bfloat16_cache_holds_what_float16_cannot(large, case, settings):
+    prompt = PROMPT[:18] if settings.get("backend") == "triton" else PROMPT
+    with open_engine(large[case], kv_cache_dtype="bfloat16", **settings) as engine:
+        found = errors(load_reference(large[case]), scored_reply(engine, prompt, 2))
+    assert found.max() < 0.03
+    assert found.mean() < 0.004
+
+
+@pytest.mark.parametrize("case", ["keys and values", "latents"])
+def test_a_float16_cache_that_overflows_fails_the_request(large, case):
+    with open_engine(large[case]) as engine, pytest.raises(EngineError, match="not finite"):
+        engine.generate(PROMPT[:9], SamplingParams(max_tokens=1))
+
+
+def test_no_chunk_cache_hit_or_mtp_draft_changes_a_bit_with_bfloat16(large, monkeypatch):
+    always_draft(monkeypatch)
+    params = SamplingParams(max_tokens=30, seed=1, logit_bias={40: 8, 41: 8}, top_logprobs=3)
+    replies = []
+    for settings in ({"threads": 1}, speculating("NEXTN", chunked_prefill_size=7, threads=3)):
+        with open_engine(large["latents"], kv_cache_dtype="bfloat16", **settings) as engine:
+            replies += [bits(engine.generate(PROMPT, params)) for _ in ("cold", "cached")]
+    assert metric(engine, "spec_accepted_tokens_total") > 0
+    assert replies == [replies[0]] * 4
+
+
+@pytest.mark.parametrize(
+    ("stored", "settings", "expected"),
+    [
+        (torch.bfloat16, {"device": "cpu"}, "float16"),
+        (torch.bfloat16, {"device": "cuda"}, "bfloat16"),
+        (torch.float16, {"device": "cuda"}, "float16"),
+        (torch.float16, {"device": "mps", "dtype": "bfloat16"}, "bfloat16"),
+        (torch.bfloat16, {"device": "cuda", "kv_cache_dtype": "float16"}, "float16"),
+    ],
+)
+def test_auto_is_float16_on_a_cpu_and_the_activations_type_on_a_device(
+    tmp_path, stored, settings, expected
+):
+    settings = Settings(**settings)
+    model = configure_model(str(save_checkpoint(tmp_path, dtype=stored)), settings).bind(None)
+    backend = choose_backend(settings, Host(1, 1 << 30))
+    plan = make_plan(model, settings, backend, DeviceMemory(8 << 30, 8 << 30))
+    assert plan.layout.cache_dtype == expected
