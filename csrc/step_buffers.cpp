@@ -25,8 +25,9 @@ void StepBuffers::check_shapes() const {
               top_ids.rows == max_rows() && top_logprobs.rows == max_rows() &&
               top_ids.width == top_logprobs.width,
           "step buffers: the row arrays differ in shape");
-  require(all_sized(seats, adapter_slot, bias_count, prompt_length, top_k, top_count, temperature,
-                    top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty, seed) &&
+  require(all_sized(seats, adapter_slot, bias_count, prompt_length, long_rope, top_k, top_count,
+                    temperature, top_p, min_p, presence_penalty, frequency_penalty,
+                    repetition_penalty, seed) &&
               page_table.rows == seats && bias_ids.rows == seats && bias_values.rows == seats &&
               bias_ids.width == bias_values.width,
           "step buffers: the seat arrays differ in shape");

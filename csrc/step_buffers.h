@@ -24,7 +24,7 @@ struct StepBuffers {
 
   Grid<int32_t> page_table, history, bias_ids;
   Grid<float> bias_values;
-  std::span<int32_t> adapter_slot, bias_count, prompt_length, top_k, top_count;
+  std::span<int32_t> adapter_slot, bias_count, prompt_length, long_rope, top_k, top_count;
   std::span<float> temperature, top_p, min_p;
   std::span<float> presence_penalty, frequency_penalty, repetition_penalty;
   std::span<uint64_t> seed;

@@ -51,7 +51,7 @@ void record_split(Recording& to, Rows x, int heads, const std::vector<Rows>& out
 void record_join(Recording& to, Rows a, Rows b, Rows out);
 void record_rms_norm(Recording& to, Rows x, const std::string& module, Floats weight, float eps,
                      Rows out);
-void record_angles(Recording& to, Floats frequencies, float scale, Rows out);
+void record_angles(Recording& to, Rows frequencies, float scale, Rows out);
 void record_rope(Recording& to, Rows x, Rows angles, int head_dim, bool interleaved, Rows out);
 void record_recall(Recording& to, std::optional<Rows> x, Rows kept, Rows out);
 void record_keep(Recording& to, Rows x, Rows kept);

@@ -91,13 +91,16 @@ void record_rms_norm(Recording& to, Rows x, const std::string& module, Floats we
   });
 }
 
-void record_angles(Recording& to, Floats frequencies, float scale, Rows out) {
+void record_angles(Recording& to, Rows frequencies, float scale, Rows out) {
   require(to.part == Part::body, "angles: belongs to the body");
-  const int half = int(frequencies.size());
+  require(frequencies.rows == 1 || frequencies.rows == 2, "angles: takes one or two sets");
+  const int half = frequencies.width;
   to.expect(out, 2 * half, "angles: the output does not match the frequencies");
   record_rows(to, out.width * 16, [=, &step = to.step](int row) {
+    const bool is_long = frequencies.rows == 2 && step.long_rope[step.token_seats[row]];
+    const float* chosen = frequencies[is_long];
     for (int i = 0; i < half; i++) {
-      const float angle = float(step.token_positions[row]) * frequencies[i];
+      const float angle = float(step.token_positions[row]) * chosen[i];
       out[row][i] = std::cos(angle) * scale;
       out[row][half + i] = std::sin(angle) * scale;
     }

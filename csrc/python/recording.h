@@ -38,6 +38,7 @@ inline StepBuffers view_step(Held& held, nb::handle buffers, int pages) {
   span(step.prompt_length, "prompt_length");
   span(step.top_k, "top_k");
   span(step.top_count, "top_count");
+  span(step.long_rope, "long_rope");
   span(step.temperature, "temperature");
   span(step.top_p, "top_p");
   span(step.min_p, "min_p");
@@ -103,7 +104,7 @@ struct BoundRecording {
     record_rms_norm(to, rows(x), name, floats(weight), eps, rows(out));
   }
   void angles(Handle frequencies, float scale, Handle out) {
-    record_angles(to, floats(frequencies), scale, rows(out));
+    record_angles(to, rows(frequencies), scale, rows(out));
   }
   void rope(Handle x, Handle angles, int head_dim, bool interleaved, Handle out) {
     record_rope(to, rows(x), rows(angles), head_dim, interleaved, rows(out));

@@ -60,6 +60,7 @@ class Admission:
     prompt_length: int
     sampling: Sampling
     supplied: Sequence[Supplied] = ()
+    long_rope: bool = False  # Every position takes LongRoPE's long frequencies.
 
 
 class Span(NamedTuple):
@@ -120,6 +121,16 @@ class Capacity:
     recalls: bool = False  # A token needs a state of the one before it that no page holds.
     mask_words: int = 1  # Enough for the largest vocabulary, if rows are ever masked.
     supplied_width: int = 0  # Of an embedding, if the model takes any.
+    short_context: int = 0  # With LongRoPE, the longest sequence that takes its short frequencies.
+
+    def takes_long_rope(self, length: int) -> bool:
+        return 0 < self.short_context < length
+
+    def reach(self, length: int) -> int:
+        """How long a sequence of `length` tokens can grow while its keys and values stay valid."""
+        return (
+            min(self.short_context, self.context) if length <= self.short_context else self.context
+        )
 
     def padded(self, count: int) -> int:
         return self.buckets[bisect_left(self.buckets, count)] if self.buckets else count
@@ -177,6 +188,7 @@ class StepBuffers:
         self.history = np.zeros((seats, capacity.context), np.int32)
         self.adapter_slot = np.zeros(seats, np.int32)
         self.prompt_length = np.zeros(seats, np.int32)  # Rows inside the prompt score its tokens.
+        self.long_rope = np.zeros(seats, np.int32)  # 1 for LongRoPE's long frequencies, or 0.
         self.temperature = np.zeros(seats, np.float32)
         self.top_p = np.ones(seats, np.float32)
         self.top_k = np.zeros(seats, np.int32)

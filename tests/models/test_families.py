@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from playhead import EngineError, ModelError, SamplingParams, SettingsError
+from playhead import EngineError, ModelError, SamplingParams
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import (
     MLA,
@@ -119,18 +119,6 @@ def test_the_cache_holds_only_the_latent_and_the_rotated_key(tmp_path):
         plan = engine.loaded.plan
     per_token = 2 * (MLA["kv_lora_rank"] + MLA["qk_rope_head_dim"]) * 2
     assert plan.memory.cache / plan.cache_tokens == pytest.approx(per_token, rel=0.04)
-
-
-def test_longrope_takes_its_long_factors_only_for_a_longer_context(tmp_path):
-    folder = save_checkpoint(tmp_path, "Phi3", **LONG_PHI)
-    with open_engine(folder) as engine:
-        assert engine.loaded.plan.layout.capacity.context == 512
-    with open_engine(folder, context_length=1024, **EXACT) as engine:
-        assert (
-            largest_error(load_reference(folder), scored_reply(engine, random_ids(600))) < TOLERANCE
-        )
-    with pytest.raises(SettingsError, match="at most 1024"):
-        open_engine(folder, context_length=1025)
 
 
 def test_yarn_with_an_attn_factor_matches_transformers(tmp_path):

@@ -1,7 +1,8 @@
 """A stand-in for the runner that checks every read and write of the cache.
 
-A slot holds a hash of its namespace and of every token up to it, and the next token follows from
-that hash. So a page that is lost, stale or wrongly shared changes a result, and is caught as read.
+A slot holds a hash of its namespace, its set of frequencies and every token up to it, and the next
+token follows from that hash. So a page that is lost, stale or wrongly shared changes a result, and
+is caught as read.
 """
 
 import zlib
@@ -16,8 +17,8 @@ from playhead.step import PAGE_SIZE, SPARE_PAGE, Capacity, Sampling, ScoredToken
 VOCAB = 5
 
 
-def states(namespace, tokens):
-    state = zlib.crc32(repr(namespace).encode())
+def states(namespace, tokens, long_rope=False):
+    state = zlib.crc32(repr((namespace, long_rope)).encode())
     return [state := hash((state, token)) for token in tokens]
 
 
@@ -31,12 +32,13 @@ def make_request(prompt, max_tokens, salt=0, stop_ids=(), score_prompt=False, ad
     return Request(prompt, max_tokens, sampling, frozenset(stop_ids), salt, score_prompt, adapter)
 
 
-def continuation(request, tokens, count):
+def continuation(request, tokens, count, short_context=0):
     """The `count` tokens that truly follow `tokens`."""
-    state, following = states(request.namespace, tokens)[-1], []
-    for _ in range(count):
-        following.append(score(state))
-        state = hash((state, following[-1].id))
+    short, long = (states(request.namespace, tokens, kind)[-1] for kind in (False, True))
+    following = []
+    for length in range(len(tokens), len(tokens) + count):
+        following.append(score(long if 0 < short_context < length else short))
+        short, long = (hash((state, following[-1].id)) for state in (short, long))
     return following
 
 
@@ -113,12 +115,10 @@ class Simulation:
         assert 0 <= span.seat < self.capacity.seats
         if span.admission:
             self._seats[span.seat] = span.admission, dict(enumerate(span.admission.tokens)), {}
-        admission, history, table = self._seats[span.seat]
+        _, history, table = self._seats[span.seat]
         table.update(enumerate(span.changed_pages, span.first_changed_page))
         history.update(enumerate(span.drafts, span.end - len(span.drafts)))
-        written = states(
-            (span.adapter, admission.sampling.seed), [history[i] for i in range(span.end)]
-        )
+        written = self._states(span)
         for position in range(span.start, span.end):
             page = table[position // PAGE_SIZE]
             assert page != SPARE_PAGE
@@ -129,14 +129,17 @@ class Simulation:
     def _read(self, span):
         admission, history, table = self._seats[span.seat]
         read = [self._slots[table[i // PAGE_SIZE], i % PAGE_SIZE] for i in range(span.end)]
-        assert read == states(
-            (span.adapter, admission.sampling.seed), [history[i] for i in range(span.end)]
-        )
+        assert read == self._states(span)
         for position in range(span.end - span.rows, span.end):
             given = position + 1 < admission.prompt_length
             row = score(read[position], history[position + 1] if given else None)
             history[position + 1] = row.id
             yield row
+
+    def _states(self, span):
+        admission, history, _ = self._seats[span.seat]
+        tokens = [history[i] for i in range(span.end)]
+        return states((span.adapter, admission.sampling.seed), tokens, admission.long_rope)
 
     def _nodes(self):
         stack = list(self.cache.tree.root.children.values())

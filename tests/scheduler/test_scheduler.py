@@ -12,10 +12,11 @@ def tokens(count, seed=0):
     return random.Random(seed).choices(range(VOCAB), k=count)
 
 
-def expected_rows(request, scored):
+def expected_rows(request, scored, short_context=0):
     prompt = request.tokens[: request.prompt_length]
-    rows = list(map(score, states(request.namespace, prompt), prompt[1:])) if scored else []
-    for token in continuation(request, prompt, request.end + 1 - len(prompt)):
+    of_prompt = states(request.namespace, prompt, 0 < short_context < len(prompt))
+    rows = list(map(score, of_prompt, prompt[1:])) if scored else []
+    for token in continuation(request, prompt, request.end + 1 - len(prompt), short_context):
         rows.append(token)
         if token.id in request.stop_ids:
             break
@@ -38,7 +39,10 @@ def run_random_load(seed, seen):
     buckets = sorted({*range(1, seats + 1), rng.randint(1, step_tokens), step_tokens})
     device = rng.choice([{}, {"buckets": buckets, "pads": False, "adapter_bytes": 4}])
     flights, shares, slots = rng.choice([1, 2]), rng.random() < 0.85, rng.choice([1, 2, 3])
-    world = Simulation(step_tokens, seats, pages, flights, shares, slots, **device)
+    limit = rng.choice([0, 0, 32, rng.randint(2, 100)])  # LongRoPE's.
+    world = Simulation(
+        step_tokens, seats, pages, flights, shares, slots, short_context=limit, **device
+    )
     adapters = rng.choice(["", "", "x", "vwxyz"])
     drafting, requests = rng.choice([0, 0.5]), {}
     while len(requests) < 25 or not world.scheduler.idle:
@@ -51,17 +55,18 @@ def run_random_load(seed, seen):
             world.evicted[rng.choice(adapters)] = rng.randint(1, 5)
         for request in world.scheduler.running:
             if rng.random() < drafting:
-                true = continuation(request, request.tokens, rng.randint(1, 20))
+                true = continuation(request, request.tokens, rng.randint(1, 20), limit)
                 request.drafts = [t.id if rng.random() < 0.8 else (t.id + 1) % VOCAB for t in true]
         seen["drafted"] += sum(len(span.drafts) for span in world.turn())
         seen["late"] += len(world.steps)
     world.drain()
 
     for request, scored in requests.items():
-        rows, expected = world.rows[request], expected_rows(request, scored)
+        rows, expected = world.rows[request], expected_rows(request, scored, limit)
         assert request.finish
         assert rows == (expected[: len(rows)] if request.finish == "cancelled" else expected)
         seen[request.finish] += 1
+        seen["crossings"] += request.prompt_length <= limit < request.next_row
         seen["hits"] += bool(request.cached_tokens)
     seen["preemptions"] += world.scheduler.preemptions
 
@@ -71,7 +76,8 @@ def test_under_random_load_every_request_ends_with_its_own_answer_and_no_page_is
     seen = Counter()
     for seed in range(100 * batch, 100 * batch + 100):
         run_random_load(seed, seen)
-    for event in ("drafted", "late", "hits", "preemptions", "stop", "length", "cancelled"):
+    events = "drafted", "late", "hits", "preemptions", "crossings", "stop", "length", "cancelled"
+    for event in events:
         assert seen[event] > 10, event
 
 
@@ -123,6 +129,15 @@ def test_the_youngest_request_is_the_one_preempted():
     assert (list(world.scheduler.running), list(world.scheduler.waiting)) == ([old], [young])
     world.drain()
     assert world.rows[young] == expected_rows(young, scored=False)
+
+
+def test_replies_that_outgrow_the_short_frequencies_together_compute_their_prompt_once_more():
+    world = Simulation(tokens=200, short_context=100)
+    requests = [world.add(make_request(tokens(99), 5)) for _ in range(3)]
+    world.drain()
+    assert all(world.rows[each] == expected_rows(each, False, 100) for each in requests)
+    assert world.computed == 2 * 96 + 3 * (100 - 96) + 3 * (103 - 96)
+    assert world.scheduler.preemptions == 0
 
 
 @pytest.mark.parametrize("waiting", [1, 2, 5])

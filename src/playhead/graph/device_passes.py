@@ -59,7 +59,7 @@ def _merge_rotations(graph: Graph) -> Graph:
         turns = [turn(rope) for rope in map(sole, op.inputs[:2]) if isinstance(rope, ops.Rope)]
         if type(op) is not ops.Attention or len(turns) < 2:
             return op
-        if turns[0].interleaved or 2 * len(turns[0].frequencies) < op.head_dim:
+        if turns[0].interleaved or 2 * len(turns[0].frequencies[0]) < op.head_dim:
             return op
         sources: list[Op] = [*turns]
         norms = [norm for each in turns if isinstance(norm := sole(each.inputs[0]), ops.RmsNorm)]

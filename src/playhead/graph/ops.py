@@ -9,6 +9,9 @@ from typing import Self
 BLOCK_INPUTS = 32  # Integer kernels round their inputs in blocks of this many.
 ID_BASE = 256  # An expert's id is two digits, which any type of float holds.
 
+# RoPE's one set, or LongRoPE's short and long ones, between which a seat's `long_rope` chooses.
+FrequencySets = tuple[tuple[float, ...], ...]
+
 
 @dataclass(frozen=True)
 class Value:
@@ -208,7 +211,7 @@ class Add(Op):
 class Angles(Op):
     """scale * (cos | sin) of each token's position times each frequency."""
 
-    frequencies: tuple[float, ...]
+    frequencies: FrequencySets
     scale: float
 
 
@@ -227,7 +230,7 @@ class Rope(Op):
 class Turn(Rope):
     """`Rope` with its `Angles` inside."""
 
-    frequencies: tuple[float, ...]
+    frequencies: FrequencySets
     magnitude: float
 
 
@@ -269,7 +272,7 @@ class RotaryAttention(Attention):
     It may overwrite the queries.
     """
 
-    frequencies: tuple[float, ...]
+    frequencies: FrequencySets
     magnitude: float
     eps: float
 

@@ -85,9 +85,12 @@ class Recorder:
     def combine(self, x: Value, weights: Value) -> Value:
         return self._note(ops.Combine((x, weights), self._new(x.width // weights.width)))
 
-    def angles(self, frequencies: Sequence[float], scale: float) -> Value:
+    def angles(
+        self, frequencies: Sequence[float], scale: float, long_frequencies: Sequence[float] = ()
+    ) -> Value:
+        sets = tuple(tuple(each) for each in (frequencies, long_frequencies) if each)
         out = self._new(2 * len(frequencies))
-        return self._note(ops.Angles((), out, frequencies=tuple(frequencies), scale=scale))
+        return self._note(ops.Angles((), out, frequencies=sets, scale=scale))
 
     def rope(self, x: Value, angles: Value, head_dim: int, interleaved: bool = False) -> Value:
         out = self._new(x.width)

@@ -59,7 +59,9 @@ class DenseDecoder:
         for i in range(self.layers):
             x = self.layer(x, i)
         x = self.norm(self.g.take_rows(x), f"{self.variant.root}model.norm")
-        return Model(self.g.sample(self.logits(x)), self.context)
+        limits = [rotary.short_context for rotary in self.rotaries if rotary]
+        graph = self.g.sample(self.logits(x))
+        return Model(graph, self.context, short_context=max(limits, default=0))
 
     @property
     def context(self) -> int:
@@ -69,7 +71,10 @@ class DenseDecoder:
     def start(self) -> Value:
         x = self.embed()
         distinct = dict.fromkeys(filter(None, self.rotaries))
-        self.angles = {each: self.g.angles(each.frequencies, each.scale) for each in distinct}
+        self.angles = {
+            each: self.g.angles(each.frequencies, each.scale, each.long_frequencies)
+            for each in distinct
+        }
         return x
 
     def embed(self) -> Value:

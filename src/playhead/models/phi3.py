@@ -1,7 +1,5 @@
 """Phi-3 and Phi-4: projections stored joined, RoPE on part of a head, and LongRoPE."""
 
-from dataclasses import replace
-
 from playhead.checkpoint.config import Config
 from playhead.graph.ops import Value
 from playhead.models.dense import DenseDecoder, Variant
@@ -12,8 +10,7 @@ _DEFAULTS = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
 
 
 class _Phi3(DenseDecoder):
-    def __init__(self, config: Config, long: bool) -> None:
-        self._long = long
+    def __init__(self, config: Config) -> None:
         super().__init__(config, Variant(window=config.integer("sliding_window", 0, least=0)))
 
     def project_heads(self, x: Value, name: str) -> list[Value]:
@@ -26,11 +23,8 @@ class _Phi3(DenseDecoder):
         return g.linear(g.gated(gate, up), f"{name}.down_proj", self.width)
 
     def read_rotaries(self) -> list[Rotary | None]:
-        return [read_long_rotary(self.config, self.head_dim, self._long)] * self.layers
+        return [read_long_rotary(self.config, self.head_dim)] * self.layers
 
 
 def build(config: Config) -> Model:
-    """LongRoPE turns every position of a long text otherwise, which no cache could follow. So an
-    engine has one set of frequencies: the short one, unless its context needs the long one."""
-    config = config.with_defaults(_DEFAULTS)
-    return replace(_Phi3(config, long=False).build(), longer=_Phi3(config, long=True).build)
+    return _Phi3(config.with_defaults(_DEFAULTS)).build()

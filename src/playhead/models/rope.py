@@ -1,7 +1,7 @@
 """Rotary frequencies, from the config layouts of Transformers 4 and 5."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,9 @@ class Rotary:
     scale: float
     context: int
     score_factor: float = 1  # What latent attention multiplies its scores by.
+    # With LongRoPE, a sequence of more than `short_context` tokens takes these at every position.
+    long_frequencies: tuple[float, ...] = ()
+    short_context: int = 0
 
 
 def read_rotary(config: Config, dim: int) -> Rotary:
@@ -59,11 +62,11 @@ def read_rotary(config: Config, dim: int) -> Rotary:
         context = max(context, int(original * factor))
     weight = rope.number("mscale_all_dim", 0, allow_zero=True)
     scores = _magnitude(rope.number("factor", context / original), weight) ** 2
-    return Rotary(tuple(frequencies.astype(np.float32).tolist()), scale, context, scores)
+    return Rotary(_float32s(frequencies), scale, context, scores)
 
 
-def read_long_rotary(config: Config, head_dim: int, long: bool) -> Rotary:
-    """Phi-3's: on a part of each head, and with LongRoPE's long or short factors."""
+def read_long_rotary(config: Config, head_dim: int) -> Rotary:
+    """Phi-3's: on a part of each head, and with LongRoPE's short and long factors."""
     rope, type_field = _section(config)
     rope.expect(type_field, "default", "longrope", "su", "yarn")
     known = {_ORIGINAL, "factor", "attention_factor", "short_factor", "long_factor"}
@@ -74,17 +77,27 @@ def read_long_rotary(config: Config, head_dim: int, long: bool) -> Rotary:
     if dim % 2 or not 0 < dim <= head_dim:
         config.refuse(field, "must leave an even part of each head")
     theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
-    frequencies, scale = theta ** -(np.arange(0, dim, 2) / dim), 1.0
+    frequencies = theta ** -(np.arange(0, dim, 2) / dim)
     context = config.integer("max_position_embeddings")
-    if rope.text(type_field, "default") != "default":
-        original = config.integer(_ORIGINAL, rope.integer(_ORIGINAL, 4096, 2), 2)
-        factor = max(1, rope.number("factor", context / original))
-        scale = rope.number("attention_factor", math.sqrt(1 + math.log(factor, original)))
-        field = "long_factor" if long and context > original else "short_factor"
+    if rope.text(type_field, "default") == "default":
+        return Rotary(_float32s(frequencies), 1.0, context)
+
+    def slowed_by(field: str) -> tuple[float, ...]:
         if len(factors := rope.numbers(field, dim // 2)) > dim // 2:
             rope.refuse(field, f"must be a list of {dim // 2} numbers")
-        frequencies, context = frequencies / factors, context if long else min(context, original)
-    return Rotary(tuple(frequencies.astype(np.float32).tolist()), scale, context)
+        return _float32s(frequencies / factors)
+
+    original = config.integer(_ORIGINAL, rope.integer(_ORIGINAL, 4096, 2), 2)
+    factor = max(1, rope.number("factor", context / original))
+    scale = rope.number("attention_factor", math.sqrt(1 + math.log(factor, original)))
+    short = Rotary(slowed_by("short_factor"), scale, context)
+    if context <= original:
+        return short
+    return replace(short, long_frequencies=slowed_by("long_factor"), short_context=original)
+
+
+def _float32s(frequencies: Frequencies) -> tuple[float, ...]:
+    return tuple(frequencies.astype(np.float32).tolist())
 
 
 def _section(config: Config) -> tuple[Config, str]:

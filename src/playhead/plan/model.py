@@ -57,8 +57,6 @@ def configure_model(name: str, settings: Settings) -> Configured:
     folder = open_folder(name, settings.revision)
     config = Config(folder.read_json("config.json"), f"{name}: config.json")
     model, format = build_model(config), read_format(folder, config)
-    if model.longer and (settings.context_length or 0) > model.context:
-        model = model.longer()
     if (speculation := settings.speculation) and speculation.method == "NEXTN":
         if not model.with_mtp:
             raise SettingsError(

@@ -78,8 +78,13 @@ def make_plan(
     layout, memory = lay_out(model, capacity, settings, backend)
     graph, page, draft, draft_page = layout.graph, memory.cache, None, 0
     if drafter:
-        context = min(capacity.context, drafter.context)
-        plain = replace(capacity, context=context, adapters=0, mask_words=1)
+        plain = replace(
+            capacity,
+            context=min(capacity.context, drafter.context),
+            short_context=drafter.short_context,
+            adapters=0,
+            mask_words=1,
+        )
         draft, its = lay_out(drafter, plain, settings, backend)
         memory, draft_page = replace(memory, draft_model=its.total), its.cache
     reserve = _DEVICE_RESERVE + int(_DEVICE_SLACK * available.total) if own else _HOST_RESERVE

@@ -129,6 +129,7 @@ class Runner:
             self._supplied[seat] = admission.supplied
         to.edit("history", seat, 0, admission.tokens)
         to.prompt_length[seat] = admission.prompt_length
+        to.long_rope[seat] = admission.long_rope
         to.temperature[seat] = sampling.temperature
         to.top_p[seat] = sampling.top_p
         to.top_k[seat] = min(sampling.top_k, self._largest_vocab)

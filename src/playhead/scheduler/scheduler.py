@@ -27,12 +27,13 @@ class Running:
     table: PageTable
     scheduled: int  # Positions that are computed, or will be by the steps in flight.
     known: int  # Its tokens, counting those that the steps in flight will draw.
+    end: int  # Positions to compute in this seat: the request's, or as far as they stay valid.
     admission: Admission | None
     checking_drafts: bool = False
 
     @property
     def gap(self) -> int:
-        return 0 if self.checking_drafts else min(self.known, self.request.end) - self.scheduled
+        return 0 if self.checking_drafts else min(self.known, self.end) - self.scheduled
 
 
 @dataclass(slots=True)
@@ -137,6 +138,9 @@ class Scheduler:
                 self._after_flights(partial(self.cache.pool.give_back, displaced))
             if request.finish:
                 self.finish(request, request.finish)
+            elif request.next_row == running.end:
+                # LongRoPE's long frequencies now apply to every position, the past ones included.
+                self._start_again(request)
         for release in flight.afterwards:
             release()
         return progress
@@ -152,11 +156,14 @@ class Scheduler:
         return True
 
     def _preempt(self) -> None:
-        request, running = self.running.popitem()
-        self._release(running)
+        self._start_again(next(reversed(self.running)))
+        self.preemptions += 1
+
+    def _start_again(self, request: Request) -> None:
+        """Sends a request that is in no step in flight back to the head of the queue."""
+        self._release(self.running.pop(request))
         self.waiting[request] = None
         self.waiting.move_to_end(request, last=False)
-        self.preemptions += 1
 
     def _admit(self, flight: _Flight) -> None:
         if not self._has_room(flight):
@@ -166,7 +173,8 @@ class Scheduler:
             cache.next_to_share(r.table, r.scheduled + r.gap) for r in self.running.values()
         }
         for request in list(islice(self.waiting, _LOOK_AHEAD)):
-            table = cache.open(request.namespace, request.tokens, request.next_row, request.marks)
+            namespace = request.namespace, self._capacity.takes_long_rope(len(request.tokens))
+            table = cache.open(namespace, request.tokens, request.next_row, request.marks)
             wanted = cache.next_to_share(table, request.next_row)
             if wanted is not None and wanted in on_the_way:
                 cache.close(table)  # Another request is computing its prefix: wait for that.
@@ -191,13 +199,16 @@ class Scheduler:
         cached = len(table.shared) * PAGE_SIZE
         if request.cached_tokens is None:
             request.cached_tokens = cached
+        capacity, known = self._capacity, len(request.tokens)
         admission = Admission(
-            tuple(request.tokens), request.prompt_length, request.sampling, request.supplied
+            tuple(request.tokens),
+            request.prompt_length,
+            request.sampling,
+            request.supplied,
+            capacity.takes_long_rope(known),
         )
-        start = max(0, cached - self._capacity.recalls)
-        running = Running(
-            request, self._free_seats.pop(), table, start, len(request.tokens), admission
-        )
+        start, end = max(0, cached - capacity.recalls), min(request.end, capacity.reach(known))
+        running = Running(request, self._free_seats.pop(), table, start, known, end, admission)
         del self.waiting[request]
         self.running[request] = running
         return running
@@ -249,7 +260,7 @@ class Scheduler:
     def _take_drafts(self, running: Running, room: int) -> tuple[int, ...]:
         """Drafts follow the last committed token."""
         request, known = running.request, running.known
-        drafts, request.drafts = tuple(request.drafts[: max(0, min(room, request.end - known))]), ()
+        drafts, request.drafts = tuple(request.drafts[: max(0, min(room, running.end - known))]), ()
         follow_on = running.scheduled == request.next_row == len(request.tokens) - 1
         return drafts if follow_on and self.reserve(running, len(drafts)) else ()
 

@@ -16,6 +16,7 @@ from playhead.step import PAGE_SIZE, Admission, Span
 class _Follower:
     table: PageTable
     computed: int  # Positions that hold the request's own tokens.
+    long_rope: bool  # By the draft model's own limit.
     guessed: list[int] = field(default_factory=list)  # The tokens computed after those.
     seated: bool = False
 
@@ -30,14 +31,14 @@ class ModelDrafter:
         self._followers: dict[Running, _Follower] = {}
 
     def offer(self, running: Running, most: int) -> Offer | None:
-        most = min(most, self._capacity.context - len(running.request.tokens))
+        known = len(running.request.tokens)
+        most = min(most, self._capacity.reach(known) - known)
         return Offer(most) if most > 0 else None
 
     def draft(self, offers: Mapping[Running, Offer]) -> Drafts:
         """It reads at most one step's worth, so a long prompt is caught up with over several."""
-        live = self._scheduler.running
-        for ended in [each for each in self._followers if live.get(each.request) is not each]:
-            self.cache.close(self._followers.pop(ended).table)
+        for stale in [*filter(self._is_stale, self._followers)]:
+            self.cache.close(self._followers.pop(stale).table)
         first, room = {}, self._capacity.tokens - len(offers)
         for running, offer in offers.items():
             if span := self._catch_up(running, offer.most, room + 1):
@@ -53,11 +54,20 @@ class ModelDrafter:
             drafts[running] = [*takewhile(running.request.vocab.__gt__, guessed)]
         return drafts
 
+    def _is_stale(self, running: Running) -> bool:
+        """Whether the request has left its seat, or outgrown the frequencies of its pages here."""
+        request = running.request
+        if self._scheduler.running.get(request) is not running:
+            return True
+        long_rope = self._capacity.takes_long_rope(len(request.tokens))
+        return long_rope != self._followers[running].long_rope
+
     def _catch_up(self, running: Running, drafts: int, room: int) -> Span | None:
         request, tokens = running.request, running.request.tokens
         if running not in self._followers:
-            table = self.cache.open(request.namespace, tokens, len(tokens) - 1)
-            self._followers[running] = _Follower(table, len(table.shared) * PAGE_SIZE)
+            long_rope = self._capacity.takes_long_rope(len(tokens))
+            table = self.cache.open((request.namespace, long_rope), tokens, len(tokens) - 1)
+            self._followers[running] = _Follower(table, len(table.shared) * PAGE_SIZE, long_rope)
         follower = self._followers[running]
         if not self.cache.extend(follower.table, len(tokens) + drafts):
             return None
@@ -67,7 +77,12 @@ class ModelDrafter:
         if not follower.seated:
             biases = tuple(pair for pair in request.sampling.logit_bias if pair[0] < self._vocab)
             sampling = replace(request.sampling, logit_bias=biases)
-            admission = Admission(self._readable(tokens), request.prompt_length, sampling)
+            admission = Admission(
+                self._readable(tokens),
+                request.prompt_length,
+                sampling,
+                long_rope=follower.long_rope,
+            )
             follower.seated = True
         changes, ids = follower.table.take_changes(), self._readable(tokens[start:end])
         return Span(running.seat, start, end, int(end == len(tokens)), *changes, admission, ids)

@@ -42,12 +42,11 @@ class Speculator:
         offers: dict[Running, Offer] = {}
         for request in (each.request for each in progress if each.generated):
             self._score(request)
-            running, most = scheduler.running.get(request), request.end - len(request.tokens)
-            if (
-                running
-                and most > 0
-                and (offer := self.drafter.offer(running, min(most, self._most)))
-            ):
+            running = scheduler.running.get(request)
+            if not running:
+                continue
+            most = min(self._most, running.end - len(request.tokens))
+            if most > 0 and (offer := self.drafter.offer(running, most)):
                 offers[running] = offer
                 self._note_guess(request, offer, offer.tokens)
 

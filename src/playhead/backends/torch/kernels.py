@@ -46,8 +46,8 @@ def split(x: Tensor, widths: list[int], heads: int) -> list[Tensor]:
     return [part.flatten(1).contiguous() for part in parts]
 
 
-def angles(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-    turned = positions[:, None] * frequencies
+def angles(positions: Tensor, long_rope: Tensor, sets: Tensor, scale: float) -> Tensor:
+    turned = positions[:, None] * (sets[long_rope] if len(sets) > 1 else sets)
     return torch.cat([turned.cos(), turned.sin()], -1) * scale
 
 

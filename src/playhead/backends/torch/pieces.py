@@ -28,6 +28,8 @@ class Operand(NamedTuple):
 Patcher = Callable[[int, Tensor, Tensor], None]
 Function = Callable[[list[Tensor], list[Operand]], list[Tensor]]
 
+_TOKEN_INPUTS = [0, 1, 2]  # Their places among a function's arguments.
+
 patcher: ContextVar[Patcher | None] = ContextVar("patcher", default=None)
 
 # Opaque to the compiler, so that no mix of adapters can make it compile again.
@@ -53,13 +55,13 @@ def _patched(operand: int, y: Tensor, x: Tensor) -> Tensor:
 def make_function(
     listed: Sequence[Op], inputs: Sequence[Value], outputs: Sequence[Value], dtype: torch.dtype
 ) -> Function:
-    """It takes the tokens' ids and positions, if any op needs them, before the `inputs`."""
-    first = 2 * reads_tokens(listed)
+    """The function takes what `token_inputs` gives, and then the `inputs`."""
+    first = len(_TOKEN_INPUTS) * reads_tokens(listed)
     values = [*inputs, *(value for op in listed for value in op.outputs)]
     number = {value: first + i for i, value in enumerate(values)}
     steps, operand = [], 0
     for op in listed:
-        steps.append((_kernel(op, operand, dtype), [number[v] for v in op.inputs] or [0, 1]))
+        steps.append((_kernel(op, operand, dtype), [number[v] for v in op.inputs] or _TOKEN_INPUTS))
         operand += len(op.modules) + isinstance(op, ops.Angles)
     results = [number[value] for value in outputs]
 
@@ -80,11 +82,11 @@ def reads_tokens(listed: Sequence[Op]) -> bool:
 
 
 def token_inputs(listed: Sequence[Op], buffers: Mapping[str, Tensor], rows: int) -> list[Tensor]:
-    """The tokens' ids and positions, if any of the ops needs them."""
+    """The tokens' ids, positions and sets of frequencies, if any of the ops needs them."""
     if not reads_tokens(listed):
         return []
     seats, positions = buffers["token_seats"][:rows], buffers["token_positions"][:rows]
-    return [buffers["history"][seats, positions], positions]
+    return [buffers["history"][seats, positions], positions, buffers["long_rope"][seats]]
 
 
 def _kernel(op: Op, first: int, dtype: torch.dtype) -> Function:
@@ -134,7 +136,7 @@ def _kernel(op: Op, first: int, dtype: torch.dtype) -> Function:
         case ops.Add():
             return lambda x, of: [x[0] + x[1]]
         case ops.Angles(scale=scale):
-            return lambda x, of: [kernels.angles(x[1], vector(of), scale).to(dtype)]
+            return lambda x, of: [kernels.angles(x[1], x[2], vector(of), scale).to(dtype)]
         case ops.Rope(head_dim=head_dim, interleaved=interleaved):
             return lambda x, of: [kernels.rope(x[0], x[1], head_dim, interleaved)]
     raise NotImplementedError(f"the torch backend has no kernel for {op}")

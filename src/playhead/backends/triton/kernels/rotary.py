@@ -11,7 +11,10 @@ def turn(
     x: tl.tensor,
     out: tl.tensor,
     token_positions: tl.tensor,
+    token_seats: tl.tensor,
+    long_rope: tl.tensor,
     frequencies: tl.tensor,
+    SETS: tl.constexpr,
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -24,6 +27,8 @@ def turn(
     token, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM)[None, :]
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     pair, live, turned = d % PAIRS, (head < HEADS) & (d < DIM), d < 2 * PAIRS
+    if SETS > 1:
+        frequencies += PAIRS * tl.load(long_rope + tl.load(token_seats + token))
     angles = tl.load(token_positions + token).to(tl.float32) * tl.load(frequencies + pair)
     cos, sin = tl.cos(angles) * MAGNITUDE, tl.sin(angles) * MAGNITUDE
     at = x + token * STRIDE + head * DIM
@@ -60,6 +65,8 @@ def turn_and_store(
     cache: tl.tensor,
     token_positions: tl.tensor,
     token_slots: tl.tensor,
+    token_seats: tl.tensor,
+    long_rope: tl.tensor,
     frequencies: tl.tensor,
     query_gains: tl.tensor,
     key_gains: tl.tensor,
@@ -72,6 +79,7 @@ def turn_and_store(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    SETS: tl.constexpr,
     EPS: tl.constexpr,
     MAGNITUDE: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
@@ -86,6 +94,8 @@ def turn_and_store(
     at = k + token * K_STRIDE + head * DIM + i
     c, d = _halves(at, live, i, key_gains, pool, adapters, token, site + 1, HALF, EPS)
     if frequencies is not None:
+        if SETS > 1:
+            frequencies += HALF * tl.load(long_rope + tl.load(token_seats + token))
         angles = tl.load(token_positions + token).to(tl.float32) * load_floats(
             frequencies + i, live
         )
