@@ -41,8 +41,8 @@ _POSITIVE = {
     "mem_fraction_static": 1,
     "gpu_memory_utilization": 1,
     "watchdog_timeout": 1 << 30,
-    "max_audio_seconds": 1 << 14,
 }
+_MOST_AUDIO_SECONDS = 1 << 14
 _LISTS = {
     "cuda_graph_bs": "cuda_graph_max_bs",
     "cuda_graph_bs_prefill": "cuda_graph_max_bs_prefill",
@@ -125,6 +125,11 @@ class Settings:
             value = getattr(self, name)
             if value is not None and not (type(value) in (int, float) and 0 < value <= most):
                 raise SettingsError(f"{_flag(name)} {value!r}: must be above 0 and at most {most}")
+        seconds = self.max_audio_seconds  # With 0, no audio is taken.
+        if not (type(seconds) in (int, float) and 0 <= seconds <= _MOST_AUDIO_SECONDS):
+            raise SettingsError(
+                f"--max-audio-seconds {seconds!r}: must be from 0 to {_MOST_AUDIO_SECONDS}"
+            )
         for name, largest in _LISTS.items():
             if (sizes := getattr(self, name)) is not None:
                 if not isinstance(sizes, list | tuple):
