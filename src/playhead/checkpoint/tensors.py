@@ -14,7 +14,9 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import Folder
+from playhead.checkpoint.layouts import in_published_layout
 from playhead.errors import ModelError
 from playhead.progress import printable
 
@@ -41,10 +43,10 @@ _DTYPE_CODE = re.compile(r"[A-Z][A-Z0-9_]{1,15}")
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
 _MOST_DIMENSIONS = 16
 
-_INDEX = "model.safetensors.index.json"
 # As `save_pretrained(variant=...)` names a whole file and an index, and as AutoGPTQ names its file.
 _VARIANT = re.compile(
-    r"model\.\w+\.safetensors|model\.safetensors\.index\.\w+\.json|gptq_model-[\w.-]+\.safetensors"
+    r"model\.\w+\.safetensors|model\.safetensors\.index\.[\w-]+\.json"
+    r"|gptq_model-[\w.-]+\.safetensors"
 )
 
 
@@ -132,31 +134,41 @@ def list_model_tensors(folder: Folder, show_progress: bool = False) -> Mapping[s
             if name in tensors:
                 raise ModelError(f"{folder.name}: tensor {name!r} is stored in two files")
             tensors[name] = tensor
-    return tensors
+    return in_published_layout(folder.name, tensors)
 
 
 def weight_files(folder: Folder) -> list[str]:
-    """Names the files that hold a model's weights. A variant counts only if it stands alone."""
-    names = folder.names()
-    variants = [name for name in names if _VARIANT.fullmatch(name)]
-    first = next((name for name in ("model.safetensors", _INDEX) if name in names), None)
-    if first is None and len(variants) > 1:
-        raise ModelError(
-            f"{folder.name}: model.safetensors is missing, and there are several variants: "
-            f"{sorted(variants)}; keep one in the folder"
-        )
-    if first is None and not variants:
-        raise ModelError(
-            f"{folder.name}: model.safetensors is missing. Only safetensors weights are read; "
-            "Transformers converts others with from_pretrained() and then save_pretrained()"
-        )
-    first = first or variants[0]
+    """Names the files that hold a model's weights."""
+    first = _first_weight_file(folder)
     if not first.endswith(".json"):
         return [first]
     files = folder.read_json(first).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
         raise ModelError(f"{folder.name}: {first} has no valid weight_map")
     return sorted(set(files.values()))
+
+
+def _first_weight_file(folder: Folder) -> str:
+    """The one file of weights, or the index of the shards. A variant counts if it stands alone."""
+    config = Config(folder.read_json("config.json", optional=True), f"{folder.name}: config.json")
+    if config.has("transformers_weights"):
+        return config.text("transformers_weights")
+    names = folder.names()
+    for usual in ("model.safetensors", "model.safetensors.index.json"):
+        if usual in names:
+            return usual
+    variants = sorted(name for name in names if _VARIANT.fullmatch(name))
+    if len(variants) > 1:
+        raise ModelError(
+            f"{folder.name}: model.safetensors is missing, and there are several variants, "
+            f"{variants}; name one as transformers_weights in config.json"
+        )
+    if not variants:
+        raise ModelError(
+            f"{folder.name}: model.safetensors is missing. Only safetensors weights are read; "
+            "Transformers converts others with from_pretrained() and then save_pretrained()"
+        )
+    return variants[0]
 
 
 def list_tensors(path: Path) -> Mapping[str, StoredTensor]:

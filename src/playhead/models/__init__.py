@@ -21,6 +21,7 @@ from playhead.models.model import Model
 ARCHITECTURES: dict[str, Callable[[Config], Model]] = {
     "LlamaForCausalLM": llama.build,
     "MistralForCausalLM": mistral.build,
+    "MinistralForCausalLM": mistral.build,
     "Qwen2ForCausalLM": qwen2.build,
     "Qwen3ForCausalLM": qwen3.build,
     "Qwen3MoeForCausalLM": qwen3_moe.build,
@@ -28,7 +29,7 @@ ARCHITECTURES: dict[str, Callable[[Config], Model]] = {
     "DeepseekV3ForCausalLM": deepseek.build_v3,
     "Glm4MoeLiteForCausalLM": deepseek.build_glm,
     "Gemma3ForCausalLM": gemma3.build,
-    "Gemma3ForConditionalGeneration": gemma3.build_without_vision,
+    "Gemma3ForConditionalGeneration": gemma3.build,
     "GraniteForCausalLM": granite.build,
     "GraniteSpeechForConditionalGeneration": granite_speech.build,
     "Phi3ForCausalLM": phi3.build,
@@ -37,14 +38,12 @@ ARCHITECTURES: dict[str, Callable[[Config], Model]] = {
 
 
 def build_model(config: Config) -> Model:
-    if names := config.texts("architectures"):
-        field, build = "architectures", ARCHITECTURES.get(names[0])
-    else:
-        by_type = {name.lower(): build for name, build in ARCHITECTURES.items()}
-        field = "model_type"
-        build = by_type.get(
-            config.text(field).removesuffix("_text").replace("_", "") + "forcausallm"
-        )
+    names = config.texts("architectures")
+    field = "architectures" if names else "model_type"
+    build = _by_class(names[0]) if names else _by_type(config.text(field))
+    if build and names and not config.has("auto_map"):
+        # Where the two disagree, Transformers goes by the type, unless the folder has its own code.
+        build = _by_type(config.text("model_type", "")) or build
     if build is None:
         if config.has("index_topk"):
             config.refuse(field, "is not supported: it has sparse attention")
@@ -53,3 +52,16 @@ def build_model(config: Config) -> Model:
         known = ", ".join(ARCHITECTURES)
         config.refuse(field, f"is not supported; the known architectures are {known}")
     return build(config)
+
+
+def _by_class(name: str) -> Callable[[Config], Model] | None:
+    """FSDP prefixes the class that it wraps, and a model saved without its head is an `XModel`."""
+    name = name.lower().removeprefix("fsdp")
+    if name.endswith("model"):
+        return _by_type(name.removesuffix("model"))
+    return next((build for known, build in ARCHITECTURES.items() if known.lower() == name), None)
+
+
+def _by_type(model_type: str) -> Callable[[Config], Model] | None:
+    family = model_type.replace("_", "").removesuffix("text")
+    return _by_class(f"{family}ForCausalLM") or _by_class(f"{family}ForConditionalGeneration")

@@ -11,7 +11,12 @@ from playhead.models.experts import count_experts, routed
 from playhead.models.model import Model
 
 _LATENT_EPS = 1e-6  # The norms inside attention do not follow rms_norm_eps.
-_SHARED = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+_SHARED = {
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "rope_interleave": True,
+}
 _V2 = _SHARED | {"max_position_embeddings": 2048, "n_shared_experts": 2}
 _V3 = _SHARED | {
     "max_position_embeddings": 4096,
@@ -74,7 +79,7 @@ class _Latent(DenseDecoder):
         q, q_tail = g.split(q, [plain, turned], heads)
 
         assert rotary
-        paired, angles = config.flag("rope_interleave", True), self.angles[rotary]
+        paired, angles = config.flag("rope_interleave"), self.angles[rotary]
         q_tail, k_tail = (g.rope(tail, angles, turned, paired) for tail in (q_tail, k_tail))
         per_head = partial(g.per_head, module=f"{name}.kv_b_proj", heads=heads, size=plain + value)
         q = per_head(q, inputs=rank, rows=range(plain), transposed=True)

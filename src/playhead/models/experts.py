@@ -1,4 +1,4 @@
-"""A mixture of experts, stored one by one."""
+"""A mixture of experts."""
 
 from playhead.checkpoint.config import Config
 from playhead.graph.ops import Routing, Value

@@ -8,8 +8,12 @@ from playhead.models.dense import DenseDecoder, Variant
 from playhead.models.model import Model
 from playhead.models.rope import Rotary, read_rotary
 
+# Transformers 4 leaves out of a text_config every field that has its default.
 _DEFAULTS = {
     "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 256,
@@ -60,17 +64,20 @@ class _Gemma3(DenseDecoder):
         return self.config.integer("max_position_embeddings")  # It counts the scaling already.
 
 
-def build(config: Config, root: str = "") -> Model:
+def build(config: Config) -> Model:
+    """Builds the text model, alone or from beside a vision tower that is not loaded."""
+    if not config.has("text_config"):
+        return _build_text(config, root="")
+    model = _build_text(config.section("text_config"), root="language_model.")
+    return replace(model, spare=("vision_tower.", "multi_modal_projector."))
+
+
+def _build_text(config: Config, root: str) -> Model:
     config = config.with_defaults(_DEFAULTS)
-    config.expect("hidden_activation", "gelu_pytorch_tanh")
+    config.expect("hidden_activation", "gelu_pytorch_tanh", "gelu_new")
     config.expect("use_bidirectional_attention", False)
     for field in ("attn_logit_softcapping", "final_logit_softcapping"):
         config.expect(field)
     bias, window = config.flag("attention_bias"), config.integer("sliding_window")
     variant = Variant(qkv_bias=bias, output_bias=bias, head_norms=True, window=window, root=root)
     return _Gemma3(config, variant).build()
-
-
-def build_without_vision(config: Config) -> Model:
-    model = build(config.section("text_config"), root="language_model.")
-    return replace(model, spare=("vision_tower.", "multi_modal_projector."))

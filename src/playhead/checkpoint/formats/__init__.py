@@ -1,5 +1,6 @@
 """One file per quantised format: a module's tensors go in, a `Quantised` comes out."""
 
+import fnmatch
 from collections.abc import Callable
 
 from playhead.checkpoint.config import Config
@@ -8,7 +9,8 @@ from playhead.checkpoint.formats.awq import Awq
 from playhead.checkpoint.formats.compressed import CompressedTensors
 from playhead.checkpoint.formats.fp8 import Fp8
 from playhead.checkpoint.formats.gptq import Gptq
-from playhead.checkpoint.formats.parts import Format
+from playhead.checkpoint.formats.parts import Format, skipped_modules
+from playhead.errors import ModelError
 
 FORMATS: dict[str, Callable[[Config], Format]] = {
     "awq": Awq,
@@ -17,25 +19,67 @@ FORMATS: dict[str, Callable[[Config], Format]] = {
     "fp8": Fp8,
 }
 # Other names for them. Some engines name the kernel that runs a format.
-FORMAT_ALIASES = {"awq_marlin": "awq", "gptq_marlin": "gptq", "fbgemm_fp8": "fp8"}
+FORMAT_ALIASES = {
+    "awq_marlin": "awq",
+    "gptq_marlin": "gptq",
+    "compressed_tensors": "compressed-tensors",
+    "fbgemm_fp8": "fp8",
+    "modelopt": "fp8",
+}
 
-# Where older checkpoints kept these settings.
-_OWN_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq"}
+# Files that hold these settings where config.json does not, with the method that each implies.
+_OWN_FILES = {
+    "quant_config.json": "awq",
+    "quantize_config.json": "gptq",
+    "quantization_config.json": None,
+}
+_MODELOPT_FILE = "hf_quant_config.json"
+_UNSERVED_FILES = {"quanto_qmap.json": "Quanto", "quantization_map.json": "Quanto"}
 
 
 def read_format(folder: Folder, config: Config) -> Format | None:
-    for field in ("quantization_config", "compression_config"):
-        if config.has(field):
-            return _open(config.section(field), None)
+    """Finds how a checkpoint is quantised, wherever its quantiser wrote that down."""
+    for section in (config, config.section("text_config")):
+        for field in ("quantization_config", "compression_config"):
+            if (settings := section.section(field)).fields:
+                return _open(folder, settings, "modelopt" if settings.has("quant_algo") else None)
+    if config.fields.get("quantization"):
+        config.refuse("quantization", "is not supported: it is MLX's format")
+    if folder.find(_MODELOPT_FILE):
+        return _open_modelopt(_read_file(folder, _MODELOPT_FILE))
     for file, method in _OWN_FILES.items():
         if folder.find(file):
-            return _open(Config(folder.read_json(file), f"{folder.name}: {file}"), method)
+            return _open(folder, _read_file(folder, file), method)
+    for file, quantiser in _UNSERVED_FILES.items():
+        if file in folder.names():
+            raise ModelError(
+                f"{folder.name}: {file} says that {quantiser} quantised it, which is not "
+                f"supported; the known methods are {', '.join(FORMATS)}"
+            )
     return None
 
 
-def _open(config: Config, default_method: str | None) -> Format:
+def _open(folder: Folder, config: Config, default_method: str | None) -> Format:
     method = config.text("quant_method", default_method).lower()
+    if method == "modelopt":
+        is_apart = not config.has("quant_algo") and folder.find(_MODELOPT_FILE)
+        return _open_modelopt(_read_file(folder, _MODELOPT_FILE) if is_apart else config)
     reader = FORMATS.get(FORMAT_ALIASES.get(method, method))
     if reader is None:
         config.refuse("quant_method", f"is not supported; the known ones are {', '.join(FORMATS)}")
     return reader(config)
+
+
+def _open_modelopt(config: Config) -> Format:
+    """NVIDIA's Model Optimizer stores FP8 as the others do. Its other algorithms are refused."""
+    if config.has("quantization"):
+        config = config.section("quantization")
+    config.text("quant_algo")
+    config.expect("quant_algo", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+    globs = skipped_modules(config, "exclude_modules", "ignore")
+    patterns = [f"re:{fnmatch.translate(glob)}" for glob in globs]
+    return Fp8(config.with_fields({"ignored_layers": patterns}))
+
+
+def _read_file(folder: Folder, file: str) -> Config:
+    return Config(folder.read_json(file), f"{folder.name}: {file}")

@@ -19,7 +19,6 @@ class CompressedTensors:
     name = "compressed-tensors"
 
     def __init__(self, config: Config) -> None:
-        config.expect("format", *_LAYOUTS, "mixed-precision")
         config.expect("transform_config", {})
         config.section("sparsity_config").expect("format", "dense")
         self._blocks: list[Block] = []
@@ -28,9 +27,12 @@ class CompressedTensors:
         self.scheme = Scheme("int8", -1, skipped=("lm_head", *skipped_modules(config, "ignore")))
         schemes = config.section("config_groups")
         for scheme in map(schemes.section, schemes.fields):
-            scheme.expect("format", *_LAYOUTS)
             if scheme.has("weights"):
+                config.expect("format", *_LAYOUTS, "mixed-precision")
+                scheme.expect("format", *_LAYOUTS)
                 self._add_scheme(scheme.section("weights"))
+        if not self._bits:  # Only the cache or the activations have scales.
+            self.scheme = self.scheme._replace(skipped=("re:.*",))
 
     def _add_scheme(self, weights: Config) -> None:
         weights.expect("type", "int", "float")

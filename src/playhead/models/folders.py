@@ -1,0 +1,29 @@
+"""Reads what a model's folder says the model is, and refuses a file that would go unread."""
+
+from playhead.checkpoint.config import Config
+from playhead.checkpoint.folder import Folder
+from playhead.checkpoint.formats import read_format
+from playhead.checkpoint.formats.parts import Format
+from playhead.errors import ModelError
+from playhead.models import build_model
+from playhead.models.model import Model
+
+
+def read_model_folder(folder: Folder) -> tuple[Config, Model, Format | None]:
+    names = folder.names()
+    has_adapter = "adapter_config.json" in names
+    if has_adapter and "config.json" not in names:
+        raise ModelError(
+            f"{folder.name}: config.json is missing, and adapter_config.json makes this an "
+            f"adapter; serve its base model, with --lora-paths {folder.name}"
+        )
+    config = Config(folder.read_json("config.json"), f"{folder.name}: config.json")
+    model = build_model(config)
+    # Transformers applies such an adapter, other engines skip it, and it may be merged already.
+    if has_adapter and not (model.media and model.media.has_adapter):
+        raise ModelError(
+            f"{folder.name}: adapter_config.json is beside the model's files, so it is unclear "
+            "which weights are meant. Serve a folder without the adapter_* files, and unless "
+            "they are merged into the model, load them from another with --lora-paths"
+        )
+    return config, model, read_format(folder, config)
