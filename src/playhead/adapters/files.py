@@ -1,11 +1,12 @@
 """Finds an adapter's tensors, and the part of a module that each of them is."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from playhead.checkpoint.folder import Folder, open_folder
-from playhead.checkpoint.tensors import StoredTensor
+from playhead.checkpoint.tensors import StoredTensor, list_tensors
 from playhead.errors import ModelError
 
 CONFIG_FILE = "adapter_config.json"
@@ -43,12 +44,45 @@ _TEXT_HEAD = "language_model.lm_head"
 _VISION = ("vision_tower.", "multi_modal_projector.")
 
 
-def open_adapter(name: str) -> Folder:
-    """From the hub it is always the latest commit, since adapters are often retrained."""
-    return open_folder(name, first_file=CONFIG_FILE, latest=True)
+def open_adapter(name: str, is_update: bool = False) -> Folder:
+    """Opens a folder, or the latest commit on the hub, since adapters are often retrained.
+
+    If the hub cannot be reached, the cached commit will do for a load but not for an update.
+    """
+    folder = open_folder(name, first_file=CONFIG_FILE, latest=True)
+    if is_update and folder.may_be_stale:
+        raise ModelError(
+            f"{name}: the hub cannot be reached, so its latest commit is not known; try again, "
+            "or give a folder"
+        )
+    return folder
 
 
-def find_weights(folder: Folder) -> Path:
+@contextmanager
+def steady_files(folder: Folder, names: Iterable[str]) -> Iterator[dict[str, Path]]:
+    """Yields the named files that an adapter has, and raises if one is written meanwhile."""
+    if not folder.find(CONFIG_FILE):
+        raise ModelError(
+            f"{folder.name}: {CONFIG_FILE} is missing; give the folder that PEFT saved"
+        )
+    list_tensors(_find_weights(folder))  # Before any time or space is spent on a bad file.
+    paths = {name: path for name in names if (path := folder.find(name))}
+    before = {name: _stamp(path) for name, path in paths.items()}
+    yield paths
+    for name, path in paths.items():
+        if _stamp(path) != before[name]:
+            raise ModelError(f"{folder.name}: {name} changed while it was read; load it again")
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _find_weights(folder: Folder) -> Path:
     if path := folder.find(WEIGHTS_FILE):
         return path
     if "adapter_model.bin" in folder.names():

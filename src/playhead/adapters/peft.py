@@ -3,14 +3,13 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 
 from playhead.adapters.config import MAX_RANK, LoraConfig
 from playhead.adapters.experts import Stacked, find_stacked, unstack
-from playhead.adapters.files import CONFIG_FILE, find_weights, sort_tensors, trained_name
+from playhead.adapters.files import CONFIG_FILE, WEIGHTS_FILE, sort_tensors, steady_files, trained_name
 from playhead.adapters.sites import Site, list_sites
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import Folder
@@ -51,25 +50,13 @@ class PeftAdapter:
 
 
 def read_peft(folder: Folder, graph: Graph) -> PeftAdapter:
-    if not folder.find(CONFIG_FILE):
-        raise ModelError(
-            f"{folder.name}: {CONFIG_FILE} is missing; give the folder that PEFT saved"
-        )
-    config = LoraConfig(Config(folder.read_json(CONFIG_FILE), f"{folder.name}: {CONFIG_FILE}"))
-    path = find_weights(folder)
-    try:
-        before = _stamp(path)
-        adapter = _Reader(folder.name, config, list_tensors(path), graph).adapter()
-        if _stamp(path) == before:
-            return adapter
-    except OSError as error:
-        raise ModelError(f"{folder.name}: cannot read {path.name}: {error}") from error
-    raise ModelError(f"{folder.name}: {path.name} changed while it was read; load it again")
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    with steady_files(folder, (CONFIG_FILE, WEIGHTS_FILE)):
+        config = LoraConfig(Config(folder.read_json(CONFIG_FILE), f"{folder.name}: {CONFIG_FILE}"))
+        try:
+            tensors = list_tensors(folder.require(WEIGHTS_FILE))
+            return _Reader(folder.name, config, tensors, graph).adapter()
+        except OSError as error:
+            raise ModelError(f"{folder.name}: cannot read {WEIGHTS_FILE}: {error}") from error
 
 
 class _Reader:

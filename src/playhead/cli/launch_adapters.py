@@ -55,14 +55,24 @@ def load_adapters(engine: "AdapterHost", adapters: Sequence[Listed]) -> dict[str
     if not adapters:
         return {}
     with progress_bar("Loading adapters", len(adapters)) as advance:
-        for name, path, pinned in adapters:
-            try:
-                asyncio.run(engine.load_adapter(name, path, pinned=pinned, load_inplace=False))
-            except (ModelError, RequestError) as error:
-                raise ModelError(f"adapter {name!r}: {error}") from error
+        for each in adapters:
+            load_listed(engine, each)
             advance(1)
-    names, more = [each.name for each in adapters], len(adapters) - _NAMES_IN_SUMMARY
-    return {"Adapters": ", ".join(names[:_NAMES_IN_SUMMARY]) + f" and {more} more" * (more > 0)}
+    return {"Adapters": some_names([each.name for each in adapters])}
+
+
+def load_listed(engine: "AdapterHost", adapter: Listed) -> None:
+    name, path, pinned = adapter
+    try:
+        asyncio.run(engine.load_adapter(name, path, pinned=pinned, load_inplace=False))
+    except (ModelError, RequestError) as error:
+        raise ModelError(f"adapter {name!r}: {error}") from error
+
+
+def some_names(names: Sequence[str]) -> str:
+    """As many as suit a line of the summary."""
+    shown, more = ", ".join(names[:_NAMES_IN_SUMMARY]), len(names) - _NAMES_IN_SUMMARY
+    return f"{shown} and {more} more" if more > 0 else shown
 
 
 def _parse(text: str) -> Listed:

@@ -1,13 +1,14 @@
 """Adapters by name. Loading runs on the caller's thread, beside the steps."""
 
+import asyncio
 import hashlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from playhead.adapters.files import open_adapter
+from playhead.adapters.files import CONFIG_FILE, WEIGHTS_FILE, open_adapter
 from playhead.adapters.patch import Adapter, make_patches
 from playhead.adapters.peft import PeftAdapter, read_peft
 from playhead.adapters.spool import Spool
@@ -21,9 +22,22 @@ from playhead.engine.residents import Version
 from playhead.engine.served import AdapterTexts, Served
 from playhead.errors import ModelError, RequestError, UnknownAdapterError
 from playhead.progress import format_bytes
+from playhead.text.template import TEMPLATE_FILES
+from playhead.text.tokenizer import TOKENIZER_FILES
 
 MAX_ADAPTERS = 10_000
 MAX_NAME_LENGTH = 512
+# All that is read from an adapter's folder.
+ADAPTER_FILES = (
+    CONFIG_FILE,
+    WEIGHTS_FILE,
+    "generation_config.json",
+    *TOKENIZER_FILES,
+    *TEMPLATE_FILES,
+)
+
+# Called when a load has passed every check and is about to take effect. It may raise to stop it.
+Confirm = Callable[[AdapterInfo], None]
 
 _JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -36,6 +50,7 @@ class Registry:
         self._loop = loop
         self._texts = AdapterTexts(loaded.served)
         self._named: dict[str, Named] = {}
+        self._pinned: set[str] = set()
         self._versions: WeakValueDictionary[str, Version] = WeakValueDictionary()
         self._reading = threading.Lock()  # One at a time bounds the memory and the cores it takes.
         self._naming = threading.Lock()
@@ -51,28 +66,49 @@ class Registry:
     def __contains__(self, name: str) -> bool:
         return name in self._named
 
+    def info(self, name: str) -> AdapterInfo | None:
+        named = self._named.get(name)
+        return named.info if named else None
+
     def find(self, name: str) -> Named:
         if named := self._named.get(name):
             return named
         raise not_loaded(name)
 
     def load(
-        self, name: str, path: str | Folder, pinned: bool | None, replace: bool
+        self,
+        name: str,
+        path: str | Folder,
+        pinned: bool | None,
+        replace: bool,
+        confirm: Confirm | None = None,
     ) -> AdapterInfo:
         pinned = self._check(name, pinned, replace)
-        folder = path if isinstance(path, Folder) else open_adapter(path)
+        folder = path if isinstance(path, Folder) else open_adapter(path, replace)
         version, served, prepared = self._read(folder)
 
         info = AdapterInfo(name, folder.name, version.digest, pinned)
         with self._naming:
             self._check(name, pinned, replace)
+            if confirm:
+                confirm(info)
             old = self._named.get(name)
             # Queued before any request can find the name.
             self._loop.call(partial(self._loop.residents.hold, version, pinned, prepared))
             self._named[name] = Named(info, version, served, self._loop.metrics.add_adapter(name))
             if old:
                 self._release(old)
+            if pinned:
+                self._pinned.add(name)
         return info
+
+    async def put(self, name: str, folder: Folder, pinned: bool, confirm: Confirm) -> AdapterInfo:
+        load = partial(self.load, name, folder, pinned, replace=True, confirm=confirm)
+        return await asyncio.get_running_loop().run_in_executor(self.loader, load)
+
+    async def remove(self, name: str) -> None:
+        """Unloads on a thread, since another name's `confirm` may hold the lock."""
+        await asyncio.to_thread(self.unload, name)
 
     def for_media(self, named: Version | None) -> Version | None:
         """What a request that has media runs with: the model's own adapter, and the named one."""
@@ -122,6 +158,7 @@ class Registry:
             self._loop.metrics.remove_adapter(name)
 
     def _release(self, named: Named) -> None:
+        self._pinned.discard(named.info.name)
         self._loop.call(partial(self._loop.residents.release, named.version, named.info.pinned))
 
     def _checked_size(self, path: str, size: int) -> int:
@@ -136,13 +173,12 @@ class Registry:
         """Returns whether it is to be pinned."""
         if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
             raise RequestError("name", f"must be 1 to {MAX_NAME_LENGTH} printable characters")
-        old = self._named.get(name)
-        pinned = pin_for_load(old.info if old else None, pinned, replace)
+        pinned = pin_for_load(self.info(name), pinned, replace)
         if name not in self._named and len(self._named) >= MAX_ADAPTERS:
             raise RequestError("name", f"{MAX_ADAPTERS} adapters are loaded; unload one first")
         plan = self._loaded.plan
         room = plan.resident_adapters - plan.layout.capacity.adapters
-        if pinned and room <= sum(i.pinned for i in self.listed().values() if i.name != name):
+        if pinned and name not in self._pinned and len(self._pinned) >= room:
             raise RequestError(
                 "pinned",
                 f"at most {room} adapters can be pinned: --max-loaded-loras less "

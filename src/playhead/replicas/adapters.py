@@ -5,16 +5,13 @@ from typing import Any
 
 import ray
 
-from playhead.adapters.files import CONFIG_FILE, WEIGHTS_FILE, find_weights, open_adapter
+from playhead.adapters.files import open_adapter, steady_files
+from playhead.checkpoint.folder import Folder
 from playhead.engine.outputs import AdapterInfo
-from playhead.engine.registry import not_loaded, pin_for_load
+from playhead.engine.registry import ADAPTER_FILES, Confirm, not_loaded, pin_for_load
 from playhead.errors import EngineError, ModelError, PlayheadError
 from playhead.replicas.broadcast import ask_all
 from playhead.replicas.messages import Entry
-from playhead.text.template import TEMPLATE_FILES
-from playhead.text.tokenizer import TOKENIZER_FILES
-
-_FILES = (CONFIG_FILE, WEIGHTS_FILE, "generation_config.json", *TOKENIZER_FILES, *TEMPLATE_FILES)
 
 
 class SharedAdapters:
@@ -29,28 +26,48 @@ class SharedAdapters:
         self._entries: dict[str, Entry] = {}
         self._changing = asyncio.Lock()
 
+    def listed(self) -> dict[str, AdapterInfo]:
+        return self.adapters
+
+    def info(self, name: str) -> AdapterInfo | None:
+        return self.adapters.get(name)
+
     async def load_adapter(
         self, name: str, path: str, *, pinned: bool | None = None, load_inplace: bool = False
     ) -> AdapterInfo:
         async with self._changing:
-            old = self._entries.get(name)
-            pinned = pin_for_load(self.adapters.get(name), pinned, load_inplace)
-            entry = Entry(self._written + 1, path, pinned, await asyncio.to_thread(_snapshot, path))
-            try:
-                digest = await self._publish(name, entry)
-            except PlayheadError:
-                await self._publish(name, old)
-                raise
-            self._entries[name] = entry
-            self.adapters[name] = AdapterInfo(name, path, digest, pinned)
-            return self.adapters[name]
+            pinned = pin_for_load(self.info(name), pinned, load_inplace)
+            folder = await asyncio.to_thread(open_adapter, path, load_inplace)
+            return await self._load(name, folder, pinned)
 
     async def unload_adapter(self, name: str) -> None:
+        await self.remove(name)
+
+    async def put(self, name: str, folder: Folder, pinned: bool, confirm: Confirm) -> AdapterInfo:
+        async with self._changing:
+            return await self._load(name, folder, pinned, confirm)
+
+    async def remove(self, name: str) -> None:
         async with self._changing:
             if name not in self._entries:
                 raise not_loaded(name)
             del self._entries[name], self.adapters[name]
             await self._publish(name, None)
+
+    async def _load(
+        self, name: str, folder: Folder, pinned: bool, confirm: Confirm | None = None
+    ) -> AdapterInfo:
+        files = await asyncio.to_thread(_snapshot, folder)
+        entry = Entry(self._written + 1, folder.name, pinned, files)
+        try:
+            info = AdapterInfo(name, folder.name, await self._publish(name, entry), pinned)
+            if confirm:
+                await asyncio.to_thread(confirm, info)
+        except PlayheadError:
+            await self._publish(name, self._entries.get(name))
+            raise
+        self._entries[name], self.adapters[name] = entry, info
+        return info
 
     async def _publish(self, name: str, entry: Entry | None) -> str:
         """A replica that is down reads the board when it is back."""
@@ -65,11 +82,9 @@ class SharedAdapters:
         return str(outcomes[0]) if outcomes else ""
 
 
-def _snapshot(path: str) -> Any:
-    folder = open_adapter(path)
-    if folder.find(CONFIG_FILE):
-        find_weights(folder)  # For its advice on a pickle.
+def _snapshot(folder: Folder) -> Any:
     try:
-        return ray.put({name: file.read_bytes() for name in _FILES if (file := folder.find(name))})
+        with steady_files(folder, ADAPTER_FILES) as paths:
+            return ray.put({name: path.read_bytes() for name, path in paths.items()})
     except OSError as error:
-        raise ModelError(f"{path}: cannot be read: {error}") from error
+        raise ModelError(f"{folder.name}: cannot be read: {error}") from error
