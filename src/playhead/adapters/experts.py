@@ -1,11 +1,13 @@
-"""PEFT's `target_parameters` on experts, which Transformers holds as two stacked tensors."""
+"""Updates to all of a layer's experts in one tensor, as PEFT and Tinker stack them."""
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from playhead.adapters.keys import OTHER_NAMES
 from playhead.adapters.sites import Site
 from playhead.checkpoint.tensors import StoredTensor, Tensor
 
@@ -13,6 +15,10 @@ from playhead.checkpoint.tensors import StoredTensor, Tensor
 _KEY = re.compile(
     r"(?:base_model\.model\.)?(.{1,400}\.experts)(?:\.base_layer)?\.lora_A(?:\.default)?\.weight"
 )
+_ALONG_AN_AXIS = re.compile(
+    r"((?:base_model\.model\.)?(.{1,400}\.experts))\.(w[123]|\w+_proj)(\.lora_[AB]\.weight)"
+)
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.(gate|up|down)_proj$")
 
 
 class Stacked(NamedTuple):
@@ -24,6 +30,36 @@ class Stacked(NamedTuple):
     inputs: int
 
 
+def split_by_expert(
+    tensors: Mapping[str, StoredTensor], sites: Mapping[str, Site]
+) -> dict[str, StoredTensor]:
+    """Gives each expert a key for its slice of a 3-D tensor, whose one slice all may share."""
+    split = dict(tensors)
+    for key, stored in tensors.items():
+        match = _ALONG_AN_AXIS.fullmatch(key)
+        count = _count_experts(match[2], sites) if match else 0
+        if not (match and count and len(stored.shape) == 3 and stored.shape[0] in (1, count)):
+            continue
+        kind, size = OTHER_NAMES.get(match[3], match[3]), stored.size // stored.shape[0]
+        slices = {}
+        for i in range(count):
+            start = stored.start + i % stored.shape[0] * size
+            own = replace(stored, start=start, size=size, shape=stored.shape[1:])
+            slices[f"{match[1]}.{i}.{kind}{match[4]}"] = own
+        if split.keys().isdisjoint(slices):  # Otherwise it stays, to be refused.
+            del split[key]
+            split |= slices
+    return split
+
+
+def stacked_parameter(module: str) -> str:
+    """The parameter that Transformers 5 holds an expert's module in; any other name as it is."""
+    match = _ONE_EXPERT.search(module)
+    if not match:
+        return module
+    return f"{module[: match.start()]}.experts.{'down' if match[1] == 'down' else 'gate_up'}_proj"
+
+
 def find_stacked(
     tensors: Mapping[str, StoredTensor], sites: Mapping[str, Site]
 ) -> Iterator[Stacked]:
@@ -31,9 +67,7 @@ def find_stacked(
         match, up_key = _KEY.fullmatch(key), key.replace("lora_A", "lora_B")
         if not match or up_key not in tensors or f"{match[1]}.0.down_proj" not in sites:
             continue
-        name, count = match[1], 1
-        while f"{name}.{count}.down_proj" in sites:
-            count += 1
+        name, count = match[1], _count_experts(match[1], sites)
         hidden, inner = sites[f"{name}.0.down_proj"].module.weight.shape
         if (tensors[up_key].shape[:1], stored.shape[1:]) == ((hidden,), (inner,)):
             parameter, kinds, shape = "down_proj", ["down_proj"], (hidden, inner)
@@ -51,3 +85,10 @@ def unstack(stacked: Stacked, down: Tensor, up: Tensor) -> Iterator[tuple[str, T
     ):
         for module, rows in zip(modules, np.split(up.raw[:, i::count], len(modules)), strict=True):
             yield module, Tensor(down.dtype, own), Tensor(up.dtype, np.ascontiguousarray(rows))
+
+
+def _count_experts(name: str, sites: Mapping[str, Site]) -> int:
+    count = 0
+    while f"{name}.{count}.down_proj" in sites:
+        count += 1
+    return count

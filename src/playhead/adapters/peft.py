@@ -8,9 +8,11 @@ from typing import NoReturn
 import numpy as np
 
 from playhead.adapters.config import MAX_RANK, LoraConfig
-from playhead.adapters.experts import Stacked, find_stacked, unstack
-from playhead.adapters.files import CONFIG_FILE, WEIGHTS_FILE, sort_tensors, steady_files, trained_name
+from playhead.adapters.experts import Stacked, find_stacked, split_by_expert, unstack
+from playhead.adapters.files import CONFIG_FILE, WEIGHTS_FILE, steady_files
+from playhead.adapters.keys import sort_tensors, trained_name
 from playhead.adapters.sites import Site, list_sites
+from playhead.adapters.targets import check_targets
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.tensors import FLOAT_DTYPES, StoredTensor, Tensor, list_tensors
@@ -65,12 +67,14 @@ class _Reader:
     ) -> None:
         self._source = source
         self._config = config
-        self._stored = tensors
         self._sites = list_sites(graph)
+        self._stored = tensors = split_by_expert(tensors, self._sites)
         self._stacked = [*find_stacked(tensors, self._sites)]
         taken = {key for each in self._stacked for key in (each.down_key, each.up_key)}
         others = {key: stored for key, stored in tensors.items() if key not in taken}
         self._keys = sort_tensors(source, others, self._sites) if others or not taken else {}
+        names = {trained_name(key) for keys in self._keys.values() for key in keys.values()}
+        self._updates = config.updates(sorted(names | {each.parameter for each in self._stacked}))
         self._vocabs = range(min(graph.vocab, MAX_TOP_LOGPROBS), graph.largest_vocab + 1)
         self._read: dict[str, Tensor] = {}
 
@@ -84,11 +88,13 @@ class _Reader:
                 f"{self._source}: its head writes {rows['head']} ids, but its embedding reads only "
                 f"{rows['embedding']}; save both, with save_embedding_layers=True"
             )
+        updated = dict.fromkeys(name for name, trained in every.items() if trained.down)
+        check_targets(self._config, self._sites, self._keys, updated)
         modules = {name: trained for name, trained in every.items() if trained != Trained()}
         return PeftAdapter(modules, rows["embedding"], _digest(modules))
 
     def _add_experts(self, stacked: Stacked, every: dict[str, Trained]) -> None:
-        rank, scale = self._config.rank(stacked.parameter), self._config.scale(stacked.parameter)
+        rank, scale = self._updates[stacked.parameter]
         self._check_rank(stacked.down_key, rank)
         if self._config.dora or self._config.lora_bias:
             self._refuse(stacked.down_key, "is for stacked experts, which take no DoRA and no bias")
@@ -131,8 +137,8 @@ class _Reader:
         return self._low_rank(site, trained, left) if left else trained
 
     def _low_rank(self, site: Site, trained: Trained, keys: dict[str, str]) -> Trained:
-        name, config = trained_name(min(keys.values())), self._config
-        rank, shape = config.rank(name), (trained.rows(site), *site.module.weight.shape[1:])
+        rank, scale = self._updates[trained_name(min(keys.values()))]
+        config, shape = self._config, (trained.rows(site), *site.module.weight.shape[1:])
         wanted: dict[str, tuple[int, ...]] = {}
         if site.kind != "norm":
             outputs, inputs = reversed(shape) if site.kind == "embedding" else shape
@@ -155,7 +161,7 @@ class _Reader:
             up=read["up"],
             up_bias=read.get("up_bias"),
             magnitude=read.get("magnitude"),
-            scale=config.scale(name),
+            scale=scale,
         )
 
     def _own_weight(self, module: str) -> str | None:

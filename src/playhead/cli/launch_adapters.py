@@ -42,7 +42,8 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def read_adapters(args: argparse.Namespace, model_names: Sequence[str]) -> list[Listed]:
-    adapters, taken = [*map(_parse, args.lora_paths or [])], set(model_names)
+    # vLLM skips an empty entry, which a script's unset variable leaves.
+    adapters, taken = [_parse(text) for text in args.lora_paths or [] if text], set(model_names)
     for name, _, _ in adapters:
         if name in taken:
             raise SettingsError(f"--lora-paths: the name {name!r} is given twice")
@@ -81,12 +82,13 @@ def _parse(text: str) -> Listed:
         # A sweep may name its folders like lr=0.001.
         return Listed(name, path) if equals and not Path(text).is_dir() else Listed(text, text)
     try:
-        fields = {key.removeprefix("lora_"): value for key, value in json.loads(text).items()}
-    except ValueError as error:
+        given = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise SettingsError(f"--lora-paths {text}: not valid JSON: {error}") from error
+    fields = {key.removeprefix("lora_"): value for key, value in given.items() if value is not None}
     match {"pinned": False} | fields:
         case {"name": str(name), "path": str(path), "pinned": bool(pinned), **rest} if (
-            rest.keys() <= {"base_model_name"}
+            rest.keys() <= {"base_model_name", "is_3d_lora_weight"}
         ):
             return Listed(name, path, pinned)
     raise SettingsError(f'--lora-paths {text}: give "name", "path" and, if you like, "pinned"')

@@ -12,15 +12,24 @@ from playhead.server.access import Access
 from playhead.server.errors import as_api_error
 from playhead.server.fields import Wire
 
+# What SGLang's and vLLM's clients send that the name, or the tensors' shapes, tell as well.
+_REDUNDANT = ("lora_id", "lora_int_id", "lora_path", "rid", "http_worker_ipc", "is_3d_lora_weight")
+
 
 class UnloadRequest(Wire):
     lora_name: str
+
+    def refuse_others(self) -> None:
+        for field in self.model_extra or {}:
+            if field not in _REDUNDANT:
+                raise RequestError(field[:100], "is not supported; leave it out")
 
 
 class LoadRequest(UnloadRequest):
     lora_path: str
     pinned: bool | None = None
     load_inplace: bool = False
+    base_model_name: str | None = None
 
 
 class AdapterHost(Protocol):
@@ -55,9 +64,9 @@ def adapter_routes(engine: AdapterHost, names: Sequence[str], access: Access) ->
     @router.post("/v1/load_lora_adapter")
     async def load_adapter(request: LoadRequest) -> Response:
         async def load() -> None:
-            for field, value in (request.model_extra or {}).items():
-                if value and field not in ("lora_id", "lora_int_id", "rid"):
-                    raise RequestError(field, "is not supported; leave it out")
+            request.refuse_others()
+            if request.base_model_name not in (None, *names):
+                raise RequestError("base_model_name", "is not the model that is served here")
             if request.lora_name in names:
                 raise RequestError("lora_name", "is the name of the base model")
             await engine.load_adapter(
@@ -72,7 +81,11 @@ def adapter_routes(engine: AdapterHost, names: Sequence[str], access: Access) ->
     @router.post("/unload_lora_adapter")
     @router.post("/v1/unload_lora_adapter")
     async def unload_adapter(request: UnloadRequest) -> Response:
-        return await attempt(lambda: engine.unload_adapter(request.lora_name))
+        async def unload() -> None:
+            request.refuse_others()
+            await engine.unload_adapter(request.lora_name)
+
+        return await attempt(unload)
 
     return router
 

@@ -1,0 +1,106 @@
+"""Reads the names of an adapter's tensors: which module each is for, and which part of it."""
+
+import re
+from collections.abc import Container, Mapping
+
+from playhead.adapters.files import WEIGHTS_FILE
+from playhead.adapters.sites import Site
+from playhead.checkpoint.tensors import StoredTensor
+from playhead.errors import ModelError
+
+# By what follows the module's name in a key. "own" parts belong to a copy of the module, and
+# "base" parts to the model's, which tied modules share. A plain weight may be either.
+_ROLES = {
+    "lora_A.weight": "down",
+    "lora_B.weight": "up",
+    "lora_B.bias": "up_bias",
+    "lora_embedding_A": "embedding_down",
+    "lora_embedding_B": "embedding_up",
+    "lora_magnitude_vector": "magnitude",
+    "lora_magnitude_vector.weight": "magnitude",
+    "token_adapter.trainable_tokens_delta": "token_rows",
+    "token_adapter.base_layer.weight": "base_weight",
+    "token_adapter.base_layer.bias": "base_bias",
+    "base_layer.weight": "base_weight",
+    "base_layer.bias": "base_bias",
+    "original_module.weight": "base_weight",
+    "original_module.bias": "base_bias",
+    "modules_to_save.weight": "own_weight",
+    "modules_to_save.bias": "own_bias",
+    "weight": "weight",
+    "bias": "bias",
+}
+_KEY = re.compile(rf"(?:base_model\.model\.)*(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
+# Left in by scripts that save a state dict: the adapter's name, and PyTorch's wrappers.
+_LEFT_IN = re.compile(r"\.default(?=\.|$)|^module\.|_orig_mod\.|_(checkpoint|fsdp)_wrapped_module\.")
+_FOR_TRAINING = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
+_LONGEST_KEY = 512
+
+# Tinker's names, which SGLang reads too.
+OTHER_NAMES = {"unembed_tokens": "lm_head", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+# Where the text model's parts are: alone, or beside vision or audio in Transformers 5 and 4.
+_TEXT_ROOTS = ("model.language_model.", "language_model.model.", "model.")
+_HEADS = ("lm_head", "language_model.lm_head", "model.lm_head")
+_VISION = ("vision_tower.", "multi_modal_projector.")
+
+
+def sort_tensors(
+    source: str, tensors: Mapping[str, StoredTensor], sites: Mapping[str, Site]
+) -> dict[str, dict[str, str]]:
+    """For each module, the key of each role."""
+    found: dict[str, dict[str, str]] = {}
+    for key in tensors:
+        if _FOR_TRAINING.search(key):
+            continue
+        if len(key) > _LONGEST_KEY or not (parts := _split(key)):
+            raise ModelError(f"{source}: tensor {key!r:.200} is not a part of LoRA that is known")
+        trained, role = parts
+        # A saved copy of a parent module puts its marker in the middle of the name.
+        module = _module_named(trained.replace(".modules_to_save.", "."), sites)
+        if not module:
+            if "lm_head" not in sites and trained.removeprefix("model.").startswith(_VISION):
+                continue  # No text passes through it.
+            raise ModelError(
+                f"{source}: tensor {key!r} is for a module that this model lacks; "
+                "was the adapter trained on another model?"
+            )
+        if sites[module].kind == "embedding" and role in ("down", "up"):  # As vLLM reads them.
+            role = f"embedding_{role}"
+        first = found.setdefault(module, {}).setdefault(role, key)
+        if first != key and not _same(tensors[first], tensors[key]):
+            raise ModelError(f"{source}: tensors {first!r} and {key!r} disagree")
+    if not found:
+        raise ModelError(f"{source}: {WEIGHTS_FILE} holds no tensor")
+    return found
+
+
+def trained_name(key: str) -> str:
+    """The module of a key that `sort_tensors` has accepted, as PEFT's patterns saw it."""
+    parts = _split(key)
+    assert parts
+    return parts[0]
+
+
+def other_spellings(module: str) -> list[str]:
+    """The module's names in each class that Transformers may have loaded its model as."""
+    if module in _HEADS:
+        return list(_HEADS)
+    root = next((root for root in _TEXT_ROOTS if module.startswith(root)), None)
+    return [other + module.removeprefix(root) for other in _TEXT_ROOTS] if root else [module]
+
+
+def _same(a: StoredTensor, b: StoredTensor) -> bool:
+    alike = (a.dtype, a.shape) == (b.dtype, b.shape)
+    return alike and bool((a.copy().raw == b.copy().raw).all())
+
+
+def _split(key: str) -> tuple[str, str] | None:
+    match = _KEY.fullmatch(_LEFT_IN.sub("", key))
+    return (match[1], _ROLES[match[2]]) if match else None
+
+
+def _module_named(trained: str, modules: Container[str]) -> str | None:
+    parent, dot, last = trained.rpartition(".")
+    renamed = parent + dot + OTHER_NAMES.get(last, last)
+    return next((name for name in (trained, *other_spellings(renamed)) if name in modules), None)
