@@ -1,8 +1,10 @@
 """Adapters through the HTTP API and the command line."""
 
+import argparse
 import json
 import shutil
 import subprocess
+import threading
 
 import openai
 import pytest
@@ -11,10 +13,11 @@ import transformers
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
+from playhead.cli.launch_adapters import read_adapters
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import SMOLLM2, VOCAB, edit_json, random_ids, save_checkpoint
 from tests.support.engines import gated, open_engine
-from tests.support.hub import hub_serving
+from tests.support.hub import hub_serving, use_hub
 from tests.support.quantised import AWQ, dequantised_reference, pack_with_auto_round, save_packable
 from tests.support.reference import errors, reference_logprobs, scored_reply
 from tests.support.servers import launched, playhead, serving
@@ -301,3 +304,83 @@ def test_a_hub_name_means_its_latest_commit(tiny, xyz, tmp_path, monkeypatch):
             assert logprobs(server, model="a") == logprobs(server, model="y")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     subprocess.run(playhead("adapter", "check", tiny, "team/adapter"), check=True)
+
+
+@pytest.mark.parametrize("status", [401, 404, 503])
+def test_an_update_that_the_hub_does_not_give_is_an_error(
+    server, xyz, tmp_path, monkeypatch, status
+):
+    repository, answer = shutil.copytree(xyz["x"], tmp_path / "repository"), None
+    with hub_serving(repository, lambda method, path: answer) as url:
+        use_hub(monkeypatch, url, tmp_path / "cache")
+        load(server, "a", "team/adapter").raise_for_status()
+        before = server.engine.adapters
+        shutil.copytree(xyz["y"], repository, dirs_exist_ok=True)
+        answer = status
+        refused = load(server, "a", "team/adapter", load_inplace=True)
+        assert (refused.status_code, refused.json()["error"]["param"]) == (400, "lora_path")
+        assert server.engine.adapters == before
+        # Only while the hub is down may a first load make do with the cache.
+        assert load(server, "b", "team/adapter").status_code == (200 if status == 503 else 400)
+
+
+def test_a_field_of_the_routes_is_applied_or_refused(server, xyz):
+    redundant = {"lora_id": "7f", "lora_int_id": 3, "is_3d_lora_weight": True}
+    assert load(server, "a", xyz["x"], base_model_name="tiny", **redundant).status_code == 200
+    for field, value in [("base_model_name", "other"), ("persist", False), ("revision", "v2")]:
+        refused = load(server, "b", xyz["x"], **{field: value})
+        assert (refused.status_code, refused.json()["error"]["param"]) == (400, field)
+    refused = server.post("/unload_lora_adapter", lora_name="a", abort_requests=True)
+    assert (refused.status_code, list(refused.json()["loaded_adapters"])) == (400, ["a"])
+    assert server.post("/unload_lora_adapter", lora_name="a", **redundant).status_code == 200
+
+
+def test_both_engines_json_for_a_launch_adapter_is_read():
+    entries = [
+        '{"name": "v", "path": "p", "base_model_name": null, "is_3d_lora_weight": true}',
+        '{"lora_name": "s", "lora_path": "q", "pinned": true}',
+        '{"lora_name": "n", "lora_path": "r", "pinned": null}',
+        "",
+    ]
+    listed = read_adapters(argparse.Namespace(lora_paths=entries), ["tiny"])
+    assert listed == [("v", "p", False), ("s", "q", True), ("n", "r", False)]
+
+
+@pytest.mark.parametrize("where", ["field", "pattern", "tensor"])
+def test_adapter_check_writes_no_control_character_from_a_file(tiny, xyz, tmp_path, where):
+    folder, text = shutil.copytree(xyz["x"], tmp_path / "x"), "a\x1b[2J\x9b\nb"
+    if where == "tensor":
+        save_file({f"{text}.weight": torch.ones(1)}, folder / WEIGHTS)
+    else:
+        fields = {text: 1} if where == "field" else {"rank_pattern": {text: "high"}}
+        edit_json(folder / "adapter_config.json", **fields)
+    check = subprocess.run(
+        playhead("adapter", "check", tiny, folder), capture_output=True, text=True
+    )
+    assert check.returncode == 1
+    assert r"a\x1b[2J\x9b\nb" in check.stderr
+    assert check.stderr.removesuffix("\n").isprintable()
+
+
+@pytest.mark.parametrize("state", ["none", "kept"])
+def test_a_file_that_is_overwritten_while_it_loads_costs_only_that_load(tiny, xyz, tmp_path, state):
+    folder = shutil.copytree(xyz["z"], tmp_path / "busy")
+    content, stop = (folder / WEIGHTS).read_bytes(), threading.Event()
+
+    def overwrite():
+        while not stop.is_set():
+            (folder / WEIGHTS).write_bytes(content)
+
+    flags = ["--state-dir", "none" if state == "none" else tmp_path / state]
+    with launched(tiny, *flags, "--lora-paths", f"x={xyz['x']}", f"z={xyz['z']}") as server:
+        versions = {400: logprobs(server, model="x"), 200: logprobs(server, model="z")}
+        (writer := threading.Thread(target=overwrite)).start()
+        try:
+            statuses = {
+                load(server, "x", folder, load_inplace=True).status_code for _ in range(200)
+            }
+        finally:
+            stop.set()
+            writer.join()
+        assert {400} <= statuses <= {200, 400}
+        assert logprobs(server, model="x") == versions[min(statuses)]

@@ -52,11 +52,11 @@ def split_by_expert(
     return split
 
 
-def stacked_parameter(module: str) -> str:
-    """The parameter that Transformers 5 holds an expert's module in; any other name as it is."""
+def stacked_parameter(module: str) -> str | None:
+    """The parameter that Transformers 5 holds a module in, if that is an expert's."""
     match = _ONE_EXPERT.search(module)
     if not match:
-        return module
+        return None
     return f"{module[: match.start()]}.experts.{'down' if match[1] == 'down' else 'gate_up'}_proj"
 
 

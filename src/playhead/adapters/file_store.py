@@ -127,7 +127,7 @@ def _written(folder: Path, chunks: Iterable[bytes]) -> Iterator[Path]:
     """Yields a private file that is wholly on disk, and deletes it unless it was renamed."""
     descriptor, name = tempfile.mkstemp(PARTIAL, dir=folder)
     try:
-        with open(descriptor, "wb") as file:
+        with os.fdopen(descriptor, "wb") as file:
             file.writelines(chunks)
             file.flush()
             os.fsync(descriptor)

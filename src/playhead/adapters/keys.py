@@ -32,7 +32,9 @@ _ROLES = {
 }
 _KEY = re.compile(rf"(?:base_model\.model\.)*(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
 # Left in by scripts that save a state dict: the adapter's name, and PyTorch's wrappers.
-_LEFT_IN = re.compile(r"\.default(?=\.|$)|^module\.|_orig_mod\.|_(checkpoint|fsdp)_wrapped_module\.")
+_LEFT_IN = re.compile(
+    r"\.default(?=\.|$)|^module\.|_orig_mod\.|_(checkpoint|fsdp)_wrapped_module\."
+)
 _FOR_TRAINING = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 _LONGEST_KEY = 512
 

@@ -51,7 +51,7 @@ class AdapterState:
 
     @property
     def exists(self) -> bool:
-        return os.path.exists(self.path / _HEADER)
+        return os.path.exists(self.path / _HEADER)  # noqa: PTH110  # Never raises.
 
     def claim(self, patience: float = 0) -> bool:
         """Takes the folder, or sets `problem`. False if another server has it for that long."""

@@ -110,9 +110,13 @@ class _Check:
 
     def _names_of(self, module: str) -> list[str]:
         """What the config may call a module: the name in its keys, or if it has none, any."""
-        if keys := self._keys.get(module):
-            return list({module, trained_name(min(keys.values()))})
-        return [module] if "lm_head" in self._sites else other_spellings(module)
+        keys = self._keys.get(module)
+        if not keys and module not in self._updated:
+            return [module] if "lm_head" in self._sites else other_spellings(module)
+        names = {module, trained_name(min(keys.values()))} if keys else {module}
+        if stacked := stacked_parameter(module):  # Trainers that stack experts name them together.
+            names |= {stacked, stacked.rpartition(".")[0]}
+        return sorted(names)
 
     def _is_listed(self, module: str, entries: Collection[str]) -> bool:
         return any(end in entries for name in self._names[module] for end in _endings(name))
@@ -166,10 +170,9 @@ class _Check:
         return {m for m in modules if any(name in matched for name in self._names[m])}
 
     def _in_layers(self, modules: set[str]) -> set[str]:
-        field, targets = "layers_to_transform", self._config.fields.get("target_modules")
+        field = "layers_to_transform"
         layers = self._config.fields.get(field)
-        is_regex = isinstance(targets, str) and targets.lower() != "all-linear"
-        if layers in (None, []) or is_regex:
+        if layers in (None, []):
             return modules
         layers = layers if isinstance(layers, list) else [layers]
         if not all(type(layer) is int for layer in layers):
@@ -182,12 +185,15 @@ class _Check:
         else:
             inside = {m for m in modules if (at := _FIRST_NUMBER.search(m)) and at[1] in numbers}
         # A module that is listed by its whole name is targeted in any layer.
+        targets = self._config.fields.get("target_modules")
         whole = set(targets) if isinstance(targets, list) else set()
         return inside | {module for module in modules if whole.intersection(self._names[module])}
 
     def _is_parameter(self, module: str) -> bool:
         names = [f"{name}.weight" for name in self._names[module]]
-        return any(map(self._lora.targets_parameter, [*names, stacked_parameter(module)]))
+        if stacked := stacked_parameter(module):
+            names.append(stacked)
+        return any(map(self._lora.targets_parameter, names))
 
     def _refuse(self, field: str, problem: str) -> NoReturn:
         self._config.refuse(field, f"{problem}; give the config that was saved with these weights")

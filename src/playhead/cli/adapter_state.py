@@ -1,5 +1,8 @@
 """`--state-dir`: finds a server's state folder, and restores the adapters that it records."""
 
+# Unlike pathlib's, these functions of os.path never raise, and follow no links.
+# ruff: noqa: PTH100, PTH111, PTH112
+
 import asyncio
 import hashlib
 import logging

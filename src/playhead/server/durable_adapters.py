@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from playhead.adapters.files import open_adapter
 from playhead.adapters.records import LaunchFlag, Load
 from playhead.adapters.state import AdapterState
-from playhead.checkpoint.folder import Folder, HubFolder
+from playhead.checkpoint.folder import Folder
 from playhead.engine.outputs import AdapterInfo
 from playhead.engine.registry import ADAPTER_FILES, Confirm, not_loaded, pin_for_load
 from playhead.errors import ModelError
@@ -45,7 +45,7 @@ class DurableAdapters:
         self.state = state
         self.flags = flags
         self._table = table
-        self._root = os.path.abspath(lora_root) if lora_root else None
+        self._root = str(lora_root.absolute()) if lora_root else None
         # A script that runs after each start may load or unload these once more, with success.
         self._repeatable = {
             name for name, record in state.records.items() if record.stands_against(flags.get(name))
@@ -93,7 +93,7 @@ class DurableAdapters:
         loop = asyncio.get_running_loop()
         folder = await loop.run_in_executor(self._copiers, open_adapter, path, inplace)
         copy = await loop.run_in_executor(self._copiers, self.state.copy_in, folder, ADAPTER_FILES)
-        source = None if isinstance(folder, HubFolder) else os.path.realpath(folder.path)
+        source = None if folder.commit else os.path.realpath(folder.path)
 
         def record(info: AdapterInfo) -> None:
             load = Load(info.path, source, self._root, info.pinned, info.digest, copy.files)
