@@ -76,8 +76,8 @@ def test_tenants_share_a_prefix_with_their_own_adapter_only():
 
 
 @contextmanager
-def llama_server(bodies, shortfall=0):
-    """Answers as llama.cpp's server does."""
+def llama_server(bodies, shortfall=0, keys=None, refusal=None):
+    """Answers as llama.cpp's server does, or with `refusal`: a status, and a Location."""
     pages = {
         "/v1/models": {"data": [{"id": "m.gguf", "owned_by": "llamacpp"}]},
         "/lora-adapters": [{"id": 0}, {"id": 1}],
@@ -85,7 +85,11 @@ def llama_server(bodies, shortfall=0):
 
     class Handler(BaseHTTPRequestHandler):
         def reply(self, text):
-            self.send_response(200)
+            if keys is not None:
+                keys.add(self.headers["Authorization"])
+            status, location = refusal or (200, "")
+            self.send_response(status)
+            self.send_header("Location", location)
             self.end_headers()
             self.wfile.write(text.encode())
 
@@ -121,3 +125,32 @@ def test_work_that_was_not_done_is_never_reported(capsys, workload, shortfall, p
     with llama_server([], shortfall) as url:
         assert bench(url, "--workload", workload) == 1
     assert problem in capsys.readouterr().err
+
+
+SHORT = ("--output-tokens", 2, "--runs", 1)
+
+
+def test_each_server_gets_only_its_own_key(tiny, monkeypatch):
+    monkeypatch.setenv("PLAYHEAD_API_KEY", "ours=")
+    seen = set()
+    with serving(tiny, "ours=") as server, llama_server([], keys=seen) as peer:
+        both = (f"my-own={server.url}", f"peer={peer}", *SHORT)
+        assert bench(server.url, *SHORT) == bench(server.url, "--api-key", "ours=", *SHORT) == 0
+        assert bench(f"peer={peer}", *SHORT) == bench(peer, *SHORT) == 0
+        assert bench(*both) == bench(*both, "--api-key", "ours=") == 1
+        assert bench(*both, "--api-key", "my-own=ours=") == 0
+        assert seen == {None}
+        monkeypatch.setenv("PLAYHEAD_API_KEY_MY_OWN", "ours=")
+        assert bench(*both, "--api-key", "peer=theirs") == 0
+        assert seen == {None, "Bearer theirs"}
+
+
+def test_a_peer_gets_no_key_by_asking_or_by_a_redirect(monkeypatch, capsys):
+    monkeypatch.setenv("PLAYHEAD_API_KEY", "ours")
+    seen = set()
+    with llama_server([], keys=seen, refusal=(401, "")) as peer:
+        assert bench(f"peer={peer}", *SHORT) == 1
+        assert "--api-key peer=KEY" in capsys.readouterr().err
+        with llama_server([], refusal=(307, f"http://{peer}/v1/models")) as redirecting:
+            assert bench(redirecting, "--api-key", "ours", *SHORT) == 1
+    assert seen == {None}

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from playhead.bench.workloads import Call
 from playhead.errors import PlayheadError
@@ -17,6 +17,17 @@ _TIMEOUT_SECONDS = 1800
 
 class BenchError(PlayheadError):
     """A server cannot be reached, or did not do the work that it was asked for."""
+
+
+class KeyRefusedError(BenchError):
+    """A server wants a key, or another key."""
+
+
+def split_url(url: str) -> SplitResult:
+    try:
+        return urlsplit(url if "://" in url else f"http://{url}")
+    except ValueError as error:
+        raise BenchError(f"{url}: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -31,10 +42,10 @@ class Timing:
 class Target:
     def __init__(self, name: str, url: str, model: str | None, api_key: str | None) -> None:
         self.name = name
-        self._url = urlsplit(url if "://" in url else f"http://{url}")
+        self._url = split_url(url)
         self._headers = {"Content-Type": "application/json"}
         if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
+            self._headers["Authorization"] = f"Bearer {api_key.strip()}"
 
         cards = self._get("/v1/models")["data"]
         bases = [card for card in cards if not card.get("parent")]
@@ -90,7 +101,11 @@ class Target:
                 method, content = ("POST", json.dumps(body).encode()) if body else ("GET", None)
                 connection.request(method, route, content, self._headers)
                 response = connection.getresponse()
-                if response.status != 200:
+                if response.status == 401:
+                    raise KeyRefusedError(
+                        f"{self.name}: {path}: 401; give its key as --api-key {self.name}=KEY"
+                    )
+                if response.status != 200:  # A redirect too, which could lead the key elsewhere.
                     raise BenchError(
                         f"{self.name}: {path}: {response.status} {response.read(500)!r}"
                     )

@@ -2,19 +2,21 @@
 
 import argparse
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
 
 from playhead.bench.chart import as_svg
-from playhead.bench.client import Target
+from playhead.bench.client import KeyRefusedError, Target, split_url
 from playhead.bench.measure import compare
 from playhead.bench.report import as_json, as_table
 from playhead.bench.workloads import WORKLOADS, Workload
 from playhead.cli.flags import Commands, add_flag, at_least, output_file
 from playhead.errors import SettingsError
 from playhead.progress import progress_bar
+from playhead.server.hosts import is_loopback
 
 _CUSTOM = ("clients", "requests", "input_tokens", "output_tokens", "prefix_tokens", "adapters")
 
@@ -36,7 +38,14 @@ def add_command(commands: Commands) -> None:
     )
     add_flag(parser, "--runs", "the median counts (default: 3)", type=at_least(1), default=3)
     add_flag(parser, "--served-model-name", "default: the first that is listed", metavar="NAME")
-    add_flag(parser, "--api-key", "also from PLAYHEAD_API_KEY", metavar="KEY")
+    add_flag(
+        parser,
+        "--api-key",
+        "a server's key; also from PLAYHEAD_API_KEY_NAME",
+        action="append",
+        default=[],
+        metavar="[NAME=]KEY",
+    )
     add_flag(
         parser,
         "--vocab",
@@ -60,11 +69,11 @@ def add_command(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    key = args.api_key or os.environ.get("PLAYHEAD_API_KEY")
     named = [server.split("=", 1) if "=" in server else [server] * 2 for server in args.servers]
     if len({name for name, _ in named}) < len(named):
         raise SettingsError("two servers have one name; write NAME=URL")
-    targets = [Target(name, url, args.served_model_name, key) for name, url in named]
+    keys = _keys(args.api_key, [name for name, _ in named])
+    targets = [_connect(name, url, keys[name], args) for name, url in named]
     workloads = _workloads(args, targets)
     total = args.runs * len(targets) * sum(workload.requests for workload in workloads)
     with progress_bar("Requests", total) as advance:
@@ -76,6 +85,37 @@ def run(args: argparse.Namespace) -> int:
     if args.chart:
         Path(args.chart).write_text(as_svg(results, f"Median of {args.runs} runs"), "utf-8")
     return 0
+
+
+def _keys(given: Sequence[str], names: Sequence[str]) -> dict[str, str]:
+    """Each server's own key, or an empty one."""
+    keys = {
+        name: os.environ.get("PLAYHEAD_API_KEY_" + re.sub(r"\W", "_", name.upper()), "")
+        for name in names
+    }
+    for text in given:
+        name, equals, key = text.partition("=")
+        if equals and name in keys:
+            keys[name] = key
+        elif len(names) == 1:
+            keys[names[0]] = text
+        else:
+            raise SettingsError(
+                f"--api-key: write NAME=KEY, to say whose it is; the names are {', '.join(names)}"
+            )
+    return keys
+
+
+def _connect(name: str, url: str, key: str, args: argparse.Namespace) -> Target:
+    try:
+        return Target(name, url, args.served_model_name, key)
+    except KeyRefusedError:
+        # That variable is the key of the user's own server, so no peer may be sent it.
+        own_key = os.environ.get("PLAYHEAD_API_KEY")
+        is_own = args.servers == [url] and is_loopback(split_url(url).hostname or "")
+        if key or not (own_key and is_own):
+            raise
+    return Target(name, url, args.served_model_name, own_key)
 
 
 def _workloads(args: argparse.Namespace, targets: Sequence[Target]) -> list[Workload]:
