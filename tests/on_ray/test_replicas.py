@@ -31,6 +31,8 @@ from playhead.replicas.embedded import connect
 with connect(None, 2):
     import ray
     print(ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"], flush=True)
+    sys.stdin.readline()
+    print([job["Entrypoint"] for job in ray._private.state.jobs()], flush=True)
     sys.stdin.read()
 """
 
@@ -66,9 +68,9 @@ def marked_processes():
 @pytest.fixture(scope="module")
 def replicas(flags):
     before = attempts_to_leave()
-    with launched(
-        *flags, "--dp-size", 2, "--admin-api-key", "unused", env={MARK: "1"}, drained=True
-    ) as server:
+    more = ["--dp-size", 2, "--api-key", "unused", "other-key"]
+    env = {MARK: "1", "PLAYHEAD_ADMIN_API_KEY": "unused"}
+    with launched(*flags, *more, env=env, drained=True) as server:
         yield server
         assert marked_processes()
         server.process.terminate()
@@ -98,7 +100,11 @@ def hit_rate(server):
 
     before = totals()
     compare(
-        [Target("it", server.url, None, None)], [WORKLOADS["tenants"]], 3, 320, lambda done: None
+        [Target("it", server.url, None, server.key)],
+        [WORKLOADS["tenants"]],
+        3,
+        320,
+        lambda done: None,
     )
     cached, prompt = (now - then for now, then in zip(totals(), before, strict=True))
     return cached / prompt
@@ -149,6 +155,8 @@ def test_tenants_hit_the_cache_as_on_one_server_and_more_than_in_turn(replicas, 
         ]
         with launched(*flags, *more, env=env, drained=True) as in_turn:
             rates["in turn"] = hit_rate(in_turn)
+            print(file=cluster.stdin, flush=True)
+            assert cluster.stdout.readline() == f"{['playhead serve'] * 2}\n"  # No flag, so no key.
             pids = [each["pid"] for each in loads(in_turn)]
             in_turn.process.kill()
             wait_until(lambda: not any(map(is_running, pids)), 60)
@@ -187,6 +195,21 @@ def test_replies_errors_and_hang_ups_pass_through(replicas, single):
         next(response.iter_lines())
     wait_until(lambda: replicas.http.get("/load").json() == {"server_load": 0})
     assert 'finish_reason="cancelled"' in replicas.http.get("/metrics").text
+
+
+def test_keys_are_kept_apart_and_stay_in_the_front(replicas):
+    def cached(key):
+        body = {"prompt": random_ids(200, "keys"), "max_tokens": 1}
+        reply = replicas.http.post(COMPLETE, json=body, headers={"Authorization": f"Bearer {key}"})
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(key) for key in ("unused", "other-key") * 2] == [0, 0, 192, 192]
+    assert 'adapter="t3"' in replicas.http.get("/metrics").text
+    public = httpx.get(f"{replicas.url}/metrics").text
+    assert 'model_name="tiny"' in public
+    assert "adapter=" not in public
+    for each in loads(replicas):
+        assert b"API_KEY" not in Path(f"/proc/{each['pid']}/environ").read_bytes()
 
 
 def test_a_killed_replica_loses_only_its_own_and_comes_back_with_its_adapters(

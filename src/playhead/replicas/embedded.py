@@ -12,6 +12,7 @@ from pathlib import Path
 from playhead.errors import SettingsError
 
 _STORE_BYTES = 1 << 30  # For adapters' files. More go to disk.
+_KEY_VARIABLES = ("PLAYHEAD_API_KEY", "PLAYHEAD_ADMIN_API_KEY", "VLLM_API_KEY")
 
 
 @contextmanager
@@ -21,6 +22,7 @@ def connect(address: str | None, cpus: int) -> Iterator[str | None]:
     if address:
         import ray
 
+        _hide_command_line()
         try:
             ray.init(address, logging_level="ERROR")
         except (ConnectionError, ValueError) as error:
@@ -38,6 +40,8 @@ def connect(address: str | None, cpus: int) -> Iterator[str | None]:
         # Without this file it asks the clouds' metadata addresses which of them it is on.
         Path(root, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
         os.environ.pop("RAY_ADDRESS", None)
+        # Only this process checks keys, so Ray's processes do not inherit them.
+        keys = {name: os.environ.pop(name) for name in _KEY_VARIABLES if name in os.environ}
         os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's, of itself.
         os.environ.update(
             HOME=root,
@@ -51,6 +55,7 @@ def connect(address: str | None, cpus: int) -> Iterator[str | None]:
         try:
             import ray
 
+            _hide_command_line()
             ray.init(
                 "local",
                 num_cpus=cpus,
@@ -61,11 +66,18 @@ def connect(address: str | None, cpus: int) -> Iterator[str | None]:
                 _temp_dir=root,
             )
         finally:
-            os.environ["HOME"] = home
+            os.environ.update(keys, HOME=home)
         try:
             yield home
         finally:
             ray.shutdown()
+
+
+def _hide_command_line() -> None:
+    """Ray would list it, with any key in it, for all who can see the cluster's jobs."""
+    from ray._private import utils
+
+    utils.get_entrypoint_name = lambda: "playhead serve"
 
 
 def settle_in(home: str) -> None:

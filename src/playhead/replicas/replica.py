@@ -31,7 +31,7 @@ class Replica:
         self._board = board
         self._watching = asyncio.ensure_future(self._end_with_front())
         self._version = -1
-        self._entries: dict[str, Entry] = {}
+        self._unmet: dict[str, Entry | None] = {}  # Changes that failed, to be tried again.
         self._failures: dict[str, PlayheadError] = {}
         self._syncing = asyncio.Lock()
         try:
@@ -61,27 +61,30 @@ class Replica:
     async def sync(self, version: int, name: str) -> PlayheadError | str:
         """Returns why `name` could not be loaded, or else its digest if it has one."""
         await self._catch_up(version)
-        info = self._engine.adapters.get(name)
-        return self._failures.get(name) or (info.digest if info else "")
+        registry = self._engine.registry
+        digest = registry.find(name).info.digest if name in registry else ""
+        return self._failures.get(name) or digest
 
     async def _catch_up(self, version: int) -> None:
         """Makes its adapters those on the board, if they are older than `version`."""
         async with self._syncing:
             if self._version >= version:
                 return
-            (latest, wanted), self._failures = await self._board.read.remote(), {}
-            for name in self._entries.keys() - wanted.keys():
-                del self._entries[name]
-                await self._engine.unload_adapter(name)
+            latest, changes = await self._board.changes.remote(self._version)
+            wanted, self._failures = self._unmet | changes, {}
             for name, entry in wanted.items():
-                if name not in self._entries or self._entries[name].version != entry.version:
-                    try:
-                        await asyncio.to_thread(self._load, name, entry, await entry.files)
-                        self._entries[name] = entry
-                    except PlayheadError as error:
-                        self._failures[name] = error
-                    except (OSError, MemoryError, RayError) as error:
-                        self._failures[name] = EngineError(f"a replica cannot load it: {error!r}")
+                if entry is None and name in self._engine.registry:
+                    await self._engine.unload_adapter(name)
+            for name, entry in wanted.items():
+                if entry is None:
+                    continue
+                try:
+                    await asyncio.to_thread(self._load, name, entry, await entry.files)
+                except PlayheadError as error:
+                    self._failures[name] = error
+                except (OSError, MemoryError, RayError) as error:
+                    self._failures[name] = EngineError(f"a replica cannot load it: {error!r}")
+            self._unmet = {name: wanted[name] for name in self._failures}
             self._version = latest
 
     async def answer(self, request: Forwarded) -> Answer:
