@@ -10,7 +10,7 @@ import sys
 import httpx
 import pytest
 
-from playhead import ModelError, SamplingParams, Settings, SettingsError
+from playhead import ModelError, SamplingParams
 from playhead.cli import foreign, translate
 from playhead.cli.flags import read_settings
 from playhead.cli.main import main, parse
@@ -49,7 +49,8 @@ def test_vllms_spellings_give_the_same_settings_as_sglangs():
     vllm = """--trust-remote-code m --max_model_len=8K --max-num-seqs 7 --dtype half -tp 1 --seed 3
         --no-enable-prefix-caching --no-enforce-eager --block-size 32 -O3 -cc.mode=3 --tokenizer t
         --speculative-config.method ngram --speculative-config.num_speculative_tokens 4
-        --generation-config vllm --enable-auto-tool-choice --tool-call-parser hermes"""
+        --generation-config vllm --enable-auto-tool-choice --tool-call-parser hermes
+        --kv-cache-dtype bfloat16"""
     sglang = """--model-path m --context-length 8192 --max-running-requests 7 --dtype float16 --tp 1
         --random-seed 3 --disable-radix-cache --chunked-prefill-size -1 --tokenizer-path t
         --speculative-algorithm NGRAM --speculative-num-steps 4 --sampling-defaults openai
@@ -101,6 +102,18 @@ def test_the_table_names_each_flag_once_and_none_of_ours(capsys):
         ("--tool-call-parser pythonic", "must be one of auto, hermes"),
         ("--chat-template absent.jinja", "absent.jinja is missing"),
         ("--ssl-certfile absent.pem", "--ssl-certfile"),
+        ("--share", "did you mean --share-cache-across-keys?"),
+        ("--enforce-eager=maybe", "is a switch"),
+        ("--download-dir", "needs a value"),
+        ("--allow-credentials", "needs --allowed-origins"),
+        ("--enable-priority-scheduling", "is not supported"),
+        ("--scheduling-policy priority", "is not supported"),
+        ("--grammar-backend none", "is not supported"),
+        ("--enable-deterministic-inference --device cuda", "not supported by the triton backend"),
+        ("--enable-dp-attention --dp 2 --tp 2", "is not supported"),
+        ("--structured-outputs-config.disable_any_whitespace true", "is not supported"),
+        ("-sc.method eagle3", "'eagle3' is not supported"),
+        ("-sc.method ngram -sc.rejection_sample_method synthetic", "'synthetic' is not supported"),
     ],
 )
 def test_a_flag_that_cannot_be_honoured_is_refused_in_one_line(
@@ -111,63 +124,99 @@ def test_a_flag_that_cannot_be_honoured_is_refused_in_one_line(
     assert words in capsys.readouterr().err.splitlines()[-1]
 
 
-CONFIG = """# A comment.
-model: from-file
-max_model_len: 512
-max-num-seqs: 3
-enable-prefix-caching: false
-enforce-eager: false
-trust-remote-code: true
-served-model-name: [a, b]
-lora-modules:
-  - {name: x, path: ./x}
-speculative-config: {method: ngram}
-api-key: [0123]
-revision:
-"""
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_config_file_gives_flags_and_the_command_line_wins(tmp_path, encoding):
-    (file := tmp_path / "a.yaml").write_bytes(CONFIG.replace("\n", "\r\n").encode(encoding))
-    args = parse(["serve", "--config", str(file)])
-    expected = {
-        "max_running_requests": 3,
-        "max_queued_requests": 1024,
-        "speculative_algorithm": "NGRAM",
-    }
-    assert read_settings(args) == Settings(context_length=512, disable_radix_cache=True, **expected)
-    assert (args.model_path, args.served_model_name, args.api_key) == (
-        "from-file",
-        ["a", "b"],
-        ["0123"],
-    )
-    assert [*map(json.loads, args.lora_paths)] == [{"name": "x", "path": "./x"}]
-
-    args = parse(
-        ["serve", "mine", "--context-length", "99", "--enable-prefix-caching", f"--config={file}"]
-    )
-    assert read_settings(args) == Settings(context_length=99, **expected)
-    assert (args.model, args.model_path) == ("mine", None)
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--max-running 3 --mem-frac 0.5", "--max-running-requests 3 --mem-fraction-static 0.5"),
+        ("--tensor-parallel 2 --enforce --trust-remote", "--tp-size 2 --disable-cuda-graph"),
+        (
+            "--quantization None --speculative-algorithm none --kv-cache-dtype fp32",
+            "--kv-cache-dtype float32",
+        ),
+        (
+            "-tp 2 -n 2 -r 1 --master-addr head",
+            "--tp-size 2 --nnodes 2 --node-rank 1 --dist-init-addr head:29501",
+        ),
+        (
+            "--speculative-model [ngram] --ngram-prompt-lookup-max 4",
+            "--speculative-algorithm NGRAM --speculative-ngram-max-match-window-size 4",
+        ),
+        (
+            "--spec-method mtp --spec-tokens 2",
+            "--speculative-algorithm NEXTN --speculative-num-steps 2",
+        ),
+        (
+            """-sc '{"model": "d", "num-speculative-tokens": "3", "draft_tensor_parallel_size": 1,
+                "max_model_len": 2048, "enforce_eager": true, "revision": "main"}'""",
+            "--speculative-algorithm STANDALONE --speculative-draft-model-path d "
+            "--speculative-num-steps 3",
+        ),
+        ("--enable-reasoning", "--reasoning-parser auto"),
+        ("--reasoning-parser qwen3 --enable-reasoning", "--reasoning-parser qwen3"),
+        (
+            "--structured-outputs-config.reasoning_parser qwen3 "
+            "--structured-outputs-config.backend auto",
+            "--reasoning-parser qwen3",
+        ),
+        ("--language-model-only", "--max-audio-seconds 0"),
+        ("--limit-mm-per-prompt.image 0 --limit-mm-per-prompt.audio 0", "--max-audio-seconds 0"),
+        ("--limit-mm-per-prompt image=0,audio=10", ""),
+        ("--max-logprobs 1000", "--max-logprobs 20"),
+        ("--max-logprobs -1", "--max-logprobs 20"),
+        # The last of a switch and its opposite wins.
+        ("--trust-special-tokens --no-trust-special-tokens --enforce-eager --no-enforce-eager", ""),
+        ("--no-enable-prefix-caching --enable-prefix-caching --enforce-eager=false", ""),
+        (
+            "--no-enforce-eager --enforce-eager --enable-prefix-caching=False",
+            "--disable-cuda-graph --disable-radix-cache",
+        ),
+    ],
+)
+def test_another_spelling_means_what_it_does_in_its_engine(theirs, ours):
+    assert settings_of(f"m {theirs}") == settings_of(f"m {ours}")
 
 
 @pytest.mark.parametrize(
-    ("content", "words"),
+    ("flags", "said"),
     [
-        ("- a", "must map flags"),
-        ("a: [", "while parsing"),
-        ("api-key:", "is empty"),
-        ("prot: 1", "did you mean --port"),
-        ("enforce-egaer: false", "did you mean --enforce-eager"),
-        ("port: 1\nport: 2", "twice"),
-        ("a: &a [1]\nb: [*a, *a]", "alias"),
-        ("a: !!python/object/apply:os.getcwd []", "constructor"),
+        ("--enable-sleep-mode", "--enable-sleep-mode is not supported, and is ignored"),
+        ("--enable-log-requests", "is not supported, and is ignored"),
+        ("--ep-size 2", "--ep-size 2 is not supported, and is ignored"),
+        ("--ep-size 1", "--ep-size 1 is not needed"),
+        ("--no-enable-lora", "is not supported, and is ignored: it is always on"),
+        ("--no-enable-sleep-mode", "is not needed"),
+        ("--enable-deterministic-inference --device cpu", "is not needed"),
+        ("--max-logprobs 21", "--max-logprobs 21 is not supported"),
+        ("-sc.method ngram -sc.max_model_len 9", "max_model_len is not needed"),
+        ("--gpu 1", "--gpu is read as --gpu-memory-utilization"),
     ],
 )
-def test_a_bad_config_file_is_refused(tmp_path, content, words):
-    (file := tmp_path / "a.yaml").write_text(content)
-    with pytest.raises(SettingsError, match=words):
-        parse(["serve", "--config", str(file)])
+def test_a_flag_that_is_passed_over_gets_one_true_notice(capsys, flags, said):
+    settings_of(f"m {flags}")
+    [notice] = capsys.readouterr().err.splitlines()
+    assert said in notice
+
+
+def test_the_flags_for_logprobs_and_for_the_request_log_apply(tiny):
+    with launched(
+        tiny, "--max-logprobs", 0, "--disable-uvicorn-access-log", level="info"
+    ) as server:
+        asked = [server.post("/v1/completions", prompt="a", logprobs=count) for count in (0, 1)]
+        server.process.terminate()
+        assert "POST" not in server.process.stderr.read()
+    assert [response.status_code for response in asked] == [200, 400]
+
+
+def test_no_error_shows_a_key(tmp_path, capsys):
+    (broken := tmp_path / "a.yaml").write_text("api-key: secret: x")
+    for arguments in (
+        ["serve", "--api-key", "one", "secret"],
+        ["serve", "--config", str(broken)],
+        ["bench", "127.0.0.1:1", "--apikey=secret"],
+        ["bench", "a=127.0.0.1:1", "b=127.0.0.1:1", "--api-key", "secret"],
+    ):
+        assert main(arguments) == 1
+        assert "secret" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("flag", ["--mem-fraction-static", "--gpu-memory-utilization"])

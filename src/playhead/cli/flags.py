@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from playhead.backends import BACKENDS
 from playhead.backends.platforms import DEVICES
+from playhead.cli.combinations import add_dependent_flags
 from playhead.cli.speculation import add_speculation_flags, read_speculative_config
 from playhead.errors import SettingsError
 from playhead.plan.settings import CACHE_DTYPES, DTYPES, Settings
@@ -162,7 +163,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(
         engine, "--dtype", "of a device's activations; auto is the checkpoint's", choices=DTYPES
     )
-    add_flag(engine, "--kv-cache-dtype", "auto is float16", choices=CACHE_DTYPES)
+    add_flag(
+        engine,
+        "--kv-cache-dtype",
+        "auto: float16 on a CPU, --dtype on a device",
+        choices=CACHE_DTYPES,
+    )
     add_flag(engine, "--threads", "default: the cores that this process may use", type=int)
     add_flag(engine, "--cpu-kernels", "such as avx2 (default: the fastest)", metavar="NAME")
     add_flag(engine, "--disable-radix-cache", "do not reuse prefixes", action="store_true")
@@ -184,6 +190,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         buckets, "--disable-cuda-graph-padding", "cut steps to fit instead", action="store_true"
     )
     add_speculation_flags(parser)
+    add_dependent_flags(parser)
 
 
 def add_text_flags(parser: argparse.ArgumentParser) -> None:
@@ -209,6 +216,7 @@ def add_text_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(
         group, "--sampling-defaults", "openai ignores the model's", choices=("model", "openai")
     )
+    add_flag(group, "--max-logprobs", "top logprobs for a token (default: 20)", type=int)
     add_flag(group, "--max-audio-seconds", "in a request (default: 300)", type=seconds)
     add_flag(group, "--random-seed", "seeds the requests that have no seed", type=int)
 

@@ -1,14 +1,13 @@
-"""The one table of SGLang's and vLLM's flags. Each is ours by another name, unneeded or refused."""
+"""SGLang's and vLLM's flags. Each is applied, passed over with a notice, or refused."""
 
 # Ours, and the other spellings of each.
 ALIASES = {
     "--model-path": "--model",
     "--tokenizer-path": "--tokenizer",
-    "--context-length": "--max-model-len --context-len",
+    "--context-length": "--max-model-len",
     "--max-running-requests": "--max-num-seqs",
     "--max-queued-requests": "--max-num-queued-reqs",
-    "--chunked-prefill-size": "--max-num-batched-tokens --chunked-prefill",
-    "--mem-fraction-static": "--mem-fraction --mem-frac",
+    "--chunked-prefill-size": "--max-num-batched-tokens",
     "--gpu-memory-utilization": "--device-memory-utilization",
     "--disable-radix-cache": "--no-enable-prefix-caching --disable-radix",
     "--disable-cuda-graph": "--enforce-eager",
@@ -18,107 +17,173 @@ ALIASES = {
     "--lora-paths": "--lora-modules --lora-path",
     "--max-loras-per-batch": "--max-loras --max-device-loras",
     "--max-loaded-loras": "--max-cpu-loras --max-host-loras",
-    "--speculative-algorithm": "--speculative-algo",
+    "--speculative-algorithm": "--spec-method",
     "--speculative-draft-model-path": "--speculative-draft-model --speculative-model --spec-model",
     "--speculative-num-steps": "--num-speculative-tokens --spec-tokens",
+    "--speculative-ngram-min-match-window-size": "--ngram-prompt-lookup-min",
+    "--speculative-ngram-max-match-window-size": "--ngram-prompt-lookup-max",
     "--speculative-config": "-sc",
     "--sampling-defaults": "--generation-config",
     "--random-seed": "--seed",
     "--drain-timeout": "--shutdown-timeout",
     "--log-level": "--uvicorn-log-level",
     "--tp-size": "--tp --tensor-parallel-size -tp",
+    "--nnodes": "-n",
+    "--node-rank": "-r",
     "--dist-init-addr": "--nccl-init-addr",
     "--dp-size": "--dp --data-parallel-size -dp",
     "--pp-size": "--pipeline-parallel-size -pp",
+    "--ep-size": "--ep --expert-parallel-size",
     "--compilation-config": "-cc",
+    "--attention-config": "-ac",
 }
 
-# Other spellings of a flag's values.
+_DTYPES = {
+    "half": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "float": "float32",
+    "fp32": "float32",
+}
+_LEVELS = {"trace": "debug", "warn": "warning"}
+
+# Other spellings of a flag's values, in lower case.
 VALUES = {
-    "--dtype": {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32"},
+    "--dtype": _DTYPES,
+    "--kv-cache-dtype": _DTYPES,
     "--load-balance-method": dict.fromkeys(
         ("auto", "total_requests", "total_tokens", "shortest_queue"), "prefix"
     ),
-    "--log-level": {"trace": "debug", "warn": "warning"},
+    "--log-level": _LEVELS,
+    "--log-level-http": _LEVELS,
+    "--speculative-algorithm": {"draft_model": "STANDALONE", "mtp": "NEXTN", "ngram_gpu": "NGRAM"},
+    "--state-dir": dict.fromkeys(("false", "off", "no"), "none"),
     "--sampling-defaults": {"auto": "model", "vllm": "openai"},
 }
 
 # Values with which one of our flags asks for what Playhead does anyway.
 UNNEEDED_VALUES = {
-    "--context-length": (("-1", "auto"), "the default is the model's own"),
-    "--kv-cache-dtype": (("bfloat16", "bf16"), "the cache is float16, which is more exact"),
+    **dict.fromkeys(
+        ("--quantization", "--revision", "--tokenizer-path", "--chat-template", "--random-seed"),
+        (("None",), "it is the default"),
+    ),
+    "--speculative-algorithm": (("None", "none", "NONE"), "it is the default"),
+    "--context-length": (("-1", "auto", "None"), "the default is the model's own"),
     "--chunked-prefill-size": (("-1", "0"), "prompts are always split, which changes no reply"),
 }
 
 # These only set a variable in the environment.
 ENVIRONMENT = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
 
-# Below, a flag that ends in = takes one value, and one that ends in + any number.
+# Switches that give one of our flags a value, unless that flag is given too.
+IMPLIED = {
+    "--enable-reasoning": "--reasoning-parser=auto",
+    "--disable-uvicorn-access-log": "--log-level-http=warning",
+    "--language-model-only": "--max-audio-seconds=0",
+    "--disable-multimodal": "--max-audio-seconds=0",
+}
 
-# Why each cannot matter here.
+# Below, each reason has its flags. A flag that ends in = takes one value, and one that ends in +
+# any number. After = come the values with which it asks for nothing.
+
+# What these ask for cannot matter here.
 UNNEEDED = {
-    "no code from a model's folder is ever run": """
-        --trust-remote-code --trust-remote --code-revision=""",
+    "no code from a model's folder is ever run": "--trust-remote-code --code-revision=",
     "Playhead picks its own kernels": """
         --attention-backend= --prefill-attention-backend= --decode-attention-backend=
         --sampling-backend= --moe-runner-backend= --moe-backend= --lora-backend= --linear-backend=
         --fp8-gemm-runner-backend= --attention-config= --kernel-config= --model-impl=
         --disable-flashinfer-autotune --enable-flashinfer-autotune --enable-flashinfer
-        --triton-attention-num-kv-splits= --max-lora-chunk-size= --lora-dtype=""",
-    "structured output always goes through llguidance": """
-        --grammar-backend= --guided-decoding-backend= --constrained-json-max-whitespace-cnt=""",
+        --disable-flashinfer --enable-flashinfer-mla --enable-flashinfer-allreduce-fusion
+        --triton-attention-num-kv-splits= --max-lora-chunk-size= --lora-dtype=
+        --disable-cascade-attn --disable-shared-experts-fusion --specialize-active-lora
+        --mm-attention-backend= --speculative-attention-mode= --speculative-moe-runner-backend=
+        --speculative-draft-attention-backend=""",
+    "grammars always go through llguidance": """
+        --guided-decoding-backend= --disable-outlines-disk-cache""",
     "one recording serves prefill and decode; --disable-cuda-graph turns it off": """
         --disable-decode-cuda-graph --disable-prefill-cuda-graph --disable-piecewise-cuda-graph
         --enable-piecewise-cuda-graph --cuda-graph-config= --cuda-graph-backend-decode=
         --cuda-graph-backend-prefill= --compilation-config= --optimization-level= -O= -O0 -O1 -O2
-        -O3 --torch-compile-max-bs= --max-seq-len-to-capture= --performance-mode=""",
+        -O3 --torch-compile-max-bs= --max-seq-len-to-capture= --performance-mode=
+        --cuda-graph-sizes+ --piecewise-cuda-graph-max-tokens=""",
     "a page always holds 16 tokens": "--page-size= --block-size=",
-    "it is always on": """
-        --enable-metrics --enable-prefix-caching --enable-chunked-prefill --enable-mixed-chunk
-        --enable-lora --enable-auto-tool-choice --enable-cache-report --enable-prompt-tokens-details
-        --enable-request-id-headers --enable-server-load-tracking --async-scheduling --sleep-on-idle
-        --enable-lora-overlap-loading --lora-strict-loading
-        --language-model-only --disable-multimodal""",
-    "answers never vary with the batch on the cpu backend, and it is no switch on a device": """
-        --enable-deterministic-inference""",
-    "requests run in order of arrival, which changes no reply": """
-        --schedule-policy= --scheduling-policy= --schedule-conservativeness= --max-prefill-tokens=
-        --long-prefill-token-threshold= --disable-overlap-schedule --num-continuous-decode-steps=
-        --num-scheduler-steps= --enable-priority-scheduling --stream-interval=
-        --radix-eviction-policy= --prefix-caching-hash-algo= --disable-chunked-prefix-cache""",
-    "any adapter loads without it": """
-        --fully-sharded-loras --lora-extra-vocab-size=
-        --device-lora-eviction-policy= --lora-eviction-policy=""",
+    "it tunes the other engine's scheduler, and changes no reply": """
+        --schedule-conservativeness= --max-prefill-tokens= --long-prefill-token-threshold=
+        --disable-overlap-schedule --num-continuous-decode-steps= --num-scheduler-steps=
+        --stream-interval= --prefix-caching-hash-algo= --disable-chunked-prefix-cache
+        --max-num-partial-prefills= --max-long-partial-prefills= --scheduler-recv-interval=
+        --use-v2-block-manager --disable-async-output-proc --disable-hybrid-kv-cache-manager
+        --disable-hybrid-swa-memory""",
+    "the engine picks each draft's length and source, which changes no reply": """
+        --speculative-disable-by-batch-size= --speculative-max-model-len=
+        --speculative-draft-tensor-parallel-size= --speculative-ngram-min-bfs-breadth=
+        --speculative-ngram-max-bfs-breadth= --speculative-ngram-match-type=
+        --speculative-ngram-branch-length= --speculative-ngram-capacity=""",
+    "any adapter loads without it": "--fully-sharded-loras --lora-extra-vocab-size=",
     "a preempted request is computed again, not swapped out": "--swap-space=",
-    "prompts and replies are never logged; --log-level sets the rest": """
-        --log-requests --log-requests-level= --enable-log-requests --disable-log-requests
-        --enable-log-outputs --max-log-len= --disable-log-stats --decode-log-interval=
-        --log-level-http= --disable-uvicorn-access-log --show-time-cost --use-tqdm-on-load
-        --uvicorn-access-log-exclude-prefixes+ --disable-access-log-for-endpoints=""",
-    "--reasoning-parser turns it on": "--enable-reasoning",
-    "there is no route that frees the memory": "--enable-sleep-mode --enable-memory-saver",
-    "the server is ready when it listens": "--skip-server-warmup --warmups=",
+    "prompts, replies and statistics are never logged": """
+        --disable-log-requests --max-log-len= --disable-log-stats""",
+    "Playhead has a loader of its own": """
+        --use-tqdm-on-load --safetensors-load-strategy= --max-parallel-loading-workers=
+        --weight-loader-disable-mmap""",
+    "no page of docs is served": "--enable-offline-docs",
+    "the server is ready when it listens": "--skip-server-warmup --warmups= --skip-mm-profiling",
     "prompts are encoded on threads": """
         --tokenizer-worker-num= --detokenizer-worker-num= --api-server-count=
-        --enable-tokenizer-batch-encode --renderer-num-workers=""",
+        --enable-tokenizer-batch-encode --renderer-num-workers= --tokenizer-pool-size=
+        --disable-frontend-multiprocessing""",
     "PyTorch's own collectives are used": """
         --disable-custom-all-reduce --enable-p2p-check --enable-nccl-nvls --enable-symm-mem
-        --nccl-port= --distributed-executor-backend= --dist-timeout=""",
-    "it would only move the same work between devices": """
-        --enable-expert-parallel -ep --ep-size= --ep= --enable-dp-attention""",
-    "there are no images": """
-        --limit-mm-per-prompt= --mm-processor-cache-gb= --mm-attention-backend=
-        --skip-mm-profiling""",
-    "at most 20 top logprobs are given": "--max-logprobs=",
+        --nccl-port= --distributed-executor-backend=""",
+    "a node whose --node-rank is above 0 serves no HTTP": "--headless",
+    "no address or path in a request is ever opened": "--allowed-media-domains+",
 }
 
-# What each would need, and after = the values with which it asks for nothing.
+# Switches that cannot be turned off.
+ALWAYS_ON = {
+    "it is always on": """
+        --enable-metrics --enable-chunked-prefill --enable-mixed-chunk --enable-lora
+        --enable-auto-tool-choice --enable-cache-report --enable-prompt-tokens-details
+        --enable-request-id-headers --enable-server-load-tracking --async-scheduling --sleep-on-idle
+        --enable-lora-overlap-loading --lora-strict-loading --enable-multimodal""",
+}
+
+# Features that Playhead lacks. No reply is the worse for that, so the server starts.
+IGNORED = {
+    "prompts and replies are never logged": """
+        --log-requests --log-requests-level= --enable-log-requests --enable-log-outputs""",
+    "/metrics has the statistics": "--decode-log-interval= --show-time-cost",
+    "each POST and each failure is logged; --log-level-http warning stops that": """
+        --uvicorn-access-log-exclude-prefixes+ --disable-access-log-for-endpoints=""",
+    "no route frees the memory": "--enable-sleep-mode --enable-memory-saver",
+    "experts are split over --tp-size devices like the other weights": """
+        --enable-expert-parallel -ep --ep-size=1""",
+    "the least recently used is evicted": """
+        --radix-eviction-policy=lru --device-lora-eviction-policy=lru --lora-eviction-policy=lru""",
+    "the ranks' time-outs are fixed": "--dist-timeout= --distributed-timeout-seconds=",
+    "JSON has at most 40 characters of white space in a row": """
+        --constrained-json-max-whitespace-cnt=40""",
+    "the cache of encoded audio has a fixed size": """
+        --mm-processor-cache-gb= --disable-mm-preprocessor-cache""",
+    "a draft model is loaded as the model is": "--speculative-draft-model-quantization=",
+}
+
+# Without these a reply, a safeguard or the deployment would not be what was asked for.
 REFUSED = {
+    "requests run in order of arrival": """
+        --enable-priority-scheduling --scheduling-policy=fcfs
+        --schedule-policy=fcfs,lpm,random,dfs-weight,lof,routing-key""",
+    "structured output cannot be turned off": "--grammar-backend=xgrammar,outlines,llguidance",
     "only playhead serve runs replicas": "--dp-size=1",
-    "use --dist-init-addr HOST:PORT": "--master-addr= --master-port=",
+    "a request's tokens are not split over devices": """
+        --decode-context-parallel-size=1 -dcp=1 --prefill-context-parallel-size=1 -pcp=1""",
+    "download that revision, and give its folder": "--speculative-draft-model-revision=main",
+    "media come only in a request's body": "--allowed-local-media-path= --enable-prompt-embeds",
+    "there are no traces; /metrics has the statistics": "--otlp-traces-endpoint= --enable-trace",
     "layers are not split over devices": "--pp-size=1",
     "only safetensors weights are read": """
-        --load-format=auto,safetensors,fastsafetensors --config-format=auto,hf""",
+        --load-format=auto,safetensors,fastsafetensors,runai_streamer --config-format=auto,hf""",
     "only tokenizer.json is read": """
         --tokenizer-mode=auto,hf --skip-tokenizer-init --tokenizer-revision=""",
     "edit config.json in a copy of the folder": """
@@ -128,7 +193,8 @@ REFUSED = {
         --override-generation-config={} --preferred-sampling-params={}""",
     "a prompt that is too long gets 400": "--allow-auto-truncate",
     "only text is generated": """
-        --is-embedding --task=auto,generate --runner=auto,generate --convert=auto,none""",
+        --is-embedding --task=auto,generate --runner=auto,generate --convert=auto,none
+        --enable-return-hidden-states""",
     "logprobs are the model's own": "--logprobs-mode=raw_logprobs --return-tokens-as-token-ids",
     "no code from outside is ever run": """
         --enable-custom-logit-processor --logits-processors+ --middleware= --tool-parser-plugin=
@@ -147,8 +213,8 @@ REFUSED = {
     "a message's parts are joined into a string": "--chat-template-content-format=auto,string",
     "replies are the assistant's": "--response-role=assistant",
     "a JSON schema's own x-guidance sets its white space": """
-        --constrained-json-whitespace-pattern= --constrained-json-disable-any-whitespace
-        --structured-outputs-config={}""",
+        --constrained-json-whitespace-pattern= --constrained-json-disable-any-whitespace""",
     "put a proxy in front": """
-        --root-path= --fastapi-root-path= --uds= --ssl-ca-certs= --ssl-cert-reqs=0""",
+        --root-path= --fastapi-root-path= --uds= --ssl-ca-certs= --ssl-cert-reqs=0 --ssl-ciphers=
+        --enable-ssl-refresh""",
 }

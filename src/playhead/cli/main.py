@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from playhead.cli import adapter, bench, chat, generate, plan, profile, serve
+from playhead.cli.combinations import settle
 from playhead.cli.flags import Parser
 from playhead.cli.translate import suggestion, translate
 from playhead.errors import PlayheadError, SettingsError
-from playhead.progress import log_handler, printable
+from playhead.progress import log_handler, print_summary, printable
 
 
 def main(argv: Sequence[str] | None = None, default_port: int = 8000) -> int:
@@ -39,14 +40,17 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         module.add_command(commands)
 
     command = commands.choices.get(argv[0] if argv else "", parser)
-    if "--model-path" in command.flags:
+    loads_model, notices = "--model-path" in command.flags, list[str]()
+    if loads_model:
         arguments, notices = translate(argv[1:], command.flags)
         argv = [argv[0], *arguments]
-        for notice in notices:
-            print(f"Notice   {printable(notice)}", file=sys.stderr)
     args, unknown = parser.parse_known_args(argv)
     if unknown and unknown[0].startswith("-"):
         raise SettingsError(suggestion(unknown[0], command.flags))
     if unknown:
         command.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if loads_model:
+        notices += settle(args)
+    for notice in notices:
+        print_summary({"Notice": notice})
     return args

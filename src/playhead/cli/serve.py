@@ -1,6 +1,7 @@
 """`playhead serve`"""
 
 import argparse
+import logging
 import os
 import re
 from functools import partial
@@ -57,6 +58,14 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_flag(
         http,
+        "--log-level-http",
+        "for each request's line",
+        type=str.lower,
+        choices=_LEVELS,
+        metavar="LEVEL",
+    )
+    add_flag(
+        http,
         "--drain-timeout",
         "after SIGTERM (default: 10)",
         type=seconds,
@@ -105,6 +114,8 @@ def run(args: argparse.Namespace) -> int:
     model, settings = read_model(args), read_settings(args)
     if settings.node_rank:
         return 0 if run_node(model, settings) else 1
+    if args.log_level_http:
+        logging.getLogger("playhead.requests").setLevel(args.log_level_http.upper())
     from playhead.cli.serving import serve  # Late: FastAPI takes longer than all the rest.
 
     return serve(args, model, settings)

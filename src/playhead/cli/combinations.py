@@ -1,0 +1,108 @@
+"""Flags whose meaning depends on their value or on other flags, settled once all are parsed."""
+
+import argparse
+import json
+import re
+
+from playhead.backends.platforms import choose_platform
+from playhead.cli.speculation import passed_over_keys
+from playhead.errors import SettingsError
+from playhead.step import MAX_TOP_LOGPROBS
+
+_VLLM_MASTER_PORT = 29501
+_NO_AUDIO = re.compile(r'audio"?\s*[=:]\s*(\{[^}]*"count"\s*:\s*)?0\b')
+
+
+def add_dependent_flags(parser: argparse.ArgumentParser) -> None:
+    """SGLang's and vLLM's, which --help does not show."""
+    for switch in ("--enable-deterministic-inference", "--enable-dp-attention"):
+        parser.add_argument(switch, action="store_true", help=argparse.SUPPRESS)
+    for flag in ("--master-addr", "--limit-mm-per-prompt", "--structured-outputs-config"):
+        parser.add_argument(flag, help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--master-port", type=int, default=_VLLM_MASTER_PORT, help=argparse.SUPPRESS
+    )
+
+
+def settle(args: argparse.Namespace) -> list[str]:
+    """Applies or refuses each. Returns the notices for those that are passed over."""
+    if args.master_addr and not args.dist_init_addr:
+        args.dist_init_addr = f"{args.master_addr}:{args.master_port}"
+    if args.speculative_draft_model_path == "[ngram]":  # As vLLM once named the method.
+        args.speculative_algorithm, args.speculative_draft_model_path = "NGRAM", None
+    if getattr(args, "allow_credentials", False) and not args.allowed_origins:
+        raise SettingsError("--allow-credentials needs --allowed-origins, the pages that may call")
+    return [
+        *_determinism(args),
+        *_dp_attention(args),
+        *_logprob_limit(args),
+        *_media_limit(args),
+        *_structured_outputs(args),
+        *passed_over_keys(args.speculative_config),
+    ]
+
+
+def _determinism(args: argparse.Namespace) -> list[str]:
+    if not args.enable_deterministic_inference:
+        return []
+    backend = args.backend or "auto"
+    if backend == "auto":
+        backend = choose_platform(args.device or "auto", backend).backend
+    if backend != "cpu":
+        raise SettingsError(
+            f"--enable-deterministic-inference is not supported by the {backend} backend, whose "
+            "logprobs vary a little with the batch; leave it out, or use --backend cpu"
+        )
+    return ["--enable-deterministic-inference is not needed: the cpu backend always is"]
+
+
+def _dp_attention(args: argparse.Namespace) -> list[str]:
+    if not args.enable_dp_attention:
+        return []
+    if getattr(args, "dp_size", 1) > 1:
+        raise SettingsError(
+            "--enable-dp-attention is not supported: each of --dp-size replicas would take "
+            "--tp-size devices of its own; leave out both it and --dp-size"
+        )
+    return ["--enable-dp-attention is not supported, and is ignored: attention is split by head"]
+
+
+def _logprob_limit(args: argparse.Namespace) -> list[str]:
+    asked = getattr(args, "max_logprobs", None) or 0
+    if asked != -1 and asked <= MAX_TOP_LOGPROBS:  # vLLM's -1 is no limit.
+        return []
+    args.max_logprobs = MAX_TOP_LOGPROBS
+    return [
+        f"--max-logprobs {asked} is not supported: a request for over {MAX_TOP_LOGPROBS} gets 400"
+    ]
+
+
+def _media_limit(args: argparse.Namespace) -> list[str]:
+    if not args.limit_mm_per_prompt:
+        return []
+    if _NO_AUDIO.search(args.limit_mm_per_prompt):
+        args.max_audio_seconds = 0
+        return []
+    return [
+        "--limit-mm-per-prompt is not supported, and is ignored: images and video get 400, and "
+        "--max-audio-seconds limits audio"
+    ]
+
+
+def _structured_outputs(args: argparse.Namespace) -> list[str]:
+    flag = "--structured-outputs-config"
+    if not args.structured_outputs_config:
+        return []
+    try:
+        config = dict(json.loads(args.structured_outputs_config))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise SettingsError(f"{flag}: must be a JSON object") from error
+    notices = []
+    for key, value in config.items():
+        if key == "reasoning_parser" and "reasoning_parser" in args:
+            args.reasoning_parser = args.reasoning_parser or value or None
+        elif key in ("backend", "disable_fallback"):
+            notices.append(f"{flag}.{key} is not needed: grammars always go through llguidance")
+        elif value:
+            raise SettingsError(f"{flag}.{key} is not supported: say it in each request's schema")
+    return notices
