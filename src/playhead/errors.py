@@ -37,12 +37,20 @@ class ContextLengthError(RequestError):
     """The prompt, or the prompt and the reply together, cannot fit the context."""
 
 
+class UnsupportedFieldError(RequestError):
+    """The request has a field that asks for something Playhead does not do."""
+
+
 class OverloadedError(PlayheadError):
     """The queue is full; the same request may succeed later."""
 
 
 class EngineError(PlayheadError):
     """A valid request failed while it ran, or the engine has stopped."""
+
+
+class EngineClosedError(EngineError):
+    """The engine was closed before the request had ended."""
 
 
 class GrammarError(EngineError):

@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from playhead.errors import EngineError, OverloadedError, RequestError
+from playhead.errors import EngineClosedError, EngineError, OverloadedError, RequestError
 from playhead.plan.settings import Settings
+
+CLOSED = "the engine is closed"
 
 
 class Door:
@@ -35,7 +37,11 @@ class Door:
         if os.getpid() != self._pid:
             raise EngineError("an engine does not survive fork(); open one in the child process")
         if self.closed:
-            raise EngineError(self.closed)
+            raise self.error()
+
+    def error(self) -> EngineError:
+        """What a request gets once the door is closed."""
+        return (EngineClosedError if self.closed == CLOSED else EngineError)(self.closed)
 
     def check_room(self, requests: int) -> None:
         if self._room and requests > self._room:
@@ -71,8 +77,7 @@ class Door:
         with self._lock:
             self.unfinished -= requests
 
-    def close(self, reason: str) -> str:
-        """Returns the first reason that was given."""
+    def close(self, reason: str) -> None:
+        """The first reason that is given stays."""
         with self._lock:
             self.closed = self.closed or reason
-            return self.closed

@@ -4,13 +4,15 @@ import asyncio
 import os
 import queue
 import weakref
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from random import Random
 from typing import Self
 
+from playhead.engine.budget import LogprobBudget
 from playhead.engine.job import Delivery, Job, Mailbox, Workshop
 from playhead.engine.loading import load
 from playhead.engine.loop import StepLoop
@@ -18,6 +20,7 @@ from playhead.engine.outputs import AdapterInfo, Completion, Output
 from playhead.engine.params import SamplingParams
 from playhead.engine.prompts import PromptReader
 from playhead.engine.registry import Registry
+from playhead.engine.rows import check_prompts
 from playhead.engine.served import Prompt
 from playhead.engine.streams import AsyncStream, Stream
 from playhead.errors import RequestError
@@ -89,8 +92,8 @@ class _EngineBase:
     def _expecting(
         self, prompts: Sequence[Prompt], params: SamplingParams
     ) -> AbstractContextManager[None]:
-        if isinstance(prompts, str):
-            raise RequestError("prompt", "give a list of prompts, or call generate() with this one")
+        if not isinstance(params, SamplingParams):
+            raise RequestError("params", f"must be one SamplingParams, not {type(params).__name__}")
         return self.loop.door.expecting(len(prompts) * params.n)
 
 
@@ -117,7 +120,7 @@ class Engine(_EngineBase):
 
     def generate_many(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Iterable[Prompt],
         params: SamplingParams = _DEFAULT_PARAMS,
         *,
         adapter: str | None = None,
@@ -151,9 +154,10 @@ class Engine(_EngineBase):
         self.registry.unload(name)
 
     def _submit(
-        self, prompts: Sequence[Prompt], params: SamplingParams, streamed: bool, adapter: str | None
+        self, prompts: Iterable[Prompt], params: SamplingParams, streamed: bool, adapter: str | None
     ) -> Stream:
         inbox: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
+        prompts = check_prompts(prompts)
         with self._expecting(prompts, params):
             job = self._prepare(prompts, params, Mailbox(inbox.put), streamed, adapter)
             return Stream(job, self.loop, self, inbox)
@@ -182,7 +186,7 @@ class AsyncEngine(_EngineBase):
 
     async def generate_many(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Iterable[Prompt],
         params: SamplingParams = _DEFAULT_PARAMS,
         *,
         adapter: str | None = None,
@@ -203,26 +207,46 @@ class AsyncEngine(_EngineBase):
 
     async def submit(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Iterable[Prompt],
         params: SamplingParams,
         streamed: bool = True,
         *,
         adapter: str | None = None,
+        budget: LogprobBudget | None = None,
     ) -> AsyncStream:
         """Raises for a bad request before any output. Close the stream, or use it in `with`."""
+        prompts = check_prompts(prompts)
+        with self._expecting(prompts, params):
+            start = await self.prepare(prompts, params, streamed, adapter=adapter, budget=budget)
+            return start()
+
+    async def prepare(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        streamed: bool,
+        *,
+        adapter: str | None,
+        budget: LogprobBudget | None,
+        model_defaults: bool = True,
+    ) -> Callable[[], AsyncStream]:
+        """Checks and encodes a request, and returns a function that starts it.
+
+        The caller keeps the request's places in the queue meanwhile, with `Door.expecting`.
+        """
         inbox: asyncio.Queue[Delivery] = asyncio.Queue()
         loop = asyncio.get_running_loop()
         given = prompts, params, Mailbox(inbox.put_nowait, loop), streamed, adapter
-        with self._expecting(prompts, params):
-            slow = self.loaded.encoder and any(map(self.reader.has_media, prompts))
-            quick = replace(self._workshop, only_known_grammars=True)
-            try:
-                job = await loop.run_in_executor(
-                    self._encoders if slow else None, self._prepare, *given, quick
-                )
-            except UncompiledError:
-                job = await loop.run_in_executor(self._compilers, self._prepare, *given)
-            return AsyncStream(job, self.loop, self, inbox)
+        workshop = replace(self._workshop, model_defaults=model_defaults, budget=budget)
+        slow = self.loaded.encoder and any(map(self.reader.has_media, prompts))
+        quick = replace(workshop, only_known_grammars=True)
+        try:
+            job = await loop.run_in_executor(
+                self._encoders if slow else None, self._prepare, *given, quick
+            )
+        except UncompiledError:
+            job = await loop.run_in_executor(self._compilers, self._prepare, *given, workshop)
+        return partial(AsyncStream, job, self.loop, self, inbox)
 
     async def load_adapter(
         self,

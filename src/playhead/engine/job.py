@@ -6,11 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
 
+import numpy as np
+
+from playhead.engine.budget import LogprobBudget
+from playhead.engine.ending import Stops, resolve_max_tokens, resolve_min_tokens, resolve_stops
+from playhead.engine.generation import Generation
+from playhead.engine.masks import Ban
 from playhead.engine.metrics import AdapterCounters
 from playhead.engine.outputs import AdapterInfo, Completion, Output
 from playhead.engine.params import SamplingParams, resolve_sampling
 from playhead.engine.prompts import PromptReader
 from playhead.engine.residents import Version
+from playhead.engine.rows import naming_row
 from playhead.engine.served import Prompt, Served, prompt_field
 from playhead.errors import EngineError, RequestError
 from playhead.plan.plan import Plan
@@ -54,6 +61,8 @@ class Workshop:
     seeds: Random
     for_media: Callable[[Version | None], Version | None]  # Adds the model's own adapter.
     only_known_grammars: bool = False
+    model_defaults: bool = True  # Or only the model's end tokens apply.
+    budget: LogprobBudget | None = None
 
 
 class Job:
@@ -81,43 +90,52 @@ class Job:
         self.prompts: list[list[int]] = []
         self.shapes: list[ReplyShape] = []
         self.choices: list[Choice] = []
-        for prompt in prompts:
-            self._add(workshop, prompt, asked[0] if asked else None)
+        for row, prompt in enumerate(prompts):
+            with naming_row(row, len(prompts)):
+                self._add(workshop, prompt, asked[0] if asked else None)
 
     def _add(self, workshop: Workshop, prompt: Prompt, asked: Grammar | None) -> None:
         served, params = self.served, self.params
         read = workshop.reader.read(prompt, served)
-        max_tokens = _tokens_to_generate(prompt_field(prompt), len(read.ids), params, workshop.plan)
+        generation = served.generation if workshop.model_defaults else Generation(served.end_ids)
+        length, field = len(read.ids), prompt_field(prompt)
+        max_tokens = resolve_max_tokens(params, generation, length, field, workshop.plan)
+        min_tokens = resolve_min_tokens(params, generation, length)
         self.prompts.append(read.ids)
         self.shapes.append(shape := served.shape(prompt, read.ids))
         grammar = shape.grammar(asked, served.tokenizer)
         matcher = (
             served.compiler.compile(grammar, workshop.only_known_grammars) if grammar else None
         )
+        if workshop.budget:
+            max_tokens = workshop.budget.take(params, length, max_tokens)
         version = self.adapter.version if self.adapter else None
         version = workshop.for_media(version) if read.media else version
         supplied = read.supplied()
 
-        ends = frozenset(params.stop_token_ids)
-        if matcher or not params.ignore_eos:  # A complete grammar allows nothing but the end.
-            ends |= served.end_ids
+        stops = resolve_stops(params, generation, served.tokenizer, shape, bool(matcher))
+        bans = _bans(generation, stops, min_tokens, max_tokens, served.vocab)
         seed = workshop.seeds.getrandbits(64) if params.seed is None else params.seed
-        markers = served.tokenizer.special_among(shape.markers).values()
+        shown = {*served.tokenizer.special_among(shape.markers).values(), *stops.special_ids}
         starts_text = isinstance(prompt, Chat) and not (prompt.continue_final_message or matcher)
+        scores: list[ScoredToken] = []
         for i in range(params.n):
             request = Request(
                 read.ids,
                 max_tokens,
-                resolve_sampling(params, served.generation.defaults, seed, i),
-                ends,
+                resolve_sampling(params, generation.defaults, seed, i),
+                stops.ids,
                 params.cache_salt,
                 params.score_prompt,
                 version.digest if version else None,
                 served.vocab,
                 supplied,
             )
-            text = Detokenizer(served.tokenizer, starts_text, params.skip_special_tokens, markers)
-            self.choices.append(Choice(self, request, version, text, matcher and matcher.copy()))
+            text = Detokenizer(served.tokenizer, starts_text, params.skip_special_tokens, shown)
+            scanner, own_matcher = stops.scanner(shape, min_tokens), matcher and matcher.copy()
+            self.choices.append(
+                Choice(self, request, version, own_matcher, bans, text, stops, scanner, scores)
+            )
 
     def digest(self, prompt: int = 0) -> str | None:
         """Of the adapter that writes the reply."""
@@ -141,18 +159,27 @@ class Choice:
         job: Job,
         request: Request,
         version: Version | None,
-        detokenizer: Detokenizer,
         matcher: Matcher | None,
+        bans: Sequence[Ban],
+        detokenizer: Detokenizer,
+        stops: Stops,
+        scanner: StopScanner,
+        prompt_scores: list[ScoredToken],
     ) -> None:
+        """A prompt's choices share `prompt_scores`, which whichever is furthest on extends."""
         self.job = job
         self.request = request
         self.number = len(job.choices)
         self.version = version
         self.matcher = matcher
+        self.bans = bans
         self.started_at = self.first_token_at = self.last_token_at = 0.0
         self._detokenizer = detokenizer
-        self._scanner = StopScanner(job.params.stops, job.params.include_stop_str_in_output)
-        self._scores: list[ScoredToken] = []
+        self._stops = stops
+        self._stop_ids = stops.ids | stops.answer_ids
+        self._scanner = scanner
+        self._prompt_scores = prompt_scores
+        self._scored = 0  # How many of those this choice has reached since its last output.
         self._tokens: list[ScoredToken] = []
         self._text: list[str] = []
 
@@ -162,15 +189,23 @@ class Choice:
         return self._scanner.stopped
 
     def add(self, progress: Progress) -> bool:
-        """Returns whether a stop string has ended the reply."""
-        self._scores += progress.scored
+        """Returns whether a stop has ended the reply."""
+        if progress.scored:
+            self._prompt_scores += progress.scored[len(self._prompt_scores) - self._scored :]
+            self._scored += len(progress.scored)
         for token in progress.generated:
             self._tokens.append(token)
-            if token.id not in self.request.stop_ids:
+            is_last = token.id in self._stop_ids and self._ends_reply(token.id)
+            if not (is_last and token.id in self._stops.silent_ids):
                 self._text.append(self._scanner.add(self._detokenizer.add(token.id)))
-            if self._scanner.stopped:
+            if is_last or self._scanner.stopped:
                 return True
         return False
+
+    def _ends_reply(self, id: int) -> bool:
+        if id in self._stops.ids:
+            return True
+        return self._scanner.is_answer(self.job.served.tokenizer.token_text(id))
 
     def take_output(self) -> Output | None:
         """What has been added since the last output, if it is time to send that."""
@@ -184,26 +219,23 @@ class Choice:
             "".join(self._text),
             tuple(self._tokens),
             "stop" if self._scanner.stopped else finish,
-            tuple(self._scores),
+            tuple(self._prompt_scores[: self._scored]) if self._scored else (),
             self.request.cached_tokens or 0,
         )
-        self._text, self._tokens, self._scores = [], [], []
+        self._text, self._tokens, self._scored = [], [], 0
         return output
 
 
-def _tokens_to_generate(field: str, prompt: int, params: SamplingParams, plan: Plan) -> int:
-    limit, name = min(
-        (plan.layout.capacity.context, "the maximum context length"),
-        (plan.cache_tokens, "the size of the cache (--max-total-tokens)"),
-        key=lambda pair: pair[0],
-    )
-    if prompt + (params.max_tokens != 0) > limit:
-        raise RequestError(field, f"has {prompt} tokens, but {name} is {limit}, the reply included")
-    if params.max_tokens is None:
-        return limit - prompt
-    if prompt + params.max_tokens > limit:
-        raise RequestError(
-            "max_tokens",
-            f"{name} is {limit}, so at most {limit - prompt} tokens can follow these {prompt}",
-        )
-    return params.max_tokens
+def _bans(
+    generation: Generation, stops: Stops, min_tokens: int, max_tokens: int, vocab: int
+) -> list[Ban]:
+    wanted = [
+        (generation.suppressed, max_tokens),
+        (generation.suppressed_at_start, 1),
+        (stops.ids | stops.answer_ids | stops.special_ids, min_tokens),
+    ]
+    return [
+        Ban(np.array([id for id in ids if 0 <= id < vocab], np.uint32), length)
+        for ids, length in wanted
+        if ids and length
+    ]

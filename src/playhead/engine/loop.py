@@ -8,7 +8,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from playhead.cache.pages import PageCache
-from playhead.engine.door import Door
+from playhead.engine.door import CLOSED, Door
 from playhead.engine.job import Choice, Job
 from playhead.engine.loading import Loaded
 from playhead.engine.masks import Masker
@@ -22,13 +22,12 @@ from playhead.runner.runner import Pending
 from playhead.scheduler.request import Finish, Progress, Request
 from playhead.scheduler.scheduler import Scheduler
 from playhead.step import Step
-from playhead.text.matching import MaskMaker
 
 log = logging.getLogger(__name__)
 
 _NOT_FINITE = (
     "the model's output for this request is not finite; "
-    "if its keys or values overflow float16, --kv-cache-dtype float32 helps"
+    "if its keys or values overflow float16, --kv-cache-dtype float32 or bfloat16 helps"
 )
 
 
@@ -49,7 +48,7 @@ class StepLoop:
             on_lost=self._fail_adapter,
         )
         self.speculator = make_speculator(loaded, settings, self.scheduler)
-        self._masker = Masker(self.scheduler, MaskMaker(capacity.mask_words, threads))
+        self._masker = Masker(self.scheduler, capacity.mask_words, threads)
         self._runner = loaded.runner
         self._draft_runner = loaded.draft_runner
         self._backend = loaded.backend
@@ -88,7 +87,7 @@ class StepLoop:
         self.call(self.scheduler.cache.flush)
 
     def stop(self) -> None:
-        self._halt("the engine is closed")
+        self._halt(CLOSED)
         if threading.current_thread() is not self._thread:
             self._thread.join()
             self.residents.close()
@@ -113,10 +112,10 @@ class StepLoop:
                     self._last_end = time.monotonic()
         except Exception:
             log.exception("the step loop has failed")
-        reason = self.door.close("the step loop has failed; see the log")
+        self.door.close("the step loop has failed; see the log")
         self._take_commands()
         for job in {choice.job for choice in self._choices.values()}:
-            self._outbox.add(job.mailbox, EngineError(reason))
+            self._outbox.add(job.mailbox, self.door.error())
         self._outbox.send()
 
     def _take_commands(self) -> None:
@@ -223,8 +222,7 @@ class StepLoop:
                 self._report(choice)
             else:
                 self.scheduler.add(choice.request)
-                if choice.matcher:
-                    self._masker.matchers[choice.request] = choice.matcher
+                self._masker.add(choice.request, choice.matcher, choice.bans)
 
     def _abort(self, job: Job) -> None:
         for choice in job.choices:
@@ -242,7 +240,7 @@ class StepLoop:
     def _forget(self, choice: Choice, reason: str) -> None:
         """The one place where a request ends."""
         del self._choices[choice.request]
-        self._masker.matchers.pop(choice.request, None)
+        self._masker.remove(choice.request)
         self.door.leave(1)
         times = choice.job.arrived, choice.started_at, choice.first_token_at, time.monotonic()
         self.metrics.note_end(choice.request, reason, *times)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
+from playhead.engine.rows import as_list
 from playhead.errors import RequestError
 from playhead.step import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Sampling
 
@@ -22,6 +23,7 @@ CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 _GREEDY_BELOW = 1e-5
 _WHOLE = {
     "max_tokens": (0, 2**31),
+    "min_tokens": (0, 2**31),
     "n": (1, MAX_CHOICES),
     "top_k": (-1, 2**63),
     "seed": (-(2**63), 2**64 - 1),
@@ -35,14 +37,21 @@ _REAL = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
 }
-_MAY_BE_NONE = {"max_tokens", "seed", *MODEL_DEFAULTS}
+_MAY_BE_NONE = {"max_tokens", "min_tokens", "seed", *MODEL_DEFAULTS}
+_FLAGS = ("ignore_eos", "skip_special_tokens", "score_prompt", "include_stop_str_in_output")
+_LISTS = {
+    "stop": "a string or a list of strings",
+    "stop_token_ids": "a list of token ids",
+    "choice": "a list of strings",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """Fields mean what they do in the HTTP API. None takes the model's default."""
 
-    max_tokens: int | None = None  # None: until the context is full.
+    max_tokens: int | None = None  # Without a default either: until the context is full.
+    min_tokens: int | None = None
     n: int = 1
     temperature: float | None = None
     top_p: float | None = None
@@ -67,14 +76,19 @@ class SamplingParams:
     grammar: str | None = None  # In Lark or GBNF.
 
     def __post_init__(self) -> None:
-        for name, empty in (("logit_bias", {}), ("stop", ()), ("stop_token_ids", ())):
-            if getattr(self, name) is None:
-                object.__setattr__(self, name, empty)
+        self._normalise()
         for kind, ranges in ((Integral, _WHOLE), (Real, _REAL)):
             for name, (least, most) in ranges.items():
                 value = getattr(self, name)
                 if value is not None or name not in _MAY_BE_NONE:
                     _check_range(name, value, kind, least, most)
+        for name in _FLAGS:
+            if getattr(self, name) not in (True, False, None):
+                raise RequestError(name, "must be True or False")
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise RequestError("min_tokens", f"is more than the {self.max_tokens} tokens allowed")
+        if not isinstance(self.logit_bias, Mapping):
+            raise RequestError("logit_bias", "must be a dict from token ids to biases")
         if len(self.logit_bias) > MAX_LOGIT_BIASES:
             raise RequestError("logit_bias", f"may hold at most {MAX_LOGIT_BIASES} tokens")
         for bias in self.logit_bias.values():
@@ -93,13 +107,29 @@ class SamplingParams:
         if len(given := self.constraints) > 1:
             raise RequestError(given[1], f"cannot be combined with {given[0]}")
 
+    def _normalise(self) -> None:
+        """Gives each field a plain type. An iterator would be empty the second time it is read."""
+        for name, empty in (("logit_bias", {}), ("stop", ()), ("stop_token_ids", ())):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, empty)
+        for name in _WHOLE:
+            value = getattr(self, name)
+            if isinstance(value, float) and value.is_integer():
+                object.__setattr__(self, name, int(value))
+        for name, expected in _LISTS.items():
+            value = getattr(self, name)
+            is_one_stop = name == "stop" and isinstance(value, str)
+            if not (value is None or is_one_stop or isinstance(value, list | tuple)):
+                object.__setattr__(self, name, tuple(as_list(name, value, expected)))
+
     @property
     def constraints(self) -> list[str]:
         return [name for name in CONSTRAINTS if getattr(self, name) is not None]
 
     @property
     def stops(self) -> tuple[str, ...]:
-        return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+        given = [self.stop] if isinstance(self.stop, str) else self.stop
+        return tuple(stop for stop in given if not isinstance(stop, str | None) or stop)
 
 
 def resolve_sampling(
