@@ -77,7 +77,7 @@ def test_generate_takes_a_batch_with_settings_for_each_prompt(server):
         ),
         ({"sampling_params": [{}, {}]}, "sampling_params"),
         ({"sampling_params": {"top_p": "all"}}, "sampling_params.top_p"),
-        ({"sampling_params": {"min_new_tokens": 5}}, "min_new_tokens"),
+        ({"sampling_params": {"min_new_tokens": 500}}, "min_new_tokens"),
         ({"image_data": "x.png"}, "image_data"),
         ({"lora_path": "absent"}, "lora_path"),
     ],

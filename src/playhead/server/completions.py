@@ -19,6 +19,7 @@ from playhead.step import MAX_TOP_LOGPROBS, ScoredToken
 from playhead.text.detokenizer import Detokenizer, detokenize
 
 _DEFAULT_MAX_TOKENS = 16  # As OpenAI has it.
+MAX_ECHOED = 1 << 25  # Characters or token ids, over all prompts and choices.
 
 
 class CompletionRequest(GenerationRequest):
@@ -44,7 +45,11 @@ class CompletionRequest(GenerationRequest):
             self.longest_reply(_DEFAULT_MAX_TOKENS),
             self.echo and self.logprobs is not None,
         )
-        return self.sampling_params(longest, self.logprobs or 0, scored, self.salt)
+        params = self.sampling_params(longest, self.logprobs or 0, scored, self.salt)
+        if self.echo and params.n * sum(map(len, self.prompts())) > MAX_ECHOED:
+            problem = f"would repeat more than {MAX_ECHOED:,} characters or tokens; lower n"
+            raise RequestError("echo", problem)
+        return params
 
     def own_field(self, field: str) -> str:
         return "logprobs" if field == "top_logprobs" else super().own_field(field)

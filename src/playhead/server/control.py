@@ -35,6 +35,7 @@ def control_routes(service: Service) -> APIRouter:
 
     @router.post("/abort_request")
     async def abort_request(request: AbortRequest) -> Json:
+        request.refuse_unknown()
         if not (request.rid or request.abort_all):
             raise RequestError("rid", "give a request's id, or abort_all")
         return {"aborted": service.abort(None if request.abort_all else {request.rid})}

@@ -10,12 +10,15 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from playhead.errors import (
+    ContextLengthError,
+    EngineClosedError,
     EngineError,
     GrammarError,
     OverloadedError,
     PlayheadError,
     RequestError,
     UnknownAdapterError,
+    UnsupportedFieldError,
 )
 
 _TYPES = {
@@ -23,6 +26,12 @@ _TYPES = {
     403: "permission_error",
     404: "not_found_error",
     429: "rate_limit_error",
+}
+_CODES = {
+    401: "invalid_api_key",
+    413: "request_too_large",
+    429: "rate_limit_exceeded",
+    503: "service_unavailable",
 }
 _UNION_MEMBER = re.compile(r"^[A-Z]|\[")
 
@@ -38,6 +47,7 @@ class ApiError(PlayheadError):
     ) -> None:
         super().__init__(message)
         kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        code = code or _CODES.get(status)
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
         self.status = status
         self.headers = headers
@@ -53,12 +63,19 @@ def as_api_error(error: Exception) -> ApiError:
             return error
         case UnknownAdapterError():
             return ApiError(404, str(error), error.field, "model_not_found")
+        case ContextLengthError():
+            return ApiError(400, str(error), error.field, "context_length_exceeded")
+        case UnsupportedFieldError():
+            return ApiError(400, str(error), error.field, "unsupported_parameter")
         case RequestError():
             return ApiError(400, str(error), error.field)
         case OverloadedError():
             return ApiError(429, str(error), headers={"Retry-After": "1"})
         case GrammarError():
             return ApiError(400, str(error))
+        case EngineClosedError():
+            going = {"Retry-After": "1", "Connection": "close"}
+            return ApiError(503, f"the server is shutting down: {error}", headers=going)
         case EngineError():
             return ApiError(500, str(error))
         case RequestValidationError():

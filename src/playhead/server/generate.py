@@ -2,20 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import ExitStack
-from typing import Annotated, Any, TypeVar
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Annotated, Any, Self, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
 
+from playhead.engine.budget import LogprobBudget
 from playhead.engine.job import Job
 from playhead.engine.outputs import Output
 from playhead.engine.params import MAX_CHOICES, SamplingParams
+from playhead.engine.rows import naming_row
 from playhead.engine.streams import AsyncStream
 from playhead.errors import RequestError
 from playhead.server.fields import IdLists, Ids, RequestId, Texts, described
-from playhead.server.responses import Json, StreamedReply, WholeReply
+from playhead.server.responses import Json, StreamedReply, WholeReply, encode, json_list
 from playhead.server.service import Service
 from playhead.server.wire import Salted, SamplingFields, for_tenant
 from playhead.step import ScoredToken
@@ -25,27 +26,25 @@ PerPrompt = Annotated[
     T | Annotated[list[T], Field(fail_fast=True)],
     described("one valid value, or a list of one for each prompt"),
 ]
+_DEFAULT_MAX_TOKENS = 128  # As SGLang has it.
+_NO_MODEL = "unknown"  # What SGLang's router writes as `model` when its client gave none.
 
 
 class GenerateParams(SamplingFields):
-    """With SGLang's defaults, which on this route are not the model's."""
-
     max_new_tokens: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int | None = Field(default=None, alias="sampling_seed")
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _drop_nulls(cls, fields: object) -> object:
-        """A null max_new_tokens is no limit, and an absent one is 128."""
+    def _default_length(cls, fields: object, validate: Callable[[object], Self]) -> Self:
+        """A null max_new_tokens is no limit, unlike an absent one."""
         if isinstance(fields, dict):
-            given = {"max_new_tokens": 128, **fields}
-            return {name: value for name, value in given.items() if value is not None}
-        return fields
+            fields = {"max_new_tokens": _DEFAULT_MAX_TOKENS, **fields}
+        return validate(fields)
+
+    @property
+    def choices(self) -> int:
+        """The places that it needs in the queue. An `n` out of range gets its own error later."""
+        return min(max(1, self.n), MAX_CHOICES)
 
 
 class GenerateRequest(Salted):
@@ -69,7 +68,7 @@ class GenerateRequest(Salted):
             isinstance(first, list) for first in (self.input_ids or [])[:1]
         )
 
-    def each(self, check_room: Callable[[int], None]) -> Iterator["GenerateRequest"]:
+    def each(self, check_room: Callable[[int], None]) -> list["GenerateRequest"]:
         """A request for each prompt, if the queue has room for them all."""
         self.refuse_unknown()
         field = "input_ids" if self.text is None else "text"
@@ -85,9 +84,16 @@ class GenerateRequest(Salted):
             if len(values) != count:
                 raise RequestError(name, f"has {len(values)} entries for {count} prompts")
         given = listed.get("sampling_params") or [self.sampling_params] * count
-        check_room(sum(min(max(1, each.n), MAX_CHOICES) for each in given))
-        for i in range(count):
-            yield self.model_copy(update={name: values[i] for name, values in listed.items()})
+        check_room(sum(each.choices for each in given))
+        requests = [
+            self.model_copy(update={name: values[i] for name, values in listed.items()})
+            for i in range(count)
+        ]
+        if not any(each.return_logprob for each in requests):
+            for name in ("top_logprobs_num", "logprob_start_len"):
+                if any(getattr(each, name) > 0 for each in requests):
+                    raise RequestError(name, "needs return_logprob to be true")
+        return requests
 
 
 class _One:
@@ -106,28 +112,44 @@ class _One:
             fields.max_new_tokens, tops, self.first_scored >= 0, request.salt
         )
 
-    async def start(self, service: Service, tenant: str) -> AsyncStream:
+    async def prepare(
+        self, service: Service, tenant: str, budget: LogprobBudget
+    ) -> Callable[[], AsyncStream]:
         request = self.request
         prompt = "input_ids" if request.text is None else "text"
+        model = request.model
+        if model == _NO_MODEL and model not in service.engine.registry:
+            model = None
         try:
-            # Routers write a model here that they may have made up.
-            named = request.model if request.model in service.engine.registry else None
-            return await service.engine.submit(
+            return await service.engine.prepare(
                 [getattr(request, prompt)],
                 for_tenant(self.params(), tenant),
                 request.stream,
-                adapter=request.lora_path or named,
+                adapter=service.pick_adapter(model, request.lora_path),
+                model_defaults=False,
+                budget=budget,
             )
         except RequestError as error:
             names = {
                 "prompt": prompt,
-                "adapter": "lora_path",
+                "adapter": "lora_path" if request.lora_path else "model",
                 "max_tokens": "max_new_tokens",
                 "top_logprobs": "top_logprobs_num",
-                "seed": "sampling_seed",
             }
             field = names.get(error.field) or request.sampling_params.own_field(error.field)
             raise error.about(field) from None
+
+
+async def _start_all(service: Service, ones: Sequence[_One], tenant: str) -> list[AsyncStream]:
+    """Starts no prompt unless all are valid."""
+    budget = LogprobBudget(len(ones), holds_generated=True)
+    choices = sum(one.request.sampling_params.choices for one in ones)
+    with service.engine.loop.door.expecting(choices):
+        starts = []
+        for row, one in enumerate(ones):
+            with naming_row(row, len(ones)):
+                starts.append(await one.prepare(service, tenant, budget))
+        return [start() for start in starts]
 
 
 def generate_routes(service: Service) -> APIRouter:
@@ -136,16 +158,16 @@ def generate_routes(service: Service) -> APIRouter:
     @router.post("/generate")
     @router.put("/generate", include_in_schema=False)
     async def generate(request: GenerateRequest, http: Request) -> Response:
-        call, streams, replies = http.scope["call"], [], []
+        call = http.scope["call"]
         call.id = request.rid if isinstance(request.rid, str) else call.id
-        with ExitStack() as on_failure:
-            for i, each in enumerate(request.each(service.engine.loop.door.check_room)):
-                one = _One(each, f"{call.id}_{i}" if request.is_batch else call.id)
-                stream = on_failure.enter_context(await one.start(service, call.tenant))
-                streams.append(stream)
-                service.running[stream] = call.id, one.id
-                replies.append([_Reply(one, stream.job) for _ in stream.job.choices])
-            on_failure.pop_all()
+        ones = [
+            _One(each, f"{call.id}_{i}" if request.is_batch else call.id)
+            for i, each in enumerate(request.each(service.engine.loop.door.check_room))
+        ]
+        streams, replies = await _start_all(service, ones, call.tenant), []
+        for one, stream in zip(ones, streams, strict=True):
+            service.running[stream] = call.id, one.id
+            replies.append([_Reply(one, stream.job) for _ in stream.job.choices])
         listed = request.is_batch or len(replies[0]) > 1
         if request.stream:
             return StreamedReply(streams, _chunks(streams, replies, listed))
@@ -154,8 +176,8 @@ def generate_routes(service: Service) -> APIRouter:
             for stream, choices in zip(streams, replies, strict=True):
                 async for output in stream:
                     choices[output.choice].add(output)
-            bodies = [reply.json() for choices in replies for reply in choices]
-            return bodies if listed else bodies[0]
+            bodies = (reply.json() for choices in replies for reply in choices)
+            return json_list(map(encode, bodies)) if listed else next(bodies)
 
         return WholeReply(streams, whole)
 

@@ -1,19 +1,23 @@
 """Runs a request in one of OpenAI's forms, and wraps its choices."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
+from typing import TypeVar
 
 from starlette.responses import Response
 
+from playhead.engine.budget import LogprobBudget
 from playhead.engine.job import Job
 from playhead.engine.outputs import Output
 from playhead.engine.streams import AsyncStream
 from playhead.errors import RequestError
 from playhead.server.guard import Call
-from playhead.server.responses import Json, StreamedReply, WholeReply
+from playhead.server.responses import Json, StreamedReply, WholeReply, encode, json_list
 from playhead.server.service import Service
 from playhead.server.wire import GenerationRequest, for_tenant
+
+T = TypeVar("T")
 
 
 async def start_reply(
@@ -26,11 +30,14 @@ async def start_reply(
         if params.seed is None and default_seed is not None:
             params = replace(params, seed=default_seed)
         prompts = request.prompts(service.template_defaults)
-        adapter, picked = service.adapter_named(request.model), request.lora_path
-        if adapter and picked and adapter != picked:
-            raise RequestError("lora_path", "names another adapter than model does")
-        adapter = adapter or picked or None
-        stream = await service.engine.submit(prompts, params, request.stream, adapter=adapter)
+        request.stream_options.refuse_unknown("stream_options.")
+        stream = await service.engine.submit(
+            prompts,
+            params,
+            request.stream,
+            adapter=service.pick_adapter(request.model, request.lora_path),
+            budget=LogprobBudget(len(prompts), holds_generated=not request.stream),
+        )
     except RequestError as error:
         raise error.about(request.own_field(error.field)) from None
     id = request.rid or f"{request.id_prefix}-{call.id}"
@@ -57,15 +64,24 @@ class Reply:
     def response(self) -> Response:
         if self._request.stream:
             return StreamedReply([self.stream], self._chunks())
-        return WholeReply([self.stream], self.whole)
+        return WholeReply([self.stream], self._encoded)
 
     async def whole(self) -> Json:
+        choices = await self._choices(lambda choice: choice)
+        return {**self._envelope, "choices": choices, "usage": self._usage.json()}
+
+    async def _encoded(self) -> Response:
+        """Encodes each choice as it ends, since objects take many times the room of JSON."""
+        choices = await self._choices(encode)
+        before = encode(self._envelope).removesuffix(b"}") + b',"choices":'
+        return json_list(choices, before, b',"usage":%b}' % encode(self._usage.json()))
+
+    async def _choices(self, convert: Callable[[Json], T]) -> list[T]:
         choices = {}
         async for output in self.stream:
             self._usage.add(output)
-            [choices[output.choice]] = self._write(output)
-        ordered = [choices[i] for i in sorted(choices)]
-        return {**self._envelope, "choices": ordered, "usage": self._usage.json()}
+            [choices[output.choice]] = map(convert, self._write(output))
+        return [choices[i] for i in sorted(choices)]
 
     async def _chunks(self) -> AsyncIterator[Json]:
         usage, options = self._usage, self._request.stream_options
@@ -73,8 +89,10 @@ class Reply:
             usage.add(output)
             for choice in self._write(output):
                 chunk = {**self._envelope, "choices": [choice]}
-                if options.include_usage:
-                    chunk["usage"] = usage.json() if options.continuous_usage_stats else None
+                if options.continuous_usage_stats:
+                    chunk["usage"] = usage.json()
+                elif options.include_usage:
+                    chunk["usage"] = None
                 yield chunk
         if options.include_usage:
             yield {**self._envelope, "choices": [], "usage": usage.json()}

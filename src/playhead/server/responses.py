@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic_core import to_json
@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from playhead.engine.streams import AsyncStream
-from playhead.errors import EngineError
+from playhead.errors import EngineError, PlayheadError
 from playhead.server.errors import as_api_error
 
 Json = Mapping[str, Any]
@@ -20,8 +20,12 @@ MAX_UNREAD = 65_536
 MAX_BLOCKED_SECONDS = 60
 TOO_SLOW = "the client has read too slowly"
 DONE = b"[DONE]"
+EVENT_STREAM = b"text/event-stream; charset=utf-8"  # With no charset, clients may assume Latin-1.
 
+_JSON = "application/json"
 _LOOK_SECONDS = 0.25
+# JSON may hold these as they are, but `iter_lines` in requests and httpx ends a line at each.
+_LINE_BREAKS = {char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2029"}
 
 
 class Watched(Response):
@@ -93,7 +97,7 @@ class WholeReply(_Reply):
         try:
             if not isinstance(response := await self._body(), Response):
                 response = json_response(response)
-        except EngineError as error:
+        except PlayheadError as error:
             response, self._failure = as_api_error(error).response(), _cause(error)
         await response(scope, receive, send)
 
@@ -114,14 +118,15 @@ class StreamedReply(_Reply):
         async def emit(data: bytes, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": event(data), "more_body": more})
 
-        headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+        headers = [(b"content-type", EVENT_STREAM), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             async for each in self._events:
                 await emit(encode(each))
-        except EngineError as error:
-            self._failure = _cause(error)
-            await emit(encode(as_api_error(error).body))
+        except PlayheadError as error:
+            self._failure, failure = _cause(error), as_api_error(error)
+            # The response's own status has been sent already.
+            await emit(encode({"error": {**failure.body["error"], "status": failure.status}}))
         await emit(DONE, more=False)
 
 
@@ -130,14 +135,23 @@ def encode(body: object) -> bytes:
 
 
 def json_response(body: object) -> Response:
-    return Response(encode(body), media_type="application/json")
+    return Response(encode(body), media_type=_JSON)
+
+
+def json_list(encoded: Iterable[bytes], before: bytes = b"", after: bytes = b"") -> Response:
+    """A response that holds a list whose items are encoded already."""
+    pieces = [piece for item in encoded for piece in (b",", item)]
+    return Response(b"".join([before, b"[", *pieces[1:], b"]", after]), media_type=_JSON)
 
 
 def event(data: bytes) -> bytes:
+    if not data.isascii():
+        for raw, escaped in _LINE_BREAKS.items():
+            data = data.replace(raw, escaped)
     return b"data: %b\n\n" % data
 
 
-def _cause(error: EngineError) -> str:
+def _cause(error: PlayheadError) -> str:
     """Without the details, which may quote the request."""
     return str(error).partition(":")[0]
 

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from playhead.engine.engine import AsyncEngine
 from playhead.engine.served import Served
 from playhead.engine.streams import AsyncStream
+from playhead.errors import RequestError
 from playhead.server.access import Access
 from playhead.server.errors import ApiError
 
@@ -34,6 +35,13 @@ class Service:
                 return name
         message = f"model {model[:200]!r} is not served here; /v1/models lists those that are"
         raise ApiError(404, message, "model", "model_not_found")
+
+    def pick_adapter(self, model: str | None, lora_path: str | None) -> str | None:
+        """The adapter that either of a request's two fields picks, or None for the base model."""
+        named = self.adapter_named(model)
+        if named and lora_path and named != lora_path:
+            raise RequestError("lora_path", "names another adapter than model does")
+        return named or lora_path or None
 
     def text_side(self, model: str | None) -> Served:
         adapter = self.adapter_named(model)

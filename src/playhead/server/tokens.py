@@ -16,6 +16,8 @@ from playhead.text.detokenizer import detokenize
 
 MAX_TEXTS = 4096
 
+_NO_CONVERSATION = Conversation()
+
 
 class TokenizeRequest(Conversation):
     model: str | None = None
@@ -40,6 +42,11 @@ def token_routes(service: Service) -> APIRouter:
         served = service.text_side(request.model)
         if (request.prompt is None) == (not request.messages):
             raise RequestError("prompt", "give either prompt or messages")
+        for name in Conversation.model_fields if request.prompt is not None else ():
+            if getattr(request, name) != getattr(_NO_CONVERSATION, name):
+                raise RequestError(
+                    name, "has no effect on a prompt; give messages, or leave it out"
+                )
         given = (
             request.chat(service.template_defaults) if request.prompt is None else request.prompt
         )

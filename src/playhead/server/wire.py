@@ -11,7 +11,7 @@ from playhead.engine.job import Job
 from playhead.engine.outputs import Output
 from playhead.engine.params import MAX_SALT_LENGTH, SamplingParams
 from playhead.engine.served import Prompt
-from playhead.errors import RequestError
+from playhead.errors import RequestError, UnsupportedFieldError
 from playhead.server.constraints import Constrained
 from playhead.server.fields import Ids, RequestId, Texts, Wire, described
 from playhead.server.responses import Json
@@ -19,9 +19,15 @@ from playhead.server.responses import Json
 # Writes an output as an element of `choices`; in a stream, as one for each of some chunks.
 WriteChoice = Callable[[Output], Iterable[Json]]
 
+# SGLang's names for some of the engine's fields.
+_SYNONYMS = {"seed": "sampling_seed", "min_tokens": "min_new_tokens"}
+
 
 class SamplingFields(Constrained):
     n: int = 1
+    best_of: int = 1
+    min_tokens: int | None = None
+    min_new_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -31,6 +37,7 @@ class SamplingFields(Constrained):
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] = {}
     seed: int | None = None
+    sampling_seed: int | None = None
     stop: Annotated[str | Texts, described("a string or a list of strings")] = []
     stop_token_ids: Ids = []
     ignore_eos: bool = False
@@ -40,6 +47,8 @@ class SamplingFields(Constrained):
 
     def own_field(self, field: str) -> str:
         """The name under which this request gave one of the engine's fields."""
+        if field in _SYNONYMS and getattr(self, field) is None:
+            return _SYNONYMS[field]
         constraint = self.constraint()
         return constraint.spelling if constraint and constraint.field == field else field
 
@@ -47,6 +56,8 @@ class SamplingFields(Constrained):
         self, max_tokens: int | None, top_logprobs: int, score_prompt: bool, salt: str | None
     ) -> SamplingParams:
         self.refuse_unknown()
+        if self.best_of not in (1, self.n):
+            raise UnsupportedFieldError("best_of", "is not supported; leave it out, and set n")
         try:
             logit_bias = {int(token): bias for token, bias in self.logit_bias.items()}
         except ValueError:
@@ -54,6 +65,7 @@ class SamplingFields(Constrained):
         constraint = self.constraint()
         return SamplingParams(
             max_tokens=max_tokens,
+            min_tokens=self._either_spelling("min_tokens"),
             n=self.n,
             temperature=self.temperature,
             top_p=self.top_p,
@@ -63,7 +75,7 @@ class SamplingFields(Constrained):
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=self.repetition_penalty,
             logit_bias=logit_bias,
-            seed=self.seed,
+            seed=self._either_spelling("seed"),
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
@@ -74,6 +86,12 @@ class SamplingFields(Constrained):
             cache_salt=salt,
             **({constraint.field: constraint.value} if constraint else {}),
         )
+
+    def _either_spelling(self, field: str) -> int | None:
+        given: set[int] = {getattr(self, name) for name in (field, _SYNONYMS[field])} - {None}
+        if len(given) > 1:
+            raise RequestError(_SYNONYMS[field], f"differs from {field}; give only one of them")
+        return given.pop() if given else None
 
 
 class Salted(Wire):
