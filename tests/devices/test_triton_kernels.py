@@ -147,14 +147,18 @@ def test_output_that_is_not_finite_fails_only_its_own_request(tiny, tmp_path, ba
 
 
 def without_interpreter(*arguments):
-    return subprocess.Popen(
+    printed = subprocess.check_output(
         [sys.executable, "-m", "tests.support.ahead_of_time", *arguments],
         env=os.environ | {"TRITON_INTERPRET": "0"},
-        stdout=subprocess.PIPE,
     )
+    return json.loads(printed)
 
 
-def test_every_kernel_compiles_for_sm_80_and_sm_90_at_real_sizes():
+# Later GPUs for desktops take the kernels of sm_80, and have the least shared memory.
+@pytest.mark.parametrize(
+    ("sm", "room"), [("80", 99), ("90", 227), pytest.param("100", 227, marks=pytest.mark.slow)]
+)
+def test_every_kernel_compiles_at_real_sizes(sm, room):
     texts = [path.read_text() for path in Path(kernels.__file__).parent.glob("*.py")]
     launched = {
         part.partition("(")[0]
@@ -162,18 +166,16 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_at_real_sizes():
         for part in text.split("\ndef ")[1:]
         if "tl.program_id" in part and not part.startswith("_")
     }
-    # Later GPUs for desktops take the kernels of sm_80, and have the least shared memory.
-    processes = {room: without_interpreter("compile", sm) for sm, room in (("80", 99), ("90", 227))}
-    for room, process in processes.items():
-        built = json.loads(process.communicate()[0])
-        assert {name for _, name, _, _ in built} == launched
-        for case, name, shared, on_tensor_cores in built:
-            assert shared <= room << 10, (case, name)
-            if name in ("attend", "quantised_linear", "shrink") and case != "wide heads":
-                assert on_tensor_cores, (case, name)
+    built = without_interpreter("compile", sm)
+    assert {name for _, name, *_ in built} == launched
+    for case, name, shared, on_tensor_cores, chains_dots in built:
+        assert shared <= room << 10, (case, name)
+        assert not chains_dots, (case, name)  # Which Triton miscompiles for Blackwell.
+        if name in ("attend", "tiled_linear", "shrink") and case != "wide heads":
+            assert on_tensor_cores, (case, name)
 
 
 def test_g1_no_limit_and_no_number_of_layers_adds_a_compilation():
-    first, *others = json.loads(without_interpreter("count").communicate()[0])
+    first, *others = without_interpreter("count")
     assert others == [first, first]
     assert 20 < first < 60

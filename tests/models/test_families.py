@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from playhead import EngineError, ModelError, SamplingParams
 from tests.support.adapters import adapted_reference, save_adapter
@@ -167,6 +168,26 @@ def test_the_text_of_a_gemma_3_with_vision_matches_transformers(tmp_path):
         engine.load_adapter("x", adapter)
         reply = scored_reply(engine, PROMPT, adapter="x")
     assert largest_error(adapted_reference(model, adapter), reply) < 0.01
+
+
+@pytest.mark.usefixtures("small_device")
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_router_logits_are_float32_among_16_bit_activations(tmp_path, backend):
+    """A large part that all of a row's logits share changes no softmax, unless they are rounded."""
+    fields = V2 | {"num_hidden_layers": 1, "first_k_dense_replace": 0, "hidden_size": 300}
+    base = save_checkpoint(tmp_path / "base", "DeepseekV2", torch.float16, **fields)
+    tensors = load_file(base / "model.safetensors")
+    tensors["model.layers.0.mlp.gate.weight"][:, 0] = 4096
+    save_file(tensors, base / "model.safetensors")
+    adapter = save_adapter(
+        tmp_path / "x", base, target_modules=[], target_parameters=["gate.weight"]
+    )
+    with open_engine(base, backend=backend, dtype="float16") as engine:
+        engine.load_adapter("x", adapter)
+        plain, adapted = (scored_reply(engine, PROMPT[:5], 1, adapter=a) for a in (None, "x"))
+    assert largest_error(load_reference(base), plain) < 0.01
+    assert largest_error(adapted_reference(base, adapter), adapted) < 0.01
+    assert largest_error(load_reference(base), adapted) > 0.03
 
 
 def test_a_row_whose_routing_is_not_finite_fails_alone(tmp_path):

@@ -5,6 +5,7 @@ JIT, which is told that there is a GPU of that architecture.
 """
 
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 from playhead import Settings
@@ -53,7 +55,7 @@ DEEPSEEK_V3 = FP8 | {
     "moe_intermediate_size": 128,
 }
 LATENT = {"turn", "store_latent", "attend", "merge_pieces", "gather_columns", "recall", "keep"}
-LATENT |= {"route", "list_items", "grouped_linear", "patch_item", "combine"}
+LATENT |= {"route", "list_items", "grouped_linear", "patch_item", "combine", "tiled_linear"}
 
 # The config, the settings, and the kernels that the earlier cases have not shown.
 CASES = {
@@ -61,9 +63,9 @@ CASES = {
     "fp8": (
         FP8 | WINDOW | {"architectures": ["Qwen3ForCausalLM"]},
         {},
-        {"quantised_linear", "turn_and_store", "attend", "shrink", "expand"},
+        {"tiled_linear", "turn_and_store", "attend", "shrink", "expand"},
     ),
-    "int8": ({}, {"quantization": "int8"}, {"quantised_linear", "embed", "arrange_inputs"}),
+    "int8": ({}, {"quantization": "int8"}, {"tiled_linear", "embed", "arrange_inputs"}),
     "deepseek": (DEEPSEEK_V3, {"speculative_algorithm": "NEXTN"}, LATENT),
     "gemma": ({"architectures": ["Gemma3ForCausalLM"]}, {}, {"gated", "attend"}),
     "speech": (
@@ -109,8 +111,26 @@ def build(launch):
     return launch.kernel.warmup(**launch.arguments, grid=launch.grid)
 
 
+def chains_dots(kernel):
+    """Whether the result of one dot is the accumulator of another, after Triton's own rewrites."""
+    makers = {}
+    for name, op, rest in re.findall(r"(%\w+)\S* = (\S+) (.*)", kernel.asm["ttir"]):
+        if op == "tt.dot" and makers.get(re.findall(r"%\w+", rest)[2]) == "tt.dot":
+            return True
+        makers[name] = op
+    return False
+
+
+@triton.jit
+def sum_of_dots(x):
+    at = x + 16 * tl.arange(0, 16)[:, None] + tl.arange(0, 16)[None, :]
+    a, b = tl.load(at), tl.load(at + 256)
+    tl.store(at, tl.dot(a, b) + tl.dot(b, a))
+
+
 def compile_all():
-    """The shared memory that each kernel needs, and whether it is a product on the tensor cores."""
+    """Each kernel's shared memory, whether it uses the tensor cores, and whether it chains dots."""
+    assert chains_dots(sum_of_dots.warmup(torch.float16, grid=(1,)))
     built, seen = [], set()
     for case, (fields, settings, wanted) in CASES.items():
         for launch in launches(fields, settings, every_bucket=False):
@@ -120,7 +140,8 @@ def compile_all():
             if kind not in seen and (wanted is None or name in wanted):
                 seen.add(kind)
                 kernel = build(launch)
-                built.append([case, name, kernel.metadata.shared, "mma" in kernel.asm["ptx"]])
+                shared, ptx = kernel.metadata.shared, kernel.asm["ptx"]
+                built.append([case, name, shared, "mma" in ptx, chains_dots(kernel)])
     return built
 
 

@@ -123,6 +123,14 @@ class Linear(Op):
 
 
 @dataclass(frozen=True)
+class RouterLinear(Linear):
+    """Gives the `Route` after it logits in float32, whatever the type of the activations.
+
+    Rounded to 16 bits, close ones would tie or change places, and other experts would be chosen.
+    """
+
+
+@dataclass(frozen=True)
 class Grouped(Op):
     """Projects a row by several of the modules, and lays the results side by side.
 

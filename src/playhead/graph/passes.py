@@ -102,7 +102,7 @@ def _merge_neighbours(ops: tuple[Op, ...], uses: Uses, merge: Merge) -> tuple[Op
 
 
 def _merge_siblings(linear: Linear, op: Op, uses: Uses) -> Op | None:
-    if isinstance(op, Linear) and op.inputs == linear.inputs:
+    if type(op) is Linear and op.inputs == linear.inputs:
         return Linear(linear.inputs, linear.outputs + op.outputs, linear.modules + op.modules)
     return None
 

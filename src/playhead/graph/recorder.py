@@ -69,7 +69,7 @@ class Recorder:
     ) -> tuple[Value, Value]:
         """The weights of each row's experts, and their ids."""
         gate = Module(module, Weight(f"{module}.weight", (experts, x.width), rounds=False))
-        logits = self._note(ops.Linear((x,), self._new(experts), (gate,)))
+        logits = self._note(ops.RouterLinear((x,), self._new(experts), (gate,)))
         name = f"{module}.e_score_correction_bias"
         bias = (Module(name, Weight(name, (experts,))),) if routing.sigmoid else ()
         weights, ids = outputs = self._new(chosen) + self._new(2 * chosen)

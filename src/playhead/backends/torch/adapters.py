@@ -30,7 +30,7 @@ def project(bias: Tensor | None, y: Tensor, x: Tensor, scale: float, patch: Patc
         y = y - bias
     if "rows" in patch:
         own = patch["row_map"]
-        y = torch.where(own >= 0, linear(x, patch["rows"])[:, own], y)
+        y = torch.where(own >= 0, linear(x, patch["rows"].to(x.dtype))[:, own], y)
     if "down" in patch:
         y = y + linear(linear(x.float(), patch["down"].float()) * scale, patch["up"].float())
     if "output_scale" in patch:

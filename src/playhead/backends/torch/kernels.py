@@ -27,7 +27,7 @@ def rms_norm(x: Tensor, gains: Tensor, eps: float) -> Tensor:
 
 def project(x: Tensor, matrix: Matrix, bias: Tensor | None, width: int) -> Tensor:
     if matrix.scales is None:
-        y = linear(x, matrix.data)
+        y = linear(x, matrix.data.to(x.dtype))
     else:
         some = max(1, FLOATS_AT_A_TIME // matrix.inputs)
         parts = [matrix.select(slice(i, i + some)) for i in range(0, matrix.outputs, some)]

@@ -113,6 +113,8 @@ def _kernel(op: Op, first: int, dtype: torch.dtype) -> Function:
             ]
         case ops.RmsNorm(eps=eps):
             return lambda x, of: [_patched(first, kernels.rms_norm(x[0], vector(of), eps), x[0])]
+        case ops.RouterLinear():  # It is in one piece with its `Route`, so no arena rounds it.
+            return lambda x, of: [project(x[0].float(), of, 0)]
         case ops.Linear(inputs=(_, _)):
             return lambda x, of: [x[1] + project(x[0], of, 0)]
         case ops.Linear():

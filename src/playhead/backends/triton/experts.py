@@ -20,12 +20,12 @@ def _lists(count: int, frame: Frame) -> dict[str, object]:
 
 
 def route_launches(op: ops.Route, bias: Tensor | None, frame: Frame) -> Iterator[Launch]:
-    logits, weights, ids = map(frame.memory.view, (*op.inputs, *op.outputs))
-    count, uses, how = logits.shape[1], weights.shape[1], op.routing
+    weights, ids = map(frame.memory.view, op.outputs)
+    count, uses, how = op.inputs[0].width, weights.shape[1], op.routing
     yield launch(
         experts.route,
         (frame.rows,),
-        logits=logits,
+        logits=frame.router_logits(count),
         bias=bias,
         weights=weights,
         ids=ids,
@@ -81,7 +81,7 @@ def grouped_launches(op: ops.Grouped, stack: Matrix, frame: Frame) -> Iterator[L
         MATRICES=count,
         DEPTH=0 if stack.scales is None else stack.scales.shape[1] * stack.group,
         GROUP=stack.group,
-        RUN=stack.run,
+        RUN=stack.run or tiles.FLOAT_RUN,
         BLOCK_MATRICES=power_of_two(count),
         TILE_ROWS=tile_rows,
         TILE_OUTPUTS=tile_outputs,

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from playhead.backends.contract import Exchange
 from playhead.backends.device.memory import StepMemory
 from playhead.backends.device.pool import AdapterPool
+from playhead.backends.device.sizes import round_up
 from playhead.backends.device.weights import Matrix
 from playhead.backends.triton import tiles
 from playhead.backends.triton.kernels import embed, rowwise, sample
@@ -57,6 +59,11 @@ class Frame:
     arranged: Tensor
     seen: Tensor
     routes: Tensor
+
+    def router_logits(self, experts: int) -> Tensor:
+        """Where a `RouterLinear` leaves its float32 results, which the arena could not hold."""
+        size = experts * round_up(self.capacity.tokens, 4)  # So that they start aligned.
+        return self.routes[-size:].view(torch.float32).view(-1, experts)
 
     def adapters(self, op: Op) -> dict[str, object]:
         """The arguments by which a kernel finds each row's patch."""

@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from playhead.backends.device.sizes import round_up
 from playhead.backends.device.weights import DeviceWeights, Matrix
 from playhead.backends.triton import tiles
 from playhead.backends.triton.kernels import adapters, linear
@@ -42,12 +43,15 @@ class Projection:
     def launches(self, frame: Frame) -> Iterator[Launch]:
         x, first = frame.memory.view(self._op.inputs[0]), frame.memory.view(self._op.outputs[0])
         x, out = x[: frame.rows], first.as_strided((frame.rows, self._written), first.stride())
+        is_router = isinstance(self._op, ops.RouterLinear)
+        if is_router:
+            out = frame.router_logits(self._written)[: frame.rows]
         start = 0
         for stack in self._stacks:
             columns = slice(start, start := start + stack.outputs)
             bias = None if self._bias is None else self._bias[columns]
-            if stack.scales is not None:
-                yield from _quantised(x, stack, bias, out[:, columns], frame)
+            if is_router or stack.scales is not None:
+                yield from _tiled(x, stack, bias, out[:, columns], frame)
             elif bias is None:
                 yield partial(torch.mm, x, stack.data.T, out=out[:, columns])
             else:
@@ -82,11 +86,14 @@ class Projection:
         )
 
 
-def _quantised(
+def _tiled(
     x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, frame: Frame
 ) -> Iterator[Launch]:
-    assert matrix.scales is not None
-    rows, depth = frame.rows, len(matrix.scales) * matrix.group
+    rows, run = frame.rows, matrix.run or tiles.FLOAT_RUN
+    if matrix.scales is None:
+        depth = round_up(matrix.inputs, run)
+    else:
+        depth = len(matrix.scales) * matrix.group
     common = {
         **vars(matrix),
         "x": x,
@@ -104,17 +111,17 @@ def _quantised(
 
     tile_rows, tile_outputs = tiles.linear_tile(rows)
     down, across = ceil_div(rows, tile_rows), ceil_div(matrix.outputs, tile_outputs)
-    splits = tiles.splits(down * across, depth // matrix.run)
+    splits = tiles.splits(down * across, depth // run)
     common |= {"out": out, "splits": splits}
     yield launch(
-        linear.quantised_linear,
+        linear.tiled_linear,
         (down, across, splits),
         common,
         bias=bias,
         rows=rows,
         KIND=matrix.kind,
         GROUP=matrix.group,
-        RUN=matrix.run,
+        RUN=run,
         TILE_ROWS=tile_rows,
         TILE_OUTPUTS=tile_outputs,
         num_warps=tile_outputs // 16,

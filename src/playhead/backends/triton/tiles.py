@@ -5,8 +5,8 @@ from typing import Self
 
 from playhead.adapters.config import MAX_RANK
 from playhead.backends.contract import Layout
-from playhead.backends.device.sizes import ITEM_BYTES, grouping
-from playhead.graph.ops import Attention, Graph, LatentAttention, Linear, Route
+from playhead.backends.device.sizes import ITEM_BYTES, grouping, round_up
+from playhead.graph.ops import Attention, Graph, LatentAttention, Linear, Route, RouterLinear
 from playhead.step import Capacity, ceil_div
 
 # Enough to give each of a large GPU's 130 or so multiprocessors a few at once.
@@ -17,6 +17,7 @@ MERGE_WORDS = 4  # Token, pieces, first partial, partials between two pieces.
 PARTIAL_TAIL = 4  # After the weighted values: the top score, the sum of weights, and padding.
 LEAST_KEYS = 256  # In a piece. Fewer would cost more to merge than to attend to.
 
+FLOAT_RUN = 64  # The inputs of an unquantised matrix that a kernel takes at a time.
 ADAPTER_ROWS = 16
 MOST_SPLITS = 16
 SCORE_BLOCK = 2048
@@ -88,7 +89,7 @@ class Scratch:
     floats: int  # Each op's own while it runs.
     arranged: int  # A quantised linear's inputs, in the arena's type.
     seen: int  # For penalties.
-    routes: int  # Each expert's count of items, and then its list of them.
+    routes: int  # Each expert's count of items, then its list of them, then the router's logits.
 
     @classmethod
     def of(cls, layout: Layout) -> Self:
@@ -103,12 +104,13 @@ class Scratch:
             elif isinstance(op, Linear):
                 rows = max(capacity.tokens, PROGRAMS * ADAPTER_ROWS // len(op.modules))
                 floats.append(min(rows, capacity.tokens * MOST_SPLITS) * len(op.modules) * MAX_RANK)
-                for packing in filter(None, (module.weight.packing for module in op.modules)):
+                packings = [*filter(None, (module.weight.packing for module in op.modules))]
+                arranged += [capacity.tokens * grouping(packing).depth for packing in packings]
+                if packings or isinstance(op, RouterLinear):
                     tile_rows, tile_outputs = linear_tile(capacity.tokens)
                     floats.append(PROGRAMS * tile_rows * tile_outputs)
-                    arranged.append(capacity.tokens * grouping(packing).depth)
         experts = max((op.inputs[0].width for op in layout.ops if isinstance(op, Route)), default=0)
-        routes = power_of_two(experts, 4) + experts * capacity.tokens
+        routes = power_of_two(experts, 4) + 2 * experts * round_up(capacity.tokens, 4)
         return cls(max(floats), max(arranged), logits, routes)
 
     def bytes(self, dtype: str) -> int:

@@ -100,6 +100,8 @@ def _attend(
     else:
         cache += key_head * DIM
 
+    FACTOR: tl.constexpr = SCALE * 1.4426950408889634  # So that exp2 stands for exp.
+    nothing = tl.zeros((BLOCK_ROWS, BLOCK_KEYS), tl.float32)
     top = tl.full((BLOCK_ROWS,), _LOWEST, tl.float32)
     weight = tl.zeros((BLOCK_ROWS,), tl.float32)
     total = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
@@ -110,17 +112,19 @@ def _attend(
         # Never past the end: the rest of a page may hold anything, and zero times NaN is NaN.
         stored = (position < end)[:, None] & (d < DIM)
         keys = tl.load(at + d, stored, other=0.0)
-        scores = multiply(queries, tl.trans(keys), tl.zeros((BLOCK_ROWS, BLOCK_KEYS), tl.float32))
+        scores = multiply(queries, tl.trans(keys), nothing) * FACTOR
         if TAIL:
             rest = tl.load(at + DIM + t, (position < end)[:, None] & (t < TAIL), other=0.0)
-            scores, values = multiply(tails, tl.trans(rest), scores), keys
+            # Each is scaled before the sum, or the compiler would chain the two products.
+            scores += multiply(tails, tl.trans(rest), nothing) * FACTOR
+            values = keys
         else:
             values = tl.load(at + VALUES + d, stored, other=0.0)
         age = (first_position + offset)[:, None] - position[None, :]
         seen = (age >= 0) & (position < end)[None, :]
         if WINDOW:
             seen &= age < WINDOW
-        scores = tl.where(seen, scores * (SCALE * 1.4426950408889634), -float("inf"))
+        scores = tl.where(seen, scores, -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
         total = multiply(rounded(weights, CACHED), values, total * kept[:, None])

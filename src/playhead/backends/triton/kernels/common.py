@@ -28,6 +28,10 @@ else:
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """a @ b + total, where `total` must not be another product of the same turn of a loop.
+
+    Triton 3.6 and 3.7 miscompile such a chain for Blackwell, and make one of a sum of two products.
+    """
     if INTERPRETED or a.dtype == tl.float32:  # The interpreter multiplies bfloat16 wrongly.
         total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
     else:

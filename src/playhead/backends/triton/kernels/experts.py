@@ -20,10 +20,9 @@ from playhead.backends.triton.kernels.common import (
     find_patch,
     largest,
     load_floats,
-    multiply,
     patch_array,
 )
-from playhead.backends.triton.kernels.linear import quantised_sums
+from playhead.backends.triton.kernels.linear import float_sums, quantised_sums
 from playhead.graph import ops
 
 _ID_BASE = tl.constexpr(ops.ID_BASE)
@@ -155,14 +154,9 @@ def grouped_linear(
     inputs = x + (item // USES if SHARES_INPUT else item) * INPUTS
     n = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
     if scales is None:
-        total = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
-        for first in range(0, INPUTS, 64):
-            k = first + tl.arange(0, 64)
-            some = tl.load(inputs + k[None, :], live_rows & (k[None, :] < INPUTS), other=0.0)
-            at = data + (matrix * OUTPUTS + n) * INPUTS + k[:, None]
-            total = multiply(
-                some, tl.load(at, (n < OUTPUTS) & (k[:, None] < INPUTS), other=0.0), total
-            )
+        RUNS: tl.constexpr = (INPUTS + RUN - 1) // RUN
+        weights = data + matrix * OUTPUTS * INPUTS
+        total = float_sums(inputs, live_rows, n, 0, RUNS, weights, INPUTS, OUTPUTS, RUN)
     else:
         # fmt: off
         total = quantised_sums(inputs, live_rows, n, matrix, 0, DEPTH // RUN, data, scales, zeros,

@@ -1,6 +1,7 @@
-"""Linears whose weights are 4-bit or 8-bit integers, or FP8, in the layout of `device/weights.py`.
+"""Linears that the vendor's library cannot do: quantised ones, and those with float32 results.
 
-The small numbers enter the product exactly, and their group's scale multiplies its float32 sum.
+Weights have the layout of `device/weights.py`. Quantised numbers enter the product exactly, and
+their group's scale multiplies its float32 sum.
 """
 
 import triton
@@ -37,7 +38,7 @@ def arrange_inputs(
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
-def quantised_linear(
+def tiled_linear(
     x: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
@@ -63,16 +64,42 @@ def quantised_linear(
     split, live = tl.program_id(2), n < OUTPUTS
     runs = DEPTH // RUN
     first, end = runs * split // splits, runs * (split + 1) // splits
-    # fmt: off
-    total = quantised_sums(x + m * INPUTS, m < rows, n, 0, bound(first), bound(end), data, scales,
-                           zeros, None, None, KIND, INPUTS, OUTPUTS, DEPTH, GROUP, RUN)
-    # fmt: on
+    x += m * INPUTS
+    if scales is None:
+        total = float_sums(x, m < rows, n, bound(first), bound(end), data, INPUTS, OUTPUTS, RUN)
+    else:
+        # fmt: off
+        total = quantised_sums(x, m < rows, n, 0, bound(first), bound(end), data, scales, zeros,
+                               None, None, KIND, INPUTS, OUTPUTS, DEPTH, GROUP, RUN)
+        # fmt: on
     if bias is not None:
         total += load_floats(bias + n, n < tl.where(split == 0, OUTPUTS, 0))
     if splits == 1:
         tl.store(out + m * OUT_STRIDE + n, total, (m < rows) & live)
     else:
         tl.store(partials + (m * splits + split) * OUTPUTS + n, total, (m < rows) & live)
+
+
+@triton.jit
+def float_sums(
+    x: tl.tensor,
+    live_rows: tl.tensor,
+    n: tl.tensor,
+    first_run: tl.tensor,
+    end_run: tl.tensor,
+    data: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tensor:
+    """Multiplies the rows that start at `x` by outputs `n` of an unquantised matrix."""
+    total = tl.zeros((x.shape[0], n.shape[1]), tl.float32)
+    for run in range(first_run, end_run):
+        k = run * RUN + tl.arange(0, RUN)
+        inputs = tl.load(x + k[None, :], live_rows & (k[None, :] < INPUTS), other=0.0)
+        live = (n < OUTPUTS) & (k[:, None] < INPUTS)
+        total = multiply(inputs, tl.load(data + n * INPUTS + k[:, None], live, other=0.0), total)
+    return total
 
 
 @triton.jit
@@ -106,15 +133,14 @@ def quantised_sums(
         group = (member * (DEPTH // GROUP) + run // (GROUP // RUN)) * OUTPUTS + n
         points, place = load_zeros(zeros, group, live, KIND), run * RUN + i[None, :]
         inputs = _inputs(x, live_rows, place, member, order, input_scales, INPUTS, DEPTH)
+        scale = load_floats(scales + group, live)
         if KIND == "int4":
-            sums = multiply(inputs, centred(numbers & 15, points, KIND).to(inputs.dtype), nothing)
-            inputs = _inputs(
-                x, live_rows, place + BYTES, member, order, input_scales, INPUTS, DEPTH
-            )
-            sums = multiply(inputs, centred(numbers >> 4, points, KIND).to(inputs.dtype), sums)
-        else:
-            sums = multiply(inputs, centred(numbers, points, KIND).to(inputs.dtype), nothing)
-        total += sums * load_floats(scales + group, live)
+            # Each half is scaled before the sum, or the compiler would chain the two products.
+            low = centred(numbers & 15, points, KIND).to(inputs.dtype)
+            total += multiply(inputs, low, nothing) * scale
+            numbers, place = numbers >> 4, place + BYTES
+            inputs = _inputs(x, live_rows, place, member, order, input_scales, INPUTS, DEPTH)
+        total += multiply(inputs, centred(numbers, points, KIND).to(inputs.dtype), nothing) * scale
     return total
 
 
