@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.expected import expect_weights
 from playhead.checkpoint.folder import Folder, open_folder
-from playhead.checkpoint.formats import FORMAT_ALIASES, read_format
+from playhead.checkpoint.formats import FORMAT_ALIASES
 from playhead.checkpoint.formats.parts import Format
 from playhead.checkpoint.tensors import list_model_tensors
 from playhead.checkpoint.weights import Weights
 from playhead.errors import SettingsError
 from playhead.graph.passes import quantise, reserve_ids
 from playhead.graph.sharding import check_ranks, shard
-from playhead.models import build_model
+from playhead.models.folders import read_model_folder
 from playhead.models.model import Model
 from playhead.plan.settings import ROUNDED_AT_LOAD, Settings
 
@@ -29,9 +29,10 @@ class Configured:
     ranks: int
     rank: int
 
-    def open_weights(self) -> Weights:
+    def open_weights(self, show_progress: bool = False) -> Weights:
         """From the hub, this downloads them."""
-        return Weights(self.folder.name, list_model_tensors(self.folder), self.format)
+        tensors = list_model_tensors(self.folder, show_progress)
+        return Weights(self.folder.name, tensors, self.format)
 
     def bind(self, weights: Weights | None) -> Model:
         """This rank's share, with each weight as it is stored, or else as it most likely is."""
@@ -55,8 +56,7 @@ class Configured:
 
 def configure_model(name: str, settings: Settings) -> Configured:
     folder = open_folder(name, settings.revision)
-    config = Config(folder.read_json("config.json"), f"{name}: config.json")
-    model, format = build_model(config), read_format(folder, config)
+    config, model, format = read_model_folder(folder)
     if (speculation := settings.speculation) and speculation.method == "NEXTN":
         if not model.with_mtp:
             raise SettingsError(

@@ -40,7 +40,8 @@ def record_model(
 ) -> Recorded:
     """`record` is the backend's, or one that has the other ranks do the same."""
     choose_limits(configured.model, settings, backend, available.total)  # Before the download.
-    weights, draft_weights = configured.open_weights(), draft.open_weights() if draft else None
+    weights = configured.open_weights(show_progress)
+    draft_weights = draft.open_weights(show_progress) if draft else None
     drafter = draft.bind(draft_weights) if draft else None
     plan = make_plan(configured.bind(weights), settings, backend, available, drafter)
 
