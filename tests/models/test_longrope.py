@@ -6,6 +6,7 @@ import torch
 from playhead import SamplingParams, SettingsError
 from tests.support.checkpoints import random_ids, save_checkpoint
 from tests.support.engines import assert_nothing_held, gated, metric, open_engine
+from tests.support.mtp import save_with_mtp
 from tests.support.reference import load_reference, reference_logprobs, scored_reply
 from tests.support.speculation import always_draft, speculating
 
@@ -70,6 +71,17 @@ def test_triton_serves_both_kinds_in_one_step(tmp_path, pairs):
         replies = engine.generate_many([PROMPT[:3], PROMPT[:7], PROMPT[:10]], params)
     reference = load_reference(folder)
     assert max(largest_error(reference, reply) for reply in replies) < TOLERANCE
+
+
+def test_mla_with_mtp_drafts_crosses_the_limit(tmp_path, monkeypatch):
+    always_draft(monkeypatch)
+    rope = {"rope_type": "longrope", "short_factor": [1.5, 2, 3], "long_factor": [4, 9, 20]}
+    rope |= {"original_max_position_embeddings": LIMIT, "factor": 8.0, "mscale_all_dim": 0.7}
+    reference, _ = save_with_mtp(tmp_path, rope_parameters=rope | {"rope_theta": 100.0})
+    with open_engine(tmp_path, **speculating("NEXTN", **EXACT)) as engine:
+        reply = scored_reply(engine, PROMPT[: LIMIT - 9], 18, logit_bias=FEW)
+    assert metric(engine, "spec_accepted_tokens_total") > 0
+    assert largest_error(reference, reply) < TOLERANCE
 
 
 def test_the_default_context_is_the_whole_of_the_models(phi):

@@ -221,6 +221,7 @@ class Angles(Op):
 
     frequencies: FrequencySets
     scale: float
+    short_context: int = 0  # With two sets, the longest sequence that takes the first.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -350,6 +351,11 @@ class Graph:
     @property
     def cached_per_token(self) -> int:
         return sum(op.cached_per_token for op in self.body if isinstance(op, Attention))
+
+    @property
+    def short_context(self) -> int:
+        """LongRoPE's original length, or 0. Only a graph that is not yet lowered knows it."""
+        return max((op.short_context for op in self.body if isinstance(op, Angles)), default=0)
 
     def cache_offsets(self) -> dict[str, int]:
         """Where each layer's numbers start, among those that are cached for a token."""

@@ -86,11 +86,17 @@ class Recorder:
         return self._note(ops.Combine((x, weights), self._new(x.width // weights.width)))
 
     def angles(
-        self, frequencies: Sequence[float], scale: float, long_frequencies: Sequence[float] = ()
+        self,
+        frequencies: Sequence[float],
+        scale: float,
+        long_frequencies: Sequence[float] = (),
+        short_context: int = 0,
     ) -> Value:
         sets = tuple(tuple(each) for each in (frequencies, long_frequencies) if each)
         out = self._new(2 * len(frequencies))
-        return self._note(ops.Angles((), out, frequencies=sets, scale=scale))
+        return self._note(
+            ops.Angles((), out, frequencies=sets, scale=scale, short_context=short_context)
+        )
 
     def rope(self, x: Value, angles: Value, head_dim: int, interleaved: bool = False) -> Value:
         out = self._new(x.width)

@@ -34,7 +34,6 @@ class DenseDecoder:
         if not self.gelu:
             config.expect("hidden_act", "silu", "swish")
         config.expect("is_causal", True)
-        config.expect("dual_chunk_attention_config")
         config.expect("per_layer_config", {})
         self.config = config
         self.variant = variant
@@ -52,6 +51,8 @@ class DenseDecoder:
             config.refuse("head_dim", "must be even, and at most 4096")
         self.windows = self.read_windows()
         self.rotaries = self.read_rotaries()
+        if len({each.short_context for each in self.rotaries if each and each.short_context}) > 1:
+            config.refuse("rope_parameters", "must give LongRoPE one original length in all layers")
         self.g = Recorder()
 
     def build(self) -> Model:
@@ -59,20 +60,26 @@ class DenseDecoder:
         for i in range(self.layers):
             x = self.layer(x, i)
         x = self.norm(self.g.take_rows(x), f"{self.variant.root}model.norm")
-        limits = [rotary.short_context for rotary in self.rotaries if rotary]
-        graph = self.g.sample(self.logits(x))
-        return Model(graph, self.context, short_context=max(limits, default=0))
+        return Model(self.g.sample(self.logits(x)), self.context)
 
     @property
     def context(self) -> int:
         lengths = [rotary.context for rotary in self.rotaries if rotary]
-        return max(lengths, default=self.config.integer("max_position_embeddings"))
+        longest = max(lengths, default=self.config.integer("max_position_embeddings"))
+        # Dual chunk attention is plain attention for a sequence that fits in one chunk.
+        chunks = self.config.section("dual_chunk_attention_config")
+        if not chunks.fields:
+            return longest
+        trained = chunks.integer("original_max_position_embeddings", longest)
+        return min(longest, trained, chunks.integer("chunk_size"))
 
     def start(self) -> Value:
         x = self.embed()
         distinct = dict.fromkeys(filter(None, self.rotaries))
         self.angles = {
-            each: self.g.angles(each.frequencies, each.scale, each.long_frequencies)
+            each: self.g.angles(
+                each.frequencies, each.scale, each.long_frequencies, each.short_context
+            )
             for each in distinct
         }
         return x
@@ -137,7 +144,8 @@ class DenseDecoder:
         if not config.has("layer_types"):
             return [window * self.is_windowed(i) for i in range(self.layers)]
         known = {"full_attention": 0, **({"sliding_attention": window} if window else {})}
-        kinds = config.texts("layer_types")
+        listed = config.texts("layer_types")
+        kinds = ["full_attention" if kind == "attention" else kind for kind in listed]
         if len(kinds) != self.layers or not known.keys() >= set(kinds):
             config.refuse("layer_types", f"must give each layer one of: {', '.join(known)}")
         return [known[kind] for kind in kinds]

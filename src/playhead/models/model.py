@@ -22,7 +22,6 @@ class Model:
     spare: tuple[str, ...] = ()  # Tensors whose names start so have no part in its text.
     drafting: Graph | None = None  # Guesses the next token, with the graph's weights and cache.
     media: Media | None = None
-    short_context: int = 0  # With LongRoPE, the longest sequence that takes its short frequencies.
     with_mtp: "Callable[[int], Model] | None" = None  # The model for so many drafts a step.
 
     def map_graphs(self, change: Callable[[Graph], Graph]) -> "Model":

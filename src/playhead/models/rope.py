@@ -10,18 +10,16 @@ from playhead.checkpoint.config import Config
 
 Frequencies = NDArray[np.float64]
 
-_COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
 _ORIGINAL = "original_max_position_embeddings"
+# Transformers reads each of these for some kinds of RoPE, and skips it for the others.
 _FIELDS = {
-    "default": {"factor", _ORIGINAL},
-    "linear": {"factor", _ORIGINAL},
-    "llama3": {"factor", _ORIGINAL, "low_freq_factor", "high_freq_factor"},
-    "yarn": {
-        *("factor", _ORIGINAL, "attention_factor", "beta_fast", "beta_slow"),
-        *("mscale", "mscale_all_dim", "truncate"),
-        *("finetuned", "attn_factor"),  # Published configs have these, and Transformers skips them.
-    },
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "attention_factor"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    *("finetuned", "attn_factor"),  # Published configs have these, and Transformers skips them.
 }
+# Other engines' fields, with the value at which each changes nothing.
+_NEUTRAL = {"extrapolation_factor": (1,), "apply_yarn_scaling": (True,)}
 
 
 @dataclass(frozen=True)
@@ -37,10 +35,10 @@ class Rotary:
 
 def read_rotary(config: Config, dim: int) -> Rotary:
     rope, type_field = _section(config)
-    rope.expect(type_field, *_FIELDS)
+    # Dynamic scaling starts only past max_position_embeddings, which is where the context ends.
+    rope.expect(type_field, "default", "dynamic", "linear", "llama3", "yarn", "longrope")
     kind = rope.text(type_field, "default")
-    for name in rope.fields.keys() - _COMMON - _FIELDS[kind]:
-        rope.expect(name)
+    _refuse_unknown(rope)
     for section in (config, rope):
         section.expect("partial_rotary_factor", 1)
     config.expect("rope_interleaved", False)
@@ -48,6 +46,11 @@ def read_rotary(config: Config, dim: int) -> Rotary:
     theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
     context = config.integer("max_position_embeddings")
     original = config.integer(_ORIGINAL, rope.integer(_ORIGINAL, context))
+    weight = 0 if kind == "default" else rope.number("mscale_all_dim", 0, allow_zero=True)
+    scores = _magnitude(rope.number("factor", context / original), weight) ** 2
+    if kind == "longrope":
+        long = read_long_rotary(config.with_fields({_ORIGINAL: original}), dim)
+        return replace(long, score_factor=scores)
     frequencies = theta ** -(np.arange(0, dim, 2) / dim)
     scale = 1.0
     if kind == "linear":
@@ -60,18 +63,14 @@ def read_rotary(config: Config, dim: int) -> Rotary:
         frequencies = _yarn(rope, frequencies, theta, factor, original)
         scale = _yarn_scale(rope, factor)
         context = max(context, int(original * factor))
-    weight = rope.number("mscale_all_dim", 0, allow_zero=True)
-    scores = _magnitude(rope.number("factor", context / original), weight) ** 2
     return Rotary(_float32s(frequencies), scale, context, scores)
 
 
 def read_long_rotary(config: Config, head_dim: int) -> Rotary:
-    """Phi-3's: on a part of each head, and with LongRoPE's short and long factors."""
+    """Reads RoPE as Phi-3 has it: on a part of each head, and plain or with LongRoPE's factors."""
     rope, type_field = _section(config)
     rope.expect(type_field, "default", "longrope", "su", "yarn")
-    known = {_ORIGINAL, "factor", "attention_factor", "short_factor", "long_factor"}
-    for name in rope.fields.keys() - _COMMON - known:
-        rope.expect(name)
+    _refuse_unknown(rope)
     field = "partial_rotary_factor"
     dim = int(head_dim * rope.number(field, config.number(field, 1)))
     if dim % 2 or not 0 < dim <= head_dim:
@@ -98,6 +97,11 @@ def read_long_rotary(config: Config, head_dim: int) -> Rotary:
 
 def _float32s(frequencies: Frequencies) -> tuple[float, ...]:
     return tuple(frequencies.astype(np.float32).tolist())
+
+
+def _refuse_unknown(rope: Config) -> None:
+    for name in sorted(rope.fields.keys() - _FIELDS):
+        rope.expect(name, *_NEUTRAL.get(name, ()))
 
 
 def _section(config: Config) -> tuple[Config, str]:

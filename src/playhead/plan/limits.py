@@ -84,7 +84,7 @@ def choose_limits(model: Model, settings: Settings, backend: Backend, memory: in
             (op.outputs[0].width for op in model.graph.body if isinstance(op, Supply)), 0
         ),
         mask_words=ceil_div(model.graph.largest_vocab, 32),
-        short_context=model.short_context,
+        short_context=model.graph.short_context,
     )
     rules = {
         "context_length": context.rule,

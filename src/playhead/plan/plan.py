@@ -81,7 +81,7 @@ def make_plan(
         plain = replace(
             capacity,
             context=min(capacity.context, drafter.context),
-            short_context=drafter.short_context,
+            short_context=drafter.graph.short_context,
             adapters=0,
             mask_words=1,
         )
@@ -120,9 +120,10 @@ def make_plan(
         draft_model=memory.draft_model + pages.value * draft_page,
     )
     if memory.total > available.free:
+        where = "" if own else " within this process's limits (cgroup, ulimit)"
         raise SettingsError(
             f"not enough memory: {memory} = {format_bytes(memory.total)}, but only "
-            f"{format_bytes(available.free)} is free. Lower --max-total-tokens, "
+            f"{format_bytes(available.free)} is free{where}. Lower --max-total-tokens, "
             "--chunked-prefill-size or --max-lora-rank, or serve a smaller or a quantised model"
         )
     capacity = replace(capacity, pages=pages.value + 1, adapter_bytes=pool.value)
