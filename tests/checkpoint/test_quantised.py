@@ -218,3 +218,41 @@ def test_a_damaged_tensor_is_refused_by_name(root, tmp_path, name, part, change,
 def test_a_flag_that_contradicts_the_checkpoint_is_refused(root, name, asked, problem):
     with pytest.raises(SettingsError, match=problem):
         open_engine(root / name, quantization=asked)
+
+
+@pytest.mark.parametrize("in_config", [None, {}, {"quant_algo": "FP8"}], ids=str)
+def test_model_optimizers_fp8_is_read_wherever_it_is_declared(root, tmp_path, in_config):
+    folder = shutil.copytree(root / "fp8-tensor", tmp_path / "model")
+    scales = {"mlp.up_proj.input_scale": 2.0, "self_attn.k_proj.k_scale": 3.0}
+    scales = {f"model.layers.0.{name}": torch.tensor(value) for name, value in scales.items()}
+    edit_tensors(folder, lambda tensors: tensors | scales)
+    marked = None if in_config is None else in_config | {"quant_method": "modelopt"}
+    edit_json(folder / "config.json", quantization_config=marked)
+    if not in_config:
+        fields = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
+        (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": fields}))
+    reference = dequantised_reference(root / "source", root / "fp8-tensor")
+    with open_engine(folder, kv_cache_dtype="float32") as engine:
+        assert errors(reference, scored_reply(engine, PROMPT)).max() < 0.002
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("awq", {"version": "GEMM", "backend": "autoawq", "do_fuse": False, "format": "gemm"}),
+        ("awq", {"modules_to_not_convert": None, "exllama_config": None, "fuse_max_seq_len": None}),
+        ("gptq", {"damp_percent": 0.01, "use_exllama": True, "exllama_config": {"version": 1}}),
+        ("gptq", {"dynamic": None, "pack_dtype": "int32", "lm_head": False, "meta": {"v2": False}}),
+        ("fp8", {"activation_scheme": "dynamic", "scale_fmt": "ue8m0"}),
+        ("w4a16", {"sparsity_config": {}, "transform_config": {}, "kv_cache_scheme": None}),
+        ("w4a16", {"quant_method": "compressed_tensors", "quantization_status": "frozen"}),
+        ("source", {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}),
+    ],
+    ids=str,
+)
+def test_a_quantisers_bookkeeping_changes_nothing(root, tmp_path, name, fields):
+    folder = shutil.copytree(root / name, tmp_path / name)
+    config = json.loads((folder / "config.json").read_text()).get("quantization_config", {})
+    edit_json(folder / "config.json", quantization_config=config | fields)
+    with open_engine(folder) as edited, open_engine(root / name) as plain:
+        assert bits(scored_reply(edited, PROMPT)) == bits(scored_reply(plain, PROMPT))

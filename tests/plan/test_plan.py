@@ -1,6 +1,7 @@
 """Scenario L6, and the memory budget."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -13,7 +14,7 @@ from playhead.engine.loading import load
 from playhead.plan.host import Host, read_host
 from tests.support.checkpoints import edit_json
 from tests.support.engines import open_engine
-from tests.support.servers import playhead
+from tests.support.servers import launched, playhead
 
 GIB = 1 << 30
 
@@ -31,6 +32,23 @@ CGROUPS = {
         "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
         "sys/fs/cgroup/memory/memory.limit_in_bytes": str(3 * GIB),
         "sys/fs/cgroup/memory/memory.stat": f"total_rss {GIB}\ntotal_cache {GIB}",
+    },
+    "version 1, with shared memory and a limit from a hidden parent": {
+        "proc/self/cgroup": "5:cpu,cpuacct:/\n4:memory:/",
+        "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200000",
+        "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": "9223372036854771712",
+        "sys/fs/cgroup/memory/memory.stat": (
+            f"rss {GIB}\nshmem {GIB}\nhierarchical_memory_limit {4 * GIB}\n"
+            f"total_rss {GIB}\ntotal_shmem {GIB}"
+        ),
+    },
+    "version 2, with shared memory and a parent that siblings fill": {
+        "proc/self/cgroup": "0::/pod/container",
+        "sys/fs/cgroup/pod/cpu.max": "200000 100000",
+        "sys/fs/cgroup/pod/memory.high": str(8 * GIB),
+        "sys/fs/cgroup/pod/memory.stat": f"anon {5 * GIB}\nfile {2 * GIB}\nshmem {GIB}",
+        "sys/fs/cgroup/pod/container/memory.max": "max",
     },
 }
 
@@ -61,6 +79,35 @@ def test_without_limits_each_physical_core_gets_a_thread(large_host):
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     files = {siblings.format(cpu): f"{cpu % 48},{cpu % 48 + 48}" for cpu in range(96)}
     assert large_host(files) == Host(cores=48, free_memory=500 * GIB)
+
+
+def test_a_host_that_is_full_or_does_not_overcommit_is_taken_at_its_word(large_host):
+    assert large_host({"proc/meminfo": "MemAvailable: 0 kB"}).free_memory == 0
+    meminfo = (
+        f"MemAvailable: {500 << 20} kB\nCommitLimit: {40 << 20} kB\nCommitted_AS: {8 << 20} kB"
+    )
+    strict = large_host({"proc/meminfo": meminfo, "proc/sys/vm/overcommit_memory": "2"})
+    assert 30 * GIB < strict.free_memory < 32 * GIB
+
+
+def under_ulimit(flag, size):
+    return ["sh", "-c", f'ulimit {flag} {size >> 10}; exec "$@"', "sh", *playhead("serve")]
+
+
+@pytest.mark.parametrize("flag", ["-v", pytest.param("-d", marks=pytest.mark.slow)])
+def test_under_a_ulimit_the_cache_fits_and_the_server_answers(tiny, flag):
+    many_threads = {"RAYON_NUM_THREADS": "32", "OPENBLAS_NUM_THREADS": "1"}
+    with launched(tiny, program=under_ulimit(flag, 4 * GIB), env=many_threads) as server:
+        assert re.search(r"up to 1\.\d GiB of float16 cache", server.log)
+        reply = server.post("/v1/completions", prompt="the fox", max_tokens=3, ignore_eos=True)
+        assert reply.json()["usage"]["completion_tokens"] == 3
+
+
+def test_a_cache_that_a_ulimit_has_no_room_for_is_refused_in_one_line(tiny):
+    command = [*under_ulimit("-v", 4 * GIB), tiny, "--port=0", "--max-total-tokens=15000000"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert re.fullmatch(r"playhead: not enough memory: .*\n", done.stderr)
 
 
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")

@@ -62,14 +62,9 @@ def _unstacked(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTen
     projections = ["gate_proj", "up_proj"] if is_joined else ["down_proj"]
     # The gate's rows come first. One row of scales serves both halves.
     height = rows // 2 if is_joined and rows % 2 == 0 else rows
-    row_bytes = tensor.size // (count * rows)
+    all_rows = replace(tensor, shape=(count * rows, columns))
     for expert in range(count):
         for half, projection in enumerate(projections):
-            first_row = expert * rows + half * (rows - height)
-            piece = replace(
-                tensor,
-                start=tensor.start + first_row * row_bytes,
-                size=height * row_bytes,
-                shape=(height, columns),
-            )
+            first = expert * rows + half * (rows - height)
+            piece = all_rows.rows(first, first + height)
             yield f"{stack['experts']}.{expert}.{projection}.weight{stack['part']}", piece

@@ -6,7 +6,7 @@ import mmap
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, BinaryIO, NamedTuple
@@ -87,7 +87,10 @@ class StoredTensor:
 
     def read(self) -> Tensor:
         """A read-only view of the file, which is unmapped when the tensor is dropped."""
-        raw = np.frombuffer(self._map() if self.size else b"", _held_as(self.dtype))
+        try:
+            raw = np.frombuffer(self._map() if self.size else b"", _held_as(self.dtype))
+        except OSError as error:
+            raise ModelError(f"{printable(str(self.path))}: cannot be mapped: {error}") from error
         return Tensor(self.dtype, raw.reshape(self.shape))
 
     def copy(self) -> Tensor:
@@ -97,6 +100,11 @@ class StoredTensor:
             read_into(file.fileno(), raw.data, self.start)
             self._check_unchanged(file)
         return Tensor(self.dtype, raw.view(_held_as(self.dtype)).reshape(self.shape))
+
+    def rows(self, first: int, end: int) -> "StoredTensor":
+        count, row_bytes = min(end, self.shape[0]) - first, self.size // self.shape[0]
+        start, shape = self.start + first * row_bytes, (count, *self.shape[1:])
+        return replace(self, start=start, size=count * row_bytes, shape=shape)
 
     def _map(self) -> memoryview:
         skipped = self.start % mmap.ALLOCATIONGRANULARITY

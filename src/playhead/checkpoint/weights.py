@@ -74,6 +74,12 @@ class Weights:
             found = Tensor(found.dtype, found.raw.take(part.indices, part.axis))
         return Tensor("float32", found.floats() + weight.offset) if weight.offset else found
 
+    def plain(self, weight: Weight) -> StoredTensor | None:
+        """The tensor that holds a weight, if it holds exactly that weight's numbers."""
+        is_derived = weight.cut or weight.shard or weight.offset or weight.packing
+        stored = self._tensors.get(weight.name)
+        return stored if stored and stored.dtype in FLOAT_DTYPES and not is_derived else None
+
     def _read_whole(self, whole: Weight) -> Tensor:
         """Its cuts are read one after another, so the last one is kept."""
         if not self._whole or self._whole[0] != whole:
@@ -137,9 +143,15 @@ class StoredRows:
     """Rows of whole weights, from the files, for when no one process holds them."""
 
     def __init__(self, weights: Weights) -> None:
+        self._weights = weights
         self._read = lru_cache(maxsize=1)(weights.read)
 
     def __call__(self, weight: Weight, first: int, end: int) -> Floats:
+        if stored := self._weights.plain(weight):
+            try:  # Not mapped: the file may be overwritten while the server runs.
+                return stored.rows(first, end).copy().floats()
+            except OSError as error:
+                raise ModelError(f"cannot read the model's {weight.name!r}: {error}") from error
         if isinstance(found := self._read(weight), Quantised):
             return found.take(range(first, end), 0).floats()
         return found.floats(slice(first, end))

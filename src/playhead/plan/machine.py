@@ -40,10 +40,17 @@ def unneeded_flags(settings: Settings, backend: Backend) -> list[str]:
     speculation = settings.speculation
     if speculation and speculation.method == "NGRAM" and settings.speculative_draft_model_path:
         notes.append("--speculative-draft-model-path: NGRAM needs no model")
-    if not speculation and (
-        settings.speculative_num_steps or settings.speculative_num_draft_tokens
-    ):
+    has_windows = (
+        settings.speculative_ngram_min_match_window_size
+        or settings.speculative_ngram_max_match_window_size
+    )
+    has_sizes = settings.speculative_num_steps or settings.speculative_num_draft_tokens
+    if not speculation and (has_windows or has_sizes or settings.speculative_eagle_topk):
         notes.append("the flags for speculation: --speculative-algorithm turns it on")
+    if speculation and speculation.method != "NGRAM" and has_windows:
+        notes.append("the --speculative-ngram flags: only NGRAM matches n-grams")
+    if name != "cpu" and settings.cpu_kernels:
+        notes.append(f"--cpu-kernels: the {name} backend has kernels of its own")
     if name == "cpu" and settings.dtype not in ("auto", "float32"):
         notes.append("--dtype: the cpu backend keeps weights as stored, and computes in float32")
     return notes
