@@ -18,6 +18,7 @@ from playhead.engine.loading import describe_model
 from tests.support.adapters import LINEARS, adapted_reference, save_adapter
 from tests.support.checkpoints import MLA, edit_json, random_ids, save_checkpoint
 from tests.support.engines import open_engine
+from tests.support.mtp import save_with_mtp
 from tests.support.reference import largest_error, scored_reply
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -75,6 +76,7 @@ MISMATCHES = [
     ({"modules_to_save": ["input_layernorm"]}, {}, "1.input_layernorm", "modules_to_save"),
     ({"modules_to_save": ["self_attn"]}, {}, "v_proj.bias", "modules_to_save"),
     ({"modules_to_save": TABLES[:1]}, TIED, None, "modules_to_save"),
+    ({"modules_to_save": TABLES}, TIED, None, "ensure_weight_tying"),
     ({"target_modules": TABLES[:1]}, TIED, None, "ensure_weight_tying"),
     ({"trainable_token_indices": [4, 9]}, {}, "tokens_delta", "trainable_token_indices"),
     ({}, {"trainable_token_indices": {"lm_head": [4]}}, None, "trainable_token_indices"),
@@ -113,6 +115,14 @@ def test_a_harmless_disagreement_gives_pefts_result(
     tied_engine.load_adapter("x", tmp_path, load_inplace=True)
     reply = scored_reply(tied_engine, random_ids(20), 2, "x")
     assert largest_error(adapted_reference(base, tmp_path), reply) < 0.03
+
+
+def test_an_mtp_layer_needs_no_tensors_since_peft_never_sees_it(tmp_path):
+    model, _ = save_with_mtp(tmp_path / "base")
+    options = {"target_modules": ["o_proj"], "modules_to_save": ["input_layernorm"]}
+    folder = save_adapter(tmp_path / "x", model, init_lora_weights=False, **options)
+    with open_engine(tmp_path / "base", speculative_algorithm="NEXTN") as engine:
+        assert engine.load_adapter("x", folder).digest == digest(tmp_path / "base", folder)
 
 
 def test_every_field_of_pefts_config_has_been_judged():

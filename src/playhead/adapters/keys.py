@@ -70,7 +70,7 @@ def sort_tensors(
         if sites[module].kind == "embedding" and role in ("down", "up"):  # As vLLM reads them.
             role = f"embedding_{role}"
         first = found.setdefault(module, {}).setdefault(role, key)
-        if first != key and not _same(tensors[first], tensors[key]):
+        if first != key and not same_tensor(tensors[first], tensors[key]):
             raise ModelError(f"{source}: tensors {first!r} and {key!r} disagree")
     if not found:
         raise ModelError(f"{source}: {WEIGHTS_FILE} holds no tensor")
@@ -92,7 +92,7 @@ def other_spellings(module: str) -> list[str]:
     return [other + module.removeprefix(root) for other in _TEXT_ROOTS] if root else [module]
 
 
-def _same(a: StoredTensor, b: StoredTensor) -> bool:
+def same_tensor(a: StoredTensor, b: StoredTensor) -> bool:
     alike = (a.dtype, a.shape) == (b.dtype, b.shape)
     return alike and bool((a.copy().raw == b.copy().raw).all())
 

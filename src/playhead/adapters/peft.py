@@ -11,8 +11,8 @@ from playhead.adapters.config import MAX_RANK, LoraConfig
 from playhead.adapters.experts import Stacked, find_stacked, split_by_expert, unstack
 from playhead.adapters.files import CONFIG_FILE, WEIGHTS_FILE, steady_files
 from playhead.adapters.keys import sort_tensors, trained_name
-from playhead.adapters.sites import Site, list_sites
-from playhead.adapters.targets import check_targets
+from playhead.adapters.sites import Site, drafting_modules, list_sites
+from playhead.adapters.targets import check_against_config
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.tensors import FLOAT_DTYPES, StoredTensor, Tensor, list_tensors
@@ -68,6 +68,7 @@ class _Reader:
         self._source = source
         self._config = config
         self._sites = list_sites(graph)
+        self._drafting = drafting_modules(graph)
         self._stored = tensors = split_by_expert(tensors, self._sites)
         self._stacked = [*find_stacked(tensors, self._sites)]
         taken = {key for each in self._stacked for key in (each.down_key, each.up_key)}
@@ -89,7 +90,8 @@ class _Reader:
                 f"{rows['embedding']}; save both, with save_embedding_layers=True"
             )
         updated = dict.fromkeys(name for name, trained in every.items() if trained.down)
-        check_targets(self._config, self._sites, self._keys, updated)
+        trainable = {name: site for name, site in self._sites.items() if name not in self._drafting}
+        check_against_config(self._config, trainable, self._stored, self._keys, updated)
         modules = {name: trained for name, trained in every.items() if trained != Trained()}
         return PeftAdapter(modules, rows["embedding"], _digest(modules))
 

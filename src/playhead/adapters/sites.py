@@ -32,7 +32,7 @@ def list_sites(graph: Graph) -> dict[str, Site]:
             others = [name for name in sharers[module.weight.name] if name != module.name]
             names, rows = [module.name, *others], module.weight.shape[0]
             if cut := module.weight.cut:
-                name = cut.whole.name.removesuffix(".weight")
+                name = _site_name(module)
                 whole = Module(name, replace(cut.whole, dtype=module.weight.dtype))
                 site = sites.get(name) or Site(whole, "linear", cut.whole.shape[0], [name])
                 site.parts.append(module)
@@ -44,3 +44,19 @@ def list_sites(graph: Graph) -> dict[str, Site]:
                 site = Site(module, "linear" if module.weight.shape[1:] else "norm", rows, names)
             sites[site.module.name] = site
     return sites
+
+
+def drafting_modules(graph: Graph) -> set[str]:
+    """The modules that no logit depends on: an MTP layer's, which PEFT never sees."""
+    needed = {value for op in graph.head for value in op.inputs}
+    scoring = [module for op in graph.head for module in op.modules]
+    for op in reversed(graph.body):
+        if needed.intersection(op.outputs):
+            needed.update(op.inputs)
+            scoring += op.modules
+    return set(map(_site_name, graph.modules())) - set(map(_site_name, scoring))
+
+
+def _site_name(module: Module) -> str:
+    cut = module.weight.cut
+    return cut.whole.name.removesuffix(".weight") if cut else module.name

@@ -73,6 +73,9 @@ class AdapterState:
             self.problem = None
         except OSError as error:
             self.problem = error.strerror or str(error)
+        except SettingsError:
+            self.close()
+            raise
         return True
 
     def read(self) -> None:

@@ -10,23 +10,26 @@ from typing import NoReturn
 
 from playhead.adapters.config import LoraConfig
 from playhead.adapters.experts import stacked_parameter
-from playhead.adapters.keys import OTHER_NAMES, other_spellings, trained_name
+from playhead.adapters.keys import OTHER_NAMES, other_spellings, same_tensor, trained_name
 from playhead.adapters.sites import Site
+from playhead.checkpoint.tensors import StoredTensor
 
 _DEFAULT_TARGETS = ["q_proj", "v_proj"]  # PEFT's, for a null.
 _FIRST_NUMBER = re.compile(r"\.(\d+)\.")
 
 
-def check_targets(
+def check_against_config(
     config: LoraConfig,
     sites: Mapping[str, Site],
+    tensors: Mapping[str, StoredTensor],
     keys: Mapping[str, Mapping[str, str]],
     updated: Collection[str],
 ) -> None:
     """`keys` has each module's keys by role. The `updated` modules have a low-rank update."""
-    check = _Check(config, sites, keys, updated)
+    check = _Check(config, sites, {m: keys[m] for m in keys if m in sites}, updated)
     check.low_rank_updates()
     check.saved_modules()
+    check.tied_copies(tensors)
     check.wrapped_weights()
     check.trained_tokens()
 
@@ -80,6 +83,13 @@ class _Check:
             for part in ("weight", "bias") if site.module.bias else ("weight",):
                 if not roles & {part, f"own_{part}"}:
                     self._refuse("modules_to_save", f"needs {module}.{part}, which the file lacks")
+
+    def tied_copies(self, tensors: Mapping[str, StoredTensor]) -> None:
+        """PEFT keeps one saved copy for tied modules, and loads each one's weight into it."""
+        saved = [self._keys[module] for module in self._tied if module in self._saved]
+        copies = [key for keys in saved if (key := keys.get("own_weight", keys.get("weight")))]
+        if len(copies) == 2 and not same_tensor(tensors[copies[0]], tensors[copies[1]]):
+            self._refuse("ensure_weight_tying", f"is set, but {' and '.join(copies)} differ")
 
     def wrapped_weights(self) -> None:
         """PEFT looks for a targeted module's own weights under `base_layer`, and no other's."""

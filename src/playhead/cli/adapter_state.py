@@ -60,7 +60,9 @@ def restore_adapters(
         if record.stands_against(durable.flags.get(name))
     }
     outdated = [name for name in state.records if name not in records]
-    loaded, unloaded, missing = [], [], []
+    loaded: list[str] = []
+    unloaded: list[str] = []
+    missing: list[str] = []
     names = list({**listed, **records})
     with progress_bar("Loading adapters", len(names), shown=bool(names)) as advance:
         for name in names:
@@ -70,8 +72,10 @@ def restore_adapters(
                 else:
                     load_listed(host, listed[name])
             elif load := records[name].load:
-                is_restored = _restore(durable, name, load, model_names)
-                (loaded if is_restored else missing).append(name)
+                if _restore(durable, name, load, model_names):
+                    loaded.append(name)
+                else:
+                    missing.append(name)
             else:
                 unloaded.append(name)
             advance(1)

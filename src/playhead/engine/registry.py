@@ -136,7 +136,7 @@ class Registry:
             peft = read_peft(folder, graph)
             is_own = folder is self._loaded.configured.folder
             if not is_own:
-                _check_targets(folder.name, peft, self._loaded.served.settings.lora_target_modules)
+                check_targets(folder.name, peft, self._loaded.served.settings.lora_target_modules)
             served = self._loaded.served if is_own else self._texts.read(folder, peft.vocab)
             if version := self._versions.get(peft.digest):
                 return version, served, backend.prepare(version.spooled.read())
@@ -198,7 +198,7 @@ def not_loaded(name: str) -> UnknownAdapterError:
     return UnknownAdapterError("adapter", f"{name!r:.200} is not loaded")
 
 
-def _check_targets(source: str, adapter: PeftAdapter, listed: Sequence[str] | None) -> None:
+def check_targets(source: str, adapter: PeftAdapter, listed: Sequence[str] | None) -> None:
     """vLLM would leave the other modules' updates out, and so give other replies."""
     allowed = {part for name in listed or ["all"] for part in (name, *_JOINED.get(name, ()))}
     for module, trained in adapter.modules.items():

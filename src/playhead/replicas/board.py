@@ -26,10 +26,6 @@ class Board:
             newer.append((name, entry))
         return self._version, dict(reversed(newer))
 
-    async def read(self) -> tuple[int, dict[str, Entry]]:
-        """The adapters that every replica should have."""
-        return self._version, {name: e for name, (_, e) in self._changes.items() if e}
-
     async def note_failure(self, failure: str) -> None:
         self._failure = failure
 
