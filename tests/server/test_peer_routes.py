@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from playhead import SamplingParams
 from tests.support.checkpoints import byte_level_tokenizer, random_ids
 from tests.support.engines import assert_nothing_held, gated, wait_until
+from tests.support.servers import serving
 
 ENDLESS = {"ignore_eos": True}
 LETTER = {"enum": ["x"]}
@@ -223,3 +224,12 @@ def test_the_peers_metrics_repeat_ours_and_the_dashboard_reads_only_real_ones(se
     )
     known = {*samples, *(f"{family.name}_total" for family in families)}
     assert set() < set(re.findall(r"playhead_\w+", queries)) <= known
+
+
+def test_state_routes_show_no_secret(tiny, monkeypatch):
+    for name in ("PLAYHEAD_NODE_SECRET", "HF_TOKEN"):
+        monkeypatch.setenv(name, "open-sesame-from-the-environment")
+    with serving(tiny, api_key="open-sesame") as server:
+        for route in ("/server_info", "/model_info", "/v1/models"):
+            response = server.http.get(route)
+            assert (response.status_code, "sesame" in response.text) == (200, False)

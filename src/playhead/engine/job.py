@@ -222,7 +222,9 @@ class Choice:
             tuple(self._prompt_scores[: self._scored]) if self._scored else (),
             self.request.cached_tokens or 0,
         )
-        self._text, self._tokens, self._scored = [], [], 0
+        self._text, self._tokens = [], []
+        if self._scored:  # The job outlives this choice, and must not keep the scores.
+            self._prompt_scores, self._scored = [], 0
         return output
 
 

@@ -25,7 +25,7 @@ RequestId = Annotated[str, Field(pattern=f"^{REQUEST_ID.pattern}$")]
 # Bookkeeping, and hints on how to do the work. None of them changes a reply.
 _IGNORED = {
     *("user", "metadata", "store", "safety_identifier", "conversation_id", "session_id"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     *("service_tier", "priority", "routing_key", "prediction", "guided_decoding_backend"),
     *("stream_interval", "include_obfuscation", "keep_alive", "custom_labels"),
     "no_logs",  # No prompt or reply is ever logged.
@@ -46,7 +46,13 @@ _INERT: dict[str, list[Any]] = {
     "modalities": [["text"], []],
     "bad_words": [[]],
     "stop_regex": [[]],
+    "documents": [[]],
+    "logits_processors": [[]],
+    "mm_processor_kwargs": [{}],
+    "vllm_xargs": [{}],
+    "custom_params": [{}],
     "log_metrics": [True],
+    "cache_prompt": [True],
     "echo": [False],
     "background": [False],
     "continue_final_message": [False],

@@ -16,7 +16,14 @@ from playhead.engine.rows import naming_row
 from playhead.engine.streams import AsyncStream
 from playhead.errors import RequestError
 from playhead.server.fields import IdLists, Ids, RequestId, Texts, described
-from playhead.server.responses import Json, StreamedReply, WholeReply, encode, json_list
+from playhead.server.responses import (
+    Json,
+    StreamedReply,
+    WholeReply,
+    encode,
+    json_list,
+    json_response,
+)
 from playhead.server.service import Service
 from playhead.server.wire import Salted, SamplingFields, for_tenant
 from playhead.step import ScoredToken
@@ -164,22 +171,13 @@ def generate_routes(service: Service) -> APIRouter:
             _One(each, f"{call.id}_{i}" if request.is_batch else call.id)
             for i, each in enumerate(request.each(service.engine.loop.door.check_room))
         ]
-        streams, replies = await _start_all(service, ones, call.tenant), []
+        streams = await _start_all(service, ones, call.tenant)
         for one, stream in zip(ones, streams, strict=True):
             service.running[stream] = call.id, one.id
-            replies.append([_Reply(one, stream.job) for _ in stream.job.choices])
-        listed = request.is_batch or len(replies[0]) > 1
+        listed = request.is_batch or len(streams[0].job.choices) > 1
         if request.stream:
-            return StreamedReply(streams, _chunks(streams, replies, listed))
-
-        async def whole() -> object:
-            for stream, choices in zip(streams, replies, strict=True):
-                async for output in stream:
-                    choices[output.choice].add(output)
-            bodies = (reply.json() for choices in replies for reply in choices)
-            return json_list(map(encode, bodies)) if listed else next(bodies)
-
-        return WholeReply(streams, whole)
+            return StreamedReply(streams, _chunks(ones, streams, listed))
+        return WholeReply(streams, lambda: _whole(ones, streams, listed))
 
     return router
 
@@ -239,9 +237,26 @@ class _Reply:
         return [(logprob, id, name(id) if named else None) for id, logprob in pairs]
 
 
+async def _whole(ones: Sequence[_One], streams: Sequence[AsyncStream], listed: bool) -> Response:
+    """Encodes each choice as it ends, since objects take many times the room of JSON."""
+    bodies = {}
+    for place, (one, stream) in enumerate(zip(ones, streams, strict=True)):
+        async for output in stream:
+            reply = _Reply(one, stream.job)
+            reply.add(output)
+            if not listed:
+                return json_response(reply.json())
+            bodies[place, output.choice] = encode(reply.json())
+    return json_list(bodies[key] for key in sorted(bodies))
+
+
 async def _chunks(
-    streams: Sequence[AsyncStream], replies: Sequence[Sequence[_Reply]], indexed: bool
+    ones: Sequence[_One], streams: Sequence[AsyncStream], indexed: bool
 ) -> AsyncIterator[Json]:
+    replies = [
+        [_Reply(one, stream.job) for _ in stream.job.choices]
+        for one, stream in zip(ones, streams, strict=True)
+    ]
     index = {reply: i for i, reply in enumerate(each for choices in replies for each in choices)}
     async for place, output in _merged(streams):
         reply = replies[place][output.choice]

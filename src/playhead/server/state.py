@@ -1,7 +1,6 @@
 """Routes that describe the server: its models and its settings."""
 
 import time
-from dataclasses import fields
 from importlib.metadata import version
 
 from fastapi import APIRouter
@@ -62,7 +61,7 @@ def state_routes(service: Service) -> APIRouter:
     @router.get("/server_info")
     @router.get("/get_server_info")
     async def server_info() -> Json:
-        plan, settings = engine.loaded.plan, engine.settings
+        plan = engine.loaded.plan
         capacity = plan.layout.capacity
         limits = {
             "context_length": capacity.context,
@@ -73,7 +72,7 @@ def state_routes(service: Service) -> APIRouter:
             "max_loras_per_batch": capacity.adapters,
         }
         return {
-            **{each.name: getattr(settings, each.name) for each in fields(settings) if each.repr},
+            **vars(engine.settings),
             **await model_info(),
             **limits,
             "device": engine.loaded.backend.platform.name,
