@@ -10,18 +10,16 @@ import pytest
 import transformers
 from tokenizers import Tokenizer
 
+from playhead.server.chat import Conversation
 from playhead.text.grammar import Grammar
 from playhead.text.reply_shape import ReplyShape, _Rules
 from tests.support.checkpoints import byte_level_tokenizer, save_tokenizer
 from tests.support.servers import serving
-from tests.support.tools import ALL, CALL, CALLS, DONE, END, SEP, TOOLS, WEATHER, WRITTEN
+from tests.support.tools import ALL, CALL, CALLS, DONE, END, SEP, TOOLS, WEATHER, WRITTEN, template
 
+CHAT = "/v1/chat/completions"
 ASK = [{"role": "user", "content": "the weather?"}]
 SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>", ALL, CALL, SEP, END, DONE]
-TEMPLATE = """{# WORDS #}{% if tools %}{{ tools | tojson }}{% endif %}
-{% for message in messages %}{{ message.role }}: {{ message.content }}{{ message.tool_call_id }}
-{% for call in message.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}.{% endfor %}
-{% if add_generation_prompt %}assistant:{{ opening }}{% endif %}"""
 
 
 @pytest.fixture(scope="module", params=WRITTEN)
@@ -30,7 +28,7 @@ def family(request, tiny, tmp_path_factory):
     tokenizer = Tokenizer.from_str(byte_level_tokenizer().to_str())
     tokenizer.add_special_tokens([each for each in SPECIAL if each in WRITTEN[request.param][1]])
     tokenizer.add_tokens(["<tool_call>", "</think>", "<think>"])
-    save_tokenizer(folder, tokenizer, TEMPLATE.replace("WORDS", WRITTEN[request.param][0]))
+    save_tokenizer(folder, tokenizer, template(WRITTEN[request.param][0]))
     with serving(folder, reasoning_parser="qwen3") as server:
         server.written, server.folder = WRITTEN[request.param][1], folder
         yield server
@@ -131,7 +129,7 @@ def test_a_schema_binds_the_answer_and_not_the_reasoning(family):
 @hermes_only
 def test_a_thought_is_free_even_if_the_answer_could_start_like_one(family):
     opener, closer = family.engine.loaded.served.tokenizer.encode("<think></think>", False)
-    fields = {"logit_bias": {opener: 5, closer: 3}, "n": 8, "extra_body": {"regex": " ?[ -~]{8}"}}
+    fields = {"logit_bias": {opener: 5, closer: 3}, "n": 24, "extra_body": {"regex": " ?[ -~]{8}"}}
     replies = ask(family, **fields)
     assert any(len(thought or "") > 9 for thought, _, _, _ in replies)
     assert all(re.fullmatch(" ?[ -~]{8}", content) for thought, content, _, _ in replies if thought)
@@ -187,3 +185,150 @@ def test_a_model_that_knows_no_tools_refuses_a_choice_and_can_be_forced(server):
     [(_, _, calls, _)] = ask(server, tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
     assert len(calls) == 1
     check_calls(calls)
+
+
+def choose(*names, mode):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+@hermes_only
+def test_only_allowed_tools_are_called_and_the_prompt_offers_all(family):
+    [opener] = family.engine.loaded.served.tokenizer.encode("<tool_call>", False)
+    fields = {"tools": TOOLS, "n": 16, "parallel_tool_calls": False}
+    fields["extra_body"] = {"chat_template_kwargs": {"opening": "<think></think>"}}
+    forced = ask(family, tool_choice=choose("get", mode="required"), **fields)
+    assert [calls for _, _, calls, _ in forced if calls[0][0] != "get"] == []
+    free = ask(
+        family, tool_choice=choose("get", mode="auto"), logit_bias={opener: 4, 1: 4}, **fields
+    )
+    assert {tuple(name for name, _ in calls) for _, _, calls, _ in free} == {(), ("get",)}
+    counts = [
+        family.post("/tokenize", messages=ASK, tools=TOOLS, tool_choice=choice).json()["count"]
+        for choice in ("auto", choose("get", mode="auto"))
+    ]
+    assert counts[0] == counts[1]
+
+
+@hermes_only
+def test_functions_are_called_and_answered_in_their_older_form(family, monkeypatch):
+    functions = [tool["function"] for tool in TOOLS]
+    request = {"model": "tiny", "messages": ASK, "functions": functions, "seed": 1}
+    request["extra_body"] = {"chat_template_kwargs": {"opening": "<think></think>"}}
+    create = family.client.chat.completions.create
+    [forced] = create(**request, function_call={"name": "get_weather"}).choices
+    call = forced.message.function_call
+    assert (forced.finish_reason, forced.message.tool_calls) == ("function_call", None)
+    check_calls([(call.name, call.arguments)])
+
+    script(monkeypatch, family.written)
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in create(**request, stream=True):
+        state.handle_chunk(chunk)
+    for [choice] in (create(**request).choices, state.current_completion_snapshot.choices):
+        found = choice.message.function_call
+        assert ((found.name, found.arguments), choice.finish_reason) == (CALLS[0], "function_call")
+    assert create(**request, function_call="none").choices[0].message.function_call is None
+
+    old = [
+        {"role": "assistant", "content": None, "function_call": call.model_dump()},
+        {"role": "function", "name": call.name, "content": "rain"},
+    ]
+    new = [
+        {"role": "assistant", "tool_calls": [{"type": "function", "function": call.model_dump()}]},
+        {"role": "tool", "tool_call_id": "c00000001", "content": "rain"},
+    ]
+    by_functions = family.post("/tokenize", messages=ASK + old, functions=functions).json()
+    by_tools = family.post("/tokenize", messages=ASK + new, tools=TOOLS).json()
+    assert by_functions["tokens"] == by_tools["tokens"]
+
+
+@hermes_only
+def test_a_broken_call_stays_text_and_a_stream_does_not_end_in_a_call(family, monkeypatch):
+    script(monkeypatch, text := '<tool_call>{"name": "get", "arguments": {"a": 1,}}</tool_call>')
+    request = {"model": "tiny", "messages": ASK, "tools": TOOLS}
+    [whole] = family.client.chat.completions.create(**request).choices
+    assert (whole.message.content, whole.message.tool_calls) == (text, None)
+    *_, last = family.client.chat.completions.create(**request, stream=True)
+    assert whole.finish_reason == last.choices[0].finish_reason == "stop"
+
+
+@hermes_only
+def test_reasoning_can_come_in_one_piece(family, monkeypatch):
+    script(monkeypatch, "<think>the quick brown fox</think>Yes")
+    chunks = family.client.chat.completions.create(
+        model="tiny", messages=ASK, stream=True, extra_body={"stream_reasoning": False}
+    )
+    thoughts = [getattr(chunk.choices[0].delta, "reasoning", None) for chunk in chunks]
+    assert [*filter(None, thoughts)] == ["the quick brown fox"]
+    assert ask(family, extra_body={"reasoning": {"exclude": True}})[0][:2] == (None, "Yes")
+
+
+@pytest.mark.parametrize(
+    ("fields", "variables"),
+    [
+        ({"verbosity": "low"}, {"verbosity": "low"}),
+        ({"reasoning": {"effort": "low"}}, {"reasoning_effort": "low", "enable_thinking": True}),
+        ({"reasoning": {"enabled": False}}, {"enable_thinking": False, "thinking": False}),
+        ({"thinking": {"type": "disabled"}}, {"enable_thinking": False, "thinking": False}),
+        ({"enable_thinking": True}, {"enable_thinking": True, "thinking": True}),
+    ],
+)
+def test_other_apis_fields_reach_the_template(server, fields, variables):
+    assert Conversation.model_validate(fields).chat({}).chat_template_kwargs == variables
+    assert server.post(CHAT, messages=ASK, max_tokens=1, **fields).status_code == 200
+
+
+def one_tool(strict=False, **properties):
+    schema = {"properties": properties, "required": [*properties], "additionalProperties": False}
+    function = {"name": "f", "parameters": schema, "strict": strict}
+    return {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+
+
+def in_format(schema, **fields):
+    named = {"name": "n", "schema": schema, **fields}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
+
+
+UNIQUE = {"type": "array", "items": {"enum": [1, 2]}, "maxItems": 2, "uniqueItems": True}
+
+
+def test_what_need_not_be_strict_is_enforced_as_far_as_it_can_be(server):
+    fields = one_tool(
+        id={"type": "integer", "minimum": 2**63 - 9, "maximum": 2**63 - 1},
+        word={"type": "string", "pattern": r"\bport\b", "maxLength": 2},
+        optional={"anyOf": [{"not": {}}, {"const": 1234567890123456789}]},
+    )
+    for _, _, [(_, written)], _ in ask(server, n=4, parallel_tool_calls=False, **fields):
+        id, word, optional = json.loads(written).values()
+        assert (2**63 - 9 <= id < 2**63, len(word) <= 2, optional) == (
+            True,
+            True,
+            1234567890123456789,
+        )
+    for _, content, _, _ in ask(server, n=4, **in_format(UNIQUE, strict=False)):
+        jsonschema.validate(json.loads(content), UNIQUE | {"uniqueItems": False})
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "words"),
+    [
+        (in_format(UNIQUE), "response_format", "uniqueItems"),
+        (in_format(UNIQUE, strict=True), "response_format", "uniqueItems"),
+        (in_format({}, regex="a"), "response_format.json_schema.regex", "not supported"),
+        ({"guided_json": {"enums": [1]}}, "guided_json", "did you mean 'enum'"),
+        ({"ebnf": "root ::= a", **one_tool(True), "tool_choice": "none"}, "ebnf", "GBNF"),
+        (one_tool(True, a=UNIQUE), "tools", "parameters of f .*uniqueItems"),
+        ({"functions": [{"name": "a b"}], "function_call": "none"}, "functions[0]", "name"),
+        ({"functions": [{"name": "a"}], "function_call": {"name": "b"}}, "function_call", "offers"),
+        ({"functions": [{"name": "a"}], "tools": TOOLS}, "functions", "combined"),
+        ({"tools": TOOLS, "tool_choice": choose("b", mode="required")}, "tool_choice", "offers"),
+        ({"reasoning": {"max_tokens": 9}}, "reasoning.max_tokens", "not supported"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_error_names_the_requests_own_field(server, fields, param, words):
+    response = server.post(CHAT, messages=ASK, **fields)
+    error = response.json()["error"]
+    assert (response.status_code, error["param"]) == (400, param)
+    assert re.search(words, error["message"])

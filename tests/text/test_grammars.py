@@ -16,7 +16,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from playhead import EngineError, RequestError, SamplingParams
-from playhead.text.grammar import MAX_GRAMMAR_LENGTH, Compiler, read_grammar
+from playhead.text.grammar import MAX_GRAMMAR_LENGTH, Compiler, UncompiledError, read_grammar
 from playhead.text.matching import MaskMaker, Wanted
 from tests.support.checkpoints import CORPUS, EOS, SMOLLM2, random_ids, save_tokenizer
 from tests.support.devices import StandIn
@@ -184,7 +184,7 @@ CHAIN = {
         ("regex", "(" * 9000 + ")" * 9000, "cannot be compiled"),
         ("regex", "\ud800", "not valid"),
         ("choice", [], "one or more strings"),
-        ("choice", "ab", "one or more strings"),
+        ("choice", "ab", "a list of strings"),
         ("grammar", "root ::= missing", "not valid"),
         ("grammar", "start: start", "cannot be compiled"),
         (
@@ -275,3 +275,45 @@ with Engine(sys.argv[1], Settings(threads=1)) as engine:
 def test_only_a_grammar_needs_llguidance(tiny):
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_LLGUIDANCE, tiny], text=True)
     assert printed == "3\nregex: needs llguidance; run pip install llguidance\n"
+
+
+def test_a_compiled_grammar_is_known_only_under_its_salt(engine):
+    compile, grammar = engine.loaded.served.compiler.compile, read_grammar("regex", "secret")
+    assert compile(grammar, salt="a") is compile(grammar, only_known=True, salt="a")
+    with pytest.raises(UncompiledError):
+        compile(grammar, only_known=True, salt="b")
+
+
+def test_a_wrapped_schema_binds_in_python_too(engine):
+    wrapped = {"name": "id", "schema": {"enum": [1234567890123456789]}}
+    for schema in (wrapped, json.dumps(wrapped)):
+        reply = engine.generate("a", SamplingParams(json_schema=schema))
+        assert reply.text == "1234567890123456789"
+
+
+FORKS = """
+import os, sys
+from playhead import Engine, SamplingParams, Settings
+
+def say(engine, word):
+    print(engine.generate("a", SamplingParams(n=2, regex=word)).text, flush=True)
+
+def trials(engine):
+    return [child._process.pid for child in engine.loaded.served.compiler._trials._idle]
+
+engine = Engine(sys.argv[1], Settings(threads=2))
+say(engine, "before")
+before = trials(engine)
+if not (child := os.fork()):
+    with Engine(sys.argv[1], Settings(threads=2)) as own:
+        say(own, "child")
+    sys.exit()
+assert os.waitpid(child, 0)[1] == 0
+say(engine, "after")
+assert trials(engine) == before
+"""
+
+
+def test_a_fork_uses_grammars_and_ends_without_its_parents_trial_process(tiny):
+    printed = subprocess.check_output([sys.executable, "-c", FORKS, tiny], text=True, timeout=90)
+    assert printed.split() == ["before", "child", "after"]

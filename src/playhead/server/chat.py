@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
@@ -12,6 +12,7 @@ from playhead.engine.outputs import Output
 from playhead.engine.params import SamplingParams
 from playhead.errors import RequestError
 from playhead.server.fields import Wire, described
+from playhead.server.legacy_functions import with_tool_calls
 from playhead.server.reply import start_reply
 from playhead.server.responses import Json
 from playhead.server.service import Service
@@ -22,11 +23,27 @@ from playhead.text.reply_shape import ReplyShape
 from playhead.text.template import Chat
 
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+ToolChoice = Annotated[str | dict[str, Any], described("a string or an object")]
 
 
 class ChatMessage(Wire):
     role: str
     content: Annotated[str | Objects | None, described("a string or a list of parts")] = None
+
+
+class ReasoningOptions(Wire):
+    """OpenRouter's spelling."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    exclude: bool = False
+    summary: str | None = None  # A hint: the reasoning comes whole.
+
+
+class ThinkingOptions(Wire):
+    """DeepSeek's and Anthropic's spelling."""
+
+    type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
 
 
 class Conversation(Wire):
@@ -35,24 +52,40 @@ class Conversation(Wire):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     reasoning_effort: str | None = None
+    reasoning: ReasoningOptions = ReasoningOptions()
+    thinking: ThinkingOptions = ThinkingOptions()
+    enable_thinking: bool | None = None
+    verbosity: str | None = None
     tools: Objects = []
-    tool_choice: Annotated[str | dict[str, Any], described("a string or an object")] = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    functions: Objects = []
+    function_call: ToolChoice | None = None
 
     def chat(self, template_defaults: Mapping[str, Any]) -> Chat:
-        effort: dict[str, Any] = {}
-        if self.reasoning_effort:
-            thinks = self.reasoning_effort != "none"
-            effort = {"reasoning_effort": self.reasoning_effort, "enable_thinking": thinks}
+        if self.functions and self.tools:
+            raise RequestError("functions", "cannot be combined with tools; list them all there")
         return Chat(
-            [dict(message) for message in self.messages],
+            [*with_tool_calls(map(dict, self.messages))],
             self.add_generation_prompt,
-            {**template_defaults, **effort, **self.chat_template_kwargs},
+            {**template_defaults, **self._template_variables(), **self.chat_template_kwargs},
             self.continue_final_message,
-            self.tools,
-            self.tool_choice,
-            self.parallel_tool_calls,
+            self.tools or [{"type": "function", "function": each} for each in self.functions],
+            self.function_call or self.tool_choice,
+            self.parallel_tool_calls and not self.functions,
         )
+
+    def _template_variables(self) -> dict[str, Any]:
+        self.reasoning.refuse_unknown("reasoning.")
+        self.thinking.refuse_unknown("thinking.")
+        variables: dict[str, Any] = {"verbosity": self.verbosity} if self.verbosity else {}
+        if effort := self.reasoning_effort or self.reasoning.effort:
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        by_type = {"enabled": True, "disabled": False}.get(self.thinking.type)
+        for thinks in (by_type, self.reasoning.enabled, self.enable_thinking):
+            if thinks is not None:  # Qwen's templates read the first, and DeepSeek's the second.
+                variables |= {"enable_thinking": thinks, "thinking": thinks}
+        return variables
 
 
 class ChatRequest(GenerationRequest, Conversation):
@@ -66,6 +99,7 @@ class ChatRequest(GenerationRequest, Conversation):
     top_logprobs: int = 0
     separate_reasoning: bool = True
     include_reasoning: bool = True
+    stream_reasoning: bool = True
 
     def prompts(self, template_defaults: Mapping[str, Any]) -> Sequence[Chat]:
         return [self.chat(template_defaults)]
@@ -78,6 +112,13 @@ class ChatRequest(GenerationRequest, Conversation):
 
     def writer(self, job: Job) -> WriteChoice:
         return _Writer(job, self)
+
+    def own_field(self, field: str) -> str:
+        if self.functions and field.startswith("tools"):
+            return field.replace("tools", "functions", 1)
+        if self.function_call and field == "tool_choice":
+            return "function_call"
+        return super().own_field(field)
 
 
 def chat_routes(service: Service) -> APIRouter:
@@ -96,22 +137,36 @@ class _Message:
     def __init__(self, shape: ReplyShape, request: ChatRequest) -> None:
         self.calls = 0
         self._request = request
-        shape = shape if request.separate_reasoning else shape.without_thinking()
-        self._parser = ReplyParser(shape) if shape.markers else None
+        self._thought = ""  # Not yet sent.
+        self._shows_thought = request.include_reasoning and not request.reasoning.exclude
+        self._parser = None
+        if shape.markers:
+            self._parser = ReplyParser(shape, request.stream, request.separate_reasoning)
 
-    def add(self, text: str, last: bool) -> dict[str, Any]:
+    def add(self, text: str, finish_reason: str | None) -> dict[str, Any]:
         if not self._parser:
             return {"content": text}
-        pieces, fields = self._parser.add(text, last), dict[str, Any]()
+        pieces, fields = self._parser.add(text, finish_reason), dict[str, Any]()
         content, thought = (
             "".join(piece.text for piece in pieces if piece.kind == kind)
             for kind in ("content", "reasoning")
         )
-        if thought and self._request.include_reasoning:  # SGLang's name, and vLLM's.
-            fields |= {"reasoning_content": thought, "reasoning": thought}
-        if calls := self._calls(pieces):
+        calls = self._calls(pieces)
+        self._thought += thought if self._shows_thought else ""
+        if self._thought and (self._request.stream_reasoning or content or calls or finish_reason):
+            # SGLang's name, and vLLM's.
+            fields |= {"reasoning_content": self._thought, "reasoning": self._thought}
+            self._thought = ""
+        if calls and self._request.functions:
+            fields["function_call"] = calls[0]["function"]
+        elif calls:
             fields["tool_calls"] = calls
         return {"content": content or (None if fields or self.calls else ""), **fields}
+
+    def finish_reason(self, reason: str | None) -> str | None:
+        if reason == "stop" and self._parser and self._parser.has_whole_calls:
+            return "function_call" if self._request.functions else "tool_calls"
+        return reason
 
     def _calls(self, pieces: Sequence[Piece]) -> list[dict[str, Any]]:
         calls: list[dict[str, Any]] = []
@@ -142,9 +197,9 @@ class _Writer:
             if self._request.stream:
                 # A chunk of its own: the official client counts a first chunk's logprobs twice.
                 yield {**blank, "delta": {"role": "assistant", "content": ""}}
-        message, finish = self._messages[output.choice], output.finish_reason
-        fields = message.add(output.text, last=bool(finish))
-        finish = "tool_calls" if finish == "stop" and message.calls else finish
+        message = self._messages[output.choice]
+        fields = message.add(output.text, output.finish_reason)
+        finish = message.finish_reason(output.finish_reason)
         choice: dict[str, object] = {**blank, "finish_reason": finish}
         if self._request.logprobs:
             choice["logprobs"] = {"content": [*map(self._scored, output.tokens)]}

@@ -20,6 +20,9 @@ class Constraint(NamedTuple):
 
 class NamedSchema(Wire):
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+    strict: bool | None = None
+    name: str | None = None
+    description: str | None = None
 
 
 class ResponseFormat(NamedSchema):
@@ -27,10 +30,17 @@ class ResponseFormat(NamedSchema):
     json_schema: NamedSchema = NamedSchema()
 
     def wanted(self) -> dict[str, Any] | None:
-        schema = self.schema_ if self.json_schema.schema_ is None else self.json_schema.schema_
-        if self.type == "json_schema" and schema is None:
+        named = self if self.json_schema.schema_ is None else self.json_schema
+        if self.type == "json_schema" and named.schema_ is None:
             raise RequestError("response_format", "needs json_schema.schema")
-        return None if self.type == "text" else _ANY_OBJECT if schema is None else schema
+        self.refuse_unknown("response_format.")
+        self.json_schema.refuse_unknown("response_format.json_schema.")
+        if named.schema_ is None:
+            return _ANY_OBJECT if self.type == "json_object" else None
+        if self.type == "text":
+            raise RequestError("response_format", "has a schema, so its type must be json_schema")
+        strict = self.strict if named.strict is None else named.strict
+        return {"schema": named.schema_, "strict": strict}
 
 
 class StructuredOutputs(Wire):

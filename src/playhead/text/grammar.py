@@ -21,23 +21,23 @@ if TYPE_CHECKING:
 MAX_GRAMMAR_LENGTH = 256 << 10
 
 _KEPT_GRAMMARS = 32
-# With no bound, a model that is unsure can write spaces until its context is full.
-_JSON_STYLE = {"whitespace_pattern": r"[ \t\n\r]{1,40}"}
 _FORBIDS_ROLLBACK = re.compile(r"\b(stop|max_tokens)\b[\s\\nrt]*=")
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 
-Part = Mapping[str, Any]  # One entry of llguidance's list of grammars, or GBNF or a regex.
+# A schema, a regex, or a grammar in GBNF or Lark. It may have a "name" by which the first part
+# refers to it, and for errors, a "field" of its own and the name of the tool that it is "about".
+Part = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Grammar:
     field: str  # Of the request, for errors.
-    parts: Sequence[Part]  # The first may refer to the others by their names.
+    parts: Sequence[Part]
 
 
-def schema_part(schema: Mapping[str, Any], lenient: bool = False) -> Part:
-    """A keyword that llguidance cannot enforce is an error, unless it is `lenient`."""
-    return {"json_schema": {"x-guidance": {**_JSON_STYLE, "lenient": lenient}, **schema}}
+def schema_part(schema: Mapping[str, Any], strict: bool | None, is_object: bool = False) -> Part:
+    """What cannot be enforced is passed over if `strict` is false, and is else an error."""
+    return {"schema": dict(schema), "strict": strict, "is_object": is_object}
 
 
 def read_grammar(field: str, value: Any) -> Grammar:
@@ -54,7 +54,7 @@ def _part(field: str, value: Any) -> Part:
         case "json_schema", str():
             return _part(field, dict(json.loads(value).items()))
         case "json_schema", Mapping():
-            return schema_part(value)
+            return schema_part(value, strict=None)
         case "regex", str():
             value.encode()  # Half of a surrogate pair is an error.
             return {"regex": value}
@@ -86,7 +86,7 @@ class Compiler:
         self._lock = threading.Lock()
         self._trials = Trials()
         self._index: LLTokenizer | None = None
-        self._recent: OrderedDict[str, Matcher] = OrderedDict()
+        self._recent: OrderedDict[tuple[str | None, str], Matcher] = OrderedDict()
 
     def prepare(self) -> LLTokenizer | None:
         """Indexes the vocabulary. That holds the GIL, so a server does it before it listens."""
@@ -98,24 +98,28 @@ class Compiler:
                 self._index = LLTokenizer(TokenizerWrapper(words), eos_token=sorted(self._end_ids))
         return self._index
 
-    def compile(self, grammar: Grammar, only_known: bool = False) -> Matcher:
-        """The result is shared: follow a copy of it."""
-        source = json.dumps({"grammars": grammar.parts})
+    def compile(
+        self, grammar: Grammar, only_known: bool = False, salt: str | None = None
+    ) -> Matcher:
+        """The result is shared among requests with the same salt: follow a copy of it."""
+        source = json.dumps(grammar.parts)
         _check_length(grammar.field, source)
+        key = salt, source
         with self._lock:
-            if matcher := self._recent.get(source):
-                self._recent.move_to_end(source)
+            if matcher := self._recent.get(key):
+                self._recent.move_to_end(key)
                 return matcher
         if only_known:
             raise UncompiledError
-        matcher = self._compile(grammar.field, source)
+        matcher = self._compile(grammar, source)
         with self._lock:
-            self._recent[source] = matcher
+            self._recent[key] = matcher
             if len(self._recent) > _KEPT_GRAMMARS:
                 self._recent.popitem(last=False)
         return matcher
 
-    def _compile(self, field: str, source: str) -> Matcher:
+    def _compile(self, grammar: Grammar, source: str) -> Matcher:
+        field = grammar.field
         try:
             from llguidance import LLMatcher
 
@@ -126,9 +130,12 @@ class Compiler:
             raise RequestError(field, "needs a model that has an end token")
         ids = self._end_ids | self._tokenizer.special_ids
         special = {id: self._tokenizer.token_name(id) for id in sorted(ids) if id < self._ids}
-        source, problem = self._trials.run(source, special, self._ids)
+        source, problem, part = self._trials.run(source, special, self._ids)
         if problem:
-            raise RequestError(field, f"cannot be compiled: {first_line(problem)}")
+            at_fault = {} if part is None else grammar.parts[part]
+            about = f"the parameters of {at_fault['about']} " if "about" in at_fault else ""
+            problem = f"{about}cannot be compiled: {first_line(problem)}"
+            raise RequestError(at_fault.get("field", field), problem)
         inner = LLMatcher(index, source, log_level=0, limits=LIMITS)
         inner.compute_bitmask()  # The first is the slowest, and shows if nothing is allowed.
         if inner.is_error():

@@ -17,7 +17,7 @@ MAX_MASK_SECONDS = 0.5  # A usual one takes under a millisecond, and the whole s
 
 
 def first_line(message: str) -> str:
-    return message.partition("\n")[0][:300]
+    return message.partition("\n")[0][:400]
 
 
 class Matcher:

@@ -1,42 +1,19 @@
 """How the families of models write their reasoning and their calls of tools."""
 
-from dataclasses import dataclass, replace
+import json
+import re
+from dataclasses import replace
 from typing import NamedTuple
 
-from playhead.text.template import ChatTemplate
+from playhead.errors import RequestError
+from playhead.text.template import Chat, ChatTemplate, Message
+from playhead.text.tool_calls import CALL_ID, ToolFormat, find_calls
 
 
 class Thinking(NamedTuple):
     opener: str
     closer: str
 
-
-@dataclass(frozen=True)
-class ToolFormat:
-    """Calls are written as: opener, first, call, separator, call, closer.
-
-    A reader is more forgiving. It takes whichever of `before` and `after` are there, in their
-    order, and looks for another call only after one of `again`, or a new opener.
-    """
-
-    name: str
-    opener: str
-    call: str  # With NAME and ARGUMENTS in their places.
-    separator: str
-    before: tuple[str, ...] = ()
-    after: tuple[str, ...] = ()
-    again: tuple[str, ...] = ()
-    first: str = ""
-    closer: str = ""
-    joiners: tuple[str, ...] = ()  # If a call may be a bare name and then its arguments: between.
-    bare: bool = False  # The opener may be left out, so calls can only start a reply.
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        return (self.opener, *self.before, *self.after, *self.joiners)
-
-
-CALL_ID = "[CALL_ID]"  # One of Mistral's joiners, which an id follows.
 
 _BEGIN_ALL, _END_ALL, _BEGIN, _END, _SEPARATE = (
     f"<\uff5ctool\u2581{words}\uff5c>".replace(" ", "\u2581")
@@ -49,8 +26,11 @@ HERMES = ToolFormat(
     "<tool_call>",
     f"\n{_JSON_CALL}\n</tool_call>",
     "\n<tool_call>",
-    after=("</tool_call>",),
+    before=("```json", "```", "["),
+    after=("]", "```", "</tool_call>"),
+    again=(",",),
 )
+HERMES_LIST = replace(HERMES, call=_JSON_CALL, separator=", ", first="[", closer="]</tool_call>")
 LLAMA3 = ToolFormat(
     "llama3",
     "<|python_tag|>",
@@ -93,6 +73,7 @@ DEEPSEEK_31 = replace(
     before=(_BEGIN,),
 )
 
+_EVERY_FORMAT = (HERMES, HERMES_LIST, MISTRAL, MISTRAL_11, DEEPSEEK_3, DEEPSEEK_31, LLAMA3)
 # By the names that SGLang and vLLM give them.
 TOOL_FORMATS = {
     **dict.fromkeys(("hermes", "qwen", "qwen25", "qwen3_json"), HERMES),
@@ -110,11 +91,32 @@ THINKING = {
     "mistral": Thinking("[THINK]", "[/THINK]"),
 }
 
+# A conversation from which a template's way of writing calls is learnt.
+_NAME, _ARGUMENTS = "look_up_tide", {"port": "Brest"}
+_QUESTION = {"role": "user", "content": "When is high water?"}
+_CALL = {
+    "id": "c12345678",
+    "type": "function",
+    "function": {"name": _NAME, "arguments": json.dumps(_ARGUMENTS)},
+}
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": _NAME,
+        "description": "Gives the next tide.",
+        "parameters": {
+            "type": "object",
+            "properties": {"port": {"type": "string", "description": "A port's name."}},
+            "required": ["port"],
+        },
+    },
+}
+
 
 def choose_tool_format(name: str | None, template: ChatTemplate) -> ToolFormat | None:
-    """Without a name, it is the one in which the chat template writes earlier calls."""
-    found = TOOL_FORMATS.get(name or "") or _found_in(template.for_tools)
-    return MISTRAL_11 if found is MISTRAL and "[ARGS]" in template.for_tools else found
+    """The one that is named, in the template's own variant of it; with no name, the template's."""
+    named, found = TOOL_FORMATS.get(name or ""), _format_of(template)
+    return named if named and not (found and found.name == named.name) else found
 
 
 def choose_thinking(name: str | None, template: str) -> Thinking | None:
@@ -123,11 +125,39 @@ def choose_thinking(name: str | None, template: str) -> Thinking | None:
     return THINKING.get(name or "")
 
 
-def _found_in(template: str) -> ToolFormat | None:
-    if MISTRAL.opener in template:
-        return MISTRAL
-    if _BEGIN in template:
-        return DEEPSEEK_3 if "```json" in template else DEEPSEEK_31
-    if HERMES.opener in template:  # Some write XML between the same tags.
-        return None if "<function=" in template or "<arg_key>" in template else HERMES
-    return LLAMA3 if "ipython" in template and '"parameters"' in template else None
+def _format_of(template: ChatTemplate) -> ToolFormat | None:
+    """The format in which a template writes a call. If it writes none, the one that it shows."""
+    prompt = _render(template, _QUESTION)
+    answered = _render(template, _QUESTION, {"role": "assistant", "tool_calls": [_CALL]})
+    if _ARGUMENTS["port"] not in answered:
+        marked = (format for format in _EVERY_FORMAT if not format.bare)
+        return next((format for format in marked if _shows(prompt, format, name="")), None)
+    # Some templates print the arguments as Python does.
+    prompt, answered = prompt.replace("'", '"'), answered.replace("'", '"')
+    pairs = enumerate(zip(prompt, answered, strict=False))
+    answer = answered[next((i for i, (a, b) in pairs if a != b), len(prompt)) :]
+    readable = [
+        format
+        for format in _EVERY_FORMAT
+        for name, arguments in find_calls(answer if format.bare else answered, format, [_NAME])
+        if (name, json.loads(arguments)) == (_NAME, _ARGUMENTS)
+    ]
+    # A family's variants can read each other's calls.
+    return max(readable, key=lambda format: _shows(answered, format, _NAME), default=None)
+
+
+def _render(template: ChatTemplate, *messages: Message) -> str:
+    """The text of a conversation with the tool, or nothing if the template refuses it."""
+    asks = messages[-1]["role"] == "user"
+    try:
+        return template.render(Chat(messages, asks, tools=[_TOOL], tool_choice="required"))
+    except RequestError:
+        return ""
+
+
+def _shows(text: str, format: ToolFormat, name: str) -> bool:
+    """Whether the text has a format's start of a call, to this name or any, in any spacing."""
+    start = format.opener + format.first + format.call.partition("ARGUMENTS")[0]
+    before, _, after = (re.escape(re.sub(r'[\s"]', "", each)) for each in start.partition("NAME"))
+    pattern = before + (name or r"[^,{]{1,40}?") + after
+    return bool(re.search(pattern, re.sub(r"""[\s"']""", "", text)))

@@ -2,21 +2,22 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from playhead.errors import RequestError
 from playhead.text.grammar import Grammar, schema_part
-from playhead.text.reply_formats import LLAMA3, Thinking, ToolFormat
+from playhead.text.reply_formats import LLAMA3, Thinking
 from playhead.text.template import Chat
 from playhead.text.tokenizer import Tokenizer
+from playhead.text.tool_calls import TOOL_NAME, ToolFormat
 
 MAX_TOOLS = 512
-TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 _TAIL_TOKENS = 16
 _ANY = "/(?s:.*)/"
+_NO_BARE_CALL = r"/[^{\s](?s:.*)/"
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -28,29 +29,31 @@ class ReplyShape:
     functions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By name.
     must_call: bool = False
     parallel: bool = True
+    has_barred_tools: bool = False  # The prompt offers more than the functions.
 
     @property
     def markers(self) -> tuple[str, ...]:
         return (*(self.thinking or ()), *(self.format.markers if self.format else ()))
 
-    def without_thinking(self) -> "ReplyShape":
-        return replace(self, thinking=None)
+    @property
+    def binds_calls(self) -> bool:
+        """Whether a grammar holds calls to the functions' names and schemas."""
+        is_strict = any(each.get("strict") for each in self.functions.values())
+        return self.must_call or self.has_barred_tools or is_strict
 
     def grammar(self, asked: Grammar | None, tokenizer: Tokenizer) -> Grammar | None:
         """`asked` binds the answer alone: the reasoning before it is free, and so are calls."""
-        binds_calls = self.must_call or any(each.get("strict") for each in self.functions.values())
-        if not (binds_calls or (asked and self.markers)):
+        if not (self.binds_calls or (asked and self.markers)):
             return asked
         rules = _Rules(tokenizer, self.markers)
         parts = [{**asked.parts[0], "name": "asked"}] if asked and not self.must_call else []
         answer = "@asked"
         if self.format:
             answer = self._with_calls(rules, self.format, bool(parts))
-            for i, function in enumerate(self.functions.values()):
-                schema = {"type": "object", **(function.get("parameters") or _NO_ARGUMENTS)}
-                lenient = not function.get("strict")
-                schema = _without_look_around(schema) if lenient else schema
-                parts.append({**schema_part(schema, lenient), "name": f"f{i}"})
+            for i, (name, function) in enumerate(self.functions.items()):
+                schema = function.get("parameters") or _NO_ARGUMENTS
+                part = schema_part(schema, bool(function.get("strict")), is_object=True)
+                parts.append({**part, "name": f"f{i}", "field": "tools", "about": name})
         thought = ""
         if self.thinking:
             thought = rules.through(self.thinking.closer) + r" /\n{1,4}/?"
@@ -78,21 +81,9 @@ class ReplyShape:
         if self.must_call or asked:
             return f"{opener} calls" + " | @asked" * asked
         if format.bare:
-            return rf"{opener} calls | /[^{{\s](?s:.*)/"
+            later = rules.through(format.opener, f"{_NO_BARE_CALL}?")
+            return f"{opener} calls | {later} calls | {_NO_BARE_CALL}"
         return f"{rules.through(format.opener)} calls | {_ANY}"
-
-
-def _without_look_around(schema: Any) -> Any:
-    """llguidance has none in its patterns, and does not pass over one as it does a keyword."""
-    if isinstance(schema, list):
-        return [*map(_without_look_around, schema)]
-    if not isinstance(schema, Mapping):
-        return schema
-    return {
-        key: _without_look_around(value)
-        for key, value in schema.items()
-        if not (key == "pattern" and isinstance(value, str) and re.search(r"\(\?<?[=!]", value))
-    }
 
 
 class _Rules:
@@ -111,10 +102,10 @@ class _Rules:
             for piece in filter(None, pieces)
         )
 
-    def through(self, marker: str) -> str:
-        """Any text, up to the first `marker` and with it."""
+    def through(self, marker: str, text: str = _ANY) -> str:
+        """Text up to the first `marker` and with it."""
         name, lazy = f"through{len(self.lines)}", "" if marker in self.special else "[lazy]"
-        self.lines.append(f"{name}{lazy}: {_ANY} {self.text(marker)}")
+        self.lines.append(f"{name}{lazy}: {text} {self.text(marker)}")
         return name
 
 
@@ -133,7 +124,9 @@ def shape_reply(
         begun = str(chat.messages[-1].get("content"))
         in_thought = begun.rfind(thinking.opener) > begun.rfind(thinking.closer)
         thinking = thinking if in_thought else None
-    functions, must_call = _callable(chat)
+    offered = _functions(chat.tools)
+    choice = _read_tool_choice(chat.tool_choice, offered)
+    functions, must_call = {name: offered[name] for name in choice.names}, choice.must_call
     if functions and not (format or must_call):
         raise RequestError(
             "tools",
@@ -141,16 +134,16 @@ def shape_reply(
             "or start the server with --chat-template and --tool-call-parser",
         )
     format = (format or LLAMA3) if functions else None
-    parallel = chat.parallel_tool_calls and not isinstance(chat.tool_choice, Mapping)
-    return ReplyShape(thinking, in_thought, format, functions, must_call, parallel)
+    parallel = chat.parallel_tool_calls and not choice.only_once
+    has_barred = 0 < len(functions) < len(offered)
+    return ReplyShape(thinking, in_thought, format, functions, must_call, parallel, has_barred)
 
 
-def _callable(chat: Chat) -> tuple[dict[str, Mapping[str, Any]], bool]:
-    """The functions that the reply may call, and whether it must."""
-    if len(chat.tools) > MAX_TOOLS:
+def _functions(tools: Sequence[Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:
+    if len(tools) > MAX_TOOLS:
         raise RequestError("tools", f"may hold at most {MAX_TOOLS}")
     functions: dict[str, Mapping[str, Any]] = {}
-    for i, tool in enumerate(chat.tools):
+    for i, tool in enumerate(tools):
         match {"type": "function", **tool}:
             case {"type": "function", "function": {"name": str(name)} as function} if (
                 TOOL_NAME.fullmatch(name)
@@ -164,15 +157,41 @@ def _callable(chat: Chat) -> tuple[dict[str, Mapping[str, Any]], bool]:
                     "must be a function with a name of its own, in at most 128 letters, digits "
                     "and _.:/-, and with an object as its parameters",
                 )
-    match chat.tool_choice:
-        case "none":
-            return {}, False
-        case "auto":
-            return functions, False
-        case "required" if functions:
-            return functions, True
-        case {"function": {"name": str(name)}} if name in functions:
-            return {name: functions[name]}, True
+    return functions
+
+
+class _ToolChoice(NamedTuple):
+    names: Sequence[str]  # Of the functions that the reply may call.
+    must_call: bool = False
+    only_once: bool = False
+
+
+def _read_tool_choice(choice: Any, offered: Collection[str]) -> _ToolChoice:
+    """In the spellings of OpenAI's two APIs, and of those that clients pass through from others."""
+    match choice:
+        case "none" | {"type": "none"}:
+            return _ToolChoice([])
+        case "auto" | {"type": "auto"}:
+            return _ToolChoice([*offered])
+        case "required" | "any" | {"type": "required" | "any"} if offered:
+            return _ToolChoice([*offered], must_call=True)
+        case {"allowed_tools": {"mode": mode, "tools": [*tools]}} | {
+            "mode": mode,
+            "tools": [*tools],
+        }:
+            names = [_name_in(tool, offered) for tool in tools]
+            if mode == "auto" or (mode == "required" and names):
+                return _ToolChoice(names, must_call=mode == "required")
+        case {"function": _} | {"name": _}:
+            return _ToolChoice([_name_in(choice, offered)], must_call=True, only_once=True)
     raise RequestError(
-        "tool_choice", "must be none or auto, or with tools, required or the name of one of them"
+        "tool_choice",
+        "must be none or auto; or with tools, required, one of them, or allowed_tools",
     )
+
+
+def _name_in(tool: Any, offered: Collection[str]) -> str:
+    match tool:
+        case {"function": {"name": str(name)}} | {"name": str(name)} if name in offered:
+            return name
+    raise RequestError("tool_choice", "must name only functions that the request offers")

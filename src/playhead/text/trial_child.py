@@ -1,4 +1,4 @@
-"""The child process in which each new grammar is tried. It is run as a script."""
+"""The child process in which each new grammar is turned into Lark, and tried."""
 
 import json
 import resource
@@ -7,15 +7,29 @@ import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from playhead.text.schema.compiler import schema_to_lark
+from playhead.text.trial import Verdict
+
 LIMITS = LLParserLimits(verbose_errors=False)
 
 _MAX_BYTES = 2 << 30
 _STACK_BYTES = 1 << 20  # Half of the least that the threads have which then use the grammar.
+_MAX_CALL_DEPTH = 5000  # A schema takes several calls for each reference that it follows.
+
+
+def main() -> None:
+    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, _MAX_BYTES)):
+        with suppress(OSError, ValueError):
+            resource.setrlimit(limit, (most, most))
+    sys.setrecursionlimit(_MAX_CALL_DEPTH)
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_answer, args=[Connection(sys.stdin.fileno())]).start()
 
 
 class _Bytes:
@@ -34,37 +48,44 @@ class _Bytes:
         return [self._ids + byte for byte in text]
 
 
-def _answer() -> None:
+def _answer(pipe: "Connection[Any, Any]") -> None:
+    """Goes on until the pipe is closed, or the alarm ends the process."""
     known: Any = None
-    for line in sys.stdin:
-        source, *vocabulary, seconds = json.loads(line)
+    while True:
+        source, *vocabulary, seconds = json.loads(pipe.recv_bytes())
         if vocabulary != known:
             index, known = LLTokenizer(TokenizerWrapper(_Bytes(*vocabulary)), slices=[]), vocabulary
         signal.alarm(seconds)
-        answer = _try(source, index)
+        verdict = _try(json.loads(source), index)
         signal.alarm(0)
-        print(json.dumps(answer), flush=True)
+        pipe.send_bytes(json.dumps(verdict).encode())
 
 
-def _try(source: str, index: LLTokenizer) -> tuple[str, str]:
-    whole = json.loads(source)
-    try:
-        for part in (each for each in whole["grammars"] if "gbnf" in each):
-            part["lark_grammar"] = gbnf_to_lark(part.pop("gbnf"))
-    except Exception as error:  # The reader of GBNF raises nothing more specific.
-        return "", f"not valid GBNF: {error}"
-    for part in (each for each in whole["grammars"] if "regex" in each):
-        # As in a JSON schema, \d and \w are ASCII.
-        part["lark_grammar"] = f"start: /{regex_to_lark(part.pop('regex'), 'dw')}/"
-    matcher = LLMatcher(index, source := json.dumps(whole), log_level=0, limits=LIMITS)
+def _try(parts: list[dict[str, Any]], index: LLTokenizer) -> Verdict:
+    grammars = []
+    for i, part in enumerate(parts):
+        try:
+            grammars.append({"name": part.get("name"), "lark_grammar": _in_lark(part)})
+        except ValueError as error:
+            return Verdict("", str(error), i)
+        except RecursionError:
+            return Verdict("", "it is nested too deeply", i)
+    source = json.dumps({"grammars": grammars})
+    matcher = LLMatcher(index, source, log_level=0, limits=LIMITS)
     problem = matcher.get_error()
     matcher.compute_bitmask()
-    return source, problem
+    return Verdict(source, problem)
 
 
-if __name__ == "__main__":
-    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, _MAX_BYTES)):
-        with suppress(OSError, ValueError):
-            resource.setrlimit(limit, (most, most))
-    threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_answer).start()
+def _in_lark(part: dict[str, Any]) -> str:
+    if "schema" in part:
+        return schema_to_lark(part["schema"], part["strict"], part["is_object"])
+    if "regex" in part:
+        # As in a JSON schema, \d and \w are ASCII.
+        return f"start: /{regex_to_lark(part['regex'], 'dw')}/"
+    if "gbnf" in part:
+        try:
+            return gbnf_to_lark(part["gbnf"])
+        except Exception as error:  # The reader of GBNF raises nothing more specific.
+            raise ValueError(f"not valid GBNF: {error}") from error
+    return str(part["lark_grammar"])
