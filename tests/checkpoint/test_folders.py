@@ -2,14 +2,19 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 
 import pytest
 import torch
+from safetensors import SafetensorError, deserialize
 from safetensors.torch import load_file, save_file
 
-from playhead import Chat, ModelError, SamplingParams
+from playhead import Chat, ModelError, SamplingParams, Settings
+from playhead.checkpoint.tensors import list_tensors
+from playhead.checkpoint.weights import StoredRows
+from playhead.plan.model import configure_model
 from tests.support.checkpoints import SMOLLM2, TEMPLATE, edit_json, random_ids, save_checkpoint
 from tests.support.engines import bits, open_engine
 from tests.support.reference import largest_error, load_reference, scored_reply
@@ -49,6 +54,13 @@ def test_transformers_4_and_5_layouts_whole_and_sharded_give_the_same_logprobs(t
 def test_byte_order_marks_and_crlf_change_nothing(tiny, folder):
     for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert answer(folder) == answer(tiny)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be"])
+def test_json_in_utf_16_changes_nothing(tiny, folder, encoding):
+    for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
+        (folder / name).write_text((folder / name).read_text(), encoding)
     assert answer(folder) == answer(tiny)
 
 
@@ -133,6 +145,57 @@ def test_a_damaged_or_missing_file_is_named(folder, file, damage):
     damage(folder / file)
     with pytest.raises(ModelError, match=file):
         open_engine(folder)
+
+
+def test_a_broken_link_is_not_taken_for_an_optional_files_absence(folder):
+    (folder / "generation_config.json").unlink()
+    (folder / "generation_config.json").symlink_to("../../blobs/absent")
+    with pytest.raises(ModelError, match=r"cannot read 'generation_config\.json'"):
+        open_engine(folder)
+
+
+def test_an_adapter_given_as_the_model_is_told_apart(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ModelError, match="serve its base model, with --lora-paths"):
+        open_engine(tmp_path)
+
+
+def test_a_header_is_accepted_just_when_the_safetensors_library_accepts_it(tmp_path):
+    chance, path, verdicts = random.Random(0), tmp_path / "x.safetensors", set()
+    for _ in range(400):
+        header = {
+            name: {
+                "dtype": chance.choice(["F16", "F16", "F16", "F32"]),
+                "shape": chance.choice([[2], [2], [1, 2], [3], [-1, -2], [2.0]]),
+                "data_offsets": chance.choice([[at, at + 4]] * 4 + [[0, 4], [at + 4, at], [at]]),
+            }
+            for name, at in (("a", 0), ("b", 4))
+        }
+        text = json.dumps(header).encode()
+        data = bytes(chance.choice([8, 8, 8, 7, 9]))
+        path.write_bytes(content := len(text).to_bytes(8, "little") + text + data)
+        try:
+            expected = {name: tuple(entry["shape"]) for name, entry in deserialize(content)}
+        except SafetensorError:
+            with pytest.raises(ModelError, match="damaged or incomplete"):
+                list_tensors(path)
+            verdicts.add("refused")
+        else:
+            assert {name: t.shape for name, t in list_tensors(path).items()} == expected
+            verdicts.add("read")
+    assert verdicts == {"read", "refused"}
+
+
+def test_rows_that_ranks_read_while_serving_survive_an_overwritten_checkpoint(folder):
+    configured = configure_model(str(folder), Settings())
+    weights = configured.open_weights()
+    table = configured.bind(weights).graph.body[0].modules[0].weight
+    rows, stored = StoredRows(weights), load_file(folder / "model.safetensors")[table.name]
+    assert (rows(table, 3, 9) == stored[3:9].float().numpy()).all()
+    del stored
+    (folder / "model.safetensors").write_bytes(b"")
+    with pytest.raises(ModelError, match="ends early"):
+        rows(table, 300, 309)
 
 
 def test_an_index_cannot_lead_out_of_the_folder(tiny, folder):

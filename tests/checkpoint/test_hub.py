@@ -113,6 +113,18 @@ def test_half_of_a_newer_model_does_not_hide_the_whole_one(hub, caplog, fetched)
     assert "only partly downloaded" in caplog.text
 
 
+def test_a_model_that_was_cached_with_no_listing_outlasts_a_failed_update(hub):
+    publish_model(hub, 1)
+    for path in hub.folder.iterdir():
+        huggingface_hub.hf_hub_download(NAME, path.name)
+    publish_model(hub, 2)
+    hub.faults[SHARDS[1]] = 403
+    with pytest.raises(ModelError, match="cannot download"):
+        model_version()
+    hub.faults[""] = 503
+    assert model_version() == 1
+
+
 def test_another_branch_never_stands_in(hub):
     publish_model(hub, 1)
     assert model_version(revision="experiment") == 1

@@ -244,6 +244,7 @@ def test_model_optimizers_fp8_is_read_wherever_it_is_declared(root, tmp_path, in
         ("gptq", {"damp_percent": 0.01, "use_exllama": True, "exllama_config": {"version": 1}}),
         ("gptq", {"dynamic": None, "pack_dtype": "int32", "lm_head": False, "meta": {"v2": False}}),
         ("fp8", {"activation_scheme": "dynamic", "scale_fmt": "ue8m0"}),
+        ("fp8", {"weight_block_size": "64x128"}),
         ("w4a16", {"sparsity_config": {}, "transform_config": {}, "kv_cache_scheme": None}),
         ("w4a16", {"quant_method": "compressed_tensors", "quantization_status": "frozen"}),
         ("source", {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}),

@@ -163,6 +163,8 @@ def open_cached_or_latest(name: str, revision: str | None, first_file: str) -> H
         if cached.may_be_stale:
             _warn_of_cache(cached, f"a newer one is only partly downloaded; run hf download {name}")
         return cached
+    if cached and first_file == "config.json" and cached.is_whole(first_file):
+        repository.mark_whole(cached.commit)
     try:
         return repository.ask_hub(first_file)
     except Exception as error:

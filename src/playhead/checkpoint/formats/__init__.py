@@ -43,7 +43,7 @@ def read_format(folder: Folder, config: Config) -> Format | None:
         for field in ("quantization_config", "compression_config"):
             if (settings := section.section(field)).fields:
                 return _open(folder, settings, "modelopt" if settings.has("quant_algo") else None)
-    if config.fields.get("quantization"):
+    if isinstance(config.fields.get("quantization"), dict):
         config.refuse("quantization", "is not supported: it is MLX's format")
     if folder.find(_MODELOPT_FILE):
         return _open_modelopt(_read_file(folder, _MODELOPT_FILE))

@@ -1,5 +1,6 @@
 """FP8 (e4m3), with a scale for the whole tensor, for each output or for each block."""
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -32,6 +33,8 @@ def read_block(config: Config, field: str) -> list[Block]:
     sizes = config.fields.get(field)
     if sizes is None:
         return []
+    if isinstance(sizes, str) and (both := re.fullmatch(r"([0-9]{1,9})x([0-9]{1,9})", sizes)):
+        sizes = [int(both[1]), int(both[2])]  # As compressed-tensors once wrote it.
     if not isinstance(sizes, list) or [type(n) is int and n > 0 for n in sizes] != [True, True]:
         config.refuse(field, "must be two sizes")
     return [(sizes[0], sizes[1])]
