@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,7 +29,8 @@ class SilentBar(tqdm):
     """Takes the place of the client's own progress bars."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
 
 
 def ask(question: Callable[[], T]) -> T:
@@ -116,14 +116,12 @@ def _bytes_in(folder: Path) -> int:
 
 def _start(call: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
-    threading.Thread(
-        target=partial(_settle, future, call), name="playhead-hub", daemon=True
-    ).start()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="playhead-hub", daemon=True).start()
     return future
-
-
-def _settle(future: Future[T], call: Callable[[], T]) -> None:
-    try:
-        future.set_result(call())
-    except BaseException as error:
-        future.set_exception(error)

@@ -12,7 +12,8 @@ from playhead.progress import printable
 
 log = logging.getLogger(__name__)
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+# The hub forbids "--" and "..", which could make two names share a folder in its cache.
+_HUB_NAME = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
 class Folder:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import constants
-from huggingface_hub.errors import CachedRepoTreeNotFoundError, HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, HfHubHTTPError
 
 from playhead.checkpoint.downloads import SilentBar, ask, download
 from playhead.checkpoint.folder import Folder
@@ -157,7 +157,7 @@ class HubFolder(Folder):
 
 def open_cached_or_latest(name: str, revision: str | None, first_file: str) -> HubFolder:
     """Opens the cached commit without a request, or else the hub's latest."""
-    repository = _open_repository(name, revision)
+    repository = _Repository(name, revision or "main")
     cached = _best_cached(repository, first_file)
     if cached and cached.sizes:
         if cached.may_be_stale:
@@ -181,7 +181,7 @@ def open_latest(name: str, revision: str | None, first_file: str) -> HubFolder:
     A hub that is down or silent gives the last whole commit instead. One that refuses never does:
     the adapter may have been withdrawn.
     """
-    repository = _open_repository(name, revision)
+    repository = _Repository(name, revision or "main")
     cached = _best_cached(repository, first_file)
     if cached and cached.is_whole(first_file):
         repository.mark_whole(cached.commit)
@@ -200,14 +200,6 @@ def open_latest(name: str, revision: str | None, first_file: str) -> HubFolder:
         if cached.may_be_stale:
             _warn_of_cache(cached, _one_line(error))
         return cached
-
-
-def _open_repository(name: str, revision: str | None) -> _Repository:
-    try:
-        hub.utils.validate_repo_id(name)
-    except HFValidationError as error:
-        raise ModelError(f"{name:.200}: no such folder") from error
-    return _Repository(name, revision or "main")
 
 
 def _best_cached(repository: _Repository, first_file: str) -> HubFolder | None:
