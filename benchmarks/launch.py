@@ -62,7 +62,7 @@ def paired_ratio(first: Case, second: Case, runs: int) -> float:
 
 
 def playhead(model: str, *flags: str) -> list[str]:
-    return [sys.executable, "-m", "playhead", "serve", model, *flags]
+    return [sys.executable, "-m", "playhead", "serve", model, "--state-dir=none", *flags]
 
 
 @contextmanager
