@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from unittest.mock import Mock
 
 import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
@@ -40,6 +41,14 @@ def test_no_salt_reaches_another_tenants_cache(server):
     for tenant in ("", "b"):
         for fields in ({}, {"cache_salt": "a"}, {"cache_salt": theirs}, {"extra_key": theirs}):
             assert cached(tenant, **fields) == 0
+
+
+def test_a_tenant_does_not_find_anothers_grammar_compiled(server, monkeypatch):
+    compiler = server.engine.loaded.served.compiler
+    monkeypatch.setattr(compiler, "_compile", compile := Mock(wraps=compiler._compile))
+    for tenant, compiled in (("a", 1), ("a", 1), ("b", 2)):
+        complete(server, Call(tenant=tenant), prompt="a", regex="tenant")
+        assert compile.call_count == compiled
 
 
 def test_a_default_seed_gives_way_to_the_requests_own(server):

@@ -104,9 +104,10 @@ class Job:
         self.prompts.append(read.ids)
         self.shapes.append(shape := served.shape(prompt, read.ids))
         grammar = shape.grammar(asked, served.tokenizer)
-        matcher = (
-            served.compiler.compile(grammar, workshop.only_known_grammars) if grammar else None
-        )
+        matcher = None
+        if grammar:
+            only_known = workshop.only_known_grammars
+            matcher = served.compiler.compile(grammar, only_known, params.cache_salt)
         if workshop.budget:
             max_tokens = workshop.budget.take(params, length, max_tokens)
         version = self.adapter.version if self.adapter else None
