@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -159,6 +160,14 @@ def test_stacked_experts_in_fp8_match_their_unpacked_values(experts, tmp_path, b
     reference = load_reference(experts[1])
     reference.load_state_dict(unpacked, strict=False)
     assert largest_error(reference, reply(folder)) < 0.002
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_no_file_stays_mapped_for_an_overwrite_to_crash_on(tiny, tmp_path, backend):
+    folder = saved(random_model("DeepseekV3", **MLA), tmp_path, tiny)
+    with open_engine(folder, backend=backend, **SMALL):
+        assert str(folder) not in Path("/proc/self/maps").read_text()
 
 
 def test_the_file_that_the_config_names_is_the_one_that_is_read(tiny, folder, tmp_path):

@@ -28,6 +28,8 @@ def hub_serving(folder, fault=lambda method, path: None):
             status = fault(self.command, path)
             if status == SILENCE:
                 closing.wait()
+            if closing.is_set():
+                self.send_error(404)
             elif status:
                 self.send_error(status)
             else:
@@ -66,6 +68,10 @@ def hub_serving(folder, fault=lambda method, path: None):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             closing.set()
+            # A call that Playhead gave up on must end here, not retry against the real hub.
+            for thread in threading.enumerate():
+                if thread.name == "playhead-hub":
+                    thread.join()
             server.shutdown()
 
 

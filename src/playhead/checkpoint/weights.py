@@ -83,7 +83,8 @@ class Weights:
     def _read_whole(self, whole: Weight) -> Tensor:
         """Its cuts are read one after another, so the last one is kept."""
         if not self._whole or self._whole[0] != whole:
-            found = self.read(whole)
+            stored = self.plain(whole)
+            found = stored.copy() if stored else self.read(whole)  # What is kept is not mapped.
             if isinstance(found, Quantised):
                 found = Tensor(UNPACKED, found.floats().astype(UNPACKED))
             self._whole = whole, found
