@@ -1,7 +1,5 @@
 """Scenarios T2 and T3, below the server."""
 
-from types import SimpleNamespace
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,13 +7,11 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from playhead import Chat, ModelError, RequestError, Settings
-from playhead.checkpoint.config import Config
-from playhead.checkpoint.folder import open_folder
-from playhead.engine.served import read_served
+from playhead import Chat, ModelError, RequestError
 from playhead.text.detokenizer import Detokenizer
 from playhead.text.stops import StopScanner
 from tests.support.checkpoints import SMOLLM2, edit_json, save_tokenizer
+from tests.support.vocabularies import served
 
 MESSAGES = [
     {"role": "system", "content": "Be <b>brief</b> & exact.\r\n"},
@@ -23,15 +19,6 @@ MESSAGES = [
     {"role": "assistant", "content": " the fox "},
     {"role": "user", "content": ""},
 ]
-
-
-def served(name):
-    return read_served(
-        open_folder(str(name)),
-        Config({}, "test"),
-        SimpleNamespace(vocab=10**6, largest_vocab=10**6),
-        Settings(),
-    )
 
 
 def sentencepiece(metaspace):
@@ -119,8 +106,8 @@ def test_stop_strings_end_the_text_wherever_the_pieces_are_cut(pieces, stops):
 
 def test_templates_have_what_transformers_gives_them(tmp_path):
     template = (
-        "{% for m in messages %}\n  {% if loop.index == 3 %}{% continue %}{% endif %}\n"
-        "{% generation %}{{ m | tojson }}{% endgeneration %}{% endfor %}"
+        "{% for m in messages %}{% generation %}{{ m | tojson }}{% endgeneration %}\n"
+        "  {% if loop.index == 3 %}{% continue %}{% endif %}\n;{% endfor %}"
         "{{ strftime_now('%Y') }}{{ tools is none }}{{ eos_token }}"
     )
     save_tokenizer(tmp_path, template=template)

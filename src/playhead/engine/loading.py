@@ -40,11 +40,13 @@ def load(name: str, settings: Settings, host: Host, show_progress: bool) -> Load
     found = backend.open()
     described = describe_model(name, settings)
     if draft := configure_draft(described, settings):
-        _check_vocabulary(described.served, draft)
+        check_vocabulary(described.served, draft)
     threads = thread_count(settings, host)
     if encoder := load_encoder(described, settings, backend.platform, threads):
         found, host = backend.open(), read_host()  # The plan has what the encoder leaves.
     memory = usable_memory(found, settings, host)
+    if settings.tp_size > 1:
+        described.open_weights(show_progress)  # Any download happens once, before the ranks start.
     leader = Leader(described, settings, backend) if settings.tp_size > 1 else None
     with ExitStack() as on_failure:
         if leader:
@@ -69,11 +71,13 @@ def load(name: str, settings: Settings, host: Host, show_progress: bool) -> Load
 
 def describe_model(name: str, settings: Settings) -> Described:
     configured = configure_model(name, settings)
-    served = read_served(configured.folder, configured.config, configured.model.graph, settings)
+    model = configured.model
+    placeholder = model.media.placeholder if model.media else None
+    served = read_served(configured.folder, configured.config, model.graph, settings, placeholder)
     return Described(**vars(configured), served=served)
 
 
-def _check_vocabulary(target: Served, draft: Configured) -> None:
+def check_vocabulary(target: Served, draft: Configured) -> None:
     """Drafts in another model's ids would do no harm, and no good either."""
     if draft.folder.find("tokenizer.json"):
         tokenizers = target.tokenizer, Tokenizer(draft.folder)

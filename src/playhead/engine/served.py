@@ -1,28 +1,30 @@
 """A model's text side: how its prompts are encoded, where its replies end, and its defaults."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from weakref import WeakValueDictionary
 
 from playhead.checkpoint.config import Config
-from playhead.checkpoint.folder import Folder, Overlay, open_folder
+from playhead.checkpoint.folder import Folder, open_folder
 from playhead.engine.generation import Generation, adapter_generation, read_generation
 from playhead.errors import ContextLengthError, RequestError, SettingsError
 from playhead.graph.ops import Graph
 from playhead.plan.settings import Settings
+from playhead.text.control import ChatEncoder
 from playhead.text.grammar import Compiler
 from playhead.text.reply_formats import (
     THINKING,
     TOOL_FORMATS,
-    ToolFormat,
     choose_thinking,
     choose_tool_format,
 )
 from playhead.text.reply_shape import ReplyShape, shape_reply
 from playhead.text.template import Chat, ChatTemplate, given_chat_template, read_chat_template
-from playhead.text.tokenizer import TOKENIZER_FILES, Tokenizer, tokenizer_digest
+from playhead.text.tokenizer import Tokenizer
+from playhead.text.tokenizer_files import TOKENIZER_FILES, TokenizerFiles, read_tokenizer_files
+from playhead.text.tool_calls import ToolFormat
 
 Prompt = str | Sequence[int] | Chat
 
@@ -39,6 +41,8 @@ class Served:
     generation: Generation
     largest_vocab: int
     settings: Settings
+    base_files: TokenizerFiles  # Of the model's tokenizer, for adapters to inherit from.
+    placeholder: int | None  # The token that a message may hold to say where its media stand.
     # Shared with the adapters, most of which can use the model's.
     compilers: WeakValueDictionary[object, Compiler] = field(default_factory=WeakValueDictionary)
 
@@ -50,6 +54,10 @@ class Served:
     def compiler(self) -> Compiler:
         key, ids = (self.tokenizer, self.end_ids), self.largest_vocab
         return self.compilers.setdefault(key, Compiler(*key, ids))
+
+    @cached_property
+    def chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer, self.template, self.end_ids, self.placeholder)
 
     @cached_property
     def tool_format(self) -> ToolFormat | None:
@@ -66,7 +74,7 @@ class Served:
         if isinstance(prompt, str | Chat):
             # A template writes its own special tokens.
             prompt = self.tokenize(prompt, context, add_special_tokens=isinstance(prompt, str))
-        if isinstance(prompt, bytes) or any(isinstance(item, str | Mapping) for item in prompt[:1]):
+        if not _could_be_ids(prompt):
             raise RequestError(
                 field,
                 "must be a string, token ids or a Chat; generate_many() takes a list of prompts, "
@@ -77,17 +85,14 @@ class Served:
         return self.check_ids(field, prompt)
 
     def tokenize(self, prompt: str | Chat, context: int, add_special_tokens: bool) -> list[int]:
-        field = prompt_field(prompt)
-        text = prompt if isinstance(prompt, str) else self.template.render(prompt)
-        if len(text) > context * _MOST_CHARACTERS_PER_TOKEN:
-            raise ContextLengthError(
-                field, f"is longer than the maximum context length of {context}"
-            )
-        try:
-            text.encode()
-        except UnicodeError:
-            raise RequestError(field, "holds half of a surrogate pair") from None
-        return self.tokenizer.encode(text, add_special_tokens)
+        check = partial(_check_text, prompt_field(prompt), context)
+        if isinstance(prompt, str):
+            check(prompt)
+            return self.tokenizer.encode(prompt, add_special_tokens)
+        rendering = self.template.fit(prompt, check)
+        if self.settings.trust_special_tokens:
+            return self.tokenizer.encode(rendering.text, add_special_tokens)
+        return self.chat_encoder.encode(rendering, add_special_tokens)
 
     def check_ids(self, field: str, ids: Iterable[int]) -> list[int]:
         listed = list(ids)
@@ -104,22 +109,59 @@ def prompt_field(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt, Chat) else "prompt"
 
 
-def read_served(folder: Folder, config: Config, graph: Graph, settings: Settings) -> Served:
+def _could_be_ids(prompt: object) -> bool:
+    """Arrays count. Bytes, mappings and sets do not, though they may hold numbers."""
+    if isinstance(prompt, bytes | bytearray | memoryview | Mapping | Set):
+        return False
+    if not isinstance(prompt, Sized) or not isinstance(prompt, Iterable):
+        return False
+    return getattr(prompt, "ndim", 1) == 1 and not isinstance(next(iter(prompt), 0), str | Mapping)
+
+
+def _check_text(field: str, context: int, text: str) -> None:
+    if len(text) > context * _MOST_CHARACTERS_PER_TOKEN:
+        raise ContextLengthError(
+            field,
+            f"This model's maximum context length is {context} tokens. However, the text has "
+            f"{len(text)} characters, which no {context} tokens can hold",
+        )
+    try:
+        text.encode()
+    except UnicodeError:
+        raise RequestError(field, "holds half of a surrogate pair") from None
+
+
+def check_parsers(settings: Settings) -> None:
     for name, known in (("tool_call_parser", TOOL_FORMATS), ("reasoning_parser", THINKING)):
         if (given := getattr(settings, name)) not in (None, "auto", *known):
             flag = name.replace("_", "-")
             raise SettingsError(f"--{flag} {given}: must be one of auto, {', '.join(known)}")
+
+
+def read_served(
+    folder: Folder, config: Config, graph: Graph, settings: Settings, placeholder: int | None = None
+) -> Served:
+    check_parsers(settings)
     texts = folder
     if settings.tokenizer_path not in (None, folder.name):
         texts = open_folder(settings.tokenizer_path or "", first_file="tokenizer.json")
-    tokenizer = Tokenizer(texts)
+    files = read_tokenizer_files(texts)
+    tokenizer = Tokenizer(files)
     if settings.chat_template:
         template = given_chat_template(settings.chat_template, tokenizer)
     else:
         template = read_chat_template(texts, tokenizer)
     generation = read_generation(folder, config, tokenizer, settings)
     return Served(
-        texts, tokenizer, template, graph.vocab, generation, graph.largest_vocab, settings
+        texts,
+        tokenizer,
+        template,
+        graph.vocab,
+        generation,
+        graph.largest_vocab,
+        settings,
+        files,
+        placeholder,
     )
 
 
@@ -134,15 +176,10 @@ class AdapterTexts:
     def read(self, folder: Folder, vocab: int) -> Served:
         tokenizer, template = self._base.tokenizer, self._base.template
         if any(map(folder.find, TOKENIZER_FILES)):
-            if not self._tokenizers:
-                self._tokenizers[tokenizer_digest(self._base.folder)] = tokenizer
-            # The base's older files of special tokens must not override the adapter's config.
-            inherited = (
-                ["tokenizer.json"] if folder.find("tokenizer_config.json") else TOKENIZER_FILES
-            )
-            both = Overlay(folder, self._base.folder, inherited)
-            digest = tokenizer_digest(both)
-            tokenizer = self._tokenizers[digest] = self._tokenizers.get(digest) or Tokenizer(both)
+            files = read_tokenizer_files(folder, self._base.base_files)
+            if files.digest != self._base.base_files.digest:
+                tokenizer = self._tokenizers.get(files.digest) or Tokenizer(files)
+                self._tokenizers[files.digest] = tokenizer
         own_config = folder.read_json("tokenizer_config.json", optional=True)
         has_own = folder.find("chat_template.jinja") or own_config.get("chat_template")
         if has_own and not self._base.settings.chat_template:

@@ -1,29 +1,43 @@
-"""Chat templates, rendered in Jinja's sandbox with the settings that Transformers uses."""
+"""Chat templates: from a conversation to the text of its prompt, with nothing left out."""
 
-import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from jinja2 import Template, TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import Template, TemplateError
 
 from playhead.checkpoint.folder import Folder
 from playhead.errors import ModelError, RequestError
+from playhead.text.losses import Loss, find_losses, repaired, tag, tagged_messages, tagged_tools
+from playhead.text.messages import (
+    Form,
+    Message,
+    forms,
+    joined,
+    last_text,
+    read_messages,
+    with_ending,
+)
+from playhead.text.sandbox import Sandbox, TemplateRefusalError
 from playhead.text.tokenizer import Tokenizer
 
-Message = Mapping[str, Any]
+__all__ = [
+    "TEMPLATE_FILES",
+    "Chat",
+    "ChatTemplate",
+    "Message",
+    "Rendering",
+    "given_chat_template",
+    "read_chat_template",
+]
 
 TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
 
-_ROLES = ("system", "user", "assistant", "tool")
-_TESTS_FOR_NO_CONTENT = re.compile(r"""content['"]?\]? is none""")
+_OPEN_END = tag(99_999_999)
+_MOST_REPAIRS = 2  # Parts are joined first, and then texts are moved.
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,31 @@ class Chat:
     parallel_tool_calls: bool = True
 
 
+@dataclass(frozen=True)
+class Rendering:
+    """A chat's text, and what it takes to render the same chat again."""
+
+    source: str
+    named_tokens: Mapping[str, str]
+    variables: Mapping[str, Any]  # All that comes from the request.
+    leaves_open: bool
+    now: datetime
+    text: str = ""
+
+    def run(self, template: Template, **changed: object) -> str:
+        helpers = {"strftime_now": self.now.strftime}
+        variables = {**helpers, **self.named_tokens, **self.variables, **changed}
+        if not self.leaves_open:
+            return template.render(variables)
+        # The end of the text is found by a tag, since the template may write the same words.
+        *earlier, last = variables["messages"]
+        variables["messages"] = [*earlier, with_ending(last, _OPEN_END + " ")]
+        text, found, rest = template.render(variables).rpartition(_OPEN_END)
+        if not found:
+            raise _not_continued()
+        return text if rest.startswith(" ") else text.rstrip()  # Some templates trim messages.
+
+
 class ChatTemplate:
     def __init__(
         self, source: str | None, named_tokens: Mapping[str, str], for_tools: str | None = None
@@ -47,57 +86,138 @@ class ChatTemplate:
         self.source = source
         self.for_tools = for_tools or source or ""
         self._named_tokens = named_tokens
-        self._compiled = {text: _compile(text) for text in {source, for_tools} if text is not None}
+        self._compiled = {
+            text: Sandbox().from_string(text) for text in {source, for_tools} if text is not None
+        }
 
     def render(self, chat: Chat) -> str:
+        return self.fit(chat).text
+
+    def fit(
+        self, chat: Chat, check: Callable[[str], None] | None = None, joins_parts: bool = False
+    ) -> Rendering:
+        """Renders the chat in the first form that the template takes whole.
+
+        `check` sees each text as soon as it is rendered, and may refuse it.
+        """
         source = self.for_tools if chat.tools and self.for_tools else self.source
         if source is None:
             raise RequestError("messages", "this model has no chat template; send a plain prompt")
-        if chat.tools and chat.tool_choice == "auto" and "tools" not in source:
-            raise RequestError(
-                "tools",
-                "this model's chat template has no place for them; name one in tool_choice, or "
-                "start the server with --chat-template",
-            )
-        messages = list(chat.messages)
-        if not messages or not all(isinstance(message, Mapping) for message in messages):
-            raise RequestError("messages", "must be a list of one or more messages")
-        messages = [
-            {**_plain(message, source), "role": self._role(message)} for message in messages
-        ]
-        try:
-            text = self._run(source, chat, [*map(_with_parsed_arguments, messages)])
-        except RequestError:
-            if not any("tool_calls" in message for message in messages):
-                raise
-            text = self._run(source, chat, messages)  # A few templates want arguments as text.
-        return (
-            _left_open(text, messages[-1]["content"] or "") if chat.continue_final_message else text
+        messages = read_messages(chat.messages, source)
+        if joins_parts:
+            messages = [joined(message) for message in messages]
+        start = Rendering(
+            source,
+            self._named_tokens,
+            _variables(chat),
+            chat.continue_final_message,
+            datetime.now(),
+        )
+        errors: list[RequestError] = []
+        for form in forms(messages, source):
+            result = self._try(start, form, messages, check)
+            if isinstance(result, Rendering):
+                if chat.tools and _lets_model_choose(chat.tool_choice):
+                    self._check_tools(result)
+                return result
+            errors.append(result)
+        raise max(reversed(errors), key=_clarity)
+
+    def _try(
+        self,
+        start: Rendering,
+        form: Form,
+        messages: list[Message],
+        check: Callable[[str], None] | None,
+    ) -> Rendering | RequestError:
+        for _ in range(1 + _MOST_REPAIRS):
+            rendering = replace(start, variables={**start.variables, "messages": form(messages)})
+            try:
+                if start.leaves_open and "content" not in messages[-1]:
+                    raise _not_continued()
+                text = rendering.run(self._compiled[start.source])
+                if start.leaves_open and last_text(messages[-1]).strip() not in text:
+                    raise _not_continued()
+            except RequestError as error:
+                return error
+            except Exception as error:  # A template is a program, and can raise anything.
+                problem = f"the chat template refused them: {error!s:.500}"
+                refusal = RequestError("messages", problem)
+                refusal.__cause__ = error
+                return refusal
+            if check:
+                check(text)
+            if not (losses := self._losses(rendering)):
+                return replace(rendering, text=text)
+            if (better := repaired(messages, losses)) is None:
+                break
+            messages = better
+        return RequestError(
+            "messages",
+            f"this model's chat template would leave out {losses[0]}; send the conversation "
+            "without that, or start the server with --chat-template",
         )
 
-    def _run(self, source: str, chat: Chat, messages: Sequence[Message]) -> str:
-        variables = {
-            "documents": None,
-            **chat.chat_template_kwargs,
-            **self._named_tokens,
-            "messages": messages,
-            "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
-            "tools": list(chat.tools) or None,
-        }
-        try:
-            return self._compiled[source].render(variables)
-        except Exception as error:  # A template is a program, and can raise anything.
-            problem = f"the chat template refused them: {error!s:.500}"
-            raise RequestError("messages", problem) from error
+    def _losses(self, rendering: Rendering) -> list[Loss]:
+        """A piece is lost if neither way of tagging shows it."""
+        losses: list[Loss] = []
+        for gently in (False, True):
+            given = rendering.variables["messages"]
+            messages, pieces = tagged_messages(given, rendering.leaves_open, gently)
+            if (text := self._trace(rendering, messages=messages)) is None:
+                continue
+            losses = find_losses(text, losses or pieces)
+            # A template that reads no message's text is given its own in chat_template_kwargs.
+            if not losses or (losses == pieces and "content" not in rendering.source):
+                return []
+        return losses
 
-    def _role(self, message: Message) -> str:
-        """Many templates drop a message whose role they do not know."""
-        role, source = str(message.get("role")), self.source or ""
-        if role in _ROLES or f"'{role}'" in source or f'"{role}"' in source:
-            return role
-        if role == "developer":  # OpenAI's newer name for it.
-            return "system"
-        raise RequestError("messages", f"the role {role[:50]!r} is not one of {', '.join(_ROLES)}")
+    def _check_tools(self, rendering: Rendering) -> None:
+        text = self._trace(rendering, tools=tagged_tools(rendering.variables["tools"]))
+        if text is None or tag(0) in text or text != self._trace(rendering, tools=None):
+            return
+        raise RequestError(
+            "tools",
+            "this model's chat template has no place for them; name one in tool_choice, or "
+            "start the server with --chat-template",
+        )
+
+    def _trace(self, rendering: Rendering, **changed: object) -> str | None:
+        """Renders a changed chat. A template that refuses the change has read what was changed."""
+        try:
+            return rendering.run(self._compiled[rendering.source], **changed)
+        except Exception:
+            return None
+
+
+def _variables(chat: Chat) -> dict[str, Any]:
+    variables = {
+        "documents": None,
+        "tools": None,
+        **chat.chat_template_kwargs,
+        "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
+    }
+    if chat.tools:
+        variables["tools"] = list(chat.tools)
+    return variables
+
+
+def _lets_model_choose(tool_choice: object) -> bool:
+    match tool_choice:
+        case "auto" | {"type": "auto"} | {"mode": "auto"} | {"allowed_tools": {"mode": "auto"}}:
+            return True
+    return False
+
+
+def _not_continued() -> RequestError:
+    return RequestError("continue_final_message", "the last message is not in the chat's text")
+
+
+def _clarity(error: RequestError) -> int:
+    """Ranks errors: Playhead's own, then the template's own words, then what made it crash."""
+    if error.__cause__ is None:
+        return 2
+    return 1 if isinstance(error.__cause__, TemplateRefusalError) else 0
 
 
 def read_chat_template(folder: Folder, tokenizer: Tokenizer) -> ChatTemplate:
@@ -128,93 +248,3 @@ def _valid(origin: str) -> Iterator[None]:
         yield
     except (TemplateError, TypeError, KeyError, RecursionError) as error:
         raise ModelError(f"{origin}: the chat template is not valid: {error}") from error
-
-
-def _left_open(text: str, content: str) -> str:
-    """Cuts what the template has written after the last message's content."""
-    words = content.strip()
-    if not words or (start := text.rfind(words)) < 0:
-        raise RequestError("continue_final_message", "the last message is not in the chat's text")
-    whole = content.lstrip()
-    return text[:start] + (whole if text.startswith(whole, start) else words)
-
-
-def _with_parsed_arguments(message: Message) -> Message:
-    """The API gives a call's arguments as text, and templates expect an object."""
-
-    def parsed(call: Any) -> object:
-        match call:
-            case {"function": {"arguments": str(text)} as function}:
-                with suppress(ValueError, RecursionError):
-                    return {**call, "function": {**function, "arguments": json.loads(text or "{}")}}
-        return call
-
-    calls = message.get("tool_calls")
-    return {**message, "tool_calls": [*map(parsed, calls)]} if isinstance(calls, list) else message
-
-
-def _plain(message: Message, source: str) -> dict[str, Any]:
-    """Templates test for a key's presence, and most of them expect the content as a string."""
-    plain = {key: value for key, value in message.items() if value is not None}
-    if not plain.get("tool_calls"):
-        plain.pop("tool_calls", None)
-    elif not plain.get("content") and _TESTS_FOR_NO_CONTENT.search(source):
-        return {**plain, "content": None}
-    if "reasoning" in plain:
-        plain.setdefault("reasoning_content", plain["reasoning"])
-    if "content" not in plain and plain.get("role") != "assistant":
-        raise RequestError("messages", "only an assistant's message may have no content")
-    content = plain.setdefault("content", "")
-    if not isinstance(content, str):
-        if not isinstance(content, Sequence) or not all(map(_is_text_part, content)):
-            raise RequestError("messages", "this model takes a string, or a list of text parts")
-        plain["content"] = "\n".join(part["text"] for part in content)
-    return plain
-
-
-def _is_text_part(part: object) -> bool:
-    return (
-        isinstance(part, Mapping)
-        and part.get("type") == "text"
-        and isinstance(part.get("text"), str)
-    )
-
-
-class _GenerationBlock(Extension):
-    """`{% generation %}` marks text for training. Here it renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.Scope(body, lineno=line)
-
-
-def _compile(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    helpers = {
-        "raise_exception": _refuse,
-        "strftime_now": lambda form: datetime.now().strftime(form),
-    }
-    return environment.from_string(source, globals=helpers)
-
-
-def _to_json(
-    value: object,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Unlike Jinja's own, it leaves HTML characters and the order of keys alone."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)

@@ -1,0 +1,145 @@
+"""Finds the pieces of a conversation that a chat template leaves out, and makes room for some.
+
+Many templates pass over what they do not expect, without a word. So the chat is rendered once more
+with a numbered tag in place of each piece, and a tag that does not come out shows a loss. What a
+template cuts from within a text, such as earlier reasoning, it cuts on purpose.
+"""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from playhead.text.messages import Message, joined
+
+# Digits come through every filter unchanged.
+_NONCE = str(10**15 + secrets.randbelow(10**15))
+# A template that expects a string prints a list of parts as Python does, which is a loss too.
+_TAG = re.compile(rf"""(?P<printed>'(?:text|thinking)': ['"])?{_NONCE}(?P<number>\d{{8}})""")
+
+Kind = Literal["text", "parts", "call"]
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The piece whose tag has the `number`, of the message at `index`."""
+
+    number: int
+    index: int
+    role: str
+    kind: Kind
+
+    def __str__(self) -> str:
+        if self.kind == "call":
+            return "an earlier tool call"
+        return f"{'a part of ' if self.kind == 'parts' else ''}a message of the role {self.role!r}"
+
+
+def tag(number: int) -> str:
+    return f"{_NONCE}{number:08}"
+
+
+def tagged_messages(
+    messages: Sequence[Message], leaves_open: bool, gently: bool
+) -> tuple[list[Message], list[Loss]]:
+    """Tags every piece. The list has what would be lost with each tag.
+
+    `gently` keeps what a template may look up or branch on: strings, names and empty lists.
+    """
+    pieces: list[Loss] = []
+
+    def next_tag(index: int, kind: Kind) -> str:
+        pieces.append(Loss(len(pieces), index, messages[index]["role"], kind))
+        return tag(len(pieces) - 1)
+
+    tagged: list[Message] = []
+    for index, given in enumerate(messages):
+        message, content, calls = dict(given), given.get("content"), given.get("tool_calls")
+        if isinstance(content, list):
+            parts = content or [{"type": "text"}]
+            parts = [{**part, part["type"]: next_tag(index, "parts")} for part in parts]
+            message["content"] = parts if content or not gently else []
+        elif not calls or (content and content.strip()):
+            kept = content if content and gently else ""
+            message["content"] = kept + next_tag(index, "text")
+        tagged.append(message)
+        if leaves_open and index == len(messages) - 1:
+            break  # What follows the open text is cut off at the client's wish.
+        if calls:
+            message["tool_calls"] = [_tagged(c, next_tag(index, "call"), gently) for c in calls]
+        if isinstance(call := given.get("function_call"), Mapping):
+            message["function_call"] = _tagged(call, next_tag(index, "call"), gently)
+    return tagged, pieces
+
+
+def tagged_tools(tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Tags the first tool's name with the number 0."""
+    first, *others = tools
+    if isinstance(function := first.get("function"), Mapping):
+        first = {**first, "function": {**function, "name": f"{function.get('name')}{tag(0)}"}}
+    return [first, *others]
+
+
+def find_losses(text: str, pieces: Sequence[Loss]) -> list[Loss]:
+    found, printed = set[int](), set[int]()
+    for match in _TAG.finditer(text):
+        (printed if match["printed"] else found).add(int(match["number"]))
+    return [
+        piece
+        for piece in pieces
+        if (piece.kind == "parts" if piece.number in printed else piece.number not in found)
+    ]
+
+
+def repaired(messages: Sequence[Message], losses: Sequence[Loss]) -> list[Message] | None:
+    """Rearranges the messages so that the template may take more of them, if there is a way."""
+    with_parts = {loss.index for loss in losses if loss.kind == "parts"}
+    result = [joined(m) if index in with_parts else m for index, m in enumerate(messages)]
+    if result == messages:
+        result = _rearranged(messages, {loss.index for loss in losses})
+    return None if result == messages else result
+
+
+def _rearranged(messages: Sequence[Message], harmed: set[int]) -> list[Message]:
+    """Parts a text from the calls beside it, and puts a system text before the next message's."""
+    result: list[Message] = []
+    carried: list[str] = []
+    for index, message in enumerate(messages):
+        role, content = message["role"], joined(message).get("content")
+        if index in harmed and role == "system" and _takes_system_text(messages, index + 1):
+            if isinstance(content, str):
+                carried.append(content)
+                continue
+        elif index in harmed and content and message.get("tool_calls"):
+            result.append({key: value for key, value in message.items() if key != "tool_calls"})
+            result.append({"role": role, "tool_calls": message["tool_calls"]})
+            continue
+        if carried:
+            message = {**message, "content": "\n\n".join(filter(None, [*carried, content]))}
+            carried.clear()
+        result.append(message)
+    return result
+
+
+def _takes_system_text(messages: Sequence[Message], index: int) -> bool:
+    if index == len(messages) or messages[index]["role"] not in ("system", "user"):
+        return False
+    message = joined(messages[index])
+    return isinstance(message.get("content"), str) and not message.get("tool_calls")
+
+
+def _tagged(call: Mapping[str, Any], mark: str, gently: bool) -> Mapping[str, Any]:
+    inner = call.get("function")
+    function = dict(inner if isinstance(inner, Mapping) else call)
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):
+        function["arguments"] = mark  # Not the name: a template may write that, and no more.
+    else:
+        function["arguments"] = {
+            **(arguments if isinstance(arguments, Mapping) else {}),
+            mark: mark,
+        }
+        if not gently:
+            function["name"] = mark
+    return {**call, "function": function} if isinstance(inner, Mapping) else function
