@@ -12,7 +12,7 @@ def run_node(model: str, settings: Settings) -> bool:
     """Returns whether rank 0 stopped them, as against a failure."""
     secret, address = shared_secret(settings), meeting_point(settings)
     host, configured = read_host(), configure_model(model, settings)
-    configured.open_weights()  # Any download happens once, here.
+    configured.open_weights(show_progress=True)  # Any download happens once, here.
     processes = Processes(choose_backend(settings, host).platform, settings)
     first, folder = settings.node_rank * settings.local_ranks, str(configured.folder.path)
     try:
