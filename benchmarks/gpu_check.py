@@ -1,194 +1,178 @@
-"""Checks a GPU against Transformers on random weights of a real size, and measures it. Offline.
+"""Checks a GPU against Transformers on random weights of real shapes, then measures it. Offline.
 
-It needs PyTorch, Triton and Transformers, and neither the server's packages nor the native kernels.
+It needs only PyTorch, Triton and Transformers. Each case has a process of its own, since after one
+bad access a process can no longer use the GPU.
 """
 
 import argparse
-import copy
-import gc
-import random
+import multiprocessing
+import os
 import sys
 import tempfile
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from statistics import fmean, median
-from typing import Any
 
-import torch
-from random_model import FORMS, REAL, TINY, make_adapter, merge_adapter, random_model, save_as
+from gpu_checks.forms import FORMS, TIMED_FORMS, Case
+from gpu_checks.results import Report, Result
 
-from playhead import PlayheadError, ScoredToken, Settings
-from playhead.backends.triton.backend import TritonBackend
-from playhead.cache.pages import PageCache
-from playhead.plan.host import read_host
-from playhead.plan.machine import choose_backend, usable_memory
-from playhead.plan.model import configure_model
-from playhead.plan.plan import make_plan
-from playhead.progress import format_bytes
-from playhead.runner.runner import Pending, Runner
-from playhead.scheduler.request import Request
-from playhead.scheduler.scheduler import Scheduler
-from playhead.step import Sampling
+Task = Callable[[Case, Path], Iterator[Result]]
 
-ADAPTER = "adapter"
+_CHECKED_LAYERS = 2
+_MEMORY_PER_JOB = 24 << 30
+_MOST_JOBS = 4
+_SECONDS_TO_STOP = 10  # Of the time allowed, for killing the cases and removing their files.
+_REPORTED_FAILURE = 3  # An exit code that neither Python nor a signal gives.
 
 
-class Served:
-    """The engine's scheduler and runner, without its text side."""
+@dataclass(frozen=True)
+class Supervisor:
+    report: Report
+    deadline: float
 
-    def __init__(self, folder: Path, settings: Settings) -> None:
-        host, configured = read_host(), configure_model(str(folder), settings)
-        backend = choose_backend(settings, host)
-        found = backend.open()
-        weights, memory = configured.open_weights(), usable_memory(found, settings, host)
-        self.plan = make_plan(configured.bind(weights), settings, backend, memory)
-        program = backend.record(self.plan.layout, weights.read)
-        loaded, started = backend.open(), time.perf_counter()
-        print(f"  {backend.description}: {program.get_ready(False)}")
-        print(f"  capture, compiling included  {time.perf_counter() - started:.1f} s")
-        if found and loaded and (ready := backend.open()) and isinstance(backend, TritonBackend):
-            planned = self.plan.memory.total - self.plan.memory.reserve
-            for label, used, allowed in (
-                ("graph memory", loaded.free - ready.free, backend.graph_bytes(self.plan.layout)),
-                ("all memory", found.free - ready.free, planned),
-            ):
-                print(f"  {label}  {format_bytes(used)}, planned {format_bytes(allowed)}")
-        self.runner = Runner(program, self.plan.layout)
-
-    def run(self, requests: Sequence[Request]) -> list[list[ScoredToken]]:
-        capacity = self.plan.layout.capacity
-        scheduler = Scheduler(capacity, PageCache(capacity.pages), lambda adapter: True)
-        rows: dict[Request, list[ScoredToken]] = {request: [] for request in requests}
-        for request in requests:
-            scheduler.add(request)
-        flights: deque[Pending] = deque()
-        while not scheduler.idle:
-            if step := scheduler.schedule():
-                flights.append(self.runner.run(step))
-            if flights and (not step or len(flights) == 2):
-                for request, scored, generated in scheduler.commit(flights.popleft()()):
-                    rows[request] += [*scored, *generated]
-        return [*rows.values()]
+    def run(self, task: Task, case: Case, required: bool = True) -> bool:
+        """Runs a case in a new process. One that is not `required` may run out of time."""
+        seconds, code = self.deadline - time.monotonic(), None
+        if seconds > 0:
+            with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
+                given = task, case, Path(folder), self.report
+                process = multiprocessing.get_context("spawn").Process(target=_work, args=given)
+                process.start()
+                try:
+                    process.join(seconds)
+                    code = process.exitcode
+                finally:
+                    process.kill()
+                    process.join()
+        if code is None:
+            advice = f"out of time; run --forms {case.name} alone, or give more --minutes"
+            _write(
+                self.report, case, Result(task.__name__, False if required else None, advice, {})
+            )
+            return not required
+        if code not in (0, _REPORTED_FAILURE):
+            crash = Result(task.__name__, False, f"its process ended with {code}", {})
+            _write(self.report, case, crash)
+        return code == 0
 
 
-@torch.no_grad()
-def logprobs_of(model: Any, ids: list[int]) -> list[float]:
-    tokens = torch.tensor(ids, device=model.device)
-    logprobs = model(tokens[None]).logits[0, :-1].float().log_softmax(-1)
-    return [*logprobs.gather(1, tokens[1:, None])[:, 0].tolist()]
+def _work(task: Task, case: Case, folder: Path, report: Report) -> None:
+    from playhead.backends.device.compile_cache import cache_root
+    from playhead.backends.triton import tiles
+
+    # Cases that shared a cache would take turns to compile.
+    os.environ["PLAYHEAD_CACHE_DIR"] = str(cache_root() / "gpu-check" / case.name)
+    if case.device == "cpu":  # The interpreter runs programs one by one, idle ones too.
+        tiles.PROGRAMS = tiles.LEAST_KEYS = 16
+    failed = False
+    try:
+        for result in task(case, folder):
+            _write(report, case, result)
+            failed |= result.passed is False
+    except Exception as error:
+        traceback.print_exc()
+        details = {"traceback": traceback.format_exc()}
+        _write(report, case, Result(task.__name__, False, repr(error), details))
+        failed = True
+    sys.exit(_REPORTED_FAILURE if failed else 0)
 
 
-def check(served: Served, model: Any, lengths: Sequence[int], new: int) -> bool:
-    """Its mean error from float32 must be about that of Transformers in the same 16-bit type."""
-    adapter, slots = make_adapter(served.plan.layout.graph), served.runner.slots
-    slots.resident[ADAPTER] = slots.backend.prepare(adapter)
-    sampling = Sampling(temperature=1, top_k=50, top_p=0.9, frequency_penalty=0.1, seed=1)
-    requests = [
-        Request(prompt(model, length), new, sampling, score_prompt=True, adapter=name)
-        for length in lengths
-        for name in (None, ADAPTER)
-    ]
-    replies = dict(zip(requests, served.run(requests), strict=True))
-    passed = True
-    for name in (None, ADAPTER):
-        if name:
-            merge_adapter(model, adapter)
-        chosen = [request for request in requests if request.adapter == name]
-        found = [token.logprob for request in chosen for token in replies[request]]
-        exact = [logprob for request in chosen for logprob in logprobs_of(model, request.tokens)]
-        narrow = copy.deepcopy(model)
-        for parameter in narrow.parameters():  # Not its buffers, which hold RoPE's frequencies.
-            parameter.data = parameter.to(getattr(torch, served.plan.layout.dtype))
-        usual = [logprob for request in chosen for logprob in logprobs_of(narrow, request.tokens)]
-        ours, theirs = (
-            fmean(abs(a - b) for a, b in zip(each, exact, strict=True)) for each in (found, usual)
-        )
-        passed &= (good := ours <= 2 * theirs + 0.002)
-        verdict = "ok" if good else "FAILED"
-        print(
-            f"  {name or 'base'}: logprob error {ours:.4f}, Transformers' {theirs:.4f}: {verdict}"
-        )
-    return passed
+def _write(report: Report, case: Case, result: Result) -> None:
+    report.write(case.name, case.config()["num_hidden_layers"], result)
 
 
-def prompt(model: Any, length: int) -> list[int]:
-    return random.choices(range(model.config.vocab_size), k=length)
+# These two import late, so that only the cases' own processes pay for Transformers.
+def accuracy(case: Case, folder: Path) -> Iterator[Result]:
+    from gpu_checks.accuracy import check_accuracy
+
+    return check_accuracy(case, folder)
 
 
-def seconds(work: Callable[[], object], runs: int) -> float:
-    def once() -> float:
-        started = time.perf_counter()
-        work()
-        return time.perf_counter() - started
+def speed(case: Case, folder: Path) -> Iterator[Result]:
+    from gpu_checks.speed import measure_speed
 
-    once()
-    return median(once() for _ in range(runs))
+    return measure_speed(case, folder)
 
 
-def measure(served: Served, model: Any, loads: dict[str, tuple[int, int, int]], runs: int) -> None:
-    """Each load is requests, tokens in and tokens out. Those with one out count the tokens in."""
-    memory = torch.ones(served.plan.memory.weights // 4, device=model.device)
-    bandwidth = (
-        8 * memory.nbytes / seconds(lambda: float(sum(memory.sum() for _ in range(8))), runs)
-    )
-    model.to(getattr(torch, served.plan.layout.dtype))
-    for label, (count, length, new) in loads.items():
-        tokens = count * (length if new == 1 else new)
-        ids = torch.tensor([prompt(model, length) for _ in range(count)], device=model.device)
+def _find_device(asked: str | None) -> tuple[str, dict[str, str], int]:
+    """Returns the device, a description of the machine, and how many cases fit it at once."""
+    import torch
+    import transformers
 
-        def ours(prompts: list[list[int]] = ids.tolist(), new: int = new) -> object:  # noqa: B008
-            return served.run([Request(each, new, Sampling()) for each in prompts])
-
-        def theirs(ids: torch.Tensor = ids, new: int = new) -> object:
-            return model.generate(ids, max_new_tokens=new, do_sample=False).tolist()
-
-        replayed = seconds(ours, runs)
-        served.runner.eager = True
-        eager, served.runner.eager = seconds(ours, 1), False
-        line = f"  {label}  {tokens / replayed:,.0f} tokens/s: {eager / replayed:.2f}x eager"
-        line += f", {seconds(theirs, 1) / replayed:.2f}x Transformers"
-        if count == 1 and new > 1:
-            share = new * served.plan.memory.weights / replayed / bandwidth
-            line += f", {share:.0%} of the read bandwidth of {bandwidth / 1e9:,.0f} GB/s"
-        print(line, flush=True)
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", help="default: the one that PyTorch finds")
-    parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
-    parser.add_argument("--tiny", action="store_true", help="to try this script in the interpreter")
-    args = parser.parse_args()
     found = torch.accelerator.current_accelerator(check_available=True)
-    if not (device := args.device or (found and found.type)):
-        sys.exit(f"PyTorch {torch.__version__} finds no GPU")
+    device = asked or (found and found.type)
+    if not device:
+        sys.exit(f"PyTorch {torch.__version__} finds no GPU; --tiny --device cpu needs none")
+    if device != "cpu" and not (found and found.type == device):
+        sys.exit(f"--device {device}: PyTorch {torch.__version__} finds no such device")
+    machine = {
+        "device": device,
+        "torch": str(torch.__version__),
+        "transformers": transformers.__version__,
+    }
+    if device != "mps":
+        import triton
 
-    settings = Settings(device=device, max_total_tokens=32768)
-    loads = {"single": (1, 16, 96), "prefill": (1, 2048, 1), "batch": (64, 64, 64)}
-    lengths, new, runs = (3, 70, 1500), 24, 3
-    if args.tiny:
-        settings = replace(settings, backend="triton", dtype="float16", max_total_tokens=256)
-        loads, lengths, new, runs = {"single": (1, 2, 2)}, (3, 4, 5), 2, 1
-    passed = True
+        machine["triton"] = triton.__version__
+    if device in ("cpu", "mps"):
+        return device, machine, 1
+    properties = torch.get_device_module(device).get_device_properties(0)
+    machine["device"] = properties.name
+    return device, machine, max(1, min(_MOST_JOBS, properties.total_memory // _MEMORY_PER_JOB))
+
+
+def _positive(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--device", help="default: the one that PyTorch finds")
+    add("--forms", nargs="+", choices=FORMS, default=list(FORMS))
+    add("--layers", type=_positive, help=f"default: {_CHECKED_LAYERS} to check, and all to measure")
+    add("--out", type=Path, metavar="FILE", help="adds each result to it as a line of JSON")
+    add("--jobs", type=_positive, help="cases that are checked at once; default: by memory")
+    add("--minutes", type=_positive, default=9, help="after which it stops (default: 9)")
+    add("--tiny", action="store_true", help="toy sizes, to rehearse in Triton's interpreter")
+    args = parser.parse_args(argv)
+    if args.device == "cpu" and not args.tiny:
+        parser.error("--device cpu interprets the kernels, which needs --tiny")
+    if args.out:
+        try:
+            args.out.open("ab").close()
+        except OSError as error:
+            parser.error(f"--out: {error}")
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    started, args = time.monotonic(), _parse(argv)
+    if args.device == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # It would round the reference.
+    device, machine, jobs = _find_device(args.device)
+    print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
+    deadline = started + 60 * args.minutes - _SECONDS_TO_STOP
+    supervisor = Supervisor(Report(args.out, machine), deadline)
+
+    layers = args.layers or (None if args.tiny else _CHECKED_LAYERS)
+    cases = [Case(form, device, layers, args.tiny) for form in args.forms]
+    with ThreadPoolExecutor(args.jobs or jobs) as pool:
+        outcomes = list(pool.map(partial(supervisor.run, accuracy), cases))
     for form in args.forms:
-        print(form, flush=True)
-        model = random_model(TINY if args.tiny else REAL, device)
-        with tempfile.TemporaryDirectory() as folder:
-            save_as(form, model, Path(folder))
-            served = Served(Path(folder), settings)
-        passed &= check(served, model, lengths, new)
-        measure(served, model, loads, runs)
-        del served, model
-        gc.collect()
-    print("passed" if passed else "FAILED")
-    return int(not passed)
+        if form in TIMED_FORMS:
+            case = Case(form, device, args.layers, args.tiny)
+            outcomes.append(supervisor.run(speed, case, required=False))
+    print("passed" if all(outcomes) else "FAILED")
+    return int(not all(outcomes))
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except PlayheadError as error:
-        sys.exit(str(error))
+    sys.exit(main())

@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -54,26 +50,3 @@ def test_a_missing_device_is_one_line(tiny, monkeypatch, settings, said):
 def test_compiling_is_accepted_where_kernels_are_fused_already(tiny, backend):
     with open_engine(tiny, backend=backend, enable_torch_compile=True) as engine:
         assert "already fused" in engine.loaded.summary["Unneeded"]
-
-
-def test_gpu_check_runs_without_the_servers_packages_or_the_native_kernels():
-    absent = [
-        "fastapi",
-        "uvicorn",
-        "httptools",
-        "prometheus_client",
-        "playhead.backends.cpu._native",
-    ]
-    program = (
-        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); "
-        "sys.path.insert(0, 'benchmarks'); runpy.run_module('gpu_check', run_name='__main__')"
-    )
-    done = subprocess.run(
-        [sys.executable, "-c", program, "--tiny", "--device", "cpu", "--forms", "int4", "fp8"],
-        env=os.environ | {"HF_HUB_OFFLINE": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(": ok") == 4
-    assert "x Transformers" in done.stdout

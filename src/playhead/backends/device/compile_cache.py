@@ -25,7 +25,7 @@ def compile_cache(release: str) -> Iterator[None]:
     """Processes that start together take turns, so that all but the first find it warm."""
     with ExitStack() as stack:
         try:
-            root = _root() / release
+            root = cache_root() / release
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             fcntl.flock(stack.enter_context((root / "lock").open("w")), fcntl.LOCK_EX)
         except (OSError, RuntimeError) as error:
@@ -40,7 +40,8 @@ def compile_cache(release: str) -> Iterator[None]:
         manifest.write_text(json.dumps(_checksums(files)))
 
 
-def _root() -> Path:
+def cache_root() -> Path:
+    """The folder in which compiled kernels are kept."""
     if chosen := os.environ.get("PLAYHEAD_CACHE_DIR"):
         return Path(chosen).expanduser().resolve()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "playhead"

@@ -1,0 +1,110 @@
+"""The models that are checked. Between them they reach every kind of layer and of weight."""
+
+from dataclasses import dataclass
+from typing import Any
+
+GROUP = 128  # Inputs that share a scale.
+
+
+@dataclass(frozen=True)
+class Form:
+    model_type: str
+    sizes: dict[str, Any]
+    quantization: dict[str, Any] | None = None
+    dtype: str = "bfloat16"
+
+
+@dataclass(frozen=True)
+class Case:
+    """One form as it is run."""
+
+    name: str  # In `FORMS`.
+    device: str
+    layers: int | None = None  # None: all that the model has.
+    tiny: bool = False
+
+    @property
+    def form(self) -> Form:
+        return FORMS[self.name]
+
+    @property
+    def dtype(self) -> str:
+        """Triton's interpreter truncates to bfloat16 where a GPU rounds, so it gets float16."""
+        return "float16" if self.tiny else self.form.dtype
+
+    def config(self) -> dict[str, Any]:
+        fields = dict(self.form.sizes)
+        if self.tiny:
+            fields |= {name: size for name, size in _TINY.items() if name in fields}
+        layers = fields["num_hidden_layers"] = self.layers or fields["num_hidden_layers"]
+        if "sliding_window" in fields:
+            fields["layer_types"] = (["sliding_attention", "full_attention"] * layers)[:layers]
+        if "kv_lora_rank" in fields:
+            fields["num_key_value_heads"] = fields["num_attention_heads"]
+            fields["first_k_dense_replace"] = min(1, layers - 1)
+        return fields | {"max_position_embeddings": 8192}
+
+
+def _sizes(
+    vocab: int, hidden: int, inner: int, layers: int, heads: int, key_heads: int
+) -> dict[str, Any]:
+    return {
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+    }
+
+
+_QWEN3_1_7B = _sizes(151936, 2048, 6144, 28, 16, 8) | {"head_dim": 128, "tie_word_embeddings": True}
+# Tied, unlike the original, so that the reference fits a small GPU.
+_QWEN2_5_14B = _sizes(152064, 5120, 13824, 48, 40, 8) | {"tie_word_embeddings": True}
+_GEMMA3_4B = _sizes(262208, 2560, 10240, 34, 8, 4) | {
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 1024,
+}
+_DEEPSEEK_V2_LITE = _sizes(102400, 2048, 10944, 27, 16, 16) | {
+    "q_lora_rank": None,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1408,
+}
+_QWEN3_30B_A3B = _sizes(151936, 2048, 6144, 48, 32, 4) | {
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+_TINY = _sizes(300, 128, 128, 1, 2, 1) | {
+    **dict.fromkeys(("head_dim", "query_pre_attn_scalar", "kv_lora_rank"), 64),
+    **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 16),
+    **dict.fromkeys(("n_routed_experts", "num_experts"), 4),
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "sliding_window": 6,
+}
+
+_GPTQ = {"quant_method": "gptq", "group_size": GROUP, "sym": True}
+_AWQ = {"quant_method": "awq", "group_size": GROUP, "bits": 4, "zero_point": True}
+_FP8 = {"quant_method": "fp8", "weight_block_size": [1, GROUP]}
+
+FORMS = {
+    "bf16": Form("qwen3", _QWEN3_1_7B),
+    "awq": Form("qwen2", _QWEN2_5_14B, _AWQ, "float16"),
+    "mla": Form("deepseek_v2", _DEEPSEEK_V2_LITE),
+    "window": Form("gemma3_text", _GEMMA3_4B),
+    "fp8": Form("qwen3", _QWEN3_1_7B, _FP8),
+    "experts": Form("qwen3_moe", _QWEN3_30B_A3B, _AWQ),
+    "int4": Form("qwen3", _QWEN3_1_7B, _GPTQ | {"bits": 4}),
+    "int8": Form("qwen3", _QWEN3_1_7B, _GPTQ | {"bits": 8}),
+}
+# The others are too large to build in float32 with all their layers.
+TIMED_FORMS = ("bf16", "int4", "int8", "fp8")

@@ -1,0 +1,58 @@
+"""Quantises a matrix into a checkpoint's tensors, and leaves in it the values that they hold."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpu_checks.forms import GROUP
+
+_AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # Of eight outputs, in the nibbles of a word.
+
+
+def pack(weight: Tensor, quantization: dict[str, Any]) -> dict[str, Tensor]:
+    groups = weight.unflatten(1, (-1, GROUP))
+    if quantization["quant_method"] == "gptq":
+        return _gptq(groups, quantization["bits"])
+    return _awq(groups) if quantization["quant_method"] == "awq" else _fp8(groups)
+
+
+def _gptq(groups: Tensor, bits: int) -> dict[str, Tensor]:
+    middle = 1 << bits - 1
+    scales = (groups.abs().amax(2, keepdim=True) / (middle - 1)).half()
+    numbers = (groups / scales).round().clamp(-middle, middle - 1)
+    groups.copy_(numbers * scales)
+    return {"qweight": _words(numbers.flatten(1) + middle, bits).T, "scales": scales[..., 0].T}
+
+
+def _awq(groups: Tensor) -> dict[str, Tensor]:
+    least, most = groups.aminmax(dim=2, keepdim=True)
+    scales = ((most - least) / 15).half()
+    zeros = (-least / scales).round().clamp(0, 15)
+    numbers = ((groups / scales).round() + zeros).clamp(0, 15)
+    groups.copy_((numbers - zeros) * scales)
+
+    def along_outputs(of: Tensor) -> Tensor:
+        shuffled = of.flatten(1).T.unflatten(1, (-1, 8))[..., _AWQ_ORDER]
+        return _words(shuffled.flatten(1), 4)
+
+    return {
+        "qweight": along_outputs(numbers),
+        "qzeros": along_outputs(zeros),
+        "scales": scales[..., 0].T,
+    }
+
+
+def _fp8(groups: Tensor) -> dict[str, Tensor]:
+    scales = groups.abs().amax(2, keepdim=True) / 400
+    numbers = (groups / scales).to(torch.float8_e4m3fn)
+    groups.copy_(numbers.float() * scales)
+    return {"weight": numbers.flatten(1), "weight_scale_inv": scales[..., 0]}
+
+
+def _words(numbers: Tensor, bits: int) -> Tensor:
+    """Packs each row, the lowest bits first."""
+    octets = numbers.to(torch.uint8)
+    if bits == 4:
+        octets = octets[:, ::2] | octets[:, 1::2] << 4
+    return octets.contiguous().view(torch.int32)

@@ -1,0 +1,102 @@
+"""Holds what an engine computed to Transformers in float32.
+
+Rounding errors grow from layer to layer until they would hide a fault. So at each norm and each
+linear, Transformers' value is compared with the engine's and then replaced by it. Every op is thus
+judged on the very inputs that it had, and its worst element can be held to a few roundings.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpu_checks.taps import Point
+from playhead import Completion
+
+_ROWS_AT_A_TIME = 256  # Of logits.
+# Router logits that are closer than this may fall in either order, and so pick another expert.
+_ROUTING_TIE = 1e-3
+
+
+def computed_ids(reply: Completion) -> list[int]:
+    """The tokens that went through the model: all but the last one drawn."""
+    return [*reply.prompt_ids, *reply.choices[0].token_ids][:-1]
+
+
+def op_errors(model: Any, reply: Completion, values: dict[Point, Tensor]) -> dict[str, Tensor]:
+    """Returns each point's worst error in each row, as a share of that row's largest value."""
+    ids = torch.tensor(computed_ids(reply), device=model.device)
+    errors: dict[str, Tensor] = {}
+    tied = torch.zeros_like(ids, dtype=torch.bool)
+
+    def compare(point: Point, theirs: Tensor) -> None:
+        ours, expected = values[point], theirs.reshape(len(ids), -1)
+        error = (ours - expected).abs().amax(1) / expected.abs().amax(1)
+        if point.side == "input" and "norm" in point.module:  # The experts' sum first shows here.
+            error[tied] = 0
+            tied.fill_(False)
+        errors[" ".join(point)] = error
+        theirs.copy_(ours.view_as(theirs))  # In place, so that the residual takes it too.
+
+    def before(point: Point, module: Any, inputs: tuple[Tensor, ...]) -> None:
+        compare(point, inputs[0])
+
+    def after(point: Point, module: Any, inputs: object, output: Tensor) -> None:
+        compare(point, output)
+
+    def note_ties(router: Any, inputs: tuple[Tensor, ...]) -> None:
+        logits = inputs[0].reshape(len(ids), -1) @ router.weight.T
+        best = logits.topk(model.config.num_experts_per_tok + 1).values
+        tied.copy_(best[:, -2] - best[:, -1] < _ROUTING_TIE)
+
+    with ExitStack() as hooks:
+        for point in values:
+            module = model.get_submodule(point.module)
+            if point.side == "input":
+                hooks.enter_context(module.register_forward_pre_hook(partial(before, point)))
+            else:
+                hooks.enter_context(module.register_forward_hook(partial(after, point)))
+        for name, module in model.named_modules():
+            if name.endswith("mlp.gate"):
+                hooks.enter_context(module.register_forward_pre_hook(note_ties))
+        hidden = _hidden_states(model, reply)
+    assert len(errors) == len(values), "Transformers has not called every module"
+    errors["logprobs"] = torch.cat(list(_logprob_errors(model, hidden, reply)))
+    return errors
+
+
+def logprobs_of(model: Any, reply: Completion) -> Tensor:
+    """Returns the model's own logprob for each token of a reply and its prompt, but the first."""
+    ids = torch.tensor([*reply.prompt_ids, *reply.choices[0].token_ids][1:], device=model.device)
+    blocks = zip(
+        _logits(model, _hidden_states(model, reply)), ids.split(_ROWS_AT_A_TIME), strict=True
+    )
+    return torch.cat(
+        [logits.log_softmax(1).gather(1, own[:, None])[:, 0] for logits, own in blocks]
+    )
+
+
+def _hidden_states(model: Any, reply: Completion) -> Tensor:
+    ids = torch.tensor([computed_ids(reply)], device=model.device)
+    hidden: Tensor = model.model(ids, use_cache=False).last_hidden_state[0]
+    return hidden
+
+
+def _logits(model: Any, hidden: Tensor) -> Iterator[Tensor]:
+    for rows in hidden.split(_ROWS_AT_A_TIME):
+        yield model.lm_head(rows).float()
+
+
+def _logprob_errors(model: Any, hidden: Tensor, reply: Completion) -> Iterator[Tensor]:
+    """Each reported logprob must be its token's, and the top ones must be the highest."""
+    scores = reply.choices[0].prompt_scores + reply.choices[0].tokens
+    pairs = [[(score.id, score.logprob), *score.top] for score in scores]
+    reported = torch.tensor(pairs, device=model.device).split(_ROWS_AT_A_TIME)
+    for logits, rows in zip(_logits(model, hidden), reported, strict=True):
+        ids, found, logprobs = rows[..., 0].long(), rows[..., 1], logits.log_softmax(1)
+        highest = logprobs.topk(found.shape[1] - 1).values
+        wrong = torch.cat([found - logprobs.gather(1, ids), found[:, 1:] - highest], 1)
+        yield wrong.abs().amax(1) / logits.abs().amax(1)

@@ -1,0 +1,60 @@
+"""What a check finds, and how that is written."""
+
+import json
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_MOST_LISTED = 20  # Failures, in one result.
+
+
+class Result(NamedTuple):
+    name: str
+    passed: bool | None  # None for a measurement, or for what was skipped.
+    summary: str
+    details: dict[str, Any]
+
+
+class Findings:
+    """The worst error that has been seen in each place, with its limit."""
+
+    def __init__(self) -> None:
+        self._worst: dict[str, tuple[float, float]] = {}
+
+    def add(self, where: str, error: float, limit: float) -> None:
+        error = error if math.isfinite(error) else sys.float_info.max  # NaN fails no comparison.
+        self._worst[where] = max((error, limit), self._worst.get(where, (0, 0)))
+
+    def result(self, name: str) -> Result:
+        def badness(where: str) -> float:
+            error, limit = self._worst[where]
+            return error / (limit or 1)
+
+        places = sorted(self._worst, key=badness, reverse=True)
+        failed = [where for where in places if self._worst[where][0] > self._worst[where][1]]
+        error, limit = self._worst[places[0]]
+        details = {
+            "error": error,
+            "limit": limit,
+            "where": places[0],
+            "failed": {where: self._worst[where][0] for where in failed[:_MOST_LISTED]},
+        }
+        return Result(name, not failed, f"{error:.3g} ({places[0]}), limit {limit:.3g}", details)
+
+
+@dataclass(frozen=True)
+class Report:
+    """Writes each result at once, so that a crash loses none. Processes may share its file."""
+
+    out: Path | None
+    machine: dict[str, str]  # The device's name, and the versions.
+
+    def write(self, form: str, layers: int, result: Result) -> None:
+        verdict = {True: ": ok", False: ": FAILED", None: ""}[result.passed]
+        print(f"{form:<8}{result.name}: {result.summary}{verdict}", flush=True)
+        if self.out:
+            fields = {"form": form, "layers": layers, **result._asdict(), **self.machine}
+            with self.out.open("ab", buffering=0) as file:
+                file.write(json.dumps(fields).encode() + b"\n")
