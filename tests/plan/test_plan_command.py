@@ -1,6 +1,7 @@
 """`playhead plan`, and the buckets."""
 
 import json
+import shutil
 import subprocess
 import sys
 from itertools import pairwise
@@ -8,6 +9,7 @@ from itertools import pairwise
 import pytest
 
 from playhead.cli.main import main
+from tests.support.adapters import save_adapter
 from tests.support.checkpoints import MLA, edit_json
 from tests.support.engines import open_engine
 
@@ -134,12 +136,97 @@ def test_listed_buckets_replace_the_defaults(plan, flags, buckets):
     [
         ("--device cuda --device-memory 8GiB", "not enough memory: 9.4 GiB weights +"),
         ("--device mps --backend triton", "no kernels for --device mps"),
+        ("--reasoning-parser nonesuch", "--reasoning-parser nonesuch: must be one of"),
         ("--cuda-graph-bs 4 0", "--cuda-graph-bs 0: must be from 1"),
     ],
 )
 def test_what_serve_would_refuse_is_refused(config_only, capsys, flags, said):
     assert main(["plan", config_only, *flags.split()]) == 1
     assert said in capsys.readouterr().err
+
+
+def write(name, content):
+    return lambda folder: (folder / name).write_text(content)
+
+
+def remove(name):
+    return lambda folder: (folder / name).unlink()
+
+
+def pickled(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+
+
+def with_another_draft(folder):
+    draft = shutil.copytree(folder, folder.parent / "draft")
+    tokenizer = json.loads((draft / "tokenizer.json").read_text())
+    edit_json(draft / "tokenizer.json", model=tokenizer["model"] | {"merges": []})
+
+
+def with_an_adapter(folder):
+    save_adapter(folder.parent / "adapter", folder)
+
+
+NVFP4 = '{"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}'
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "said"),
+    [
+        (write("hf_quant_config.json", NVFP4), "", "hf_quant_config.json: quantization.quant_algo"),
+        (write("quantize_config.json", '{"bits": 3}'), "", "quantize_config.json: bits"),
+        (write("quant_config.json", '{"version": "GEMV"}'), "", "quant_config.json: version"),
+        (write("quantization_config.json", '{"quant_method": "exl3"}'), "", "exl3"),
+        (write("quanto_qmap.json", "{}"), "", "quanto_qmap.json"),
+        (lambda f: edit_json(f / "config.json", quantization={"bits": 4}), "", "MLX"),
+        (write("adapter_config.json", "{}"), "", "adapter_config.json is beside"),
+        (pickled, "", "Only safetensors"),
+        (remove("tokenizer.json"), "", "tokenizer.json is missing"),
+        (write("tokenizer.json", "{}"), "", "tokenizer.json"),
+        (write("chat_template.jinja", "{% if"), "", "chat template"),
+        (write("generation_config.json", '{"eos_token_id": "end"}'), "", "eos_token_id"),
+        (None, "--tool-call-parser nonesuch", "--tool-call-parser"),
+        (None, "--chat-template absent.jinja", "absent.jinja"),
+        (None, "--lora-paths a=x a=y", "given twice"),
+        (None, "--lora-paths a=./absent", "no such folder"),
+        (with_an_adapter, "--lora-paths a=adapter --lora-target-modules q_proj", "leaves out"),
+        (with_another_draft, "--speculative-draft-model-path draft", "its tokenizer is not"),
+    ],
+)
+def test_plan_refuses_in_the_words_of_serve(folder, capsys, monkeypatch, change, flags, said):
+    monkeypatch.chdir(folder.parent)
+    monkeypatch.setattr("logging.basicConfig", lambda **options: None)
+    if change:
+        change(folder)
+    errors = []
+    for command in ("plan", "serve"):
+        arguments = [command, str(folder), "--port=0", "--max-total-tokens=64", *flags.split()]
+        assert main(arguments) == 1
+        errors.append(capsys.readouterr().err.splitlines()[-1])
+    assert said in errors[0]
+    assert errors[0] == errors[1]
+
+
+def test_model_optimizers_own_file_is_planned_as_fp8(plan, tmp_path):
+    edit_json(tmp_path / "config.json", remove=["quantization_config"])
+    skipped = ["lm_head", "model.layers.0.*"]
+    fields = {"quantization": {"quant_algo": "FP8", "exclude_modules": skipped}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(fields))
+    layer = 5120 * (2 * 5120 + 2 * 1024 + 3 * 13824)
+    weights = 47 * layer + 2 * (layer + 2 * 152064 * 5120)
+    assert plan()["memory"]["weights"] == pytest.approx(weights, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--cpu-kernels baseline", "--cpu-kernels"),
+        ("--speculative-eagle-topk 1", "the flags for speculation"),
+        ("--speculative-ngram-max-match-window-size 4", "the flags for speculation"),
+    ],
+)
+def test_a_flag_that_changes_nothing_is_named(plan, flags, said):
+    assert [note.partition(":")[0] for note in plan(flags)["unneeded_flags"]] == [said]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch", "triton"])

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Collection, Container
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -77,17 +77,6 @@ class Folder:
             return path if path.is_file() else None
         except (OSError, ValueError) as error:
             raise ModelError(f"{self.name}: cannot read {file!r:.200}: {error!s:.300}") from error
-
-
-class Overlay(Folder):
-    """The files of `top`, and those among `inherited` that only `under` has."""
-
-    def __init__(self, top: Folder, under: Folder, inherited: Container[str]) -> None:
-        super().__init__(top.name, top.path)
-        self._top, self._under, self._inherited = top, under, inherited
-
-    def _fetch(self, file: str) -> Path | None:
-        return self._top.find(file) or (self._under.find(file) if file in self._inherited else None)
 
 
 def open_folder(

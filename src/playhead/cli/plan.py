@@ -8,6 +8,7 @@ from typing import Any
 from playhead.backends.contract import Backend, DeviceMemory
 from playhead.checkpoint.weights import Weights
 from playhead.cli.flags import Commands, add_flag, read_model, read_settings
+from playhead.cli.plan_checks import check_as_serve, has_weights
 from playhead.cli.serve import add_serve_flags
 from playhead.errors import SettingsError
 from playhead.plan.host import Host, read_host
@@ -15,7 +16,7 @@ from playhead.plan.machine import choose_backend, unneeded_flags, usable_memory
 from playhead.plan.model import Configured, configure_draft, configure_model
 from playhead.plan.plan import Plan, make_plan, price_of_chunk
 from playhead.plan.settings import Settings
-from playhead.progress import format_bytes
+from playhead.progress import format_bytes, printable
 
 _LIMITS = {
     "context_length": "Context",
@@ -47,7 +48,9 @@ def run(args: argparse.Namespace) -> int:
     backend = choose_backend(settings, host)
     available = _memory(settings, backend, host)
     configured = configure_model(name, settings)
-    draft, weights = configure_draft(configured, settings), _weights_at_hand(configured)
+    draft = configure_draft(configured, settings)
+    check_as_serve(args, configured, draft, settings)
+    weights = _weights_at_hand(configured)
     model = configured.bind(weights)
     drafter = draft.bind(_weights_at_hand(draft)) if draft else None
     plan = make_plan(model, settings, backend, available, drafter)
@@ -68,8 +71,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _weights_at_hand(configured: Configured) -> Weights | None:
-    folder = configured.folder
-    is_local = not folder.commit and any(folder.path.glob("*.safetensors"))
+    is_local = not configured.folder.commit and has_weights(configured)
     return configured.open_weights() if is_local else None
 
 
@@ -109,7 +111,8 @@ def _as_text(report: dict[str, Any]) -> str:
         "arena": report["dtype"],
         "total": f"of {format_bytes(report['available_memory'])}",
     }
-    lines = [f"{report['model']} on {report['device']}, with the {report['backend']} backend", ""]
+    name = printable(report["model"])
+    lines = [f"{name} on {report['device']}, with the {report['backend']} backend", ""]
     for part, size in report["memory"].items():
         if size or part != "draft_model":
             lines.append(

@@ -1,0 +1,65 @@
+"""The checks that `serve` makes at start, for `plan`, as far as the files at hand allow."""
+
+import argparse
+from fnmatch import fnmatch
+from pathlib import Path
+
+from playhead.adapters.files import open_adapter
+from playhead.adapters.peft import read_peft
+from playhead.checkpoint.tensors import weight_files
+from playhead.cli.launch_adapters import Listed, read_adapters
+from playhead.engine.loading import check_vocabulary
+from playhead.engine.registry import check_targets
+from playhead.engine.served import AdapterTexts, Served, check_parsers, read_served
+from playhead.errors import ModelError
+from playhead.plan.model import Configured
+from playhead.plan.settings import Settings
+
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.gguf", "*.pth")
+
+
+def has_weights(configured: Configured) -> bool:
+    """Whether its folder is a whole model, in any format, and not only its config."""
+    return any(fnmatch(name, each) for name in configured.folder.names() for each in _WEIGHTS)
+
+
+def check_as_serve(
+    args: argparse.Namespace, model: Configured, draft: Configured | None, settings: Settings
+) -> None:
+    """Downloads no weights, and no adapter."""
+    adapters = read_adapters(args, args.served_model_name or [model.folder.name])
+    check_parsers(settings)
+    for each in filter(None, (model, draft)):
+        _check_shards(each)
+    is_whole, served = has_weights(model), None
+    if is_whole or settings.tokenizer_path or "tokenizer.json" in model.folder.names():
+        served = read_served(model.folder, model.config, model.model.graph, settings)
+        if draft:
+            check_vocabulary(served, draft)
+    media = model.model.media
+    if is_whole and media and media.has_adapter and not model.folder.commit:
+        read_peft(model.folder, model.model.graph)
+    for adapter in adapters:
+        # Beside a bare config, a path that is missing may be another machine's.
+        if Path(adapter.path).exists() or (is_whole and adapter.path.startswith(("/", ".", "~"))):
+            _check_adapter(adapter, model, served, settings)
+
+
+def _check_shards(configured: Configured) -> None:
+    folder = configured.folder
+    if folder.commit and has_weights(configured):
+        for file in sorted(set(weight_files(folder)) - folder.names()):
+            folder.require(file)
+
+
+def _check_adapter(
+    adapter: Listed, model: Configured, served: Served | None, settings: Settings
+) -> None:
+    try:
+        folder = open_adapter(adapter.path)
+        peft = read_peft(folder, model.model.graph)
+        check_targets(folder.name, peft, settings.lora_target_modules)
+        if served:
+            AdapterTexts(served).read(folder, peft.vocab)
+    except ModelError as error:
+        raise ModelError(f"adapter {adapter.name!r}: {error}") from error
