@@ -68,12 +68,18 @@ def marked_processes():
 @pytest.fixture(scope="module")
 def replicas(flags):
     before = attempts_to_leave()
-    more = ["--dp-size", 2, "--api-key", "unused", "other-key"]
+    more = ["--dp-size", 2, "--api-key", "unused", "other-key", "--drain-timeout", 0]
     env = {MARK: "1", "PLAYHEAD_ADMIN_API_KEY": "unused"}
     with launched(*flags, *more, env=env, drained=True) as server:
         yield server
         assert marked_processes()
-        server.process.terminate()
+        with ThreadPoolExecutor() as pool:
+            cut_off = pool.submit(
+                server.post, COMPLETE, **LONG | {"n": 128, "prompt": ["a"] * 4, "stream": False}
+            )
+            wait_until(lambda: server.http.get("/load").json()["server_load"])
+            server.process.terminate()
+        assert cut_off.result().status_code == 503
         assert server.process.wait(60) == 0
     wait_until(lambda: not marked_processes())
     assert attempts_to_leave() == before

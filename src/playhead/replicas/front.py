@@ -39,8 +39,10 @@ class Front:
         self._adapters = adapters
         self._names = names
         self._access = access
+        self._traffic = Traffic()
 
     def app(self, traffic: Traffic, adapters: AdapterHost | None = None) -> FastAPI:
+        self._traffic = traffic
         shared, admin, rest = APIRouter(), APIRouter(), APIRouter()
         for path in {*PROBES} - {"/health_generate"}:
             shared.add_api_route(path, self._health, methods=["GET", "HEAD", "POST"])
@@ -122,6 +124,8 @@ class Front:
                 await asyncio.sleep(0 if taken else 0.1)
             finally:
                 response.cancel()
+        if self._traffic.draining:
+            raise ApiError(503, "the server is shutting down", headers={"Retry-After": "1"})
         if taken:
             raise ApiError(502, "the replica that had this request has gone")
         raise ApiError(503, "no replica is running", headers={"Retry-After": "5"})

@@ -17,7 +17,7 @@ def share_out(recipe: Recipe, is_local: bool) -> tuple[Recipe, dict[str, int]]:
     on_gpus = choose_platform(settings.device, settings.backend).has_own_memory
     if is_local:
         # Mistakes and downloads come once, and before Ray starts.
-        describe_model(recipe.model, settings).open_weights()
+        describe_model(recipe.model, settings).open_weights(show_progress=True)
         host, processes = read_host(), recipe.replicas * settings.tp_size
         settings = replace(settings, threads=settings.threads or max(1, host.cores // processes))
         if not (on_gpus or settings.device_memory):
