@@ -18,6 +18,13 @@ PLAYHEAD_INLINE void with_cache(const HeadCache& cache, Body body) {
   }
 }
 
+// A key beyond float16's range is stored as NaN, which fails its request. As an infinity it could
+// score -inf, and be left out unnoticed.
+PLAYHEAD_INLINE Vec checked_key(const Half*, Vec key) {
+  return max(key, -key) < 65520.f ? key : splat(__builtin_nanf(""));
+}
+PLAYHEAD_INLINE Vec checked_key(const void*, Vec key) { return key; }
+
 inline void store_key_value(const HeadCache& cache, int slot, const float* key,
                             const float* value) {
   with_cache(cache, [&]<class T>(T* data) {
@@ -26,14 +33,16 @@ inline void store_key_value(const HeadCache& cache, int slot, const float* key,
     if (const int shared = cache.value_dim) {
       T* to = values + position * dim;
       each_vector(shared, [&](int d, auto io) { io.put(to + d, io.get(value + d)); });
-      each_vector(dim - shared, [&](int d, auto io) { io.put(to + shared + d, io.get(key + d)); });
+      each_vector(dim - shared, [&](int d, auto io) {
+        io.put(to + shared + d, checked_key(data, io.get(key + d)));
+      });
       return;
     }
     T* keys = values + kPageSize * dim;
     each_vector(dim, [&](int d, auto io) {
       io.put(values + position * dim + d, io.get(value + d));
       T narrowed[kLanes];
-      store(narrowed, io.get(key + d));
+      store(narrowed, checked_key(data, io.get(key + d)));
       for (int i = 0; i < min(kLanes, dim - d); i++)
         keys[(d + i) * kPageSize + position] = narrowed[i];
     });

@@ -11,7 +11,7 @@ from playhead.plan.host import Host
 from playhead.plan.machine import choose_backend
 from playhead.plan.model import configure_model
 from playhead.plan.plan import make_plan
-from tests.support.checkpoints import random_ids, save_checkpoint
+from tests.support.checkpoints import VOCAB, random_ids, save_checkpoint
 from tests.support.engines import bits, metric, open_engine
 from tests.support.mtp import save_with_mtp
 from tests.support.reference import errors, load_reference, scored_reply
@@ -64,6 +64,25 @@ def test_a_bfloat16_cache_holds_what_float16_cannot(large, case, settings):
 def test_a_float16_cache_that_overflows_fails_the_request(large, case):
     with open_engine(large[case]) as engine, pytest.raises(EngineError, match="not finite"):
         engine.generate(PROMPT[:9], SamplingParams(max_tokens=1))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("settings", BACKENDS, ids=str)
+def test_a_key_that_overflows_float16_is_not_just_skipped(tmp_path, settings):
+    """One token's key overflows where every query is a little below zero, so it scores -inf."""
+    save_checkpoint(tmp_path, "Qwen2", num_hidden_layers=1)
+    tensors, attention = load_file(tmp_path / "model.safetensors"), "model.layers.0.self_attn"
+    tensors["model.embed_tokens.weight"][:, 0] = 100 * (torch.arange(VOCAB) == 7)
+    tensors[f"{attention}.k_proj.weight"][9, 0] = 2**16
+    for half, bias in ((slice(9, None, 20), -1e-4), (slice(19, None, 20), 0)):
+        tensors[f"{attention}.q_proj.weight"][half] = 0
+        tensors[f"{attention}.q_proj.bias"][half] = bias
+    save_file(tensors, tmp_path / "model.safetensors")
+    params = SamplingParams(max_tokens=1)
+    with open_engine(tmp_path, **settings) as engine:
+        assert engine.generate([4, 5, 6], params).choices[0].token_ids
+        with pytest.raises(EngineError, match="not finite"):
+            engine.generate([4, 7, 6], params)
 
 
 def test_no_chunk_cache_hit_or_mtp_draft_changes_a_bit_with_bfloat16(large, monkeypatch):

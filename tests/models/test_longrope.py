@@ -73,6 +73,13 @@ def test_triton_serves_both_kinds_in_one_step(tmp_path, pairs):
     assert max(largest_error(reference, reply) for reply in replies) < TOLERANCE
 
 
+@pytest.mark.slow
+def test_compiled_pieces_serve_both_kinds(phi):
+    with open_engine(phi, backend="torch", enable_torch_compile=True, **EXACT) as engine:
+        reply = scored_reply(engine, PROMPT[: LIMIT - 3], 8)
+    assert largest_error(load_reference(phi), reply) < TOLERANCE
+
+
 def test_mla_with_mtp_drafts_crosses_the_limit(tmp_path, monkeypatch):
     always_draft(monkeypatch)
     rope = {"rope_type": "longrope", "short_factor": [1.5, 2, 3], "long_factor": [4, 9, 20]}

@@ -91,7 +91,11 @@ def attention(
 ) -> Tensor:
     """Lengths come from the host's buffers, so that nothing waits for the device."""
     (q, k, v, *q_tail), window, dim = operands, op.window, op.head_dim
-    cache[on_device["token_slots"][: len(q)]] = torch.cat([k, v], 1).to(cache.dtype)
+    stored = torch.cat([k, v], 1).to(cache.dtype)
+    if cache.dtype == torch.float16:
+        # As an infinity, a key that overflows could score -inf and be left out unnoticed.
+        stored.nan_to_num_(torch.nan, torch.nan, torch.nan)
+    cache[on_device["token_slots"][: len(q)]] = stored
     out, pages, heads = torch.zeros_like(q), cache.unflatten(0, (-1, PAGE_SIZE)), op.heads
     q = torch.cat([part.unflatten(1, (heads, -1)) for part in (q, *q_tail)], 2).flatten(1)
 

@@ -119,6 +119,9 @@ def turn_and_store(
 
 @triton.jit
 def _store(cache: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if cache.dtype.element_ty == tl.float16:
+        # As an infinity, a key that overflows could score -inf and be left out unnoticed.
+        values = tl.where(tl.abs(values) < 65520.0, values, float("nan"))
     tl.store(cache, rounded(values, cache.dtype.element_ty), mask)
 
 
