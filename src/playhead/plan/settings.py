@@ -52,6 +52,7 @@ _CHOICES = {
     "device": DEVICES,
     "dtype": DTYPES,
     "sampling_defaults": ("model", "openai"),
+    "chat_template_content_format": ("auto", "string"),
     "kv_cache_dtype": CACHE_DTYPES,
     "quantization": ("auto", *ROUNDED_AT_LOAD, *FORMATS, *FORMAT_ALIASES),
 }
@@ -103,6 +104,7 @@ class Settings:
     gpu_memory_utilization: float | None = None
     tokenizer_path: str | None = None
     chat_template: str | None = None
+    chat_template_content_format: str = "auto"
     trust_special_tokens: bool = False
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
