@@ -59,6 +59,13 @@ def test_vllms_spellings_give_the_same_settings_as_sglangs():
     assert parse(["serve", *shlex.split(vllm)]).model == "m"
 
 
+def test_the_content_format_reaches_the_settings():
+    assert (
+        settings_of("m --chat-template-content-format string").chat_template_content_format
+        == "string"
+    )
+
+
 def test_a_value_after_an_equals_sign_is_the_flags_only_one():
     args = parse(["serve", "--api-key=k", "m", "--served-model-name=x"])
     assert (args.model, args.api_key, args.served_model_name) == ("m", ["k"], ["x"])

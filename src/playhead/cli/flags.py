@@ -30,7 +30,7 @@ _RARE = (
     *("--watchdog", "--ssl-", "--drain", "--log-level", "--max-audio", "--lora-target", "--ray"),
     *("--allowed-origins", "--allowed-methods", "--allowed-headers", "--allow-credentials"),
     *("--load-balance", "--nnodes", "--node-rank", "--dist-init", "--share-cache", "--trust-"),
-    "--max-logprobs",
+    *("--max-logprobs", "--chat-template-content"),
 )
 
 
@@ -197,6 +197,12 @@ def add_text_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("requests")
     add_flag(group, "--served-model-name", "default: MODEL", nargs="+", metavar="NAME")
     add_flag(group, "--chat-template", "default: the model's", metavar="FILE")
+    add_flag(
+        group,
+        "--chat-template-content-format",
+        "string always joins a message's parts",
+        choices=("auto", "string"),
+    )
     add_flag(
         group,
         "--trust-special-tokens",

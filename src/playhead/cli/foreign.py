@@ -210,7 +210,6 @@ REFUSED = {
         --enable-force-include-usage --stream-response-default-include-usage""",
     "each chunk of /generate holds the whole text": """
         --incremental-streaming-output --stream-output""",
-    "a message's parts are joined into a string": "--chat-template-content-format=auto,string",
     "replies are the assistant's": "--response-role=assistant",
     "a JSON schema's own x-guidance sets its white space": """
         --constrained-json-whitespace-pattern= --constrained-json-disable-any-whitespace""",
