@@ -128,9 +128,9 @@ class Capacity:
 
     def reach(self, length: int) -> int:
         """How long a sequence of `length` tokens can grow while its keys and values stay valid."""
-        return (
-            min(self.short_context, self.context) if length <= self.short_context else self.context
-        )
+        if length <= self.short_context:
+            return min(self.short_context, self.context)
+        return self.context
 
     def padded(self, count: int) -> int:
         return self.buckets[bisect_left(self.buckets, count)] if self.buckets else count

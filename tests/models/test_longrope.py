@@ -1,9 +1,12 @@
 """LongRoPE: short frequencies for a sequence within the original length, and long ones beyond."""
 
+import json
+
 import pytest
 import torch
 
 from playhead import SamplingParams, SettingsError
+from playhead.cli.main import main
 from tests.support.checkpoints import random_ids, save_checkpoint
 from tests.support.engines import assert_nothing_held, gated, metric, open_engine
 from tests.support.mtp import save_with_mtp
@@ -96,6 +99,26 @@ def test_the_default_context_is_the_whole_of_the_models(phi):
         assert engine.loaded.plan.layout.capacity.context == 1024
     with pytest.raises(SettingsError, match="at most 1024"):
         open_engine(phi, context_length=1025)
+
+
+def test_a_context_that_cannot_fit_takes_no_scratch_from_the_cache(tmp_path, capsys):
+    """At Phi-3.5-mini's size, the torch backend would need 6 GiB to attend over all of it."""
+    factors = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+    config = {
+        "architectures": ["Phi3ForCausalLM"],
+        "torch_dtype": "bfloat16",
+        "vocab_size": 32064,
+        "hidden_size": 3072,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "max_position_embeddings": 131072,
+        "rope_scaling": {"type": "longrope", **factors},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = ["--device", "cuda", "--backend", "torch", "--device-memory", "13GiB", "--json"]
+    main(["plan", str(tmp_path), *flags])
+    assert json.loads(capsys.readouterr().out)["cache_tokens"] > 4096
 
 
 def test_a_prefix_is_shared_only_among_sequences_of_one_kind(phi):

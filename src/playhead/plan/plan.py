@@ -1,5 +1,6 @@
 """Divides the memory, and refuses at once what would not fit."""
 
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -75,7 +76,7 @@ def make_plan(
 ) -> Plan:
     limits = choose_limits(model, settings, backend, available.total)
     capacity, own = limits.capacity, backend.platform.has_own_memory
-    layout, memory = lay_out(model, capacity, settings, backend)
+    layout, memory = lay_out(model, capacity, settings, backend, available.free)
     graph, page, draft, draft_page = layout.graph, memory.cache, None, 0
     if drafter:
         plain = replace(
@@ -85,7 +86,7 @@ def make_plan(
             adapters=0,
             mask_words=1,
         )
-        draft, its = lay_out(drafter, plain, settings, backend)
+        draft, its = lay_out(drafter, plain, settings, backend, available.free)
         memory, draft_page = replace(memory, draft_model=its.total), its.cache
     reserve = _DEVICE_RESERVE + int(_DEVICE_SLACK * available.total) if own else _HOST_RESERVE
     memory = replace(memory, reserve=reserve)
@@ -142,12 +143,12 @@ def price_of_chunk(
         return limits.chunk, 0
     raised = replace(settings, cuda_graph_max_bs_prefill=limits.chunk, max_total_tokens=None)
     capacities = limits.capacity, choose_limits(model, raised, backend, memory).capacity
-    now, then = (lay_out(model, capacity, settings, backend)[1].total for capacity in capacities)
+    now, then = (lay_out(model, each, settings, backend, memory)[1].total for each in capacities)
     return limits.chunk, then - now
 
 
 def lay_out(
-    model: Model, capacity: Capacity, settings: Settings, backend: Backend
+    model: Model, capacity: Capacity, settings: Settings, backend: Backend, free: int = sys.maxsize
 ) -> tuple[Layout, Memory]:
     """With a cache of one page, the spare one."""
     dtype = _activation_dtype(model.graph, settings, backend)
@@ -159,12 +160,16 @@ def lay_out(
         arena = Arena(max(arena.floats, other.floats), {**arena.places, **other.places})
     layout = Layout(model.graph, capacity, arena, cache_dtype, dtype, model.drafting)
     cached = PAGE_SIZE * model.graph.cached_per_token * sizes.ITEM_BYTES[cache_dtype]
+    weights, page = sum(map(backend.weight_bytes, layout.weights())), backend.page_bytes(cached)
+    # Scratch may grow with a sequence's length, but no sequence outgrows the cache.
+    longest = min(capacity.context, max(0, free - weights) // page * PAGE_SIZE)
+    scratch = backend.scratch_bytes(replace(layout, capacity=replace(capacity, context=longest)))
     return layout, Memory(
-        weights=sum(map(backend.weight_bytes, layout.weights())),
-        cache=backend.page_bytes(cached),
+        weights=weights,
+        cache=page,
         adapters=0,
         arena=(arena.floats + prod(layout.kept)) * sizes.ITEM_BYTES[dtype],
-        step=StepBuffers(capacity).nbytes + backend.scratch_bytes(layout),
+        step=StepBuffers(capacity).nbytes + scratch,
         draft_model=0,
         reserve=0,
     )
