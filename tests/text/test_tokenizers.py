@@ -84,7 +84,9 @@ def generate_tokenizer(folder, chance, model_type, name, layout):
         declared[last + 1] = {"content": "<new>", **flags()}
         config["added_tokens_decoder"] = declared
     elif chance.random() < 0.5:
-        config["additional_special_tokens"] = ["<new>"]
+        config["additional_special_tokens"] = ["<new>", "<a b>"]
+    if chance.random() < 0.3:  # It may be an added token that is not marked special.
+        config["sep_token"] = "<|end|>"
     return save_files(folder, tokenizer, model_type, **config)
 
 

@@ -45,6 +45,9 @@ class Served:
     placeholder: int | None  # The token that a message may hold to say where its media stand.
     # Shared with the adapters, most of which can use the model's.
     compilers: WeakValueDictionary[object, Compiler] = field(default_factory=WeakValueDictionary)
+    chat_encoders: WeakValueDictionary[object, ChatEncoder] = field(
+        default_factory=WeakValueDictionary
+    )
 
     @property
     def end_ids(self) -> frozenset[int]:
@@ -57,7 +60,11 @@ class Served:
 
     @cached_property
     def chat_encoder(self) -> ChatEncoder:
-        return ChatEncoder(self.tokenizer, self.template, self.end_ids, self.placeholder)
+        key = (self.tokenizer, self.template.source, self.template.for_tools, self.end_ids)
+        if (encoder := self.chat_encoders.get(key)) is None:
+            encoder = ChatEncoder(self.tokenizer, self.template, self.end_ids, self.placeholder)
+            self.chat_encoders[key] = encoder
+        return encoder
 
     @cached_property
     def tool_format(self) -> ToolFormat | None:

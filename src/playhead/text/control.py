@@ -25,7 +25,7 @@ _EXCHANGES = (("user", "assistant", "user"), ("system", "user"))
 
 
 class ChatEncoder:
-    """For one tokenizer and template. Any thread may call it."""
+    """Turns one template's renderings into one tokenizer's ids. Any thread may call it."""
 
     def __init__(
         self,
@@ -49,6 +49,7 @@ class ChatEncoder:
         return self._with_special_tokens(ids) if add_special_tokens else ids
 
     def _are_all_written(self, text: str, ids: Sequence[int], written: Sequence[Written]) -> bool:
+        """Is true of nearly every chat, which then needs no offsets and no second encoding."""
         tokens = [each.token for each in written]
         if [self._texts[id] for id in ids if id in self._texts] != tokens:
             return False
@@ -74,6 +75,7 @@ class ChatEncoder:
             else:
                 ids.append(id)
         if sum(id in aliased.alias_ids for id in encoding.ids) != len(own):
+            # Some tokenizers match a token only beside certain text, which has now changed.
             raise RequestError("messages", "remove the text of the special token that they hold")
         return ids
 
@@ -92,9 +94,8 @@ class ChatEncoder:
         """Spells a control token letter by letter, unless it stands for an unknown character."""
         pipeline, token = self._tokenizer.pipeline, self._texts[id]
         normal = pipeline.normalizer.normalize_str(source) if pipeline.normalizer else source
-        if token not in normal and id in [
-            each.id for each in pipeline.model.tokenize("\U0010ffff")
-        ]:
+        unknown = [each.id for each in pipeline.model.tokenize("\U0010ffff")]
+        if id in unknown and token not in normal:
             return [id]
         ids = []
         for char in token:
@@ -147,14 +148,14 @@ class _AliasedTokenizer:
 def _control_ids(
     tokenizer: Tokenizer, template: ChatTemplate, end_ids: Collection[int]
 ) -> set[int]:
-    """DeepSeek's tokenizers, among others, do not mark as special the tokens that part turns."""
+    """Lists the special tokens, and those that delimit turns and are not marked, as in DeepSeek."""
     exchanges = ""
     for roles in _EXCHANGES:
         with suppress(RequestError):
             exchanges += template.render(Chat([{"role": role, "content": "a"} for role in roles]))
     sources = f"{template.source}{template.for_tools}"
 
-    def parts_turns(id: int, text: str) -> bool:
+    def delimits_turns(id: int, text: str) -> bool:
         if _WRITTEN_BY_CLIENTS.search(text) or not _BRACKETED.fullmatch(text):
             return False
         is_barred = _BARRED.fullmatch(text) and text in sources
@@ -166,6 +167,6 @@ def _control_ids(
         if text.isspace() or (len(text) == 1 and text.isascii()):
             continue  # Ordinary text has no other spelling, even if a config names it as padding.
         is_declared = id in tokenizer.special_ids or text in tokenizer.declared_control_tokens
-        if is_declared or parts_turns(id, text):
+        if is_declared or delimits_turns(id, text):
             control.add(id)
     return control

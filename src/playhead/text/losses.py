@@ -18,7 +18,7 @@ _NONCE = str(10**15 + secrets.randbelow(10**15))
 # A template that expects a string prints a list of parts as Python does, which is a loss too.
 _TAG = re.compile(rf"""(?P<printed>'(?:text|thinking)': ['"])?{_NONCE}(?P<number>\d{{8}})""")
 
-Kind = Literal["text", "parts", "call"]
+Kind = Literal["text", "preamble", "parts", "call"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Loss:
     def __str__(self) -> str:
         if self.kind == "call":
             return "an earlier tool call"
+        if self.kind == "preamble":
+            return "the text beside an earlier tool call"
         return f"{'a part of ' if self.kind == 'parts' else ''}a message of the role {self.role!r}"
 
 
@@ -62,14 +64,16 @@ def tagged_messages(
             message["content"] = parts if content or not gently else []
         elif not calls or (content and content.strip()):
             kept = content if content and gently else ""
-            message["content"] = kept + next_tag(index, "text")
+            message["content"] = kept + next_tag(index, "preamble" if calls else "text")
         tagged.append(message)
         if leaves_open and index == len(messages) - 1:
             break  # What follows the open text is cut off at the client's wish.
         if calls:
-            message["tool_calls"] = [_tagged(c, next_tag(index, "call"), gently) for c in calls]
+            message["tool_calls"] = [
+                _tagged_call(c, next_tag(index, "call"), gently) for c in calls
+            ]
         if isinstance(call := given.get("function_call"), Mapping):
-            message["function_call"] = _tagged(call, next_tag(index, "call"), gently)
+            message["function_call"] = _tagged_call(call, next_tag(index, "call"), gently)
     return tagged, pieces
 
 
@@ -102,7 +106,7 @@ def repaired(messages: Sequence[Message], losses: Sequence[Loss]) -> list[Messag
 
 
 def _rearranged(messages: Sequence[Message], harmed: set[int]) -> list[Message]:
-    """Parts a text from the calls beside it, and puts a system text before the next message's."""
+    """Gives a call's preamble a message of its own, and a system text to the next message."""
     result: list[Message] = []
     carried: list[str] = []
     for index, message in enumerate(messages):
@@ -129,17 +133,14 @@ def _takes_system_text(messages: Sequence[Message], index: int) -> bool:
     return isinstance(message.get("content"), str) and not message.get("tool_calls")
 
 
-def _tagged(call: Mapping[str, Any], mark: str, gently: bool) -> Mapping[str, Any]:
+def _tagged_call(call: Mapping[str, Any], mark: str, gently: bool) -> Mapping[str, Any]:
+    """A call counts as written if its name or its arguments are."""
     inner = call.get("function")
     function = dict(inner if isinstance(inner, Mapping) else call)
     arguments = function.get("arguments")
-    if isinstance(arguments, str):
-        function["arguments"] = mark  # Not the name: a template may write that, and no more.
-    else:
-        function["arguments"] = {
-            **(arguments if isinstance(arguments, Mapping) else {}),
-            mark: mark,
-        }
-        if not gently:
-            function["name"] = mark
+    if arguments is None or isinstance(arguments, Mapping):
+        function["arguments"] = {**(arguments or {}), mark: mark}
+        function["name"] = function.get("name") if gently else mark
+    else:  # A template may write the name, and pass over arguments that are no object.
+        function["arguments"] = mark
     return {**call, "function": function} if isinstance(inner, Mapping) else function

@@ -29,12 +29,14 @@ _CUTS = ("strip", "lstrip", "rstrip", "partition", "rpartition", "removeprefix",
 
 
 class Written(NamedTuple):
+    """A control token that the template wrote, and where it starts in the text."""
+
     start: int
     token: str
 
 
 class Marker:
-    """For one set of control tokens. Any thread may call it."""
+    """Marks one set of control tokens in templates. Any thread may call it."""
 
     def __init__(self, tokens: Collection[str]) -> None:
         self._tokens = frozenset(tokens)
@@ -59,21 +61,20 @@ class Marker:
         found = list(self._find(marked, text))
 
         # '<|' + role + '|>' is the template's token, but '<' + key + '>' is the client's.
-        endings = {ending for _, ending in found if ending}
-        changed = (
-            _blunted_variables(rendering.variables, endings) if endings else rendering.variables
-        )
+        endings = tuple({ending.lower() for _, ending in found if ending})
+        changed = _blunted_variables(rendering.variables, endings)
         if changed != rendering.variables:
             marked = self._run(replace(rendering, variables=changed))
             if len(marked) != len(text):
                 raise _inseparable()
             kept = set(self._find(marked, self.unmark(marked)))
-            found = [each for each in found if not each[1] or each in kept]
+            found = [(each, end) for each, end in found if not end or (each, end) in kept]
 
         written = [each for each, _ in found]
         return written if text == rendering.text else self._aligned(written, rendering.text)
 
     def mark(self, text: str) -> str:
+        """Spells with marks each control token in the text, and what may be the start of one."""
         pieces, place = [], 0
         while place < len(text):
             own = ""
@@ -110,7 +111,7 @@ class Marker:
                 place += len(token) or 1
 
     def _aligned(self, written: list[Written], text: str) -> list[Written]:
-        """For a template that marks lead astray: accepts a text with the same tokens, no more."""
+        """Places the tokens in a text that marks changed, if it has those and no others."""
         pattern = "|".join(map(re.escape, sorted(self._tokens, key=len, reverse=True)))
         found = [Written(match.start(), match[0]) for match in re.finditer(pattern, text)]
         if [each.token for each in found] != [each.token for each in written]:
@@ -126,29 +127,31 @@ class Marker:
         return match[0] if match and match[0] in self._prefixes else ""
 
 
-def _blunted_variables(variables: Mapping[str, Any], endings: Collection[str]) -> Mapping[str, Any]:
-    """Roles stay, since each is one that the template names."""
+def _blunted_variables(variables: Mapping[str, Any], endings: tuple[str, ...]) -> Mapping[str, Any]:
+    """Changes the first character of each string that could be all or part of one of `endings`."""
+    if not endings:
+        return variables
+    starts = {ending[:end] for ending in endings for end in range(1, len(ending))}
+
+    def blunted(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {blunted(key): blunted(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [blunted(item) for item in value]
+        if isinstance(value, tuple):
+            return tuple(blunted(item) for item in value)
+        text = value.strip() if isinstance(value, str) else ""
+        if text.lower() in starts or text.lower().startswith(endings):
+            return value.replace(text[0], chr(0x100 + ord(text[0]) % 0x100), 1)
+        return value
+
     try:
-        blunted: dict[str, Any] = {name: _blunted(v, endings) for name, v in variables.items()}
+        changed = {name: blunted(value) for name, value in variables.items()}
     except RecursionError:
         raise RequestError("messages", "are nested too deeply") from None
-    for message, given in zip(blunted["messages"], variables["messages"], strict=True):
-        message["role"] = given["role"]
-    return blunted
-
-
-def _blunted(value: Any, endings: Collection[str]) -> Any:
-    """Changes the first character of each string that could be all or part of one of `endings`."""
-    if isinstance(value, Mapping):
-        return {_blunted(key, endings): _blunted(item, endings) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_blunted(item, endings) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    if not isinstance(value, str) or not (text := value.strip()):
-        return value
-    if any(ending.startswith(text) or text.startswith(ending) for ending in endings):
-        return value.replace(text[0], chr(0x100 + ord(text[0]) % 0x100), 1)
-    return value
+    for message, given in zip(changed["messages"], variables["messages"], strict=True):
+        message["role"] = given["role"]  # Only a role that the template names gets this far.
+    return changed
 
 
 def _inseparable() -> RequestError:

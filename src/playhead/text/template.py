@@ -98,12 +98,15 @@ class ChatTemplate:
     ) -> Rendering:
         """Renders the chat in the first form that the template takes whole.
 
-        `check` sees each text as soon as it is rendered, and may refuse it.
+        `check` sees each text as soon as it is rendered, and may refuse it. With `joins_parts`
+        the template gets strings even if it could read parts.
         """
         source = self.for_tools if chat.tools and self.for_tools else self.source
         if source is None:
             raise RequestError("messages", "this model has no chat template; send a plain prompt")
         messages = read_messages(chat.messages, source)
+        if chat.continue_final_message and "content" not in messages[-1]:
+            raise _not_continued()
         if joins_parts:
             messages = [joined(message) for message in messages]
         start = Rendering(
@@ -130,21 +133,16 @@ class ChatTemplate:
         messages: list[Message],
         check: Callable[[str], None] | None,
     ) -> Rendering | RequestError:
+        """Renders the messages in one form, repairing what it can. An error is worth a retry."""
+        losses: list[Loss] = []
         for _ in range(1 + _MOST_REPAIRS):
             rendering = replace(start, variables={**start.variables, "messages": form(messages)})
             try:
-                if start.leaves_open and "content" not in messages[-1]:
-                    raise _not_continued()
-                text = rendering.run(self._compiled[start.source])
-                if start.leaves_open and last_text(messages[-1]).strip() not in text:
-                    raise _not_continued()
+                text = self._run(rendering)
             except RequestError as error:
+                if losses:  # It is the repair that the template refuses.
+                    break
                 return error
-            except Exception as error:  # A template is a program, and can raise anything.
-                problem = f"the chat template refused them: {error!s:.500}"
-                refusal = RequestError("messages", problem)
-                refusal.__cause__ = error
-                return refusal
             if check:
                 check(text)
             if not (losses := self._losses(rendering)):
@@ -157,6 +155,19 @@ class ChatTemplate:
             f"this model's chat template would leave out {losses[0]}; send the conversation "
             "without that, or start the server with --chat-template",
         )
+
+    def _run(self, rendering: Rendering) -> str:
+        try:
+            text = rendering.run(self._compiled[rendering.source])
+        except RequestError:
+            raise
+        except Exception as error:  # A template is a program, and can raise anything.
+            problem = f"the chat template refused them: {error!s:.500}"
+            raise RequestError("messages", problem) from error
+        last = rendering.variables["messages"][-1]
+        if rendering.leaves_open and last_text(last).strip() not in text:
+            raise _not_continued()
+        return text
 
     def _losses(self, rendering: Rendering) -> list[Loss]:
         """A piece is lost if neither way of tagging shows it."""
@@ -234,7 +245,7 @@ def read_chat_template(folder: Folder, tokenizer: Tokenizer) -> ChatTemplate:
 
 
 def given_chat_template(given: str, tokenizer: Tokenizer) -> ChatTemplate:
-    """From a file, or from the text itself."""
+    """Reads `--chat-template`, which is a file's name or the template itself."""
     if "{{" not in given and "{%" not in given:
         path = Path(given).expanduser()
         given = Folder("--chat-template", path.parent).read_text(path.name)

@@ -39,11 +39,11 @@ class Tokenizer:
         except Exception as error:  # The library raises nothing more specific.
             raise ModelError(f"{files.origin}: cannot load tokenizer.json: {error}") from error
         self.added_tokens = added = self.pipeline.get_added_tokens_decoder()
-        named = {*self.named_tokens.values(), *listed_special_tokens(files)}
-        # What `skip_special_tokens` leaves out. The config may name more as special.
+        listed = listed_special_tokens(files)
+        # What `skip_special_tokens` leaves out. The config may list more as special.
         self.skipped_ids = frozenset(id for id, token in added.items() if token.special)
         self.special_ids = self.skipped_ids | {
-            id for id, token in added.items() if token.content in named
+            id for id, token in added.items() if token.content in listed
         }
         self.byte_fallback = has_decoder(self.pipeline, "ByteFallback")
         self._byte_level = has_decoder(self.pipeline, "ByteLevel")

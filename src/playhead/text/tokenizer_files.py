@@ -115,13 +115,12 @@ def build_pipeline(files: TokenizerFiles) -> tuple[tokenizers.Tokenizer, dict[st
 
     pipeline.add_tokens([*_declared_tokens(pipeline, config)])
     known = {token.content: token for token in pipeline.get_added_tokens_decoder().values()}
-    for value in [*named.values(), *_listed_tokens(config)]:
-        if (token := known.get(_content(value))) is None:
-            token = _added_token(value)
-        elif token.special or not kind or value not in named.values():
-            continue
-        token.special = True
-        pipeline.add_tokens([token])
+    special = [*named.values(), *_listed_tokens(config)]
+    missing = [_special_token(value) for value in special if _content(value) not in known]
+    present = [known[text] for text in map(_content, named.values()) if text in known]
+    pipeline.add_special_tokens([*missing, *(token for token in present if not token.special)])
+    if kind == "Qwen2":  # It adds them all again, without their flags.
+        pipeline.add_special_tokens([_special_token(_content(value)) for value in special])
     pipeline.encode_special_tokens = bool(config.get("split_special_tokens"))
     return pipeline, {name: _content(value) for name, value in named.items()}
 
@@ -207,7 +206,7 @@ def _listed_tokens(config: Mapping[str, Any]) -> Iterator[object]:
             yield from filter(_content, listed)
 
 
-def _added_token(value: object) -> AddedToken:
+def _special_token(value: object) -> AddedToken:
     fields = value if isinstance(value, dict) else {}
     flags = {flag: fields[flag] for flag in _ADDED_FLAGS if flag in fields}
     return AddedToken(_content(value), **flags | {"special": True})
