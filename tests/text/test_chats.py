@@ -283,6 +283,13 @@ def test_parts_are_joined_only_where_a_template_does_not_read_them():
     assert render(chats.BUILT, messages).count("c\nd</s>") == 1
 
 
+def test_the_content_format_string_joins_parts_for_any_template(tmp_path):
+    _, theirs = pair(tmp_path, chats.PARTS)
+    ours = served(tmp_path, chat_template_content_format="string")
+    expected = theirs.apply_chat_template([user("a\nb")])["input_ids"]
+    assert ours.encode(Chat([user(parts("a", "b"))], False), CONTEXT) == expected
+
+
 def test_a_refusal_is_the_assistants_text():
     expected = render(chats.STRINGS, [assistant("No.")])
     assert render(chats.STRINGS, [assistant([{"type": "refusal", "refusal": "No."}])]) == expected

@@ -96,7 +96,8 @@ class Served:
         if isinstance(prompt, str):
             check(prompt)
             return self.tokenizer.encode(prompt, add_special_tokens)
-        rendering = self.template.fit(prompt, check)
+        joins_parts = self.settings.chat_template_content_format == "string"
+        rendering = self.template.fit(prompt, check, joins_parts)
         if self.settings.trust_special_tokens:
             return self.tokenizer.encode(rendering.text, add_special_tokens)
         return self.chat_encoder.encode(rendering, add_special_tokens)
