@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from dataclasses import replace
 
 import jsonschema
@@ -15,13 +16,14 @@ import regex
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from playhead import EngineError, RequestError, SamplingParams
+from playhead import Chat, EngineError, RequestError, SamplingParams
 from playhead.text.grammar import MAX_GRAMMAR_LENGTH, Compiler, UncompiledError, read_grammar
 from playhead.text.matching import MaskMaker, Wanted
 from tests.support.checkpoints import CORPUS, EOS, SMOLLM2, random_ids, save_tokenizer
 from tests.support.devices import StandIn
 from tests.support.engines import assert_nothing_held, bits, metric, open_engine
 from tests.support.reference import load_reference, reference_logprobs
+from tests.support.schemas import random_schema
 from tests.support.speculation import always_draft, speculating
 from tests.support.tools import TOOLS
 
@@ -317,3 +319,21 @@ assert trials(engine) == before
 def test_a_fork_uses_grammars_and_ends_without_its_parents_trial_process(tiny):
     printed = subprocess.check_output([sys.executable, "-c", FORKS, tiny], text=True, timeout=90)
     assert printed.split() == ["before", "child", "after"]
+
+
+def test_a_forced_call_fits_a_random_schema_or_is_refused(engine):
+    closers = engine.loaded.served.tokenizer.encode('"]},', False)
+    params = SamplingParams(n=6, seed=1, max_tokens=90, logit_bias=dict.fromkeys(closers, 3))
+    checked = 0
+    for seed in range(25):
+        inner = random_schema(random.Random(seed))
+        schema = {"$defs": inner.pop("$defs"), "properties": {"a": inner}, "required": ["a"]}
+        function = {"name": "f", "parameters": schema | {"maxProperties": 1}, "strict": True}
+        messages = [{"role": "user", "content": "a"}]
+        chat = Chat(messages, tools=[{"function": function}], tool_choice={"name": "f"})
+        with suppress(RequestError):
+            for choice in engine.generate(chat, params).choices:
+                if choice.finish_reason == "stop":
+                    jsonschema.validate(json.loads(choice.text)["parameters"], schema)
+                    checked += 1
+    assert checked > 50

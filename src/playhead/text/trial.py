@@ -38,7 +38,7 @@ class Trials:
 
     def __init__(self) -> None:
         self._idle: list[_Child] = []
-        weakref.finalize(self, lambda idle: [child.end() for child in idle], self._idle)
+        weakref.finalize(self, _end_all, self._idle)
 
     def run(self, source: str, special: Mapping[int, str], ids: int) -> Verdict:
         child = self._take()
@@ -83,6 +83,11 @@ class _Child:
         if os.getpid() == self._parent:
             self._process.kill()
             self._process.wait()
+
+
+def _end_all(children: list[_Child]) -> None:
+    for child in children:
+        child.end()
 
 
 _children: weakref.WeakSet[_Child] = weakref.WeakSet()

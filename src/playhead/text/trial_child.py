@@ -11,8 +11,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from playhead.text.gbnf import gbnf_to_lark
 from playhead.text.schema.compiler import schema_to_lark
 from playhead.text.trial import Verdict
 
@@ -84,8 +84,5 @@ def _in_lark(part: dict[str, Any]) -> str:
         # As in a JSON schema, \d and \w are ASCII.
         return f"start: /{regex_to_lark(part['regex'], 'dw')}/"
     if "gbnf" in part:
-        try:
-            return gbnf_to_lark(part["gbnf"])
-        except Exception as error:  # The reader of GBNF raises nothing more specific.
-            raise ValueError(f"not valid GBNF: {error}") from error
+        return gbnf_to_lark(part["gbnf"])
     return str(part["lark_grammar"])

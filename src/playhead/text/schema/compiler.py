@@ -12,8 +12,8 @@ from playhead.text.schema.reading import ANYTHING, Branch, Node, Reader, branche
 from playhead.text.schema.rules import Member, Rules
 from playhead.text.schema.strings import Strings
 from playhead.text.schema.style import read_style
-from playhead.text.schema.terminals import NO_TEXT, all_of, any_of, is_empty, matches
 from playhead.text.schema.values import Case, cases, counts, narrowed
+from playhead.text.terminals import NO_TEXT, TerminalError, all_of, any_of, is_empty, matches
 
 _NEGATIONS = ("not", "oneOf")
 _MOST_PATTERNS_OF_A_KEY = 3
@@ -149,7 +149,7 @@ class _Compiler:
             parts.append(self._strings.free(least, most))
         try:
             return None if is_empty(all_of(parts)) else all_of(parts)
-        except SchemaError as error:
+        except TerminalError as error:
             self._cannot_enforce("a string's patterns and lengths together", str(error))
             return parts[-1]
 
@@ -158,7 +158,7 @@ class _Compiler:
         try:
             if is_empty(terminal := self._strings.searched(pattern)):
                 raise SchemaError("nothing is found to match it")
-        except SchemaError as error:
+        except (SchemaError, TerminalError) as error:
             self._cannot_enforce(f"the pattern {pattern!r:.100}", str(error))
             return None
         return terminal

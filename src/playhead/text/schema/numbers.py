@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from playhead.text.schema.reading import Branch, given
-from playhead.text.schema.terminals import all_of, any_of, compiles
+from playhead.text.terminals import all_of, any_of, compiles
 
 Number = int | float
 
@@ -129,10 +129,12 @@ def _signed(
     first: Decimal, last: Decimal, unsigned: Callable[[Decimal, Decimal], str]
 ) -> list[str]:
     """Terminals for the positive and the negative numbers from `first` to `last`."""
+    if first > last or first == Decimal("inf") or last == Decimal("-inf"):
+        return []
     options = []
-    if first <= last and last >= 0:
+    if last >= 0:
         options.append(unsigned(max(first, Decimal(0)), last))
-    if first <= last and first < 0:
+    if first < 0:
         options.append(f'"-" {unsigned(max(last.copy_negate(), Decimal(0)), first.copy_negate())}')
     return options
 

@@ -111,8 +111,8 @@ class Reader:
             if isinstance(name := value.get("id" if is_draft_4 else "$id"), str):
                 base, anchor = _resolve(base, name)
                 self._by_uri.setdefault(f"{base}#{anchor}" if anchor else base, value)
-            if isinstance(anchor := value.get("$anchor"), str):
-                self._by_uri.setdefault(f"{base}#{anchor}", value)
+            if isinstance(name := value.get("$anchor"), str):
+                self._by_uri.setdefault(f"{base}#{name}", value)
             self._bases[id(value)] = base
             value = [*value.values()]
         if isinstance(value, list):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from playhead.text.schema.patterns import Ranges, split_pattern
-from playhead.text.schema.terminals import all_of, any_of
+from playhead.text.terminals import all_of, any_of
 
 _SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
 

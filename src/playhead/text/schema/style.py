@@ -7,7 +7,7 @@ from llguidance import regex_to_lark
 
 from playhead.text.schema.keywords import SchemaError
 from playhead.text.schema.strings import Strings
-from playhead.text.schema.terminals import is_empty
+from playhead.text.terminals import TerminalError, is_empty
 
 _SPACE = r"[ \t\n\r]"
 
@@ -19,7 +19,7 @@ class Style:
     item_separator: str = ","
     key_separator: str = ":"
     whitespace_flexible: bool = True
-    whitespace_pattern: str = ""
+    whitespace_pattern: str | None = None
     json_allowed_escapes: str = Strings.escapes
     json_allow_general_unicode_escapes: bool = True
     coerce_one_of: bool = False
@@ -32,7 +32,7 @@ class Style:
         """Lark's definitions of the marks, each with the white space that may be beside it."""
         # With no bound, a model that is unsure can write spaces until its context is full.
         usual = f"{_SPACE}{{1,40}}" if self.whitespace_flexible else ""
-        space = f"{_regex(self.whitespace_pattern or usual)}?"
+        space = _regex(usual if self.whitespace_pattern is None else self.whitespace_pattern) + "?"
         return [
             f"COMMA: {space} {_regex(self.item_separator)} {space}",
             f"COLON: {space} {_regex(self.key_separator)} {space}",
@@ -47,9 +47,9 @@ def read_style(options: Any) -> Style:
     if not isinstance(options, dict):
         raise SchemaError("x-guidance must be an object")
     options = {name: value for name, value in options.items() if value is not None}
-    kinds = {field.name: field.type for field in fields(Style)}
+    kinds: dict[str, Any] = {field.name: field.type for field in fields(Style)}
     for name, value in options.items():
-        if type(value) is not kinds.get(name):
+        if not isinstance(value, kinds.get(name, ())):
             raise SchemaError(f"x-guidance has no option {name!r:.60} that takes {value!r:.60}")
     for name, mark in (("item_separator", ","), ("key_separator", ":"), ("whitespace_pattern", "")):
         if name in options and not _only_gives(options[name], f"{_SPACE}*{mark}{_SPACE}*"):
@@ -60,7 +60,7 @@ def read_style(options: Any) -> Style:
 def _only_gives(pattern: str, allowed: str) -> bool:
     try:
         return is_empty(f'({_regex(pattern)} & ~/{allowed}/) "."')
-    except SchemaError:
+    except TerminalError:
         return False
 
 

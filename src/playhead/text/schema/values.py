@@ -34,9 +34,9 @@ def cases(branch: Branch, types: Iterable[str] = TYPES) -> Iterator[Case]:
         return
     others = [set(map(_identity, enum)) for enum in enums[1:]]
     for value in enums[0]:
-        name = _type_of(value)
-        if name in allowed and all(_identity(value) in enum for enum in others):
-            yield Case([*_parts_of(value), *branch], name, (value,))
+        kind = _type_of(value)
+        if kind in allowed and all(_identity(value) in enum for enum in others):
+            yield Case([*_parts_of(value), *branch], kind, (value,))
 
 
 def narrowed(case: Case, other: Branch) -> Iterator[Case]:
@@ -48,8 +48,9 @@ def narrowed(case: Case, other: Branch) -> Iterator[Case]:
 
 def counts(branch: Branch, least: str, most: str) -> tuple[int, int | None]:
     """The tightest bounds that a pair of keywords such as `minItems` and `maxItems` set."""
-    limit = int(min(given(branch, most), default=_UNREACHABLE))
-    return int(max(given(branch, least), default=0)), limit if limit < _UNREACHABLE else None
+    low = int(max(given(branch, least), default=0))
+    high = int(min([*given(branch, most), _UNREACHABLE]))
+    return low, None if low < high == _UNREACHABLE else high
 
 
 def _types(branch: Branch) -> list[str]:
@@ -57,11 +58,11 @@ def _types(branch: Branch) -> list[str]:
     return [name for name in TYPES if all(name in each for each in listed)]
 
 
-def _type_of(value: Any) -> str | None:
+def _type_of(value: Any) -> str:
     if type(value) in _TYPE_NAMES:
         return _TYPE_NAMES[type(value)]
     if isinstance(value, float) and not math.isfinite(value):  # Python has them, and JSON has not.
-        return None
+        return ""
     return "number" if value % 1 else "integer"
 
 

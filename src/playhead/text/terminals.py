@@ -5,9 +5,11 @@ from functools import cache, lru_cache
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from playhead.text.schema.keywords import SchemaError
-
 NO_TEXT = r"/[^\s\S]/"
+
+
+class TerminalError(ValueError):
+    """A terminal is not valid, or is too complex for llguidance."""
 
 
 def any_of(terminals: Iterable[str]) -> str:
@@ -41,7 +43,7 @@ def _matcher(terminal: str) -> LLMatcher | None:
     if matcher.get_error().startswith("NoExtensionBias"):  # No first byte is allowed.
         return None
     if matcher.is_error():
-        raise SchemaError("it is not valid, or too complex")
+        raise TerminalError("it is not valid, or too complex")
     return matcher
 
 
