@@ -11,7 +11,7 @@ import transformers
 from tokenizers import Tokenizer
 
 from playhead.server.chat import Conversation
-from playhead.text.grammar import Grammar
+from playhead.text.grammar import Grammar, read_grammar
 from playhead.text.reply_shape import ReplyShape, _Rules
 from tests.support.checkpoints import byte_level_tokenizer, save_tokenizer
 from tests.support.servers import serving
@@ -332,3 +332,17 @@ def test_an_error_names_the_requests_own_field(server, fields, param, words):
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, param)
     assert re.search(words, error["message"])
+
+
+@pytest.mark.parametrize("family", ["hermes", "llama3"], indirect=True)
+def test_with_tools_and_a_schema_both_a_call_and_an_answer_can_be_written(family):
+    served = family.engine.loaded.served
+    functions = {tool["function"]["name"]: tool["function"] for tool in TOOLS}
+    shape = ReplyShape(format=served.tool_format, functions=functions)
+    grammar = shape.grammar(read_grammar("json_schema", {"type": "object"}), served.tokenizer)
+    call = shape.format.call.replace("NAME", "get").replace("ARGUMENTS", "{}")
+    call = call if shape.format.bare else shape.format.opener + call
+    for text in (call, '{"answer": 4}', '{"name": "Ada", "n": 1}', '{\n "name":"get"}'):
+        matcher = served.compiler.compile(grammar).copy()
+        matcher.follow([*served.tokenizer.encode(text, False), min(served.end_ids)])
+        assert not matcher.error, text

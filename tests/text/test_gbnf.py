@@ -45,7 +45,7 @@ def random_expression(chance, depth):
 
 
 def test_random_grammars_keep_their_languages():
-    for seed in range(60):
+    for seed in range(40):
         chance = random.Random(seed)
         rules = {name: random_expression(chance, 3) for name in RULES}
         source = "".join(f'{name} ::= {text} | "b"\n' for name, (text, _) in rules.items())

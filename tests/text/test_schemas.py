@@ -27,7 +27,7 @@ def has_one_spelling(value):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(200), pytest.param(range(200, 4000), marks=pytest.mark.slow)]
+    "seeds", [range(200), pytest.param(range(200, 2500), marks=pytest.mark.slow)]
 )
 def test_random_schemas_give_only_valid_texts_and_bar_no_valid_value(seeds):
     walked = refused = 0

@@ -18,6 +18,7 @@ MAX_TOOLS = 512
 _TAIL_TOKENS = 16
 _ANY = "/(?s:.*)/"
 _NO_BARE_CALL = r"/[^{\s](?s:.*)/"
+_JSON_TOKEN = re.compile(r'"[^"]*"|[{:,] ?')
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -68,7 +69,12 @@ class ReplyShape:
 
     def _with_calls(self, rules: "_Rules", format: ToolFormat, asked: bool) -> str:
         head, tail = format.call.split("ARGUMENTS")
-        heads = (rules.text(head.replace("NAME", name)) for name in self.functions)
+        # A bare call starts as an answer in JSON does, and one long lexeme would shut that out.
+        pieces = _JSON_TOKEN.findall(head) if format.bare and asked else [head]
+        heads = (
+            " ".join(rules.text(piece.replace("NAME", name)) for piece in pieces)
+            for name in self.functions
+        )
         one = " | ".join(f"{text} @f{i}" for i, text in enumerate(heads))
         more = f"({rules.text(format.separator)} call)*" if self.parallel else ""
         rules.lines.append(f"call: ({one}) {rules.text(tail)}")
@@ -175,10 +181,9 @@ def _read_tool_choice(choice: Any, offered: Collection[str]) -> _ToolChoice:
             return _ToolChoice([*offered])
         case "required" | "any" | {"type": "required" | "any"} if offered:
             return _ToolChoice([*offered], must_call=True)
-        case {"allowed_tools": {"mode": mode, "tools": [*tools]}} | {
-            "mode": mode,
-            "tools": [*tools],
-        }:
+        case {"allowed_tools": {"mode": _} as allowed}:
+            return _read_tool_choice(allowed, offered)
+        case {"mode": mode, "tools": [*tools]}:
             names = [_name_in(tool, offered) for tool in tools]
             if mode == "auto" or (mode == "required" and names):
                 return _ToolChoice(names, must_call=mode == "required")

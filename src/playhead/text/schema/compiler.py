@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from itertools import combinations
 from typing import Any, NamedTuple
 
 from playhead.text.schema.keywords import BY_TYPE, FOR_ALL_TYPES, TYPES, UNENFORCEABLE, SchemaError
@@ -233,18 +232,26 @@ class _Compiler:
     ) -> Iterator[str]:
         """Yields a member for the unnamed keys that match each set of the patterns."""
         known = {pattern: terminal for pattern, terminal in patterns.items() if terminal}
-        for size in range(_MOST_PATTERNS_OF_A_KEY + 1):
-            for found in combinations(known, size):
-                parts = [known[each] if each in found else f"~{known[each]}" for each in known]
-                if names:
-                    parts.append(f"~{any_of(map(self._strings.every_spelling, names))}")
-                if keys:
-                    parts.append(keys)
-                key = all_of([self._strings.plain(), *parts]) if parts else self._strings.free()
-                if (known or keys) and is_empty(key):
-                    continue
-                if value := self.value(_member(branch, None, found, patterns)):
-                    yield f"{self.rules.terminal(key)} COLON {value}"
+        for found in _overlapping(known):
+            parts = [known[each] if each in found else f"~{known[each]}" for each in known]
+            if names:
+                parts.append(f"~{any_of(map(self._strings.every_spelling, names))}")
+            if keys:
+                parts.append(keys)
+            key = all_of([self._strings.plain(), *parts]) if parts else self._strings.free()
+            if (known or keys) and is_empty(key):
+                continue
+            if value := self.value(_member(branch, None, found, patterns)):
+                yield f"{self.rules.terminal(key)} COLON {value}"
+
+
+def _overlapping(terminals: dict[str, str]) -> list[list[str]]:
+    """The sets of patterns that one key can match together, the empty set included."""
+    sets: list[list[str]] = [[]]
+    for pattern in terminals:
+        grown = [[*each, pattern] for each in sets if len(each) < _MOST_PATTERNS_OF_A_KEY]
+        sets += [each for each in grown if not is_empty(all_of(terminals[p] for p in each))]
+    return sets
 
 
 def _maybe(lark: str | None, is_terminal: bool) -> _Text | None:
