@@ -230,14 +230,15 @@ def test_a_random_seed_gives_the_same_file_whether_or_not_the_run_was_broken(tin
     assert len({reply[0]["text"] for _, reply in choices(whole) + choices(other)}) == 80
 
 
-@pytest.mark.parametrize("change", ["adapter", "model", "template", "generation config"])
+@pytest.mark.parametrize("change", ["adapter", "model", "template", "generation config", "flag"])
 def test_new_content_under_an_old_name_is_noticed(folder, files, tmp_path, capsys, change):
     (source, output), template = files, tmp_path / "template.jinja"
     adapter = save_adapter(tmp_path / "adapter", folder)
     template.write_text("{{ messages[0].content }}")
     source.write_text('{"prompt": "a", "model": "x", "max_tokens": 2}\n')
     flags = ["--lora-paths", f"x={adapter}", "--chat-template", str(template)]
-    assert main(command := generate(folder, source, output, *flags)) == 0
+    command = generate(folder, source, output, *flags)
+    assert main(command) == 0
     before = output.read_bytes()
     assert main(command) == 0
     match change:
@@ -248,6 +249,8 @@ def test_new_content_under_an_old_name_is_noticed(folder, files, tmp_path, capsy
             shutil.copy(tmp_path / "new/model.safetensors", folder)
         case "template":
             template.write_text("{{ messages[0].content }}:")
+        case "flag":
+            command.append("--trust-special-tokens")
         case _:
             edit_json(folder / "generation_config.json", repetition_penalty=1.1)
     assert main(command) == 1

@@ -111,6 +111,15 @@ def test_audio_gives_the_same_bits_chunked_preempted_and_speculated(speech, monk
         assert_nothing_held(engine)
 
 
+def test_a_clip_is_encoded_once_for_each_cache_salt(speech):
+    with open_engine(speech / "model") as engine:
+        calls, projector = [], engine.loaded.encoder._modules["projector"]
+        projector.register_forward_hook(lambda *_: calls.append(salt))
+        for salt in "aaba":
+            engine.generate(chat(tone(0)), replace(PLAIN, cache_salt=salt))
+    assert calls == ["a", "b"]
+
+
 def test_the_model_s_own_adapter_applies_once_when_it_is_named_too(speech):
     with open_engine(speech / "model", disable_radix_cache=True) as engine:
         engine.load_adapter("speech", speech / "model")

@@ -10,10 +10,17 @@ from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.tensors import list_model_tensors, list_tensors
 from playhead.engine.engine import AsyncEngine
 from playhead.engine.served import Served
+from playhead.plan.settings import Settings
 
 _TEXT_FILES = (
     *("generation_config.json", "tokenizer.json", "tokenizer_config.json"),
     *("special_tokens_map.json", "added_tokens.json"),
+)
+# Settings that shape replies and that a record's id does not tell apart. Each counts only when it
+# is not at its default, so adding one leaves the digests of earlier runs as they were.
+_SETTINGS = (
+    *("trust_special_tokens", "chat_template_content_format"),
+    *("kv_cache_dtype", "reasoning_parser"),
 )
 _SAMPLED_BYTES = 1024  # From each end of each tensor: enough to tell a model from its fine-tune.
 
@@ -34,6 +41,9 @@ def adapter_digests(engine: AsyncEngine) -> Collection[str] | None:
 def _parts(engine: AsyncEngine) -> Iterator[bytes]:
     model = engine.loaded.configured.folder
     yield str(engine.settings.random_seed).encode()
+    for name in _SETTINGS:
+        if (value := getattr(engine.settings, name)) != getattr(Settings, name):
+            yield f"{name}={value}".encode()
     yield from _files(model, ("config.json", "generation_config.json"))
     yield from _weight_samples(model)
     yield from _text_side(engine.loaded.served)

@@ -53,7 +53,7 @@ class OutputFile:
         stale_adapter = adapters is not None and self._earlier_adapters.difference(adapters)
         if self._earlier_fingerprints - {fingerprint} or stale_adapter:
             self._refuse(
-                "the model, an adapter, the chat template or --random-seed has changed since its "
+                "the model, an adapter, the chat template or a flag has changed since its "
                 "records were written; name another file"
             )
         self._fingerprint = fingerprint

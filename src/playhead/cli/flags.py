@@ -211,6 +211,7 @@ def add_text_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_flag(group, "--tool-call-parser", "default: by the chat template", metavar="NAME")
     add_flag(group, "--reasoning-parser", "split reasoning out: auto, qwen3, ...", metavar="NAME")
+    add_flag(group, "--enable-reasoning", "the same as auto", action="store_true")
     add_flag(
         group,
         "--default-chat-template-kwargs",
@@ -236,4 +237,6 @@ def read_model(args: argparse.Namespace) -> str:
 def read_settings(args: argparse.Namespace) -> Settings:
     given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
     chosen = {name: value for name, value in given.items() if value is not None}
+    if getattr(args, "enable_reasoning", False):
+        chosen.setdefault("reasoning_parser", "auto")
     return Settings(**read_speculative_config(args.speculative_config) | chosen)

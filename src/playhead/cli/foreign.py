@@ -77,7 +77,6 @@ ENVIRONMENT = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
 
 # Switches that give one of our flags a value, unless that flag is given too.
 IMPLIED = {
-    "--enable-reasoning": "--reasoning-parser=auto",
     "--disable-uvicorn-access-log": "--log-level-http=warning",
     "--language-model-only": "--max-audio-seconds=0",
     "--disable-multimodal": "--max-audio-seconds=0",

@@ -23,13 +23,12 @@ from playhead.engine.params import SamplingParams
 from playhead.errors import PlayheadError, SettingsError
 from playhead.progress import print_summary, printable, progress_bar
 
-# The flags that decide what a reply is. The limits may change between two runs. Each record's id
-# hashes those that are given, so a new one must have no default, or old files would not resume.
+# The flags that a record's id hashes. The list is part of the stored format, so a new flag that
+# shapes replies goes in batch/fingerprint.py. The limits may change between two runs.
 _SHAPING = (
     *("revision", "quantization", "tokenizer_path", "lora_paths", "chat_template", "random_seed"),
     *("backend", "device", "dtype", "kv_cache_dtype", "tp_size", "context_length"),
     *("default_chat_template_kwargs", "tool_call_parser", "reasoning_parser", "sampling_defaults"),
-    "trust_special_tokens",
 )
 
 
@@ -70,6 +69,8 @@ def run(args: argparse.Namespace) -> int:
     defaults = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": args.seed}
     SamplingParams(**defaults)
     given = {name: value for name in _SHAPING if (value := getattr(args, name))}
+    if settings.kv_cache_dtype == "bfloat16":  # The format has this value in the fingerprint.
+        del given["kv_cache_dtype"]
     recipe = json.dumps([os.path.normpath(model), defaults, given], sort_keys=True)
     with OutputFile(source, path, recipe) as output:
         if output.total:

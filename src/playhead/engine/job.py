@@ -112,7 +112,7 @@ class Job:
             max_tokens = workshop.budget.take(params, length, max_tokens)
         version = self.adapter.version if self.adapter else None
         version = workshop.for_media(version) if read.media else version
-        supplied = read.supplied()
+        supplied = read.supplied(params.cache_salt)
 
         stops = resolve_stops(params, generation, served.tokenizer, shape, bool(matcher))
         bans = _bans(generation, stops, min_tokens, max_tokens, served.vocab)

@@ -16,9 +16,9 @@ class Read:
     ids: list[int]
     media: Sequence[tuple[int, Opened]] = ()  # Each with the position of its first token.
 
-    def supplied(self) -> list[Supplied]:
+    def supplied(self, salt: str | None) -> list[Supplied]:
         """Runs the encoder."""
-        return [Supplied(start, each.digest, each.encode()) for start, each in self.media]
+        return [Supplied(start, each.digest, each.encode(salt)) for start, each in self.media]
 
 
 class PromptReader:

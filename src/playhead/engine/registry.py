@@ -23,7 +23,7 @@ from playhead.engine.served import AdapterTexts, Served
 from playhead.errors import ModelError, RequestError, UnknownAdapterError
 from playhead.progress import format_bytes
 from playhead.text.template import TEMPLATE_FILES
-from playhead.text.tokenizer import TOKENIZER_FILES
+from playhead.text.tokenizer_files import TOKENIZER_FILES
 
 MAX_ADAPTERS = 10_000
 MAX_NAME_LENGTH = 512

@@ -1,4 +1,4 @@
-"""What the engine asks of any encoder, for audio now and for images in the same way."""
+"""What the engine asks of an encoder, which turns media into embeddings."""
 
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
@@ -20,7 +20,9 @@ class Opened(NamedTuple):
 
     digest: str
     tokens: int
-    encode: Callable[[], Floats]  # A row for each token.
+    # Gives a row for each token. Results are reused only under an equal cache salt, so that no
+    # tenant can learn from timing what another has sent.
+    encode: Callable[[str | None], Floats]
 
 
 class Encoder(Protocol):

@@ -79,7 +79,7 @@ class GraniteSpeech:
             )
         self._threads = threads
         self._lock = threading.Lock()  # One clip at a time bounds the memory that it takes.
-        self._kept: OrderedDict[str, Floats] = OrderedDict()
+        self._kept: OrderedDict[tuple[str, str | None], Floats] = OrderedDict()
 
     def open(self, parts: list[Part]) -> list[Opened]:
         features, projector, opened, left = (
@@ -99,16 +99,16 @@ class GraniteSpeech:
             opened.append(Opened(digest, windows * projector.num_queries, encode))
         return opened
 
-    def _encode(self, digest: str, samples: Floats) -> Floats:
+    def _encode(self, digest: str, samples: Floats, salt: str | None) -> Floats:
         """Never in a batch, so a clip's embeddings do not depend on its company."""
         with self._lock:
-            if (rows := self._kept.pop(digest, None)) is None:
+            if (rows := self._kept.pop((digest, salt), None)) is None:
                 torch.set_num_threads(self._threads)
                 with torch.inference_mode(), self._runtime.beside_steps():
                     features = self._features(samples)[None].to(self._runtime.device)
                     hidden = self._modules["encoder"](features).last_hidden_state
                     rows = self._modules["projector"](hidden)[0].cpu().numpy()
-            self._kept[digest] = rows
+            self._kept[digest, salt] = rows
             while sum(each.nbytes for each in self._kept.values()) > _KEPT_BYTES:
                 self._kept.popitem(last=False)
             return rows

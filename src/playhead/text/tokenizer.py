@@ -6,15 +6,12 @@ from collections.abc import Iterable
 from playhead.checkpoint.folder import Folder
 from playhead.errors import ModelError
 from playhead.text.tokenizer_files import (
-    TOKENIZER_FILES,
     TokenizerFiles,
     build_pipeline,
     has_decoder,
     listed_special_tokens,
     read_tokenizer_files,
 )
-
-__all__ = ["TOKENIZER_FILES", "Tokenizer"]
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
