@@ -52,7 +52,7 @@ def measure_speed(case: Case, folder: Path) -> Iterator[Result]:
             assert with_graphs
             assert without
             freed = without.free - with_graphs.free
-            yield _memory("graph memory", freed, backend.graph_bytes(plan.layout))
+            yield _memory("memory freed with the graphs", freed, backend.graph_bytes(plan.layout))
 
 
 def _memory(name: str, used: int, planned: int) -> Result:

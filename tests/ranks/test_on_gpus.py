@@ -34,7 +34,7 @@ def gpu(monkeypatch, small_device):
     return gpu
 
 
-def test_two_ranks_that_share_a_compile_cache_start_answer_and_shut_nccl_down(gpu, model):
+def test_two_ranks_that_share_a_compile_cache_start_answer_and_shut_nccl_down(gpu, model, caplog):
     gpu.module.set_device(1)
     with gpu.open_engine(model, **SETTINGS) as engine:
         leader = engine.loaded.leader
@@ -42,6 +42,7 @@ def test_two_ranks_that_share_a_compile_cache_start_answer_and_shut_nccl_down(gp
         environment = Path(f"/proc/{leader.processes._children[1].pid}/environ").read_bytes()
     assert largest_error(load_reference(model), reply) < 1e-4
     assert leader._group._group.aborted.is_set()
+    assert not caplog.text  # The abort has not had to wait for its deadline.
     assert gpu.used == {1}
     assert b"CUDA_VISIBLE_DEVICES=0,1" in environment.split(b"\0")
 
