@@ -20,7 +20,7 @@ dist: Any = torch.distributed
 _ABORT_SECONDS = 10
 
 
-class ChannelStore(torch.distributed.Store):
+class ChannelStore(dist.Store):  # type: ignore[misc]
     """Carries NCCL's unique id from rank 0 to the others, on connections that are authenticated.
 
     A `TCPStore` would let anyone read the id, which is all that it takes to join the group.
