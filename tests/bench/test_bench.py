@@ -139,6 +139,7 @@ def test_each_server_gets_only_its_own_key(tiny, monkeypatch):
         assert bench(f"peer={peer}", *SHORT) == bench(peer, *SHORT) == 0
         assert bench(*both) == bench(*both, "--api-key", "ours=") == 1
         assert bench(*both, "--api-key", "my-own=ours=") == 0
+        assert bench(f"peer={peer}", *SHORT, "--api-key", "my-own=ours=") == 1
         assert seen == {None}
         monkeypatch.setenv("PLAYHEAD_API_KEY_MY_OWN", "ours=")
         assert bench(*both, "--api-key", "peer=theirs") == 0

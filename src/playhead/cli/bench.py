@@ -97,7 +97,8 @@ def _keys(given: Sequence[str], names: Sequence[str]) -> dict[str, str]:
         name, equals, key = text.partition("=")
         if equals and name in keys:
             keys[name] = key
-        elif len(names) == 1:
+        # Base64 ends in =. Anywhere else it may follow the name of a server that is not listed.
+        elif len(names) == 1 and not key.strip("="):
             keys[names[0]] = text
         else:
             raise SettingsError(
