@@ -25,8 +25,12 @@ def test_every_launch_of_a_replay_is_timed_and_costed(tiny, engine, tmp_path, ca
 
 @pytest.mark.parametrize(
     ("step", "flag"),
-    [("--tokens 9999", "--chunked-prefill-size"), ("--cached 1024", "--context-length")],
+    [
+        ("--tokens 9999", "--chunked-prefill-size"),
+        ("--cached 1024", "--context-length"),
+        ("--speculative-algorithm NGRAM", "the flags for speculation"),
+    ],
 )
-def test_a_step_that_does_not_fit_is_refused(tiny, capsys, step, flag):
+def test_a_step_that_cannot_be_timed_is_refused(tiny, capsys, step, flag):
     assert main(["profile", str(tiny), *step.split()]) == 1
     assert flag in capsys.readouterr().err

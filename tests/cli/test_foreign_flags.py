@@ -115,6 +115,8 @@ def test_the_table_names_each_flag_once_and_none_of_ours(capsys):
         ("--allow-credentials", "needs --allowed-origins"),
         ("--enable-priority-scheduling", "is not supported"),
         ("--scheduling-policy priority", "is not supported"),
+        ("--headless", "not supported on node 0"),
+        ("--revision v2", "is a folder, and is read as it is"),
         ("--grammar-backend none", "is not supported"),
         ("--enable-deterministic-inference --device cuda", "not supported by the triton backend"),
         ("--enable-dp-attention --dp 2 --tp 2", "is not supported"),
@@ -190,6 +192,12 @@ def test_another_spelling_means_what_it_does_in_its_engine(theirs, ours):
         ("--enable-log-requests", "is not supported, and is ignored"),
         ("--ep-size 2", "--ep-size 2 is not supported, and is ignored"),
         ("--ep-size 1", "--ep-size 1 is not needed"),
+        ("--schedule-policy lpm", "--schedule-policy lpm is not supported, and is ignored"),
+        ("--schedule-policy fcfs", "is not needed"),
+        ("--swap-space 4", "is not supported, and is ignored"),
+        ("--stream-interval 8", "is not supported, and is ignored"),
+        ("--chat-template-content-format openai", "a template that reads parts gets them"),
+        ("-tp 2 -n 2 -r 1 --master-addr head --headless", "--headless is not needed"),
         ("--no-enable-lora", "is not supported, and is ignored: it is always on"),
         ("--no-enable-sleep-mode", "is not needed"),
         ("--enable-deterministic-inference --device cpu", "is not needed"),
@@ -202,6 +210,12 @@ def test_a_flag_that_is_passed_over_gets_one_true_notice(capsys, flags, said):
     settings_of(f"m {flags}")
     [notice] = capsys.readouterr().err.splitlines()
     assert said in notice
+
+
+def test_a_folder_may_be_given_with_the_revision_that_it_is(tiny, capsys):
+    for revision in ("main", tiny.name):
+        settings_of(f"{tiny} --revision {revision}")
+        assert "--revision is not needed" in capsys.readouterr().err
 
 
 def test_the_flags_for_logprobs_and_for_the_request_log_apply(tiny):

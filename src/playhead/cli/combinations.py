@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 import re
+from pathlib import Path
 
 from playhead.backends.platforms import choose_platform
 from playhead.cli.speculation import passed_over_keys
@@ -15,7 +17,7 @@ _NO_AUDIO = re.compile(r'audio"?\s*[=:]\s*(\{[^}]*"count"\s*:\s*)?0\b')
 
 def add_dependent_flags(parser: argparse.ArgumentParser) -> None:
     """SGLang's and vLLM's, which --help does not show."""
-    for switch in ("--enable-deterministic-inference", "--enable-dp-attention"):
+    for switch in ("--enable-deterministic-inference", "--enable-dp-attention", "--headless"):
         parser.add_argument(switch, action="store_true", help=argparse.SUPPRESS)
     for flag in ("--master-addr", "--limit-mm-per-prompt", "--structured-outputs-config"):
         parser.add_argument(flag, help=argparse.SUPPRESS)
@@ -35,6 +37,8 @@ def settle(args: argparse.Namespace) -> list[str]:
     return [
         *_determinism(args),
         *_dp_attention(args),
+        *_headless(args),
+        *_revision(args),
         *_logprob_limit(args),
         *_media_limit(args),
         *_structured_outputs(args),
@@ -65,6 +69,26 @@ def _dp_attention(args: argparse.Namespace) -> list[str]:
             "--tp-size devices of its own; leave out both it and --dp-size"
         )
     return ["--enable-dp-attention is not supported, and is ignored: attention is split by head"]
+
+
+def _headless(args: argparse.Namespace) -> list[str]:
+    if not args.headless:
+        return []
+    if not args.node_rank:
+        raise SettingsError("--headless is not supported on node 0, which always serves HTTP")
+    return ["--headless is not needed: a node whose --node-rank is above 0 serves no HTTP"]
+
+
+def _revision(args: argparse.Namespace) -> list[str]:
+    model = args.model or args.model_path or ""
+    if not (args.revision and os.path.isdir(os.path.expanduser(model))):  # noqa: PTH111, PTH112
+        return []
+    if args.revision not in ("main", Path(model).name):  # The hub's cache names it by its commit.
+        raise SettingsError(
+            f"--revision {args.revision}: {model} is a folder, and is read as it is; "
+            "leave the flag out, or give the model's name on the hub"
+        )
+    return [f"--revision is not needed: {model} is a folder"]
 
 
 def _logprob_limit(args: argparse.Namespace) -> list[str]:

@@ -68,6 +68,8 @@ UNNEEDED_VALUES = {
         (("None",), "it is the default"),
     ),
     "--speculative-algorithm": (("None", "none", "NONE"), "it is the default"),
+    "--log-level-http": (("None",), "it is the default"),
+    "--chat-template-content-format": (("openai",), "a template that reads parts gets them"),
     "--context-length": (("-1", "auto", "None"), "the default is the model's own"),
     "--chunked-prefill-size": (("-1", "0"), "prompts are always split, which changes no reply"),
 }
@@ -97,7 +99,7 @@ UNNEEDED = {
         --triton-attention-num-kv-splits= --max-lora-chunk-size= --lora-dtype=
         --disable-cascade-attn --disable-shared-experts-fusion --specialize-active-lora
         --mm-attention-backend= --speculative-attention-mode= --speculative-moe-runner-backend=
-        --speculative-draft-attention-backend=""",
+        --speculative-draft-attention-backend= --mm-encoder-attn-backend=""",
     "grammars always go through llguidance": """
         --guided-decoding-backend= --disable-outlines-disk-cache""",
     "one recording serves prefill and decode; --disable-cuda-graph turns it off": """
@@ -110,7 +112,7 @@ UNNEEDED = {
     "it tunes the other engine's scheduler, and changes no reply": """
         --schedule-conservativeness= --max-prefill-tokens= --long-prefill-token-threshold=
         --disable-overlap-schedule --num-continuous-decode-steps= --num-scheduler-steps=
-        --stream-interval= --prefix-caching-hash-algo= --disable-chunked-prefix-cache
+        --prefix-caching-hash-algo= --disable-chunked-prefix-cache
         --max-num-partial-prefills= --max-long-partial-prefills= --scheduler-recv-interval=
         --use-v2-block-manager --disable-async-output-proc --disable-hybrid-kv-cache-manager
         --disable-hybrid-swa-memory""",
@@ -120,13 +122,11 @@ UNNEEDED = {
         --speculative-ngram-max-bfs-breadth= --speculative-ngram-match-type=
         --speculative-ngram-branch-length= --speculative-ngram-capacity=""",
     "any adapter loads without it": "--fully-sharded-loras --lora-extra-vocab-size=",
-    "a preempted request is computed again, not swapped out": "--swap-space=",
     "prompts, replies and statistics are never logged": """
         --disable-log-requests --max-log-len= --disable-log-stats""",
     "Playhead has a loader of its own": """
         --use-tqdm-on-load --safetensors-load-strategy= --max-parallel-loading-workers=
-        --weight-loader-disable-mmap""",
-    "no page of docs is served": "--enable-offline-docs",
+        --weight-loader-disable-mmap --model-loader-extra-config=""",
     "the server is ready when it listens": "--skip-server-warmup --warmups= --skip-mm-profiling",
     "prompts are encoded on threads": """
         --tokenizer-worker-num= --detokenizer-worker-num= --api-server-count=
@@ -134,8 +134,8 @@ UNNEEDED = {
         --disable-frontend-multiprocessing""",
     "PyTorch's own collectives are used": """
         --disable-custom-all-reduce --enable-p2p-check --enable-nccl-nvls --enable-symm-mem
-        --nccl-port= --distributed-executor-backend=""",
-    "a node whose --node-rank is above 0 serves no HTTP": "--headless",
+        --nccl-port= --distributed-executor-backend= --all2all-backend= --moe-a2a-backend=
+        --mm-encoder-tp-mode=""",
     "no address or path in a request is ever opened": "--allowed-media-domains+",
 }
 
@@ -152,6 +152,10 @@ ALWAYS_ON = {
 IGNORED = {
     "prompts and replies are never logged": """
         --log-requests --log-requests-level= --enable-log-requests --enable-log-outputs""",
+    "requests start in order of arrival": "--schedule-policy=fcfs",
+    "a preempted request is computed again, not swapped out": "--swap-space=0",
+    "each step's tokens are sent at once": "--stream-interval=1",
+    "no page of docs is served": "--enable-offline-docs",
     "/metrics has the statistics": "--decode-log-interval= --show-time-cost",
     "each POST and each failure is logged; --log-level-http warning stops that": """
         --uvicorn-access-log-exclude-prefixes+ --disable-access-log-for-endpoints=""",
@@ -164,15 +168,13 @@ IGNORED = {
     "JSON has at most 40 characters of white space in a row": """
         --constrained-json-max-whitespace-cnt=40""",
     "the cache of encoded audio has a fixed size": """
-        --mm-processor-cache-gb= --disable-mm-preprocessor-cache""",
+        --mm-processor-cache-gb= --mm-processor-cache-type= --disable-mm-preprocessor-cache""",
     "a draft model is loaded as the model is": "--speculative-draft-model-quantization=",
 }
 
 # Without these a reply, a safeguard or the deployment would not be what was asked for.
 REFUSED = {
-    "requests run in order of arrival": """
-        --enable-priority-scheduling --scheduling-policy=fcfs
-        --schedule-policy=fcfs,lpm,random,dfs-weight,lof,routing-key""",
+    "requests run in order of arrival": "--enable-priority-scheduling --scheduling-policy=fcfs",
     "structured output cannot be turned off": "--grammar-backend=xgrammar,outlines,llguidance",
     "only playhead serve runs replicas": "--dp-size=1",
     "a request's tokens are not split over devices": """

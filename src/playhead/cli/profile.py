@@ -51,6 +51,8 @@ def run(args: argparse.Namespace) -> int:
     elsewhere = {settings.backend, settings.device} - {"auto", "cpu"}
     if elsewhere or settings.disable_cuda_graph or settings.tp_size > 1:
         raise SettingsError("profile times replays of the cpu backend; leave out what changes that")
+    if settings.speculation:
+        raise SettingsError("profile times no drafting; leave out the flags for speculation")
     loaded = load(read_model(args), replace(settings, backend="cpu"), host, show_progress=True)
     shapes = _shapes(args, loaded.plan)
     assert isinstance(loaded.backend, CpuBackend)
