@@ -97,6 +97,13 @@ def test_settings_that_are_not_applied_are_named_at_start(folder, caplog):
     assert caplog.messages[0].endswith(", ".join(asked))
 
 
+def test_limits_that_bind_nothing_are_passed_over_in_silence(folder, caplog):
+    edit_json(folder / FILE, min_length=-1, max_length=4096)
+    assert (read(folder).generation.min_length, caplog.messages) == (0, [])
+    read(folder, context_length=8192)
+    assert caplog.messages[0].endswith("max_length")
+
+
 @pytest.mark.parametrize(
     "fields", [{"bad_words_ids": 5}, {"stop_strings": [5]}, {"min_new_tokens": "many"}]
 )

@@ -100,7 +100,7 @@ def _overridden(
     if settings.sampling_defaults == "openai":
         return Generation(ends)
     given = own.with_defaults(base.fields)
-    if ignored := [each for each in _not_applied(given) if own.has(each)]:
+    if ignored := [each for each in _not_applied(given, settings) if own.has(each)]:
         message = "%s: these generation settings are not applied, so replies may differ: %s"
         log.warning(message, printable(name), ", ".join(ignored))
     stops = given.fields.get("stop_strings")
@@ -130,7 +130,7 @@ def _sampling_defaults(given: Config) -> dict[str, float]:
     return {**MODEL_DEFAULTS, **chosen}
 
 
-def _not_applied(given: Config) -> list[str]:
+def _not_applied(given: Config, settings: Settings) -> list[str]:
     names = [
         name
         for name, harmless in _NOT_APPLIED.items()
@@ -138,12 +138,19 @@ def _not_applied(given: Config) -> list[str]:
     ]
     if any(len(ids) > 1 for ids in _bad_words(given)):
         names.append("bad_words_ids")
-    # It counts the prompt, and is most often the context that an ancestor of the model had.
-    longest = given.fields.get("max_length", _USUAL_MAX_LENGTH)
-    contexts = (_USUAL_MAX_LENGTH, given.fields.get("max_position_embeddings"))
-    if longest not in contexts and not given.has("max_new_tokens"):
+    if _max_length_would_bind(given, settings):
         names.append("max_length")
     return names
+
+
+def _max_length_would_bind(given: Config, settings: Settings) -> bool:
+    """`max_length` counts the prompt, and is most often the context of the model or an ancestor."""
+    longest = given.fields.get("max_length", _USUAL_MAX_LENGTH)
+    trained = given.fields.get("max_position_embeddings")
+    if given.has("max_new_tokens") or longest in (_USUAL_MAX_LENGTH, trained):
+        return False
+    context = settings.context_length or trained
+    return not (isinstance(longest, int) and isinstance(context, int) and longest >= context)
 
 
 def _bad_words(given: Config) -> list[list[int]]:
@@ -154,7 +161,8 @@ def _bad_words(given: Config) -> list[list[int]]:
 
 
 def _count(given: Config, name: str) -> int | None:
-    return given.integer(name, least=0) if given.has(name) else None
+    """Trainers write -1 for no limit, as in TRL's `min_length`."""
+    return None if given.fields.get(name, -1) == -1 else given.integer(name, least=0)
 
 
 def _read_file(folder: Folder) -> Config:
