@@ -63,6 +63,11 @@ def test_what_would_be_iterated_wrongly_is_refused_with_its_row(engine, prompts,
         engine.generate_many(prompts, PARAMS)
 
 
+def test_a_list_of_adapters_is_refused(engine):
+    with pytest.raises(RequestError, match="adapter: must be one name, not list"):
+        engine.generate_many(TEXTS, PARAMS, adapter=["a", "b"])
+
+
 @pytest.mark.parametrize(
     "messages", ["hi", MESSAGES[0], pd.DataFrame(MESSAGES), Chat(MESSAGES), [MESSAGES], None]
 )

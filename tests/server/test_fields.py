@@ -143,6 +143,16 @@ def test_a_field_that_would_have_no_effect_is_refused(server, path, body, param)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
+@pytest.mark.parametrize(
+    ("name", "neutral", "asking"),
+    [("repeat_penalty", 1.0, 1.1), ("num_beams", 1, 4), ("extra_body", {}, {"top_k": 1})],
+)
+def test_another_servers_field_is_taken_if_it_asks_for_nothing(server, name, neutral, asking):
+    body = {"prompt": "a", "max_tokens": 1, "data_parallel_rank": 0}
+    assert server.post(COMPLETE, **body, **{name: neutral}).is_success
+    assert server.post(COMPLETE, **body, **{name: asking}).json()["error"]["param"] == name
+
+
 def test_continuous_usage_needs_no_other_option(server):
     fields = {"prompt": "a", "max_tokens": 3, "ignore_eos": True, "best_of": 1}
     events = server.events(COMPLETE, stream_options={"continuous_usage_stats": True}, **fields)

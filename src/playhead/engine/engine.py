@@ -64,7 +64,7 @@ class _EngineBase:
 
     @property
     def adapters(self) -> Mapping[str, AdapterInfo]:
-        """Those that are loaded now, by name."""
+        """The adapters that are loaded now, by name."""
         return self.registry.listed()
 
     def close(self) -> None:
@@ -86,6 +86,8 @@ class _EngineBase:
         adapter: str | None,
         workshop: Workshop | None = None,
     ) -> Job:
+        if not isinstance(adapter, str | None):
+            raise RequestError("adapter", f"must be one name, not {type(adapter).__name__}")
         named = None if adapter is None else self.registry.find(adapter)
         return Job(workshop or self._workshop, prompts, params, mailbox, streamed, named)
 
@@ -98,7 +100,7 @@ class _EngineBase:
 
 
 class Engine(_EngineBase):
-    """A prompt is a string, a list of token ids, or a `Chat`."""
+    """A loaded model. A prompt is a string, a list of token ids, or a `Chat`."""
 
     def generate(
         self,
@@ -164,7 +166,7 @@ class Engine(_EngineBase):
 
 
 class AsyncEngine(_EngineBase):
-    """The same for asyncio. Cancelling a task cancels its request."""
+    """An `Engine` for asyncio. Cancelling a task cancels its request."""
 
     async def generate(
         self,

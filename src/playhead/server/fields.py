@@ -28,6 +28,7 @@ _IGNORED = {
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     *("service_tier", "priority", "routing_key", "prediction", "guided_decoding_backend"),
     *("stream_interval", "include_obfuscation", "keep_alive", "custom_labels"),
+    *("data_parallel_rank", "routed_dp_rank"),  # Routers add these.
     "no_logs",  # No prompt or reply is ever logged.
     "spaces_between_special_tokens",  # Transformers ignores it too, for a tokenizer.json.
     # Only a chat has calls or reasoning, and there these are fields.
@@ -40,6 +41,11 @@ _INERT: dict[str, list[Any]] = {
     "early_stopping": [False],
     "typical_p": [1],
     "top_a": [0],
+    "tfs_z": [1],
+    "mirostat": [0],
+    "repeat_penalty": [1],
+    "num_beams": [1],
+    "no_repeat_ngram_size": [0],
     "suffix": [""],
     "tools": [[]],
     "tool_choice": ["none", "auto"],
@@ -49,6 +55,9 @@ _INERT: dict[str, list[Any]] = {
     "documents": [[]],
     "logits_processors": [[]],
     "mm_processor_kwargs": [{}],
+    "media_io_kwargs": [{}],
+    "kv_transfer_params": [{}],
+    "extra_body": [{}],
     "vllm_xargs": [{}],
     "custom_params": [{}],
     "log_metrics": [True],

@@ -89,7 +89,7 @@ class Guard:
 
 
 def is_form(headers: Headers) -> bool:
-    """Then its body has not been checked as JSON, and must not be parsed as that."""
+    """Whether the body is a form, which is not checked as JSON and must not be parsed as that."""
     return _media_type(headers) == "multipart/form-data"
 
 
@@ -107,7 +107,7 @@ def _check_type(path: str, headers: Headers) -> None:
 
 
 async def _read_body(receive: Receive) -> bytes | None:
-    """None if the client has left."""
+    """Returns the whole body, or None if the client has left."""
     body, more = bytearray(), True
     while more:
         message = await receive()
