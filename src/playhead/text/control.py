@@ -70,7 +70,7 @@ class ChatEncoder:
             if id in aliased.original_ids:
                 ids.append(aliased.original_ids[id])
             elif id in self._texts:  # The model's own vocabulary has it too.
-                start, end = encoding.token_to_chars(place)
+                start, end = _span(encoding, place)
                 ids += self._spelled(id, text[start:end])
             else:
                 ids.append(id)
@@ -85,7 +85,7 @@ class ChatEncoder:
         matched, by_start = [], dict(written)
         for place, id in enumerate(encoding.ids):
             if token := self._texts.get(id):
-                start = text.find(token, *encoding.token_to_chars(place))
+                start = text.find(token, *_span(encoding, place))
                 if by_start.get(start) == token:
                     matched.append(Written(start, token))
         return matched
@@ -143,6 +143,13 @@ class _AliasedTokenizer:
         self.pipeline.add_tokens(list(tokens.values()))
         self.original_ids = {self.pipeline.token_to_id(t.content): id for id, t in tokens.items()}
         self.alias_ids = {self.pipeline.token_to_id(alias) for alias in self.aliases.values()}
+
+
+def _span(encoding: tokenizers.Encoding, place: int) -> tuple[int, int]:
+    """Where a token stands in the text. `Encoding.offsets` would make a tuple for every token."""
+    span = encoding.token_to_chars(place)
+    assert span is not None
+    return span
 
 
 def _control_ids(

@@ -69,7 +69,7 @@ class Tokenizer:
         piece = self.token_bytes(id)
         if self._byte_level or b" " not in piece:
             return piece
-        return self._decode([self.pipeline.id_to_token(id)]).encode()
+        return self._decode([self.pipeline.id_to_token(id) or ""]).encode()
 
     def all_token_bytes(self, ids: int) -> list[bytes]:
         return [self._bytes.get(id) or self._look_up(id) for id in range(ids)]

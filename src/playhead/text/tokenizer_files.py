@@ -78,7 +78,12 @@ class TokenizerFiles:
 
 def read_tokenizer_files(folder: Folder, base: TokenizerFiles | None = None) -> TokenizerFiles:
     """Reads a folder's tokenizer. An adapter's takes what it lacks from `base`."""
-    small = {file: folder.read_json(file) for file in TOKENIZER_FILES[1:] if folder.find(file)}
+    small: dict[str, Mapping[str, Any]] = {}
+    for file in TOKENIZER_FILES[1:]:
+        if folder.find(file):
+            small[file] = folder.read_json(file)
+        if "added_tokens_decoder" in small.get("tokenizer_config.json", {}):
+            break  # The older files are then unused, and need not be downloaded.
     if base and not folder.find("tokenizer.json"):
         source = base.source
     else:
@@ -91,7 +96,7 @@ def read_tokenizer_files(folder: Folder, base: TokenizerFiles | None = None) -> 
         small = {**base.small_files, **small}
     elif "tokenizer_class" not in config:
         inherited = {name: base.config[name] for name in _CLASS_FIELDS if name in base.config}
-        small["tokenizer_config.json"] = inherited | config
+        small["tokenizer_config.json"] = {**inherited, **config}
     return TokenizerFiles(folder.name, source, small, base.model_type)
 
 
