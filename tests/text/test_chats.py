@@ -189,6 +189,46 @@ def test_a_token_that_only_rendering_forms_stays_text(tmp_path, messages, option
     assert (tokens_among(theirs, ids), theirs.decode(ids)) == (own, text)
 
 
+@pytest.mark.parametrize("key", ["|im-end|", "$s", "|im-end|>and"])
+def test_a_token_that_a_template_edits_a_key_into_stays_text(tmp_path, key):
+    edited = "key | replace('-', '_') | replace('$', '')"
+    template = "{% for key in note %}{{ '<' ~ EDITED ~ '>' }}{% endfor %}" + chats.BUILT
+    ours, theirs = pair(tmp_path, template.replace("EDITED", edited))
+    chat = Chat([user("a")], False, {"note": {key: 1}})
+    ids, text = ours.encode(chat, CONTEXT), ours.template.render(chat)
+    assert len(tokens_among(theirs, theirs.encode(text, add_special_tokens=False))) == 3
+    assert (tokens_among(theirs, ids), theirs.decode(ids)) == (["<|user|>", "</s>"], text)
+
+
+def test_surrogates_that_a_template_passes_over_are_not_taken_for_its_marks(tmp_path):
+    template = "{{ messages[0].content.split('/')[0].split('!')[-1] }}"
+    ours, theirs = pair(tmp_path, template, special=(), plain=())
+    alphabet = sorted({*"<unk></s>"})
+    marked = "".join(chr(0xD800 + alphabet.index(char)) for char in "<s>/")
+    ids = ours.encode(Chat([user(marked + "!<s>/")]), CONTEXT)
+    assert (tokens_among(theirs, ids), theirs.decode(ids)) == ([], "<s>")
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "m.content | tojson(ensure_ascii=True)",
+        "(m.content | length) ~ m.content[:5] | upper ~ ' ' ~ m.content[5:]",
+        "m.content[:9]",
+        "m.content | reverse",
+    ],
+)
+def test_a_template_may_compute_on_a_messages_text(tmp_path, expression):
+    turn = "{{ '<|' + m.role + '|>' }}{{ EXPRESSION }}".replace("EXPRESSION", expression)
+    template = "{% for m in messages if m.role != 'tool' %}" + turn + "{% endfor %}"
+    ours, theirs = pair(tmp_path, template)
+    messages = [user("u"), assistant("a"), user("a\0 \ue000 and some more words")]
+    expected = theirs.apply_chat_template(messages)["input_ids"]
+    assert ours.encode(Chat(messages), CONTEXT) == expected
+    with pytest.raises(RequestError, match="would leave out a message of the role 'tool'"):
+        ours.encode(Chat([*messages, {"role": "tool", "content": "a"}]), CONTEXT)
+
+
 def test_named_tokens_and_those_of_turns_are_guarded_though_not_marked_special(tmp_path):
     _, theirs = pair(tmp_path, chats.STRINGS, special=(), plain=SPECIAL)
     edit_json(tmp_path / "tokenizer_config.json", pad_token="[INST]")
@@ -272,6 +312,42 @@ def test_texts_that_a_template_has_no_place_for_are_moved_to_where_it_has():
     assert render(chats.UNMARKED, [first, second, user("a")]).startswith("<s>One\n\nTwo\n")
     text = render(chats.EITHER, [first, user("a"), assistant("Wait.", tool_calls=[CALL])])
     assert "[INST] One\n\na [/INST]Wait.</s>[CALLS]" in text
+
+
+def test_a_blank_system_message_is_no_loss():
+    blank = {"role": "system", "content": " "}
+    assert render(chats.EITHER, [user("a"), blank]) == render(chats.EITHER, [user("a")])
+
+
+def test_texts_beside_calls_join_the_answer_where_a_turn_may_have_only_one():
+    template = """{% for m in messages if m.role != 'tool' and not m.tool_calls %}
+        {{- raise_exception('alternate') if (m.role == 'user') != (loop.index is odd) else '' }}
+    {%- endfor %}{% for m in messages %}[{{ m.tool_calls[0].function.name if m.tool_calls else
+    m.content }}]{% endfor %}"""
+    result = {"role": "tool", "content": "6"}
+    calls = [assistant(text, tool_calls=[CALL]) for text in ("Wait.", "Again.")]
+    begun = [user("a"), calls[0], result, calls[1], result]
+    assert render(template, begun) == "[a][tide][6][Wait.\n\nAgain.][tide][6]"
+    ended = [*begun, assistant("Six."), user("b")]
+    assert render(template, ended) == "[a][tide][6][tide][6][Wait.\n\nAgain.\n\nSix.][b]"
+
+
+def test_earlier_calls_become_text_where_a_template_only_shows_their_format(tmp_path):
+    template = '{{ tools }}<tool_call>\n{"name": ..., "arguments": ...}' + chats.STRINGS
+    ours, theirs = pair(tmp_path / "plain", template)
+    chat = Chat([user("a"), assistant("Wait.", tool_calls=[CALL, CALL])], False)
+    call = '\n<tool_call>\n{"name": "tide", "arguments": {"port": "Rye"}}\n</tool_call>'
+    expected = theirs.apply_chat_template([user("a"), assistant("Wait." + call * 2)])
+    assert ours.encode(chat, CONTEXT) == expected["input_ids"]
+
+    ours, _ = pair(tmp_path / "special", template, special=[*SPECIAL, "<tool_call>"], plain=())
+    with pytest.raises(RequestError, match="would leave out an earlier tool call"):
+        ours.encode(chat, CONTEXT)
+
+
+def test_a_template_that_reads_only_parts_gets_a_string_as_one():
+    template = "{% for m in messages %}[{{ m.content | join(attribute='text') }}]{% endfor %}"
+    assert render(template, [user("a"), assistant(None), user(parts("b", "c"))]) == "[a][][bc]"
 
 
 def test_parts_are_joined_only_where_a_template_does_not_read_them():

@@ -70,6 +70,12 @@ class Served:
     def tool_format(self) -> ToolFormat | None:
         return choose_tool_format(self.settings.tool_call_parser, self.template)
 
+    @cached_property
+    def _textual_tool_format(self) -> ToolFormat | None:
+        """The tool format, if it has no special token, so that a message's text can hold it."""
+        format = self.tool_format
+        return format if format and not self.tokenizer.special_among(format.markers) else None
+
     def shape(self, prompt: Prompt, ids: Sequence[int]) -> ReplyShape:
         if not isinstance(prompt, Chat):
             return ReplyShape()
@@ -97,7 +103,7 @@ class Served:
             check(prompt)
             return self.tokenizer.encode(prompt, add_special_tokens)
         joins_parts = self.settings.chat_template_content_format == "string"
-        rendering = self.template.fit(prompt, check, joins_parts)
+        rendering = self.template.fit(prompt, check, joins_parts, self._textual_tool_format)
         if self.settings.trust_special_tokens:
             return self.tokenizer.encode(rendering.text, add_special_tokens)
         return self.chat_encoder.encode(rendering, add_special_tokens)

@@ -7,7 +7,7 @@ template cuts from within a text, such as earlier reasoning, it cuts on purpose.
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from playhead.text.messages import Message, joined
 _NONCE = str(10**15 + secrets.randbelow(10**15))
 # A template that expects a string prints a list of parts as Python does, which is a loss too.
 _TAG = re.compile(rf"""(?P<printed>'(?:text|thinking)': ['"])?{_NONCE}(?P<number>\d{{8}})""")
+_NEXT_DIGIT = str.maketrans("0123456789", "1234567890")
 
 Kind = Literal["text", "preamble", "parts", "call"]
 
@@ -42,18 +43,56 @@ def tag(number: int) -> str:
     return f"{_NONCE}{number:08}"
 
 
-def tagged_messages(
-    messages: Sequence[Message], leaves_open: bool, gently: bool
+def find_losses(
+    messages: Sequence[Message],
+    leaves_open: bool,
+    reads_content: bool,
+    render: Callable[[list[Message]], str | None],
+) -> list[Loss]:
+    """Lists the pieces that no way of tagging shows. `render` gives None if the template refuses.
+
+    A template that refuses a tagged chat has read what was tagged.
+    """
+    tagged, pieces = _tagged(messages, leaves_open)
+    text = render(tagged)
+    losses = pieces if text is None else _missing(text, pieces)
+    if not losses:
+        return []
+    gentle_text = render(_tagged(messages, leaves_open, gently=True)[0])
+    if gentle_text is not None:
+        losses = _missing(gentle_text, losses)
+    elif text is None:
+        return []
+    if losses == pieces and not reads_content:
+        return []  # Such a template is given its text in chat_template_kwargs.
+    if text is None:
+        return losses
+
+    # A template that slices a text breaks its tag, but writes something else for another tag.
+    for group in {(loss.role, loss.kind) for loss in losses if loss.kind != "parts"}:
+        numbers = {loss.number for loss in losses if (loss.role, loss.kind) == group}
+        if render(_tagged(messages, leaves_open, altered=numbers)[0]) not in (text, None):
+            losses = [loss for loss in losses if loss.number not in numbers]
+    return losses
+
+
+def _tagged(
+    messages: Sequence[Message],
+    leaves_open: bool,
+    gently: bool = False,
+    altered: Collection[int] = (),
 ) -> tuple[list[Message], list[Loss]]:
     """Tags every piece. The list has what would be lost with each tag.
 
     `gently` keeps what a template may look up or branch on: strings, names and empty lists.
+    The tags whose numbers are in `altered` differ in every digit.
     """
     pieces: list[Loss] = []
 
     def next_tag(index: int, kind: Kind) -> str:
-        pieces.append(Loss(len(pieces), index, messages[index]["role"], kind))
-        return tag(len(pieces) - 1)
+        number = len(pieces)
+        pieces.append(Loss(number, index, messages[index]["role"], kind))
+        return tag(number).translate(_NEXT_DIGIT) if number in altered else tag(number)
 
     tagged: list[Message] = []
     for index, given in enumerate(messages):
@@ -62,7 +101,8 @@ def tagged_messages(
             parts = content or [{"type": "text"}]
             parts = [{**part, part["type"]: next_tag(index, "parts")} for part in parts]
             message["content"] = parts if content or not gently else []
-        elif not calls or (content and content.strip()):
+        elif (content or "").strip() or not (calls or given["role"] == "system"):
+            # Even a blank turn tells the model something, unless it is the system's.
             kept = content if content and gently else ""
             message["content"] = kept + next_tag(index, "preamble" if calls else "text")
         tagged.append(message)
@@ -85,7 +125,7 @@ def tagged_tools(tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     return [first, *others]
 
 
-def find_losses(text: str, pieces: Sequence[Loss]) -> list[Loss]:
+def _missing(text: str, pieces: Sequence[Loss]) -> list[Loss]:
     found, printed = set[int](), set[int]()
     for match in _TAG.finditer(text):
         (printed if match["printed"] else found).add(int(match["number"]))

@@ -1,8 +1,8 @@
 """Finds the control tokens that a chat template writes itself, as against those it is given.
 
 A copy of the template is compiled in which the control tokens of its own strings are spelled with
-marks: one lone surrogate for each character. No prompt may hold a surrogate, so a client cannot
-write a mark. The copy gets the request's data unchanged, and takes a mark for its character
+marks: one lone surrogate for each character. No prompt may hold a surrogate, and the copy gets the
+request's data without any, so a client cannot write a mark. The copy takes a mark for its character
 wherever it compares or searches, so it writes the same text as the template.
 """
 
@@ -35,6 +35,14 @@ class Written(NamedTuple):
     token: str
 
 
+class _Found(NamedTuple):
+    """A control token that starts with a mark."""
+
+    written: Written
+    run: int  # Which of the text's runs of marks it starts in.
+    ending: str  # What of it lies beyond that run.
+
+
 class Marker:
     """Marks one set of control tokens in templates. Any thread may call it."""
 
@@ -55,22 +63,22 @@ class Marker:
     def written(self, rendering: Rendering) -> list[Written]:
         """Lists the control tokens in the chat's text that are the template's own."""
         named = {name: self.mark(text) for name, text in rendering.named_tokens.items()}
-        rendering = replace(rendering, named_tokens=named)
+        variables = _map_strings(rendering.variables, _without_marks)
+        rendering = replace(rendering, named_tokens=named, variables=variables)
         marked = self._run(rendering)
         text = self.unmark(marked)
         found = list(self._find(marked, text))
 
         # '<|' + role + '|>' is the template's token, but '<' + key + '>' is the client's.
-        endings = tuple({ending.lower() for _, ending in found if ending})
-        changed = _blunted_variables(rendering.variables, endings)
-        if changed != rendering.variables:
-            marked = self._run(replace(rendering, variables=changed))
-            if len(marked) != len(text):
+        blunted = _blunted(rendering, {each.ending.lower() for each in found if each.ending})
+        if blunted != variables:
+            again = self._run(replace(rendering, variables=blunted))
+            if _RUN.findall(again) != _RUN.findall(marked):
                 raise _inseparable()
-            kept = set(self._find(marked, self.unmark(marked)))
-            found = [(each, end) for each, end in found if not end or (each, end) in kept]
+            kept = {(each.run, each.ending) for each in self._find(again, self.unmark(again))}
+            found = [each for each in found if not each.ending or (each.run, each.ending) in kept]
 
-        written = [each for each, _ in found]
+        written = [each.written for each in found]
         return written if text == rendering.text else self._aligned(written, rendering.text)
 
     def mark(self, text: str) -> str:
@@ -100,14 +108,13 @@ class Marker:
         except Exception as error:
             raise _inseparable() from error
 
-    def _find(self, marked: str, text: str) -> Iterator[tuple[Written, str]]:
-        """Yields each token that starts with a mark, and what of its end lies beyond the marks."""
-        for run in _RUN.finditer(marked):
+    def _find(self, marked: str, text: str) -> Iterator[_Found]:
+        for number, run in enumerate(_RUN.finditer(marked)):
             place, end = run.span()
             while place < end:
                 token = self._token_at(text, place, end) or self._token_at(text, place, len(text))
                 if token:
-                    yield Written(place, token), token[end - place :]
+                    yield _Found(Written(place, token), number, token[end - place :])
                 place += len(token) or 1
 
     def _aligned(self, written: list[Written], text: str) -> list[Written]:
@@ -127,31 +134,56 @@ class Marker:
         return match[0] if match and match[0] in self._prefixes else ""
 
 
-def _blunted_variables(variables: Mapping[str, Any], endings: tuple[str, ...]) -> Mapping[str, Any]:
-    """Changes the first character of each string that could be all or part of one of `endings`."""
+def _without_marks(text: str) -> str:
+    """A surrogate that the template passes over could otherwise steer the copy, or be written."""
+    return text if text.isascii() else _RUN.sub(lambda run: "\ufffd" * len(run[0]), text)
+
+
+def _blunted(rendering: Rendering, endings: Collection[str]) -> Mapping[str, Any]:
+    """Changes the characters of each string of the request that could have given an ending."""
+    variables = rendering.variables
     if not endings:
         return variables
+    wholes = tuple(endings)
     starts = {ending[:end] for ending in endings for end in range(1, len(ending))}
+    # A template may edit a string into an ending. So unless the roles explain them all, only the
+    # strings that it could be branching on are spared.
+    roles = ("assistant", *{message["role"].lower() for message in variables["messages"]})
+    suspects_all = not all(ending.startswith(roles) for ending in endings)
+    codes = [*range(0x21, 0x7F), *map(ord, "".join(endings))]
+    others = {code: 0x100 + code % 0x100 for code in codes}
 
-    def blunted(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {blunted(key): blunted(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [blunted(item) for item in value]
-        if isinstance(value, tuple):
-            return tuple(blunted(item) for item in value)
-        text = value.strip() if isinstance(value, str) else ""
-        if text.lower() in starts or text.lower().startswith(endings):
-            return value.replace(text[0], chr(0x100 + ord(text[0]) % 0x100), 1)
-        return value
+    def blunt(given: str) -> str:
+        text = given.strip().lower()
+        is_like = text in starts or text.startswith(wholes)
+        if is_like or (suspects_all and given not in rendering.source):
+            return given.translate(others)
+        return given
 
-    try:
-        changed = {name: blunted(value) for name, value in variables.items()}
-    except RecursionError:
-        raise RequestError("messages", "are nested too deeply") from None
+    changed = _map_strings(variables, blunt)
     for message, given in zip(changed["messages"], variables["messages"], strict=True):
         message["role"] = given["role"]  # Only a role that the template names gets this far.
     return changed
+
+
+def _map_strings(variables: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """Copies the variables, with every string in their values changed, keys included."""
+
+    def copy(value: object) -> object:
+        if isinstance(value, str):
+            return change(value)
+        if isinstance(value, list):
+            return [copy(item) for item in value]
+        if isinstance(value, tuple):
+            return tuple(copy(item) for item in value)
+        if isinstance(value, Mapping):
+            return {copy(key): copy(item) for key, item in value.items()}
+        return value
+
+    try:
+        return {name: copy(value) for name, value in variables.items()}
+    except RecursionError:
+        raise RequestError("messages", "are nested too deeply") from None
 
 
 def _inseparable() -> RequestError:

@@ -9,6 +9,7 @@ from itertools import product
 from typing import Any
 
 from playhead.errors import RequestError
+from playhead.text.tool_calls import ToolFormat
 
 Message = Mapping[str, Any]
 
@@ -101,8 +102,8 @@ class Form:
 
 def forms(messages: Sequence[Message], source: str) -> Iterator[Form]:
     """Yields the forms that differ for these messages, starting with Transformers' own."""
-    with_parts = frozenset(m["role"] for m in messages if isinstance(m.get("content"), list))
-    joinings = dict.fromkeys([frozenset[str](), with_parts - {"user"}, with_parts])
+    have_parts = frozenset(m["role"] for m in messages if isinstance(m.get("content"), list))
+    joinings = dict.fromkeys([frozenset[str](), have_parts - {"user"}, have_parts])
     has_calls = any("tool_calls" in message for message in messages)
     has_blanks = has_calls or any("content" not in message for message in messages)
     beside_calls = None if has_calls and _TESTS_FOR_NO_CONTENT.search(source) else ""
@@ -118,6 +119,51 @@ def joined(message: Message) -> Message:
     if not isinstance(parts, list) or any(part["type"] != "text" for part in parts):
         return message
     return {**message, "content": "\n".join(part["text"] for part in parts)}
+
+
+def with_parts(message: Message) -> Message:
+    """Makes one text part of the message's string."""
+    if not isinstance(text := message.get("content", ""), str):
+        return message
+    return {**message, "content": [{"type": "text", "text": text}]}
+
+
+def with_one_text_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Moves each text beside a call to the start of the assistant's next text in the same turn.
+
+    Mistral's older templates write no text beside a call, and allow a turn only one other.
+    """
+    result = list(messages)
+    earlier: int | None = None  # The place of a message with calls and text, in this turn.
+    for index, message in enumerate(messages):
+        text = joined(message).get("content")
+        if message["role"] == "user":
+            earlier = None
+        elif message["role"] == "assistant" and isinstance(text, str) and text.strip():
+            if earlier is not None:
+                source = dict(joined(result[earlier]))
+                result[index] = {**message, "content": f"{source.pop('content')}\n\n{text}"}
+                result[earlier] = source
+            earlier = index if message.get("tool_calls") else None
+    return result
+
+
+def with_calls_as_text(message: Message, format: ToolFormat) -> Message:
+    """Writes the message's calls after its text, as the model itself writes them."""
+    text = joined(message).get("content") or ""
+    if not message.get("tool_calls") or not isinstance(text, str):
+        return message
+    head, _, tail = format.call.partition("ARGUMENTS")
+    calls = []
+    for call in message["tool_calls"]:
+        match _with_arguments(call, parsed=False):
+            case {"function": {"name": str(name), "arguments": str(arguments)}}:
+                calls.append(head.replace("NAME", name) + (arguments or "{}") + tail)
+            case _:
+                return message
+    written = format.opener + format.first + format.separator.join(calls) + format.closer
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return {**others, "content": f"{text}\n{written}" if text else written}
 
 
 def last_text(message: Message) -> str:

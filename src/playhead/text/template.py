@@ -11,7 +11,7 @@ from jinja2 import Template, TemplateError
 
 from playhead.checkpoint.folder import Folder
 from playhead.errors import ModelError, RequestError
-from playhead.text.losses import Loss, find_losses, repaired, tag, tagged_messages, tagged_tools
+from playhead.text.losses import Loss, find_losses, repaired, tag, tagged_tools
 from playhead.text.messages import (
     Form,
     Message,
@@ -19,10 +19,14 @@ from playhead.text.messages import (
     joined,
     last_text,
     read_messages,
+    with_calls_as_text,
     with_ending,
+    with_one_text_a_turn,
+    with_parts,
 )
 from playhead.text.sandbox import Sandbox, TemplateRefusalError
 from playhead.text.tokenizer import Tokenizer
+from playhead.text.tool_calls import ToolFormat
 
 __all__ = [
     "TEMPLATE_FILES",
@@ -94,12 +98,17 @@ class ChatTemplate:
         return self.fit(chat).text
 
     def fit(
-        self, chat: Chat, check: Callable[[str], None] | None = None, joins_parts: bool = False
+        self,
+        chat: Chat,
+        check: Callable[[str], None] | None = None,
+        joins_parts: bool = False,
+        call_format: ToolFormat | None = None,
     ) -> Rendering:
         """Renders the chat in the first form that the template takes whole.
 
         `check` sees each text as soon as it is rendered, and may refuse it. With `joins_parts`
-        the template gets strings even if it could read parts.
+        the template gets strings even if it could read parts. Earlier calls that it has no place
+        for become text in the `call_format`.
         """
         source = self.for_tools if chat.tools and self.for_tools else self.source
         if source is None:
@@ -117,14 +126,36 @@ class ChatTemplate:
             datetime.now(),
         )
         errors: list[RequestError] = []
-        for form in forms(messages, source):
-            result = self._try(start, form, messages, check)
-            if isinstance(result, Rendering):
-                if chat.tools and _lets_model_choose(chat.tool_choice):
-                    self._check_tools(result)
-                return result
-            errors.append(result)
+        for variant in self._variants(start, messages, call_format):
+            for form in forms(variant, source):
+                result = self._try(start, form, variant, check)
+                if isinstance(result, Rendering):
+                    if chat.tools and _lets_model_choose(chat.tool_choice):
+                        self._check_tools(result)
+                    return result
+                errors.append(result)
         raise max(reversed(errors), key=_clarity)
+
+    def _variants(
+        self, start: Rendering, messages: list[Message], call_format: ToolFormat | None
+    ) -> Iterator[list[Message]]:
+        """Yields the messages, and then rewritings of them for templates that take no form."""
+        yield messages
+        if self._reads_only_parts(start):
+            messages = [with_parts(message) for message in messages]
+            yield messages
+        if (gathered := with_one_text_a_turn(messages)) != messages:
+            yield gathered
+        if call_format and any(message.get("tool_calls") for message in messages):
+            yield [with_calls_as_text(message, call_format) for message in messages]
+
+    def _reads_only_parts(self, start: Rendering) -> bool:
+        question = {"role": "user", "content": tag(0)}
+        as_string, as_parts = (
+            self._trace(replace(start, leaves_open=False), messages=[message]) or ""
+            for message in (question, with_parts(question))
+        )
+        return tag(0) in as_parts and tag(0) not in as_string
 
     def _try(
         self,
@@ -170,18 +201,12 @@ class ChatTemplate:
         return text
 
     def _losses(self, rendering: Rendering) -> list[Loss]:
-        """A piece is lost if neither way of tagging shows it."""
-        losses: list[Loss] = []
-        for gently in (False, True):
-            given = rendering.variables["messages"]
-            messages, pieces = tagged_messages(given, rendering.leaves_open, gently)
-            if (text := self._trace(rendering, messages=messages)) is None:
-                continue
-            losses = find_losses(text, losses or pieces)
-            # A template that reads no message's text is given its own in chat_template_kwargs.
-            if not losses or (losses == pieces and "content" not in rendering.source):
-                return []
-        return losses
+        return find_losses(
+            rendering.variables["messages"],
+            rendering.leaves_open,
+            "content" in rendering.source,
+            lambda messages: self._trace(rendering, messages=messages),
+        )
 
     def _check_tools(self, rendering: Rendering) -> None:
         text = self._trace(rendering, tools=tagged_tools(rendering.variables["tools"]))
@@ -194,7 +219,7 @@ class ChatTemplate:
         )
 
     def _trace(self, rendering: Rendering, **changed: object) -> str | None:
-        """Renders a changed chat. A template that refuses the change has read what was changed."""
+        """Renders the chat with some variables changed. Gives None if the template refuses that."""
         try:
             return rendering.run(self._compiled[rendering.source], **changed)
         except Exception:
