@@ -1,16 +1,23 @@
 """Two ranks through the branches for CUDA, with stand-ins for the GPUs and for NCCL."""
 
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
-from playhead import EngineError, SamplingParams
+from playhead import EngineError, SamplingParams, Settings, SettingsError
+from playhead.backends.device.runtime import Runtime
+from playhead.backends.platforms import PLATFORMS
+from playhead.backends.triton import recording
+from playhead.ranks.nccl import NcclGroup
+from playhead.ranks.processes import Processes
 from tests.support.checkpoints import save_checkpoint
 from tests.support.devices import StandIn
 from tests.support.engines import wait_until
-from tests.support.nccl import use_nccl
+from tests.support.nccl import Nccl, use_nccl
 from tests.support.reference import largest_error, load_reference, scored_reply
 
 SETTINGS = {
@@ -58,3 +65,28 @@ def test_a_rank_lost_during_a_step_gives_an_error_and_no_token_and_the_engine_cl
         with pytest.raises(EngineError, match="rank 1 has gone"):
             reply.result(60)
     assert leader._group._group.aborted.is_set()
+
+
+@pytest.mark.slow
+def test_a_rank_lost_while_kernels_compile_ends_the_start(gpu, model, monkeypatch):
+    children, start = [], Processes.start
+
+    def start_and_note(processes, orders):
+        start(processes, orders)
+        children.append(processes._children[orders.rank])
+
+    monkeypatch.setattr(Processes, "start", start_and_note)
+    monkeypatch.setattr(recording, "_compile", lambda *given: children[0].kill())
+    with pytest.raises(SettingsError, match="rank 1 has gone while it started"):
+        gpu.open_engine(model, **SETTINGS)
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize(("nodes", "interface"), [(1, "lo"), (2, None)])
+def test_nccl_is_kept_to_loopback_only_if_every_rank_is_on_one_node(monkeypatch, nodes, interface):
+    """A rank on node 0 may reach rank 0 by loopback, and must still reach the other nodes."""
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    monkeypatch.setattr(Nccl, "allreduce", Mock())
+    settings = Settings(tp_size=4, nnodes=nodes, dist_init_addr="0.0.0.0:5000")
+    NcclGroup(Runtime(PLATFORMS["cuda"]), 1, settings, [])
+    assert os.environ.get("NCCL_SOCKET_IFNAME") == interface

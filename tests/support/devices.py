@@ -24,7 +24,7 @@ QUEUED = {"mm", "addmm", "copy_", "index_put_"}
 # These look at no values.
 HARMLESS = {"__get__", "__len__", "__getitem__", "split", "view", "narrow", "as_strided", "stride"}
 HARMLESS |= {"empty", "element_size", "new_empty", "flatten", "unflatten", "transpose"}
-HARMLESS |= {"contiguous"}
+HARMLESS |= {"contiguous", "is_contiguous"}
 
 
 def hasten_interpreter(monkeypatch):

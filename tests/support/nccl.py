@@ -2,11 +2,12 @@
 
 Like the real one, it finds its peer through the store at its first collective, which a capture
 forbids. A collective whose peer has gone waits for an abort, and then ends with a wrong result. An
-abort returns only when no device graph is left.
+abort returns only when no device graph is left and the peer has gone.
 """
 
 import os
 import threading
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
@@ -41,9 +42,13 @@ class Nccl:
     def abort(self):
         self.aborting.set()
         wait_until(lambda: not self._gpu.live_graphs(), seconds=600)
+        with suppress(EOFError, OSError):
+            while self._peer:
+                self._peer.recv()
         self.aborted.set()
 
     def _launch(self, x, finish):
+        assert x.is_contiguous()
         if not self._peer:
             assert not self._gpu.is_capturing, "NCCL cannot connect during a capture"
             self._connect()

@@ -1,7 +1,6 @@
 """Messages between ranks: JSON and plain arrays, so that nothing which is received can run code."""
 
 import json
-import math
 import socket
 import struct
 import threading
@@ -43,16 +42,18 @@ class Channel:
     def receive(self) -> tuple[Message, list[Array]]:
         [length] = _LENGTH.unpack(self._read(_LENGTH.size))
         message, forms = json.loads(self._read(length))
-        return message, [self.receive_array(dtype, shape) for dtype, shape in forms]
+        return message, [self.receive_into(np.empty(shape, dtype)) for dtype, shape in forms]
 
     def send_array(self, array: Array) -> None:
         """Sends the numbers alone, to a rank that knows their type and shape."""
         with self._sending:
-            self.socket.sendall(array.tobytes())
+            self.socket.sendall(np.ascontiguousarray(array).data)
 
-    def receive_array(self, dtype: str, shape: Sequence[int]) -> Array:
-        size = np.dtype(dtype).itemsize * math.prod(shape)
-        return np.frombuffer(self._read(size), dtype).reshape(shape)
+    def receive_into(self, array: Array) -> Array:
+        """Fills a contiguous array, and returns it."""
+        if self._reader.readinto(array.data) < array.nbytes:
+            raise ConnectionError("the other rank has gone")
+        return array
 
     def interrupt(self) -> None:
         """Makes a thread that is sending or receiving raise `ConnectionError`."""
@@ -63,7 +64,5 @@ class Channel:
         self._reader.close()
         self.socket.close()
 
-    def _read(self, size: int) -> bytearray:
-        if self._reader.readinto(data := bytearray(size)) < size:
-            raise ConnectionError("the other rank has gone")
-        return data
+    def _read(self, size: int) -> bytes:
+        return self.receive_into(np.empty(size, np.uint8)).tobytes()

@@ -78,7 +78,7 @@ class Follower:
 
         given, _ = steps.receive()
         collectives = [self._channels[Purpose.COLLECTIVES]]
-        group = make_group(backend, orders.rank, settings.tp_size, collectives)
+        group = make_group(backend, orders.rank, settings, collectives)
         sizes = {
             name: tuple(v) if isinstance(v, list) else v for name, v in given["capacity"].items()
         }

@@ -1,7 +1,6 @@
 """The collectives that join the ranks' partial results."""
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,9 +8,11 @@ import numpy as np
 from playhead.backends.contract import Backend
 from playhead.backends.device.backend import DeviceBackend
 from playhead.checkpoint.tensors import Floats
+from playhead.plan.settings import Settings
 from playhead.ranks.channel import Channel
 
-# A rank that dies breaks its connections at once, so this is only for one that hangs.
+# For a rank that hangs inside a step. One that dies breaks its connections at once, and between
+# steps nobody waits on these.
 _TIMEOUT_SECONDS = 600
 
 
@@ -23,17 +24,19 @@ class Group(Protocol):
         """Ends the collectives that are waiting for a rank. It returns at once, on any thread."""
 
     def close(self) -> None:
-        """Frees the group, once no more steps will start."""
+        """Frees the group, once no more steps will start and the other ranks have been told."""
 
 
-def make_group(backend: Backend, rank: int, ranks: int, channels: Sequence[Channel]) -> Group:
+def make_group(
+    backend: Backend, rank: int, settings: Settings, channels: Sequence[Channel]
+) -> Group:
     """Rank 0 has a channel to each other rank, in their order, and the others have one to it."""
     if backend.platform.name == "cpu":
         return SocketGroup(rank, channels)
     from playhead.ranks.nccl import NcclGroup
 
     assert isinstance(backend, DeviceBackend)
-    return NcclGroup(backend.runtime, rank, ranks, channels)
+    return NcclGroup(backend.runtime, rank, settings, channels)
 
 
 class SocketGroup:
@@ -50,14 +53,12 @@ class SocketGroup:
 
     def exchange(self, gathers: bool, x: Any, out: Any) -> None:
         """Takes NumPy's float32 arrays, or PyTorch's tensors of any type."""
-        is_array = isinstance(x, np.ndarray)
-        own = x if is_array else x.float().numpy()
-        if self._leads:
-            whole = self._join(gathers, own)
+        if isinstance(x, np.ndarray):
+            self._exchange(gathers, x, out)
         else:
-            self._channels[0].send_array(own)
-            whole = self._channels[0].receive_array("float32", out.shape)
-        out[:] = whole if is_array else out.new_tensor(whole)
+            whole = out.float()
+            self._exchange(gathers, x.float().numpy(), whole.numpy())
+            out.copy_(whole)
 
     def abort(self) -> None:
         for channel in self._channels:
@@ -66,11 +67,23 @@ class SocketGroup:
     def close(self) -> None:
         """It holds only the channels, which their owner closes."""
 
-    def _join(self, gathers: bool, own: Floats) -> Floats:
-        parts = [own, *(channel.receive_array("float32", own.shape) for channel in self._channels)]
-        # Sums go in the ranks' order. A ring's would depend on where a row is in the batch.
-        with np.errstate(all="ignore"):  # Rows of padding may hold anything.
-            whole: Floats = np.concatenate(parts, 1) if gathers else reduce(np.add, parts)
+    def _exchange(self, gathers: bool, own: Floats, whole: Floats) -> None:
+        if not self._leads:
+            self._channels[0].send_array(own)
+            self._channels[0].receive_into(whole)
+            return
+        if gathers:
+            others = [channel.receive_into(np.empty_like(own)) for channel in self._channels]
+            np.concatenate([own, *others], 1, out=whole)
+        else:
+            self._add_up(own, whole)
         for channel in self._channels:
             channel.send_array(whole)
-        return whole
+
+    def _add_up(self, own: Floats, total: Floats) -> None:
+        """Adds in the ranks' order. A ring's order would depend on where a row is in the batch."""
+        with np.errstate(all="ignore"):  # Rows of padding may hold anything.
+            self._channels[0].receive_into(total)
+            total += own
+            for channel in self._channels[1:]:
+                total += channel.receive_into(np.empty_like(own))

@@ -68,7 +68,7 @@ class Leader:
         backend = self._backend
         self._tell({"capacity": vars(layout.capacity), "dtype": layout.dtype})
         collectives = self._all(Purpose.COLLECTIVES)
-        self._group = make_group(backend, 0, self._settings.tp_size, collectives)
+        self._group = make_group(backend, 0, self._settings, collectives)
         program = backend.record(layout, read, self._group.exchange)
         self.weight_bytes = [sum(map(backend.weight_bytes, layout.weights()))]
         self.weight_bytes += [reply["weights"] for reply in self._replies()]
@@ -113,14 +113,14 @@ class Leader:
         self._closing.set()
         if self._watcher.is_alive():
             self._watcher.join()
-        if self._group:
-            self._group.close()
         for channel in self._channels.values():
             with suppress(OSError):
                 if self._on_loss and not self.lost:  # Or the other nodes should fail too.
                     channel.send({})
             channel.close()
         self.processes.close()
+        if self._group:  # Last, since NCCL waits for the other ranks.
+            self._group.close()
         vars(self).pop("_mirror", None)
 
     def _admit_all(self, listener: socket.socket) -> None:

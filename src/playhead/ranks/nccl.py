@@ -1,6 +1,5 @@
 """The collectives on CUDA, through PyTorch's binding of NCCL."""
 
-import ipaddress
 import logging
 import os
 import threading
@@ -11,6 +10,7 @@ import torch.distributed
 from torch import Tensor
 
 from playhead.backends.device.runtime import Runtime
+from playhead.plan.settings import Settings
 from playhead.ranks.channel import Channel
 
 log = logging.getLogger(__name__)
@@ -52,17 +52,21 @@ class NcclGroup:
     """A group apart from PyTorch's default one, so that a process may have several."""
 
     def __init__(
-        self, runtime: Runtime, rank: int, ranks: int, channels: Sequence[Channel]
+        self, runtime: Runtime, rank: int, settings: Settings, channels: Sequence[Channel]
     ) -> None:
-        if all(ipaddress.ip_address(each.socket.getpeername()[0]).is_loopback for each in channels):
+        if settings.nnodes == 1:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # A status port that is open to all users.
         self._runtime = runtime
-        self._ranks = ranks
+        self._ranks = settings.tp_size
         self._store = ChannelStore(rank, channels)  # PyTorch keeps only its C++ half alive.
         options = dist.ProcessGroupNCCL.Options()
-        self._group = dist.ProcessGroupNCCL(self._store, rank, ranks, options)
+        self._group = dist.ProcessGroupNCCL(self._store, rank, self._ranks, options)
         self._aborter = threading.Thread(target=self._abort, name="playhead-abort", daemon=True)
+        # The first collective connects the ranks, and no abort ends its wait for one that has died.
+        # So it goes before the loading and compiling, in which one might.
+        with runtime.selected():
+            self._group.allreduce([runtime.zeros(1, torch.float32)]).wait()
 
     def exchange(self, gathers: bool, x: Tensor, out: Tensor) -> None:
         if gathers:
@@ -73,7 +77,7 @@ class NcclGroup:
             self._group.allreduce([out.copy_(x)]).wait()
 
     def abort(self) -> None:
-        """NCCL stops its kernels at once, but returns only when no device graph holds one."""
+        """NCCL stops its kernels at once, then waits for its device graphs and its peers to go."""
         if self._aborter.ident is None:
             self._aborter.start()
 
