@@ -78,11 +78,12 @@ def test_a_key_that_overflows_float16_is_not_just_skipped(tmp_path, settings):
         tensors[f"{attention}.q_proj.weight"][half] = 0
         tensors[f"{attention}.q_proj.bias"][half] = bias
     save_file(tensors, tmp_path / "model.safetensors")
-    params = SamplingParams(max_tokens=1)
+    params = SamplingParams(max_tokens=1, seed=1, top_logprobs=2)
     with open_engine(tmp_path, **settings) as engine:
-        assert engine.generate([4, 5, 6], params).choices[0].token_ids
+        before = bits(engine.generate([4, 5], params))
         with pytest.raises(EngineError, match="not finite"):
-            engine.generate([4, 7, 6], params)
+            engine.generate([4, 5, 7, 6], params)
+        assert bits(engine.generate([4, 5], params)) == before  # In a page that still has the NaN.
 
 
 def test_no_chunk_cache_hit_or_mtp_draft_changes_a_bit_with_bfloat16(large, monkeypatch):

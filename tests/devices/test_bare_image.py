@@ -11,6 +11,8 @@ import pytest
 from packaging.requirements import Requirement
 
 from playhead import Chat, SamplingParams
+from tests.support.adapters import save_adapter
+from tests.support.engines import open_engine
 
 # Never allowed. The newest Transformers and typer ask for two of these, but older ones do without.
 ABSENT = [
@@ -23,12 +25,22 @@ GENERATE = """
 import importlib.metadata, importlib.util, json, sys
 from playhead import Chat, Engine, SamplingParams, Settings
 
-folder, ranks, *absent = sys.argv[1:]
+folder, adapter, ranks, *absent = sys.argv[1:]
 assert not any(map(importlib.util.find_spec, [*absent, "playhead.backends.cpu._native"]))
 assert not list(importlib.metadata.distributions(name="playhead"))
 with Engine(folder, Settings(backend="torch", max_total_tokens=256, tp_size=int(ranks))) as engine:
+    engine.load_adapter("x", adapter)
     chat = Chat([{"role": "user", "content": "the quick brown fox"}])
-    print(json.dumps(engine.generate(chat, SamplingParams(max_tokens=8, seed=1)).text))
+    print(json.dumps(engine.generate(chat, SamplingParams(max_tokens=8, seed=1), adapter="x").text))
+"""
+
+# All of gpu-check, and the modules that only a GPU reaches.
+IMPORT = """
+import sys
+sys.path.append("benchmarks")
+import playhead.backends.triton.recording, playhead.ranks.nccl
+import gpu_check, gpu_checks.accuracy, gpu_checks.speed
+gpu_check.main(["--help"])
 """
 
 
@@ -70,12 +82,20 @@ def bare_python(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_an_engine_loads_a_model_and_generates(bare_python, tiny, engine, ranks):
+def test_an_engine_loads_a_model_and_an_adapter_and_generates(bare_python, tiny, tmp_path, ranks):
+    save_adapter(tmp_path, tiny)
     chat = Chat([{"role": "user", "content": "the quick brown fox"}])
-    expected = engine.generate(chat, SamplingParams(max_tokens=8, seed=1)).text
-    assert json.loads(bare_python("-c", GENERATE, tiny, ranks, *ABSENT)) == expected
+    with open_engine(tiny) as engine:
+        engine.load_adapter("x", tmp_path)
+        expected = engine.generate(chat, SamplingParams(max_tokens=8, seed=1), adapter="x").text
+    assert json.loads(bare_python("-c", GENERATE, tiny, tmp_path, ranks, *ABSENT)) == expected
 
 
+def test_gpu_check_and_the_gpu_modules_import(bare_python):
+    assert "--forms" in bare_python("-c", IMPORT)
+
+
+@pytest.mark.slow
 def test_the_whole_of_gpu_check_runs(bare_python, tmp_path):
     out = tmp_path / "results.jsonl"
     flags = ["--tiny", "--device", "cpu", "--forms", "int4", "--layers", 1, "--out", out]
