@@ -116,7 +116,6 @@ def test_the_table_names_each_flag_once_and_none_of_ours(capsys):
         ("--enable-priority-scheduling", "is not supported"),
         ("--scheduling-policy priority", "is not supported"),
         ("--headless", "not supported on node 0"),
-        ("--revision v2", "is a folder, and is read as it is"),
         ("--grammar-backend none", "is not supported"),
         ("--enable-deterministic-inference --device cuda", "not supported by the triton backend"),
         ("--enable-dp-attention --dp 2 --tp 2", "is not supported"),
@@ -212,10 +211,11 @@ def test_a_flag_that_is_passed_over_gets_one_true_notice(capsys, flags, said):
     assert said in notice
 
 
-def test_a_folder_may_be_given_with_the_revision_that_it_is(tiny, capsys):
-    for revision in ("main", tiny.name):
-        settings_of(f"{tiny} --revision {revision}")
-        assert "--revision is not needed" in capsys.readouterr().err
+def test_a_revision_gets_a_notice_only_with_a_folder(tmp_path, capsys):
+    settings_of("owner/model --revision v2")
+    assert not capsys.readouterr().err
+    settings_of(f"{tmp_path} --revision v2")
+    assert "--revision is ignored" in capsys.readouterr().err
 
 
 def test_the_flags_for_logprobs_and_for_the_request_log_apply(tiny):

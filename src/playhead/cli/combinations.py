@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import re
-from pathlib import Path
 
 from playhead.backends.platforms import choose_platform
 from playhead.cli.speculation import passed_over_keys
@@ -83,12 +82,8 @@ def _revision(args: argparse.Namespace) -> list[str]:
     model = args.model or args.model_path or ""
     if not (args.revision and os.path.isdir(os.path.expanduser(model))):  # noqa: PTH111, PTH112
         return []
-    if args.revision not in ("main", Path(model).name):  # The hub's cache names it by its commit.
-        raise SettingsError(
-            f"--revision {args.revision}: {model} is a folder, and is read as it is; "
-            "leave the flag out, or give the model's name on the hub"
-        )
-    return [f"--revision is not needed: {model} is a folder"]
+    # Not refused: the records of `generate` hash the flag, so a run must be able to resume with it.
+    return [f"--revision is ignored: {model} is a folder, and is read as it is"]
 
 
 def _logprob_limit(args: argparse.Namespace) -> list[str]:
