@@ -48,7 +48,7 @@ FAMILIES = [
     *((kind, "Qwen2Tokenizer", BYTE_LEVEL) for kind in ("qwen2", "qwen3", "qwen3_moe", "llama")),
     *((kind, "GPT2Tokenizer", BYTE_LEVEL) for kind in ("granite", "phi3")),
     *((kind, "GemmaTokenizer", SENTENCEPIECE) for kind in ("gemma3_text", "gemma3")),
-    ("llama", "LlamaTokenizerFast", SENTENCEPIECE),
+    *((kind, "LlamaTokenizerFast", SENTENCEPIECE) for kind in ("llama", "ministral")),
     ("llama", "GPT2Tokenizer", ["byte-level"]),
     ("qwen2", "LlamaTokenizerFast", ["byte-level"]),
     ("qwen3", None, ["byte-level"]),

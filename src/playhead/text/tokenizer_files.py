@@ -25,7 +25,7 @@ _CLASS_FIELDS = ("tokenizer_class", "legacy", "add_prefix_space")
 _WANTED = ("_token", "_tokens", "added_tokens_decoder", *_CLASS_FIELDS)
 
 # Transformers takes these model types' tokenizer.json as it is, whatever class their config names.
-_TYPES_WITHOUT_CLASS = ("mistral", "phi3", "granite", "glm4_moe_lite")
+_TYPES_WITHOUT_CLASS = ("mistral", "ministral", "phi3", "granite", "glm4_moe_lite")
 _DEFAULT_CLASSES = {
     "qwen2": "Qwen2",
     "qwen3": "Qwen2",
