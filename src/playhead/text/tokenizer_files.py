@@ -76,14 +76,17 @@ class TokenizerFiles:
         return digest.digest()
 
 
+def files_in_use(folder: Folder) -> tuple[str, ...]:
+    """Names the files that bear on a folder's tokenizer. No other need be downloaded."""
+    config = folder.read_json("tokenizer_config.json", optional=True)
+    return TOKENIZER_FILES[:2] if "added_tokens_decoder" in config else TOKENIZER_FILES
+
+
 def read_tokenizer_files(folder: Folder, base: TokenizerFiles | None = None) -> TokenizerFiles:
     """Reads a folder's tokenizer. An adapter's takes what it lacks from `base`."""
-    small: dict[str, Mapping[str, Any]] = {}
-    for file in TOKENIZER_FILES[1:]:
-        if folder.find(file):
-            small[file] = folder.read_json(file)
-        if "added_tokens_decoder" in small.get("tokenizer_config.json", {}):
-            break  # The older files are then unused, and need not be downloaded.
+    small: dict[str, Mapping[str, Any]] = {
+        file: folder.read_json(file) for file in files_in_use(folder)[1:] if folder.find(file)
+    }
     if base and not folder.find("tokenizer.json"):
         source = base.source
     else:
