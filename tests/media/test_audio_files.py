@@ -6,6 +6,7 @@ import random
 import av
 import numpy as np
 import pytest
+import soundfile
 
 from playhead import RequestError
 from playhead.media.audio import read_part
@@ -138,3 +139,44 @@ def test_an_opus_file_is_refused_whichever_page_is_damaged():
     for at in range(500, len(content), len(content) // 9):
         with pytest.raises(RequestError, match="damaged"):
             read(content[:at] + bytes([content[at] ^ 0x55]) + content[at + 1 :])
+
+
+def test_an_opus_file_of_small_pages_is_refused_whichever_is_damaged():
+    """A call is recorded with a page for each packet."""
+    file = io.BytesIO()
+    with av.open(file, "w", "ogg", options={"page_duration": "20000"}) as container:
+        stream = container.add_stream("libopus", rate=16000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(tone(0, 2)[None], "flt", "mono")
+        frame.rate = 16000
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    content = file.getvalue()
+    assert len(read(content)) == 2 * 16000
+    page = content.index(b"OggS", len(content) // 2)
+    for at in (page, *range(2000, len(content) - 500, len(content) // 9)):
+        with pytest.raises(RequestError, match="damaged"):
+            read(content[:at] + bytes([content[at] ^ 0x55]) + content[at + 1 :])
+
+
+def test_a_chain_is_read_whole_however_long_the_next_files_headers_are():
+    first, second = (as_file(tone(seed, 4), format="OGG") for seed in (0, 1))
+    assert len(read(first + second)) >= 8 * 16000
+    with pytest.raises(RequestError, match="damaged"):
+        read(first[:-100] + second)
+
+
+def test_a_flac_with_no_stated_length_is_refused_if_it_has_lost_a_frame():
+    content = bytearray(as_file(tone(0, 4), format="FLAC"))
+    content[22:26] = bytes(4)
+    assert len(read(content)) == 4 * 16000
+    with av.open(io.BytesIO(content)) as file:
+        starts = [packet.pos for packet in file.demux() if packet.size]
+    with pytest.raises(RequestError, match="damaged"):
+        read(content[: starts[2]] + content[starts[3] :])
+
+
+def test_a_compressed_wav_is_not_held_to_the_length_that_its_rounded_rate_gives():
+    samples = np.stack([tone(0, 3, 48000)] * 2, axis=1)
+    soundfile.write(file := io.BytesIO(), samples, 48000, "IMA_ADPCM", format="WAV")
+    assert len(read(file.getvalue())) >= 3 * 16000
+    with pytest.raises(RequestError, match="not valid"):
+        read(file.getvalue()[:-20_000])

@@ -26,8 +26,11 @@ _CLAIMED_SIZES = {"wav": 1 << 40, "mp3": 1}
 _UNKNOWN_SIZE = 1 << 29  # Writers to a pipe state one huge size or another.
 # Some writers count a WAV's header as sound, and MP3 encoders differ on which frames count.
 _SPARE_SAMPLES = {"wav": 64, "mp3": 1152, "ogg": 4096}
+_SPARE_SHARE = 0.01  # A compressed WAV's length is worked out from a rounded rate.
 _SOUND_MARKS = {"wav": b"WAVEfmt ", "ogg": b"OggS"}  # What begins a file, or a page.
-_SPARE_BYTES_BETWEEN, _SPARE_BYTES_AFTER = 700, 64  # For headers, and for pages with no sound.
+_NEXT_IN_CHAIN = b"OggS\0\2"  # Begins the headers of an OGG that was joined to the one before.
+_SPARE_BYTES = 64  # For a page's header, and for a page with no sound.
+_SPARE_BYTES_BEFORE = 700  # For the pages that hold the codec's headers, and the tags.
 _LONGEST_LEAD_SECONDS = 0.1  # An Opus encoder's is at most 0.08.
 
 
@@ -53,15 +56,21 @@ def _frames(content: bytes) -> Iterator["AudioFrame"]:
         stream, container = file.streams.audio[0], file.format.name
         if container == "flac":
             stream.codec_context.options = {"err_detect": "crccheck+explode"}
-        seconds, rate = 0.0, max(stream.rate or 0, 1)
+        seconds, codec, next_pts = 0.0, stream.codec_context.name, None
         for count, packet in enumerate(_packets(file, content)):
             if count > _MOST_PACKETS_A_SECOND * (seconds + 1):
                 raise ValueError("its packets are too short")
             for frame in packet.decode() if packet.stream is stream else ():
+                if container == "flac" and frame.pts is not None:  # Its frames are numbered.
+                    if next_pts is not None and frame.pts > next_pts:
+                        raise ValueError(_DAMAGED)
+                    next_pts = frame.pts + frame.samples
                 seconds += frame.samples / max(frame.rate, 1)
                 yield frame
         stated = _stated_seconds(content, container)
-        if round((stated - seconds) * rate) > _SPARE_SAMPLES.get(container, 0):
+        is_estimate = container == "wav" and not codec.startswith("pcm_")
+        missing = stated * (1 - _SPARE_SHARE * is_estimate) - seconds
+        if round(missing * (stream.rate or 1)) > _SPARE_SAMPLES.get(container, 0):
             raise ValueError(f"{_DAMAGED}: it has {seconds:.2f} s of the {stated:.2f} s it states")
 
 
@@ -70,20 +79,21 @@ def _packets(file: "InputContainer", content: bytes) -> Iterator["Packet[Any]"]:
     stream, mark = file.streams.audio[0], _SOUND_MARKS.get(file.format.name)
     # Sound that starts late, and further on than the codec's headers reach, has lost a page.
     starts_late = (stream.start_time or 0) * (stream.time_base or 0) > _LONGEST_LEAD_SECONDS
-    last, end = 0, len(stream.codec_context.extradata or b"") if starts_late else len(content)
-
-    def check_gap(start: int, spare: int) -> None:
-        if mark and start - end > spare and content.find(mark, last + 1, start) >= 0:
-            raise ValueError(_DAMAGED)
-
+    headers = len(stream.codec_context.extradata or b"") + _SPARE_BYTES_BEFORE
+    last, end = 0, headers if starts_late else len(content)
     for packet in file.demux():
-        if (start := packet.pos) is not None:
-            check_gap(start, _SPARE_BYTES_BETWEEN)
-            # An OGG's packets have the position of their page, and a byte of length for each 255.
-            end = max(start, end if last else 0) + packet.size + packet.size // 255 + 1
+        if mark and (start := packet.pos) is not None:
+            reach = end + _SPARE_BYTES
+            if start > reach and not 0 <= content.find(_NEXT_IN_CHAIN, last + 1, start) <= reach:
+                raise ValueError(_DAMAGED)
+            # An OGG's packets have the position of their page, and take a little more than their
+            # size: a byte of length for each 255, and a header for each further page.
+            end = max(start, end if last else 0) + packet.size + packet.size // 90 + 1
             last = start
         yield packet
-    check_gap(len(content), _SPARE_BYTES_AFTER)
+    # Tags may follow the sound, but no more sound may.
+    if mark and len(content) - end > _SPARE_BYTES and content.find(mark, last + 1) >= 0:
+        raise ValueError(_DAMAGED)
 
 
 def _stated_seconds(content: bytes, container: str) -> float:
