@@ -11,6 +11,7 @@ import pytest
 
 from playhead import SamplingParams
 from playhead.batch import running
+from playhead.batch.output import OutputFile
 from playhead.cli.main import main
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import edit_json, random_model, randomise
@@ -183,6 +184,27 @@ def test_an_input_that_changes_during_the_run_is_reported(
     source.write_text(before)
     assert main(command) == 0
     assert len(records(output)) == 3
+
+
+@pytest.mark.parametrize("change", [os.unlink, lambda path: os.truncate(path, 0)])
+@pytest.mark.parametrize("after_line", [1, 3])
+def test_an_output_that_is_lost_during_the_run_is_reported(
+    tiny, files, monkeypatch, capsys, change, after_line
+):
+    (source, output), add = files, OutputFile.add
+    command = generate(tiny, source, output, "--max-tokens", "2")
+
+    def add_and_lose(self, line, fields):
+        add(self, line, fields)
+        if len(self.done) == after_line:
+            change(output)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(OutputFile, "add", add_and_lose)
+        assert main(command) == 1
+    assert "during the run" in capsys.readouterr().err
+    assert main(command) == 0
+    assert [record["line"] for record in records(output)] == [1, 2, 3]
 
 
 def test_a_line_past_the_limit_gets_an_error_wherever_its_text_is(tiny, files):

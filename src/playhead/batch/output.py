@@ -18,7 +18,7 @@ _RECORD_START = b'{"id":"batch_req_'
 
 
 class OutputFile:
-    """Records are added as they end, so an interrupted run loses only what was running."""
+    """A run's records, each added as it ends, so an interruption loses only what was running."""
 
     def __init__(self, source: Path, path: Path, recipe: str) -> None:
         """`recipe` names the model and the flags that the replies depend on."""
@@ -43,6 +43,7 @@ class OutputFile:
             try:
                 self._lock()
                 self._read_records()
+                self._end = self._file.seek(0, os.SEEK_END)
                 self._sorted_path.unlink(missing_ok=True)  # Of a run that was killed as it sorted.
             except BaseException:
                 self._file.close()
@@ -68,17 +69,20 @@ class OutputFile:
 
     def add(self, line: Line, fields: Mapping[str, Any]) -> None:
         record = {"id": self._id(line), "line": line.number, **fields}
+        record["run_fingerprint"] = self._fingerprint
         with file_errors("--output", self._path):
-            start = self._file.seek(0, os.SEEK_END)
-            self._file.write(encode({**record, "run_fingerprint": self._fingerprint}) + b"\n")
+            self._check_untouched()
+            size = self._file.write(encode(record) + b"\n")
             self._file.flush()
-        self.done[line.number] = start
+        self.done[line.number] = self._end
+        self._end += size
         self.errors += fields["error"] is not None
 
     def finish(self) -> None:
         """Puts the records in order, and checks that every line of the input has one."""
-        if [*self.done] != sorted(self.done):
-            with file_errors("--output", self._path):
+        with file_errors("--output", self._path):
+            self._check_untouched()
+            if [*self.done] != sorted(self.done):
                 self._sort()
         if len(self.done) < self.total or sum(1 for _ in read_lines(self._source)) != self.total:
             raise SettingsError(
@@ -111,8 +115,17 @@ class OutputFile:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._refuse("another run is writing it")
-        if not os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):
+        if not self._is_at_path():
             self._refuse("another run has just replaced it")
+
+    def _check_untouched(self) -> None:
+        """Otherwise records would be counted that the file at the path does not hold."""
+        if not self._is_at_path() or self._file.seek(0, os.SEEK_END) != self._end:
+            self._refuse("it was moved, deleted or edited during the run; run the command again")
+
+    def _is_at_path(self) -> bool:
+        opened = os.fstat(self._file.fileno())
+        return self._path.exists() and os.path.samestat(opened, self._path.stat())
 
     def _read_records(self) -> None:
         start, text = self._file.seek(0), b"\n"
