@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -17,6 +18,8 @@ from playhead import ModelError
 from playhead.checkpoint import downloads
 from playhead.checkpoint.folder import open_folder
 from playhead.checkpoint.tensors import list_model_tensors
+from playhead.cli.main import main
+from tests.support.checkpoints import edit_json
 from tests.support.hub import SILENCE, hub_serving, use_hub
 
 NAME = "team/thing"
@@ -174,6 +177,29 @@ def test_a_hub_that_is_down_gives_the_last_whole_adapter_and_says_so(
     hub.faults.clear()
     hub.faults[""] = 503
     assert adapter_version(stale=True) == 1
+
+
+def test_an_adapter_that_was_cached_without_a_file_opens_offline_until_that_is_needed(
+    hub, monkeypatch
+):
+    publish_adapter(hub, 1)
+    (hub.folder / "added_tokens.json").write_text("{}")
+    huggingface_hub.snapshot_download(NAME, ignore_patterns="added_tokens.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert adapter_version() == 1
+    with pytest.raises(ModelError, match=r"cannot download 'added_tokens\.json'"):
+        open_folder(NAME, first_file="adapter_config.json", latest=True).find("added_tokens.json")
+
+
+def test_a_cached_model_runs_without_the_tokenizer_files_that_go_unread(hub, tiny, tmp_path):
+    shutil.copytree(tiny, hub.folder, dirs_exist_ok=True)
+    edit_json(hub.folder / "tokenizer_config.json", added_tokens_decoder={})
+    (hub.folder / "special_tokens_map.json").write_text("{}")
+    huggingface_hub.snapshot_download(NAME, ignore_patterns="special_tokens_map.json")
+    hub.requests.clear()
+    (source := tmp_path / "in.jsonl").write_text('"a"')
+    files = [f"--input={source}", f"--output={tmp_path / 'out.jsonl'}"]
+    assert (main(["generate", NAME, *files, "--max-tokens=1"]), hub.requests) == (0, [])
 
 
 def test_a_silent_hub_ends_in_an_error_and_lets_the_process_exit(hub):

@@ -185,8 +185,8 @@ def open_latest(name: str, revision: str | None, first_file: str) -> HubFolder:
     cached = _best_cached(repository, first_file)
     if cached and cached.is_whole(first_file):
         repository.mark_whole(cached.commit)
-    else:
-        cached = None
+    elif cached and not (cached.path / _ADAPTER_WEIGHTS).is_file():
+        cached = None  # One that lacks only a text file will do, unless that file is asked for.
     try:
         folder = repository.ask_hub(first_file)
         if _ADAPTER_WEIGHTS in folder.sizes:
