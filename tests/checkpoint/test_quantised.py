@@ -236,6 +236,17 @@ def test_model_optimizers_fp8_is_read_wherever_it_is_declared(root, tmp_path, in
         assert errors(reference, scored_reply(engine, PROMPT)).max() < 0.002
 
 
+@pytest.mark.parametrize("cache", [None, "FP8"])
+def test_model_optimizers_export_with_no_quantised_weight_is_served(engine, folder, cache):
+    fields = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": cache}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(fields))
+    if cache:
+        scale = {"model.layers.0.self_attn.k_proj.k_scale": torch.tensor(3.0)}
+        edit_tensors(folder, lambda tensors: tensors | scale)
+    with open_engine(folder) as exported:
+        assert bits(scored_reply(exported, PROMPT)) == bits(scored_reply(engine, PROMPT))
+
+
 @pytest.mark.parametrize(
     ("name", "fields"),
     [

@@ -80,6 +80,11 @@ CONFIGS = {
             "use_mrope": False,
         },
     ),
+    "the text model of Qwen2.5-VL": (
+        "Qwen2",
+        {},
+        {"rope_scaling": {"type": "default", "mrope_section": [2, 4, 4]}},
+    ),
     "Qwen2.5-1M": ("Qwen2", {}, {"dual_chunk_attention_config": CHUNKS}),
     "the older name of a layer type": ("Qwen3", {}, {"layer_types": ["attention"] * 2}),
     "Qwen3-MoE": (

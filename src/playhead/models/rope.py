@@ -17,6 +17,8 @@ _FIELDS = {
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "attention_factor"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     *("finetuned", "attn_factor"),  # Published configs have these, and Transformers skips them.
+    # Left in a text model that was cut from a multimodal one. Text has one position on all axes.
+    *("mrope_section", "mrope_interleaved"),
 }
 # Other engines' fields, with the value at which each changes nothing.
 _NEUTRAL = {"extrapolation_factor": (1,), "apply_yarn_scaling": (True,)}
@@ -125,7 +127,7 @@ def _llama3(rope: Config, frequencies: Frequencies, original: int) -> Frequencie
 def _yarn(
     rope: Config, frequencies: Frequencies, theta: float, factor: float, original: int
 ) -> Frequencies:
-    """The same idea, with the ramp drawn over the index of the pair."""
+    """Slows the slow waves and keeps the fast ones, with a ramp over the index of the pair."""
     pairs = len(frequencies)
     if theta <= 1:
         rope.refuse("rope_theta", "must be above 1")

@@ -43,7 +43,7 @@ def read_format(folder: Folder, config: Config) -> Format | None:
         for field in ("quantization_config", "compression_config"):
             if (settings := section.section(field)).fields:
                 return _open(folder, settings, "modelopt" if settings.has("quant_algo") else None)
-    if isinstance(config.fields.get("quantization"), dict):
+    if isinstance(mlx := config.fields.get("quantization"), dict) and "bits" in mlx:
         config.refuse("quantization", "is not supported: it is MLX's format")
     if folder.find(_MODELOPT_FILE):
         return _open_modelopt(_read_file(folder, _MODELOPT_FILE))
@@ -59,7 +59,7 @@ def read_format(folder: Folder, config: Config) -> Format | None:
     return None
 
 
-def _open(folder: Folder, config: Config, default_method: str | None) -> Format:
+def _open(folder: Folder, config: Config, default_method: str | None) -> Format | None:
     method = config.text("quant_method", default_method).lower()
     if method == "modelopt":
         is_apart = not config.has("quant_algo") and folder.find(_MODELOPT_FILE)
@@ -70,13 +70,19 @@ def _open(folder: Folder, config: Config, default_method: str | None) -> Format:
     return reader(config)
 
 
-def _open_modelopt(config: Config) -> Format:
+def _open_modelopt(config: Config) -> Format | None:
     """NVIDIA's Model Optimizer stores FP8 as the others do. Its other algorithms are refused."""
     if config.has("quantization"):
         config = config.section("quantization")
-    config.text("quant_algo")
+    if "quant_algo" not in config.fields:
+        config.refuse("quant_algo", "is required")
     config.expect("quant_algo", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
-    globs = skipped_modules(config, "exclude_modules", "ignore")
+    if config.has("quant_algo"):
+        globs = skipped_modules(config, "exclude_modules", "ignore")
+    elif config.has("kv_cache_quant_algo"):  # No weight is quantised, but the cache has scales.
+        globs = ("*",)
+    else:  # It writes nulls for a model that it has only pruned or distilled.
+        return None
     patterns = [f"re:{fnmatch.translate(glob)}" for glob in globs]
     return Fp8(config.with_fields({"ignored_layers": patterns}))
 
