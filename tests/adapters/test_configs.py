@@ -125,6 +125,26 @@ def test_an_mtp_layer_needs_no_tensors_since_peft_never_sees_it(tmp_path):
         assert engine.load_adapter("x", folder).digest == digest(tmp_path / "base", folder)
 
 
+def test_a_saved_projection_needs_no_tensors_for_experts_that_peft_sees_stacked(tmp_path):
+    model = save_checkpoint(tmp_path / "base", "DeepseekV3", **MLA)
+    options = {"target_modules": ["o_proj"], "modules_to_save": ["down_proj"]}
+    folder = save_adapter(tmp_path / "x", model, **options)
+    with open_engine(model) as engine:
+        engine.load_adapter("x", folder)
+        reply = scored_reply(engine, random_ids(20), 2, "x")
+    assert largest_error(adapted_reference(model, folder), reply) < 0.03
+    with pytest.raises(ModelError, match=r"needs .*experts\.0"):
+        digest(model, edit(folder, {"modules_to_save": ["down_proj", "experts"]}))
+
+
+def test_two_copies_of_a_tensor_in_a_type_that_is_not_read_are_refused(tiny, xyz, tmp_path):
+    folder = shutil.copytree(xyz["x"], tmp_path / "x")
+    keys = (f"base_model.model.lm_head.lora_A{name}.weight" for name in ("", ".default"))
+    save_file({key: torch.ones(2, dtype=torch.bool) for key in keys}, folder / WEIGHTS)
+    with pytest.raises(ModelError, match="lm_head"):
+        digest(tiny, folder)
+
+
 def test_every_field_of_pefts_config_has_been_judged():
     judged = known._APPLIED | known._INERT | known._OTHER_COMPUTATIONS.keys()
     others = {field.name for field in dataclasses.fields(peft.LoraConfig)} - judged

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 
 from playhead.adapters.files import WEIGHTS_FILE
 from playhead.adapters.sites import Site
-from playhead.checkpoint.tensors import StoredTensor
+from playhead.checkpoint.tensors import FLOAT_DTYPES, StoredTensor
 from playhead.errors import ModelError
 
 # By what follows the module's name in a key. "own" parts belong to a copy of the module, and
@@ -93,7 +93,7 @@ def other_spellings(module: str) -> list[str]:
 
 
 def same_tensor(a: StoredTensor, b: StoredTensor) -> bool:
-    alike = (a.dtype, a.shape) == (b.dtype, b.shape)
+    alike = (a.dtype, a.shape) == (b.dtype, b.shape) and a.dtype in FLOAT_DTYPES
     return alike and bool((a.copy().raw == b.copy().raw).all())
 
 

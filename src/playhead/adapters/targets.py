@@ -135,6 +135,10 @@ class _Check:
         """An entry may name a whole block."""
         entries, saved = set(self._config.texts("modules_to_save")), set()
         for module, names in self._names.items() if entries else ():
+            roles = self._keys.get(module, {}).keys()
+            if stacked_parameter(module) and not roles & {"weight", "own_weight"}:
+                # Transformers 5 stacks experts, so their projections are not modules to PEFT.
+                names = [module.rpartition(".")[0]]
             parents = (parent for name in names for parent in _beginnings(name))
             if any(end in entries for parent in parents for end in _endings(parent)):
                 saved.add(module)
