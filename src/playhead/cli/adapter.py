@@ -51,7 +51,7 @@ def _whose(own: bool) -> str:
 
 
 def _rows(adapter: PeftAdapter) -> list[tuple[str, ...]]:
-    """One for the layers that are alike."""
+    """The table's rows. Layers that are alike share one."""
     layers: dict[tuple[str, ...], list[int]] = {}
     for name, trained in adapter.modules.items():
         found = _LAYER.search(name)

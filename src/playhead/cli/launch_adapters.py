@@ -71,7 +71,7 @@ def load_listed(engine: "AdapterHost", adapter: Listed) -> None:
 
 
 def some_names(names: Sequence[str]) -> str:
-    """As many as suit a line of the summary."""
+    """Joins as many names as suit a line of the summary, and counts the rest."""
     shown, more = ", ".join(names[:_NAMES_IN_SUMMARY]), len(names) - _NAMES_IN_SUMMARY
     return f"{shown} and {more} more" if more > 0 else shown
 

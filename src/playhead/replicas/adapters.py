@@ -15,7 +15,7 @@ from playhead.replicas.messages import Entry
 
 
 class SharedAdapters:
-    """With an engine's methods for adapters. A change reaches every replica, or is undone."""
+    """The adapters of all the replicas. A change reaches every one, or is undone."""
 
     def __init__(self, handle: Any, board: Any) -> None:
         self.adapters: dict[str, AdapterInfo] = {}

@@ -33,7 +33,7 @@ class AdapterTable(Protocol):
 
 
 class DurableAdapters:
-    """What the routes call when there is a state folder. `flags` are this launch's, by name."""
+    """An adapter host that records each change in `state`. `flags` are this launch's, by name."""
 
     def __init__(
         self,
