@@ -161,3 +161,9 @@ def test_a_budget_that_is_too_small_is_refused_with_the_sum(tiny):
 def test_a_bad_setting_is_refused_by_its_flag(tiny, settings, flag):
     with pytest.raises(SettingsError, match=flag):
         open_engine(tiny, **settings)
+
+
+@pytest.mark.parametrize("modules", ["q_proj", ["q_proj", None], iter(["q_proj"])], ids=type)
+def test_target_modules_that_are_not_a_list_of_names_are_refused(modules):
+    with pytest.raises(SettingsError, match=r"--lora-target-modules .*: must be a list of names"):
+        Settings(lora_target_modules=modules)

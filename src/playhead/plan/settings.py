@@ -139,6 +139,10 @@ class Settings:
                 for size in sizes:
                     _check_range(name, size, *_RANGES[largest])
                 object.__setattr__(self, name, tuple(sizes))
+        if (modules := self.lora_target_modules) is not None:
+            if not (isinstance(modules, list | tuple) and all(type(m) is str for m in modules)):
+                raise SettingsError(f"--lora-target-modules {modules!r}: must be a list of names")
+            object.__setattr__(self, "lora_target_modules", tuple(modules))
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise SettingsError(f"{_flag(name)} {value!r}: must be one of {', '.join(choices)}")
