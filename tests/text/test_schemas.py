@@ -9,7 +9,10 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
+from playhead.text.grammar import read_grammar
+from playhead.text.schema.compiler import schema_to_lark
 from playhead.text.schema.keywords import SchemaError
+from playhead.text.trial import Trials
 from tests.support.schemas import accepts, random_schema, random_value, schema_matcher, walk
 
 
@@ -123,6 +126,83 @@ def test_valid_json_is_allowed_as_it_is_written_and_no_other(schema, good, bad):
     assert [text for text in good.split() + bad.split() if accepts(matcher, text)] == good.split()
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("^(?i:a)b$", "(?i)^[a-я](?-i:b)$", "(?i)^[^a]", "(?x) ^a  b # [ \n $", "(?s:.)$"),
+        *(
+            "^[]a]+$",
+            r"^\[[^]]+\]$",
+            "^a{,2}$",
+            r"^[\d\-b-c]+$",
+            r"^\S+$",
+            r"^[^\s]+$",
+            r"[\b\x41]",
+        ),
+    ],
+)
+def test_patterns_are_read_as_jsonschema_reads_them(pattern):
+    matcher = schema_matcher({"pattern": pattern})
+    texts = [
+        "",
+        "ab",
+        "Ab",
+        "AB",
+        "aa",
+        "aaa",
+        "Яb",
+        "a]",
+        "[a]",
+        "[]]]",
+        "1-c",
+        "\b",
+        "\x85",
+        "a b",
+    ]
+    allowed = [text for text in texts if accepts(matcher, json.dumps(text))]
+    assert allowed == [text for text in texts if re.search(pattern, text)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "forced"),
+    [
+        ({"type": "object", "required": ["имя"]}, '{"', 'имя"'),
+        ({"enum": ["Liège", "Lille"]}, '"Liè', 'ge"'),
+        ({"format": "date"}, '"2024', "-"),
+    ],
+)
+def test_what_can_have_only_one_meaning_is_forced(schema, written, forced):
+    matcher = schema_matcher(schema)
+    matcher.consume_tokens([*written.encode()])
+    assert matcher.compute_ff_bytes().decode() == forced
+
+
+def test_a_long_enum_in_another_script_is_within_llguidances_limits():
+    values = [f"{chr(0x4E00 + i)}{chr(0x5E00 + i)}市区" for i in range(3000)]
+    assert json.loads(walk(schema_matcher({"enum": values}), random.Random(0))) in values
+
+
+def test_a_long_tuple_fits_the_stack_of_its_trial():
+    parts = read_grammar("json_schema", {"const": [*range(600)]}).parts
+    assert Trials().run(json.dumps(parts), {0: "</s>"}, 1).problem == ""
+
+
+def test_options_that_a_constant_tells_apart_are_not_compared():
+    tagged = [
+        {"type": "object", "properties": {"t": {"const": i}}, "required": ["t"]} for i in range(50)
+    ]
+    assert schema_to_lark({"oneOf": tagged}, True) == schema_to_lark({"anyOf": tagged}, True)
+    for overlapping in ([*tagged, tagged[0]], [each | {"required": []} for each in tagged]):
+        with pytest.raises(SchemaError, match="oneOf"):
+            schema_matcher({"oneOf": overlapping})
+
+
+def test_a_property_may_say_that_it_is_required():
+    properties = {"a": {**ONE, "required": True}, "b": {**ONE, "required": False}}
+    matcher = schema_matcher({"properties": properties})
+    assert [accepts(matcher, text) for text in ('{"a":1}', '{"b":1}')] == [True, False]
+
+
 def test_patterns_may_have_what_python_lacks():
     matcher = schema_matcher({"pattern": r"^[\p{Lu}\w-.]\u{1F600}(?<end>\P{L})$"})
     texts = ["É😀1", "-😀 ", "é😀1", "É😀é"]
@@ -161,7 +241,7 @@ def test_formats(name, good, bad):
         ({"items": {"if": STRING, "then": {"const": "a"}}}, "if"),
         ({"items": {"multipleOf": 10**30}}, "multipleOf"),
         ({"items": {"type": "str"}}, "type must be one of"),
-        ({"items": {"required": True}}, "required must be"),
+        ({"items": {"required": "a"}}, "required must be"),
         ({"items": {"$ref": "#/$defs/none"}}, "names nothing"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -204,14 +204,14 @@ class _Compiler:
                 values[name] = self.value(_member(branch, name, found, patterns))
             if name in required and not values.get(name):
                 return None
-        members = [
-            Member(
-                f"{self.rules.terminal(self._strings.literal(name))} COLON {value}",
-                name in required,
-            )
-            for name in names
-            if (value := values.get(name))
-        ]
+        members = []
+        for name in names:
+            if value := values.get(name):
+                # A key that may be left out must not lose to another because it has an escape.
+                key = self._strings.literal(name, may_escape=name not in required)
+                members.append(
+                    Member(f"{self.rules.terminal(key)} COLON {value}", name in required)
+                )
 
         least, most = counts(branch, "minProperties", "maxProperties")
         if free := " | ".join(self._free_members(branch, names, patterns, keys)):

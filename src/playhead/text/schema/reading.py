@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -136,7 +137,7 @@ class Reader:
                 node.all_of.append(Node({"enum": [value]}))
             elif key == "allOf":
                 node.all_of += self._inner(key, value, path)
-            elif key == "oneOf" and self._exact_one_of and not _are_distinct_constants(value):
+            elif key == "oneOf" and self._exact_one_of and not _are_tagged(value):
                 node.all_of.append(_exactly_one(self._inner(key, value, path)))
             elif key in ("anyOf", "oneOf"):
                 node.all_of.append(Node(any_of=self._inner(key, value, path)))
@@ -150,7 +151,7 @@ class Reader:
 
     def _keywords(self, schema: dict[str, Any], path: str) -> dict[str, Any]:
         keywords = {}
-        for key, value in schema.items():
+        for key, value in _without_draft_3_required(schema).items():
             meant = meant_keyword(key, value)
             if meant and meant not in schema:
                 self._refuse(path, f"{key!r:.60} is no keyword; did you mean {meant!r}?")
@@ -191,6 +192,22 @@ class Reader:
             raise SchemaError(f"{problem} (at {path!r:.150})")
 
 
+def _without_draft_3_required(schema: dict[str, Any]) -> dict[str, Any]:
+    """Turns `"required": true` in a property, which people still write, into its object's list."""
+    properties = schema.get("properties")
+    if isinstance(schema.get("required"), bool):
+        schema = {key: value for key, value in schema.items() if key != "required"}
+    marked = [
+        name
+        for name, each in (properties.items() if isinstance(properties, dict) else ())
+        if isinstance(each, dict) and each.get("required") is True
+    ]
+    listed = schema.get("required") or []
+    if marked and isinstance(listed, list):
+        return {**schema, "required": listed + marked}
+    return schema
+
+
 def _resolve(base: str, reference: str) -> tuple[str, str]:
     uri, fragment = urldefrag(reference)
     return urljoin(base, uri), unquote(fragment)
@@ -203,10 +220,23 @@ def _follow(value: Any, pointer: str) -> Any:
     return value
 
 
-def _are_distinct_constants(options: list[Any]) -> bool:
-    """Such a list of titled values may be too long for each pair in it to be compared."""
-    values = [option.get("const") if isinstance(option, dict) else None for option in options]
-    return all(isinstance(each, str | int) for each in values) and len({*values}) == len(values)
+def _are_tagged(options: list[Any]) -> bool:
+    """Whether a constant tells the options apart, which saves comparing each pair of them."""
+    values: dict[tuple[str, ...], set[str | int]] = defaultdict(set)
+    for option in options:
+        for path, value in _constants(option):
+            values[path].add(value)
+    return any(len(each) == len(options) for each in values.values())
+
+
+def _constants(schema: Any) -> Iterator[tuple[tuple[str, ...], str | int]]:
+    """Yields each constant that a value must be or hold, after the keys that lead to it."""
+    match schema:
+        case {"const": str(value) | int(value)} | {"enum": [str(value) | int(value)]}:
+            yield (), value
+        case {"type": "object", "required": list(required), "properties": dict(properties)}:
+            for name in filter(required.__contains__, properties):
+                yield from (((name, *path), value) for path, value in _constants(properties[name]))
 
 
 def _exactly_one(options: list[Node]) -> Node:

@@ -61,8 +61,10 @@ class Rules:
             return 'OPEN_ARRAY "]"'
         body = items.pop()
         while items:
-            optional = "?" if len(items) >= least else ""
-            body = self.rule(f"{items.pop()} (COMMA {body}){optional}")
+            if len(items) >= least:
+                body = self.rule(f"{items.pop()} (COMMA {body})?")
+            else:  # With no rule of its own, so that a long tuple does not nest.
+                body = f"{items.pop()} COMMA {body}"
         return f"OPEN_ARRAY {body} CLOSE_ARRAY" + ("" if least else ' | OPEN_ARRAY "]"')
 
     def object(self, members: Sequence[Member], least: int, most: int | None) -> str | None:

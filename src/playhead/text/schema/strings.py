@@ -1,12 +1,12 @@
 """Regexes for JSON strings, in which a character may be written as itself or as an escape."""
 
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 
-from playhead.text.schema.patterns import Ranges, split_pattern
+from playhead.text.schema.characters import Ranges, matched_by, overlap
+from playhead.text.schema.patterns import split_pattern
 from playhead.text.terminals import all_of, any_of
 
 _SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
@@ -14,14 +14,15 @@ _SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
 _EVERY: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 _UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, 0x10FFFF))
 _CONTROLS: Ranges = ((0, 0x1F), (0x7F, 0x7F))
-_NOT_ASCII_ALPHANUMERIC: Ranges = ((0, 0x2F), (0x3A, 0x40), (0x5B, 0x60), (0x7B, 0xD7FF), _EVERY[1])
+# No writer of JSON escapes the others, and where they have one spelling their tokens can be forced.
+_EVER_ESCAPED = overlap(_EVERY, matched_by(r"[^\w.:@-]"))
 
 
 @dataclass(frozen=True)
 class Strings:
     r"""Makes terminals for strings, quotes included.
 
-    No writer of JSON escapes an ASCII letter or digit, so only a free string may have `\u0061`.
+    Only a free string may have a needless escape, such as `\u0061` or `\u002d`.
     """
 
     escapes: str = '"\\/bfnrtu'  # What may follow a backslash.
@@ -35,18 +36,19 @@ class Strings:
         """Any string, in the spellings that `every_spelling` and `searched` know."""
         return f'/"{self._character(_EVERY)}*"/'
 
-    def literal(self, text: str) -> str:
-        """ASCII is spelt in one way, so that llguidance can force the text's usual tokens."""
-        pieces = []
-        for i, run in enumerate(re.split(r"([^\x00-\x7f]+)", text)):
-            if i % 2:
-                pieces.append(f"/{self._spelt(run)}/")
-            elif run:
-                pieces.append(json.dumps(json.dumps(run, ensure_ascii=False)[1:-1]))
-        return " ".join(['("\\""', *pieces, '"\\"")'])
+    def literal(self, text: str, may_escape: bool = True) -> str:
+        r"""The text as it is, or if it `may_escape`, also with `\u` for all that is not ASCII.
+
+        Whole spellings keep a long `enum` small, and let llguidance force their usual tokens.
+        """
+        spellings = [json.dumps(text, ensure_ascii=False)]
+        if may_escape and self.escapes_printable and "u" in self.escapes:
+            spellings.append(json.dumps(text))
+        return " | ".join(map(json.dumps, dict.fromkeys(spellings)))
 
     def every_spelling(self, text: str) -> str:
-        return f'/"{self._spelt(text)}"/'
+        spelt = "".join(self._character(((ord(char), ord(char)),)) for char in text)
+        return f'/"{spelt}"/'
 
     def searched(self, pattern: str) -> str:
         """The strings in which a schema's pattern finds a match."""
@@ -68,38 +70,47 @@ class Strings:
             return self._character(piece)
         return '"' if piece in ("^", "$") else piece
 
-    def _spelt(self, text: str) -> str:
-        return "".join(self._character(((ord(char), ord(char)),)) for char in text)
-
     def _character(self, ranges: Ranges) -> str:
-        return _one_of(self, ranges, _NOT_ASCII_ALPHANUMERIC)
+        return _one_of(self, ranges, _EVER_ESCAPED)
 
 
 @lru_cache(4096)
 def _one_of(strings: Strings, ranges: Ranges, escapable: Ranges) -> str:
     """A regex for one character in the ranges."""
     options = []
-    if raw := _overlap(ranges, _UNESCAPED):
-        options.append("[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in raw) + "]")
-    for char, letter in _SHORT_ESCAPES.items():
-        if letter in strings.escapes and _overlap(ranges, ((ord(char), ord(char)),)):
-            options.append(rf"\\\x{ord(letter):x}")
-    escaped = _overlap(ranges, escapable if strings.escapes_printable else _CONTROLS)
+    if raw := overlap(ranges, _UNESCAPED):
+        options.append(_class(raw))
+    letters = [
+        (ord(letter), ord(letter))
+        for char, letter in _SHORT_ESCAPES.items()
+        if letter in strings.escapes and overlap(ranges, ((ord(char), ord(char)),))
+    ]
+    if letters:
+        options.append(rf"\\{_class(letters)}")
+    escaped = overlap(ranges, escapable if strings.escapes_printable else _CONTROLS)
     if escaped and "u" in strings.escapes:
         options.append(rf"\\u(?:{'|'.join(_utf16(escaped))})")
+    if len(options) == 1 and raw:
+        return options[0]
     return f"(?:{'|'.join(options)})" if options else r"[^\s\S]"
 
 
-def _overlap(ranges: Ranges, others: Ranges) -> Ranges:
-    pairs = ((max(a, c), min(b, d)) for a, b in ranges for c, d in others)
-    return tuple((low, high) for low, high in pairs if low <= high)
+def _class(ranges: Sequence[tuple[int, int]]) -> str:
+    """A regex for the ranges. It is kept short, since parsing it is most of a grammar's cost."""
+    members = ["-".join(map(_written, sorted({low, high}))) for low, high in ranges]
+    is_one = len(ranges) == 1 and ranges[0][0] == ranges[0][1]
+    return members[0] if is_one else f"[{''.join(members)}]"
+
+
+def _written(code: int) -> str:
+    return chr(code) if code < 0x80 and chr(code).isalnum() else rf"\x{{{code:x}}}"
 
 
 def _utf16(ranges: Ranges) -> Iterator[str]:
     r"""Yields regexes for what follows the first `\u` of the characters in the ranges."""
-    for low, high in _overlap(ranges, ((0, 0xFFFF),)):
+    for low, high in overlap(ranges, ((0, 0xFFFF),)):
         yield _hex(low, high)
-    for low, high in _overlap(ranges, ((0x10000, 0x10FFFF),)):
+    for low, high in overlap(ranges, ((0x10000, 0x10FFFF),)):
         for first, last in _blocks(low - 0x10000, high - 0x10000, (1 << 20, 1 << 10, 1)):
             lead = _hex(0xD800 + (first >> 10), 0xD800 + (last >> 10))
             yield rf"{lead}\\u{_hex(0xDC00 + first % 1024, 0xDC00 + last % 1024)}"
@@ -114,9 +125,10 @@ def _hex(low: int, high: int) -> str:
     return f"(?:{'|'.join(options)})"
 
 
+@cache
 def _hex_digits(low: int, high: int) -> str:
     digits = "0123456789abcdef"[low : high + 1]
-    return f"[{digits}{digits.lstrip('0123456789').upper()}]"
+    return _class(matched_by(f"[{digits}{digits.upper()}]"))
 
 
 def _blocks(low: int, high: int, units: tuple[int, ...]) -> Iterator[tuple[int, int]]:
