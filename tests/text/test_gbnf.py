@@ -63,12 +63,23 @@ def test_random_grammars_keep_their_languages():
         ('root ::= w "s"\nw ::= [a-z]+', "cats", "cat"),
         ('root ::= w "s" | "(" root ")"\nw ::= [a-z]+', "(cats)", "(cat)"),
         (r'root ::= "\u00e8\u0041B\[" [\u0391-\u03a9] [a\-c]', "èAB[Ω-", "èAB[Ωb"),
+        ('root ::= [a-z]+ | "(" root root ")"', "(ab)", "(a)"),
+        ('root ::= [a-z]+ | "(" root{2} ")"', "(ab)", "(a)"),
         ("root ::= . [/^-]", "\n^", "\n\n"),
     ],
 )
 def test_what_llguidances_own_reading_loses(source, good, bad):
     matcher = lark_matcher(gbnf_to_lark(source))
     assert (accepts(matcher, good), accepts(matcher, bad)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "body", ["(text | root)*", '(text | root) body | ""', '(text " "* | root)*']
+)
+def test_text_that_may_follow_itself_is_not_read_by_the_character(body):
+    lark = gbnf_to_lark(f'root ::= "<" body ">"\nbody ::= {body}\ntext ::= [^<>]+')
+    assert "\nRUN" in lark
+    assert [accepts(lark_matcher(lark), text) for text in ("<a b<c>d >", "<a<b>")] == [True, False]
 
 
 def test_a_string_stays_one_lexeme_where_that_loses_nothing():

@@ -3,6 +3,7 @@
 GBNF works on characters. llguidance first cuts text into lexemes, each as long as it can be, and is
 a hundred times slower when they are single characters. So every part of a grammar that is not
 recursive starts as one lexeme, and is split only if it could take a character from what follows.
+A run of characters that has been split is still read at once where nothing else could be meant.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from llguidance.gbnf_to_lark import (
     RegexNode,
     RepetitionNode,
     RuleRefNode,
+    SequenceNode,
     resolve,
 )
 
@@ -28,6 +30,7 @@ from playhead.text.terminals import TerminalError, is_empty
 _CHARACTER = re.compile(r"\\x\w\w|\\.|.", re.DOTALL)
 _RANGE = re.compile(rf"({_CHARACTER.pattern})(?:-({_CHARACTER.pattern}))?", re.DOTALL)
 _MAX_WORK = 5000  # About two seconds. Past it every lexeme is split, which is always right.
+_LOWER_CASE = frozenset(range(ord("a"), ord("z") + 1))
 _NOT_ASCII = 0x80  # In a set of characters, it stands for all from there on: they share bytes.
 
 
@@ -64,6 +67,7 @@ class _Part:
     may_be_empty: bool = False
     first: set[_Part] = field(default_factory=set)  # The lexemes that it may start with.
     follow: set[_Part] = field(default_factory=set)  # Those that may come next.
+    rivals: set[_Part] = field(default_factory=set)  # Those that may be expected along with it.
 
 
 class _Alike(NamedTuple):
@@ -100,9 +104,30 @@ class _Grammar:
         names |= {part: terminal.name for part, terminal in lexemes.items()}
         lines = [f"start: {names[self._root]}"]
         for part in self._parts:
-            if part.parts is not None:
-                lines.append(f"{names[part]}: {_joined(part.node, [names[p] for p in part.parts])}")
+            if part.parts is None:
+                continue
+            inner = [names[each] for each in part.parts]
+            if run := self._run_within(part):
+                name = f"RUN{len(lines)}"
+                lines.append(f"{name}: {run}")
+                inner = [f"({name} | {inner[0]})"]
+            lines.append(f"{names[part]}: {_joined(part.node, inner)}")
         return "\n".join(lines) + _definitions(*lexemes.values())
+
+    def _run_within(self, part: _Part) -> str | None:
+        """For a split `[a-z]+`, a lexeme for any number of its characters that start no other."""
+        if not (_is_open_repetition(part.node) and part.parts and part.parts[0].rivals):
+            return None
+        [character] = part.parts
+        terminal = self._terminals.of(character.node)
+        rivals = [self._terminals.of(each.node) for each in character.rivals - {character}]
+        codes = terminal.first.difference(*(rival.first for rival in rivals))
+        # Runs that end within most words would cost more than single characters do.
+        if not (codes and _is_class(character.node)) or (terminal.first - codes) & _LOWER_CASE:
+            return None
+        if character in part.follow and any(_needs_twice(each, character) for each in self._parts):
+            return None
+        return f"({terminal.name} & /{_one_of(codes)}/)+"
 
     def greedy_lexemes(self) -> list[_Part]:
         """Those that could read on where a lexeme, perhaps they themselves, should have ended."""
@@ -113,8 +138,7 @@ class _Grammar:
         seen = set(pending)
         while pending:
             if len(seen) + len(self._terminals.compared) > _MAX_WORK:
-                greedy = {part for part in self._parts if part.parts is None}
-                break
+                return [p for p in self._parts if p.parts is None and _children(p.node)]
             ending, others = map(self._alike, pending.pop())
             for short, long in product(ending, others):
                 if short.terminal.first.isdisjoint(long.terminal.first):
@@ -127,6 +151,9 @@ class _Grammar:
                 if both not in seen and self._terminals.share(long.terminal, short.terminal):
                     seen.add(both)
                     pending.append(both)
+        for some, more in seen:
+            for lexeme in some:
+                lexeme.rivals |= more
         return [part for part in self._parts if part in greedy and _children(part.node)]
 
     def _alike(self, lexemes: frozenset[_Part]) -> list[_Alike]:
@@ -143,7 +170,7 @@ class _Grammar:
     def _find_first_and_follow(self) -> None:
         for part in self._parts:
             is_lexeme = part.parts is None
-            part.first, part.follow = {part} if is_lexeme else set(), set()
+            part.first, part.follow, part.rivals = {part} if is_lexeme else set(), set(), set()
             part.may_be_empty = is_lexeme and self._terminals.of(part.node).may_be_empty
         size, earlier = 0, -1
         while size != earlier:
@@ -167,6 +194,25 @@ def _update(part: _Part, inner: list[_Part]) -> None:
         each.follow |= follow
         if not isinstance(part.node, AlternativeNode):
             follow = each.first | follow if each.may_be_empty else each.first
+
+
+def _needs_twice(part: _Part, lexeme: _Part) -> bool:
+    """Whether a rule may need a run to be cut in two, as `pair ::= item item` does."""
+    inner = part.parts or []
+    starts = sum(lexeme in each.first for each in inner)
+    if isinstance(part.node, RepetitionNode):
+        return starts > 0 and part.node.min_times > 1
+    return starts > 1 and isinstance(part.node, SequenceNode) and not _is_list(part, inner)
+
+
+def _is_list(sequence: _Part, inner: list[_Part]) -> bool:
+    """Whether a sequence is a repetition written as recursion, as `items ::= item items?` is."""
+    reached, pending = set[_Part](), [*inner]
+    while pending:
+        if (part := pending.pop()) not in reached:
+            reached.add(part)
+            pending += [] if isinstance(part.node, SequenceNode) else part.parts or []
+    return len(inner) == 2 and sequence in reached
 
 
 @dataclass(eq=False, frozen=True)
@@ -222,8 +268,7 @@ class _Terminals:
                 and min(long.literal[size], _NOT_ASCII) in after
             )
         if (long, short, after) not in self.compared:
-            codes = "".join(rf"\x{code:02x}" for code in sorted(after))
-            rest = f"/[{codes}](?s:.*)/".replace(r"\x80", r"\x80-\x{10ffff}") if after else ""
+            rest = f"/{_one_of(after)}(?s:.*)/" if after else ""
             both = f"{long.name} & (({short.name} & /(?s:.+)/) {rest})"
             try:
                 self.compared[long, short, after] = not is_empty(both + _definitions(long, short))
@@ -247,6 +292,21 @@ def _children(node: ASTNode) -> list[ASTNode]:
     if isinstance(node, LiteralNode) and len(characters := _CHARACTER.findall(node.value)) > 1:
         return [*map(LiteralNode, characters)]
     return node.children()
+
+
+def _is_class(node: ASTNode) -> bool:
+    if isinstance(node, RuleRefNode) and node.target:
+        return _is_class(node.target.alternatives)
+    return isinstance(node, RegexNode)
+
+
+def _is_open_repetition(node: ASTNode) -> bool:
+    return isinstance(node, RepetitionNode) and node.min_times <= 1 and node.max_times is None
+
+
+def _one_of(codes: frozenset[int]) -> str:
+    listed = "".join(rf"\x{code:02x}" for code in sorted(codes))
+    return f"[{listed}]".replace(r"\x80", r"\x80-\x{10ffff}")
 
 
 def _joined(node: ASTNode, names: list[str]) -> str:

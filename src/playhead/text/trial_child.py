@@ -16,7 +16,8 @@ from playhead.text.gbnf import gbnf_to_lark
 from playhead.text.schema.compiler import schema_to_lark
 from playhead.text.trial import Verdict
 
-LIMITS = LLParserLimits(verbose_errors=False)
+# A grammar that reads free text by the character takes about one item for each token there is.
+LIMITS = LLParserLimits(verbose_errors=False, step_max_items=250_000)
 
 _MAX_BYTES = 2 << 30
 _STACK_BYTES = 1 << 20  # Half of the least that the threads have which then use the grammar.
