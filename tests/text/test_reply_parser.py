@@ -1,11 +1,12 @@
 import json
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.text import reply_formats
+from playhead.text import reply_formats, reply_parser
 from playhead.text.reply_formats import HERMES, LLAMA3, THINKING, choose_tool_format
 from playhead.text.reply_parser import ReplyParser
 from playhead.text.reply_shape import ReplyShape
@@ -151,6 +152,7 @@ SHOWN = 'Call so: <tool_call>\n{"name": <function-name>, "arguments": <object>}\
         (template(WRITTEN["hermes"][0], "Not [TOOL_CALLS] or <function=f>."), "hermes"),
         (template(WRITTEN["hermes"][0].replace(" | tojson", "")), "hermes"),
         (template(f'<tool_call>{{"arguments": {TOJSON}, "name": "{NAME}"}}</tool_call>'), "hermes"),
+        (template(f"[TOOL_CALLS]{NAME}[CALL_ID]a1b2c3d4e[ARGS]{TOJSON}"), "mistral 11"),
         (template("", SHOWN), "hermes"),
         (template("", '<tool_call>[\n{"name": "f1", "arguments": {"a": 1}},\n...'), "hermes list"),
     ],
@@ -193,6 +195,14 @@ TAGGED = f"<tool_call>{GET}</tool_call>"
 def test_no_call_is_missed_and_none_is_made_up(name, text, expected):
     shape = shape_for(name, thinking=THINK)
     assert parse(shape, *text) == parse(shape, text, streamed=False) == expected
+
+
+def test_an_open_thought_is_searched_for_calls_once(monkeypatch):
+    search = Mock(wraps=reply_parser.find_calls)
+    monkeypatch.setattr(reply_parser, "find_calls", search)
+    thought = "<tool_call>{x" * 20
+    assert parse(shape_for("hermes", thinking=THINK), f"<think>{thought}") == (thought, "", [])
+    assert search.call_count == 1
 
 
 def test_a_call_in_a_thought_that_is_cut_short_or_kept_is_no_call():

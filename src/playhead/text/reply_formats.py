@@ -159,5 +159,6 @@ def _shows(text: str, format: ToolFormat, name: str) -> bool:
     """Whether the text has a format's start of a call, to this name or any, in any spacing."""
     start = format.opener + format.first + format.call.partition("ARGUMENTS")[0]
     before, _, after = (re.escape(re.sub(r'[\s"]', "", each)) for each in start.partition("NAME"))
-    pattern = before + (name or r"[^,{]{1,40}?") + after
+    call_id = rf"(?:{re.escape(CALL_ID)}\w+)?"
+    pattern = before + (name or r"[^,{]{1,40}?") + call_id + after
     return bool(re.search(pattern, re.sub(r"""[\s"']""", "", text)))

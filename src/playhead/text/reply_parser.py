@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from playhead.text.cursor import Cursor, Emit, Reading, discard
 from playhead.text.reply_formats import Thinking
 from playhead.text.reply_shape import ReplyShape
-from playhead.text.tool_calls import CallReader, find_calls
+from playhead.text.tool_calls import CallReader, ToolFormat, find_calls
 
 Kind = Literal["reasoning", "content", "name", "arguments"]
 
@@ -65,25 +65,24 @@ class ReplyParser:
         think = partial(self._emit, "reasoning") if self._separates_reasoning else content
         tag = discard if self._separates_reasoning else content
         tag(text.text[: text.at])
-        ends = [thinking.closer]
-        if format and not self._shape.binds_calls:  # A grammar binds no call within a thought.
-            ends.append(format.opener)
-        while (end := (yield from text.through(ends, think))) not in (thinking.closer, ""):
-            if (yield from self._call_ends_thought(thinking)):
-                text.at -= len(end)
-                return
+        # A grammar binds no call within a thought.
+        openers = [format.opener] if format and not self._shape.binds_calls else []
+        while (end := (yield from text.through([thinking.closer, *openers], think))) in openers:
+            assert format
+            if format.joiners or (yield from text.comes("{", *format.before)):
+                if (yield from self._call_ends_thought(thinking, format)):
+                    text.at -= len(end)
+                    return
+                openers = []  # The rest has been looked through, once for all.
             think(end)
         tag(end + (yield from text.match(_NEWLINES)))
 
-    def _call_ends_thought(self, thinking: Thinking) -> Reading[bool]:
+    def _call_ends_thought(self, thinking: Thinking, format: ToolFormat) -> Reading[bool]:
         """After a call's opener: whether the model calls, and never closes its thought.
 
         A thought may also just draft a call, so what follows is held back until that is known.
         """
-        text, format, start = self._in, self._shape.format, self._in.at
-        assert format
-        if not (format.joiners or (yield from text.comes("{", *format.before))):
-            return False
+        text, start = self._in, self._in.at
         is_closed = yield from text.through([thinking.closer], discard)
         text.at = start
         if is_closed or self._is_cut:
