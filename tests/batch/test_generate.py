@@ -305,6 +305,18 @@ def test_other_providers_lines_read_as_openais_do(tiny, files):
     assert [reply for _, reply in choices(output)] == [choices(output)[0][1]] * len(lines)
 
 
+def test_anthropics_system_and_stop_sequences_are_those_of_a_chat(tiny, engine, files):
+    source, output = files
+    messages = [{"role": "system", "content": "be brief"}, *CHAT["messages"]]
+    whole = engine.chat(messages, SamplingParams(max_tokens=5, seed=2)).text
+    stop = whole[-1]
+    body = CHAT | {"system": "be brief", "stop_sequences": [stop], "anthropic_version": "1"}
+    source.write_text("\n".join(json.dumps({key: body}) for key in ("params", "modelInput")))
+    assert main(generate(tiny, source, output)) == 0
+    replies = [(each["message"]["content"], each["finish_reason"]) for _, [each] in choices(output)]
+    assert replies == [(whole.partition(stop)[0], "stop")] * 2
+
+
 def test_an_indented_json_array_is_named_as_the_cause(tiny, files, capsys):
     source, output = files
     source.write_text(json.dumps(["a", "b"], indent=2))

@@ -11,9 +11,8 @@ from playhead.checkpoint.tensors import list_model_tensors, list_tensors
 from playhead.engine.engine import AsyncEngine
 from playhead.engine.served import Served
 from playhead.plan.settings import Settings
+from playhead.text.tokenizer_files import files_in_use
 
-_TEXT_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json")
-_OLDER_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json")
 # Settings that shape replies and that a record's id does not tell apart. Each counts only when it
 # is not at its default, so adding one leaves the digests of earlier runs as they were.
 _SETTINGS = (
@@ -51,12 +50,7 @@ def _parts(engine: AsyncEngine) -> Iterator[bytes]:
 
 
 def _text_side(served: Served) -> Iterator[bytes]:
-    yield from _files(served.folder, _TEXT_FILES)
-    # With this field the older files go unread, so a cache that is offline may lack them.
-    if "added_tokens_decoder" not in served.folder.read_json(
-        "tokenizer_config.json", optional=True
-    ):
-        yield from _files(served.folder, _OLDER_TOKENIZER_FILES)
+    yield from _files(served.folder, ("generation_config.json", *files_in_use(served.folder)))
     for source in (served.template.source, served.template.for_tools):
         yield (source or "").encode(errors="replace")
 

@@ -60,7 +60,7 @@ def parse_line(line: Line) -> tuple[Any, dict[str, Any]]:
     try:
         fields = json.loads(line.content)
     except json.JSONDecodeError as error:
-        raise ApiError(400, f"not valid JSON: {error.msg}, at column {error.colno}") from error
+        raise ApiError(400, f"not valid JSON: {error.msg}: column {error.colno}") from error
     except ValueError as error:
         raise ApiError(400, f"not valid JSON in UTF-8: {error}") from error
     if isinstance(fields, str):
@@ -78,12 +78,24 @@ def read_request(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> Gene
         body = {**defaults, **{name: value for name, value in fields.items() if value is not None}}
     if not isinstance(body, dict):
         raise RequestError("body", "must be an object")
+    if "params" in fields or "modelInput" in fields:
+        body = _from_anthropic(body)
     if str(fields.get("method") or "POST").upper() != "POST":
         raise RequestError("method", "must be POST")
     try:
         return _request_type(fields.get("url"), body).model_validate({**body, "stream": False})
     except ValidationError as error:
         raise invalid_body(error.errors()[0]) from error
+
+
+def _from_anthropic(body: Mapping[str, Any]) -> dict[str, Any]:
+    """Respells the fields that a chat has under other names. The rest are refused by name."""
+    chat = {name: value for name, value in body.items() if name != "anthropic_version"}
+    if "stop_sequences" in chat and "stop" not in chat:
+        chat["stop"] = chat.pop("stop_sequences")
+    if isinstance(chat.get("messages"), list) and (system := chat.pop("system", None)):
+        chat["messages"] = [{"role": "system", "content": system}, *chat["messages"]]
+    return chat
 
 
 def _request_type(url: object, body: Mapping[str, Any]) -> type[GenerationRequest]:
