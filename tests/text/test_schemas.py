@@ -112,6 +112,24 @@ DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 7)
         (PETS, 'null {"lives":9,"kind":"cat"}', '{"lives":10,"kind":"cat"}'),
         (Tree.model_json_schema(), '{"children":[{"children":[]}]}', '{"children":[{}]}'),
         ({"$defs": {"s": {"$id": "S", **STRING}}, "items": {"$ref": "S"}}, '["a"]', "[1]"),
+        (
+            {
+                "default": {"$id": "S", "type": "number"},
+                "$defs": {"enum": {"$id": "S", **STRING}},
+                "items": {"$ref": "S"},
+            },
+            '["a"]',
+            "[1]",
+        ),
+        (
+            {
+                "$schema": "http://json-schema.org/draft-07/schema#",
+                "definitions": {"a": {"$id": "b/S", "type": "number"}, "s": {"$id": "S", **STRING}},
+                "items": {"$id": "b/", "$ref": "S"},
+            },
+            '["a"]',
+            "[1]",
+        ),
         ({"$defs": {"s": {"$anchor": "s", **STRING}}, "$ref": "#s", "maxLength": 1}, '"a"', '"ab"'),
         ({"$schema": DRAFT_7, "items": [STRING], "additionalItems": False}, '["a"]', '["a",1] [1]'),
         ({"$schema": DRAFT_4, "minimum": 1, "exclusiveMinimum": True}, "2", "1"),

@@ -25,6 +25,8 @@ _WRAPPER_KEYS = (
     *("function", "parameters", "input_schema", "inputSchema"),
 )
 _WRAPPER_TYPES = ("json_schema", "json_object", "json", "function")
+_DATA = ("enum", "const", "default", "examples")
+_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 @dataclass(eq=False)
@@ -105,20 +107,32 @@ class Reader:
             )
         return node
 
-    def _index(self, value: Any, base: str) -> None:
-        """Notes the URI that each object's references start from, and the URIs that name it."""
-        if isinstance(value, dict):
-            is_draft_4 = "draft-04" in str(self._root.get("$schema"))
-            if isinstance(name := value.get("id" if is_draft_4 else "$id"), str):
-                base, anchor = _resolve(base, name)
-                self._by_uri.setdefault(f"{base}#{anchor}" if anchor else base, value)
-            if isinstance(name := value.get("$anchor"), str):
-                self._by_uri.setdefault(f"{base}#{name}", value)
-            self._bases[id(value)] = base
-            value = [*value.values()]
+    def _index(self, value: Any, base: str, names: bool = True, is_map: bool = False) -> None:
+        """Notes the URI that each object's references start from, and the URIs that name it.
+
+        Data, such as an enum's values, `names` nothing. A map's keys are not keywords.
+        """
         if isinstance(value, list):
             for each in value:
-                self._index(each, base)
+                self._index(each, base, names)
+        elif isinstance(value, dict):
+            if names and not is_map:
+                base = self._note_names(value, base)
+            self._bases[id(value)] = base
+            for key, each in value.items():
+                keyword = "" if is_map else key
+                self._index(each, base, names and keyword not in _DATA, keyword in _MAPS)
+
+    def _note_names(self, schema: dict[str, Any], base: str) -> str:
+        """Returns the base that the schema's own id sets."""
+        draft = str(self._root.get("$schema"))
+        name = schema.get("id" if "draft-04" in draft else "$id")
+        if isinstance(name, str) and not ("draft-0" in draft and "$ref" in schema):
+            base, anchor = _resolve(base, name)
+            self._by_uri.setdefault(f"{base}#{anchor}" if anchor else base, schema)
+        if isinstance(name := schema.get("$anchor"), str):
+            self._by_uri.setdefault(f"{base}#{name}", schema)
+        return base
 
     def _node(self, schema: Any, path: str) -> Node:
         if isinstance(schema, bool):
