@@ -123,6 +123,19 @@ CONFIGS = {
         {"cache_implementation": "hybrid", "final_logit_softcapping": None, "sliding_window": 9}
         | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     ),
+    "Gemma 3 from Transformers 5.2": (
+        "Gemma3",
+        {},
+        {
+            "sliding_window_pattern": 2,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+                "rope_type": "default",
+                "rope_theta": None,
+            },
+        },
+    ),
     "Gemma 3 with its vision cut out": (
         "Gemma3",
         {},

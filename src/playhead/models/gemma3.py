@@ -45,7 +45,8 @@ class _Gemma3(DenseDecoder):
 
     def read_rotaries(self) -> list[Rotary | None]:
         config, nested = self.config, self.config.section("rope_parameters")
-        for field in nested.fields.keys() - {"full_attention", "sliding_attention"}:
+        nested.expect("rope_type", "default")  # Transformers 5.2 writes it beside the two kinds.
+        for field in nested.fields.keys() - {"full_attention", "sliding_attention", "rope_type"}:
             nested.expect(field)
 
         def read(kind: str, theta: float, older: Config) -> Rotary:
