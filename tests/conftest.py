@@ -37,6 +37,14 @@ def pytest_ignore_collect(collection_path, config):
     return (name in ("clients", "on_ray") and not config.getoption(name)) or None
 
 
+def pytest_collection_modifyitems(items):
+    """Triton's interpreter is slow, so `make test` runs it only in the backend's own tests."""
+    for item in items:
+        case = item.name.partition("[")[2]
+        if ("triton" in case or "compiled" in case) and item.path.parent.name != "devices":
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture
 def rounds(request):
     return request.config.getoption("rounds")

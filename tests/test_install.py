@@ -3,10 +3,13 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.checkpoints import SMOLLM2
 from tests.support.servers import launched
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_a_git_url_is_small_and_serves(request, tmp_path, monkeypatch):
     root, venv = request.config.rootpath, tmp_path / "venv"
     source = f"git+{root.as_uri()}" if (root / ".git").exists() else root

@@ -223,6 +223,7 @@ def test_a8_a11_a_trainers_checkpoint_on_an_awq_base_with_the_graph_and_the_cach
     assert errors(dequantised_reference(source, base), alone).mean() > 0.2
 
 
+@pytest.mark.slow
 def test_smollm2_in_awq_form_with_an_adapter_matches_peft(tmp_path):
     from huggingface_hub import snapshot_download
 

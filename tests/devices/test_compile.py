@@ -72,6 +72,8 @@ import json, sys
 from torch._dynamo.utils import counters
 from playhead import Engine, SamplingParams, Settings
 
+pytestmark = pytest.mark.slow
+
 for fields in json.loads(sys.argv[2]):
     counters.clear()
     with Engine(sys.argv[1], Settings(backend="torch", max_total_tokens=256, **fields)) as engine:

@@ -158,6 +158,7 @@ def without_interpreter(*arguments):
 @pytest.mark.parametrize(
     ("sm", "room"), [("80", 99), ("90", 227), pytest.param("100", 227, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_every_kernel_compiles_at_real_sizes(sm, room):
     texts = [path.read_text() for path in Path(kernels.__file__).parent.glob("*.py")]
     launched = {

@@ -130,6 +130,7 @@ def test_the_kernels_follow_the_cpus_own_flags(engine):
 @pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="needs x86-64")
 @pytest.mark.parametrize(("cpu", "kernels"), [("Haswell", "avx2"), ("IvyBridge", "baseline")])
+@pytest.mark.slow
 def test_an_older_cpu_gets_kernels_that_it_can_run(tiny, cpu, kernels):
     command = ["qemu-x86_64", "-cpu", cpu, *playhead("chat", tiny, "--max-tokens", 3)]
     done = subprocess.run(command, input="hello\n", capture_output=True, text=True, check=True)
