@@ -17,6 +17,8 @@ from tests.support.engines import gated, metric, open_engine
 from tests.support.reference import largest_error, load_reference, reference_logprobs, scored_reply
 from tests.support.servers import launched
 
+pytestmark = pytest.mark.slow
+
 COMPILED = {"backend": "torch", "enable_torch_compile": True, "disable_cuda_graph_padding": True}
 
 
@@ -71,8 +73,6 @@ RESTART = """
 import json, sys
 from torch._dynamo.utils import counters
 from playhead import Engine, SamplingParams, Settings
-
-pytestmark = pytest.mark.slow
 
 for fields in json.loads(sys.argv[2]):
     counters.clear()

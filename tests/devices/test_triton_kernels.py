@@ -155,9 +155,7 @@ def without_interpreter(*arguments):
 
 
 # Later GPUs for desktops take the kernels of sm_80, and have the least shared memory.
-@pytest.mark.parametrize(
-    ("sm", "room"), [("80", 99), ("90", 227), pytest.param("100", 227, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("sm", "room"), [("80", 99), ("90", 227), ("100", 227)])
 @pytest.mark.slow
 def test_every_kernel_compiles_at_real_sizes(sm, room):
     texts = [path.read_text() for path in Path(kernels.__file__).parent.glob("*.py")]
