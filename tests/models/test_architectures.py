@@ -97,7 +97,7 @@ def test_an_unknown_architecture_is_refused_with_the_known_ones(folder):
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (rope("proportional", factor=2.0), "rope_parameters.rope_type"),
-        (rope("default", mrope_section=[2, 4, 4]), "rope_parameters.mrope_section"),
+        (rope("default", alpha=1000.0), "rope_parameters.alpha"),
         (rope("linear"), "rope_parameters.factor"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
         ({"is_causal": False}, "is_causal"),
