@@ -9,6 +9,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
 
+MAKEFLAGS += --no-print-directory
 PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: serve test test-all test-slow test-install test-arm test-clients test-ray test-sanitizers
