@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from playhead.adapters.file_store import SHA256
-from playhead.checkpoint.config import Config
-from playhead.errors import ModelError
+from playhead.checkpoint.config import Config, decode_object
 
 
 @dataclass(frozen=True)
@@ -54,23 +53,13 @@ class Record:
 
 
 def decode_record(content: bytes, source: str) -> Record:
-    fields = decode_object(content, source)
+    fields = Config(decode_object(content, source), source)
     for name in ("flag", "load"):
         if name not in fields.fields:  # Null has a meaning, so absence must not pass for it.
             fields.refuse(name, "is required")
     flag = _flag(fields.section("flag")) if fields.has("flag") else None
     load = _load(fields.section("load")) if fields.has("load") else None
     return Record(fields.text("name"), fields.integer("order", least=0), flag, load)
-
-
-def decode_object(content: bytes, source: str) -> Config:
-    try:
-        fields = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{source} is not valid JSON: {error}") from error
-    if not isinstance(fields, dict):
-        raise ModelError(f"{source} must hold a JSON object")
-    return Config(fields, source)
 
 
 def _flag(fields: Config) -> LaunchFlag:

@@ -20,7 +20,8 @@ from playhead.adapters.file_store import (
     sync_folder,
 )
 from playhead.adapters.files import steady_files
-from playhead.adapters.records import LaunchFlag, Load, Record, decode_object, decode_record
+from playhead.adapters.records import LaunchFlag, Load, Record, decode_record
+from playhead.checkpoint.config import Config, decode_object
 from playhead.checkpoint.folder import Folder
 from playhead.errors import EngineError, ModelError, SettingsError
 
@@ -162,7 +163,7 @@ class AdapterState:
         path = self.path / _HEADER
         way_out = "give another --state-dir, or delete this one and load its adapters again"
         try:
-            header = decode_object(path.read_bytes(), str(path))
+            header = Config(decode_object(path.read_bytes(), str(path)), str(path))
             if header.integer("version") != VERSION:
                 header.refuse("version", "was written by a newer Playhead")
             if header.text("model") != self._model:

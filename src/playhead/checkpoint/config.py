@@ -1,5 +1,6 @@
 """Typed reading of a JSON config, with errors that name the field."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -7,6 +8,16 @@ from typing import Any, NoReturn
 from playhead.errors import ModelError
 
 _LARGEST_SIZE = (1 << 30) - 1  # As in the kernels.
+
+
+def decode_object(content: bytes, source: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{source} is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise ModelError(f"{source} must hold a JSON object")
+    return fields
 
 
 class Config:

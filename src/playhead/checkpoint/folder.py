@@ -1,12 +1,12 @@
 """The files of a model, in a local folder or on the Hugging Face hub."""
 
-import json
 import logging
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from playhead.checkpoint.config import decode_object
 from playhead.errors import ModelError
 from playhead.progress import printable
 
@@ -61,13 +61,7 @@ class Folder:
     def read_json(self, file: str, optional: bool = False) -> dict[str, Any]:
         if optional and not self.find(file):
             return {}
-        try:
-            content = json.loads(self.read_bytes(file))
-        except (ValueError, RecursionError) as error:
-            raise ModelError(f"{self.name}: {file} is not valid JSON: {error}") from error
-        if not isinstance(content, dict):
-            raise ModelError(f"{self.name}: {file} must hold a JSON object")
-        return content
+        return decode_object(self.read_bytes(file), f"{self.name}: {file}")
 
     def _fetch(self, file: str) -> Path | None:
         path = self.path / file
