@@ -40,11 +40,11 @@ def split_by_expert(
         count = _count_experts(match[2], sites) if match else 0
         if not (match and count and len(stored.shape) == 3 and stored.shape[0] in (1, count)):
             continue
-        kind, size = OTHER_NAMES.get(match[3], match[3]), stored.size // stored.shape[0]
+        kind = OTHER_NAMES.get(match[3], match[3])
         slices = {}
         for i in range(count):
-            start = stored.start + i % stored.shape[0] * size
-            own = replace(stored, start=start, size=size, shape=stored.shape[1:])
+            row = i % stored.shape[0]
+            own = replace(stored.rows(row, row + 1), shape=stored.shape[1:])
             slices[f"{match[1]}.{i}.{kind}{match[4]}"] = own
         if split.keys().isdisjoint(slices):  # Otherwise it stays, to be refused.
             del split[key]

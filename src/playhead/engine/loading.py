@@ -45,9 +45,10 @@ def load(name: str, settings: Settings, host: Host, show_progress: bool) -> Load
     if encoder := load_encoder(described, settings, backend.platform, threads):
         found, host = backend.open(), read_host()  # The plan has what the encoder leaves.
     memory = usable_memory(found, settings, host)
+    leader = None
     if settings.tp_size > 1:
         described.open_weights(show_progress)  # Any download happens once, before the ranks start.
-    leader = Leader(described, settings, backend) if settings.tp_size > 1 else None
+        leader = Leader(described, settings, backend)
     with ExitStack() as on_failure:
         if leader:
             on_failure.callback(leader.close)

@@ -61,9 +61,8 @@ class Replica:
     async def sync(self, version: int, name: str) -> PlayheadError | str:
         """Returns why `name` could not be loaded, or else its digest if it has one."""
         await self._catch_up(version)
-        registry = self._engine.registry
-        digest = registry.find(name).info.digest if name in registry else ""
-        return self._failures.get(name) or digest
+        info = self._engine.registry.info(name)
+        return self._failures.get(name) or (info.digest if info else "")
 
     async def _catch_up(self, version: int) -> None:
         """Makes its adapters those on the board, if they are older than `version`."""
