@@ -149,6 +149,7 @@ GETS = [
     "/metrics",
     "/openapi.json",
 ]
+TRANSCRIBE = "/v1/audio/transcriptions"  # The golden model takes no audio: its form is pinned.
 # Their keys are data, or are defined by another standard.
 OPAQUE = ("top_logprobs", "logit_bias", "loaded_adapters", "paths", "components")
 
@@ -208,6 +209,9 @@ def http_facts():
             yield from (f"{route} takes {field}" for field in _fields(body))
             yield from (f"{route} gives {field}" for field in _fields(_bodies(reply)))
         metrics = server.http.get("/metrics").text
+        described = server.http.get("/openapi.json").json()["paths"][TRANSCRIBE]["post"]
+    form = described["requestBody"]["content"]["multipart/form-data"]["schema"]
+    yield from (f"POST {TRANSCRIBE} takes {field}" for field in form["properties"])
     yield from (f"metric family {name}" for name in re.findall(r"# TYPE (\S+)", metrics))
     for name, labels in re.findall(r"(?m)^([\w:]+)(\{.*\})? ", metrics):
         yield f"metric {name}"
