@@ -222,7 +222,7 @@ def test_requests_fail_when_a_rank_is_lost_though_its_collective_never_ends(tiny
         [child] = leader.processes._children.values()
         child.send_signal(signal.SIGSTOP)
         reply = pool.submit(engine.generate, "a")
-        wait_until(lambda: engine.loop.door.unfinished and engine.loop._choices)
+        wait_until(lambda: engine.loop.door.unfinished and engine.loop.scheduler.running)
         leader._channels[Place(Purpose.LIFE, 1)].socket.shutdown(socket.SHUT_RD)
         with pytest.raises(EngineError, match="rank 1 has gone"):
             reply.result(60)

@@ -14,7 +14,7 @@ from playhead.backends.device.pool import AdapterPool
 from playhead.backends.device.sizes import round_up
 from playhead.backends.device.weights import Matrix
 from playhead.backends.triton import tiles
-from playhead.backends.triton.kernels import embed, rowwise, sample
+from playhead.backends.triton.kernels import embed, rowwise
 from playhead.backends.triton.tiles import power_of_two
 from playhead.graph import ops
 from playhead.graph.ops import Op
@@ -165,31 +165,3 @@ def collective_launches(op: ops.Collective, exchange: Exchange, frame: Frame) ->
     """NCCL's are recorded into the device graph like any kernel."""
     x, out = (frame.memory.view(value)[: frame.rows] for value in (*op.inputs, *op.outputs))
     yield partial(exchange, op.gathers, x, out)
-
-
-def sample_launches(op: ops.Sample, frame: Frame) -> Iterator[Launch]:
-    logits = frame.memory.view(op.inputs[0])
-    width = logits.shape[1]
-    blocks = ceil_div(width, tiles.SCORE_BLOCK)
-    summaries = 4 * len(logits) * blocks
-    common = {
-        **frame.buffers,
-        "logits": logits,
-        "summaries": frame.floats,
-        "scores": frame.floats[summaries:],
-        "seen": frame.seen,
-        "context": frame.capacity.context,
-        "WIDTH": width,
-        "MASK_WORDS": frame.capacity.mask_words,
-    }
-    yield launch(sample.count_tokens, (frame.rows,), common, BLOCK=_ROW_BLOCK)
-    yield launch(sample.score_block, (frame.rows, blocks), common, BLOCK=tiles.SCORE_BLOCK)
-    yield launch(
-        sample.draw,
-        (frame.rows,),
-        common,
-        SUMMARIES=blocks,
-        BLOCK_SUMMARIES=power_of_two(blocks),
-        BLOCK=min(4096, power_of_two(width)),
-        num_warps=16,
-    )

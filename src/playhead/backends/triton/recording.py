@@ -19,7 +19,7 @@ from playhead.backends.device.memory import StepMemory
 from playhead.backends.device.pool import AdapterPool
 from playhead.backends.device.runtime import Runtime, torch_dtype
 from playhead.backends.device.weights import DeviceWeights
-from playhead.backends.triton import attention, experts, launches
+from playhead.backends.triton import attention, experts, launches, sampling
 from playhead.backends.triton.kernels.common import INTERPRETED
 from playhead.backends.triton.launches import Frame, KernelLaunch, Launch
 from playhead.backends.triton.linear import Projection
@@ -191,7 +191,7 @@ def _lower(
         case ops.Collective() if exchange:
             return partial(launches.collective_launches, op, exchange)
         case ops.Sample():
-            return partial(launches.sample_launches, op)
+            return partial(sampling.sample_launches, op)
     return partial(launches.rowwise_launches, op)
 
 

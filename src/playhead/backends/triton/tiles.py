@@ -6,8 +6,9 @@ from typing import Self
 from playhead.adapters.config import MAX_RANK
 from playhead.backends.contract import Layout
 from playhead.backends.device.sizes import ITEM_BYTES, grouping, round_up
+from playhead.backends.triton.sampling_sizes import sampling_floats
 from playhead.graph.ops import Attention, Graph, LatentAttention, Linear, Route, RouterLinear
-from playhead.step import Capacity, ceil_div
+from playhead.step import Capacity
 
 # Enough to give each of a large GPU's 130 or so multiprocessors a few at once.
 PROGRAMS = 512
@@ -20,7 +21,6 @@ LEAST_KEYS = 256  # In a piece. Fewer would cost more to merge than to attend to
 FLOAT_RUN = 64  # The inputs of an unquantised matrix that a kernel takes at a time.
 ADAPTER_ROWS = 16
 MOST_SPLITS = 16
-SCORE_BLOCK = 2048
 
 
 def power_of_two(size: int, least: int = 1) -> int:
@@ -95,7 +95,7 @@ class Scratch:
     def of(cls, layout: Layout) -> Self:
         graph, capacity = layout.graph, layout.capacity
         logits = capacity.rows * graph.largest_vocab
-        floats = [logits + 4 * capacity.rows * ceil_div(graph.largest_vocab, SCORE_BLOCK)]
+        floats = [sampling_floats(capacity.rows, graph.largest_vocab)]
         arranged = [0]
         partials = AttentionTiles.of(graph, capacity).partials
         for op in layout.ops:
