@@ -5,7 +5,7 @@ values live in *pages* of 16 positions, and a *slot* is one position of one page
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -93,8 +93,48 @@ class ScoredToken(NamedTuple):
     top: tuple[tuple[int, float], ...] = ()  # The likeliest (id, logprob) at its position.
 
 
-# For each row of a step, in order, the token that follows it.
-StepResult = Sequence[ScoredToken]
+@dataclass(frozen=True, eq=False, slots=True)
+class ScoredTokens:
+    """Many scored tokens as columns, such as those that follow the rows of a step.
+
+    The step loop only picks from them. Their readers make an object for each.
+    """
+
+    ids: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+    top_counts: NDArray[np.int32]  # How much of its row of the next two each token has.
+    top_ids: NDArray[np.int32]
+    top_logprobs: NDArray[np.float32]
+
+    @staticmethod
+    def join(parts: Sequence["ScoredTokens"]) -> "ScoredTokens":
+        if len(parts) == 1:
+            return parts[0]
+        columns = zip(*(part._columns() for part in parts), strict=True)
+        return ScoredTokens(*map(np.concatenate, columns))
+
+    def pick(self, rows: Sequence[int]) -> "ScoredTokens":
+        """A copy of some rows."""
+        index = np.array(rows, np.intp)
+        return ScoredTokens(*(column.take(index, 0) for column in self._columns()))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, row: int) -> ScoredToken:
+        return next(iter(self.pick([row])))
+
+    def __iter__(self) -> Iterator[ScoredToken]:
+        ids, logprobs = self.ids.tolist(), self.logprobs.tolist()
+        if not self.top_counts.any():
+            return map(ScoredToken, ids, logprobs)
+        tops = zip(self.top_ids.tolist(), self.top_logprobs.tolist(), strict=True)
+        pairs = (tuple(zip(*top, strict=True)) for top in tops)
+        counted = (top[:n] for top, n in zip(pairs, self.top_counts.tolist(), strict=True))
+        return map(ScoredToken, ids, logprobs, counted)
+
+    def _columns(self) -> tuple[NDArray[Any], ...]:
+        return self.ids, self.logprobs, self.top_counts, self.top_ids, self.top_logprobs
 
 
 class Masks(NamedTuple):

@@ -97,8 +97,9 @@ def scripted(engine, text, **fields):
     runner, run = engine.loaded.runner, engine.loaded.runner.run
 
     def run_script(step, masking=None):
-        pending = run(step, masking)
-        return lambda: [token._replace(id=next(script, EOS)) for token in pending()]
+        result = run(step, masking)()
+        result.ids[:] = [next(script, EOS) for _ in result]
+        return lambda: result
 
     runner.run = run_script
     try:

@@ -82,10 +82,12 @@ class Simulation:
         else:
             assert self.steps or self._reading or self.scheduler.idle, "stuck"
         if self.steps and (not step or len(self.steps) == self.in_flight):
-            for request, scored, generated in self.scheduler.commit(
-                self._run(self.steps.popleft())
-            ):
-                self.rows[request] += [*scored, *generated]
+            result = self._run(self.steps.popleft())
+            progress = self.scheduler.commit([token.id for token in result])
+            for request, rows in progress.scored:
+                self.rows[request] += [result[row] for row in rows]
+            for request, row in zip(progress.requests, progress.rows, strict=True):
+                self.rows[request].append(result[row])
         self.audit()
         return step
 

@@ -6,10 +6,11 @@ import time
 from contextlib import contextmanager
 
 from playhead import Engine, Settings
+from tests.support.hardware import ENGINE_DEFAULTS
 
 
 def open_engine(folder, kind=Engine, **settings):
-    return kind(folder, Settings(**{"max_total_tokens": 8192, **settings}))
+    return kind(folder, Settings(**{"max_total_tokens": 8192, **ENGINE_DEFAULTS, **settings}))
 
 
 def metric(engine, name, **labels):

@@ -13,6 +13,7 @@ from random import Random
 from typing import Self
 
 from playhead.engine.budget import LogprobBudget
+from playhead.engine.dispatcher import local_dispatcher
 from playhead.engine.job import Delivery, Job, Mailbox, Workshop
 from playhead.engine.loading import load
 from playhead.engine.loop import StepLoop
@@ -49,6 +50,7 @@ class _EngineBase:
         self.loaded = load(self.model, settings, host, show_progress)
         self.loop = StepLoop(self.loaded, settings, thread_count(settings, host))
         self._stop = weakref.finalize(self, self.loop.stop)
+        self.dispatcher = local_dispatcher(self.loop)
         self.registry = Registry(self.loaded, self.loop)
         plan, media = self.loaded.plan, self.loaded.configured.model.media
         self.reader = PromptReader(
@@ -162,7 +164,7 @@ class Engine(_EngineBase):
         prompts = check_prompts(prompts)
         with self._expecting(prompts, params):
             job = self._prepare(prompts, params, Mailbox(inbox.put), streamed, adapter)
-            return Stream(job, self.loop, self, inbox)
+            return Stream(job, self.dispatcher, self, inbox)
 
 
 class AsyncEngine(_EngineBase):
@@ -248,7 +250,7 @@ class AsyncEngine(_EngineBase):
             )
         except UncompiledError:
             job = await loop.run_in_executor(self._compilers, self._prepare, *given, workshop)
-        return partial(AsyncStream, job, self.loop, self, inbox)
+        return partial(AsyncStream, job, self.dispatcher, self, inbox)
 
     async def load_adapter(
         self,

@@ -9,9 +9,10 @@ from random import Random
 import numpy as np
 
 from playhead.engine.budget import LogprobBudget
+from playhead.engine.choice import Choice
 from playhead.engine.ending import Stops, resolve_max_tokens, resolve_min_tokens, resolve_stops
 from playhead.engine.generation import Generation
-from playhead.engine.masks import Ban
+from playhead.engine.messages import Ban, Order
 from playhead.engine.metrics import AdapterCounters
 from playhead.engine.outputs import AdapterInfo, Completion, Output
 from playhead.engine.params import SamplingParams, resolve_sampling
@@ -19,15 +20,13 @@ from playhead.engine.prompts import PromptReader
 from playhead.engine.residents import Version
 from playhead.engine.rows import naming_row
 from playhead.engine.served import Prompt, Served, prompt_field
+from playhead.engine.tracker import Attachment
 from playhead.errors import EngineError, RequestError
 from playhead.plan.plan import Plan
-from playhead.scheduler.request import Progress, Request
 from playhead.step import ScoredToken
 from playhead.text.detokenizer import Detokenizer
 from playhead.text.grammar import Grammar, read_grammar
-from playhead.text.matching import Matcher
 from playhead.text.reply_shape import ReplyShape
-from playhead.text.stops import StopScanner
 from playhead.text.template import Chat
 
 Delivery = Output | EngineError | None  # None: the job was cancelled.
@@ -90,6 +89,9 @@ class Job:
         self.prompts: list[list[int]] = []
         self.shapes: list[ReplyShape] = []
         self.choices: list[Choice] = []
+        self.orders: list[Order] = []  # What the step loop gets for each choice,
+        self.attachments: list[Attachment] = []
+        self.numbers = range(0)  # and what it knows them by, once the job has started.
         for row, prompt in enumerate(prompts):
             with naming_row(row, len(prompts)):
                 self._add(workshop, prompt, asked[0] if asked else None)
@@ -120,8 +122,9 @@ class Job:
         shown = {*served.tokenizer.special_among(shape.markers).values(), *stops.special_ids}
         starts_text = isinstance(prompt, Chat) and not (prompt.continue_final_message or matcher)
         scores: list[ScoredToken] = []
+        counters = self.adapter.counters if self.adapter else None
         for i in range(params.n):
-            request = Request(
+            order = Order(
                 read.ids,
                 max_tokens,
                 resolve_sampling(params, generation.defaults, seed, i),
@@ -131,16 +134,24 @@ class Job:
                 version.digest if version else None,
                 served.vocab,
                 supplied,
+                bans,
+                grammar,
+                watched=bool(stops.strings or stops.answer_ids),
             )
+            self.orders.append(order)
+            self.attachments.append(Attachment(matcher and matcher.copy(), version, counters))
             text = Detokenizer(served.tokenizer, starts_text, params.skip_special_tokens, shown)
-            scanner, own_matcher = stops.scanner(shape, min_tokens), matcher and matcher.copy()
-            self.choices.append(
-                Choice(self, request, version, own_matcher, bans, text, stops, scanner, scores)
-            )
+            index, scanner = len(self.choices), stops.scanner(shape, min_tokens)
+            self.choices.append(Choice(index, served.tokenizer, text, stops, scanner, scores))
+
+    @property
+    def generated(self) -> int:
+        """The tokens that its choices have got so far."""
+        return sum(choice.generated for choice in self.choices)
 
     def digest(self, prompt: int = 0) -> str | None:
         """Of the adapter that writes the reply."""
-        return self.choices[prompt * self.params.n].request.adapter
+        return self.orders[prompt * self.params.n].adapter
 
     def completions(self, outputs: Sequence[Output]) -> list[Completion]:
         """Groups the outputs of a job that is not streamed by their prompts."""
@@ -150,83 +161,6 @@ class Job:
             Completion(ids, ordered[i * n : (i + 1) * n], self.digest(i))
             for i, ids in enumerate(self.prompts)
         ]
-
-
-class Choice:
-    """The text side of one request. Only the step loop's thread touches it once submitted."""
-
-    def __init__(
-        self,
-        job: Job,
-        request: Request,
-        version: Version | None,
-        matcher: Matcher | None,
-        bans: Sequence[Ban],
-        detokenizer: Detokenizer,
-        stops: Stops,
-        scanner: StopScanner,
-        prompt_scores: list[ScoredToken],
-    ) -> None:
-        """A prompt's choices share `prompt_scores`, which whichever is furthest on extends."""
-        self.job = job
-        self.request = request
-        self.number = len(job.choices)
-        self.version = version
-        self.matcher = matcher
-        self.bans = bans
-        self.started_at = self.first_token_at = self.last_token_at = 0.0
-        self._detokenizer = detokenizer
-        self._stops = stops
-        self._stop_ids = stops.ids | stops.answer_ids
-        self._scanner = scanner
-        self._prompt_scores = prompt_scores
-        self._scored = 0  # How many of those this choice has reached since its last output.
-        self._tokens: list[ScoredToken] = []
-        self._text: list[str] = []
-
-    @property
-    def stop_string(self) -> str:
-        """The one that ended the reply, if any did."""
-        return self._scanner.stopped
-
-    def add(self, progress: Progress) -> bool:
-        """Returns whether a stop has ended the reply."""
-        if progress.scored:
-            self._prompt_scores += progress.scored[len(self._prompt_scores) - self._scored :]
-            self._scored += len(progress.scored)
-        for token in progress.generated:
-            self._tokens.append(token)
-            is_last = token.id in self._stop_ids and self._ends_reply(token.id)
-            if not (is_last and token.id in self._stops.silent_ids):
-                self._text.append(self._scanner.add(self._detokenizer.add(token.id)))
-            if is_last or self._scanner.stopped:
-                return True
-        return False
-
-    def _ends_reply(self, id: int) -> bool:
-        if id in self._stops.ids:
-            return True
-        return self._scanner.is_answer(self.job.served.tokenizer.token_text(id))
-
-    def take_output(self) -> Output | None:
-        """What has been added since the last output, if it is time to send that."""
-        finish: str | None = self.request.finish
-        if not finish and not (self.job.streamed and self._tokens):
-            return None
-        if finish and not self._scanner.stopped:
-            self._text += self._scanner.add(self._detokenizer.flush()), self._scanner.flush()
-        output = Output(
-            self.number,
-            "".join(self._text),
-            tuple(self._tokens),
-            "stop" if self._scanner.stopped else finish,
-            tuple(self._prompt_scores[: self._scored]) if self._scored else (),
-            self.request.cached_tokens or 0,
-        )
-        self._text, self._tokens = [], []
-        if self._scored:  # The job outlives this choice, and must not keep the scores.
-            self._prompt_scores, self._scored = [], 0
-        return output
 
 
 def _bans(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from playhead.engine.messages import Ban
 from playhead.runner.runner import Masking, Pending
 from playhead.scheduler.request import Request
 from playhead.scheduler.scheduler import Scheduler
@@ -15,13 +16,6 @@ from playhead.step import Masks, Span, Step
 from playhead.text.matching import MaskMaker, Matcher, Wanted
 
 Earlier = tuple[Step, Pending]
-
-
-class Ban(NamedTuple):
-    """Tokens that may not be among the first `length` of a reply."""
-
-    ids: NDArray[np.uint32]
-    length: int
 
 
 class _Draw(NamedTuple):
@@ -54,10 +48,9 @@ class Masker:
     def masking(self, step: Step, in_flight: Iterable[Earlier]) -> Masking | None:
         if not (self._matchers or self._bans):
             return None
-        by_seat = {each.seat: each.request for each in self._scheduler.running.values()}
         draws = []
         for span, end in _with_row_ends(step):
-            request = by_seat[span.seat]
+            request = self._scheduler.seated[span.seat]
             if not span.rows or span.end < request.prompt_length:
                 continue
             generated = span.end - len(span.drafts) - request.prompt_length
@@ -118,8 +111,8 @@ def _drawn(in_flight: Iterable[Earlier]) -> dict[int, int]:
     """Each seat's latest token. The device has the next body to get on with meanwhile."""
     drawn: dict[int, int] = {}
     for step, pending in in_flight:
-        result = pending()
-        drawn |= {span.seat: result[end - 1].id for span, end in _with_row_ends(step) if span.rows}
+        ids = pending().ids.tolist()
+        drawn |= {span.seat: ids[end - 1] for span, end in _with_row_ends(step) if span.rows}
     return drawn
 
 

@@ -4,26 +4,26 @@ import asyncio
 import queue
 from typing import Self
 
+from playhead.engine.dispatcher import Dispatcher
 from playhead.engine.job import Delivery, Job
-from playhead.engine.loop import StepLoop
 from playhead.engine.outputs import Output
 from playhead.errors import EngineError
 
 
 class _Reader:
-    def __init__(self, job: Job, loop: StepLoop, engine: object) -> None:
+    def __init__(self, job: Job, dispatcher: Dispatcher, engine: object) -> None:
         self.job = job
-        self._loop = loop
+        self._dispatcher = dispatcher
         self._engine = engine  # It would close if it were collected.
         self._open_choices = 0
-        loop.submit(job)
+        dispatcher.start(job)
         self._open_choices = len(job.choices)
 
     def close(self) -> None:
         """May be called while another thread or task is waiting for the next output."""
         if self._open_choices:
             self._open_choices = 0
-            self._loop.cancel(self.job)
+            self._dispatcher.cancel(self.job)
 
     def _open(self, delivery: Delivery, end: type[Exception]) -> Output:
         if not isinstance(delivery, Output):
@@ -45,9 +45,9 @@ class _Reader:
 
 class Stream(_Reader):
     def __init__(
-        self, job: Job, loop: StepLoop, engine: object, inbox: queue.SimpleQueue[Delivery]
+        self, job: Job, dispatcher: Dispatcher, engine: object, inbox: queue.SimpleQueue[Delivery]
     ) -> None:
-        super().__init__(job, loop, engine)
+        super().__init__(job, dispatcher, engine)
         self._inbox = inbox
 
     def __iter__(self) -> Self:
@@ -61,9 +61,9 @@ class Stream(_Reader):
 
 class AsyncStream(_Reader):
     def __init__(
-        self, job: Job, loop: StepLoop, engine: object, inbox: asyncio.Queue[Delivery]
+        self, job: Job, dispatcher: Dispatcher, engine: object, inbox: asyncio.Queue[Delivery]
     ) -> None:
-        super().__init__(job, loop, engine)
+        super().__init__(job, dispatcher, engine)
         self._inbox = inbox
 
     @property
@@ -74,9 +74,13 @@ class AsyncStream(_Reader):
     def unread(self) -> int:
         return self._inbox.qsize()
 
+    def abort(self) -> None:
+        """Stops the work. Unlike a closed stream, it gets a last output for each choice."""
+        self._dispatcher.abort(self.job)
+
     def abandon(self, error: EngineError) -> None:
         """Stops the work and drops what is unread. The reader gets `error` next."""
-        self._loop.cancel(self.job)
+        self._dispatcher.cancel(self.job)
         while not self._inbox.empty():
             self._inbox.get_nowait()
         self._inbox.put_nowait(error)

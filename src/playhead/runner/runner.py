@@ -2,8 +2,10 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from playhead.backends.contract import Layout, Program, Recording
 from playhead.runner.slots import SlotTable
@@ -13,14 +15,13 @@ from playhead.step import (
     Admission,
     Draws,
     Masks,
-    ScoredToken,
+    ScoredTokens,
     Span,
     Step,
-    StepResult,
     Supplied,
 )
 
-Pending = Callable[[], StepResult]  # Waits for a step to end.
+Pending = Callable[[], ScoredTokens]  # Waits for a step to end, and gives each row's next token.
 # Called once the body has started, so that a device is not kept idle.
 Masking = Callable[[], Masks]
 
@@ -62,11 +63,11 @@ class Runner:
                     self._write_masks(masks, first)
                 program.link.send()
             play(head, self.eager)
-            top_counts = of.top_count[of.token_seats[of.row_tokens[: of.counts[2]]]].tolist()
-            fetched.append((program.link.fetch(), top_counts))
+            fetched.append(program.link.fetch())
         if not rows:  # With nothing to wait for, every chunk of a prompt would be queued at once.
-            fetched.append((program.link.fetch(), []))
-        return lambda: [token for wait, tops in fetched for token in _read_rows(wait(), tops)]
+            fetched.append(program.link.fetch())
+        top_counts = of.top_count[of.token_seats[rows]]
+        return partial(_read_rows, fetched, top_counts, block)
 
     def close(self) -> None:
         """Lets go of the weights, the adapters and the cache."""
@@ -164,12 +165,13 @@ def play(recording: Recording, eager: bool) -> None:
         recording.replay()
 
 
-def _read_rows(of: Draws, top_counts: list[int]) -> list[ScoredToken]:
-    def top(row: int, count: int) -> tuple[tuple[int, float], ...]:
-        ids, logprobs = of.top_ids[row, :count], of.top_logprobs[row, :count]
-        return tuple(zip(ids.tolist(), logprobs.tolist(), strict=True))
-
-    rows = len(top_counts)
-    ids, logprobs = of.sampled_ids[:rows].tolist(), of.sampled_logprobs[:rows].tolist()
-    tops = [top(row, count) if count else () for row, count in enumerate(top_counts)]
-    return list(map(ScoredToken, ids, logprobs, tops))
+def _read_rows(
+    fetched: Sequence[Callable[[], Draws]], top_counts: NDArray[np.int32], block: int
+) -> ScoredTokens:
+    blocks, most = [], top_counts.max(initial=0)
+    for index, wait in enumerate(fetched):
+        counts = top_counts[index * block : (index + 1) * block]
+        ids, logprobs, top_ids, top_logprobs = (column[: len(counts)] for column in wait())
+        tops = top_ids[:, :most], top_logprobs[:, :most]
+        blocks.append(ScoredTokens(ids, logprobs, counts, *tops))
+    return ScoredTokens.join(blocks)

@@ -1,12 +1,12 @@
 """A request as the scheduler sees it: tokens known, and tokens computed."""
 
-import math
 from collections.abc import Hashable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from playhead.step import PAGE_SIZE, Sampling, ScoredToken, Supplied
+from playhead.step import PAGE_SIZE, Sampling, Supplied
 
 Finish = Literal["stop", "length", "abort", "cancelled", "error"]
+NO_TOKEN = -1  # In the place of the id of a row that could draw none.
 
 
 class Request:
@@ -42,31 +42,26 @@ class Request:
         self.cached_tokens: int | None = None  # As found when it was first admitted.
         self.drafts: Sequence[int] = ()  # Guesses at its next tokens, for the next step to check.
 
-    def accept(self, rows: Sequence[ScoredToken], drafts: Sequence[int]) -> "Progress":
-        """Takes a step's rows, up to the first that ends the request or differs from its draft."""
-        scored = min(len(rows), max(0, self.prompt_length - 1 - self.next_row))
-        taken = 0
-        for row in rows:
-            if math.isnan(row.logprob):
+    def accept(self, ids: Sequence[int], drafts: Sequence[int]) -> tuple[int, int]:
+        """Takes a step's rows, up to the first that ends the request or differs from its draft.
+
+        Returns how many of them scored the prompt, and how many after those drew a token.
+        """
+        scored = drawn = 0
+        for id in ids:
+            if id == NO_TOKEN:
                 self.finish = "error"
                 break
-            taken += 1
             self.next_row += 1
-            drawn = taken - scored
-            if drawn > 0:
-                self.tokens.append(row.id)
-                if row.id in self.stop_ids:
-                    self.finish = "stop"
-                if self.finish or drawn > len(drafts) or drafts[drawn - 1] != row.id:
-                    break
+            if self.next_row < self.prompt_length:
+                scored += 1
+                continue
+            drawn += 1
+            self.tokens.append(id)
+            if id in self.stop_ids:
+                self.finish = "stop"
+            if self.finish or drawn > len(drafts) or drafts[drawn - 1] != id:
+                break
         if self.finish is None and self.next_row == self.end:
             self.finish = "length"
-        return Progress(self, rows[: min(scored, taken)], rows[scored:taken])
-
-
-class Progress(NamedTuple):
-    """What one step added to one request."""
-
-    request: Request
-    scored: Sequence[ScoredToken]
-    generated: Sequence[ScoredToken]
+        return scored, drawn

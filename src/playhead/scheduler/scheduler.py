@@ -4,15 +4,15 @@
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
 from playhead.cache.pages import PageCache, PageTable
-from playhead.scheduler.request import Finish, Progress, Request
+from playhead.scheduler.request import Finish, Request
 from playhead.scheduler.turns import Turns
-from playhead.step import PAGE_SIZE, Admission, Capacity, Span, Step, StepResult
+from playhead.step import PAGE_SIZE, Admission, Capacity, Span, Step
 
 # How far into the queue a step looks for requests that can start, past those that must wait.
 _LOOK_AHEAD = 128
@@ -34,6 +34,16 @@ class Running:
     @property
     def gap(self) -> int:
         return 0 if self.checking_drafts else min(self.known, self.end) - self.scheduled
+
+
+@dataclass(slots=True)
+class Progress:
+    """What one step added to the requests, as places among its rows."""
+
+    requests: list[Request] = field(default_factory=list)  # One for each token that was drawn,
+    rows: list[int] = field(default_factory=list)  # and the row that drew it.
+    scored: list[tuple[Request, Sequence[int]]] = field(default_factory=list)  # Within prompts.
+    finished: list[Request] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -65,6 +75,7 @@ class Scheduler:
         self.turns = Turns(capacity, adapter_ready, adapter_size)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, Running] = {}  # Oldest first.
+        self.seated: dict[int, Request] = {}  # By seat, until no step in flight uses it.
         self.preemptions = 0
         self._capacity = capacity
         self._free_seats = list(reversed(range(capacity.seats)))
@@ -118,10 +129,10 @@ class Scheduler:
             flight.spans.sort(key=lambda pair: pair[1].adapter or "")
         return [span for _, span in flight.spans]
 
-    def commit(self, result: StepResult) -> list[Progress]:
-        """Takes the result of the oldest step in flight."""
+    def commit(self, ids: Sequence[int]) -> Progress:
+        """Takes the token that follows each row of the oldest step in flight."""
         flight = self._flights.popleft()
-        progress = []
+        progress = Progress()
         end = 0
         for running, span in flight.spans:
             request = running.request
@@ -129,7 +140,12 @@ class Scheduler:
             if request.finish:
                 continue
             if span.rows:
-                progress.append(request.accept(result[end - span.rows : end], span.drafts))
+                first = end - span.rows
+                scored, drawn = request.accept(ids[first:end], span.drafts)
+                if scored:
+                    progress.scored.append((request, range(first, first + scored)))
+                progress.requests += [request] * drawn
+                progress.rows += range(first + scored, first + scored + drawn)
             computed = min(span.end, len(request.tokens) - 1)
             if span.drafts:
                 running.scheduled, running.known = computed, computed + 1
@@ -138,6 +154,7 @@ class Scheduler:
                 self._after_flights(partial(self.cache.pool.give_back, displaced))
             if request.finish:
                 self.finish(request, request.finish)
+                progress.finished.append(request)
             elif request.next_row == running.end:
                 # LongRoPE's long frequencies now apply to every position, the past ones included.
                 self._start_again(request)
@@ -211,6 +228,7 @@ class Scheduler:
         running = Running(request, self._free_seats.pop(), table, start, known, end, admission)
         del self.waiting[request]
         self.running[request] = running
+        self.seated[running.seat] = request
         return running
 
     def _claim(self, flight: _Flight, running: Running, keep: int = 0) -> None:
@@ -272,4 +290,5 @@ class Scheduler:
 
     def _release(self, running: Running) -> None:
         self.cache.close(running.table)
+        del self.seated[running.seat]
         self._free_seats.append(running.seat)

@@ -79,9 +79,8 @@ class _Reply(Watched):
             stream.close()
 
     def _outcome(self, written: bool) -> str:
-        requests = [choice.request for stream in self._streams for choice in stream.job.choices]
         prompt = sum(len(ids) for stream in self._streams for ids in stream.job.prompts)
-        reply = sum(len(request.tokens) - request.prompt_length for request in requests)
+        reply = sum(stream.job.generated for stream in self._streams)
         ending = self._failure or ("" if written else "the client left")
         return f"{prompt} tokens in, {reply} out" + (ending and f", {ending}")
 

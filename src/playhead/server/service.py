@@ -55,5 +55,5 @@ class Service:
             if stream.is_open and (ids is None or any(id in ids for id in own))
         ]
         for stream in chosen:
-            self.engine.loop.abort(stream.job)
+            stream.abort()
         return len(chosen)

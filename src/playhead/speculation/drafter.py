@@ -40,8 +40,8 @@ def run_ahead(
         }
     drafts: Drafts = {}
     for drawing, pending in started:
-        for running, token in zip(drawing, pending(), strict=True):
-            drafts.setdefault(running, []).append(token.id)
+        for running, id in zip(drawing, pending().ids.tolist(), strict=True):
+            drafts.setdefault(running, []).append(id)
     return drafts
 
 

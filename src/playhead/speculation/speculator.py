@@ -2,11 +2,11 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from playhead.scheduler.request import Progress, Request
+from playhead.scheduler.request import Request
 from playhead.scheduler.scheduler import Running, Scheduler
 from playhead.speculation.drafter import Drafter, Offer, agreeing
 from playhead.speculation.policy import Policy, Tally
@@ -34,13 +34,13 @@ class Speculator:
         self._records: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
         self._tallies: defaultdict[int, Tally] = defaultdict(Tally)
 
-    def after_step(self, tokens: int, seconds: float, progress: Sequence[Progress]) -> None:
+    def after_step(self, tokens: int, seconds: float, drew: Iterable[Request]) -> None:
         """`seconds` are since the last step ended, so they count what did not overlap it."""
         scheduler, policy = self._scheduler, self.policy
         policy.note_step(tokens, max(0, seconds - self._drafting_seconds))
         self._drafting_seconds = 0
         offers: dict[Running, Offer] = {}
-        for request in (each.request for each in progress if each.generated):
+        for request in drew:
             self._score(request)
             running = scheduler.running.get(request)
             if not running:
