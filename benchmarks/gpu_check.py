@@ -1,107 +1,42 @@
-"""Checks a GPU against Transformers on random weights of real shapes, then measures it. Offline.
+"""Checks a GPU against Transformers, or measures it, on random weights of real shapes. Offline.
 
-It needs only PyTorch, Triton and Transformers. Each case has a process of its own, since after one
-bad access a process can no longer use the GPU.
+It needs only PyTorch, Triton and Transformers.
 """
 
 import argparse
-import multiprocessing
+import json
 import os
 import sys
-import tempfile
 import time
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from contextlib import ExitStack
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-from gpu_checks.forms import FORMS, TIMED_FORMS, Case
-from gpu_checks.results import Report, Result
+from gpu_checks.forms import CHECKED_FORMS, FORMS, LOADS, MEASURED_FORMS, Case
+from gpu_checks.results import Report
+from gpu_checks.workers import Worker, supervise
 
-Task = Callable[[Case, Path], Iterator[Result]]
+from playhead import Settings
+from playhead.errors import SettingsError
+
+_TASKS = {
+    "check": "gpu_checks.accuracy:check_accuracy",
+    "speed": "gpu_checks.speed:measure_speed",
+}
+_PEER = "gpu_checks.peer:measure_transformers"
+_PEER_FORM = "8b-bf16"
 
 _CHECKED_LAYERS = 2
-_MEMORY_PER_JOB = 24 << 30
-_MOST_JOBS = 4
-_SECONDS_TO_STOP = 10  # Of the time allowed, for killing the cases and removing their files.
-_REPORTED_FAILURE = 3  # An exit code that neither Python nor a signal gives.
-
-
-@dataclass(frozen=True)
-class Supervisor:
-    report: Report
-    deadline: float
-
-    def run(self, task: Task, case: Case, required: bool = True) -> bool:
-        """Runs a case in a new process. One that is not `required` may run out of time."""
-        seconds, code = self.deadline - time.monotonic(), None
-        if seconds > 0:
-            with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
-                given = task, case, Path(folder), self.report
-                process = multiprocessing.get_context("spawn").Process(target=_work, args=given)
-                process.start()
-                try:
-                    process.join(seconds)
-                    code = process.exitcode
-                finally:
-                    process.kill()
-                    process.join()
-        if code is None:
-            advice = f"out of time; run --forms {case.name} alone, or give more --minutes"
-            _write(
-                self.report, case, Result(task.__name__, False if required else None, advice, {})
-            )
-            return not required
-        if code not in (0, _REPORTED_FAILURE):
-            crash = Result(task.__name__, False, f"its process ended with {code}", {})
-            _write(self.report, case, crash)
-        return code == 0
-
-
-def _work(task: Task, case: Case, folder: Path, report: Report) -> None:
-    from playhead.backends.device.compile_cache import cache_root
-    from playhead.backends.triton import tiles
-
-    # Cases that shared a cache would take turns to compile.
-    os.environ["PLAYHEAD_CACHE_DIR"] = str(cache_root() / "gpu-check" / case.name)
-    if case.device == "cpu":  # The interpreter runs programs one by one, idle ones too.
-        tiles.PROGRAMS = tiles.LEAST_KEYS = 16
-    failed = False
-    try:
-        for result in task(case, folder):
-            _write(report, case, result)
-            failed |= result.passed is False
-    except Exception as error:
-        traceback.print_exc()
-        details = {"traceback": traceback.format_exc()}
-        _write(report, case, Result(task.__name__, False, repr(error), details))
-        failed = True
-    sys.exit(_REPORTED_FAILURE if failed else 0)
-
-
-def _write(report: Report, case: Case, result: Result) -> None:
-    report.write(case.name, case.config()["num_hidden_layers"], result)
-
-
-# These two import late, so that only the cases' own processes pay for Transformers.
-def accuracy(case: Case, folder: Path) -> Iterator[Result]:
-    from gpu_checks.accuracy import check_accuracy
-
-    return check_accuracy(case, folder)
-
-
-def speed(case: Case, folder: Path) -> Iterator[Result]:
-    from gpu_checks.speed import measure_speed
-
-    return measure_speed(case, folder)
+_MEMORY_PER_JOB = 16 << 30
+_SECONDS_TO_STOP = 5  # Of the time allowed, for killing the cases and removing their files.
+_SHARE_TO_GET_READY = 0.6  # So that a case that is slow to compile leaves the others their turns.
 
 
 def _find_device(asked: str | None) -> tuple[str, dict[str, str], int]:
     """Returns the device, a description of the machine, and how many cases fit it at once."""
     import torch
-    import transformers
 
     found = torch.accelerator.current_accelerator(check_available=True)
     device = asked or (found and found.type)
@@ -112,7 +47,7 @@ def _find_device(asked: str | None) -> tuple[str, dict[str, str], int]:
     machine = {
         "device": device,
         "torch": str(torch.__version__),
-        "transformers": transformers.__version__,
+        "transformers": metadata.version("transformers"),
     }
     if device != "mps":
         import triton
@@ -122,7 +57,7 @@ def _find_device(asked: str | None) -> tuple[str, dict[str, str], int]:
         return device, machine, 1
     properties = torch.get_device_module(device).get_device_properties(0)
     machine["device"] = properties.name
-    return device, machine, max(1, min(_MOST_JOBS, properties.total_memory // _MEMORY_PER_JOB))
+    return device, machine, max(1, properties.total_memory // _MEMORY_PER_JOB)
 
 
 def _positive(text: str) -> int:
@@ -131,19 +66,49 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _setting(text: str) -> tuple[str, Any]:
+    name, has_value, value = text.partition("=")
+    if not has_value or name not in Settings.__dataclass_fields__:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE for a field of Settings")
+    try:
+        return name, json.loads(value.lower())
+    except ValueError:
+        return name, value
+
+
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.set_defaults(run="check")
+    choose = parser.add_mutually_exclusive_group().add_argument
+    choose("--speed", dest="run", action="store_const", const="speed", help="measures whole models")
     add = parser.add_argument
     add("--device", help="default: the one that PyTorch finds")
-    add("--forms", nargs="+", choices=FORMS, default=list(FORMS))
-    add("--layers", type=_positive, help=f"default: {_CHECKED_LAYERS} to check, and all to measure")
+    add("--forms", nargs="+", choices=FORMS, help="default: all that the run is meant for")
+    add("--loads", nargs="+", choices=LOADS, default=list(LOADS), help="to measure")
+    add("--layers", type=_positive, help=f"default: {_CHECKED_LAYERS} to check, all for --speed")
+    add("--set", nargs="+", type=_setting, default=[], metavar="NAME=VALUE", help="in Settings")
+    add(
+        "--all-buckets",
+        nargs="*",
+        choices=FORMS,
+        default=[_PEER_FORM],
+        metavar="FORM",
+        help=f"that --speed starts with all the usual buckets (default: {_PEER_FORM})",
+    )
+    add("--peer", action="store_true", help=f"--speed also measures Transformers on {_PEER_FORM}")
     add("--out", type=Path, metavar="FILE", help="adds each result to it as a line of JSON")
-    add("--jobs", type=_positive, help="cases that are checked at once; default: by memory")
+    add("--jobs", type=_positive, help="cases that run at once, untimed; default: by memory")
     add("--minutes", type=_positive, default=9, help="after which it stops (default: 9)")
     add("--tiny", action="store_true", help="toy sizes, to rehearse in Triton's interpreter")
     args = parser.parse_args(argv)
     if args.device == "cpu" and not args.tiny:
         parser.error("--device cpu interprets the kernels, which needs --tiny")
+    if args.peer and args.run != "speed":
+        parser.error("--peer needs --speed")
+    try:
+        Settings(**dict(args.set))
+    except SettingsError as error:
+        parser.error(f"--set: {error}")
     if args.out:
         try:
             args.out.open("ab").close()
@@ -152,26 +117,36 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
+def _case(args: argparse.Namespace, form: str, device: str) -> Case:
+    layers = args.layers
+    if args.run == "check" and not args.tiny:
+        layers = layers or _CHECKED_LAYERS
+    all_buckets = args.run == "speed" and form in args.all_buckets
+    return Case(form, device, layers, args.tiny, dict(args.set), tuple(args.loads), all_buckets)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     started, args = time.monotonic(), _parse(argv)
     if args.device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # It would round the reference.
-    device, machine, jobs = _find_device(args.device)
-    print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
-    deadline = started + 60 * args.minutes - _SECONDS_TO_STOP
-    supervisor = Supervisor(Report(args.out, machine), deadline)
+    forms = args.forms or (CHECKED_FORMS if args.run == "check" else MEASURED_FORMS)
+    tasks = [(_TASKS[args.run], form) for form in forms]
+    if args.peer:
+        tasks.append((_PEER, _PEER_FORM))
 
-    layers = args.layers or (None if args.tiny else _CHECKED_LAYERS)
-    cases = [Case(form, device, layers, args.tiny) for form in args.forms]
-    with ThreadPoolExecutor(args.jobs or jobs) as pool:
-        outcomes = list(pool.map(partial(supervisor.run, accuracy), cases))
-    for form in args.forms:
-        if form in TIMED_FORMS:
-            case = Case(form, device, args.layers, args.tiny)
-            outcomes.append(supervisor.run(speed, case, required=False))
-    print("passed" if all(outcomes) else "FAILED")
-    return int(not all(outcomes))
+    with ExitStack() as stack:
+        # The workers import while this process does.
+        workers = [(stack.enter_context(Worker(task)), form) for task, form in tasks]
+        device, machine, jobs = _find_device(args.device)
+        print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
+        work = [(worker, _case(args, form, device)) for worker, form in workers]
+        allowed = 60 * args.minutes - _SECONDS_TO_STOP
+        ready_by = started + allowed * (1 if args.run == "check" else _SHARE_TO_GET_READY)
+        report = Report(args.out, machine | {"settings": dict(args.set)}, started)
+        passed = supervise(work, report, args.jobs or jobs, ready_by, started + allowed)
+    print("passed" if passed else "FAILED")
+    return int(not passed)
 
 
 if __name__ == "__main__":

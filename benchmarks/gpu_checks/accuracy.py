@@ -66,7 +66,8 @@ def check_accuracy(case: Case, folder: Path) -> Iterator[Result]:
     model, workload = random_model(case), _TINY if case.tiny else _REAL
     save_model(case, model, folder)
     lora = save_adapter(model, folder / ADAPTER)
-    with Engine(folder, replace(workload.settings, device=case.device, dtype=case.dtype)) as engine:
+    settings = replace(workload.settings, device=case.device, dtype=case.dtype)
+    with Engine(folder, replace(settings, **case.settings)) as engine:
         engine.load_adapter(ADAPTER, folder / ADAPTER)
         judge = _Judge(engine, model, getattr(torch, case.dtype))
         has_taps = engine.loaded.backend.name == "triton"

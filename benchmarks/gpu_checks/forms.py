@@ -1,6 +1,6 @@
-"""The models that are checked. Between them they reach every kind of layer and of weight."""
+"""The models that are checked and measured, and the choices that one run of a model has."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 GROUP = 128  # Inputs that share a scale.
@@ -12,6 +12,28 @@ class Form:
     sizes: dict[str, Any]
     quantization: dict[str, Any] | None = None
     dtype: str = "bfloat16"
+    adapters: int = 0  # It is measured without adapters, and then with so many in use.
+
+
+@dataclass(frozen=True)
+class Load:
+    """A step in which each of some streams computes `tokens`, after `cached` are in its cache."""
+
+    streams: int
+    tokens: int
+    cached: int
+
+
+# Decode goes on for some tens of steps, so that its context is about 1,024 tokens.
+LOADS = {
+    "decode-1": Load(1, 1, 992),
+    "decode-64": Load(64, 1, 992),
+    "decode-256": Load(256, 1, 992),
+    "prefill": Load(1, 8192, 0),
+}
+_TINY_LOADS = dict(
+    zip(LOADS, (Load(1, 1, 16), Load(2, 1, 16), Load(3, 1, 16), Load(1, 8, 0)), strict=True)
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +44,9 @@ class Case:
     device: str
     layers: int | None = None  # None: all that the model has.
     tiny: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)  # They override the run's own.
+    loads: tuple[str, ...] = tuple(LOADS)
+    all_buckets: bool = False  # Or only those that the loads need, which start sooner.
 
     @property
     def form(self) -> Form:
@@ -31,6 +56,9 @@ class Case:
     def dtype(self) -> str:
         """Triton's interpreter truncates to bfloat16 where a GPU rounds, so it gets float16."""
         return "float16" if self.tiny else self.form.dtype
+
+    def load(self, name: str) -> Load:
+        return (_TINY_LOADS if self.tiny else LOADS)[name]
 
     def config(self) -> dict[str, Any]:
         fields = dict(self.form.sizes)
@@ -42,7 +70,7 @@ class Case:
         if "kv_lora_rank" in fields:
             fields["num_key_value_heads"] = fields["num_attention_heads"]
             fields["first_k_dense_replace"] = min(1, layers - 1)
-        return fields | {"max_position_embeddings": 8192}
+        return fields | {"max_position_embeddings": 16384}
 
 
 def _sizes(
@@ -59,8 +87,8 @@ def _sizes(
 
 
 _QWEN3_1_7B = _sizes(151936, 2048, 6144, 28, 16, 8) | {"head_dim": 128, "tie_word_embeddings": True}
-# Tied, unlike the original, so that the reference fits a small GPU.
-_QWEN2_5_14B = _sizes(152064, 5120, 13824, 48, 40, 8) | {"tie_word_embeddings": True}
+_LLAMA3_1_8B = _sizes(128256, 4096, 14336, 32, 32, 8)
+_QWEN2_5_14B = _sizes(152064, 5120, 13824, 48, 40, 8)
 _GEMMA3_4B = _sizes(262208, 2560, 10240, 34, 8, 4) | {
     "head_dim": 256,
     "query_pre_attn_scalar": 256,
@@ -95,10 +123,13 @@ _TINY = _sizes(300, 128, 128, 1, 2, 1) | {
 _GPTQ = {"quant_method": "gptq", "group_size": GROUP, "sym": True}
 _AWQ = {"quant_method": "awq", "group_size": GROUP, "bits": 4, "zero_point": True}
 _FP8 = {"quant_method": "fp8", "weight_block_size": [1, GROUP]}
+_FP8_BLOCKS = _FP8 | {"weight_block_size": [GROUP, GROUP]}
 
-FORMS = {
+# Between them they reach every kind of layer and of weight.
+CHECKED_FORMS = {
     "bf16": Form("qwen3", _QWEN3_1_7B),
-    "awq": Form("qwen2", _QWEN2_5_14B, _AWQ, "float16"),
+    # Tied, unlike the original, so that the reference fits a small GPU.
+    "awq": Form("qwen2", _QWEN2_5_14B | {"tie_word_embeddings": True}, _AWQ, "float16"),
     "mla": Form("deepseek_v2", _DEEPSEEK_V2_LITE),
     "window": Form("gemma3_text", _GEMMA3_4B),
     "fp8": Form("qwen3", _QWEN3_1_7B, _FP8),
@@ -106,5 +137,10 @@ FORMS = {
     "int4": Form("qwen3", _QWEN3_1_7B, _GPTQ | {"bits": 4}),
     "int8": Form("qwen3", _QWEN3_1_7B, _GPTQ | {"bits": 8}),
 }
-# The others are too large to build in float32 with all their layers.
-TIMED_FORMS = ("bf16", "int4", "int8", "fp8")
+MEASURED_FORMS = {
+    "8b-bf16": Form("llama", _LLAMA3_1_8B),
+    "14b-awq": Form("qwen2", _QWEN2_5_14B, _AWQ, "float16", adapters=8),
+    "v2-lite": Form("deepseek_v2", _DEEPSEEK_V2_LITE),
+    "8b-fp8": Form("llama", _LLAMA3_1_8B, _FP8_BLOCKS),
+}
+FORMS = CHECKED_FORMS | MEASURED_FORMS

@@ -7,21 +7,15 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import save_file
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
 from torch import Tensor
 
+from gpu_checks.checkpoints import Lora, random_lora, save_lora, save_tokenizer, save_weights
 from gpu_checks.forms import Case
-from gpu_checks.packing import pack
 
 # Plain random weights spread attention and routing so thin that a lost key or expert barely shows.
 _SHARPENED = ("q_proj.weight", "q_norm.weight", "mlp.gate.weight", "experts.down_proj")
 _SHARPNESS = 3
-_RANK = 16
 _ADAPTER_SCALE = 0.5
-
-Lora = dict[str, tuple[Tensor, Tensor]]  # A and B, by module.
 
 
 def random_model(case: Case) -> Any:
@@ -50,44 +44,20 @@ def random_prompt(model: Any, length: int) -> list[int]:
 
 def save_model(case: Case, model: Any, folder: Path) -> None:
     """Writes a checkpoint. The model is left with the values that were saved."""
-    tensors: dict[str, Tensor] = {}
-    quantization = case.form.quantization
-    for name, weight in _stored_weights(model).items():
-        if quantization and name.endswith("_proj.weight"):
-            module = name.removesuffix("weight")
-            tensors |= {module + part: each for part, each in pack(weight, quantization).items()}
-        else:
-            tensors[name] = weight.to(getattr(torch, case.dtype))
-    _save(tensors, folder / "model.safetensors")
+    save_weights(case, _stored_weights(model).items(), folder)
     config = model.config.to_dict() | {
         "architectures": [type(model).__name__],
         "dtype": case.dtype,
-        "quantization_config": quantization,
+        "quantization_config": case.form.quantization,
     }
     (folder / "config.json").write_text(json.dumps(config, default=str))
-    Tokenizer(WordLevel({"?": 0}, unk_token="?")).save(str(folder / "tokenizer.json"))
+    save_tokenizer(1, folder)
 
 
 def save_adapter(model: Any, folder: Path) -> Lora:
     """Writes a LoRA on every projection, the experts' among them, as PEFT does."""
-    lora, tensors = {}, {}
-    for name, weight in _stored_weights(model).items():
-        if name.endswith("_proj.weight"):
-            module, (outputs, inputs) = name.removesuffix(".weight"), weight.shape
-            down = (torch.randn(_RANK, inputs) / inputs**0.5).half()
-            up = (torch.randn(outputs, _RANK) / _RANK**0.5).half()
-            lora[module] = down, up
-            tensors[f"base_model.model.{module}.lora_A.weight"] = down
-            tensors[f"base_model.model.{module}.lora_B.weight"] = up
-    folder.mkdir()
-    _save(tensors, folder / "adapter_model.safetensors")
-    config = {
-        "peft_type": "LORA",
-        "r": _RANK,
-        "lora_alpha": _ADAPTER_SCALE * _RANK,
-        "target_modules": sorted({module.rpartition(".")[2] for module in lora}),
-    }
-    (folder / "adapter_config.json").write_text(json.dumps(config))
+    lora = random_lora({name: weight.shape for name, weight in _stored_weights(model).items()})
+    save_lora(lora, _ADAPTER_SCALE, folder)
     return lora
 
 
@@ -111,7 +81,3 @@ def _stored_weights(model: Any) -> dict[str, Tensor]:
             for kind, part in zip(kinds, expert.chunk(len(kinds)), strict=True):
                 weights[f"{experts}.{index}.{kind}.weight"] = part
     return weights
-
-
-def _save(tensors: dict[str, Tensor], path: Path) -> None:
-    save_file({name: tensor.contiguous().cpu() for name, tensor in tensors.items()}, path)

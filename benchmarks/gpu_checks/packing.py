@@ -14,7 +14,9 @@ def pack(weight: Tensor, quantization: dict[str, Any]) -> dict[str, Tensor]:
     groups = weight.unflatten(1, (-1, GROUP))
     if quantization["quant_method"] == "gptq":
         return _gptq(groups, quantization["bits"])
-    return _awq(groups) if quantization["quant_method"] == "awq" else _fp8(groups)
+    if quantization["quant_method"] == "awq":
+        return _awq(groups)
+    return _fp8(groups, quantization["weight_block_size"][0])
 
 
 def _gptq(groups: Tensor, bits: int) -> dict[str, Tensor]:
@@ -43,11 +45,14 @@ def _awq(groups: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _fp8(groups: Tensor) -> dict[str, Tensor]:
-    scales = groups.abs().amax(2, keepdim=True) / 400
+def _fp8(groups: Tensor, block_outputs: int) -> dict[str, Tensor]:
+    largest = groups.abs().amax(2)
+    padded = torch.nn.functional.pad(largest, (0, 0, 0, -len(largest) % block_outputs))
+    by_block = padded.unflatten(0, (-1, block_outputs)).amax(1) / 400
+    scales = by_block.repeat_interleave(block_outputs, 0)[: len(groups), :, None]
     numbers = (groups / scales).to(torch.float8_e4m3fn)
     groups.copy_(numbers.float() * scales)
-    return {"weight": numbers.flatten(1), "weight_scale_inv": scales[..., 0]}
+    return {"weight": numbers.flatten(1), "weight_scale_inv": by_block}
 
 
 def _words(numbers: Tensor, bits: int) -> Tensor:

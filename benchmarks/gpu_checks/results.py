@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,12 +50,14 @@ class Report:
     """Writes each result at once, so that a crash loses none. Processes may share its file."""
 
     out: Path | None
-    machine: dict[str, str]  # The device's name, and the versions.
+    context: dict[str, Any]  # The device's name, the versions and the settings.
+    started: float  # The run, by `time.monotonic`.
 
     def write(self, form: str, layers: int, result: Result) -> None:
         verdict = {True: ": ok", False: ": FAILED", None: ""}[result.passed]
-        print(f"{form:<8}{result.name}: {result.summary}{verdict}", flush=True)
+        at = round(time.monotonic() - self.started, 1)
+        print(f"{at:3.0f}s {form:<8}{result.name}: {result.summary}{verdict}", flush=True)
         if self.out:
-            fields = {"form": form, "layers": layers, **result._asdict(), **self.machine}
+            fields = {"form": form, "layers": layers, **result._asdict(), "at": at, **self.context}
             with self.out.open("ab", buffering=0) as file:
                 file.write(json.dumps(fields).encode() + b"\n")

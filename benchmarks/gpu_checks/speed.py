@@ -1,106 +1,181 @@
-"""Measures one case: its start, its memory against the plan, and its tokens a second."""
+"""Measures a whole model: its start, its memory against the plan, and its tokens a second."""
 
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import torch
 
 from gpu_checks.forms import Case
-from gpu_checks.models import random_model, random_prompt, save_model
+from gpu_checks.loads import MOST_STEPS, HeldStep, fill_cache, held_step, settings_for
+from gpu_checks.repeated import FEW_LAYERS, RepeatedModel
 from gpu_checks.results import Result
-from playhead import Engine, SamplingParams, Settings
-from playhead.backends.device.runtime import Runtime
-from playhead.backends.platforms import PLATFORMS
-from playhead.backends.triton.backend import TritonBackend
-from playhead.progress import format_bytes
+from gpu_checks.start import Start
+from gpu_checks.timing import Ceilings, measure_ceilings, synchronize
+from gpu_checks.workers import Turn
+from playhead import Engine, Settings
+from playhead.runner.runner import play
 
-# Requests, tokens in and tokens out. A load with one out counts the tokens in.
-_LOADS = {"single": (1, 16, 96), "prefill": (1, 2048, 1), "batch": (64, 64, 64)}
-_TINY_LOADS = {"single": (1, 2, 2)}
-
-
-def measure_speed(case: Case, folder: Path) -> Iterator[Result]:
-    model = random_model(case)
-    save_model(case, model, folder)
-    model.to(getattr(torch, case.dtype))
-    settings = Settings(
-        device=case.device, dtype=case.dtype, max_total_tokens=32768, disable_radix_cache=True
-    )
-    if case.tiny:
-        settings = replace(settings, backend="triton", max_total_tokens=256)
-
-    runtime = Runtime(PLATFORMS[case.device])
-    before, started = runtime.memory(), time.perf_counter()
-    with Engine(folder, settings) as engine:
-        seconds, ready = time.perf_counter() - started, runtime.memory()
-        summary = f"{seconds:.1f} s, {engine.loaded.summary['Graph']}"
-        yield Result("start, with compiling and capture", None, summary, {"seconds": seconds})
-        backend, plan = engine.loaded.backend, engine.loaded.plan
-        if before and ready:
-            planned = plan.memory.total - plan.memory.reserve
-            yield _memory("all memory", before.free - ready.free, planned)
-        yield from _throughput(engine, model, case)
-        if ready and isinstance(backend, TritonBackend):
-            with_graphs = runtime.memory()
-            backend.runtime.release_graphs()
-            without = runtime.memory()
-            assert with_graphs
-            assert without
-            freed = without.free - with_graphs.free
-            yield _memory("memory freed with the graphs", freed, backend.graph_bytes(plan.layout))
+_SLOWEST_LISTED = 10
+_SLOWEST_PRINTED = 4
 
 
-def _memory(name: str, used: int, planned: int) -> Result:
-    summary = f"{format_bytes(used)}, planned {format_bytes(planned)}"
-    return Result(name, None, summary, {"bytes": used, "planned_bytes": planned})
+def measure_speed(case: Case, folder: Path) -> Iterator[Result | Turn]:
+    """A few layers compile all the kernels, beside the other cases. The rest needs the device."""
+    model, settings = RepeatedModel(case, folder), settings_for(case)
+    model.write_adapters()
+    yield _first_start(case, model, settings)
+
+    yield Turn()
+    ceilings = measure_ceilings(case)
+    yield ceilings.result()
+    with Start(case) as start:
+        engine = model.open(settings, case.layers, show_progress=True)
+    yield start.time_result("start, with its kernels compiled", engine)
+    yield from start.memory_results(engine)
+
+    fill_cache(engine)
+    runs = [_Run(case, engine, name, ()) for name in case.loads]
+    yield from (run.throughput(ceilings) for run in runs)
+    if adapters := model.load_adapters(engine):
+        adapted = [replace(run, adapters=adapters) for run in runs]
+        yield from (run.throughput(ceilings) for run in adapted)
+        runs += adapted
+    # These come last, since launches stay slower once the profiler has run.
+    yield from (run.slowest_kernels() for run in reversed(runs))
 
 
-def _throughput(engine: Engine, model: Any, case: Case) -> Iterator[Result]:
-    loads, runs = (_TINY_LOADS, 1) if case.tiny else (_LOADS, 3)
-    runner, weights = engine.loaded.runner, engine.loaded.plan.memory.weights
-    memory = torch.ones(weights // 4, device=model.device)
-    reading = _seconds(lambda: float(sum(memory.sum() for _ in range(8))), runs)
-    bandwidth = 8 * memory.nbytes / reading
-    for label, (count, length, new) in loads.items():
-        ids = torch.tensor(random_prompt(model, count * length), device=model.device).view(
-            count, -1
+def _first_start(case: Case, model: RepeatedModel, settings: Settings) -> Result:
+    layers = min(FEW_LAYERS, case.config()["num_hidden_layers"])
+    with Start(case) as start:
+        engine = model.open(settings, layers, show_progress=True)
+    with engine:
+        return start.time_result(f"first start, {layers} layers, beside other cases", engine)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One load on one engine."""
+
+    case: Case
+    engine: Engine
+    load: str
+    adapters: Sequence[str]
+
+    @property
+    def name(self) -> str:
+        return f"{self.load}, {len(self.adapters)} adapters" if self.adapters else self.load
+
+    def throughput(self, ceilings: Ceilings) -> Result:
+        is_decode = self.case.load(self.load).tokens == 1
+        return self._decode(ceilings) if is_decode else self._prefill(ceilings)
+
+    def slowest_kernels(self) -> Result:
+        load, name = self.case.load(self.load), f"{self.name}, slowest kernels"
+        with held_step(self.engine, load, adapters=self.adapters) as step:
+            try:
+                kernels = _profile(step, self.case.device, replays=3 if load.tokens == 1 else 1)
+            except Exception as error:  # Some machines forbid it.
+                details = {"traceback": traceback.format_exc()}
+                return Result(name, None, f"the profiler failed: {error!r}", details)
+        summary = ", ".join(
+            f"{kernel['name']:.24} {1e3 * kernel['seconds']:.2f}"
+            for kernel in kernels[:_SLOWEST_PRINTED]
         )
-        params = SamplingParams(max_tokens=new, temperature=0, ignore_eos=True)
-        ours = partial(engine.generate_many, ids.tolist(), params)
-        replayed = _seconds(ours, runs)
-        runner.eager = True
-        eager = _seconds(ours, 1)
-        runner.eager = False
-        theirs = _seconds(partial(_generate, model, ids, new), 1)
-
-        rate = count * (length if new == 1 else new) / replayed
         details = {
-            "tokens_per_second": rate,
-            "times_eager": eager / replayed,
-            "times_transformers": theirs / replayed,
+            "launches": sum(kernel["count"] for kernel in kernels),
+            "seconds": sum(kernel["seconds"] for kernel in kernels),
+            "slowest": kernels[:_SLOWEST_LISTED],
         }
-        summary = f"{rate:,.0f} tokens/s, {eager / replayed:.2f}x eager"
-        summary += f", {theirs / replayed:.2f}x Transformers"
-        if count == 1 and new > 1:
-            share = details["share_of_bandwidth"] = rate * weights / bandwidth
-            summary += f", {share:.0%} of the read bandwidth of {bandwidth / 1e9:,.0f} GB/s"
-        yield Result(label, None, summary, details)
+        return Result(name, None, f"{summary} ms" if kernels else "the profiler saw none", details)
+
+    def _decode(self, ceilings: Ceilings) -> Result:
+        load = self.case.load(self.load)
+        warm_up, steps = (0, 2) if self.case.tiny else (8, MOST_STEPS)
+        with held_step(self.engine, load, steps, self.adapters) as step:
+            steady = [each for each in step.steps if each.is_full][warm_up:]
+            walls = [later.started - earlier.started for earlier, later in pairwise(steady)]
+            wall = mean(walls)
+            device = median(each.device_seconds for each in steady)
+            context = median(span.end for span in step.spans)
+            experts = step.experts_in_use()
+            read = step.adapter_bytes + sum(step.cost(op, experts).bytes for op in step.ops())
+            eager = _eager_seconds(step, self.case.device, 1 if self.case.tiny else 3)
+        share = read / wall / ceilings.bytes_per_second
+        details = {
+            "tokens_per_second": load.streams / wall,
+            "step_seconds": wall,
+            "median_step_seconds": median(walls),
+            "device_seconds": device,
+            "eager_seconds": eager,
+            "last_context": context,
+            "bytes": read,
+            "experts_in_use": list(experts.values()),
+            "share_of_bandwidth": share,
+            "device_share_of_bandwidth": read / device / ceilings.bytes_per_second,
+        }
+        summary = (
+            f"{load.streams / wall:,.0f} tokens/s; a step {1e3 * wall:.2f} ms, device "
+            f"{1e3 * device:.2f}, eager {1e3 * eager:.2f}; {read / 1e9:.1f} GB at {share:.0%} of "
+            "the bandwidth"
+        )
+        return Result(self.name, None, summary, details)
+
+    def _prefill(self, ceilings: Ceilings) -> Result:
+        load = self.case.load(self.load)
+        with held_step(self.engine, load, adapters=self.adapters):
+            pass  # A graph's first replay also uploads it.
+        with held_step(self.engine, load, adapters=self.adapters) as step:
+            device = sum(each.device_seconds for each in step.steps)
+            costs = [step.cost(op, {}) for op in step.ops()]
+        flops = sum(cost.flops + cost.integer_ops for cost in costs)
+        # The operations are those of the last chunk, if the prompt was cut.
+        share = flops / step.steps[-1].device_seconds / ceilings.flops_per_second
+        details = {
+            "tokens_per_second": load.tokens / step.seconds,
+            "seconds": step.seconds,
+            "device_seconds": device,
+            "steps": len(step.steps),
+            "flops": flops,
+            "share_of_mm_rate": share,
+        }
+        summary = (
+            f"{load.tokens / step.seconds:,.0f} tokens/s; {1e3 * step.seconds:.1f} ms, device "
+            f"{1e3 * device:.1f}; {share:.0%} of the torch.mm rate"
+        )
+        return Result(self.name, None, summary, details)
 
 
-def _generate(model: Any, ids: torch.Tensor, new: int) -> object:
-    return model.generate(ids, max_new_tokens=new, do_sample=False).tolist()
+def _eager_seconds(step: HeldStep, device: str, repeats: int) -> float:
+    """Times the step with its ops launched one by one, as `--disable-cuda-graph` has them."""
+    synchronize(device)
+    started = time.perf_counter()
+    for _ in range(repeats):
+        play(step.program.body, eager=True)
+        play(step.program.head, eager=True)
+    synchronize(device)
+    return (time.perf_counter() - started) / repeats
 
 
-def _seconds(work: Callable[[], object], runs: int) -> float:
-    def once() -> float:
-        started = time.perf_counter()
-        work()
-        return time.perf_counter() - started
-
-    once()
-    return median(once() for _ in range(runs))
+def _profile(step: HeldStep, device: str, replays: int) -> list[dict[str, Any]]:
+    """Returns each kernel's launches and time in one step, the slowest first."""
+    kind = device.upper()
+    activities = [getattr(torch.profiler.ProfilerActivity, kind)]
+    with torch.profiler.profile(activities=activities, acc_events=True) as run:
+        for _ in range(replays):
+            step.replay()
+        synchronize(device)
+    times: dict[str, list[float]] = defaultdict(list)
+    for event in run.events():
+        if event.device_type.name == kind:
+            times[event.name].append(event.time_range.elapsed_us() / 1e6)
+    return [
+        {"name": name[:200], "count": len(each) / replays, "seconds": sum(each) / replays}
+        for name, each in sorted(times.items(), key=lambda pair: -sum(pair[1]))
+    ]

@@ -3,9 +3,8 @@
 import json
 import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -17,10 +16,12 @@ from tests.support.devices import StandIn
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
-from gpu_check import Supervisor
+import gpu_check
 from gpu_checks.accuracy import check_accuracy
-from gpu_checks.forms import FORMS, Case
-from gpu_checks.results import Findings, Report
+from gpu_checks.forms import CHECKED_FORMS, Case
+from gpu_checks.results import Findings, Report, Result
+from gpu_checks.speed import measure_speed
+from gpu_checks.workers import Worker, supervise
 
 slow = pytest.mark.slow
 
@@ -34,7 +35,7 @@ def assert_fails(form, folder, check, where=""):
 
 
 @slow
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", CHECKED_FORMS)
 def test_the_kernels_pass(form, tmp_path):
     case = Case(form, "cpu", layers=2 if form in ("mla", "window") else 1, tiny=True)
     results = list(check_accuracy(case, tmp_path))
@@ -130,29 +131,85 @@ def test_an_error_that_is_not_a_number_fails():
     assert findings.result("a check").passed is False
 
 
-def test_a_case_that_crashes_or_hangs_fails_alone_and_the_check_ends(tmp_path, monkeypatch):
-    (tmp_path / "tasks.py").write_text(
-        "import os, threading\n"
-        "from gpu_checks.results import Result\n"
-        "def works(case, folder): yield Result('works', True, '', {})\n"
-        "def raises(case, folder): raise MemoryError('none left')\n"
-        "def crashes(case, folder): yield from works(case, folder); os.kill(os.getpid(), 9)\n"
-        "def hangs(case, folder): threading.Event().wait()\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    tasks, case = import_module("tasks"), Case("bf16", "cuda")
-    report = Report(tmp_path / "results.jsonl", {})
-    patient = Supervisor(report, time.monotonic() + 500)
-    passed = [patient.run(task, case) for task in (tasks.crashes, tasks.raises, tasks.works)]
-    hurried = Supervisor(report, time.monotonic() + 0.1)
-    passed += [hurried.run(tasks.hangs, case), hurried.run(tasks.works, case, required=False)]
-    assert passed == [False, False, True, False, True]
+TASKS = """
+import os, threading
+from gpu_checks.results import Result
+from gpu_checks.workers import Turn
+
+def works(case, folder): yield Result("works", True, "", {})
+def raises(case, folder): raise MemoryError("none left")
+def crashes(case, folder): yield from works(case, folder); os.kill(os.getpid(), 9)
+def hangs(case, folder): threading.Event().wait()
+def takes_a_turn(case, folder):
+    yield Result("ready", None, "ready", {})
+    yield Turn()
+    yield Result("alone", None, "alone", {})
+"""
+
+
+def supervised(tasks, folder, monkeypatch, seconds=500):
+    """Returns whether each task has passed, and the start of each result."""
+    (folder / "tasks.py").write_text(TASKS)
+    monkeypatch.syspath_prepend(folder)
+    report, deadline = Report(folder / "results.jsonl", {}, 0), time.monotonic() + seconds
+    with ExitStack() as stack:
+        workers = [stack.enter_context(Worker(f"tasks:{task}")) for task in tasks]
+        work = [(worker, Case("bf16", "cuda")) for worker in workers]
+        passed = supervise(work, report, 1, deadline, deadline)
+    assert passed == all(worker.passed for worker in workers)
     results = map(json.loads, report.out.read_text().splitlines())
-    assert [(result["passed"], result["summary"][:11]) for result in results] == [
+    return [w.passed for w in workers], [(r["passed"], r["summary"][:11]) for r in results]
+
+
+def test_a_case_that_crashes_fails_alone_and_turns_come_after_the_rest(tmp_path, monkeypatch):
+    tasks = "takes_a_turn", "crashes", "raises", "works"
+    passed, results = supervised(tasks, tmp_path, monkeypatch)
+    assert passed == [True, False, False, True]
+    assert results == [
+        (None, "ready"),
         (True, ""),
         (False, "its process"),
         (False, "MemoryError"),
         (True, ""),
-        (False, "out of time"),
-        (None, "out of time"),
+        (None, "alone"),
     ]
+
+
+def test_a_case_that_hangs_is_stopped(tmp_path, monkeypatch):
+    assert supervised(["hangs"], tmp_path, monkeypatch, 0.1) == ([False], [(False, "out of time")])
+
+
+def measured(task, case, folder):
+    return {each.name: each.details for each in task(case, folder) if isinstance(each, Result)}
+
+
+@slow
+def test_decode_counts_the_weights_the_experts_in_use_and_the_cache(tmp_path):
+    case = Case("v2-lite", "cpu", layers=2, tiny=True, loads=("decode-1",))
+    decode = measured(measure_speed, case, tmp_path)["decode-1"]
+    width, heads, latent, head, context = 128, 2, 64, 16, 18
+    attention = (
+        width * (heads * 2 * head + latent + head + heads * head) + latent * heads * 2 * head
+    )
+    mlp, router, logits = 3 * width * width, 4 * width, 300 * width
+    weights = 2 * attention + mlp + (2 + 2) * mlp + router + logits  # Two routed, and two shared.
+    assert (decode["last_context"], decode["experts_in_use"]) == (context, [2])
+    assert decode["bytes"] == 2 * (weights + 2 * context * (latent + head))
+    assert decode["tokens_per_second"] == pytest.approx(1 / decode["step_seconds"])
+
+
+@slow
+def test_the_speed_run_measures_each_load_with_and_without_adapters(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    out = tmp_path / "results.jsonl"
+    flags = "--speed --peer --tiny --device cpu --forms 14b-awq --loads decode-64 prefill"
+    assert gpu_check.main([*flags.split(), "--set", "random_seed=1", "--out", str(out)]) == 0
+    lines = [json.loads(line) for line in out.read_text().splitlines()]
+    assert all(line["settings"] == {"random_seed": 1} for line in lines)
+    details = {line["name"]: line["details"] for line in lines}
+    for load in ("decode-64", "prefill", "decode-64, 8 adapters", "prefill, 8 adapters"):
+        assert details[load]["tokens_per_second"] > 0
+        assert details[f"{load}, slowest kernels"]["slowest"]
+    assert details["decode-64, 8 adapters"]["bytes"] > details["decode-64"]["bytes"]
+    assert "Loading weights" in details["start, with its kernels compiled"]["phases"]
+    assert "decode-1, Transformers' generate" in details
