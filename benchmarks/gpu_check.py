@@ -23,6 +23,7 @@ from playhead.errors import SettingsError
 
 _TASKS = {
     "check": "gpu_checks.accuracy:check_accuracy",
+    "kernels": "gpu_checks.kernels:measure_kernels",
     "speed": "gpu_checks.speed:measure_speed",
 }
 _PEER = "gpu_checks.peer:measure_transformers"
@@ -80,12 +81,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.set_defaults(run="check")
     choose = parser.add_mutually_exclusive_group().add_argument
+    choose("--kernels", dest="run", action="store_const", const="kernels", help="measures each op")
     choose("--speed", dest="run", action="store_const", const="speed", help="measures whole models")
     add = parser.add_argument
     add("--device", help="default: the one that PyTorch finds")
     add("--forms", nargs="+", choices=FORMS, help="default: all that the run is meant for")
     add("--loads", nargs="+", choices=LOADS, default=list(LOADS), help="to measure")
-    add("--layers", type=_positive, help=f"default: {_CHECKED_LAYERS} to check, all for --speed")
+    add("--layers", type=_positive, help="default: a few, and all for --speed")
     add("--set", nargs="+", type=_setting, default=[], metavar="NAME=VALUE", help="in Settings")
     add(
         "--all-buckets",

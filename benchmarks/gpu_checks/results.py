@@ -4,6 +4,8 @@ import json
 import math
 import sys
 import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +16,23 @@ _MOST_LISTED = 20  # Failures, in one result.
 class Result(NamedTuple):
     name: str
     passed: bool | None  # None for a measurement, or for what was skipped.
-    summary: str
+    summary: str  # Empty for a result that is only written to the file.
     details: dict[str, Any]
+
+
+def attempted(name: str, work: Callable[[], Iterable[Result]]) -> Iterator[Result]:
+    """Yields the work's results. An exception becomes a failed result, so that the rest goes on."""
+    try:
+        yield from work()
+    except Exception as error:
+        yield failure(name, error)
+
+
+def failure(name: str, error: Exception) -> Result:
+    """The summary says where the error was raised, and the details have the whole traceback."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    summary = f"{error!r:.400} at {Path(place.filename).name}:{place.lineno}"
+    return Result(name, False, summary, {"traceback": "".join(traceback.format_exception(error))})
 
 
 class Findings:
@@ -56,7 +73,8 @@ class Report:
     def write(self, form: str, layers: int, result: Result) -> None:
         verdict = {True: ": ok", False: ": FAILED", None: ""}[result.passed]
         at = round(time.monotonic() - self.started, 1)
-        print(f"{at:3.0f}s {form:<8}{result.name}: {result.summary}{verdict}", flush=True)
+        if result.summary:
+            print(f"{at:3.0f}s {form:<8}{result.name}: {result.summary}{verdict}", flush=True)
         if self.out:
             fields = {"form": form, "layers": layers, **result._asdict(), "at": at, **self.context}
             with self.out.open("ab", buffering=0) as file:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Self
 
 from gpu_checks.forms import Case
-from gpu_checks.results import Report, Result
+from gpu_checks.results import Report, Result, failure
 
 _REPORTED_FAILURE = 3  # An exit code that neither Python nor a signal gives.
 
@@ -101,8 +101,7 @@ def _work(task: str, folder: Path, pipe: Connection) -> None:
                 failed |= result.passed is False
     except Exception as error:
         traceback.print_exc()
-        details = {"traceback": traceback.format_exc()}
-        _write(report, case, Result(run.__name__, False, repr(error), details))
+        _write(report, case, failure(run.__name__, error))
         failed = True
     sys.stderr.flush()
     os._exit(_REPORTED_FAILURE if failed else 0)  # To unload PyTorch would keep the next waiting.

@@ -213,3 +213,30 @@ def test_the_speed_run_measures_each_load_with_and_without_adapters(tmp_path, mo
     assert details["decode-64, 8 adapters"]["bytes"] > details["decode-64"]["bytes"]
     assert "Loading weights" in details["start, with its kernels compiled"]["phases"]
     assert "decode-1, Transformers' generate" in details
+
+
+def run(flags, folder, monkeypatch):
+    """Runs the command at toy size, and returns the lines of its JSON."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    out = folder / "results.jsonl"
+    assert gpu_check.main([*flags.split(), "--tiny", "--device", "cpu", "--out", str(out)]) == 0
+    return [json.loads(line) for line in out.read_text().splitlines()]
+
+
+@slow
+def test_the_kernels_run_times_each_op_against_its_roofline_and_pytorch(tmp_path, monkeypatch):
+    lines = run("--kernels --forms 14b-awq --loads decode-64", tmp_path, monkeypatch)
+    details = {line["name"].removeprefix("decode-64, "): line["details"] for line in lines}
+    ceilings, head = details["ceilings"], details["Linear 300x128"]
+    assert (head["rows"], head["flops"]) == (2, 2 * 2 * 300 * 128)
+    assert head["bytes"] == 2 * (300 * 128 + 2 * (128 + 300 + 1024))  # With the spare logits.
+    assert head["roofline_seconds"] == max(
+        head["bytes"] / ceilings["bytes_per_second"], head["flops"] / ceilings["flops_per_second"]
+    )
+    projection = "Linear 256x128 int4"
+    assert details[f"{projection} with adapters"]["bytes"] > details[projection]["bytes"]
+    for name in (projection, "RotaryAttention 128+64+64", "RmsNorm 128", "Sample 1324 top-p"):
+        assert details[name]["seconds"] > 0
+        assert details[name]["torch_seconds"] > 0
+        assert name in lines[-1]["summary"]
+    assert not any("torch_error" in each for each in details.values())

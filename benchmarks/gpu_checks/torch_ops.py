@@ -1,0 +1,121 @@
+"""What plain PyTorch would call for each op, on contiguous 16-bit tensors of the same sizes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gpu_checks.checkpoints import RANK
+from gpu_checks.forms import Case, Load
+from gpu_checks.timing import Work
+from playhead import SamplingParams
+from playhead.graph import ops
+from playhead.graph.ops import Op
+from playhead.step import ceil_div
+
+
+@dataclass(frozen=True)
+class TorchOps:
+    case: Case
+    load: Load
+    params: SamplingParams
+    adapters: int
+
+    def work_for(self, op: Op, rows: int) -> Work | None:
+        """Returns None for an op that PyTorch has no like of."""
+        if isinstance(op, ops.Attention):
+            return self._attention(op)
+        if isinstance(op, ops.Grouped):
+            return self._grouped(op, rows)
+        x = [self._random(rows, value.width) for value in op.inputs]
+        match op:
+            case ops.Linear():
+                return self._linear(op, x[0])
+            case ops.GatedLinear():
+                project = self._linear(op, x[0])
+                return lambda: _gated(*project().chunk(2, 1))
+            case ops.Gated():
+                return partial(_gated, *x)
+            case ops.RmsNorm():
+                return partial(_norm, self._random(op.modules[0].weight.size), *x)
+            case ops.Rope():
+                heads = x[0].unflatten(1, (-1, op.head_dim))
+                return partial(_rope, heads, *self._random(2, rows, 1, op.head_dim))
+            case ops.Route():
+                return lambda: x[0].float().softmax(1).topk(op.outputs[0].width)
+            case ops.Combine():
+                return partial(torch.bmm, x[1][:, None], x[0].unflatten(1, (x[1].shape[1], -1)))
+            case ops.Sample():
+                return partial(_sample, x[0], self.params)
+        return None
+
+    def _linear(self, op: Op, x: Tensor) -> Callable[[], Tensor]:
+        widths = [module.weight.shape[0] for module in op.modules]
+        weight = self._random(sum(widths), x.shape[1])
+        if not self.adapters:
+            return partial(torch.mm, x, weight.T)
+        # Each adapter gets an equal share of the rows, and one product serves all the modules.
+        by_adapter = self._random(self.adapters, ceil_div(len(x), self.adapters), x.shape[1])
+        down = self._random(self.adapters, x.shape[1], RANK * len(widths))
+        up = self._random(self.adapters, RANK * len(widths), sum(widths))
+        return lambda: (by_adapter @ weight.T).baddbmm_(by_adapter @ down, up)
+
+    def _grouped(self, op: ops.Grouped, rows: int) -> Work:
+        """The rows come already sorted, and as many for each expert."""
+        (outputs, inputs), items = op.modules[0].weight.shape, rows * op.uses
+        experts = min(len(op.modules), items)
+        x = self._random(experts, ceil_div(items, experts), inputs)
+        return partial(torch.bmm, x, self._random(experts, outputs, inputs).mT)
+
+    def _attention(self, op: ops.Attention) -> Work:
+        """It leaves out RoPE and the writing of the cache, which the engine's op includes."""
+        streams, tokens = self.load.streams, self.load.tokens
+        keys, is_prompt = self.load.cached + tokens, tokens > 1
+        heads, key_heads, key_dim, value_dim = op.heads, op.key_heads, op.head_dim, op.head_dim
+        config = self.case.config()
+        if "kv_lora_rank" in config and is_prompt:  # With the latents expanded.
+            heads = key_heads = config["num_attention_heads"]
+            key_dim = config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
+            value_dim = config["v_head_dim"]
+        elif "kv_lora_rank" in config:  # Absorbed: the heads are the queries of one shared key.
+            tokens, heads, key_heads = config["num_attention_heads"], 1, 1
+            value_dim = config["kv_lora_rank"]
+            key_dim = value_dim + config["qk_rope_head_dim"]
+        return partial(
+            functional.scaled_dot_product_attention,
+            self._random(streams, heads, tokens, key_dim),
+            self._random(streams, key_heads, keys, key_dim),
+            self._random(streams, key_heads, keys, value_dim),
+            is_causal=is_prompt,
+            enable_gqa=heads != key_heads,
+        )
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.case.device, dtype=getattr(torch, self.case.dtype))
+
+
+def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate) * up
+
+
+def _norm(gains: Tensor, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    total = x if residual is None else x + residual
+    return functional.rms_norm(total.view(-1, len(gains)), gains.shape, gains)
+
+
+def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def _sample(logits: Tensor, params: SamplingParams) -> object:
+    logprobs = logits.float().log_softmax(1)
+    if not params.temperature:
+        return logprobs.max(1)
+    best, ids = logprobs.topk(params.top_k) if params.top_k else logprobs.sort(descending=True)
+    chances = (best / params.temperature).softmax(1)
+    chances = chances * (chances.cumsum(1) - chances < (params.top_p or 1))
+    return ids.gather(1, (chances / torch.empty_like(chances).exponential_()).argmax(1, True))
