@@ -10,7 +10,6 @@ import pytest
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["OMP_WAIT_POLICY"] = "passive"  # Several workers share the cores.
-os.environ["TRITON_INTERPRET"] = "1"
 pytest.register_assert_rewrite("tests.support")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -22,9 +21,19 @@ def pytest_addoption(parser):
     parser.addoption("--rounds", type=int, default=150, help="of each fuzz test")
     parser.addoption("--on-ray", action="store_true", help="as make test-ray gives it")
     parser.addoption("--clients", help="the venv of the tools in tests/clients, which need it")
+    parser.addoption(
+        "--device",
+        choices=["cuda", "xpu", "cpu"],
+        help="run only the tests marked on_device, on that device; cpu rehearses them",
+    )
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "on_device: also runs on a real device, with --device")
+    device = os.environ["PLAYHEAD_TEST_DEVICE"] = config.getoption("device") or "cpu"
+    os.environ["TRITON_INTERPRET"] = "1" if device == "cpu" else "0"
+    if device != "cpu":
+        _prepare_for_a_gpu(config)
     if path := config.getoption("native"):
         spec = importlib.util.spec_from_file_location("playhead.backends.cpu._native", path)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -32,17 +41,56 @@ def pytest_configure(config):
         os.environ.pop("LD_PRELOAD", None)  # A child loads the ordinary build.
 
 
+def _prepare_for_a_gpu(config):
+    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # NVIDIA's images set it.
+    import triton
+
+    # Each worker has its own compile cache, and so its own lock. The kernels themselves go to one
+    # folder, which Triton can share with no lock, and which a second run finds warm.
+    triton.knobs.cache.dir = str(config.rootpath / ".pytest_cache" / "triton")
+
+
 def pytest_ignore_collect(collection_path, config):
     name = collection_path.name
+    if config.getoption("device") and collection_path.match("test_*.py"):
+        # The others may import what a GPU image lacks.
+        return "mark.on_device" not in collection_path.read_text() or None
     return (name in ("clients", "on_ray") and not config.getoption(name)) or None
 
 
-def pytest_collection_modifyitems(items):
-    """Triton's interpreter is slow, so `make test` runs it only in the backend's own tests."""
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("device"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_for_devices(item)])
+        items[:] = filter(_is_for_devices, items)
+    # Triton's interpreter is slow, so `make test` runs it only in the backend's own tests.
     for item in items:
         case = item.name.partition("[")[2]
         if ("triton" in case or "compiled" in case) and item.path.parent.name != "devices":
             item.add_marker(pytest.mark.slow)
+
+
+def _is_for_devices(item):
+    """Whether it is marked on_device, and is not that test's case for the cpu backend."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    on_cpu = params.get("backend") == "cpu" or "cpu_kernels" in params.get("settings", ())
+    return bool(item.get_closest_marker("on_device")) and not on_cpu
+
+
+@pytest.fixture(autouse=True)
+def _working_gpu(request):
+    """After a bad access every call to a GPU fails, so the worker ends and xdist starts another."""
+    yield
+    device = os.environ["PLAYHEAD_TEST_DEVICE"]
+    if device != "cpu" and hasattr(request.config, "workerinput"):
+        import torch
+
+        try:
+            torch.get_device_module(device).synchronize()
+        except RuntimeError:
+            os._exit(1)
 
 
 @pytest.fixture
@@ -107,6 +155,8 @@ def server(tiny):
 @pytest.fixture
 def small_device(monkeypatch):
     """Triton's interpreter runs programs one by one, idle ones too. Keys split early instead."""
+    if os.environ["PLAYHEAD_TEST_DEVICE"] != "cpu":
+        return
     monkeypatch.setattr("playhead.backends.triton.tiles.PROGRAMS", 16)
     monkeypatch.setattr("playhead.backends.triton.tiles.LEAST_KEYS", 16)
     from tests.support.devices import hasten_interpreter

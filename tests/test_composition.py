@@ -5,6 +5,7 @@
 
 import re
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import combinations, product
 from pathlib import Path
 from typing import NamedTuple
@@ -17,8 +18,9 @@ from playhead import SamplingParams
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import random_ids, save_checkpoint
 from tests.support.engines import assert_nothing_held, gated, metric, open_engine
+from tests.support.hardware import HAS_NATIVE, ON_GPU, is_interpreted
 from tests.support.mtp import save_with_mtp
-from tests.support.quantised import held_weights, hold_in
+from tests.support.quantised import held_weights, hold_in, save_quantised
 from tests.support.reference import largest_error, load_reference, scored_reply
 from tests.support.rounding import rounding_reference, watching_inputs
 from tests.support.speculation import always_draft, speculating
@@ -57,6 +59,9 @@ def pairwise(cells):
 
 
 CELLS = {"cpu": EVERY, "torch": pairwise(EVERY), "triton": pairwise(EVERY[::-1])}
+if not find_spec("llguidance"):  # A bare GPU image still meets every other pair.
+    FREE = [cell for cell in EVERY if cell.output == "free"]
+    CELLS |= {"torch": pairwise(FREE), "triton": pairwise(FREE[::-1])}
 FEW = dict.fromkeys(range(40, 42), 9.0)  # So that n-grams recur, and some drafts are right.
 # Those two ids are G and H. Some drafts break it, and it never ends.
 PATTERN, SO_FAR = "([GH]{3}[0-9]){99}", "([GH]{3}[0-9])+[GH]{0,3}"
@@ -80,18 +85,24 @@ class Bench:
             root / "MLA + experts", first_k_dense_replace=0, routed_scaling_factor=1.0, **sizes
         )
         for model, adapters in ADAPTERS.items():
+            if not HAS_NATIVE:
+                save_quantised(root / model, root / f"{model} 4-bit", "int4")
             for name, options in adapters.items():
                 saved = save_adapter(root / f"{model} {name}", root / model, **options)
                 tensors = load_file(file := saved / "adapter_model.safetensors")
                 save_file({key: tensor.half() for key, tensor in tensors.items()}, file)
 
     def open(self, cell, backend, **settings):
-        settings |= {"quantization": "int4" if cell.weights == "4-bit" else "auto"}
+        folder = self.root / cell.model
+        if cell.weights == "4-bit" and HAS_NATIVE:
+            settings |= {"quantization": "int4"}
+        elif cell.weights == "4-bit":  # Rounding at load is the native extension's work.
+            folder = self.root / f"{cell.model} 4-bit"
         # Beside 4-bit rounding, float16's would send some near tie to another expert on some CPU.
         exact = (
             {} if (backend, cell.weights) == ("cpu", "16-bit") else {"kv_cache_dtype": "float32"}
         )
-        engine = open_engine(self.root / cell.model, backend=backend, **exact, **settings)
+        engine = open_engine(folder, backend=backend, **exact, **settings)
         for name in ADAPTERS[cell.model]:
             engine.load_adapter(name, self.root / f"{cell.model} {name}")
         return engine
@@ -131,10 +142,12 @@ class Bench:
 @pytest.fixture(scope="module")
 def benches(tmp_path_factory):
     """With two layers, cached keys depend on the experts and the adapters before them."""
-    shallow, deep = (Bench(tmp_path_factory.mktemp("composition"), layers) for layers in (1, 2))
+    deep = Bench(tmp_path_factory.mktemp("composition"), 2)
+    shallow = deep if ON_GPU else Bench(tmp_path_factory.mktemp("composition"), 1)
     return {"cpu": deep, "torch": deep, "triton": shallow}
 
 
+@pytest.mark.on_device
 @pytest.mark.usefixtures("small_device")
 @pytest.mark.parametrize(
     ("backend", "cell"),
@@ -145,9 +158,10 @@ def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
     always_draft(monkeypatch)
     names = ["x", "y", None] if cell.requests == "mixed adapters" else [None] * 3
     # Each starts within a few tokens of the end of its last page, and needs one more.
-    count, length, pages = (2, 15, 1) if backend == "triton" else (3, 44, 3)
-    length += 16 * (cell.cache == "cached" and backend == "triton")
-    new = 5 if backend == "triton" else 36
+    short = is_interpreted(backend)
+    count, length, pages = (2, 15, 1) if short else (3, 44, 3)
+    length += 16 * (cell.cache == "cached" and short)
+    new = 5 if short else 36
     params = SamplingParams(
         max_tokens=new, seed=2, logit_bias=FEW, frequency_penalty=0.1, top_logprobs=1
     )

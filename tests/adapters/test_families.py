@@ -10,6 +10,7 @@ from playhead import SamplingParams
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import MLA, random_ids, save_checkpoint
 from tests.support.engines import open_engine
+from tests.support.hardware import BACKENDS
 from tests.support.quantised import (
     GPTQ,
     hold_in,
@@ -61,6 +62,7 @@ CASES = {
 }
 
 
+@pytest.mark.on_device
 @pytest.mark.usefixtures("small_device")
 @pytest.mark.parametrize("name", CASES)
 def test_prefill_decode_and_a_cache_hit_match_peft(tmp_path, name):
@@ -71,7 +73,7 @@ def test_prefill_decode_and_a_cache_hit_match_peft(tmp_path, name):
     reference = adapted_reference(base, adapter)
     moved = reference_logprobs(reference, PROMPT) - reference_logprobs(load_reference(base), PROMPT)
     assert moved.abs().max() > 0.1
-    for backend in ("cpu", "torch", "triton"):
+    for backend in BACKENDS:
         with open_engine(base, backend=backend, kv_cache_dtype="float32") as engine:
             engine.load_adapter("x", adapter)
             assert largest_error(reference, scored_reply(engine, PROMPT, 2, "x")) < 0.01, backend

@@ -6,13 +6,13 @@ from safetensors.torch import load_file, save_file
 
 from playhead import EngineError, SamplingParams, Settings
 from playhead.backends.contract import DeviceMemory
-from playhead.backends.cpu import _native
 from playhead.plan.host import Host
 from playhead.plan.machine import choose_backend
 from playhead.plan.model import configure_model
 from playhead.plan.plan import make_plan
 from tests.support.checkpoints import VOCAB, random_ids, save_checkpoint
 from tests.support.engines import bits, metric, open_engine
+from tests.support.hardware import cpu_kernel_tables, is_interpreted
 from tests.support.mtp import save_with_mtp
 from tests.support.reference import errors, load_reference, scored_reply
 from tests.support.speculation import always_draft, speculating
@@ -26,7 +26,7 @@ FACTORS = {
     "latents": {"kv_a_layernorm": LARGE, "kv_b_proj": 1 / LARGE},
 }
 BACKENDS = [
-    *({"cpu_kernels": table} for table in _native.runnable_kernels()),
+    *({"cpu_kernels": table} for table in cpu_kernel_tables()),
     {"backend": "torch"},
     {"backend": "triton"},
 ]
@@ -50,10 +50,11 @@ def large(tmp_path_factory):
     return folders
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize("case", FACTORS)
 @pytest.mark.parametrize("settings", BACKENDS, ids=str)
 def test_a_bfloat16_cache_holds_what_float16_cannot(large, case, settings):
-    prompt = PROMPT[:18] if settings.get("backend") == "triton" else PROMPT
+    prompt = PROMPT[:18] if is_interpreted(settings.get("backend")) else PROMPT
     with open_engine(large[case], kv_cache_dtype="bfloat16", **settings) as engine:
         found = errors(load_reference(large[case]), scored_reply(engine, prompt, 2))
     assert found.max() < 0.03
@@ -66,6 +67,7 @@ def test_a_float16_cache_that_overflows_fails_the_request(large, case):
         engine.generate(PROMPT[:9], SamplingParams(max_tokens=1))
 
 
+@pytest.mark.on_device
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("settings", BACKENDS, ids=str)
 def test_a_key_that_overflows_float16_is_not_just_skipped(tmp_path, settings):

@@ -32,6 +32,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize("shape", SHAPES)
 def test_logprobs_match_transformers(tmp_path, shape):
     architecture, fields = SHAPES[shape]
@@ -41,6 +42,7 @@ def test_logprobs_match_transformers(tmp_path, shape):
     assert largest_error(load_reference(folder), reply) < 1e-4
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.003), ("bfloat16", 0.06)])
 def test_16_bit_activations_match_transformers(tiny, tmp_path, dtype, tolerance):
     """The interpreter truncates to bfloat16, where a GPU rounds."""
@@ -77,6 +79,7 @@ ADAPTERS = {
 }
 
 
+@pytest.mark.on_device
 def test_every_kind_of_patch_matches_peft_in_one_step(tmp_path):
     base = save_checkpoint(tmp_path / "base", "Qwen3", attention_bias=True, **ONE_LAYER)
     params = SamplingParams(max_tokens=2, seed=1, ignore_eos=True, score_prompt=True)
@@ -131,6 +134,7 @@ def test_it_draws_the_cpu_backends_tokens(tmp_path):
     np.testing.assert_allclose(*drawn, atol=1e-4, rtol=0)
 
 
+@pytest.mark.on_device
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 def test_output_that_is_not_finite_fails_only_its_own_request(tiny, tmp_path, backend):

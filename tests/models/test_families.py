@@ -20,6 +20,7 @@ from tests.support.checkpoints import (
     save_tokenizer,
 )
 from tests.support.engines import bits, open_engine
+from tests.support.hardware import is_interpreted
 from tests.support.quantised import held_weights, hold_in
 from tests.support.reference import (
     errors,
@@ -96,11 +97,12 @@ def case(request, tmp_path_factory):
     return folder, reference
 
 
+@pytest.mark.on_device
 @pytest.mark.parametrize("backend", ["cpu", "torch", "triton"])
 def test_logprobs_match_transformers(case, backend, request):
     folder, reference = case
     prompt, new = PROMPT, 12
-    if backend == "triton":
+    if is_interpreted(backend):
         request.getfixturevalue("small_device")
         prompt, new = PROMPT[:11], 2
     with open_engine(folder, backend=backend, **EXACT) as engine:
@@ -170,6 +172,7 @@ def test_the_text_of_a_gemma_3_with_vision_matches_transformers(tmp_path):
     assert largest_error(adapted_reference(model, adapter), reply) < 0.01
 
 
+@pytest.mark.on_device
 @pytest.mark.usefixtures("small_device")
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_router_logits_are_float32_among_16_bit_activations(tmp_path, backend):

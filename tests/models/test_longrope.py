@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from playhead import SamplingParams, SettingsError
-from playhead.cli.main import main
 from tests.support.checkpoints import random_ids, save_checkpoint
 from tests.support.engines import assert_nothing_held, gated, metric, open_engine
 from tests.support.mtp import save_with_mtp
@@ -65,6 +64,7 @@ def test_logprobs_match_transformers_below_at_and_across_the_limit(phi, backend)
         assert_nothing_held(engine)
 
 
+@pytest.mark.on_device
 @pytest.mark.usefixtures("small_device")
 @pytest.mark.parametrize("pairs", [6, 3], ids=["in attention", "apart"])
 def test_triton_serves_both_kinds_in_one_step(tmp_path, pairs):
@@ -103,6 +103,8 @@ def test_the_default_context_is_the_whole_of_the_models(phi):
 
 def test_a_context_that_cannot_fit_takes_no_scratch_from_the_cache(tmp_path, capsys):
     """At Phi-3.5-mini's size, the torch backend would need 6 GiB to attend over all of it."""
+    from playhead.cli.main import main  # Which a bare GPU image cannot import.
+
     factors = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
     config = {
         "architectures": ["Phi3ForCausalLM"],

@@ -5,6 +5,8 @@ from importlib.util import find_spec
 
 DEVICE = os.environ.get("PLAYHEAD_TEST_DEVICE", "cpu")
 ON_GPU = DEVICE != "cpu"
+HAS_NATIVE = bool(find_spec("playhead.backends.cpu._native"))
+BACKENDS = ["cpu"] * (HAS_NATIVE and not ON_GPU) + ["torch", "triton"]
 
 # A GPU computes as a CPU does unless a test says otherwise, so that one tolerance serves both. Each
 # bucket may cost compilations, and a dozen workers share the memory.
@@ -27,7 +29,7 @@ def is_interpreted(backend):
 
 def cpu_kernel_tables():
     """Those that this CPU can run. A GPU image may lack the native extension, and then has none."""
-    if not find_spec("playhead.backends.cpu._native"):
+    if not HAS_NATIVE:
         return []
     from playhead.backends.cpu import _native
 

@@ -59,6 +59,56 @@ def _ranges(weight, args):
     return -pool(-weight[None])[0], pool(weight[None])[0]
 
 
+def save_quantised(source, target, kind, group=32):
+    """Writes compressed-tensors' layout for any sizes, on a machine that lacks that library."""
+    tensors, unpacked = load_file(source / "model.safetensors"), {}
+    for name in [name for name in tensors if re.search(r"(?<!kv_b)_proj\.weight$", name)]:
+        parts, unpacked[name] = _quantise(tensors.pop(name).float(), kind, group)
+        tensors |= {name.removesuffix("weight") + part: t.contiguous() for part, t in parts.items()}
+    shutil.copytree(source, target)
+    save_file(tensors, target / "model.safetensors")
+    save_file(unpacked, target / "unpacked.st")
+    weights = {
+        "type": "float" if kind == "fp8" else "int",
+        "num_bits": int(kind[-1]),
+        "strategy": "group",
+        "group_size": group,
+        "symmetric": kind != "int4",
+    }
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    config = {"quant_method": "compressed-tensors", "config_groups": groups}
+    edit_json(target / "config.json", quantization_config=config)
+    return target
+
+
+def _quantise(weight, kind, group):
+    """Returns the checkpoint's tensors, and the values that they hold."""
+    inputs = weight.shape[1]
+    groups = torch.nn.functional.pad(weight, (0, -inputs % group)).unflatten(1, (-1, group))
+
+    def rows(of):
+        return of.flatten(1)[:, :inputs].contiguous()
+
+    if kind != "int4":
+        scales = (groups.abs().amax(2, keepdim=True) / 127).half().float()
+        numbers = (groups / scales).round().to(torch.int8)
+        if kind == "fp8":
+            numbers = (groups / scales).to(torch.float8_e4m3fn)
+        parts = {"weight": rows(numbers), "weight_scale": scales[..., 0]}
+        return parts, rows(numbers.float() * scales)
+    least, most = groups.aminmax(dim=2, keepdim=True)
+    scales = ((most.clamp(min=0) - least.clamp(max=0)) / 15).half().float()
+    zeros = (-least / scales).round().clamp(0, 15)
+    numbers = ((groups / scales).round() + zeros).clamp(0, 15)
+    nibbles = numbers.flatten(1)[:, : inputs + -inputs % 8].to(torch.uint8)
+    parts = {
+        "weight_packed": (nibbles[:, ::2] | nibbles[:, 1::2] << 4).view(torch.int32),
+        "weight_scale": scales[..., 0],
+        "weight_zero_point": (zeros[..., 0] - 8).to(torch.int8),
+    }
+    return parts, rows((numbers - zeros) * scales)
+
+
 def unpacked_weights(folder):
     return load_file(folder / "unpacked.st")
 

@@ -14,7 +14,6 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import linear, pad, silu
 
-from playhead.backends.cpu.matrices import round_tensor
 from playhead.checkpoint.tensors import Tensor
 from tests.support.quantised import held_weights, hold_in
 from tests.support.reference import load_reference
@@ -54,6 +53,8 @@ def watching_inputs(engine):
 
 def rounding_reference(folder, engine, inputs):
     """The model with the engine's weights. An adapter's update still gets the exact inputs."""
+    from playhead.backends.cpu.matrices import round_tensor  # Which needs the native extension.
+
     held, stored = held_weights(engine), load_file(folder / "model.safetensors")
     changes = {}
     for weight, pieces in inputs.items():
