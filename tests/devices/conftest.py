@@ -1,7 +1,5 @@
 import pytest
 
-from tests.support.devices import StandIn
-
 
 @pytest.fixture(autouse=True)
 def _always_small(small_device):
@@ -10,4 +8,7 @@ def _always_small(small_device):
 
 @pytest.fixture
 def gpu(monkeypatch):
+    # Not above: this file may be read before --device has decided whether Triton interprets.
+    from tests.support.devices import StandIn
+
     return StandIn(monkeypatch, "cuda")
