@@ -31,6 +31,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "on_device: also runs on a real device, with --device")
     device = os.environ["PLAYHEAD_TEST_DEVICE"] = config.getoption("device") or "cpu"
+    # A folder's conftest may have been read by now, so none of them imports Triton at its top.
     os.environ["TRITON_INTERPRET"] = "1" if device == "cpu" else "0"
     if device != "cpu":
         _prepare_for_a_gpu(config)
