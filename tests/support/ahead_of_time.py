@@ -6,6 +6,7 @@ JIT, which is told that there is a GPU of that architecture.
 
 import json
 import re
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -16,6 +17,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from playhead import Settings
 from playhead.backends.contract import DeviceMemory
@@ -55,7 +57,9 @@ DEEPSEEK_V3 = FP8 | {
     "moe_intermediate_size": 128,
 }
 LATENT = {"turn", "store_latent", "attend", "merge_pieces", "gather_columns", "recall", "keep"}
-LATENT |= {"route", "list_items", "grouped_linear", "patch_item", "combine", "tiled_linear"}
+LATENT |= {"route", "list_items", "grouped_linear", "patch_item", "combine"}
+LATENT |= {"expand_latents", "attend_expanded"}
+ROUNDED = {"tiled_linear", "unpack", "embed", "arrange_inputs"}
 
 # The config, the settings, and the kernels that the earlier cases have not shown.
 CASES = {
@@ -63,18 +67,25 @@ CASES = {
     "fp8": (
         FP8 | WINDOW | {"architectures": ["Qwen3ForCausalLM"]},
         {},
-        {"tiled_linear", "turn_and_store", "attend", "shrink", "expand"},
+        {"tiled_linear", "round_to_fp8", "turn_and_store", "attend", "shrink", "expand"},
     ),
-    "int8": ({}, {"quantization": "int8"}, {"tiled_linear", "embed", "arrange_inputs"}),
+    "int8": ({}, {"quantization": "int8"}, ROUNDED),
+    "deterministic": ({}, {"enable_deterministic_inference": True}, {"tiled_linear"}),
     "deepseek": (DEEPSEEK_V3, {"speculative_algorithm": "NEXTN"}, LATENT),
-    "gemma": ({"architectures": ["Gemma3ForCausalLM"]}, {}, {"gated", "attend"}),
+    "gemma": (
+        {"architectures": ["Gemma3ForCausalLM"], "head_dim": 256},
+        {},
+        {"gated", "attend"},
+    ),
     "speech": (
         {"architectures": ["GraniteSpeechForConditionalGeneration"], "text_config": QWEN2_14B},
         {},
         {"supply"},
     ),
-    "wide heads": ({"head_dim": 256}, {"kv_cache_dtype": "float32"}, {"attend"}),
+    "float32 cache": ({"head_dim": 256}, {"kv_cache_dtype": "float32"}, {"attend"}),
 }
+# Multiprocessors and shared memory. Desktop GPUs take the kernels of sm_80, and have the least.
+GPUS = {80: (108, 99 << 10), 90: (132, 227 << 10), 100: (148, 227 << 10)}
 
 
 def read(weight):
@@ -94,7 +105,7 @@ def read(weight):
     )
 
 
-def launches(fields, chosen, every_bucket):
+def launches(fields, chosen):
     settings = Settings(device="cuda", **chosen)
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(QWEN2_14B | fields))
@@ -103,8 +114,9 @@ def launches(fields, chosen, every_bucket):
     plan = make_plan(configured.bind(None), settings, backend, DeviceMemory(80 << 30, 80 << 30))
     program = backend.record(plan.layout, read)
     for part in (program.body, program.head, *program.drafting):
-        for variant in part.variants if every_bucket else (part.variants[0], part.variants[-1]):
-            yield from (each for each in part.launches(variant) if isinstance(each, KernelLaunch))
+        for variant in part.variants:
+            listed = part.warm_up_launches(variant)
+            yield from (each for each in listed if isinstance(each, KernelLaunch))
 
 
 def build(launch):
@@ -128,20 +140,43 @@ def sum_of_dots(x):
     tl.store(at, tl.dot(a, b) + tl.dot(b, a))
 
 
+def spilled_bytes(kernel):
+    ptx = kernel.asm["ptx"]
+    arch = re.search(r"\.target (\w+)", ptx)[1]
+    ptxas = get_ptxas(kernel.metadata.target.arch).path
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "kernel.ptx").write_text(ptx)
+        command = [ptxas, "-v", f"--gpu-name={arch}", "kernel.ptx"]
+        log = subprocess.check_output(command, cwd=folder, stderr=subprocess.STDOUT, text=True)
+    return int(re.search(r"(\d+) bytes spill stores", log)[1])
+
+
+def describe(kernel):
+    ptx, ir = kernel.asm["ptx"], kernel.asm["ttgir"]
+    # A pipelined load has a ring of buffers, whose count is the first of three sizes.
+    rings = re.findall(r"ttg.local_alloc\s*: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x", ir)
+    return {
+        "shared": kernel.metadata.shared,
+        "spilled": spilled_bytes(kernel),
+        "products": [name for name in ("mma.sync", "wgmma.mma", "tcgen05.mma") if name in ptx],
+        "buffers": max(map(int, rings), default=0) if "cp.async" in ptx else 0,
+        "chains_dots": chains_dots(kernel),
+        "waits": "griddepcontrol.wait" in ptx,
+    }
+
+
 def compile_all():
-    """Each kernel's shared memory, whether it uses the tensor cores, and whether it chains dots."""
     assert chains_dots(sum_of_dots.warmup(torch.float16, grid=(1,)))
     built, seen = [], set()
     for case, (fields, settings, wanted) in CASES.items():
-        for launch in launches(fields, settings, every_bucket=False):
+        for launch in launches(fields, settings):
             name, given = launch.kernel.__name__, launch.arguments
             # One shape of each kind: the others differ only in their sizes.
-            kind = case, name, given.get("TILE_ROWS"), *(k for k, v in given.items() if v is None)
+            rows = given.get("TILE_ROWS") or given.get("BLOCK_ROWS")
+            kind = case, name, rows, given.get("KIND"), given.get("pool") is None
             if kind not in seen and (wanted is None or name in wanted):
                 seen.add(kind)
-                kernel = build(launch)
-                shared, ptx = kernel.metadata.shared, kernel.asm["ptx"]
-                built.append([case, name, shared, "mma" in ptx, chains_dots(kernel)])
+                built.append({"case": case, "name": name, "rows": rows} | describe(build(launch)))
     return built
 
 
@@ -155,19 +190,22 @@ def count_compilations():
         ({"max_running_requests": 256, "context_length": 999}, {"num_hidden_layers": 3}),
     ):
         keys.clear()
-        for launch in launches(AWQ | fields, settings, every_bucket=True):
+        for launch in launches(AWQ | fields, settings):
             build(launch)
         counts.append(len(keys))
     return counts
 
 
 if __name__ == "__main__":
-    target = GPUTarget("cuda", int(sys.argv[2]) if sys.argv[2:] else 80, 32)
+    sm = int(sys.argv[2]) if sys.argv[2:] else 80
+    properties = dict(zip(("multiprocessor_count", "max_shared_mem"), GPUS[sm], strict=True))
+    torch.version.cuda = "13.0"
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: target,
+            get_current_target=lambda: GPUTarget("cuda", sm, 32),
+            utils=SimpleNamespace(get_device_properties=lambda device: properties),
         )
     )
     runtime.is_available = lambda name: True

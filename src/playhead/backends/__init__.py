@@ -15,6 +15,7 @@ class Choices:
     cpu_kernels: str | None = None
     compiles: bool = False
     eager: bool = False
+    deterministic: bool = False
 
 
 def make_backend(name: str, platform: Platform, choices: Choices) -> Backend:
@@ -29,7 +30,12 @@ def make_backend(name: str, platform: Platform, choices: Choices) -> Backend:
     if name == "triton":
         from playhead.backends.triton.backend import TritonBackend
 
-        return TritonBackend(platform, choices.threads, choices.eager)
+        return TritonBackend(platform, choices.threads, choices.eager, choices.deterministic)
+    if choices.deterministic:
+        raise SettingsError(
+            "--enable-deterministic-inference is not supported by the torch backend, whose "
+            "logprobs vary a little with the batch; leave it out, or use --backend triton or cpu"
+        )
     from playhead.backends.torch.backend import TorchBackend
 
     return TorchBackend(platform, choices.threads, choices.compiles and not choices.eager)

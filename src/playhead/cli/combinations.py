@@ -5,7 +5,6 @@ import json
 import os
 import re
 
-from playhead.backends.platforms import choose_platform
 from playhead.cli.speculation import passed_over_keys
 from playhead.errors import SettingsError
 from playhead.step import MAX_TOP_LOGPROBS
@@ -16,7 +15,7 @@ _NO_AUDIO = re.compile(r'audio"?\s*[=:]\s*(\{[^}]*"count"\s*:\s*)?0\b')
 
 def add_dependent_flags(parser: argparse.ArgumentParser) -> None:
     """SGLang's and vLLM's, which --help does not show."""
-    for switch in ("--enable-deterministic-inference", "--enable-dp-attention", "--headless"):
+    for switch in ("--enable-dp-attention", "--headless"):
         parser.add_argument(switch, action="store_true", help=argparse.SUPPRESS)
     for flag in ("--master-addr", "--limit-mm-per-prompt", "--structured-outputs-config"):
         parser.add_argument(flag, help=argparse.SUPPRESS)
@@ -34,7 +33,6 @@ def settle(args: argparse.Namespace) -> list[str]:
     if getattr(args, "allow_credentials", False) and not args.allowed_origins:
         raise SettingsError("--allow-credentials needs --allowed-origins, the pages that may call")
     return [
-        *_determinism(args),
         *_dp_attention(args),
         *_headless(args),
         *_revision(args),
@@ -43,20 +41,6 @@ def settle(args: argparse.Namespace) -> list[str]:
         *_structured_outputs(args),
         *passed_over_keys(args.speculative_config),
     ]
-
-
-def _determinism(args: argparse.Namespace) -> list[str]:
-    if not args.enable_deterministic_inference:
-        return []
-    backend = args.backend or "auto"
-    if backend == "auto":
-        backend = choose_platform(args.device or "auto", backend).backend
-    if backend != "cpu":
-        raise SettingsError(
-            f"--enable-deterministic-inference is not supported by the {backend} backend, whose "
-            "logprobs vary a little with the batch; leave it out, or use --backend cpu"
-        )
-    return ["--enable-deterministic-inference is not needed: the cpu backend always is"]
 
 
 def _dp_attention(args: argparse.Namespace) -> list[str]:

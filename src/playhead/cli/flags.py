@@ -174,6 +174,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(engine, "--disable-radix-cache", "do not reuse prefixes", action="store_true")
     add_flag(engine, "--disable-cuda-graph", "launch ops one by one, to debug", action="store_true")
     add_flag(engine, "--enable-torch-compile", "for the torch backend", action="store_true")
+    add_flag(
+        engine,
+        "--enable-deterministic-inference",
+        "on a GPU, the same bits in any batch, at some cost in speed",
+        action="store_true",
+    )
 
     ranks = parser.add_argument_group("scaling")
     add_flag(ranks, "--tp-size", "shard the model over this many devices", type=int)

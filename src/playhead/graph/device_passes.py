@@ -1,6 +1,6 @@
 """Rewrites for a device, where each launch costs microseconds and the matmul is the vendor's."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -21,9 +21,40 @@ def cast(graph: Graph, dtype: str) -> Graph:
     return graph.map_modules(held)
 
 
-def fuse(graph: Graph) -> Graph:
-    graph = take_rows_early(_merge_rotations(_merge_splits(merge_siblings(graph))))
+def fuse(graph: Graph, expands: bool) -> Graph:
+    graph = _merge_rotations(_merge_splits(merge_siblings(graph)))
+    graph = take_rows_early(_with_expansion(graph) if expands else graph)
     return Graph(_merge_sums(graph.body), _merge_sums(graph.head))
+
+
+def _with_expansion(graph: Graph) -> Graph:
+    """Gives each absorbed attention its `ExpandedAttention`, or none if one has another form."""
+    makers = {value: op for op in graph.body for value in op.outputs}
+    users: dict[Value, list[Op]] = defaultdict(list)
+    for op in graph.ops:
+        for value in op.inputs:
+            users[value].append(op)
+
+    def is_by_head(op: Op) -> bool:
+        return isinstance(op, ops.Grouped) and all(module.weight.cut for module in op.modules)
+
+    added: dict[int, Op] = {}
+    for op in graph.body:
+        if isinstance(op, ops.Attention) and users[op.outputs[0]]:
+            keys, (values, *others) = makers[op.inputs[0]], users[op.outputs[0]]
+            absorbs = is_by_head(keys) and is_by_head(values) and not (others or op.window)
+            if not (isinstance(op, ops.LatentAttention) and absorbs):
+                return graph
+            added[id(values)] = ops.ExpandedAttention(
+                (keys.inputs[0], op.inputs[3], values.outputs[0]),
+                (),
+                heads=op.heads,
+                absorbed=op,
+                keys=tuple(module.weight for module in keys.modules),
+                values=tuple(module.weight for module in values.modules),
+            )
+    body = (each for op in graph.body for each in (op, added.get(id(op))) if each)
+    return Graph(tuple(body), graph.head)
 
 
 def _merge_splits(graph: Graph) -> Graph:

@@ -275,6 +275,28 @@ class LatentAttention(Attention):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpandedAttention(Op):
+    """MLA without absorption, for the long spans that its `LatentAttention` then leaves out.
+
+    It takes queries and their tails, expands the cached latents into each head's keys and values,
+    and writes those spans' rows of its third input, in which the other spans have their results.
+    """
+
+    heads: int
+    absorbed: LatentAttention = field(compare=False)
+    keys: tuple[Weight, ...] = field(compare=False)  # For each head.
+    values: tuple[Weight, ...] = field(compare=False)
+
+    @property
+    def key_dim(self) -> int:
+        return self.inputs[0].width // self.heads
+
+    @property
+    def value_dim(self) -> int:
+        return self.inputs[2].width // self.heads
+
+
+@dataclass(frozen=True, kw_only=True)
 class RotaryAttention(Attention):
     """First applies its two modules' norms, if it has any, and `Rope` to the queries and keys.
 
@@ -301,6 +323,10 @@ class TakeRows(Op):
 @dataclass(frozen=True)
 class Sample(Op):
     """Scores or draws the next token of each row."""
+
+
+# The ops that read or write what a sequence keeps between steps.
+STATEFUL = Attention | ExpandedAttention | Keep
 
 
 def signature(ops: Sequence[Op]) -> Hashable:
@@ -376,7 +402,7 @@ class Graph:
         """Without the ops that reach neither the head nor a later step."""
         kept, needed = [], {value for op in self.head for value in op.inputs}
         for op in reversed(self.body):
-            if isinstance(op, Attention | Keep) or needed.intersection(op.outputs):
+            if isinstance(op, STATEFUL) or needed.intersection(op.outputs):
                 needed.update(op.inputs)
                 kept.append(op)
         return replace(self, body=tuple(reversed(kept)))

@@ -6,12 +6,11 @@ from dataclasses import replace
 
 from playhead.graph.ops import (
     BLOCK_INPUTS,
+    STATEFUL,
     Add,
-    Attention,
     Gated,
     GatedLinear,
     Graph,
-    Keep,
     Linear,
     Module,
     Op,
@@ -70,7 +69,7 @@ def merge_siblings(graph: Graph) -> Graph:
 
 def take_rows_early(graph: Graph) -> Graph:
     """Moves what follows the last attention into the head: most prompt tokens never need it."""
-    cut = 1 + max(i for i, op in enumerate(graph.body) if isinstance(op, Attention | Keep))
+    cut = 1 + max(i for i, op in enumerate(graph.body) if isinstance(op, STATEFUL))
     body, moved = graph.body[:cut], graph.body[cut:]
     take, *head = graph.head
     made_in_body = {value for op in body for value in op.outputs}

@@ -18,6 +18,7 @@ def choose_backend(settings: Settings, host: Host) -> Backend:
         settings.cpu_kernels,
         settings.enable_torch_compile,
         settings.disable_cuda_graph,
+        settings.enable_deterministic_inference,
     )
     platform = choose_platform(settings.device, settings.backend)
     return make_backend(settings.backend, platform, choices)
@@ -49,6 +50,8 @@ def unneeded_flags(settings: Settings, backend: Backend) -> list[str]:
         notes.append("the flags for speculation: --speculative-algorithm turns it on")
     if speculation and speculation.method != "NGRAM" and has_windows:
         notes.append("the --speculative-ngram flags: only NGRAM matches n-grams")
+    if name == "cpu" and settings.enable_deterministic_inference:
+        notes.append("--enable-deterministic-inference: the cpu backend always is")
     if name != "cpu" and settings.cpu_kernels:
         notes.append(f"--cpu-kernels: the {name} backend has kernels of its own")
     if name == "cpu" and settings.dtype not in ("auto", "float32"):

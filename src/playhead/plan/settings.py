@@ -93,6 +93,7 @@ class Settings:
     cuda_graph_bs_prefill: tuple[int, ...] | None = None
     disable_cuda_graph_padding: bool = False
     enable_torch_compile: bool = False
+    enable_deterministic_inference: bool = False
     speculative_algorithm: str | None = None
     speculative_draft_model_path: str | None = None
     speculative_num_steps: int | None = None

@@ -1,6 +1,6 @@
 """Adapter slots on a device: one planned pool, in which each adapter is a single block."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -97,7 +97,7 @@ class AdapterPool:
         for each, block in blocks.items():  # The room is there, in pieces.
             self._put(each, block, self._first_gap(len(block.words)))
 
-    def patched(self, slot: int, sites: range) -> list[int]:
+    def patched(self, slot: int, sites: Iterable[int]) -> list[int]:
         return [*filter(self._blocks[slot].parts.__contains__, sites)]
 
     def patch(self, slot: int, site: int) -> tuple[float, dict[str, Tensor]]:

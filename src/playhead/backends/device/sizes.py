@@ -1,7 +1,6 @@
 """The bytes that weights and adapters take on a device. Planning needs no PyTorch."""
 
 from collections.abc import Iterable
-from math import gcd
 from typing import NamedTuple
 
 from playhead.adapters.sites import list_sites
@@ -16,6 +15,10 @@ POOL_UNIT = 256  # Offsets in the adapter pool count these many bytes.
 PATCH_FIELDS = ("rank", "scale", "down", "up", "output_scale", "bias", "row_map", "rows")
 
 
+DEPTH_UNIT = 128  # A quantised matrix's inputs are padded to a multiple of this.
+CHUNK_WORDS = 8  # See `Matrix`.
+
+
 class Grouping(NamedTuple):
     """A quantised matrix's inputs, padded to whole groups of whole blocks."""
 
@@ -24,12 +27,8 @@ class Grouping(NamedTuple):
 
     @property
     def depth(self) -> int:
-        return self.group * self.groups
-
-    @property
-    def run(self) -> int:
-        """The inputs that a kernel takes at a time."""
-        return gcd(self.group, 128)
+        """With the padding after the last group, which has no scale of its own."""
+        return round_up(self.group * self.groups, DEPTH_UNIT)
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -46,8 +45,7 @@ def weight_bytes(weight: Weight) -> int:
     if not (packing := weight.packing):
         return ITEM_BYTES[weight.dtype] * weight.size
     (outputs, inputs), groups = weight.shape, grouping(packing)
-    per_group = (4 if packing.wide_scales else 2) + packing.has_zeros
-    per_output = groups.depth * BITS[weight.dtype] // 8 + groups.groups * per_group
+    per_output = groups.depth * BITS[weight.dtype] // 8 + 4 * groups.groups
     return outputs * per_output + 4 * (groups.depth + 2 * inputs)  # At most, for reordering.
 
 

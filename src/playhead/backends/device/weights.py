@@ -13,7 +13,7 @@ from torch import Tensor
 
 from playhead.backends.contract import ReadWeight
 from playhead.backends.device.runtime import Runtime, torch_dtype
-from playhead.backends.device.sizes import Grouping, grouping
+from playhead.backends.device.sizes import CHUNK_WORDS, Grouping, grouping
 from playhead.checkpoint import tensors
 from playhead.checkpoint.quantised import BITS, Quantised
 from playhead.errors import ModelError
@@ -27,34 +27,39 @@ _NUMBERS_AT_A_TIME = 1 << 23  # Each has an index of 8 bytes while it is repacke
 
 @dataclass(frozen=True)
 class Matrix:
-    """Floats are [output, input]. Quantised numbers are [place, output], a byte each.
+    """A matrix on a device, as [output, input] floats or [output, word] quantised numbers.
 
-    At 4 bits, a run of places takes half as many rows: the low nibbles hold its first half, and the
-    high nibbles the rest.
+    A word has 16 bits, and so 2 or 4 numbers. A chunk of 8 words holds consecutive places: the
+    first 8 in their lowest bits, the next 8 above those, and so on. Masking a register of two words
+    then gives the two neighbouring places that a tensor core wants in it.
     """
 
     kind: str  # "floats", "int4", "int8" or "fp8".
     data: Tensor
     inputs: int
     group: int = 0  # Places that share a scale.
-    run: int = 0
-    scales: Tensor | None = None  # [group, output]
-    zeros: Tensor | None = None
+    scales: Tensor | None = None  # [group, output], in float32: kernels fetch no less ahead.
+    has_zeros: bool = False  # In the lowest byte of each scale, which a 16-bit one leaves empty.
     order: Tensor | None = None  # The input at each place, or -1. None if they are in order.
     places: Tensor | None = None  # The place of each input.
     input_scales: Tensor | None = None
 
     @property
     def outputs(self) -> int:
-        return self.data.shape[0 if self.scales is None else 1]
+        return self.data.shape[-2]
+
+    @property
+    def depth(self) -> int:
+        """The places in a row: its inputs, and their padding."""
+        return self.data.shape[-1] * 16 // BITS.get(self.kind, 16)
+
+    @property
+    def groups(self) -> int:
+        return 0 if self.scales is None else self.scales.shape[-2]
 
     def select(self, outputs: slice | Tensor) -> "Matrix":
-        if self.scales is None:
-            return replace(self, data=self.data[outputs])
-        zeros = None if self.zeros is None else self.zeros[:, outputs]
-        return replace(
-            self, data=self.data[:, outputs], scales=self.scales[:, outputs], zeros=zeros
-        )
+        scales = None if self.scales is None else self.scales[:, outputs]
+        return replace(self, data=self.data[outputs], scales=scales)
 
     def member(self, index: int | Tensor) -> "Matrix":
         """Of a stack from `DeviceWeights.grouped`. A tensor of one index is read on the device."""
@@ -69,27 +74,25 @@ class Matrix:
         """[output, input], in float32."""
         if self.scales is None:
             return self.data.float()
-        numbers, outputs = self.data, self.outputs
-        if self.kind == "int4":
-            pairs = numbers.reshape(-1, self.run // 2, outputs)
-            numbers = torch.cat([pairs & 15, pairs >> 4], 1)
-        numbers = numbers.reshape(-1, self.group, outputs)
+        bits, chunks = BITS[self.kind], self.data.unflatten(1, (-1, 1, CHUNK_WORDS))
+        fields = [chunks >> shift & (1 << bits) - 1 for shift in range(0, 16, bits)]
+        numbers = torch.cat(fields, 2).flatten(1)[:, : self.groups * self.group]
+        numbers, scales = numbers.unflatten(1, (-1, self.group)), self.scales.T[..., None]
         if self.kind == "fp8":
-            codes = numbers.to(torch.int16)
-            size = ((codes & 0x7F) << 7).view(torch.float16).float() * 256
-            values = torch.where(codes < 0x80, size, -size)
-        elif self.zeros is None:
-            values = numbers.float() - (8 if self.kind == "int4" else 128)
+            size = ((numbers & 0x7F) << 7).view(torch.float16).float() * 256
+            values = torch.where(numbers < 0x80, size, -size)
+        elif self.has_zeros:
+            both = scales.view(torch.int32)
+            values, scales = (numbers - (both & 0xFF)).float(), (both & ~0xFF).view(torch.float32)
         else:
-            values = numbers.float() - self.zeros[:, None].float()
-        values = (values * self.scales[:, None].float()).flatten(0, 1)
-        values = values[: self.inputs] if self.places is None else values[self.places]
-        return values.T if self.input_scales is None else values.T * self.input_scales
+            values = numbers.float() - (1 << bits - 1)
+        values = (values * scales).flatten(1)
+        values = values[:, : self.inputs] if self.places is None else values[:, self.places]
+        return values if self.input_scales is None else values * self.input_scales
 
     def stacks_with(self, other: "Matrix") -> bool:
         def form(of: Matrix) -> object:
-            scales = None if of.scales is None else (of.scales.dtype, len(of.scales))
-            return of.kind, of.group, scales, of.zeros is None, of.order is None
+            return of.kind, of.group, of.groups, of.has_zeros, of.order is None
 
         if form(self) != form(other) or not (self.input_scales is other.input_scales is None):
             return False
@@ -146,10 +149,10 @@ class DeviceWeights:
         parts, joined = [*map(self.matrix, weights)], {}
         if any(part.order is not None for part in parts):
             parts = [*map(_with_order, parts)]
-        for field in ("data", "scales", "zeros", "order", "places", "input_scales"):
+        for field in ("data", "scales", "order", "places", "input_scales"):
             held = [getattr(part, field) for part in parts]
             shapes = {None if each is None else each.shape for each in held}
-            if len(shapes) > 1 or len({(part.kind, part.group) for part in parts}) > 1:
+            if len(shapes) > 1 or len({(p.kind, p.group, p.has_zeros) for p in parts}) > 1:
                 raise ModelError(
                     f"{weights[0].name} and the other experts of its layer are quantised in "
                     "different ways, which only the cpu backend serves"
@@ -163,11 +166,9 @@ class DeviceWeights:
         stack, *_ = parts = [*map(self.matrix, weights)]
         if len(parts) == 1:
             return stack
-        for field in ("data", "scales", "zeros"):
+        for field in ("data", "scales"):
             if getattr(stack, field) is not None:
-                joined = torch.cat(
-                    [getattr(p, field) for p in parts], int(stack.scales is not None)
-                )
+                joined = torch.cat([getattr(part, field) for part in parts], int(field != "data"))
                 stack = replace(stack, **{field: joined})  # type: ignore[arg-type]
         for weight, end in zip(weights, accumulate(part.outputs for part in parts), strict=True):
             self._matrices[weight] = stack.select(slice(end - weight.shape[0], end))
@@ -200,34 +201,37 @@ class DeviceWeights:
         def by_group(array: tensors.Array) -> Tensor:
             return self._moved(array.take(source.arrangement.sources, 1)).T.contiguous()
 
+        scales = by_group(source.scales).float()
+        if source.zeros is not None:
+            nearest = scales.view(torch.int32) + 0x80 & ~0xFF
+            scales = (nearest | by_group(source.zeros)).view(torch.float32)
         return Matrix(
             source.dtype,
-            self._numbers(source, order, groups.run),
+            self._words(source, order),
             inputs,
             groups.group,
-            groups.run,
-            by_group(source.scales).to(torch.float32 if packing.wide_scales else torch.float16),
-            None if source.zeros is None else by_group(source.zeros),
+            scales,
+            source.zeros is not None,
             None if in_order else self._moved(order),
             None if in_order else self._moved(order.argsort()[-inputs:].astype(np.int32)),
             None if source.input_scales is None else self._moved(source.input_scales),
         )
 
-    def _numbers(self, source: Quantised, order: tensors.Array, run: int) -> Tensor:
+    def _words(self, source: Quantised, order: tensors.Array) -> Tensor:
         width, outputs = BITS[source.dtype], len(source.output_bits)
         stored, output_bits = self._moved(source.read_data()), self._moved(source.output_bits)
-        input_bits = self._moved(source.input_bits[order])  # Padding has an input of zero.
-        data = self._runtime.empty(len(order) * width // 8 * outputs, torch.uint8).view(-1, outputs)
+        by_word = order.reshape(-1, 16 // width, CHUNK_WORDS).swapaxes(1, 2).reshape(-1)
+        input_bits = self._moved(source.input_bits[by_word])  # Padding has an input of zero.
+        data = self._runtime.empty(len(order) * width // 8 * outputs, torch.uint8).view(outputs, -1)
         some = max(1, _NUMBERS_AT_A_TIME // len(order))
         for first in range(0, outputs, some):
-            bits = input_bits[:, None] + output_bits[first : first + some]
+            bits = output_bits[first : first + some, None] + input_bits
             numbers = stored[bits >> 3]
             if width == 4:
                 nibbles = numbers >> (bits & 7).to(torch.uint8) & 15
-                low, high = nibbles.view(-1, 2, run // 2, bits.shape[1]).unbind(1)
-                numbers = (low | high << 4).flatten(0, 1)
-            data[:, first : first + some] = numbers
-        return data
+                numbers = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+            data[first : first + some] = numbers
+        return data.view(torch.int16)
 
     def _moved(self, array: tensors.Array) -> Tensor:
         with warnings.catch_warnings(action="ignore"):  # That a mapped file is read-only.
@@ -238,11 +242,12 @@ def _with_order(matrix: Matrix) -> Matrix:
     """An expert that calibration never reached is in order, unlike the others."""
     if matrix.order is not None or matrix.scales is None:
         return matrix
-    places = torch.arange(len(matrix.scales) * matrix.group, device=matrix.data.device).int()
+    places = torch.arange(matrix.depth, device=matrix.data.device).int()
     order = torch.where(places < matrix.inputs, places, -1)
     return replace(matrix, order=order, places=places[: matrix.inputs])
 
 
 def _padded_order(inputs: tensors.Array, group: int, to: Grouping) -> tensors.Array:
     whole = np.pad(inputs, (0, -len(inputs) % group), constant_values=-1).reshape(-1, group)
-    return np.pad(whole, [(0, 0), (0, to.group - group)], constant_values=-1).reshape(-1)
+    order = np.pad(whole, [(0, 0), (0, to.group - group)], constant_values=-1).reshape(-1)
+    return np.pad(order, (0, to.depth - len(order)), constant_values=-1)

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from playhead.backends.device.weights import Matrix
 from playhead.backends.triton import tiles
-from playhead.backends.triton.kernels import attention, rotary
+from playhead.backends.triton.kernels import attention, expanded, rotary
 from playhead.backends.triton.launches import Frame, Launch, launch
 from playhead.backends.triton.tiles import power_of_two
 from playhead.graph import ops
@@ -78,21 +79,76 @@ def attention_launches(
             BLOCK_HALF=block_dim // 2,
             num_warps=2,
         )
-    key_bytes = block_dim * cache.element_size()
-    yield launch(
-        attention.attend,
-        (heads // group, frame.attention.pieces(frame.rows)),
-        common,
-        q_tail=q_tail[0] if q_tail else None,
-        table_width=frame.buffers["page_table"].shape[1],
-        SCALE=op.scale,
-        WINDOW=op.window,
-        FIRST_KEY=op.first_key,
-        BLOCK_ROWS=tiles.query_rows(op),
-        # 16 KiB of keys at a time, so that the stages fit any GPU's shared memory.
-        BLOCK_KEYS=max(16, min(64, (16 << 10) // key_bytes)),
-        num_warps=4 if block_dim <= 256 else 8,
-        num_stages=3 if key_bytes <= 512 else 2,
-    )
-    grid = frame.attention.merges(frame.rows), heads
-    yield launch(attention.merge_pieces, grid, common, BLOCK_PIECES=32)
+    for pieces in frame.attention.lists:
+        if not (count := pieces.pieces(frame.rows)):
+            continue
+        rows = tiles.query_rows(op, pieces is frame.attention.wide, frame.attention.cache_dtype)
+        tile = frame.table.attention(rows, block_dim * cache.element_size())
+        yield launch(
+            attention.attend,
+            (heads // group, count),
+            common,
+            q_tail=q_tail[0] if q_tail else None,
+            pieces=frame.buffers[pieces.name],
+            table_width=frame.buffers["page_table"].shape[1],
+            SCALE=op.scale,
+            WINDOW=op.window,
+            FIRST_KEY=op.first_key,
+            BLOCK_ROWS=rows,
+            BLOCK_KEYS=tile.keys,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+    if merges := min(frame.attention.merges(frame.rows), ceil_div(2 * tiles.PROGRAMS, heads)):
+        yield launch(attention.merge_pieces, (heads, merges), common, BLOCK_PIECES=16)
+
+
+def expanded_launches(
+    op: ops.ExpandedAttention, keys: Matrix, values: Matrix, frame: Frame
+) -> Iterator[Launch]:
+    expansion = frame.attention.expansion
+    if not (expansion and (pieces := expansion.pieces.pieces(frame.rows))):
+        return
+    q, q_tail, out = map(frame.memory.view, op.inputs)
+    common = {
+        **frame.buffers,
+        "q": q,
+        "q_tail": q_tail,
+        "out": out,
+        "cache": frame.memory.layer(op.absorbed),
+        "key_weights": keys.data,
+        "value_weights": values.data,
+        "expanded": frame.space.unpacked,
+        "table_width": frame.buffers["page_table"].shape[1],
+        "Q_STRIDE": q.stride(0),
+        "HEADS": op.heads,
+        "LATENT": op.absorbed.head_dim,
+        "DIM": op.key_dim,
+        "TAIL": q_tail.shape[1] // op.heads,
+        "VALUE_DIM": op.value_dim,
+        "SCALE": op.absorbed.scale,
+        "FIRST_KEY": op.absorbed.first_key,
+    }
+    rows, dim = expansion.pieces.tokens, power_of_two(max(op.key_dim, op.value_dim), 16)
+    tile = frame.table.attention(rows, dim * q.element_size(), paged=False)
+    for index in range(expansion.rounds):
+        yield launch(
+            expanded.expand_latents,
+            (frame.table.target.multiprocessors,),
+            common,
+            round=index,
+            SPANS=len(frame.buffers["expanded_spans"]),
+            BLOCK_LATENT=max(16, (16 << 10) // dim // q.element_size() // 2),
+            num_warps=8 if dim <= 128 else 16,
+        )
+        # Every round before this one was full, so it can have only so many heads.
+        yield launch(
+            expanded.attend_expanded,
+            (ceil_div(op.heads, index + 1), pieces),
+            common,
+            round=index,
+            BLOCK_ROWS=rows,
+            BLOCK_KEYS=tile.keys,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )

@@ -20,9 +20,10 @@ _NODE_BYTES = 4096  # An allowance for what the driver keeps for each launch of 
 class TritonBackend(DeviceBackend):
     name = "triton"
 
-    def __init__(self, platform: Platform, threads: int, eager: bool) -> None:
+    def __init__(self, platform: Platform, threads: int, eager: bool, deterministic: bool) -> None:
         super().__init__(platform, threads)
         self.eager = eager
+        self.deterministic = deterministic
 
     def open(self) -> DeviceMemory | None:
         on_cpu = self.platform.name == "cpu"
@@ -48,13 +49,13 @@ class TritonBackend(DeviceBackend):
                 raise SettingsError(
                     f"--backend triton takes {field} up to {_LARGEST[field]}; use --backend torch"
                 )
-        return device_passes.cast(device_passes.fuse(graph), dtype)
+        return device_passes.fuse(device_passes.cast(graph, dtype), expands=not self.deterministic)
 
     def place(self, graph: Graph, capacity: Capacity) -> Arena:
         return plan_arena(graph, capacity.tokens, capacity.rows, side_by_side=True)
 
     def scratch_bytes(self, layout: Layout) -> int:
-        return Scratch.of(layout).bytes(layout.dtype) + self.graph_bytes(layout)
+        return Scratch.of(layout, self.deterministic).bytes(layout.dtype) + self.graph_bytes(layout)
 
     def graph_bytes(self, layout: Layout) -> int:
         """An op is up to three launches, and each bucket is recorded with and without adapters."""

@@ -1,13 +1,14 @@
 """The launches of `Route`, `Grouped` and `Combine`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
 from playhead.backends.device.weights import Matrix
-from playhead.backends.triton import tiles
 from playhead.backends.triton.kernels import experts
-from playhead.backends.triton.launches import Frame, Launch, by_rows, launch
+from playhead.backends.triton.launches import Frame, Launch, by_rows, launch, matrix_arguments
+from playhead.backends.triton.products import problem_of
+from playhead.backends.triton.table import Tile
 from playhead.backends.triton.tiles import power_of_two
 from playhead.graph import ops
 from playhead.step import ceil_div
@@ -53,46 +54,49 @@ def route_launches(op: ops.Route, bias: Tensor | None, frame: Frame) -> Iterator
 
 def grouped_launches(op: ops.Grouped, stack: Matrix, frame: Frame) -> Iterator[Launch]:
     x, *ids = map(frame.memory.view, op.inputs)
-    count, items, (outputs, inputs) = (
-        len(op.modules),
-        frame.rows * op.uses,
-        op.modules[0].weight.shape,
-    )
-    tile_rows, tile_outputs = tiles.linear_tile(2 * items // count)
-    common = {
-        **vars(stack),
-        **(_lists(count, frame) if ids else {"totals": None, "listed": None, "room": 0}),
-        "x": x,
-        "out": frame.memory.view(op.outputs[0]),
-        "USES": op.uses,
-        "SHARES_INPUT": x.shape[1] == inputs,
-        "INPUTS": inputs,
-        "OUTPUTS": outputs,
-    }
-    down = (
-        min(items, items // tile_rows + count) if ids else count * ceil_div(frame.rows, tile_rows)
-    )
-    yield launch(
-        experts.grouped_linear,
-        (down, ceil_div(outputs, tile_outputs)),
-        common,
-        rows=frame.rows,
-        KIND=stack.kind,
-        MATRICES=count,
-        DEPTH=0 if stack.scales is None else stack.scales.shape[1] * stack.group,
-        GROUP=stack.group,
-        RUN=stack.run or tiles.FLOAT_RUN,
-        BLOCK_MATRICES=power_of_two(count),
-        TILE_ROWS=tile_rows,
-        TILE_OUTPUTS=tile_outputs,
-        num_warps=tile_outputs // 16,
-        num_stages=2 if x.element_size() == 4 else 3,
-    )
+    x, out = x[: frame.rows], frame.memory.view(op.outputs[0])
+    count, items = len(op.modules), frame.rows * op.uses
+    tile = frame.table.own(problem_of(stack, x, ceil_div(items, count)))
+    yield grouped_product(x, stack, out, _lists(count, frame) if ids else None, tile)
     if frame.adapted:
-        chosen = ids[0] if ids else None
         yield launch(
-            experts.patch_item, (items,), common, frame.adapters(op), ids=chosen, BLOCK=256
+            experts.patch_item,
+            (items,),
+            frame.adapters(op),
+            x=x,
+            out=out,
+            ids=ids[0] if ids else None,
+            USES=op.uses,
+            SHARES_INPUT=x.shape[1] == stack.inputs,
+            INPUTS=stack.inputs,
+            OUTPUTS=stack.outputs,
+            BLOCK=256,
         )
+
+
+def grouped_product(
+    x: Tensor, stack: Matrix, out: Tensor, lists: Mapping[str, object] | None, tile: Tile
+) -> Launch:
+    """Without lists of each expert's items, every row uses every matrix."""
+    count, uses = len(stack.data), out.shape[1] // stack.outputs
+    down, items = count * ceil_div(len(x), tile.rows), len(x) * uses
+    if lists:
+        down = min(items, items // tile.rows + count)
+    return launch(
+        experts.grouped_linear,
+        (down * ceil_div(stack.outputs, tile.outputs),),
+        matrix_arguments(stack, stack.inputs, tile),
+        lists or {"totals": None, "listed": None, "room": 0},
+        x=x,
+        out=out,
+        rows=len(x),
+        MATRICES=count,
+        USES=uses,
+        SHARES_INPUT=x.shape[1] == stack.inputs,
+        BLOCK_MATRICES=power_of_two(count),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
 
 
 def combine_launches(op: ops.Combine, frame: Frame) -> Iterator[Launch]:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from math import gcd
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,10 +12,13 @@ from torch import Tensor
 from playhead.backends.contract import Exchange
 from playhead.backends.device.memory import StepMemory
 from playhead.backends.device.pool import AdapterPool
+from playhead.backends.device.runtime import Runtime
 from playhead.backends.device.sizes import round_up
 from playhead.backends.device.weights import Matrix
 from playhead.backends.triton import tiles
 from playhead.backends.triton.kernels import embed, rowwise
+from playhead.backends.triton.table import Tile, TileTable
+from playhead.backends.triton.target import current_target
 from playhead.backends.triton.tiles import power_of_two
 from playhead.graph import ops
 from playhead.graph.ops import Op
@@ -23,6 +27,7 @@ from playhead.step import Capacity, ceil_div
 Launch = Callable[[], object]
 
 _ROW_BLOCK = 1024
+STARTS_EARLY = True
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,51 @@ def launch(
 ) -> KernelLaunch:
     """Takes the kernel's arguments that are not `named` from the mappings, by their names."""
     found = {name: of[name] for of in given for name in kernel.arg_names if name in of}
-    return KernelLaunch(kernel, grid, found | named | {"enable_fp_fusion": True})
+    options = {"enable_fp_fusion": True}
+    if STARTS_EARLY and current_target().sm >= 90:  # See `kernels.common.wait_for_inputs`.
+        options["launch_pdl"] = True
+    return KernelLaunch(kernel, grid, found | named | options)
+
+
+def matrix_arguments(matrix: Matrix, inputs: int, tile: Tile) -> dict[str, object]:
+    """What a kernel needs to read a matrix by tiles, against rows of `inputs` numbers."""
+    depth = tile.depth
+    if matrix.scales is not None:  # Its rows are read without a mask.
+        depth = gcd(depth, matrix.depth)
+    return {
+        **vars(matrix),
+        "inputs": inputs,
+        "outputs": matrix.outputs,
+        "depth": matrix.depth,
+        "groups": matrix.groups,
+        "KIND": matrix.kind,
+        # One group for all the inputs needs no kernel for each size of matrix.
+        "GROUP": 1 << 30 if matrix.groups == 1 else matrix.group,
+        "HAS_ZEROS": matrix.has_zeros,
+        "RAGGED": inputs != round_up(matrix.depth, depth),
+        "TILE_ROWS": tile.rows,
+        "TILE_OUTPUTS": tile.outputs,
+        "TILE_DEPTH": depth,
+    }
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """The scratch of a product, as `tiles.Scratch` sizes it."""
+
+    partials: Tensor
+    arrivals: Tensor  # For each tile, the splits that have ended. Zeros between two launches.
+    arranged: Tensor
+    unpacked: Tensor
+
+    @classmethod
+    def of(cls, runtime: Runtime, sizes: tiles.Scratch, dtype: torch.dtype) -> Self:
+        return cls(
+            runtime.empty(sizes.partials, torch.float32),
+            runtime.zeros(tiles.PROGRAMS, torch.int32),
+            runtime.empty(sizes.arranged, dtype),
+            runtime.empty(sizes.unpacked, dtype),
+        )
 
 
 @dataclass(frozen=True)
@@ -52,11 +101,12 @@ class Frame:
     part: str
     capacity: Capacity
     attention: tiles.AttentionTiles
+    table: TileTable
     memory: StepMemory
     buffers: Mapping[str, Tensor]
     pool: AdapterPool
     floats: Tensor
-    arranged: Tensor
+    space: Workspace
     seen: Tensor
     routes: Tensor
 
@@ -88,7 +138,8 @@ def embed_launches(op: ops.Embed, table: Matrix, frame: Frame) -> Iterator[Launc
         VOCAB=table.outputs,
         WIDTH=table.inputs,
         GROUP=table.group,
-        RUN=table.run,
+        DEPTH=table.depth,
+        HAS_ZEROS=table.has_zeros,
         BLOCK=block,
     )
 

@@ -1,23 +1,23 @@
 """A linear's launches: the base's products, then what each row's adapter makes of them."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import accumulate, pairwise
+from math import gcd
 
 import torch
 from torch import Tensor
 
-from playhead.backends.device.sizes import round_up
-from playhead.backends.device.weights import DeviceWeights, Matrix
+from playhead.backends.device.weights import DeviceWeights
 from playhead.backends.triton import tiles
-from playhead.backends.triton.kernels import adapters, linear
+from playhead.backends.triton.kernels import adapters
 from playhead.backends.triton.launches import Frame, Launch, launch
+from playhead.backends.triton.products import Product, problem_of
+from playhead.backends.triton.table import Tile
 from playhead.graph import ops
 from playhead.step import ceil_div
 
 _SHRINK_BLOCK = 128
 _EXPAND_BLOCK = 128
-_ROW_BLOCK = 256
 
 
 class Projection:
@@ -31,6 +31,7 @@ class Projection:
         # The last module has all the columns that are left, the logits' spare ones among them.
         edges = [*accumulate(widths, initial=0), sum(value.width for value in op.outputs)]
         self._widest = max(end - start for start, end in pairwise(edges))
+        self._alignment = gcd(16, *edges)
         self._edges = torch.tensor(edges, dtype=torch.int32, device=device)
         self._written = sum(stack.outputs for stack in self._stacks)
         self._bias = None
@@ -46,87 +47,49 @@ class Projection:
         is_router = isinstance(self._op, ops.RouterLinear)
         if is_router:
             out = frame.router_logits(self._written)[: frame.rows]
-        start = 0
+        start, choice = 0, None
         for stack in self._stacks:
             columns = slice(start, start := start + stack.outputs)
             bias = None if self._bias is None else self._bias[columns]
-            if is_router or stack.scales is not None:
-                yield from _tiled(x, stack, bias, out[:, columns], frame)
-            elif bias is None:
-                yield partial(torch.mm, x, stack.data.T, out=out[:, columns])
-            else:
-                yield partial(torch.addmm, bias, x, stack.data.T, out=out[:, columns])
+            problem = problem_of(stack, x, frame.rows)
+            choice = frame.table.own(problem) if is_router else frame.table.linear(problem)
+            yield from Product(x, stack, bias, out[:, columns], frame.space).launches(choice)
         if frame.adapted:
-            yield from self._patched(x, out, frame)
+            yield from self._patched(x, out, frame, beside_base=isinstance(choice, Tile))
 
-    def _patched(self, x: Tensor, out: Tensor, frame: Frame) -> Iterator[Launch]:
+    def _patched(self, x: Tensor, out: Tensor, frame: Frame, beside_base: bool) -> Iterator[Launch]:
         modules, inputs = len(self._op.modules), x.shape[1]
-        count = tiles.adapter_tiles(frame.rows, frame.capacity)
-        splits = tiles.splits(count * modules, ceil_div(inputs, _SHRINK_BLOCK))
+        deterministic = frame.table.deterministic
+        count = tiles.adapter_tiles(frame.rows, frame.capacity, deterministic)
+        splits = 1
+        if frame.rows <= tiles.PROGRAMS and not deterministic:
+            splits = max(1, min(tiles.SHRINK_SPLITS, inputs // _SHRINK_BLOCK // 2))
         common = {
             **frame.adapters(self._op),
             "x": x,
             "shrunk": frame.floats,
             "tiles": frame.buffers[f"{frame.part}_tiles"],
-            "splits": splits,
             "INPUTS": inputs,
             "MODULES": modules,
+            "SPLITS": splits,
+            "TILE_ROWS": tiles.adapter_rows(frame.rows, deterministic),
         }
-        yield launch(adapters.shrink, (count, splits, modules), common, BLOCK=_SHRINK_BLOCK)
+        yield launch(
+            adapters.shrink,
+            (modules, splits, count),
+            common,
+            BESIDE_BASE=beside_base,
+            BLOCK=_SHRINK_BLOCK * 2 // x.element_size(),
+        )
         yield launch(
             adapters.expand,
-            (count, ceil_div(self._widest, _EXPAND_BLOCK), modules),
+            (ceil_div(self._widest, _EXPAND_BLOCK), modules, count),
             common,
             out=out,
             bias=self._bias,
             edges=self._edges,
             WRITTEN=self._written,
+            ALIGNMENT=self._alignment,
             OUT_STRIDE=out.stride(0),
             BLOCK=_EXPAND_BLOCK,
         )
-
-
-def _tiled(
-    x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor, frame: Frame
-) -> Iterator[Launch]:
-    rows, run = frame.rows, matrix.run or tiles.FLOAT_RUN
-    if matrix.scales is None:
-        depth = round_up(matrix.inputs, run)
-    else:
-        depth = len(matrix.scales) * matrix.group
-    common = {
-        **vars(matrix),
-        "x": x,
-        "partials": frame.floats,
-        "INPUTS": matrix.inputs,
-        "DEPTH": depth,
-        "OUTPUTS": matrix.outputs,
-        "OUT_STRIDE": out.stride(0),
-        "BLOCK": _ROW_BLOCK,
-    }
-    if matrix.order is not None or matrix.input_scales is not None:
-        grid = rows, ceil_div(depth, _ROW_BLOCK)
-        yield launch(linear.arrange_inputs, grid, common, out=frame.arranged)
-        common |= {"x": frame.arranged, "INPUTS": depth}
-
-    tile_rows, tile_outputs = tiles.linear_tile(rows)
-    down, across = ceil_div(rows, tile_rows), ceil_div(matrix.outputs, tile_outputs)
-    splits = tiles.splits(down * across, depth // run)
-    common |= {"out": out, "splits": splits}
-    yield launch(
-        linear.tiled_linear,
-        (down, across, splits),
-        common,
-        bias=bias,
-        rows=rows,
-        KIND=matrix.kind,
-        GROUP=matrix.group,
-        RUN=run,
-        TILE_ROWS=tile_rows,
-        TILE_OUTPUTS=tile_outputs,
-        num_warps=tile_outputs // 16,
-        num_stages=2 if x.dtype == torch.float32 else 3,
-    )
-    if splits > 1:
-        grid = rows, ceil_div(matrix.outputs, _ROW_BLOCK)
-        yield launch(linear.sum_splits, grid, common, MOST_SPLITS=tiles.MOST_SPLITS)

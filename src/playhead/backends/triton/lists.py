@@ -1,5 +1,8 @@
 """The lists of work that let a fixed grid serve any step of its bucket."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 
 from playhead.backends.contract import Layout
@@ -9,70 +12,158 @@ from playhead.checkpoint.tensors import Array
 from playhead.step import StepBuffers, ceil_div
 
 
+class _Spans(NamedTuple):
+    first: Array  # Among the step's tokens.
+    tokens: Array
+
+    def where(self, chosen: Array) -> "_Spans":
+        return _Spans(self.first[chosen], self.tokens[chosen])
+
+    def cut(self, most: int) -> tuple[Array, "_Spans"]:
+        """Returns parts of up to `most` tokens, and the span that each is of."""
+        span, nth = _spread(-(-self.tokens // most))
+        skipped = nth * most
+        return span, _Spans(
+            self.first[span] + skipped, np.minimum(most, self.tokens[span] - skipped)
+        )
+
+
 class WorkLists(StepLists):
-    def __init__(self, buffers: StepBuffers, layout: Layout, vocabs: Array, starts: Array) -> None:
-        capacity = layout.capacity
+    def __init__(
+        self,
+        buffers: StepBuffers,
+        layout: Layout,
+        vocabs: Array,
+        starts: Array,
+        stays_absorbed: Callable[[int], bool],
+        deterministic: bool,
+    ) -> None:
+        """`starts` has the place of each slot's adapter in the pool.
+
+        `stays_absorbed` says whether a slot's adapter changes the weights that would expand MLA.
+        """
+        capacity = self._capacity = layout.capacity
         super().__init__(buffers, capacity, vocabs)
-        self._starts = starts  # Of each slot's adapter in the pool.
-        self.attention = attention = tiles.AttentionTiles.of(layout.graph, capacity)
+        self._starts, self._stays_absorbed = starts, stays_absorbed
+        self._deterministic = deterministic
+        self.attention = attention = tiles.AttentionTiles.of(layout, deterministic)
         shapes: dict[str, tuple[int, ...]] = {
-            "pieces": (attention.pieces(capacity.tokens), tiles.PIECE_WORDS),
-            "merges": (attention.merges(capacity.tokens), tiles.MERGE_WORDS),
+            "merges": (max(1, attention.merges(capacity.tokens)), tiles.MERGE_WORDS),
+            "merge_count": (1,),
         }
+        lists = attention.lists
+        if expansion := attention.expansion:
+            lists.append(expansion.pieces)
+            spans = tiles.power_of_two(expansion.pieces.spans(capacity.tokens))
+            shapes |= {"expansion": (2,), "expanded_spans": (spans, tiles.SPAN_WORDS)}
+        for each in lists:
+            shapes[each.name] = (max(1, each.pieces(capacity.tokens)), tiles.PIECE_WORDS)
+        self._of_attention = [*shapes]
         for part, rows in (("body", capacity.tokens), ("head", capacity.rows)):
             shapes[f"{part}_adapters"] = (rows,)
-            shapes[f"{part}_tiles"] = (tiles.adapter_tiles(rows, capacity), 2)
+            shapes[f"{part}_tiles"] = (
+                tiles.adapter_tiles(rows, capacity),
+                tiles.ADAPTER_TILE_WORDS,
+            )
         self.arrays |= {name: np.zeros(shape, np.int32) for name, shape in shapes.items()}
 
     def update(self) -> None:
         super().update()
-        for name in ("pieces", "merges"):
-            self.arrays[name][:] = 0
-        if self._step.counts[0]:
-            self._list_pieces()
-        for part, runs in self.runs.items():
-            if not runs:
-                continue
-            adapters, listed = self.arrays[f"{part}_adapters"], self.arrays[f"{part}_tiles"]
-            adapters[:] = listed[:] = 0
-            cut = []
-            for first, end, slot in runs:
-                adapters[first:end] = self._starts[slot]
-                starts = range(first, end, tiles.ADAPTER_ROWS)
-                cut += [(row, min(tiles.ADAPTER_ROWS, end - row)) for row in starts]
-            listed[: len(cut)] = cut
+        for name in self._of_attention:
+            self.arrays[name].fill(0)
+        tokens, _, rows = self._step.counts.tolist()
+        if tokens:
+            self._list_attention()
+        if self.runs["body"]:
+            self._list_adapters("body", self._capacity.padded(tokens))
+        if self.runs["head"]:
+            self._list_adapters("head", self._capacity.padded_rows(rows))
 
-    def _list_pieces(self) -> None:
-        """Cuts each sequence into tiles of tokens, then each tile's keys into pieces."""
+    def _list_adapters(self, part: str, bucket: int) -> None:
+        adapters, listed = self.arrays[f"{part}_adapters"], self.arrays[f"{part}_tiles"]
+        adapters[:] = listed[:] = 0
+        most, cut = tiles.adapter_rows(bucket, self._deterministic), []
+        for first, end, slot in self.runs[part]:
+            start = adapters[first:end] = int(self._starts[slot])
+            cut += [(row, min(most, end - row), start) for row in range(first, end, most)]
+        listed[: len(cut)] = cut
+
+    def _list_attention(self) -> None:
         step, shape = self._step, self.attention
         offsets = step.sequence_offsets[: step.counts[1] + 1].astype(np.int64)
-        sequence, nth = _spread(-(-np.diff(offsets) // shape.tokens))
-        first = offsets[sequence] + nth * shape.tokens
-        tokens = np.minimum(shape.tokens, offsets[sequence + 1] - first)
+        spans = _Spans(offsets[:-1], np.diff(offsets))
+        if shape.expansion and spans.tokens.max() >= shape.expansion.pieces.shortest:
+            spans = self._expand_some(spans, shape.expansion)
+        first_partial = 0
+        for each in shape.lists:
+            own = (spans.tokens >= each.shortest) & (spans.tokens <= each.longest)
+            if own.any():
+                self._list_pieces(spans.where(own), each, first_partial)
+            first_partial += each.partials
+
+    def _list_pieces(self, spans: _Spans, shape: tiles.PieceList, first_partial: int) -> None:
+        """Cuts each span into tiles of tokens, then each tile's keys into pieces."""
+        step, window = self._step, self.attention.window
+        _, (first, tokens) = spans.cut(shape.tokens)
         position = step.token_positions[first]
-        begin = (position + 1 - shape.window).clip(0) if shape.window else np.zeros_like(position)
+        begin = (position + 1 - window).clip(0) if window else np.zeros_like(position)
         keys = position + tokens - begin
 
-        even_share = ceil_div(int(keys.sum()), shape.wanted)
-        length = ceil_div(even_share, tiles.LEAST_KEYS) * tiles.LEAST_KEYS
+        longest = ceil_div(int(keys.sum()), shape.wanted) if shape.wanted else int(keys.max())
+        counts = -(-keys // _whole_blocks(longest))
+        length = _whole_blocks(-(-keys // counts))
         counts = -(-keys // length)
         partials = np.where(counts > 1, counts * tokens, 0)
-        first_partial = partials.cumsum() - partials
+        partials = first_partial + partials.cumsum() - partials
 
         tile, nth = _spread(counts)
-        start = begin[tile] + nth * length
-        end = np.minimum(start + length, (position + tokens)[tile])
-        partial = np.where(counts[tile] > 1, first_partial[tile] + nth * tokens[tile], -1)
+        start = begin[tile] + nth * length[tile]
+        end = np.minimum(start + length[tile], (position + tokens)[tile])
+        partial = np.where(counts[tile] > 1, partials[tile] + nth * tokens[tile], -1)
         seat = step.token_seats[first]
-        pieces = np.stack(
-            [first[tile], tokens[tile], seat[tile], position[tile], start, end, partial]
+        self._write(
+            shape, first[tile], tokens[tile], seat[tile], position[tile], start, end, partial
         )
-        # The longest first, so that short ones fill the gaps at the end.
-        self.arrays["pieces"][: len(tile), : len(pieces)] = pieces.T[(start - end).argsort()]
 
-        tile, nth = _spread(np.where(counts > 1, tokens, 0))
-        merges = first[tile] + nth, counts[tile], first_partial[tile] + nth, tokens[tile]
-        self.arrays["merges"][: len(tile)] = np.stack(merges, 1)
+        if len(tile) > len(counts):
+            tile, nth = _spread(np.where(counts > 1, tokens, 0))
+            merges = first[tile] + nth, counts[tile], partials[tile] + nth, tokens[tile]
+            listed = self.arrays["merge_count"]
+            self.arrays["merges"][listed[0] :][: len(tile)] = np.stack(merges, 1)
+            listed += len(tile)
+
+    def _expand_some(self, spans: _Spans, expansion: tiles.Expansion) -> _Spans:
+        """Lists the long spans that there is room to expand, and returns the others."""
+        step, listed, blocks = self._step, self.arrays["expanded_spans"], 0
+        chosen: list[int] = []
+        for span in np.flatnonzero(spans.tokens >= expansion.pieces.shortest).tolist():
+            first = spans.first[span]
+            seat, keys = step.token_seats[first], step.token_positions[first] + spans.tokens[span]
+            end = blocks + ceil_div(keys, tiles.EXPANDED_BLOCK)
+            if end <= expansion.most_blocks and not self._stays_absorbed(step.adapter_slot[seat]):
+                listed[len(chosen)] = seat, keys, blocks, end
+                chosen.append(span)
+                blocks = end
+        if chosen:
+            self.arrays["expansion"][:] = min(expansion.heads, expansion.blocks // blocks), blocks
+            self._list_expanded(spans.where(np.array(chosen)), expansion.pieces)
+        return spans.where(np.delete(np.arange(len(spans.first)), chosen))
+
+    def _list_expanded(self, spans: _Spans, shape: tiles.PieceList) -> None:
+        span, (first, tokens) = spans.cut(shape.tokens)
+        position, zeros = self._step.token_positions[first], np.zeros_like(first)
+        block, end = self.arrays["expanded_spans"][span, 2], position + tokens
+        self._write(shape, first, tokens, block, position, zeros, end, zeros - 1)
+
+    def _write(self, shape: tiles.PieceList, *columns: Array) -> None:
+        """The longest pieces come first, so that short ones fill the gaps at the end."""
+        pieces = np.stack(columns, 1)
+        order = (pieces[:, 4] - pieces[:, 5]).argsort(kind="stable")
+        self.arrays[shape.name][: len(pieces), : len(columns)] = pieces[order]
+
+
+def _whole_blocks(keys: Array | int) -> Array:
+    return np.asarray(keys + -keys % tiles.LEAST_KEYS)
 
 
 def _spread(counts: Array) -> tuple[Array, Array]:

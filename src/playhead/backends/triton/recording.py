@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,16 +20,19 @@ from playhead.backends.device.pool import AdapterPool
 from playhead.backends.device.runtime import Runtime, torch_dtype
 from playhead.backends.device.weights import DeviceWeights
 from playhead.backends.triton import attention, experts, launches, sampling
+from playhead.backends.triton.compiling import compile_all
 from playhead.backends.triton.kernels.common import INTERPRETED
-from playhead.backends.triton.launches import Frame, KernelLaunch, Launch
+from playhead.backends.triton.launches import Frame, KernelLaunch, Launch, Workspace
 from playhead.backends.triton.linear import Projection
 from playhead.backends.triton.lists import WorkLists
+from playhead.backends.triton.table import TileTable
+from playhead.backends.triton.target import current_target
 from playhead.backends.triton.tiles import Scratch
 from playhead.errors import SettingsError
 from playhead.graph import ops
 from playhead.graph.ops import Op, signature
 from playhead.progress import progress_bar
-from playhead.step import StepBuffers
+from playhead.step import BASE_SLOT, StepBuffers
 
 if TYPE_CHECKING:
     from playhead.backends.triton.backend import TritonBackend
@@ -130,8 +133,13 @@ def record(
     lowered = {id(op): _lower(op, weights, runtime, dtype, exchange) for op in layout.ops}
 
     memory, pool = StepMemory(runtime, layout), AdapterPool(runtime, layout, weights)
-    step, scratch = StepBuffers(layout.capacity), Scratch.of(layout)
-    lists = WorkLists(step, layout, pool.vocabs, pool.starts)
+    step, scratch = StepBuffers(layout.capacity), Scratch.of(layout, backend.deterministic)
+    cuts = [pool.sites[module.name] for module in layout.modules() if module.weight.cut]
+
+    def stays_absorbed(slot: int) -> bool:
+        return slot != BASE_SLOT and bool(pool.patched(slot, cuts))
+
+    lists = WorkLists(step, layout, pool.vocabs, pool.starts, stays_absorbed, backend.deterministic)
     link = DeviceLink(runtime, step, lists)
     frame = Frame(
         rows=0,
@@ -139,11 +147,12 @@ def record(
         part="body",
         capacity=layout.capacity,
         attention=lists.attention,
+        table=TileTable(current_target(), backend.deterministic),
         memory=memory,
         buffers=link.tensors,
         pool=pool,
         floats=runtime.empty(scratch.floats, torch.float32),
-        arranged=runtime.empty(scratch.arranged, dtype),
+        space=Workspace.of(runtime, scratch, dtype),
         seen=runtime.zeros(scratch.seen, torch.int32),
         routes=runtime.zeros(scratch.routes, torch.int32),
     )
@@ -157,7 +166,7 @@ def record(
             framed = replace(frame, part=part)
             parts.append(Bucketed(runtime, listed, own, framed, step, lists, largest))
     body, head, *drafting = parts
-    get_ready = partial(_get_ready, runtime, parts, backend.eager)
+    get_ready = partial(_get_ready, backend, parts)
     return Program(
         step, link, body, head, memory.arena, memory.cache, pool, get_ready, tuple(drafting)
     )
@@ -181,6 +190,9 @@ def _lower(
             return partial(attention.turn_launches, op, frequencies)
         case ops.Attention():
             return partial(attention.attention_launches, op, frequencies, vectors)
+        case ops.ExpandedAttention():
+            keys, values = weights.grouped(op.keys), weights.grouped(op.values)
+            return partial(attention.expanded_launches, op, keys, values)
         case ops.Route():
             return partial(experts.route_launches, op, vectors[0] if vectors else None)
         case ops.Grouped():
@@ -195,14 +207,15 @@ def _lower(
     return partial(launches.rowwise_launches, op)
 
 
-def _get_ready(runtime: Runtime, parts: list[Bucketed], eager: bool, show_progress: bool) -> str:
+def _get_ready(backend: "TritonBackend", parts: list[Bucketed], show_progress: bool) -> str:
     """The buffers are all zeros, which is a step of nothing but padding."""
     work = [(part, variant) for part in parts for variant in part.variants]
     # The largest first, so that the others reuse what it has taken from the graphs' memory pool.
     work.sort(key=lambda each: each[1], reverse=True)
-    captures = runtime.has_graphs and not eager
+    runtime = backend.runtime
+    captures = runtime.has_graphs and not backend.eager
     if not INTERPRETED:
-        _compile(work, show_progress)
+        _compile(backend, work, show_progress)
     if captures or not INTERPRETED:
         _warm_up_and_capture(runtime, work, captures, show_progress)
     if captures:
@@ -211,7 +224,9 @@ def _get_ready(runtime: Runtime, parts: list[Bucketed], eager: bool, show_progre
     return f"replayed as a launch list: {missing}"
 
 
-def _compile(work: list[tuple[Bucketed, Variant]], show_progress: bool) -> None:
+def _compile(
+    backend: "TritonBackend", work: list[tuple[Bucketed, Variant]], show_progress: bool
+) -> None:
     """Runs Triton's kernels alone, since the ranks take turns with the cache.
 
     A collective here would wait for a rank that is itself waiting for its turn.
@@ -220,8 +235,10 @@ def _compile(work: list[tuple[Bucketed, Variant]], show_progress: bool) -> None:
         progress_bar("Compiling kernels", len(work), show_progress) as advance,
         compile_cache(_RELEASE),
     ):
-        for part, variant in work:
-            _run(each for each in part.warm_up_launches(variant) if isinstance(each, KernelLaunch))
+        launched = [part.warm_up_launches(variant) for part, variant in work]
+        compile_all(backend.runtime, chain.from_iterable(launched), backend.threads)
+        for listed in launched:
+            _run(each for each in listed if isinstance(each, KernelLaunch))
             advance(1)
 
 

@@ -7,8 +7,8 @@ from playhead.adapters.config import MAX_RANK
 from playhead.backends.contract import Layout
 from playhead.backends.device.sizes import ITEM_BYTES, grouping, round_up
 from playhead.backends.triton.sampling_sizes import sampling_floats
-from playhead.graph.ops import Attention, Graph, LatentAttention, Linear, Route, RouterLinear
-from playhead.step import Capacity
+from playhead.graph.ops import Attention, ExpandedAttention, LatentAttention, Linear, Route
+from playhead.step import Capacity, ceil_div
 
 # Enough to give each of a large GPU's 130 or so multiprocessors a few at once.
 PROGRAMS = 512
@@ -16,58 +16,136 @@ PROGRAMS = 512
 PIECE_WORDS = 8  # First token, tokens, seat, first position, first key, end key, first partial.
 MERGE_WORDS = 4  # Token, pieces, first partial, partials between two pieces.
 PARTIAL_TAIL = 4  # After the weighted values: the top score, the sum of weights, and padding.
-LEAST_KEYS = 256  # In a piece. Fewer would cost more to merge than to attend to.
+LEAST_KEYS = 128  # In a piece. Fewer would cost more to merge than to attend to.
+SHORT_SPAN = 16  # The most tokens of a span that takes decode's narrow tile.
 
-FLOAT_RUN = 64  # The inputs of an unquantised matrix that a kernel takes at a time.
-ADAPTER_ROWS = 16
-MOST_SPLITS = 16
+SPAN_WORDS = 4  # Of an expanded span: its seat, its keys, its first block and its end block.
+EXPANDED_BLOCK = 128  # Positions that one program expands.
+ABSORBED_SPAN = 256  # The most tokens of a span for which MLA's absorption is the cheaper way.
+_EXPANDED_BYTES = 512 << 20
+_MOST_ROUNDS = 16
+
+ADAPTER_TILE_WORDS = 3  # First row, rows, and the start of their adapter in the pool.
+SHRINK_SPLITS = 8  # The most into which an adapter's inputs are split, for few rows.
+MOST_SPLITS = 16  # The same for a linear.
+_UNPACKED = 80 << 20  # The most numbers of a quantised matrix that are unpacked at a time.
+UNPACKED_ROWS = 256  # They are a multiple of this many of its rows.
 
 
 def power_of_two(size: int, least: int = 1) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
-def linear_tile(rows: int) -> tuple[int, int]:
-    """Rows and outputs. Memory sets the pace for few rows, and the multipliers for many."""
-    return (16, 64) if rows <= 32 else (64, 128)
+def adapter_rows(bucket: int, deterministic: bool) -> int:
+    """The rows of an adapter's tile."""
+    return 16 if deterministic or bucket <= 512 else 64
 
 
-def splits(programs: int, runs: int) -> int:
-    """How many ways to cut a sum of `runs` parts, so that a launch fills the device."""
-    return max(1, min(PROGRAMS // programs, MOST_SPLITS, runs // 2))
-
-
-def adapter_tiles(rows: int, capacity: Capacity) -> int:
-    return min(rows, rows // ADAPTER_ROWS + capacity.adapters)
+def adapter_tiles(bucket: int, capacity: Capacity, deterministic: bool = True) -> int:
+    return min(bucket, bucket // adapter_rows(bucket, deterministic) + capacity.adapters)
 
 
 @dataclass(frozen=True)
-class AttentionTiles:
-    """One list of pieces serves every layer."""
+class PieceList:
+    """The shape of a list of pieces of attention. One list serves every layer."""
 
+    name: str
     tokens: int  # In a piece.
-    wanted: int  # Keys are split until a step has about this many pieces.
-    window: int
+    wanted: int  # Keys are split until the list has about this many pieces. With 0, never.
+    shortest: int  # The spans that it takes, in tokens.
+    longest: int
     seats: int
 
-    @classmethod
-    def of(cls, graph: Graph, capacity: Capacity) -> Self:
-        layers = [op for op in graph.body if isinstance(op, Attention)]
-        tokens = min(query_rows(op) // query_group(op) for op in layers)
-        wanted = min(128, max(8, PROGRAMS // max(op.heads // query_group(op) for op in layers)))
-        windows = [op.window for op in layers]
-        return cls(tokens, wanted, max(windows) if all(windows) else 0, capacity.seats)
+    def spans(self, bucket: int) -> int:
+        return min(self.seats, bucket // self.shortest)
 
     def pieces(self, bucket: int) -> int:
-        return min(bucket, self.seats + bucket // self.tokens) + self.wanted
-
-    def merges(self, bucket: int) -> int:
-        return min(bucket, self.wanted * self.tokens)
+        if not (spans := self.spans(bucket)):
+            return 0
+        tokens = min(bucket, spans * self.longest)
+        return min(tokens, spans + tokens // self.tokens) + self.wanted
 
     @property
     def partials(self) -> int:
         """Tiles that are split have more keys than a piece, so rounding up at most doubles them."""
         return 2 * self.wanted * self.tokens
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """The room in which `ExpandedAttention` holds keys and values, a round of heads at a time."""
+
+    pieces: PieceList
+    heads: int
+    blocks: int  # Of one head each.
+    rounds: int
+    numbers: int
+
+    @classmethod
+    def of(cls, layout: Layout) -> Self | None:
+        op = next((op for op in layout.ops if isinstance(op, ExpandedAttention)), None)
+        capacity = layout.capacity
+        if not op or capacity.tokens <= ABSORBED_SPAN:
+            return None
+        block = EXPANDED_BLOCK * sum(value.width for value in op.inputs) // op.heads
+        wanted = op.heads * ceil_div(4 * capacity.tokens, EXPANDED_BLOCK)
+        blocks = min(wanted, _EXPANDED_BYTES // ITEM_BYTES[layout.dtype] // block)
+        at_once = max(1, blocks // ceil_div(capacity.context, EXPANDED_BLOCK))
+        rounds = min(ceil_div(op.heads, at_once), _MOST_ROUNDS)
+        rows = _wide_rows(max(op.key_dim, op.value_dim), layout.dtype)
+        pieces = PieceList(
+            "expanded_pieces", rows, 0, ABSORBED_SPAN + 1, capacity.tokens, capacity.seats
+        )
+        return cls(pieces, op.heads, blocks, rounds, blocks * block)
+
+    @property
+    def most_blocks(self) -> int:
+        """Of the spans of one step together. Those that do not fit stay absorbed."""
+        return self.blocks // ceil_div(self.heads, self.rounds)
+
+
+@dataclass(frozen=True)
+class AttentionTiles:
+    narrow: PieceList | None  # For decode and drafts.
+    wide: PieceList
+    window: int
+    cache_dtype: str
+    expansion: Expansion | None
+
+    @classmethod
+    def of(cls, layout: Layout, deterministic: bool) -> Self:
+        layers = [op for op in layout.graph.body if isinstance(op, Attention)]
+        programs = max(op.heads // query_group(op) for op in layers)
+        windows, capacity = [op.window for op in layers], layout.capacity
+        window = max(windows) if all(windows) else 0
+
+        def tokens(wide: bool) -> int:
+            return min(query_rows(op, wide, layout.cache_dtype) // query_group(op) for op in layers)
+
+        if deterministic:
+            only = PieceList("wide_pieces", tokens(True), 0, 1, capacity.tokens, capacity.seats)
+            return cls(None, only, window, layout.cache_dtype, None)
+        many, few = (max(4, PROGRAMS // share // programs) for share in (1, 4))
+        return cls(
+            PieceList("narrow_pieces", tokens(False), many, 1, SHORT_SPAN, capacity.seats),
+            PieceList(
+                "wide_pieces", tokens(True), few, SHORT_SPAN + 1, capacity.tokens, capacity.seats
+            ),
+            window,
+            layout.cache_dtype,
+            Expansion.of(layout),
+        )
+
+    @property
+    def lists(self) -> list[PieceList]:
+        return [self.narrow, self.wide] if self.narrow else [self.wide]
+
+    def merges(self, bucket: int) -> int:
+        return min(bucket, sum(each.wanted * each.tokens for each in self.lists))
+
+    @property
+    def partials(self) -> int:
+        return sum(each.partials for each in self.lists)
 
 
 def query_group(op: Attention) -> int:
@@ -78,8 +156,15 @@ def query_group(op: Attention) -> int:
     return heads // op.key_heads
 
 
-def query_rows(op: Attention) -> int:
-    return power_of_two(query_group(op), least=64 if op.head_dim <= 128 else 32)
+def query_rows(op: Attention, wide: bool, cache_dtype: str) -> int:
+    return power_of_two(query_group(op), _wide_rows(op.head_dim, cache_dtype) if wide else 16)
+
+
+def _wide_rows(dim: int, dtype: str) -> int:
+    """The most whose sums fit in registers."""
+    if dim > 256 or dtype == "float32":
+        return 32
+    return 128 if dim <= 128 else 64
 
 
 @dataclass(frozen=True)
@@ -87,31 +172,36 @@ class Scratch:
     """In numbers."""
 
     floats: int  # Each op's own while it runs.
+    partials: int  # Of a linear whose inputs are split. Its adapters run beside it, in `floats`.
     arranged: int  # A quantised linear's inputs, in the arena's type.
+    unpacked: int  # Its weights, or MLA's keys and values, in that type too.
     seen: int  # For penalties.
     routes: int  # Each expert's count of items, then its list of them, then the router's logits.
 
     @classmethod
-    def of(cls, layout: Layout) -> Self:
+    def of(cls, layout: Layout, deterministic: bool) -> Self:
         graph, capacity = layout.graph, layout.capacity
         logits = capacity.rows * graph.largest_vocab
+        attention = AttentionTiles.of(layout, deterministic)
         floats = [sampling_floats(capacity.rows, graph.largest_vocab)]
-        arranged = [0]
-        partials = AttentionTiles.of(graph, capacity).partials
+        arranged, unpacked = [0], [attention.expansion.numbers if attention.expansion else 0]
         for op in layout.ops:
             if isinstance(op, Attention):
-                floats.append(partials * op.heads * (op.head_dim + PARTIAL_TAIL))
+                floats.append(attention.partials * op.heads * (op.head_dim + PARTIAL_TAIL))
             elif isinstance(op, Linear):
-                rows = max(capacity.tokens, PROGRAMS * ADAPTER_ROWS // len(op.modules))
-                floats.append(min(rows, capacity.tokens * MOST_SPLITS) * len(op.modules) * MAX_RANK)
-                packings = [*filter(None, (module.weight.packing for module in op.modules))]
-                arranged += [capacity.tokens * grouping(packing).depth for packing in packings]
-                if packings or isinstance(op, RouterLinear):
-                    tile_rows, tile_outputs = linear_tile(capacity.tokens)
-                    floats.append(PROGRAMS * tile_rows * tile_outputs)
+                rows = max(capacity.tokens, min(PROGRAMS, capacity.tokens) * SHRINK_SPLITS)
+                floats.append(rows * len(op.modules) * MAX_RANK)
+                weights = [module.weight for module in op.modules]
+                if depths := [grouping(each.packing).depth for each in weights if each.packing]:
+                    outputs = round_up(sum(each.shape[0] for each in weights), UNPACKED_ROWS)
+                    arranged.append(capacity.tokens * max(depths))
+                    most = max(_UNPACKED, UNPACKED_ROWS * max(depths))
+                    unpacked.append(0 if deterministic else min(outputs * max(depths), most))
         experts = max((op.inputs[0].width for op in layout.ops if isinstance(op, Route)), default=0)
         routes = power_of_two(experts, 4) + 2 * experts * round_up(capacity.tokens, 4)
-        return cls(max(floats), max(arranged), logits, routes)
+        partials = PROGRAMS * 128 * 128
+        return cls(max(floats), partials, max(arranged), max(unpacked), logits, routes)
 
     def bytes(self, dtype: str) -> int:
-        return 4 * (self.floats + self.seen + self.routes) + ITEM_BYTES[dtype] * self.arranged
+        words = self.floats + self.partials + PROGRAMS + self.seen + self.routes
+        return 4 * words + ITEM_BYTES[dtype] * (self.arranged + self.unpacked)

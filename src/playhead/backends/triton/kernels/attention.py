@@ -1,8 +1,8 @@
 """Paged attention over a cache of [slot, key or value, head, dim], or of [slot, latent and tail].
 
 The grid is fixed. Each program reads its piece of work, some consecutive tokens of one sequence and
-a range of its keys, from the list that `triton/lists.py` writes. So one launch serves prefill,
-decode and both at once.
+a range of its keys, from a list that `triton/lists.py` writes. Decode and prefill each have a list,
+and a launch with its own tile.
 """
 
 import triton
@@ -10,14 +10,26 @@ import triton.language as tl
 
 from playhead import step
 from playhead.backends.triton import tiles
-from playhead.backends.triton.kernels.common import bound, load_floats, multiply, rounded
+from playhead.backends.triton.kernels.common import (
+    bound,
+    has_sm,
+    load_floats,
+    multiply,
+    rounded,
+    wait_for_inputs,
+)
 
 _PAGE = tl.constexpr(step.PAGE_SIZE)
-_NARROW_ROWS = tl.constexpr(16)
 _PIECE_WORDS = tl.constexpr(tiles.PIECE_WORDS)
 _MERGE_WORDS = tl.constexpr(tiles.MERGE_WORDS)
 _PARTIAL_TAIL = tl.constexpr(tiles.PARTIAL_TAIL)
 _LOWEST = tl.constexpr(-1e30)  # Finite, so that a row that sees no key gives no NaN.
+
+
+@triton.constexpr_function
+def padded(size: int) -> int:
+    """The side of the smallest product that holds so many."""
+    return max(16, 1 << (size - 1).bit_length())
 
 
 @triton.jit(do_not_specialize=["table_width"])
@@ -40,25 +52,24 @@ def attend(
     FIRST_KEY: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    BLOCK_TAIL: tl.constexpr,
 ) -> None:
-    piece = pieces + tl.program_id(1) * _PIECE_WORDS
-    rows = tl.load(piece + 1) * GROUP
+    wait_for_inputs()
+    key_head, piece = tl.program_id(0), pieces + tl.program_id(1) * _PIECE_WORDS
+    if tl.load(piece + 1) == 0:
+        return
     pages = page_table + tl.load(piece + 2).to(tl.int64) * table_width
-    # A decode fills few rows, and would waste most of a prefill's tile.
+    VALUES: tl.constexpr = 0 if TAIL else HEADS // GROUP * DIM
+    SLOT: tl.constexpr = DIM + TAIL if TAIL else 2 * VALUES
+    if not TAIL:
+        cache += key_head * DIM
     # fmt: off
-    if rows > _NARROW_ROWS:
-        _attend(q, q_tail, cache, out, partials, piece, pages, Q_STRIDE, HEADS, GROUP, DIM, TAIL,
-                SCALE, WINDOW, FIRST_KEY, BLOCK_ROWS, BLOCK_KEYS, BLOCK_DIM, BLOCK_TAIL)
-    elif rows > 0:
-        _attend(q, q_tail, cache, out, partials, piece, pages, Q_STRIDE, HEADS, GROUP, DIM, TAIL,
-                SCALE, WINDOW, FIRST_KEY, _NARROW_ROWS, BLOCK_KEYS, BLOCK_DIM, BLOCK_TAIL)
+    attend_piece(q, q_tail, cache, out, partials, piece, pages, key_head, Q_STRIDE, HEADS, GROUP,
+                 DIM, TAIL, DIM, VALUES, SLOT, SCALE, WINDOW, FIRST_KEY, BLOCK_ROWS, BLOCK_KEYS)
     # fmt: on
 
 
 @triton.jit
-def _attend(
+def attend_piece(
     q: tl.tensor,
     q_tail: tl.tensor,
     cache: tl.tensor,
@@ -66,78 +77,140 @@ def _attend(
     partials: tl.tensor,
     piece: tl.tensor,
     pages: tl.tensor,
+    key_head: tl.tensor,
     Q_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     TAIL: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUES: tl.constexpr,
+    SLOT: tl.constexpr,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     FIRST_KEY: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    BLOCK_TAIL: tl.constexpr,
 ) -> None:
-    """The queries that share a key head are the rows of one tile, so they share each load."""
+    """The queries that share a key head are the rows of one tile, so they share each load.
+
+    A position takes `SLOT` numbers of the cache: its key, the key's tail, and from `VALUES` on its
+    value. Without `pages`, positions follow each other.
+    """
     first_token, tokens, first_position = tl.load(piece), tl.load(piece + 1), tl.load(piece + 3)
-    begin, end, first_partial = tl.load(piece + 4), tl.load(piece + 5), tl.load(piece + 6)
-    begin = tl.maximum(begin, FIRST_KEY)
+    begin, end = tl.maximum(tl.load(piece + 4), FIRST_KEY), tl.load(piece + 5)
     if WINDOW:
         begin = tl.maximum(begin, first_position + 1 - WINDOW)
-    key_head, row, d = tl.program_id(0), tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_DIM)[None, :]
+    row, d = tl.arange(0, BLOCK_ROWS), tl.arange(0, padded(DIM))[None, :]
     offset, head = row // GROUP, key_head * GROUP + row % GROUP
-    token = (first_token + offset).to(tl.int64)
-    live = (offset < tokens)[:, None] & (d < DIM)
+    token, live = (first_token + offset).to(tl.int64), (offset < tokens)[:, None]
     CACHED: tl.constexpr = cache.dtype.element_ty
-    queries = rounded(load_floats(q + (token * Q_STRIDE + head * DIM)[:, None] + d, live), CACHED)
-    VALUES: tl.constexpr = HEADS // GROUP * DIM  # How far after the keys they are.
-    SLOT: tl.constexpr = DIM + TAIL if TAIL else 2 * VALUES
+    at = q + (token * Q_STRIDE + head * DIM)[:, None] + d
+    queries, tails = _converted(tl.load(at, live & (d < DIM), other=0.0), CACHED), None
     if TAIL:
-        t = tl.arange(0, BLOCK_TAIL)[None, :]
+        t = tl.arange(0, padded(TAIL))[None, :]
         at_tails = q_tail + ((token * HEADS + head) * TAIL)[:, None] + t
-        tails = rounded(load_floats(at_tails, (offset < tokens)[:, None] & (t < TAIL)), CACHED)
-    else:
-        cache += key_head * DIM
+        tails = _converted(tl.load(at_tails, live & (t < TAIL), other=0.0), CACHED)
 
-    FACTOR: tl.constexpr = SCALE * 1.4426950408889634  # So that exp2 stands for exp.
-    nothing = tl.zeros((BLOCK_ROWS, BLOCK_KEYS), tl.float32)
     top = tl.full((BLOCK_ROWS,), _LOWEST, tl.float32)
     weight = tl.zeros((BLOCK_ROWS,), tl.float32)
-    total = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
-    for first in range(bound(begin), bound(end), BLOCK_KEYS):
-        position = first + tl.arange(0, BLOCK_KEYS)
-        page = tl.load(pages + position // _PAGE, position < end, other=0).to(tl.int64)
-        at = cache + ((page * _PAGE + position % _PAGE) * SLOT)[:, None]
-        # Never past the end: the rest of a page may hold anything, and zero times NaN is NaN.
-        stored = (position < end)[:, None] & (d < DIM)
-        keys = tl.load(at + d, stored, other=0.0)
-        scores = multiply(queries, tl.trans(keys), nothing) * FACTOR
-        if TAIL:
-            rest = tl.load(at + DIM + t, (position < end)[:, None] & (t < TAIL), other=0.0)
-            # Each is scaled before the sum, or the compiler would chain the two products.
-            scores += multiply(tails, tl.trans(rest), nothing) * FACTOR
-            values = keys
+    total = tl.zeros((BLOCK_ROWS, padded(VALUE_DIM)), tl.float32)
+    # Blocks start at the same positions however a sequence is cut, so they round the same way.
+    first, own = begin // BLOCK_KEYS, first_position + offset
+    # fmt: off
+    if BLOCK_ROWS >= 64 and not WINDOW:  # Most of a prompt's blocks need no mask.
+        clear = tl.minimum(first_position + 1, end) // BLOCK_KEYS
+        clear = tl.where(begin % BLOCK_KEYS == 0, tl.maximum(first, clear), first)
+        for block in range(bound(first), bound(clear)):
+            top, weight, total = _fold_block(queries, tails, top, weight, total, cache, pages,
+                                             block, None, None, None, DIM, TAIL, VALUE_DIM, VALUES,
+                                             SLOT, SCALE, WINDOW, BLOCK_KEYS)
+        first = clear
+    for block in range(bound(first), bound((end + BLOCK_KEYS - 1) // BLOCK_KEYS)):
+        top, weight, total = _fold_block(queries, tails, top, weight, total, cache, pages, block,
+                                         begin, end, own, DIM, TAIL, VALUE_DIM, VALUES, SLOT, SCALE,
+                                         WINDOW, BLOCK_KEYS)
+    # fmt: on
+
+    v, first_partial = tl.arange(0, padded(VALUE_DIM))[None, :], tl.load(piece + 6)
+    if partials is None or first_partial < 0:
+        share = 1.0 / tl.where(weight == 0, 1.0, weight)
+        results = out + ((token * HEADS + head) * VALUE_DIM)[:, None] + v
+        tl.store(results, total * share[:, None], live & (v < VALUE_DIM))
+    else:
+        partial = partials + ((first_partial + offset) * HEADS + head) * (DIM + _PARTIAL_TAIL)
+        tl.store(partial[:, None] + v, total, live & (v < DIM))
+        tl.store(partial + DIM, top, offset < tokens)
+        tl.store(partial + DIM + 1, weight, offset < tokens)
+
+
+@triton.jit
+def _converted(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return values if values.dtype == DTYPE else rounded(values.to(tl.float32), DTYPE)
+
+
+@triton.jit
+def _fold_block(
+    queries: tl.tensor,
+    tails: tl.tensor,
+    top: tl.tensor,
+    weight: tl.tensor,
+    total: tl.tensor,
+    cache: tl.tensor,
+    pages: tl.tensor,
+    block: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    own: tl.tensor,
+    DIM: tl.constexpr,
+    TAIL: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUES: tl.constexpr,
+    SLOT: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Adds a block of keys to a running softmax. Without `own` positions, rows see them all."""
+    position = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
+    # Never outside the piece: the rest of a page may hold anything, and zero times NaN is NaN.
+    stored = tl.full((BLOCK_KEYS,), True, tl.int1)
+    if own is not None:
+        stored = (position >= begin) & (position < end)
+    slot = position.to(tl.int64)
+    if pages is not None:
+        page = tl.load(pages + position // _PAGE, stored, other=0)
+        slot = (page * _PAGE + position % _PAGE).to(tl.int64)
+    at = cache + (slot * SLOT)[:, None]
+    keys = _load_rows(at, stored, DIM)
+    nothing = tl.zeros((queries.shape[0], BLOCK_KEYS), tl.float32)
+    scores = multiply(queries, tl.trans(keys), nothing)
+    factor = SCALE * 1.4426950408889634  # So that exp2 stands for exp.
+    if TAIL:
+        rest = tl.trans(_load_rows(at + DIM, stored, TAIL))
+        if has_sm(100):  # Each is scaled before the sum, or the compiler would chain the products.
+            scores, factor = scores * factor + multiply(tails, rest, nothing) * factor, 1.0
         else:
-            values = tl.load(at + VALUES + d, stored, other=0.0)
-        age = (first_position + offset)[:, None] - position[None, :]
-        seen = (age >= 0) & (position < end)[None, :]
+            scores = multiply(tails, rest, scores)
+    values = _load_rows(at + VALUES, stored, VALUE_DIM) if VALUES else keys
+    if own is not None:
+        age = own[:, None] - position[None, :]
+        seen = (age >= 0) & stored[None, :]
         if WINDOW:
             seen &= age < WINDOW
         scores = tl.where(seen, scores, -float("inf"))
-        higher = tl.maximum(top, tl.max(scores, 1))
-        weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
-        total = multiply(rounded(weights, CACHED), values, total * kept[:, None])
-        top, weight = higher, weight * kept + tl.sum(weights, 1)
+    higher = tl.maximum(top, tl.max(scores, 1) * factor)
+    weights, kept = tl.exp2(scores * factor - higher[:, None]), tl.exp2(top - higher)
+    total = multiply(rounded(weights, values.dtype), values, total * kept[:, None])
+    return higher, weight * kept + tl.sum(weights, 1), total
 
-    if first_partial < 0:
-        share = 1.0 / tl.where(weight == 0, 1.0, weight)
-        tl.store(out + ((token * HEADS + head) * DIM)[:, None] + d, total * share[:, None], live)
-    else:
-        partial = partials + ((first_partial + offset) * HEADS + head) * (DIM + _PARTIAL_TAIL)
-        tl.store(partial[:, None] + d, total, live)
-        tl.store(partial + DIM, top, offset < tokens)
-        tl.store(partial + DIM + 1, weight, offset < tokens)
+
+@triton.jit
+def _load_rows(starts: tl.tensor, stored: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    i, live = tl.arange(0, padded(SIZE))[None, :], stored[:, None]
+    if padded(SIZE) > SIZE:
+        live &= i < SIZE
+    return tl.load(starts + i, live, other=0.0)
 
 
 @triton.jit
@@ -145,34 +218,29 @@ def merge_pieces(
     partials: tl.tensor,
     out: tl.tensor,
     merges: tl.tensor,
+    merge_count: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_PIECES: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """Finishes one head of one token whose keys were split over several pieces."""
-    merge, head = merges + tl.program_id(0) * _MERGE_WORDS, tl.program_id(1)
-    count = tl.load(merge + 1)
-    if count == 0:
-        return
-    token, first_partial, apart = (
-        tl.load(merge).to(tl.int64),
-        tl.load(merge + 2),
-        tl.load(merge + 3),
-    )
-    d = tl.arange(0, BLOCK_DIM)
-    top, weight = tl.full((), _LOWEST, tl.float32), tl.zeros((), tl.float32)
-    total = tl.zeros((BLOCK_DIM,), tl.float32)
-    for first in range(0, bound(count), BLOCK_PIECES):
-        i = first + tl.arange(0, BLOCK_PIECES)
-        partial = partials + ((first_partial + i * apart) * HEADS + head) * (DIM + _PARTIAL_TAIL)
-        tops = tl.load(partial + DIM, i < count, other=_LOWEST)
-        higher = tl.maximum(top, tl.max(tops))
-        shares, kept = tl.exp2(tops - higher), tl.exp2(top - higher)
-        parts = load_floats(
-            partial[:, None] + d[None, :], (i < count)[:, None] & (d < DIM)[None, :]
-        )
-        total = total * kept + tl.sum(parts * shares[:, None], 0)
-        weight = weight * kept + tl.sum(load_floats(partial + DIM + 1, i < count) * shares)
-        top = higher
-    tl.store(out + (token * HEADS + head) * DIM + d, total / weight, d < DIM)
+    """Finishes one head of the tokens whose keys were split over several pieces."""
+    wait_for_inputs()
+    head, d = tl.program_id(0), tl.arange(0, padded(DIM))
+    own, step = bound(tl.program_id(1)), bound(tl.num_programs(1))
+    for index in range(own, bound(tl.load(merge_count)), step):
+        merge = merges + index * _MERGE_WORDS
+        token, count = tl.load(merge).to(tl.int64), tl.load(merge + 1)
+        first_partial, apart = tl.load(merge + 2), tl.load(merge + 3)
+        top, weight = tl.full((), _LOWEST, tl.float32), tl.zeros((), tl.float32)
+        total = tl.zeros((padded(DIM),), tl.float32)
+        for first in range(0, bound(count), BLOCK_PIECES):
+            i = first + tl.arange(0, BLOCK_PIECES)
+            at = partials + ((first_partial + i * apart) * HEADS + head) * (DIM + _PARTIAL_TAIL)
+            tops = tl.load(at + DIM, i < count, other=_LOWEST)
+            weights = load_floats(at + DIM + 1, i < count)
+            parts = load_floats(at[:, None] + d[None, :], (i < count)[:, None] & (d < DIM)[None, :])
+            higher = tl.maximum(top, tl.max(tops))
+            shares, kept = tl.exp2(tops - higher), tl.exp2(top - higher)
+            total = total * kept + tl.sum(parts * shares[:, None], 0)
+            top, weight = higher, weight * kept + tl.sum(weights * shares)
+        tl.store(out + (token * HEADS + head) * DIM + d, total / weight, d < DIM)

@@ -1,7 +1,9 @@
-"""What the kernels share: products, quantised numbers, and the way into an adapter."""
+"""What the kernels share: their order, products, and the way into an adapter."""
 
 import triton
 import triton.language as tl
+from triton.language import target_info
+from triton.language.extra import cuda
 
 from playhead.backends.device import sizes
 
@@ -17,13 +19,31 @@ if INTERPRETED:
 
     def bound(limit: tl.tensor) -> tl.tensor:
         """Before Triton 3.7 the interpreter cannot loop up to a tensor."""
-        return limit.handle.data.item()
+        return limit.handle.data.item() if isinstance(limit, tl.tensor) else limit
 
 else:
 
     @triton.jit
     def bound(limit: tl.tensor) -> tl.tensor:
         return limit
+
+
+@triton.constexpr_function
+def has_sm(version: int) -> bool:
+    """Whether kernels are compiled for an NVIDIA GPU of at least this architecture."""
+    return not INTERPRETED.value and target_info.cuda_capability_geq(*divmod(version, 10))
+
+
+@triton.jit
+def wait_for_inputs() -> None:
+    """Waits for the kernel before this one to end, and lets the next one start.
+
+    From sm_90 on, a kernel starts early, which hides the launch behind the kernel before. So every
+    program must call this before it returns, writes, or reads what another kernel has written.
+    """
+    if has_sm(90):
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
 
 
 @triton.jit
@@ -61,29 +81,6 @@ def largest(values: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The largest value, and the lowest id that has it."""
     top = tl.max(values)
     return top, tl.min(tl.where(values == top, ids, 1 << 30))
-
-
-@triton.jit
-def centred(numbers: tl.tensor, zeros: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Quantised numbers less their zero points. Every result is exact in 16 bits."""
-    bits = numbers.to(tl.int32)
-    if KIND == "fp8":
-        # sm_80 has no e4m3. Its bits, moved to their places in a float16, stand for 1/256 of it.
-        half = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16)
-        values = half.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
-    else:
-        # As the low bits of 2^23, because a conversion runs at a quarter of the speed.
-        values = (bits | 0x4B000000).to(tl.float32, bitcast=True) - (zeros + 8388608.0)
-    return values
-
-
-@triton.jit
-def load_zeros(zeros: tl.tensor, at: tl.tensor, mask: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    if zeros is not None:
-        points = tl.load(zeros + at, mask, other=0).to(tl.float32)
-    else:
-        points = tl.full(at.shape, 8.0 if KIND == "int4" else 128.0, tl.float32)
-    return points
 
 
 @triton.jit

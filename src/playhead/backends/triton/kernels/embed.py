@@ -12,12 +12,12 @@ from playhead.backends.triton.kernels.common import (
     SCALE,
     UP,
     bound,
-    centred,
     find_patch,
     load_floats,
-    load_zeros,
     patch_array,
+    wait_for_inputs,
 )
+from playhead.backends.triton.kernels.quantised import CHUNK_WORDS, centred, per_word, split_scale
 
 
 @triton.jit(do_not_specialize=["context", "site"])
@@ -30,7 +30,6 @@ def embed(
     out: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
     places: tl.tensor,
     input_scales: tl.tensor,
     pool: tl.tensor,
@@ -40,9 +39,11 @@ def embed(
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
-    RUN: tl.constexpr,
+    DEPTH: tl.constexpr,
+    HAS_ZEROS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     seat = tl.load(token_seats + token).to(tl.int64)
     at = seat * context + tl.load(token_positions + token)
@@ -55,15 +56,13 @@ def embed(
         place = column.to(tl.int64)
         if places is not None:
             place = tl.load(places + column, live, other=0).to(tl.int64)
-        if KIND == "int4":
-            byte = place // RUN * (RUN // 2) + place % (RUN // 2)
-            pairs = tl.load(data + byte * VOCAB + id, held, other=0)
-            numbers = tl.where(place % RUN < RUN // 2, pairs & 15, pairs >> 4)
-        else:
-            numbers = tl.load(data + place * VOCAB + id, held, other=0)
-        group = place // GROUP * VOCAB + id
-        values = centred(numbers, load_zeros(zeros, group, held, KIND), KIND)
-        values *= load_floats(scales + group, held)
+        PER: tl.constexpr = per_word(KIND)
+        word = place // (CHUNK_WORDS * PER) * CHUNK_WORDS + place % CHUNK_WORDS
+        words = tl.load(data + id * (DEPTH // PER) + word, held, other=0).to(tl.int32)
+        shift = (place // CHUNK_WORDS % PER * (16 // PER)).to(tl.int32)
+        stored = load_floats(scales + place // GROUP * VOCAB + id, held)
+        scale, zero = split_scale(stored, KIND, HAS_ZEROS)
+        values = centred(words >> shift & (1 << 16 // PER) - 1, zero, KIND) * scale
         if input_scales is not None:
             values *= load_floats(input_scales + column, live)
     if pool is not None:

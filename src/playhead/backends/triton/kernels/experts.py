@@ -21,8 +21,9 @@ from playhead.backends.triton.kernels.common import (
     largest,
     load_floats,
     patch_array,
+    wait_for_inputs,
 )
-from playhead.backends.triton.kernels.linear import float_sums, quantised_sums
+from playhead.backends.triton.kernels.linear import products
 from playhead.graph import ops
 
 _ID_BASE = tl.constexpr(ops.ID_BASE)
@@ -45,6 +46,7 @@ def route(
     FACTOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     live = expert < EXPERTS
     values = tl.where(live, load_floats(logits + row * EXPERTS + expert, live), _TAKEN)
@@ -99,6 +101,7 @@ def list_items(
     BLOCK: tl.constexpr,
 ) -> None:
     """One expert's items. Padding is left out, and a row uses an expert at most once."""
+    wait_for_inputs()
     expert, items = tl.program_id(0), tl.load(live_rows + PART) * USES
     total = tl.zeros((), tl.int32)
     for first in range(0, bound(items), BLOCK):
@@ -109,7 +112,7 @@ def list_items(
     tl.store(totals + expert, total)
 
 
-@triton.jit(do_not_specialize=["rows", "room"])
+@triton.jit(do_not_specialize=["rows", "room", "groups"])
 def grouped_linear(
     x: tl.tensor,
     out: tl.tensor,
@@ -119,23 +122,28 @@ def grouped_linear(
     rows: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
     order: tl.tensor,
     input_scales: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    depth: tl.tensor,
+    groups: tl.tensor,
     KIND: tl.constexpr,
+    GROUP: tl.constexpr,
+    HAS_ZEROS: tl.constexpr,
+    RAGGED: tl.constexpr,
     MATRICES: tl.constexpr,
     USES: tl.constexpr,
     SHARES_INPUT: tl.constexpr,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    GROUP: tl.constexpr,
-    RUN: tl.constexpr,
     BLOCK_MATRICES: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
 ) -> None:
-    tile, i = tl.program_id(0), tl.arange(0, TILE_ROWS)[:, None]
+    """Programs that run together have the same items and expert, so those stay in the L2."""
+    wait_for_inputs()
+    across = (outputs + TILE_OUTPUTS - 1) // TILE_OUTPUTS
+    tile, i = tl.program_id(0) // across, tl.arange(0, TILE_ROWS)[None, :]
     if totals is None:
         matrix, i = tile % MATRICES, tile // MATRICES * TILE_ROWS + i
         item, live_rows = i * USES + matrix, i < rows
@@ -150,19 +158,15 @@ def grouped_linear(
         live_rows = i < tl.load(totals + matrix)
         item = tl.load(listed + matrix * room + i, live_rows, other=0)
 
-    item, matrix = item.to(tl.int64), matrix.to(tl.int64)
-    inputs = x + (item // USES if SHARES_INPUT else item) * INPUTS
-    n = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
-    if scales is None:
-        RUNS: tl.constexpr = (INPUTS + RUN - 1) // RUN
-        weights = data + matrix * OUTPUTS * INPUTS
-        total = float_sums(inputs, live_rows, n, 0, RUNS, weights, INPUTS, OUTPUTS, RUN)
-    else:
-        # fmt: off
-        total = quantised_sums(inputs, live_rows, n, matrix, 0, DEPTH // RUN, data, scales, zeros,
-                               order, input_scales, KIND, INPUTS, OUTPUTS, DEPTH, GROUP, RUN)
-        # fmt: on
-    tl.store(out + item * OUTPUTS + n, total, live_rows & (n < OUTPUTS))
+    item = item.to(tl.int64)
+    x += (item // USES if SHARES_INPUT else item) * inputs
+    n = tl.program_id(0) % across * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None]
+    blocks = bound((depth + TILE_DEPTH - 1) // TILE_DEPTH)
+    # fmt: off
+    total = products(x, live_rows, n, matrix, 0, blocks, data, scales, order, input_scales, inputs,
+                     outputs, depth, groups, KIND, GROUP, HAS_ZEROS, RAGGED, TILE_DEPTH)
+    # fmt: on
+    tl.store(out + item * outputs + n, total, live_rows & (n < outputs))
 
 
 @triton.jit(do_not_specialize=["site"])
@@ -180,6 +184,7 @@ def patch_item(
     BLOCK: tl.constexpr,
 ) -> None:
     """Item by item, since few of them have both their expert and their adapter in common."""
+    wait_for_inputs()
     item = tl.program_id(0).to(tl.int64)
     if tl.load(adapters + item // USES) == 0:
         return
@@ -252,6 +257,7 @@ def combine(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for use in range(USES):

@@ -3,7 +3,12 @@
 import triton
 import triton.language as tl
 
-from playhead.backends.triton.kernels.common import load_floats, load_gains, rounded
+from playhead.backends.triton.kernels.common import (
+    load_floats,
+    load_gains,
+    rounded,
+    wait_for_inputs,
+)
 
 
 @triton.jit
@@ -24,6 +29,7 @@ def turn(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     token, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM)[None, :]
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     pair, live, turned = d % PAIRS, (head < HEADS) & (d < DIM), d < 2 * PAIRS
@@ -51,6 +57,7 @@ def store_latent(
     BLOCK_DIM: tl.constexpr,
     BLOCK_TAIL: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     token, d, t = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM), tl.arange(0, BLOCK_TAIL)
     slot = cache + tl.load(token_slots + token).to(tl.int64) * (DIM + TAIL)
     _store(slot + d, load_floats(k + token * K_STRIDE + d, d < DIM), d < DIM)
@@ -86,6 +93,7 @@ def turn_and_store(
     BLOCK_HALF: tl.constexpr,
 ) -> None:
     """For one key head of one token: the head norms, RoPE and the write to the cache."""
+    wait_for_inputs()
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     HALF: tl.constexpr = DIM // 2
     i = tl.arange(0, BLOCK_HALF)[None, :]

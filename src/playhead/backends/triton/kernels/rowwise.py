@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from playhead.backends.triton.kernels.common import load_floats, load_gains
+from playhead.backends.triton.kernels.common import load_floats, load_gains, wait_for_inputs
 
 
 @triton.jit(do_not_specialize=["site"])
@@ -23,6 +23,7 @@ def rms_norm(
     BLOCK: tl.constexpr,
 ) -> None:
     """One run of `SIZE` of one row. With `skipped`, of their sum, which goes to `total`."""
+    wait_for_inputs()
     row, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     column, live = tl.program_id(1) * SIZE + i, i < SIZE
     values = load_floats(x + row * X_STRIDE + column, live)
@@ -44,6 +45,7 @@ def gated(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = column < WIDTH
     gates = load_floats(gate + row * STRIDE + column, live)
@@ -67,6 +69,7 @@ def gather_columns(
     BLOCK: tl.constexpr,
 ) -> None:
     """Runs of `SIZE` that are `APART` in x, times `FACTOR`. It splits, joins, scales and adds."""
+    wait_for_inputs()
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = column < WIDTH
     values = load_floats(x + row * X_STRIDE + column // SIZE * APART + column % SIZE, live) * FACTOR
@@ -86,6 +89,7 @@ def recall(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     seat, position = tl.load(token_seats + token), tl.load(token_positions + token)
     source = kept + (seat * POSITIONS + (position + POSITIONS - 1) % POSITIONS).to(tl.int64) * WIDTH
@@ -107,6 +111,7 @@ def keep(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     seat, tokens, later = tl.load(token_seats + token), tl.load(counts), token + POSITIONS
     if (token < tokens) & (tl.load(token_seats + later, later < tokens, other=-1) != seat):
@@ -124,6 +129,7 @@ def supply(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     own, live = tl.load(token_supplies + row).to(tl.int64), column < WIDTH
     values = load_floats(x + row * WIDTH + column, live)
@@ -136,6 +142,7 @@ def supply(
 def take_rows(
     x: tl.tensor, row_tokens: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    wait_for_inputs()
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     token, live = tl.load(row_tokens + row).to(tl.int64), column < WIDTH
     tl.store(out + row * WIDTH + column, tl.load(x + token * WIDTH + column, live), live)

@@ -22,7 +22,7 @@ from playhead.backends.triton.kernels.candidates import (
     store_maxima,
     weigh,
 )
-from playhead.backends.triton.kernels.common import bound, largest, load_floats
+from playhead.backends.triton.kernels.common import bound, largest, load_floats, wait_for_inputs
 
 _BIASES = tl.constexpr(step.MAX_LOGIT_BIASES)
 _TOPS = tl.constexpr(step.MAX_TOP_LOGPROBS)
@@ -50,6 +50,7 @@ def count_tokens(
     WIDTH: tl.constexpr,
 ) -> None:
     """For rows with a penalty. `seen` is all zeros before, and `score_block` leaves it so."""
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     seat = tl.load(row_seats + row).to(tl.int64)
     penalised = (tl.load(presence_penalty + seat) != 0) | (tl.load(frequency_penalty + seat) != 0)
@@ -90,6 +91,7 @@ def score_block(
     MASK_WORDS: tl.constexpr,
 ) -> None:
     """Writes a block's summary, and what else the row's settings will need."""
+    wait_for_inputs()
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if row >= tl.load(counts + 2):
         return
@@ -161,6 +163,7 @@ def find_cut(
     PADDED_GROUPS: tl.constexpr,
 ) -> None:
     """Writes the lowest score that may be drawn, or infinity if none is; and then the best."""
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(counts + 2):
         return
@@ -216,6 +219,7 @@ def race_block(
     WIDTH: tl.constexpr,
 ) -> None:
     """Gumbel-max: the block's best becomes its largest odds, each divided by exponential noise."""
+    wait_for_inputs()
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if row >= tl.load(counts + 2):
         return
@@ -260,6 +264,7 @@ def draw(
     PADDED_GROUPS: tl.constexpr,
 ) -> None:
     """Writes the best of the blocks' bests, its logprob, and the top logprobs."""
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(counts + 2):
         return
