@@ -85,7 +85,7 @@ def test_the_table_names_each_flag_once_and_none_of_ours(capsys):
     with pytest.raises(SystemExit):
         parse(["serve", "--help-all"])
     own = {word for line in capsys.readouterr().out.splitlines() for word in line.split()[:1]}
-    assert own & set(foreign_names) == {"--dp-size"}  # Only serve has it.
+    assert own & set(foreign_names) == {"--dp-size", "--api-server-count"}  # Only serve has them.
     assert set(foreign.ALIASES) <= own | set(foreign_names)
     with pytest.raises(SystemExit):
         parse(["serve", "--help"])
@@ -127,7 +127,7 @@ def test_the_table_names_each_flag_once_and_none_of_ours(capsys):
 def test_a_flag_that_cannot_be_honoured_is_refused_in_one_line(
     tiny, capsys, monkeypatch, flags, words
 ):
-    monkeypatch.setattr("playhead.cli.serving._start_logging", len)
+    monkeypatch.setattr("playhead.cli.serving.start_logging", lambda *levels: None)
     assert main(["serve", str(tiny), "--port", "0", *shlex.split(flags)]) == 1
     assert words in capsys.readouterr().err.splitlines()[-1]
 
@@ -267,7 +267,8 @@ def test_the_flags_for_text_and_for_seeds_apply(folder, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
-def test_https_and_default_template_variables(tiny, tmp_path):
+@pytest.mark.parametrize("front_ends", [0, 1])
+def test_https_and_default_template_variables(tiny, tmp_path, front_ends):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     make = (
         "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=a -addext subjectAltName=IP:127.0.0.1"
@@ -276,6 +277,7 @@ def test_https_and_default_template_variables(tiny, tmp_path):
         [*make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
     )
     flags = ["--chat-template", "{{ word }}", "--default-chat-template-kwargs", '{"word": "fox"}']
+    flags += ["--api-server-count", front_ends]
     with launched(tiny, "--ssl-certfile", certificate, "--ssl-keyfile", key, *flags) as server:
         trust = ssl.create_default_context(cafile=certificate)
         chat, plain = (

@@ -125,9 +125,11 @@ def test_too_many_lists_and_an_endless_header_are_refused(server):
             connection.sendall(b"a" * (64 << 20))
 
 
-def test_sigterm_fails_readiness_drains_and_logs_ids_without_prompts(tiny):
+@pytest.mark.parametrize("front_ends", [0, 2])
+def test_sigterm_fails_readiness_drains_and_logs_ids_without_prompts(tiny, front_ends):
     long = {"prompt": "a secret", "n": 128, "max_tokens": 1000, "ignore_eos": True, "stream": True}
-    with launched(tiny, "--drain-timeout", 3, "--max-running-requests", 2, level="info") as server:
+    flags = ["--drain-timeout", 3, "--max-running-requests", 2, "--api-server-count", front_ends]
+    with launched(tiny, *flags, level="info") as server:
         given = server.http.post(
             COMPLETE, json={"prompt": "a secret"}, headers={"X-Request-Id": "trace-7"}
         )

@@ -31,7 +31,10 @@ class Server:
 
     def __post_init__(self):
         headers = {"Authorization": f"Bearer {self.key}"}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+        lasting = httpx.Limits(keepalive_expiry=None)  # A connection stays with its front end.
+        self.http = httpx.Client(
+            base_url=self.url, headers=headers, timeout=120, limits=lasting, trust_env=False
+        )
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0)
 
     def post(self, path, **body):

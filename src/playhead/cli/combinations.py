@@ -34,6 +34,7 @@ def settle(args: argparse.Namespace) -> list[str]:
         raise SettingsError("--allow-credentials needs --allowed-origins, the pages that may call")
     return [
         *_dp_attention(args),
+        *_front_ends(args),
         *_headless(args),
         *_revision(args),
         *_logprob_limit(args),
@@ -52,6 +53,12 @@ def _dp_attention(args: argparse.Namespace) -> list[str]:
             "--tp-size devices of its own; leave out both it and --dp-size"
         )
     return ["--enable-dp-attention is not supported, and is ignored: attention is split by head"]
+
+
+def _front_ends(args: argparse.Namespace) -> list[str]:
+    if getattr(args, "api_server_count", None) and (args.dp_size > 1 or args.ray_address):
+        return ["--api-server-count is ignored with replicas: each makes its own text"]
+    return []
 
 
 def _headless(args: argparse.Namespace) -> list[str]:

@@ -30,7 +30,7 @@ _RARE = (
     *("--watchdog", "--ssl-", "--drain", "--log-level", "--max-audio", "--lora-target", "--ray"),
     *("--allowed-origins", "--allowed-methods", "--allowed-headers", "--allow-credentials"),
     *("--load-balance", "--nnodes", "--node-rank", "--dist-init", "--share-cache", "--trust-"),
-    *("--max-logprobs", "--chat-template-content"),
+    *("--max-logprobs", "--chat-template-content", "--api-server"),
 )
 
 

@@ -27,6 +27,7 @@ ALIASES = {
     "--random-seed": "--seed",
     "--drain-timeout": "--shutdown-timeout",
     "--log-level": "--uvicorn-log-level",
+    "--api-server-count": "--tokenizer-worker-num",
     "--tp-size": "--tp --tensor-parallel-size -tp",
     "--nnodes": "-n",
     "--node-rank": "-r",
@@ -80,6 +81,7 @@ ENVIRONMENT = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
 # Switches that give one of our flags a value, unless that flag is given too.
 IMPLIED = {
     "--disable-uvicorn-access-log": "--log-level-http=warning",
+    "--disable-frontend-multiprocessing": "--api-server-count=0",
     "--language-model-only": "--max-audio-seconds=0",
     "--disable-multimodal": "--max-audio-seconds=0",
 }
@@ -129,9 +131,9 @@ UNNEEDED = {
         --weight-loader-disable-mmap --model-loader-extra-config=""",
     "the server is ready when it listens": "--skip-server-warmup --warmups= --skip-mm-profiling",
     "prompts are encoded on threads": """
-        --tokenizer-worker-num= --detokenizer-worker-num= --api-server-count=
-        --enable-tokenizer-batch-encode --renderer-num-workers= --tokenizer-pool-size=
-        --disable-frontend-multiprocessing""",
+        --enable-tokenizer-batch-encode --renderer-num-workers= --tokenizer-pool-size=""",
+    "the processes of --api-server-count detokenise too": "--detokenizer-worker-num=",
+    "only playhead serve has processes for HTTP": "--api-server-count=",
     "PyTorch's own collectives are used": """
         --disable-custom-all-reduce --enable-p2p-check --enable-nccl-nvls --enable-symm-mem
         --nccl-port= --distributed-executor-backend= --all2all-backend= --moe-a2a-backend=

@@ -1,7 +1,6 @@
 """`playhead serve`"""
 
 import argparse
-import logging
 import os
 import re
 from functools import partial
@@ -75,6 +74,12 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(
         http, "--watchdog-timeout", "for a step (default: 120)", type=seconds, metavar="SECONDS"
     )
+    add_flag(
+        http,
+        "--api-server-count",
+        "other processes for HTTP and text (default: 0)",
+        type=at_least(0),
+    )
     add_flag(http, "--dp-size", "run this many replicas, on Ray", type=at_least(1), default=1)
     add_flag(http, "--ray-address", "default: a Ray of its own", metavar="HOST:PORT")
     add_flag(
@@ -114,8 +119,6 @@ def run(args: argparse.Namespace) -> int:
     model, settings = read_model(args), read_settings(args)
     if settings.node_rank:
         return 0 if run_node(model, settings) else 1
-    if args.log_level_http:
-        logging.getLogger("playhead.requests").setLevel(args.log_level_http.upper())
     from playhead.cli.serving import serve  # Late: FastAPI takes longer than all the rest.
 
     return serve(args, model, settings)

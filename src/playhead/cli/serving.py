@@ -1,11 +1,12 @@
 """What `playhead serve` does: one engine or its replicas, behind one socket."""
 
 import argparse
+import asyncio
 import gc
-import logging
 import signal
+import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
@@ -15,28 +16,42 @@ from starlette.types import ASGIApp
 from playhead.cli.access import read_access
 from playhead.cli.adapter_state import launch_flags, open_state, restore_adapters
 from playhead.cli.launch_adapters import load_adapters, read_adapters
+from playhead.engine.core import EngineCore
 from playhead.engine.engine import AsyncEngine
 from playhead.errors import SettingsError
 from playhead.plan.settings import Settings
-from playhead.progress import log_handler, print_summary
+from playhead.progress import print_summary
 from playhead.replicas.embedded import connect
 from playhead.replicas.shares import share_out
 from playhead.server.access import Access
 from playhead.server.adapters import AdapterHost
+from playhead.server.app import create_app
 from playhead.server.durable_adapters import AdapterTable, DurableAdapters
+from playhead.server.frontends.supervisor import Supervisor
+from playhead.server.frontends.worker import WorkerConfig
 from playhead.server.guard import Traffic
 from playhead.server.listening import Server, Tls, reserve_address, start_listening
+from playhead.server.logs import start_logging
 from playhead.server.recipe import Recipe
 
 
 @dataclass(frozen=True)
+class _Launch:
+    args: argparse.Namespace
+    recipe: Recipe
+    access: Access
+    tls: Tls | None
+    listener: socket.socket
+
+
+@dataclass(frozen=True)
 class _Started:
-    make_app: Callable[[AdapterHost], ASGIApp]  # Given what the adapter routes should call.
     host: AdapterHost
     table: AdapterTable
     summary: dict[str, str]
-    close: Callable[[], None]
-    has_failed: Callable[[], bool] = lambda: False
+    # Serves, given what the adapter routes should call and what to call when it is ready.
+    # Returns the exit status.
+    run: Callable[[AdapterHost, Callable[[], None]], int]
 
 
 def serve(args: argparse.Namespace, model: str, settings: Settings) -> int:
@@ -47,63 +62,72 @@ def serve(args: argparse.Namespace, model: str, settings: Settings) -> int:
         args.default_chat_template_kwargs,
         args.dp_size,
     )
-    adapters, traffic, tls = read_adapters(args, recipe.names), Traffic(), None
+    adapters, tls = read_adapters(args, recipe.names), None
     if args.ssl_certfile or args.ssl_keyfile:
         tls = Tls(args.ssl_certfile or "", args.ssl_keyfile)
         tls.check()
-    _start_logging(args.log_level)
+    start_logging(args.log_level, args.log_level_http)
     port = args.default_port if args.port is None else args.port
-    start = _replicas if args.dp_size > 1 or args.ray_address else _one_engine
     with reserve_address(args.host, port) as listener:
         access = read_access(args, listener.getsockname()[0])
         with (
             open_state(args.state_dir, model, args.host, port) as state,
-            start(args, recipe, access, traffic) as started,
+            _start(_Launch(args, recipe, access, tls, listener)) as started,
         ):
+            host = started.host
             if state:
                 flags = launch_flags(adapters)
-                durable = DurableAdapters(started.table, state, flags, access.lora_root)
-                app = started.make_app(durable)
-                rows = restore_adapters(started.host, durable, adapters, recipe.names)
+                host = DurableAdapters(started.table, state, flags, access.lora_root)
+                rows = restore_adapters(started.host, host, adapters, recipe.names)
             else:
-                app = started.make_app(started.host)
-                rows = load_adapters(started.host, adapters)
-            summary = started.summary | rows
-            server = Server(app, traffic, started.close, args.drain_timeout, tls)
-            server.has_failed = started.has_failed
-            # uvicorn raises the signal again once it has drained, and a clean stop should give 0.
-            signal.signal(signal.SIGTERM, server.handle_exit)
-            gc.freeze()  # Or each full collection would pause a step to walk all of this.
+                rows = load_adapters(host, adapters)
             url = start_listening(listener, tls)
-            print_summary(summary | {"Access": access.admin_rule, "Ready": f"{url}/v1"})
-            server.run([listener])
-            return started.has_failed()
+            summary = started.summary | rows | {"Access": access.admin_rule, "Ready": f"{url}/v1"}
+            return started.run(host, partial(print_summary, summary))
+
+
+def _start(launch: _Launch) -> AbstractContextManager[_Started]:
+    args = launch.args
+    if args.dp_size > 1 or args.ray_address:
+        return _replicas(launch)
+    return _with_front_ends(launch) if args.api_server_count else _one_process(launch)
 
 
 @contextmanager
-def _one_engine(
-    args: argparse.Namespace, recipe: Recipe, access: Access, traffic: Traffic
-) -> Iterator[_Started]:
+def _one_process(launch: _Launch) -> Iterator[_Started]:
+    recipe = launch.recipe
     with AsyncEngine(recipe.model, recipe.settings, show_progress=True) as engine:
-        loaded = engine.loaded
-        yield _Started(
-            partial(recipe.app, engine, access, traffic),
-            engine,
-            engine.registry,
-            loaded.summary,
-            engine.close,
-            lambda: bool(loaded.leader and loaded.leader.lost),
-        )
+        engine.loaded.served.compiler.prepare()
+        make_app = partial(create_app, recipe.service(engine, launch.access))
+        run = partial(_run_here, launch, make_app, engine.close, engine.core.has_lost_rank)
+        yield _Started(engine, engine.registry, engine.loaded.summary, run)
 
 
 @contextmanager
-def _replicas(
-    args: argparse.Namespace, recipe: Recipe, access: Access, traffic: Traffic
-) -> Iterator[_Started]:
+def _with_front_ends(launch: _Launch) -> Iterator[_Started]:
+    args, recipe, count = launch.args, launch.recipe, launch.args.api_server_count
+    config = WorkerConfig(recipe, launch.access, launch.tls, args.log_level, args.log_level_http)
+    with (
+        closing(Supervisor(count, launch.listener, config)) as supervisor,
+        closing(EngineCore(recipe.model, recipe.settings, True, supervisor.share_text)) as core,
+    ):
+
+        def run(adapters: AdapterHost, on_ready: Callable[[], None]) -> int:
+            gc.freeze()
+            return asyncio.run(supervisor.serve(core, adapters, args.drain_timeout, on_ready))
+
+        core.served.compiler.prepare()
+        summary = core.loaded.summary | {"HTTP": f"front-end processes: {count}"}
+        yield _Started(core, core.registry, summary, run)
+
+
+@contextmanager
+def _replicas(launch: _Launch) -> Iterator[_Started]:
     if not find_spec("ray"):
         raise SettingsError("--dp-size needs Ray: install Playhead with its 'ray' extra")
-    count, in_turn = recipe.replicas, args.load_balance_method == "round_robin"
-    recipe, resources = share_out(recipe, is_local=not args.ray_address)
+    args = launch.args
+    count, in_turn = launch.recipe.replicas, args.load_balance_method == "round_robin"
+    recipe, resources = share_out(launch.recipe, is_local=not args.ray_address)
     with connect(args.ray_address, count * resources["num_cpus"]) as home:
         from playhead.replicas.deployment import Deployment
         from playhead.replicas.front import Front
@@ -112,14 +136,30 @@ def _replicas(
         close = cache(deployment.close)
         try:
             shared = deployment.adapters
-            make_app = partial(Front(deployment.handle, shared, recipe.names, access).app, traffic)
+            make_app = Front(deployment.handle, shared, recipe.names, launch.access).app
             summary = deployment.summary() | {"Replicas": f"{count}, each as above"}
-            yield _Started(make_app, shared, shared, summary, close, deployment.has_failed)
+            run = partial(_run_here, launch, make_app, close, deployment.has_failed)
+            yield _Started(shared, shared, summary, run)
         finally:
             close()
 
 
-def _start_logging(level: str) -> None:
-    handler = log_handler("%(asctime)s %(levelname)s %(message)s")
-    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    logging.getLogger("playhead").setLevel(level.upper())
+def _run_here(
+    launch: _Launch,
+    make_app: Callable[[Traffic, AdapterHost], ASGIApp],
+    close: Callable[[], None],
+    has_failed: Callable[[], bool],
+    adapters: AdapterHost,
+    on_ready: Callable[[], None],
+) -> int:
+    """Serves HTTP from this process."""
+    traffic = Traffic()
+    app = make_app(traffic, adapters)
+    server = Server(app, traffic, close, launch.args.drain_timeout, launch.tls)
+    server.has_failed = has_failed
+    # uvicorn raises the signal again once it has drained, and a clean stop should give 0.
+    signal.signal(signal.SIGTERM, server.handle_exit)
+    gc.freeze()  # Or each full collection would pause a step to walk all of this.
+    on_ready()
+    server.run([launch.listener])
+    return has_failed()

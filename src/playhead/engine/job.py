@@ -4,28 +4,27 @@ import time
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from random import Random
 
 import numpy as np
 
 from playhead.engine.budget import LogprobBudget
 from playhead.engine.choice import Choice
+from playhead.engine.core import CoreClient
 from playhead.engine.ending import Stops, resolve_max_tokens, resolve_min_tokens, resolve_stops
 from playhead.engine.generation import Generation
 from playhead.engine.messages import Ban, Order
-from playhead.engine.metrics import AdapterCounters
-from playhead.engine.outputs import AdapterInfo, Completion, Output
+from playhead.engine.outputs import Completion, Output
 from playhead.engine.params import SamplingParams, resolve_sampling
 from playhead.engine.prompts import PromptReader
-from playhead.engine.residents import Version
+from playhead.engine.registry import Named
 from playhead.engine.rows import naming_row
-from playhead.engine.served import Prompt, Served, prompt_field
+from playhead.engine.served import Prompt, prompt_field
 from playhead.engine.tracker import Attachment
 from playhead.errors import EngineError, RequestError
-from playhead.plan.plan import Plan
 from playhead.step import ScoredToken
 from playhead.text.detokenizer import Detokenizer
 from playhead.text.grammar import Grammar, read_grammar
+from playhead.text.matching import Matcher
 from playhead.text.reply_shape import ReplyShape
 from playhead.text.template import Chat
 
@@ -41,24 +40,11 @@ class Mailbox:
 
 
 @dataclass(frozen=True)
-class Named:
-    """What an adapter's name stood for when a job looked it up."""
-
-    info: AdapterInfo
-    version: Version
-    served: Served
-    counters: AdapterCounters
-
-
-@dataclass(frozen=True)
 class Workshop:
     """What every job of one engine is made with."""
 
-    served: Served
-    plan: Plan
+    core: CoreClient
     reader: PromptReader
-    seeds: Random
-    for_media: Callable[[Version | None], Version | None]  # Adds the model's own adapter.
     only_known_grammars: bool = False
     model_defaults: bool = True  # Or only the model's end tokens apply.
     budget: LogprobBudget | None = None
@@ -74,7 +60,7 @@ class Job:
         streamed: bool,
         adapter: Named | None = None,
     ) -> None:
-        self.served = served = adapter.served if adapter else workshop.served
+        self.served = served = adapter.served if adapter else workshop.core.served
         self.adapter = adapter
         self.params = params
         self.mailbox = mailbox
@@ -97,33 +83,34 @@ class Job:
                 self._add(workshop, prompt, asked[0] if asked else None)
 
     def _add(self, workshop: Workshop, prompt: Prompt, asked: Grammar | None) -> None:
-        served, params = self.served, self.params
+        core, served, params = workshop.core, self.served, self.params
         read = workshop.reader.read(prompt, served)
         generation = served.generation if workshop.model_defaults else Generation(served.end_ids)
         length, field = len(read.ids), prompt_field(prompt)
-        max_tokens = resolve_max_tokens(params, generation, length, field, workshop.plan)
+        max_tokens = resolve_max_tokens(params, generation, length, field, core.facts.plan)
         min_tokens = resolve_min_tokens(params, generation, length)
         self.prompts.append(read.ids)
         self.shapes.append(shape := served.shape(prompt, read.ids))
         grammar = shape.grammar(asked, served.tokenizer)
-        matcher = None
+        matchers: Sequence[Matcher | None] = [None] * params.n
         if grammar:
+            compiler = self.adapter.compiler if self.adapter else None
             only_known = workshop.only_known_grammars
-            matcher = served.compiler.compile(grammar, only_known, params.cache_salt)
+            matchers = core.matchers(compiler, grammar, params.n, only_known, params.cache_salt)
         if workshop.budget:
             max_tokens = workshop.budget.take(params, length, max_tokens)
         version = self.adapter.version if self.adapter else None
-        version = workshop.for_media(version) if read.media else version
+        version = core.for_media(version) if read.media else version
         supplied = read.supplied(params.cache_salt)
 
-        stops = resolve_stops(params, generation, served.tokenizer, shape, bool(matcher))
+        stops = resolve_stops(params, generation, served.tokenizer, shape, bool(grammar))
         bans = _bans(generation, stops, min_tokens, max_tokens, served.vocab)
-        seed = workshop.seeds.getrandbits(64) if params.seed is None else params.seed
+        seed = core.draw_seed() if params.seed is None else params.seed
         shown = {*served.tokenizer.special_among(shape.markers).values(), *stops.special_ids}
-        starts_text = isinstance(prompt, Chat) and not (prompt.continue_final_message or matcher)
+        starts_text = isinstance(prompt, Chat) and not (prompt.continue_final_message or grammar)
         scores: list[ScoredToken] = []
         counters = self.adapter.counters if self.adapter else None
-        for i in range(params.n):
+        for i, matcher in enumerate(matchers):
             order = Order(
                 read.ids,
                 max_tokens,
@@ -135,11 +122,10 @@ class Job:
                 served.vocab,
                 supplied,
                 bans,
-                grammar,
                 watched=bool(stops.strings or stops.answer_ids),
             )
             self.orders.append(order)
-            self.attachments.append(Attachment(matcher and matcher.copy(), version, counters))
+            self.attachments.append(Attachment(matcher, version, counters))
             text = Detokenizer(served.tokenizer, starts_text, params.skip_special_tokens, shown)
             index, scanner = len(self.choices), stops.scanner(shape, min_tokens)
             self.choices.append(Choice(index, served.tokenizer, text, stops, scanner, scores))

@@ -1,5 +1,6 @@
 """A recorded model, with its text side."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -33,12 +34,20 @@ class Described(Configured):
     served: Served
 
 
-def load(name: str, settings: Settings, host: Host, show_progress: bool) -> Loaded:
+def load(
+    name: str,
+    settings: Settings,
+    host: Host,
+    show_progress: bool,
+    share_text: Callable[[Served], None] | None = None,
+) -> Loaded:
     if settings.node_rank:
         raise SettingsError("only node 0 has an engine; on the others, run playhead serve")
     backend = choose_backend(settings, host)
     found = backend.open()
     described = describe_model(name, settings)
+    if share_text:
+        share_text(described.served)
     if draft := configure_draft(described, settings):
         check_vocabulary(described.served, draft)
     threads = thread_count(settings, host)

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from playhead.errors import EngineError
 from playhead.scheduler.request import Finish
 from playhead.step import Sampling, ScoredTokens, Supplied
-from playhead.text.grammar import Grammar
 
 
 class Ban(NamedTuple):
@@ -39,7 +38,6 @@ class Order:
     vocab: int
     supplied: Sequence[Supplied]
     bans: Sequence[Ban]
-    grammar: Grammar | None
     watched: bool
 
 

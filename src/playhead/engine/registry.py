@@ -5,6 +5,7 @@ import hashlib
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -14,14 +15,15 @@ from playhead.adapters.peft import PeftAdapter, read_peft
 from playhead.adapters.spool import Spool
 from playhead.adapters.stack import stack
 from playhead.checkpoint.folder import Folder
-from playhead.engine.job import Named
 from playhead.engine.loading import Loaded
 from playhead.engine.loop import StepLoop
+from playhead.engine.metrics import AdapterCounters
 from playhead.engine.outputs import AdapterInfo
 from playhead.engine.residents import Version
 from playhead.engine.served import AdapterTexts, Served
 from playhead.errors import ModelError, RequestError, UnknownAdapterError
 from playhead.progress import format_bytes
+from playhead.text.grammar import Compiler
 from playhead.text.template import TEMPLATE_FILES
 from playhead.text.tokenizer_files import TOKENIZER_FILES
 
@@ -42,14 +44,56 @@ Confirm = Callable[[AdapterInfo], None]
 _JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
-class Registry:
+@dataclass(frozen=True)
+class Named:
+    """What an adapter's name stood for when a job looked it up."""
+
+    info: AdapterInfo
+    version: Version
+    served: Served
+    compiler: Compiler  # Of the step loop's process, which makes the masks.
+    counters: AdapterCounters
+
+
+class AdapterNames:
+    """What each adapter's name stands for now. Any thread may read it."""
+
+    def __init__(self) -> None:
+        self._named: dict[str, Named] = {}
+
+    def listed(self) -> dict[str, AdapterInfo]:
+        return {name: named.info for name, named in self._named.copy().items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._named
+
+    def get(self, name: str) -> Named | None:
+        return self._named.get(name)
+
+    def info(self, name: str) -> AdapterInfo | None:
+        named = self.get(name)
+        return named.info if named else None
+
+    def find(self, name: str) -> Named:
+        if named := self.get(name):
+            return named
+        raise not_loaded(name)
+
+    def assign(self, name: str, named: Named | None) -> None:
+        if named:
+            self._named[name] = named
+        else:
+            self._named.pop(name, None)
+
+
+class Registry(AdapterNames):
     def __init__(self, loaded: Loaded, loop: StepLoop) -> None:
+        super().__init__()
         self.spool = Spool()
         self.loader = ThreadPoolExecutor(2, "playhead-loads")
         self._loaded = loaded
         self._loop = loop
         self._texts = AdapterTexts(loaded.served)
-        self._named: dict[str, Named] = {}
         self._pinned: set[str] = set()
         self._versions: WeakValueDictionary[str, Version] = WeakValueDictionary()
         self._reading = threading.Lock()  # One at a time bounds the memory and the cores it takes.
@@ -59,21 +103,6 @@ class Registry:
         if (media := loaded.configured.model.media) and media.has_adapter:
             self._own, _, prepared = self._read(loaded.configured.folder)
             loop.call(partial(loop.residents.hold, self._own, False, prepared))
-
-    def listed(self) -> dict[str, AdapterInfo]:
-        return {name: named.info for name, named in self._named.copy().items()}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._named
-
-    def info(self, name: str) -> AdapterInfo | None:
-        named = self._named.get(name)
-        return named.info if named else None
-
-    def find(self, name: str) -> Named:
-        if named := self._named.get(name):
-            return named
-        raise not_loaded(name)
 
     def load(
         self,
@@ -95,7 +124,8 @@ class Registry:
             old = self._named.get(name)
             # Queued before any request can find the name.
             self._loop.call(partial(self._loop.residents.hold, version, pinned, prepared))
-            self._named[name] = Named(info, version, served, self._loop.metrics.add_adapter(name))
+            counters = self._loop.metrics.add_adapter(name)
+            self.assign(name, Named(info, version, served, served.compiler, counters))
             if old:
                 self._release(old)
             if pinned:
@@ -154,7 +184,7 @@ class Registry:
     def unload(self, name: str) -> None:
         with self._naming:
             self._release(self.find(name))
-            del self._named[name]
+            self.assign(name, None)
             self._loop.metrics.remove_adapter(name)
 
     def _release(self, named: Named) -> None:

@@ -19,6 +19,7 @@ from playhead.errors import EngineError, PlayheadError
 from playhead.replicas.embedded import settle_in
 from playhead.replicas.messages import Answer, Entry, Forwarded, Head
 from playhead.server.access import Access
+from playhead.server.app import create_app
 from playhead.server.guard import Traffic
 from playhead.server.recipe import Recipe
 
@@ -39,7 +40,8 @@ class Replica:
         except PlayheadError as error:
             await board.note_failure.remote(str(error))
             raise
-        self._app = recipe.app(self._engine, Access(), Traffic())
+        self._engine.loaded.served.compiler.prepare()
+        self._app = create_app(recipe.service(self._engine, Access()), Traffic())
         await self._catch_up(0)
         for failure in self._failures.values():
             raise failure

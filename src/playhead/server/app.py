@@ -10,7 +10,7 @@ from playhead.server.access import SCHEMA_PATH, Access
 from playhead.server.adapters import AdapterHost, adapter_routes
 from playhead.server.chat import chat_routes
 from playhead.server.completions import completion_routes
-from playhead.server.control import control_routes
+from playhead.server.control import Abort, control_routes
 from playhead.server.errors import handle_errors
 from playhead.server.generate import generate_routes
 from playhead.server.guard import Guard, Traffic
@@ -31,12 +31,17 @@ _FOR_CLIENTS = (
 )
 
 
-def create_app(service: Service, traffic: Traffic, adapters: AdapterHost | None = None) -> FastAPI:
-    """`adapters` takes the loads and unloads, in place of the engine."""
+def create_app(
+    service: Service,
+    traffic: Traffic,
+    adapters: AdapterHost | None = None,
+    abort: Abort | None = None,
+) -> FastAPI:
+    """`adapters` takes the loads and unloads in place of the engine, and `abort` the aborts."""
     access = service.access
     for_admins = [
-        adapter_routes(adapters or service.engine, service.names, access),
-        control_routes(service),
+        adapter_routes(adapters or service.engine.core, service.names, access),
+        control_routes(service.engine.core, abort or service.abort),
     ]
     return assemble(for_admins, [routes(service) for routes in _FOR_CLIENTS], access, traffic)
 

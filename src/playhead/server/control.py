@@ -1,13 +1,18 @@
 """Flushing the cache and aborting requests, at SGLang's routes and at vLLM's."""
 
+from collections.abc import Awaitable, Callable, Set
+
 from fastapi import APIRouter, Response
 
+from playhead.engine.core import CoreClient
 from playhead.errors import RequestError
 from playhead.server.fields import Texts, Wire
 from playhead.server.responses import Json
-from playhead.server.service import Service
 
 CONTROL_PATHS = ("/flush_cache", "/reset_prefix_cache", "/abort_request", "/abort_requests")
+
+# Aborts the requests with these ids, or all for None, and says how many they were.
+Abort = Callable[[Set[str] | None], Awaitable[int]]
 
 
 class AbortRequest(Wire):
@@ -19,18 +24,18 @@ class AbortRequests(Wire):
     request_ids: Texts = []
 
 
-def control_routes(service: Service) -> APIRouter:
-    router, loop = APIRouter(), service.engine.loop
+def control_routes(core: CoreClient, abort: Abort) -> APIRouter:
+    router = APIRouter()
 
     @router.get("/flush_cache", include_in_schema=False)
     @router.post("/flush_cache")
     async def flush_cache() -> Response:
-        loop.flush_cache()
+        await core.flush_cache()
         return Response("Cache flushed.\n", media_type="text/plain")
 
     @router.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Json:
-        loop.flush_cache()
+        await core.flush_cache()
         return {"success": True}
 
     @router.post("/abort_request")
@@ -38,11 +43,11 @@ def control_routes(service: Service) -> APIRouter:
         request.refuse_unknown()
         if not (request.rid or request.abort_all):
             raise RequestError("rid", "give a request's id, or abort_all")
-        return {"aborted": service.abort(None if request.abort_all else {request.rid})}
+        return {"aborted": await abort(None if request.abort_all else {request.rid})}
 
     @router.post("/abort_requests")
     async def abort_requests(request: AbortRequests) -> Json:
         request.refuse_unknown()  # A misspelt field would abort them all.
-        return {"status": "aborted", "aborted": service.abort({*request.request_ids} or None)}
+        return {"status": "aborted", "aborted": await abort({*request.request_ids} or None)}
 
     return router

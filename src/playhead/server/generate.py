@@ -75,8 +75,27 @@ class GenerateRequest(Salted):
             isinstance(first, list) for first in (self.input_ids or [])[:1]
         )
 
-    def each(self, check_room: Callable[[int], None]) -> list["GenerateRequest"]:
-        """A request for each prompt, if the queue has room for them all."""
+    def count_choices(self) -> int:
+        """The places that it needs in the queue."""
+        count, listed = self._lists()
+        given = listed.get("sampling_params") or [self.sampling_params] * count
+        return sum(each.choices for each in given)
+
+    def each(self) -> list["GenerateRequest"]:
+        """A request for each prompt."""
+        count, listed = self._lists()
+        requests = [
+            self.model_copy(update={name: values[i] for name, values in listed.items()})
+            for i in range(count)
+        ]
+        if not any(each.return_logprob for each in requests):
+            for name in ("top_logprobs_num", "logprob_start_len"):
+                if any(getattr(each, name) > 0 for each in requests):
+                    raise RequestError(name, "needs return_logprob to be true")
+        return requests
+
+    def _lists(self) -> tuple[int, dict[str, list[Any]]]:
+        """The number of prompts, and the fields that have a value for each."""
         self.refuse_unknown()
         field = "input_ids" if self.text is None else "text"
         if not getattr(self, field) or (self.text and self.input_ids):
@@ -90,17 +109,7 @@ class GenerateRequest(Salted):
         for name, values in listed.items():
             if len(values) != count:
                 raise RequestError(name, f"has {len(values)} entries for {count} prompts")
-        given = listed.get("sampling_params") or [self.sampling_params] * count
-        check_room(sum(each.choices for each in given))
-        requests = [
-            self.model_copy(update={name: values[i] for name, values in listed.items()})
-            for i in range(count)
-        ]
-        if not any(each.return_logprob for each in requests):
-            for name in ("top_logprobs_num", "logprob_start_len"):
-                if any(getattr(each, name) > 0 for each in requests):
-                    raise RequestError(name, "needs return_logprob to be true")
-        return requests
+        return count, listed
 
 
 class _One:
@@ -125,7 +134,7 @@ class _One:
         request = self.request
         prompt = "input_ids" if request.text is None else "text"
         model = request.model
-        if model == _NO_MODEL and model not in service.engine.registry:
+        if model == _NO_MODEL and model not in service.engine.core.registry:
             model = None
         try:
             return await service.engine.prepare(
@@ -150,13 +159,11 @@ class _One:
 async def _start_all(service: Service, ones: Sequence[_One], tenant: str) -> list[AsyncStream]:
     """Starts no prompt unless all are valid."""
     budget = LogprobBudget(len(ones), holds_generated=True)
-    choices = sum(one.request.sampling_params.choices for one in ones)
-    with service.engine.loop.door.expecting(choices):
-        starts = []
-        for row, one in enumerate(ones):
-            with naming_row(row, len(ones)):
-                starts.append(await one.prepare(service, tenant, budget))
-        return [start() for start in starts]
+    starts = []
+    for row, one in enumerate(ones):
+        with naming_row(row, len(ones)):
+            starts.append(await one.prepare(service, tenant, budget))
+    return [start() for start in starts]
 
 
 def generate_routes(service: Service) -> APIRouter:
@@ -167,11 +174,12 @@ def generate_routes(service: Service) -> APIRouter:
     async def generate(request: GenerateRequest, http: Request) -> Response:
         call = http.scope["call"]
         call.id = request.rid if isinstance(request.rid, str) else call.id
-        ones = [
-            _One(each, f"{call.id}_{i}" if request.is_batch else call.id)
-            for i, each in enumerate(request.each(service.engine.loop.door.check_room))
-        ]
-        streams = await _start_all(service, ones, call.tenant)
+        async with service.engine.core.expecting(request.count_choices()):
+            ones = [
+                _One(each, f"{call.id}_{i}" if request.is_batch else call.id)
+                for i, each in enumerate(request.each())
+            ]
+            streams = await _start_all(service, ones, call.tenant)
         for one, stream in zip(ones, streams, strict=True):
             service.running[stream] = call.id, one.id
         listed = request.is_batch or len(streams[0].job.choices) > 1

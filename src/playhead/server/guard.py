@@ -36,6 +36,11 @@ class Traffic:
     active: int = 0  # Requests with a body that have not ended.
     draining: bool = False
 
+    async def drain(self) -> int:
+        """Refuses new requests from now on, and returns how many have yet to end."""
+        self.draining = True
+        return self.active
+
 
 class Guard:
     """Plain ASGI: a middleware that wraps responses would hide a client's hanging up."""

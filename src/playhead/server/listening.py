@@ -7,7 +7,7 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 import uvicorn
@@ -21,7 +21,7 @@ from playhead.server.limits import MAX_HEAD_BYTES
 log = logging.getLogger(__name__)
 
 _BACKLOG = 2048
-_GOODBYE_SECONDS = 2  # For the last replies to be written.
+GOODBYE_SECONDS = 2  # For the last replies to be written.
 _LAST_STEP_SECONDS = 20  # After the drain. A step that takes longer is taken to be stuck.
 _KEEP_ALIVE_SECONDS = 75  # Longer than proxies keep an idle connection, or both may close at once.
 
@@ -86,6 +86,23 @@ class _Http(HttpToolsProtocol):
                 self.transport.abort()
 
 
+def configure(app: ASGIApp, tls: Tls | None) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        backlog=_BACKLOG,
+        log_config=None,
+        access_log=False,
+        http=_Http,
+        lifespan="off",
+        ws="none",
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=GOODBYE_SECONDS,
+        ssl_certfile=tls.certificate if tls else None,
+        ssl_keyfile=tls.key if tls else None,
+    )
+
+
 class Server(uvicorn.Server):
     """On a signal it fails its probes, lets requests finish for a while, then fails the rest."""
 
@@ -97,21 +114,7 @@ class Server(uvicorn.Server):
         drain_seconds: float,
         tls: Tls | None = None,
     ) -> None:
-        config = uvicorn.Config(
-            app,
-            backlog=_BACKLOG,
-            log_config=None,
-            access_log=False,
-            http=_Http,
-            lifespan="off",
-            ws="none",
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_GOODBYE_SECONDS,
-            ssl_certfile=tls.certificate if tls else None,
-            ssl_keyfile=tls.key if tls else None,
-        )
-        super().__init__(config)
+        super().__init__(configure(app, tls))
         self.has_failed: Callable[[], bool] = lambda: False  # Then it stops by itself.
         self._traffic = traffic
         self._close = close
@@ -121,20 +124,30 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter) or self.has_failed()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        traffic, deadline = self._traffic, time.monotonic() + self._drain_seconds
-        traffic.draining = True
-        if traffic.active:
-            log.warning("finishing %d requests; Ctrl-C stops them now", traffic.active)
-        while traffic.active and not self.force_exit and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
-        last_resort = threading.Timer(_LAST_STEP_SECONDS, _give_up)
-        last_resort.start()
-        try:
-            await asyncio.to_thread(self._close)
-        finally:
-            last_resort.cancel()
+        await drain(self._traffic.drain, self._drain_seconds, lambda: self.force_exit, self._close)
         self.force_exit = False
         await super().shutdown(sockets)
+
+
+async def drain(
+    count_active: Callable[[], Awaitable[int]],
+    seconds: float,
+    is_forced: Callable[[], bool],
+    close: Callable[[], None],
+) -> None:
+    """Waits a while for the requests that are active, and then closes the engine."""
+    deadline = time.monotonic() + seconds
+    if active := await count_active():
+        log.warning("finishing %d requests; Ctrl-C stops them now", active)
+    while active and not is_forced() and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
+        active = await count_active()
+    last_resort = threading.Timer(_LAST_STEP_SECONDS, _give_up)
+    last_resort.start()
+    try:
+        await asyncio.to_thread(close)
+    finally:
+        last_resort.cancel()
 
 
 def _give_up() -> None:

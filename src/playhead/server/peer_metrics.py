@@ -9,7 +9,7 @@ from typing import Any
 from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 
-from playhead.engine.instruments import Family, Registry
+from playhead.engine.core import MetricFamily
 
 _SAME_IN_BOTH = (
     *("prompt_tokens", "generation_tokens", "time_to_first_token_seconds"),
@@ -67,15 +67,16 @@ _WINDOW_SECONDS = 10
 
 
 class PeerMetrics:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+    def __init__(self) -> None:
         self._readings: deque[dict[str, float]] = deque([{"seconds": time.monotonic()}])
 
-    def read(self, model: str | None, with_adapters: bool) -> Iterator[Metric]:
+    def read(
+        self, families: Iterable[MetricFamily], model: str | None, with_adapters: bool
+    ) -> Iterator[Metric]:
         """`model` is the peers' label `model_name`, if they get one."""
         own = {
             family.name.removeprefix("playhead_"): _exported(family, with_adapters)
-            for family in self._registry.families
+            for family in families
         }
         yield from own.values()
         own |= self._rates(own)
@@ -105,9 +106,9 @@ def exposition(families: Iterable[Metric]) -> bytes:
     return generate_latest(collector)
 
 
-def _exported(family: Family, with_adapters: bool) -> Metric:
-    metric = Metric(family.name, family.meaning, family.instrument.kind)
-    for sample in family.samples():
+def _exported(family: MetricFamily, with_adapters: bool) -> Metric:
+    metric = Metric(family.name, family.meaning, family.kind)
+    for sample in family.samples:
         if with_adapters or "adapter" not in sample.labels:
             metric.add_sample(*sample)
     return metric

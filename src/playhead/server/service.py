@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from playhead.engine.engine import AsyncEngine
+from playhead.engine.frontend import Frontend
 from playhead.engine.served import Served
 from playhead.engine.streams import AsyncStream
 from playhead.errors import RequestError
@@ -15,7 +15,7 @@ from playhead.server.errors import ApiError
 
 @dataclass(frozen=True)
 class Service:
-    engine: AsyncEngine
+    engine: Frontend
     names: Sequence[str]
     access: Access = field(default_factory=Access)
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -31,7 +31,7 @@ class Service:
             return None
         after_base = (model.removeprefix(f"{base}:") for base in self.names)
         for name in (model, *after_base):
-            if name in self.engine.registry:
+            if name in self.engine.core.registry:
                 return name
         message = f"model {model[:200]!r} is not served here; /v1/models lists those that are"
         raise ApiError(404, message, "model", "model_not_found")
@@ -44,10 +44,10 @@ class Service:
         return named or lora_path or None
 
     def text_side(self, model: str | None) -> Served:
-        adapter = self.adapter_named(model)
-        return self.engine.registry.find(adapter).served if adapter else self.engine.loaded.served
+        core, adapter = self.engine.core, self.adapter_named(model)
+        return core.registry.find(adapter).served if adapter else core.served
 
-    def abort(self, ids: Container[str] | None) -> int:
+    async def abort(self, ids: Container[str] | None) -> int:
         """None aborts them all."""
         chosen = [
             stream

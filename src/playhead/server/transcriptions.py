@@ -50,7 +50,7 @@ def transcription_routes(service: Service) -> APIRouter:
     @router.post("/v1/audio/transcriptions", openapi_extra={"requestBody": body})
     async def create_transcription(http: Request) -> Response:
         service.access.check_form(http.headers)
-        if not (media := service.engine.loaded.configured.model.media):
+        if not (media := service.engine.core.facts.media):
             raise RequestError("model", "takes no audio")
         audio, fields = await _read_form(http)
         try:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +84,11 @@ class Rendering:
         return text if rest.startswith(" ") else text.rstrip()  # Some templates trim messages.
 
 
+@lru_cache(maxsize=16)  # Trainers copy the model's template into every adapter.
+def _compile(source: str) -> Template:
+    return Sandbox().from_string(source)
+
+
 class ChatTemplate:
     def __init__(
         self, source: str | None, named_tokens: Mapping[str, str], for_tools: str | None = None
@@ -90,9 +96,7 @@ class ChatTemplate:
         self.source = source
         self.for_tools = for_tools or source or ""
         self._named_tokens = named_tokens
-        self._compiled = {
-            text: Sandbox().from_string(text) for text in {source, for_tools} if text is not None
-        }
+        self._compiled = {text: _compile(text) for text in {source, for_tools} if text is not None}
 
     def render(self, chat: Chat) -> str:
         return self.fit(chat).text

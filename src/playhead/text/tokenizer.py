@@ -29,6 +29,7 @@ _BYTE_ALPHABET = _byte_alphabet()
 class Tokenizer:
     def __init__(self, source: Folder | TokenizerFiles) -> None:
         files = read_tokenizer_files(source) if isinstance(source, Folder) else source
+        self.files = files
         try:
             # The named tokens, such as bos_token, are for chat templates.
             self.pipeline, self.named_tokens = build_pipeline(files)

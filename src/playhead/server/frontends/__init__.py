@@ -1,0 +1,1 @@
+"""HTTP and text in processes of their own, beside the one that runs the step loop."""

@@ -1,0 +1,227 @@
+"""Calls between the step loop's process and a front end's, as pickles over a socket pair.
+
+Only those two processes hold the pair, so what one reads is as trusted as its own code.
+"""
+
+import asyncio
+import io
+import logging
+import pickle
+import socket
+import struct
+import weakref
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
+
+from playhead.errors import EngineError, PlayheadError
+
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MAX_UNSENT_BYTES = 256 << 20  # A peer that is this far behind is cut off.
+
+_LENGTH = struct.Struct("<Q")
+
+
+class ChannelClosedError(EngineError):
+    """The other process has gone."""
+
+
+class _Call(NamedTuple):
+    method: Callable[..., Any]  # It is pickled as its name.
+    arguments: tuple[object, ...]
+    number: int | None = None  # If the caller waits for an answer.
+
+
+class _Answer(NamedTuple):
+    number: int
+    value: object
+    error: PlayheadError | None = None
+
+
+class _Release(NamedTuple):
+    key: int
+
+
+class Handle:
+    """Stands for an object that the other process has lent, and becomes it when it is sent back.
+
+    The object is kept for as long as its handle is.
+    """
+
+    def __init__(self, key: int, digest: str) -> None:
+        self.key = key
+        self.digest = digest
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Returned, (self.key,)
+
+
+class _Loan(Handle):
+    """A handle on its way to the borrower."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Handle, (self.key, self.digest)
+
+
+class _Returned:
+    """The name under which a handle is pickled."""
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytearray, replaced: dict[type, Callable[..., object]]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._replaced = replaced
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._replaced.get(found, found)
+
+
+class Channel(asyncio.Protocol):
+    """Calls methods of the other end's target, which start in the order in which they are sent.
+
+    Sending never blocks.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.closed = asyncio.Event()
+        self._socket = connection
+        self._unread = bytearray()
+        self._numbers = count()
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._answering: set[asyncio.Task[None]] = set()
+        self._lent: dict[int, object] = {}
+
+    async def open(self, target: object) -> None:
+        """Starts to run the other end's calls on `target`, on this event loop."""
+        self._target = target
+        self._loop = asyncio.get_running_loop()
+        await self._loop.create_unix_connection(lambda: self, sock=self._socket)
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    def tell(
+        self, method: Callable[Concatenate[Any, P], None], *arguments: P.args, **_: P.kwargs
+    ) -> None:
+        """Calls a method without waiting for it. Any thread may."""
+        self._send(_Call(method, arguments))
+
+    async def ask(
+        self, method: Callable[Concatenate[Any, P], Awaitable[T]], *arguments: P.args, **_: P.kwargs
+    ) -> T:
+        """Calls a coroutine method, and returns or raises what it does."""
+        if self.closed.is_set():
+            raise _gone()
+        number = next(self._numbers)
+        answer: asyncio.Future[T] = self._loop.create_future()
+        self._waiting[number] = answer
+        try:
+            self._send(_Call(method, arguments, number))
+            return await answer
+        finally:
+            del self._waiting[number]
+
+    def wait_for(
+        self, method: Callable[Concatenate[Any, P], Awaitable[T]], *arguments: P.args, **_: P.kwargs
+    ) -> T:
+        """`ask`, for a thread other than the event loop's."""
+        asking = self.ask(method, *arguments, **_)
+        return asyncio.run_coroutine_threadsafe(asking, self._loop).result()
+
+    def lend(self, value: T, digest: str = "") -> T:
+        """Returns what to send in place of an object that cannot leave this process."""
+        key = next(self._numbers)
+        self._lent[key] = value
+        return cast(T, _Loan(key, digest))
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.closed.set()
+        self._lent.clear()
+        for answer in self._waiting.values():
+            if not answer.done():
+                answer.set_exception(_gone())
+
+    def data_received(self, data: bytes) -> None:
+        unread = self._unread
+        unread += data
+        replaced: dict[type, Callable[..., object]] = {
+            Handle: self._borrow,
+            _Returned: self._lent.__getitem__,
+        }
+        while len(unread) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(unread)[0]
+            if len(unread) < end:
+                return
+            message = _Unpickler(unread[_LENGTH.size : end], replaced).load()
+            del unread[:end]
+            self._take(message)
+
+    def _take(self, message: _Call | _Answer | _Release) -> None:
+        match message:
+            case _Call(method, arguments, None):
+                # Not at once, or it would overtake a task that an earlier call has just made.
+                self._loop.call_soon(self._obey, partial(method, self._target, *arguments))
+            case _Call(method, arguments, int(number)):
+                work = partial(method, self._target, *arguments)
+                task = self._loop.create_task(self._answer(number, work))
+                self._answering.add(task)
+                task.add_done_callback(self._answering.discard)
+            case _Answer(number, value, error):
+                answer = self._waiting.get(number)
+                if answer is None or answer.done():  # Its caller was cancelled.
+                    return
+                if error:
+                    answer.set_exception(error)
+                else:
+                    answer.set_result(value)
+            case _Release(key):
+                del self._lent[key]
+
+    def _obey(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception:  # The two ends may no longer agree, and nobody waits to be told.
+            log.exception("a call from another process has failed")
+            self.close()
+
+    async def _answer(self, number: int, work: Callable[[], Awaitable[object]]) -> None:
+        try:
+            self._send(_Answer(number, await work()))
+        except PlayheadError as error:
+            self._send(_Answer(number, None, error))
+        except Exception:
+            log.exception("a call from another process has failed")
+            self._send(_Answer(number, None, EngineError("internal error; see the server's log")))
+
+    def _borrow(self, key: int, digest: str) -> Handle:
+        handle = Handle(key, digest)
+        weakref.finalize(handle, self._send, _Release(key))
+        return handle
+
+    def _send(self, message: _Call | _Answer | _Release) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        with suppress(RuntimeError):  # The event loop has closed.
+            self._loop.call_soon_threadsafe(self._write, _LENGTH.pack(len(data)) + data)
+
+    def _write(self, frame: bytes) -> None:
+        if self._transport.is_closing():
+            return
+        if self._transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+            log.error("a process has left over %d MiB unread", MAX_UNSENT_BYTES >> 20)
+            self.close()
+        else:
+            self._transport.write(frame)
+
+
+def _gone() -> ChannelClosedError:
+    return ChannelClosedError("another of the server's processes has gone")

@@ -1,0 +1,200 @@
+"""Keeps the front ends running, from the main thread of the step loop's process."""
+
+import asyncio
+import logging
+import signal
+import socket
+from collections.abc import Awaitable, Callable, Iterable, Set
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from typing import TypeVar
+
+from playhead.engine.core import EngineCore
+from playhead.engine.messages import Report
+from playhead.engine.outputs import AdapterInfo
+from playhead.engine.served import Served
+from playhead.errors import EngineError, PlayheadError
+from playhead.server.adapters import AdapterHost
+from playhead.server.frontends.channel import Channel, ChannelClosedError
+from playhead.server.frontends.process import WorkerProcess
+from playhead.server.frontends.session import Session, Threads
+from playhead.server.frontends.texts import pack
+from playhead.server.frontends.worker import AdapterChanges, PackedAdapter, Worker, WorkerConfig
+from playhead.server.listening import GOODBYE_SECONDS, drain
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+LEAST_PATIENCE_SECONDS = 10  # A front end is silent while it builds an adapter's tokenizer.
+_START_SECONDS = 300
+_LOOK_SECONDS = 0.1
+_PING_SECONDS = 1
+
+
+class Supervisor:
+    """Starts the front ends, replaces one that dies or is stuck, and drains them on a signal."""
+
+    def __init__(self, count: int, listener: socket.socket, config: WorkerConfig) -> None:
+        self._listener = listener
+        self._config = config
+        self._processes = [WorkerProcess(listener) for _ in range(count)]
+        self._channels: set[Channel] = set()
+        self._threads = Threads(
+            ThreadPoolExecutor(2, "playhead-grammars"), ThreadPoolExecutor(2, "playhead-media")
+        )
+        self._started = 0
+        self._stopping = False
+        self._interrupted = False
+        self._forced = False
+
+    def share_text(self, served: Served) -> None:
+        """Has the front ends build their tokenizers."""
+        for process in self._processes:
+            process.configure(self._config, pack(served))
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.end()
+            process.connection.close()
+
+    async def serve(
+        self,
+        core: EngineCore,
+        adapters: AdapterHost,
+        drain_seconds: float,
+        on_ready: Callable[[], None],
+    ) -> int:
+        """Returns the exit status, after a signal or a lost rank. Raises if none can start."""
+        self._core = core
+        self._adapters = adapters
+        for each in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(each, self._on_signal, each)
+        keepers = [asyncio.create_task(self._keep(i)) for i in range(len(self._processes))]
+
+        def goes_on() -> bool:
+            return not (self._stopping or core.has_lost_rank() or any(k.done() for k in keepers))
+
+        while goes_on() and self._started < len(keepers):
+            await asyncio.sleep(_LOOK_SECONDS / 10)
+        if goes_on():
+            on_ready()
+        while goes_on():
+            await asyncio.sleep(_LOOK_SECONDS)
+
+        self._stopping = True
+        await drain(self._count_active, drain_seconds, lambda: self._forced, core.close)
+        for channel in self._channels:
+            channel.tell(Worker.stop)
+        ended, _ = await asyncio.wait(keepers, timeout=2 * GOODBYE_SECONDS)
+        for keeper in ended:
+            keeper.result()
+        return 128 + signal.SIGINT if self._interrupted else int(core.has_lost_rank())
+
+    async def load_adapter(
+        self, name: str, path: str, pinned: bool | None, load_inplace: bool
+    ) -> AdapterInfo:
+        host = self._adapters
+        info = await host.load_adapter(name, path, pinned=pinned, load_inplace=load_inplace)
+        await self._publish(name)
+        return info
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._adapters.unload_adapter(name)
+        await self._publish(name)
+
+    async def abort(self, ids: Set[str] | None) -> int:
+        return sum(await self._ask_all(lambda channel: channel.ask(Worker.abort, ids)))
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGINT:
+            self._interrupted, self._forced = True, self._stopping
+        self._stopping = True
+
+    async def _keep(self, place: int) -> None:
+        while True:
+            process = self._processes[place]
+            has_started = await self._attend(process)
+            status = await asyncio.to_thread(process.end)
+            if self._stopping:
+                return
+            if not has_started:
+                raise EngineError(
+                    f"a front-end process could not start (status {status}); see the log, or "
+                    "serve from one process with --api-server-count 0"
+                )
+            message = "front-end process %d has ended (status %d) with its requests; replacing it"
+            log.error(message, process.pid, status)
+            self._processes[place] = WorkerProcess(self._listener)
+            self._processes[place].configure(self._config, pack(self._core.served))
+
+    async def _attend(self, process: WorkerProcess) -> bool:
+        """Serves a front end until it is gone or stuck. Returns whether it ever took requests."""
+        core, channel, has_started = self._core, Channel(process.connection), False
+        patience = max(core.facts.settings.watchdog_timeout, LEAST_PATIENCE_SECONDS)
+
+        def send(report: Report) -> None:
+            channel.tell(Worker.receive, report)
+
+        with closing(Session(core, self, self._threads, channel, send)) as session:
+            await channel.open(session)
+            self._channels.add(channel)
+            try:
+                async with asyncio.timeout(_START_SECONDS):
+                    await channel.ask(Worker.start, core.facts, self._pack(channel, core.adapters))
+                has_started = True
+                self._started += 1
+                while True:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_PING_SECONDS):
+                            await channel.closed.wait()
+                    async with asyncio.timeout(patience):
+                        await channel.ask(Worker.ping)
+            except TimeoutError:
+                log.error("front-end process %d does not answer", process.pid)
+            except PlayheadError:  # It has gone, or has logged why it cannot start.
+                pass
+            finally:
+                self._channels.remove(channel)
+                channel.close()
+                await channel.closed.wait()  # For its last calls, which may start requests.
+        return has_started
+
+    def _pack(self, channel: Channel, names: Iterable[str]) -> AdapterChanges:
+        """What the names stand for now, so that the last message on a name is always right."""
+        changes: dict[str, PackedAdapter | None] = {}
+        for name in names:
+            changes[name] = None
+            if named := self._core.registry.get(name):
+                changes[name] = PackedAdapter(
+                    named.info,
+                    pack(named.served, self._core.served),
+                    channel.lend(named.version, named.version.digest),
+                    channel.lend(named.compiler),
+                    channel.lend(named.counters),
+                )
+        return changes
+
+    async def _publish(self, name: str) -> None:
+        async def update(channel: Channel) -> None:
+            await channel.ask(Worker.update_adapters, self._pack(channel, [name]))
+
+        await self._ask_all(update)
+
+    async def _count_active(self) -> int:
+        try:
+            async with asyncio.timeout(_PING_SECONDS):
+                return sum(await self._ask_all(lambda channel: channel.ask(Worker.drain)))
+        except TimeoutError:  # One that is slow to answer may well be busy.
+            return 1
+
+    async def _ask_all(self, ask: Callable[[Channel], Awaitable[T]]) -> list[T]:
+        """The answers of those that do not die first."""
+        answers = []
+
+        async def ask_one(channel: Channel) -> None:
+            with suppress(ChannelClosedError):
+                answers.append(await ask(channel))
+
+        await asyncio.gather(*map(ask_one, self._channels))
+        return answers

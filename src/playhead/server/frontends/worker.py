@@ -1,0 +1,166 @@
+"""A front-end process: HTTP, templates, encoding and detokenising. It imports no PyTorch."""
+
+import asyncio
+import gc
+import logging
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+from types import FrameType
+from typing import NamedTuple, NoReturn
+
+import uvicorn
+
+from playhead.engine.core import ModelFacts
+from playhead.engine.dispatcher import Dispatcher
+from playhead.engine.frontend import Frontend
+from playhead.engine.messages import Report
+from playhead.engine.metrics import AdapterCounters
+from playhead.engine.outputs import AdapterInfo
+from playhead.engine.registry import Named
+from playhead.engine.residents import Version
+from playhead.errors import EngineError
+from playhead.server.access import Access
+from playhead.server.app import create_app
+from playhead.server.frontends.channel import Channel
+from playhead.server.frontends.remote import RemoteCore
+from playhead.server.frontends.texts import PackedText, Unpacker
+from playhead.server.guard import Traffic
+from playhead.server.listening import GOODBYE_SECONDS, Tls, configure
+from playhead.server.logs import start_logging
+from playhead.server.recipe import Recipe
+from playhead.text.grammar import Compiler
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """What a front end is told on its standard input, since it holds the API keys."""
+
+    recipe: Recipe
+    access: Access
+    tls: Tls | None
+    log_level: str
+    http_log_level: str | None
+
+
+class PackedAdapter(NamedTuple):
+    """A `Named` on its way to a front end, with handles for what stays behind."""
+
+    info: AdapterInfo
+    text: PackedText
+    version: Version
+    compiler: Compiler
+    counters: AdapterCounters
+
+
+AdapterChanges = Mapping[str, PackedAdapter | None]  # None: it has been unloaded.
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A service manager signals every process, but the supervisor leads the drain."""
+
+
+class Worker:
+    """What the supervisor may ask of a front end. It calls `start` first."""
+
+    def __init__(
+        self, config: WorkerConfig, texts: Unpacker, channel: Channel, listener: socket.socket
+    ) -> None:
+        self._config = config
+        self._texts = texts
+        self._channel = channel
+        self._listener = listener
+        self._traffic = Traffic()
+        self._serving: asyncio.Task[None] | None = None
+
+    async def start(self, facts: ModelFacts, adapters: AdapterChanges) -> None:
+        config = self._config
+        self._core = RemoteCore(self._channel, facts, self._texts.base)
+        self._dispatcher = Dispatcher(self._core)
+        await self.update_adapters(adapters)
+        engine = Frontend(self._core, self._dispatcher)
+        self._service = config.recipe.service(engine, config.access)
+        app = create_app(self._service, self._traffic, abort=self._core.abort)
+        self._server = _Server(configure(app, config.tls))
+        self._server.config.load()
+        gc.freeze()  # Or each full collection would pause the streams to walk all of this.
+        self._serving = asyncio.create_task(self._server.serve([self._listener]))
+        self._serving.add_done_callback(lambda task: self._channel.close())
+
+    def receive(self, report: Report) -> None:
+        self._core.failure = report.failure
+        self._dispatcher.receive(report)
+
+    async def update_adapters(self, changes: AdapterChanges) -> None:
+        for name, packed in changes.items():
+            named = None
+            if packed:
+                served = self._texts.unpack(packed.text)
+                named = Named(packed.info, packed.version, served, packed.compiler, packed.counters)
+            self._core.registry.assign(name, named)
+
+    async def abort(self, ids: Set[str] | None) -> int:
+        return await self._service.abort(ids)
+
+    async def ping(self) -> None:
+        """Shows that its event loop is turning."""
+
+    async def drain(self) -> int:
+        return await self._traffic.drain()
+
+    def stop(self) -> None:
+        self._server.should_exit = True
+
+    async def finish(self) -> None:
+        """Once the channel has closed, tells the clients that are waiting why no reply comes."""
+        if not self._serving:
+            return
+        if not self._serving.done():
+            problem = "the step loop's process has gone"
+            log.error("%s; front-end process %d is exiting", problem, os.getpid())
+            self.receive(Report(failure=EngineError(problem)))
+            await self.drain()
+            self.stop()
+        await self._serving
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    listener, connection = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:3])
+    try:
+        config, text = pickle.load(sys.stdin.buffer)
+    except (EOFError, pickle.UnpicklingError):  # The server has failed to start, and says why.
+        os._exit(1)
+    threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+    start_logging(config.log_level, config.http_log_level)
+    texts = Unpacker(text, config.recipe.settings)
+
+    async def run() -> NoReturn:
+        channel = Channel(connection)
+        worker = Worker(config, texts, channel, listener)
+        await channel.open(worker)
+        await channel.closed.wait()
+        try:
+            await worker.finish()
+        except Exception:
+            log.exception("front-end process %d has failed", os.getpid())
+            os._exit(1)
+        os._exit(0)  # Its threads may be waiting for answers that will not come.
+
+    asyncio.run(run())
+
+
+def _exit_with_supervisor() -> NoReturn:
+    """Its standard input ends when the supervisor does, however busy the event loop is."""
+    os.read(sys.stdin.fileno(), 1)
+    time.sleep(GOODBYE_SECONDS)
+    os._exit(1)
