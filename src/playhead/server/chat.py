@@ -192,11 +192,12 @@ class _Writer:
 
     def __call__(self, output: Output) -> Iterator[Json]:
         blank = {"index": output.choice, "logprobs": None, "finish_reason": None}
-        if output.choice not in self._messages:
-            self._messages[output.choice] = _Message(self._shape, self._request)
+        # The official client needs choices to begin in order, though outputs may come in any.
+        for index in range(len(self._messages), output.choice + 1):
+            self._messages[index] = _Message(self._shape, self._request)
             if self._request.stream:
-                # A chunk of its own: the official client counts a first chunk's logprobs twice.
-                yield {**blank, "delta": {"role": "assistant", "content": ""}}
+                # A chunk of its own: that client counts a first chunk's logprobs twice.
+                yield {**blank, "index": index, "delta": {"role": "assistant", "content": ""}}
         message = self._messages[output.choice]
         fields = message.add(output.text, output.finish_reason)
         finish = message.finish_reason(output.finish_reason)
