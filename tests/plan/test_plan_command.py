@@ -222,6 +222,7 @@ def test_model_optimizers_own_file_is_planned_as_fp8(plan, tmp_path):
     [
         ("--cpu-kernels baseline", "--cpu-kernels"),
         ("--speculative-eagle-topk 1", "the flags for speculation"),
+        ("--enable-deterministic-inference --device cpu", "--enable-deterministic-inference"),
         ("--speculative-ngram-max-match-window-size 4", "the flags for speculation"),
     ],
 )

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from playhead.cli import adapter, bench, chat, generate, plan, profile, serve
+from playhead.cli import adapter, bench, chat, generate, plan, profile, serve, tune
 from playhead.cli.combinations import settle
 from playhead.cli.flags import Parser
 from playhead.cli.translate import suggestion, translate
@@ -36,7 +36,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser(prog="playhead", description="Serve open language models.")
     parser.add_argument("--version", action="version", version=f"playhead {version('playhead')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (serve, generate, chat, plan, adapter, bench, profile):
+    for module in (serve, generate, chat, plan, adapter, bench, profile, tune):
         module.add_command(commands)
 
     command = commands.choices.get(argv[0] if argv else "", parser)

@@ -50,9 +50,9 @@ def run(args: argparse.Namespace) -> int:
     configured = configure_model(name, settings)
     draft = configure_draft(configured, settings)
     check_as_serve(args, configured, draft, settings)
-    weights = _weights_at_hand(configured)
+    weights = weights_at_hand(configured)
     model = configured.bind(weights)
-    drafter = draft.bind(_weights_at_hand(draft)) if draft else None
+    drafter = draft.bind(weights_at_hand(draft)) if draft else None
     plan = make_plan(model, settings, backend, available, drafter)
     chunk, price = price_of_chunk(model, settings, backend, available.total)
     report = {
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _weights_at_hand(configured: Configured) -> Weights | None:
+def weights_at_hand(configured: Configured) -> Weights | None:
     is_local = not configured.folder.commit and has_weights(configured)
     return configured.open_weights() if is_local else None
 

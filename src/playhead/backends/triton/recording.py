@@ -26,8 +26,9 @@ from playhead.backends.triton.launches import Frame, KernelLaunch, Launch, Works
 from playhead.backends.triton.linear import Projection
 from playhead.backends.triton.lists import WorkLists
 from playhead.backends.triton.table import TileTable
-from playhead.backends.triton.target import current_target
+from playhead.backends.triton.target import RELEASE, current_target
 from playhead.backends.triton.tiles import Scratch
+from playhead.backends.triton.tuned import read_tuned, tuned_path
 from playhead.errors import SettingsError
 from playhead.graph import ops
 from playhead.graph.ops import Op, signature
@@ -36,8 +37,6 @@ from playhead.step import BASE_SLOT, StepBuffers
 
 if TYPE_CHECKING:
     from playhead.backends.triton.backend import TritonBackend
-
-_RELEASE = f"triton-{triton.__version__}"
 
 Lowered = Callable[[Frame], Iterable[Launch]]
 Variant = tuple[int, bool]  # A bucket, and whether adapters are applied.
@@ -112,7 +111,7 @@ class Bucketed:
 def check_driver() -> None:
     """Triton builds its own driver at first use, which needs a C compiler and Python's headers."""
     try:
-        with compile_cache(_RELEASE):
+        with compile_cache(RELEASE):
             target = triton.runtime.driver.active.get_current_target()
     except (RuntimeError, OSError, AssertionError, subprocess.SubprocessError) as error:
         raise SettingsError(
@@ -140,6 +139,7 @@ def record(
         return slot != BASE_SLOT and bool(pool.patched(slot, cuts))
 
     lists = WorkLists(step, layout, pool.vocabs, pool.starts, stays_absorbed, backend.deterministic)
+    tuned = read_tuned(tuned_path(runtime.description))
     link = DeviceLink(runtime, step, lists)
     frame = Frame(
         rows=0,
@@ -147,7 +147,7 @@ def record(
         part="body",
         capacity=layout.capacity,
         attention=lists.attention,
-        table=TileTable(current_target(), backend.deterministic),
+        table=TileTable(current_target(), backend.deterministic, tuned),
         memory=memory,
         buffers=link.tensors,
         pool=pool,
@@ -233,7 +233,7 @@ def _compile(
     """
     with (
         progress_bar("Compiling kernels", len(work), show_progress) as advance,
-        compile_cache(_RELEASE),
+        compile_cache(RELEASE),
     ):
         launched = [part.warm_up_launches(variant) for part, variant in work]
         compile_all(backend.runtime, chain.from_iterable(launched), backend.threads)

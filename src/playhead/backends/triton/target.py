@@ -5,6 +5,8 @@ from functools import cache
 
 import triton
 
+RELEASE = f"triton-{triton.__version__}"  # Its folder in the compile cache.
+
 
 @dataclass(frozen=True)
 class Target:
