@@ -16,7 +16,8 @@ def compile_all(runtime: Runtime, launches: Iterable[Launch], threads: int) -> N
 
     def load(kernel: Any) -> None:
         with runtime.selected(), suppress(Exception):
-            _ = kernel.run  # Before Triton 3.7, this calls the C compiler for each kernel.
+            compiled = kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel
+            _ = compiled.run  # Before Triton 3.7, this calls the C compiler for each kernel.
 
     with ThreadPoolExecutor(threads) as pool:
         with triton.AsyncCompileMode(pool, ignore_errors=True):
