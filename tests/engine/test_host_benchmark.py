@@ -1,0 +1,20 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.mark.timeout(300)
+def test_the_host_benchmark_measures_every_way_of_serving(tiny, request):
+    script = request.config.rootpath / "benchmarks/host.py"
+    load = ["--streams=3", "--prompt=20", "--reply=6", "--stop=never said", "--top-logprobs=2"]
+    command = [sys.executable, script, f"--model={tiny}", *load]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    results = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [result["over"] for result in results] == ["python", "http"]
+    for result in results:
+        assert result["steps"] in (6, 7)  # The first prompt may have started alone.
+        assert result["loop_ms_per_decode_step"] > 0
+        assert result["steps_per_second"] > 0
