@@ -27,6 +27,12 @@ def pages_for(positions: int) -> int:
     return ceil_div(positions, PAGE_SIZE)
 
 
+def ranges(firsts: NDArray[np.intp], counts: NDArray[np.intp]) -> NDArray[np.intp]:
+    """`counts[i]` consecutive numbers from each `firsts[i]`, one range after the other."""
+    shifts = (firsts + counts - counts.cumsum()).repeat(counts)
+    return shifts + np.arange(len(shifts))
+
+
 @dataclass(frozen=True)
 class Sampling:
     """How the head picks one request's tokens. The defaults are greedy."""
@@ -141,7 +147,8 @@ class Masks(NamedTuple):
     """The ids that some rows of a step may draw. A row that may draw none gets a logprob of NaN."""
 
     rows: Sequence[int]  # Rising.
-    bits: NDArray[np.int32]  # For each of those, id i is bit i % 32 of word i // 32.
+    chosen: Sequence[int]  # For each of those, its mask. Rows may share one.
+    bits: Sequence[NDArray[np.int32]]  # In each mask, id i is bit i % 32 of word i // 32.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Gives requests their pages, and shares the full ones through the radix tree."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from playhead.cache.pool import PagePool
@@ -19,9 +19,12 @@ class PageTable:
     pages: list[int] = field(default_factory=list)
     _reported: int = 0
 
-    def take_changes(self) -> tuple[int, list[int]]:
+    def take_changes(self) -> tuple[int, Sequence[int]]:
         """The first index that has changed since the last call, and the pages from there on."""
-        first, self._reported = self._reported, len(self.pages)
+        first = self._reported
+        if first == len(self.pages):
+            return first, ()
+        self._reported = len(self.pages)
         return first, self.pages[first:]
 
     def replace(self, index: int, page: int) -> None:

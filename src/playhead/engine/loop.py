@@ -150,11 +150,10 @@ class StepLoop:
 
     def _start_step(self, step: Step) -> None:
         metrics, started = self.metrics, time.monotonic()
-        for span in step:
-            if span.admission:
-                self._tracker.note_admission(self.scheduler.seated[span.seat], started)
+        for seat in [span.seat for span in step if span.admission]:
+            self._tracker.note_admission(self.scheduler.seated[seat].request, started)
         masking = self._masker.masking(step, (flight[:2] for flight in self._flights))
-        tokens = sum(span.end - span.start for span in step)
+        tokens = sum([span.end - span.start for span in step])
         self._flights.append((step, self._runner.run(step, masking), tokens, started))
         (metrics.eager_steps if self._runner.eager else metrics.replays).inc()
         metrics.step_tokens.inc(tokens)

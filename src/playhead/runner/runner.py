@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from playhead.backends.contract import Layout, Program, Recording
 from playhead.runner.slots import SlotTable
 from playhead.step import (
+    BASE_SLOT,
     PAGE_SIZE,
     SPARE_PAGE,
     Admission,
@@ -19,6 +21,7 @@ from playhead.step import (
     Span,
     Step,
     Supplied,
+    ranges,
 )
 
 Pending = Callable[[], ScoredTokens]  # Waits for a step to end, and gives each row's next token.
@@ -64,7 +67,7 @@ class Runner:
                 program.link.send()
             play(head, self.eager)
             fetched.append(program.link.fetch())
-        if not rows:  # With nothing to wait for, every chunk of a prompt would be queued at once.
+        if not fetched:  # Or with nothing to wait for, a prompt's chunks would all be queued.
             fetched.append(program.link.fetch())
         top_counts = of.top_count[of.token_seats[rows]]
         return partial(_read_rows, fetched, top_counts, block)
@@ -73,45 +76,40 @@ class Runner:
         """Lets go of the weights, the adapters and the cache."""
         del self.program, self.slots
 
-    def _write_tokens(self, step: Step) -> list[int]:
+    def _write_tokens(self, step: Step) -> NDArray[np.intp]:
         """Returns the indices of the tokens that need logits."""
         to = self._buffers
-        positions: list[int] = []
-        seats: list[int] = []
-        rows: list[int] = []
-        offsets, repeated = [0], []
-        slots = self.slots.fill(span.adapter for span in step)
-        for span, slot in zip(step, slots, strict=True):
-            seat, start, end, span_rows, first_page, pages, admission, drafts, _, repeats = span
-            to.adapter_slot[seat] = slot
-            if admission:
-                self._take_seat(seat, admission)
-            if pages:
-                to.edit("page_table", seat, first_page, pages)
-            if drafts:
-                to.edit("history", seat, end - len(drafts), drafts)
-            if seat in self._supplied:
-                self._supply(span, len(seats))
-            if repeats:
-                repeated.append(len(seats))
-            positions += range(start, end)
-            seats += [seat] * (end - start)
-            rows += range(len(seats) - span_rows, len(seats))
-            offsets.append(len(seats))
+        *numbers, _, pages, admissions, drafts, adapters, repeats = zip(*step, strict=True)
+        seats, starts, ends, rows = np.array(numbers, np.intp)
+        lengths = ends - starts
+        offsets = to.sequence_offsets[: len(step) + 1]
+        lengths.cumsum(out=offsets[1:])
+        count = int(offsets[-1])
 
-        count = len(seats)
+        to.adapter_slot[seats] = self.slots.fill(adapters) if any(adapters) else BASE_SLOT
+        for span in compress(step, admissions):
+            assert span.admission
+            self._take_seat(span.seat, span.admission)
+        for span in compress(step, pages):
+            to.edit("page_table", span.seat, span.first_changed_page, span.changed_pages)
+        for span in compress(step, drafts):
+            to.edit("history", span.seat, span.end - len(span.drafts), span.drafts)
+        if self._supplied:
+            for span, first_token in zip(step, offsets.tolist(), strict=False):
+                if span.seat in self._supplied:
+                    self._supply(span, first_token)
+
         to.counts[:2] = count, len(step)
-        to.sequence_offsets[: len(offsets)] = offsets
-        to.token_positions[:count] = positions
-        to.token_seats[:count] = seats
+        to.token_positions[:count] = ranges(starts, lengths)
+        to.token_seats[:count] = seats.repeat(lengths)
         page, within = divmod(to.token_positions[:count], PAGE_SIZE)
         to.token_slots[:count] = to.page_table[to.token_seats[:count], page] * PAGE_SIZE + within
-        if repeated:
-            to.token_slots[repeated] = SPARE_PAGE * PAGE_SIZE
+        if any(repeats):
+            to.token_slots[offsets[:-1].compress(repeats)] = SPARE_PAGE * PAGE_SIZE
         if (padded := self._capacity.padded(count)) > count:
             to.token_positions[count:padded] = to.token_seats[count:padded] = 0
             to.token_slots[count:padded] = SPARE_PAGE * PAGE_SIZE
-        return rows
+        return ranges(offsets[1:] - rows, rows)
 
     def _supply(self, span: Span, first_token: int) -> None:
         to = self._buffers
@@ -144,17 +142,20 @@ class Runner:
         to.edit("bias_ids", seat, 0, [token for token, _ in sampling.logit_bias])
         to.edit("bias_values", seat, 0, [bias for _, bias in sampling.logit_bias])
 
-    def _write_rows(self, rows: list[int]) -> None:
-        padded = self._capacity.padded_rows(len(rows))
-        self._buffers.counts[2] = len(rows)
-        self._buffers.row_tokens[:padded] = rows + [0] * (padded - len(rows))
-        self._buffers.row_masks.fill(0)
+    def _write_rows(self, rows: NDArray[np.intp]) -> None:
+        to, count = self._buffers, len(rows)
+        to.counts[2] = count
+        to.row_tokens[:count] = rows
+        to.row_tokens[count : self._capacity.padded_rows(count)] = 0
+        to.row_masks.fill(0)
 
     def _write_masks(self, masks: Masks, first_row: int) -> None:
         start, end = (bisect_left(masks.rows, first_row + n) for n in (0, self._capacity.rows))
-        rows = [row - first_row for row in masks.rows[start:end]]
-        self._buffers.row_masks[rows] = range(1, len(rows) + 1)
-        self._buffers.masks[: len(rows)] = masks.bits[start:end]
+        rows = np.array(masks.rows[start:end], np.intp) - first_row
+        used, places = np.unique(masks.chosen[start:end], return_inverse=True)
+        self._buffers.row_masks[rows] = places + 1
+        for place, mask in enumerate(used.tolist()):
+            self._buffers.masks[place] = masks.bits[mask]
 
 
 def play(recording: Recording, eager: bool) -> None:

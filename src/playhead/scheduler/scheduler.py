@@ -4,36 +4,19 @@
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
 from playhead.cache.pages import PageCache, PageTable
-from playhead.scheduler.request import Finish, Request
+from playhead.scheduler.request import NO_TOKEN, Finish, Request
+from playhead.scheduler.running import Running
 from playhead.scheduler.turns import Turns
 from playhead.step import PAGE_SIZE, Admission, Capacity, Span, Step
 
 # How far into the queue a step looks for requests that can start, past those that must wait.
 _LOOK_AHEAD = 128
-
-
-@dataclass(eq=False, slots=True)
-class Running:
-    """A request that has a seat and pages."""
-
-    request: Request
-    seat: int
-    table: PageTable
-    scheduled: int  # Positions that are computed, or will be by the steps in flight.
-    known: int  # Its tokens, counting those that the steps in flight will draw.
-    end: int  # Positions to compute in this seat: the request's, or as far as they stay valid.
-    admission: Admission | None
-    checking_drafts: bool = False
-
-    @property
-    def gap(self) -> int:
-        return 0 if self.checking_drafts else min(self.known, self.end) - self.scheduled
 
 
 @dataclass(slots=True)
@@ -44,6 +27,14 @@ class Progress:
     rows: list[int] = field(default_factory=list)  # and the row that drew it.
     scored: list[tuple[Request, Sequence[int]]] = field(default_factory=list)  # Within prompts.
     finished: list[Request] = field(default_factory=list)
+
+    def add(self, request: Request, first_row: int, scored: int, drawn: int) -> None:
+        if scored:
+            self.scored.append((request, range(first_row, first_row + scored)))
+        self.requests += [request] * drawn
+        self.rows += range(first_row + scored, first_row + scored + drawn)
+        if request.finish:
+            self.finished.append(request)
 
 
 @dataclass(slots=True)
@@ -57,9 +48,9 @@ class _Claim:
 
 @dataclass(slots=True)
 class _Flight:
-    claims: list[_Claim] = field(default_factory=list)
-    tokens: int = 0
-    spans: list[tuple[Running, Span]] = field(default_factory=list)
+    spans: list[Span]
+    tokens: int
+    claims: list[_Claim] = field(default_factory=list)  # Spans whose lengths are not final yet.
     afterwards: list[Callable[[], None]] = field(default_factory=list)
 
 
@@ -75,7 +66,7 @@ class Scheduler:
         self.turns = Turns(capacity, adapter_ready, adapter_size)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, Running] = {}  # Oldest first.
-        self.seated: dict[int, Request] = {}  # By seat, until no step in flight uses it.
+        self.seated: dict[int, Running] = {}  # By seat, until no step in flight uses it.
         self.preemptions = 0
         self._capacity = capacity
         self._free_seats = list(reversed(range(capacity.seats)))
@@ -107,65 +98,90 @@ class Scheduler:
         """The next step. It is empty when nothing can run before a commit or an adapter arrives."""
         if not self._make_room():
             return ()
-        flight = _Flight()
-        self.turns.rotate(request.adapter for request in self.running)
-        able = [r for request, r in self.running.items() if self.turns.may_run(request.adapter)]
         # Streams go first, so that a long prompt never stalls them.
-        decoding = [running for running in able if running.gap == 1]
-        prefilling = [running for running in able if running.gap > 1]
+        streams, others = [], []
+        for running in self._in_turn():
+            if running.gap == 1 and not (running.admission or running.request.drafts):
+                streams.append(running.take_token())
+            elif running.gap:
+                others.append(running)
+        flight = _Flight(streams, len(streams))
+        decoding = [running for running in others if running.gap == 1]
         for place, running in enumerate(decoding, 1):
             self._claim(flight, running, keep=len(decoding) - place)
-        for running in prefilling:
-            self._claim(flight, running)
+        for running in others:
+            if running.gap > 1:
+                self._claim(flight, running)
         if self.waiting:
             self._admit(flight)
-        if flight.claims:
-            self._cut(flight.claims, flight.tokens - self._capacity.landed(flight.tokens))
-            flight.spans = [(claim.running, self._span(claim)) for claim in flight.claims]
-            self._flights.append(flight)
+        if not flight.tokens:
+            return ()
+        self._cut(flight.claims, flight.tokens - self._capacity.landed(flight.tokens))
+        flight.spans += [each.running.take_span(each.tokens, each.drafts) for each in flight.claims]
         if self.turns.holders:
-            self.turns.count_step(span.adapter for _, span in flight.spans)
+            self.turns.count_step([span.adapter for span in flight.spans])
             # Kernels read an adapter's weights once for each run of its tokens.
-            flight.spans.sort(key=lambda pair: pair[1].adapter or "")
-        return [span for _, span in flight.spans]
+            flight.spans.sort(key=lambda span: span.adapter or "")
+        self._flights.append(flight)
+        return flight.spans
 
     def commit(self, ids: Sequence[int]) -> Progress:
         """Takes the token that follows each row of the oldest step in flight."""
-        flight = self._flights.popleft()
-        progress = Progress()
-        end = 0
-        for running, span in flight.spans:
-            request = running.request
-            end += span.rows
+        flight, progress, next_row = self._flights.popleft(), Progress(), 0
+        for span in flight.spans:
+            running, end, rows = self.seated[span.seat], span.end, span.rows
+            request, row = running.request, next_row
+            next_row += rows
             if request.finish:
                 continue
-            if span.rows:
-                first = end - span.rows
-                scored, drawn = request.accept(ids[first:end], span.drafts)
-                if scored:
-                    progress.scored.append((request, range(first, first + scored)))
-                progress.requests += [request] * drawn
-                progress.rows += range(first + scored, first + scored + drawn)
-            computed = min(span.end, len(request.tokens) - 1)
-            if span.drafts:
-                running.scheduled, running.known = computed, computed + 1
-                running.checking_drafts = False
-            if displaced := self.cache.share(running.table, computed):
-                self._after_flights(partial(self.cache.pool.give_back, displaced))
-            if request.finish:
-                self.finish(request, request.finish)
-                progress.finished.append(request)
-            elif request.next_row == running.end:
-                # LongRoPE's long frequencies now apply to every position, the past ones included.
-                self._start_again(request)
+            if (
+                rows == end - span.start == 1
+                and request.prompt_length < end < running.end
+                and end % PAGE_SIZE
+                and (id := ids[row]) != NO_TOKEN
+                and id not in request.stop_ids
+            ):  # As most spans: a stream's token that neither ends it nor fills a page.
+                request.tokens.append(id)
+                request.next_row = end
+                progress.requests.append(request)
+                progress.rows.append(row)
+            else:
+                scored, drawn = request.accept(ids[row:next_row], span.drafts)
+                progress.add(request, row, scored, drawn)
+                self._move_on(running, span)
         for release in flight.afterwards:
             release()
         return progress
 
+    def _move_on(self, running: Running, span: Span) -> None:
+        """Brings the seat and its pages up to what the request has taken from a span."""
+        request = running.request
+        computed = min(span.end, len(request.tokens) - 1)
+        if span.drafts:
+            running.move_to(computed, computed + 1)
+        if displaced := self.cache.share(running.table, computed):
+            self._after_flights(partial(self.cache.pool.give_back, displaced))
+        if request.finish:
+            self.finish(request, request.finish)
+        elif request.next_row == running.end:
+            # LongRoPE's long frequencies now apply to every position, the past ones included.
+            self._start_again(request)
+
+    def _in_turn(self) -> Iterable[Running]:
+        """The running requests whose adapters may be in the next step."""
+        adapters = dict.fromkeys([request.adapter for request in self.running])
+        self.turns.rotate(adapters)
+        waiting = {adapter for adapter in adapters if not self.turns.may_run(adapter)}
+        if not waiting:
+            return self.running.values()
+        return [each for each in self.running.values() if each.request.adapter not in waiting]
+
     def _make_room(self) -> bool:
         """Gives each running request the pages for its gap, preempting the youngest if need be."""
-        for request, running in list(self.running.items()):
-            positions = running.scheduled + running.gap
+        all_running = self.running.values()
+        short = [r for r in all_running if r.scheduled + r.gap > len(r.table.pages) * PAGE_SIZE]
+        for running in short:
+            request, positions = running.request, running.scheduled + running.gap
             while request in self.running and not self.cache.extend(running.table, positions):
                 if self._flights:
                     return False  # They may free pages, and a victim must be in none of them.
@@ -228,7 +244,7 @@ class Scheduler:
         running = Running(request, self._free_seats.pop(), table, start, known, end, admission)
         del self.waiting[request]
         self.running[request] = running
-        self.seated[running.seat] = request
+        self.seated[running.seat] = running
         return running
 
     def _claim(self, flight: _Flight, running: Running, keep: int = 0) -> None:
@@ -249,31 +265,6 @@ class Scheduler:
             claim.tokens -= cut
             claim.drafts = claim.drafts[: claim.tokens - 1]
             excess -= cut
-
-    @staticmethod
-    def _span(claim: _Claim) -> Span:
-        running, drafts = claim.running, claim.drafts
-        request, start, end = running.request, running.scheduled, running.scheduled + claim.tokens
-        rows = max(0, end - max(start, request.next_row))
-        changes, repeats = (
-            running.table.take_changes(),
-            start < len(running.table.shared) * PAGE_SIZE,
-        )
-        span = Span(
-            running.seat,
-            start,
-            end,
-            rows,
-            *changes,
-            running.admission,
-            drafts,
-            request.adapter,
-            repeats,
-        )
-        running.scheduled, running.admission = end, None
-        running.known = max(running.known, end + 1)
-        running.checking_drafts = bool(drafts)
-        return span
 
     def _take_drafts(self, running: Running, room: int) -> tuple[int, ...]:
         """Drafts follow the last committed token."""

@@ -7,7 +7,8 @@ from itertools import takewhile
 from playhead.backends.contract import Layout
 from playhead.cache.pages import PageCache, PageTable
 from playhead.runner.runner import Runner
-from playhead.scheduler.scheduler import Running, Scheduler
+from playhead.scheduler.running import Running
+from playhead.scheduler.scheduler import Scheduler
 from playhead.speculation.drafter import Drafts, Offer, agreeing, run_ahead
 from playhead.step import PAGE_SIZE, Admission, Span
 

@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import NamedTuple, Protocol
 
 from playhead.runner.runner import Pending
-from playhead.scheduler.scheduler import Running
+from playhead.scheduler.running import Running
 from playhead.step import Span, Step
 
 Drafts = dict[Running, list[int]]

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from playhead.runner.runner import Runner
-from playhead.scheduler.scheduler import Running, Scheduler
+from playhead.scheduler.running import Running
+from playhead.scheduler.scheduler import Scheduler
 from playhead.speculation.drafter import Drafts, Offer, run_ahead
 from playhead.step import Span
 

@@ -5,7 +5,7 @@ from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
 from playhead.scheduler.request import Request
-from playhead.scheduler.scheduler import Running
+from playhead.scheduler.running import Running
 from playhead.speculation.drafter import Drafts, Offer
 
 _CHARACTERS = 0x110000

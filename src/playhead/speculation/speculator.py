@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from playhead.scheduler.request import Request
-from playhead.scheduler.scheduler import Running, Scheduler
+from playhead.scheduler.running import Running
+from playhead.scheduler.scheduler import Scheduler
 from playhead.speculation.drafter import Drafter, Offer, agreeing
 from playhead.speculation.policy import Policy, Tally
 

@@ -10,13 +10,16 @@ from torch import Tensor
 from playhead.backends.device.runtime import Runtime, torch_dtype
 from playhead.backends.device.sizes import round_up
 from playhead.checkpoint.tensors import Array
-from playhead.step import Draws, StepBuffers
+from playhead.step import Draws, StepBuffers, ranges
 
 _ALIGNMENT = 4  # Words. Triton compiles a kernel again for a pointer that is less aligned.
 
 
 class Lists(Protocol):
-    """Arrays that a backend derives from the step buffers, and sends with them."""
+    """Arrays that a backend derives from the step buffers, and sends with them.
+
+    `update` must write them in place.
+    """
 
     @property
     def arrays(self) -> Mapping[str, Array]: ...
@@ -38,29 +41,39 @@ class DeviceLink:
         self._lists = lists
         self._host = {**buffers.arrays, **lists.arrays}
         later = (*Draws._fields, *buffers.TABLES, *buffers.SPARSE)
-        self._small = [*buffers.small, *lists.arrays]
+        small = [*buffers.small, *lists.arrays]
         self._starts, end = {}, 0
-        for name in (*self._small, *later):
+        for name in (*small, *later):
             self._starts[name] = end
             end += round_up(self._host[name].nbytes // 4, _ALIGNMENT)
         self._words = runtime.zeros(end, torch.int32)
-        self._draws = slice(self._starts[Draws._fields[0]], self._starts[buffers.TABLES[0]])
-        self.tensors = {name: self._view(name, self._words, 0) for name in self._host}
+        self.tensors = {name: self._view(name) for name in self._host}
+        self._small_words = first_draw = self._starts[Draws._fields[0]]
+        self._small = self._words[:first_draw]
+        self._draws = self._words[first_draw : self._starts[buffers.TABLES[0]]]
+        self._small_parts: list[Array] = []  # Joined, they are the host's copy of `_small`.
+        for name in small:
+            self._small_parts.append(words := self._host[name].reshape(-1).view(np.int32))
+            if gap := -len(words) % _ALIGNMENT:
+                self._small_parts.append(np.zeros(gap, np.int32))
+        self._tables = {name: self._host[name].view(np.int32) for name in buffers.TABLES}
 
     def send(self) -> None:
         with self._runtime.selected():
             self._send()
 
     def fetch(self) -> Callable[[], Draws]:
-        drawn = self._words[self._draws]
         with self._runtime.selected():
-            arrived = self._runtime.copy(drawn, self._runtime.staging(len(drawn)))
+            arrived = self._runtime.copy(self._draws, self._runtime.staging(len(self._draws)))
         wait = self._runtime.mark()
 
         def draws() -> Draws:
             wait()
-            start = self._draws.start
-            return Draws(*(self._view(name, arrived, start).numpy() for name in Draws._fields))
+            words, columns = arrived.numpy(), []
+            for name in Draws._fields:
+                like, offset = self._host[name], 4 * (self._starts[name] - self._small_words)
+                columns.append(np.ndarray(like.shape, like.dtype, words, offset))
+            return Draws(*columns)
 
         return draws
 
@@ -68,35 +81,36 @@ class DeviceLink:
         self._lists.update()
         for name, rows in self._buffers.sparse_rows().items():
             self._send_rows(name, rows.reshape(-1).view(np.int32))
-        edits, small = self._buffers.take_edits(), self._draws.start
-        count = sum(edit.end - edit.first for edit in edits)
+        edited = self._take_edits()
+        small, count = self._small_words, len(edited[0]) // 2 if edited else 0
         packet = self._runtime.staging(small + 3 * count)
-        words = packet.numpy()
-        for name in self._small:
-            start, values = self._starts[name], self._host[name].reshape(-1).view(np.int32)
-            words[start : start + len(values)] = values
-        addresses, at = words[small : small + 2 * count].view(np.int64), 0
-        for name, seat, first, end in edits:
-            table, until = self._host[name], at + end - first
-            row = self._starts[name] + seat * table.shape[1]
-            addresses[at:until] = np.arange(row + first, row + end)
-            words[small + 2 * count :][at:until] = table[seat, first:end].view(np.int32)
-            at = until
-
+        np.concatenate(self._small_parts + edited, out=packet.numpy())
         if not count:
-            self._runtime.copy(packet, self._words[:small])
+            self._runtime.copy(packet, self._small)
             return
         arrived = self._runtime.copy(packet, self._runtime.empty(len(packet), torch.int32))
         whole, where, what = arrived.split([small, 2 * count, count])
-        self._words[:small].copy_(whole)
+        self._small.copy_(whole)
         self._words.index_put_((where.view(torch.int64),), what)
+
+    def _take_edits(self) -> list[Array]:
+        """The address of each edited word, as two words, and then the edits' values."""
+        firsts, values = [], []
+        for name, seat, first, end in self._buffers.take_edits():
+            table = self._tables[name]
+            firsts.append(self._starts[name] + seat * table.shape[1] + first)
+            values.append(table[seat, first:end])
+        if not values:
+            return []
+        addresses = ranges(np.array(firsts), np.array([len(each) for each in values]))
+        return [addresses.view(np.int32), *values]
 
     def _send_rows(self, name: str, words: Array) -> None:
         packet = self._runtime.staging(len(words))
         packet.numpy()[:] = words
         self._runtime.copy(packet, self._words.narrow(0, self._starts[name], len(words)))
 
-    def _view(self, name: str, words: Tensor, first_word: int) -> Tensor:
-        like, start = self._host[name], self._starts[name] - first_word
+    def _view(self, name: str) -> Tensor:
+        like, start = self._host[name], self._starts[name]
         dtype = torch_dtype(like.dtype.name.removeprefix("u"))
-        return words[start : start + like.nbytes // 4].view(dtype).view(like.shape)
+        return self._words[start : start + like.nbytes // 4].view(dtype).view(like.shape)
