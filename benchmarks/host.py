@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import cycle, pairwise
 from pathlib import Path
 from random import Random
@@ -54,11 +54,23 @@ class Load:
     streams: int
     prompt: int
     reply: int
+    temperature: float
+    min_tokens: int
     stop: Sequence[str]
     top_logprobs: int
 
     def prompts(self) -> list[list[int]]:
         return [Random(seed).choices(_IDS, k=self.prompt) for seed in range(self.streams)]
+
+    def request(self) -> dict[str, Any]:
+        """The fields that have the same name in Python and over HTTP."""
+        return {
+            "max_tokens": self.reply,
+            "ignore_eos": True,
+            "temperature": self.temperature,
+            "min_tokens": self.min_tokens,
+            "stop": self.stop,
+        }
 
     def settings(self) -> dict[str, Any]:
         context = self.prompt + self.reply
@@ -85,7 +97,7 @@ class InstantBackend(TritonBackend):
     """Holds the first step until `start` exists, so that every stream has arrived by then."""
 
     def __init__(self, device: str, folder: Path) -> None:
-        super().__init__(PLATFORMS["cuda"], threads=1, eager=False)
+        super().__init__(PLATFORMS["cuda"], threads=1, eager=False, deterministic=False)
         self.runtime = Runtime(PLATFORMS[device])
         torch.set_num_threads(1)  # Or a copy within the host would wake a pool of threads.
         self._folder = folder
@@ -103,7 +115,8 @@ class InstantBackend(TritonBackend):
     def _record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None) -> Program:
         runtime, step = self.runtime, StepBuffers(layout.capacity)
         pool = AdapterPool(runtime, layout, DeviceWeights(runtime, read, self.threads))
-        link = DeviceLink(runtime, step, WorkLists(step, layout, pool.vocabs, pool.starts))
+        lists = WorkLists(step, layout, pool.vocabs, pool.starts, lambda _: False, False)
+        link = DeviceLink(runtime, step, lists)
         sampled = link.tensors["sampled_ids"]
         drawn = torch.randint(_IDS.start, _IDS.stop, (101, len(sampled))).to(sampled)
         draws = cycle(drawn.unbind())
@@ -125,24 +138,22 @@ async def in_process(model: str, device: str, load: Load, folder: Path) -> float
     async def read(stream: AsyncIterator[Any]) -> int:
         return sum([len(output.tokens) async for output in stream])
 
-    params = SamplingParams(
-        max_tokens=load.reply, ignore_eos=True, stop=load.stop, top_logprobs=load.top_logprobs
-    )
+    params = SamplingParams(**load.request(), top_logprobs=load.top_logprobs)
     with InstantBackend(device, folder).installed():
         async with AsyncEngine(model, Settings(**load.settings())) as engine:
             streams = [await engine.submit([prompt], params) for prompt in load.prompts()]
             return await _time_reading(read, streams, load, folder)
 
 
-async def over_http(model: str, device: str, load: Load, folder: Path, flags: list[str]) -> float:
+async def over_http(model: str, device: str, load: Load, folder: Path, front_ends: int) -> float:
     """The same, with this process as the clients of a server in another."""
 
     async def ask(
         port: int | None, prompt: list[int]
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        fields = {"prompt": prompt, "max_tokens": load.reply, "ignore_eos": True, "stop": load.stop}
+        asked = {"prompt": prompt, "logprobs": load.top_logprobs or None, **load.request()}
         options = {"stream": True, "stream_options": {"include_usage": True}}
-        body = json.dumps({**fields, **options, "logprobs": load.top_logprobs or None})
+        body = json.dumps(asked | options)
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         writer.write(
             "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
@@ -160,7 +171,7 @@ async def over_http(model: str, device: str, load: Load, folder: Path, flags: li
 
     limits = [f"--{name.replace('_', '-')}={value}" for name, value in load.settings().items()]
     command = [sys.executable, __file__, "serve", device, str(folder), model, "--state-dir=none"]
-    with launch("the server", [*command, *limits, *flags]) as server:
+    with launch("the server", [*command, *limits, f"--api-server-count={front_ends}"]) as server:
         connections = [await ask(urlsplit(server.url).port, prompt) for prompt in load.prompts()]
         return await _time_reading(read, connections, load, folder)
 
@@ -201,19 +212,20 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--prompt", type=int, default=512, help="tokens of each")
     parser.add_argument("--reply", type=int, default=512, help="tokens of each")
+    parser.add_argument("--temperature", type=float, default=0.0)
+    parser.add_argument("--min-tokens", type=int, default=0)
     parser.add_argument("--stop", nargs="*", default=[], help="strings that must never come")
     parser.add_argument("--top-logprobs", type=int, default=0)
     parser.add_argument(
-        "--api-server-count", type=int, nargs="*", default=[1], help="a run over HTTP for each"
+        "--api-server-count", type=int, nargs="*", default=[0, 1], help="a run over HTTP for each"
     )
     args = parser.parse_args()
-    load = Load(args.streams, args.prompt, args.reply, args.stop, args.top_logprobs)
-    for count in (0, *args.api_server_count):
+    load = Load(*(getattr(args, field.name) for field in fields(Load)))
+    for count in (None, *args.api_server_count):
         with tempfile.TemporaryDirectory() as name:
             given = args.model, args.device, load, Path(name)
-            flags = [f"--api-server-count={count}"] if count > 1 else []
-            seconds = asyncio.run(over_http(*given, flags) if count else in_process(*given))
-            how = {"over": "http", "api_server_count": count} if count else {"over": "python"}
+            seconds = asyncio.run(in_process(*given) if count is None else over_http(*given, count))
+            how = {"over": "python" if count is None else "http", "api_server_count": count}
             print(json.dumps(how | vars(load) | figures(load, Path(name), seconds)), flush=True)
 
 

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_the_host_benchmark_measures_every_way_of_serving(tiny, request):
     script = request.config.rootpath / "benchmarks/host.py"
@@ -13,7 +14,8 @@ def test_the_host_benchmark_measures_every_way_of_serving(tiny, request):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     results = [json.loads(line) for line in done.stdout.splitlines()]
-    assert [result["over"] for result in results] == ["python", "http"]
+    ways = [(result["over"], result["api_server_count"]) for result in results]
+    assert ways == [("python", None), ("http", 0), ("http", 1)]
     for result in results:
         assert result["steps"] in (6, 7)  # The first prompt may have started alone.
         assert result["loop_ms_per_decode_step"] > 0
