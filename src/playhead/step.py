@@ -29,7 +29,7 @@ def pages_for(positions: int) -> int:
 
 def ranges(firsts: NDArray[np.intp], counts: NDArray[np.intp]) -> NDArray[np.intp]:
     """`counts[i]` consecutive numbers from each `firsts[i]`, one range after the other."""
-    shifts = (firsts + counts - counts.cumsum()).repeat(counts)
+    shifts: NDArray[np.intp] = (firsts + counts - counts.cumsum()).repeat(counts)
     return shifts + np.arange(len(shifts))
 
 

@@ -56,7 +56,8 @@ class Masker:
     def masking(self, step: Step, in_flight: Iterable[Earlier]) -> Masking | None:
         if not (self._matchers or self._stages):
             return None
-        draws, by_row = [], {}
+        draws: list[_Draw] = []
+        by_row: dict[int, Mask] = {}
         for span, end in _with_row_ends(step):
             request = self._scheduler.seated[span.seat].request
             if not span.rows or span.end < request.prompt_length:

@@ -172,7 +172,7 @@ def _read_rows(
     blocks, most = [], top_counts.max(initial=0)
     for index, wait in enumerate(fetched):
         counts = top_counts[index * block : (index + 1) * block]
-        ids, logprobs, top_ids, top_logprobs = (column[: len(counts)] for column in wait())
-        tops = top_ids[:, :most], top_logprobs[:, :most]
-        blocks.append(ScoredTokens(ids, logprobs, counts, *tops))
+        (ids, logprobs, top_ids, top_logprobs), rows = wait(), len(counts)
+        tops = top_ids[:rows, :most], top_logprobs[:rows, :most]
+        blocks.append(ScoredTokens(ids[:rows], logprobs[:rows], counts, *tops))
     return ScoredTokens.join(blocks)
