@@ -1,19 +1,14 @@
 """The Triton kernels in the interpreter, against Transformers and the other backends."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 
 from playhead import EngineError, SamplingParams
-from playhead.backends.triton import kernels
+from playhead.backends.triton import tiles
+from playhead.backends.triton.lists import WorkLists
 from tests.support.adapters import LINEARS, adapted_reference, save_adapter
-from tests.support.checkpoints import VOCAB, random_ids, save_checkpoint
+from tests.support.checkpoints import MLA, VOCAB, random_ids, save_checkpoint
 from tests.support.engines import gated, open_engine
 from tests.support.quantised import held_weights
 from tests.support.reference import errors, largest_error, load_reference, scored_reply
@@ -51,6 +46,27 @@ def test_16_bit_activations_match_transformers(tiny, tmp_path, dtype, tolerance)
         engine.load_adapter("x", adapter)
         reply = scored_reply(engine, random_ids(7), max_tokens=2, adapter="x")
     assert errors(adapted_reference(tiny, adapter), reply).mean() < tolerance
+
+
+@pytest.mark.on_device
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "targets", [["o_proj"], pytest.param(["kv_b_proj"], marks=pytest.mark.slow)]
+)
+def test_mla_expands_long_spans_unless_an_adapter_changes_the_expansion(
+    tmp_path, monkeypatch, targets
+):
+    monkeypatch.setattr(tiles, "ABSORBED_SPAN", 16)
+    monkeypatch.setattr(tiles, "_EXPANDED_BYTES", 4 * 4 * 128 * 30)  # Four of the six heads.
+    listed, expand = [], WorkLists._list_expanded
+    monkeypatch.setattr(WorkLists, "_list_expanded", lambda *a: listed.append(a) or expand(*a))
+    base = save_checkpoint(tmp_path / "base", "DeepseekV3", **MLA | ONE_LAYER)
+    adapter = save_adapter(tmp_path / "x", base, target_modules=targets)
+    with open_engine(base, chunked_prefill_size=24, context_length=128, **EXACT) as engine:
+        engine.load_adapter("x", adapter)
+        reply = scored_reply(engine, random_ids(44), max_tokens=2, adapter="x")
+    assert len(listed) == (2 if targets == ["o_proj"] else 0)
+    assert largest_error(adapted_reference(base, adapter), reply) < 0.005
 
 
 @pytest.mark.parametrize("kind", ["int4", "int8"])
@@ -148,37 +164,3 @@ def test_output_that_is_not_finite_fails_only_its_own_request(tiny, tmp_path, ba
         assert [id for output in good for id in output.token_ids] == alone
         with pytest.raises(EngineError, match="not finite"):
             list(bad)
-
-
-def without_interpreter(*arguments):
-    printed = subprocess.check_output(
-        [sys.executable, "-m", "tests.support.ahead_of_time", *arguments],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-    )
-    return json.loads(printed)
-
-
-# Later GPUs for desktops take the kernels of sm_80, and have the least shared memory.
-@pytest.mark.parametrize(("sm", "room"), [("80", 99), ("90", 227), ("100", 227)])
-@pytest.mark.slow
-def test_every_kernel_compiles_at_real_sizes(sm, room):
-    texts = [path.read_text() for path in Path(kernels.__file__).parent.glob("*.py")]
-    launched = {
-        part.partition("(")[0]
-        for text in texts
-        for part in text.split("\ndef ")[1:]
-        if "tl.program_id" in part and not part.startswith("_")
-    }
-    built = without_interpreter("compile", sm)
-    assert {name for _, name, *_ in built} == launched
-    for case, name, shared, on_tensor_cores, chains_dots in built:
-        assert shared <= room << 10, (case, name)
-        assert not chains_dots, (case, name)  # Which Triton miscompiles for Blackwell.
-        if name in ("attend", "tiled_linear", "shrink") and case != "wide heads":
-            assert on_tensor_cores, (case, name)
-
-
-def test_g1_no_limit_and_no_number_of_layers_adds_a_compilation():
-    first, *others = without_interpreter("count")
-    assert others == [first, first]
-    assert 20 < first < 60

@@ -210,5 +210,6 @@ if __name__ == "__main__":
     )
     runtime.is_available = lambda name: True
     runtime.Runtime.release_spare_memory = lambda self: None
+    runtime.Runtime.description = f"sm_{sm}"
     runtime.device_of = lambda platform: torch.device("meta")
     print(json.dumps(compile_all() if sys.argv[1] == "compile" else count_compilations()))

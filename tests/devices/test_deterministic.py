@@ -1,0 +1,71 @@
+"""With --enable-deterministic-inference, the Triton kernels give the same bits in any bucket."""
+
+import numpy as np
+import pytest
+from triton.runtime import interpreter
+
+from playhead import SamplingParams
+from tests.support.adapters import save_adapter
+from tests.support.checkpoints import MLA, random_ids, save_checkpoint
+from tests.support.engines import gated, open_engine
+from tests.support.hardware import ON_GPU
+
+pytestmark = [pytest.mark.on_device, pytest.mark.slow]
+
+PARAMS = SamplingParams(max_tokens=2, seed=1, ignore_eos=True, top_logprobs=3)
+MODELS = {
+    "dense": ("Qwen3", {"intermediate_size": 320}),
+    "mla and experts": ("DeepseekV3", MLA | {"first_k_dense_replace": 0}),
+}
+LENGTH, CHUNKS = (700, (1024, 96)) if ON_GPU else (37, (64, 16))
+
+
+@pytest.fixture(autouse=True)
+def _tensor_cores(monkeypatch):
+    """NumPy's order of sums depends on a tile's shape. A tensor core adds 16 products at a time."""
+
+    def dot(self, a, b, total, *precision):
+        sums = total.data
+        for k in range(0, a.data.shape[1], 16):
+            products = a.data[:, k : k + 16].astype(np.float64) @ b.data[k : k + 16]
+            sums = (sums + products).astype(np.float32)
+        return interpreter.TensorHandle(sums, total.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+
+
+def replies(folder, adapter, **settings):
+    """One request's tokens: alone, after a cache hit, and in a crowd that is cut into chunks."""
+    prompt, found = random_ids(LENGTH), []
+    for chunk in CHUNKS:
+        with open_engine(
+            folder, backend="triton", chunked_prefill_size=chunk, **settings
+        ) as engine:
+            engine.load_adapter("x", adapter)
+            crowd = [] if chunk == CHUNKS[0] else [random_ids(n, n) for n in (3, LENGTH // 4)]
+            for _ in range(1 if crowd else 2):
+                with gated(engine):
+                    others = [engine.stream(ids, PARAMS) for ids in crowd]
+                    stream = engine.stream(prompt, PARAMS, adapter="x")
+                found.append([token for output in stream for token in output.tokens])
+                assert all(map(list, others))
+    return found
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"][: 1 + ON_GPU])
+@pytest.mark.parametrize("model", MODELS)
+def test_a_request_has_the_same_bits_in_any_company(tmp_path, model, dtype):
+    architecture, fields = MODELS[model]
+    folder = save_checkpoint(tmp_path / "model", architecture, **fields)
+    adapter = save_adapter(tmp_path / "x", folder, target_modules=["o_proj"])
+    alone, *others = replies(folder, adapter, dtype=dtype, enable_deterministic_inference=True)
+    assert others == [alone, alone]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_without_the_flag_the_bits_differ(tmp_path):
+    architecture, fields = MODELS["dense"]
+    folder = save_checkpoint(tmp_path / "model", architecture, **fields)
+    alone, *others = replies(folder, save_adapter(tmp_path / "x", folder), dtype="float32")
+    assert others != [alone, alone]
