@@ -9,12 +9,12 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from gpu_checks.forms import CHECKED_FORMS, FORMS, LOADS, MEASURED_FORMS, Case
+from gpu_checks.forms import CHECKED_FORMS, CHECKS, FORMS, LOADS, MEASURED_FORMS, Case
 from gpu_checks.results import Report
 from gpu_checks.workers import Worker, supervise
 
@@ -30,7 +30,8 @@ _PEER = "gpu_checks.peer:measure_transformers"
 _PEER_FORM = "8b-bf16"
 
 _CHECKED_LAYERS = 2
-_MEMORY_PER_JOB = 16 << 30
+_MEMORY_PER_JOB = 7 << 30  # On average, by estimate.
+_MEMORY_BESIDES = 12 << 30  # For the largest cases, which take twice as much.
 _SECONDS_TO_STOP = 5  # Of the time allowed, for killing the cases and removing their files.
 _SHARE_TO_GET_READY = 0.6  # So that a case that is slow to compile leaves the others their turns.
 
@@ -58,13 +59,20 @@ def _find_device(asked: str | None) -> tuple[str, dict[str, str], int]:
         return device, machine, 1
     properties = torch.get_device_module(device).get_device_properties(0)
     machine["device"] = properties.name
-    return device, machine, max(1, properties.total_memory // _MEMORY_PER_JOB)
+    return device, machine, max(1, (properties.total_memory - _MEMORY_BESIDES) // _MEMORY_PER_JOB)
 
 
 def _positive(text: str) -> int:
     if not (text.isdecimal() and int(text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _minutes(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= 1440:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and at most 1440")
 
 
 def _setting(text: str) -> tuple[str, Any]:
@@ -86,6 +94,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--device", help="default: the one that PyTorch finds")
     add("--forms", nargs="+", choices=FORMS, help="default: all that the run is meant for")
+    add("--checks", nargs="+", choices=CHECKS, default=list(CHECKS), help="to run")
     add("--loads", nargs="+", choices=LOADS, default=list(LOADS), help="to measure")
     add("--layers", type=_positive, help="default: a few, and all for --speed")
     add("--set", nargs="+", type=_setting, default=[], metavar="NAME=VALUE", help="in Settings")
@@ -98,9 +107,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help=f"that --speed starts with all the usual buckets (default: {_PEER_FORM})",
     )
     add("--peer", action="store_true", help=f"--speed also measures Transformers on {_PEER_FORM}")
+    add("--no-profile", action="store_true", help="--speed does not list the slowest kernels")
     add("--out", type=Path, metavar="FILE", help="adds each result to it as a line of JSON")
     add("--jobs", type=_positive, help="cases that run at once, untimed; default: by memory")
-    add("--minutes", type=_positive, default=9, help="after which it stops (default: 9)")
+    add("--minutes", type=_minutes, default=9, help="after which it stops (default: 9)")
     add("--tiny", action="store_true", help="toy sizes, to rehearse in Triton's interpreter")
     args = parser.parse_args(argv)
     if args.device == "cpu" and not args.tiny:
@@ -123,8 +133,17 @@ def _case(args: argparse.Namespace, form: str, device: str) -> Case:
     layers = args.layers
     if args.run == "check" and not args.tiny:
         layers = layers or _CHECKED_LAYERS
-    all_buckets = args.run == "speed" and form in args.all_buckets
-    return Case(form, device, layers, args.tiny, dict(args.set), tuple(args.loads), all_buckets)
+    return Case(
+        form,
+        device,
+        layers,
+        args.tiny,
+        dict(args.set),
+        loads=tuple(args.loads),
+        all_buckets=args.run == "speed" and form in args.all_buckets,
+        profiles=not args.no_profile,
+        checks=tuple(args.checks),
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -132,6 +151,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # It would round the reference.
+    os.environ.setdefault("OMP_NUM_THREADS", "2")  # Or each case would spin on every core.
     forms = args.forms or (CHECKED_FORMS if args.run == "check" else MEASURED_FORMS)
     tasks = [(_TASKS[args.run], form) for form in forms]
     if args.peer:
@@ -147,6 +167,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         ready_by = started + allowed * (1 if args.run == "check" else _SHARE_TO_GET_READY)
         report = Report(args.out, machine | {"settings": dict(args.set)}, started)
         passed = supervise(work, report, args.jobs or jobs, ready_by, started + allowed)
+    for worker, form in workers:  # Again, since the first failure of a form explains its others.
+        for line in worker.failures[:1]:
+            print(f"{form} has {len(worker.failures)} failed, first {line:.300}")
     print("passed" if passed else "FAILED")
     return int(not passed)
 

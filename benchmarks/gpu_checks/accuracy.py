@@ -1,138 +1,111 @@
-"""The checks of one case: mixed traffic first, then every bucket, without and with an adapter."""
+"""The checks of one case: mixed traffic, then every bucket, then deterministic inference."""
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gpu_checks.checkpoints import Lora
+from gpu_checks.determinism import check_same_bits
 from gpu_checks.forms import Case
-from gpu_checks.models import merge_adapter, random_model, random_prompt, save_adapter, save_model
-from gpu_checks.reference import computed_ids, logprobs_of, op_errors
-from gpu_checks.results import Findings, Result
+from gpu_checks.models import merged, random_model, random_prompt, save_adapter, save_model
+from gpu_checks.reference import computed_ids, logprobs_of, narrowed, op_errors
+from gpu_checks.results import Findings, Result, attempted
+from gpu_checks.start import release_memory
 from gpu_checks.taps import Taps, tapped
-from playhead import Completion, Engine, SamplingParams, Settings
-
-ADAPTER = "adapter"
+from gpu_checks.traffic import ADAPTER, SCORED, Replies, Workload, serve_together, workload_for
+from playhead import Completion, Engine
 
 # Limits on the worst element, in epsilons of the 16-bit type times the largest value of its row.
 _LINEAR_LIMIT = 3
 _BETWEEN_LINEARS_LIMIT = 12  # Attention rounds several times: that of Transformers reaches 4.
-
-_SCORED = SamplingParams(ignore_eos=True, score_prompt=True, top_logprobs=3, seed=1, temperature=1)
-_FAVOURED = {5: 8, 6: 8, 7: 8}  # So that tokens repeat, and the penalties decide.
-_SAMPLING: list[dict[str, Any]] = [
-    {"top_k": 3},
-    {"temperature": 0, "logit_bias": _FAVOURED, "frequency_penalty": 1, "presence_penalty": 1},
-    {"temperature": 0.7, "top_p": 0.3},
-    {"temperature": 1.5, "top_k": 50, "top_p": 0.9, "min_p": 0.05},
-    {"temperature": 0},
-    {"min_p": 0.3, "logit_bias": _FAVOURED, "repetition_penalty": 1.5},
-    {},
-]
-
-
-@dataclass(frozen=True)
-class _Workload:
-    settings: Settings
-    prompt_lengths: tuple[int, ...]
-    new_tokens: int
-
-
-# Prompts that decode across the edges of pages, tiles and the window, and one longer than a step.
-_REAL = _Workload(
-    Settings(max_total_tokens=32768, cuda_graph_max_bs_prefill=2048, disable_radix_cache=True),
-    (*range(1, 37), 63, 120, 250, 257, 500, 1010, 1015, 1500, 2900, 3000),
-    new_tokens=24,
-)
-_TINY = _Workload(
-    replace(
-        _REAL.settings,
-        backend="triton",
-        max_total_tokens=256,
-        cuda_graph_bs=(3,),
-        cuda_graph_max_bs_prefill=8,
-    ),
-    (1, 2, 15),
-    new_tokens=3,
-)
+# An FP8 linear of many rows may round its inputs to e4m3, each by up to 1/16. Its outputs are then
+# allowed that share of their row's largest value besides. Random inputs use up to 0.045 of it.
+_FP8_ALLOWANCE = 1 / 16
 
 
 def check_accuracy(case: Case, folder: Path) -> Iterator[Result]:
-    model, workload = random_model(case), _TINY if case.tiny else _REAL
+    model, workload = random_model(case), workload_for(case)
     save_model(case, model, folder)
     lora = save_adapter(model, folder / ADAPTER)
-    settings = replace(workload.settings, device=case.device, dtype=case.dtype)
-    with Engine(folder, replace(settings, **case.settings)) as engine:
-        engine.load_adapter(ADAPTER, folder / ADAPTER)
-        judge = _Judge(engine, model, getattr(torch, case.dtype))
-        has_taps = engine.loaded.backend.name == "triton"
-        if has_taps:
-            with tapped(engine, checks_draws=True) as taps:
-                tapped_replies = _traffic(engine, model, workload)
-            wrong = Findings()
-            wrong.add(f"of {taps.draws} rows", taps.wrong_draws, limit=0)
-            yield wrong.result("tokens drawn wrongly")
-        replayed = _traffic(engine, model, workload)
 
-        for adapter in (None, ADAPTER):
-            if adapter:
-                merge_adapter(model, lora)
-            results = judge.whole_model(replayed[adapter])
-            if has_taps:
-                by_op = judge.ops(taps, tapped_replies[adapter])
-                results = chain(by_op, results, judge.buckets(adapter))
-            for result in results:
-                yield result._replace(name=f"{result.name}, {adapter or 'base'}")
+    def judged(checks: Callable[[_Judge], Iterator[Result]], **settings: Any) -> Iterator[Result]:
+        release_memory(case)
+        with Engine(folder, replace(workload.settings, **settings)) as engine:
+            engine.load_adapter(ADAPTER, folder / ADAPTER)
+            yield from checks(_Judge(case, workload, engine, model, lora))
 
-
-def _traffic(engine: Engine, model: Any, workload: _Workload) -> dict[str | None, list[Completion]]:
-    """Runs requests of every length and kind of sampling together. Half have the adapter."""
-    streams = []
-    for i, length in enumerate(workload.prompt_lengths):
-        params = replace(_SCORED, max_tokens=workload.new_tokens, **_SAMPLING[i % len(_SAMPLING)])
-        prompt, adapter = random_prompt(model, length), ADAPTER if i % 2 else None
-        streams.append((prompt, adapter, engine.stream(prompt, params, adapter=adapter)))
-    replies: dict[str | None, list[Completion]] = {None: [], ADAPTER: []}
-    for prompt, adapter, stream in streams:
-        outputs = list(stream)
-        whole = outputs[-1]._replace(
-            tokens=tuple(token for output in outputs for token in output.tokens),
-            prompt_scores=tuple(score for output in outputs for score in output.prompt_scores),
-        )
-        replies[adapter].append(Completion(prompt, [whole]))
-    return replies
+    if "accuracy" in case.checks:
+        yield from attempted("accuracy", partial(judged, _Judge.accuracy))
+    if (
+        "determinism" in case.checks and case.device != "mps"
+    ):  # Only the triton backend has the mode.
+        same_bits = partial(judged, _Judge.determinism, enable_deterministic_inference=True)
+        yield from attempted("determinism", same_bits)
 
 
 @dataclass(frozen=True)
 class _Judge:
+    case: Case
+    workload: Workload
     engine: Engine
     model: Any
-    dtype: torch.dtype
+    lora: Lora
 
-    def ops(self, taps: Taps, replies: Sequence[Completion]) -> Iterator[Result]:
+    def accuracy(self) -> Iterator[Result]:
+        has_taps = self.engine.loaded.backend.name == "triton"
+        if has_taps:
+            yield from attempted("worst element", self._op_by_op)
+            release_memory(self.case)  # The taps took more than all else.
+        replies = serve_together(self.engine, self.workload.requests(self.model))
+        yield from self._by_adapter("mean error", partial(self._whole_model, replies))
+        if has_taps:
+            yield from self._by_adapter("buckets", self._buckets)
+
+    def determinism(self) -> Iterator[Result]:
+        """The mode has tiles of its own, so its answers are also held to Transformers."""
+        requests = self.workload.requests(self.model)
+        crowd = serve_together(self.engine, requests)
+        for result in self._by_adapter("mean error", partial(self._whole_model, crowd)):
+            yield result._replace(name=f"deterministic {result.name}")
+        yield from check_same_bits(self.engine, requests, crowd, self.workload.last_chunks)
+
+    def _by_adapter(
+        self, name: str, check: Callable[[str | None], Iterator[Result]]
+    ) -> Iterator[Result]:
+        for adapter in (None, ADAPTER):
+            with merged(self.model, self.lora) if adapter else nullcontext():
+                for result in attempted(name, partial(check, adapter)):
+                    yield result._replace(name=f"{result.name}, {adapter or 'base'}")
+
+    def _op_by_op(self) -> Iterator[Result]:
+        with tapped(self.engine, checks_draws=True) as taps:
+            replies = serve_together(self.engine, self.workload.requests(self.model))
+        wrong = Findings()
+        wrong.add(f"of {taps.draws} rows", taps.wrong_draws, limit=0)
+        yield wrong.result("tokens drawn wrongly")
+        yield from self._by_adapter("worst element", partial(self._ops, taps, replies))
+
+    def _ops(self, taps: Taps, replies: Replies, adapter: str | None) -> Iterator[Result]:
         findings = {"prefill": Findings(), "decode": Findings()}
-        for reply in replies:
+        for reply in replies[adapter]:
             for point, errors, limit in self._op_errors(taps, reply):
                 for phase, some in _by_phase(errors, reply).items():
                     findings[phase].add(point, float(some.max()), limit)
         for phase, found in findings.items():
             yield found.result(f"worst element in {phase}")
 
-    def whole_model(self, replies: Sequence[Completion]) -> Iterator[Result]:
+    def _whole_model(self, replies: Replies, adapter: str | None) -> Iterator[Result]:
         """Unaided, its mean error must be about that of Transformers in the same 16-bit type."""
-        # Only its parameters: its buffers hold RoPE's frequencies.
-        rounded = {
-            id(parameter): torch.nn.Parameter(parameter.to(self.dtype), requires_grad=False)
-            for parameter in self.model.parameters()
-        }
-        narrow = copy.deepcopy(self.model, memo=rounded)
+        narrow = narrowed(self.model, getattr(torch, self.case.dtype), self._may_round_inputs)
         errors: dict[str, list[Tensor]] = {"prefill": [], "decode": []}
-        for reply in replies:
+        for reply in replies[adapter]:
             exact = logprobs_of(self.model, reply)
             both = torch.stack([exact.new_tensor(_logprobs(reply)), logprobs_of(narrow, reply)], 1)
             for phase, some in _by_phase((both - exact[:, None]).abs(), reply).items():
@@ -143,14 +116,16 @@ class _Judge:
             findings.add("logprobs", ours, limit=2 * theirs + 0.002)
             yield findings.result(f"mean error in {phase}")
 
-    def buckets(self, adapter: str | None) -> Iterator[Result]:
+    def _buckets(self, adapter: str | None) -> Iterator[Result]:
         """Each bucket has launches of its own. The base fills it, and the adapter barely does."""
         capacity = self.engine.loaded.plan.layout.capacity
         sizes = sorted({*capacity.buckets, *capacity.row_buckets})
-        params, worst, replays = replace(_SCORED, max_tokens=1), Findings(), Findings()
+        params, worst, replays = replace(SCORED, max_tokens=1), Findings(), Findings()
         for smaller, bucket in pairwise([0, *sizes]):
             prompt = random_prompt(self.model, smaller + 1 if adapter else bucket)
+            self.engine.loop.flush_cache()
             replayed = self.engine.generate(prompt, params, adapter=adapter)
+            self.engine.loop.flush_cache()
             with tapped(self.engine) as taps:
                 eager = self.engine.generate(prompt, params, adapter=adapter)
             difference = torch.tensor(_logprobs(replayed)) - torch.tensor(_logprobs(eager))
@@ -162,10 +137,19 @@ class _Judge:
 
     def _op_errors(self, taps: Taps, reply: Completion) -> Iterator[tuple[str, Tensor, float]]:
         """Yields each point, its error at each position in epsilons, and its limit."""
-        values = taps.values(len(reply.prompt_ids), len(computed_ids(reply)))
-        for point, errors in op_errors(self.model, reply, values).items():
+        values = taps.of_request(len(reply.prompt_ids), len(computed_ids(reply)))
+        by_point = op_errors(self.model, reply, values)
+        for tap, (_, launched_rows) in values.items():
+            if self._may_round_inputs and tap.module.endswith("_proj") and tap.side == "output":
+                may_round = torch.from_numpy(launched_rows > self.workload.few_rows)
+                by_point[" ".join(tap)].sub_(_FP8_ALLOWANCE * may_round).clamp_(min=0)
+        for point, errors in by_point.items():
             limit = _BETWEEN_LINEARS_LIMIT if point.endswith("input") else _LINEAR_LIMIT
-            yield point, errors / torch.finfo(self.dtype).eps, limit
+            yield point, errors / torch.finfo(getattr(torch, self.case.dtype)).eps, limit
+
+    @property
+    def _may_round_inputs(self) -> bool:
+        return self.case.form.is_fp8 and not self.engine.settings.enable_deterministic_inference
 
 
 def _by_phase(rows: Tensor, reply: Completion) -> dict[str, Tensor]:

@@ -15,6 +15,8 @@ from gpu_checks.packing import pack
 
 RANK = 16
 WEIGHTS_FILE = "model.safetensors"
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PROJECTION = "_proj.weight"
 
 Lora = dict[str, tuple[Tensor, Tensor]]  # A and B, by module.
@@ -58,11 +60,19 @@ def save_lora(lora: Lora, scale: float, folder: Path) -> None:
         tensors[f"base_model.model.{module}.lora_A.weight"] = down
         tensors[f"base_model.model.{module}.lora_B.weight"] = up
     folder.mkdir()
-    save_file(tensors, folder / "adapter_model.safetensors")
+    save_file(tensors, folder / _ADAPTER_WEIGHTS)
     config = {
         "peft_type": "LORA",
         "r": RANK,
         "lora_alpha": scale * RANK,
         "target_modules": sorted({module.rpartition(".")[2] for module in lora}),
     }
-    (folder / "adapter_config.json").write_text(json.dumps(config))
+    (folder / _ADAPTER_CONFIG).write_text(json.dumps(config))
+
+
+def save_rescaled(source: Path, scale: float, folder: Path) -> None:
+    """Writes an adapter that shares another's file of weights."""
+    folder.mkdir()
+    (folder / _ADAPTER_WEIGHTS).hardlink_to(source / _ADAPTER_WEIGHTS)
+    config = json.loads((source / _ADAPTER_CONFIG).read_text()) | {"lora_alpha": scale * RANK}
+    (folder / _ADAPTER_CONFIG).write_text(json.dumps(config))

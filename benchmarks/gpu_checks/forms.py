@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 GROUP = 128  # Inputs that share a scale.
+# For `backends.triton.tiles` in the interpreter, which runs programs one by one, idle ones too.
+# With these, toy steps split their keys and expand MLA's latents as real ones do.
+TINY_TILES = {"PROGRAMS": 16, "LEAST_KEYS": 16, "ABSORBED_SPAN": 4}
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,10 @@ class Form:
     dtype: str = "bfloat16"
     adapters: int = 0  # It is measured without adapters, and then with so many in use.
 
+    @property
+    def is_fp8(self) -> bool:
+        return (self.quantization or {}).get("quant_method") == "fp8"
+
 
 @dataclass(frozen=True)
 class Load:
@@ -23,6 +30,8 @@ class Load:
     tokens: int
     cached: int
 
+
+CHECKS = ("accuracy", "determinism")  # Each starts an engine of its own.
 
 # Decode goes on for some tens of steps, so that its context is about 1,024 tokens.
 LOADS = {
@@ -47,6 +56,8 @@ class Case:
     settings: dict[str, Any] = field(default_factory=dict)  # They override the run's own.
     loads: tuple[str, ...] = tuple(LOADS)
     all_buckets: bool = False  # Or only those that the loads need, which start sooner.
+    profiles: bool = True  # Whether each load's slowest kernels are listed.
+    checks: tuple[str, ...] = CHECKS
 
     @property
     def form(self) -> Form:
@@ -69,7 +80,7 @@ class Case:
             fields["layer_types"] = (["sliding_attention", "full_attention"] * layers)[:layers]
         if "kv_lora_rank" in fields:
             fields["num_key_value_heads"] = fields["num_attention_heads"]
-            fields["first_k_dense_replace"] = min(1, layers - 1)
+            fields["first_k_dense_replace"] = min(fields["first_k_dense_replace"], layers - 1)
         return fields | {"max_position_embeddings": 16384}
 
 
@@ -95,6 +106,7 @@ _GEMMA3_4B = _sizes(262208, 2560, 10240, 34, 8, 4) | {
     "sliding_window": 1024,
 }
 _DEEPSEEK_V2_LITE = _sizes(102400, 2048, 10944, 27, 16, 16) | {
+    "first_k_dense_replace": 1,
     "q_lora_rank": None,
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 128,
@@ -122,20 +134,26 @@ _TINY = _sizes(300, 128, 128, 1, 2, 1) | {
 
 _GPTQ = {"quant_method": "gptq", "group_size": GROUP, "sym": True}
 _AWQ = {"quant_method": "awq", "group_size": GROUP, "bits": 4, "zero_point": True}
-_FP8 = {"quant_method": "fp8", "weight_block_size": [1, GROUP]}
+_FP8 = {"quant_method": "fp8"}  # With a scale for each output.
 _FP8_BLOCKS = _FP8 | {"weight_block_size": [GROUP, GROUP]}
+
+# The checked forms have real widths. With fewer words and experts they all fit one GPU at once.
+_FEW_WORDS = {"vocab_size": 32000}
+_SMALL_QWEN3 = _QWEN3_1_7B | _FEW_WORDS
+# The end of the last layer never runs on many rows, so the first layer needs experts too.
+_SMALL_DEEPSEEK = _DEEPSEEK_V2_LITE | {"n_routed_experts": 32, "first_k_dense_replace": 0}
 
 # Between them they reach every kind of layer and of weight.
 CHECKED_FORMS = {
     "bf16": Form("qwen3", _QWEN3_1_7B),
-    # Tied, unlike the original, so that the reference fits a small GPU.
-    "awq": Form("qwen2", _QWEN2_5_14B | {"tie_word_embeddings": True}, _AWQ, "float16"),
-    "mla": Form("deepseek_v2", _DEEPSEEK_V2_LITE),
-    "window": Form("gemma3_text", _GEMMA3_4B),
-    "fp8": Form("qwen3", _QWEN3_1_7B, _FP8),
-    "experts": Form("qwen3_moe", _QWEN3_30B_A3B, _AWQ),
-    "int4": Form("qwen3", _QWEN3_1_7B, _GPTQ | {"bits": 4}),
-    "int8": Form("qwen3", _QWEN3_1_7B, _GPTQ | {"bits": 8}),
+    "awq": Form("qwen2", _QWEN2_5_14B | _FEW_WORDS, _AWQ, "float16"),
+    "fp8-blocks": Form("qwen3", _SMALL_QWEN3, _FP8_BLOCKS),
+    "mla": Form("deepseek_v2", _SMALL_DEEPSEEK | _FEW_WORDS),
+    "fp8": Form("qwen3", _SMALL_QWEN3, _FP8),
+    "window": Form("gemma3_text", _GEMMA3_4B | _FEW_WORDS),
+    "experts": Form("qwen3_moe", _QWEN3_30B_A3B | _FEW_WORDS | {"num_experts": 32}, _AWQ),
+    "int4": Form("qwen3", _SMALL_QWEN3, _GPTQ | {"bits": 4}),
+    "int8": Form("qwen3", _SMALL_QWEN3, _GPTQ | {"bits": 8}),
 }
 MEASURED_FORMS = {
     "8b-bf16": Form("llama", _LLAMA3_1_8B),

@@ -18,7 +18,8 @@ from gpu_checks.checkpoints import RANK
 from gpu_checks.forms import Case
 from gpu_checks.loads import GREEDY, HeldStep, PlacedOp, fill_cache, held_step, settings_for
 from gpu_checks.repeated import FEW_LAYERS, RepeatedModel
-from gpu_checks.results import Result, attempted
+from gpu_checks.results import Result, attempted, failure
+from gpu_checks.start import release_memory
 from gpu_checks.timing import Ceilings, ColdTimer, cold_timer, measure_ceilings
 from gpu_checks.torch_ops import TorchOps
 from gpu_checks.workers import Turn
@@ -47,6 +48,7 @@ def measure_kernels(case: Case, folder: Path) -> Iterator[Result | Turn]:
     passes = list(_passes(case, engine, model.load_adapters(engine)))
     for each in passes:
         each.warm_up()
+    release_memory(case)
 
     yield Turn()
     ceilings = measure_ceilings(case)
@@ -99,11 +101,17 @@ class _Pass:
                 kernels = _launch_and_list_kernels(placed)
                 # A prompt's head has one row, which decode measures.
                 is_skipped = load.tokens > 1 and placed.recording is step.program.head
+                if isinstance(placed.op, ops.ExpandedAttention):  # It takes only long spans.
+                    is_skipped = not step.cost(placed, experts).flops
                 key = signature([placed.op])
                 if self.is_wanted(placed.op) and not is_skipped and key not in seen:
                     seen.add(key)
-                    row = self._row(step, placed, experts, timer, ceilings) | {"kernels": kernels}
-                    yield Result(f"{self.load}, {row['op']}", None, "", row)
+                    name = f"{self.load}, {_label(placed.op)}{self.suffix}"
+                    try:
+                        row = self._row(step, placed, experts, timer, ceilings)
+                        yield Result(name, None, "", row | {"kernels": kernels})
+                    except Exception as error:
+                        yield failure(name, error)
 
     def _row(
         self,
@@ -114,7 +122,10 @@ class _Pass:
         ceilings: Ceilings,
     ) -> Row:
         op, cost = placed.op, step.cost(placed, experts)
-        numbers = placed.rows * sum(value.width for value in (*op.inputs, *op.outputs))
+        # Where `ExpandedAttention` takes the span, this op only copies its latents to the cache.
+        only_stores = isinstance(op, ops.LatentAttention) and not cost.flops
+        values = 2 * op.inputs[1:3] if only_stores else (*op.inputs, *op.outputs)
+        numbers = placed.rows * sum(value.width for value in values)
         patched = RANK * sum(sum(m.weight.shape) for m in op.modules) if step.adapters else 0
         moved = cost.bytes + _NUMBER_BYTES * (numbers + step.adapters * patched)
         flops = cost.flops + cost.integer_ops + 2 * placed.rows * patched
@@ -131,7 +142,7 @@ class _Pass:
             "flops": flops,
         }
         try:
-            if theirs := self._torch.work_for(op, placed.rows):
+            if not only_stores and (theirs := self._torch.work_for(op, placed.rows)):
                 row["torch_seconds"] = timer.seconds(theirs)
         except Exception as error:  # PyTorch may have no kernel for these sizes.
             row["torch_error"] = f"{error!r:.400}"

@@ -2,6 +2,8 @@
 
 import json
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +23,8 @@ _ADAPTER_SCALE = 0.5
 def random_model(case: Case) -> Any:
     """Builds the model in float32, with values that the case's 16-bit type holds."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        case.form.model_type, **case.config(), experts_implementation="eager"
-    )
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would plan anew for each length of prompt.
+    config = transformers.AutoConfig.for_model(case.form.model_type, **case.config())
     with torch.device(case.device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
     for name, parameter in model.requires_grad_(False).named_parameters():
@@ -61,11 +62,21 @@ def save_adapter(model: Any, folder: Path) -> Lora:
     return lora
 
 
-def merge_adapter(model: Any, lora: Lora) -> None:
+@contextmanager
+def merged(model: Any, lora: Lora) -> Iterator[None]:
+    """Adds the adapter to the weights for a while. Taking it off leaves a float32 rounding."""
     weights = _stored_weights(model)
-    for module, (down, up) in lora.items():
-        weight = weights[f"{module}.weight"]
-        weight += _ADAPTER_SCALE * up.to(weight) @ down.to(weight)
+
+    def add(scale: float) -> None:
+        for module, (down, up) in lora.items():
+            weight = weights[f"{module}.weight"]
+            weight.addmm_(up.to(weight), down.to(weight), alpha=scale)
+
+    add(_ADAPTER_SCALE)
+    try:
+        yield
+    finally:
+        add(-_ADAPTER_SCALE)
 
 
 def _stored_weights(model: Any) -> dict[str, Tensor]:

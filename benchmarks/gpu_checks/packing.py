@@ -11,12 +11,12 @@ _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # Of eight outputs, in the nibbles of a w
 
 
 def pack(weight: Tensor, quantization: dict[str, Any]) -> dict[str, Tensor]:
+    if quantization["quant_method"] == "fp8":
+        return _fp8(weight, *quantization.get("weight_block_size", (1, weight.shape[1])))
     groups = weight.unflatten(1, (-1, GROUP))
     if quantization["quant_method"] == "gptq":
         return _gptq(groups, quantization["bits"])
-    if quantization["quant_method"] == "awq":
-        return _awq(groups)
-    return _fp8(groups, quantization["weight_block_size"][0])
+    return _awq(groups)
 
 
 def _gptq(groups: Tensor, bits: int) -> dict[str, Tensor]:
@@ -45,10 +45,13 @@ def _awq(groups: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _fp8(groups: Tensor, block_outputs: int) -> dict[str, Tensor]:
+def _fp8(weight: Tensor, block_outputs: int, block_inputs: int) -> dict[str, Tensor]:
+    """Random blocks have much the same largest value. The scales vary, so a wrong one shows."""
+    groups = weight.unflatten(1, (-1, block_inputs))
     largest = groups.abs().amax(2)
     padded = torch.nn.functional.pad(largest, (0, 0, 0, -len(largest) % block_outputs))
-    by_block = padded.unflatten(0, (-1, block_outputs)).amax(1) / 400
+    by_block = padded.unflatten(0, (-1, block_outputs)).amax(1)
+    by_block /= torch.empty_like(by_block).uniform_(100, 440)
     scales = by_block.repeat_interleave(block_outputs, 0)[: len(groups), :, None]
     numbers = (groups / scales).to(torch.float8_e4m3fn)
     groups.copy_(numbers.float() * scales)

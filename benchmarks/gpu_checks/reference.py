@@ -5,6 +5,7 @@ linear, Transformers' value is compared with the engine's and then replaced by i
 judged on the very inputs that it had, and its worst element can be held to a few roundings.
 """
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -13,9 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpu_checks.taps import Point
+from gpu_checks.forms import GROUP
+from gpu_checks.taps import Point, Tapped
 from playhead import Completion
 
+_LARGEST_FP8 = 448
 _ROWS_AT_A_TIME = 256  # Of logits.
 # Router logits that are closer than this may fall in either order, and so pick another expert.
 _ROUTING_TIE = 1e-3
@@ -26,17 +29,17 @@ def computed_ids(reply: Completion) -> list[int]:
     return [*reply.prompt_ids, *reply.choices[0].token_ids][:-1]
 
 
-def op_errors(model: Any, reply: Completion, values: dict[Point, Tensor]) -> dict[str, Tensor]:
+def op_errors(model: Any, reply: Completion, values: dict[Point, Tapped]) -> dict[str, Tensor]:
     """Returns each point's worst error in each row, as a share of that row's largest value."""
     ids = torch.tensor(computed_ids(reply), device=model.device)
     errors: dict[str, Tensor] = {}
     tied = torch.zeros_like(ids, dtype=torch.bool)
 
     def compare(point: Point, theirs: Tensor) -> None:
-        ours, expected = values[point], theirs.reshape(len(ids), -1)
+        ours, expected = values[point].values, theirs.reshape(len(ids), -1)
         error = (ours - expected).abs().amax(1) / expected.abs().amax(1)
         if point.side == "input" and "norm" in point.module:  # The experts' sum first shows here.
-            error[tied] = 0
+            error.masked_fill_(tied, 0)
             tied.fill_(False)
         errors[" ".join(point)] = error
         theirs.copy_(ours.view_as(theirs))  # In place, so that the residual takes it too.
@@ -65,7 +68,29 @@ def op_errors(model: Any, reply: Completion, values: dict[Point, Tensor]) -> dic
         hidden = _hidden_states(model, reply)
     assert len(errors) == len(values), "Transformers has not called every module"
     errors["logprobs"] = torch.cat(list(_logprob_errors(model, hidden, reply)))
-    return errors
+    return dict(zip(errors, torch.stack([*errors.values()]).cpu(), strict=True))
+
+
+def narrowed(model: Any, dtype: torch.dtype, fp8_inputs: bool) -> Any:
+    """Copies the model in a 16-bit type. Its projections may round their inputs to FP8 too."""
+    # Only its parameters: its buffers hold RoPE's frequencies.
+    rounded = {
+        id(parameter): torch.nn.Parameter(parameter.to(dtype), requires_grad=False)
+        for parameter in model.parameters()
+    }
+    narrow = copy.deepcopy(model, memo=rounded)
+    for name, module in narrow.named_modules():
+        if fp8_inputs and name.endswith("_proj"):
+            module.register_forward_pre_hook(lambda _, inputs: through_fp8(inputs[0]))
+    return narrow
+
+
+def through_fp8(x: Tensor) -> Tensor:
+    """Rounds each group of a row to e4m3, with a scale of its own, as FP8 tensor cores need."""
+    groups = x.float().unflatten(-1, (-1, GROUP))
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-12) / _LARGEST_FP8
+    numbers: Tensor = (groups / scales).to(torch.float8_e4m3fn)
+    return (numbers.float() * scales).flatten(-2).to(x.dtype)
 
 
 def logprobs_of(model: Any, reply: Completion) -> Tensor:

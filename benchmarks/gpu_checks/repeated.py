@@ -18,6 +18,7 @@ from gpu_checks.checkpoints import (
     WEIGHTS_FILE,
     random_lora,
     save_lora,
+    save_rescaled,
     save_tokenizer,
     save_weights,
 )
@@ -54,9 +55,11 @@ class RepeatedModel:
         if not self._case.form.adapters:
             return
         lora = random_lora({each.name: each.shape for each in self._configure(self._case.layers)})
-        for i in range(self._case.form.adapters):
-            self._adapters.append(self._folder / f"adapter-{i}")
-            save_lora(lora, 1 / (2 + i), self._adapters[-1])
+        self._adapters = [self._folder / f"adapter-{i}" for i in range(self._case.form.adapters)]
+        first, *others = self._adapters
+        save_lora(lora, 1 / 2, first)
+        for i, folder in enumerate(others):
+            save_rescaled(first, 1 / (3 + i), folder)
 
     def load_adapters(self, engine: Engine) -> list[str]:
         return [engine.load_adapter(folder.name, folder).name for folder in self._adapters]
@@ -66,7 +69,7 @@ class RepeatedModel:
         for name, tensor in list_tensors(self._folder / WEIGHTS_FILE).items():
             module, _, part = name.rpartition(".")
             parts[module][part] = tensor
-        tensors = {}
+        tensors: dict[str, StoredTensor] = {}
         for weight in self._configure(layers):
             module = weight.name.rpartition(".")[0]
             stored = parts[_first_of_kind(weight.name).rpartition(".")[0]]

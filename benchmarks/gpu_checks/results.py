@@ -28,10 +28,11 @@ def attempted(name: str, work: Callable[[], Iterable[Result]]) -> Iterator[Resul
         yield failure(name, error)
 
 
-def failure(name: str, error: Exception) -> Result:
+def failure(name: str, error: BaseException) -> Result:
     """The summary says where the error was raised, and the details have the whole traceback."""
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    summary = f"{error!r:.400} at {Path(place.filename).name}:{place.lineno}"
+    summary = f"{error!r:.400}"
+    for place in traceback.extract_tb(error.__traceback__)[-1:]:
+        summary += f" at {Path(place.filename).name}:{place.lineno}"
     return Result(name, False, summary, {"traceback": "".join(traceback.format_exception(error))})
 
 
@@ -74,7 +75,9 @@ class Report:
         verdict = {True: ": ok", False: ": FAILED", None: ""}[result.passed]
         at = round(time.monotonic() - self.started, 1)
         if result.summary:
-            print(f"{at:3.0f}s {form:<8}{result.name}: {result.summary}{verdict}", flush=True)
+            print(f"{at:3.0f}s {form:<11}{result.name}: {result.summary}{verdict}", flush=True)
+        if not self.out and "traceback" in result.details:
+            print(result.details["traceback"], file=sys.stderr, flush=True)
         if self.out:
             fields = {"form": form, "layers": layers, **result._asdict(), "at": at, **self.context}
             with self.out.open("ab", buffering=0) as file:

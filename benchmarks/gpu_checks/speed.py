@@ -1,10 +1,10 @@
 """Measures a whole model: its start, its memory against the plan, and its tokens a second."""
 
 import time
-import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
@@ -15,8 +15,8 @@ import torch
 from gpu_checks.forms import Case
 from gpu_checks.loads import MOST_STEPS, HeldStep, fill_cache, held_step, settings_for
 from gpu_checks.repeated import FEW_LAYERS, RepeatedModel
-from gpu_checks.results import Result
-from gpu_checks.start import Start
+from gpu_checks.results import Result, attempted, failure
+from gpu_checks.start import Start, release_memory
 from gpu_checks.timing import Ceilings, measure_ceilings, synchronize
 from gpu_checks.workers import Turn
 from playhead import Engine, Settings
@@ -31,6 +31,7 @@ def measure_speed(case: Case, folder: Path) -> Iterator[Result | Turn]:
     model, settings = RepeatedModel(case, folder), settings_for(case)
     model.write_adapters()
     yield _first_start(case, model, settings)
+    release_memory(case)
 
     yield Turn()
     ceilings = measure_ceilings(case)
@@ -42,17 +43,31 @@ def measure_speed(case: Case, folder: Path) -> Iterator[Result | Turn]:
 
     fill_cache(engine)
     runs = [_Run(case, engine, name, ()) for name in case.loads]
-    yield from (run.throughput(ceilings) for run in runs)
-    if adapters := model.load_adapters(engine):
+    yield from _throughputs(runs, ceilings)
+    if case.form.adapters:
+        started = time.perf_counter()
+        adapters = model.load_adapters(engine)
+        seconds = time.perf_counter() - started
+        yield Result(
+            f"loading {len(adapters)} adapters", None, f"{seconds:.1f} s", {"seconds": seconds}
+        )
         adapted = [replace(run, adapters=adapters) for run in runs]
-        yield from (run.throughput(ceilings) for run in adapted)
+        yield from _throughputs(adapted, ceilings)
         runs += adapted
     # These come last, since launches stay slower once the profiler has run.
-    yield from (run.slowest_kernels() for run in reversed(runs))
+    for run in reversed(runs) if case.profiles else ():
+        yield from attempted(f"{run.name}, slowest kernels", run.slowest_kernels)
+
+
+def _throughputs(runs: Sequence["_Run"], ceilings: Ceilings) -> Iterator[Result]:
+    for run in runs:
+        yield from attempted(run.name, partial(run.throughput, ceilings))
 
 
 def _first_start(case: Case, model: RepeatedModel, settings: Settings) -> Result:
     layers = min(FEW_LAYERS, case.config()["num_hidden_layers"])
+    # If it is paused while another case has its turn, it should hold little memory.
+    settings = replace(settings, max_total_tokens=min(settings.max_total_tokens or 1, 16384))
     with Start(case) as start:
         engine = model.open(settings, layers, show_progress=True)
     with engine:
@@ -72,18 +87,18 @@ class _Run:
     def name(self) -> str:
         return f"{self.load}, {len(self.adapters)} adapters" if self.adapters else self.load
 
-    def throughput(self, ceilings: Ceilings) -> Result:
+    def throughput(self, ceilings: Ceilings) -> Iterator[Result]:
         is_decode = self.case.load(self.load).tokens == 1
-        return self._decode(ceilings) if is_decode else self._prefill(ceilings)
+        yield self._decode(ceilings) if is_decode else self._prefill(ceilings)
 
-    def slowest_kernels(self) -> Result:
+    def slowest_kernels(self) -> Iterator[Result]:
         load, name = self.case.load(self.load), f"{self.name}, slowest kernels"
         with held_step(self.engine, load, adapters=self.adapters) as step:
             try:
                 kernels = _profile(step, self.case.device, replays=3 if load.tokens == 1 else 1)
             except Exception as error:  # Some machines forbid it.
-                details = {"traceback": traceback.format_exc()}
-                return Result(name, None, f"the profiler failed: {error!r}", details)
+                yield failure(name, error)._replace(passed=None)
+                return
         summary = ", ".join(
             f"{kernel['name']:.24} {1e3 * kernel['seconds']:.2f}"
             for kernel in kernels[:_SLOWEST_PRINTED]
@@ -93,7 +108,7 @@ class _Run:
             "seconds": sum(kernel["seconds"] for kernel in kernels),
             "slowest": kernels[:_SLOWEST_LISTED],
         }
-        return Result(name, None, f"{summary} ms" if kernels else "the profiler saw none", details)
+        yield Result(name, None, f"{summary} ms" if kernels else "the profiler saw none", details)
 
     def _decode(self, ceilings: Ceilings) -> Result:
         load = self.case.load(self.load)
@@ -164,7 +179,10 @@ def _eager_seconds(step: HeldStep, device: str, repeats: int) -> float:
 
 
 def _profile(step: HeldStep, device: str, replays: int) -> list[dict[str, Any]]:
-    """Returns each kernel's launches and time in one step, the slowest first."""
+    """Returns each kernel's launches and time in one step, the slowest first.
+
+    A kernel may start early and wait for the one before it, so its time counts from that one's end.
+    """
     kind = device.upper()
     activities = [getattr(torch.profiler.ProfilerActivity, kind)]
     with torch.profiler.profile(activities=activities, acc_events=True) as run:
@@ -172,9 +190,11 @@ def _profile(step: HeldStep, device: str, replays: int) -> list[dict[str, Any]]:
             step.replay()
         synchronize(device)
     times: dict[str, list[float]] = defaultdict(list)
-    for event in run.events():
-        if event.device_type.name == kind:
-            times[event.name].append(event.time_range.elapsed_us() / 1e6)
+    events, last_end = [each for each in run.events() if each.device_type.name == kind], 0.0
+    for event in sorted(events, key=lambda each: each.time_range.end):
+        start, end = event.time_range.start, event.time_range.end
+        times[event.name].append((end - max(start, last_end)) / 1e6)
+        last_end = end
     return [
         {"name": name[:200], "count": len(each) / replays, "seconds": sum(each) / replays}
         for name, each in sorted(times.items(), key=lambda pair: -sum(pair[1]))

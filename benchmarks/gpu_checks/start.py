@@ -1,5 +1,6 @@
 """Splits an engine's start into its phases, and holds the memory that it takes to the plan."""
 
+import gc
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -69,6 +70,13 @@ class Start:
         self._seconds[label] += time.perf_counter() - started
         if before and after:
             self._bytes[label] += before.free - after.free
+
+
+def release_memory(case: Case) -> None:
+    """Hands back what PyTorch keeps for this process, since other cases share the device."""
+    if case.device != "cpu":
+        gc.collect()
+        Runtime(PLATFORMS[case.device]).release_spare_memory()
 
 
 def _memory(name: str, used: int, planned: int) -> Result:

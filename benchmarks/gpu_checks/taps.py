@@ -3,20 +3,24 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gpu_checks.loads import arena_view, intercepted
 from playhead import Engine
 from playhead.backends.contract import Recording
 from playhead.backends.device.link import DeviceLink
 from playhead.backends.device.lists import StepLists
 from playhead.backends.torch.sampling import sample
+from playhead.checkpoint.tensors import Array
 from playhead.graph import ops
-from playhead.graph.ops import Op, Value
+from playhead.graph.ops import Op
 
 _UNTAPPED = ("lm_head", "mlp.gate")  # They are judged by the logprobs and by the experts' results.
 
@@ -26,12 +30,21 @@ class Point(NamedTuple):
     side: Literal["input", "output"]
 
 
-class _Rows(NamedTuple):
-    """One step's part of a value."""
+class Tapped(NamedTuple):
+    """One request's part of a value, with a row for each position."""
 
-    prompt_lengths: Tensor  # Of each row's request.
-    positions: Tensor
     values: Tensor
+    launched_rows: Array  # How many rows were computed together with each.
+
+
+@dataclass(frozen=True)
+class _Part:
+    """All the rows that the body or the head has run."""
+
+    # For each step, each row's prompt length and position. They stay on the host, since each wait
+    # for a device that several processes share takes a time slice.
+    places: list[tuple[Array, Array]]
+    values: dict[Point, list[Tensor]]
 
 
 class Taps:
@@ -43,31 +56,38 @@ class Taps:
         self._checks_draws = checks_draws
         self._program = engine.loaded.runner.program
         self._layout = engine.loaded.plan.layout
-        self._kept: dict[Point, list[_Rows]] = defaultdict(list)
+        self._view = partial(arena_view, engine)
+        self._parts = {is_head: _Part([], defaultdict(list)) for is_head in (False, True)}
 
-    def values(self, prompt_length: int, positions: int) -> dict[Point, Tensor]:
-        """Returns a request's row for each position. One that was never computed holds NaN."""
+    def of_request(self, prompt_length: int, positions: int) -> dict[Point, Tapped]:
         found = {}
-        for point, steps in self._kept.items():
-            rows = _Rows(*map(torch.cat, zip(*steps, strict=True)))
-            self._kept[point] = [rows]
-            own = rows.prompt_lengths == prompt_length
-            found[point] = rows.values.new_full((positions, rows.values.shape[1]), torch.nan)
-            found[point][rows.positions[own]] = rows.values[own]
+        for part in self._parts.values():
+            # A request's rows are consecutive in each step, so no index goes to the device.
+            runs, at, together = {}, [], []
+            for step, (lengths, places) in enumerate(part.places):
+                if len(own := np.flatnonzero(lengths == prompt_length)):
+                    runs[step] = slice(own[0], own[-1] + 1)
+                    at += places[runs[step]].tolist()
+                    together += [len(lengths)] * len(own)
+            assert at == [*range(positions)], "each position must be computed once, in order"
+            for point, steps in part.values.items():
+                values = torch.cat([steps[step][rows] for step, rows in runs.items()])
+                found[point] = Tapped(values, np.array(together))
         return found
 
     def run(self, recording: Recording, listed: Sequence[Op], is_head: bool) -> None:
-        step, device = self._program.buffers, self._program.arena.device
+        step, part = self._program.buffers, self._parts[is_head]
         tokens = step.row_tokens[: step.counts[2]] if is_head else np.arange(step.counts[0])
-        prompt_lengths = torch.tensor(step.prompt_length[step.token_seats[tokens]], device=device)
-        positions = torch.tensor(step.token_positions[tokens], device=device).long()
-
-        def keep(point: Point, values: Tensor) -> None:
-            self._kept[point].append(_Rows(prompt_lengths, positions, values))
+        lengths, positions = (
+            step.prompt_length[step.token_seats[tokens]],
+            step.token_positions[tokens],
+        )
+        part.places.append((lengths, positions))
 
         for index, op in enumerate(listed):
             if isinstance(op, ops.Sample) and self._checks_draws:
-                self._check_draws(recording, index, self._view(op.inputs[0], len(tokens)))
+                drawing = np.flatnonzero(positions + 1 >= lengths)
+                self._check_draws(recording, index, self._view(op.inputs[0], len(tokens)), drawing)
                 continue
             if not _is_tapped(op):
                 recording.launch(index)
@@ -75,64 +95,46 @@ class Taps:
             # A norm that has two inputs adds them first.
             first, *residual = (self._view(value, len(tokens)) for value in op.inputs)
             given = first.float() + residual[0] if residual else first.clone()
-            keep(Point(op.modules[0].name, "input"), given)
+            part.values[Point(op.modules[0].name, "input")].append(given)
             recording.launch(index)
             written = torch.cat([self._view(value, len(tokens)) for value in op.outputs], 1)
             for module in op.modules:
                 width = module.weight.shape[0]
-                keep(Point(module.name, "output"), written[:, :width].clone())
+                part.values[Point(module.name, "output")].append(written[:, :width].clone())
                 written = written[:, width:]
 
-    def _check_draws(self, recording: Recording, index: int, logits: Tensor) -> None:
-        """Gives the same logits, settings and noise to the `torch` backend's sampler."""
-        step, link, capacity = self._program.buffers, self._program.link, self._layout.capacity
+    def _check_draws(self, recording: Recording, index: int, logits: Tensor, rows: Array) -> None:
+        """Gives the same logits, settings and noise to the `torch` backend's sampler.
+
+        That takes one row at a time, so it is given only the rows that draw.
+        """
+        step, link, capacity = (
+            copy(self._program.buffers),
+            self._program.link,
+            self._layout.capacity,
+        )
         assert isinstance(link, DeviceLink)
+        step.counts = np.array([*step.counts[:2], len(rows)])
+        step.row_tokens, step.top_count = step.row_tokens[rows], np.zeros_like(step.top_count)
         lists = StepLists(step, capacity, np.full(capacity.adapters + 1, self._layout.graph.vocab))
         lists.update()
         expected = {name: tensor.clone() for name, tensor in link.tensors.items()}
-        sample(step, lists.arrays, expected, logits)
+        sample(step, lists.arrays, expected, logits[rows])
         recording.launch(index)
-        differ = link.tensors["sampled_ids"] != expected["sampled_ids"]
-        self.draws += len(logits)
-        self.wrong_draws += int(differ[: len(logits)].sum())
-
-    def _view(self, value: Value, rows: int) -> Tensor:
-        place, arena = self._layout.arena.places[value], self._program.arena
-        view: Tensor = arena.as_strided((rows, place.width), (place.stride, 1), place.offset)
-        return view
-
-
-@dataclass(frozen=True)
-class _TappedRecording:
-    taps: Taps
-    own: Recording
-    listed: Sequence[Op]
-    is_head: bool
-
-    def __len__(self) -> int:
-        return len(self.own)
-
-    def replay(self) -> None:
-        self.taps.run(self.own, self.listed, self.is_head)
-
-    def launch(self, index: int, /) -> None:
-        self.own.launch(index)
+        differ = link.tensors["sampled_ids"][rows] != expected["sampled_ids"][: len(rows)]
+        self.draws += len(rows)
+        self.wrong_draws += int(differ.sum())
 
 
 @contextmanager
 def tapped(engine: Engine, checks_draws: bool = False) -> Iterator[Taps]:
     """The engine must be idle, and on the `triton` backend, which launches each op apart."""
-    runner, graph = engine.loaded.runner, engine.loaded.plan.layout.graph
-    program, taps = runner.program, Taps(engine, checks_draws)
-    runner.program = replace(
-        program,
-        body=_TappedRecording(taps, program.body, graph.body, is_head=False),
-        head=_TappedRecording(taps, program.head, graph.head, is_head=True),
-    )
-    try:
+    program, graph = engine.loaded.runner.program, engine.loaded.plan.layout.graph
+    taps = Taps(engine, checks_draws)
+    body = partial(taps.run, program.body, graph.body, is_head=False)
+    head = partial(taps.run, program.head, graph.head, is_head=True)
+    with intercepted(engine, body, head):
         yield taps
-    finally:
-        runner.program = program
 
 
 def _is_tapped(op: Op) -> bool:

@@ -28,6 +28,8 @@ class TorchOps:
         """Returns None for an op that PyTorch has no like of."""
         if isinstance(op, ops.Attention):
             return self._attention(op)
+        if isinstance(op, ops.ExpandedAttention):
+            return self._expanded(op, rows)
         if isinstance(op, ops.Grouped):
             return self._grouped(op, rows)
         x = [self._random(rows, value.width) for value in op.inputs]
@@ -69,6 +71,13 @@ class TorchOps:
         experts = min(len(op.modules), items)
         x = self._random(experts, ceil_div(items, experts), inputs)
         return partial(torch.bmm, x, self._random(experts, outputs, inputs).mT)
+
+    def _expanded(self, op: ops.ExpandedAttention, rows: int) -> Work:
+        """One product expands the latents. It leaves out joining the keys to their tails."""
+        latents = self._random(rows, op.absorbed.head_dim)
+        weight = self._random(op.heads * (op.key_dim + op.value_dim), op.absorbed.head_dim)
+        attend = self._attention(op.absorbed)
+        return lambda: (latents @ weight.T, attend())
 
     def _attention(self, op: ops.Attention) -> Work:
         """It leaves out RoPE and the writing of the cache, which the engine's op includes."""

@@ -39,7 +39,7 @@ IMPORT = """
 import sys
 sys.path.append("benchmarks")
 import playhead.backends.triton.recording, playhead.ranks.nccl
-import gpu_check, gpu_checks.accuracy, gpu_checks.speed
+import gpu_check, gpu_checks.accuracy, gpu_checks.kernels, gpu_checks.peer, gpu_checks.speed
 gpu_check.main(["--help"])
 """
 
@@ -99,10 +99,10 @@ def test_gpu_check_and_the_gpu_modules_import(bare_python):
 def test_the_whole_of_gpu_check_runs(bare_python, tmp_path):
     out = tmp_path / "results.jsonl"
     flags = ["--tiny", "--device", "cpu", "--forms", "int4", "--layers", 1, "--out", out]
+    flags += ["--checks", "accuracy"]
     assert bare_python("benchmarks/gpu_check.py", *flags).endswith("\npassed\n")
     results = [json.loads(line) for line in out.read_text().splitlines()]
-    assert [result["passed"] for result in results] == [True] * 13 + [None] * 2
-    assert results[-1]["details"]["times_transformers"] > 0
+    assert [result["passed"] for result in results] == [True] * 13
     for result in results:
         assert (result["form"], result["layers"], result["device"]) == ("int4", 1, "cpu")
         for name in ("torch", "triton", "transformers"):

@@ -18,18 +18,31 @@ sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
 import gpu_check
 from gpu_checks.accuracy import check_accuracy
-from gpu_checks.forms import CHECKED_FORMS, Case
-from gpu_checks.results import Findings, Report, Result
+from gpu_checks.forms import CHECKED_FORMS, TINY_TILES, Case
+from gpu_checks.kernels import measure_kernels
+from gpu_checks.reference import through_fp8
+from gpu_checks.results import Findings, Report, Result, attempted
 from gpu_checks.speed import measure_speed
 from gpu_checks.workers import Worker, supervise
 
 slow = pytest.mark.slow
 
 
-def assert_fails(form, folder, check, where=""):
+@pytest.fixture(autouse=True)
+def _tiny_tiles(monkeypatch, small_device):
+    for name, value in TINY_TILES.items():
+        monkeypatch.setattr(f"playhead.backends.triton.tiles.{name}", value)
+
+
+def result_of(form, folder, check):
     """Runs the checks up to the one that is named."""
-    with closing(check_accuracy(Case(form, "cpu", tiny=True), folder)) as results:
-        result = next(result for result in results if result.name.startswith(check))
+    checks = ("determinism" if "differ" in check else "accuracy",)
+    with closing(check_accuracy(Case(form, "cpu", tiny=True, checks=checks), folder)) as results:
+        return next(result for result in results if result.name.startswith(check))
+
+
+def assert_fails(form, folder, check, where=""):
+    result = result_of(form, folder, check)
     assert not result.passed
     assert where in result.details["where"]
 
@@ -37,19 +50,26 @@ def assert_fails(form, folder, check, where=""):
 @slow
 @pytest.mark.parametrize("form", CHECKED_FORMS)
 def test_the_kernels_pass(form, tmp_path):
-    case = Case(form, "cpu", layers=2 if form in ("mla", "window") else 1, tiny=True)
+    case = Case(form, "cpu", layers=1 + (form == "window"), tiny=True, checks=("accuracy",))
     results = list(check_accuracy(case, tmp_path))
     assert [result.passed for result in results] == [True] * 13, results
 
 
+@slow
+def test_deterministic_inference_passes(tmp_path):
+    results = list(check_accuracy(Case("awq", "cpu", tiny=True, checks=("determinism",)), tmp_path))
+    assert [result.passed for result in results] == [True] * 7, results
+
+
+@slow
 def test_one_key_lost_in_decode_is_found(monkeypatch, tmp_path):
     update = WorkLists.update
 
     def skip_a_key(lists):
         update(lists)
-        pieces = lists.arrays["pieces"]
+        pieces = lists.arrays["narrow_pieces"]
         tokens, position, first_key = pieces[:, 1], pieces[:, 3], pieces[:, 4]
-        first_key[(tokens == 1) & (position >= 15) & (first_key == 0)] += 1
+        first_key[(tokens == 1) & (position >= 17) & (first_key == 0)] += 1
 
     monkeypatch.setattr(WorkLists, "update", skip_a_key)
     assert_fails("bf16", tmp_path, "worst element in decode", "o_proj input")
@@ -70,12 +90,32 @@ FAULTS = {
     "zero points": (
         "awq",
         "tiled_linear",
-        change("zeros", lambda _: None),
+        change("HAS_ZEROS", lambda _: False),
+        PREFILL,
+        "_proj output",
+    ),
+    "FP8 scales": (
+        "fp8-blocks",
+        "tiled_linear",
+        change("scales", lambda scales: scales.flip(-1)),
         PREFILL,
         "_proj output",
     ),
     "window": ("window", "attend", change("WINDOW", lambda n: n + 1), PREFILL, "o_proj input"),
-    "MLA": ("mla", "attend", change("q_tail", lambda x: x * 0), PREFILL, "o_proj input"),
+    "absorbed MLA": (
+        "mla",
+        "attend",
+        change("q_tail", lambda x: x * 0),
+        "worst element in decode",
+        "o_proj input",
+    ),
+    "expanded MLA": (
+        "mla",
+        "expand_latents",
+        change("value_weights", lambda x: x.roll(1, 0)),
+        PREFILL,
+        "o_proj input",
+    ),
     "experts' scales": (
         "experts",
         "grouped_linear",
@@ -83,7 +123,7 @@ FAULTS = {
         PREFILL,
         "model.norm input",
     ),
-    "top-k": ("bf16", "draw", change("top_k", lambda k: k * 0), "tokens drawn wrongly"),
+    "top-k": ("bf16", "find_cut", change("top_k", lambda k: k * 0), "tokens drawn wrongly"),
     "no adapter": ("bf16", "expand", change("tiles", lambda x: x * 0), f"{PREFILL}, adapter"),
     "a hundredth in one bucket": (
         "int8",
@@ -92,13 +132,17 @@ FAULTS = {
         "worst element in 2 buckets",
         "bucket 3",
     ),
+    "a rounding that depends on the bucket": (
+        "int8",
+        "tiled_linear",
+        only_in_bucket(3, change("x", lambda x: x * 1.001)),
+        "tokens that differ in chunks",
+        "the last 2 apart",
+    ),
 }
 
 
-@slow
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_in_a_kernel_is_found(monkeypatch, tmp_path, fault):
-    form, kernel, changes, *reported = FAULTS[fault]
+def plant(monkeypatch, kernel, changes):
     call = KernelLaunch.__call__
 
     def faulty(launch):
@@ -107,7 +151,23 @@ def test_a_fault_in_a_kernel_is_found(monkeypatch, tmp_path, fault):
         call(launch)
 
     monkeypatch.setattr(KernelLaunch, "__call__", faulty)
+
+
+@slow
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_a_kernel_is_found(monkeypatch, tmp_path, fault):
+    form, kernel, changes, *reported = FAULTS[fault]
+    plant(monkeypatch, kernel, changes)
     assert_fails(form, tmp_path, *reported)
+
+
+@slow
+@pytest.mark.parametrize(("bucket", "is_allowed"), [(8, True), (3, False)])
+def test_fp8_linears_may_round_their_inputs_only_on_many_rows(
+    monkeypatch, tmp_path, bucket, is_allowed
+):
+    plant(monkeypatch, "tiled_linear", only_in_bucket(bucket, change("x", through_fp8)))
+    assert result_of("fp8-blocks", tmp_path, "worst element in 2 buckets").passed is is_allowed
 
 
 @slow
@@ -132,18 +192,27 @@ def test_an_error_that_is_not_a_number_fails():
 
 
 TASKS = """
-import os, threading
+import logging, os, threading, time
+from pathlib import Path
 from gpu_checks.results import Result
 from gpu_checks.workers import Turn
 
 def works(case, folder): yield Result("works", True, "", {})
 def raises(case, folder): raise MemoryError("none left")
-def crashes(case, folder): yield from works(case, folder); os.kill(os.getpid(), 9)
+def crashes(case, folder): yield from works(case, folder); os.kill(os.getpid(), 11)
 def hangs(case, folder): threading.Event().wait()
 def takes_a_turn(case, folder):
     yield Result("ready", None, "ready", {})
     yield Turn()
     yield Result("alone", None, "alone", {})
+def hangs_in_its_turn(case, folder): yield Turn(); hangs(case, folder)
+def logs(case, folder):
+    try: 1 / 0
+    except Exception: logging.getLogger("playhead.engine.loop").exception("the loop has failed")
+    yield from works(case, folder)
+def is_late(case, folder):
+    while "alone" not in Path(os.environ["RESULTS"]).read_text(): time.sleep(0.05)
+    yield from takes_a_turn(case, folder)
 """
 
 
@@ -175,6 +244,40 @@ def test_a_case_that_crashes_fails_alone_and_turns_come_after_the_rest(tmp_path,
     ]
 
 
+def test_each_kind_of_failure_leaves_its_traceback_and_spares_the_next_turn(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpu_checks.workers.MOST_SILENT_SECONDS", 2)
+    tasks = "crashes", "raises", "logs", "hangs_in_its_turn", "takes_a_turn"
+    passed, _ = supervised(tasks, tmp_path, monkeypatch)
+    assert passed == [False, False, False, False, True]
+    results = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
+    failed = [result for result in results if result["passed"] is False]
+    for task, result in zip(tasks[:4], failed, strict=True):
+        assert f"in {task}\n" in result["details"]["traceback"]
+
+
+def test_a_case_that_is_late_goes_on_after_the_others_turns(tmp_path, monkeypatch):
+    (tmp_path / "tasks.py").write_text(TASKS)
+    monkeypatch.syspath_prepend(tmp_path)
+    report, case = Report(tmp_path / "results.jsonl", {}, 0), Case("bf16", "cuda")
+    monkeypatch.setenv("RESULTS", str(report.out))
+    with Worker("tasks:is_late") as late, Worker("tasks:takes_a_turn") as ready:
+        ready.advance(case, report, time.monotonic() + 500)
+        now = time.monotonic()
+        assert supervise([(late, case), (ready, case)], report, 1, now + 0.2, now + 500)
+    names = [json.loads(line)["name"] for line in report.out.read_text().splitlines()]
+    assert names == ["ready", "alone", "ready", "alone"]
+
+
+def test_an_exception_in_one_check_keeps_its_results_and_becomes_a_failure():
+    def check():
+        yield Result("first", True, "", {})
+        raise MemoryError("none left")
+
+    first, second = attempted("second", check)
+    assert (first.passed, second.passed, second.name) == (True, False, "second")
+    assert second.summary.startswith("MemoryError('none left') at test_gpu_check.py:")
+
+
 def test_a_case_that_hangs_is_stopped(tmp_path, monkeypatch):
     assert supervised(["hangs"], tmp_path, monkeypatch, 0.1) == ([False], [(False, "out of time")])
 
@@ -199,12 +302,32 @@ def test_decode_counts_the_weights_the_experts_in_use_and_the_cache(tmp_path):
 
 
 @slow
-def test_the_speed_run_measures_each_load_with_and_without_adapters(tmp_path, monkeypatch):
+def test_a_long_prompts_attention_counts_as_expanded_and_decodes_as_absorbed(tmp_path):
+    case = Case("v2-lite", "cpu", tiny=True, loads=("decode-1", "prefill"))
+    rows = measured(measure_kernels, case, tmp_path)
+    heads, latent, head, pairs = 2, 64, 16, sum(range(1, 9))
+    expanded = rows["prefill, ExpandedAttention 32+32+32"]
+    assert expanded["flops"] == 2 * heads * (pairs * 3 * head + 8 * latent * 2 * head)
+    assert expanded["torch_seconds"] > 0
+    assert rows["prefill, LatentAttention 128+64+16+32"]["flops"] == 0
+    absorbed = rows["decode-1, LatentAttention 128+64+16+32"]
+    assert absorbed["flops"] == 2 * heads * 17 * (2 * latent + head)
+    assert "decode-1, ExpandedAttention 32+32+32" not in rows
+
+
+def run(flags, folder, monkeypatch):
+    """Runs the command at toy size, and returns the lines of its JSON."""
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    out = tmp_path / "results.jsonl"
-    flags = "--speed --peer --tiny --device cpu --forms 14b-awq --loads decode-64 prefill"
-    assert gpu_check.main([*flags.split(), "--set", "random_seed=1", "--out", str(out)]) == 0
-    lines = [json.loads(line) for line in out.read_text().splitlines()]
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    out = folder / "results.jsonl"
+    assert gpu_check.main([*flags.split(), "--tiny", "--device", "cpu", "--out", str(out)]) == 0
+    return [json.loads(line) for line in out.read_text().splitlines()]
+
+
+@slow
+def test_the_speed_run_measures_each_load_with_and_without_adapters(tmp_path, monkeypatch):
+    flags = "--speed --peer --forms 14b-awq --loads decode-64 prefill --set random_seed=1"
+    lines = run(flags, tmp_path, monkeypatch)
     assert all(line["settings"] == {"random_seed": 1} for line in lines)
     details = {line["name"]: line["details"] for line in lines}
     for load in ("decode-64", "prefill", "decode-64, 8 adapters", "prefill, 8 adapters"):
@@ -212,15 +335,9 @@ def test_the_speed_run_measures_each_load_with_and_without_adapters(tmp_path, mo
         assert details[f"{load}, slowest kernels"]["slowest"]
     assert details["decode-64, 8 adapters"]["bytes"] > details["decode-64"]["bytes"]
     assert "Loading weights" in details["start, with its kernels compiled"]["phases"]
-    assert "decode-1, Transformers' generate" in details
-
-
-def run(flags, folder, monkeypatch):
-    """Runs the command at toy size, and returns the lines of its JSON."""
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    out = folder / "results.jsonl"
-    assert gpu_check.main([*flags.split(), "--tiny", "--device", "cpu", "--out", str(out)]) == 0
-    return [json.loads(line) for line in out.read_text().splitlines()]
+    for load, tokens in (("decode-64", 2), ("prefill", 8)):
+        peer = details[f"{load}, Transformers' generate"]
+        assert peer["tokens_per_second"] * peer["step_seconds"] == pytest.approx(tokens)
 
 
 @slow

@@ -7,9 +7,10 @@ import numpy as np
 
 from playhead.backends.contract import Layout
 from playhead.backends.device.sizes import ITEM_BYTES
+from playhead.backends.triton import tiles
 from playhead.graph import ops
 from playhead.graph.ops import Op, Weight
-from playhead.step import Step
+from playhead.step import Span, Step
 
 
 class Cost(NamedTuple):
@@ -35,10 +36,24 @@ def op_cost(
             cost = cost.plus(
                 Cost(read * weight_bytes(weight), work * (not integer), work * integer)
             )
-    elif isinstance(op, ops.Attention):
-        per_key = op.cached_per_token * ITEM_BYTES[layout.cache_dtype]
+    elif isinstance(op, ops.Attention | ops.ExpandedAttention):
+        expands = any(isinstance(each, ops.ExpandedAttention) for each in layout.graph.body)
         for span in step:
-            seen = np.arange(span.start + 1, span.end + 1).clip(max=op.window or span.end)
-            keys = int(seen[0]) + len(seen) - 1
-            cost = cost.plus(Cost(keys * per_key, 4 * op.inputs[0].width * int(seen.sum())))
+            is_expanded = expands and span.end - span.start > tiles.ABSORBED_SPAN
+            if is_expanded == isinstance(op, ops.ExpandedAttention):
+                cost = cost.plus(_attention_cost(op, span, layout.cache_dtype))
     return cost
+
+
+def _attention_cost(
+    op: ops.Attention | ops.ExpandedAttention, span: Span, cache_dtype: str
+) -> Cost:
+    cached = op.absorbed if isinstance(op, ops.ExpandedAttention) else op
+    seen = np.arange(span.start + 1, span.end + 1).clip(max=cached.window or span.end)
+    keys, pairs = int(seen[0]) + len(seen) - 1, int(seen.sum())
+    if isinstance(op, ops.ExpandedAttention):  # Its inputs are queries, their tails and results.
+        products = pairs * sum(value.width for value in op.inputs)
+        products += keys * sum(weight.size for weight in (*op.keys, *op.values))
+    else:  # Only MLA has a fourth input, the queries' tails.
+        products = pairs * sum(value.width for value in (op.inputs[0], *op.inputs[3:], *op.outputs))
+    return Cost(keys * cached.cached_per_token * ITEM_BYTES[cache_dtype], 2 * products)

@@ -161,10 +161,10 @@ def grouped_linear(
     item = item.to(tl.int64)
     x += (item // USES if SHARES_INPUT else item) * inputs
     n = tl.program_id(0) % across * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None]
-    blocks = bound((depth + TILE_DEPTH - 1) // TILE_DEPTH)
+    blocks = (depth + TILE_DEPTH - 1) // TILE_DEPTH
     # fmt: off
-    total = products(x, live_rows, n, matrix, 0, blocks, data, scales, order, input_scales, inputs,
-                     outputs, depth, groups, KIND, GROUP, HAS_ZEROS, RAGGED, TILE_DEPTH)
+    total = products(x, live_rows, n, matrix, 0, bound(blocks), data, scales, order, input_scales,
+                     inputs, outputs, depth, groups, KIND, GROUP, HAS_ZEROS, RAGGED, TILE_DEPTH)
     # fmt: on
     tl.store(out + item * outputs + n, total, live_rows & (n < outputs))
 
