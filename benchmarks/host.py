@@ -14,16 +14,17 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
-from itertools import cycle, pairwise
+from itertools import cycle, pairwise, repeat
 from pathlib import Path
 from random import Random
-from statistics import mean
+from statistics import mean, median
 from typing import Any, NamedTuple
 from unittest import mock
 from urllib.parse import urlsplit
 
 import torch
 from launch import launch
+from random_adapters import lora_flags, write_adapters
 
 from playhead import AsyncEngine, SamplingParams, Settings
 from playhead.backends.contract import DeviceMemory, Exchange, Layout, Program, ReadWeight
@@ -44,7 +45,8 @@ _MEMORY = 80 << 30  # So that the limits and the buckets are a large GPU's.
 class Sample(NamedTuple):
     """Taken on the loop's thread as each step starts."""
 
-    cpu_seconds: float
+    loop_seconds: float  # Of CPU time, on that thread
+    process_seconds: float  # and on all that share its GIL.
     tokens: int
     sequences: int
 
@@ -58,9 +60,13 @@ class Load:
     min_tokens: int
     stop: Sequence[str]
     top_logprobs: int
+    adapters: int
 
-    def prompts(self) -> list[list[int]]:
-        return [Random(seed).choices(_IDS, k=self.prompt) for seed in range(self.streams)]
+    def prompts(self, adapters: list[Path]) -> list[tuple[list[int], str | None]]:
+        """Each with the name of its adapter."""
+        prompts = [Random(seed).choices(_IDS, k=self.prompt) for seed in range(self.streams)]
+        names = cycle([folder.name for folder in adapters]) if adapters else repeat(None)
+        return list(zip(prompts, names, strict=False))
 
     def request(self) -> dict[str, Any]:
         """The fields that have the same name in Python and over HTTP."""
@@ -70,6 +76,7 @@ class Load:
             "temperature": self.temperature,
             "min_tokens": self.min_tokens,
             "stop": self.stop,
+            "stop_token_ids": [0],  # It is never drawn, and gives `min_tokens` a token to ban.
         }
 
     def settings(self) -> dict[str, Any]:
@@ -124,7 +131,8 @@ class InstantBackend(TritonBackend):
         def body() -> None:
             while not (self._samples or (self._folder / "start").exists()):
                 time.sleep(0.01)
-            self._samples.append(Sample(time.thread_time(), *step.counts[:2].tolist()))
+            tokens, sequences, _ = step.counts.tolist()
+            self._samples.append(Sample(time.thread_time(), time.process_time(), tokens, sequences))
 
         def head() -> None:
             sampled.copy_(next(draws))
@@ -139,9 +147,15 @@ async def in_process(model: str, device: str, load: Load, folder: Path) -> float
         return sum([len(output.tokens) async for output in stream])
 
     params = SamplingParams(**load.request(), top_logprobs=load.top_logprobs)
+    adapters = write_adapters(model, folder, load.adapters)
     with InstantBackend(device, folder).installed():
         async with AsyncEngine(model, Settings(**load.settings())) as engine:
-            streams = [await engine.submit([prompt], params) for prompt in load.prompts()]
+            for adapter in adapters:
+                await engine.load_adapter(adapter.name, adapter)
+            streams = [
+                await engine.submit([prompt], params, adapter=name)
+                for prompt, name in load.prompts(adapters)
+            ]
             return await _time_reading(read, streams, load, folder)
 
 
@@ -149,11 +163,11 @@ async def over_http(model: str, device: str, load: Load, folder: Path, front_end
     """The same, with this process as the clients of a server in another."""
 
     async def ask(
-        port: int | None, prompt: list[int]
+        port: int | None, prompt: list[int], adapter: str | None
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         asked = {"prompt": prompt, "logprobs": load.top_logprobs or None, **load.request()}
         options = {"stream": True, "stream_options": {"include_usage": True}}
-        body = json.dumps(asked | options)
+        body = json.dumps({"model": adapter, **asked, **options})
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         writer.write(
             "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
@@ -169,10 +183,13 @@ async def over_http(model: str, device: str, load: Load, folder: Path, front_end
         writer.close()
         return int(json.loads(events[-2].removeprefix(b"data:"))["usage"]["completion_tokens"])
 
-    limits = [f"--{name.replace('_', '-')}={value}" for name, value in load.settings().items()]
+    adapters = write_adapters(model, folder, load.adapters)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in load.settings().items()]
+    flags += [f"--api-server-count={front_ends}", *(lora_flags(adapters) if adapters else ())]
     command = [sys.executable, __file__, "serve", device, str(folder), model, "--state-dir=none"]
-    with launch("the server", [*command, *limits, f"--api-server-count={front_ends}"]) as server:
-        connections = [await ask(urlsplit(server.url).port, prompt) for prompt in load.prompts()]
+    with launch("the server", command + flags) as server:
+        port = urlsplit(server.url).port
+        connections = [await ask(port, *each) for each in load.prompts(adapters)]
         return await _time_reading(read, connections, load, folder)
 
 
@@ -190,12 +207,14 @@ async def _time_reading(
 
 def figures(load: Load, folder: Path, seconds: float) -> dict[str, float]:
     samples = [Sample(*each) for each in json.loads((folder / "samples").read_text())]
-    costs = [(now, then.cpu_seconds - now.cpu_seconds) for now, then in pairwise(samples)]
+    costs = [(now, then.loop_seconds - now.loop_seconds) for now, then in pairwise(samples)]
     full = [cost for step, cost in costs if step.tokens == step.sequences == load.streams]
+    process = samples[-1].process_seconds - samples[0].process_seconds
     return {
         "steps": len(samples),
-        "loop_ms_per_decode_step": round(1000 * mean(full), 3),  # With every stream in it.
         "loop_ms_per_step": round(1000 * mean(cost for _, cost in costs), 3),  # Prompts too.
+        "loop_ms_median_decode_step": round(1000 * median(full), 3),  # With every stream in it.
+        "process_ms_per_step": round(1000 * process / len(costs), 3),
         "steps_per_second": round(len(samples) / seconds, 1),  # As far as the clients.
     }
 
@@ -216,6 +235,7 @@ def main() -> None:
     parser.add_argument("--min-tokens", type=int, default=0)
     parser.add_argument("--stop", nargs="*", default=[], help="strings that must never come")
     parser.add_argument("--top-logprobs", type=int, default=0)
+    parser.add_argument("--adapters", type=int, default=0, help="the streams are spread over these")
     parser.add_argument(
         "--api-server-count", type=int, nargs="*", default=[0, 1], help="a run over HTTP for each"
     )
