@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from playhead import Chat, RequestError, SamplingParams
 from playhead.text.stops import AnswerStopScanner, ReasoningSplitter
 from tests.support.checkpoints import EOS, byte_level_tokenizer, random_ids
-from tests.support.engines import bits, metric, open_engine
+from tests.support.engines import bits, gated, metric, open_engine
 from tests.support.speculation import always_draft
 
 X = byte_level_tokenizer().token_to_id("x")
@@ -58,6 +58,25 @@ def test_min_tokens_holds_with_drafts_and_steps_in_flight(tiny, monkeypatch, met
             tokens = [id for output in stream for id in output.token_ids]
             assert tokens == [X] * params.min_tokens + [EOS]
         assert (metric(other, "spec_draft_tokens_total") > 0) == bool(method)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_requests_that_share_a_mask_keep_their_own_bans_across_blocks_of_rows(
+    tiny, monkeypatch, backend
+):
+    for limit in ("_HEAD_ROWS", "_MOST_HEAD_ROWS"):
+        monkeypatch.setattr(f"playhead.plan.limits.{limit}", 4)
+    asked = [(stop, least) for least in (5, 0, 3, 5) for stop in (70, 71, 70)]
+    with open_engine(tiny, backend=backend) as other, gated(other) as gate:
+        streams = []
+        for stop, least in asked:
+            ends = {"stop_token_ids": [stop], "min_tokens": least, "max_tokens": 9}
+            params = SamplingParams(temperature=0, logit_bias={stop: 100, X: 50}, **ends)
+            streams.append(other.stream("a", params))
+        gate.open()
+        for (stop, least), stream in zip(asked, streams, strict=True):
+            assert [id for output in stream for id in output.token_ids] == [X] * least + [stop]
+    assert max(map(len, gate.steps)) > 8
 
 
 def test_a_stop_token_keeps_its_text_when_asked(engine):

@@ -75,6 +75,9 @@ class Link(Protocol):
     def send(self) -> None:
         """The host's may be written again as soon as this returns."""
 
+    def send_masks(self) -> None:
+        """Does what `send` does, when only `masks` and `row_masks` have changed since the last."""
+
     def fetch(self) -> Callable[[], Draws]:
         """What the last replay of the head draws. Calling the result waits for all before it."""
 

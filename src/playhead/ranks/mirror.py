@@ -54,6 +54,9 @@ class Mirror:
         self._tell({"edits": edits, "sparse": [*sparse]}, [words, *sparse.values(), *values])
         self._own.link.send()
 
+    def send_masks(self) -> None:
+        self.send()
+
     def fetch(self) -> Callable[[], Draws]:
         wait = self._own.link.fetch()
 

@@ -60,11 +60,12 @@ class Runner:
         of.token_supplies.fill(0)
         masks, fetched = masking() if masking else None, []
         for first in range(0, len(rows), block):
-            if first or masks:
+            if first:
                 self._write_rows(rows[first : first + block])
-                if masks:
-                    self._write_masks(masks, first)
                 program.link.send()
+            if masks:
+                self._write_masks(masks, first)
+                program.link.send_masks()
             play(head, self.eager)
             fetched.append(program.link.fetch())
         if not fetched:  # Or with nothing to wait for, a prompt's chunks would all be queued.

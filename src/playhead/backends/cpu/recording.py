@@ -32,6 +32,9 @@ class _SharedBuffers:
     def send(self) -> None:
         self._buffers.take_edits()
 
+    def send_masks(self) -> None:
+        pass
+
     def fetch(self) -> Callable[[], Draws]:
         draws = Draws(*(self._buffers.arrays[name].copy() for name in Draws._fields))
         return lambda: draws

@@ -62,6 +62,13 @@ class DeviceLink:
         with self._runtime.selected():
             self._send()
 
+    def send_masks(self) -> None:
+        rows = self._buffers.row_masks
+        with self._runtime.selected():
+            self._send_rows("row_masks", rows)
+            if used := rows.max():
+                self._send_rows("masks", self._buffers.masks[:used].reshape(-1))
+
     def fetch(self) -> Callable[[], Draws]:
         with self._runtime.selected():
             arrived = self._runtime.copy(self._draws, self._runtime.staging(len(self._draws)))
