@@ -205,6 +205,11 @@ def _prepare(case: Case) -> None:
     # Cases that shared the engine's cache would take turns to compile. They do share Triton's own
     # files, which need no lock.
     root = cache_root() / "gpu-check"
+    for tuned in cache_root().glob("*/tiles-*.json"):  # From `playhead tune`.
+        link = root / case.name / tuned.relative_to(cache_root())
+        link.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            link.symlink_to(tuned)
     os.environ["PLAYHEAD_CACHE_DIR"] = str(root / case.name)
     if case.device == "cpu":
         vars(tiles).update(TINY_TILES)

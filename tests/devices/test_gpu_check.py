@@ -12,6 +12,8 @@ import pytest
 from playhead import Engine
 from playhead.backends.triton.launches import KernelLaunch
 from playhead.backends.triton.lists import WorkLists
+from playhead.backends.triton.table import Problem
+from playhead.backends.triton.tuned import tuned_path, write_tuned
 from tests.support.devices import StandIn
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
@@ -210,6 +212,9 @@ def logs(case, folder):
     try: 1 / 0
     except Exception: logging.getLogger("playhead.engine.loop").exception("the loop has failed")
     yield from works(case, folder)
+def reads_tiles(case, folder):
+    from playhead.backends.triton.tuned import read_tuned, tuned_path
+    yield Result("tiles", None, str([*read_tuned(tuned_path("a GPU")).values()]), {})
 def is_late(case, folder):
     while "alone" not in Path(os.environ["RESULTS"]).read_text(): time.sleep(0.05)
     yield from takes_a_turn(case, folder)
@@ -253,6 +258,12 @@ def test_each_kind_of_failure_leaves_its_traceback_and_spares_the_next_turn(tmp_
     failed = [result for result in results if result["passed"] is False]
     for task, result in zip(tasks[:4], failed, strict=True):
         assert f"in {task}\n" in result["details"]["traceback"]
+
+
+def test_a_case_takes_the_tiles_that_were_tuned(tmp_path, monkeypatch):
+    monkeypatch.setenv("PLAYHEAD_CACHE_DIR", str(tmp_path / "cache"))
+    write_tuned(tuned_path("a GPU"), {Problem("int4", "float16", 16, 128, 128): "mm"})
+    assert supervised(["reads_tiles"], tmp_path, monkeypatch) == ([True], [(None, "['mm']")])
 
 
 def test_a_case_that_is_late_goes_on_after_the_others_turns(tmp_path, monkeypatch):
