@@ -1,18 +1,14 @@
 """Device graphs, on a stand-in that freezes each launch's arguments and runs steps late."""
 
-import weakref
-
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from playhead import SamplingParams, SettingsError
 from playhead.backends.triton import launches
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import random_ids, save_checkpoint
-from tests.support.devices import HostSyncError, StandIn
+from tests.support.devices import HostSyncError, Peak, StandIn
 from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
 from tests.support.mtp import save_with_mtp
 from tests.support.speculation import always_draft, speculating
@@ -162,23 +158,6 @@ def test_xpu_never_touches_a_cuda_class(monkeypatch, model, solo, graphs):
         said = "from 20 device graphs" if graphs else "has no device graphs for xpu"
         assert engine.loaded.summary["Graph"].endswith(said)
         assert metric(engine, "eager_steps_total") == 0
-
-
-class Peak(TorchDispatchMode):
-    """The most bytes that were ever held by tensors made under it."""
-
-    def __init__(self):
-        super().__init__()
-        self.held, self.peak = {}, 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        for storage in (x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x)):
-            if storage.data_ptr() not in self.held:
-                self.held[storage.data_ptr()] = storage.nbytes()
-                weakref.finalize(storage, self.held.pop, storage.data_ptr())
-        self.peak = max(self.peak, sum(self.held.values()))
-        return result
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])

@@ -6,6 +6,7 @@ The machine has two, and each thread starts on the first.
 """
 
 import threading
+import weakref
 from collections import deque
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -14,6 +15,8 @@ from types import SimpleNamespace
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 from playhead.backends.device import runtime
@@ -44,6 +47,28 @@ def hasten_interpreter(monkeypatch):
     monkeypatch.setattr(
         interpreter.GridExecutor, "__call__", lambda *a, **k: (done.clear(), launch(*a, **k))[1]
     )
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes that were ever held by tensors made under it."""
+
+    def __init__(self):
+        super().__init__()
+        self.held, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        given = {storage.data_ptr() for storage in _storages((args, kwargs))}
+        for storage in _storages(result):
+            if storage.data_ptr() not in given:
+                self.held[storage.data_ptr()] = storage.nbytes()
+                weakref.finalize(storage, self.held.pop, storage.data_ptr(), None)
+        self.peak = max(self.peak, sum(self.held.values()))
+        return result
+
+
+def _storages(tree):
+    return [x.untyped_storage() for x in tree_leaves(tree) if torch.is_tensor(x)]
 
 
 class HostSyncError(AssertionError):

@@ -116,11 +116,11 @@ def attention(
         for tokens in (slice(i, min(end, i + some)) for i in range(first, end, some)):
             age = on_device["token_positions"][tokens, None] - past
             hidden = (age < 0) | (age >= window) if window else age < 0
-            out[tokens] = _attend(q[tokens].float() * op.scale, keys, values, hidden)
+            out[tokens] = attend(q[tokens].float() * op.scale, keys, values, hidden)
     return out
 
 
-def _attend(q: Tensor, keys: Tensor, values: Tensor, hidden: Tensor) -> Tensor:
+def attend(q: Tensor, keys: Tensor, values: Tensor, hidden: Tensor) -> Tensor:
     """Keys and values are [head, position, dim], and `hidden` is [token, position]."""
     heads, _, dim = keys.shape
     queries = q.view(len(q), heads, -1, dim).transpose(0, 1).flatten(1, 2)

@@ -61,7 +61,8 @@ def make_function(
     number = {value: first + i for i, value in enumerate(values)}
     steps, operand = [], 0
     for op in listed:
-        steps.append((_kernel(op, operand, dtype), [number[v] for v in op.inputs] or _TOKEN_INPUTS))
+        arguments = [number[value] for value in op.inputs] or _TOKEN_INPUTS
+        steps.append((kernel_for(op, operand, dtype), arguments))
         operand += len(op.modules) + isinstance(op, ops.Angles)
     results = [number[value] for value in outputs]
 
@@ -89,7 +90,8 @@ def token_inputs(listed: Sequence[Op], buffers: Mapping[str, Tensor], rows: int)
     return [buffers["history"][seats, positions], positions, buffers["long_rope"][seats]]
 
 
-def _kernel(op: Op, first: int, dtype: torch.dtype) -> Function:
+def kernel_for(op: Op, first: int, dtype: torch.dtype) -> Function:
+    """One op as a function. Its operands are those from `first` on."""
     widths = [value.width for value in op.outputs]
 
     def vector(of: list[Operand]) -> Tensor:

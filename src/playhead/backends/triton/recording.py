@@ -25,6 +25,7 @@ from playhead.backends.triton.kernels.common import INTERPRETED
 from playhead.backends.triton.launches import Frame, KernelLaunch, Launch, Workspace
 from playhead.backends.triton.linear import Projection
 from playhead.backends.triton.lists import WorkLists
+from playhead.backends.triton.self_check.run import SelfCheck
 from playhead.backends.triton.table import TileTable
 from playhead.backends.triton.target import RELEASE, current_target
 from playhead.backends.triton.tiles import Scratch
@@ -55,6 +56,7 @@ class Bucketed:
         lists: WorkLists,
         largest: int,
     ) -> None:
+        self.ops = listed
         self._runtime = runtime
         self._lowered = lowered
         self._frame = frame
@@ -68,7 +70,7 @@ class Bucketed:
         ]
         self.graphs: dict[Variant, Callable[[], None]] = {}
         self._lists_of: dict[Variant, list[list[Launch]]] = {}
-        self._distinct = [*{signature([op]): i for i, op in enumerate(listed)}.values()]
+        self.distinct = [*{signature([op]): i for i, op in enumerate(listed)}.values()]
 
     def __len__(self) -> int:
         return len(self._lowered)
@@ -93,7 +95,7 @@ class Bucketed:
 
     def warm_up_launches(self, variant: Variant) -> list[Launch]:
         """Enough launches to meet every kernel and shape of the variant. Like layers count once."""
-        return self.launches(variant, None if variant[0] == self.variants[0][0] else self._distinct)
+        return self.launches(variant, None if variant[0] == self.variants[0][0] else self.distinct)
 
     def _frozen(self, variant: Variant) -> list[list[Launch]]:
         """Each op's launches."""
@@ -138,7 +140,11 @@ def record(
     def stays_absorbed(slot: int) -> bool:
         return slot != BASE_SLOT and bool(pool.patched(slot, cuts))
 
-    lists = WorkLists(step, layout, pool.vocabs, pool.starts, stays_absorbed, backend.deterministic)
+    def make_lists(of: StepBuffers) -> WorkLists:
+        deterministic = backend.deterministic
+        return WorkLists(of, layout, pool.vocabs, pool.starts, stays_absorbed, deterministic)
+
+    lists = make_lists(step)
     tuned = read_tuned(tuned_path(runtime.description))
     link = DeviceLink(runtime, step, lists)
     frame = Frame(
@@ -166,7 +172,8 @@ def record(
             framed = replace(frame, part=part)
             parts.append(Bucketed(runtime, listed, own, framed, step, lists, largest))
     body, head, *drafting = parts
-    get_ready = partial(_get_ready, backend, parts)
+    check = SelfCheck(runtime, layout, frame, weights, make_lists, parts)
+    get_ready = partial(_get_ready, backend, parts, check)
     return Program(
         step, link, body, head, memory.arena, memory.cache, pool, get_ready, tuple(drafting)
     )
@@ -207,7 +214,9 @@ def _lower(
     return partial(launches.rowwise_launches, op)
 
 
-def _get_ready(backend: "TritonBackend", parts: list[Bucketed], show_progress: bool) -> str:
+def _get_ready(
+    backend: "TritonBackend", parts: list[Bucketed], check: SelfCheck, show_progress: bool
+) -> str:
     """The buffers are all zeros, which is a step of nothing but padding."""
     work = [(part, variant) for part in parts for variant in part.variants]
     # The largest first, so that the others reuse what it has taken from the graphs' memory pool.
@@ -216,6 +225,7 @@ def _get_ready(backend: "TritonBackend", parts: list[Bucketed], show_progress: b
     captures = runtime.has_graphs and not backend.eager
     if not INTERPRETED:
         _compile(backend, work, show_progress)
+        check.run(show_progress)
     if captures or not INTERPRETED:
         _warm_up_and_capture(runtime, work, captures, show_progress)
     if captures:

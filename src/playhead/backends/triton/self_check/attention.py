@@ -1,0 +1,119 @@
+"""Compares RoPE, the writes to the cache and attention with the `torch` backend's."""
+
+from collections.abc import Iterator
+from functools import partial
+from math import log2, sqrt
+
+import torch
+from torch import Tensor
+
+from playhead.backends.torch import adapters, kernels
+from playhead.backends.triton.self_check.trial import Comparison, Trial
+from playhead.backends.triton.tiles import ABSORBED_SPAN
+from playhead.graph import ops
+
+_SCORE_DEVIATION = 3  # Flatter attention would hide a lost key.
+_VALUE_SPREAD = 0.25
+
+
+def compare_turn(trial: Trial, op: ops.Turn) -> Iterator[Comparison]:
+    [x] = map(trial.picked, trial.random_inputs())
+    expected = kernels.rope(x.float(), _angles(trial, op), op.head_dim, op.interleaved)
+    yield Comparison(trial.run()[0], expected)
+
+
+def compare_attention(trial: Trial, op: ops.Attention) -> Iterator[Comparison]:
+    """Attention's reference starts from the queries and keys that the kernel has rounded.
+
+    Real head norms give scores so large that the last bit of a key would change the result.
+    """
+    q, _, _, *q_tail = inputs = trial.random_inputs()
+    for part in (q, *q_tail):
+        part *= _sharpening(op.scale * sqrt(op.head_dim))
+    queries, keys, values, *_ = (trial.picked(x).float() for x in inputs)
+    if isinstance(op, ops.RotaryAttention):
+        queries, keys = (_turned(trial, op, x, i) for i, x in enumerate((queries, keys)))
+    with trial.random_cache(op) as cache:
+        [found] = trial.run()
+        stored = cache[trial.picked(trial.frame.buffers["token_slots"])]
+        held = [_held(trial, cache, seat) for seat in range(len(trial.step.spans))]
+    yield Comparison(trial.picked(q), queries)
+    yield Comparison(stored, torch.cat([keys, values], 1))
+
+    rounded = _by_head([trial.picked(part).to(cache.dtype) for part in (q, *q_tail)], op.heads)
+    expected = []
+    for seat, own in enumerate(held):
+        if q_tail:
+            keys, values = own[None], own[None, :, : op.head_dim]
+        else:
+            keys, values = own.unflatten(1, (2, -1, op.head_dim)).permute(1, 2, 0, 3)
+        expected.append(_attend(trial, op, seat, rounded, keys, values))
+    yield Comparison(found, torch.cat(expected), torch.tensor([_VALUE_SPREAD]), cache.dtype)
+
+
+def compare_expanded(trial: Trial, op: ops.ExpandedAttention) -> Iterator[Comparison]:
+    """It must write the first span's rows if that is long, and leave the others as they are."""
+    q, q_tail, out = trial.random_inputs()
+    absorbed, expected = op.absorbed, trial.picked(out).float().cpu()
+    key_weights = trial.weights.grouped(op.keys).data  # [head, latent, key]
+    value_weights = trial.weights.grouped(op.values).data  # [head, value, latent]
+    largest = max(float(each.float().norm().nan_to_num()) for each in key_weights)
+    q *= _sharpening(absorbed.scale * largest)
+    with trial.random_cache(absorbed) as cache:
+        trial.run()
+        latents, tails = _held(trial, cache, 0).tensor_split([absorbed.head_dim], 1)
+
+    if trial.step.spans[0].tokens > ABSORBED_SPAN:
+        # Absorbing the weights into a few queries is far cheaper than expanding every key.
+        by_head = trial.picked(q).float().unflatten(1, (op.heads, -1))
+        taken = [x @ w.float().T for x, w in zip(by_head.unbind(1), key_weights, strict=True)]
+        queries = _by_head([torch.cat(taken, 1), trial.picked(q_tail).float()], op.heads)
+        keys = torch.cat([latents, tails], 1)[None]
+        mixed = _attend(trial, absorbed, 0, queries, keys, latents[None]).to(q.device)
+        heads = zip(mixed.unflatten(1, (op.heads, -1)).unbind(1), value_weights, strict=True)
+        expected[: len(mixed)] = torch.cat([x @ w.float().T for x, w in heads], 1)
+    spread = torch.cat([each.float().norm(dim=1) for each in value_weights])
+    yield Comparison(trial.picked(out), expected, spread)
+
+
+def _sharpening(deviation: float) -> float:
+    """The power of two for queries that brings the scores' deviation near the wanted one."""
+    return 2.0 ** min(10, round(log2(_SCORE_DEVIATION / (deviation or 1))))
+
+
+def _angles(trial: Trial, op: ops.Turn | ops.RotaryAttention) -> Tensor:
+    buffers = trial.frame.buffers
+    positions, seats = (trial.picked(buffers[f"token_{name}"]) for name in ("positions", "seats"))
+    sets = torch.tensor(op.frequencies, dtype=torch.float32, device=positions.device)
+    return kernels.angles(positions, buffers["long_rope"][seats], sets, op.magnitude)
+
+
+def _turned(trial: Trial, op: ops.RotaryAttention, x: Tensor, norm: int) -> Tensor:
+    if op.modules:
+        normed = kernels.rms_norm(x, trial.weights.vector(op.modules[norm].weight), op.eps)
+        x = trial.patched(op.modules[norm], normed, x, partial(adapters.rms_norm, op.eps))
+    return kernels.rope(x, _angles(trial, op), op.head_dim, interleaved=False)
+
+
+def _held(trial: Trial, cache: Tensor, seat: int) -> Tensor:
+    """A sequence's cache. Scores are computed on the host, where no setting can select TF32."""
+    return cache[torch.from_numpy(trial.step.slots(seat)).to(cache.device)].cpu().double()
+
+
+def _by_head(parts: list[Tensor], heads: int) -> Tensor:
+    """Puts each head's tail after its query, on the host."""
+    return torch.cat([x.unflatten(1, (heads, -1)) for x in parts], 2).flatten(1).cpu().double()
+
+
+def _attend(
+    trial: Trial, op: ops.Attention, seat: int, queries: Tensor, keys: Tensor, values: Tensor
+) -> Tensor:
+    """For the compared rows that are one sequence's."""
+    step = trial.step.buffers
+    own = step.token_seats[trial.rows] == seat
+    if not own.any():
+        return values.new_empty(0, op.heads * values.shape[2]).float()
+    past = torch.arange(keys.shape[1], device=keys.device)
+    age = torch.from_numpy(step.token_positions[trial.rows[own]])[:, None] - past
+    hidden = (age < 0) | (age >= (op.window or len(past))) | (past < op.first_key)
+    return kernels.attend(queries[torch.from_numpy(own)] * op.scale, keys, values, hidden).float()

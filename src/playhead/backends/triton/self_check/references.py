@@ -1,0 +1,186 @@
+"""Runs each kind of op, and computes what the `torch` backend gives for it in float32."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from playhead.backends.device.weights import Matrix
+from playhead.backends.torch import adapters, experts, kernels
+from playhead.backends.torch.pieces import Operand, kernel_for
+from playhead.backends.torch.sampling import sample
+from playhead.backends.triton.self_check import attention
+from playhead.backends.triton.self_check.trial import Comparison, Trial
+from playhead.graph import ops
+from playhead.graph.ops import Op
+from playhead.step import Draws
+
+_UNPACKED_AT_A_TIME = 1 << 22
+_FP8_BLOCK = 128
+
+
+def compare(trial: Trial) -> Iterator[Comparison]:
+    match op := trial.op:
+        case ops.Embed():
+            return _embed(trial, op)
+        case ops.RmsNorm():
+            return _norm(trial, op)
+        case ops.Linear():
+            return _linear(trial, op)
+        case ops.Turn():
+            return attention.compare_turn(trial, op)
+        case ops.Attention():
+            return attention.compare_attention(trial, op)
+        case ops.ExpandedAttention():
+            return attention.compare_expanded(trial, op)
+        case ops.Route():
+            return _route(trial, op)
+        case ops.Grouped():
+            return _grouped(trial, op)
+        case ops.Supply():
+            return _supply(trial)
+        case ops.TakeRows():
+            return _take_rows(trial)
+        case ops.Keep() | ops.Recall():
+            return _kept(trial, op)
+        case ops.Sample():
+            return _sample(trial)
+    return _rowwise(trial, op)
+
+
+def _rowwise(trial: Trial, op: Op) -> Iterator[Comparison]:
+    given = [trial.picked(x).float() for x in trial.random_inputs()]
+    return map(Comparison, trial.run(), kernel_for(op, 0, torch.float32)(given, []))
+
+
+def _embed(trial: Trial, op: ops.Embed) -> Iterator[Comparison]:
+    [module], buffers = op.modules, trial.frame.buffers
+    ids = trial.picked(buffers["history"][buffers["token_seats"], buffers["token_positions"]])
+    rows = kernels.embed(ids, trial.weights.matrix(module.weight))
+    yield Comparison(trial.run()[0], trial.patched(module, rows, ids, adapters.embed))
+
+
+def _norm(trial: Trial, op: ops.RmsNorm) -> Iterator[Comparison]:
+    [module] = op.modules
+    total = torch.stack([trial.picked(x).float() for x in trial.random_inputs()]).sum(0)
+    normed = kernels.rms_norm(total, trial.weights.vector(module.weight), op.eps)
+    normed = trial.patched(module, normed, total, partial(adapters.rms_norm, op.eps))
+    return map(Comparison, trial.run(), [normed, total])
+
+
+def _linear(trial: Trial, op: ops.Linear) -> Iterator[Comparison]:
+    [x] = trial.random_inputs()
+    # Some blocks are halved, or an FP8 product could mix up its inputs' scales unnoticed.
+    blocks = x[:, : x.shape[1] // _FP8_BLOCK * _FP8_BLOCK].unflatten(1, (-1, _FP8_BLOCK))
+    blocks /= blocks.new_empty(*blocks.shape[:2], 1).random_(1, 3, generator=trial.generator)
+    dtype, x = x.dtype, trial.picked(x).float()
+
+    if isinstance(op, ops.RouterLinear):
+        logits = trial.frame.router_logits(op.outputs[0].width).fill_(torch.nan)
+        trial.launch(op)
+        found = trial.picked(logits)
+    else:
+        found = torch.cat(trial.run(), 1)
+    for module in op.modules:
+        y, spread = _project(x, trial.weights.matrix(module.weight))
+        bias = trial.weights.vector(module.bias) if module.bias else None
+        y, outputs = y if bias is None else y + bias, y.shape[1]
+        if module is op.modules[-1]:  # An adapter has the logits' spare columns too.
+            y = pad(y, (0, found.shape[1] - outputs))
+        y = trial.patched(module, y, x, partial(adapters.project, bias))[:, :outputs]
+        yield Comparison(found[:, :outputs], y, spread + bool(trial.adapted), dtype)
+        found = found[:, outputs:]
+
+
+def _project(x: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor]:
+    """Returns the products, and the norm of each output's weights."""
+    some, products, norms = max(1, _UNPACKED_AT_A_TIME // matrix.inputs), [], []
+    for first in range(0, matrix.outputs, some):
+        weights = matrix.select(slice(first, first + some)).floats()
+        products.append(x @ weights.T)
+        norms.append(weights.norm(dim=1))
+    return torch.cat(products, 1), torch.cat(norms)
+
+
+def _random_router_logits(trial: Trial, route: Op) -> Tensor:
+    logits = trial.frame.router_logits(route.inputs[0].width)[: trial.frame.rows]
+    return logits.normal_(generator=trial.generator)
+
+
+def _route(trial: Trial, op: ops.Route) -> Iterator[Comparison]:
+    logits = trial.picked(_random_router_logits(trial, op))
+    biases = [Operand(None, trial.weights.vector(module.weight)) for module in op.modules]
+    results = []
+    for weights, digits in trial.run(), kernel_for(op, 0, torch.float32)([logits], biases):
+        ids, order = experts.read_ids(digits.nan_to_num(-1)).sort(1)
+        results.append((ids, weights.gather(1, order)))
+    return map(Comparison, *results)
+
+
+def _grouped(trial: Trial, op: ops.Grouped) -> Iterator[Comparison]:
+    count, stack = len(op.modules), trial.weights.grouped([m.weight for m in op.modules])
+    ids = torch.arange(count, device=stack.data.device).expand(len(trial.rows), -1)
+    if op.inputs[1:]:
+        # Rows crowd on a few experts, the first and last among them. That fills those ones' tiles.
+        route = trial.maker(op.inputs[1])
+        favoured = torch.linspace(0, count - 1, min(count, 2 * op.uses)).round().long()
+        _random_router_logits(trial, route)[:, favoured.to(ids.device)] += 8
+        trial.launch(route)
+        ids = experts.read_ids(trial.picked(trial.view(op.inputs[1])))
+    x = trial.picked(trial.randomise(trial.view(op.inputs[0]))).float()
+    x = x.unflatten(1, (-1, stack.inputs)).expand(-1, op.uses, -1)
+    found = trial.run()[0].unflatten(1, (op.uses, -1))
+
+    expected, spread = (torch.zeros_like(found, dtype=torch.float32) for _ in range(2))
+    rows = torch.arange(len(x), device=x.device)
+    for index in sorted(set(ids.flatten().tolist())):
+        is_used, use = (ids == index).max(1)
+        y, norms = _project(x[rows, use], stack.member(index))
+        y = trial.patched(op.modules[index], y, x[rows, use], partial(adapters.project, None))
+        for target, values in ((expected, y), (spread, norms + bool(trial.adapted))):
+            target[rows, use] += torch.where(is_used[:, None], values, 0)
+    yield Comparison(found, expected, spread)
+
+
+def _supply(trial: Trial) -> Iterator[Comparison]:
+    [x], buffers = trial.random_inputs(), trial.frame.buffers
+    own = trial.picked(buffers["token_supplies"])
+    expected = torch.where(own[:, None] > 0, buffers["supplied"][own - 1], trial.picked(x))
+    yield Comparison(trial.run()[0], expected)
+
+
+def _take_rows(trial: Trial) -> Iterator[Comparison]:
+    [x] = trial.random_inputs()
+    expected = x[trial.picked(trial.frame.buffers["row_tokens"])].float()
+    yield Comparison(trial.run()[0], expected)
+
+
+def _kept(trial: Trial, op: ops.Keep | ops.Recall) -> Iterator[Comparison]:
+    x, step = trial.random_inputs(), trial.step.buffers
+    kept = trial.randomise(trial.frame.memory.kept)
+    if isinstance(op, ops.Keep):
+        expected = kept.clone()
+        kernels.keep(step, expected, x[0])
+        trial.run()
+        used = len(kept) // trial.frame.capacity.seats * len(trial.step.spans)
+        yield Comparison(kept[:used], expected[:used].float())
+    else:
+        expected = torch.empty_like(trial.view(op.outputs[0]))
+        kernels.recall(step, kept, x[0] if x else None, expected)
+        yield Comparison(trial.run()[0], trial.picked(expected).float())
+
+
+def _sample(trial: Trial) -> Iterator[Comparison]:
+    step, buffers, count = trial.step, trial.frame.buffers, trial.step.tokens
+    logits = trial.view(trial.op.inputs[0])[:count].normal_(0, 3, generator=trial.generator)
+    logits[:, buffers["history"][0, :4]] = logits.max() + 1  # So that the penalties matter.
+    history = buffers["history"][:count, : step.spans[0].length + 1]
+    written = [history, *(buffers[name][:count] for name in Draws._fields)]
+
+    trial.run()
+    found = [each.clone() for each in written]
+    step.copy_to(buffers, trial.lists)
+    sample(step.buffers, trial.lists, buffers, logits)
+    return map(Comparison, found, written)

@@ -1,0 +1,125 @@
+"""Made-up steps that reach each path of an op's kernels, within whatever limits the engine has."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from playhead.backends.contract import Layout
+from playhead.backends.triton.tiles import ABSORBED_SPAN
+from playhead.checkpoint.tensors import Array
+from playhead.graph import ops
+from playhead.graph.ops import Op
+from playhead.step import PAGE_SIZE, Capacity, StepBuffers, pages_for
+
+ADAPTER_SLOT = 1
+
+_CACHED_PREFIX = 150  # It ends within a page, and is long enough for its keys to be split.
+_WIDEST_WINDOW = 1024  # Of those that a sequence is made long enough to slide.
+_SAMPLERS: list[dict[str, float]] = [
+    {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.3, "top_count": 5},
+    {"temperature": 0, "repetition_penalty": 4, "top_count": 2},
+    {"temperature": 1, "min_p": 0.02, "frequency_penalty": 0.5, "presence_penalty": 0.5},
+    {"temperature": 0.7, "top_p": 0.95, "bias_count": 2},
+    {"temperature": 1, "prompt_length": 1 << 20},  # It scores a token that is given.
+]
+
+
+class TrialSpan(NamedTuple):
+    """The part of the step that is one sequence's. Its seat is its place in the list."""
+
+    first: int  # Among the step's tokens.
+    tokens: int
+    cached: int  # The positions before them.
+
+    @property
+    def length(self) -> int:
+        return self.cached + self.tokens
+
+
+class TrialStep:
+    """Every token is a row of the head too. Only the first sequence may have an adapter."""
+
+    def __init__(
+        self, layout: Layout, op: Op, bucket: int, in_head: bool, adapted: bool, seed: int
+    ) -> None:
+        capacity, random = layout.capacity, np.random.default_rng(seed)
+        self.spans = _fitted(_wanted_spans(op, min(bucket, capacity.tokens)), capacity)
+        self.tokens = sum(span.tokens for span in self.spans)
+        self.first_page = capacity.pages  # The last pages are used, whose addresses are largest.
+        self.buffers = to = StepBuffers(capacity)
+        self._columns = 2 + max(span.length for span in self.spans)  # That the tables use.
+
+        ids = random.integers(layout.graph.vocab, size=min(self._columns, capacity.context))
+        for seat, span in enumerate(self.spans):
+            pages, tokens = pages_for(span.length), slice(span.first, span.first + span.tokens)
+            self.first_page -= pages
+            to.page_table[seat, :pages] = self.first_page + random.permutation(pages)
+            to.history[seat, : len(ids)] = ids
+            to.sequence_offsets[seat + 1] = tokens.stop
+            to.token_seats[tokens] = seat
+            to.token_positions[tokens] = range(span.cached, span.length)
+            to.token_slots[tokens] = self.slots(seat)[span.cached :]
+        rows = self.tokens if in_head else 0
+        to.counts[:] = self.tokens, len(self.spans), rows
+        to.row_tokens[:rows] = np.arange(rows)[::-1]
+        to.adapter_slot[0] = ADAPTER_SLOT if adapted else 0
+        to.long_rope[0] = capacity.short_context > 0
+        to.token_supplies[: self.tokens : 2] = isinstance(op, ops.Supply)
+        to.supplied[0] = random.standard_normal(to.supplied.shape[1])
+        if isinstance(op, ops.Sample):
+            self._choose_samplers(layout.graph.vocab, random)
+
+    def slots(self, seat: int) -> Array:
+        """Where the cache holds each position of a sequence."""
+        page, within = np.divmod(np.arange(self.spans[seat].length), PAGE_SIZE)
+        return np.asarray(self.buffers.page_table[seat, page] * PAGE_SIZE + within)
+
+    def copy_to(self, on_device: Mapping[str, Tensor], lists: Mapping[str, Array]) -> None:
+        """Of the large buffers, only the parts that are used."""
+        for name, array in {**self.buffers.arrays, **lists}.items():
+            used: tuple[slice, ...] = (slice(None),)
+            if name in self.buffers.TABLES:
+                used = (slice(len(self.spans)), slice(self._columns))
+            elif name in self.buffers.SPARSE:
+                used = (slice(1),)
+            target = on_device[name][used]
+            target.copy_(torch.from_numpy(array[used].copy()).view(target.dtype))
+
+    def _choose_samplers(self, vocab: int, random: np.random.Generator) -> None:
+        to = self.buffers
+        for seat, settings in enumerate(_SAMPLERS[: len(self.spans)]):
+            for name, value in settings.items():
+                to.arrays[name][seat] = value
+            to.seed[seat] = random.integers(1 << 63)
+            to.bias_ids[seat, :2], to.bias_values[seat, :2] = (0, vocab - 1), (-5, 15)
+        np.minimum(to.top_count, vocab, out=to.top_count)
+        if 32 * to.masks.shape[1] >= vocab:  # A draft model has no room for masks.
+            to.masks[0] = random.integers(-1 << 31, 1 << 31, to.masks.shape[1])
+            to.row_masks[self.tokens // 2] = 1
+
+
+def _wanted_spans(op: Op, bucket: int) -> list[tuple[int, int]]:
+    """Returns the tokens and the cached positions of a prompt's chunk, and of decode beside it."""
+    if isinstance(op, ops.Sample):
+        return [(1, 20)] * min(bucket, len(_SAMPLERS))
+    if isinstance(op, ops.Recall) and not op.inputs:  # Drafting has one token for each request.
+        return [(1, 21), (1, 0)][:bucket]
+    window = 0
+    if isinstance(op, ops.Attention):
+        window, bucket = min(op.window, _WIDEST_WINDOW), min(bucket, ABSORBED_SPAN)
+    short = [(1, 2 * _CACHED_PREFIX + window), (1, 0), (2, 21)][: bucket // 8]
+    return [(bucket - sum(tokens for tokens, _ in short), _CACHED_PREFIX), *short]
+
+
+def _fitted(wanted: Sequence[tuple[int, int]], capacity: Capacity) -> list[TrialSpan]:
+    """Cuts them down to the seats, the context and the pages that there are."""
+    spans, first, pages = [], 0, capacity.pages - 1
+    for tokens, cached in wanted[: capacity.seats]:
+        if room := min(capacity.context - 1, pages * PAGE_SIZE):  # A draw takes one more place.
+            tokens = min(tokens, room)
+            spans.append(TrialSpan(first, tokens, min(cached, room - tokens)))
+            first, pages = first + tokens, pages - pages_for(spans[-1].length)
+    return spans
