@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -69,6 +70,11 @@ def essence(chunks: list[Json]) -> str:
     return json.dumps(joined, sort_keys=True)
 
 
+def front_ends(pid: int) -> list[int]:
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return [int(c) for c in children if b"frontends" in Path(f"/proc/{c}/cmdline").read_bytes()]
+
+
 class Soak:
     def __init__(self, server: Server, seconds: float) -> None:
         self.http = httpx.Client(base_url=server.url, timeout=300, trust_env=False)
@@ -77,6 +83,7 @@ class Soak:
         self.replies: dict[Key, set[str]] = {}
         self.resident: list[int] = []
         self._server = server
+        self._processes = [server, *(replace(server, pid=pid) for pid in front_ends(server.pid))]
         self._deadline = time.monotonic() + seconds
 
     def be_a_client(self, seed: int) -> None:
@@ -105,7 +112,7 @@ class Soak:
                 200,
             )
             self._note("health", self.http.get("/health"), 200)
-            self.resident.append(self._server.memory("VmRSS"))
+            self.resident.append(sum(each.memory("VmRSS") for each in self._processes))
             time.sleep(2)
 
     def audit(self, names: list[str]) -> None:
@@ -183,10 +190,15 @@ def differing(replies: dict[Key, set[str]], folders: list[Path]) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=10)
-    seconds = 60 * parser.parse_args().minutes
+    parser.add_argument("--api-server-count", type=int, default=0)
+    args = parser.parse_args()
+    seconds, flags = (
+        60 * args.minutes,
+        [*FLAGS.split(), f"--api-server-count={args.api_server_count}"],
+    )
     with tempfile.TemporaryDirectory() as root:
         folders = write_adapters(MODEL, Path(root), 5)
-        with launch("soak", playhead(MODEL, *FLAGS.split(), *lora_flags(folders[:3]))) as server:
+        with launch("soak", playhead(MODEL, *flags, *lora_flags(folders[:3]))) as server:
             soak = Soak(server, seconds)
             with ThreadPoolExecutor(CLIENTS + 1) as pool:
                 operator = pool.submit(soak.be_the_operator, folders[2:])
