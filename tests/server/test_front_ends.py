@@ -6,18 +6,22 @@ import os
 import signal
 import socket
 import sys
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import openai
 import pytest
+from starlette.responses import PlainTextResponse
 from tokenizers import Tokenizer
 
 from playhead.cli.main import main, parse
 from playhead.errors import RequestError
 from playhead.server.frontends import channel as channels
+from playhead.server.frontends.accepting import Share, SharingServer, make_counts
 from playhead.server.frontends.channel import Channel, ChannelClosedError
+from playhead.server.listening import configure
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import byte_level_tokenizer, save_tokenizer
 from tests.support.engines import wait_until
@@ -40,10 +44,14 @@ SETTINGS = {
 }
 
 
-def front_ends(server):
+def children(server, module):
     pid = server.process.pid
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return [int(c) for c in children if b"frontends" in Path(f"/proc/{c}/cmdline").read_bytes()]
+    pids = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return [int(each) for each in pids if module in Path(f"/proc/{each}/cmdline").read_bytes()]
+
+
+def front_ends(server):
+    return children(server, b"frontends")
 
 
 def state_of(pid):
@@ -254,6 +262,20 @@ def test_a_kill_fails_the_streams_and_ends_the_front_ends_but_adapters_outlast_i
     assert state_of(pid) == "Z"
 
 
+def test_a_reply_outlasts_a_sigterm_to_every_process(tiny):
+    request = {**LONG, "n": 4, "stream_options": {"include_usage": True}}
+    flags = ["--api-server-count", 1, "--max-running-requests", 1, "--drain-timeout", 100]
+    with launched(tiny, *flags) as server:
+        [pid] = front_ends(server)
+        with server.http.stream("POST", COMPLETE, json=request) as response:
+            os.kill(pid, signal.SIGTERM)
+            server.process.terminate()
+            *_, last, _ = filter(None, response.iter_lines())
+        assert json.loads(last[6:])["usage"]["completion_tokens"] == 4000
+        assert (server.process.wait(30), state_of(pid)) == (0, "Z")
+        assert "ERROR" not in server.process.stderr.read()
+
+
 @pytest.mark.slow
 def test_a_front_end_that_stays_silent_is_replaced(tiny):
     with launched(tiny, "--api-server-count", 1, "--watchdog-timeout", 5) as server:
@@ -265,7 +287,7 @@ def test_a_front_end_that_stays_silent_is_replaced(tiny):
 
 
 @pytest.mark.slow
-def test_audio_and_ranks_with_no_pytorch_in_a_front_end(tmp_path):
+def test_audio_and_ranks_with_no_pytorch_in_a_front_end_and_a_lost_rank_ends_it(tmp_path):
     speech, clip = save_speech(tmp_path), as_file(tone(0))
     messages = [{"role": "user", "content": [part(clip), {"type": "text", "text": "the fox"}]}]
     request = {"messages": messages, "seed": 1, "max_tokens": 6, "logit_bias": {MARK_ID: -100}}
@@ -286,6 +308,8 @@ def test_audio_and_ranks_with_no_pytorch_in_a_front_end(tmp_path):
         [pid] = front_ends(server)
         assert "libtorch" in Path(f"/proc/{server.process.pid}/maps").read_text()
         assert "libtorch" not in Path(f"/proc/{pid}/maps").read_text()
+        os.kill(*children(server, b"follower"), signal.SIGKILL)
+        assert (server.process.wait(60), state_of(pid)) == (1, "Z")
     with serving(speech / "model", tp_size=2) as server:
         assert found == replies(server)
 
@@ -308,6 +332,41 @@ def test_the_flags_of_both_engines(capsys):
     assert not capsys.readouterr().err
     count("--api-server-count=2", "--dp-size=2")
     assert "is ignored with replicas" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        count("--api-server-count=8000")
+    assert "--api-server-count: must be from 0 to 128" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+def test_a_burst_of_connections_is_spread_evenly_even_if_a_front_end_is_absent(absent):
+    async def ask(connection):
+        reader, writer = await asyncio.open_connection(sock=connection)
+        writer.write(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        await reader.readuntil(b"\r\n\r\n")
+        return await reader.readexactly(1), writer
+
+    async def run(listener, counts):
+        burst = [socket.create_connection(listener.getsockname()) for _ in range(90)]
+        servers = [
+            SharingServer(
+                configure(PlainTextResponse(str(place)), None),
+                Share(listener.dup(), counts.fileno(), place),
+            )
+            for place in range(3)
+        ]
+        running = [asyncio.create_task(server.serve(sockets=[])) for server in servers]
+        answers = await asyncio.gather(*map(ask, burst))
+        for _, writer in answers:
+            writer.close()
+        for server in servers:
+            server.should_exit = True
+        await asyncio.gather(*running)
+        return Counter(place for place, _ in answers)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, make_counts(3 + absent) as counts:
+        taken = asyncio.run(run(listener, counts))
+    assert len(taken) == 3
+    assert all(20 <= count <= 40 for count in taken.values()), taken
 
 
 class Peer:

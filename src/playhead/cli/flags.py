@@ -88,10 +88,10 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def at_least(least: int) -> Callable[[str], int]:
+def at_least(least: int, most: int = 1 << 24) -> Callable[[str], int]:
     def count(text: str) -> int:
-        if not least <= int(text) <= 1 << 24:
-            raise argparse.ArgumentTypeError(f"must be from {least} to {1 << 24}")
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}")
         return int(text)
 
     return count

@@ -78,7 +78,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         http,
         "--api-server-count",
         "other processes for HTTP and text (default: 0)",
-        type=at_least(0),
+        type=at_least(0, most=128),  # A slip should not start thousands.
     )
     add_flag(http, "--dp-size", "run this many replicas, on Ray", type=at_least(1), default=1)
     add_flag(http, "--ray-address", "default: a Ray of its own", metavar="HOST:PORT")

@@ -7,6 +7,7 @@ import sys
 import threading
 from contextlib import suppress
 
+from playhead.server.frontends.accepting import Share
 from playhead.server.frontends.texts import PackedText
 from playhead.server.frontends.worker import WorkerConfig
 
@@ -14,21 +15,21 @@ from playhead.server.frontends.worker import WorkerConfig
 # hold its own module twice.
 _START = """
 import sys
-sys.path[:] = sys.argv[3:]
+sys.path[:] = sys.argv[5:]
 from playhead.server.frontends.worker import main
 main()
 """
 
 
 class WorkerProcess:
-    """It imports its modules while the model loads, and shares nothing but two sockets."""
+    """It imports its modules while the model loads, and is then configured."""
 
-    def __init__(self, listener: socket.socket) -> None:
+    def __init__(self, share: Share) -> None:
         self.connection, theirs = socket.socketpair()
         with theirs:
-            shared = listener.fileno(), theirs.fileno()
+            shared = share.listener.fileno(), share.counts_fd, theirs.fileno()
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, *map(str, shared), *sys.path],
+                [sys.executable, "-P", "-c", _START, *map(str, (share.place, *shared)), *sys.path],
                 stdin=subprocess.PIPE,
                 pass_fds=shared,
                 start_new_session=True,  # Ctrl-C is for the supervisor, which drains first.

@@ -15,6 +15,7 @@ from playhead.engine.outputs import AdapterInfo
 from playhead.engine.served import Served
 from playhead.errors import EngineError, PlayheadError
 from playhead.server.adapters import AdapterHost
+from playhead.server.frontends.accepting import Share, make_counts
 from playhead.server.frontends.channel import Channel, ChannelClosedError
 from playhead.server.frontends.process import WorkerProcess
 from playhead.server.frontends.session import Session, Threads
@@ -36,9 +37,10 @@ class Supervisor:
     """Starts the front ends, replaces one that dies or is stuck, and drains them on a signal."""
 
     def __init__(self, count: int, listener: socket.socket, config: WorkerConfig) -> None:
-        self._listener = listener
         self._config = config
-        self._processes = [WorkerProcess(listener) for _ in range(count)]
+        self._counts = make_counts(count)
+        self._shares = [Share(listener, self._counts.fileno(), place) for place in range(count)]
+        self._processes = [WorkerProcess(share) for share in self._shares]
         self._channels: set[Channel] = set()
         self._threads = Threads(
             ThreadPoolExecutor(2, "playhead-grammars"), ThreadPoolExecutor(2, "playhead-media")
@@ -57,6 +59,7 @@ class Supervisor:
         for process in self._processes:
             process.end()
             process.connection.close()
+        self._counts.close()
 
     async def serve(
         self,
@@ -125,7 +128,7 @@ class Supervisor:
                 )
             message = "front-end process %d has ended (status %d) with its requests; replacing it"
             log.error(message, process.pid, status)
-            self._processes[place] = WorkerProcess(self._listener)
+            self._processes[place] = WorkerProcess(self._shares[place])
             self._processes[place].configure(self._config, pack(self._core.served))
 
     async def _attend(self, process: WorkerProcess) -> bool:

@@ -12,10 +12,7 @@ import threading
 import time
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
-from types import FrameType
 from typing import NamedTuple, NoReturn
-
-import uvicorn
 
 from playhead.engine.core import ModelFacts
 from playhead.engine.dispatcher import Dispatcher
@@ -28,6 +25,7 @@ from playhead.engine.residents import Version
 from playhead.errors import EngineError
 from playhead.server.access import Access
 from playhead.server.app import create_app
+from playhead.server.frontends.accepting import Share, SharingServer
 from playhead.server.frontends.channel import Channel
 from playhead.server.frontends.remote import RemoteCore
 from playhead.server.frontends.texts import PackedText, Unpacker
@@ -64,21 +62,16 @@ class PackedAdapter(NamedTuple):
 AdapterChanges = Mapping[str, PackedAdapter | None]  # None: it has been unloaded.
 
 
-class _Server(uvicorn.Server):
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A service manager signals every process, but the supervisor leads the drain."""
-
-
 class Worker:
     """What the supervisor may ask of a front end. It calls `start` first."""
 
     def __init__(
-        self, config: WorkerConfig, texts: Unpacker, channel: Channel, listener: socket.socket
+        self, config: WorkerConfig, texts: Unpacker, channel: Channel, share: Share
     ) -> None:
         self._config = config
         self._texts = texts
         self._channel = channel
-        self._listener = listener
+        self._share = share
         self._traffic = Traffic()
         self._serving: asyncio.Task[None] | None = None
 
@@ -90,10 +83,10 @@ class Worker:
         engine = Frontend(self._core, self._dispatcher)
         self._service = config.recipe.service(engine, config.access)
         app = create_app(self._service, self._traffic, abort=self._core.abort)
-        self._server = _Server(configure(app, config.tls))
+        self._server = SharingServer(configure(app, config.tls), self._share)
         self._server.config.load()
         gc.freeze()  # Or each full collection would pause the streams to walk all of this.
-        self._serving = asyncio.create_task(self._server.serve([self._listener]))
+        self._serving = asyncio.create_task(self._server.serve(sockets=[]))
         self._serving.add_done_callback(lambda task: self._channel.close())
 
     def receive(self, report: Report) -> None:
@@ -135,7 +128,8 @@ class Worker:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    listener, connection = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:3])
+    place, listener_fd, counts_fd, connection_fd = map(int, sys.argv[1:5])
+    share = Share(socket.socket(fileno=listener_fd), counts_fd, place)
     try:
         config, text = pickle.load(sys.stdin.buffer)
     except (EOFError, pickle.UnpicklingError):  # The server has failed to start, and says why.
@@ -145,8 +139,8 @@ def main() -> NoReturn:
     texts = Unpacker(text, config.recipe.settings)
 
     async def run() -> NoReturn:
-        channel = Channel(connection)
-        worker = Worker(config, texts, channel, listener)
+        channel = Channel(socket.socket(fileno=connection_fd))
+        worker = Worker(config, texts, channel, share)
         await channel.open(worker)
         await channel.closed.wait()
         try:
