@@ -249,6 +249,7 @@ def test_a_case_that_crashes_fails_alone_and_turns_come_after_the_rest(tmp_path,
     ]
 
 
+@slow
 def test_each_kind_of_failure_leaves_its_traceback_and_spares_the_next_turn(tmp_path, monkeypatch):
     monkeypatch.setattr("gpu_checks.workers.MOST_SILENT_SECONDS", 2)
     tasks = "crashes", "raises", "logs", "hangs_in_its_turn", "takes_a_turn"
