@@ -89,8 +89,8 @@ def through_fp8(x: Tensor) -> Tensor:
     """Rounds each group of a row to e4m3, with a scale of its own, as FP8 tensor cores need."""
     groups = x.float().unflatten(-1, (-1, GROUP))
     scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-12) / _LARGEST_FP8
-    numbers: Tensor = (groups / scales).to(torch.float8_e4m3fn)
-    return (numbers.float() * scales).flatten(-2).to(x.dtype)
+    rounded: Tensor = (groups / scales).to(torch.float8_e4m3fn).float() * scales
+    return rounded.flatten(-2).to(x.dtype)
 
 
 def logprobs_of(model: Any, reply: Completion) -> Tensor:

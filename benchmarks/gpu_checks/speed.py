@@ -169,12 +169,16 @@ class _Run:
 
 def _eager_seconds(step: HeldStep, device: str, repeats: int) -> float:
     """Times the step with its ops launched one by one, as `--disable-cuda-graph` has them."""
-    synchronize(device)
+
+    def launch(times: int) -> None:
+        for _ in range(times):
+            play(step.program.body, eager=True)
+            play(step.program.head, eager=True)
+        synchronize(device)
+
+    launch(1)  # The first also makes the lists of launches.
     started = time.perf_counter()
-    for _ in range(repeats):
-        play(step.program.body, eager=True)
-        play(step.program.head, eager=True)
-    synchronize(device)
+    launch(repeats)
     return (time.perf_counter() - started) / repeats
 
 

@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -185,12 +185,13 @@ def _work(task: str, folder: Path, pipe: Connection) -> None:
     logging.getLogger("playhead").addHandler(_LoggedErrors(write))
     try:
         _prepare(case)
-        for result in pkgutil.resolve_name(task)(case, folder):
-            if isinstance(result, Turn):
-                pipe.send(result)
-                pipe.recv()
-            else:
-                write(result)
+        with _past_self_check(case, write):
+            for result in pkgutil.resolve_name(task)(case, folder):
+                if isinstance(result, Turn):
+                    pipe.send(result)
+                    pipe.recv()
+                else:
+                    write(result)
     except Exception as error:
         write(failure(task.rpartition(":")[2], error))
     sys.stderr.flush()
@@ -217,6 +218,14 @@ def _prepare(case: Case) -> None:
         import triton
 
         triton.knobs.cache.dir = str(root / "triton")
+
+
+def _past_self_check(case: Case, write: Callable[[Result], None]) -> AbstractContextManager[None]:
+    if "torch" not in sys.modules or case.device == "mps":  # No Triton kernel will run.
+        return nullcontext()
+    from gpu_checks.self_check import self_check_reported
+
+    return self_check_reported(write)
 
 
 def _write(report: Report, case: Case, result: Result) -> None:

@@ -12,8 +12,10 @@ import pytest
 from playhead import Engine
 from playhead.backends.triton.launches import KernelLaunch
 from playhead.backends.triton.lists import WorkLists
+from playhead.backends.triton.self_check.run import SelfCheck
 from playhead.backends.triton.table import Problem
 from playhead.backends.triton.tuned import tuned_path, write_tuned
+from playhead.graph.ops import RmsNorm
 from tests.support.devices import StandIn
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
@@ -24,6 +26,7 @@ from gpu_checks.forms import CHECKED_FORMS, TINY_TILES, Case
 from gpu_checks.kernels import measure_kernels
 from gpu_checks.reference import through_fp8
 from gpu_checks.results import Findings, Report, Result, attempted
+from gpu_checks.self_check import self_check_reported
 from gpu_checks.speed import measure_speed
 from gpu_checks.workers import Worker, supervise
 
@@ -170,6 +173,26 @@ def test_fp8_linears_may_round_their_inputs_only_on_many_rows(
 ):
     plant(monkeypatch, "tiled_linear", only_in_bucket(bucket, change("x", through_fp8)))
     assert result_of("fp8-blocks", tmp_path, "worst element in 2 buckets").passed is is_allowed
+
+
+@slow
+def test_a_mismatch_at_start_is_reported_at_each_start_and_the_checks_go_on(monkeypatch, tmp_path):
+    # The interpreter checks nothing at start unless it is taken for a GPU.
+    monkeypatch.setattr("playhead.backends.triton.recording.INTERPRETED", False)
+    monkeypatch.setattr("playhead.backends.triton.recording._compile", lambda *given: None)
+    cases = SelfCheck._cases
+    monkeypatch.setattr(
+        SelfCheck, "_cases", lambda s: (c for c in cases(s) if isinstance(c[0].ops[c[1]], RmsNorm))
+    )
+    plant(monkeypatch, "rms_norm", change("gains", lambda gains: gains * 1.2))
+    reported = []
+    with self_check_reported(reported.append):
+        for folder in (tmp_path / "first", tmp_path / "second"):
+            folder.mkdir()
+            assert_fails("bf16", folder, PREFILL, "norm output")
+    assert [result.passed for result in reported] == [False, False]
+    assert "RmsNorm of model.layers.0.input_layernorm does not match" in reported[0].summary
+    assert any("and an adapter" in line for line in reported[0].details["failed"])
 
 
 @slow
