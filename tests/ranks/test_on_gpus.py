@@ -7,11 +7,13 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+import torch
 
 from playhead import EngineError, SamplingParams, Settings, SettingsError
 from playhead.backends.device.runtime import Runtime
 from playhead.backends.platforms import PLATFORMS
 from playhead.backends.triton import recording
+from playhead.ranks import nccl
 from playhead.ranks.nccl import NcclGroup
 from playhead.ranks.processes import Processes
 from tests.support.checkpoints import save_checkpoint
@@ -31,7 +33,8 @@ SETTINGS = {
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=1)
+    """Its vocabulary is large enough to be divided between the ranks."""
+    return save_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=1, vocab_size=1100)
 
 
 @pytest.fixture
@@ -90,3 +93,36 @@ def test_nccl_is_kept_to_loopback_only_if_every_rank_is_on_one_node(monkeypatch,
     settings = Settings(tp_size=4, nnodes=nodes, dist_init_addr="0.0.0.0:5000")
     NcclGroup(Runtime(PLATFORMS["cuda"]), 1, settings, [])
     assert os.environ.get("NCCL_SOCKET_IFNAME") == interface
+
+
+def parts_of(x):
+    """Four ranks' parts, of sizes so far apart that the order of their sum shows."""
+    return [x, 300 * x.roll(1, 1), -300 * x.roll(2, 1), x.roll(3, 1) / 7]
+
+
+def ring_sum(group, tensors, options):
+    """As in NCCL's ring, where a row's place decides which rank its sum starts from."""
+    [x] = tensors
+    if x.ndim == 2:
+        parts = parts_of(x)
+        for row in range(len(x)):
+            x[row] = sum(parts[(row + rank) % 4][row] for rank in range(4))
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_deterministic_inference_adds_four_ranks_in_their_order(monkeypatch, deterministic):
+    monkeypatch.setattr(nccl, "_GATHERED_BYTES", 3 * 4 * 64 * 2)  # Three rows at a time.
+    monkeypatch.setattr(Nccl, "allreduce", ring_sum)
+    monkeypatch.setattr(
+        Nccl, "_allgather_base", lambda _, out, x, options: out.copy_(torch.cat(parts_of(x)))
+    )
+    settings = Settings(tp_size=4, enable_deterministic_inference=deterministic)
+    group = NcclGroup(Runtime(PLATFORMS["cuda"]), 0, settings, [])
+    x = torch.randn(8, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    total, joined = torch.empty_like(x), x.new_empty(8, 4 * 64)
+    group.exchange(False, x, total)
+    group.exchange(True, x, joined)
+    a, b, c, d = parts_of(x)
+    assert torch.equal(total, a + b + c + d) == deterministic
+    assert torch.equal(joined, torch.cat([a, b, c, d], 1))

@@ -23,7 +23,7 @@ from playhead.backends.device import runtime
 from playhead.backends.triton.launches import KernelLaunch
 from tests.support.engines import open_engine
 
-QUEUED = {"mm", "addmm", "copy_", "index_put_"}
+QUEUED = {"mm", "addmm", "add", "copy_", "index_put_"}
 # These look at no values.
 HARMLESS = {"__get__", "__len__", "__getitem__", "split", "view", "narrow", "as_strided", "stride"}
 HARMLESS |= {"empty", "element_size", "new_empty", "flatten", "unflatten", "transpose"}

@@ -11,7 +11,6 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -32,12 +31,12 @@ class Nccl:
         self._rank = rank
         self._peer = None
 
-    def allreduce(self, tensors):
+    def allreduce(self, tensors, options):
         [x] = tensors
-        return self._launch(x, lambda parts: x.copy_(sum(parts)))
+        self._launch(x, options, lambda parts: x.copy_(sum(parts)))
 
-    def _allgather_base(self, out, x):
-        return self._launch(x, lambda parts: out.copy_(torch.cat(parts)))
+    def _allgather_base(self, out, x, options):
+        self._launch(x, options, lambda parts: out.copy_(torch.cat(parts)))
 
     def abort(self):
         self.aborting.set()
@@ -47,13 +46,13 @@ class Nccl:
                 self._peer.recv()
         self.aborted.set()
 
-    def _launch(self, x, finish):
+    def _launch(self, x, options, finish):
         assert x.is_contiguous()
+        assert not options.asyncOp, "it would run on NCCL's own stream, and must be waited for"
         if not self._peer:
             assert not self._gpu.is_capturing, "NCCL cannot connect during a capture"
             self._connect()
         self._gpu.launch(partial(self._swap, x, finish))
-        return SimpleNamespace(wait=lambda: None)
 
     def _connect(self):
         if self._rank:

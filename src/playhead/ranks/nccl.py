@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 dist: Any = torch.distributed
 
 _ABORT_SECONDS = 10
+_GATHERED_BYTES = 32 << 20  # Of the plan's reserve. A larger gather takes several turns.
 
 
 class ChannelStore(dist.Store):  # type: ignore[misc]
@@ -59,22 +60,37 @@ class NcclGroup:
         os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # A status port that is open to all users.
         self._runtime = runtime
         self._ranks = settings.tp_size
+        # NCCL's order of sums depends on where a row is in the batch. Two terms have no order.
+        self._adds_in_order = settings.enable_deterministic_inference and self._ranks > 2
+        self._summing = dist.AllreduceOptions()
+        self._gathering = dist.distributed_c10d.AllgatherOptions()
+        # On the step's own stream. Otherwise each one crosses to NCCL's stream and back.
+        self._summing.asyncOp = self._gathering.asyncOp = False
         self._store = ChannelStore(rank, channels)  # PyTorch keeps only its C++ half alive.
         options = dist.ProcessGroupNCCL.Options()
         self._group = dist.ProcessGroupNCCL(self._store, rank, self._ranks, options)
         self._aborter = threading.Thread(target=self._abort, name="playhead-abort", daemon=True)
         # The first collective connects the ranks, and no abort ends its wait for one that has died.
         # So it goes before the loading and compiling, in which one might.
-        with runtime.selected():
-            self._group.allreduce([runtime.zeros(1, torch.float32)]).wait()
+        with runtime.loading():
+            self._gathered = runtime.empty(_GATHERED_BYTES, torch.uint8)
+            self._group.allreduce([runtime.zeros(1, torch.float32)], self._summing)
 
     def exchange(self, gathers: bool, x: Tensor, out: Tensor) -> None:
-        if gathers:
-            parts = x.new_empty(self._ranks, *x.shape)
-            self._group._allgather_base(parts.flatten(0, 1), x.contiguous()).wait()
-            out.unflatten(1, (self._ranks, -1)).copy_(parts.transpose(0, 1))
-        else:
-            self._group.allreduce([out.copy_(x)]).wait()
+        if not (gathers or self._adds_in_order):
+            self._group.allreduce([out.copy_(x)], self._summing)
+            return
+        room, width = self._gathered.view(x.dtype), x.shape[1]
+        rows = len(room) // (self._ranks * width)
+        for own, whole in zip(x.split(rows), out.split(rows), strict=True):
+            parts = room[: self._ranks * len(own) * width].view(self._ranks, -1, width)
+            self._group._allgather_base(parts.flatten(0, 1), own, self._gathering)
+            if gathers:
+                whole.unflatten(1, (self._ranks, -1)).copy_(parts.transpose(0, 1))
+            else:
+                torch.add(parts[0], parts[1], out=whole)
+                for rank in range(2, self._ranks):
+                    torch.add(whole, parts[rank], out=whole)
 
     def abort(self) -> None:
         """NCCL stops its kernels at once, then waits for its device graphs and its peers to go."""
