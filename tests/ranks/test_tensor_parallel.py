@@ -62,6 +62,30 @@ def test_a_dense_model_with_each_kind_of_adapter(tmp_path):
     assert not Path(f"/proc/{pid}").exists()
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("backend", ["cpu", "torch", "triton"])
+def test_an_untied_head_is_divided_by_vocabulary_whatever_an_adapter_does_to_it(tmp_path, backend):
+    """With the 1,024 spare ids, rank 0 has the first 1,112 rows and rank 1 has 88."""
+    base = save_checkpoint(tmp_path / "base", vocab_size=1200, num_hidden_layers=1)
+    tables = {"target_modules": ["up_proj"], "modules_to_save": TABLES}
+    adapters = {
+        "dora": {"vocab": 1209, "use_dora": True, "target_modules": TABLES},
+        "tokens": {"vocab": 1209, "trainable_token_indices": {"lm_head": [7, 1111, 1112, 1208]}},
+        "longer": {"vocab": 1230, **tables},
+        "shorter": {"vocab": 1100, **tables},
+    }
+    with open_engine(base, tp_size=2, backend=backend, kv_cache_dtype="float32") as engine:
+        assert engine.loaded.plan.layout.graph.projection.modules[0].weight.shape == (1112, 72)
+        reply = scored_reply(engine, [5, 1111, 1112, 1199], 1)
+        assert largest_error(load_reference(base), reply) < 0.03
+        for name, options in adapters.items():
+            engine.load_adapter(name, save_adapter(tmp_path / name, base, **options))
+            last = options["vocab"] - 1
+            reply = scored_reply(engine, [5, 7, min(1112, last), last], 1, name)
+            reference = adapted_reference(base, tmp_path / name, options["vocab"])
+            assert largest_error(reference, reply) < 0.03, name
+
+
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 def test_mla_and_experts_with_an_adapter_and_mtp(tmp_path, monkeypatch, backend):
     always_draft(monkeypatch)
@@ -69,7 +93,7 @@ def test_mla_and_experts_with_an_adapter_and_mtp(tmp_path, monkeypatch, backend)
         tmp_path / "base",
         SamplingParams(max_tokens=30, seed=1, logit_bias={40: 7, 41: 7}),
     )
-    save_with_mtp(base, moe_intermediate_size=64)
+    save_with_mtp(base, moe_intermediate_size=64, vocab_size=1100)
     targets = {
         "target_modules": ["kv_b_proj", "q_b_proj", "o_proj"],
         "target_parameters": ["experts.down_proj"],

@@ -17,19 +17,24 @@ def shard_adapter(adapter: Adapter, listed: Iterable[Op], rank: int) -> Adapter:
         for module in op.modules:
             if patch := adapter.patches.get(module.name):
                 part = module.weight.shard
-                is_table = isinstance(op, ops.Embed)
-                patches[module.name] = _shard(patch, part, is_table, rank) if part else patch
+                patches[module.name] = _shard(patch, part, op, rank) if part else patch
     return Adapter(adapter.vocab, patches)
 
 
-def _shard(patch: Patch, part: Shard, is_table: bool, rank: int) -> Patch:
-    kept = part.indices
+def _shard(patch: Patch, part: Shard, op: Op, rank: int) -> Patch:
+    kept, is_table = part.indices, isinstance(op, ops.Embed)
+    if isinstance(op, ops.Linear) and part.axis == 0:  # The last rank has the ids that it adds.
+        spare = sum(v.width for v in op.outputs) - sum(m.weight.shape[0] for m in op.modules)
+        kept += range(part.whole[0], part.whole[0] + spare)
 
     def cut(array: Array | None, axis: int) -> Array | None:
         return None if array is None else array.take(kept, axis)
 
     if weight := patch.weight:
-        patch = replace(patch, weight=Tensor(weight.dtype, weight.raw.take(kept, part.axis)))
+        # An adapter's head may end before this rank's rows do. The rest are zeros.
+        held = [index for index in kept if index < weight.raw.shape[part.axis]]
+        raw = weight.raw.take(held, part.axis) if held else np.zeros_like(weight.raw[:1])
+        patch = replace(patch, weight=Tensor(weight.dtype, raw))
     if part.axis == 1:
         patch = replace(patch, rows=cut(patch.rows, 1))
     elif patch.row_ids is not None and patch.rows is not None:

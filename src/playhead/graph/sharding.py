@@ -2,8 +2,9 @@
 
 A rank has some of the heads and some of each MLP's inner columns. The linears that make those keep
 only their rows, and the linears that read them keep only their columns, which leaves partial sums
-for the ranks to add. The embedding and the head are cut along the hidden size in the same way, so
-that tied ones stay tied and every rank knows every token id.
+for the ranks to add. The embedding is cut along the hidden size, so that every rank knows every id.
+The head is cut by vocabulary, since gathering the logits sends less than summing them. One that is
+tied, or whose logits do not divide, is cut as the embedding is.
 """
 
 from collections.abc import Iterator
@@ -114,6 +115,11 @@ class _Sharder:
             mine = self._new(len(columns := self._even(outputs[0].width)))
             yield replace(op, outputs=(mine,), modules=(self._of_inputs(op.modules[0], columns),))
             yield ops.Collective((mine,), outputs, gathers=True)
+        elif op is self._whole.projection and self._divides_vocab(op):
+            mine = self._new(len(ids := self._even(outputs[0].width)))
+            module = _of_outputs(op.modules[0], ids[ids < self._whole.vocab])
+            yield replace(here, outputs=(mine,), modules=(module,))
+            yield ops.Collective((mine,), outputs, gathers=True)
         elif op is self._whole.projection:
             parts = tuple(self._new(inputs[0].width // self._ranks) for _ in range(self._ranks))
             yield ops.Split(inputs, parts, heads=1)
@@ -122,6 +128,12 @@ class _Sharder:
             yield replace(here, inputs=(parts[self._rank],), modules=(module,))
         else:
             yield replace(here, **self._changes(op))
+
+    def _divides_vocab(self, head: Op) -> bool:
+        """The logits' spare columns must all fall to the last rank, after some real ones."""
+        share, left = divmod(head.outputs[0].width, self._ranks)
+        is_tied = head.modules[0].weight.name == self._whole.body[0].modules[0].weight.name
+        return not (is_tied or left) and share * (self._ranks - 1) < self._whole.vocab
 
     def _changes(self, op: Op) -> dict[str, Any]:
         own = self._own

@@ -48,9 +48,10 @@ class AdapterPool:
         self._runtime = runtime
         self._dtype = torch_dtype(layout.dtype)
         self._table_bytes = table_bytes(layout)
-        tables = [name for name, site in list_sites(graph).items() if site.has_vocab_rows]
         self._mapped_rows = {module.name: module.weight.shape[0] for module in layout.modules()}
-        self._mapped_rows |= dict.fromkeys(tables, graph.largest_vocab)
+        for name, site in list_sites(graph).items():
+            if site.has_vocab_rows:  # A rank may have only some of the head's.
+                self._mapped_rows[name] = site.width if site.kind == "head" else graph.largest_vocab
         self._blocks: dict[int, Block] = {}
         self.sites = {module.name: i for i, module in enumerate(layout.modules())}
         self.starts = np.zeros(slots, np.int32)  # In units. The base's empty table is at 0.
