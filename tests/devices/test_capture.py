@@ -1,14 +1,17 @@
 """Device graphs, on a stand-in that freezes each launch's arguments and runs steps late."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
 
-from playhead import SamplingParams, SettingsError
+from playhead import EngineError, SamplingParams, SettingsError
+from playhead.backends.device.runtime import Runtime
 from playhead.backends.triton import launches
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import random_ids, save_checkpoint
-from tests.support.devices import HostSyncError, Peak, StandIn
+from tests.support.devices import CaptureError, HostSyncError, Peak, StagingError, StandIn
 from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
 from tests.support.mtp import save_with_mtp
 from tests.support.speculation import always_draft, speculating
@@ -71,20 +74,42 @@ def test_a_step_is_one_copy_and_starts_before_the_last_has_ended(gpu, model, sol
         assert gpu.copies_to_device == 3
 
 
-@pytest.mark.parametrize(
-    "hazard",
-    [lambda x: x.sum().item(), lambda x: x.nonzero(), lambda x: x[x > 0], torch.Tensor.tolist],
-)
-def test_the_stand_in_fails_a_host_sync_or_a_shape_that_depends_on_data(
-    gpu, model, monkeypatch, hazard
-):
+HAZARDS = {
+    "item": (HostSyncError, lambda x, cuda: x.sum().item()),
+    "nonzero": (HostSyncError, lambda x, cuda: x.nonzero()),
+    "a mask": (HostSyncError, lambda x, cuda: x[x > 0]),
+    "tolist": (HostSyncError, lambda x, cuda: x.tolist()),
+    "synchronize": (HostSyncError, lambda x, cuda: cuda.synchronize()),
+    "an event": (HostSyncError, lambda x, cuda: cuda.Event().synchronize()),
+    "empty": (CaptureError, lambda x, cuda: torch.empty(4)),
+    "new_empty": (CaptureError, lambda x, cuda: x.new_empty(4)),
+    "a hidden copy": (CaptureError, lambda x, cuda: x.T.contiguous()),
+    "mm without out": (CaptureError, lambda x, cuda: torch.mm(x, x.T)),
+    "empty_cache": (CaptureError, lambda x, cuda: cuda.empty_cache()),
+}
+
+
+@pytest.mark.parametrize("name", HAZARDS)
+def test_the_stand_in_fails_a_capture_that_waits_or_allocates(gpu, model, monkeypatch, name):
+    error, hazard = HAZARDS[name]
+
     def unsafe(op, frame):
         view = frame.memory.view(op.inputs[0])
-        yield lambda: hazard(view)
+        yield lambda: hazard(view, gpu.module)
 
     monkeypatch.setattr(launches, "rowwise_launches", unsafe)
-    with pytest.raises(HostSyncError):
+    with pytest.raises(error):
         gpu.open_engine(model, **SMALL)
+
+
+def test_the_stand_in_fails_a_staging_buffer_that_is_used_again_too_soon(
+    gpu, model, monkeypatch, caplog
+):
+    """One buffer for each size is enough only if a step ends before the next one starts."""
+    monkeypatch.setattr(Runtime, "staging", cache(Runtime.staging))
+    with gpu.open_engine(model, **SMALL) as engine, pytest.raises(EngineError):
+        engine.generate(random_ids(3), PARAMS)
+    assert StagingError in [record.exc_info[0] for record in caplog.records if record.exc_info]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -1,7 +1,8 @@
 """A stand-in for a GPU, made of the CPU and Triton's interpreter.
 
 Like a real one, it runs nothing until it is waited for, and its graphs keep only the launches with
-their arguments as they were at capture. Anything that would wait for it during a step raises.
+their arguments as they were at capture. Anything that would wait for it during a step raises, as do
+an allocation during a capture, and a write to a staging buffer whose copy is still queued.
 The machine has two, and each thread starts on the first.
 """
 
@@ -75,6 +76,14 @@ class HostSyncError(AssertionError):
     pass
 
 
+class CaptureError(AssertionError):
+    pass
+
+
+class StagingError(AssertionError):
+    pass
+
+
 class StandIn(TorchFunctionMode):
     def __init__(self, monkeypatch, name="xpu", graphs=True, memory=2 << 30):
         super().__init__()
@@ -85,7 +94,6 @@ class StandIn(TorchFunctionMode):
         self.used = set()  # The indices of the devices that any call has gone to.
         self.is_capturing = self.is_waited_for = False
         self._target = None
-        self._staged = set()
         self._thread = threading.local()
         self.module = module = SimpleNamespace(
             is_available=lambda: True,
@@ -95,7 +103,7 @@ class StandIn(TorchFunctionMode):
             device=self._on_device,
             get_device_name=lambda index=None: self._use(index) or "stand-in",
             mem_get_info=lambda index=None: self._use(index) or (memory, memory),
-            empty_cache=self._use,
+            empty_cache=lambda: self._use() or self._forbid_in_capture("empty_cache"),
             synchronize=lambda: self._use() or self._run_until(),
             Event=self._event,
             Stream=self._use,
@@ -113,7 +121,9 @@ class StandIn(TorchFunctionMode):
         monkeypatch.setattr(runtime, "device_of", lambda p: torch.device("cpu", device_of(p).index))
         monkeypatch.setattr(KernelLaunch, "__call__", lambda each: self.launch(partial(call, each)))
         monkeypatch.setattr(runtime.Runtime, "staging", lambda *given: self._note(staging(*given)))
-        monkeypatch.setattr(runtime.Runtime, "copy", lambda *given: self._use() or copy(*given))
+        monkeypatch.setattr(
+            runtime.Runtime, "copy", lambda *given: self._watch(*given[1:]) or copy(*given)
+        )
 
     def launch(self, work):
         self._use()
@@ -136,13 +146,39 @@ class StandIn(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, call = function.__name__, partial(function, *args, **kwargs or {})
         if name in QUEUED:
+            if not (name.endswith("_") or "out" in (kwargs or {})):
+                self._forbid_in_capture(name)
             self.copies_to_device += name == "copy_" and self._is_staged(args[1])
             self.launch(call)
             return args[0]
         indexed_by_values = name == "__getitem__" and torch.is_tensor(args[1])
         if indexed_by_values or not (name in HARMLESS or self._is_staged(args[0])):
             raise HostSyncError(f"{name} was called on the device's memory during a step")
-        return call()
+        result = call()
+        if self.is_capturing:
+            given = {storage.data_ptr() for storage in _storages(args)}
+            if any(storage.data_ptr() not in given for storage in _storages(result)):
+                self._forbid_in_capture(name)
+        return result
+
+    def _forbid_in_capture(self, name):
+        """PyTorch would allow an allocation, but from a pool that the plan does not count."""
+        if self.is_capturing:
+            raise CaptureError(f"{name} allocated or freed memory during a capture")
+
+    def _watch(self, source, target):
+        """The host's side of a copy must stay as it is now until the device has reached it."""
+        self._use()
+        with torch._C.DisableTorchFunction():
+            on_host = (target if self._is_staged(target) else source).numpy()
+        before = on_host.tobytes()
+
+        def check():
+            if on_host.tobytes() != before:
+                self.queue.clear()  # So that the engine can be closed.
+                raise StagingError("a staging buffer was written while its copy was pending")
+
+        self.launch(check)
 
     def _waiting(self, masking):
         """Masks follow from the last step's tokens, so they may wait for that step."""
@@ -154,11 +190,13 @@ class StandIn(TorchFunctionMode):
 
     def _note(self, staged):
         self._use()
-        self._staged.add(staged._cdata)
+        with torch._C.DisableTorchFunction():
+            staged.untyped_storage().is_staging = True
         return staged
 
     def _is_staged(self, tensor):
-        return torch.is_tensor(tensor) and tensor._cdata in self._staged
+        with torch._C.DisableTorchFunction():
+            return torch.is_tensor(tensor) and hasattr(tensor.untyped_storage(), "is_staging")
 
     def _use(self, index=None):
         self.used.add(self.module.current_device() if index is None else index)
@@ -175,7 +213,6 @@ class StandIn(TorchFunctionMode):
     @contextmanager
     def _launching(self, target):
         self._target = target
-        self._staged.clear()
         try:
             with self:
                 yield
@@ -192,9 +229,11 @@ class StandIn(TorchFunctionMode):
     @contextmanager
     def _capture(self, graph, pool, stream, capture_error_mode=None):
         self.is_capturing = True
-        with self._launching(graph.launches):
-            yield
-        self.is_capturing = False
+        try:
+            with self._launching(graph.launches):
+                yield
+        finally:
+            self.is_capturing = False
 
     def _event(self):
         def mark():
@@ -206,7 +245,8 @@ class StandIn(TorchFunctionMode):
         )
 
     def _run_until(self, mark=None):
-        assert self._target is None, "the device was waited for during a step"
+        if self._target is not None:
+            raise HostSyncError("the device was waited for during a step")
         self.is_waited_for = True
         while self.queue and (mark is None or mark in self.queue):
             self.queue.popleft()()
