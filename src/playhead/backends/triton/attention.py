@@ -83,7 +83,8 @@ def attention_launches(
         if not (count := pieces.pieces(frame.rows)):
             continue
         rows = tiles.query_rows(op, pieces is frame.attention.wide, frame.attention.cache_dtype)
-        tile = frame.table.attention(rows, block_dim * cache.element_size())
+        position = block_dim + (power_of_two(tail) if tail else block_dim)
+        tile = frame.table.attention(rows, position * cache.element_size())
         yield launch(
             attention.attend,
             (heads // group, count),
@@ -130,7 +131,8 @@ def expanded_launches(
         "FIRST_KEY": op.absorbed.first_key,
     }
     rows, dim = expansion.pieces.tokens, power_of_two(max(op.key_dim, op.value_dim), 16)
-    tile = frame.table.attention(rows, dim * q.element_size(), paged=False)
+    position = 2 * dim + power_of_two(q_tail.shape[1] // op.heads)
+    tile = frame.table.attention(rows, position * q.element_size(), paged=False)
     for index in range(expansion.rounds):
         yield launch(
             expanded.expand_latents,
@@ -139,7 +141,7 @@ def expanded_launches(
             round=index,
             SPANS=len(frame.buffers["expanded_spans"]),
             BLOCK_LATENT=max(16, (16 << 10) // dim // q.element_size() // 2),
-            num_warps=8 if dim <= 128 else 16,
+            num_warps=8,
         )
         # Every round before this one was full, so it can have only so many heads.
         yield launch(

@@ -5,7 +5,7 @@ They are chosen to compile without spills and to fit the least shared memory.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from playhead.backends.triton.target import Target
 
@@ -42,32 +42,62 @@ class Problem(NamedTuple):
 
 
 Choice = Tile | Library
-_Rows = Mapping[int, Choice]  # By the most rows that each is for. The last is for any number.
-
+_T = TypeVar("_T")
 _ANY = 1 << 30
-_FLOAT32: _Rows = {16: Tile(16, 64, 32, 4, 2, 2), _ANY: Tile(32, 64, 32, 4, 2, 2)}
-_PORTABLE: _Rows = {
+
+
+class _Architecture(NamedTuple):
+    """Each mapping has an entry under the most rows, or bytes, that it is for."""
+
+    linears: Mapping[str, Mapping[int, Tile]]  # By kind.
+    stacks: Mapping[str, Mapping[int, Tile]]
+    most_own_rows: Mapping[str, int]  # Above them the library is faster.
+    narrow: Mapping[int, AttentionTile]  # By the bytes of one position's key and value.
+    wide: Mapping[int, AttentionTile]
+
+
+_KINDS = "floats", "fp8", "int4", "int8"
+_FLOAT32 = {16: Tile(16, 64, 32, 4, 2, 2), _ANY: Tile(32, 64, 32, 4, 2, 2)}
+_SMALL_TILES = {
     16: Tile(16, 64, 128, 4, 3, 4),
     32: Tile(32, 64, 128, 4, 3, 3),
     64: Tile(64, 128, 64, 4, 3, 2),
     _ANY: Tile(128, 128, 64, 8, 3, 1),
 }
-_HOPPER: Mapping[str, _Rows] = {
-    "floats": {
-        16: Tile(16, 64, 128, 4, 4, 2),
-        32: Tile(32, 64, 128, 4, 4, 2),
-        64: Tile(64, 128, 64, 4, 4, 1),
-        _ANY: Tile(128, 256, 64, 8, 3, 1),
+_PORTABLE = _Architecture(
+    linears=dict.fromkeys(_KINDS, _SMALL_TILES),
+    stacks=dict.fromkeys(_KINDS, _SMALL_TILES),
+    most_own_rows={"floats": 0, "fp8": 128, "int4": 512, "int8": 256},
+    narrow={
+        512: AttentionTile(64, 4, 5),
+        1024: AttentionTile(32, 4, 5),
+        1152: AttentionTile(16, 8, 5),
+        _ANY: AttentionTile(16, 8, 2),
     },
-    "quantised": {
-        16: Tile(16, 64, 256, 4, 4, 4),
-        32: Tile(32, 64, 256, 4, 3, 3),
-        64: Tile(64, 128, 128, 8, 4, 2),
-        128: Tile(128, 128, 128, 8, 3, 1),
-        _ANY: Tile(256, 128, 64, 8, 4, 1),
-    },
+    wide={640: AttentionTile(32, 8, 5), _ANY: AttentionTile(16, 8, 5)},
+)
+
+_HOPPER_FLOATS = {
+    16: Tile(16, 64, 128, 4, 4, 2),
+    32: Tile(32, 64, 128, 4, 4, 2),
+    64: Tile(64, 128, 64, 4, 4, 1),
+    _ANY: Tile(128, 256, 64, 8, 3, 1),
 }
-_MOST_OWN_ROWS = {"floats": 0, "fp8": 128, "int4": 512, "int8": 256}  # Then the library is faster.
+_HOPPER_QUANTISED = {
+    16: Tile(16, 64, 256, 4, 4, 4),
+    32: Tile(32, 64, 256, 4, 3, 3),
+    64: Tile(64, 128, 128, 8, 4, 2),
+    128: Tile(128, 128, 128, 8, 3, 1),
+    _ANY: Tile(256, 128, 64, 8, 4, 1),
+}
+_HOPPER = _Architecture(
+    linears=dict.fromkeys(_KINDS, _HOPPER_QUANTISED) | {"floats": _HOPPER_FLOATS},
+    stacks=dict.fromkeys(_KINDS, _HOPPER_QUANTISED) | {"floats": _HOPPER_FLOATS},
+    most_own_rows={"floats": 0, "fp8": 128, "int4": 512, "int8": 256},
+    narrow={**_PORTABLE.narrow, 1152: AttentionTile(32, 8, 5)},
+    wide={1024: AttentionTile(64, 8, 5), _ANY: AttentionTile(32, 8, 5)},
+)
+_BLACKWELL = _PORTABLE._replace(narrow=_HOPPER.narrow, wide=_HOPPER.wide)
 _ORDERED_DEPTH = 64
 
 
@@ -77,42 +107,42 @@ class TileTable:
     deterministic: bool = False
     tuned: Mapping[Problem, Choice] = field(default_factory=dict)
 
+    @property
+    def _architecture(self) -> _Architecture:
+        return {90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}.get(self.target.sm, _PORTABLE)
+
     def linear(self, problem: Problem) -> Choice:
         if not self.deterministic:
             if problem in self.tuned:
                 return self.tuned[problem]
-            if problem.rows > _MOST_OWN_ROWS[problem.kind]:
+            most = self._architecture.most_own_rows[problem.kind]
+            if problem.rows > most or (problem.kind, problem.dtype) == ("floats", "float32"):
                 return "scaled_mm" if problem.kind == "fp8" else "mm"
         return self.own(problem)
 
     def own(self, problem: Problem) -> Tile:
-        """The tile for a product that the library cannot take."""
+        """The tile of Playhead's own kernel, whether or not the library is faster."""
         tuned = self.tuned.get(problem)
         if isinstance(tuned, Tile) and not self.deterministic:
             return tuned
-        by_rows = _PORTABLE
-        if problem.dtype == "float32":
-            by_rows = _FLOAT32
-        elif self.target.sm == 90:
-            by_rows = _HOPPER["floats" if problem.kind == "floats" else "quantised"]
-        tile = next(tile for rows, tile in by_rows.items() if problem.rows <= rows)
-        assert isinstance(tile, Tile)
+        by_kind = self._architecture.stacks if problem.matrices > 1 else self._architecture.linears
+        tile = _entry(
+            _FLOAT32 if problem.dtype == "float32" else by_kind[problem.kind], problem.rows
+        )
         if self.deterministic:  # Every tile then adds up an output's products in one order.
             return tile._replace(depth=min(tile.depth, _ORDERED_DEPTH), fill=0)
         return tile
 
-    def attention(self, rows: int, key_bytes: int, paged: bool = True) -> AttentionTile:
-        """For a tile of so many queries, and keys of this size without their tails.
+    def attention(self, rows: int, position_bytes: int, paged: bool = True) -> AttentionTile:
+        """For a tile of so many queries.
 
         Triton shares the stages between the load of page numbers and the load that they address, so
-        five stages hold two blocks of paged keys.
+        keys that are not paged need about half as many.
         """
-        roomy = self.target.shared_bytes >= 200 << 10
-        if key_bytes > 512:
-            return AttentionTile(32 if roomy and key_bytes <= 1024 else 16, 8, 5 if roomy else 2)
-        keys = min(64, (16 << 10) // key_bytes)
-        if rows < 64:
-            return AttentionTile(keys, 4, 5)
-        if roomy:
-            return AttentionTile(2 * keys, rows // 16, 5 if paged else 2)
-        return AttentionTile(keys, rows // 16, 3 if paged else 2)
+        by_bytes = self._architecture.wide if rows >= 64 else self._architecture.narrow
+        tile = _entry(by_bytes, position_bytes)
+        return tile if paged else tile._replace(stages=(tile.stages + 1) // 2)
+
+
+def _entry(table: Mapping[int, _T], size: int) -> _T:
+    return table[min(most for most in table if size <= most)]

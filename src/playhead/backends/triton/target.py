@@ -12,10 +12,9 @@ RELEASE = f"triton-{triton.__version__}"  # Its folder in the compile cache.
 class Target:
     sm: int  # An NVIDIA GPU's architecture, such as 90. Any other device has 0.
     multiprocessors: int
-    shared_bytes: int  # The most that one program may take.
 
 
-_INTERPRETER = Target(0, 2, 99 << 10)
+_INTERPRETER = Target(0, 2)
 
 
 def current_target() -> Target:
@@ -29,4 +28,4 @@ def _target_of(device: int) -> Target:
     driver = triton.runtime.driver.active
     target, properties = driver.get_current_target(), driver.utils.get_device_properties(device)
     sm = target.arch if target.backend == "cuda" else 0
-    return Target(sm, properties["multiprocessor_count"], properties["max_shared_mem"])
+    return Target(sm, properties["multiprocessor_count"])

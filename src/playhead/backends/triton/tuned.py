@@ -55,7 +55,7 @@ def write_tuned(path: Path, choices: Mapping[Problem, Choice]) -> None:
             "problem": problem._asdict(),
             "choice": choice._asdict() if isinstance(choice, Tile) else choice,
         }
-        for problem, choice in sorted((read_tuned(path) | choices).items())
+        for problem, choice in sorted({**read_tuned(path), **choices}.items())
     ]
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with NamedTemporaryFile("w", dir=path.parent, delete=False) as file:

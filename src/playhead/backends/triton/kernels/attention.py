@@ -53,9 +53,10 @@ def attend(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    wait_for_inputs()
     key_head, piece = tl.program_id(0), pieces + tl.program_id(1) * _PIECE_WORDS
-    if tl.load(piece + 1) == 0:
+    is_idle = tl.load(piece + 1) == 0
+    wait_for_inputs()
+    if is_idle:
         return
     pages = page_table + tl.load(piece + 2).to(tl.int64) * table_width
     VALUES: tl.constexpr = 0 if TAIL else HEADS // GROUP * DIM
@@ -224,10 +225,11 @@ def merge_pieces(
     BLOCK_PIECES: tl.constexpr,
 ) -> None:
     """Finishes one head of the tokens whose keys were split over several pieces."""
-    wait_for_inputs()
     head, d = tl.program_id(0), tl.arange(0, padded(DIM))
     own, step = bound(tl.program_id(1)), bound(tl.num_programs(1))
-    for index in range(own, bound(tl.load(merge_count)), step):
+    listed = bound(tl.load(merge_count))
+    wait_for_inputs()
+    for index in range(own, listed, step):
         merge = merges + index * _MERGE_WORDS
         token, count = tl.load(merge).to(tl.int64), tl.load(merge + 1)
         first_partial, apart = tl.load(merge + 2), tl.load(merge + 3)

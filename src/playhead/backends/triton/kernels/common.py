@@ -40,6 +40,7 @@ def wait_for_inputs() -> None:
 
     From sm_90 on, a kernel starts early, which hides the launch behind the kernel before. So every
     program must call this before it returns, writes, or reads what another kernel has written.
+    Weights, adapters and the host's buffers may be read before.
     """
     if has_sm(90):
         cuda.gdc_wait()

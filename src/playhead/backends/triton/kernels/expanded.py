@@ -42,7 +42,6 @@ def expand_latents(
     most, blocks = tl.load(expansion), tl.load(expansion + 1)
     heads = tl.minimum(most, HEADS - round * most)
     ends = tl.load(expanded_spans + tl.arange(0, SPANS) * _SPAN_WORDS + 3)
-    d, v = tl.arange(0, padded(DIM))[None, :], tl.arange(0, padded(VALUE_DIM))[None, :]
     t = tl.arange(0, padded(TAIL))[None, :]
     for item in range(bound(tl.program_id(0)), bound(heads * blocks), bound(tl.num_programs(0))):
         block, head = item // heads, round * most + item % heads
@@ -53,24 +52,37 @@ def expand_latents(
         page = tl.load(pages + position // _PAGE, stored, other=0).to(tl.int64)
         source = cache + (page * _PAGE + position % _PAGE) * (LATENT + TAIL)
 
-        keys = tl.zeros((_BLOCK, padded(DIM)), tl.float32)
-        values = tl.zeros((_BLOCK, padded(VALUE_DIM)), tl.float32)
-        for first in range(0, LATENT, BLOCK_LATENT):
-            k = first + tl.arange(0, BLOCK_LATENT)
-            latents = tl.load(source + k[None, :], stored & (k < LATENT)[None, :], other=0.0)
-            latents, k = latents.to(expanded.dtype.element_ty), k[:, None]
-            at = key_weights + (head * LATENT + k) * DIM + d
-            keys = multiply(latents, tl.load(at, (k < LATENT) & (d < DIM), other=0.0), keys)
-            weights = value_weights + (head * VALUE_DIM + v) * LATENT + k
-            live = (k < LATENT) & (v < VALUE_DIM)
-            values = multiply(latents, tl.load(weights, live, other=0.0), values)
-
         row = (item % heads * blocks + block) * _BLOCK + tl.arange(0, _BLOCK)[:, None]
         target = expanded + row.to(tl.int64) * (DIM + TAIL + VALUE_DIM)
-        tl.store(target + d, keys, d < DIM)
+        weights = key_weights + head * LATENT * DIM
+        _project(source, stored, weights, target, LATENT, DIM, DIM, 1, BLOCK_LATENT)
         tails = tl.load(source + LATENT + t, stored & (t < TAIL), other=0.0)
         tl.store(target + DIM + t, tails.to(tl.float32), t < TAIL)
-        tl.store(target + DIM + TAIL + v, values, v < VALUE_DIM)
+        weights, target = value_weights + head * VALUE_DIM * LATENT, target + DIM + TAIL
+        _project(source, stored, weights, target, LATENT, VALUE_DIM, 1, LATENT, BLOCK_LATENT)
+
+
+@triton.jit
+def _project(
+    source: tl.tensor,
+    stored: tl.tensor,
+    weights: tl.tensor,
+    target: tl.tensor,
+    LATENT: tl.constexpr,
+    SIZE: tl.constexpr,
+    LATENT_STRIDE: tl.constexpr,
+    OUTPUT_STRIDE: tl.constexpr,
+    BLOCK_LATENT: tl.constexpr,
+) -> None:
+    """Multiplies the latents that start at `source` by one head's weights."""
+    n, total = tl.arange(0, padded(SIZE))[None, :], tl.zeros((_BLOCK, padded(SIZE)), tl.float32)
+    for first in range(0, LATENT, BLOCK_LATENT):
+        k = first + tl.arange(0, BLOCK_LATENT)
+        latents = tl.load(source + k[None, :], stored & (k < LATENT)[None, :], other=0.0)
+        at = weights + k[:, None] * LATENT_STRIDE + n * OUTPUT_STRIDE
+        some = tl.load(at, (k < LATENT)[:, None] & (n < SIZE), other=0.0)
+        total = multiply(latents.to(some.dtype), some, total)
+    tl.store(target + n, total, n < SIZE)
 
 
 @triton.jit(do_not_specialize=["round"])

@@ -93,14 +93,12 @@ def turn_and_store(
     BLOCK_HALF: tl.constexpr,
 ) -> None:
     """For one key head of one token: the head norms, RoPE and the write to the cache."""
-    wait_for_inputs()
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     HALF: tl.constexpr = DIM // 2
     i = tl.arange(0, BLOCK_HALF)[None, :]
     live = i < HALF
     KEY_HEADS: tl.constexpr = HEADS // GROUP
-    at = k + token * K_STRIDE + head * DIM + i
-    c, d = _halves(at, live, i, key_gains, pool, adapters, token, site + 1, HALF, EPS)
+    keys = cache + (tl.load(token_slots + token).to(tl.int64) * 2 * KEY_HEADS + head) * DIM + i
     if frequencies is not None:
         if SETS > 1:
             frequencies += HALF * tl.load(long_rope + tl.load(token_seats + token))
@@ -108,6 +106,13 @@ def turn_and_store(
             frequencies + i, live
         )
         cos, sin = tl.cos(angles) * MAGNITUDE, tl.sin(angles) * MAGNITUDE
+
+    wait_for_inputs()
+    values = v + token * V_STRIDE + head * DIM + i
+    low, high = load_floats(values, live), load_floats(values + HALF, live)
+    at = k + token * K_STRIDE + head * DIM + i
+    c, d = _halves(at, live, i, key_gains, pool, adapters, token, site + 1, HALF, EPS)
+    if frequencies is not None:
         c, d = c * cos - d * sin, d * cos + c * sin
         member = tl.arange(0, BLOCK_GROUP)[:, None]
         queries = q + token * Q_STRIDE + (head * GROUP + member) * DIM + i
@@ -117,12 +122,10 @@ def turn_and_store(
         tl.store(queries, a * cos - b * sin, present)
         tl.store(queries + HALF, b * cos + a * sin, present)
 
-    keys = cache + (tl.load(token_slots + token).to(tl.int64) * 2 * KEY_HEADS + head) * DIM + i
-    values = v + token * V_STRIDE + head * DIM + i
     _store(keys, c, live)
     _store(keys + HALF, d, live)
-    _store(keys + KEY_HEADS * DIM, load_floats(values, live), live)
-    _store(keys + KEY_HEADS * DIM + HALF, load_floats(values + HALF, live), live)
+    _store(keys + KEY_HEADS * DIM, low, live)
+    _store(keys + KEY_HEADS * DIM + HALF, high, live)
 
 
 @triton.jit

@@ -23,16 +23,16 @@ def rms_norm(
     BLOCK: tl.constexpr,
 ) -> None:
     """One run of `SIZE` of one row. With `skipped`, of their sum, which goes to `total`."""
-    wait_for_inputs()
     row, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     column, live = tl.program_id(1) * SIZE + i, i < SIZE
+    factors = load_gains(gains, i, live, pool, adapters, row, site)
+    wait_for_inputs()
     values = load_floats(x + row * X_STRIDE + column, live)
     if skipped is not None:
         values += load_floats(skipped + row * WIDTH + column, live)
         tl.store(total + row * WIDTH + column, values, live)
     values *= tl.rsqrt(tl.sum(values * values) / SIZE + EPS)
-    values *= load_gains(gains, i, live, pool, adapters, row, site)
-    tl.store(out + row * WIDTH + column, values, live)
+    tl.store(out + row * WIDTH + column, values * factors, live)
 
 
 @triton.jit
