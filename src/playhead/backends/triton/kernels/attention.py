@@ -227,9 +227,9 @@ def merge_pieces(
     """Finishes one head of the tokens whose keys were split over several pieces."""
     head, d = tl.program_id(0), tl.arange(0, padded(DIM))
     own, step = bound(tl.program_id(1)), bound(tl.num_programs(1))
-    listed = bound(tl.load(merge_count))
+    listed = tl.load(merge_count)
     wait_for_inputs()
-    for index in range(own, listed, step):
+    for index in range(own, bound(listed), step):
         merge = merges + index * _MERGE_WORDS
         token, count = tl.load(merge).to(tl.int64), tl.load(merge + 1)
         first_partial, apart = tl.load(merge + 2), tl.load(merge + 3)
