@@ -9,7 +9,7 @@ from statistics import median
 from launch import MODEL, Server, launch, paired_ratio, playhead
 from random_adapters import lora_flags, write_adapters
 
-from playhead.bench.workloads import WORKLOADS
+from playhead.cli.bench.workloads import WORKLOADS
 
 
 def base_cost(server: Server, adapters: list[Path], runs: int) -> float:

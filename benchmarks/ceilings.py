@@ -8,10 +8,10 @@ from launch import MODEL, VOCAB, launch, playhead
 from playhead import Engine, Settings
 from playhead.backends.cpu.backend import CpuBackend
 from playhead.backends.cpu.ceilings import measure_ceilings
-from playhead.bench.measure import compare
-from playhead.bench.workloads import WORKLOADS, Call
+from playhead.cli.bench.measure import compare
+from playhead.cli.bench.workloads import WORKLOADS, Call
 from playhead.graph.ops import Attention, GatedLinear, Graph, Linear
-from playhead.plan.host import read_host
+from playhead.runtime.plan.host import read_host
 
 
 def prefill_flops(graph: Graph, tokens: int) -> float:

@@ -9,7 +9,7 @@ from statistics import median
 
 from launch import MODEL, VOCAB, Server, launch, playhead
 
-from playhead.bench.workloads import WORKLOADS, Workload, make_calls
+from playhead.cli.bench.workloads import WORKLOADS, Workload, make_calls
 
 STREAMS = Workload("streams", clients=4, requests=4, input_tokens=16, output_tokens=96)
 

@@ -8,7 +8,7 @@ from statistics import median
 
 from launch import launch, paired_ratio, playhead
 
-from playhead.bench.workloads import WORKLOADS
+from playhead.cli.bench.workloads import WORKLOADS
 
 LIMITS = (4, 160)
 

@@ -15,7 +15,7 @@ from playhead import Engine, SamplingParams, Settings
 from playhead.backends.cpu.backend import CpuBackend
 from playhead.backends.cpu.memory import Region
 from playhead.graph.ops import Embed, Grouped
-from playhead.plan.model import configure_model
+from playhead.runtime.plan.model import configure_model
 
 # DeepSeek-V2-Lite's attention and routing, narrowed to a billion parameters.
 CONFIG = {

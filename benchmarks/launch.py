@@ -13,9 +13,9 @@ from pathlib import Path
 from statistics import median
 from urllib.request import ProxyHandler, Request, build_opener
 
-from playhead.bench.client import Target
-from playhead.bench.measure import Result, compare
-from playhead.bench.workloads import Workload
+from playhead.cli.bench.client import Target
+from playhead.cli.bench.measure import Result, compare
+from playhead.cli.bench.workloads import Workload
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 VOCAB = 49152

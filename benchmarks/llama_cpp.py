@@ -5,8 +5,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from playhead.bench.workloads import Workload
-from playhead.plan.host import read_host
+from playhead.cli.bench.workloads import Workload
+from playhead.runtime.plan.host import read_host
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from llama_cpp import LlamaCpp
 from random_adapters import lora_flags, write_adapters
 from rich.console import Console
 
-from playhead.bench.chart import as_svg
-from playhead.bench.measure import Result, compare
-from playhead.bench.report import as_table
-from playhead.bench.workloads import WORKLOADS, Workload, make_calls
 from playhead.checkpoint.folder import open_folder
+from playhead.cli.bench.chart import as_svg
+from playhead.cli.bench.measure import Result, compare
+from playhead.cli.bench.report import as_table
+from playhead.cli.bench.workloads import WORKLOADS, Workload, make_calls
 from playhead.progress import progress_bar
 
 # Playhead's name for each precision, its flag, and llama.cpp's name.

@@ -2,7 +2,7 @@
 
 from launch import launch, paired_ratio, playhead
 
-from playhead.bench.workloads import WORKLOADS
+from playhead.cli.bench.workloads import WORKLOADS
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # The smaller ones have an odd number of heads.
 RUNS = 3

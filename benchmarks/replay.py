@@ -11,11 +11,11 @@ from statistics import median
 from launch import MODEL, launch, paired_ratio, playhead
 
 from playhead import AsyncEngine, Settings
-from playhead.bench.profile import Timed
-from playhead.bench.workloads import WORKLOADS
+from playhead.cli.bench.profile import Timed
+from playhead.cli.bench.workloads import WORKLOADS
 from playhead.server.app import create_app
-from playhead.server.guard import Traffic
-from playhead.server.listening import Server, reserve_address, start_listening
+from playhead.server.http.guard import Traffic
+from playhead.server.http.listening import Server, reserve_address, start_listening
 from playhead.server.service import Service
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from launch import VOCAB, launch, playhead
 from random_adapters import lora_flags, write_adapters
 
-from playhead.bench.measure import compare
-from playhead.bench.workloads import WORKLOADS
+from playhead.cli.bench.measure import compare
+from playhead.cli.bench.workloads import WORKLOADS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS = 3

@@ -12,9 +12,9 @@ from ceilings import prefill_flops
 from launch import MODEL, launch, playhead
 
 from playhead import Settings
-from playhead.bench.workloads import WORKLOADS, Workload
+from playhead.cli.bench.workloads import WORKLOADS, Workload
 from playhead.engine.loading import describe_model
-from playhead.plan.host import read_host
+from playhead.runtime.plan.host import read_host
 
 SHORT = Workload("short", clients=1, requests=1, input_tokens=16, output_tokens=32)
 TINY = replace(SHORT, input_tokens=2, output_tokens=2)

@@ -26,7 +26,7 @@ from gpu_checks.forms import Case
 from playhead import Engine, Settings
 from playhead.checkpoint.tensors import StoredTensor, list_tensors
 from playhead.graph.ops import Weight
-from playhead.plan.model import configure_model
+from playhead.runtime.plan.model import configure_model
 
 # The fewest that have every kind of op in the body: an MoE's first layer may be dense, and the end
 # of the last layer runs in the head.
@@ -75,7 +75,7 @@ class RepeatedModel:
             stored = parts[_first_of_kind(weight.name).rpartition(".")[0]]
             tensors |= {f"{module}.{part}": tensor for part, tensor in stored.items()}
         # A safetensors header may not give two names the same bytes, so the list is given instead.
-        with patch("playhead.plan.model.list_model_tensors", return_value=tensors):
+        with patch("playhead.runtime.plan.model.list_model_tensors", return_value=tensors):
             return Engine(self._folder, settings, show_progress=show_progress)
 
     def _configure(self, layers: int | None) -> list[Weight]:

@@ -12,7 +12,7 @@ PLAYHEAD_INLINE void with_cache(const HeadCache& cache, Body body) {
   if (cache.dtype == Dtype::float16) {
     body(static_cast<Half*>(cache.data));
   } else if (cache.dtype == Dtype::bfloat16) {
-    body(static_cast<Brain*>(cache.data));
+    body(static_cast<BFloat16*>(cache.data));
   } else {
     body(static_cast<float*>(cache.data));
   }

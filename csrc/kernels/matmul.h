@@ -19,7 +19,7 @@ template <class T>
 PLAYHEAD_INLINE int place_in_panel(const T*, int j) {
   return j;
 }
-PLAYHEAD_INLINE int place_in_panel(const Brain*, int j) { return j % kLanes * 2 + j / kLanes; }
+PLAYHEAD_INLINE int place_in_panel(const BFloat16*, int j) { return j % kLanes * 2 + j / kLanes; }
 
 struct Widened {
   Vec first, second;
@@ -28,7 +28,7 @@ template <class T>
 PLAYHEAD_INLINE Widened widen(const T* weights) {
   return {load(weights), load(weights + kLanes)};
 }
-PLAYHEAD_INLINE Widened widen(const Brain* weights) {
+PLAYHEAD_INLINE Widened widen(const BFloat16* weights) {
   const Bits words = read<Bits>(weights);
   return {Vec(words << 16), Vec(words & 0xffff0000)};
 }
@@ -37,7 +37,7 @@ template <class Body>
 PLAYHEAD_INLINE void with_weights(const PackedMatrix& matrix, Body body) {
   switch (matrix.dtype) {
     case Dtype::bfloat16:
-      return body(static_cast<Brain*>(matrix.data));
+      return body(static_cast<BFloat16*>(matrix.data));
     case Dtype::float16:
       return body(static_cast<Half*>(matrix.data));
     default:
@@ -184,7 +184,7 @@ inline void widen_floats(const void* from, Dtype dtype, int count, float* out) {
   const auto copy = [&]<class T>(const T* values) {
     each_vector(count, [&](int i, auto io) { io.put(out + i, io.get(values + i)); });
   };
-  if (dtype == Dtype::bfloat16) return copy(static_cast<const Brain*>(from));
+  if (dtype == Dtype::bfloat16) return copy(static_cast<const BFloat16*>(from));
   if (dtype == Dtype::float16) return copy(static_cast<const Half*>(from));
   std::memcpy(out, from, count * sizeof(float));
 }

@@ -37,7 +37,7 @@ typedef uint16_t LaneShorts __attribute__((vector_size(kLanes * 2)));
 typedef int8_t LaneBytes __attribute__((vector_size(kLanes)));
 
 enum class Half : uint16_t {};
-enum class Brain : uint16_t {};
+enum class BFloat16 : uint16_t {};
 
 constexpr float kInfinity = __builtin_inff();
 
@@ -86,7 +86,7 @@ PLAYHEAD_INLINE Vec load(const Half* from) {
 #endif
 }
 
-PLAYHEAD_INLINE Vec load(const Brain* from) {
+PLAYHEAD_INLINE Vec load(const BFloat16* from) {
   return Vec(__builtin_convertvector(read<LaneShorts>(from), Bits) << 16);
 }
 
@@ -128,7 +128,7 @@ PLAYHEAD_INLINE void store(Half* to, Vec v) {
 }
 
 // Rounds to the nearest bfloat16, ties to even. A NaN is set apart, as the carry could spoil it.
-PLAYHEAD_INLINE void store(Brain* to, Vec v) {
+PLAYHEAD_INLINE void store(BFloat16* to, Vec v) {
   const Bits bits = Bits(v), rounded = bits + 0x7fff + (bits >> 16 & 1);
   const Bits kept = v == v ? rounded : bits | 0x400000;
   const LaneShorts halves = __builtin_convertvector(kept >> 16, LaneShorts);

@@ -25,8 +25,8 @@ struct Item {
 
 class Attention {
  public:
-  Attention(Recording& to, Rows q, Rows k, Rows v, Rows q_tail, LayerCache cache, Sight sight,
-            Rows out)
+  Attention(Recording& to, Rows q, Rows k, Rows v, Rows q_tail, LayerCache cache,
+            AttentionWindow sight, Rows out)
       : device_(to.device),
         step_(to.step),
         q_(q),
@@ -198,7 +198,7 @@ class Attention {
   const StepBuffers& step_;
   Rows q_, k_, v_, q_tail_, out_;
   LayerCache cache_;
-  Sight sight_;
+  AttentionWindow sight_;
   int value_dim_, group_, item_tokens_, stride_;
   std::vector<Item> items_;
   bool tasks_store_ = false;
@@ -214,7 +214,7 @@ int latent_groups(int heads) {
 }  // namespace
 
 void record_attention(Recording& to, Rows q, Rows k, Rows v, std::optional<Rows> q_tail,
-                      LayerCache cache, Sight sight, Rows out) {
+                      LayerCache cache, AttentionWindow sight, Rows out) {
   require(to.part == Part::body, "attention: belongs to the body");
   require(cache.heads > 0 && cache.dim > 0 && int64_t{cache.heads} * cache.dim == k.width,
           "attention: the keys do not match the cache");

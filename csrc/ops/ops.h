@@ -28,7 +28,7 @@ struct LayerCache {
 };
 
 // Which keys a token sees, and how much they count.
-struct Sight {
+struct AttentionWindow {
   float scale;
   int window, first_key;
 };
@@ -71,7 +71,7 @@ void record_combine(Recording& to, Rows x, Rows weights, Rows out);
 // With a latent cache, `k` is the latent, `v` the rest of the key and `q_tail` the rest of the
 // query.
 void record_attention(Recording& to, Rows q, Rows k, Rows v, std::optional<Rows> q_tail,
-                      LayerCache cache, Sight sight, Rows out);
+                      LayerCache cache, AttentionWindow sight, Rows out);
 void record_sample(Recording& to, Rows logits);
 
 // Calls body(row) for each of `rows`, in tasks large enough to repay handing them to a thread.

@@ -127,7 +127,7 @@ struct BoundRecording {
     record_combine(to, rows(x), rows(weights), rows(out));
   }
   void attention(Handle q, Handle k, Handle v, Handle q_tail, Handle cache, size_t offset,
-                 Dtype dtype, int heads, int dim, Sight sight, Handle out) {
+                 Dtype dtype, int heads, int dim, AttentionWindow sight, Handle out) {
     record_attention(to, rows(q), rows(k), rows(v), maybe(q_tail),
                      {held.grid<uint8_t>(cache), offset, dtype, heads, dim}, sight, rows(out));
   }
@@ -146,8 +146,8 @@ inline void bind_recording(nb::module_& module) {
 
   nb::enum_<Part>(module, "Part").value("body", Part::body).value("head", Part::head);
 
-  nb::class_<Sight>(module, "Sight")
-      .def("__init__", [](Sight* self, float scale, int window, int first_key) {
+  nb::class_<AttentionWindow>(module, "AttentionWindow")
+      .def("__init__", [](AttentionWindow* self, float scale, int window, int first_key) {
         *self = {scale, window, first_key};
       });
   nb::class_<Routing>(module, "Routing")

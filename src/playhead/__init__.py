@@ -6,8 +6,6 @@ internal.
 
 from typing import TYPE_CHECKING
 
-from playhead.engine.outputs import AdapterInfo, Completion, Output
-from playhead.engine.params import SamplingParams
 from playhead.errors import (
     EngineError,
     ModelError,
@@ -17,10 +15,12 @@ from playhead.errors import (
     SettingsError,
     UnknownAdapterError,
 )
-from playhead.media.audio import Audio
-from playhead.plan.settings import Settings
+from playhead.frontend.media.audio import Audio
+from playhead.frontend.outputs import AdapterInfo, Completion, Output
+from playhead.frontend.params import SamplingParams
+from playhead.frontend.text.template import Chat
+from playhead.settings import Settings
 from playhead.step import ScoredToken
-from playhead.text.template import Chat
 
 if TYPE_CHECKING:
     from playhead.engine.engine import AsyncEngine, Engine

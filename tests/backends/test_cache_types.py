@@ -6,10 +6,10 @@ from safetensors.torch import load_file, save_file
 
 from playhead import EngineError, SamplingParams, Settings
 from playhead.backends.contract import DeviceMemory
-from playhead.plan.host import Host
-from playhead.plan.machine import choose_backend
-from playhead.plan.model import configure_model
-from playhead.plan.plan import make_plan
+from playhead.runtime.plan.host import Host
+from playhead.runtime.plan.machine import choose_backend
+from playhead.runtime.plan.model import configure_model
+from playhead.runtime.plan.plan import make_plan
 from tests.support.checkpoints import VOCAB, random_ids, save_checkpoint
 from tests.support.engines import bits, metric, open_engine
 from tests.support.hardware import cpu_kernel_tables, is_interpreted

@@ -73,7 +73,7 @@ def test_a_wrong_shape_or_type_is_refused_when_recording():
             _native.Dtype.float16,
             1,
             6,
-            _native.Sight(1, 0, 0),
+            _native.AttentionWindow(1, 0, 0),
             x,
         )
     with pytest.raises(ValueError, match="storage"):

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from playhead import Chat, ModelError, SamplingParams, Settings
 from playhead.checkpoint.tensors import list_tensors
 from playhead.checkpoint.weights import StoredRows
-from playhead.plan.model import configure_model
+from playhead.runtime.plan.model import configure_model
 from tests.support.checkpoints import SMOLLM2, TEMPLATE, edit_json, random_ids, save_checkpoint
 from tests.support.engines import bits, open_engine
 from tests.support.reference import largest_error, load_reference, scored_reply

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from playhead import ModelError, Settings, SettingsError
 from playhead.backends.cpu import _native
 from playhead.backends.device.sizes import weight_bytes
-from playhead.plan.model import configure_model
+from playhead.runtime.plan.model import configure_model
 from tests.support.checkpoints import edit_json, random_ids, save_checkpoint
 from tests.support.engines import bits, open_engine
 from tests.support.quantised import (

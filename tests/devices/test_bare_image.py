@@ -38,7 +38,7 @@ with Engine(folder, Settings(backend="torch", max_total_tokens=256, tp_size=int(
 IMPORT = """
 import sys
 sys.path.append("benchmarks")
-import playhead.backends.triton.recording, playhead.ranks.nccl
+import playhead.backends.triton.recording, playhead.runtime.parallel.nccl
 import gpu_check, gpu_checks.accuracy, gpu_checks.kernels, gpu_checks.peer, gpu_checks.speed
 gpu_check.main(["--help"])
 """

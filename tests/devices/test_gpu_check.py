@@ -233,7 +233,7 @@ def takes_a_turn(case, folder):
 def hangs_in_its_turn(case, folder): yield Turn(); hangs(case, folder)
 def logs(case, folder):
     try: 1 / 0
-    except Exception: logging.getLogger("playhead.engine.loop").exception("the loop has failed")
+    except Exception: logging.getLogger("playhead.core.loop").exception("the loop has failed")
     yield from works(case, folder)
 def reads_tiles(case, folder):
     from playhead.backends.triton.tuned import read_tuned, tuned_path

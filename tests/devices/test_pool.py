@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from playhead import ModelError, SamplingParams
-from playhead.plan import plan
+from playhead.runtime.plan import plan
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import random_ids
 from tests.support.engines import gated, open_engine

@@ -124,7 +124,7 @@ FAULTS = {
     "another row": ("dense", 4, "TakeRows", "take_rows", zeroed("row_tokens")),
     "no penalty": ("dense", 4, "Sample", "count_tokens", skipped),
     "other noise": ("dense", 4, "Sample", "race_block", zeroed("row_keys")),
-    "other pairs": ("latent", 4, "Turn", "turn", changed("INTERLEAVED", lambda was: not was)),
+    "other pairs": ("latent", 4, "FusedRope", "turn", changed("INTERLEAVED", lambda was: not was)),
     "no latent": ("latent", 4, "LatentAttention", "store_latent", last_row_lost),
     "no expansion": ("latent", 288, "ExpandedAttention", "expand_latents", zeroed("key_weights")),
     "no router": ("latent", 4, "RouterLinear", "tiled_linear", skipped),
@@ -132,8 +132,8 @@ FAULTS = {
     "lost items": ("latent", 4, "Grouped", "list_items", skipped),
     "an expert's adapter": ("latent", 4, "Grouped", "patch_item", skipped),
     "an expert's weight": ("latent", 4, "Combine", "combine", zeroed("weights")),
-    "nothing kept": ("latent", 4, "Keep", "keep", skipped),
-    "nothing recalled": ("latent", 4, "Recall", "recall", zeroed("kept")),
+    "nothing kept": ("latent", 4, "SaveHidden", "keep", skipped),
+    "nothing recalled": ("latent", 4, "PreviousHidden", "recall", zeroed("kept")),
 }
 
 
@@ -142,7 +142,11 @@ def test_a_fault_stops_the_start_and_names_its_op(models, monkeypatch, name):
     model, tokens, op, kernel, fault = FAULTS[name]
     check_only(monkeypatch, op)
     plant(monkeypatch, kernel, fault)
-    drafts = speculating("NEXTN", speculative_num_steps=1) if op in ("Keep", "Recall") else {}
+    drafts = (
+        speculating("NEXTN", speculative_num_steps=1)
+        if op in ("SaveHidden", "PreviousHidden")
+        else {}
+    )
     with pytest.raises(SettingsError, match=rf"^Triton's {op}\b.*; use --backend torch$"):
         start(models(model), tokens, dtype="bfloat16", **drafts)
 

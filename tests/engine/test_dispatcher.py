@@ -8,7 +8,7 @@ import pytest
 
 from playhead import EngineError, SamplingParams
 from playhead.engine.dispatcher import Dispatcher
-from playhead.engine.messages import Checked
+from playhead.messages import Checked
 from tests.support.checkpoints import random_ids
 from tests.support.engines import assert_nothing_held, gated, metric, open_engine, wait_until
 
@@ -148,6 +148,6 @@ def test_a_stop_string_ends_a_request_that_nobody_is_reading(engine, threaded):
 
 
 def test_a_fault_in_making_text_fails_requests_instead_of_hanging(threaded, monkeypatch):
-    monkeypatch.setattr("playhead.text.detokenizer.Detokenizer.add", lambda *_: 1 / 0)
+    monkeypatch.setattr("playhead.frontend.text.detokenizer.Detokenizer.add", lambda *_: 1 / 0)
     with pytest.raises(EngineError, match="making text has failed"):
         threaded.generate(PROMPT, PARAMS)

@@ -9,8 +9,8 @@ import transformers
 
 from playhead import ModelError, SamplingParams, Settings
 from playhead.checkpoint.folder import open_folder
-from playhead.engine.generation import adapter_generation
 from playhead.engine.loading import describe_model
+from playhead.frontend.generation import adapter_generation
 from tests.support.checkpoints import EOS, edit_json, random_ids
 from tests.support.engines import open_engine
 from tests.support.servers import serving

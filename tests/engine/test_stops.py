@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from playhead import Chat, RequestError, SamplingParams
-from playhead.text.stops import AnswerStopScanner, ReasoningSplitter
+from playhead.frontend.text.stops import AnswerStopScanner, ReasoningSplitter
 from tests.support.checkpoints import EOS, byte_level_tokenizer, random_ids
 from tests.support.engines import bits, gated, metric, open_engine
 from tests.support.speculation import always_draft
@@ -65,7 +65,7 @@ def test_requests_that_share_a_mask_keep_their_own_bans_across_blocks_of_rows(
     tiny, monkeypatch, backend
 ):
     for limit in ("_HEAD_ROWS", "_MOST_HEAD_ROWS"):
-        monkeypatch.setattr(f"playhead.plan.limits.{limit}", 4)
+        monkeypatch.setattr(f"playhead.runtime.plan.limits.{limit}", 4)
     asked = [(stop, least) for least in (5, 0, 3, 5) for stop in (70, 71, 70)]
     with open_engine(tiny, backend=backend) as other, gated(other) as gate:
         streams = []

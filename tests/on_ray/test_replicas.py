@@ -14,9 +14,9 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from playhead.bench.client import Target
-from playhead.bench.measure import compare
-from playhead.bench.workloads import WORKLOADS
+from playhead.cli.bench.client import Target
+from playhead.cli.bench.measure import compare
+from playhead.cli.bench.workloads import WORKLOADS
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import random_ids
 from tests.support.engines import wait_until
@@ -27,7 +27,7 @@ COMPLETE, MARK = "/v1/completions", "PLAYHEAD_TEST_MARK"
 LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True}
 CLUSTER = """
 import os, sys
-from playhead.replicas.embedded import connect
+from playhead.server.replicas.embedded import connect
 with connect(None, 2):
     import ray
     print(ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"], flush=True)

@@ -13,9 +13,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from playhead import SettingsError
 from playhead.cli.access import read_access
 from playhead.cli.main import parse
-from playhead.server.access import Access
 from playhead.server.app import assemble
-from playhead.server.guard import Traffic
+from playhead.server.http.access import Access
+from playhead.server.http.guard import Traffic
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import random_ids
 from tests.support.servers import serving

@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from playhead.server.limits import MAX_BODY_BYTES
+from playhead.server.http.limits import MAX_BODY_BYTES
 from tests.support.checkpoints import random_ids
 from tests.support.engines import assert_nothing_held, gated, metric, wait_until
 from tests.support.servers import serving

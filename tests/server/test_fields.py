@@ -7,12 +7,12 @@ from unittest.mock import Mock
 import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
-from playhead.server.chat import ChatRequest
-from playhead.server.completions import CompletionRequest
-from playhead.server.guard import Call
-from playhead.server.reply import start_reply
+from playhead.server.apis.chat import ChatRequest
+from playhead.server.apis.completions import CompletionRequest
+from playhead.server.apis.reply import start_reply
+from playhead.server.apis.wire import for_tenant
+from playhead.server.http.guard import Call
 from playhead.server.service import Service
-from playhead.server.wire import for_tenant
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import byte_level_tokenizer, random_ids
 from tests.support.servers import serving

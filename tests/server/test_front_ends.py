@@ -21,7 +21,7 @@ from playhead.errors import RequestError
 from playhead.server.frontends import channel as channels
 from playhead.server.frontends.accepting import Share, SharingServer, make_counts
 from playhead.server.frontends.channel import Channel, ChannelClosedError
-from playhead.server.listening import configure
+from playhead.server.http.listening import configure
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import byte_level_tokenizer, save_tokenizer
 from tests.support.engines import wait_until

@@ -4,7 +4,7 @@ import random
 
 import prometheus_client as reference
 
-from playhead.engine.instruments import Counter, Gauge, Histogram, LabelledCounter, Registry
+from playhead.core.instruments import Counter, Gauge, Histogram, LabelledCounter, Registry
 
 
 def test_samples_equal_those_of_the_prometheus_client():

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.server import limits, responses
-from playhead.server.errors import ApiError
-from playhead.text.tokenizer import Tokenizer
+from playhead.frontend.text.tokenizer import Tokenizer
+from playhead.server.http import hangups, limits
+from playhead.server.http.errors import ApiError
 from tests.support.checkpoints import random_ids
 from tests.support.engines import assert_nothing_held, gated, metric, wait_until
 from tests.support.servers import launched, serving
@@ -48,7 +48,7 @@ def test_health_follows_progress(tiny, monkeypatch):
         return code
 
     now = [0.0]
-    monkeypatch.setattr("playhead.engine.door.time", type("", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr("playhead.core.admission.time", type("", (), {"monotonic": lambda: now[0]}))
     with serving(tiny, watchdog_timeout=30) as server, ThreadPoolExecutor() as pool:
         now[0] += 1000
         assert health() == 200
@@ -68,8 +68,8 @@ def test_health_follows_progress(tiny, monkeypatch):
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_UNREAD", 2000), ("MAX_BLOCKED_SECONDS", 0)])
 def test_a_reader_that_stops_is_dropped(server, monkeypatch, limit, value):
-    monkeypatch.setattr(responses, "MAX_UNREAD", 10**9)
-    monkeypatch.setattr(responses, limit, value)
+    monkeypatch.setattr(hangups, "MAX_UNREAD", 10**9)
+    monkeypatch.setattr(hangups, limit, value)
     cancelled = metric(server.engine, "requests_total", finish_reason="cancelled")
     body = {"prompt": "a", "n": 128, "max_tokens": 1000, "logprobs": 20, "ignore_eos": True}
     with server.http.stream("POST", COMPLETE, json={**body, "stream": True}) as response:

@@ -85,7 +85,7 @@ def test_a_reply_with_too_many_logprobs_is_refused_before_any_work(server):
 
 
 def test_a_whole_reply_with_no_max_tokens_ends_at_the_limit(server, monkeypatch):
-    monkeypatch.setattr("playhead.engine.budget.MAX_LOGPROBS", 60)
+    monkeypatch.setattr("playhead.frontend.budget.MAX_LOGPROBS", 60)
     body = {"messages": MESSAGES, "logprobs": True, "top_logprobs": 5, "n": 2, "ignore_eos": True}
     for choice in server.post(CHAT, **body).json()["choices"]:
         assert (len(choice["logprobs"]["content"]), choice["finish_reason"]) == (6, "length")

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from playhead.server.access import Access
+from playhead.server.http.access import Access
 from tests.support.engines import assert_nothing_held
 from tests.support.servers import serving
 

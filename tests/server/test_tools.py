@@ -10,9 +10,9 @@ import pytest
 import transformers
 from tokenizers import Tokenizer
 
-from playhead.server.chat import Conversation
-from playhead.text.grammar import Grammar, read_grammar
-from playhead.text.reply_shape import ReplyShape, _Rules
+from playhead.frontend.text.grammar import Grammar, read_grammar
+from playhead.frontend.text.reply_shape import ReplyShape, _Rules
+from playhead.server.apis.chat import Conversation
 from tests.support.checkpoints import byte_level_tokenizer, save_tokenizer
 from tests.support.servers import serving
 from tests.support.tools import ALL, CALL, CALLS, DONE, END, SEP, TOOLS, WEATHER, WRITTEN, template

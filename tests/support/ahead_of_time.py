@@ -25,10 +25,10 @@ from playhead.backends.device import runtime
 from playhead.backends.triton.launches import KernelLaunch
 from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import Tensor
-from playhead.plan.host import Host
-from playhead.plan.machine import choose_backend
-from playhead.plan.model import configure_model
-from playhead.plan.plan import make_plan
+from playhead.runtime.plan.host import Host
+from playhead.runtime.plan.machine import choose_backend
+from playhead.runtime.plan.model import configure_model
+from playhead.runtime.plan.plan import make_plan
 
 QWEN2_14B = {
     "architectures": ["Qwen2ForCausalLM"],

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from playhead.backends.triton import recording
-from playhead.ranks import follower, processes
+from playhead.runtime.parallel import follower, processes
 from tests.support.devices import StandIn, hasten_interpreter
 from tests.support.engines import wait_until
 

@@ -47,7 +47,7 @@ def watching_inputs(engine):
                 inputs[weight].append(values.view(-1, weight.shape[1]))
             recording.launch(index)
 
-    with mock.patch("playhead.runner.runner.play", play):
+    with mock.patch("playhead.runtime.runner.play", play):
         yield inputs
 
 

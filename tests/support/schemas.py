@@ -5,7 +5,7 @@ import json
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from playhead.text.schema.compiler import schema_to_lark
+from playhead.frontend.text.schema.compiler import schema_to_lark
 
 END = 256
 KEYS = ["a", "b", "ab", "è", "a/b", "x-1"]

@@ -12,11 +12,11 @@ import httpx
 import openai
 
 from playhead import AsyncEngine
-from playhead.server.access import Access
 from playhead.server.app import create_app
-from playhead.server.guard import Traffic
-from playhead.server.listening import Server as HttpServer
-from playhead.server.listening import reserve_address, start_listening
+from playhead.server.http.access import Access
+from playhead.server.http.guard import Traffic
+from playhead.server.http.listening import Server as HttpServer
+from playhead.server.http.listening import reserve_address, start_listening
 from playhead.server.service import Service
 from tests.support.engines import open_engine
 

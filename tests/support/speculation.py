@@ -1,6 +1,6 @@
 """Drafting that does not depend on the clock."""
 
-from playhead.speculation.policy import Policy
+from playhead.core.speculation.policy import Policy
 
 
 def always_draft(monkeypatch):

@@ -17,7 +17,7 @@ from tokenizers import (
 from playhead import Settings
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import open_folder
-from playhead.engine.served import read_served
+from playhead.frontend.served import read_served
 
 BYTE_LEVEL = ("byte-level", "split")
 SENTENCEPIECE = ("prepend", "metaspace", "gemma")

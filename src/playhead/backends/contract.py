@@ -9,7 +9,7 @@ from playhead.backends.platforms import Platform
 from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import Floats, Tensor
 from playhead.graph.arena import Arena
-from playhead.graph.ops import Graph, Keep, Module, Op, Weight
+from playhead.graph.ops import Graph, Module, Op, SaveHidden, Weight
 from playhead.step import Capacity, Draws, StepBuffers
 
 # A weight that has a packing and is read as floats is for the backend to round.
@@ -44,8 +44,8 @@ class Layout:
 
     @property
     def kept(self) -> tuple[int, int]:
-        """The rows and the width of what `Keep` saves."""
-        keeps = (op for op in self.graph.body if isinstance(op, Keep))
+        """The rows and the width of what `SaveHidden` saves."""
+        keeps = (op for op in self.graph.body if isinstance(op, SaveHidden))
         return next(
             ((self.capacity.seats * op.positions, op.inputs[0].width) for op in keeps), (0, 0)
         )

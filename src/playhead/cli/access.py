@@ -8,8 +8,8 @@ import socket
 from pathlib import Path
 
 from playhead.errors import SettingsError
-from playhead.server.access import Access
-from playhead.server.hosts import as_address, host_name, host_pattern, is_loopback, web_origin
+from playhead.server.http.access import Access
+from playhead.server.http.hosts import as_address, host_name, host_pattern, is_loopback, web_origin
 
 
 def read_access(args: argparse.Namespace, address: str) -> Access:

@@ -8,8 +8,8 @@ from playhead.adapters.files import open_adapter
 from playhead.adapters.peft import PeftAdapter, Trained, read_peft
 from playhead.cli.flags import Commands, add_flag
 from playhead.engine.loading import describe_model
-from playhead.engine.served import AdapterTexts
-from playhead.plan.settings import Settings
+from playhead.frontend.served import AdapterTexts
+from playhead.settings import Settings
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 

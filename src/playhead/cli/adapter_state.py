@@ -18,7 +18,7 @@ from playhead.adapters.state import AdapterState
 from playhead.cli.launch_adapters import Listed, load_listed, some_names
 from playhead.errors import EngineError, ModelError, PlayheadError, RequestError, SettingsError
 from playhead.progress import progress_bar
-from playhead.server.adapters import AdapterHost
+from playhead.server.apis.adapters import AdapterHost
 from playhead.server.durable_adapters import DurableAdapters
 
 log = logging.getLogger(__name__)

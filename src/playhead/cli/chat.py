@@ -7,10 +7,10 @@ import time
 
 from playhead.cli.flags import Commands, add_flag, add_model_flags, read_model, read_settings
 from playhead.engine.engine import Engine
-from playhead.engine.params import SamplingParams
 from playhead.errors import RequestError
+from playhead.frontend.params import SamplingParams
+from playhead.frontend.text.template import Chat, Message
 from playhead.progress import print_summary, printable
-from playhead.text.template import Chat, Message
 
 
 def add_command(commands: Commands) -> None:

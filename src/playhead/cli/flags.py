@@ -16,8 +16,8 @@ from playhead.backends.platforms import DEVICES
 from playhead.cli.combinations import add_dependent_flags
 from playhead.cli.speculation import add_speculation_flags, read_speculative_config
 from playhead.errors import SettingsError
-from playhead.plan.settings import CACHE_DTYPES, DTYPES, Settings
 from playhead.progress import printable
+from playhead.settings import CACHE_DTYPES, DTYPES, Settings
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 

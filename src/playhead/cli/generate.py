@@ -19,8 +19,8 @@ from playhead.cli.flags import (
 )
 from playhead.cli.launch_adapters import add_adapter_flags, load_adapters, read_adapters
 from playhead.engine.engine import AsyncEngine
-from playhead.engine.params import SamplingParams
 from playhead.errors import PlayheadError, SettingsError
+from playhead.frontend.params import SamplingParams
 from playhead.progress import print_summary, printable, progress_bar
 
 # The flags that a record's id hashes. The list is part of the stored format, so a new flag that
@@ -56,10 +56,10 @@ def add_command(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # Imported late: FastAPI takes longer to import than all the rest.
-    from playhead.batch.fingerprint import adapter_digests, run_fingerprint
-    from playhead.batch.lines import check_is_jsonl
-    from playhead.batch.output import OutputFile
-    from playhead.batch.running import run_lines
+    from playhead.server.batch.fingerprint import adapter_digests, run_fingerprint
+    from playhead.server.batch.lines import check_is_jsonl
+    from playhead.server.batch.output import OutputFile
+    from playhead.server.batch.running import run_lines
     from playhead.server.service import Service
 
     model, settings = read_model(args), read_settings(args)
@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _check_an_adapter_is_picked(source: Path, bases: list[str], adapters: list[str]) -> None:
     """Otherwise the base would answer every line of a run that was meant for an adapter."""
-    from playhead.batch.lines import parse_line, read_lines, read_request
+    from playhead.server.batch.lines import parse_line, read_lines, read_request
 
     spellings = {*adapters, *(f"{base}:{name}" for base in bases for name in adapters)}
     for line in read_lines(source):

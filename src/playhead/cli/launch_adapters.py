@@ -12,7 +12,7 @@ from playhead.errors import ModelError, RequestError, SettingsError
 from playhead.progress import progress_bar
 
 if TYPE_CHECKING:
-    from playhead.server.adapters import AdapterHost
+    from playhead.server.apis.adapters import AdapterHost
 
 _NAMES_IN_SUMMARY = 8
 

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from playhead.cli import adapter, bench, chat, generate, plan, profile, serve, tune
+from playhead.cli import adapter, chat, generate, plan, profile, serve, tune
+from playhead.cli.bench import command as bench
 from playhead.cli.combinations import settle
 from playhead.cli.flags import Parser
 from playhead.cli.translate import suggestion, translate

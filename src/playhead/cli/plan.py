@@ -11,12 +11,12 @@ from playhead.cli.flags import Commands, add_flag, read_model, read_settings
 from playhead.cli.plan_checks import check_as_serve, has_weights
 from playhead.cli.serve import add_serve_flags
 from playhead.errors import SettingsError
-from playhead.plan.host import Host, read_host
-from playhead.plan.machine import choose_backend, unneeded_flags, usable_memory
-from playhead.plan.model import Configured, configure_draft, configure_model
-from playhead.plan.plan import Plan, make_plan, price_of_chunk
-from playhead.plan.settings import Settings
 from playhead.progress import format_bytes, printable
+from playhead.runtime.plan.host import Host, read_host
+from playhead.runtime.plan.machine import choose_backend, unneeded_flags, usable_memory
+from playhead.runtime.plan.model import ModelSpec, configure_draft, configure_model
+from playhead.runtime.plan.plan import Plan, make_plan, price_of_chunk
+from playhead.settings import Settings
 
 _LIMITS = {
     "context_length": "Context",
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def weights_at_hand(configured: Configured) -> Weights | None:
+def weights_at_hand(configured: ModelSpec) -> Weights | None:
     is_local = not configured.folder.commit and has_weights(configured)
     return configured.open_weights() if is_local else None
 

@@ -10,21 +10,21 @@ from playhead.checkpoint.tensors import weight_files
 from playhead.cli.launch_adapters import Listed, read_adapters
 from playhead.engine.loading import check_vocabulary
 from playhead.engine.registry import check_targets
-from playhead.engine.served import AdapterTexts, Served, check_parsers, read_served
 from playhead.errors import ModelError
-from playhead.plan.model import Configured
-from playhead.plan.settings import Settings
+from playhead.frontend.served import AdapterTexts, ServedModel, check_parsers, read_served
+from playhead.runtime.plan.model import ModelSpec
+from playhead.settings import Settings
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.gguf", "*.pth")
 
 
-def has_weights(configured: Configured) -> bool:
+def has_weights(configured: ModelSpec) -> bool:
     """Whether its folder is a whole model, in any format, and not only its config."""
     return any(fnmatch(name, each) for name in configured.folder.names() for each in _WEIGHTS)
 
 
 def check_as_serve(
-    args: argparse.Namespace, model: Configured, draft: Configured | None, settings: Settings
+    args: argparse.Namespace, model: ModelSpec, draft: ModelSpec | None, settings: Settings
 ) -> None:
     """Downloads no weights, and no adapter."""
     adapters = read_adapters(args, args.served_model_name or [model.folder.name])
@@ -45,7 +45,7 @@ def check_as_serve(
             _check_adapter(adapter, model, served, settings)
 
 
-def _check_shards(configured: Configured) -> None:
+def _check_shards(configured: ModelSpec) -> None:
     folder = configured.folder
     if folder.commit and has_weights(configured):
         for file in sorted(set(weight_files(folder)) - folder.names()):
@@ -53,7 +53,7 @@ def _check_shards(configured: Configured) -> None:
 
 
 def _check_adapter(
-    adapter: Listed, model: Configured, served: Served | None, settings: Settings
+    adapter: Listed, model: ModelSpec, served: ServedModel | None, settings: Settings
 ) -> None:
     try:
         folder = open_adapter(adapter.path)

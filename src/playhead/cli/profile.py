@@ -11,8 +11,8 @@ from rich.table import Table
 
 from playhead.backends.cpu.backend import CpuBackend
 from playhead.backends.cpu.ceilings import Ceilings, measure_ceilings
-from playhead.bench.costs import Cost
-from playhead.bench.profile import Profiler, Row, Shape, as_trace, summarise
+from playhead.cli.bench.costs import Cost
+from playhead.cli.bench.profile import Profiler, Row, Shape, as_trace, summarise
 from playhead.cli.flags import (
     Commands,
     add_flag,
@@ -24,9 +24,9 @@ from playhead.cli.flags import (
 )
 from playhead.engine.loading import load
 from playhead.errors import SettingsError
-from playhead.plan.host import read_host
-from playhead.plan.plan import Plan
 from playhead.progress import print_summary
+from playhead.runtime.plan.host import read_host
+from playhead.runtime.plan.plan import Plan
 from playhead.step import pages_for
 
 

@@ -16,7 +16,7 @@ from playhead.cli.flags import (
     seconds,
 )
 from playhead.cli.launch_adapters import add_adapter_flags
-from playhead.ranks.node import run_node
+from playhead.runtime.parallel.node import run_node
 
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 

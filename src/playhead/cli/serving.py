@@ -19,26 +19,26 @@ from playhead.cli.launch_adapters import load_adapters, read_adapters
 from playhead.engine.core import EngineCore
 from playhead.engine.engine import AsyncEngine
 from playhead.errors import SettingsError
-from playhead.plan.settings import Settings
 from playhead.progress import print_summary
-from playhead.replicas.embedded import connect
-from playhead.replicas.shares import share_out
-from playhead.server.access import Access
-from playhead.server.adapters import AdapterHost
+from playhead.server.apis.adapters import AdapterHost
 from playhead.server.app import create_app
+from playhead.server.config import ServerConfig
 from playhead.server.durable_adapters import AdapterTable, DurableAdapters
 from playhead.server.frontends.supervisor import Supervisor
 from playhead.server.frontends.worker import WorkerConfig
-from playhead.server.guard import Traffic
-from playhead.server.listening import Server, Tls, reserve_address, start_listening
-from playhead.server.logs import start_logging
-from playhead.server.recipe import Recipe
+from playhead.server.http.access import Access
+from playhead.server.http.guard import Traffic
+from playhead.server.http.listening import Server, Tls, reserve_address, start_listening
+from playhead.server.http.logs import start_logging
+from playhead.server.replicas.embedded import connect
+from playhead.server.replicas.shares import share_out
+from playhead.settings import Settings
 
 
 @dataclass(frozen=True)
 class _Launch:
     args: argparse.Namespace
-    recipe: Recipe
+    recipe: ServerConfig
     access: Access
     tls: Tls | None
     listener: socket.socket
@@ -55,7 +55,7 @@ class _Started:
 
 
 def serve(args: argparse.Namespace, model: str, settings: Settings) -> int:
-    recipe = Recipe(
+    recipe = ServerConfig(
         model,
         settings,
         args.served_model_name or [model],
@@ -129,14 +129,14 @@ def _replicas(launch: _Launch) -> Iterator[_Started]:
     count, in_turn = launch.recipe.replicas, args.load_balance_method == "round_robin"
     recipe, resources = share_out(launch.recipe, is_local=not args.ray_address)
     with connect(args.ray_address, count * resources["num_cpus"]) as home:
-        from playhead.replicas.deployment import Deployment
-        from playhead.replicas.front import Front
+        from playhead.server.replicas.deployment import Deployment
+        from playhead.server.replicas.ingress import Ingress
 
         deployment = Deployment(recipe, home, resources, in_turn)
         close = cache(deployment.close)
         try:
             shared = deployment.adapters
-            make_app = Front(deployment.handle, shared, recipe.names, launch.access).app
+            make_app = Ingress(deployment.handle, shared, recipe.names, launch.access).app
             summary = deployment.summary() | {"Replicas": f"{count}, each as above"}
             run = partial(_run_here, launch, make_app, close, deployment.has_failed)
             yield _Started(shared, shared, summary, run)

@@ -7,11 +7,11 @@ from playhead.cli.flags import Commands, read_model, read_settings
 from playhead.cli.plan import weights_at_hand
 from playhead.cli.serve import add_serve_flags
 from playhead.errors import SettingsError
-from playhead.plan.host import read_host
-from playhead.plan.machine import choose_backend, usable_memory
-from playhead.plan.model import configure_model
-from playhead.plan.plan import make_plan
 from playhead.progress import printable
+from playhead.runtime.plan.host import read_host
+from playhead.runtime.plan.machine import choose_backend, usable_memory
+from playhead.runtime.plan.model import configure_model
+from playhead.runtime.plan.plan import make_plan
 
 
 def add_command(commands: Commands) -> None:

@@ -8,23 +8,23 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any, NamedTuple, Protocol
 
-from playhead.engine.instruments import Sample
+from playhead.core.adapter_cache import Version
+from playhead.core.instruments import Sample
+from playhead.core.loop import StepLoop
 from playhead.engine.loading import load
-from playhead.engine.loop import StepLoop
-from playhead.engine.outputs import AdapterInfo
 from playhead.engine.registry import AdapterNames, Registry
-from playhead.engine.residents import Version
-from playhead.engine.served import Served
 from playhead.errors import EngineError
-from playhead.media.encoder import Encoder
+from playhead.frontend.media.encoder import Encoder
+from playhead.frontend.outputs import AdapterInfo
+from playhead.frontend.served import ServedModel
+from playhead.frontend.text.grammar import Compiler, Grammar
+from playhead.frontend.text.matching import Matcher
 from playhead.models.model import Media
-from playhead.plan.host import read_host
-from playhead.plan.machine import thread_count
-from playhead.plan.plan import Plan
-from playhead.plan.settings import Settings
+from playhead.runtime.plan.host import read_host
+from playhead.runtime.plan.machine import thread_count
+from playhead.runtime.plan.plan import Plan
+from playhead.settings import Settings
 from playhead.step import PAGE_SIZE
-from playhead.text.grammar import Compiler, Grammar
-from playhead.text.matching import Matcher
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class CoreClient(Protocol):
     def facts(self) -> ModelFacts: ...
 
     @property
-    def served(self) -> Served: ...
+    def served(self) -> ServedModel: ...
 
     @property
     def encoder(self) -> Encoder | None: ...
@@ -123,7 +123,7 @@ class EngineCore:
         model: str,
         settings: Settings,
         show_progress: bool = False,
-        share_text: Callable[[Served], None] | None = None,
+        share_text: Callable[[ServedModel], None] | None = None,
     ) -> None:
         """`share_text` gets the model's text side before the weights are read."""
         host = read_host()

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import NamedTuple, Protocol
 
-from playhead.engine.choice import Choice
-from playhead.engine.job import Job, Mailbox
-from playhead.engine.loop import StepLoop
-from playhead.engine.messages import Abort, Cancel, Checked, Control, End, Report, Submission
+from playhead.core.loop import StepLoop
+from playhead.core.tracker import Attachment
 from playhead.engine.outbox import Outbox
-from playhead.engine.tracker import Attachment
+from playhead.frontend.choice import Choice
+from playhead.frontend.job import Job, Mailbox
+from playhead.messages import Abort, Cancel, Checked, Control, End, Report, Submission
 
 log = logging.getLogger(__name__)
 

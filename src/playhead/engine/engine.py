@@ -9,14 +9,14 @@ from typing import Self
 from playhead.engine.core import EngineCore
 from playhead.engine.dispatcher import local_dispatcher
 from playhead.engine.frontend import Frontend, count_choices
-from playhead.engine.job import Delivery, Mailbox
-from playhead.engine.outputs import AdapterInfo, Completion, Output
-from playhead.engine.params import SamplingParams
-from playhead.engine.rows import check_prompts
-from playhead.engine.served import Prompt
 from playhead.engine.streams import Stream
-from playhead.plan.settings import Settings
-from playhead.text.template import Chat, Message
+from playhead.frontend.job import Delivery, Mailbox
+from playhead.frontend.outputs import AdapterInfo, Completion, Output
+from playhead.frontend.params import SamplingParams
+from playhead.frontend.rows import check_prompts
+from playhead.frontend.served import Prompt
+from playhead.frontend.text.template import Chat, Message
+from playhead.settings import Settings
 
 _DEFAULT_SETTINGS = Settings()
 _DEFAULT_PARAMS = SamplingParams()

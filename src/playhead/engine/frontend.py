@@ -6,17 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
-from playhead.engine.budget import LogprobBudget
 from playhead.engine.core import CoreClient
 from playhead.engine.dispatcher import Dispatcher
-from playhead.engine.job import Delivery, Job, Mailbox, Workshop
-from playhead.engine.params import SamplingParams
-from playhead.engine.prompts import PromptReader
-from playhead.engine.rows import check_prompts
-from playhead.engine.served import Prompt
 from playhead.engine.streams import AsyncStream
 from playhead.errors import RequestError
-from playhead.text.grammar import UncompiledError
+from playhead.frontend.budget import LogprobBudget
+from playhead.frontend.job import Delivery, Job, Mailbox, RequestBuilder
+from playhead.frontend.params import SamplingParams
+from playhead.frontend.prompts import PromptReader
+from playhead.frontend.rows import check_prompts
+from playhead.frontend.served import Prompt
+from playhead.frontend.text.grammar import UncompiledError
 
 
 class Frontend:
@@ -30,7 +30,7 @@ class Frontend:
         self.settings = facts.settings
         placeholder = facts.media.placeholder if facts.media else None
         self._reader = PromptReader(facts.plan.layout.capacity.context, core.encoder, placeholder)
-        self._workshop = Workshop(core, self._reader)
+        self._workshop = RequestBuilder(core, self._reader)
         # Slow work waits for its like here, not on the threads that encode every prompt.
         self._compilers = ThreadPoolExecutor(2, "playhead-grammars")
         self._encoders = ThreadPoolExecutor(2, "playhead-media")
@@ -85,7 +85,7 @@ class Frontend:
         mailbox: Mailbox,
         streamed: bool,
         adapter: str | None,
-        workshop: Workshop | None = None,
+        workshop: RequestBuilder | None = None,
     ) -> Job:
         if not isinstance(adapter, str | None):
             raise RequestError("adapter", f"must be one name, not {type(adapter).__name__}")

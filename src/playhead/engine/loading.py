@@ -4,34 +4,34 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from playhead.engine.served import Served, read_served
 from playhead.errors import SettingsError
-from playhead.media.encoder import Encoder, load_encoder
-from playhead.plan.host import Host, read_host
-from playhead.plan.machine import choose_backend, thread_count, usable_memory
-from playhead.plan.model import Configured, configure_draft, configure_model
-from playhead.plan.settings import Settings
+from playhead.frontend.media.encoder import Encoder, load_encoder
+from playhead.frontend.served import ServedModel, read_served
+from playhead.frontend.text.tokenizer import Tokenizer
 from playhead.progress import format_bytes
-from playhead.ranks.leader import Leader
-from playhead.runner.loading import Recorded, record_model
-from playhead.text.tokenizer import Tokenizer
+from playhead.runtime.loading import RecordedModel, record_model
+from playhead.runtime.parallel.leader import Leader
+from playhead.runtime.plan.host import Host, read_host
+from playhead.runtime.plan.machine import choose_backend, thread_count, usable_memory
+from playhead.runtime.plan.model import ModelSpec, configure_draft, configure_model
+from playhead.settings import Settings
 
 _SAMPLE = "The quick brown fox jumps over the lazy dog."
 
 
 @dataclass(frozen=True)
-class Loaded(Recorded):
-    configured: Configured
+class LoadedModel(RecordedModel):
+    configured: ModelSpec
     encoder: Encoder | None
     leader: Leader | None
-    served: Served
+    served: ServedModel
 
 
 @dataclass(frozen=True)
-class Described(Configured):
+class ModelDescription(ModelSpec):
     """A model as its small files describe it."""
 
-    served: Served
+    served: ServedModel
 
 
 def load(
@@ -39,8 +39,8 @@ def load(
     settings: Settings,
     host: Host,
     show_progress: bool,
-    share_text: Callable[[Served], None] | None = None,
-) -> Loaded:
+    share_text: Callable[[ServedModel], None] | None = None,
+) -> LoadedModel:
     if settings.node_rank:
         raise SettingsError("only node 0 has an engine; on the others, run playhead serve")
     backend = choose_backend(settings, host)
@@ -70,7 +70,7 @@ def load(
         recorded.summary["Ranks"] = (
             f"{settings.tp_size}, with {shares} of weights; the lines above are for one"
         )
-    return Loaded(
+    return LoadedModel(
         **vars(recorded),
         configured=described,
         encoder=encoder,
@@ -79,15 +79,15 @@ def load(
     )
 
 
-def describe_model(name: str, settings: Settings) -> Described:
+def describe_model(name: str, settings: Settings) -> ModelDescription:
     configured = configure_model(name, settings)
     model = configured.model
     placeholder = model.media.placeholder if model.media else None
     served = read_served(configured.folder, configured.config, model.graph, settings, placeholder)
-    return Described(**vars(configured), served=served)
+    return ModelDescription(**vars(configured), served=served)
 
 
-def check_vocabulary(target: Served, draft: Configured) -> None:
+def check_vocabulary(target: ServedModel, draft: ModelSpec) -> None:
     """Drafts in another model's ids would do no harm, and no good either."""
     if draft.folder.find("tokenizer.json"):
         tokenizers = target.tokenizer, Tokenizer(draft.folder)

@@ -4,7 +4,7 @@ import contextlib
 from asyncio import AbstractEventLoop
 from collections import defaultdict
 
-from playhead.engine.job import Delivery, Mailbox
+from playhead.frontend.job import Delivery, Mailbox
 
 _Letters = list[tuple[Mailbox, Delivery]]
 

@@ -15,17 +15,17 @@ from playhead.adapters.peft import PeftAdapter, read_peft
 from playhead.adapters.spool import Spool
 from playhead.adapters.stack import stack
 from playhead.checkpoint.folder import Folder
-from playhead.engine.loading import Loaded
-from playhead.engine.loop import StepLoop
-from playhead.engine.metrics import AdapterCounters
-from playhead.engine.outputs import AdapterInfo
-from playhead.engine.residents import Version
-from playhead.engine.served import AdapterTexts, Served
+from playhead.core.adapter_cache import Version
+from playhead.core.loop import StepLoop
+from playhead.core.metrics import AdapterCounters
+from playhead.engine.loading import LoadedModel
 from playhead.errors import ModelError, RequestError, UnknownAdapterError
+from playhead.frontend.outputs import AdapterInfo
+from playhead.frontend.served import AdapterTexts, ServedModel
+from playhead.frontend.text.grammar import Compiler
+from playhead.frontend.text.template import TEMPLATE_FILES
+from playhead.frontend.text.tokenizer_files import TOKENIZER_FILES
 from playhead.progress import format_bytes
-from playhead.text.grammar import Compiler
-from playhead.text.template import TEMPLATE_FILES
-from playhead.text.tokenizer_files import TOKENIZER_FILES
 
 MAX_ADAPTERS = 10_000
 MAX_NAME_LENGTH = 512
@@ -50,7 +50,7 @@ class Named:
 
     info: AdapterInfo
     version: Version
-    served: Served
+    served: ServedModel
     compiler: Compiler  # Of the step loop's process, which makes the masks.
     counters: AdapterCounters
 
@@ -87,7 +87,7 @@ class AdapterNames:
 
 
 class Registry(AdapterNames):
-    def __init__(self, loaded: Loaded, loop: StepLoop) -> None:
+    def __init__(self, loaded: LoadedModel, loop: StepLoop) -> None:
         super().__init__()
         self.spool = Spool()
         self.loader = ThreadPoolExecutor(2, "playhead-loads")
@@ -158,7 +158,7 @@ class Registry(AdapterNames):
                     raise RequestError("adapter", f"cannot be used with audio: {error}") from error
             return self._with_own[named]
 
-    def _read(self, folder: Folder) -> tuple[Version, Served, object]:
+    def _read(self, folder: Folder) -> tuple[Version, ServedModel, object]:
         graph = self._loaded.whole_graph
         with self._reading:
             self._loop.door.check_open()

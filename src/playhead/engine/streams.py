@@ -5,9 +5,9 @@ import queue
 from typing import Self
 
 from playhead.engine.dispatcher import Dispatcher
-from playhead.engine.job import Delivery, Job
-from playhead.engine.outputs import Output
 from playhead.errors import EngineError
+from playhead.frontend.job import Delivery, Job
+from playhead.frontend.outputs import Output
 
 
 class _Reader:

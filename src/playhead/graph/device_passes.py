@@ -78,11 +78,11 @@ def _merge_rotations(graph: Graph) -> Graph:
     def sole(value: Value) -> Op | None:
         return makers[value] if uses[value] == 1 else None
 
-    def turn(rope: ops.Rope) -> ops.Turn:
+    def turn(rope: ops.Rope) -> ops.FusedRope:
         angles = makers[rope.inputs[1]]
         assert isinstance(angles, ops.Angles)
         fields: dict[str, Any] = vars(rope) | {"inputs": rope.inputs[:1]}
-        return ops.Turn(**fields, frequencies=angles.frequencies, magnitude=angles.scale)
+        return ops.FusedRope(**fields, frequencies=angles.frequencies, magnitude=angles.scale)
 
     def merged(op: Op) -> Op:
         if isinstance(op, ops.Rope):

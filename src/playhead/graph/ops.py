@@ -103,7 +103,7 @@ class Embed(Op):
 
 
 @dataclass(frozen=True)
-class Supply(Op):
+class InputEmbeddings(Op):
     """The input, but for the tokens whose embeddings the step supplies."""
 
 
@@ -199,14 +199,14 @@ class Join(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Keep(Op):
-    """Saves the input at each sequence's last few positions, for `Recall` in a later step."""
+class SaveHidden(Op):
+    """Saves the input at each sequence's last few positions, for a later `PreviousHidden`."""
 
     positions: int
 
 
 @dataclass(frozen=True)
-class Recall(Op):
+class PreviousHidden(Op):
     """The input at the position before each token, or what was kept of it. Zeros at position 0."""
 
 
@@ -236,7 +236,7 @@ class Rope(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Turn(Rope):
+class FusedRope(Rope):
     """`Rope` with its `Angles` inside."""
 
     frequencies: FrequencySets
@@ -326,7 +326,7 @@ class Sample(Op):
 
 
 # The ops that read or write what a sequence keeps between steps.
-STATEFUL = Attention | ExpandedAttention | Keep
+STATEFUL = Attention | ExpandedAttention | SaveHidden
 
 
 def signature(ops: Sequence[Op]) -> Hashable:

@@ -24,7 +24,7 @@ class Recorder:
         return self._note(ops.Embed((), self._new(width), (table,)))
 
     def supply(self, x: Value) -> Value:
-        return self._note(ops.Supply((x,), self._new(x.width)))
+        return self._note(ops.InputEmbeddings((x,), self._new(x.width)))
 
     def rms_norm(
         self, x: Value, module: str, eps: float, size: int | None = None, offset: float = 0
@@ -146,10 +146,10 @@ class Recorder:
         return self._note(ops.Join((a, b), self._new(a.width + b.width)))
 
     def recall(self, width: int, x: Value | None = None) -> Value:
-        return self._note(ops.Recall((x,) if x else (), self._new(width)))
+        return self._note(ops.PreviousHidden((x,) if x else (), self._new(width)))
 
     def keep(self, x: Value, positions: int) -> None:
-        self._body.append(ops.Keep((x,), (), positions=positions))
+        self._body.append(ops.SaveHidden((x,), (), positions=positions))
 
     def take_rows(self, x: Value) -> Value:
         """Ends the body and starts the head."""

@@ -6,19 +6,19 @@ from importlib.metadata import version
 from fastapi import APIRouter, Depends, FastAPI, Request
 from starlette.middleware.cors import CORSMiddleware
 
-from playhead.server.access import SCHEMA_PATH, Access
-from playhead.server.adapters import AdapterHost, adapter_routes
-from playhead.server.chat import chat_routes
-from playhead.server.completions import completion_routes
-from playhead.server.control import Abort, control_routes
-from playhead.server.errors import handle_errors
-from playhead.server.generate import generate_routes
-from playhead.server.guard import Guard, Traffic
-from playhead.server.health import health_routes
+from playhead.server.apis.adapters import AdapterHost, adapter_routes
+from playhead.server.apis.chat import chat_routes
+from playhead.server.apis.completions import completion_routes
+from playhead.server.apis.control import Abort, control_routes
+from playhead.server.apis.generate import generate_routes
+from playhead.server.apis.health import health_routes
+from playhead.server.apis.state import state_routes
+from playhead.server.apis.tokens import token_routes
+from playhead.server.apis.transcriptions import transcription_routes
+from playhead.server.http.access import SCHEMA_PATH, Access
+from playhead.server.http.errors import handle_errors
+from playhead.server.http.guard import Guard, Traffic
 from playhead.server.service import Service
-from playhead.server.state import state_routes
-from playhead.server.tokens import token_routes
-from playhead.server.transcriptions import transcription_routes
 
 _FOR_CLIENTS = (
     chat_routes,

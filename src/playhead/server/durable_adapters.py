@@ -12,9 +12,9 @@ from playhead.adapters.files import open_adapter
 from playhead.adapters.records import LaunchFlag, Load
 from playhead.adapters.state import AdapterState
 from playhead.checkpoint.folder import Folder
-from playhead.engine.outputs import AdapterInfo
 from playhead.engine.registry import ADAPTER_FILES, Confirm, not_loaded, pin_for_load
 from playhead.errors import ModelError
+from playhead.frontend.outputs import AdapterInfo
 
 T = TypeVar("T")
 

@@ -6,11 +6,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from playhead.engine.frontend import Frontend
-from playhead.engine.served import Served
 from playhead.engine.streams import AsyncStream
 from playhead.errors import RequestError
-from playhead.server.access import Access
-from playhead.server.errors import ApiError
+from playhead.frontend.served import ServedModel
+from playhead.server.http.access import Access
+from playhead.server.http.errors import ApiError
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Service:
             raise RequestError("lora_path", "names another adapter than model does")
         return named or lora_path or None
 
-    def text_side(self, model: str | None) -> Served:
+    def text_side(self, model: str | None) -> ServedModel:
         core, adapter = self.engine.core, self.adapter_named(model)
         return core.registry.find(adapter).served if adapter else core.served
 

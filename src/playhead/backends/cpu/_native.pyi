@@ -96,7 +96,7 @@ class AdapterSlots:
     def __init__(self, device: Device, slots: int, vocab: int, largest_vocab: int, /) -> None: ...
     def set(self, slot: int, adapter: Adapter | None) -> None: ...
 
-class Sight:
+class AttentionWindow:
     def __init__(self, scale: float, window: int, first_key: int, /) -> None: ...
 
 class Routing:
@@ -153,7 +153,7 @@ class Recording:
         dtype: Dtype,
         key_heads: int,
         dim: int,
-        sight: Sight,
+        sight: AttentionWindow,
         out: _Floats,
     ) -> None: ...
     def sample(self, logits: _Floats, /) -> None: ...

@@ -139,7 +139,7 @@ class Recorder:
         match op:
             case ops.Embed():
                 to.embed(self._projection(op.modules[0]), out[0])
-            case ops.Supply():
+            case ops.InputEmbeddings():
                 to.supply(x[0], out[0])
             case ops.RmsNorm():
                 [gains] = op.modules
@@ -166,9 +166,9 @@ class Recorder:
                 to.split(x[0], op.heads, out)
             case ops.Join():
                 to.join(x[0], x[1], out[0])
-            case ops.Recall():
+            case ops.PreviousHidden():
                 to.recall(x[0] if x else None, self._kept, out[0])
-            case ops.Keep():
+            case ops.SaveHidden():
                 to.keep(x[0], self._kept)
             case ops.Add():
                 to.add(x[0], x[1], out[0])
@@ -192,7 +192,7 @@ class Recorder:
         at = self._cache_offsets[op.layer] * self._bytes_per_cached
         dtype, sight = (
             _native.Dtype[self._layout.cache_dtype],
-            _native.Sight(op.scale, op.window, op.first_key),
+            _native.AttentionWindow(op.scale, op.window, op.first_key),
         )
         to.attention(q, k, v, tail, self._cache, at, dtype, op.key_heads, op.head_dim, sight, out)
 

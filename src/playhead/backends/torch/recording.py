@@ -29,12 +29,12 @@ _Launch = Callable[[int], None]  # Takes the bucket.
 _Rewrite = Callable[[Tensor, Tensor, float, adapters.Patch], Tensor]
 
 _BETWEEN_PIECES = (
-    ops.Supply
+    ops.InputEmbeddings
     | ops.Collective
     | ops.Attention
     | ops.Grouped
-    | ops.Recall
-    | ops.Keep
+    | ops.PreviousHidden
+    | ops.SaveHidden
     | ops.TakeRows
     | ops.Sample
 )
@@ -151,17 +151,17 @@ class _Recorder:
         match op:
             case ops.Collective(gathers=gathers) if exchange := self._exchange:
                 return lambda rows: exchange(gathers, x[0][:rows], out[0][:rows])
-            case ops.Supply():
+            case ops.InputEmbeddings():
                 return supply
             case ops.Attention():
                 return partial(attention, op)
             case ops.Grouped():
                 return partial(self._grouped, part, op, x, out[0])
-            case ops.Recall():
+            case ops.PreviousHidden():
                 return lambda rows: kernels.recall(
                     step, memory.kept, x[0] if x else None, out[0][:rows]
                 )
-            case ops.Keep():
+            case ops.SaveHidden():
                 return lambda rows: kernels.keep(step, memory.kept, x[0])
             case ops.TakeRows():
                 return take_rows

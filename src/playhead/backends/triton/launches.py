@@ -199,14 +199,14 @@ def rowwise_launches(op: Op, frame: Frame) -> Iterator[Launch]:
                 start += part.shape[1] // op.heads
         case ops.Join():
             yield from map(gather, x, out[0].split([part.shape[1] for part in x], 1))
-        case ops.Supply():
+        case ops.InputEmbeddings():
             yield by_rows(rowwise.supply, out[0], frame, x=x[0])
         case ops.TakeRows():
             yield by_rows(rowwise.take_rows, out[0], frame, x=x[0])
-        case ops.Recall():
+        case ops.PreviousHidden():
             given = x[0] if x else None
             yield by_rows(rowwise.recall, out[0], frame, x=given, kept=kept, POSITIONS=positions)
-        case ops.Keep():
+        case ops.SaveHidden():
             yield by_rows(rowwise.keep, kept, frame, x=x[0], POSITIONS=positions)
         case _:
             raise NotImplementedError(f"the triton backend has no kernel for {op}")

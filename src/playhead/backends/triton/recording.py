@@ -184,7 +184,7 @@ def _lower(
 ) -> Lowered:
     vectors = [weights.vector(m.weight) for m in op.modules if len(m.weight.shape) == 1]
     frequencies = None
-    if isinstance(op, ops.Turn | ops.RotaryAttention):
+    if isinstance(op, ops.FusedRope | ops.RotaryAttention):
         frequencies = torch.tensor(op.frequencies, dtype=torch.float32, device=runtime.device)
     match op:
         case ops.Embed():
@@ -193,7 +193,7 @@ def _lower(
             return partial(launches.norm_launches, op, vectors[0])
         case ops.Linear(inputs=(_,)):
             return Projection(op, weights, dtype).launches
-        case ops.Turn() if frequencies is not None:
+        case ops.FusedRope() if frequencies is not None:
             return partial(attention.turn_launches, op, frequencies)
         case ops.Attention():
             return partial(attention.attention_launches, op, frequencies, vectors)

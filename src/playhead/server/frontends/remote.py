@@ -10,20 +10,20 @@ from functools import partial
 from itertools import count
 
 from playhead.checkpoint.tensors import Floats
+from playhead.core.adapter_cache import Version
+from playhead.core.tracker import Attachment
 from playhead.engine.core import MetricFamily, ModelFacts, Status
-from playhead.engine.messages import Control, Submission
-from playhead.engine.outputs import AdapterInfo
 from playhead.engine.registry import AdapterNames
-from playhead.engine.residents import Version
-from playhead.engine.served import Served
-from playhead.engine.tracker import Attachment
 from playhead.errors import EngineError
-from playhead.media.encoder import Opened, Part
-from playhead.server.errors import ApiError
+from playhead.frontend.media.encoder import Opened, Part
+from playhead.frontend.outputs import AdapterInfo
+from playhead.frontend.served import ServedModel
+from playhead.frontend.text.grammar import Compiler, Grammar, UncompiledError
+from playhead.frontend.text.matching import Matcher
+from playhead.messages import Control, Submission
 from playhead.server.frontends.channel import Channel, ChannelClosedError
 from playhead.server.frontends.session import Session
-from playhead.text.grammar import Compiler, Grammar, UncompiledError
-from playhead.text.matching import Matcher
+from playhead.server.http.errors import ApiError
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class RemoteEncoder:
 class RemoteCore:
     """A `CoreClient`, and a dispatcher's connection. It has its own copy of the adapters' names."""
 
-    def __init__(self, channel: Channel, facts: ModelFacts, served: Served) -> None:
+    def __init__(self, channel: Channel, facts: ModelFacts, served: ServedModel) -> None:
         self.facts = facts
         self.served = served
         self.encoder = RemoteEncoder(channel, facts.part_types) if facts.media else None

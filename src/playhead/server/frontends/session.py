@@ -7,16 +7,16 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple, Protocol
 
 from playhead.checkpoint.tensors import Floats
+from playhead.core.adapter_cache import Version
+from playhead.core.tracker import Attachment
 from playhead.engine.core import EngineCore, MetricFamily, Status
-from playhead.engine.messages import Control, Report, Submission
-from playhead.engine.outputs import AdapterInfo
-from playhead.engine.residents import Version
-from playhead.engine.tracker import Attachment
 from playhead.errors import EngineError
-from playhead.media.encoder import Opened, Part
+from playhead.frontend.media.encoder import Opened, Part
+from playhead.frontend.outputs import AdapterInfo
+from playhead.frontend.text.grammar import Compiler, Grammar, UncompiledError
+from playhead.frontend.text.matching import Matcher
+from playhead.messages import Control, Report, Submission
 from playhead.server.frontends.channel import Channel
-from playhead.text.grammar import Compiler, Grammar, UncompiledError
-from playhead.text.matching import Matcher
 
 
 class Group(Protocol):

@@ -10,18 +10,18 @@ from contextlib import closing, suppress
 from typing import TypeVar
 
 from playhead.engine.core import EngineCore
-from playhead.engine.messages import Report
-from playhead.engine.outputs import AdapterInfo
-from playhead.engine.served import Served
 from playhead.errors import EngineError, PlayheadError
-from playhead.server.adapters import AdapterHost
+from playhead.frontend.outputs import AdapterInfo
+from playhead.frontend.served import ServedModel
+from playhead.messages import Report
+from playhead.server.apis.adapters import AdapterHost
 from playhead.server.frontends.accepting import Share, make_counts
 from playhead.server.frontends.channel import Channel, ChannelClosedError
 from playhead.server.frontends.process import WorkerProcess
 from playhead.server.frontends.session import Session, Threads
 from playhead.server.frontends.texts import pack
 from playhead.server.frontends.worker import AdapterChanges, PackedAdapter, Worker, WorkerConfig
-from playhead.server.listening import GOODBYE_SECONDS, drain
+from playhead.server.http.listening import GOODBYE_SECONDS, drain
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Supervisor:
         self._interrupted = False
         self._forced = False
 
-    def share_text(self, served: Served) -> None:
+    def share_text(self, served: ServedModel) -> None:
         """Has the front ends build their tokenizers."""
         for process in self._processes:
             process.configure(self._config, pack(served))

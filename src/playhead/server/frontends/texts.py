@@ -4,17 +4,17 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from playhead.checkpoint.folder import Folder
-from playhead.engine.generation import Generation
-from playhead.engine.served import Served
-from playhead.plan.settings import Settings
-from playhead.text.control import ChatEncoder
-from playhead.text.template import ChatTemplate
-from playhead.text.tokenizer import Tokenizer
-from playhead.text.tokenizer_files import TokenizerFiles
+from playhead.frontend.generation import Generation
+from playhead.frontend.served import ServedModel
+from playhead.frontend.text.control import ChatEncoder
+from playhead.frontend.text.template import ChatTemplate
+from playhead.frontend.text.tokenizer import Tokenizer
+from playhead.frontend.text.tokenizer_files import TokenizerFiles
+from playhead.settings import Settings
 
 
 class PackedText(NamedTuple):
-    """A `Served` as plain data."""
+    """A `ServedModel` as plain data."""
 
     folder: Folder
     files: TokenizerFiles | None  # None for an adapter that has the model's tokenizer.
@@ -26,7 +26,7 @@ class PackedText(NamedTuple):
     placeholder: int | None
 
 
-def pack(served: Served, base: Served | None = None) -> PackedText:
+def pack(served: ServedModel, base: ServedModel | None = None) -> PackedText:
     """`base` is the model's, if `served` is an adapter's."""
     inherits = base and served.tokenizer is base.tokenizer
     return PackedText(
@@ -52,11 +52,11 @@ class Unpacker:
         self._chat_encoders: WeakValueDictionary[object, ChatEncoder] = WeakValueDictionary()
         self.base = self.unpack(model)
 
-    def unpack(self, packed: PackedText) -> Served:
+    def unpack(self, packed: PackedText) -> ServedModel:
         files = packed.files or self._base_files
         tokenizer = self._tokenizers.get(files.digest) or Tokenizer(files)
         self._tokenizers[files.digest] = tokenizer
-        return Served(
+        return ServedModel(
             packed.folder,
             tokenizer,
             ChatTemplate(packed.template, tokenizer.named_tokens, packed.tool_template),

@@ -14,26 +14,26 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
+from playhead.core.adapter_cache import Version
+from playhead.core.metrics import AdapterCounters
 from playhead.engine.core import ModelFacts
 from playhead.engine.dispatcher import Dispatcher
 from playhead.engine.frontend import Frontend
-from playhead.engine.messages import Report
-from playhead.engine.metrics import AdapterCounters
-from playhead.engine.outputs import AdapterInfo
 from playhead.engine.registry import Named
-from playhead.engine.residents import Version
 from playhead.errors import EngineError
-from playhead.server.access import Access
+from playhead.frontend.outputs import AdapterInfo
+from playhead.frontend.text.grammar import Compiler
+from playhead.messages import Report
 from playhead.server.app import create_app
+from playhead.server.config import ServerConfig
 from playhead.server.frontends.accepting import Share, SharingServer
 from playhead.server.frontends.channel import Channel
 from playhead.server.frontends.remote import RemoteCore
 from playhead.server.frontends.texts import PackedText, Unpacker
-from playhead.server.guard import Traffic
-from playhead.server.listening import GOODBYE_SECONDS, Tls, configure
-from playhead.server.logs import start_logging
-from playhead.server.recipe import Recipe
-from playhead.text.grammar import Compiler
+from playhead.server.http.access import Access
+from playhead.server.http.guard import Traffic
+from playhead.server.http.listening import GOODBYE_SECONDS, Tls, configure
+from playhead.server.http.logs import start_logging
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 class WorkerConfig:
     """What a front end is told on its standard input, since it holds the API keys."""
 
-    recipe: Recipe
+    recipe: ServerConfig
     access: Access
     tls: Tls | None
     log_level: str

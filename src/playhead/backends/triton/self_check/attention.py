@@ -16,7 +16,7 @@ _SCORE_DEVIATION = 3  # Flatter attention would hide a lost key.
 _VALUE_SPREAD = 0.25
 
 
-def compare_turn(trial: Trial, op: ops.Turn) -> Iterator[Comparison]:
+def compare_turn(trial: Trial, op: ops.FusedRope) -> Iterator[Comparison]:
     [x] = map(trial.picked, trial.random_inputs())
     expected = kernels.rope(x.float(), _angles(trial, op), op.head_dim, op.interleaved)
     yield Comparison(trial.run()[0], expected)
@@ -81,7 +81,7 @@ def _sharpening(deviation: float) -> float:
     return 2.0 ** min(10, round(log2(_SCORE_DEVIATION / (deviation or 1))))
 
 
-def _angles(trial: Trial, op: ops.Turn | ops.RotaryAttention) -> Tensor:
+def _angles(trial: Trial, op: ops.FusedRope | ops.RotaryAttention) -> Tensor:
     buffers = trial.frame.buffers
     positions, seats = (trial.picked(buffers[f"token_{name}"]) for name in ("positions", "seats"))
     sets = torch.tensor(op.frequencies, dtype=torch.float32, device=positions.device)

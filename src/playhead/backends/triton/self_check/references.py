@@ -29,7 +29,7 @@ def compare(trial: Trial) -> Iterator[Comparison]:
             return _norm(trial, op)
         case ops.Linear():
             return _linear(trial, op)
-        case ops.Turn():
+        case ops.FusedRope():
             return attention.compare_turn(trial, op)
         case ops.Attention():
             return attention.compare_attention(trial, op)
@@ -39,11 +39,11 @@ def compare(trial: Trial) -> Iterator[Comparison]:
             return _route(trial, op)
         case ops.Grouped():
             return _grouped(trial, op)
-        case ops.Supply():
+        case ops.InputEmbeddings():
             return _supply(trial)
         case ops.TakeRows():
             return _take_rows(trial)
-        case ops.Keep() | ops.Recall():
+        case ops.SaveHidden() | ops.PreviousHidden():
             return _kept(trial, op)
         case ops.Sample():
             return _sample(trial)
@@ -157,10 +157,10 @@ def _take_rows(trial: Trial) -> Iterator[Comparison]:
     yield Comparison(trial.run()[0], expected)
 
 
-def _kept(trial: Trial, op: ops.Keep | ops.Recall) -> Iterator[Comparison]:
+def _kept(trial: Trial, op: ops.SaveHidden | ops.PreviousHidden) -> Iterator[Comparison]:
     x, step = trial.random_inputs(), trial.step.buffers
     kept = trial.randomise(trial.frame.memory.kept)
-    if isinstance(op, ops.Keep):
+    if isinstance(op, ops.SaveHidden):
         expected = kept.clone()
         kernels.keep(step, expected, x[0])
         trial.run()

@@ -67,7 +67,7 @@ class TrialStep:
         to.row_tokens[:rows] = np.arange(rows)[::-1]
         to.adapter_slot[0] = ADAPTER_SLOT if adapted else 0
         to.long_rope[0] = capacity.short_context > 0
-        to.token_supplies[: self.tokens : 2] = isinstance(op, ops.Supply)
+        to.token_supplies[: self.tokens : 2] = isinstance(op, ops.InputEmbeddings)
         to.supplied[0] = random.standard_normal(to.supplied.shape[1])
         if isinstance(op, ops.Sample):
             self._choose_samplers(layout.graph.vocab, random)
@@ -105,7 +105,9 @@ def _wanted_spans(op: Op, bucket: int) -> list[tuple[int, int]]:
     """Returns the tokens and the cached positions of a prompt's chunk, and of decode beside it."""
     if isinstance(op, ops.Sample):
         return [(1, 20)] * min(bucket, len(_SAMPLERS))
-    if isinstance(op, ops.Recall) and not op.inputs:  # Drafting has one token for each request.
+    if (
+        isinstance(op, ops.PreviousHidden) and not op.inputs
+    ):  # Drafting has one token for each request.
         return [(1, 21), (1, 0)][:bucket]
     window = 0
     if isinstance(op, ops.Attention):

@@ -1,0 +1,1 @@
+"""Decides which tokens run next. It knows no text."""

@@ -1,0 +1,28 @@
+"""Drafts with the checkpoint's own MTP layer, in the request's own seat and pages."""
+
+from collections.abc import Mapping
+
+from playhead.core.scheduler.running import Running
+from playhead.core.scheduler.scheduler import Scheduler
+from playhead.core.speculation.drafter import Drafts, Offer, run_ahead
+from playhead.runtime.runner import Runner
+from playhead.step import Span
+
+
+class MtpDrafter:
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        self._runner = runner
+        self._scheduler = scheduler
+
+    def offer(self, running: Running, most: int) -> Offer:
+        return Offer(most)
+
+    def draft(self, offers: Mapping[Running, Offer]) -> Drafts:
+        """What it writes to the pages, the model's next steps write again."""
+        first = {}
+        for running, offer in offers.items():
+            if self._scheduler.reserve(running, offer.most):
+                known, changes = running.known, running.table.take_changes()
+                adapter = running.request.adapter
+                first[running] = Span(running.seat, known - 1, known, 1, *changes, adapter=adapter)
+        return run_ahead(self._runner.draft, first, offers)

@@ -1,0 +1,1 @@
+"""Text and media to token ids, and back. It knows no page or step."""

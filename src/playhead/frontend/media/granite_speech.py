@@ -1,0 +1,138 @@
+"""granite-speech's encoder and projector, which Transformers runs, and their features."""
+
+import hashlib
+import math
+import threading
+from collections import OrderedDict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GraniteSpeechConfig
+from transformers.models.granite_speech import modeling_granite_speech as modeling
+
+from playhead.backends.device.runtime import Runtime
+from playhead.backends.platforms import Platform
+from playhead.checkpoint.config import Config
+from playhead.checkpoint.tensors import FLOAT_DTYPES, Floats, list_model_tensors
+from playhead.errors import ModelError, RequestError
+from playhead.frontend.media.audio import AUDIO_PARTS, FIELD, read_part
+from playhead.frontend.media.encoder import Opened, Part
+from playhead.runtime.plan.model import ModelSpec
+from playhead.settings import Settings
+from playhead.step import ceil_div
+
+_KEPT_BYTES = 64 << 20  # Of embeddings, for the later turns of a conversation.
+
+
+class LogMel:
+    """As torchaudio's MelSpectrogram, whose wheels do not import beside every build of PyTorch."""
+
+    def __init__(self, config: Config) -> None:
+        config = config.with_fields(config.section("melspec_kwargs").fields)
+        self.rate = config.integer("sample_rate", config.integer("sampling_rate", 16000))
+        self.size = config.integer("n_fft", 512)
+        self.hop = config.integer("hop_length", 160)
+        self.bands = config.integer("n_mels", 80)
+        self._window = torch.hann_window(config.integer("win_length", 400))
+        top = 2595 * math.log10(1 + self.rate / 2 / 700)
+        edges = 700 * (10 ** (torch.linspace(0, top, self.bands + 2) / 2595) - 1)
+        hertz, widths = torch.linspace(0, self.rate // 2, self.size // 2 + 1)[:, None], edges.diff()
+        rising, falling = (hertz - edges[:-2]) / widths[:-1], (edges[2:] - hertz) / widths[1:]
+        self._filters = torch.minimum(rising, falling).clamp(min=0)
+
+    def frames(self, samples: int) -> int:
+        return (samples // self.hop + 1) // 2
+
+    def __call__(self, samples: Floats) -> Tensor:
+        """Each frame is two of the spectrogram's."""
+        spectrum = torch.stft(
+            torch.from_numpy(samples),
+            self.size,
+            self.hop,
+            len(self._window),
+            self._window,
+            return_complex=True,
+        )
+        levels = (spectrum.abs().square().T @ self._filters).clamp(min=1e-10).log10()
+        levels = torch.maximum(levels, levels.max() - 8) / 4 + 1
+        return levels[: 2 * self.frames(len(samples))].reshape(-1, 2 * self.bands)
+
+
+class GraniteSpeech:
+    part_types = AUDIO_PARTS
+
+    def __init__(
+        self, configured: ModelSpec, settings: Settings, platform: Platform, threads: int
+    ) -> None:
+        folder, file = configured.folder, "preprocessor_config.json"
+        fields = folder.read_json("processor_config.json", optional=True).get("audio_processor")
+        fields = fields if isinstance(fields, dict) else folder.read_json(file, optional=True)
+        self._features = LogMel(Config(fields, f"{folder.name}: {file}"))
+        self._seconds = settings.max_audio_seconds
+        self._runtime = Runtime(platform)
+        self._modules = _load(configured).to(self._runtime.device)
+        if self._modules["encoder"].input_linear.in_features != 2 * self._features.bands:
+            raise ModelError(
+                f"{folder.name}: encoder_config.input_dim is not twice {file}'s n_mels"
+            )
+        self._threads = threads
+        self._lock = threading.Lock()  # One clip at a time bounds the memory that it takes.
+        self._kept: OrderedDict[tuple[str, str | None], Floats] = OrderedDict()
+
+    def open(self, parts: list[Part]) -> list[Opened]:
+        features, projector, opened, left = (
+            self._features,
+            self._modules["projector"],
+            [],
+            self._seconds,
+        )
+        for part in parts:
+            samples = read_part(part, features.rate, left)
+            if len(samples) < features.size:
+                raise RequestError(FIELD, f"is shorter than {features.size / features.rate} s")
+            left -= len(samples) / features.rate
+            windows = ceil_div(features.frames(len(samples)), projector.window_size)
+            digest = hashlib.sha256(samples.data).hexdigest()
+            encode = partial(self._encode, digest, samples)
+            opened.append(Opened(digest, windows * projector.num_queries, encode))
+        return opened
+
+    def _encode(self, digest: str, samples: Floats, salt: str | None) -> Floats:
+        """Never in a batch, so a clip's embeddings do not depend on its company."""
+        with self._lock:
+            if (rows := self._kept.pop((digest, salt), None)) is None:
+                torch.set_num_threads(self._threads)
+                with torch.inference_mode(), self._runtime.beside_steps():
+                    features = self._features(samples)[None].to(self._runtime.device)
+                    hidden = self._modules["encoder"](features).last_hidden_state
+                    rows = self._modules["projector"](hidden)[0].cpu().numpy()
+            self._kept[digest, salt] = rows
+            while sum(each.nbytes for each in self._kept.values()) > _KEPT_BYTES:
+                self._kept.popitem(last=False)
+            return rows
+
+
+def _load(configured: ModelSpec) -> Any:
+    """In float32. Each tensor is used, or refused by name."""
+    name, state = configured.folder.name, {}
+    for key, stored in list_model_tensors(configured.folder).items():
+        if key.startswith(configured.model.spare) and not key.endswith("num_batches_tracked"):
+            if stored.dtype not in FLOAT_DTYPES:
+                raise ModelError(f"{name}: tensor {key!r} is {stored.dtype}; it must be floats")
+            state[key] = torch.from_numpy(stored.read().floats())
+    try:
+        fields = {
+            key: value for key, value in configured.config.fields.items() if "quantiz" not in key
+        }
+        config: Any = GraniteSpeechConfig.from_dict(fields)
+        encoder = modeling.GraniteSpeechCTCEncoder(config.encoder_config)
+        projector = modeling.GraniteSpeechEncoderProjector(config)
+        modules = torch.nn.ModuleDict({"encoder": encoder, "projector": projector}).float()
+        modules.load_state_dict(state, assign=True)
+    except Exception as error:  # Transformers checks a config with errors of many kinds.
+        raise ModelError(
+            f"{name}: its audio encoder: {' '.join(str(error).split()):.400}"
+        ) from error
+    return modules.eval()

@@ -1,0 +1,161 @@
+"""What a request asks for, and the limits on that."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+from playhead.errors import RequestError
+from playhead.frontend.rows import as_list
+from playhead.step import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Sampling
+
+MAX_CHOICES = 128
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 1024
+MAX_STOP_IDS = 1024
+MAX_SALT_LENGTH = 1024
+
+# The fields whose defaults a model's generation_config.json may set, and their values otherwise.
+MODEL_DEFAULTS = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
+
+_GREEDY_BELOW = 1e-5
+_WHOLE = {
+    "max_tokens": (0, 2**31),
+    "min_tokens": (0, 2**31),
+    "n": (1, MAX_CHOICES),
+    "top_k": (-1, 2**63),
+    "seed": (-(2**63), 2**64 - 1),
+    "top_logprobs": (0, MAX_TOP_LOGPROBS),
+}
+_REAL = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
+_MAY_BE_NONE = {"max_tokens", "min_tokens", "seed", *MODEL_DEFAULTS}
+_FLAGS = ("ignore_eos", "skip_special_tokens", "score_prompt", "include_stop_str_in_output")
+_LISTS = {
+    "stop": "a string or a list of strings",
+    "stop_token_ids": "a list of token ids",
+    "choice": "a list of strings",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Fields mean what they do in the HTTP API. None takes the model's default."""
+
+    max_tokens: int | None = None  # Without a default either: until the context is full.
+    min_tokens: int | None = None
+    n: int = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    top_logprobs: int = 0
+    score_prompt: bool = False
+    cache_salt: str | None = None
+    include_stop_str_in_output: bool = False
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # In Lark or GBNF.
+
+    def __post_init__(self) -> None:
+        self._normalise()
+        for kind, ranges in ((Integral, _WHOLE), (Real, _REAL)):
+            for name, (least, most) in ranges.items():
+                value = getattr(self, name)
+                if value is not None or name not in _MAY_BE_NONE:
+                    _check_range(name, value, kind, least, most)
+        for name in _FLAGS:
+            if getattr(self, name) not in (True, False, None):
+                raise RequestError(name, "must be True or False")
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise RequestError("min_tokens", f"is more than the {self.max_tokens} tokens allowed")
+        if not isinstance(self.logit_bias, Mapping):
+            raise RequestError("logit_bias", "must be a dict from token ids to biases")
+        if len(self.logit_bias) > MAX_LOGIT_BIASES:
+            raise RequestError("logit_bias", f"may hold at most {MAX_LOGIT_BIASES} tokens")
+        for bias in self.logit_bias.values():
+            _check_range("logit_bias", bias, Real, -100, 100)
+        if len(self.stops) > MAX_STOPS or not all(
+            isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in self.stops
+        ):
+            raise RequestError(
+                "stop", f"may hold {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters"
+            )
+        if len(self.stop_token_ids) > MAX_STOP_IDS:
+            raise RequestError("stop_token_ids", f"may hold at most {MAX_STOP_IDS} tokens")
+        salt = self.cache_salt
+        if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_SALT_LENGTH):
+            raise RequestError("cache_salt", f"must be a string of at most {MAX_SALT_LENGTH}")
+        if len(given := self.constraints) > 1:
+            raise RequestError(given[1], f"cannot be combined with {given[0]}")
+
+    def _normalise(self) -> None:
+        """Gives each field a plain type. An iterator would be empty the second time it is read."""
+        for name, empty in (("logit_bias", {}), ("stop", ()), ("stop_token_ids", ())):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, empty)
+        for name in _WHOLE:
+            value = getattr(self, name)
+            if isinstance(value, float) and value.is_integer():
+                object.__setattr__(self, name, int(value))
+        for name, expected in _LISTS.items():
+            value = getattr(self, name)
+            is_one_stop = name == "stop" and isinstance(value, str)
+            if not (value is None or is_one_stop or isinstance(value, list | tuple)):
+                object.__setattr__(self, name, tuple(as_list(name, value, expected)))
+
+    @property
+    def constraints(self) -> list[str]:
+        return [name for name in CONSTRAINTS if getattr(self, name) is not None]
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        given = [self.stop] if isinstance(self.stop, str) else self.stop
+        return tuple(stop for stop in given if not isinstance(stop, str | None) or stop)
+
+
+def resolve_sampling(
+    params: SamplingParams, defaults: Mapping[str, float], seed: int, choice: int
+) -> Sampling:
+    def chosen(name: str) -> float:
+        value = getattr(params, name)
+        return defaults[name] if value is None else float(value)
+
+    noise = hashlib.blake2b(f"{seed}/{choice}".encode(), digest_size=8).digest()
+    temperature = chosen("temperature")
+    return Sampling(
+        temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
+        top_p=chosen("top_p"),
+        top_k=max(int(chosen("top_k")), 0),
+        min_p=chosen("min_p"),
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+        repetition_penalty=chosen("repetition_penalty"),
+        logit_bias=tuple(params.logit_bias.items()),
+        seed=int.from_bytes(noise, "little"),
+        top_logprobs=params.top_logprobs,
+    )
+
+
+def _check_range(name: str, value: object, kind: type, least: float, most: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:  # type: ignore[operator]
+        what = "a whole number" if kind is Integral else "a number"
+        raise RequestError(name, f"must be {what} from {least} to {most}")

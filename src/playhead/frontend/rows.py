@@ -1,0 +1,84 @@
+"""Turns the collections that Python callers pass into lists, refusing those that would mislead.
+
+A table iterates over its columns, a mapping over its keys and a string over its characters. Each
+would be answered without a word, though not as the caller meant.
+"""
+
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from playhead.errors import RequestError
+from playhead.frontend.text.template import Chat
+
+if TYPE_CHECKING:
+    from playhead.frontend.served import Prompt
+
+_PROMPT_KINDS = "a string, token ids or a Chat"
+
+
+def as_list(field: str, given: Any, expected: str) -> list[Any]:
+    """The items of a list, an array, a column, a generator or the like."""
+    problem = f"must be {expected}, not {_kind(given)}"
+    if hasattr(type(given), "columns"):
+        raise RequestError(field, f"{problem}; pick one column, or turn the rows into a list")
+    if isinstance(given, str | bytes | bytearray | memoryview | Mapping):
+        raise RequestError(field, problem)
+    try:
+        items = iter(given)
+    except TypeError:
+        raise RequestError(field, problem) from None
+    return list(items)
+
+
+def check_prompts(given: object) -> list["Prompt"]:
+    """Returns each prompt as a string, a list of ids or a Chat of lists."""
+    if isinstance(given, str | Chat):
+        raise RequestError("prompt", "give a list of prompts, or call generate() with this one")
+    rows = as_list("prompt", given, "a list of prompts")
+    for i, row in enumerate(rows):
+        if not isinstance(row, str):
+            with naming_row(i, len(rows)):
+                rows[i] = _check_prompt(row)
+    return rows
+
+
+@contextmanager
+def naming_row(row: int, rows: int) -> Iterator[None]:
+    """Says which of several prompts an error is about."""
+    try:
+        yield
+    except RequestError as error:
+        if rows == 1:
+            raise
+        problem = f"{error.problem} (row {row} of the prompts, counting from 0)"
+        raise type(error)(error.field, problem) from None
+
+
+def _check_prompt(given: object) -> "Prompt":
+    if isinstance(given, Chat):
+        return replace(
+            given,
+            messages=_mappings("messages", given.messages),
+            tools=() if given.tools is None else _mappings("tools", given.tools),
+        )
+    if isinstance(given, bytes | Mapping | Set):
+        raise RequestError(
+            "prompt",
+            f"must be {_PROMPT_KINDS}, not {_kind(given)}; generate_many() takes a list of "
+            "prompts, and chat() a list of messages",
+        )
+    return given if isinstance(given, list) else as_list("prompt", given, _PROMPT_KINDS)
+
+
+def _mappings(field: str, given: object) -> list[Any]:
+    items = as_list(field, given, "a list of dicts")
+    for i, item in enumerate(items):
+        if not isinstance(item, Mapping):
+            raise RequestError(field, f"item {i} must be a dict, not {_kind(item)}")
+    return items
+
+
+def _kind(value: object) -> str:
+    return repr(value) if value is None or isinstance(value, float) else type(value).__name__

@@ -1,0 +1,222 @@
+"""A model's text side: how its prompts are encoded, where its replies end, and its defaults."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from numbers import Integral
+from weakref import WeakValueDictionary
+
+from playhead.checkpoint.config import Config
+from playhead.checkpoint.folder import Folder, open_folder
+from playhead.errors import ContextLengthError, RequestError, SettingsError
+from playhead.frontend.generation import Generation, adapter_generation, read_generation
+from playhead.frontend.text.control import ChatEncoder
+from playhead.frontend.text.grammar import Compiler
+from playhead.frontend.text.reply_formats import (
+    THINKING,
+    TOOL_FORMATS,
+    choose_thinking,
+    choose_tool_format,
+)
+from playhead.frontend.text.reply_shape import ReplyShape, shape_reply
+from playhead.frontend.text.template import (
+    Chat,
+    ChatTemplate,
+    given_chat_template,
+    read_chat_template,
+)
+from playhead.frontend.text.tokenizer import Tokenizer
+from playhead.frontend.text.tokenizer_files import (
+    TOKENIZER_FILES,
+    TokenizerFiles,
+    read_tokenizer_files,
+)
+from playhead.frontend.text.tool_calls import ToolFormat
+from playhead.graph.ops import Graph
+from playhead.settings import Settings
+
+Prompt = str | Sequence[int] | Chat
+
+# No real text averages more, so a longer one is refused without the cost of encoding it.
+_MOST_CHARACTERS_PER_TOKEN = 64
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    folder: Folder
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    vocab: int
+    generation: Generation
+    largest_vocab: int
+    settings: Settings
+    base_files: TokenizerFiles  # Of the model's tokenizer, for adapters to inherit from.
+    placeholder: int | None  # The token that a message may hold to say where its media stand.
+    # Shared with the adapters, most of which can use the model's.
+    compilers: WeakValueDictionary[object, Compiler] = field(default_factory=WeakValueDictionary)
+    chat_encoders: WeakValueDictionary[object, ChatEncoder] = field(
+        default_factory=WeakValueDictionary
+    )
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        return self.generation.end_ids
+
+    @cached_property
+    def compiler(self) -> Compiler:
+        key, ids = (self.tokenizer, self.end_ids), self.largest_vocab
+        return self.compilers.setdefault(key, Compiler(*key, ids))
+
+    @cached_property
+    def chat_encoder(self) -> ChatEncoder:
+        key = (self.tokenizer, self.template.source, self.template.for_tools, self.end_ids)
+        if (encoder := self.chat_encoders.get(key)) is None:
+            encoder = ChatEncoder(self.tokenizer, self.template, self.end_ids, self.placeholder)
+            self.chat_encoders[key] = encoder
+        return encoder
+
+    @cached_property
+    def tool_format(self) -> ToolFormat | None:
+        return choose_tool_format(self.settings.tool_call_parser, self.template)
+
+    @cached_property
+    def _textual_tool_format(self) -> ToolFormat | None:
+        """The tool format, if it has no special token, so that a message's text can hold it."""
+        format = self.tool_format
+        return format if format and not self.tokenizer.special_among(format.markers) else None
+
+    def shape(self, prompt: Prompt, ids: Sequence[int]) -> ReplyShape:
+        if not isinstance(prompt, Chat):
+            return ReplyShape()
+        thinking = choose_thinking(self.settings.reasoning_parser, self.template.source or "")
+        return shape_reply(prompt, ids, self.tokenizer, thinking, self.tool_format)
+
+    def encode(self, prompt: Prompt, context: int) -> list[int]:
+        field = prompt_field(prompt)
+        if isinstance(prompt, str | Chat):
+            # A template writes its own special tokens.
+            prompt = self.tokenize(prompt, context, add_special_tokens=isinstance(prompt, str))
+        if not _could_be_ids(prompt):
+            raise RequestError(
+                field,
+                "must be a string, token ids or a Chat; generate_many() takes a list of prompts, "
+                "and chat() a list of messages",
+            )
+        if len(prompt) == 0:
+            raise RequestError(field, "must not be empty")
+        return self.check_ids(field, prompt)
+
+    def tokenize(self, prompt: str | Chat, context: int, add_special_tokens: bool) -> list[int]:
+        check = partial(_check_text, prompt_field(prompt), context)
+        if isinstance(prompt, str):
+            check(prompt)
+            return self.tokenizer.encode(prompt, add_special_tokens)
+        joins_parts = self.settings.chat_template_content_format == "string"
+        rendering = self.template.fit(prompt, check, joins_parts, self._textual_tool_format)
+        if self.settings.trust_special_tokens:
+            return self.tokenizer.encode(rendering.text, add_special_tokens)
+        return self.chat_encoder.encode(rendering, add_special_tokens)
+
+    def check_ids(self, field: str, ids: Iterable[int]) -> list[int]:
+        listed = list(ids)
+        if not all(
+            kind is not bool and issubclass(kind, Integral) for kind in {*map(type, listed)}
+        ):
+            raise RequestError(field, "token ids must be whole numbers")
+        if listed and not 0 <= min(listed) <= max(listed) < self.vocab:
+            raise RequestError(field, f"token ids must be from 0 to {self.vocab - 1}")
+        return list(map(int, listed))
+
+
+def prompt_field(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, Chat) else "prompt"
+
+
+def _could_be_ids(prompt: object) -> bool:
+    """Arrays count. Bytes, mappings and sets do not, though they may hold numbers."""
+    if isinstance(prompt, bytes | bytearray | memoryview | Mapping | Set):
+        return False
+    if not isinstance(prompt, Sized) or not isinstance(prompt, Iterable):
+        return False
+    return getattr(prompt, "ndim", 1) == 1 and not isinstance(next(iter(prompt), 0), str | Mapping)
+
+
+def _check_text(field: str, context: int, text: str) -> None:
+    if len(text) > context * _MOST_CHARACTERS_PER_TOKEN:
+        raise ContextLengthError(
+            field,
+            f"This model's maximum context length is {context} tokens. However, the text has "
+            f"{len(text)} characters, which no {context} tokens can hold",
+        )
+    try:
+        text.encode()
+    except UnicodeError:
+        raise RequestError(field, "holds half of a surrogate pair") from None
+
+
+def check_parsers(settings: Settings) -> None:
+    for name, known in (("tool_call_parser", TOOL_FORMATS), ("reasoning_parser", THINKING)):
+        if (given := getattr(settings, name)) not in (None, "auto", *known):
+            flag = name.replace("_", "-")
+            raise SettingsError(f"--{flag} {given}: must be one of auto, {', '.join(known)}")
+
+
+def read_served(
+    folder: Folder, config: Config, graph: Graph, settings: Settings, placeholder: int | None = None
+) -> ServedModel:
+    check_parsers(settings)
+    texts = folder
+    if settings.tokenizer_path not in (None, folder.name):
+        texts = open_folder(settings.tokenizer_path or "", first_file="tokenizer.json")
+    files = read_tokenizer_files(texts)
+    tokenizer = Tokenizer(files)
+    if settings.chat_template:
+        template = given_chat_template(settings.chat_template, tokenizer)
+    else:
+        template = read_chat_template(texts, tokenizer)
+    generation = read_generation(folder, config, tokenizer, settings)
+    return ServedModel(
+        texts,
+        tokenizer,
+        template,
+        graph.vocab,
+        generation,
+        graph.largest_vocab,
+        settings,
+        files,
+        placeholder,
+    )
+
+
+class AdapterTexts:
+    """Gives an adapter the model's text side, with any part that its own folder has in place."""
+
+    def __init__(self, base: ServedModel) -> None:
+        self._base = base
+        # Trainers copy the tokenizer into every checkpoint, and one takes tens of megabytes.
+        self._tokenizers: WeakValueDictionary[bytes, Tokenizer] = WeakValueDictionary()
+
+    def read(self, folder: Folder, vocab: int) -> ServedModel:
+        tokenizer, template = self._base.tokenizer, self._base.template
+        if any(map(folder.find, TOKENIZER_FILES)):
+            files = read_tokenizer_files(folder, self._base.base_files)
+            if files.digest != self._base.base_files.digest:
+                tokenizer = self._tokenizers.get(files.digest) or Tokenizer(files)
+                self._tokenizers[files.digest] = tokenizer
+        own_config = folder.read_json("tokenizer_config.json", optional=True)
+        has_own = folder.find("chat_template.jinja") or own_config.get("chat_template")
+        if has_own and not self._base.settings.chat_template:
+            template = read_chat_template(folder, tokenizer)
+        elif tokenizer is not self._base.tokenizer:
+            template = ChatTemplate(
+                template.source, tokenizer.named_tokens, template.for_tools or None
+            )
+        base = self._base
+        return replace(
+            base,
+            folder=folder,
+            tokenizer=tokenizer,
+            template=template,
+            vocab=vocab,
+            generation=adapter_generation(base.generation, folder, tokenizer, base.settings),
+        )

@@ -1,0 +1,51 @@
+"""Turns a reply's tokens into text as they come."""
+
+import codecs
+from collections.abc import Collection, Sequence
+
+from playhead.frontend.text.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+def _replace_each_byte(error: UnicodeError) -> tuple[str, int]:
+    """Tokenizers with byte fallback write U+FFFD for every byte of a broken character."""
+    assert isinstance(error, UnicodeDecodeError)
+    return "\ufffd" * (error.end - error.start), error.end
+
+
+codecs.register_error("playhead.replace_each_byte", _replace_each_byte)
+
+
+class Detokenizer:
+    """Holds back the bytes of a character that is not complete yet."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        starts_text: bool,
+        skip_special: bool,
+        kept: Collection[int] = (),
+    ) -> None:
+        self._token_bytes = tokenizer.token_bytes
+        self._first_token_bytes = tokenizer.first_token_bytes if starts_text else None
+        self._skipped = tokenizer.skipped_ids if skip_special else frozenset()
+        self._kept = kept
+        errors = "playhead.replace_each_byte" if tokenizer.byte_fallback else "replace"
+        self._utf8 = _Utf8Decoder(errors)
+
+    def add(self, id: int) -> str:
+        if id in self._skipped and id not in self._kept:
+            return ""
+        piece = self._token_bytes(id)
+        if self._first_token_bytes and piece:
+            piece, self._first_token_bytes = self._first_token_bytes(id), None
+        return self._utf8.decode(piece)
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+def detokenize(tokenizer: Tokenizer, ids: Sequence[int], skip_special: bool) -> str:
+    detokenizer = Detokenizer(tokenizer, True, skip_special)
+    return "".join(map(detokenizer.add, ids)) + detokenizer.flush()

@@ -1,0 +1,102 @@
+"""Translates and tries each new grammar in a child process.
+
+llguidance overflows its stack on a long enough chain of rules or references, and has no limit on
+its time. In the server, either would cost every other request.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import NamedTuple
+
+MAX_SECONDS = 10
+
+# The package's own __init__ is skipped, since it imports far more than the child needs.
+_START = """
+import sys, types
+sys.modules["playhead"] = package = types.ModuleType("playhead")
+package.__path__ = sys.argv[1:]
+from playhead.frontend.text.grammar_worker import main
+main()
+"""
+
+
+class Verdict(NamedTuple):
+    source: str  # With every part in Lark.
+    problem: str  # Empty if it compiles.
+    part: int | None = None  # The one at fault, where that is known.
+
+
+class GrammarSandbox:
+    """Keeps its children for the next grammars. They end with it, or with the process."""
+
+    def __init__(self) -> None:
+        self._idle: list[_Child] = []
+        weakref.finalize(self, _end_all, self._idle)
+
+    def run(self, source: str, special: Mapping[int, str], ids: int) -> Verdict:
+        child = self._take()
+        try:
+            child.pipe.send_bytes(json.dumps([source, special, ids, MAX_SECONDS]).encode())
+            answer = child.pipe.recv_bytes()
+        except (OSError, EOFError):
+            child.end()
+            return Verdict(
+                "", f"it is nested too deeply, or takes more than {MAX_SECONDS} s or 2 GiB"
+            )
+        self._idle.append(child)
+        return Verdict(*json.loads(answer))
+
+    def _take(self) -> "_Child":
+        with suppress(IndexError):
+            while not (child := self._idle.pop()).is_usable():
+                child.end()
+            return child
+        return _Child()
+
+
+class _Child:
+    def __init__(self) -> None:
+        self.pipe, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, Path(__file__).parents[2]],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the server.
+            )
+        self._parent = os.getpid()
+        _children.add(self)
+
+    def is_usable(self) -> bool:
+        return not self.pipe.closed and self._process.poll() is None
+
+    def end(self) -> None:
+        self.pipe.close()
+        if os.getpid() == self._parent:
+            self._process.kill()
+            self._process.wait()
+
+
+def _end_all(children: list[_Child]) -> None:
+    for child in children:
+        child.end()
+
+
+_children: weakref.WeakSet[_Child] = weakref.WeakSet()
+
+
+def _leave_to_parent() -> None:
+    """A fork that kept the pipes could take the parent's answers, and keep its children alive."""
+    for child in _children:
+        child.pipe.close()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

@@ -1,0 +1,194 @@
+"""A chat's messages, in the forms that chat templates take them in."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from playhead.errors import RequestError
+from playhead.frontend.text.tool_calls import ToolFormat
+
+Message = Mapping[str, Any]
+
+_ROLES = ("system", "user", "assistant", "tool")
+_ADDRESS = {"role", "name", "tool_call_id"}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+# Other APIs' kinds of text part, and where each has its text.
+_TEXT_PARTS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
+_TESTS_FOR_NO_CONTENT = re.compile(r"""content['"]?\]? is (not )?none""")
+
+
+def read_messages(messages: Sequence[Message], source: str) -> list[Message]:
+    """Checks the messages, and gives them as Transformers gives them to the template `source`."""
+    listed = list(messages)
+    if not listed or not all(isinstance(message, Mapping) for message in listed):
+        raise RequestError("messages", "must be a list of one or more messages")
+    return [_read_message(message, source) for message in listed]
+
+
+def _read_message(given: Message, source: str) -> Message:
+    message = {key: value for key, value in given.items() if value is not None}
+    message["role"] = _read_role(str(message.get("role")), source)
+    if not message.get("content") and isinstance(message.get("refusal"), str):
+        message["content"] = message["refusal"]
+    match message.get("content"):
+        case None if message["role"] != "assistant" and (others := message.keys() - _ADDRESS):
+            raise RequestError("messages", f"one has {min(map(str, others))[:50]!r} and no content")
+        case list(parts) | tuple(parts):
+            message["content"] = [_read_part(part) for part in parts]
+        case None | str():
+            pass
+        case _:
+            raise _not_text()
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list | tuple) or not all(isinstance(c, Mapping) for c in calls):
+            raise RequestError("messages", "tool_calls must be a list of objects")
+        message["tool_calls"] = list(calls)
+    for name in _REASONING:
+        if name in message:
+            return {"thinking": message[name], **message, "reasoning_content": message[name]}
+    return message
+
+
+def _read_role(role: str, source: str) -> str:
+    if role in _ROLES or f"'{role}'" in source or f'"{role}"' in source:
+        return role
+    if role == "developer":  # OpenAI's newer name for it.
+        return "system"
+    raise RequestError("messages", f"the role {role[:50]!r} is not one of {', '.join(_ROLES)}")
+
+
+def _read_part(part: object) -> Mapping[str, Any]:
+    if not isinstance(part, Mapping) or not isinstance(kind := part.get("type"), str):
+        raise _not_text()
+    if kind in _TEXT_PARTS:
+        part = {"type": "text", "text": part.get(_TEXT_PARTS[kind])}
+    if part["type"] not in ("text", "thinking") or not isinstance(part.get(part["type"]), str):
+        raise _not_text()
+    return dict(part)
+
+
+def _not_text() -> RequestError:
+    return RequestError("messages", "this model takes a string, or a list of text parts")
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way to hand messages to a template. Templates differ in which they can read."""
+
+    joined_roles: frozenset[str]  # Their text parts become one string.
+    parses_arguments: bool  # The API gives a call's arguments as text; most templates want objects.
+    fills_blanks: bool  # Absent content is spelled out, and an empty list of calls is left out.
+    content_beside_calls: str | None  # What is spelled out for a message that has only calls.
+
+    def __call__(self, messages: Sequence[Message]) -> list[Message]:
+        return [self._shape(message) for message in messages]
+
+    def _shape(self, message: Message) -> Message:
+        shaped = dict(joined(message) if message["role"] in self.joined_roles else message)
+        calls = shaped.get("tool_calls")
+        if calls:
+            shaped["tool_calls"] = [_with_arguments(call, self.parses_arguments) for call in calls]
+        if self.fills_blanks and not calls:
+            shaped.pop("tool_calls", None)
+            shaped.setdefault("content", "")
+        elif self.fills_blanks and not shaped.get("content"):
+            shaped["content"] = self.content_beside_calls
+        return shaped
+
+
+def forms(messages: Sequence[Message], source: str) -> Iterator[Form]:
+    """Yields the forms that differ for these messages, starting with Transformers' own."""
+    have_parts = frozenset(m["role"] for m in messages if isinstance(m.get("content"), list))
+    joinings = dict.fromkeys([frozenset[str](), have_parts - {"user"}, have_parts])
+    has_calls = any("tool_calls" in message for message in messages)
+    has_blanks = has_calls or any("content" not in message for message in messages)
+    beside_calls = None if has_calls and _TESTS_FOR_NO_CONTENT.search(source) else ""
+    parsings = (True, False) if has_calls else (True,)
+    fillings = (False, True) if has_blanks else (False,)
+    for parses, roles, fills in product(parsings, joinings, fillings):
+        yield Form(roles, parses, fills, beside_calls)
+
+
+def joined(message: Message) -> Message:
+    """Makes one string of the message's parts, if they are all text."""
+    parts = message.get("content")
+    if not isinstance(parts, list) or any(part["type"] != "text" for part in parts):
+        return message
+    return {**message, "content": "\n".join(part["text"] for part in parts)}
+
+
+def with_parts(message: Message) -> Message:
+    """Makes one text part of the message's string."""
+    if not isinstance(text := message.get("content", ""), str):
+        return message
+    return {**message, "content": [{"type": "text", "text": text}]}
+
+
+def with_one_text_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Moves each text beside a call to the start of the assistant's next text in the same turn.
+
+    Mistral's older templates write no text beside a call, and allow a turn only one other.
+    """
+    result = list(messages)
+    earlier: int | None = None  # The place of a message with calls and text, in this turn.
+    for index, message in enumerate(messages):
+        text = joined(message).get("content")
+        if message["role"] == "user":
+            earlier = None
+        elif message["role"] == "assistant" and isinstance(text, str) and text.strip():
+            if earlier is not None:
+                source = dict(joined(result[earlier]))
+                result[index] = {**message, "content": f"{source.pop('content')}\n\n{text}"}
+                result[earlier] = source
+            earlier = index if message.get("tool_calls") else None
+    return result
+
+
+def with_calls_as_text(message: Message, format: ToolFormat) -> Message:
+    """Writes the message's calls after its text, as the model itself writes them."""
+    text = joined(message).get("content") or ""
+    if not message.get("tool_calls") or not isinstance(text, str):
+        return message
+    head, _, tail = format.call.partition("ARGUMENTS")
+    calls = []
+    for call in message["tool_calls"]:
+        match _with_arguments(call, parsed=False):
+            case {"function": {"name": str(name), "arguments": str(arguments)}}:
+                calls.append(head.replace("NAME", name) + (arguments or "{}") + tail)
+            case _:
+                return message
+    written = format.opener + format.first + format.separator.join(calls) + format.closer
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return {**others, "content": f"{text}\n{written}" if text else written}
+
+
+def last_text(message: Message) -> str:
+    content = message["content"] or ""
+    return str(content if isinstance(content, str) else content[-1][content[-1]["type"]])
+
+
+def with_ending(message: Message, ending: str) -> Message:
+    """Adds to the end of the message's last text."""
+    content, text = message["content"], last_text(message) + ending
+    if not isinstance(content, list):
+        return {**message, "content": text}
+    *earlier, last = content or [{"type": "text"}]
+    return {**message, "content": [*earlier, {**last, last["type"]: text}]}
+
+
+def _with_arguments(call: Mapping[str, Any], parsed: bool) -> Mapping[str, Any]:
+    function = call.get("function")
+    if not isinstance(function, Mapping):
+        return call
+    arguments = function.get("arguments")
+    with suppress(TypeError, ValueError, RecursionError):
+        if parsed and isinstance(arguments, str):
+            return {**call, "function": {**function, "arguments": json.loads(arguments or "{}")}}
+        if not parsed and isinstance(arguments, Mapping):
+            text = json.dumps(arguments, ensure_ascii=False)
+            return {**call, "function": {**function, "arguments": text}}
+    return call

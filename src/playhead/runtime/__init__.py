@@ -1,0 +1,1 @@
+"""Plans, records and replays a step, on one rank or many."""

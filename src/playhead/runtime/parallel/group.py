@@ -1,0 +1,89 @@
+"""The collectives that join the ranks' partial results."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from playhead.backends.contract import Backend
+from playhead.backends.device.backend import DeviceBackend
+from playhead.checkpoint.tensors import Floats
+from playhead.runtime.parallel.channel import Channel
+from playhead.settings import Settings
+
+# For a rank that hangs inside a step. One that dies breaks its connections at once, and between
+# steps nobody waits on these.
+_TIMEOUT_SECONDS = 600
+
+
+class Group(Protocol):
+    def exchange(self, gathers: bool, x: Any, out: Any) -> None:
+        """Sums the ranks' `x` into `out`, or joins their columns. All have the same rows."""
+
+    def abort(self) -> None:
+        """Ends the collectives that are waiting for a rank. It returns at once, on any thread."""
+
+    def close(self) -> None:
+        """Frees the group, once no more steps will start and the other ranks have been told."""
+
+
+def make_group(
+    backend: Backend, rank: int, settings: Settings, channels: Sequence[Channel]
+) -> Group:
+    """Rank 0 has a channel to each other rank, in their order, and the others have one to it."""
+    if backend.platform.name == "cpu":
+        return SocketGroup(rank, channels)
+    from playhead.runtime.parallel.nccl import NcclGroup
+
+    assert isinstance(backend, DeviceBackend)
+    return NcclGroup(backend.runtime, rank, settings, channels)
+
+
+class SocketGroup:
+    """Collectives on CPUs: rank 0 receives every part, and sends back the whole.
+
+    PyTorch's gloo would listen on a port of its own, and take whoever came first for a rank.
+    """
+
+    def __init__(self, rank: int, channels: Sequence[Channel]) -> None:
+        self._leads = rank == 0
+        self._channels = channels
+        for channel in channels:
+            channel.socket.settimeout(_TIMEOUT_SECONDS)
+
+    def exchange(self, gathers: bool, x: Any, out: Any) -> None:
+        """Takes NumPy's float32 arrays, or PyTorch's tensors of any type."""
+        if isinstance(x, np.ndarray):
+            self._exchange(gathers, x, out)
+        else:
+            whole = out.float()
+            self._exchange(gathers, x.float().numpy(), whole.numpy())
+            out.copy_(whole)
+
+    def abort(self) -> None:
+        for channel in self._channels:
+            channel.interrupt()
+
+    def close(self) -> None:
+        """It holds only the channels, which their owner closes."""
+
+    def _exchange(self, gathers: bool, own: Floats, whole: Floats) -> None:
+        if not self._leads:
+            self._channels[0].send_array(own)
+            self._channels[0].receive_into(whole)
+            return
+        if gathers:
+            others = [channel.receive_into(np.empty_like(own)) for channel in self._channels]
+            np.concatenate([own, *others], 1, out=whole)
+        else:
+            self._add_up(own, whole)
+        for channel in self._channels:
+            channel.send_array(whole)
+
+    def _add_up(self, own: Floats, total: Floats) -> None:
+        """Adds in the ranks' order. A ring's order would depend on where a row is in the batch."""
+        with np.errstate(all="ignore"):  # Rows of padding may hold anything.
+            self._channels[0].receive_into(total)
+            total += own
+            for channel in self._channels[1:]:
+                total += channel.receive_into(np.empty_like(own))

@@ -1,0 +1,95 @@
+"""Starts the ranks of one machine. Each ends when its standard input does."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+
+from playhead.backends.platforms import Platform
+from playhead.errors import SettingsError
+from playhead.settings import Settings
+
+_FOLLOWER = "playhead.runtime.parallel.follower"
+_EXIT_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What a rank is told on its standard input, which other users cannot read."""
+
+    rank: int
+    host: str
+    port: int
+    secret: str = field(repr=False)
+    model: str
+    threads: int
+
+
+class Processes:
+    def __init__(self, platform: Platform, settings: Settings) -> None:
+        if platform.name not in ("cpu", "cuda"):
+            raise SettingsError(f"--tp-size needs --device cpu or cuda, not {platform.name}")
+        if platform.name == "cuda" and not find_spec("torch"):
+            raise SettingsError(f"--tp-size needs torch: {platform.install}")
+        self._local = settings.local_ranks
+        self._devices = _visible_devices(self._local) if platform.name == "cuda" else []
+        self._children: dict[int, subprocess.Popen[bytes]] = {}
+
+    def start(self, orders: Orders) -> None:
+        env, place = dict(os.environ), orders.rank % self._local
+        if self._devices:  # Its own comes first, and the others stay visible for direct copies.
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(self._devices[place:] + self._devices[:place])
+        child = self._children[orders.rank] = subprocess.Popen(
+            [sys.executable, "-P", "-m", _FOLLOWER],
+            stdin=subprocess.PIPE,
+            bufsize=0,
+            env=env,
+            start_new_session=True,  # Ctrl-C is for rank 0, which drains first.
+        )
+        assert child.stdin
+        child.stdin.write(json.dumps(vars(orders)).encode() + b"\n")
+
+    def failed(self) -> int | None:
+        """The rank of one that has."""
+        return next((rank for rank, child in self._children.items() if child.poll()), None)
+
+    def wait(self) -> bool:
+        """Until all have ended or one has failed. Returns whether all went well."""
+        while self.failed() is None and any(c.poll() is None for c in self._children.values()):
+            time.sleep(0.1)
+        return self.failed() is None
+
+    def close(self) -> None:
+        for child in self._children.values():
+            assert child.stdin
+            child.stdin.close()
+        for child in self._children.values():
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_EXIT_SECONDS)
+            child.kill()
+            child.wait()
+
+
+def meeting_point(settings: Settings) -> tuple[str, int]:
+    if not settings.dist_init_addr:
+        return "127.0.0.1", 0
+    host, _, port = settings.dist_init_addr.removeprefix("tcp://").rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 1 << 16):
+        raise SettingsError(f"--dist-init-addr {settings.dist_init_addr}: must be HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def _visible_devices(needed: int) -> list[str]:
+    """Lists the GPUs, from this thread's current one on: that is the first rank's."""
+    from playhead.backends.device.runtime import count_devices, current_index
+
+    if (found := count_devices("cuda")) < needed:
+        raise SettingsError(f"--tp-size needs {needed} GPUs on this machine, which has {found}")
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    devices = listed.split(",") if listed else [*map(str, range(found))]
+    first = current_index("cuda")
+    return devices[first:] + devices[:first]

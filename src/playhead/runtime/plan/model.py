@@ -1,0 +1,106 @@
+"""From a model's name to what is planned for. Nothing here reads a weight or a tokenizer."""
+
+from dataclasses import dataclass, replace
+
+from playhead.checkpoint.config import Config
+from playhead.checkpoint.expected import expect_weights
+from playhead.checkpoint.folder import Folder, open_folder
+from playhead.checkpoint.formats import FORMAT_ALIASES
+from playhead.checkpoint.formats.parts import Format
+from playhead.checkpoint.tensors import list_model_tensors
+from playhead.checkpoint.weights import Weights
+from playhead.errors import SettingsError
+from playhead.graph.passes import quantise, reserve_ids
+from playhead.graph.sharding import check_ranks, shard
+from playhead.models.folders import read_model_folder
+from playhead.models.model import Model
+from playhead.settings import ROUNDED_AT_LOAD, Settings
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A model as its config describes it."""
+
+    folder: Folder
+    config: Config
+    model: Model
+    format: Format | None
+    quantization: str  # As stored, or to be done at load. Empty for none.
+    ranks: int
+    rank: int
+
+    def open_weights(self, show_progress: bool = False) -> Weights:
+        """From the hub, this downloads them."""
+        tensors = list_model_tensors(self.folder, show_progress)
+        return Weights(self.folder.name, tensors, self.format)
+
+    def bind(self, weights: Weights | None) -> Model:
+        """This rank's share, with each weight as it is stored, or else as it most likely is."""
+        model = self.model
+        if self.ranks > 1:
+            model = model.map_graphs(lambda graph: shard(graph, self.rank, self.ranks))
+        if weights:
+            whole = self.bind_whole(weights)  # It checks every tensor.
+            model = model.map_graphs(weights.bind) if self.ranks > 1 else whole
+        else:
+            model = model.map_graphs(lambda g: expect_weights(g, self.config, self.format))
+        if self.quantization in ROUNDED_AT_LOAD:
+            model = model.map_graphs(lambda graph: quantise(graph, self.quantization))
+        return model
+
+    def bind_whole(self, weights: Weights) -> Model:
+        model = self.model.map_graphs(weights.bind)
+        weights.check_all_used(model.spare)
+        return model
+
+
+def configure_model(name: str, settings: Settings) -> ModelSpec:
+    folder = open_folder(name, settings.revision)
+    config, model, format = read_model_folder(folder)
+    if (speculation := settings.speculation) and speculation.method == "NEXTN":
+        if not model.with_mtp:
+            raise SettingsError(
+                f"--speculative-algorithm {settings.speculative_algorithm}: {name} has no MTP "
+                "layer; NGRAM and STANDALONE need none"
+            )
+        if settings.speculative_draft_model_path not in (None, name):
+            raise SettingsError(
+                f"--speculative-algorithm {settings.speculative_algorithm} drafts with the model's "
+                "own MTP layer; leave out --speculative-draft-model-path, or use STANDALONE"
+            )
+        model = model.with_mtp(speculation.drafts)
+    quantization = _quantization(name, settings.quantization, format)
+    check_ranks(model.graph, settings.tp_size)
+    return ModelSpec(
+        folder,
+        config,
+        model.map_graphs(reserve_ids),
+        format,
+        quantization,
+        settings.tp_size,
+        rank=0,
+    )
+
+
+def configure_draft(target: ModelSpec, settings: Settings) -> ModelSpec | None:
+    """It is rounded at load if the target is, unless it is quantised already."""
+    if not (speculation := settings.speculation) or speculation.method != "STANDALONE":
+        return None
+    draft = configure_model(settings.speculative_draft_model_path or "", Settings())
+    rounded = target.quantization in ROUNDED_AT_LOAD and not draft.format
+    return replace(draft, quantization=target.quantization) if rounded else draft
+
+
+def _quantization(model: str, asked: str, stored: Format | None) -> str:
+    found, asked = stored.name if stored else "", FORMAT_ALIASES.get(asked, asked)
+    if asked in ("auto", found):
+        return found
+    if asked in ROUNDED_AT_LOAD and not stored:
+        return asked
+    if stored:
+        raise SettingsError(
+            f"--quantization {asked}: {model} is in {found} form; leave the flag out"
+        )
+    raise SettingsError(
+        f"--quantization {asked}: {model} is not quantised; int8 and int4 quantise it at load"
+    )

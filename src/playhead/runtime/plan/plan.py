@@ -1,0 +1,219 @@
+"""Divides the memory, and refuses at once what would not fit."""
+
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import prod
+
+from playhead.adapters.config import MAX_RANK
+from playhead.backends.contract import Backend, DeviceMemory, Layout
+from playhead.backends.device import sizes
+from playhead.errors import SettingsError
+from playhead.graph.arena import Arena
+from playhead.graph.ops import Graph
+from playhead.models.model import Model
+from playhead.progress import format_bytes
+from playhead.runtime.plan.limits import STEP_ADAPTERS, Ruled, choose_limits
+from playhead.settings import Settings
+from playhead.step import PAGE_SIZE, Capacity, StepBuffers, pages_for
+
+_HOST_RESERVE = 200 << 20  # For the tokenizer, the server and the requests in the queue.
+_DEVICE_RESERVE = 1 << 30  # For the driver and the libraries' workspaces.
+_DEVICE_SLACK = 0.03  # Of all its memory, for the gaps that an allocator leaves.
+_USUAL_RANK = 16
+_LEAST_POOL = 16 << 20
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    weights: int
+    cache: int
+    adapters: int
+    arena: int
+    step: int  # Its buffers, the kernels' scratch and the device graphs.
+    draft_model: int  # All of the above, for it.
+    reserve: int
+
+    @property
+    def total(self) -> int:
+        return sum(vars(self).values())
+
+    def __str__(self) -> str:
+        parts = (
+            f"{format_bytes(size)} {name.replace('_', ' ')}"
+            for name, size in vars(self).items()
+            if size
+        )
+        return " + ".join(parts)
+
+
+@dataclass(frozen=True)
+class Plan:
+    layout: Layout
+    memory: Memory
+    resident_adapters: int
+    rules: Mapping[str, str]  # What set each limit.
+    draft: Layout | None
+
+    @property
+    def cache_tokens(self) -> int:
+        return (self.layout.capacity.pages - 1) * PAGE_SIZE
+
+    @property
+    def longest_request(self) -> int:
+        return min(self.layout.capacity.context, self.cache_tokens)
+
+
+def make_plan(
+    model: Model,
+    settings: Settings,
+    backend: Backend,
+    available: DeviceMemory,
+    drafter: Model | None = None,
+) -> Plan:
+    limits = choose_limits(model, settings, backend, available.total)
+    capacity, own = limits.capacity, backend.platform.has_own_memory
+    layout, memory = lay_out(model, capacity, settings, backend, available.free)
+    graph, page, draft, draft_page = layout.graph, memory.cache, None, 0
+    if drafter:
+        plain = replace(
+            capacity,
+            context=min(capacity.context, drafter.context),
+            short_context=drafter.graph.short_context,
+            adapters=0,
+            mask_words=1,
+        )
+        draft, its = lay_out(drafter, plain, settings, backend, available.free)
+        memory, draft_page = replace(memory, draft_model=its.total), its.cache
+    reserve = _DEVICE_RESERVE + int(_DEVICE_SLACK * available.total) if own else _HOST_RESERVE
+    memory = replace(memory, reserve=reserve)
+    pool = Ruled(0, "outside the plan: each takes its own size when it is loaded")
+    if backend.name != "cpu":
+        pool = _adapter_pool(layout, settings, available.free - memory.total)
+        memory = replace(memory, adapters=pool.value + sizes.table_bytes(layout))
+
+    room = (available.free - memory.total) // (page + draft_page)
+    pages = _cache_pages(settings, room, capacity.context, own)
+    for flag, share, taken in (
+        (
+            "--mem-fraction-static",
+            settings.mem_fraction_static,
+            memory.weights + memory.draft_model,
+        ),
+        ("--gpu-memory-utilization", settings.gpu_memory_utilization, memory.total),
+    ):
+        if share:
+            left = int(share * available.total) - taken
+            if (within := left // (page + draft_page)) < 1:
+                raise SettingsError(
+                    f"{flag} {share} leaves no room for a cache: that is "
+                    f"{format_bytes(left + taken)}, and {format_bytes(taken)} of it is needed first"
+                )
+            pages = min(pages, Ruled(within, flag))
+    most = backend.platform.largest_tensor // (PAGE_SIZE * graph.cached_per_token) - 1
+    pages = min(pages, Ruled(most, "the largest tensor that the device can index"))
+    memory = replace(
+        memory,
+        cache=(pages.value + 1) * page,
+        draft_model=memory.draft_model + pages.value * draft_page,
+    )
+    if memory.total > available.free:
+        where = "" if own else " within this process's limits (cgroup, ulimit)"
+        raise SettingsError(
+            f"not enough memory: {memory} = {format_bytes(memory.total)}, but only "
+            f"{format_bytes(available.free)} is free{where}. Lower --max-total-tokens, "
+            "--chunked-prefill-size or --max-lora-rank, or serve a smaller or a quantised model"
+        )
+    capacity = replace(capacity, pages=pages.value + 1, adapter_bytes=pool.value)
+    resident = settings.max_loaded_loras or 2 * max(STEP_ADAPTERS, capacity.adapters)
+    rules = limits.rules | {"cache_tokens": pages.rule, "adapters": pool.rule}
+    draft = draft and replace(draft, capacity=replace(draft.capacity, pages=capacity.pages))
+    return Plan(replace(layout, capacity=capacity), memory, resident, rules, draft)
+
+
+def price_of_chunk(
+    model: Model, settings: Settings, backend: Backend, memory: int
+) -> tuple[int, int]:
+    """The chunk size, and the bytes that it would take to raise the largest step to it."""
+    limits = choose_limits(model, settings, backend, memory)
+    if limits.chunk <= limits.capacity.tokens:
+        return limits.chunk, 0
+    raised = replace(settings, cuda_graph_max_bs_prefill=limits.chunk, max_total_tokens=None)
+    capacities = limits.capacity, choose_limits(model, raised, backend, memory).capacity
+    now, then = (lay_out(model, each, settings, backend, memory)[1].total for each in capacities)
+    return limits.chunk, then - now
+
+
+def lay_out(
+    model: Model, capacity: Capacity, settings: Settings, backend: Backend, free: int = sys.maxsize
+) -> tuple[Layout, Memory]:
+    """With a cache of one page, the spare one."""
+    dtype = _activation_dtype(model.graph, settings, backend)
+    cache_dtype = _cache_dtype(dtype, settings, backend)
+    model = model.map_graphs(lambda graph: backend.lower(graph, dtype))
+    arena = backend.place(model.graph, capacity)
+    if model.drafting:  # The two graphs take turns.
+        other = backend.place(model.drafting, capacity)
+        arena = Arena(max(arena.floats, other.floats), {**arena.places, **other.places})
+    layout = Layout(model.graph, capacity, arena, cache_dtype, dtype, model.drafting)
+    cached = PAGE_SIZE * model.graph.cached_per_token * sizes.ITEM_BYTES[cache_dtype]
+    weights, page = sum(map(backend.weight_bytes, layout.weights())), backend.page_bytes(cached)
+    # Scratch may grow with a sequence's length, but no sequence outgrows the cache.
+    longest = min(capacity.context, max(0, free - weights) // page * PAGE_SIZE)
+    scratch = backend.scratch_bytes(replace(layout, capacity=replace(capacity, context=longest)))
+    return layout, Memory(
+        weights=weights,
+        cache=page,
+        adapters=0,
+        arena=(arena.floats + prod(layout.kept)) * sizes.ITEM_BYTES[dtype],
+        step=StepBuffers(capacity).nbytes + scratch,
+        draft_model=0,
+        reserve=0,
+    )
+
+
+def _activation_dtype(graph: Graph, settings: Settings, backend: Backend) -> str:
+    if backend.name == "cpu" or (backend.platform.name == "cpu" and settings.dtype == "auto"):
+        return "float32"
+    if settings.dtype != "auto":
+        return settings.dtype
+    stored: Counter[str] = Counter()
+    for weight in graph.weights():
+        stored[weight.dtype] += 0 if weight.packing else weight.size
+    return stored.most_common(1)[0][0]
+
+
+def _cache_dtype(activation_dtype: str, settings: Settings, backend: Backend) -> str:
+    """A CPU computes in float32, which float16 rounds least. A device's keys need no rounding."""
+    if settings.kv_cache_dtype != "auto":
+        return settings.kv_cache_dtype
+    return "float16" if backend.platform.name == "cpu" else activation_dtype
+
+
+def _adapter_pool(layout: Layout, settings: Settings, room: int) -> Ruled:
+    graph, count = layout.graph, layout.capacity.adapters
+    rank = min(settings.max_lora_rank or _USUAL_RANK, MAX_RANK)
+    largest = sizes.adapter_bytes(layout, MAX_RANK) + sizes.own_tables_bytes(graph, layout.dtype)
+    usual = Ruled(count * sizes.adapter_bytes(layout, rank), f"{count} of rank {rank}")
+    wanted = max(usual, Ruled(largest, f"one of rank {MAX_RANK} with its own embedding and head"))
+    share = Ruled(max(0, room) // 8, "an eighth of what the weights leave")
+    floor = Ruled(_LEAST_POOL, "the least that is set aside")
+    if settings.max_lora_rank:
+        count = settings.max_loras_per_batch or 1
+        asked = count * sizes.adapter_bytes(layout, rank)
+        floor = max(floor, Ruled(asked, f"{count} of --max-lora-rank"))
+    size, rule = max(floor, min(wanted, share))
+    return Ruled(sizes.round_up(size, sizes.POOL_UNIT), rule)
+
+
+def _cache_pages(settings: Settings, room: int, context: int, own_memory: bool) -> Ruled:
+    if settings.max_total_tokens:
+        return Ruled(pages_for(settings.max_total_tokens), "--max-total-tokens")
+    if own_memory:
+        return Ruled(max(1, min(room, (1 << 31) // PAGE_SIZE - 2)), "all that is left")
+    # The machine's memory is not ours alone.
+    full = Ruled(min(room * 4 // 5, pages_for(context)), "one context, within 80% of what is left")
+    return max(Ruled(max(1, room // 2), "half of what is left"), full)

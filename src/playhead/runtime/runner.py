@@ -1,0 +1,179 @@
+"""Runs steps on a recorded program."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from playhead.backends.contract import Layout, Program, Recording
+from playhead.runtime.slots import SlotTable
+from playhead.step import (
+    BASE_SLOT,
+    PAGE_SIZE,
+    SPARE_PAGE,
+    Admission,
+    Draws,
+    Masks,
+    ScoredTokens,
+    Span,
+    Step,
+    Supplied,
+    ranges,
+)
+
+Pending = Callable[[], ScoredTokens]  # Waits for a step to end, and gives each row's next token.
+# Called once the body has started, so that a device is not kept idle.
+Masking = Callable[[], Masks]
+
+
+class Runner:
+    def __init__(self, program: Program, layout: Layout, eager: bool = False) -> None:
+        self.program = program
+        self.eager = eager
+        self.slots = SlotTable(program.adapters, layout.capacity)
+        self._buffers = program.buffers
+        self._capacity = layout.capacity
+        self._vocab = layout.graph.vocab
+        self._largest_vocab = layout.graph.largest_vocab
+        self._supplied: dict[int, Sequence[Supplied]] = {}  # By seat, until they have been read.
+
+    def run(self, step: Step, masking: Masking | None = None) -> Pending:
+        """Starts one replay of the body, then one of the head for each block of rows."""
+        return self._start(step, self.program.body, self.program.head, masking)
+
+    def draft(self, step: Step) -> Pending:
+        """The same with the model's graph for drafting."""
+        body, head = self.program.drafting
+        return self._start(step, body, head, None)
+
+    def _start(
+        self, step: Step, body: Recording, head: Recording, masking: Masking | None
+    ) -> Pending:
+        program, of, block = self.program, self._buffers, self._capacity.rows
+        rows = self._write_tokens(step)
+        self._write_rows(rows[:block])
+        program.link.send()
+        play(body, self.eager)
+        of.token_supplies.fill(0)
+        masks, fetched = masking() if masking else None, []
+        for first in range(0, len(rows), block):
+            if first:
+                self._write_rows(rows[first : first + block])
+                program.link.send()
+            if masks:
+                self._write_masks(masks, first)
+                program.link.send_masks()
+            play(head, self.eager)
+            fetched.append(program.link.fetch())
+        if not fetched:  # Or with nothing to wait for, a prompt's chunks would all be queued.
+            fetched.append(program.link.fetch())
+        top_counts = of.top_count[of.token_seats[rows]]
+        return partial(_read_rows, fetched, top_counts, block)
+
+    def close(self) -> None:
+        """Lets go of the weights, the adapters and the cache."""
+        del self.program, self.slots
+
+    def _write_tokens(self, step: Step) -> NDArray[np.intp]:
+        """Returns the indices of the tokens that need logits."""
+        to = self._buffers
+        *numbers, _, pages, admissions, drafts, adapters, repeats = zip(*step, strict=True)
+        seats, starts, ends, rows = np.array(numbers, np.intp)
+        lengths = ends - starts
+        offsets = to.sequence_offsets[: len(step) + 1]
+        lengths.cumsum(out=offsets[1:])
+        count = int(offsets[-1])
+
+        to.adapter_slot[seats] = self.slots.fill(adapters) if any(adapters) else BASE_SLOT
+        for span in compress(step, admissions):
+            assert span.admission
+            self._take_seat(span.seat, span.admission)
+        for span in compress(step, pages):
+            to.edit("page_table", span.seat, span.first_changed_page, span.changed_pages)
+        for span in compress(step, drafts):
+            to.edit("history", span.seat, span.end - len(span.drafts), span.drafts)
+        if self._supplied:
+            for span, first_token in zip(step, offsets.tolist(), strict=False):
+                if span.seat in self._supplied:
+                    self._supply(span, first_token)
+
+        to.counts[:2] = count, len(step)
+        to.token_positions[:count] = ranges(starts, lengths)
+        to.token_seats[:count] = seats.repeat(lengths)
+        page, within = divmod(to.token_positions[:count], PAGE_SIZE)
+        to.token_slots[:count] = to.page_table[to.token_seats[:count], page] * PAGE_SIZE + within
+        if any(repeats):
+            to.token_slots[offsets[:-1].compress(repeats)] = SPARE_PAGE * PAGE_SIZE
+        if (padded := self._capacity.padded(count)) > count:
+            to.token_positions[count:padded] = to.token_seats[count:padded] = 0
+            to.token_slots[count:padded] = SPARE_PAGE * PAGE_SIZE
+        return ranges(offsets[1:] - rows, rows)
+
+    def _supply(self, span: Span, first_token: int) -> None:
+        to = self._buffers
+        for each in self._supplied[span.seat]:
+            rows = each.rows[max(0, span.start - each.start) : max(0, span.end - each.start)]
+            token, used = first_token + max(0, each.start - span.start), to.token_supplies.max()
+            to.token_supplies[token : token + len(rows)] = used + 1 + np.arange(len(rows))
+            to.supplied[used : used + len(rows)] = rows
+        if span.end >= to.prompt_length[span.seat]:
+            del self._supplied[span.seat]
+
+    def _take_seat(self, seat: int, admission: Admission) -> None:
+        to, sampling = self._buffers, admission.sampling
+        self._supplied.pop(seat, None)
+        if admission.supplied:
+            self._supplied[seat] = admission.supplied
+        to.edit("history", seat, 0, admission.tokens)
+        to.prompt_length[seat] = admission.prompt_length
+        to.long_rope[seat] = admission.long_rope
+        to.temperature[seat] = sampling.temperature
+        to.top_p[seat] = sampling.top_p
+        to.top_k[seat] = min(sampling.top_k, self._largest_vocab)
+        to.min_p[seat] = sampling.min_p
+        to.presence_penalty[seat] = sampling.presence_penalty
+        to.frequency_penalty[seat] = sampling.frequency_penalty
+        to.repetition_penalty[seat] = sampling.repetition_penalty
+        to.seed[seat] = sampling.seed
+        to.top_count[seat] = min(sampling.top_logprobs, self._vocab)
+        to.bias_count[seat] = len(sampling.logit_bias)
+        to.edit("bias_ids", seat, 0, [token for token, _ in sampling.logit_bias])
+        to.edit("bias_values", seat, 0, [bias for _, bias in sampling.logit_bias])
+
+    def _write_rows(self, rows: NDArray[np.intp]) -> None:
+        to, count = self._buffers, len(rows)
+        to.counts[2] = count
+        to.row_tokens[:count] = rows
+        to.row_tokens[count : self._capacity.padded_rows(count)] = 0
+        to.row_masks.fill(0)
+
+    def _write_masks(self, masks: Masks, first_row: int) -> None:
+        start, end = (bisect_left(masks.rows, first_row + n) for n in (0, self._capacity.rows))
+        rows = np.array(masks.rows[start:end], np.intp) - first_row
+        used, places = np.unique(masks.chosen[start:end], return_inverse=True)
+        self._buffers.row_masks[rows] = places + 1
+        for place, mask in enumerate(used.tolist()):
+            self._buffers.masks[place] = masks.bits[mask]
+
+
+def play(recording: Recording, eager: bool) -> None:
+    if eager:
+        for index in range(len(recording)):
+            recording.launch(index)
+    else:
+        recording.replay()
+
+
+def _read_rows(
+    fetched: Sequence[Callable[[], Draws]], top_counts: NDArray[np.int32], block: int
+) -> ScoredTokens:
+    blocks, most = [], top_counts.max(initial=0)
+    for index, wait in enumerate(fetched):
+        counts = top_counts[index * block : (index + 1) * block]
+        (ids, logprobs, top_ids, top_logprobs), rows = wait(), len(counts)
+        tops = top_ids[:rows, :most], top_logprobs[:rows, :most]
+        blocks.append(ScoredTokens(ids[:rows], logprobs[:rows], counts, *tops))
+    return ScoredTokens.join(blocks)

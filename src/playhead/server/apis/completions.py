@@ -1,0 +1,141 @@
+"""POST /v1/completions"""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, cast
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from playhead.errors import RequestError
+from playhead.frontend.job import Job
+from playhead.frontend.outputs import Output
+from playhead.frontend.params import SamplingParams
+from playhead.frontend.text.detokenizer import Detokenizer, detokenize
+from playhead.server.apis.fields import IdLists, Ids, Texts, described
+from playhead.server.apis.reply import start_reply
+from playhead.server.apis.wire import GenerationRequest, WriteChoice
+from playhead.server.http.hangups import Json
+from playhead.server.service import Service
+from playhead.step import MAX_TOP_LOGPROBS, ScoredToken
+
+_DEFAULT_MAX_TOKENS = 16  # As OpenAI has it.
+MAX_ECHOED = 1 << 25  # Characters or token ids, over all prompts and choices.
+
+
+class CompletionRequest(GenerationRequest):
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
+    inert: ClassVar[dict[str, list[Any]]] = {"add_special_tokens": [True]}
+
+    prompt: Annotated[
+        str | Ids | Texts | IdLists, described("a string, a list of token ids, or a list of either")
+    ]
+    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    echo: bool = False
+
+    def prompts(self, template_defaults: object = None) -> Sequence[str | list[int]]:
+        if not isinstance(self.prompt, str) and not self.prompt:
+            raise RequestError("prompt", "must not be empty")
+        single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        return cast(Sequence[str | list[int]], [self.prompt] if single else self.prompt)
+
+    def params(self) -> SamplingParams:
+        longest, scored = (
+            self.longest_reply(_DEFAULT_MAX_TOKENS),
+            self.echo and self.logprobs is not None,
+        )
+        params = self.sampling_params(longest, self.logprobs or 0, scored, self.salt)
+        if self.echo and params.n * sum(map(len, self.prompts())) > MAX_ECHOED:
+            problem = f"would repeat more than {MAX_ECHOED:,} characters or tokens; lower n"
+            raise RequestError("echo", problem)
+        return params
+
+    def own_field(self, field: str) -> str:
+        return "logprobs" if field == "top_logprobs" else super().own_field(field)
+
+    def writer(self, job: Job) -> WriteChoice:
+        return _Writer(job, self)
+
+
+def completion_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/completions")
+    async def create_completion(request: CompletionRequest, http: Request) -> Response:
+        return (await start_reply(service, request, http.scope["call"])).response()
+
+    return router
+
+
+class _Writer:
+    def __init__(self, job: Job, request: CompletionRequest) -> None:
+        self._job = job
+        self._request = request
+        self._tokenizer = job.served.tokenizer
+        self._offsets: dict[int, _Offsets] = {}
+
+    def __call__(self, output: Output) -> Iterator[Json]:
+        text, tokens, first = output.text, output.tokens, None
+        if output.choice not in self._offsets:
+            prompt, echo = output.choice // self._job.params.n, self._request.echo
+            echoed, ids = (
+                (self._prompt_text(prompt), self._job.prompts[prompt]) if echo else ("", [])
+            )
+            self._offsets[output.choice] = _Offsets(self._job, echoed, len(ids))
+            if echo:
+                text, tokens, first = echoed + text, output.prompt_scores + tokens, ids[0]
+        wanted = self._request.logprobs is not None
+        yield {
+            "index": output.choice,
+            "text": text,
+            "logprobs": self._logprobs(output.choice, first, tokens) if wanted else None,
+            "finish_reason": output.finish_reason,
+        }
+
+    def _prompt_text(self, index: int) -> str:
+        prompt = self._request.prompts()[index]
+        if isinstance(prompt, str):
+            return prompt
+        return detokenize(self._tokenizer, prompt, self._job.params.skip_special_tokens)
+
+    def _logprobs(self, choice: int, first: int | None, tokens: Sequence[ScoredToken]) -> Json:
+        """`first` is an echoed prompt's first token, which nothing predicts."""
+        name = self._tokenizer.token_text
+        unscored = [] if first is None else [None]
+        ids = [*([] if first is None else [first]), *(token.id for token in tokens)]
+        tops: list[dict[str, float]] = [{} for _ in tokens]
+        for top, token in zip(tops, tokens, strict=True):
+            for id, logprob in (*token.top, (token.id, token.logprob)):
+                top.setdefault(name(id), logprob)  # Two ids can have one text.
+        return {
+            "tokens": [*map(name, ids)],
+            "token_logprobs": [*unscored, *(token.logprob for token in tokens)],
+            "top_logprobs": [*unscored, *tops],
+            "text_offset": [*map(self._offsets[choice].next, ids)],
+        }
+
+
+class _Offsets:
+    """Where each token starts in a choice's text."""
+
+    def __init__(self, job: Job, echoed: str, echoed_tokens: int) -> None:
+        tokenizer = job.served.tokenizer
+        self._prompt = Detokenizer(tokenizer, starts_text=True, skip_special=False)
+        self._reply = Detokenizer(tokenizer, False, job.params.skip_special_tokens)
+        self._echoed = echoed
+        self._echoed_tokens = echoed_tokens
+        self._length = 0
+
+    def next(self, id: int) -> int:
+        start = self._length
+        if not self._echoed_tokens:
+            self._length += len(self._reply.add(id))
+            return start
+        piece = self._prompt.add(id)
+        if self._echoed.startswith(piece, start):  # An added BOS is not in the text.
+            self._length += len(piece)
+        self._echoed_tokens -= 1
+        if not self._echoed_tokens:
+            self._length = len(self._echoed)
+        return start

@@ -1,0 +1,288 @@
+"""POST /generate, SGLang's own route."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Annotated, Any, Self, TypeVar
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, model_validator
+
+from playhead.engine.streams import AsyncStream
+from playhead.errors import RequestError
+from playhead.frontend.budget import LogprobBudget
+from playhead.frontend.job import Job
+from playhead.frontend.outputs import Output
+from playhead.frontend.params import MAX_CHOICES, SamplingParams
+from playhead.frontend.rows import naming_row
+from playhead.server.apis.fields import IdLists, Ids, RequestId, Texts, described
+from playhead.server.apis.wire import Salted, SamplingFields, for_tenant
+from playhead.server.http.hangups import (
+    Json,
+    StreamedReply,
+    WholeReply,
+    encode,
+    json_list,
+    json_response,
+)
+from playhead.server.service import Service
+from playhead.step import ScoredToken
+
+T = TypeVar("T")
+PerPrompt = Annotated[
+    T | Annotated[list[T], Field(fail_fast=True)],
+    described("one valid value, or a list of one for each prompt"),
+]
+_DEFAULT_MAX_TOKENS = 128  # As SGLang has it.
+_NO_MODEL = "unknown"  # What SGLang's router writes as `model` when its client gave none.
+
+
+class GenerateParams(SamplingFields):
+    max_new_tokens: int | None = None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _default_length(cls, fields: object, validate: Callable[[object], Self]) -> Self:
+        """A null max_new_tokens is no limit, unlike an absent one."""
+        if isinstance(fields, dict):
+            fields = {"max_new_tokens": _DEFAULT_MAX_TOKENS, **fields}
+        return validate(fields)
+
+    @property
+    def choices(self) -> int:
+        """The places that it needs in the queue. An `n` out of range gets its own error later."""
+        return min(max(1, self.n), MAX_CHOICES)
+
+
+class GenerateRequest(Salted):
+    text: Annotated[str | Texts | None, described("a string or a list of strings")] = None
+    input_ids: Annotated[Ids | IdLists | None, described("token ids, or a list of those")] = None
+    sampling_params: GenerateParams | Annotated[list[GenerateParams], Field(fail_fast=True)] = (
+        GenerateParams()
+    )
+    lora_path: PerPrompt[str | None] = None
+    rid: PerPrompt[RequestId | None] = None
+    return_logprob: PerPrompt[bool] = False
+    logprob_start_len: PerPrompt[int] = -1
+    top_logprobs_num: PerPrompt[int] = 0
+    return_text_in_logprobs: bool = False
+    stream: bool = False
+    model: str | None = None
+
+    @property
+    def is_batch(self) -> bool:
+        return isinstance(self.text, list) or any(
+            isinstance(first, list) for first in (self.input_ids or [])[:1]
+        )
+
+    def count_choices(self) -> int:
+        """The places that it needs in the queue."""
+        count, listed = self._lists()
+        given = listed.get("sampling_params") or [self.sampling_params] * count
+        return sum(each.choices for each in given)
+
+    def each(self) -> list["GenerateRequest"]:
+        """A request for each prompt."""
+        count, listed = self._lists()
+        requests = [
+            self.model_copy(update={name: values[i] for name, values in listed.items()})
+            for i in range(count)
+        ]
+        if not any(each.return_logprob for each in requests):
+            for name in ("top_logprobs_num", "logprob_start_len"):
+                if any(getattr(each, name) > 0 for each in requests):
+                    raise RequestError(name, "needs return_logprob to be true")
+        return requests
+
+    def _lists(self) -> tuple[int, dict[str, list[Any]]]:
+        """The number of prompts, and the fields that have a value for each."""
+        self.refuse_unknown()
+        field = "input_ids" if self.text is None else "text"
+        if not getattr(self, field) or (self.text and self.input_ids):
+            raise RequestError("text", "give either text or input_ids")
+        count = len(getattr(self, field)) if self.is_batch else 1
+        listed = {
+            name: value
+            for name, value in vars(self).items()
+            if isinstance(value, list) and (name != "input_ids" or self.is_batch)
+        }
+        for name, values in listed.items():
+            if len(values) != count:
+                raise RequestError(name, f"has {len(values)} entries for {count} prompts")
+        return count, listed
+
+
+class _One:
+    """One prompt's request. Nothing in it is a list for a batch any longer."""
+
+    def __init__(self, request: Any, id: str) -> None:
+        self.request = request
+        self.id = request.rid or id
+        self.first_scored = request.logprob_start_len if request.return_logprob else -1
+
+    def params(self) -> SamplingParams:
+        request = self.request
+        fields: GenerateParams = request.sampling_params
+        tops = request.top_logprobs_num if request.return_logprob else 0
+        return fields.sampling_params(
+            fields.max_new_tokens, tops, self.first_scored >= 0, request.salt
+        )
+
+    async def prepare(
+        self, service: Service, tenant: str, budget: LogprobBudget
+    ) -> Callable[[], AsyncStream]:
+        request = self.request
+        prompt = "input_ids" if request.text is None else "text"
+        model = request.model
+        if model == _NO_MODEL and model not in service.engine.core.registry:
+            model = None
+        try:
+            return await service.engine.prepare(
+                [getattr(request, prompt)],
+                for_tenant(self.params(), tenant),
+                request.stream,
+                adapter=service.pick_adapter(model, request.lora_path),
+                model_defaults=False,
+                budget=budget,
+            )
+        except RequestError as error:
+            names = {
+                "prompt": prompt,
+                "adapter": "lora_path" if request.lora_path else "model",
+                "max_tokens": "max_new_tokens",
+                "top_logprobs": "top_logprobs_num",
+            }
+            field = names.get(error.field) or request.sampling_params.own_field(error.field)
+            raise error.about(field) from None
+
+
+async def _start_all(service: Service, ones: Sequence[_One], tenant: str) -> list[AsyncStream]:
+    """Starts no prompt unless all are valid."""
+    budget = LogprobBudget(len(ones), holds_generated=True)
+    starts = []
+    for row, one in enumerate(ones):
+        with naming_row(row, len(ones)):
+            starts.append(await one.prepare(service, tenant, budget))
+    return [start() for start in starts]
+
+
+def generate_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/generate")
+    @router.put("/generate", include_in_schema=False)
+    async def generate(request: GenerateRequest, http: Request) -> Response:
+        call = http.scope["call"]
+        call.id = request.rid if isinstance(request.rid, str) else call.id
+        async with service.engine.core.expecting(request.count_choices()):
+            ones = [
+                _One(each, f"{call.id}_{i}" if request.is_batch else call.id)
+                for i, each in enumerate(request.each())
+            ]
+            streams = await _start_all(service, ones, call.tenant)
+        for one, stream in zip(ones, streams, strict=True):
+            service.running[stream] = call.id, one.id
+        listed = request.is_batch or len(streams[0].job.choices) > 1
+        if request.stream:
+            return StreamedReply(streams, _chunks(ones, streams, listed))
+        return WholeReply(streams, lambda: _whole(ones, streams, listed))
+
+    return router
+
+
+class _Reply:
+    """All of one choice so far, which is what each chunk holds."""
+
+    def __init__(self, one: _One, job: Job) -> None:
+        self._one = one
+        self._job = job
+        self._text = ""
+        self._tokens: list[ScoredToken] = []
+        self._scores: list[ScoredToken] = []
+        self._meta: dict[str, Any] = {"id": one.id, "prompt_tokens": len(job.prompts[0])}
+
+    def add(self, output: Output) -> None:
+        self._text += output.text
+        self._tokens += output.tokens
+        self._scores += output.prompt_scores
+        self._meta |= {
+            "finish_reason": output.finish_reason and self._ending(output),
+            "completion_tokens": len(self._tokens),
+            "cached_tokens": output.cached_tokens,
+        }
+        if output.finish_reason:
+            self._meta["e2e_latency"] = time.monotonic() - self._job.arrived
+
+    def json(self) -> Json:
+        meta = self._meta | (self._logprobs() if self._one.request.return_logprob else {})
+        return {"text": self._text, "output_ids": [t.id for t in self._tokens], "meta_info": meta}
+
+    def _ending(self, output: Output) -> Json:
+        if output.finish_reason == "stop":
+            stop = self._job.choices[output.choice].stop_string
+            return {"type": "stop", "matched": stop or self._tokens[-1].id}
+        if output.finish_reason == "length":
+            return {"type": "length", "length": len(self._tokens)}
+        return {"type": "abort", "message": "Aborted"}
+
+    def _logprobs(self) -> dict[str, Any]:
+        start, request = self._one.first_scored, self._one.request
+        unscored = self._job.prompts[0][start : start + 1] if start >= 0 else []
+        scores, found = self._scores[max(0, start) :], {}
+        for side, first, tokens in (("input", unscored, scores), ("output", [], self._tokens)):
+            pairs = [*((id, None) for id in first), *(token[:2] for token in tokens)]
+            found[f"{side}_token_logprobs"] = self._entries(pairs)
+            if request.top_logprobs_num:
+                tops = [self._entries(token.top) for token in tokens]
+                found[f"{side}_top_logprobs"] = [*[None] * len(first), *tops]
+        return found
+
+    def _entries(self, pairs: Sequence[tuple[int, float | None]]) -> list[Any]:
+        named, name = (
+            self._one.request.return_text_in_logprobs,
+            self._job.served.tokenizer.token_text,
+        )
+        return [(logprob, id, name(id) if named else None) for id, logprob in pairs]
+
+
+async def _whole(ones: Sequence[_One], streams: Sequence[AsyncStream], listed: bool) -> Response:
+    """Encodes each choice as it ends, since objects take many times the room of JSON."""
+    bodies = {}
+    for place, (one, stream) in enumerate(zip(ones, streams, strict=True)):
+        async for output in stream:
+            reply = _Reply(one, stream.job)
+            reply.add(output)
+            if not listed:
+                return json_response(reply.json())
+            bodies[place, output.choice] = encode(reply.json())
+    return json_list(bodies[key] for key in sorted(bodies))
+
+
+async def _chunks(
+    ones: Sequence[_One], streams: Sequence[AsyncStream], indexed: bool
+) -> AsyncIterator[Json]:
+    replies = [
+        [_Reply(one, stream.job) for _ in stream.job.choices]
+        for one, stream in zip(ones, streams, strict=True)
+    ]
+    index = {reply: i for i, reply in enumerate(each for choices in replies for each in choices)}
+    async for place, output in _merged(streams):
+        reply = replies[place][output.choice]
+        reply.add(output)
+        yield {**reply.json(), "index": index[reply]} if indexed else reply.json()
+
+
+async def _merged(streams: Sequence[AsyncStream]) -> AsyncIterator[tuple[int, Output]]:
+    waiting = {asyncio.ensure_future(anext(each, None)): i for i, each in enumerate(streams)}
+    try:
+        while waiting:
+            done, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                place = waiting.pop(task)
+                if output := task.result():
+                    yield place, output
+                    waiting[asyncio.ensure_future(anext(streams[place], None))] = place
+    finally:
+        for task in waiting:
+            if not task.cancel():
+                task.exception()  # Or asyncio would log that nobody has seen it.

@@ -1,0 +1,83 @@
+"""Routes for probes, routers and Prometheus."""
+
+import asyncio
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from playhead.errors import PlayheadError
+from playhead.frontend.params import SamplingParams
+from playhead.server.apis.peer_metrics import PeerMetrics, exposition
+from playhead.server.http.errors import ApiError
+from playhead.server.http.hangups import Json
+from playhead.server.service import Service
+
+
+def health_routes(service: Service) -> APIRouter:
+    router, engine, release = APIRouter(), service.engine, version("playhead")
+    core, peers = engine.core, PeerMetrics()
+    # A name that was chosen for clients is no secret. The default is a path, or a repository.
+    public_name = None if service.names[0] == engine.model else service.names[0]
+
+    @router.api_route("/health", methods=["HEAD"], include_in_schema=False)
+    @router.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
+    @router.get("/ready")
+    @router.get("/health")
+    async def health() -> Response:
+        if fault := (await core.status()).fault:
+            raise ApiError(503, fault)
+        return Response()
+
+    @router.get("/health_generate")
+    async def health_generate() -> Response:
+        """A busy server shows by its steps that it can generate."""
+        status = await core.status()
+        if not (status.unfinished or status.closed):
+            try:
+                async with asyncio.timeout(engine.settings.watchdog_timeout):
+                    with await engine.submit([[0]], SamplingParams(max_tokens=1, seed=0)) as stream:
+                        await anext(stream)
+            except (PlayheadError, TimeoutError) as error:
+                if isinstance(error, TimeoutError) or not (await core.status()).unfinished:
+                    raise ApiError(503, str(error) or "no token came in time") from error
+        return await health()
+
+    @router.get("/metrics")
+    async def metrics(http: Request) -> Response:
+        sees_names = http.scope["call"].sees_names
+        model = service.names[0] if sees_names else public_name
+        families = peers.read(await core.metrics(), model, sees_names)
+        return Response(exposition(families), media_type=CONTENT_TYPE_LATEST)
+
+    async def load() -> dict[str, Any]:
+        status = await core.status()
+        return {
+            "dp_rank": 0,
+            "num_running_reqs": status.running,
+            "num_waiting_reqs": status.waiting,
+            "num_used_tokens": status.used_tokens,
+            "num_total_tokens": status.used_tokens + status.waiting_tokens,
+            "max_total_num_tokens": status.capacity_tokens,
+            "max_running_requests": core.facts.plan.layout.capacity.seats,
+            "token_usage": status.used_tokens / status.capacity_tokens,
+        }
+
+    @router.get("/v1/loads")
+    async def loads() -> Json:
+        timestamp = datetime.now(UTC).isoformat()
+        return {"timestamp": timestamp, "version": release, "loads": [await load()]}
+
+    @router.get("/get_load")
+    async def get_load() -> list[Json]:
+        now = await load()
+        requests = now["num_running_reqs"] + now["num_waiting_reqs"]
+        return [now | {"num_reqs": requests, "num_tokens": now["num_total_tokens"]}]
+
+    @router.get("/load")
+    async def server_load() -> Json:
+        return {"server_load": (await core.status()).unfinished}
+
+    return router

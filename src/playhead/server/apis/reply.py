@@ -1,0 +1,119 @@
+"""Runs a request in one of OpenAI's forms, and wraps its choices."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from starlette.responses import Response
+
+from playhead.engine.streams import AsyncStream
+from playhead.errors import RequestError
+from playhead.frontend.budget import LogprobBudget
+from playhead.frontend.job import Job
+from playhead.frontend.outputs import Output
+from playhead.server.apis.wire import GenerationRequest, for_tenant
+from playhead.server.http.guard import Call
+from playhead.server.http.hangups import Json, StreamedReply, WholeReply, encode, json_list
+from playhead.server.service import Service
+
+T = TypeVar("T")
+
+
+async def start_reply(
+    service: Service, request: GenerationRequest, call: Call, *, default_seed: int | None = None
+) -> "Reply":
+    """Submits a request to the engine. `default_seed` is used if the request has no seed."""
+    call.id = request.rid or request.request_id or call.id
+    try:
+        params = for_tenant(request.params(), call.tenant)
+        if params.seed is None and default_seed is not None:
+            params = replace(params, seed=default_seed)
+        prompts = request.prompts(service.template_defaults)
+        request.stream_options.refuse_unknown("stream_options.")
+        stream = await service.engine.submit(
+            prompts,
+            params,
+            request.stream,
+            adapter=service.pick_adapter(request.model, request.lora_path),
+            budget=LogprobBudget(len(prompts), holds_generated=not request.stream),
+        )
+    except RequestError as error:
+        raise error.about(request.own_field(error.field)) from None
+    id = request.rid or f"{request.id_prefix}-{call.id}"
+    service.running[stream] = call.id, id
+    return Reply(stream, request, id, request.model or service.names[0])
+
+
+class Reply:
+    def __init__(
+        self, stream: AsyncStream, request: GenerationRequest, id: str, model: str
+    ) -> None:
+        self.stream = stream
+        self._request = request
+        self._write = request.writer(stream.job)
+        self._usage = _Usage(stream.job)
+        self._envelope = {
+            "id": id,
+            "object": request.chunk_object if request.stream else request.whole_object,
+            "created": int(time.time()),
+            "model": model,
+            "system_fingerprint": stream.job.digest(),
+        }
+
+    def response(self) -> Response:
+        if self._request.stream:
+            return StreamedReply([self.stream], self._chunks())
+        return WholeReply([self.stream], self._encoded)
+
+    async def whole(self) -> Json:
+        choices = await self._choices(lambda choice: choice)
+        return {**self._envelope, "choices": choices, "usage": self._usage.json()}
+
+    async def _encoded(self) -> Response:
+        """Encodes each choice as it ends, since objects take many times the room of JSON."""
+        choices = await self._choices(encode)
+        before = encode(self._envelope).removesuffix(b"}") + b',"choices":'
+        return json_list(choices, before, b',"usage":%b}' % encode(self._usage.json()))
+
+    async def _choices(self, convert: Callable[[Json], T]) -> list[T]:
+        choices = {}
+        async for output in self.stream:
+            self._usage.add(output)
+            [choices[output.choice]] = map(convert, self._write(output))
+        return [choices[i] for i in sorted(choices)]
+
+    async def _chunks(self) -> AsyncIterator[Json]:
+        usage, options = self._usage, self._request.stream_options
+        async for output in self.stream:
+            usage.add(output)
+            for choice in self._write(output):
+                chunk = {**self._envelope, "choices": [choice]}
+                if options.continuous_usage_stats:
+                    chunk["usage"] = usage.json()
+                elif options.include_usage:
+                    chunk["usage"] = None
+                yield chunk
+        if options.include_usage:
+            yield {**self._envelope, "choices": [], "usage": usage.json()}
+
+
+class _Usage:
+    def __init__(self, job: Job) -> None:
+        self._n = job.params.n
+        self._prompt = sum(map(len, job.prompts))
+        self._completion = 0
+        self._cached: dict[int, int] = {}
+
+    def add(self, output: Output) -> None:
+        self._completion += len(output.tokens)
+        if output.choice % self._n == 0:  # A prompt counts once, however many choices it has.
+            self._cached[output.choice] = output.cached_tokens
+
+    def json(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt,
+            "completion_tokens": self._completion,
+            "total_tokens": self._prompt + self._completion,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+        }

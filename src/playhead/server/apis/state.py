@@ -1,0 +1,86 @@
+"""Routes that describe the server: its models and its settings."""
+
+import time
+from importlib.metadata import version
+
+from fastapi import APIRouter
+
+from playhead.frontend.outputs import AdapterInfo
+from playhead.server.http.hangups import Json
+from playhead.server.service import Service
+from playhead.step import PAGE_SIZE
+
+
+def state_routes(service: Service) -> APIRouter:
+    router, engine, started = APIRouter(), service.engine, int(time.time())
+    core, facts, release = engine.core, engine.core.facts, version("playhead")
+
+    def card(name: str, adapter: AdapterInfo | None = None) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "playhead",
+            "root": adapter.path if adapter else engine.model,
+            "parent": service.names[0] if adapter else None,
+            "max_model_len": facts.plan.longest_request,
+        }
+
+    @router.get("/v1/models")
+    async def list_models() -> Json:
+        adapters = (card(name, info) for name, info in core.adapters.items())
+        return {"object": "list", "data": [*map(card, service.names), *adapters]}
+
+    @router.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> Json:
+        adapter = service.adapter_named(name)
+        return card(name, core.registry.find(adapter).info if adapter else None)
+
+    @router.get("/version")
+    async def get_version() -> Json:
+        return {"version": release}
+
+    @router.get("/model_info")
+    @router.get("/get_model_info")
+    async def model_info() -> Json:
+        served, config = core.served, facts.config
+        return {
+            "model_path": engine.model,
+            "served_model_name": service.names[0],
+            "tokenizer_path": served.folder.name,
+            "is_generation": True,
+            "model_type": config.get("model_type"),
+            "architectures": config.get("architectures"),
+            "has_image_understanding": False,
+            "has_audio_understanding": bool(core.encoder),
+            "weight_version": "default",
+            "tool_call_parser": served.tool_format and served.tool_format.name,
+            "reasoning_parser": engine.settings.reasoning_parser,
+        }
+
+    @router.get("/server_info")
+    @router.get("/get_server_info")
+    async def server_info() -> Json:
+        plan = facts.plan
+        capacity = plan.layout.capacity
+        limits = {
+            "context_length": capacity.context,
+            "max_req_input_len": plan.longest_request - 1,
+            "max_running_requests": capacity.seats,
+            "chunked_prefill_size": capacity.tokens,
+            "max_total_num_tokens": plan.cache_tokens,
+            "max_loras_per_batch": capacity.adapters,
+        }
+        return {
+            **vars(engine.settings),
+            **await model_info(),
+            **limits,
+            "device": facts.device,
+            "backend": facts.backend,
+            "page_size": PAGE_SIZE,
+            "dp_size": service.replicas,
+            "version": release,
+            "internal_states": [limits],
+        }
+
+    return router

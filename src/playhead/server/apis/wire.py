@@ -1,0 +1,153 @@
+"""The request fields that the routes which generate have in common."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from playhead.errors import RequestError, UnsupportedFieldError
+from playhead.frontend.job import Job
+from playhead.frontend.outputs import Output
+from playhead.frontend.params import MAX_SALT_LENGTH, SamplingParams
+from playhead.frontend.served import Prompt
+from playhead.server.apis.constraints import Constrained
+from playhead.server.apis.fields import Ids, RequestId, Texts, Wire, described
+from playhead.server.http.hangups import Json
+
+# Writes an output as an element of `choices`; in a stream, as one for each of some chunks.
+WriteChoice = Callable[[Output], Iterable[Json]]
+
+# SGLang's names for some of the engine's fields.
+_SYNONYMS = {"seed": "sampling_seed", "min_tokens": "min_new_tokens"}
+
+
+class SamplingFields(Constrained):
+    n: int = 1
+    best_of: int = 1
+    min_tokens: int | None = None
+    min_new_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] = {}
+    seed: int | None = None
+    sampling_seed: int | None = None
+    stop: Annotated[str | Texts, described("a string or a list of strings")] = []
+    stop_token_ids: Ids = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False
+
+    def own_field(self, field: str) -> str:
+        """The name under which this request gave one of the engine's fields."""
+        if field in _SYNONYMS and getattr(self, field) is None:
+            return _SYNONYMS[field]
+        constraint = self.constraint()
+        return constraint.spelling if constraint and constraint.field == field else field
+
+    def sampling_params(
+        self, max_tokens: int | None, top_logprobs: int, score_prompt: bool, salt: str | None
+    ) -> SamplingParams:
+        self.refuse_unknown()
+        if self.best_of not in (1, self.n):
+            raise UnsupportedFieldError("best_of", "is not supported; leave it out, and set n")
+        try:
+            logit_bias = {int(token): bias for token, bias in self.logit_bias.items()}
+        except ValueError:
+            raise RequestError("logit_bias", "its keys must be token ids") from None
+        constraint = self.constraint()
+        return SamplingParams(
+            max_tokens=max_tokens,
+            min_tokens=self._either_spelling("min_tokens"),
+            n=self.n,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=logit_bias,
+            seed=self._either_spelling("seed"),
+            stop=self.stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            skip_special_tokens=self.skip_special_tokens,
+            include_stop_str_in_output=self.include_stop_str_in_output or self.no_stop_trim,
+            top_logprobs=top_logprobs,
+            score_prompt=score_prompt,
+            cache_salt=salt,
+            **({constraint.field: constraint.value} if constraint else {}),
+        )
+
+    def _either_spelling(self, field: str) -> int | None:
+        given: set[int] = {getattr(self, name) for name in (field, _SYNONYMS[field])} - {None}
+        if len(given) > 1:
+            raise RequestError(_SYNONYMS[field], f"differs from {field}; give only one of them")
+        return given.pop() if given else None
+
+
+class Salted(Wire):
+    cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] | None = None
+    # SGLang's second one.
+    extra_key: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] | None = None
+
+    @property
+    def salt(self) -> str | None:
+        both = ascii((self.cache_salt, self.extra_key)).encode()
+        return hashlib.sha256(both).hexdigest() if self.extra_key else self.cache_salt
+
+
+def for_tenant(params: SamplingParams, tenant: str) -> SamplingParams:
+    """Confines a request to its tenant's prefix cache.
+
+    Every salt is hashed, so none that a client chooses can equal what another tenant's becomes.
+    """
+    both = ascii((tenant, params.cache_salt)).encode()
+    return replace(params, cache_salt=hashlib.sha256(both).hexdigest())
+
+
+class StreamOptions(Wire):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationRequest(SamplingFields, Salted):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    model: str | None = None
+    lora_path: str | None = None
+    rid: RequestId | None = None
+    request_id: RequestId | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+
+    def prompts(self, template_defaults: Mapping[str, Any]) -> Sequence[Prompt]:
+        raise NotImplementedError
+
+    def params(self) -> SamplingParams:
+        raise NotImplementedError
+
+    def writer(self, job: Job) -> WriteChoice:
+        raise NotImplementedError
+
+    def longest_reply(self, default: int | None) -> int | None:
+        limits = (self.max_completion_tokens, self.max_tokens, default)
+        return next((limit for limit in limits if limit is not None), None)
+
+    def own_field(self, field: str) -> str:
+        if field == "adapter":
+            return "lora_path" if self.lora_path else "model"
+        renamed = field == "max_tokens" and self.max_completion_tokens is not None
+        return "max_completion_tokens" if renamed else super().own_field(field)

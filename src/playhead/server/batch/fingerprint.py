@@ -1,0 +1,69 @@
+"""A digest of what a run's replies depend on, where a record's id holds only its name.
+
+It is stored in each record, so the same files must give the same digest in every release.
+"""
+
+import hashlib
+from collections.abc import Collection, Iterator
+
+from playhead.checkpoint.folder import Folder
+from playhead.checkpoint.tensors import list_model_tensors, list_tensors
+from playhead.engine.engine import AsyncEngine
+from playhead.frontend.served import ServedModel
+from playhead.frontend.text.tokenizer_files import files_in_use
+from playhead.settings import Settings
+
+# Settings that shape replies and that a record's id does not tell apart. Each counts only when it
+# is not at its default, so adding one leaves the digests of earlier runs as they were.
+_SETTINGS = (
+    *("trust_special_tokens", "chat_template_content_format"),
+    *("kv_cache_dtype", "reasoning_parser"),
+)
+_SAMPLED_BYTES = 1024  # From each end of each tensor: enough to tell a model from its fine-tune.
+
+
+def run_fingerprint(engine: AsyncEngine) -> str:
+    digest = hashlib.sha256()
+    for part in _parts(engine):
+        digest.update(hashlib.sha256(part).digest())
+    return digest.hexdigest()[:16]
+
+
+def adapter_digests(engine: AsyncEngine) -> Collection[str] | None:
+    """What a reply's `system_fingerprint` can be. None if the model adds an adapter of its own."""
+    media = engine.loaded.configured.model.media
+    return None if media and media.has_adapter else {i.digest for i in engine.adapters.values()}
+
+
+def _parts(engine: AsyncEngine) -> Iterator[bytes]:
+    model = engine.loaded.configured.folder
+    yield str(engine.settings.random_seed).encode()
+    for name in _SETTINGS:
+        if (value := getattr(engine.settings, name)) != getattr(Settings, name):
+            yield f"{name}={value}".encode()
+    yield from _files(model, ("config.json", "generation_config.json"))
+    yield from _weight_samples(model)
+    yield from _text_side(engine.loaded.served)
+    for name, info in sorted(engine.adapters.items()):
+        yield info.digest.encode()
+        yield from _text_side(engine.registry.find(name).served)
+
+
+def _text_side(served: ServedModel) -> Iterator[bytes]:
+    yield from _files(served.folder, ("generation_config.json", *files_in_use(served.folder)))
+    for source in (served.template.source, served.template.for_tools):
+        yield (source or "").encode(errors="replace")
+
+
+def _files(folder: Folder, names: Collection[str]) -> Iterator[bytes]:
+    for path in map(folder.find, names):
+        yield path.read_bytes() if path else b""
+
+
+def _weight_samples(folder: Folder) -> Iterator[bytes]:
+    for path in sorted({stored.path for stored in list_model_tensors(folder).values()}):
+        with path.open("rb", buffering=0) as file:
+            for start, size in sorted((t.start, t.size) for t in list_tensors(path).values()):
+                for place in (start, start + max(0, size - _SAMPLED_BYTES)):
+                    file.seek(place)
+                    yield file.read(min(size, _SAMPLED_BYTES))

@@ -1,0 +1,22 @@
+"""All that a server is started with, whether it is the only one or a replica."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from playhead.engine.frontend import Frontend
+from playhead.server.http.access import Access
+from playhead.server.service import Service
+from playhead.settings import Settings
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    model: str
+    settings: Settings
+    names: Sequence[str]
+    template_defaults: Mapping[str, Any]
+    replicas: int
+
+    def service(self, engine: Frontend, access: Access) -> Service:
+        return Service(engine, self.names, access, self.template_defaults, self.replicas)

@@ -1,0 +1,90 @@
+"""Loads and unloads adapters on every replica."""
+
+import asyncio
+from typing import Any
+
+import ray
+
+from playhead.adapters.files import open_adapter, steady_files
+from playhead.checkpoint.folder import Folder
+from playhead.engine.registry import ADAPTER_FILES, Confirm, not_loaded, pin_for_load
+from playhead.errors import EngineError, ModelError, PlayheadError
+from playhead.frontend.outputs import AdapterInfo
+from playhead.server.replicas.broadcast import ask_all
+from playhead.server.replicas.messages import Entry
+
+
+class SharedAdapters:
+    """The adapters of all the replicas. A change reaches every one, or is undone."""
+
+    def __init__(self, handle: Any, board: Any) -> None:
+        self.adapters: dict[str, AdapterInfo] = {}
+        self.version = 0  # The latest that has reached them all.
+        self._handle = handle
+        self._board = board
+        self._written = 0
+        self._entries: dict[str, Entry] = {}
+        self._changing = asyncio.Lock()
+
+    def listed(self) -> dict[str, AdapterInfo]:
+        return self.adapters
+
+    def info(self, name: str) -> AdapterInfo | None:
+        return self.adapters.get(name)
+
+    async def load_adapter(
+        self, name: str, path: str, *, pinned: bool | None = None, load_inplace: bool = False
+    ) -> AdapterInfo:
+        async with self._changing:
+            pinned = pin_for_load(self.info(name), pinned, load_inplace)
+            folder = await asyncio.to_thread(open_adapter, path, load_inplace)
+            return await self._load(name, folder, pinned)
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.remove(name)
+
+    async def put(self, name: str, folder: Folder, pinned: bool, confirm: Confirm) -> AdapterInfo:
+        async with self._changing:
+            return await self._load(name, folder, pinned, confirm)
+
+    async def remove(self, name: str) -> None:
+        async with self._changing:
+            if name not in self._entries:
+                raise not_loaded(name)
+            del self._entries[name], self.adapters[name]
+            await self._publish(name, None)
+
+    async def _load(
+        self, name: str, folder: Folder, pinned: bool, confirm: Confirm | None = None
+    ) -> AdapterInfo:
+        files = await asyncio.to_thread(_snapshot, folder)
+        entry = Entry(self._written + 1, folder.name, pinned, files)
+        try:
+            info = AdapterInfo(name, folder.name, await self._publish(name, entry), pinned)
+            if confirm:
+                await asyncio.to_thread(confirm, info)
+        except PlayheadError:
+            await self._publish(name, self._entries.get(name))
+            raise
+        self._entries[name], self.adapters[name] = entry, info
+        return info
+
+    async def _publish(self, name: str, entry: Entry | None) -> str:
+        """A replica that is down reads the board when it is back."""
+        self._written += 1
+        await self._board.write.remote(self._written, name, entry)
+        outcomes = await ask_all(self._handle, "sync", self._written, name)
+        if failure := next((each for each in outcomes if isinstance(each, PlayheadError)), None):
+            raise failure
+        if entry and not outcomes:
+            raise EngineError("no replica is running; retry shortly")
+        self.version = self._written
+        return str(outcomes[0]) if outcomes else ""
+
+
+def _snapshot(folder: Folder) -> Any:
+    try:
+        with steady_files(folder, ADAPTER_FILES) as paths:
+            return ray.put({name: path.read_bytes() for name, path in paths.items()})
+    except OSError as error:
+        raise ModelError(f"{folder.name}: cannot be read: {error}") from error

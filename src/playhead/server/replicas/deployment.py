@@ -1,0 +1,67 @@
+"""Starts the replicas on the Ray that is connected, and stops them."""
+
+import logging
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from playhead.errors import SettingsError
+from playhead.server.config import ServerConfig
+from playhead.server.replicas.adapters import SharedAdapters
+from playhead.server.replicas.directory import AdapterDirectory
+from playhead.server.replicas.replica import Replica
+from playhead.server.replicas.router import Router
+
+_ANY_NUMBER = 1 << 20  # Of requests in a replica: its own queue refuses the excess, at once.
+_CHECK_SECONDS = 2
+
+
+class Deployment:
+    def __init__(
+        self, recipe: ServerConfig, home: str | None, resources: dict[str, int], in_turn: bool
+    ) -> None:
+        """`resources` are those of one replica, as Ray's options for an actor."""
+        self._name = f"playhead-{uuid.uuid4().hex[:8]}"
+        quiet = {"log_level": "WARNING", "enable_access_log": False}
+        logging.getLogger("ray.serve").setLevel(logging.WARNING)
+        serve.start(proxy_location="Disabled", logging_config=quiet)
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        options = {"num_cpus": 0, "max_concurrency": _ANY_NUMBER, "scheduling_strategy": here}
+        board = ray.remote(AdapterDirectory).options(**options).remote()
+        self.has_failed: Callable[[], bool] = board.outlive.remote().future().done
+        deployment = serve.deployment(
+            Replica,
+            num_replicas=recipe.replicas,
+            ray_actor_options=resources,
+            max_ongoing_requests=_ANY_NUMBER,
+            max_constructor_retry_count=1,
+            health_check_period_s=_CHECK_SECONDS,
+            graceful_shutdown_wait_loop_s=0.1,
+            graceful_shutdown_timeout_s=_CHECK_SECONDS,
+            logging_config=quiet,
+            request_router_config=RequestRouterConfig(
+                request_router_class=Router, request_router_kwargs={"in_turn": in_turn}
+            ),
+        )
+        try:
+            self.handle: Any = serve.run(
+                deployment.bind(recipe, board, home), name=self._name, route_prefix=None
+            )
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, RuntimeError):
+                raise
+            cause = ray.get(board.failure.remote()) or str(error).strip().splitlines()[-1]
+            raise SettingsError(f"a replica cannot start: {cause}") from error
+        self.adapters = SharedAdapters(self.handle, board)
+
+    def summary(self) -> dict[str, str]:
+        return dict(self.handle.broadcast("summary").results()[0])
+
+    def close(self) -> None:
+        serve.delete(self._name)

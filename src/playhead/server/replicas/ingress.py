@@ -1,0 +1,131 @@
+"""The one address. It checks each request as a single server would, and passes it on."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from ray.exceptions import RayError
+
+from playhead.server.apis.adapters import AdapterHost, adapter_routes
+from playhead.server.apis.control import CONTROL_PATHS
+from playhead.server.app import assemble
+from playhead.server.http.access import PROBES, Access, Caller
+from playhead.server.http.errors import ApiError
+from playhead.server.http.guard import Traffic, is_form
+from playhead.server.http.hangups import encode, json_response
+from playhead.server.replicas.adapters import SharedAdapters
+from playhead.server.replicas.affinity import form_keys, prefix_keys
+from playhead.server.replicas.broadcast import ask_all
+from playhead.server.replicas.merging import merge_loads, merge_metrics
+from playhead.server.replicas.messages import Answer, Forwarded, Head
+from playhead.server.replicas.relay import Relay
+
+_WAIT_SECONDS = 30  # For a replica to take a request.
+_ASK_SECONDS = 5
+_SMALL_BODY = 1 << 16
+
+
+class Ingress:
+    def __init__(
+        self, handle: Any, adapters: SharedAdapters, names: Sequence[str], access: Access
+    ) -> None:
+        self._handle = handle
+        self._streaming = handle.options(stream=True, method_name="stream")
+        self._adapters = adapters
+        self._names = names
+        self._access = access
+        self._traffic = Traffic()
+
+    def app(self, traffic: Traffic, adapters: AdapterHost | None = None) -> FastAPI:
+        self._traffic = traffic
+        shared, admin, rest = APIRouter(), APIRouter(), APIRouter()
+        for path in {*PROBES} - {"/health_generate"}:
+            shared.add_api_route(path, self._health, methods=["GET", "HEAD", "POST"])
+        shared.add_api_route("/metrics", self._metrics)
+        for path in ("/v1/loads", "/get_load", "/load"):
+            shared.add_api_route(path, self._loads)
+        for path in CONTROL_PATHS:
+            admin.add_api_route(path, self._control, methods=["GET", "POST"])
+        rest.add_api_route("/{path:path}", self._forward, methods=["GET", "POST", "PUT"])
+        host = adapters or self._adapters
+        for_admins = [adapter_routes(host, self._names, self._access), admin]
+        return assemble(for_admins, [shared, rest], self._access, traffic, openapi_url=None)
+
+    async def _health(self) -> Response:
+        if None not in await ask_all(self._handle, "check_health", seconds=_ASK_SECONDS):
+            raise ApiError(503, "no replica is healthy")
+        return Response()
+
+    async def _metrics(self, http: Request) -> Response:
+        return Response(merge_metrics(await self._answers(http)), media_type=CONTENT_TYPE_LATEST)
+
+    async def _loads(self, http: Request) -> Response:
+        return json_response(merge_loads(await self._answers(http)))
+
+    async def _control(self, http: Request) -> Response:
+        if not (answers := await self._answers(http, from_all=True)):
+            raise ApiError(503, "no replica is running")
+        status, body = answers[0].status, answers[0].body
+        if status == 200 and b'"aborted":' in body:
+            total = sum(json.loads(each.body)["aborted"] for each in answers)
+            body = encode({**json.loads(body), "aborted": total})
+        return Response(
+            body, status, media_type="application/json" if body[:1] == b"{" else "text/plain"
+        )
+
+    async def _answers(self, http: Request, from_all: bool = False) -> list[Answer]:
+        request = await self._read(http)
+        # Only with this does a replica open its admin routes, so none can be reached by `_forward`.
+        request = replace(request, headers=[*request.headers, (b"host", b"localhost")])
+        outcomes = await ask_all(self._handle, "answer", request, seconds=_ASK_SECONDS)
+        answers = sorted(each for each in outcomes if isinstance(each, Answer))
+        if from_all and len(answers) < len(outcomes):
+            raise ApiError(503, "a replica has not answered; try again")
+        return answers
+
+    async def _forward(self, http: Request) -> Response:
+        if http.scope["path"].startswith("/v1/audio/"):
+            self._access.check_form(http.headers)
+        body, tenant = await http.body(), http.scope["call"].tenant
+        if is_form(http.headers):
+            keys = form_keys(body, self._names)
+        elif len(body) < _SMALL_BODY:
+            keys = prefix_keys(body, self._names, tenant)
+        else:
+            keys = await asyncio.to_thread(prefix_keys, body, self._names, tenant)
+        return Relay(self._pieces(await self._read(http, keys)))
+
+    async def _read(self, http: Request, keys: Sequence[int] = ()) -> Forwarded:
+        """The request, with what its API key entitles it to in place of the key."""
+        call = http.scope["call"]
+        headers = [pair for pair in http.headers.raw if pair[0] == b"content-type"]
+        headers += [(b"x-request-id", call.id.encode())]
+        body, version = await http.body(), self._adapters.version
+        caller = Caller(call.tenant, call.sees_names)
+        return Forwarded(http.method, http.scope["path"], headers, body, caller, version, keys)
+
+    async def _pieces(self, request: Forwarded) -> AsyncGenerator[Head | bytes, None]:
+        """A request that no replica has taken yet is not lost with one."""
+        deadline, taken = time.monotonic() + _WAIT_SECONDS, False
+        while not taken and (left := deadline - time.monotonic()) > 0:
+            response = self._streaming.remote(request)
+            try:
+                await asyncio.wait_for(anext(response), left)
+                taken = True
+                async for piece in response:
+                    yield piece
+                return
+            except (RayError, TimeoutError):
+                await asyncio.sleep(0 if taken else 0.1)
+            finally:
+                response.cancel()
+        if self._traffic.draining:
+            raise ApiError(503, "the server is shutting down", headers={"Retry-After": "1"})
+        if taken:
+            raise ApiError(502, "the replica that had this request has gone")
+        raise ApiError(503, "no replica is running", headers={"Retry-After": "5"})

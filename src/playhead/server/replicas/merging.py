@@ -1,0 +1,36 @@
+"""One answer from those of all the replicas."""
+
+import json
+from collections.abc import Sequence
+
+from prometheus_client.metrics_core import Metric
+from prometheus_client.parser import text_string_to_metric_families
+
+from playhead.server.apis.peer_metrics import exposition
+from playhead.server.replicas.messages import Answer
+
+
+def merge_metrics(answers: Sequence[Answer]) -> bytes:
+    """Each sample gets the label `replica`."""
+    merged: dict[str, Metric] = {}
+    for answer in answers:
+        for family in text_string_to_metric_families(answer.body.decode()):
+            into = merged.setdefault(
+                family.name, Metric(family.name, family.documentation, family.type)
+            )
+            for sample in family.samples:
+                into.add_sample(
+                    sample.name, {**sample.labels, "replica": str(answer.replica)}, sample.value
+                )
+    return exposition(merged.values())
+
+
+def merge_loads(answers: Sequence[Answer]) -> object:
+    """In whichever of the three forms they have."""
+    bodies, loads = [json.loads(answer.body) for answer in answers], []
+    if bodies and "server_load" in bodies[0]:
+        return {"server_load": sum(body["server_load"] for body in bodies)}
+    for answer, body in zip(answers, bodies, strict=True):
+        [load] = body if isinstance(body, list) else body["loads"]
+        loads.append(load | {"dp_rank": answer.replica, "pid": answer.pid})
+    return bodies[0] | {"loads": loads} if bodies and isinstance(bodies[0], dict) else loads

@@ -1,0 +1,147 @@
+"""One replica: an engine and the ordinary routes, called through Ray and not through a socket."""
+
+import asyncio
+import gc
+import os
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ray import serve
+from ray.exceptions import RayActorError, RayError
+from starlette.types import Message
+
+from playhead.checkpoint.folder import Folder
+from playhead.engine.engine import AsyncEngine
+from playhead.errors import EngineError, PlayheadError
+from playhead.server.app import create_app
+from playhead.server.config import ServerConfig
+from playhead.server.http.access import Access
+from playhead.server.http.guard import Traffic
+from playhead.server.replicas.embedded import settle_in
+from playhead.server.replicas.messages import Answer, Entry, Forwarded, Head
+
+
+class Replica:
+    async def __init__(self, recipe: ServerConfig, board: Any, home: str | None) -> None:  # type: ignore[misc]
+        """Ray awaits this, and sends no request before it has ended."""
+        if home:
+            settle_in(home)
+        self._board = board
+        self._watching = asyncio.ensure_future(self._end_with_front())
+        self._version = -1
+        self._unmet: dict[str, Entry | None] = {}  # Changes that failed, to be tried again.
+        self._failures: dict[str, PlayheadError] = {}
+        self._syncing = asyncio.Lock()
+        try:
+            self._engine = await asyncio.to_thread(AsyncEngine, recipe.model, recipe.settings)
+        except PlayheadError as error:
+            await board.note_failure.remote(str(error))
+            raise
+        self._engine.loaded.served.compiler.prepare()
+        self._app = create_app(recipe.service(self._engine, Access()), Traffic())
+        await self._catch_up(0)
+        for failure in self._failures.values():
+            raise failure
+        gc.freeze()
+
+    async def _end_with_front(self) -> None:
+        """Or after a kill, a cluster would keep the replicas and their devices for ever."""
+        with suppress(RayActorError):
+            await self._board.outlive.remote()
+        await asyncio.to_thread(serve.delete, serve.get_replica_context().app_name)
+
+    async def check_health(self) -> None:
+        if fault := self._engine.loop.door.fault:
+            raise EngineError(fault)
+
+    async def summary(self) -> dict[str, str]:
+        return self._engine.loaded.summary
+
+    async def sync(self, version: int, name: str) -> PlayheadError | str:
+        """Returns why `name` could not be loaded, or else its digest if it has one."""
+        await self._catch_up(version)
+        info = self._engine.registry.info(name)
+        return self._failures.get(name) or (info.digest if info else "")
+
+    async def _catch_up(self, version: int) -> None:
+        """Makes its adapters those on the board, if they are older than `version`."""
+        async with self._syncing:
+            if self._version >= version:
+                return
+            latest, changes = await self._board.changes.remote(self._version)
+            wanted, self._failures = self._unmet | changes, {}
+            for name, entry in wanted.items():
+                if entry is None and name in self._engine.registry:
+                    await self._engine.unload_adapter(name)
+            for name, entry in wanted.items():
+                if entry is None:
+                    continue
+                try:
+                    await asyncio.to_thread(self._load, name, entry, await entry.files)
+                except PlayheadError as error:
+                    self._failures[name] = error
+                except (OSError, MemoryError, RayError) as error:
+                    self._failures[name] = EngineError(f"a replica cannot load it: {error!r}")
+            self._unmet = {name: wanted[name] for name in self._failures}
+            self._version = latest
+
+    async def answer(self, request: Forwarded) -> Answer:
+        _, head, *pieces = [piece async for piece in self.stream(request)]
+        assert isinstance(head, Head)
+        body = b"".join(piece for piece in pieces if isinstance(piece, bytes))
+        return Answer(serve.get_replica_context().rank.rank, os.getpid(), head.status, body)
+
+    async def stream(self, request: Forwarded) -> AsyncIterator[Head | bytes | None]:
+        """None says that it has the request. Chunks that are ready together go as one."""
+        if self._engine.loop.door.closed:
+            os._exit(1)  # Ray would send it requests until it had failed three health checks.
+        yield None
+        if self._version < request.adapters_version:  # It was starting when they changed.
+            await asyncio.shield(self._catch_up(request.adapters_version))
+        sent: asyncio.Queue[Message | None] = asyncio.Queue()
+        unread = [{"type": "http.request", "body": request.body}]
+
+        async def receive() -> Message:
+            return unread.pop() if unread else await asyncio.Future[Message]()
+
+        scope = {
+            "type": "http",
+            "method": request.method,
+            "path": request.path,
+            "query_string": b"",
+            "headers": request.headers,
+            "caller": request.caller,
+        }
+        running = asyncio.ensure_future(self._app(scope, receive, sent.put))
+        running.add_done_callback(lambda task: sent.put_nowait(None))
+        try:
+            while True:
+                messages = [await sent.get(), *(sent.get_nowait() for _ in range(sent.qsize()))]
+                for piece in _pieces([*filter(None, messages)]):
+                    yield piece
+                if messages[-1] is None:
+                    return
+        finally:
+            running.cancel()
+
+    def _load(self, name: str, entry: Entry, files: dict[str, bytes]) -> None:
+        with tempfile.TemporaryDirectory() as root:
+            for file, content in files.items():
+                (path := Path(root, file)).parent.mkdir(exist_ok=True)
+                path.write_bytes(content)
+            folder = Folder(entry.path, Path(root))
+            self._engine.registry.load(name, folder, entry.pinned, replace=True)
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_engine"):
+            await asyncio.to_thread(self._engine.close)
+
+
+def _pieces(messages: list[Message]) -> Iterator[Head | bytes]:
+    if messages and "status" in messages[0]:
+        yield Head(messages[0]["status"], messages[0]["headers"])
+    if body := b"".join(message.get("body", b"") for message in messages):
+        yield body

@@ -1,0 +1,176 @@
+import random
+from collections import Counter
+
+import pytest
+
+from playhead.core.scheduler.rotation import TURN_STEPS
+from playhead.step import PAGE_SIZE
+from tests.core.scheduler.simulation import (
+    VOCAB,
+    Simulation,
+    continuation,
+    make_request,
+    score,
+    states,
+)
+
+
+def tokens(count, seed=0):
+    return random.Random(seed).choices(range(VOCAB), k=count)
+
+
+def expected_rows(request, scored, short_context=0):
+    prompt = request.tokens[: request.prompt_length]
+    of_prompt = states(request.namespace, prompt, 0 < short_context < len(prompt))
+    rows = list(map(score, of_prompt, prompt[1:])) if scored else []
+    for token in continuation(request, prompt, request.end + 1 - len(prompt), short_context):
+        rows.append(token)
+        if token.id in request.stop_ids:
+            break
+    return rows
+
+
+def random_request(rng, room, adapters):
+    prompt = tokens(rng.randint(0, 70), seed=rng.randrange(3))
+    prompt = (prompt + tokens(rng.choice([1, 1, 16, 30]), seed=rng.randrange(4)))[: room - 1]
+    max_tokens = rng.randint(0, min(60, room - len(prompt)))
+    stop_ids, scored = [0] * (rng.random() < 0.3), rng.random() < 0.15
+    adapter = rng.choice([None, *adapters])
+    return make_request(prompt, max_tokens, rng.randrange(2), stop_ids, scored, adapter), scored
+
+
+def run_random_load(seed, seen):
+    rng = random.Random(seed)
+    step_tokens, pages = rng.choice([1, 3, 17, 64, 200]), rng.choice([2, 5, 9, 16, 100])
+    seats = min(step_tokens, rng.choice([1, 2, 5, 13]))
+    buckets = sorted({*range(1, seats + 1), rng.randint(1, step_tokens), step_tokens})
+    device = rng.choice([{}, {"buckets": buckets, "pads": False, "adapter_bytes": 4}])
+    flights, shares, slots = rng.choice([1, 2]), rng.random() < 0.85, rng.choice([1, 2, 3])
+    limit = rng.choice([0, 0, 32, rng.randint(2, 100)])  # LongRoPE's.
+    world = Simulation(
+        step_tokens, seats, pages, flights, shares, slots, short_context=limit, **device
+    )
+    adapters = rng.choice(["", "", "x", "vwxyz"])
+    drafting, requests = rng.choice([0, 0.5]), {}
+    while len(requests) < 25 or not world.scheduler.idle:
+        if len(requests) < 25 and rng.random() < 0.3:
+            request, scored = random_request(rng, pages * PAGE_SIZE, adapters)
+            requests[world.add(request)] = scored
+        if requests and rng.random() < 0.02:
+            world.scheduler.finish(rng.choice(list(requests)), "cancelled")
+        if adapters and rng.random() < 0.05:
+            world.evicted[rng.choice(adapters)] = rng.randint(1, 5)
+        for request in world.scheduler.running:
+            if rng.random() < drafting:
+                true = continuation(request, request.tokens, rng.randint(1, 20), limit)
+                request.drafts = [t.id if rng.random() < 0.8 else (t.id + 1) % VOCAB for t in true]
+        seen["drafted"] += sum(len(span.drafts) for span in world.turn())
+        seen["late"] += len(world.steps)
+    world.drain()
+
+    for request, scored in requests.items():
+        rows, expected = world.rows[request], expected_rows(request, scored, limit)
+        assert request.finish
+        assert rows == (expected[: len(rows)] if request.finish == "cancelled" else expected)
+        seen[request.finish] += 1
+        seen["crossings"] += request.prompt_length <= limit < request.next_row
+        seen["hits"] += bool(request.cached_tokens)
+    seen["preemptions"] += world.scheduler.preemptions
+
+
+@pytest.mark.parametrize("batch", range(4))
+def test_under_random_load_every_request_ends_with_its_own_answer_and_no_page_is_lost(batch):
+    seen = Counter()
+    for seed in range(100 * batch, 100 * batch + 100):
+        run_random_load(seed, seen)
+    events = "drafted", "late", "hits", "preemptions", "crossings", "stop", "length", "cancelled"
+    for event in events:
+        assert seen[event] > 10, event
+
+
+def test_a_long_prompt_is_chunked_around_the_streams():
+    world = Simulation(tokens=32)
+    world.add(make_request(tokens(5, 1), 50))
+    world.turn()
+    world.add(make_request(tokens(100, 2), 1))
+    sizes = [[span.end - span.start for span in world.turn()] for _ in range(5)]
+    assert sizes == [[1, 31], [1, 31], [1, 31], [1, 7], [1]]
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_requests_that_arrive_together_compute_their_prefix_once(in_flight):
+    world = Simulation(tokens=100, in_flight=in_flight)
+    requests = [world.add(make_request(tokens(160) + tokens(9, i), 1)) for i in range(1, 7)]
+    world.drain()
+    assert [request.cached_tokens for request in requests] == [0] + [160] * 5
+    assert world.computed == 160 + 6 * 9
+
+
+def cached_tokens(world, prompt, **fields):
+    request = world.add(make_request(prompt, 1, **fields))
+    world.drain()
+    return request.cached_tokens
+
+
+def test_a_hit_stops_before_the_first_logits_that_are_needed_and_at_its_namespace():
+    world = Simulation()
+    assert cached_tokens(world, tokens(48)) == 0
+    assert cached_tokens(world, tokens(48)) == 32
+    assert cached_tokens(world, tokens(49)) == 48
+    assert cached_tokens(world, tokens(49), score_prompt=True) == 0
+    assert cached_tokens(world, tokens(49), salt=1) == 0
+
+
+def test_the_prefix_used_longest_ago_is_evicted_first_and_from_its_end():
+    world = Simulation(pages=6)
+    a, b, c = (tokens(33, seed) for seed in range(3))
+    assert [cached_tokens(world, prompt) for prompt in (a, b, a, c)] == [0, 0, 32, 0]
+    assert [cached_tokens(world, prompt) for prompt in (a, b)] == [32, 16]
+
+
+def test_the_youngest_request_is_the_one_preempted():
+    world = Simulation(pages=6)
+    old, young = (world.add(make_request(tokens(10, seed), 80)) for seed in (1, 2))
+    while not world.scheduler.preemptions:
+        world.turn()
+    assert (list(world.scheduler.running), list(world.scheduler.waiting)) == ([old], [young])
+    world.drain()
+    assert world.rows[young] == expected_rows(young, scored=False)
+
+
+def test_replies_that_outgrow_the_short_frequencies_together_compute_their_prompt_once_more():
+    world = Simulation(tokens=200, short_context=100)
+    requests = [world.add(make_request(tokens(99), 5)) for _ in range(3)]
+    world.drain()
+    assert all(world.rows[each] == expected_rows(each, False, 100) for each in requests)
+    assert world.computed == 2 * 96 + 3 * (100 - 96) + 3 * (103 - 96)
+    assert world.scheduler.preemptions == 0
+
+
+@pytest.mark.parametrize("waiting", [1, 2, 5])
+def test_a5_an_adapter_waits_a_bounded_time_for_its_turn_and_the_base_needs_none(waiting):
+    world = Simulation(seats=16, pages=500, adapters=2)
+    for adapter in "xxyy":
+        world.add(make_request(tokens(5), 400, adapter=adapter))
+    world.turn()
+    late = [None, *"abcde"[:waiting]]
+    for adapter in late:
+        world.add(make_request(tokens(5), 400, adapter=adapter))
+    steps = [{span.adapter for span in world.turn()} for _ in range(200)]
+
+    assert all(None in step and len(step) == 3 for step in steps)
+    bound = TURN_STEPS * -(-waiting // 2)
+    for adapter in ["x", "y", *late]:
+        assert all(any(adapter in step for step in steps[i : i + bound + 1]) for i in range(150))
+
+
+def test_an_adapter_that_is_being_read_back_holds_up_no_other_request():
+    world = Simulation()
+    world.evicted["x"] = 5
+    slow = world.add(make_request(tokens(5), 3, adapter="x"))
+    quick = world.add(make_request(tokens(5), 3, adapter="y"))
+    for _ in range(3):
+        world.turn()
+    assert (quick.finish, slow.finish) == ("length", None)
+    world.drain()
+    assert slow.finish == "length"
