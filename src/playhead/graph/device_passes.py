@@ -14,7 +14,7 @@ def cast(graph: Graph, dtype: str) -> Graph:
 
     def held(module: Module) -> Module:
         weight = module.weight
-        if weight.packing or len(weight.shape) == 1:
+        if weight.packing or not weight.is_matrix:
             return module
         return replace(module, weight=replace(weight, dtype=dtype))
 

@@ -73,6 +73,11 @@ class Weight:
     def size(self) -> int:
         return prod(self.shape)
 
+    @property
+    def is_matrix(self) -> bool:
+        """Any other weight is small, and every backend holds it as float32."""
+        return len(self.shape) == 2
+
 
 @dataclass(frozen=True)
 class Module:

@@ -45,7 +45,7 @@ def quantise(graph: Graph, dtype: str) -> Graph:
 
     def rounded(module: Module) -> Module:
         weight = module.weight
-        if len(weight.shape) == 1 or not weight.rounds:
+        if not (weight.is_matrix and weight.rounds):
             return module
         packing = Packing(BLOCK_INPUTS, depth=weight.shape[1] + -weight.shape[1] % BLOCK_INPUTS)
         weight = replace(weight, dtype="int8" if weight in tables else dtype, packing=packing)

@@ -5,6 +5,7 @@ from itertools import count
 
 from playhead.graph import ops
 from playhead.graph.ops import Cut, Graph, Module, Op, Routing, Value, Weight
+from playhead.graph.recurrent import Conv, DeltaRule
 
 _SIBLING_INDICES = 1 << 24  # Far above the values that passes add to the first graph.
 
@@ -126,6 +127,28 @@ class Recorder:
         return self._note(
             ops.LatentAttention(inputs, out, layer=layer, scale=scale, first_key=first_key)
         )
+
+    def conv(
+        self, parts: Sequence[Value], module: str, taps: int, bias: bool = False, silu: bool = True
+    ) -> Value:
+        """A causal, depthwise convolution, whose channels are the `parts` side by side."""
+        width = sum(part.width for part in parts)
+        filters = Module(
+            module,
+            Weight(f"{module}.weight", (width, 1, taps)),
+            Weight(f"{module}.bias", (width,)) if bias else None,
+        )
+        return self._note(Conv(tuple(parts), self._new(width), (filters,), layer=module, silu=silu))
+
+    def delta_rule(
+        self, qkv: Value, a: Value, b: Value, module: str, key_heads: int, value_dim: int
+    ) -> Value:
+        """`qkv` is all the queries, then the keys, then the values. `a` and `b` have a number for
+        each value head, as do the module's `A_log` and `dt_bias`."""
+        names = f"{module}.A_log", f"{module}.dt_bias"
+        rates = tuple(Module(name, Weight(name, (a.width,))) for name in names)
+        out = self._new(a.width * value_dim)
+        return self._note(DeltaRule((qkv, a, b), out, rates, layer=module, key_heads=key_heads))
 
     def gated(self, gate: Value, up: Value, gelu: bool = False) -> Value:
         return self._note(ops.Gated((gate, up), self._new(gate.width), gelu=gelu))

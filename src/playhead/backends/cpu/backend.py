@@ -64,7 +64,7 @@ class CpuBackend:
         return 0
 
     def weight_bytes(self, weight: Weight) -> int:
-        if len(weight.shape) == 1:
+        if not weight.is_matrix:
             return aligned(4 * weight.size)
         return aligned(self.device.matrix_bytes(native_shape(weight)))
 

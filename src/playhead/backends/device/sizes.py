@@ -40,7 +40,7 @@ def grouping(packing: Packing) -> Grouping:
 
 
 def weight_bytes(weight: Weight) -> int:
-    if len(weight.shape) == 1:
+    if not weight.is_matrix:
         return 4 * weight.size
     if not (packing := weight.packing):
         return ITEM_BYTES[weight.dtype] * weight.size
