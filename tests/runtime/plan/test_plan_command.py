@@ -61,7 +61,7 @@ def test_the_memory_adds_up(plan):
     found = plan()
     *parts, total = found["memory"].values()
     linears = 48 * 5120 * (2 * 5120 + 2 * 1024 + 3 * 13824)
-    weights = linears * (0.5 + 3 / 128) + 2 * 152064 * 5120 * 2
+    weights = linears * (0.5 + 4 / 128) + 2 * 152064 * 5120 * 2
     assert found["memory"]["weights"] == pytest.approx(weights, rel=0.005)
     assert found["memory"]["cache"] == (found["cache_tokens"] + 16) * 48 * 2 * 1024 * 2
     assert 79.9 * GIB < sum(parts) == total <= 80 * GIB
@@ -134,7 +134,7 @@ def test_listed_buckets_replace_the_defaults(plan, flags, buckets):
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        ("--device cuda --device-memory 8GiB", "not enough memory: 9.4 GiB weights +"),
+        ("--device cuda --device-memory 8GiB", "not enough memory: 9.5 GiB weights +"),
         ("--device mps --backend triton", "no kernels for --device mps"),
         ("--reasoning-parser nonesuch", "--reasoning-parser nonesuch: must be one of"),
         ("--cuda-graph-bs 4 0", "--cuda-graph-bs 0: must be from 1"),
