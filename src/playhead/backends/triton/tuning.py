@@ -24,6 +24,7 @@ from playhead.progress import progress_bar
 from playhead.step import ceil_div
 
 _WORTH_A_CHANGE = 0.97  # Of the default's time. A smaller gain may be noise.
+_MOST_UNROUNDED_ROWS = 64  # Up to here a product is bound by its weights, so inputs stay 16-bit.
 _TOLERANCE = 0.1  # Of the largest output. Rounding the inputs to FP8 costs about a third of it.
 
 
@@ -58,7 +59,8 @@ def candidates(problem: Problem, table: TileTable) -> list[Choice]:
     choices: list[Choice] = [own]
     if not is_stack:
         choices = [table.linear(problem), own, "mm"]
-        choices += ["scaled_mm"] if problem.kind == "fp8" else []
+        if problem.kind == "fp8" and problem.rows > _MOST_UNROUNDED_ROWS:
+            choices.append("scaled_mm")
     if problem.rows <= 64:
         sides = product([problem.rows], (64, 128), (64, 128, 256))
     else:
