@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from playhead.checkpoint.folder import open_folder
 from playhead.frontend.served import AdapterTexts
 from playhead.frontend.text.detokenizer import Detokenizer, detokenize
+from playhead.frontend.text.tokenizer_files import build_pipeline, read_tokenizer_files
 from tests.support.checkpoints import SMOLLM2
 from tests.support.vocabularies import (
     BYTE_LEVEL,
@@ -46,6 +47,8 @@ FAMILIES = [
     *((kind, "LlamaTokenizer", SENTENCEPIECE) for kind in ("llama", "mistral", "phi3", None)),
     *((kind, "LlamaTokenizerFast", BYTE_LEVEL) for kind in ("llama", "deepseek_v3", "qwen3")),
     *((kind, "Qwen2Tokenizer", BYTE_LEVEL) for kind in ("qwen2", "qwen3", "qwen3_moe", "llama")),
+    *((kind, "Qwen2Tokenizer", BYTE_LEVEL) for kind in ("qwen3_5", "qwen3_5_moe", "qwen3_next")),
+    ("qwen3_5_text", "Qwen3_5Tokenizer", BYTE_LEVEL),
     *((kind, "GPT2Tokenizer", BYTE_LEVEL) for kind in ("granite", "phi3")),
     *((kind, "GemmaTokenizer", SENTENCEPIECE) for kind in ("gemma3_text", "gemma3")),
     *((kind, "LlamaTokenizerFast", SENTENCEPIECE) for kind in ("llama", "ministral")),
@@ -144,6 +147,14 @@ def test_an_added_word_keeps_its_accents_under_a_byte_level_decoder(tmp_path):
     tokenizer.add_tokens(["café"])
     ours = served(save_files(tmp_path, tokenizer)).tokenizer
     assert detokenize(ours, ours.encode("a café", False), True) == "a café"
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_text"])
+def test_qwen3_5_keeps_marks_in_words_although_its_config_names_qwen2(tmp_path, model_type):
+    name = {"tokenizer_class": "Qwen2Tokenizer"}
+    save_files(tmp_path, pipeline("byte-level"), model_type, **name)
+    ours, _ = build_pipeline(read_tokenizer_files(open_folder(str(tmp_path))))
+    assert len(ours.pre_tokenizer.pre_tokenize_str("नमस्ते")) == 1
 
 
 def test_splits_that_auto_tokenizer_would_discard_are_kept():

@@ -26,10 +26,15 @@ _WANTED = ("_token", "_tokens", "added_tokens_decoder", *_CLASS_FIELDS)
 
 # Transformers takes these model types' tokenizer.json as it is, whatever class their config names.
 _TYPES_WITHOUT_CLASS = ("mistral", "ministral", "phi3", "granite", "glm4_moe_lite")
-_DEFAULT_CLASSES = {
+# It gives these their own class, since their published configs name another.
+_FIXED_CLASSES = {
     "qwen2": "Qwen2",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5"),
+}
+_DEFAULT_CLASSES = {
     "qwen3": "Qwen2",
     "qwen3_moe": "Qwen2",
+    "qwen3_next": "Qwen2",
     "gemma3": "Gemma",
     "gemma3_text": "Gemma",
 }
@@ -39,12 +44,14 @@ _DEFAULT_TOKENS = {
     "CodeLlama": {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
     "Gemma": {f"{name}_token": f"<{name}>" for name in ("unk", "bos", "eos", "pad", "mask")},
     "Qwen2": dict.fromkeys(("unk_token", "eos_token", "pad_token"), _END_OF_TEXT),
+    "Qwen3_5": dict.fromkeys(("unk_token", "eos_token", "pad_token"), _END_OF_TEXT),
     "GPT2": dict.fromkeys(("unk_token", "bos_token", "eos_token"), _END_OF_TEXT),
 }
-_QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[LETTERS]+|\p{N}| ?[^\sLETTERS\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN_LETTERS = {"Qwen2": r"\p{L}", "Qwen3_5": r"\p{L}\p{M}"}
 
 
 @dataclass(frozen=True)
@@ -151,16 +158,15 @@ def _tokenizer_class(files: TokenizerFiles, pipeline: tokenizers.Tokenizer) -> s
     declared = declared.removesuffix("Fast").removesuffix("Tokenizer")
     if files.model_type in _TYPES_WITHOUT_CLASS or not isinstance(pipeline.model, models.BPE):
         return ""
-    kind = declared
-    if not declared or files.model_type == "qwen2":
-        kind = _DEFAULT_CLASSES.get(files.model_type, "")
+    kind = declared or _DEFAULT_CLASSES.get(files.model_type, "")
+    kind = _FIXED_CLASSES.get(files.model_type, kind)
     if not has_decoder(pipeline, "ByteLevel"):
         return kind if kind in ("Llama", "CodeLlama", "Gemma") else ""
     # SmolLM2, for one, names GPT-2's class and was trained with each digit split off.
     has_own_splits = isinstance(pipeline.pre_tokenizer, pre_tokenizers.Sequence)
-    if has_own_splits and declared != "Qwen2":
+    if has_own_splits and declared not in _QWEN_LETTERS:
         return ""
-    return kind if kind in ("Qwen2", "GPT2") else ""
+    return kind if kind in (*_QWEN_LETTERS, "GPT2") else ""
 
 
 def _rebuild(pipeline: tokenizers.Tokenizer, kind: str, config: Mapping[str, Any]) -> None:
@@ -171,8 +177,9 @@ def _rebuild(pipeline: tokenizers.Tokenizer, kind: str, config: Mapping[str, Any
     if kind == "GPT2":
         pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix))
         return
-    if kind == "Qwen2":
-        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN2_WORDS), "isolated")
+    if kind in _QWEN_LETTERS:
+        pattern = _QWEN_WORDS.replace("LETTERS", _QWEN_LETTERS[kind])
+        words = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix), use_regex=False)
         pipeline.normalizer = normalizers.NFC()
         pipeline.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
