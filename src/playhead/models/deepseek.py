@@ -5,10 +5,10 @@ from functools import partial
 
 from playhead.checkpoint.config import Config
 from playhead.graph.ops import Routing, Value
-from playhead.graph.recorder import Recorder
 from playhead.models.dense import DenseDecoder, Variant
 from playhead.models.experts import count_experts, routed
 from playhead.models.model import Model
+from playhead.models.mtp import MtpModules, record_with_mtp
 
 _LATENT_EPS = 1e-6  # The norms inside attention do not follow rms_norm_eps.
 _SHARED = {
@@ -57,13 +57,10 @@ class _Latent(DenseDecoder):
         return replace(super().build(), spare=spare, with_mtp=with_mtp)
 
     def attention(self, x: Value, i: int) -> Value:
-        """`kv_b_proj` is absorbed: its key half meets the queries, its value half the result."""
+        """MLA, with `kv_b_proj` absorbed: its keys meet the queries, and its values the result."""
         g, config, heads = self.g, self.config, self.heads
-        name, rotary, bias = (
-            f"{self.layer_name(i)}.self_attn",
-            self.rotaries[0],
-            self.variant.qkv_bias,
-        )
+        name = f"{self.layer_name(i)}.self_attn"
+        rotary, bias = self.rotaries[0], self.variant.qkv_bias
         plain, turned = config.integer("qk_nope_head_dim"), self.head_dim
         rank, value = config.integer("kv_lora_rank"), config.integer("v_head_dim")
         if query_rank := config.integer("q_lora_rank", 0, least=0):
@@ -106,28 +103,12 @@ class _Latent(DenseDecoder):
         return i < self.layers and kinds[i] == "dense"
 
     def _with_mtp(self, spare: tuple[str, ...], drafts: int) -> Model:
-        """The model's own step fills the MTP layer's part of each page, so a hit covers it too."""
-        g = self.g = Recorder()
-        x = embedded = self.start()
-        for i in range(self.layers):
-            x = self.layer(x, i)
-        hidden, name = self.norm(x, "model.norm"), self.layer_name(self.layers)
-        before = g.recall(self.width, hidden)
-        g.keep(hidden, drafts + 1)
-        self.layer(self._mtp_input(embedded, before, name), self.layers)
-        graph = g.sample(self.logits(g.take_rows(hidden)))
-
-        g = self.g = g.sibling()
-        x = self._mtp_input(self.start(), g.recall(self.width), name)
-        hidden = self.norm(self.layer(x, self.layers), f"{name}.shared_head.norm")
-        g.keep(hidden, drafts + 1)
-        drafting = g.sample(self.logits(g.take_rows(hidden)))
+        name = self.layer_name(self.layers)
+        parts = ("enorm", "hnorm", "eh_proj", "shared_head.norm")
+        modules = MtpModules(*(f"{name}.{part}" for part in parts))
+        graph, drafting = record_with_mtp(self, modules, drafts)
         copies = f"{name}.embed_tokens.", f"{name}.shared_head.head."
         return Model(graph, self.context, (*copies, *spare[1:]), drafting)
-
-    def _mtp_input(self, embedded: Value, before: Value, name: str) -> Value:
-        both = self.g.join(self.norm(embedded, f"{name}.enorm"), self.norm(before, f"{name}.hnorm"))
-        return self.g.linear(both, f"{name}.eh_proj", self.width)
 
 
 def build_v2(config: Config) -> Model:

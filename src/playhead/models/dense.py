@@ -59,7 +59,7 @@ class DenseDecoder:
         x = self.start()
         for i in range(self.layers):
             x = self.layer(x, i)
-        x = self.norm(self.g.take_rows(x), f"{self.variant.root}model.norm")
+        x = self.final_norm(self.g.take_rows(x))
         return Model(self.g.sample(self.logits(x)), self.context)
 
     @property
@@ -74,6 +74,7 @@ class DenseDecoder:
         return min(longest, trained, chunks.integer("chunk_size"))
 
     def start(self) -> Value:
+        """Records the embedding, which it returns, and the angles that the layers' RoPE share."""
         x = self.embed()
         distinct = dict.fromkeys(filter(None, self.rotaries))
         self.angles = {
@@ -88,6 +89,9 @@ class DenseDecoder:
         name = f"{self.variant.root}model.embed_tokens"
         x = self.g.embed(name, self.config.integer("vocab_size"), self.width)
         return self.g.supply(x) if self.variant.takes_embeddings else x
+
+    def final_norm(self, x: Value) -> Value:
+        return self.norm(x, f"{self.variant.root}model.norm")
 
     def logits(self, x: Value) -> Value:
         root, vocab = self.variant.root, self.config.integer("vocab_size")
@@ -135,11 +139,11 @@ class DenseDecoder:
         return g.linear(g.gated(gate, up, self.gelu), f"{name}.down_proj", self.width, bias)
 
     def read_rotaries(self) -> list[Rotary | None]:
-        """Each layer's, or None for one without RoPE."""
+        """Reads each layer's RoPE, or None for a layer without it."""
         return [read_rotary(self.config, self.head_dim)] * self.layers
 
     def read_windows(self) -> list[int]:
-        """Each layer's sliding window, or 0."""
+        """Reads each layer's sliding window, or 0 for full attention."""
         config, window = self.config, self.variant.window
         if not config.has("layer_types"):
             return [window * self.is_windowed(i) for i in range(self.layers)]
@@ -151,5 +155,5 @@ class DenseDecoder:
         return [known[kind] for kind in kinds]
 
     def is_windowed(self, i: int) -> bool:
-        """Where the config lists no layer types."""
+        """Whether a layer has the sliding window, in a config that lists no layer types."""
         return i >= self.variant.first_windowed_layer

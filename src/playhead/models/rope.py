@@ -11,9 +11,10 @@ from playhead.checkpoint.config import Config
 Frequencies = NDArray[np.float64]
 
 _ORIGINAL = "original_max_position_embeddings"
+_PART = "partial_rotary_factor"
 # Transformers reads each of these for some kinds of RoPE, and skips it for the others.
 _FIELDS = {
-    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL),
+    *("rope_type", "type", "rope_theta", _PART, "factor", _ORIGINAL),
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "attention_factor"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     *("finetuned", "attn_factor"),  # Published configs have these, and Transformers skips them.
@@ -26,6 +27,8 @@ _NEUTRAL = {"extrapolation_factor": (1,), "apply_yarn_scaling": (True,)}
 
 @dataclass(frozen=True)
 class Rotary:
+    """One layer's RoPE, and the longest context that it was made for."""
+
     frequencies: tuple[float, ...]
     scale: float
     context: int
@@ -35,14 +38,17 @@ class Rotary:
     short_context: int = 0
 
 
-def read_rotary(config: Config, dim: int) -> Rotary:
+def read_rotary(config: Config, head_dim: int, partial: bool = False) -> Rotary:
+    """Reads RoPE and its scaling. Only a `partial` one may leave the end of each head unturned."""
     rope, type_field = _section(config)
     # Dynamic scaling starts only past max_position_embeddings, which is where the context ends.
     rope.expect(type_field, "default", "dynamic", "linear", "llama3", "yarn", "longrope")
     kind = rope.text(type_field, "default")
     _refuse_unknown(rope)
-    for section in (config, rope):
-        section.expect("partial_rotary_factor", 1)
+    if not partial:
+        config.expect(_PART, 1)
+        rope.expect(_PART, 1)
+    dim = _turned_size(config, rope, head_dim)
     config.expect("rope_interleaved", False)
 
     theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
@@ -51,7 +57,7 @@ def read_rotary(config: Config, dim: int) -> Rotary:
     weight = 0 if kind == "default" else rope.number("mscale_all_dim", 0, allow_zero=True)
     scores = _magnitude(rope.number("factor", context / original), weight) ** 2
     if kind == "longrope":
-        long = read_long_rotary(config.with_fields({_ORIGINAL: original}), dim)
+        long = read_long_rotary(config.with_fields({_ORIGINAL: original}), head_dim)
         return replace(long, score_factor=scores)
     frequencies = theta ** -(np.arange(0, dim, 2) / dim)
     scale = 1.0
@@ -73,10 +79,7 @@ def read_long_rotary(config: Config, head_dim: int) -> Rotary:
     rope, type_field = _section(config)
     rope.expect(type_field, "default", "longrope", "su", "yarn")
     _refuse_unknown(rope)
-    field = "partial_rotary_factor"
-    dim = int(head_dim * rope.number(field, config.number(field, 1)))
-    if dim % 2 or not 0 < dim <= head_dim:
-        config.refuse(field, "must leave an even part of each head")
+    dim = _turned_size(config, rope, head_dim)
     theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
     frequencies = theta ** -(np.arange(0, dim, 2) / dim)
     context = config.integer("max_position_embeddings")
@@ -97,6 +100,13 @@ def read_long_rotary(config: Config, head_dim: int) -> Rotary:
     return replace(short, long_frequencies=slowed_by("long_factor"), short_context=original)
 
 
+def _turned_size(config: Config, rope: Config, head_dim: int) -> int:
+    dim = int(head_dim * rope.number(_PART, config.number(_PART, 1)))
+    if dim % 2 or not 0 < dim <= head_dim:
+        (rope if rope.has(_PART) else config).refuse(_PART, "must leave an even part of each head")
+    return dim
+
+
 def _float32s(frequencies: Frequencies) -> tuple[float, ...]:
     return tuple(frequencies.astype(np.float32).tolist())
 
@@ -107,7 +117,7 @@ def _refuse_unknown(rope: Config) -> None:
 
 
 def _section(config: Config) -> tuple[Config, str]:
-    """The settings, and the field that names their kind."""
+    """Finds RoPE's settings, and the field that names their kind."""
     rope = config.section(
         "rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters"
     )
