@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from playhead.adapters.keys import OTHER_NAMES
+from playhead.adapters.keys import OTHER_NAMES, module_named
 from playhead.adapters.sites import Site
 from playhead.checkpoint.tensors import StoredTensor, Tensor
 
@@ -22,6 +22,8 @@ _ONE_EXPERT = re.compile(r"\.experts\.\d+\.(gate|up|down)_proj$")
 
 
 class Stacked(NamedTuple):
+    """A low-rank update to one parameter that holds all of a layer's experts."""
+
     parameter: str  # As rank and alpha patterns see it.
     down_key: str
     up_key: str
@@ -37,7 +39,7 @@ def split_by_expert(
     split = dict(tensors)
     for key, stored in tensors.items():
         match = _ALONG_AN_AXIS.fullmatch(key)
-        count = _count_experts(match[2], sites) if match else 0
+        count = len(_list_experts(match[2], sites)) if match else 0
         if not (match and count and len(stored.shape) == 3 and stored.shape[0] in (1, count)):
             continue
         kind = OTHER_NAMES.get(match[3], match[3])
@@ -53,7 +55,7 @@ def split_by_expert(
 
 
 def stacked_parameter(module: str) -> str | None:
-    """The parameter that Transformers 5 holds a module in, if that is an expert's."""
+    """Names the parameter that Transformers 5 holds an expert's module in. None for others."""
     match = _ONE_EXPERT.search(module)
     if not match:
         return None
@@ -65,20 +67,19 @@ def find_stacked(
 ) -> Iterator[Stacked]:
     for key, stored in tensors.items():
         match, up_key = _KEY.fullmatch(key), key.replace("lora_A", "lora_B")
-        if not match or up_key not in tensors or f"{match[1]}.0.down_proj" not in sites:
+        if not (match and up_key in tensors and (names := _list_experts(match[1], sites))):
             continue
-        name, count = match[1], _count_experts(match[1], sites)
-        hidden, inner = sites[f"{name}.0.down_proj"].module.weight.shape
+        hidden, inner = sites[f"{names[0]}.down_proj"].module.weight.shape
         if (tensors[up_key].shape[:1], stored.shape[1:]) == ((hidden,), (inner,)):
             parameter, kinds, shape = "down_proj", ["down_proj"], (hidden, inner)
         else:
             parameter, kinds, shape = "gate_up_proj", ["gate_proj", "up_proj"], (2 * inner, hidden)
-        experts = [[f"{name}.{i}.{kind}" for kind in kinds] for i in range(count)]
-        yield Stacked(f"{name}.{parameter}", key, up_key, experts, *shape)
+        experts = [[f"{name}.{kind}" for kind in kinds] for name in names]
+        yield Stacked(f"{match[1]}.{parameter}", key, up_key, experts, *shape)
 
 
 def unstack(stacked: Stacked, down: Tensor, up: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """A's rows are [expert, rank], but B's columns are [rank, expert]."""
+    """Yields each module's A and B. A's rows are [expert, rank], B's columns [rank, expert]."""
     count = len(stacked.experts)
     for i, (modules, own) in enumerate(
         zip(stacked.experts, np.split(down.raw, count), strict=True)
@@ -87,8 +88,9 @@ def unstack(stacked: Stacked, down: Tensor, up: Tensor) -> Iterator[tuple[str, T
             yield module, Tensor(down.dtype, own), Tensor(up.dtype, np.ascontiguousarray(rows))
 
 
-def _count_experts(name: str, sites: Mapping[str, Site]) -> int:
-    count = 0
-    while f"{name}.{count}.down_proj" in sites:
-        count += 1
-    return count
+def _list_experts(trained: str, sites: Mapping[str, Site]) -> list[str]:
+    """Lists the graph's names for the experts of the block that a trainer knew by this name."""
+    names: list[str] = []
+    while module := module_named(f"{trained}.{len(names)}.down_proj", sites):
+        names.append(module.removesuffix(".down_proj"))
+    return names

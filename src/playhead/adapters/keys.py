@@ -5,6 +5,7 @@ from collections.abc import Container, Mapping
 
 from playhead.adapters.files import WEIGHTS_FILE
 from playhead.adapters.sites import Site
+from playhead.checkpoint.layouts import other_spellings
 from playhead.checkpoint.tensors import FLOAT_DTYPES, StoredTensor
 from playhead.errors import ModelError
 
@@ -41,25 +42,28 @@ _LONGEST_KEY = 512
 # Tinker's names, which SGLang reads too.
 OTHER_NAMES = {"unembed_tokens": "lm_head", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
-# Where the text model's parts are: alone, or beside vision or audio in Transformers 5 and 4.
-_TEXT_ROOTS = ("model.language_model.", "language_model.model.", "model.")
-_HEADS = ("lm_head", "language_model.lm_head", "model.lm_head")
-_VISION = ("vision_tower.", "multi_modal_projector.")
+_VISION = ("vision_tower.", "multi_modal_projector.", "visual.")
+_RECURRENCE = re.compile(r"\.(conv1d|A_log|dt_bias)(\.|$)")
 
 
 def sort_tensors(
     source: str, tensors: Mapping[str, StoredTensor], sites: Mapping[str, Site]
 ) -> dict[str, dict[str, str]]:
-    """For each module, the key of each role."""
+    """Finds, for each module, the key of the tensor that has each role."""
     found: dict[str, dict[str, str]] = {}
     for key in tensors:
         if _FOR_TRAINING.search(key):
             continue
+        if found_in := _RECURRENCE.search(key):
+            raise ModelError(
+                f"{source}: tensor {key!r:.200} changes a recurrent layer's {found_in[1]}, which "
+                "no adapter may; train the layer's projections only, or merge it into the model"
+            )
         if len(key) > _LONGEST_KEY or not (parts := _split(key)):
             raise ModelError(f"{source}: tensor {key!r:.200} is not a part of LoRA that is known")
         trained, role = parts
         # A saved copy of a parent module puts its marker in the middle of the name.
-        module = _module_named(trained.replace(".modules_to_save.", "."), sites)
+        module = module_named(trained.replace(".modules_to_save.", "."), sites)
         if not module:
             if "lm_head" not in sites and trained.removeprefix("model.").startswith(_VISION):
                 continue  # No text passes through it.
@@ -78,18 +82,17 @@ def sort_tensors(
 
 
 def trained_name(key: str) -> str:
-    """The module of a key that `sort_tensors` has accepted, as PEFT's patterns saw it."""
+    """Names the module of a key that `sort_tensors` has accepted, as PEFT's patterns saw it."""
     parts = _split(key)
     assert parts
     return parts[0]
 
 
-def other_spellings(module: str) -> list[str]:
-    """The module's names in each class that Transformers may have loaded its model as."""
-    if module in _HEADS:
-        return list(_HEADS)
-    root = next((root for root in _TEXT_ROOTS if module.startswith(root)), None)
-    return [other + module.removeprefix(root) for other in _TEXT_ROOTS] if root else [module]
+def module_named(trained: str, modules: Container[str]) -> str | None:
+    """Finds the module that a trainer knew by this name."""
+    parent, dot, last = trained.rpartition(".")
+    renamed = parent + dot + OTHER_NAMES.get(last, last)
+    return next((name for name in (trained, *other_spellings(renamed)) if name in modules), None)
 
 
 def same_tensor(a: StoredTensor, b: StoredTensor) -> bool:
@@ -100,9 +103,3 @@ def same_tensor(a: StoredTensor, b: StoredTensor) -> bool:
 def _split(key: str) -> tuple[str, str] | None:
     match = _KEY.fullmatch(_LEFT_IN.sub("", key))
     return (match[1], _ROLES[match[2]]) if match else None
-
-
-def _module_named(trained: str, modules: Container[str]) -> str | None:
-    parent, dot, last = trained.rpartition(".")
-    renamed = parent + dot + OTHER_NAMES.get(last, last)
-    return next((name for name in (trained, *other_spellings(renamed)) if name in modules), None)

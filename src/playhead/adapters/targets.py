@@ -10,8 +10,9 @@ from typing import NoReturn
 
 from playhead.adapters.config import LoraConfig
 from playhead.adapters.experts import stacked_parameter
-from playhead.adapters.keys import OTHER_NAMES, other_spellings, same_tensor, trained_name
+from playhead.adapters.keys import OTHER_NAMES, same_tensor, trained_name
 from playhead.adapters.sites import Site
+from playhead.checkpoint.layouts import other_spellings
 from playhead.checkpoint.tensors import StoredTensor
 
 _DEFAULT_TARGETS = ["q_proj", "v_proj"]  # PEFT's, for a null.
@@ -25,7 +26,10 @@ def check_against_config(
     keys: Mapping[str, Mapping[str, str]],
     updated: Collection[str],
 ) -> None:
-    """`keys` has each module's keys by role. The `updated` modules have a low-rank update."""
+    """Refuses an adapter whose config and tensors disagree.
+
+    `keys` has each module's keys by role. The `updated` modules have a low-rank update.
+    """
     check = _Check(config, sites, {m: keys[m] for m in keys if m in sites}, updated)
     check.low_rank_updates()
     check.saved_modules()
@@ -85,14 +89,14 @@ class _Check:
                     self._refuse("modules_to_save", f"needs {module}.{part}, which the file lacks")
 
     def tied_copies(self, tensors: Mapping[str, StoredTensor]) -> None:
-        """PEFT keeps one saved copy for tied modules, and loads each one's weight into it."""
+        """Checks that tied modules' saved weights agree: PEFT loads both into one copy."""
         saved = [self._keys[module] for module in self._tied if module in self._saved]
         copies = [key for keys in saved if (key := keys.get("own_weight", keys.get("weight")))]
         if len(copies) == 2 and not same_tensor(tensors[copies[0]], tensors[copies[1]]):
             self._refuse("ensure_weight_tying", f"is set, but {' and '.join(copies)} differ")
 
     def wrapped_weights(self) -> None:
-        """PEFT looks for a targeted module's own weights under `base_layer`, and no other's."""
+        """Checks that `base_layer` is in the keys of the targeted modules only, as PEFT needs."""
         for module, keys in self._keys.items() if self._is_recent else ():
             is_wrapped = module not in self._left_out and module not in self._saved
             for role, key in keys.items():
@@ -119,12 +123,13 @@ class _Check:
                 self._refuse(field, f"leaves out {module}, but the file has trained rows for it")
 
     def _names_of(self, module: str) -> list[str]:
-        """What the config may call a module: the name in its keys, or if it has none, any."""
+        """Lists what the config may call a module: the name in its keys, or without keys, any."""
         keys = self._keys.get(module)
         if not keys and module not in self._updated:
             return [module] if "lm_head" in self._sites else other_spellings(module)
-        names = {module, trained_name(min(keys.values()))} if keys else {module}
-        if stacked := stacked_parameter(module):  # Trainers that stack experts name them together.
+        names = {module, trained_name(min(keys.values()))} if keys else {*other_spellings(module)}
+        # Trainers that stack experts name them together.
+        for stacked in [*filter(None, map(stacked_parameter, names))]:
             names |= {stacked, stacked.rpartition(".")[0]}
         return sorted(names)
 
@@ -132,7 +137,7 @@ class _Check:
         return any(end in entries for name in self._names[module] for end in _endings(name))
 
     def _find_saved(self) -> set[str]:
-        """An entry may name a whole block."""
+        """Finds the modules in `modules_to_save`, whose entries may name whole blocks."""
         entries, saved = set(self._config.texts("modules_to_save")), set()
         for module, names in self._names.items() if entries else ():
             roles = self._keys.get(module, {}).keys()
@@ -145,7 +150,7 @@ class _Check:
         return saved.union(self._tied) if saved.intersection(self._tied) else saved
 
     def _find_left_out(self) -> dict[str, str]:
-        """The modules that PEFT gives no update, each with the field that says so."""
+        """Finds the modules that PEFT gives no update, each with the field that says so."""
         targeted = self._targeted()
         left_out = {module: "target_modules" for module in self._sites if module not in targeted}
         left_out |= dict.fromkeys(targeted - self._in_layers(targeted), "layers_to_transform")
@@ -170,7 +175,7 @@ class _Check:
         return self._named_by("target_modules", modules)
 
     def _named_by(self, field: str, modules: Collection[str]) -> set[str]:
-        """A string is a regular expression, and a list holds the ends of names."""
+        """Finds the modules that a field names, by a regular expression or by the ends of names."""
         value = self._config.fields.get(field)
         if isinstance(value, str):
             return self._matching(field, [value], modules)
@@ -205,8 +210,7 @@ class _Check:
 
     def _is_parameter(self, module: str) -> bool:
         names = [f"{name}.weight" for name in self._names[module]]
-        if stacked := stacked_parameter(module):
-            names.append(stacked)
+        names += filter(None, map(stacked_parameter, self._names[module]))
         return any(map(self._lora.targets_parameter, names))
 
     def _refuse(self, field: str, problem: str) -> NoReturn:

@@ -1,33 +1,38 @@
 """How a checkpoint's weights are most likely stored, from its config alone."""
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import combinations
 
 import numpy as np
 
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.formats.parts import Format, Scheme
+from playhead.checkpoint.layouts import other_spellings
 from playhead.checkpoint.quantised import arrange
 from playhead.checkpoint.tensors import FLOAT_DTYPES
 from playhead.graph.ops import Graph, Module, Packing
 
 
 def expect_weights(graph: Graph, config: Config, format: Format | None) -> Graph:
-    """What `Weights.bind` would find, unless the checkpoint mixes schemes."""
-    named = (config.fields.get(field) for field in ("dtype", "torch_dtype"))
+    """Types the weights as `Weights.bind` would, unless the checkpoint mixes schemes."""
+    sections = (config, config.section("text_config"))
+    named = (each.fields.get(field) for each in sections for field in ("dtype", "torch_dtype"))
     dtype = next((name for name in named if name in FLOAT_DTYPES), "bfloat16")
     embedding = graph.body[0].modules[0].weight
+    is_skipped = _matcher(format.scheme.skipped if format else ())
 
     def stored(module: Module) -> Module:
         weight = replace(module.weight, dtype=dtype)
         is_linear = len(weight.shape) == 2 and weight.rounds and weight.name != embedding.name
-        if format and is_linear and not any(_names(p, module.name) for p in format.scheme.skipped):
+        if format and is_linear and not any(map(is_skipped, other_spellings(module.name))):
             packing = _packing(format.scheme, weight.shape[1])
             weight = replace(weight, dtype=format.scheme.dtype, packing=packing)
-        return replace(
-            module, weight=weight, bias=module.bias and replace(module.bias, dtype=dtype)
-        )
+        bias = module.bias and replace(module.bias, dtype=dtype)
+        return replace(module, weight=weight, bias=bias)
 
     return graph.map_modules(stored)
 
@@ -39,8 +44,22 @@ def _packing(scheme: Scheme, inputs: int) -> Packing:
     return Packing(arranged.group, len(arranged.inputs), scheme.has_zeros, scheme.wide_scales)
 
 
-def _names(pattern: str, module: str) -> bool:
-    try:
-        return bool(re.match(pattern[3:], module)) if pattern[:3] == "re:" else pattern in module
-    except re.error:
-        return False
+def _matcher(skipped: tuple[str, ...]) -> Callable[[str], bool]:
+    """Makes a test of whether a config's list of unquantised modules has a module.
+
+    A name must match whole words, or `mlp.gate` would take in `mlp.gate_proj`. Releases list
+    hundreds of names, for models that have 70,000 modules, so those are looked up in a set.
+    """
+    names = {entry.strip(".") for entry in skipped if not entry.startswith("re:")}
+    patterns = []
+    for entry in skipped:
+        if entry.startswith("re:"):
+            with suppress(re.error):
+                patterns.append(re.compile(entry.removeprefix("re:")))
+
+    def is_skipped(module: str) -> bool:
+        words = module.split(".")
+        runs = (".".join(words[i:j]) for i, j in combinations(range(len(words) + 1), 2))
+        return not names.isdisjoint(runs) or any(pattern.match(module) for pattern in patterns)
+
+    return is_skipped

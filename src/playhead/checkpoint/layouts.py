@@ -15,12 +15,16 @@ from playhead.errors import ModelError
 if TYPE_CHECKING:
     from playhead.checkpoint.tensors import StoredTensor
 
-# Releases and classes of Transformers differ in how many times they put `model.` in a name.
-_TEXT_PART = re.compile(
-    r"(?:model\.)*(?P<tower>language_model\.)?(?:model\.)*"
-    r"(?P<rest>(?:layers|embed_tokens|norm|rotary_emb|lm_head)\..+)"
+# Releases and classes of Transformers differ in which of these come before a name, and how often.
+_PREFIXES = r"(?:model\.|language_model\.)*"
+_TEXT_PART = re.compile(rf"{_PREFIXES}((?:layers|embed_tokens|norm|rotary_emb)\..+)")
+_HEAD = re.compile(rf"{_PREFIXES}(lm_head\..+)")
+_OTHER_PART = re.compile(
+    rf"{_PREFIXES}((?:vision_tower|multi_modal_projector|visual|encoder|projector|mtp)\..+)"
 )
-_MEDIA_PART = re.compile(r"model\.((?:vision_tower|multi_modal_projector|encoder|projector)\..+)")
+# Where the text model's modules are: beside vision or audio in Transformers 5 and 4, or alone.
+_TEXT_ROOTS = ("model.language_model.", "language_model.model.", "model.")
+_HEADS = ("lm_head", "language_model.lm_head", "model.lm_head")
 _STACK = re.compile(
     r"(?P<experts>.+\.experts)\.(?P<projection>gate_up_proj|down_proj)"
     r"(?P<part>|_scale_inv|_activation_scale)"
@@ -28,25 +32,34 @@ _STACK = re.compile(
 _MOST_STACKED = 4096  # Above any count of experts that is served.
 
 
-def in_published_layout(source: str, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    has_tower = any("language_model." in name for name in stored)
+def in_published_layout(
+    source: str, stored: Mapping[str, StoredTensor], root: str
+) -> dict[str, StoredTensor]:
+    """Renames the tensors, with the text model's under `root`, and splits stacked experts."""
     tensors: dict[str, StoredTensor] = {}
     for stored_name, stored_tensor in stored.items():
-        for name, tensor in _unstacked(_renamed(stored_name, has_tower), stored_tensor):
+        for name, tensor in _unstacked(_renamed(stored_name, root), stored_tensor):
             if name in tensors:
                 raise ModelError(f"{source}: tensor {name!r} is stored twice, in two layouts")
             tensors[name] = tensor
     return tensors
 
 
-def _renamed(name: str, has_tower: bool) -> str:
-    if media := _MEDIA_PART.fullmatch(name):
-        return media[1]
-    if not (text := _TEXT_PART.fullmatch(name)):
-        return name
-    if text["rest"].startswith("lm_head."):
-        return f"language_model.{text['rest']}" if has_tower else text["rest"]
-    return f"{text['tower'] or ''}model.{text['rest']}"
+def other_spellings(module: str) -> list[str]:
+    """Lists a module's names in each class that Transformers may have loaded its model as."""
+    if module in _HEADS:
+        return list(_HEADS)
+    root = next((root for root in _TEXT_ROOTS if module.startswith(root)), None)
+    return [other + module.removeprefix(root) for other in _TEXT_ROOTS] if root else [module]
+
+
+def _renamed(name: str, root: str) -> str:
+    if text := _TEXT_PART.fullmatch(name):
+        return f"{root}model.{text[1]}"
+    if head := _HEAD.fullmatch(name):
+        return root + head[1]
+    other = _OTHER_PART.fullmatch(name)
+    return other[1] if other else name
 
 
 def _unstacked(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:

@@ -134,15 +134,17 @@ def read_into(descriptor: int, buffer: memoryview, start: int) -> None:
         done += count
 
 
-def list_model_tensors(folder: Folder, show_progress: bool = False) -> Mapping[str, StoredTensor]:
-    """Lists the tensors of all its shards. From the hub, this downloads them."""
+def list_model_tensors(
+    folder: Folder, show_progress: bool = False, root: str = ""
+) -> Mapping[str, StoredTensor]:
+    """Lists all shards' tensors, the text model's under `root`. From the hub, this downloads."""
     tensors: dict[str, StoredTensor] = {}
     for path in folder.require_weights(weight_files(folder), show_progress):
         for name, tensor in list_tensors(path).items():
             if name in tensors:
                 raise ModelError(f"{folder.name}: tensor {name!r} is stored in two files")
             tensors[name] = tensor
-    return in_published_layout(folder.name, tensors)
+    return in_published_layout(folder.name, tensors, root)
 
 
 def weight_files(folder: Folder) -> list[str]:

@@ -15,7 +15,8 @@ class Gptq:
         config.expect("bits", 4, 8)
         config.expect("pack_dtype", "int32")
         config.expect("is_marlin_format", False)
-        if not all(rule.startswith("-:") for rule in config.section("dynamic").fields):
+        rules = config.section("dynamic").fields
+        if any(changes and not rule.startswith("-:") for rule, changes in rules.items()):
             config.refuse("dynamic", "is not supported, except to leave modules unquantised")
         for field in ("rotation", "adapter"):
             config.expect(field)
@@ -26,7 +27,9 @@ class Gptq:
         self._group = config.integer("group_size", 128, least=-1)
         self._symmetric = config.flag("sym")
         self._reordered = config.flag("desc_act")
-        skipped = () if config.fields.get("lm_head") else ("lm_head",)
+        skipped = tuple(f"re:{rule[2:]}" for rule in rules if rule.startswith("-:"))
+        if not config.fields.get("lm_head"):
+            skipped += ("lm_head",)
         self.scheme = Scheme(f"int{self._bits}", self._group, not self._symmetric, skipped=skipped)
 
     def open(self, parts: Parts) -> Quantised | None:

@@ -31,7 +31,7 @@ class ModelSpec:
 
     def open_weights(self, show_progress: bool = False) -> Weights:
         """From the hub, this downloads them."""
-        tensors = list_model_tensors(self.folder, show_progress)
+        tensors = list_model_tensors(self.folder, show_progress, self.model.root)
         return Weights(self.folder.name, tensors, self.format)
 
     def bind(self, weights: Weights | None) -> Model:
