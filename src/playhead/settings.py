@@ -1,4 +1,4 @@
-"""What a user may choose when starting an engine."""
+"""The engine's settings. Each is declared here once, with its range, its default and its help."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,57 +8,35 @@ from playhead.backends import BACKENDS
 from playhead.backends.platforms import DEVICES
 from playhead.checkpoint.formats import FORMAT_ALIASES, FORMATS
 from playhead.errors import SettingsError
+from playhead.options import (
+    Bytes,
+    Choice,
+    Fraction,
+    Integer,
+    Names,
+    Seconds,
+    Section,
+    Sizes,
+    Text,
+    Tokens,
+    option,
+    options_of,
+    switch,
+)
 from playhead.step import MAX_TOP_LOGPROBS
 
-DTYPES = CACHE_DTYPES = ("auto", "bfloat16", "float16", "float32")
 ROUNDED_AT_LOAD = ("int8", "int4")
-_DRAFTS = {"NGRAM": 16, "STANDALONE": 8, "NEXTN": 3}  # The most in a step, by default.
+SERVER_QUEUE_LIMIT = 1024  # `playhead serve`'s default. An engine alone has no limit.
 
-_RANGES = {
-    "context_length": (2, 1 << 24),
-    "max_running_requests": (1, 1 << 14),
-    "max_queued_requests": (1, 1 << 24),
-    "chunked_prefill_size": (1, 1 << 20),
-    "max_total_tokens": (16, 1 << 30),
-    "tp_size": (1, 256),
-    "nnodes": (1, 256),
-    "node_rank": (0, 255),
-    "threads": (1, 1024),
-    "max_loras_per_batch": (1, 1 << 14),
-    "max_loaded_loras": (1, 1 << 15),
-    "max_lora_rank": (0, 1 << 20),
-    "speculative_num_steps": (1, 64),
-    "speculative_num_draft_tokens": (2, 65),
-    "speculative_ngram_min_match_window_size": (1, 256),
-    "speculative_ngram_max_match_window_size": (1, 256),
-    "random_seed": (-(1 << 63), 1 << 64),
-    "max_logprobs": (0, MAX_TOP_LOGPROBS),
-    "device_memory": (1, 1 << 50),
-    "cuda_graph_max_bs": (1, 1 << 14),
-    "cuda_graph_max_bs_prefill": (1, 1 << 20),
-}
-_POSITIVE = {
-    "mem_fraction_static": 1,
-    "gpu_memory_utilization": 1,
-    "watchdog_timeout": 1 << 30,
-}
-_MOST_AUDIO_SECONDS = 1 << 14
-_LISTS = {
-    "cuda_graph_bs": "cuda_graph_max_bs",
-    "cuda_graph_bs_prefill": "cuda_graph_max_bs_prefill",
-}
-_CHOICES = {
-    "backend": BACKENDS,
-    "device": DEVICES,
-    "dtype": DTYPES,
-    "sampling_defaults": ("model", "openai"),
-    "chat_template_content_format": ("auto", "string"),
-    "kv_cache_dtype": CACHE_DTYPES,
-    "quantization": ("auto", *ROUNDED_AT_LOAD, *FORMATS, *FORMAT_ALIASES),
-}
+_DTYPE = Choice(("auto", "bfloat16", "float16", "float32"))
+_DECODE_SIZE = Integer(1, 1 << 14)
+_PREFILL_SIZE = Integer(1, 1 << 20)
+_DRAFTS = {"NGRAM": 16, "STANDALONE": 8, "NEXTN": 3}  # The most in a step, by default.
 
 
 class Speculation(NamedTuple):
+    """The speculative decoding that the `speculative_*` settings ask for, with defaults applied."""
+
     method: str
     drafts: int
     matches: tuple[int, int]  # The shortest and the longest n-gram.
@@ -68,85 +46,183 @@ class Speculation(NamedTuple):
 class Settings:
     """Each field is the `playhead serve` flag of the same name. None leaves it to Playhead."""
 
-    revision: str | None = None
-    context_length: int | None = None
-    max_running_requests: int | None = None
-    max_queued_requests: int | None = None
-    chunked_prefill_size: int | None = None
-    max_total_tokens: int | None = None
-    kv_cache_dtype: str = "auto"
-    disable_radix_cache: bool = False
-    disable_cuda_graph: bool = False
-    backend: str = "auto"
-    cpu_kernels: str | None = None
-    threads: int | None = None
-    quantization: str = "auto"
-    max_loras_per_batch: int | None = None
-    max_loaded_loras: int | None = None
-    max_lora_rank: int | None = None
-    device: str = "auto"
-    device_memory: int | None = None  # In bytes.
-    dtype: str = "auto"
-    cuda_graph_max_bs: int | None = None
-    cuda_graph_bs: tuple[int, ...] | None = None
-    cuda_graph_max_bs_prefill: int | None = None
-    cuda_graph_bs_prefill: tuple[int, ...] | None = None
-    disable_cuda_graph_padding: bool = False
-    enable_torch_compile: bool = False
-    enable_deterministic_inference: bool = False
-    speculative_algorithm: str | None = None
-    speculative_draft_model_path: str | None = None
-    speculative_num_steps: int | None = None
-    speculative_num_draft_tokens: int | None = None
-    speculative_eagle_topk: int | None = None
-    speculative_ngram_min_match_window_size: int | None = None
-    speculative_ngram_max_match_window_size: int | None = None
-    mem_fraction_static: float | None = None
-    gpu_memory_utilization: float | None = None
-    tokenizer_path: str | None = None
-    chat_template: str | None = None
-    chat_template_content_format: str = "auto"
-    trust_special_tokens: bool = False
-    tool_call_parser: str | None = None
-    reasoning_parser: str | None = None
-    sampling_defaults: str = "model"
-    random_seed: int | None = None
-    max_logprobs: int = MAX_TOP_LOGPROBS
-    watchdog_timeout: float = 120
-    max_audio_seconds: float = 300
-    tp_size: int = 1
-    nnodes: int = 1
-    node_rank: int = 0
-    dist_init_addr: str | None = None
-    lora_target_modules: Sequence[str] | None = None
+    revision: str | None = option(Section.MODEL, Text("REV"), "a branch, tag or commit on the hub")
+    tokenizer_path: str | None = option(Section.MODEL, Text("MODEL"), "default: the model's")
+    quantization: str = option(
+        Section.MODEL,
+        Choice(("auto", *ROUNDED_AT_LOAD, *FORMATS, *FORMAT_ALIASES), "KIND"),
+        "int8 or int4 quantise at load (default: as stored)",
+        default="auto",
+        usual=True,
+    )
+
+    context_length: int | None = option(
+        Section.LIMITS, Tokens(2, 1 << 24), "prompt plus reply (default: the model's)", usual=True
+    )
+    max_running_requests: int | None = option(
+        Section.LIMITS, Integer(1, 1 << 14), "requests in one step (default: by device)", usual=True
+    )
+    chunked_prefill_size: int | None = option(
+        Section.LIMITS, Tokens(1, 1 << 20), "tokens in one step (default: by device)", usual=True
+    )
+    max_total_tokens: int | None = option(
+        Section.LIMITS, Tokens(16, 1 << 30), "KV cache size (default: by free memory)", usual=True
+    )
+    device_memory: int | None = option(
+        Section.LIMITS, Bytes(1, 1 << 50), "use no more, such as 80GiB", usual=True
+    )
+    mem_fraction_static: float | None = option(
+        Section.LIMITS, Fraction(), "the share of memory for the weights and the KV cache"
+    )
+    gpu_memory_utilization: float | None = option(
+        Section.LIMITS, Fraction(), "the share of memory for everything"
+    )
+
+    device: str = option(
+        Section.ENGINE,
+        Choice(DEVICES),
+        "auto takes a CUDA or XPU device if there is one",
+        default="auto",
+        usual=True,
+    )
+    backend: str = option(
+        Section.ENGINE, Choice(BACKENDS), "auto is the device's fastest", default="auto"
+    )
+    dtype: str = option(
+        Section.ENGINE,
+        _DTYPE,
+        "of a device's activations; auto is the checkpoint's",
+        default="auto",
+    )
+    kv_cache_dtype: str = option(
+        Section.ENGINE, _DTYPE, "auto: float16 on a CPU, --dtype on a device", default="auto"
+    )
+    threads: int | None = option(
+        Section.ENGINE, Integer(1, 1024), "default: the cores that this process may use", usual=True
+    )
+    cpu_kernels: str | None = option(
+        Section.ENGINE, Text("NAME"), "such as avx2 (default: the fastest)"
+    )
+    disable_radix_cache: bool = switch(Section.ENGINE, "turn prefix caching off")
+    disable_cuda_graph: bool = switch(Section.ENGINE, "launch ops one by one, to debug")
+    enable_torch_compile: bool = switch(Section.ENGINE, "for the torch backend")
+    enable_deterministic_inference: bool = switch(
+        Section.ENGINE, "on a GPU, the same bits in any batch, at some cost in speed"
+    )
+
+    tp_size: int = option(
+        Section.SCALING,
+        Integer(1, 256),
+        "shard the model over this many devices",
+        default=1,
+        usual=True,
+    )
+    nnodes: int = option(
+        Section.SCALING, Integer(1, 256), "the machines that those devices are on", default=1
+    )
+    node_rank: int = option(
+        Section.SCALING, Integer(0, 255), "this machine's number, from 0", default=0
+    )
+    dist_init_addr: str | None = option(
+        Section.SCALING, Text("HOST:PORT"), "where node 0 meets the others"
+    )
+
+    cuda_graph_max_bs: int | None = option(Section.BUCKETS, _DECODE_SIZE, "the largest for decode")
+    cuda_graph_bs: tuple[int, ...] | None = option(
+        Section.BUCKETS, Sizes(_DECODE_SIZE), "every size for decode"
+    )
+    cuda_graph_max_bs_prefill: int | None = option(
+        Section.BUCKETS, _PREFILL_SIZE, "the largest of all"
+    )
+    cuda_graph_bs_prefill: tuple[int, ...] | None = option(
+        Section.BUCKETS, Sizes(_PREFILL_SIZE), "every size for prefill"
+    )
+    disable_cuda_graph_padding: bool = switch(Section.BUCKETS, "cut steps to fit instead")
+
+    speculative_algorithm: str | None = option(
+        Section.SPECULATION, Text("NAME"), "NGRAM, STANDALONE or NEXTN", usual=True
+    )
+    speculative_draft_model_path: str | None = option(
+        Section.SPECULATION, Text("MODEL"), "for STANDALONE", usual=True
+    )
+    speculative_num_steps: int | None = option(
+        Section.SPECULATION, Integer(1, 64), "the most drafts for a request in a step"
+    )
+    speculative_num_draft_tokens: int | None = option(
+        Section.SPECULATION, Integer(2, 65), "that number, plus one"
+    )
+    speculative_eagle_topk: int | None = option(Section.SPECULATION, Integer(0, 1 << 16), "only 1")
+    speculative_ngram_min_match_window_size: int | None = option(
+        Section.SPECULATION, Integer(1, 256), "tokens that must match (default: 1)"
+    )
+    speculative_ngram_max_match_window_size: int | None = option(
+        Section.SPECULATION, Integer(1, 256), "tokens that are compared (default: 16)"
+    )
+
+    lora_target_modules: Sequence[str] | None = option(
+        Section.ADAPTERS, Names(), "refuse adapters on other modules"
+    )
+    max_loras_per_batch: int | None = option(
+        Section.ADAPTERS, Integer(1, 1 << 14), "adapters in one step (default: 32)"
+    )
+    max_loaded_loras: int | None = option(
+        Section.ADAPTERS, Integer(1, 1 << 15), "adapters in memory (default: 64)"
+    )
+    max_lora_rank: int | None = option(
+        Section.ADAPTERS, Integer(0, 1 << 20), "not a limit: it sizes a device's pool for adapters"
+    )
+
+    chat_template: str | None = option(
+        Section.REQUESTS, Text("FILE"), "default: the model's", usual=True
+    )
+    chat_template_content_format: str = option(
+        Section.REQUESTS,
+        Choice(("auto", "string")),
+        "string always joins a message's parts",
+        default="auto",
+    )
+    trust_special_tokens: bool = switch(
+        Section.REQUESTS, "let a message's text spell control tokens"
+    )
+    tool_call_parser: str | None = option(
+        Section.REQUESTS, Text("NAME"), "default: by the chat template", usual=True
+    )
+    reasoning_parser: str | None = option(
+        Section.REQUESTS, Text("NAME"), "split reasoning out: auto, qwen3, ...", usual=True
+    )
+    sampling_defaults: str = option(
+        Section.REQUESTS, Choice(("model", "openai")), "openai ignores the model's", default="model"
+    )
+    max_logprobs: int = option(
+        Section.REQUESTS,
+        Integer(0, MAX_TOP_LOGPROBS),
+        "top logprobs for a token (default: {default})",
+        default=MAX_TOP_LOGPROBS,
+    )
+    max_audio_seconds: float = option(
+        Section.REQUESTS,
+        Seconds(1 << 14, may_be_zero=True),
+        "in a request (default: {default}); 0 takes no audio",
+        default=300,
+    )
+    random_seed: int | None = option(
+        Section.REQUESTS, Integer(-(1 << 63), 1 << 64), "seeds the requests that have no seed"
+    )
+
+    max_queued_requests: int | None = option(
+        Section.SERVER,
+        Integer(1, 1 << 24),
+        f"more get 429 (default: {SERVER_QUEUE_LIMIT})",
+        usual=True,
+    )
+    watchdog_timeout: float = option(
+        Section.SERVER, Seconds(1 << 30), "for a step (default: {default})", default=120
+    )
 
     def __post_init__(self) -> None:
-        for name, limits in _RANGES.items():
-            if getattr(self, name) is not None:
-                _check_range(name, getattr(self, name), *limits)
-        for name, most in _POSITIVE.items():
-            value = getattr(self, name)
-            if value is not None and not (type(value) in (int, float) and 0 < value <= most):
-                raise SettingsError(f"{_flag(name)} {value!r}: must be above 0 and at most {most}")
-        seconds = self.max_audio_seconds  # With 0, no audio is taken.
-        if not (type(seconds) in (int, float) and 0 <= seconds <= _MOST_AUDIO_SECONDS):
-            raise SettingsError(
-                f"--max-audio-seconds {seconds!r}: must be from 0 to {_MOST_AUDIO_SECONDS}"
-            )
-        for name, largest in _LISTS.items():
-            if (sizes := getattr(self, name)) is not None:
-                if not isinstance(sizes, list | tuple):
-                    raise SettingsError(f"{_flag(name)} {sizes!r}: must be a list of sizes")
-                for size in sizes:
-                    _check_range(name, size, *_RANGES[largest])
-                object.__setattr__(self, name, tuple(sizes))
-        if (modules := self.lora_target_modules) is not None:
-            if not (isinstance(modules, list | tuple) and all(type(m) is str for m in modules)):
-                raise SettingsError(f"--lora-target-modules {modules!r}: must be a list of names")
-            object.__setattr__(self, "lora_target_modules", tuple(modules))
-        for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise SettingsError(f"{_flag(name)} {value!r}: must be one of {', '.join(choices)}")
+        for declared in options_of(Settings):
+            checked = declared.check(getattr(self, declared.name))
+            object.__setattr__(self, declared.name, checked)
         if self.max_loaded_loras and self.max_loaded_loras < (self.max_loras_per_batch or 0):
             raise SettingsError("--max-loaded-loras must be at least --max-loras-per-batch")
         self._check_speculation()
@@ -157,20 +233,26 @@ class Settings:
 
     @property
     def local_ranks(self) -> int:
+        """The number of tensor-parallel ranks on each machine."""
         return self.tp_size // self.nnodes
 
     @property
     def speculation(self) -> Speculation | None:
+        """The speculative decoding to run, or None if it is off."""
         implied = "STANDALONE" if self.speculative_draft_model_path else ""
         method = str(self.speculative_algorithm or implied).upper()
-        method = "NEXTN" if method == "EAGLE" else method
+        if method == "EAGLE":
+            method = "NEXTN"
         if method not in _DRAFTS:
             return None
-        given = (self.speculative_num_steps, (self.speculative_num_draft_tokens or 1) - 1)
+        limits = []
+        if self.speculative_num_steps:
+            limits.append(self.speculative_num_steps)
+        if self.speculative_num_draft_tokens:  # SGLang counts the token that is not a draft.
+            limits.append(self.speculative_num_draft_tokens - 1)
         shortest = self.speculative_ngram_min_match_window_size or 1
         longest = self.speculative_ngram_max_match_window_size or max(16, shortest)
-        drafts = min(filter(None, given), default=_DRAFTS[method])
-        return Speculation(method, drafts, (shortest, longest))
+        return Speculation(method, min(limits, default=_DRAFTS[method]), (shortest, longest))
 
     def _check_speculation(self) -> None:
         speculation, path = self.speculation, self.speculative_draft_model_path
@@ -189,6 +271,7 @@ class Settings:
             raise SettingsError("--speculative-ngram-min-match-window-size is above the largest")
 
     def without_buckets(self) -> "Settings":
+        """Returns a copy in which every setting for CUDA graph sizes is at its default."""
         return replace(
             self,
             cuda_graph_max_bs=None,
@@ -197,12 +280,3 @@ class Settings:
             cuda_graph_bs_prefill=None,
             disable_cuda_graph_padding=False,
         )
-
-
-def _check_range(name: str, value: object, least: int, most: int) -> None:
-    if not (type(value) is int and least <= value <= most):
-        raise SettingsError(f"{_flag(name)} {value!r}: must be from {least} to {most}")
-
-
-def _flag(field: str) -> str:
-    return "--" + field.replace("_", "-")

@@ -28,6 +28,8 @@ def settle(args: argparse.Namespace) -> list[str]:
     """Applies or refuses each. Returns the notices for those that are passed over."""
     if args.master_addr and not args.dist_init_addr:
         args.dist_init_addr = f"{args.master_addr}:{args.master_port}"
+    if args.speculative_algorithm:
+        args.speculative_algorithm = args.speculative_algorithm.upper()
     if args.speculative_draft_model_path == "[ngram]":  # As vLLM once named the method.
         args.speculative_algorithm, args.speculative_draft_model_path = "NGRAM", None
     if getattr(args, "allow_credentials", False) and not args.allowed_origins:

@@ -1,57 +1,51 @@
-"""What the commands' flags have in common, and those of every command that loads a model."""
+"""The argument parser, the types of flags' values, and the flags that are made from `Settings`."""
 
 import argparse
 import json
 import os
 import re
 from collections.abc import Callable
-from dataclasses import fields
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
-from playhead.backends import BACKENDS
-from playhead.backends.platforms import DEVICES
+from playhead import options
 from playhead.cli.combinations import add_dependent_flags
-from playhead.cli.speculation import add_speculation_flags, read_speculative_config
+from playhead.cli.speculation import read_speculative_config
 from playhead.errors import SettingsError
+from playhead.options import Section
 from playhead.progress import printable
-from playhead.settings import CACHE_DTYPES, DTYPES, Settings
+from playhead.settings import Settings
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
-
-# Only --help-all shows the flags that start like this.
-_RARE = (
-    *("--model-path", "--revision", "--tokenizer-path", "--backend", "--dtype", "--kv-cache"),
-    *("--cpu-kernels", "--disable-", "--enable-", "--cuda-graph", "--gpu-memory", "--mem-fraction"),
-    *("--speculative-num", "--speculative-eagle", "--speculative-ngram", "--speculative-config"),
-    *("--max-loaded", "--max-lora", "--sampling-defaults", "--random-seed", "--default-chat"),
-    *("--watchdog", "--ssl-", "--drain", "--log-level", "--max-audio", "--lora-target", "--ray"),
-    *("--allowed-origins", "--allowed-methods", "--allowed-headers", "--allow-credentials"),
-    *("--load-balance", "--nnodes", "--node-rank", "--dist-init", "--share-cache", "--trust-"),
-    *("--max-logprobs", "--chat-template-content", "--api-server"),
-)
+Group: TypeAlias = argparse._ActionsContainer  # A parser, or a group of its flags.
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
+    """A parser that takes no abbreviations, and leaves rare flags out of `--help`."""
+
+    def __init__(self, **keywords: Any) -> None:
         formatter = partial(argparse.HelpFormatter, max_help_position=34, width=100)
-        super().__init__(allow_abbrev=False, formatter_class=formatter, **options)
+        super().__init__(allow_abbrev=False, formatter_class=formatter, **keywords)
 
     @property
     def flags(self) -> dict[str, bool]:
-        """Each with whether it takes a value."""
+        """Maps each flag to whether it takes a value."""
         return {flag: action.nargs != 0 for flag, action in self._option_string_actions.items()}
 
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))
 
     def format_help(self) -> str:
-        if "--help-all" in self.flags:
-            for flag, action in self._option_string_actions.items():
-                action.help = argparse.SUPPRESS if flag.startswith(_RARE) else action.help
+        for action in self._actions:
+            if isinstance(action.help, _RareHelp):
+                action.help = argparse.SUPPRESS
         return super().format_help()
+
+
+class _RareHelp(str):
+    """The help of a flag that only `--help-all` shows."""
 
 
 class _HelpAll(argparse.Action):
@@ -60,20 +54,52 @@ class _HelpAll(argparse.Action):
         parser.exit()
 
 
-def add_flag(group: argparse._ActionsContainer, flag: str, help: str, **options: Any) -> None:
-    if "type" in options:
-        options.setdefault("metavar", "N")
-    group.add_argument(flag, help=help, **options)
+def add_flag(group: Group, flag: str, help: str, *, rare: bool = False, **keywords: Any) -> None:
+    """Adds a flag that is no setting of the engine's. `keywords` are argparse's."""
+    if "type" in keywords:
+        keywords.setdefault("metavar", "N")
+    group.add_argument(flag, help=_RareHelp(help) if rare else help, **keywords)
+
+
+def add_settings(group: Group, section: Section) -> None:
+    """Adds a flag for each field of `Settings` in `section`. One that is not given stays None."""
+    for each in options.options_of(Settings):
+        if each.section is section:
+            add_flag(group, each.flag, each.help, rare=not each.usual, **_keywords(each.kind))
+
+
+def _keywords(kind: options.Kind) -> dict[str, Any]:
+    """Tells argparse how to read a kind of value. `Settings` checks the ranges."""
+    match kind:
+        case options.Switch():
+            return {"action": "store_true"}
+        case options.Choice(words, metavar=None):
+            return {"choices": words}
+        case options.Choice(metavar=metavar) | options.Text(metavar):
+            return {"metavar": metavar}
+        case options.Tokens():
+            return {"type": token_count}
+        case options.Bytes():
+            return {"type": byte_count, "metavar": "SIZE"}
+        case options.Integer():
+            return {"type": int}
+        case options.Fraction():
+            return {"type": float, "metavar": "F"}
+        case options.Seconds():
+            return {"type": seconds, "metavar": "SECONDS"}
+        case options.Sizes():
+            return {"type": int, "nargs": "+"}
+        case options.Names():
+            return {"nargs": "+", "metavar": "NAME"}
+    raise TypeError(f"no flag reads a {type(kind).__name__}")
 
 
 def token_count(text: str) -> int:
-    """As vLLM has it, 8k is 8,000 and 8K is 8,192."""
+    """Reads a number of tokens as vLLM does: 8k is 8,000 and 8K is 8,192."""
     unit = {"k": 1000, "K": 1 << 10, "m": 1000_000, "M": 1 << 20}.get(text[-1:])
-    return (
-        round(Decimal(text[:-1]) * unit)
-        if unit and re.fullmatch(r"\d+(\.\d+)?.", text)
-        else int(text)
-    )
+    if unit and re.fullmatch(r"\d+(\.\d+)?.", text):
+        return round(Decimal(text[:-1]) * unit)
+    return int(text)
 
 
 def seconds(text: str) -> float:
@@ -89,6 +115,8 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def at_least(least: int, most: int = 1 << 24) -> Callable[[str], int]:
+    """Returns the argparse type of an integer in a closed range."""
+
     def count(text: str) -> int:
         if not least <= int(text) <= most:
             raise argparse.ArgumentTypeError(f"must be from {least} to {most}")
@@ -98,6 +126,7 @@ def at_least(least: int, most: int = 1 << 24) -> Callable[[str], int]:
 
 
 def byte_count(text: str) -> int:
+    """Reads a size with a unit. GB is 10^9 bytes; GiB, Gi and G are 2^30."""
     found = re.fullmatch(r"(\d{1,16}(?:\.\d+)?) ?(?:([KMGT])(IB|B|I)?|B)", text.strip().upper())
     if not found:
         raise argparse.ArgumentTypeError("must be a size with a unit, such as 80GiB or 24GB")
@@ -106,7 +135,7 @@ def byte_count(text: str) -> int:
 
 
 def output_file(text: str) -> str:
-    """Checked before the work that fills it."""
+    """Checks that a file can be written, before the work that will fill it."""
     path = Path(text)
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise argparse.ArgumentTypeError(f"cannot write {text}")
@@ -114,110 +143,36 @@ def output_file(text: str) -> str:
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags of every command that loads a model."""
     add_flag(parser, "--help-all", "show the rarer flags too", action=_HelpAll, nargs=0)
     add_flag(parser, "--config", "flags in YAML; the command line wins", metavar="FILE")
-    model = parser.add_argument_group("model")
+
+    model = parser.add_argument_group(Section.MODEL.value)
     model.add_argument("model", nargs="?", metavar="MODEL", help="a folder, or a name on the hub")
-    add_flag(model, "--model-path", "the same, as a flag", metavar="MODEL")
-    add_flag(model, "--revision", "a branch, tag or commit on the hub", metavar="REV")
-    add_flag(model, "--tokenizer-path", "default: the model's", metavar="MODEL")
-    add_flag(
-        model,
-        "--quantization",
-        "int8 or int4 quantise at load (default: as stored)",
-        metavar="KIND",
-    )
+    add_flag(model, "--model-path", "MODEL, as a flag", metavar="MODEL", rare=True)
+    add_settings(model, Section.MODEL)
 
-    limits = parser.add_argument_group("limits")
-    add_flag(
-        limits, "--context-length", "prompt plus reply (default: the model's)", type=token_count
-    )
-    add_flag(
-        limits, "--max-running-requests", "requests in one step (default: by device)", type=int
-    )
-    add_flag(
-        limits,
-        "--chunked-prefill-size",
-        "tokens in one step (default: by device)",
-        type=token_count,
-    )
-    add_flag(limits, "--max-total-tokens", "cache size (default: by free memory)", type=token_count)
-    add_flag(
-        limits, "--device-memory", "use no more, such as 80GiB", type=byte_count, metavar="SIZE"
-    )
-    for flag, held in (
-        ("--mem-fraction-static", "the weights and the cache"),
-        ("--gpu-memory-utilization", "everything"),
-    ):
-        add_flag(limits, flag, f"the share of memory for {held}", type=float, metavar="F")
+    for section in (Section.LIMITS, Section.ENGINE, Section.SCALING, Section.BUCKETS):
+        add_settings(parser.add_argument_group(section.value), section)
 
-    engine = parser.add_argument_group("engine")
+    speculation = parser.add_argument_group(Section.SPECULATION.value)
+    add_settings(speculation, Section.SPECULATION)
     add_flag(
-        engine,
-        "--device",
-        "auto takes a CUDA or XPU device if there is one",
-        choices=DEVICES,
-        metavar="NAME",
+        speculation,
+        "--speculative-config",
+        "all of these as vLLM takes them",
+        metavar="JSON",
+        rare=True,
     )
-    add_flag(engine, "--backend", "auto is the device's fastest", choices=BACKENDS)
-    add_flag(
-        engine, "--dtype", "of a device's activations; auto is the checkpoint's", choices=DTYPES
-    )
-    add_flag(
-        engine,
-        "--kv-cache-dtype",
-        "auto: float16 on a CPU, --dtype on a device",
-        choices=CACHE_DTYPES,
-    )
-    add_flag(engine, "--threads", "default: the cores that this process may use", type=int)
-    add_flag(engine, "--cpu-kernels", "such as avx2 (default: the fastest)", metavar="NAME")
-    add_flag(engine, "--disable-radix-cache", "do not reuse prefixes", action="store_true")
-    add_flag(engine, "--disable-cuda-graph", "launch ops one by one, to debug", action="store_true")
-    add_flag(engine, "--enable-torch-compile", "for the torch backend", action="store_true")
-    add_flag(
-        engine,
-        "--enable-deterministic-inference",
-        "on a GPU, the same bits in any batch, at some cost in speed",
-        action="store_true",
-    )
-
-    ranks = parser.add_argument_group("scaling")
-    add_flag(ranks, "--tp-size", "shard the model over this many devices", type=int)
-    add_flag(ranks, "--nnodes", "the machines that those are on", type=int)
-    add_flag(ranks, "--node-rank", "this one's number, from 0", type=int)
-    add_flag(ranks, "--dist-init-addr", "where node 0 meets the others", metavar="HOST:PORT")
-
-    buckets = parser.add_argument_group("buckets: the sizes of step that triton and torch record")
-    add_flag(buckets, "--cuda-graph-max-bs", "the largest for decode", type=int)
-    add_flag(buckets, "--cuda-graph-bs", "all those for decode", type=int, nargs="+")
-    add_flag(buckets, "--cuda-graph-max-bs-prefill", "the largest of all", type=int)
-    add_flag(buckets, "--cuda-graph-bs-prefill", "all those for prefill", type=int, nargs="+")
-    add_flag(
-        buckets, "--disable-cuda-graph-padding", "cut steps to fit instead", action="store_true"
-    )
-    add_speculation_flags(parser)
     add_dependent_flags(parser)
 
 
-def add_text_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("requests")
+def add_request_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags of the commands that answer API requests: `serve` and `generate`."""
+    group = parser.add_argument_group(Section.REQUESTS.value)
     add_flag(group, "--served-model-name", "default: MODEL", nargs="+", metavar="NAME")
-    add_flag(group, "--chat-template", "default: the model's", metavar="FILE")
-    add_flag(
-        group,
-        "--chat-template-content-format",
-        "string always joins a message's parts",
-        choices=("auto", "string"),
-    )
-    add_flag(
-        group,
-        "--trust-special-tokens",
-        "let a message's text spell control tokens",
-        action="store_true",
-    )
-    add_flag(group, "--tool-call-parser", "default: by the chat template", metavar="NAME")
-    add_flag(group, "--reasoning-parser", "split reasoning out: auto, qwen3, ...", metavar="NAME")
-    add_flag(group, "--enable-reasoning", "the same as auto", action="store_true")
+    add_settings(group, Section.REQUESTS)
+    add_flag(group, "--enable-reasoning", "--reasoning-parser auto", action="store_true", rare=True)
     add_flag(
         group,
         "--default-chat-template-kwargs",
@@ -225,24 +180,24 @@ def add_text_flags(parser: argparse.ArgumentParser) -> None:
         type=json_object,
         metavar="JSON",
         default={},
+        rare=True,
     )
-    add_flag(
-        group, "--sampling-defaults", "openai ignores the model's", choices=("model", "openai")
-    )
-    add_flag(group, "--max-logprobs", "top logprobs for a token (default: 20)", type=int)
-    add_flag(group, "--max-audio-seconds", "in a request (default: 300)", type=seconds)
-    add_flag(group, "--random-seed", "seeds the requests that have no seed", type=int)
 
 
 def read_model(args: argparse.Namespace) -> str:
+    """Returns the model's folder or hub name, from MODEL or `--model-path`."""
     if bool(args.model) == bool(args.model_path):
         raise SettingsError("name one model, before any flag: a folder, or a name on the hub")
     return str(args.model or args.model_path)
 
 
 def read_settings(args: argparse.Namespace) -> Settings:
-    given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
-    chosen = {name: value for name, value in given.items() if value is not None}
+    """Makes `Settings` of the flags that were given. A flag wins over `--speculative-config`."""
+    chosen = read_speculative_config(args.speculative_config)
     if getattr(args, "enable_reasoning", False):
-        chosen.setdefault("reasoning_parser", "auto")
-    return Settings(**read_speculative_config(args.speculative_config) | chosen)
+        chosen["reasoning_parser"] = "auto"
+    for each in options.options_of(Settings):
+        value = getattr(args, each.name, None)  # Not every command has every section.
+        if value is not None:
+            chosen[each.name] = value
+    return Settings(**chosen)

@@ -12,7 +12,7 @@ from playhead.cli.flags import (
     Commands,
     add_flag,
     add_model_flags,
-    add_text_flags,
+    add_request_flags,
     output_file,
     read_model,
     read_settings,
@@ -50,7 +50,7 @@ def add_command(commands: Commands) -> None:
     add_flag(defaults, "--seed", "makes replies repeatable", type=int)
     add_model_flags(parser)
     add_adapter_flags(parser)
-    add_text_flags(parser)
+    add_request_flags(parser)
     parser.set_defaults(run=run)
 
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from playhead.cli.flags import add_flag
+from playhead.cli.flags import add_flag, add_settings
 from playhead.errors import ModelError, RequestError, SettingsError
+from playhead.options import Section
 from playhead.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -24,21 +25,16 @@ class Listed(NamedTuple):
 
 
 def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("adapters")
+    group = parser.add_argument_group(Section.ADAPTERS.value)
     add_flag(
         group,
         "--lora-paths",
-        "PEFT adapters: folders, or names on the hub",
+        "LoRA adapters in PEFT's format: folders, or names on the hub",
         nargs="+",
         action="extend",
         metavar="[NAME=]PATH",
     )
-    add_flag(group, "--lora-target-modules", "refuse adapters on others", nargs="+", metavar="NAME")
-    add_flag(group, "--max-loras-per-batch", "adapters in one step (default: 32)", type=int)
-    add_flag(group, "--max-loaded-loras", "adapters in memory (default: 64)", type=int)
-    add_flag(
-        group, "--max-lora-rank", "not a limit: it sizes a device's pool for adapters", type=int
-    )
+    add_settings(group, Section.ADAPTERS)
 
 
 def read_adapters(args: argparse.Namespace, model_names: Sequence[str]) -> list[Listed]:

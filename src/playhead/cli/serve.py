@@ -7,16 +7,20 @@ from functools import partial
 
 from playhead.cli.flags import (
     Commands,
+    Group,
     add_flag,
     add_model_flags,
-    add_text_flags,
+    add_request_flags,
+    add_settings,
     at_least,
     read_model,
     read_settings,
     seconds,
 )
 from playhead.cli.launch_adapters import add_adapter_flags
+from playhead.options import Section
 from playhead.runtime.parallel.node import run_node
+from playhead.settings import SERVER_QUEUE_LIMIT
 
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 
@@ -33,81 +37,66 @@ def add_command(commands: Commands) -> None:
 
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds all of `serve`'s flags, which `plan` and `tune` take too."""
     add_model_flags(parser)
     add_adapter_flags(parser)
-    add_text_flags(parser)
-    http = parser.add_argument_group("server")
-    add_flag(http, "--host", "default: 127.0.0.1", default="127.0.0.1")
-    add_flag(http, "--port", "default: 8000; 0 picks a free one", type=int)
+    add_request_flags(parser)
+    server = parser.add_argument_group(Section.SERVER.value)
+    add_flag(server, "--host", "default: 127.0.0.1", default="127.0.0.1")
+    add_flag(server, "--port", "default: 8000; 0 picks a free one", type=int)
     add_flag(
-        http,
+        server,
         "--state-dir",
         "keeps adapter changes (default: in ~/.local/state); none for off",
         metavar="DIR",
     )
-    add_flag(http, "--max-queued-requests", "more get 429 (default: 1024)", type=int, default=1024)
-    add_flag(
-        http,
-        "--log-level",
-        "default: info",
-        type=str.lower,
-        choices=_LEVELS,
-        metavar="LEVEL",
-        default="info",
-    )
-    add_flag(
-        http,
-        "--log-level-http",
-        "for each request's line",
-        type=str.lower,
-        choices=_LEVELS,
-        metavar="LEVEL",
-    )
-    add_flag(
-        http,
+    add_settings(server, Section.SERVER)
+    parser.set_defaults(max_queued_requests=SERVER_QUEUE_LIMIT)
+    _add_process_flags(server)
+    _add_access_flags(server)
+
+
+def _add_process_flags(group: Group) -> None:
+    add = partial(add_flag, group)
+    add_rare = partial(add_flag, group, rare=True)
+    add_rare(
         "--drain-timeout",
         "after SIGTERM (default: 10)",
         type=seconds,
         metavar="SECONDS",
         default=10,
     )
-    add_flag(
-        http, "--watchdog-timeout", "for a step (default: 120)", type=seconds, metavar="SECONDS"
-    )
-    add_flag(
-        http,
+    add_level = partial(add_rare, type=str.lower, choices=_LEVELS, metavar="LEVEL")
+    add_level("--log-level", "default: info", default="info")
+    add_level("--log-level-http", "for each request's line")
+    add_rare(
         "--api-server-count",
         "other processes for HTTP and text (default: 0)",
         type=at_least(0, most=128),  # A slip should not start thousands.
     )
-    add_flag(http, "--dp-size", "run this many replicas, on Ray", type=at_least(1), default=1)
-    add_flag(http, "--ray-address", "default: a Ray of its own", metavar="HOST:PORT")
-    add_flag(
-        http,
-        "--load-balance-method",
-        "default: by adapter and prefix",
-        choices=("prefix", "round_robin"),
+    add("--dp-size", "run this many replicas, on Ray", type=at_least(1), default=1)
+    add_rare("--ray-address", "default: a Ray of its own", metavar="HOST:PORT")
+    add_rare(
+        "--load-balance-method", "default: by adapter and prefix", choices=("prefix", "round_robin")
     )
-    add_flag(http, "--ssl-certfile", "serve HTTPS", metavar="FILE")
-    add_flag(http, "--ssl-keyfile", "if the key is in a file of its own", metavar="FILE")
-    _add_access_flags(http)
 
 
-def _add_access_flags(group: argparse._ActionsContainer) -> None:
+def _add_access_flags(group: Group) -> None:
     add = partial(add_flag, group)
+    add_rare = partial(add_flag, group, rare=True)
+    add_rare("--ssl-certfile", "serve HTTPS", metavar="FILE")
+    add_rare("--ssl-keyfile", "if the key is in a file of its own", metavar="FILE")
     add("--api-key", "also from PLAYHEAD_API_KEY", nargs="+", action="extend", metavar="KEY")
     add("--admin-api-key", "also from PLAYHEAD_ADMIN_API_KEY", metavar="KEY")
-    add("--share-cache-across-keys", "one prefix cache for all keys", action="store_true")
+    add_rare("--share-cache-across-keys", "one prefix cache for all keys", action="store_true")
     add("--lora-root", "holds the adapters that HTTP may load", metavar="DIR")
-    add("--disable-fastapi-docs", "do not serve /openapi.json", action="store_true")
-    for flag, help, metavar, default in (
-        ("--allowed-hosts", "other names that it may be called by", "NAME", []),
-        ("--allowed-origins", "web pages that may call it", "URL", []),
-        ("--allowed-methods", "for those pages (default: GET POST)", "NAME", ["GET", "POST"]),
-        ("--allowed-headers", "for those pages (default: any)", "NAME", ["*"]),
-    ):
-        add(flag, help, nargs="+", metavar=metavar, default=default)
-    add("--allow-credentials", "those pages may send cookies", action="store_true")
+    add_rare("--disable-fastapi-docs", "do not serve /openapi.json", action="store_true")
+    add_list = partial(add_flag, group, nargs="+", metavar="NAME", default=[], rare=True)
+    add_list("--allowed-hosts", "other names that it may be called by", rare=False)
+    add_list("--allowed-origins", "web pages that may call it (CORS)", metavar="URL")
+    add_list("--allowed-methods", "for those pages (default: GET POST)", default=["GET", "POST"])
+    add_list("--allowed-headers", "for those pages (default: any)", default=["*"])
+    add_rare("--allow-credentials", "those pages may send cookies", action="store_true")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,6 +1,5 @@
-"""SGLang's flags for speculation, and vLLM's JSON for the same."""
+"""Reads vLLM's `--speculative-config` JSON."""
 
-import argparse
 import json
 import re
 from typing import Any
@@ -31,30 +30,8 @@ _HARMLESS = {
 }
 
 
-def add_speculation_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("speculation: never changes a reply")
-    add = group.add_argument
-    add(
-        "--speculative-algorithm", help="NGRAM, STANDALONE or NEXTN", type=str.upper, metavar="NAME"
-    )
-    add(
-        "--speculative-draft-model-path",
-        help="for STANDALONE",
-        metavar="MODEL",
-    )
-    for flag, help in {
-        "num-steps": "the most drafts for a request in a step",
-        "num-draft-tokens": "the same, plus one",
-        "eagle-topk": "only 1",
-        "ngram-min-match-window-size": "tokens that must match (default: 1)",
-        "ngram-max-match-window-size": "tokens that are compared (default: 16)",
-    }.items():
-        add(f"--speculative-{flag}", help=help, type=int, metavar="N")
-    add("--speculative-config", help="all of these as vLLM takes them", metavar="JSON")
-
-
 def read_speculative_config(text: str | None) -> dict[str, Any]:
-    """vLLM's JSON, as fields of `Settings`."""
+    """Returns the fields of `Settings` that the JSON sets."""
     if not (given := _parse(text)):
         return {}
     if given.get("model") in ("ngram", "[ngram]"):
@@ -78,7 +55,7 @@ def read_speculative_config(text: str | None) -> dict[str, Any]:
 
 
 def passed_over_keys(text: str | None) -> list[str]:
-    """A notice for each key that is accepted and has no effect."""
+    """Returns a notice for each key that is accepted and has no effect."""
     return [
         f"--speculative-config.{key} is not needed: it tunes vLLM's drafter, and changes no reply"
         for key in _parse(text)
@@ -97,6 +74,6 @@ def _parse(text: str | None) -> dict[str, Any]:
 
 
 def _as_count(value: object) -> object:
-    """vLLM reads "3" and 3.0 as 3. `Settings` refuses whatever else is no integer."""
+    """Reads "3" and 3.0 as 3, as vLLM does. `Settings` refuses whatever else is no integer."""
     found = re.fullmatch(r"([0-9]{1,9})(\.0)?", str(value))
     return int(found[1]) if found else value
