@@ -19,9 +19,9 @@ from gpu_checks.timing import Timed, synchronize
 from playhead import Engine, SamplingParams, Settings
 from playhead.backends.contract import Program, Recording
 from playhead.backends.device.sizes import adapter_bytes
-from playhead.cli.bench.costs import Cost, op_cost
+from playhead.cli.bench.costs import op_cost
 from playhead.graph import ops
-from playhead.graph.ops import Op, Value
+from playhead.graph.ops import Cost, Op, Value
 from playhead.step import PAGE_SIZE, Span
 
 MOST_STEPS = 40  # Of decode, that one load may be asked for.

@@ -28,7 +28,7 @@ def list_sites(graph: Graph) -> dict[str, Site]:
     sites: dict[str, Site] = {}
     head = graph.projection
     for op in graph.ops:
-        for module in () if isinstance(op, ops.Route) else op.modules:
+        for module in op.modules if op.takes_adapters else ():
             others = [name for name in sharers[module.weight.name] if name != module.name]
             names, rows = [module.name, *others], module.weight.shape[0]
             if cut := module.weight.cut:

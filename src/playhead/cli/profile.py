@@ -11,7 +11,6 @@ from rich.table import Table
 
 from playhead.backends.cpu.backend import CpuBackend
 from playhead.backends.cpu.ceilings import Ceilings, measure_ceilings
-from playhead.cli.bench.costs import Cost
 from playhead.cli.bench.profile import Profiler, Row, Shape, as_trace, summarise
 from playhead.cli.flags import (
     Commands,
@@ -24,6 +23,7 @@ from playhead.cli.flags import (
 )
 from playhead.engine.loading import load
 from playhead.errors import SettingsError
+from playhead.graph.ops import Cost
 from playhead.progress import print_summary
 from playhead.runtime.plan.host import read_host
 from playhead.runtime.plan.plan import Plan

@@ -78,7 +78,7 @@ def _merge_rotations(graph: Graph) -> Graph:
     def sole(value: Value) -> Op | None:
         return makers[value] if uses[value] == 1 else None
 
-    def turn(rope: ops.Rope) -> ops.FusedRope:
+    def fused(rope: ops.Rope) -> ops.FusedRope:
         angles = makers[rope.inputs[1]]
         assert isinstance(angles, ops.Angles)
         fields: dict[str, Any] = vars(rope) | {"inputs": rope.inputs[:1]}
@@ -86,14 +86,14 @@ def _merge_rotations(graph: Graph) -> Graph:
 
     def merged(op: Op) -> Op:
         if isinstance(op, ops.Rope):
-            return turn(op)
-        turns = [turn(rope) for rope in map(sole, op.inputs[:2]) if isinstance(rope, ops.Rope)]
-        if type(op) is not ops.Attention or len(turns) < 2:
+            return fused(op)
+        ropes = [fused(rope) for rope in map(sole, op.inputs[:2]) if isinstance(rope, ops.Rope)]
+        if type(op) is not ops.Attention or len(ropes) < 2:
             return op
-        if turns[0].interleaved or 2 * len(turns[0].frequencies[0]) < op.head_dim:
+        if ropes[0].interleaved or 2 * len(ropes[0].frequencies[0]) < op.head_dim:
             return op
-        sources: list[Op] = [*turns]
-        norms = [norm for each in turns if isinstance(norm := sole(each.inputs[0]), ops.RmsNorm)]
+        sources: list[Op] = [*ropes]
+        norms = [norm for each in ropes if isinstance(norm := sole(each.inputs[0]), ops.RmsNorm)]
         if len(norms) == 2:
             sources = [*norms]
         inputs = (*(source.inputs[0] for source in sources), op.inputs[2])
@@ -101,8 +101,8 @@ def _merge_rotations(graph: Graph) -> Graph:
         fields: dict[str, Any] = vars(op) | {"inputs": inputs, "modules": modules}
         return ops.RotaryAttention(
             **fields,
-            frequencies=turns[0].frequencies,
-            magnitude=turns[0].magnitude,
+            frequencies=ropes[0].frequencies,
+            magnitude=ropes[0].magnitude,
             eps=norms[0].eps if norms else 0,
         )
 

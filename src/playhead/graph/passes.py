@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from playhead.graph.ops import (
     BLOCK_INPUTS,
-    STATEFUL,
     Add,
     Gated,
     GatedLinear,
@@ -68,8 +67,8 @@ def merge_siblings(graph: Graph) -> Graph:
 
 
 def take_rows_early(graph: Graph) -> Graph:
-    """Moves what follows the last attention into the head: most prompt tokens never need it."""
-    cut = 1 + max(i for i, op in enumerate(graph.body) if isinstance(op, STATEFUL))
+    """Moves what follows the last op that needs the body into the head, which has fewer rows."""
+    cut = 1 + max(i for i, op in enumerate(graph.body) if op.needs_body)
     body, moved = graph.body[:cut], graph.body[cut:]
     take, *head = graph.head
     made_in_body = {value for op in body for value in op.outputs}

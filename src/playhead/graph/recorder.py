@@ -1,48 +1,66 @@
-"""What a model file calls. Each method notes one op and returns its symbolic result."""
+"""What a model file calls. Each method records one op and returns its symbolic result."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 
 from playhead.graph import ops
 from playhead.graph.ops import Cut, Graph, Module, Op, Routing, Value, Weight
-from playhead.graph.recurrent import Conv, DeltaRule
 
 _SIBLING_INDICES = 1 << 24  # Far above the values that passes add to the first graph.
 
 
 class Recorder:
+    """Builds a `Graph`: the body until `take_rows`, then the head until `sample`."""
+
     def __init__(self, first_index: int = 0) -> None:
         self._body: list[Op] = []
         self._head: list[Op] = []
         self._indices = count(first_index)
 
     def sibling(self) -> "Recorder":
-        """For a second graph that shares this one's arena."""
+        """Returns the recorder of a second graph that shares this one's arena."""
         return Recorder(next(self._indices) + _SIBLING_INDICES)
+
+    def record(self, op: Op) -> tuple[Value, ...]:
+        """Checks an op's widths, appends it, and returns the outputs that it declares."""
+        outputs = tuple(Value(next(self._indices), width) for width in op.output_widths())
+        in_head = bool(self._head) or isinstance(op, ops.TakeRows)
+        op.require(not (in_head and op.needs_body), "it must come before take_rows")
+        (self._head if in_head else self._body).append(replace(op, outputs=outputs))
+        return outputs
 
     def embed(self, module: str, vocab: int, width: int) -> Value:
         table = Module(module, Weight(f"{module}.weight", (vocab, width)))
-        return self._note(ops.Embed((), self._new(width), (table,)))
+        return self._result(ops.Embed((), modules=(table,)))
 
-    def supply(self, x: Value) -> Value:
-        return self._note(ops.InputEmbeddings((x,), self._new(x.width)))
+    def input_embeddings(self, x: Value) -> Value:
+        """Lets a request replace the embeddings of some of its tokens."""
+        return self._result(ops.InputEmbeddings((x,)))
 
     def rms_norm(
         self, x: Value, module: str, eps: float, size: int | None = None, offset: float = 0
     ) -> Value:
         """With `size`, each head of that size is normalised alone."""
         gain = Module(module, Weight(f"{module}.weight", (size or x.width,), offset=offset))
-        return self._note(ops.RmsNorm((x,), self._new(x.width), (gain,), eps=eps))
+        return self._result(ops.RmsNorm((x,), modules=(gain,), eps=eps))
 
     def linear(
-        self, x: Value, module: str, width: int, bias: bool = False, tied_to: str | None = None
+        self,
+        x: Value,
+        module: str,
+        width: int,
+        bias: bool = False,
+        tied_to: str | None = None,
+        rounds: bool = True,
     ) -> Value:
+        """Unless it `rounds`, its weight is never quantised at load."""
         projection = Module(
             module,
-            Weight(f"{tied_to or module}.weight", (width, x.width)),
+            Weight(f"{tied_to or module}.weight", (width, x.width), rounds=rounds),
             Weight(f"{module}.bias", (width,)) if bias else None,
         )
-        return self._note(ops.Linear((x,), self._new(width), (projection,)))
+        return self._result(ops.Linear((x,), modules=(projection,)))
 
     def per_head(
         self,
@@ -63,28 +81,28 @@ class Recorder:
             parts.append(
                 Module(name, Weight(name, shape, rounds=False, cut=Cut(whole, first, transposed)))
             )
-        return self._note(ops.Grouped((x,), self._new(heads * shape[0]), tuple(parts)))
+        return self._result(ops.Grouped((x,), modules=tuple(parts)))
 
     def route(
         self, x: Value, module: str, experts: int, chosen: int, routing: Routing
     ) -> tuple[Value, Value]:
-        """The weights of each row's experts, and their ids."""
+        """Returns the weights of each row's experts, and their ids."""
         gate = Module(module, Weight(f"{module}.weight", (experts, x.width), rounds=False))
-        logits = self._note(ops.RouterLinear((x,), self._new(experts), (gate,)))
+        logits = self._result(ops.RouterLinear((x,), modules=(gate,)))
         name = f"{module}.e_score_correction_bias"
         bias = (Module(name, Weight(name, (experts,))),) if routing.sigmoid else ()
-        weights, ids = outputs = self._new(chosen) + self._new(2 * chosen)
-        self._note(ops.Route((logits,), outputs, bias, routing=routing))
+        route = ops.Route((logits,), modules=bias, chosen=chosen, routing=routing)
+        weights, ids = self.record(route)
         return weights, ids
 
     def experts(
         self, x: Value, ids: Value, modules: Sequence[str], shape: tuple[int, int]
     ) -> Value:
         listed = tuple(Module(name, Weight(f"{name}.weight", shape)) for name in modules)
-        return self._note(ops.Grouped((x, ids), self._new(ids.width // 2 * shape[0]), listed))
+        return self._result(ops.Grouped((x, ids), modules=listed))
 
     def combine(self, x: Value, weights: Value) -> Value:
-        return self._note(ops.Combine((x, weights), self._new(x.width // weights.width)))
+        return self._result(ops.Combine((x, weights)))
 
     def angles(
         self,
@@ -94,24 +112,32 @@ class Recorder:
         short_context: int = 0,
     ) -> Value:
         sets = tuple(tuple(each) for each in (frequencies, long_frequencies) if each)
-        out = self._new(2 * len(frequencies))
-        return self._note(
-            ops.Angles((), out, frequencies=sets, scale=scale, short_context=short_context)
-        )
+        op = ops.Angles((), frequencies=sets, scale=scale, short_context=short_context)
+        return self._result(op)
 
     def rope(self, x: Value, angles: Value, head_dim: int, interleaved: bool = False) -> Value:
-        out = self._new(x.width)
-        return self._note(ops.Rope((x, angles), out, head_dim=head_dim, interleaved=interleaved))
+        return self._result(ops.Rope((x, angles), head_dim=head_dim, interleaved=interleaved))
 
     def attention(
-        self, q: Value, k: Value, v: Value, layer: str, key_heads: int, scale: float, window: int
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        layer: str,
+        key_heads: int,
+        scale: float,
+        window: int = 0,
+        first_key: int = 0,
     ) -> Value:
-        out = self._new(q.width)
-        return self._note(
-            ops.Attention(
-                (q, k, v), out, layer=layer, key_heads=key_heads, scale=scale, window=window
-            )
+        op = ops.Attention(
+            (q, k, v),
+            layer=layer,
+            key_heads=key_heads,
+            scale=scale,
+            window=window,
+            first_key=first_key,
         )
+        return self._result(op)
 
     def latent_attention(
         self,
@@ -123,10 +149,9 @@ class Recorder:
         scale: float,
         first_key: int,
     ) -> Value:
-        inputs, out = (q, latent, k_tail, q_tail), self._new(q.width)
-        return self._note(
-            ops.LatentAttention(inputs, out, layer=layer, scale=scale, first_key=first_key)
-        )
+        inputs = q, latent, k_tail, q_tail
+        op = ops.LatentAttention(inputs, layer=layer, scale=scale, first_key=first_key)
+        return self._result(op)
 
     def conv(
         self, parts: Sequence[Value], module: str, taps: int, bias: bool = False, silu: bool = True
@@ -138,7 +163,7 @@ class Recorder:
             Weight(f"{module}.weight", (width, 1, taps)),
             Weight(f"{module}.bias", (width,)) if bias else None,
         )
-        return self._note(Conv(tuple(parts), self._new(width), (filters,), layer=module, silu=silu))
+        return self._result(ops.Conv(tuple(parts), modules=(filters,), layer=module, silu=silu))
 
     def delta_rule(
         self, qkv: Value, a: Value, b: Value, module: str, key_heads: int, value_dim: int
@@ -147,45 +172,42 @@ class Recorder:
         each value head, as do the module's `A_log` and `dt_bias`."""
         names = f"{module}.A_log", f"{module}.dt_bias"
         rates = tuple(Module(name, Weight(name, (a.width,))) for name in names)
-        out = self._new(a.width * value_dim)
-        return self._note(DeltaRule((qkv, a, b), out, rates, layer=module, key_heads=key_heads))
+        op = ops.DeltaRule(
+            (qkv, a, b), modules=rates, layer=module, key_heads=key_heads, value_dim=value_dim
+        )
+        return self._result(op)
 
     def gated(self, gate: Value, up: Value, gelu: bool = False) -> Value:
-        return self._note(ops.Gated((gate, up), self._new(gate.width), gelu=gelu))
+        return self._result(ops.Gated((gate, up), gelu=gelu))
 
     def add(self, a: Value, b: Value) -> Value:
-        return self._note(ops.Add((a, b), self._new(a.width)))
+        return self._result(ops.Add((a, b)))
 
     def scale(self, x: Value, factor: float) -> Value:
-        return x if factor == 1 else self._note(ops.Scale((x,), self._new(x.width), factor=factor))
+        return x if factor == 1 else self._result(ops.Scale((x,), factor=factor))
 
     def split(self, x: Value, widths: Sequence[int], heads: int = 1) -> list[Value]:
-        """`widths` are those of one head."""
-        parts = [self._new(heads * width)[0] for width in widths]
-        self._note(ops.Split((x,), tuple(parts), heads=heads))
-        return parts
+        """Cuts each head of `x` into parts of these widths."""
+        return [*self.record(ops.Split((x,), sizes=tuple(widths), heads=heads))]
 
-    def join(self, a: Value, b: Value) -> Value:
-        return self._note(ops.Join((a, b), self._new(a.width + b.width)))
+    def join(self, *parts: Value) -> Value:
+        return self._result(ops.Join(parts))
 
-    def recall(self, width: int, x: Value | None = None) -> Value:
-        return self._note(ops.PreviousHidden((x,) if x else (), self._new(width)))
+    def previous_hidden(self, width: int, x: Value | None = None) -> Value:
+        """Returns `x` at the position before each token, from `save_hidden` if that is past."""
+        return self._result(ops.PreviousHidden((x,) if x else (), width=width))
 
-    def keep(self, x: Value, positions: int) -> None:
-        self._body.append(ops.SaveHidden((x,), (), positions=positions))
+    def save_hidden(self, x: Value, positions: int) -> None:
+        self.record(ops.SaveHidden((x,), positions=positions))
 
     def take_rows(self, x: Value) -> Value:
         """Ends the body and starts the head."""
-        out = self._new(x.width)
-        self._head.append(ops.TakeRows((x,), out))
-        return out[0]
+        return self._result(ops.TakeRows((x,)))
 
     def sample(self, logits: Value) -> Graph:
-        return Graph(tuple(self._body), (*self._head, ops.Sample((logits,), ()))).pruned()
+        """Ends the head, and returns the graph."""
+        return Graph(tuple(self._body), (*self._head, ops.Sample((logits,)))).pruned()
 
-    def _new(self, width: int) -> tuple[Value]:
-        return (Value(next(self._indices), width),)
-
-    def _note(self, op: Op) -> Value:
-        (self._head or self._body).append(op)
-        return op.outputs[0]
+    def _result(self, op: Op) -> Value:
+        [output] = self.record(op)
+        return output

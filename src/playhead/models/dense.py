@@ -88,7 +88,7 @@ class DenseDecoder:
     def embed(self) -> Value:
         name = f"{self.variant.root}model.embed_tokens"
         x = self.g.embed(name, self.config.integer("vocab_size"), self.width)
-        return self.g.supply(x) if self.variant.takes_embeddings else x
+        return self.g.input_embeddings(x) if self.variant.takes_embeddings else x
 
     def final_norm(self, x: Value) -> Value:
         return self.norm(x, f"{self.variant.root}model.norm")

@@ -33,12 +33,12 @@ def record_with_mtp(model: DenseDecoder, names: MtpModules, drafts: int) -> tupl
     for i in range(model.layers):
         x = model.layer(x, i)
     hidden = model.final_norm(x)
-    previous = g.recall(model.width, hidden)
-    g.keep(hidden, drafts + 1)
+    previous = g.previous_hidden(model.width, hidden)
+    g.save_hidden(hidden, drafts + 1)
     mtp_layer(embedded, previous)
     graph = g.sample(model.logits(g.take_rows(hidden)))
 
     g = model.g = g.sibling()
-    hidden = model.norm(mtp_layer(model.start(), g.recall(model.width)), names.final_norm)
-    g.keep(hidden, drafts + 1)
+    hidden = model.norm(mtp_layer(model.start(), g.previous_hidden(model.width)), names.final_norm)
+    g.save_hidden(hidden, drafts + 1)
     return graph, g.sample(model.logits(g.take_rows(hidden)))

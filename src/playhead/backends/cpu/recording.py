@@ -13,10 +13,9 @@ from playhead.backends.cpu import _native
 from playhead.backends.cpu.adapters import CpuSlots
 from playhead.backends.cpu.matrices import pack_weight
 from playhead.backends.cpu.memory import Region
-from playhead.backends.device.sizes import ITEM_BYTES
 from playhead.checkpoint.tensors import Floats
 from playhead.graph import ops
-from playhead.graph.ops import Module, Op, Value, Weight
+from playhead.graph.ops import ITEM_BYTES, Module, Op, Value, Weight
 from playhead.step import PAGE_SIZE, Draws, StepBuffers
 
 if TYPE_CHECKING:

@@ -29,5 +29,5 @@ class StepMemory:
 
     def layer(self, op: Attention) -> Tensor:
         """For each slot: its keys and then its values, or its latent and then the key's rest."""
-        start, size = self._slots * self._offsets[op.layer], self._slots * op.cached_per_token
+        start, size = self._slots * self._offsets[op.layer], self._slots * op.state.numbers
         return self.cache.narrow(0, start, size).view(self._slots, -1)

@@ -6,9 +6,7 @@ from typing import NamedTuple
 from playhead.adapters.sites import list_sites
 from playhead.backends.contract import Layout
 from playhead.checkpoint.quantised import BITS
-from playhead.graph.ops import BLOCK_INPUTS, Graph, Packing, Weight
-
-ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+from playhead.graph.ops import BLOCK_INPUTS, ITEM_BYTES, Graph, Packing, Weight
 
 POOL_UNIT = 256  # Offsets in the adapter pool count these many bytes.
 # An adapter starts with these words for each module. All from `down` on are offsets, or 0.

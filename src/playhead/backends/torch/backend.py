@@ -2,11 +2,11 @@
 
 from playhead.backends.contract import Exchange, Layout, Program, ReadWeight
 from playhead.backends.device.backend import DeviceBackend
-from playhead.backends.device.sizes import ITEM_BYTES
 from playhead.backends.platforms import Platform
 from playhead.graph import device_passes, passes
 from playhead.graph.arena import Arena, plan_arena
-from playhead.graph.ops import Attention, Graph, Grouped
+from playhead.graph.ops import ITEM_BYTES, Graph, Grouped
+from playhead.graph.state import Paged
 from playhead.step import Capacity
 
 # Attention's scores and unpacked weights are made about this many at a time.
@@ -29,7 +29,7 @@ class TorchBackend(DeviceBackend):
     def scratch_bytes(self, layout: Layout) -> int:
         """PyTorch allocates each result: a few arenas' worth, and one sequence's cache."""
         per_token = max(
-            op.cached_per_token for op in layout.graph.body if isinstance(op, Attention)
+            (op.state.numbers for op in layout.ops if isinstance(op.state, Paged)), default=0
         )
         results = 4 * layout.arena.floats * ITEM_BYTES[layout.dtype]
         stacks = [op.modules[0].weight.size for op in layout.ops if isinstance(op, Grouped)]

@@ -5,9 +5,16 @@ from typing import Self
 
 from playhead.adapters.config import MAX_RANK
 from playhead.backends.contract import Layout
-from playhead.backends.device.sizes import ITEM_BYTES, grouping, round_up
+from playhead.backends.device.sizes import grouping, round_up
 from playhead.backends.triton.sampling_sizes import sampling_floats
-from playhead.graph.ops import Attention, ExpandedAttention, LatentAttention, Linear, Route
+from playhead.graph.ops import (
+    ITEM_BYTES,
+    Attention,
+    ExpandedAttention,
+    LatentAttention,
+    Linear,
+    Route,
+)
 from playhead.step import Capacity, ceil_div
 
 # Enough to give each of a large GPU's 130 or so multiprocessors a few at once.

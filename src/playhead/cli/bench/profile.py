@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from playhead.backends.contract import Layout, Program, Recording
 from playhead.backends.cpu import _native
-from playhead.cli.bench.costs import Cost, op_cost
-from playhead.graph.ops import Op, Weight
+from playhead.cli.bench.costs import op_cost
+from playhead.graph.ops import Cost, Op, Weight
 from playhead.runtime.runner import Runner
 from playhead.step import Admission, Sampling, Span, Step, pages_for
 
@@ -124,7 +124,7 @@ def summarise(repeats: Sequence[Sequence[Launch]]) -> list[Row]:
 def label(op: Op) -> str:
     names = dict.fromkeys(module.name.rpartition(".")[2].partition("[")[0] for module in op.modules)
     short = ", ".join(
-        name.removesuffix("_proj") for name in names if len(op.modules[0].weight.shape) > 1
+        name.removesuffix("_proj") for name in names if op.modules[0].weight.is_matrix
     )
     return f"{type(op).__name__} {short}".strip()
 

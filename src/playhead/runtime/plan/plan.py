@@ -11,7 +11,7 @@ from playhead.backends.contract import Backend, DeviceMemory, Layout
 from playhead.backends.device import sizes
 from playhead.errors import SettingsError
 from playhead.graph.arena import Arena
-from playhead.graph.ops import Graph
+from playhead.graph.ops import ITEM_BYTES, Graph
 from playhead.models.model import Model
 from playhead.progress import format_bytes
 from playhead.runtime.plan.limits import STEP_ADAPTERS, Ruled, choose_limits
@@ -159,7 +159,7 @@ def lay_out(
         other = backend.place(model.drafting, capacity)
         arena = Arena(max(arena.floats, other.floats), {**arena.places, **other.places})
     layout = Layout(model.graph, capacity, arena, cache_dtype, dtype, model.drafting)
-    cached = PAGE_SIZE * model.graph.cached_per_token * sizes.ITEM_BYTES[cache_dtype]
+    cached = PAGE_SIZE * model.graph.cached_per_token * ITEM_BYTES[cache_dtype]
     weights, page = sum(map(backend.weight_bytes, layout.weights())), backend.page_bytes(cached)
     # Scratch may grow with a sequence's length, but no sequence outgrows the cache.
     longest = min(capacity.context, max(0, free - weights) // page * PAGE_SIZE)
@@ -168,7 +168,7 @@ def lay_out(
         weights=weights,
         cache=page,
         adapters=0,
-        arena=(arena.floats + prod(layout.kept)) * sizes.ITEM_BYTES[dtype],
+        arena=(arena.floats + prod(layout.kept)) * ITEM_BYTES[dtype],
         step=StepBuffers(capacity).nbytes + scratch,
         draft_model=0,
         reserve=0,

@@ -1,0 +1,80 @@
+"""The ops, by subject, and the values, weights and graphs that they are made of."""
+
+from playhead.graph.ops.attention import (
+    Angles,
+    Attention,
+    ExpandedAttention,
+    FrequencySets,
+    FusedRope,
+    LatentAttention,
+    Rope,
+    RotaryAttention,
+)
+from playhead.graph.ops.base import Op, signature
+from playhead.graph.ops.cost import Cost, Load
+from playhead.graph.ops.edges import Collective, InputEmbeddings, Sample, TakeRows
+from playhead.graph.ops.experts import ID_BASE, Combine, Route, Routing
+from playhead.graph.ops.graph import Graph
+from playhead.graph.ops.linear import Embed, GatedLinear, Grouped, Linear, RouterLinear
+from playhead.graph.ops.mtp import PreviousHidden, SaveHidden
+from playhead.graph.ops.rank import Rank
+from playhead.graph.ops.recurrent import Conv, DeltaRule
+from playhead.graph.ops.rowwise import Add, Gated, Join, RmsNorm, Scale, Split
+from playhead.graph.ops.values import (
+    BLOCK_INPUTS,
+    ITEM_BYTES,
+    Cut,
+    Module,
+    Packing,
+    Shard,
+    Value,
+    Weight,
+)
+
+__all__ = [
+    "BLOCK_INPUTS",
+    "ID_BASE",
+    "ITEM_BYTES",
+    "Add",
+    "Angles",
+    "Attention",
+    "Collective",
+    "Combine",
+    "Conv",
+    "Cost",
+    "Cut",
+    "DeltaRule",
+    "Embed",
+    "ExpandedAttention",
+    "FrequencySets",
+    "FusedRope",
+    "Gated",
+    "GatedLinear",
+    "Graph",
+    "Grouped",
+    "InputEmbeddings",
+    "Join",
+    "LatentAttention",
+    "Linear",
+    "Load",
+    "Module",
+    "Op",
+    "Packing",
+    "PreviousHidden",
+    "Rank",
+    "RmsNorm",
+    "Rope",
+    "RotaryAttention",
+    "Route",
+    "RouterLinear",
+    "Routing",
+    "Sample",
+    "SaveHidden",
+    "Scale",
+    "Shard",
+    "Split",
+    "TakeRows",
+    "Value",
+    "Weight",
+    "signature",
+]

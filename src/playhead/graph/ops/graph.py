@@ -1,0 +1,81 @@
+"""A model's step as a value: two flat lists of coarse ops."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Self
+
+from playhead.graph.ops.attention import Angles, Attention
+from playhead.graph.ops.base import Op
+from playhead.graph.ops.linear import Embed, Linear
+from playhead.graph.ops.values import Module, Weight
+from playhead.graph.state import Paged
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The body runs over all of a step's tokens, and the head over the rows that need logits."""
+
+    body: tuple[Op, ...]
+    head: tuple[Op, ...]
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return self.body + self.head
+
+    @property
+    def vocab(self) -> int:
+        return next(op for op in self.body if isinstance(op, Embed)).modules[0].weight.shape[0]
+
+    @property
+    def largest_vocab(self) -> int:
+        """The width of the logits."""
+        return self.head[-1].inputs[0].width
+
+    @property
+    def projection(self) -> Op:
+        """The linear that makes the logits."""
+        return next(op for op in reversed(self.head) if isinstance(op, Linear))
+
+    @property
+    def cached_per_token(self) -> int:
+        return sum(op.state.numbers for op in self.body if isinstance(op.state, Paged))
+
+    @property
+    def short_context(self) -> int:
+        """LongRoPE's original length, or 0. Only a graph that is not yet lowered knows it."""
+        return max((op.short_context for op in self.body if isinstance(op, Angles)), default=0)
+
+    def cache_offsets(self) -> dict[str, int]:
+        """Where each layer's numbers start, among those that are cached for a token."""
+        layers = [op for op in self.body if isinstance(op, Attention)]
+        starts = accumulate((op.state.numbers for op in layers), initial=0)
+        return {op.layer: start for op, start in zip(layers, starts, strict=False)}
+
+    def modules(self) -> Iterator[Module]:
+        for op in self.ops:
+            yield from op.modules
+
+    def weights(self) -> list[Weight]:
+        """Returns each weight once, however many modules share it."""
+        found = (weight for module in self.modules() for weight in (module.weight, module.bias))
+        return list(dict.fromkeys(weight for weight in found if weight))
+
+    def pruned(self) -> Self:
+        """Returns it without the ops whose results reach neither the head nor a later step."""
+        kept, needed = [], {value for op in self.head for value in op.inputs}
+        for op in reversed(self.body):
+            if op.state or not op.outputs or needed.intersection(op.outputs):
+                needed.update(op.inputs)
+                kept.append(op)
+        return replace(self, body=tuple(reversed(kept)))
+
+    def map_modules(self, change: Callable[[Module], Module]) -> Self:
+        def changed(ops: tuple[Op, ...]) -> tuple[Op, ...]:
+            return tuple(replace(op, modules=tuple(map(change, op.modules))) for op in ops)
+
+        return replace(self, body=changed(self.body), head=changed(self.head))
+
+    def __str__(self) -> str:
+        body, head = ("".join(f"  {op}\n" for op in ops) for ops in (self.body, self.head))
+        return f"body:\n{body}head:\n{head}"

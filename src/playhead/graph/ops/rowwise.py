@@ -1,0 +1,123 @@
+"""The ops in which each row of the output comes from one row of the inputs."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from playhead.graph.ops.base import Op
+from playhead.graph.ops.rank import Claims, Rank
+
+
+@dataclass(frozen=True, kw_only=True)
+class RmsNorm(Op):
+    """Normalises each run of the input that is as long as the weight.
+
+    A second input is added to the first beforehand, and their sum is a second output.
+    """
+
+    eps: float
+
+    takes_adapters = True
+
+    @property
+    def size(self) -> int:
+        return self.modules[0].weight.size
+
+    def output_widths(self) -> tuple[int, ...]:
+        width = self.common_width()
+        self.require(width % self.size == 0, f"runs of {self.size} do not divide the row")
+        return (width,) * len(self.inputs)
+
+    def claim(self, rank: Rank) -> Claims:
+        return rank.alike(*self.inputs, *self.outputs)
+
+    def shard(self, rank: Rank) -> Self:
+        if (own := rank.columns.get(self.inputs[0])) is not None:
+            runs = len(np.unique(own // self.size))
+            self.require(len(own) == runs * self.size, "a run is spread over several ranks")
+        return self
+
+
+@dataclass(frozen=True)
+class Add(Op):
+    """The sum of two inputs. Passes fuse it into a linear or a norm."""
+
+    def output_widths(self) -> tuple[int, ...]:
+        return (self.common_width(),)
+
+    def claim(self, rank: Rank) -> Claims:
+        return rank.alike(*self.inputs, *self.outputs)
+
+    def gives_partial_sums(self, rank: Rank) -> bool:
+        return rank.partial_sums.issuperset(self.inputs)
+
+    def shard(self, rank: Rank) -> Self:
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scale(Op):
+    factor: float
+
+    output_widths, claim, shard = Add.output_widths, Add.claim, Add.shard
+    gives_partial_sums = Add.gives_partial_sums
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gated(Op):
+    """silu(gate) * up, or the same with the tanh form of GELU."""
+
+    gelu: bool = False
+
+    def output_widths(self) -> tuple[int, ...]:
+        return (self.common_width(),)
+
+    def claim(self, rank: Rank) -> Claims:
+        """Unless its inputs are cut by head, it is an MLP, whose columns the ranks share out."""
+        values = (*self.inputs, *self.outputs)
+        if claims := rank.alike(*values):
+            return claims
+        experts = rank.experts_in.get(values[0], 1)
+        inner = values[0].width // experts
+        columns = np.arange(experts)[:, None] * inner + rank.aligned(inner)
+        return dict.fromkeys(values, columns.ravel())
+
+    def shard(self, rank: Rank) -> Self:
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split(Op):
+    """Cuts each head of the input into a part for each output."""
+
+    sizes: tuple[int, ...]  # Of the parts of one head.
+    heads: int = 1
+
+    def output_widths(self) -> tuple[int, ...]:
+        widths = tuple(self.heads * size for size in self.sizes)
+        self.require(sum(widths) == self.inputs[0].width, f"its parts are {list(widths)}")
+        return widths
+
+    def claim(self, rank: Rank) -> Claims:
+        return rank.joined(self.inputs[0], self.outputs, self.heads)
+
+    def shard(self, rank: Rank) -> Self:
+        if (own := rank.columns.get(self.inputs[0])) is None:
+            return self
+        heads = len(np.unique(own // sum(self.sizes)))
+        return replace(self, heads=heads, sizes=tuple(rank.width(v) // heads for v in self.outputs))
+
+
+@dataclass(frozen=True)
+class Join(Op):
+    """Lays its inputs side by side."""
+
+    def output_widths(self) -> tuple[int, ...]:
+        return (sum(value.width for value in self.inputs),)
+
+    def claim(self, rank: Rank) -> Claims:
+        return rank.joined(self.outputs[0], self.inputs)
+
+    def shard(self, rank: Rank) -> Self:
+        return self

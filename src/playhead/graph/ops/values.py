@@ -1,0 +1,104 @@
+"""What ops take and give: symbolic rows of floats, and weights by name."""
+
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+BLOCK_INPUTS = 32  # Integer kernels round their inputs in blocks of this many.
+ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+
+Columns = NDArray[np.int64]  # Indices, rising. They need not be one run.
+
+
+@dataclass(frozen=True)
+class Value:
+    """One row of `width` floats for each token of the body, or for each row of the head."""
+
+    index: int
+    width: int
+
+    def __str__(self) -> str:
+        return f"%{self.index}"
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a quantised matrix is held."""
+
+    group: int  # Inputs that share a scale.
+    depth: int  # Inputs, with their padding.
+    has_zeros: bool = False
+    wide_scales: bool = False  # float32, because float16 would change them.
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Some rows of a stored matrix. They are held as floats, however that is stored."""
+
+    whole: "Weight"
+    first: int
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's rows or columns of a stored tensor."""
+
+    whole: tuple[int, ...]  # Its shape.
+    axis: int
+    runs: tuple[range, ...]
+
+    @property
+    def indices(self) -> list[int]:
+        return [index for run in self.runs for index in run]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A tensor by name. `Weights.bind` fills in how it is stored."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    packing: Packing | None = None  # With the types "int4", "int8" and "fp8".
+    offset: float = 0  # Added to what is stored.
+    rounds: bool = True  # Whether it may be quantised at load.
+    cut: Cut | None = None
+    shard: Shard | None = None
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def is_matrix(self) -> bool:
+        """Any other weight is small, and every backend holds it as float32."""
+        return len(self.shape) == 2
+
+    def sharded(self, axis: int, kept: Columns) -> Self:
+        """Returns the part of it that has the `kept` indices along an axis."""
+        runs = np.split(kept, np.flatnonzero(np.diff(kept) != 1) + 1)
+        part = Shard(self.shape, axis, tuple(range(run[0], run[-1] + 1) for run in runs))
+        shape = (*self.shape[:axis], len(kept), *self.shape[axis + 1 :])
+        return replace(self, shape=shape, shard=part)
+
+
+@dataclass(frozen=True)
+class Module:
+    """The weights of one module of the checkpoint, under the name that adapters know it by."""
+
+    name: str
+    weight: Weight
+    bias: Weight | None = None
+
+    def of_outputs(self, rows: Columns) -> "Module":
+        """Returns the part of it that computes some of its outputs."""
+        bias = self.bias and self.bias.sharded(0, rows)
+        return Module(self.name, self.weight.sharded(0, rows), bias)
+
+    def of_inputs(self, columns: Columns, with_bias: bool) -> "Module":
+        """Returns the part of it that reads some of its inputs. One part must keep the bias."""
+        return Module(self.name, self.weight.sharded(1, columns), self.bias if with_bias else None)
