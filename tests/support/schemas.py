@@ -46,10 +46,14 @@ def accepts(matcher, text):
     return matcher.consume_tokens([*text.encode()]) and matcher.is_accepting()
 
 
-def walk(matcher, chance, longest=150):
-    """A random text of the grammar, or None if it runs too long."""
+def walk(matcher, chance, longest=150, ending=""):
+    """A random text of the grammar, or None if it runs too long. It often tries the `ending`."""
     matcher, text = matcher.deep_copy(), bytearray()
     while len(text) < longest:
+        tail = [*ending.encode()]
+        if tail and chance.random() < 0.3 and matcher.validate_tokens(tail) == len(tail):
+            matcher.consume_tokens(tail)
+            text.extend(tail)
         mask = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         assert not matcher.is_error(), (matcher.get_error(), text)
         weights = (mask[: END + 1] * WEIGHTS).cumsum()

@@ -33,6 +33,10 @@ def template(written, instruction=""):
     return TEMPLATE.replace("WRITTEN", written).replace("INSTRUCTION", instruction)
 
 
+XML_CALL = (
+    f"<tool_call>\n<function={NAME}>\n{{% for key, value in call.arguments | items %}}"
+    "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+)
 # By parser: how its chat template writes a call, then the text for CALLS.
 WRITTEN = {
     "hermes": (
@@ -44,6 +48,12 @@ WRITTEN = {
         f"<tool_call>[{JSON_CALL}]</tool_call>",
         f'<tool_call>[\n{{"name": "get_weather", "arguments": {ARGUMENTS}}},\n'
         '{"name": "get", "arguments": {}}\n]</tool_call>',
+    ),
+    "qwen3_coder": (
+        XML_CALL,
+        '<tool_call>\n<function=get_weather>\n<parameter=city>\na "}</tool_call>`\\\n</parameter>\n'
+        '<parameter=days>\n[1, {"n": null}]\n</parameter>\n</function>\n</tool_call>\n'
+        "<tool_call>\n<function=get>\n</function>\n</tool_call>",
     ),
     "llama3": (
         JSON_CALL.replace('"arguments"', '"parameters"'),

@@ -52,7 +52,7 @@ def test_each_format_is_read_whole_and_by_the_character(name):
     assert parse(shape_for(name, parallel=False), WRITTEN[name][1]) == ("", "", CALLS[:1])
 
 
-@pytest.mark.parametrize("name", WRITTEN)
+@pytest.mark.parametrize("name", [name for name in WRITTEN if not FORMATS[name].xml])
 def test_arguments_stream_before_the_call_ends(name):
     text, parser = WRITTEN[name][1], ReplyParser(shape_for(name), streamed=True)
     pieces = parser.add(text[: text.index('"days"')], None)
@@ -125,6 +125,7 @@ def test_each_template_is_found_to_have_its_own_format():
     names = [
         "HERMES",
         "HERMES_LIST",
+        "QWEN3_CODER",
         "LLAMA3",
         "MISTRAL",
         "MISTRAL_11",

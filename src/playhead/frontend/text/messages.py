@@ -10,6 +10,7 @@ from typing import Any
 
 from playhead.errors import RequestError
 from playhead.frontend.text.tool_calls import ToolFormat
+from playhead.frontend.text.xml_arguments import write_xml_arguments
 
 Message = Mapping[str, Any]
 
@@ -156,8 +157,10 @@ def with_calls_as_text(message: Message, format: ToolFormat) -> Message:
     head, _, tail = format.call.partition("ARGUMENTS")
     calls = []
     for call in message["tool_calls"]:
-        match _with_arguments(call, parsed=False):
-            case {"function": {"name": str(name), "arguments": str(arguments)}}:
+        match _with_arguments(call, parsed=format.xml):
+            case {"function": {"name": str(name), "arguments": dict(values)}} if format.xml:
+                calls.append(head.replace("NAME", name) + write_xml_arguments(values) + tail)
+            case {"function": {"name": str(name), "arguments": str(arguments)}} if not format.xml:
                 calls.append(head.replace("NAME", name) + (arguments or "{}") + tail)
             case _:
                 return message

@@ -31,6 +31,15 @@ HERMES = ToolFormat(
     again=(",",),
 )
 HERMES_LIST = replace(HERMES, call=_JSON_CALL, separator=", ", first="[", closer="]</tool_call>")
+QWEN3_CODER = ToolFormat(
+    "qwen3_coder",
+    "<tool_call>",
+    "\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
+    "\n<tool_call>",
+    before=("<function=",),
+    after=("</function>", "</tool_call>"),
+    xml=True,
+)
 LLAMA3 = ToolFormat(
     "llama3",
     "<|python_tag|>",
@@ -73,11 +82,15 @@ DEEPSEEK_31 = replace(
     before=(_BEGIN,),
 )
 
-_EVERY_FORMAT = (HERMES, HERMES_LIST, MISTRAL, MISTRAL_11, DEEPSEEK_3, DEEPSEEK_31, LLAMA3)
+_EVERY_FORMAT = (
+    *(HERMES, HERMES_LIST, QWEN3_CODER, MISTRAL, MISTRAL_11),
+    *(DEEPSEEK_3, DEEPSEEK_31, LLAMA3),
+)
 # By the names that SGLang and vLLM give them.
 TOOL_FORMATS = {
     **dict.fromkeys(("hermes", "qwen", "qwen25", "qwen3_json"), HERMES),
     **dict.fromkeys(("llama3", "llama3_json"), LLAMA3),
+    **dict.fromkeys(("qwen3_coder", "qwen3_xml"), QWEN3_CODER),
     "mistral": MISTRAL,
     **dict.fromkeys(("deepseekv3", "deepseek_v3"), DEEPSEEK_3),
     **dict.fromkeys(("deepseekv31", "deepseek_v31"), DEEPSEEK_31),
@@ -139,7 +152,7 @@ def _format_of(template: ChatTemplate) -> ToolFormat | None:
     readable = [
         format
         for format in _EVERY_FORMAT
-        for name, arguments in find_calls(answer if format.bare else answered, format, [_NAME])
+        for name, arguments in find_calls(answer if format.bare else answered, format, {_NAME: {}})
         if (name, json.loads(arguments)) == (_NAME, _ARGUMENTS)
     ]
     # A family's variants can read each other's calls.

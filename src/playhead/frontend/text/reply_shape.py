@@ -54,7 +54,8 @@ class ReplyShape:
             for i, (name, function) in enumerate(self.functions.items()):
                 schema = function.get("parameters") or _NO_ARGUMENTS
                 part = schema_part(schema, bool(function.get("strict")), is_object=True)
-                parts.append({**part, "name": f"f{i}", "field": "tools", "about": name})
+                labels = {"name": f"f{i}", "field": "tools", "about": name}
+                parts.append({**part, **labels, "xml": self.format.xml})
         thought = ""
         if self.thinking:
             thought = rules.through(self.thinking.closer) + r" /\n{1,4}/?"

@@ -2,15 +2,18 @@
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from playhead.frontend.text.cursor import SCALAR, SPACE, Cursor, Emit, Reading, discard
+from playhead.frontend.text.xml_arguments import CALL_ENDS, OPEN_PARAMETER, read_xml_arguments
 
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 CALL_ID = "[CALL_ID]"  # One of Mistral's joiners, which an id follows.
+
+Functions = Mapping[str, Mapping[str, Any]]  # As a request defines them, by name.
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _BOOKKEEPING_KEYS = ("id", "type", "index")
@@ -35,6 +38,7 @@ class ToolFormat:
     closer: str = ""
     joiners: tuple[str, ...] = ()  # If a call may be a bare name and then its arguments: between.
     bare: bool = False  # The opener may be left out, from calls that start a reply.
+    xml: bool = False  # Arguments are between tags, and the name follows the one marker `before`.
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -52,14 +56,14 @@ class CallReader:
         self,
         text: Cursor,
         format: ToolFormat,
-        names: Collection[str],
+        functions: Functions,
         begin: Callable[[str], Emit],
         streamed: bool,
     ) -> None:
         self.broken = False
         self._text = text
         self._format = format
-        self._names = names
+        self._functions = functions
         self._begin = begin
         self._streamed = streamed
 
@@ -78,19 +82,39 @@ class CallReader:
             start = text.at
             if found and (yield from text.take(*format.again)) and not format.bare:
                 marked = True
-            for marker in format.before:
-                yield from text.take(marker)
-            if (yield from text.comes("{")):
-                is_call = yield from self._json_call(marked)
-            else:
-                is_call = marked and (yield from self._named_call())
-            if not is_call:
+            if not (yield from (self._xml_call if format.xml else self._call)(marked)):
                 text.at = start
                 return found
             found, marked = True, False
             for marker in format.after:
                 yield from text.take(marker)
             yield from text.match(SPACE)
+
+    def _call(self, marked: bool) -> Reading[bool]:
+        for marker in self._format.before:
+            yield from self._text.take(marker)
+        if (yield from self._text.comes("{")):
+            return (yield from self._json_call(marked))
+        return marked and (yield from self._named_call())
+
+    def _xml_call(self, marked: bool) -> Reading[bool]:
+        text = self._text
+        if not (yield from text.take(*self._format.before)):
+            return False
+        name = yield from text.match(TOOL_NAME)
+        if not (name in self._functions or (marked and name)):
+            return False
+        if not (
+            (yield from text.take(">")) and (yield from text.comes(OPEN_PARAMETER, *CALL_ENDS))
+        ):
+            return False
+        parameters = self._functions.get(name, {}).get("parameters") or {}
+        if self._streamed:
+            self.broken |= not (yield from read_xml_arguments(text, parameters, self._begin(name)))
+            return True
+        pieces: list[str] = []
+        is_whole = yield from read_xml_arguments(text, parameters, pieces.append)
+        return is_whole and self._whole(name, "".join(pieces))
 
     def _json_call(self, marked: bool) -> Reading[bool]:
         """With no marker before it, only the name tells a call from an answer that is in JSON."""
@@ -104,7 +128,7 @@ class CallReader:
                 continue
             if key in ("name", "function") and not name:
                 name = (yield from text.string()) or ""
-                if not (name in self._names or (marked and name)):
+                if not (name in self._functions or (marked and name)):
                     return False
             elif key not in _ARGUMENT_KEYS or begun or early:
                 has_other_keys |= key not in _BOOKKEEPING_KEYS
@@ -151,7 +175,7 @@ class CallReader:
         return bool(arguments)
 
 
-def find_calls(text: str, format: ToolFormat, names: Collection[str]) -> list[tuple[str, str]]:
+def find_calls(text: str, format: ToolFormat, functions: Functions) -> list[tuple[str, str]]:
     """The name and the arguments of each call in a whole text."""
     calls: list[tuple[str, str]] = []
 
@@ -160,7 +184,7 @@ def find_calls(text: str, format: ToolFormat, names: Collection[str]) -> list[tu
 
     cursor = Cursor()
     cursor.text, cursor.ended = text, True
-    next(CallReader(cursor, format, names, begin, streamed=False).read(discard), None)
+    next(CallReader(cursor, format, functions, begin, streamed=False).read(discard), None)
     return calls
 
 

@@ -1,7 +1,7 @@
 """Makes a Lark rule for each set of schemas that one value must fit."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from playhead.frontend.text.schema.keywords import (
@@ -24,7 +24,7 @@ from playhead.frontend.text.schema.reading import (
 )
 from playhead.frontend.text.schema.rules import Member, Rules
 from playhead.frontend.text.schema.strings import Strings
-from playhead.frontend.text.schema.style import read_style
+from playhead.frontend.text.schema.style import Style, read_style
 from playhead.frontend.text.schema.values import Case, cases, counts, narrowed
 from playhead.frontend.text.terminals import (
     NO_TEXT,
@@ -41,16 +41,19 @@ _MOST_PATTERNS_OF_A_KEY = 3
 
 def schema_to_lark(schema: dict[str, Any], strict: bool | None, is_object: bool = False) -> str:
     """What cannot be enforced is an error, unless `strict` or the schema itself says otherwise."""
+    root, style, strict = read_schema(schema, strict)
+    compiler = Compiler(style.strings(), strict)
+    if not (start := compiler.value([root, Node({"type": ["object"]})] if is_object else [root])):
+        raise SchemaError(f"no {'object' if is_object else 'value'} fits it")
+    return "\n".join([*compiler.rules.lines(start), *style.punctuation()])
+
+
+def read_schema(schema: dict[str, Any], strict: bool | None) -> tuple[Node, Style, bool]:
+    """Reads a schema's nodes, its style, and whether it is strict."""
     schema, strict = unwrap(schema, strict)
     style = read_style(schema.get("x-guidance") or {})
     strict = not style.lenient if strict is None else strict
-    nodes = [Reader(schema, strict, strict and not style.coerce_one_of).read()]
-    if is_object:
-        nodes.append(Node({"type": ["object"]}))
-    compiler = _Compiler(style.strings(), strict)
-    if not (start := compiler.value(nodes)):
-        raise SchemaError(f"no {'object' if is_object else 'value'} fits it")
-    return "\n".join([*compiler.rules.lines(start), *style.punctuation()])
+    return Reader(schema, strict, strict and not style.coerce_one_of).read(), style, strict
 
 
 class _Text(NamedTuple):
@@ -60,11 +63,11 @@ class _Text(NamedTuple):
     is_terminal: bool
 
 
-class _Compiler:
-    """Its methods return None where no value fits."""
+class Compiler:
+    """Makes the rules for JSON values. Its methods return None where no value fits."""
 
-    def __init__(self, strings: Strings, strict: bool) -> None:
-        self.rules = Rules()
+    def __init__(self, strings: Strings, strict: bool, rules: Rules | None = None) -> None:
+        self.rules = rules or Rules()
         self._strings = strings
         self._strict = strict
         self._passed_over = 0
@@ -76,7 +79,7 @@ class _Compiler:
         if key in self._values:
             return self._values[key]
         name = self._values[key] = self.rules.reserve()
-        texts = [*self._texts(key)]
+        texts = [*self.texts(key)]
         options = [text.lark for text in texts if not text.is_terminal]
         if terminals := dict.fromkeys(text.lark for text in texts if text.is_terminal):
             options.append(self.rules.terminal(" | ".join(terminals)))
@@ -85,7 +88,7 @@ class _Compiler:
         self._values[key] = name if options else None
         return self._values[key]
 
-    def _texts(self, nodes: Iterable[Node], types: Iterable[str] = TYPES) -> Iterator[_Text]:
+    def texts(self, nodes: Iterable[Node], types: Iterable[str] = TYPES) -> Iterator[_Text]:
         for branch in branches(nodes):
             for case in cases(branch, types):
                 if (text := self._text(case)) and not self._is_ruled_out(case):
@@ -161,7 +164,7 @@ class _Compiler:
         if case.literal:
             [text] = case.literal
             fits = least <= len(text) and (most is None or len(text) <= most)
-            fits = fits and all(_has(part, text) for part in parts)
+            fits = fits and all(self._has(part, text) for part in parts)
             return self._strings.literal(text) if fits else None
         if not parts:
             return self._strings.free(least, most)
@@ -172,6 +175,9 @@ class _Compiler:
         except TerminalError as error:
             self._cannot_enforce("a string's patterns and lengths together", str(error))
             return parts[-1]
+
+    def _has(self, terminal: str, text: str) -> bool:
+        return matches(terminal, self._strings.spelt(text))
 
     def _searched(self, pattern: str) -> str | None:
         """A terminal for a pattern, or None if that is passed over."""
@@ -214,37 +220,48 @@ class _Compiler:
         }
         keys = None
         if key_schemas := given(branch, "propertyNames"):
-            keys = any_of(text.lark for text in self._texts(key_schemas, ["string"]))
+            keys = any_of(text.lark for text in self.texts(key_schemas, ["string"]))
 
         values = {}
         for name in [*required, *names]:  # Those that can rule the object out are tried first.
             found = [
-                each for each, terminal in patterns.items() if terminal and _has(terminal, name)
+                each
+                for each, terminal in patterns.items()
+                if terminal and self._has(terminal, name)
             ]
-            if keys is None or _has(keys, name):
-                values[name] = self.value(_member(branch, name, found, patterns))
+            if keys is None or self._has(keys, name):
+                schemas = member_schemas(branch, name, found, patterns)
+                values[name] = self.member_value(schemas, name)
             if name in required and not values.get(name):
                 return None
         members = []
         for name in names:
             if value := values.get(name):
-                # A key that may be left out must not lose to another because it has an escape.
-                key = self._strings.literal(name, may_escape=name not in required)
-                members.append(
-                    Member(f"{self.rules.terminal(key)} COLON {value}", name in required)
-                )
+                rule = self.named_member(name, value, name in required)
+                members.append(Member(rule, name in required))
 
         least, most = counts(branch, "minProperties", "maxProperties")
-        if free := " | ".join(self._free_members(branch, names, patterns, keys)):
+        if free := " | ".join(self.free_members(branch, names, patterns, keys)):
             members.append(Member(self.rules.rule(free), required=False, free=True))
             if least > len(members) and (most is None or least <= most):
                 self._cannot_enforce("minProperties", "keys that have no name may be repeated")
-                return self.rules.object(members, len(required) + 1, most)
+                return self.enclosed(members, len(required) + 1, most)
         elif most is not None and most >= len(members):
             most = None
+        return self.enclosed(members, least, most)
+
+    def member_value(self, nodes: Iterable[Node], name: str | None) -> str | None:
+        return self.value(nodes)
+
+    def named_member(self, name: str, value: str, required: bool) -> str:
+        # A key that may be left out must not lose to another because it has an escape.
+        key = self._strings.literal(name, may_escape=not required)
+        return f"{self.rules.terminal(key)} COLON {value}"
+
+    def enclosed(self, members: Sequence[Member], least: int, most: int | None) -> str | None:
         return self.rules.object(members, least, most)
 
-    def _free_members(
+    def free_members(
         self,
         branch: Branch,
         names: Iterable[str],
@@ -262,7 +279,7 @@ class _Compiler:
             key = all_of([self._strings.plain(), *parts]) if parts else self._strings.free()
             if (known or keys) and is_empty(key):
                 continue
-            if value := self.value(_member(branch, None, found, patterns)):
+            if value := self.value(member_schemas(branch, None, found, patterns)):
                 yield f"{self.rules.terminal(key)} COLON {value}"
 
 
@@ -279,17 +296,13 @@ def _maybe(lark: str | None, is_terminal: bool) -> _Text | None:
     return _Text(lark, is_terminal) if lark else None
 
 
-def _has(terminal: str, text: str) -> bool:
-    return matches(terminal, json.dumps(text, ensure_ascii=False))
-
-
 def _item(node: Node, place: int) -> Node:
     first = node.keywords.get("prefixItems", [])
     item: Node = first[place] if place < len(first) else node.keywords.get("items", ANYTHING)
     return item
 
 
-def _member(
+def member_schemas(
     branch: Branch, name: str | None, found: Iterable[str], patterns: dict[str, str | None]
 ) -> Iterator[Node]:
     """Yields the schemas for the value of a key, in which these patterns are found."""

@@ -69,6 +69,17 @@ class Rules:
 
     def object(self, members: Sequence[Member], least: int, most: int | None) -> str | None:
         """An object with from `least` to `most` keys, or None if the members cannot make one."""
+        options = []
+        if body := self.members(members, least, most, "COMMA"):
+            options.append(f"OPEN_OBJECT {body} CLOSE_OBJECT")
+        if not (least or any(member.required for member in members)):
+            options.append('OPEN_OBJECT "}"')
+        return " | ".join(options) or None
+
+    def members(
+        self, members: Sequence[Member], least: int, most: int | None, comma: str
+    ) -> str | None:
+        """A run of from `least` to `most` members, and one at least, with `comma` between."""
 
         @cache
         def some(start: int, end: int, least: int, most: int | None) -> str | None:
@@ -79,7 +90,7 @@ class Rules:
                 return None
             if end - start == 1:
                 member = members[start]
-                return _run(member.rule, 1, most) if member.free else member.rule
+                return _run(member.rule, 1, most, comma) if member.free else member.rule
             middle = (start + end) // 2
             needs_left = any(member.required for member in members[start:middle])
             needs_right = any(member.required for member in members[middle:end])
@@ -93,22 +104,17 @@ class Rules:
                     right = some(middle, end, lacking, None if most is None else most - count)
                     may_end = lacking <= 0 and not needs_right
                     if right:
-                        options.append(f"{left} (COMMA {right}){'?' * may_end}")
+                        options.append(f"{left} ({comma} {right}){'?' * may_end}")
                     elif may_end:
                         options.append(left)
             body = " | ".join(filter(None, options))
             return self.rule(body) if body else None
 
-        options = []
-        if body := some(0, len(members), least, most):
-            options.append(f"OPEN_OBJECT {body} CLOSE_OBJECT")
-        if not (least or any(member.required for member in members)):
-            options.append('OPEN_OBJECT "}"')
-        return " | ".join(options) or None
+        return some(0, len(members), least, most)
 
 
-def _run(item: str, least: int, most: int | None) -> str:
+def _run(item: str, least: int, most: int | None, comma: str = "COMMA") -> str:
     """From `least` to `most` items with commas between, and one at least."""
     if most == 1:
         return item
-    return f"{item} (COMMA {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+    return f"{item} ({comma} {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 
 from playhead.frontend.text.schema.characters import Ranges, matched_by, overlap
+from playhead.frontend.text.schema.keywords import SchemaError
 from playhead.frontend.text.schema.patterns import split_pattern
 from playhead.frontend.text.terminals import all_of, any_of
 
@@ -28,6 +29,9 @@ class Strings:
     escapes: str = '"\\/bfnrtu'  # What may follow a backslash.
     escapes_printable: bool = True  # Whether \u may stand for more than control characters.
 
+    def spelt(self, text: str) -> str:
+        return json.dumps(text, ensure_ascii=False)
+
     def free(self, least: int = 0, most: int | None = None) -> str:
         character = _one_of(self, _EVERY, _EVERY)
         return f'/"{character}{{{least},{"" if most is None else most}}}"/'
@@ -41,7 +45,7 @@ class Strings:
 
         Whole spellings keep a long `enum` small, and let llguidance force their usual tokens.
         """
-        spellings = [json.dumps(text, ensure_ascii=False)]
+        spellings = [self.spelt(text)]
         if may_escape and self.escapes_printable and "u" in self.escapes:
             spellings.append(json.dumps(text))
         return " | ".join(map(json.dumps, dict.fromkeys(spellings)))
@@ -60,7 +64,10 @@ class Strings:
         after = "" if pieces[-1:] == ["$"] else anything
         pieces = pieces[0 if before else 1 : None if after else -1]
         body = "".join(map(self._piece, pieces))
-        if "^" in pieces or "$" in pieces:
+        return self._quoted(before, body, after, has_anchors="^" in pieces or "$" in pieces)
+
+    def _quoted(self, before: str, body: str, after: str, has_anchors: bool) -> str:
+        if has_anchors:
             # An anchor within a group takes the quote at its end of the string.
             return all_of([self.plain(), f'/(?:"{before})?{body}(?:{after}")?/'])
         return f'/"{before}{body}{after}"/'
@@ -72,6 +79,28 @@ class Strings:
 
     def _character(self, ranges: Ranges) -> str:
         return _one_of(self, ranges, _EVER_ESCAPED)
+
+
+class BareStrings(Strings):
+    """Makes terminals for strings with no escapes, and a line break in the place of each quote."""
+
+    def spelt(self, text: str) -> str:
+        return f"\n{text}\n"
+
+    def free(self, least: int = 0, most: int | None = None) -> str:
+        return rf"/\n(?s:.){{{least},{'' if most is None else most}}}\n/"
+
+    def literal(self, text: str, may_escape: bool = True) -> str:
+        return json.dumps(self.spelt(text))
+
+    def _quoted(self, before: str, body: str, after: str, has_anchors: bool) -> str:
+        if has_anchors:
+            raise SchemaError("it has ^ or $ within a group, in a string that is not quoted")
+        return rf"/\n{before}{body}{after}\n/"
+
+    def _character(self, ranges: Ranges) -> str:
+        allowed = overlap(ranges, _EVERY)
+        return _class(allowed) if allowed else r"[^\s\S]"
 
 
 @lru_cache(4096)
