@@ -15,7 +15,8 @@ from playhead.cli.bench.profile import Timed
 from playhead.cli.bench.workloads import WORKLOADS
 from playhead.server.app import create_app
 from playhead.server.http.guard import Traffic
-from playhead.server.http.listening import Server, reserve_address, start_listening
+from playhead.server.http.listening import reserve_address, start_listening
+from playhead.server.http.uvicorn_server import DrainingServer
 from playhead.server.service import Service
 
 
@@ -30,7 +31,7 @@ def share_outside(model: str, quantization: str, runs: int) -> float:
         body, head = Timed(runner.program.body, log), Timed(runner.program.head, log)
         runner.program = replace(runner.program, body=body, head=head)
         app = create_app(Service(engine, [model]), traffic := Traffic())
-        server = Server(app, traffic, engine.close, drain_seconds=0)
+        server = DrainingServer(app, traffic, engine.close, drain_seconds=0)
         gc.freeze()
         client = [sys.executable, "-m", "playhead", "bench", start_listening(listener)]
         client += ["--clients", "16", "--input-tokens", "16", "--output-tokens", "128"]
@@ -43,7 +44,7 @@ def share_outside(model: str, quantization: str, runs: int) -> float:
             steady = log[len(log) // 4 : -len(log) // 4]  # All 16 are decoding.
             inside = sum(times[-1] - times[0] for times in steady)
             shares.append(1 - inside / (steady[-1][-1] - steady[0][0]))
-        server.should_exit = True
+        server.stop()
         thread.join()
     return median(shares)
 

@@ -27,7 +27,7 @@ COMPLETE, MARK = "/v1/completions", "PLAYHEAD_TEST_MARK"
 LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True}
 CLUSTER = """
 import os, sys
-from playhead.server.replicas.embedded import connect
+from playhead.server.replicas.cluster import connect
 with connect(None, 2):
     import ray
     print(ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"], flush=True)

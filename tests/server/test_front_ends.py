@@ -21,7 +21,6 @@ from playhead.errors import RequestError
 from playhead.server.frontends import channel as channels
 from playhead.server.frontends.accepting import Share, SharingServer, make_counts
 from playhead.server.frontends.channel import Channel, ChannelClosedError
-from playhead.server.http.listening import configure
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import byte_level_tokenizer, save_tokenizer
 from tests.support.engines import wait_until
@@ -349,17 +348,18 @@ def test_a_burst_of_connections_is_spread_evenly_even_if_a_front_end_is_absent(a
         burst = [socket.create_connection(listener.getsockname()) for _ in range(90)]
         servers = [
             SharingServer(
-                configure(PlainTextResponse(str(place)), None),
+                PlainTextResponse(str(place)),
+                None,
                 Share(listener.dup(), counts.fileno(), place),
             )
             for place in range(3)
         ]
-        running = [asyncio.create_task(server.serve(sockets=[])) for server in servers]
+        running = [asyncio.create_task(server.serve_until_stopped()) for server in servers]
         answers = await asyncio.gather(*map(ask, burst))
         for _, writer in answers:
             writer.close()
         for server in servers:
-            server.should_exit = True
+            server.stop()
         await asyncio.gather(*running)
         return Counter(place for place, _ in answers)
 

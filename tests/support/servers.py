@@ -15,8 +15,8 @@ from playhead import AsyncEngine
 from playhead.server.app import create_app
 from playhead.server.http.access import Access
 from playhead.server.http.guard import Traffic
-from playhead.server.http.listening import Server as HttpServer
 from playhead.server.http.listening import reserve_address, start_listening
+from playhead.server.http.uvicorn_server import DrainingServer
 from playhead.server.service import Service
 from tests.support.engines import open_engine
 
@@ -57,13 +57,13 @@ def serving(folder, api_key=None, access=None, name="tiny", **settings):
     ):
         url = start_listening(listener)
         app = create_app(Service(engine, [name], access), traffic := Traffic())
-        server = HttpServer(app, traffic, engine.close, drain_seconds=10)
+        server = DrainingServer(app, traffic, engine.close, drain_seconds=10)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
             yield Server(url, engine, api_key or "unused")
         finally:
-            server.should_exit = True
+            server.stop()
             thread.join()
 
 

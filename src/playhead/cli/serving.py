@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import gc
-import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -28,9 +27,10 @@ from playhead.server.frontends.supervisor import Supervisor
 from playhead.server.frontends.worker import WorkerConfig
 from playhead.server.http.access import Access
 from playhead.server.http.guard import Traffic
-from playhead.server.http.listening import Server, Tls, reserve_address, start_listening
+from playhead.server.http.listening import Tls, reserve_address, start_listening
 from playhead.server.http.logs import start_logging
-from playhead.server.replicas.embedded import connect
+from playhead.server.http.uvicorn_server import DrainingServer
+from playhead.server.replicas.cluster import connect
 from playhead.server.replicas.shares import share_out
 from playhead.settings import Settings
 
@@ -155,10 +155,8 @@ def _run_here(
     """Serves HTTP from this process."""
     traffic = Traffic()
     app = make_app(traffic, adapters)
-    server = Server(app, traffic, close, launch.args.drain_timeout, launch.tls)
-    server.has_failed = has_failed
-    # uvicorn raises the signal again once it has drained, and a clean stop should give 0.
-    signal.signal(signal.SIGTERM, server.handle_exit)
+    server = DrainingServer(app, traffic, close, launch.args.drain_timeout, launch.tls, has_failed)
+    server.catch_sigterm()
     gc.freeze()  # Or each full collection would pause a step to walk all of this.
     on_ready()
     server.run([launch.listener])

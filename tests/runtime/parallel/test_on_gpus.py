@@ -1,6 +1,7 @@
 """Two ranks through the branches for CUDA, with stand-ins for the GPUs and for NCCL."""
 
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -126,3 +127,16 @@ def test_deterministic_inference_adds_four_ranks_in_their_order(monkeypatch, det
     a, b, c, d = parts_of(x)
     assert torch.equal(total, a + b + c + d) == deterministic
     assert torch.equal(joined, torch.cat([a, b, c, d], 1))
+
+
+def test_pytorchs_backends_have_the_methods_that_the_stand_in_has():
+    """NCCL's class inherits them from this one, which a build with no CUDA has too."""
+    backend = torch._C._distributed_c10d.Backend
+    wanted = {
+        "allreduce": r"tensors: \S*Tensor\], opts: \S*AllreduceOptions",
+        "_allgather_base": r"output: \S*Tensor, input: \S*Tensor, opts: \S*AllgatherOptions",
+        "abort": r"abort\(self: [\w.]+\) -> None",
+    }
+    for name, signature in wanted.items():
+        assert hasattr(Nccl, name)
+        assert re.search(signature, getattr(backend, name).__doc__), name

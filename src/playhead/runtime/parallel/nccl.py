@@ -1,4 +1,9 @@
-"""The collectives on CUDA, through PyTorch's binding of NCCL."""
+"""The collectives on CUDA. This is the only file that uses `torch.distributed`'s internals.
+
+Its public functions need the process's one default group, and a process may hold several engines.
+So the NCCL backend is built and called directly. `tests/runtime/parallel/test_on_gpus.py` fails if
+PyTorch changes a method that this relies on.
+"""
 
 import logging
 import os

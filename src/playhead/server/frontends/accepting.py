@@ -11,11 +11,14 @@ import mmap
 import os
 import socket
 import tempfile
-from contextlib import suppress
-from types import FrameType
-from typing import IO, Any, NamedTuple, cast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, NamedTuple
 
-import uvicorn
+from starlette.types import ASGIApp
+
+from playhead.server.http.listening import Tls
+from playhead.server.http.uvicorn_server import AdoptingServer
 
 log = logging.getLogger(__name__)
 
@@ -41,38 +44,35 @@ def make_counts(front_ends: int) -> IO[bytes]:
     return file
 
 
-class SharingServer(uvicorn.Server):
-    """A server that accepts its share of a listener's connections. Give `serve` no sockets."""
+class SharingServer(AdoptingServer):
+    """A server that accepts its share of a listener's connections."""
 
-    def __init__(self, config: uvicorn.Config, share: Share) -> None:
-        super().__init__(config)
+    def __init__(self, app: ASGIApp, tls: Tls | None, share: Share) -> None:
+        super().__init__(app, tls)
         self._listener = share.listener
         self._counts = memoryview(mmap.mmap(share.counts_fd, 0)).cast("i")
         self._place = share.place
         self._opening: set[asyncio.Task[None]] = set()
         self._wait: asyncio.TimerHandle | None = None
 
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A service manager signals every process, but the supervisor leads the drain."""
-
-    async def main_loop(self) -> None:
+    @contextmanager
+    def accepting(self) -> Iterator[None]:
         self._loop = asyncio.get_running_loop()
         self._listener.setblocking(False)
         self._loop.add_reader(self._listener, self._on_arrival)
         try:
-            await super().main_loop()
+            yield
         finally:
             if self._wait:
                 self._wait.cancel()
             self._loop.remove_reader(self._listener)
             self._listener.close()
 
-    async def on_tick(self, counter: int) -> bool:
+    def poll(self) -> None:
         self._publish_count()  # Connections have closed meanwhile.
-        return await super().on_tick(counter)
 
     def _publish_count(self) -> int:
-        count = len(self.server_state.connections) + len(self._opening)
+        count = self.open_connections + len(self._opening)
         self._counts[self._place] = count
         return count
 
@@ -107,15 +107,7 @@ class SharingServer(uvicorn.Server):
             log.error("front-end process %d cannot accept a connection: %s", os.getpid(), error)
             self._pause(_RETRY_SECONDS)
             return False
-        task = self._loop.create_task(self._open(connection))
+        task = self._loop.create_task(self.adopt(connection))
         self._opening.add(task)
         task.add_done_callback(self._opening.discard)
         return True
-
-    async def _open(self, connection: socket.socket) -> None:
-        def protocol() -> asyncio.Protocol:
-            make = cast(Any, self.config.http_protocol_class)
-            return cast(asyncio.Protocol, make(self.config, self.server_state, app_state={}))
-
-        with suppress(OSError):  # The client has left, or has failed the TLS handshake.
-            await self._loop.connect_accepted_socket(protocol, connection, ssl=self.config.ssl)

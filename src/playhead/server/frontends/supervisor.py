@@ -21,7 +21,7 @@ from playhead.server.frontends.process import WorkerProcess
 from playhead.server.frontends.session import Session, Threads
 from playhead.server.frontends.texts import pack
 from playhead.server.frontends.worker import AdapterChanges, PackedAdapter, Worker, WorkerConfig
-from playhead.server.http.listening import GOODBYE_SECONDS, drain
+from playhead.server.http.shutdown import GOODBYE_SECONDS, drain
 
 log = logging.getLogger(__name__)
 

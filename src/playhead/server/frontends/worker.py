@@ -32,8 +32,9 @@ from playhead.server.frontends.remote import RemoteCore
 from playhead.server.frontends.texts import PackedText, Unpacker
 from playhead.server.http.access import Access
 from playhead.server.http.guard import Traffic
-from playhead.server.http.listening import GOODBYE_SECONDS, Tls, configure
+from playhead.server.http.listening import Tls
 from playhead.server.http.logs import start_logging
+from playhead.server.http.shutdown import GOODBYE_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -83,10 +84,9 @@ class Worker:
         engine = Frontend(self._core, self._dispatcher)
         self._service = config.recipe.service(engine, config.access)
         app = create_app(self._service, self._traffic, abort=self._core.abort)
-        self._server = SharingServer(configure(app, config.tls), self._share)
-        self._server.config.load()
+        self._server = SharingServer(app, config.tls, self._share)
         gc.freeze()  # Or each full collection would pause the streams to walk all of this.
-        self._serving = asyncio.create_task(self._server.serve(sockets=[]))
+        self._serving = asyncio.create_task(self._server.serve_until_stopped())
         self._serving.add_done_callback(lambda task: self._channel.close())
 
     def receive(self, report: Report) -> None:
@@ -111,7 +111,7 @@ class Worker:
         return await self._traffic.drain()
 
     def stop(self) -> None:
-        self._server.should_exit = True
+        self._server.stop()
 
     async def finish(self) -> None:
         """Once the channel has closed, tells the clients that are waiting why no reply comes."""

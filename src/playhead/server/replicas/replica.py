@@ -20,15 +20,16 @@ from playhead.server.app import create_app
 from playhead.server.config import ServerConfig
 from playhead.server.http.access import Access
 from playhead.server.http.guard import Traffic
-from playhead.server.replicas.embedded import settle_in
 from playhead.server.replicas.messages import Answer, Entry, Forwarded, Head
+from playhead.server.replicas.ray_internals import keep_replica_on_loopback
 
 
 class Replica:
     async def __init__(self, recipe: ServerConfig, board: Any, home: str | None) -> None:  # type: ignore[misc]
         """Ray awaits this, and sends no request before it has ended."""
-        if home:
-            settle_in(home)
+        if home:  # The cluster is a private one.
+            os.environ["HOME"] = home
+            keep_replica_on_loopback()
         self._board = board
         self._watching = asyncio.ensure_future(self._end_with_front())
         self._version = -1

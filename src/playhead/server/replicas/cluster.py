@@ -1,4 +1,4 @@
-"""A Ray of our own that contacts nothing off this machine. Nothing here may import Ray early."""
+"""Joins a Ray cluster, or starts a private one. Nothing here may import Ray early."""
 
 import os
 import secrets
@@ -6,39 +6,48 @@ import site
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from playhead.errors import SettingsError
+from playhead.server.replicas.ray_internals import hide_command_line, prevent_cloud_lookup
 
 _STORE_BYTES = 1 << 30  # For adapters' files. More go to disk.
 _KEY_VARIABLES = ("PLAYHEAD_API_KEY", "PLAYHEAD_ADMIN_API_KEY", "VLLM_API_KEY")
 
 
-@contextmanager
-def connect(address: str | None, cpus: int) -> Iterator[str | None]:
-    """Yields the user's own home, if Ray's processes have been given another."""
+def connect(address: str | None, cpus: int) -> AbstractContextManager[str | None]:
+    """Connects to the cluster at `address`, or else to a new one on this machine with `cpus`.
+
+    The context's value is the user's own home folder, if Ray's processes have been given another.
+    """
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if address:
-        import ray
+    return _join_cluster(address) if address else _private_cluster(cpus)
 
-        _hide_command_line()
-        try:
-            ray.init(address, logging_level="ERROR")
-        except (ConnectionError, ValueError) as error:
-            raise SettingsError(f"--ray-address {address}: {error}") from error
-        try:
-            yield None
-        finally:
-            ray.shutdown()
-        return
 
+@contextmanager
+def _join_cluster(address: str) -> Iterator[None]:
+    import ray
+
+    hide_command_line()
+    try:
+        ray.init(address, logging_level="ERROR")
+    except (ConnectionError, ValueError) as error:
+        raise SettingsError(f"--ray-address {address}: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _private_cluster(cpus: int) -> Iterator[str]:
+    """Runs a Ray that listens only on loopback, and contacts nothing off this machine."""
     if "ray" in sys.modules:
         raise SettingsError("Ray was imported before it could be kept to this machine")
     home = str(Path.home())
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as root:
-        # Without this file it asks the clouds' metadata addresses which of them it is on.
-        Path(root, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        prevent_cloud_lookup(Path(root))
         os.environ.pop("RAY_ADDRESS", None)
         # Only this process checks keys, so Ray's processes do not inherit them.
         keys = {name: os.environ.pop(name) for name in _KEY_VARIABLES if name in os.environ}
@@ -55,15 +64,15 @@ def connect(address: str | None, cpus: int) -> Iterator[str | None]:
         try:
             import ray
 
-            _hide_command_line()
+            hide_command_line()
             ray.init(
                 "local",
                 num_cpus=cpus,
-                resources={"TPU": 0},  # Looking for one would ask a metadata address too.
+                resources={"TPU": 0},  # Looking for one would ask a metadata address.
                 include_dashboard=False,
                 object_store_memory=_STORE_BYTES,
                 logging_level="ERROR",
-                _temp_dir=root,
+                _temp_dir=root,  # Documented, for all its underscore.
             )
         finally:
             os.environ.update(keys, HOME=home)
@@ -71,19 +80,3 @@ def connect(address: str | None, cpus: int) -> Iterator[str | None]:
             yield home
         finally:
             ray.shutdown()
-
-
-def _hide_command_line() -> None:
-    """Ray would list it, with any key in it, for all who can see the cluster's jobs."""
-    from ray._private import utils
-
-    utils.get_entrypoint_name = lambda: "playhead serve"
-
-
-def settle_in(home: str) -> None:
-    """In a replica, before Serve opens its port, which it has no setting to keep to loopback."""
-    from ray.serve._private import replica
-
-    os.environ["HOME"] = home
-    add_port = replica.add_port_to_grpc_server
-    replica.add_port_to_grpc_server = lambda server, address: add_port(server, "127.0.0.1:0")
