@@ -30,7 +30,7 @@ def main() -> None:
     flags = ["--cpu-kernels", args.cpu_kernels] if args.cpu_kernels else []
 
     with Engine(args.model, Settings(cpu_kernels=args.cpu_kernels), show_progress=True) as engine:
-        plan = engine.loaded.plan
+        plan = engine.core.model.plan
     del engine
     backend = CpuBackend(read_host().cores, args.cpu_kernels)
 

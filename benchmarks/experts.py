@@ -55,7 +55,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder))
         engine = Engine(folder, Settings(max_total_tokens=4096))
-    backend, graph = engine.loaded.backend, engine.loaded.plan.layout.graph
+    backend, graph = engine.core.model.backend, engine.core.model.plan.layout.graph
     assert isinstance(backend, CpuBackend)
     active = sum(
         backend.weight_bytes(module.weight)

@@ -16,7 +16,7 @@ PIECE = 512
 
 def perplexity(model: str, quantization: str, text: str, pieces: int) -> float:
     with Engine(model, Settings(quantization=quantization, max_total_tokens=4096)) as engine:
-        ids = engine.loaded.served.tokenizer.encode(text, add_special_tokens=True)
+        ids = engine.core.served_model.tokenizer.encode(text, add_special_tokens=True)
         prompts = [ids[i : i + PIECE] for i in range(0, len(ids) - PIECE + 1, PIECE)][:pieces]
         replies = engine.generate_many(prompts, SamplingParams(max_tokens=0, score_prompt=True))
     scored = (token for reply in replies for token in reply.choices[0].prompt_scores[PIECE // 2 :])

@@ -27,7 +27,7 @@ def share_outside(model: str, quantization: str, runs: int) -> float:
         reserve_address("127.0.0.1", 0) as listener,
         AsyncEngine(model, Settings(quantization=quantization)) as engine,
     ):
-        runner = engine.loaded.runner
+        runner = engine.core.model.runner
         body, head = Timed(runner.program.body, log), Timed(runner.program.head, log)
         runner.program = replace(runner.program, body=body, head=head)
         app = create_app(Service(engine, [model]), traffic := Traffic())

@@ -52,17 +52,17 @@ def seconds(engine: Engine, load: str, run: int) -> float:
 
 
 def drafts(engine: Engine) -> list[float]:
-    read = engine.loop.metrics.registry.get_sample_value
+    read = engine.core.loop.metrics.registry.get_sample_value
     return [read(f"playhead_spec_{kind}_tokens_total") or 0 for kind in ("accepted", "draft")]
 
 
 def gain(engine: Engine, load: str, run: int) -> float:
     """Against the same engine without drafts, because two get memory of different speeds."""
-    speculator, taken = engine.loop.speculator, {}
+    speculator, taken = engine.core.loop.speculator, {}
     for on in (True, False) if run % 2 else (False, True):
-        engine.loop.speculator = speculator if on else None
+        engine.core.loop.speculator = speculator if on else None
         taken[on] = seconds(engine, load, run)
-    engine.loop.speculator = speculator
+    engine.core.loop.speculator = speculator
     return taken[False] / taken[True]
 
 

@@ -110,7 +110,7 @@ class Bench:
     def check(self, cell, engine, tokens, adapter, served=True):
         """Scores the tokens, and holds that to Transformers and PEFT over the engine's weights."""
         folder, asked = self.root / cell.model, adapter if served else None
-        if (engine.loaded.backend.name, cell.weights) == ("cpu", "4-bit"):
+        if (engine.core.model.backend.name, cell.weights) == ("cpu", "4-bit"):
             with watching_inputs(engine) as inputs:
                 scored = scored_reply(engine, tokens, 0, asked)
             reference = rounding_reference(folder, engine, inputs)

@@ -59,7 +59,7 @@ class _Judge:
     lora: Lora
 
     def accuracy(self) -> Iterator[Result]:
-        has_taps = self.engine.loaded.backend.name == "triton"
+        has_taps = self.engine.core.model.backend.name == "triton"
         if has_taps:
             yield from attempted("worst element", self._op_by_op)
             release_memory(self.case)  # The taps took more than all else.
@@ -118,14 +118,14 @@ class _Judge:
 
     def _buckets(self, adapter: str | None) -> Iterator[Result]:
         """Each bucket has launches of its own. The base fills it, and the adapter barely does."""
-        capacity = self.engine.loaded.plan.layout.capacity
+        capacity = self.engine.core.model.plan.layout.capacity
         sizes = sorted({*capacity.buckets, *capacity.row_buckets})
         params, worst, replays = replace(SCORED, max_tokens=1), Findings(), Findings()
         for smaller, bucket in pairwise([0, *sizes]):
             prompt = random_prompt(self.model, smaller + 1 if adapter else bucket)
-            self.engine.loop.flush_cache()
+            self.engine.core.loop.flush_cache()
             replayed = self.engine.generate(prompt, params, adapter=adapter)
-            self.engine.loop.flush_cache()
+            self.engine.core.loop.flush_cache()
             with tapped(self.engine) as taps:
                 eager = self.engine.generate(prompt, params, adapter=adapter)
             difference = torch.tensor(_logprobs(replayed)) - torch.tensor(_logprobs(eager))

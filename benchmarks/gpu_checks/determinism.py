@@ -15,7 +15,7 @@ def check_same_bits(
 ) -> Iterator[Result]:
     """Each error is a count of the tokens whose id, logprob or top logprobs differ."""
     findings = {name: Findings() for name in ("in a crowd", "in chunks", "after a cache hit")}
-    step = engine.loaded.plan.layout.capacity.tokens
+    step = engine.core.model.plan.layout.capacity.tokens
 
     def compare(name: str, where: str, ours: Sequence[object], theirs: Sequence[object]) -> None:
         findings[name].add(where, sum(a != b for a, b in zip(ours, theirs, strict=True)), limit=0)
@@ -24,7 +24,7 @@ def check_same_bits(
         own = [request for request in requests if request.adapter == adapter]
         for request, reply in zip(own, replies, strict=True):
             where = f"{len(request.prompt)} tokens, {adapter or 'base'}"
-            engine.loop.flush_cache()
+            engine.core.loop.flush_cache()
             alone = engine.generate(request.prompt, request.params, adapter=adapter)
             compare("in a crowd", where, _scores(reply), _scores(alone))
             if request is not own[-1] or len(request.prompt) <= max(last_chunks):
@@ -42,7 +42,7 @@ def check_same_bits(
 
 def _in_chunks(engine: Engine, request: Request, last: int) -> Completion:
     """Sends another prompt first, of a length that leaves the request's `last` tokens to a step."""
-    program, step = engine.loaded.runner.program, engine.loaded.plan.layout.capacity.tokens
+    program, step = engine.core.model.runner.program, engine.core.model.plan.layout.capacity.tokens
     buffers, length = program.buffers, len(request.prompt)
     starts: set[int] = set()
     # In each step between the first and the last, the other prompt takes one token to decode.
@@ -53,7 +53,7 @@ def _in_chunks(engine: Engine, request: Request, last: int) -> Completion:
         starts.update(buffers.token_positions[buffers.sequence_offsets[: buffers.counts[1]]])
         program.body.replay()
 
-    engine.loop.flush_cache()
+    engine.core.loop.flush_cache()
     with intercepted(engine, body, program.head.replay):
         prompts = [other, request.prompt]
         _, reply = engine.generate_many(prompts, request.params, adapter=request.adapter)

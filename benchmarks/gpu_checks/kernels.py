@@ -42,7 +42,7 @@ def measure_kernels(case: Case, folder: Path) -> Iterator[Result | FusedRope]:
     model = RepeatedModel(case, folder)
     model.write_adapters()
     engine = model.open(settings_for(case), case.layers)
-    if (backend := engine.loaded.backend.name) != "triton":
+    if (backend := engine.core.model.backend.name) != "triton":
         raise ValueError(f"--kernels measures the triton backend, and this device has {backend}")
     fill_cache(engine)
     passes = list(_passes(case, engine, model.load_adapters(engine)))
@@ -81,7 +81,7 @@ class _Pass:
 
     def warm_up(self) -> None:
         """PyTorch's libraries load and plan at first use, which need not wait for a turn."""
-        graph, load = self.engine.loaded.plan.layout.graph, self.case.load(self.load)
+        graph, load = self.engine.core.model.plan.layout.graph, self.case.load(self.load)
         listed = graph.ops if load.tokens == 1 else graph.body
         for op in {signature([op]): op for op in listed if self.is_wanted(op)}.values():
             with suppress(Exception):  # It is reported when it is measured.

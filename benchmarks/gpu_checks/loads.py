@@ -71,7 +71,7 @@ def intercepted(
     engine: Engine, body: Callable[[], None], head: Callable[[], None]
 ) -> Iterator[None]:
     """Has the step loop call these in place of the replays. The engine must be idle."""
-    runner = engine.loaded.runner
+    runner = engine.core.model.runner
     program = runner.program
     runner.program = replace(
         program, body=_Intercepted(program.body, body), head=_Intercepted(program.head, head)
@@ -83,8 +83,8 @@ def intercepted(
 
 
 def arena_view(engine: Engine, value: Value, rows: int) -> Tensor:
-    place = engine.loaded.plan.layout.arena.places[value]
-    arena: Tensor = engine.loaded.runner.program.arena
+    place = engine.core.model.plan.layout.arena.places[value]
+    arena: Tensor = engine.core.model.runner.program.arena
     return arena.as_strided((rows, place.width), (place.stride, 1), place.offset)
 
 
@@ -127,7 +127,7 @@ class HeldStep:
         self.program.head.replay()
 
     def ops(self) -> list[PlacedOp]:
-        graph, program = self.engine.loaded.plan.layout.graph, self.program
+        graph, program = self.engine.core.model.plan.layout.graph, self.program
         tokens, _, rows = program.buffers.counts.tolist()
         body = [PlacedOp(op, program.body, i, tokens) for i, op in enumerate(graph.body)]
         return body + [PlacedOp(op, program.head, i, rows) for i, op in enumerate(graph.head)]
@@ -144,7 +144,7 @@ class HeldStep:
         """Counts the experts that each router chooses, by the value that holds their ids."""
         listed, counts = self.ops(), {}
         has_routers = any(isinstance(placed.op, ops.Route) for placed in listed)
-        if has_routers and self.engine.loaded.backend.name == "triton":  # Others join ops.
+        if has_routers and self.engine.core.model.backend.name == "triton":  # Others join ops.
             for placed in listed:
                 placed.launch()
                 if isinstance(placed.op, ops.Route):
@@ -155,7 +155,7 @@ class HeldStep:
 
     def cost(self, placed: PlacedOp, experts: Mapping[Value, int]) -> Cost:
         """Returns the least that an op must read and compute."""
-        op, loaded = placed.op, self.engine.loaded
+        op, loaded = placed.op, self.engine.core.model
         weight_bytes = loaded.backend.weight_bytes
         cost = op_cost(op, placed.rows, self.spans, loaded.plan.layout, weight_bytes)
         if isinstance(op, ops.Grouped) and op.inputs[-1] in experts:
@@ -164,7 +164,7 @@ class HeldStep:
 
     @property
     def adapter_bytes(self) -> int:
-        return self.adapters * adapter_bytes(self.engine.loaded.plan.layout, RANK)
+        return self.adapters * adapter_bytes(self.engine.core.model.plan.layout, RANK)
 
 
 class _Watch:
@@ -204,7 +204,7 @@ def held_step(
     params: SamplingParams = GREEDY,
 ) -> Iterator[HeldStep]:
     """Runs the load through the whole engine, until all streams have drawn in `steps` steps."""
-    program, vocab = engine.loaded.runner.program, engine.loaded.plan.layout.graph.vocab
+    program, vocab = engine.core.model.runner.program, engine.core.model.plan.layout.graph.vocab
     # A prompt that is to be computed must be a new one, or the prefix cache would have it.
     rng = np.random.default_rng(0 if load.cached else None)
     prompts = rng.integers(vocab, size=(load.streams, load.cached + load.tokens)).tolist()
@@ -254,4 +254,4 @@ def _put_in_prefix_cache(engine: Engine, requests: Sequence[tuple[list[int], str
 
 
 def fill_cache(engine: Engine) -> None:
-    engine.loaded.runner.program.cache.normal_()
+    engine.core.model.runner.program.cache.normal_()

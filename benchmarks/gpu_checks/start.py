@@ -42,13 +42,13 @@ class Start:
         total = phases.pop("all")
         phases["the rest"] = total - sum(phases.values())
         parts = ", ".join(f"{phase.lower()} {seconds:.1f}" for phase, seconds in phases.items())
-        graph = engine.loaded.summary["Graph"]
-        details = {"seconds": total, "phases": phases, "summary": engine.loaded.summary}
+        graph = engine.summary["Graph"]
+        details = {"seconds": total, "phases": phases, "summary": engine.summary}
         return Result(name, None, f"{total:.1f} s: {parts}; {graph}", details)
 
     def memory_results(self, engine: Engine) -> Iterator[Result]:
         """The device's free memory is what is measured, so no other process may be using it."""
-        backend, plan = engine.loaded.backend, engine.loaded.plan
+        backend, plan = engine.core.model.backend, engine.core.model.plan
         if backend.platform.has_own_memory:
             yield _memory("all memory", self._bytes["all"], plan.memory.total - plan.memory.reserve)
         if isinstance(backend, TritonBackend) and _CAPTURE in self._bytes:

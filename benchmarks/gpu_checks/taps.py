@@ -54,8 +54,8 @@ class Taps:
         self.draws = 0
         self.wrong_draws = 0
         self._checks_draws = checks_draws
-        self._program = engine.loaded.runner.program
-        self._layout = engine.loaded.plan.layout
+        self._program = engine.core.model.runner.program
+        self._layout = engine.core.model.plan.layout
         self._view = partial(arena_view, engine)
         self._parts = {is_head: _Part([], defaultdict(list)) for is_head in (False, True)}
 
@@ -129,7 +129,7 @@ class Taps:
 @contextmanager
 def tapped(engine: Engine, checks_draws: bool = False) -> Iterator[Taps]:
     """The engine must be idle, and on the `triton` backend, which launches each op apart."""
-    program, graph = engine.loaded.runner.program, engine.loaded.plan.layout.graph
+    program, graph = engine.core.model.runner.program, engine.core.model.plan.layout.graph
     taps = Taps(engine, checks_draws)
     body = partial(taps.run, program.body, graph.body, is_head=False)
     head = partial(taps.run, program.head, graph.head, is_head=True)

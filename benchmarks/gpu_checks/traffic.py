@@ -79,7 +79,7 @@ def workload_for(case: Case) -> Workload:
 
 
 def serve_together(engine: Engine, requests: list[Request]) -> Replies:
-    engine.loop.flush_cache()  # Or they would decode from the pages of an earlier run.
+    engine.core.loop.flush_cache()  # Or they would decode from the pages of an earlier run.
     streams = [engine.stream(each.prompt, each.params, adapter=each.adapter) for each in requests]
     replies: Replies = {None: [], ADAPTER: []}
     for request, stream in zip(requests, streams, strict=True):

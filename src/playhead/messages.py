@@ -1,20 +1,52 @@
-"""What passes between the step loop and its readers, which may be in other processes.
+"""The messages between a front end and the core. All are plain data, and can be pickled.
 
-A reader numbers its own requests. The loop knows no text, so a request that a stop string can end
-is *watched*: its reader answers each report of its tokens with `Checked`, and until then the loop
-neither counts those tokens nor says that the request has ended.
+A front end sends a `Submission` of requests, then any `Control` calls about them, and gets a
+`Report` for each step. It chooses its own request ids.
+
+The core knows no text, so a request that a stop string can end is *watched*: its front end answers
+each report of its tokens with `StopsChecked`. Until then the core neither counts those tokens nor
+says that the request has ended.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from playhead.core.scheduler.request import Finish
 from playhead.errors import EngineError
-from playhead.step import Sampling, ScoredTokens, Supplied
+from playhead.step import Sampling, ScoredTokens
+
+Finish = Literal["stop", "length", "abort", "cancelled", "error"]
+
+
+@dataclass(frozen=True)
+class Handle:
+    """The key of an object that stays in the core's process, such as a grammar's matcher.
+
+    The core keeps the object for as long as the handle that it gave out is alive.
+    """
+
+    key: int
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Handle, (self.key,)
+
+
+class AdapterRef(NamedTuple):
+    """One version of a LoRA adapter's weights."""
+
+    digest: str
+    handle: Handle
+
+
+class MediaRef(NamedTuple):
+    """Embeddings that replace those of a prompt's tokens, from position `start` on."""
+
+    start: int
+    digest: str  # Of what they were made from.
+    handle: Handle
 
 
 class Ban(NamedTuple):
@@ -25,8 +57,8 @@ class Ban(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Order:
-    """A request for one choice of a reply."""
+class CoreRequest:
+    """A request for one choice of a reply, in token ids and numbers."""
 
     prompt: Sequence[int]
     max_tokens: int
@@ -34,44 +66,45 @@ class Order:
     stop_ids: frozenset[int]
     cache_salt: str | None
     score_prompt: bool
-    adapter: str | None  # By digest.
     vocab: int
-    supplied: Sequence[Supplied]
     bans: Sequence[Ban]
     watched: bool
+    adapter: AdapterRef | None
+    media: Sequence[MediaRef]
+    matcher: Handle | None  # Of its grammar, for this request alone.
 
 
 class Submission(NamedTuple):
     """The requests of one job. If one of them fails, they all do."""
 
-    numbers: range
+    request_ids: range
     arrived: float  # By `time.monotonic`, which the processes of one machine share.
-    orders: Sequence[Order]
+    requests: Sequence[CoreRequest]
 
 
 class Cancel(NamedTuple):
     """Ends requests whose replies nobody wants."""
 
-    numbers: range
+    request_ids: range
 
 
 class Abort(NamedTuple):
     """Ends requests, each with a last output."""
 
-    numbers: range
+    request_ids: range
 
 
-class Checked(NamedTuple):
-    """The answer to the oldest report that needs a check."""
+class StopsChecked(NamedTuple):
+    """The answer to the oldest report that needs a check for stop strings."""
 
     stops: Mapping[int, int]  # For each request that its text has ended, the tokens that it keeps.
 
 
-Control = Cancel | Abort | Checked
+Control = Cancel | Abort | StopsChecked
 
 
 class End(NamedTuple):
-    """The last word on a request. The metrics and the queue's count have taken it in already."""
+    """How a request has ended. The metrics and the queue's count already include it."""
 
     reason: Finish
     error: EngineError | None = None
@@ -79,13 +112,43 @@ class End(NamedTuple):
 
 @dataclass(slots=True)
 class Report:
-    """All that has happened to one reader's requests in a step, or between two steps."""
+    """A step's outputs for one front end, or what has happened between two steps."""
 
-    cached_tokens: dict[int, int] = field(default_factory=dict)  # Of those that have started.
+    cached_tokens: dict[int, int] = field(default_factory=dict)  # Of requests that have started.
     prompt_scores: dict[int, ScoredTokens] = field(default_factory=dict)
-    numbers: Sequence[int] = ()  # The request of each of `tokens`.
+    request_ids: Sequence[int] = ()  # The request of each of `tokens`.
     tokens: ScoredTokens | None = None
     needs_check: bool = False
     closing: list[int] = field(default_factory=list)  # Watched, and with no more tokens to come.
     ends: dict[int, End] = field(default_factory=dict)
-    failure: EngineError | None = None  # The loop has stopped, and this is its last report.
+    failure: EngineError | None = None  # The step loop has stopped, and this is its last report.
+
+
+class Status(NamedTuple):
+    """The step loop's health and load."""
+
+    closed: EngineError | None  # What a request gets, once the loop has stopped.
+    fault: str | None
+    unfinished: int
+    running: int
+    waiting: int
+    waiting_tokens: int
+    used_tokens: int
+    capacity_tokens: int
+
+
+class Sample(NamedTuple):
+    """One line of Prometheus's text format."""
+
+    name: str
+    labels: dict[str, str]
+    value: float
+
+
+class MetricFamily(NamedTuple):
+    """A Prometheus metric with its present samples."""
+
+    name: str
+    meaning: str
+    kind: str
+    samples: list[Sample]

@@ -44,7 +44,7 @@ def load_all(engine, xyz):
 def test_g4_new_ranks_need_no_flag_and_no_new_recording(tiny, xyz):
     references = {name: adapted_reference(tiny, folder) for name, folder in xyz.items()}
     with open_engine(tiny) as engine, ThreadPoolExecutor(6) as pool:
-        program = engine.loaded.runner.program
+        program = engine.core.model.runner.program
         launches = len(program.body), len(program.head)
         load_all(engine, xyz)
         names = random.Random(0).choices("xyz", k=18)
@@ -52,7 +52,7 @@ def test_g4_new_ranks_need_no_flag_and_no_new_recording(tiny, xyz):
         for name, reply in zip(names, replies, strict=True):
             assert largest_error(references[name], reply) < 0.03
             assert reply.system_fingerprint == engine.adapters[name].digest
-        assert engine.loaded.runner.program is program
+        assert engine.core.model.runner.program is program
         assert (len(program.body), len(program.head)) == launches
         assert metric(engine, "eager_steps_total") == 0
 
@@ -110,11 +110,12 @@ def test_a3_streams_keep_their_slots_while_another_adapter_comes_and_goes(tiny, 
 
 def test_a4_every_way_of_ending_lets_go_of_the_adapter(tiny, xyz):
     with open_engine(tiny, max_running_requests=5) as engine:
+        registry = engine.core.registry
         gc.disable()
         try:
             for _ in range(30):
                 engine.load_adapter("x", xyz["x"])
-                version = weakref.ref(engine.registry.find("x").version)
+                version = weakref.ref(registry.version(registry.find("x").weights))
                 end_requests_in_every_way(engine)
                 engine.unload_adapter("x")
                 with pytest.raises(UnknownAdapterError):
@@ -125,7 +126,7 @@ def test_a4_every_way_of_ending_lets_go_of_the_adapter(tiny, xyz):
         finally:
             gc.enable()
         assert (
-            engine.registry.spool.size < 2 * (xyz["x"] / "adapter_model.safetensors").stat().st_size
+            registry.store.spool.size < 2 * (xyz["x"] / "adapter_model.safetensors").stat().st_size
         )
 
 
@@ -163,7 +164,7 @@ def test_steps_go_on_while_an_adapter_is_read(tiny, xyz, solo, monkeypatch):
     with open_engine(tiny) as engine, ThreadPoolExecutor(1) as pool:
         engine.load_adapter("x", xyz["x"])
         backend, reading, resume = (
-            engine.loaded.runner.slots.backend,
+            engine.core.model.runner.slots.backend,
             *[threading.Event() for _ in "ab"],
         )
         prepare = backend.prepare

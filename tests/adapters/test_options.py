@@ -145,7 +145,8 @@ def test_options_apply_to_the_quantised_weights(base, tmp_path, name, kind):
 def test_of_a_saved_table_only_the_new_rows_are_kept(base, saved, kind):
     with open_engine(base, quantization=kind) as engine:
         engine.load_adapter("grown", saved["grown"])
-        patch = engine.registry.find("grown").version.spooled.read().patches["lm_head"]
+        registry = engine.core.registry
+        patch = registry.version(registry.find("grown").weights).spooled.read().patches["lm_head"]
     assert (patch.weight, patch.row_ids.tolist()) == (None, NEW)
 
 

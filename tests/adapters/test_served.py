@@ -286,7 +286,7 @@ def test_copies_of_a_tokenizer_are_parsed_once(engine, tiny, xyz, tmp_path):
         own = transformers.PreTrainedTokenizerFast.from_pretrained(tiny, model_max_length=length)
         own.save_pretrained(folder)
         engine.load_adapter("copy", folder, load_inplace=True)
-        tokenizers.add(engine.registry.find("copy").served.tokenizer)
+        tokenizers.add(engine.core.registry.find("copy").served_model.tokenizer)
     engine.unload_adapter("copy")
     assert len(tokenizers) == 1
 

@@ -71,11 +71,11 @@ def start(shared_engine, state_dir):
         listed = [Listed(name, str(path), *pinned) for name, path, *pinned in flags]
         try:
             with open_state(folder and str(folder), MODEL, "127.0.0.1", 8000) as state:
-                durable = DurableAdapters(engine.registry, state, launch_flags(listed), root)
+                durable = DurableAdapters(engine.core.registry, state, launch_flags(listed), root)
                 yield Run(engine, durable, restore_adapters(engine, durable, listed, names))
         finally:
             for name in engine.adapters:
-                engine.registry.unload(name)
+                engine.core.registry.unload(name)
 
     return start
 
@@ -244,7 +244,7 @@ def test_the_folder_is_not_needed_again_for_weights_or_text(
     (own / "optimizer.pt").write_text("large")
 
     def text_side(run):
-        served = run.engine.registry.find("a").served
+        served = run.engine.core.registry.find("a").served_model
         return served.template.source, served.tokenizer.end_id, served.generation
 
     monkeypatch.chdir(tmp_path)
@@ -255,7 +255,7 @@ def test_the_folder_is_not_needed_again_for_weights_or_text(
     monkeypatch.chdir(tiny)
     with start() as run:
         assert (run.served, text_side(run)) == before
-        assert text_side(run)[1] != run.engine.loaded.served.tokenizer.end_id
+        assert text_side(run)[1] != run.engine.core.served_model.tokenizer.end_id
     assert b"large" not in contents(state_dir).values()
 
 

@@ -16,12 +16,12 @@ def test_the_chunks_of_a_long_prompt_are_not_all_queued_at_once(tiny, monkeypatc
 
     monkeypatch.setattr(Runtime, "mark", mark)
     with open_engine(tiny, backend="torch", chunked_prefill_size=8) as engine:
-        run = engine.loaded.runner.run
+        run = engine.core.model.runner.run
 
         def counted(step, masking):
             ahead.append(len(ahead) + 1 - max(ended))
             return run(step, masking)
 
-        engine.loaded.runner.run = counted
+        engine.core.model.runner.run = counted
         engine.generate(random_ids(48), SamplingParams(max_tokens=1))
     assert ahead == [1, 2, 2, 2, 2, 2]

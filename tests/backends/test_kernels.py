@@ -36,7 +36,7 @@ def logprobs(completion):
 @pytest.mark.parametrize(("cache", "tolerance"), [("float32", 1e-4), ("float16", 2e-3)])
 def test_each_table_matches_the_reference(shaped, table, cache, tolerance):
     with open_engine(shaped, cpu_kernels=table, kv_cache_dtype=cache) as native:
-        assert table in native.loaded.summary["Backend"]
+        assert table in native.summary["Backend"]
         reply = scored_reply(native, PROMPT)
     with open_engine(shaped, backend="torch", kv_cache_dtype=cache) as reference:
         expected = scored_reply(reference, PROMPT + reply.choices[0].token_ids, max_tokens=0)

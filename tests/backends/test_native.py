@@ -20,8 +20,8 @@ STEP = [Span(0, 0, 20, 2, 0, [1, 2], Admission(random_ids(20), 20, Sampling(logi
 @pytest.fixture
 def runner(tiny):
     with open_engine(tiny) as engine:
-        engine.loaded.runner.run(STEP)
-        yield engine.loaded.runner
+        engine.core.model.runner.run(STEP)
+        yield engine.core.model.runner
 
 
 @pytest.mark.parametrize("value", [-7, 2**31 - 1])
@@ -94,7 +94,7 @@ class Counted:
 
 
 def native_calls(engine, prompt):
-    runner, calls = engine.loaded.runner, []
+    runner, calls = engine.core.model.runner, []
     program = runner.program
     runner.program = replace(
         program, body=Counted(program.body, calls), head=Counted(program.head, calls)
@@ -114,7 +114,7 @@ def test_one_native_call_replays_a_recording_whatever_the_depth(tmp_path, layers
 
 def test_disabling_the_graph_launches_op_by_op_with_the_same_bits(tiny, engine):
     with open_engine(tiny, disable_cuda_graph=True) as eager:
-        ops = len(eager.loaded.plan.layout.graph.ops)
+        ops = len(eager.core.model.plan.layout.graph.ops)
         assert native_calls(eager, random_ids(40)) == ["launch"] * 5 * ops
         assert (metric(eager, "eager_steps_total"), metric(eager, "graph_replays_total")) == (5, 0)
         assert bits(scored_reply(eager, random_ids(99))) == bits(

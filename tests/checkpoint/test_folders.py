@@ -67,7 +67,7 @@ def test_json_in_utf_16_changes_nothing(tiny, folder, encoding):
 def test_a_tied_head_loads_stored_or_not_and_is_kept_once(tmp_path):
     folder = save_checkpoint(tmp_path, tie_word_embeddings=True)
     with open_engine(folder) as engine:
-        expected, size = bits(scored_reply(engine, CHAT)), engine.loaded.plan.memory.weights
+        expected, size = bits(scored_reply(engine, CHAT)), engine.core.model.plan.memory.weights
 
     embedding = "model.embed_tokens.weight"
     for change in (
@@ -77,7 +77,7 @@ def test_a_tied_head_loads_stored_or_not_and_is_kept_once(tmp_path):
         edit_tensors(folder, change)
         with open_engine(folder) as engine:
             assert bits(scored_reply(engine, CHAT)) == expected
-            assert engine.loaded.plan.memory.weights == size
+            assert engine.core.model.plan.memory.weights == size
 
 
 def test_a_stored_head_that_differs_is_used_whatever_the_config_says(tiny, folder):

@@ -124,7 +124,7 @@ def test_a_config_alone_tells_how_weights_are_packed(root, name):
 def test_a_checkpoint_is_quantised_at_load_whatever_its_sizes(tiny, table, kind, noise):
     with open_engine(tiny, quantization=kind, cpu_kernels=table) as engine:
         held, reply = held_weights(engine), scored_reply(engine, PROMPT)
-        assert kind in engine.loaded.summary["Model"]
+        assert kind in engine.summary["Model"]
     reference = load_reference(tiny)
     for name, weight in held.items():
         exact = reference.state_dict()[name]
@@ -139,7 +139,7 @@ def test_quantised_weights_stay_packed(tmp_path):
     folder, held = save_checkpoint(tmp_path, **sizes), {}
     for kind in ("auto", "int8", "int4"):
         with open_engine(folder, quantization=kind) as engine:
-            held[kind] = engine.loaded.plan.memory.weights
+            held[kind] = engine.core.model.plan.memory.weights
     assert 16 * held["int8"] / held["auto"] == pytest.approx(8.5, abs=0.2)
     assert 16 * held["int4"] / held["auto"] == pytest.approx(4.5, abs=0.2)
 

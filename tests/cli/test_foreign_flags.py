@@ -258,7 +258,7 @@ def test_the_flags_for_text_and_for_seeds_apply(folder, tmp_path):
             replies.append(
                 engine.chat([{"role": "user", "content": "fox"}], SamplingParams(max_tokens=9))
             )
-            encode = engine.loaded.served.tokenizer.encode
+            encode = engine.core.served_model.tokenizer.encode
     assert [reply.prompt_ids for reply in replies[:2]] == [
         encode("fox", False),
         encode("the fox", False),

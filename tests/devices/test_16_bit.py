@@ -68,7 +68,7 @@ def test_each_size_of_step_matches_transformers_among_nan(tmp_path, name, backen
     settings = {"dtype": dtype, "kv_cache_dtype": dtype, "disable_radix_cache": True, **BUCKETS}
     with open_engine(folder, backend=backend, **settings) as engine:
         engine.load_adapter("x", adapter)
-        program = engine.loaded.runner.program
+        program = engine.core.model.runner.program
         program.arena.fill_(torch.nan)
         program.cache.fill_(torch.nan)
         for asked, reference in references.items():

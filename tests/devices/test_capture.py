@@ -66,7 +66,7 @@ def test_replays_at_each_buckets_edges_give_the_eager_bits(gpu, model, adapter):
 
 def test_a_step_is_one_copy_and_starts_before_the_last_has_ended(gpu, model, solo):
     with gpu.open_engine(model, **SMALL) as engine:
-        runner, waiting = engine.loaded.runner, []
+        runner, waiting = engine.core.model.runner, []
         run = runner.run
         runner.run = lambda *step: (waiting.append(bool(gpu.queue)), run(*step))[1]
         assert_as_solo(solo, engine.stream(random_ids(3), PARAMS))
@@ -117,7 +117,7 @@ def test_g3_nan_in_the_arena_and_in_free_pages_reaches_no_reply(gpu, model, adap
     limits = {"max_total_tokens": 240, "disable_radix_cache": True, "cuda_graph_bs": (2, 4, 8)}
     with gpu.open_engine(model, cuda_graph_bs_prefill=(32,), **limits, **EXACT) as engine:
         engine.load_adapter("x", adapter)
-        runner, batches = engine.loaded.runner, set()
+        runner, batches = engine.core.model.runner, set()
         program, run = runner.program, runner.run
 
         def poisoned(step, masking):
@@ -181,7 +181,7 @@ def test_xpu_never_touches_a_cuda_class(monkeypatch, model, solo, graphs):
     with xpu.open_engine(model, **SMALL) as engine:
         assert_as_solo(solo, engine.stream(random_ids(3), PARAMS))
         said = "from 20 device graphs" if graphs else "has no device graphs for xpu"
-        assert engine.loaded.summary["Graph"].endswith(said)
+        assert engine.summary["Graph"].endswith(said)
         assert metric(engine, "eager_steps_total") == 0
 
 
@@ -196,7 +196,7 @@ def test_g6_full_of_the_longest_requests_it_stays_within_the_plan(model, backend
     with Peak() as counted:
         engine = open_engine(model, backend=backend, quantization="int8", **limits)
     with engine:
-        runner, memory, seats = engine.loaded.runner, engine.loaded.plan.memory, set()
+        runner, memory, seats = engine.core.model.runner, engine.core.model.plan.memory, set()
         run = runner.run
 
         def watched(step, masking):

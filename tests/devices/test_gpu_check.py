@@ -204,7 +204,7 @@ def test_a_graph_that_lacks_the_adapters_launches_is_found(monkeypatch, tmp_path
 
 def engine_with_a_wrong_graph(folder, settings):
     engine = Engine(folder, replace(settings, device="cuda"))
-    graphs = engine.loaded.runner.program.body.graphs
+    graphs = engine.core.model.runner.program.body.graphs
     graphs[8, True] = graphs[8, False]
     return engine
 

@@ -49,4 +49,4 @@ def test_a_missing_device_is_one_line(tiny, monkeypatch, settings, said):
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
 def test_compiling_is_accepted_where_kernels_are_fused_already(tiny, backend):
     with open_engine(tiny, backend=backend, enable_torch_compile=True) as engine:
-        assert "already fused" in engine.loaded.summary["Unneeded"]
+        assert "already fused" in engine.summary["Unneeded"]

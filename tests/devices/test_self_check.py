@@ -169,7 +169,7 @@ def test_it_runs_just_the_kernels_that_steps_will_and_leaves_no_trace(models, mo
         patch.setattr(SelfCheck, "run", lambda check, shown: checks.append(check))
         engine = start(models("dense"), 24, dtype="float32", kv_cache_dtype="float32")
     with engine:
-        program = engine.loaded.runner.program
+        program = engine.core.model.runner.program
         program.cache.normal_()
         before = state(program)
         with monkeypatch.context() as patch:
@@ -201,7 +201,7 @@ def test_only_a_pass_is_remembered_and_only_for_the_same_shapes_and_types(models
 def test_the_smallest_limits_leave_room_for_it(models):
     limits = {"max_running_requests": 1, "context_length": 2, "max_total_tokens": 16}
     with start(models("dense"), 1, **limits) as engine:
-        assert engine.loaded.plan.layout.capacity.pages == 2
+        assert engine.core.model.plan.layout.capacity.pages == 2
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ def test_graphs_are_captured_largest_first_with_the_collector_paused(monkeypatch
     capture = gpu.module.graph
     gpu.module.graph = lambda *a, **k: collecting.append(gc.isenabled()) or capture(*a, **k)
     with gpu.open_engine(tiny, **SMALL) as engine:
-        graphs = engine.loaded.runner.program.body.graphs
+        graphs = engine.core.model.runner.program.body.graphs
         bucket_of = {replay: bucket for (bucket, _), replay in graphs.items()}
         order = [bucket_of[graph.replay] for graph in gpu.graphs if graph.replay in bucket_of]
         assert order == [4, 4, 2, 2, 1, 1]

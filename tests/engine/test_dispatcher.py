@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from playhead import EngineError, SamplingParams
-from playhead.engine.dispatcher import Dispatcher
-from playhead.messages import Checked
+from playhead.frontend.dispatcher import Dispatcher
+from playhead.messages import StopsChecked
 from tests.support.checkpoints import random_ids
 from tests.support.engines import assert_nothing_held, gated, metric, open_engine, wait_until
 
@@ -28,15 +28,15 @@ class FarReader:
 
     def __init__(self, engine):
         self._sent = queue.SimpleQueue()
-        self.connection = engine.loop.connect(lambda report: self._sent.put(pickle.dumps(report)))
+        self.connection = engine.core.connect(lambda report: self._sent.put(pickle.dumps(report)))
         self.dispatcher = engine.dispatcher = Dispatcher(self)
         self.checks = 0
 
-    def submit(self, submission, attachments):
-        self.connection.submit(pickle.loads(pickle.dumps(submission)), attachments)
+    def submit(self, submission):
+        self.connection.submit(pickle.loads(pickle.dumps(submission)))
 
     def tell(self, control):
-        self.checks += isinstance(control, Checked)
+        self.checks += isinstance(control, StopsChecked)
         self.connection.tell(pickle.loads(pickle.dumps(control)))
 
     def receive_to_an_end(self):
@@ -84,7 +84,7 @@ def test_a_stop_that_is_found_late_gives_the_same_outputs_and_counts(
     reader.receive_to_an_end()
     assert list(stream) == expected
     assert counts(own) == [1, 8, 8, 7, 1]
-    assert own.loop.door.unfinished == 0
+    assert own.core.loop.admission.unfinished == 0
 
 
 def test_a_stop_string_that_never_comes_changes_nothing(engine, own):
@@ -98,7 +98,7 @@ def test_a_stop_string_that_never_comes_changes_nothing(engine, own):
 
 
 def test_logits_that_fail_after_a_stop_do_not_fail_the_request(engine, own):
-    params, run, steps = with_stop(engine), own.loaded.runner.run, []
+    params, run, steps = with_stop(engine), own.core.model.runner.run, []
 
     def spoilt(step, masking):
         steps.append(result := run(step, masking)())
@@ -106,9 +106,9 @@ def test_logits_that_fail_after_a_stop_do_not_fail_the_request(engine, own):
             result.logprobs[:] = float("nan")
         return lambda: result
 
-    own.loaded.runner.run, reader = spoilt, FarReader(own)
+    own.core.model.runner.run, reader = spoilt, FarReader(own)
     stream = own.stream(PROMPT, params)
-    wait_until(lambda: len(steps) == 10 and own.loop.scheduler.idle)
+    wait_until(lambda: len(steps) == 10 and own.core.loop.scheduler.idle)
     reader.receive_to_an_end()
     assert list(stream) == list(engine.stream(PROMPT, params))
 
@@ -122,7 +122,7 @@ def test_a_reader_that_goes_loses_only_its_own_requests(engine, own):
         reader.connection.close()
     assert list(stays) == list(engine.stream(PROMPT, PARAMS))
     assert metric(own, "requests_total", finish_reason="cancelled") == len(left.job.choices)
-    assert own.loop.door.unfinished == 0
+    assert own.core.loop.admission.unfinished == 0
 
 
 @pytest.fixture
@@ -135,14 +135,14 @@ def threaded(tiny, monkeypatch):
 
 def test_a_stop_string_ends_a_request_that_nobody_is_reading(engine, threaded):
     params, told = with_stop(engine, max_tokens=None), []
-    connection = threaded.dispatcher._core
+    connection = threaded.dispatcher._connection
     tell = connection.tell
     connection.tell = lambda control: (tell(control), told.append(control))
     with gated(threaded) as gate:
         stream = threaded.stream(PROMPT, params)
         gate.allow(9)
         wait_until(lambda: any(checked.stops for checked in told))
-    wait_until(lambda: not threaded.loop.door.unfinished)
+    wait_until(lambda: not threaded.core.loop.admission.unfinished)
     assert len(gate.steps) == 10
     assert list(stream) == list(engine.stream(PROMPT, params))
 

@@ -127,11 +127,11 @@ def test_a_request_that_yields_nan_fails_alone(folder, engine):
 
 def test_when_the_loop_dies_or_closes_requests_fail_instead_of_hanging(tiny):
     with open_engine(tiny) as engine:
-        engine.loaded.runner.run = lambda *step: 1 / 0
+        engine.core.model.runner.run = lambda *step: 1 / 0
         for _ in range(2):
             with pytest.raises(EngineError, match="failed"):
                 engine.generate("hello")
-        assert engine.loop.door.fault
+        assert engine.core.loop.admission.fault
     with open_engine(tiny) as engine:
         stream = engine.stream("hello", SamplingParams(ignore_eos=True, n=128))
     with pytest.raises(EngineError, match="closed"):

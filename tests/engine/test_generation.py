@@ -21,7 +21,7 @@ LONGEST = 12
 
 
 def read(folder, **settings):
-    return describe_model(str(folder), Settings(**settings)).served
+    return describe_model(str(folder), Settings(**settings)).served_model
 
 
 def random_settings(rng, likely):

@@ -118,7 +118,7 @@ def test_nan_in_the_arena_and_in_free_pages_reaches_no_reply(tiny, backend):
         open_engine(tiny, backend=backend, max_total_tokens=432, **settings) as engine,
         open_engine(tiny, **settings) as alone,
     ):
-        runner, batches = engine.loaded.runner, set()
+        runner, batches = engine.core.model.runner, set()
 
         def poisoned(step, masking, run=runner.run):
             runner.program.arena[:] = np.nan

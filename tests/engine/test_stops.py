@@ -112,8 +112,8 @@ def thinker(tiny):
 
 def scripted(engine, text, **fields):
     """The reply to a chat when the model writes `text`."""
-    script = iter([*engine.loaded.served.tokenizer.encode(text, False), EOS])
-    runner, run = engine.loaded.runner, engine.loaded.runner.run
+    script = iter([*engine.core.served_model.tokenizer.encode(text, False), EOS])
+    runner, run = engine.core.model.runner, engine.core.model.runner.run
 
     def run_script(step, masking=None):
         result = run(step, masking)()

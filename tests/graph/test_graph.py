@@ -28,7 +28,9 @@ def test_fusion_keeps_every_module_name_and_prints_them():
 def test_the_passes_change_no_bit(tiny, engine, monkeypatch):
     monkeypatch.setattr("playhead.backends.cpu.backend.optimise", lambda graph: graph)
     with open_engine(tiny) as plain:
-        assert len(plain.loaded.plan.layout.graph.ops) > len(engine.loaded.plan.layout.graph.ops)
+        assert len(plain.core.model.plan.layout.graph.ops) > len(
+            engine.core.model.plan.layout.graph.ops
+        )
         assert bits(scored_reply(plain, random_ids(150))) == bits(
             scored_reply(engine, random_ids(150))
         )

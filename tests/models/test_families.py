@@ -119,7 +119,7 @@ def test_no_chunk_and_no_thread_count_changes_a_bit(case):
 
 def test_the_cache_holds_only_the_latent_and_the_rotated_key(tmp_path):
     with open_engine(save_checkpoint(tmp_path, "DeepseekV3", **MLA)) as engine:
-        plan = engine.loaded.plan
+        plan = engine.core.model.plan
     per_token = 2 * (MLA["kv_lora_rank"] + MLA["qk_rope_head_dim"]) * 2
     assert plan.memory.cache / plan.cache_tokens == pytest.approx(per_token, rel=0.04)
 

@@ -96,7 +96,7 @@ def test_mla_with_mtp_drafts_crosses_the_limit(tmp_path, monkeypatch):
 
 def test_the_default_context_is_the_whole_of_the_models(phi):
     with open_engine(phi) as engine:
-        assert engine.loaded.plan.layout.capacity.context == 1024
+        assert engine.core.model.plan.layout.capacity.context == 1024
     with pytest.raises(SettingsError, match="at most 1024"):
         open_engine(phi, context_length=1025)
 

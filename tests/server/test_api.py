@@ -47,7 +47,7 @@ def test_every_sampling_field_reaches_the_engine(server, engine):
         for entry, token in zip(choice.logprobs.content, output.tokens, strict=True):
             assert entry.logprob == token.logprob
             assert [top.logprob for top in entry.top_logprobs] == [lp for _, lp in token.top]
-            assert bytes(entry.bytes) == engine.loaded.served.tokenizer.token_bytes(token.id)
+            assert bytes(entry.bytes) == engine.core.served_model.tokenizer.token_bytes(token.id)
 
 
 def test_the_clients_stream_helper_rebuilds_the_whole_reply(server):

@@ -130,7 +130,7 @@ def connect(server, **body):
 
 
 def until_the_engine_is_told(engine, action):
-    commands = engine.loop._commands
+    commands = engine.core.loop._commands
     before = commands.qsize()
     result = action()
     wait_until(lambda: commands.qsize() > before)

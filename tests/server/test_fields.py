@@ -44,7 +44,7 @@ def test_no_salt_reaches_another_tenants_cache(server):
 
 
 def test_a_tenant_does_not_find_anothers_grammar_compiled(server, monkeypatch):
-    compiler = server.engine.loaded.served.compiler
+    compiler = server.engine.core.compiler
     monkeypatch.setattr(compiler, "_compile", compile := Mock(wraps=compiler._compile))
     for tenant, compiled in (("a", 1), ("a", 1), ("b", 2)):
         complete(server, Call(tenant=tenant), prompt="a", regex="tenant")

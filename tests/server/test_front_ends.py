@@ -17,6 +17,7 @@ from starlette.responses import PlainTextResponse
 from tokenizers import Tokenizer
 
 from playhead.cli.main import main, parse
+from playhead.core.handles import HandleTable
 from playhead.errors import RequestError
 from playhead.server.frontends import channel as channels
 from playhead.server.frontends.accepting import Share, SharingServer, make_counts
@@ -371,7 +372,7 @@ def test_a_burst_of_connections_is_spread_evenly_even_if_a_front_end_is_absent(a
 
 class Peer:
     def __init__(self):
-        self.channel = None
+        self.handles = HandleTable()
         self.calls = []
 
     def note(self, value):
@@ -382,17 +383,20 @@ class Peer:
         raise RequestError("field", "is wrong")
 
     async def lend(self):
-        return self.channel.lend(self)
+        return self.handles.add(self)
 
-    async def is_self(self, value):
-        return value is self
+    async def is_self(self, handle):
+        return bool(handle) and self.handles[handle] is self
+
+    async def echo(self, value):
+        return value
 
 
 def test_a_channel_keeps_order_lends_objects_and_cuts_off_a_peer_that_is_behind(monkeypatch):
     async def run():
-        ours, theirs = map(Channel, socket.socketpair())
+        near, far = socket.socketpair()
+        ours, theirs = Channel(near), Channel(far, owns_handles=True)
         peer = Peer()
-        peer.channel = theirs
         await ours.open(None)
         await theirs.open(peer)
 
@@ -403,10 +407,14 @@ def test_a_channel_keeps_order_lends_objects_and_cuts_off_a_peer_that_is_behind(
             await failing
         handle = await ours.ask(Peer.lend)
         assert (await ours.ask(Peer.is_self, handle), peer.calls) == (True, [1, 2])
+        copy = await ours.ask(Peer.echo, handle)
         del handle
         await asyncio.sleep(0)
+        assert await ours.ask(Peer.is_self, copy)
+        del copy
+        await asyncio.sleep(0)
         assert not await ours.ask(Peer.is_self, None)
-        assert theirs._lent == {}
+        assert len(peer.handles) == 0
 
         monkeypatch.setattr(channels, "MAX_UNSENT_BYTES", 1 << 20)
         theirs._transport.pause_reading()

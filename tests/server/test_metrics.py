@@ -4,11 +4,15 @@ import random
 
 import prometheus_client as reference
 
-from playhead.core.instruments import Counter, Gauge, Histogram, LabelledCounter, Registry
+from playhead.core.instruments import Counter, Gauge, Histogram, LabelledCounter, MetricRegistry
 
 
 def test_samples_equal_those_of_the_prometheus_client():
-    ours, theirs, bounds = Registry(), reference.CollectorRegistry(), [0.001, 0.0025, 1, 500_000]
+    ours, theirs, bounds = (
+        MetricRegistry(),
+        reference.CollectorRegistry(),
+        [0.001, 0.0025, 1, 500_000],
+    )
     pairs = (
         (
             ours.add("h", "", Histogram(bounds)),

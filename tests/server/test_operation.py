@@ -61,7 +61,7 @@ def test_health_follows_progress(tiny, monkeypatch):
             now[0] += 2
             assert health() == 503
         assert reply.result().status_code == health() == 200
-        server.engine.loaded.runner.run = lambda *step: 1 / 0
+        server.engine.core.model.runner.run = lambda *step: 1 / 0
         assert server.post(COMPLETE, prompt="a").status_code == 500
         assert health() == 503
 

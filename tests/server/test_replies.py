@@ -54,13 +54,13 @@ def test_every_route_has_the_code_for_a_long_text(server, text):
 def test_a_request_that_the_engines_closing_cuts_off_gets_503(tiny):
     body = {"prompt": "a", "max_tokens": 500, "ignore_eos": True}
     with serving(tiny) as server, ThreadPoolExecutor() as pool:
-        door = server.engine.loop.door
+        admission = server.engine.core.loop.admission
         with gated(server.engine):
             whole = pool.submit(server.post, COMPLETE, **body)
             streamed = pool.submit(server.events, COMPLETE, **body)
-            wait_until(lambda: door.unfinished == 2)
+            wait_until(lambda: admission.unfinished == 2)
             pool.submit(server.engine.close)
-            wait_until(lambda: door.closed)
+            wait_until(lambda: admission.closed)
         for response in (whole.result(), server.post(COMPLETE, **body)):
             assert (response.status_code, response.headers["retry-after"]) == (503, "1")
         assert streamed.result()[-1]["error"] == whole.result().json()["error"] | {"status": 503}
@@ -85,7 +85,7 @@ def test_a_reply_with_too_many_logprobs_is_refused_before_any_work(server):
 
 
 def test_a_whole_reply_with_no_max_tokens_ends_at_the_limit(server, monkeypatch):
-    monkeypatch.setattr("playhead.frontend.budget.MAX_LOGPROBS", 60)
+    monkeypatch.setattr("playhead.frontend.limits.MAX_LOGPROBS", 60)
     body = {"messages": MESSAGES, "logprobs": True, "top_logprobs": 5, "n": 2, "ignore_eos": True}
     for choice in server.post(CHAT, **body).json()["choices"]:
         assert (len(choice["logprobs"]["content"]), choice["finish_reason"]) == (6, "length")

@@ -103,7 +103,7 @@ def test_required_and_named_calls_are_forced_to_fit_their_schemas(family):
 
 
 def test_a_strict_tool_binds_a_call_that_the_model_begins(family):
-    served = family.engine.loaded.served
+    served = family.engine.core.served_model
     [opener] = served.tokenizer.encode(served.tool_format.opener, False)
     tools = [{**tool, "function": {**tool["function"], "strict": True}} for tool in TOOLS]
     replies = ask(
@@ -115,7 +115,7 @@ def test_a_strict_tool_binds_a_call_that_the_model_begins(family):
 
 @hermes_only
 def test_a_schema_binds_the_answer_and_not_the_reasoning(family):
-    [closer] = family.engine.loaded.served.tokenizer.encode("</think>", False)
+    [closer] = family.engine.core.served_model.tokenizer.encode("</think>", False)
     fields = {"logit_bias": {closer: 3}, "n": 6}
     fields["response_format"] = {
         "type": "json_schema",
@@ -128,7 +128,7 @@ def test_a_schema_binds_the_answer_and_not_the_reasoning(family):
 
 @hermes_only
 def test_a_thought_is_free_even_if_the_answer_could_start_like_one(family):
-    opener, closer = family.engine.loaded.served.tokenizer.encode("<think></think>", False)
+    opener, closer = family.engine.core.served_model.tokenizer.encode("<think></think>", False)
     fields = {"logit_bias": {opener: 5, closer: 3}, "n": 24, "extra_body": {"regex": " ?[ -~]{8}"}}
     replies = ask(family, **fields)
     assert any(len(thought or "") > 9 for thought, _, _, _ in replies)
@@ -194,7 +194,7 @@ def choose(*names, mode):
 
 @hermes_only
 def test_only_allowed_tools_are_called_and_the_prompt_offers_all(family):
-    [opener] = family.engine.loaded.served.tokenizer.encode("<tool_call>", False)
+    [opener] = family.engine.core.served_model.tokenizer.encode("<tool_call>", False)
     fields = {"tools": TOOLS, "n": 16, "parallel_tool_calls": False}
     fields["extra_body"] = {"chat_template_kwargs": {"opening": "<think></think>"}}
     forced = ask(family, tool_choice=choose("get", mode="required"), **fields)
@@ -336,13 +336,13 @@ def test_an_error_names_the_requests_own_field(server, fields, param, words):
 
 @pytest.mark.parametrize("family", ["hermes", "llama3"], indirect=True)
 def test_with_tools_and_a_schema_both_a_call_and_an_answer_can_be_written(family):
-    served = family.engine.loaded.served
+    served = family.engine.core.served_model
     functions = {tool["function"]["name"]: tool["function"] for tool in TOOLS}
     shape = ReplyShape(format=served.tool_format, functions=functions)
     grammar = shape.grammar(read_grammar("json_schema", {"type": "object"}), served.tokenizer)
     call = shape.format.call.replace("NAME", "get").replace("ARGUMENTS", "{}")
     call = call if shape.format.bare else shape.format.opener + call
     for text in (call, '{"answer": 4}', '{"name": "Ada", "n": 1}', '{\n "name":"get"}'):
-        matcher = served.compiler.compile(grammar).copy()
+        matcher = family.engine.core.compiler.compile(grammar).copy()
         matcher.follow([*served.tokenizer.encode(text, False), min(served.end_ids)])
         assert not matcher.error, text

@@ -134,13 +134,13 @@ class StandIn(TorchFunctionMode):
 
     def open_engine(self, folder, **settings):
         engine = open_engine(folder, device=self.name, **settings)
-        start = engine.loaded.runner._start
+        start = engine.core.model.runner._start
 
         def start_later(step, body, head, masking):
             with self._launching(self.queue):
                 return start(step, body, head, masking and partial(self._waiting, masking))
 
-        engine.loaded.runner._start = start_later
+        engine.core.model.runner._start = start_later
         return engine
 
     def __torch_function__(self, function, types, args=(), kwargs=None):

@@ -14,7 +14,7 @@ def open_engine(folder, kind=Engine, **settings):
 
 
 def metric(engine, name, **labels):
-    return engine.loop.metrics.registry.get_sample_value(f"playhead_{name}", labels) or 0
+    return engine.core.loop.metrics.registry.get_sample_value(f"playhead_{name}", labels) or 0
 
 
 def wait_until(condition, seconds=30):
@@ -25,7 +25,7 @@ def wait_until(condition, seconds=30):
 
 
 def assert_nothing_held(engine):
-    scheduler = engine.loop.scheduler
+    scheduler = engine.core.loop.scheduler
     wait_until(lambda: scheduler.idle and scheduler.cache.available == scheduler.cache.size)
 
 
@@ -66,7 +66,7 @@ class Gate:
 
 @contextmanager
 def gated(engine):
-    runner = engine.loaded.runner
+    runner = engine.core.model.runner
     run = runner.run
     gate = Gate(run)
     runner.run = gate.run

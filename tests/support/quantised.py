@@ -131,9 +131,9 @@ def hold_in(model, weights):
 
 def held_weights(engine):
     """Each matrix, as the kernels multiply by it."""
-    rows = engine.loaded.runner.program.adapters.base_rows
+    rows = engine.core.model.runner.program.adapters.base_rows
     return {
         weight.name: torch.from_numpy(rows(weight, 0, weight.shape[0]))
-        for weight in engine.loaded.plan.layout.graph.weights()
+        for weight in engine.core.model.plan.layout.graph.weights()
         if len(weight.shape) == 2 and not weight.cut
     }

@@ -32,7 +32,7 @@ def rounded(x, scales):
 @contextmanager
 def watching_inputs(engine):
     """Yields a map from each integer weight to the rows that the engine multiplies by it."""
-    program, layout = engine.loaded.runner.program, engine.loaded.plan.layout
+    program, layout = engine.core.model.runner.program, engine.core.model.plan.layout
     inputs = defaultdict(list)
 
     def play(recording, eager):
@@ -59,7 +59,7 @@ def rounding_reference(folder, engine, inputs):
     changes = {}
     for weight, pieces in inputs.items():
         tensor = Tensor("float32", stored[weight.name].float().numpy())
-        scales = round_tensor(engine.loaded.backend.device, tensor, weight.dtype).input_scales
+        scales = round_tensor(engine.core.model.backend.device, tensor, weight.dtype).input_scales
         rows = torch.cat(pieces)
         moved = rounded(rows, 1 if scales is None else torch.from_numpy(scales)) - rows
         name = weight.name.removesuffix(".weight")

@@ -17,7 +17,7 @@ from tokenizers import (
 from playhead import Settings
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import open_folder
-from playhead.frontend.served import read_served
+from playhead.frontend.served_model import read_served_model
 
 BYTE_LEVEL = ("byte-level", "split")
 SENTENCEPIECE = ("prepend", "metaspace", "gemma")
@@ -33,7 +33,9 @@ _MERGES += [("<", "/"), ("s", ">"), ("</", "s>")]
 def served(name, **settings):
     """A folder's text side, with no model."""
     graph = SimpleNamespace(vocab=10**6, largest_vocab=10**6)
-    return read_served(open_folder(str(name)), Config({}, "test"), graph, Settings(**settings))
+    return read_served_model(
+        open_folder(str(name)), Config({}, "test"), graph, Settings(**settings)
+    )
 
 
 def _bpe(alphabet, space, **options):

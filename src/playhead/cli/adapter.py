@@ -8,7 +8,7 @@ from playhead.adapters.files import open_adapter
 from playhead.adapters.peft import PeftAdapter, Trained, read_peft
 from playhead.cli.flags import Commands, add_flag
 from playhead.engine.loading import describe_model
-from playhead.frontend.served import AdapterTexts
+from playhead.frontend.served_model import AdapterTexts
 from playhead.settings import Settings
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -32,15 +32,15 @@ def run(args: argparse.Namespace) -> int:
     base = describe_model(args.model, Settings(revision=args.revision))
     folder = open_adapter(args.adapter)
     adapter = read_peft(folder, base.model.graph)
-    served = AdapterTexts(base.served).read(folder, adapter.vocab)
+    served = AdapterTexts(base.served_model).read(folder, adapter.vocab)
 
     rows = [("Module", "Rank", "Scale", "Also"), *_rows(adapter)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
-    own_template = served.template.source != base.served.template.source
-    print(f"\nVocabulary     {adapter.vocab:,} ids ({adapter.vocab - base.served.vocab:+,})")
-    print(f"Tokenizer      {_whose(served.tokenizer is not base.served.tokenizer)}")
+    own_template = served.template.source != base.served_model.template.source
+    print(f"\nVocabulary     {adapter.vocab:,} ids ({adapter.vocab - base.served_model.vocab:+,})")
+    print(f"Tokenizer      {_whose(served.tokenizer is not base.served_model.tokenizer)}")
     print(f"Chat template  {_whose(own_template)}")
     print(f"Digest         {adapter.digest}")
     return 0

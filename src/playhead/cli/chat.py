@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     with Engine(read_model(args), read_settings(args), show_progress=True) as engine:
         if args.adapter:
             engine.load_adapter("adapter", args.adapter)
-        print_summary(engine.loaded.summary)
+        print_summary(engine.summary)
         if interactive := sys.stdin.isatty():
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401  # Gives input() line editing and history.

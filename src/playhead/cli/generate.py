@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
             if adapters and not output.done:
                 _check_an_adapter_is_picked(source, names, [each.name for each in adapters])
             with AsyncEngine(model, settings, show_progress=True) as engine:
-                print_summary(engine.loaded.summary | load_adapters(engine, adapters))
+                print_summary(engine.summary | load_adapters(engine, adapters))
                 output.check_run(run_fingerprint(engine), adapter_digests(engine))
                 service = Service(
                     engine, names, template_defaults=args.default_chat_template_kwargs

@@ -8,10 +8,15 @@ from playhead.adapters.files import open_adapter
 from playhead.adapters.peft import read_peft
 from playhead.checkpoint.tensors import weight_files
 from playhead.cli.launch_adapters import Listed, read_adapters
+from playhead.core.adapter_store import check_targets
 from playhead.engine.loading import check_vocabulary
-from playhead.engine.registry import check_targets
 from playhead.errors import ModelError
-from playhead.frontend.served import AdapterTexts, ServedModel, check_parsers, read_served
+from playhead.frontend.served_model import (
+    AdapterTexts,
+    ServedModel,
+    check_parsers,
+    read_served_model,
+)
 from playhead.runtime.plan.model import ModelSpec
 from playhead.settings import Settings
 
@@ -33,7 +38,7 @@ def check_as_serve(
         _check_shards(each)
     is_whole, served = has_weights(model), None
     if is_whole or settings.tokenizer_path or "tokenizer.json" in model.folder.names():
-        served = read_served(model.folder, model.config, model.model.graph, settings)
+        served = read_served_model(model.folder, model.config, model.model.graph, settings)
         if draft:
             check_vocabulary(served, draft)
     media = model.model.media

@@ -97,10 +97,10 @@ def _start(launch: _Launch) -> AbstractContextManager[_Started]:
 def _one_process(launch: _Launch) -> Iterator[_Started]:
     recipe = launch.recipe
     with AsyncEngine(recipe.model, recipe.settings, show_progress=True) as engine:
-        engine.loaded.served.compiler.prepare()
+        engine.prepare_grammars()
         make_app = partial(create_app, recipe.service(engine, launch.access))
-        run = partial(_run_here, launch, make_app, engine.close, engine.core.has_lost_rank)
-        yield _Started(engine, engine.registry, engine.loaded.summary, run)
+        run = partial(_run_here, launch, make_app, engine.close, engine.has_lost_rank)
+        yield _Started(engine, engine.adapter_table, engine.summary, run)
 
 
 @contextmanager
@@ -116,8 +116,8 @@ def _with_front_ends(launch: _Launch) -> Iterator[_Started]:
             gc.freeze()
             return asyncio.run(supervisor.serve(core, adapters, args.drain_timeout, on_ready))
 
-        core.served.compiler.prepare()
-        summary = core.loaded.summary | {"HTTP": f"front-end processes: {count}"}
+        core.prepare_grammars()
+        summary = core.summary | {"HTTP": f"front-end processes: {count}"}
         yield _Started(core, core.registry, summary, run)
 
 

@@ -1,4 +1,4 @@
-"""Which adapters are in memory. Only the step loop's thread calls this."""
+"""Decides which LoRA adapters are in memory, and reads evicted ones back from disk."""
 
 import logging
 from collections import Counter
@@ -6,53 +6,64 @@ from collections.abc import Callable, Container
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from playhead.adapters.spool import Spooled
-from playhead.core.metrics import Metrics
+from playhead.core.metrics import AdapterCounters, Metrics
 from playhead.runtime.slots import SlotTable
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class Version:
-    """One set of weights, under however many names. Holding it keeps them on disk."""
+class AdapterVersion:
+    """One adapter's weights, under any number of names. They stay on disk while this is held."""
 
     digest: str
     spooled: Spooled
     size: int  # In the backend's pool.
 
 
+class CountedAdapter(NamedTuple):
+    """What an `AdapterRef` stands for: weights, and the metrics of the name that they go by."""
+
+    version: AdapterVersion
+    counters: AdapterCounters | None
+
+
 class AdapterCache:
+    """Evicts the least recently used adapters beyond `limit`. Only the loop's thread calls it."""
+
     def __init__(
         self,
         slots: SlotTable,
         limit: int,
         metrics: Metrics,
-        in_turn: Callable[[], Container[str]],
+        scheduled: Callable[[], Container[str]],
         on_loop: Callable[[Callable[[], None]], None],
         on_lost: Callable[[str], None],
     ) -> None:
         self._slots = slots
         self._limit = limit
         self._metrics = metrics
-        self._in_turn = in_turn
+        self._scheduled = scheduled
         self._on_loop = on_loop
         self._on_lost = on_lost
-        self._versions: dict[str, Version] = {}
+        self._versions: dict[str, AdapterVersion] = {}
         self._holds: Counter[str] = Counter()  # By names and by requests.
         self._pins: Counter[str] = Counter()
-        self._on_the_way: set[str] = set()
+        self._reloading: set[str] = set()
         self._reader = ThreadPoolExecutor(1, "playhead-adapters")
 
-    def hold(self, version: Version, pinned: bool = False, prepared: object = None) -> None:
+    def hold(self, version: AdapterVersion, pinned: bool = False, packed: object = None) -> None:
+        """Keeps a version until `release`. With `packed` weights it is in memory at once."""
         self._versions[version.digest] = version
         self._holds[version.digest] += 1
         self._pins[version.digest] += pinned
-        if prepared is not None:
-            self._admit(version.digest, prepared)
+        if packed is not None:
+            self._admit(version.digest, packed)
 
-    def release(self, version: Version, pinned: bool = False) -> None:
+    def release(self, version: AdapterVersion, pinned: bool = False) -> None:
         digest = version.digest
         self._holds[digest] -= 1
         self._pins[digest] -= pinned
@@ -64,13 +75,13 @@ class AdapterCache:
         return self._versions[digest].size
 
     def ready(self, digest: str) -> bool:
-        """If it is not, it is read back on another thread."""
+        """Returns whether an adapter is in memory. If not, another thread reads it back."""
         if digest in self._slots.resident:
             return True
-        if digest not in self._on_the_way:
-            self._on_the_way.add(digest)
+        if digest not in self._reloading:
+            self._reloading.add(digest)
             self._metrics.adapter_reloads.inc()
-            self._reader.submit(self._read_back, self._versions[digest])
+            self._reader.submit(self._reload, self._versions[digest])
         return False
 
     def close(self) -> None:
@@ -79,24 +90,25 @@ class AdapterCache:
         self._slots.resident.clear()
         del self._slots
 
-    def _read_back(self, version: Version) -> None:
+    def _reload(self, version: AdapterVersion) -> None:
         try:
-            prepared = self._slots.backend.prepare(version.spooled.read())
+            packed = self._slots.backend.prepare(version.spooled.read())
         except Exception:  # Whatever the cause, only this adapter's requests should fail.
             log.exception("cannot read adapter %s back from disk", version.digest)
-            prepared = None
-        self._on_loop(partial(self._arrive, version.digest, prepared))
+            packed = None
+        self._on_loop(partial(self._end_reload, version.digest, packed))
 
-    def _arrive(self, digest: str, prepared: object) -> None:
-        self._on_the_way.remove(digest)
-        if prepared is None:
+    def _end_reload(self, digest: str, packed: object) -> None:
+        self._reloading.remove(digest)
+        if packed is None:
             self._on_lost(digest)
         elif digest in self._versions:
-            self._admit(digest, prepared)
+            self._admit(digest, packed)
 
-    def _admit(self, digest: str, prepared: object) -> None:
-        resident, in_turn = self._slots.resident, self._in_turn()
-        resident.setdefault(digest, prepared)
-        spare = [other for other in resident if not self._pins[other] and other not in in_turn]
-        for other in spare[: max(0, len(resident) - self._limit)]:
+    def _admit(self, digest: str, packed: object) -> None:
+        resident, scheduled = self._slots.resident, self._scheduled()
+        resident.setdefault(digest, packed)
+        spare = [other for other in resident if not self._pins[other] and other not in scheduled]
+        excess = max(0, len(resident) - self._limit)
+        for other in spare[:excess]:
             self._slots.drop(other)

@@ -1,4 +1,4 @@
-"""What other threads know of the step loop: whether it is open, has room and is getting on."""
+"""Admission control: the limit on queued requests, the watchdog, and whether the engine is open."""
 
 import os
 import threading
@@ -13,21 +13,24 @@ CLOSED = "the engine is closed"
 
 
 class AdmissionQueue:
+    """Counts the requests that have been let in and have not ended. Any thread may call it."""
+
     def __init__(self, settings: Settings, seats: int) -> None:
-        self.closed: str | None = None  # Why.
+        self.closed: str | None = None  # The reason, once it has closed.
         self.unfinished = 0
-        self._expected = 0
-        self._room = settings.max_queued_requests and settings.max_queued_requests + seats
-        self._patience = settings.watchdog_timeout
+        self._reserved = 0
+        queued = settings.max_queued_requests
+        self._limit = queued + seats if queued else None
+        self._timeout = settings.watchdog_timeout
         self._progress_at = time.monotonic()
         self._lock = threading.Lock()
         self._pid = os.getpid()
 
     @property
     def fault(self) -> str | None:
-        """A loop that is only busy has none, however long its queue."""
-        if self.unfinished and time.monotonic() - self._progress_at > self._patience:
-            return self.closed or f"no step has ended for {self._patience:g} s (--watchdog-timeout)"
+        """Why the loop is unhealthy, or None. One that is only busy is healthy."""
+        if self.unfinished and time.monotonic() - self._progress_at > self._timeout:
+            return self.closed or f"no step has ended for {self._timeout:g} s (--watchdog-timeout)"
         return self.closed
 
     def note_progress(self) -> None:
@@ -40,32 +43,34 @@ class AdmissionQueue:
             raise self.error()
 
     def error(self) -> EngineError:
-        """What a request gets once the door is closed."""
-        return (EngineClosedError if self.closed == CLOSED else EngineError)(self.closed)
+        """Returns the error that a request gets once the queue has closed."""
+        if self.closed == CLOSED:
+            return EngineClosedError(CLOSED)
+        return EngineError(self.closed)
 
     def check_room(self, requests: int) -> None:
-        if self._room and requests > self._room:
+        if self._limit and requests > self._limit:
             raise RequestError(
-                "prompt", f"{requests} choices in all are more than the queue holds ({self._room})"
+                "prompt", f"{requests} choices in all are more than the queue holds ({self._limit})"
             )
-        if self._room and self.unfinished + self._expected + requests > self._room:
+        if self._limit and self.unfinished + self._reserved + requests > self._limit:
             raise OverloadedError("the queue is full (--max-queued-requests); retry shortly")
 
     @contextmanager
-    def expecting(self, requests: int) -> Iterator[None]:
-        """Keeps their places while they are prepared, so that an excess costs no encoding."""
+    def reserve(self, requests: int) -> Iterator[None]:
+        """Keeps places for requests while they are prepared, so an excess costs no encoding."""
         self.check_open()  # Without the lock, which a fork may have copied while it was held.
         with self._lock:
             self.check_room(requests)
-            self._expected += requests
+            self._reserved += requests
         try:
             yield
         finally:
             with self._lock:
-                self._expected -= requests
+                self._reserved -= requests
 
     def enter(self, requests: int, start: Callable[[], None]) -> None:
-        """`start` is called only if the loop will still hear of it."""
+        """Counts requests in, and calls `start` only if the loop is sure to hear of it."""
         with self._lock:
             self.check_open()
             if not self.unfinished:
@@ -78,6 +83,6 @@ class AdmissionQueue:
             self.unfinished -= requests
 
     def close(self, reason: str) -> None:
-        """The first reason that is given stays."""
+        """Refuses all later requests. The first reason that is given stays."""
         with self._lock:
             self.closed = self.closed or reason

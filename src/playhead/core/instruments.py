@@ -9,11 +9,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import ClassVar, NamedTuple, TypeVar
 
-
-class Sample(NamedTuple):
-    name: str
-    labels: dict[str, str]
-    value: float
+from playhead.messages import MetricFamily, Sample
 
 
 @dataclass
@@ -80,6 +76,8 @@ _Kind = TypeVar("_Kind", bound=Instrument)
 
 
 class Family(NamedTuple):
+    """An instrument with its name and help text."""
+
     name: str
     meaning: str
     instrument: Instrument
@@ -88,7 +86,9 @@ class Family(NamedTuple):
         return self.instrument.samples(self.name, {})
 
 
-class Registry:
+class MetricRegistry:
+    """Instruments under their names, in the order in which they are exported."""
+
     def __init__(self) -> None:
         self.families: list[Family] = []
 
@@ -96,7 +96,16 @@ class Registry:
         self.families.append(Family(name, meaning, instrument))
         return instrument
 
+    def collect(self) -> list[MetricFamily]:
+        """Returns every instrument's present samples, as plain data."""
+        return [
+            MetricFamily(family.name, family.meaning, family.instrument.kind, [*family.samples()])
+            for family in self.families
+        ]
+
     def get_sample_value(self, name: str, labels: dict[str, str] | None = None) -> float | None:
-        samples = (sample for family in self.families for sample in family.samples())
-        wanted = (name, labels or {})
-        return next((each.value for each in samples if (each.name, each.labels) == wanted), None)
+        for family in self.families:
+            for sample in family.samples():
+                if sample.name == name and sample.labels == (labels or {}):
+                    return sample.value
+        return None

@@ -1,73 +1,101 @@
-"""The step loop: one thread that owns the scheduler, the cache and the runner. It knows no text."""
+"""The step loop, which does continuous batching: take new work, schedule, run, commit, report.
+
+One thread owns the scheduler, the KV cache and the runner. Other threads send it commands.
+"""
 
 import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
+from typing import NamedTuple
 
 import numpy as np
 
 from playhead.core.adapter_cache import AdapterCache
 from playhead.core.admission import CLOSED, AdmissionQueue
 from playhead.core.cache.pages import PageCache
-from playhead.core.connection import Connection
+from playhead.core.handles import HandleTable
 from playhead.core.masks import Masker
 from playhead.core.metrics import Metrics
 from playhead.core.scheduler.request import NO_TOKEN
 from playhead.core.scheduler.scheduler import Scheduler
 from playhead.core.speculation.choosing import make_speculator
-from playhead.core.tracker import RequestTracker
-from playhead.engine.loading import LoadedModel
-from playhead.messages import Report
+from playhead.core.tracker import Client, RequestTracker
+from playhead.messages import Control, Report, Status, Submission
+from playhead.runtime.loading import RecordedModel
+from playhead.runtime.parallel.leader import Leader
 from playhead.runtime.runner import Pending
 from playhead.settings import Settings
-from playhead.step import Step
+from playhead.step import PAGE_SIZE, Step
 
 log = logging.getLogger(__name__)
 
 
+class _InFlight(NamedTuple):
+    """A step that has been started, and whose result has not been committed."""
+
+    step: Step
+    pending: Pending
+    tokens: int
+    started: float
+
+
 class StepLoop:
-    def __init__(self, loaded: LoadedModel, settings: Settings, threads: int) -> None:
-        capacity = loaded.plan.layout.capacity
+    """Runs steps on a thread of its own, from when it is made until `stop`."""
+
+    def __init__(
+        self, model: RecordedModel, leader: Leader | None, settings: Settings, threads: int
+    ) -> None:
+        capacity = model.plan.layout.capacity
         cache = PageCache(capacity.pages, share_prefixes=not settings.disable_radix_cache)
         self.scheduler: Scheduler = Scheduler(
-            capacity, cache, lambda a: self.residents.ready(a), lambda a: self.residents.size(a)
+            capacity,
+            cache,
+            lambda digest: self.adapter_cache.ready(digest),
+            lambda digest: self.adapter_cache.size(digest),
         )
-        self.metrics = Metrics(self.scheduler, loaded.runner.slots.resident)
-        self.residents: AdapterCache = AdapterCache(
-            loaded.runner.slots,
-            loaded.plan.resident_adapters,
+        self.metrics = Metrics(self.scheduler, model.runner.slots.resident)
+        self.adapter_cache: AdapterCache = AdapterCache(
+            model.runner.slots,
+            model.plan.resident_adapters,
             self.metrics,
-            in_turn=lambda: self.scheduler.turns.holders,
+            scheduled=lambda: self.scheduler.turns.holders,
             on_loop=self.call,
-            on_lost=lambda digest: self._tracker.fail_adapter(digest),
+            on_lost=lambda digest: self.tracker.fail_adapter(digest),
         )
-        self.speculator = make_speculator(loaded, settings, self.scheduler)
+        self.speculator = make_speculator(model, settings, self.scheduler)
         self._masker = Masker(self.scheduler, capacity.mask_words, threads)
-        self._runner = loaded.runner
-        self._draft_runner = loaded.draft_runner
-        self._backend = loaded.backend
-        self._leader = loaded.leader
+        self._runner = model.runner
+        self._draft_runner = model.draft_runner
+        self._backend = model.backend
+        self._leader = leader
         self._capacity = capacity
-        self._flights: deque[tuple[Step, Pending, int, float]] = deque()  # With tokens and start.
+        self._in_flight: deque[_InFlight] = deque()
         self._last_end = time.monotonic()  # Of a step, or of a wait for work.
 
-        # Other threads touch only these.
+        # Other threads change only these three.
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self.door = AdmissionQueue(settings, capacity.seats)
+        self.admission = AdmissionQueue(settings, capacity.seats)
+        self.handles = HandleTable()
 
-        self._tracker: RequestTracker = RequestTracker(
-            self.scheduler, self._masker, self.residents, self.metrics, self.door
+        self.tracker: RequestTracker = RequestTracker(
+            self.scheduler,
+            self._masker,
+            self.adapter_cache,
+            self.metrics,
+            self.admission,
+            self.handles,
         )
         self._thread = threading.Thread(target=self._run, name="playhead-steps", daemon=True)
         self._thread.start()
-        if self._leader:
-            self._leader.watch(self.halt)
+        if leader:
+            leader.watch(self.halt)
 
     def call(self, command: Callable[[], None]) -> None:
-        """Has the loop's thread run it, between two steps."""
+        """Has the loop's thread run `command` between two steps. Commands run in order."""
         self._commands.put(command)
 
     @property
@@ -75,89 +103,132 @@ class StepLoop:
         """Whether a device runs the steps, so that the host is free meanwhile."""
         return self._backend.steps_in_flight > 1
 
-    def connect(self, send: Callable[[Report], None]) -> Connection:
-        """Adds a reader. The loop's thread calls `send` with each report, so it must not block."""
-        return Connection(send, self._tracker, self.door, self.call)
+    def status(self) -> Status:
+        """Returns the health and the load, without waiting for a step."""
+        admission, cache = self.admission, self.scheduler.cache
+        waiting = list(self.scheduler.waiting)
+        return Status(
+            closed=admission.error() if admission.closed else None,
+            fault=admission.fault,
+            unfinished=admission.unfinished,
+            running=len(self.scheduler.running),
+            waiting=len(waiting),
+            waiting_tokens=sum(len(request.tokens) for request in waiting),
+            used_tokens=(cache.size - cache.available) * PAGE_SIZE,
+            capacity_tokens=cache.size * PAGE_SIZE,
+        )
 
     def flush_cache(self) -> None:
-        """It takes effect before any job that is submitted afterwards."""
+        """Empties the prefix cache, before any request that is submitted afterwards."""
         self.call(self.scheduler.cache.flush)
 
     def stop(self) -> None:
+        """Ends the thread, and frees the model."""
         self.halt(CLOSED)
         if threading.current_thread() is not self._thread:
             self._thread.join()
-            self.residents.close()
-            for runner in filter(None, (self._runner, self._draft_runner)):
-                runner.close()
+            self.adapter_cache.close()
+            self._runner.close()
+            if self._draft_runner:
+                self._draft_runner.close()
             if self._leader:
                 self._leader.close()
             self._backend.close()
 
     def halt(self, reason: str) -> None:
         """Stops the steps. Requests fail with `reason` from now on."""
-        self.door.close(reason)
-        self.call(lambda: None)
+        self.admission.close(reason)
+        self.call(lambda: None)  # Wakes a loop that is waiting for work.
 
     def _run(self) -> None:
         try:
-            while not self.door.closed:
-                self._take_commands()
-                self._tracker.send_reports()
-                busy = self._turn()
-                if not busy and not self.door.closed:
+            while not self.admission.closed:
+                self._run_commands()
+                self.tracker.send_reports()
+                busy = self._advance()
+                if not busy and not self.admission.closed:
                     self._commands.get()()
                     self._last_end = time.monotonic()
         except Exception:
             log.exception("the step loop has failed")
-        self.door.close("the step loop has failed; see the log")
-        self._take_commands()
-        self._tracker.fail_all()
+        self.admission.close("the step loop has failed; see the log")
+        self._run_commands()
+        self.tracker.fail_all()
 
-    def _take_commands(self) -> None:
+    def _run_commands(self) -> None:
         while not self._commands.empty():
             self._commands.get()()
 
-    def _turn(self) -> bool:
-        """Returns false if nothing can happen until a command comes."""
+    def _advance(self) -> bool:
+        """Starts a step, ends one, or both. Returns false if there is no work until a command."""
         preemptions = self.scheduler.preemptions
-        drafting = self.speculator and self.speculator.wants_drafts
-        step = () if drafting and self._flights else self.scheduler.schedule()
+        # Drafts follow from the last step's tokens, so that step must end first.
+        awaits_drafts = self.speculator and self.speculator.wants_drafts and self._in_flight
+        step = () if awaits_drafts else self.scheduler.schedule()
         if self.scheduler.preemptions > preemptions:
             self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
         if step:
             self._start_step(step)
-        if not self._flights:
+        if not self._in_flight:
             return False
-        if not step or len(self._flights) == self._backend.steps_in_flight:
-            self._end_step(*self._flights.popleft())
+        if not step or len(self._in_flight) == self._backend.steps_in_flight:
+            self._end_step(*self._in_flight.popleft())
         return True
 
+    def _start_step(self, step: Step) -> None:
+        metrics, started = self.metrics, time.monotonic()
+        for seat in [span.seat for span in step if span.admission]:
+            self.tracker.note_admission(self.scheduler.seated[seat].request, started)
+        masking = self._masker.masking(step, ((s.step, s.pending) for s in self._in_flight))
+        tokens = sum([span.end - span.start for span in step])
+        pending = self._runner.run(step, masking)
+        self._in_flight.append(_InFlight(step, pending, tokens, started))
+
+        steps = metrics.eager_steps if self._runner.eager else metrics.replays
+        steps.inc()
+        metrics.step_tokens.inc(tokens)
+        if self._capacity.buckets:
+            bucket = self._capacity.padded(tokens)
+            metrics.padded_tokens.inc(bucket - tokens)
+            metrics.bucket_replays.labels(bucket).inc(not self._runner.eager)
+
     def _end_step(self, step: Step, pending: Pending, tokens: int, started: float) -> None:
-        result, now = pending(), time.monotonic()
+        result = pending()
+        now = time.monotonic()
         self.metrics.step_time.observe(now - max(started, self._last_end))
-        seconds, self._last_end = now - self._last_end, now
-        self.door.note_progress()
+        seconds = now - self._last_end
+        self._last_end = now
+        self.admission.note_progress()
+
         ids = np.where(np.isnan(result.logprobs), NO_TOKEN, result.ids)
         progress = self.scheduler.commit(ids.tolist())
-        self._tracker.note_step(progress, result, now)
-        self._tracker.send_reports()
+        self.tracker.note_step(progress, result, now)
+        self.tracker.send_reports()
         if self.speculator:
             drew = dict.fromkeys(progress.requests)
             self.metrics.drafted.inc(sum(len(span.drafts) for span in step))
             self.metrics.accepted.inc(len(progress.requests) - len(drew))
             self.speculator.after_step(tokens, seconds, drew)
 
-    def _start_step(self, step: Step) -> None:
-        metrics, started = self.metrics, time.monotonic()
-        for seat in [span.seat for span in step if span.admission]:
-            self._tracker.note_admission(self.scheduler.seated[seat].request, started)
-        masking = self._masker.masking(step, (flight[:2] for flight in self._flights))
-        tokens = sum([span.end - span.start for span in step])
-        self._flights.append((step, self._runner.run(step, masking), tokens, started))
-        (metrics.eager_steps if self._runner.eager else metrics.replays).inc()
-        metrics.step_tokens.inc(tokens)
-        if self._capacity.buckets:
-            bucket = self._capacity.padded(tokens)
-            metrics.padded_tokens.inc(bucket - tokens)
-            metrics.bucket_replays.labels(bucket).inc(not self._runner.eager)
+
+class Connection:
+    """One front end's way into the loop. Any thread may call it, and calls take effect in order."""
+
+    def __init__(self, loop: StepLoop, send: Callable[[Report], None]) -> None:
+        self._loop = loop
+        self._client = Client(send)
+        connect = partial(loop.tracker.connect, self._client)
+        loop.admission.enter(0, partial(loop.call, connect))
+
+    def submit(self, submission: Submission) -> None:
+        """Starts requests. Raises `EngineError` if the loop has stopped."""
+        loop = self._loop
+        start = partial(loop.tracker.start, self._client, submission)
+        loop.admission.enter(len(submission.requests), partial(loop.call, start))
+
+    def tell(self, control: Control) -> None:
+        self._loop.call(partial(self._loop.tracker.apply, self._client, control))
+
+    def close(self) -> None:
+        """Cancels the requests of a front end that has gone. No other call may follow."""
+        self._loop.call(partial(self._loop.tracker.disconnect, self._client))

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from playhead.core.matchers import MaskMaker, MaskRequest, Matcher
 from playhead.core.scheduler.request import Request
 from playhead.core.scheduler.scheduler import Scheduler
-from playhead.frontend.text.matching import MaskMaker, Matcher, Wanted
 from playhead.messages import Ban
 from playhead.runtime.runner import Masking, Pending
 from playhead.step import Masks, Span, Step
 
-Earlier = tuple[Step, Pending]
+StepInFlight = tuple[Step, Pending]
 Mask = NDArray[np.int32]
 
 
@@ -53,7 +53,7 @@ class Masker:
         self._bans.pop(request, None)
         self._stages.pop(request, None)
 
-    def masking(self, step: Step, in_flight: Iterable[Earlier]) -> Masking | None:
+    def masking(self, step: Step, in_flight: Iterable[StepInFlight]) -> Masking | None:
         if not (self._matchers or self._stages):
             return None
         draws: list[_Draw] = []
@@ -101,7 +101,7 @@ class Masker:
                 drawn = drawn or wait()
                 tokens.append(drawn[span.seat])
             matcher.follow(tokens)
-            wanted.append(Wanted(matcher, span.drafts))
+            wanted.append(MaskRequest(matcher, span.drafts))
         return self._maker.make(wanted) if wanted else np.empty((0, self._words), np.int32)
 
 
@@ -120,7 +120,7 @@ def _vocabulary_without(vocab: int, words: int, banned: tuple[bytes, ...]) -> Ma
     return mask
 
 
-def _drawn(in_flight: Iterable[Earlier]) -> dict[int, int]:
+def _drawn(in_flight: Iterable[StepInFlight]) -> dict[int, int]:
     """Each seat's latest token. The device has the next body to get on with meanwhile."""
     drawn: dict[int, int] = {}
     for step, pending in in_flight:

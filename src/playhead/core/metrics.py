@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sized
 from typing import NamedTuple
 
-from playhead.core.instruments import Counter, Gauge, Histogram, LabelledCounter, Registry
+from playhead.core.instruments import Counter, Gauge, Histogram, LabelledCounter, MetricRegistry
 from playhead.core.scheduler.request import Request
 from playhead.core.scheduler.scheduler import Scheduler
 from playhead.step import PAGE_SIZE
@@ -13,6 +13,8 @@ _TOKENS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]
 
 
 class AdapterCounters(NamedTuple):
+    """The series of one adapter's name."""
+
     requests: Counter
     prompt_tokens: Counter
     cached_tokens: Counter
@@ -27,14 +29,12 @@ class AdapterCounters(NamedTuple):
 
 
 class Metrics:
+    """Every series that the step loop writes or that reads the scheduler's state."""
+
     def __init__(self, scheduler: Scheduler, resident_adapters: Sized) -> None:
-        self.registry = Registry()
-        counter, labelled, seconds, gauge = (
-            self._counter,
-            self._labelled,
-            self._seconds,
-            self._gauge,
-        )
+        self.registry = MetricRegistry()
+        counter, labelled = self._counter, self._labelled
+        seconds, gauge = self._seconds, self._gauge
 
         self.replays = counter("graph_replays", "Steps that ran as a replay.")
         self.eager_steps = counter("eager_steps", "Steps launched op by op (--disable-cuda-graph).")
@@ -65,14 +65,8 @@ class Metrics:
         self.step_time = seconds("step_duration", "Running one step.")
         self.prefill_time = seconds("prefill_time", "From the first step to the first token.")
         self.decode_time = seconds("decode_time", "From the first token to the end.")
-        self.prompt_length, self.reply_length = (
-            self.registry.add(
-                f"playhead_request_{name}_tokens",
-                "Of each request that has ended.",
-                Histogram(_TOKENS),
-            )
-            for name in ("prompt", "generation")
-        )
+        self.prompt_length = self._tokens("request_prompt", "Of each request that has ended.")
+        self.reply_length = self._tokens("request_generation", "Of each request that has ended.")
 
         cache = scheduler.cache
         gauge("requests_running", "Requests that hold pages.", lambda: len(scheduler.running))
@@ -98,7 +92,7 @@ class Metrics:
         first: float,
         now: float,
     ) -> None:
-        """`first` is the time of its first token, or 0."""
+        """Records a request that has ended. `first` is the time of its first token, or 0."""
         self.finished.labels(reason).inc()
         self.request_time.observe(now - arrived)
         self.prompt_length.observe(request.prompt_length)
@@ -124,6 +118,9 @@ class Metrics:
 
     def _seconds(self, name: str, meaning: str) -> Histogram:
         return self.registry.add(f"playhead_{name}_seconds", meaning, Histogram(_SECONDS))
+
+    def _tokens(self, name: str, meaning: str) -> Histogram:
+        return self.registry.add(f"playhead_{name}_tokens", meaning, Histogram(_TOKENS))
 
     def _gauge(self, name: str, meaning: str, read: Callable[[], int], scale: int = 1) -> None:
         self.registry.add(f"playhead_{name}", meaning, Gauge(lambda: read() * scale))

@@ -1,21 +1,31 @@
-"""Follows each request from its arrival to its end, for its reader and for the metrics."""
+"""Follows each request from its arrival to its end, for its front end and for the metrics."""
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from playhead.core.adapter_cache import AdapterCache, Version
+from playhead.core.adapter_cache import AdapterCache, CountedAdapter
 from playhead.core.admission import AdmissionQueue
+from playhead.core.handles import HandleTable
 from playhead.core.masks import Masker
-from playhead.core.metrics import AdapterCounters, Metrics
-from playhead.core.scheduler.request import Finish, Request
+from playhead.core.matchers import Matcher
+from playhead.core.metrics import Metrics
+from playhead.core.scheduler.request import Request
 from playhead.core.scheduler.scheduler import Progress, Scheduler
 from playhead.errors import EngineError, GrammarError
-from playhead.frontend.text.matching import Matcher
-from playhead.messages import Abort, Cancel, Checked, Control, End, Report, Submission
-from playhead.step import ScoredTokens
+from playhead.messages import (
+    Abort,
+    Cancel,
+    Control,
+    CoreRequest,
+    End,
+    Finish,
+    Report,
+    StopsChecked,
+    Submission,
+)
+from playhead.step import ScoredTokens, Supplied
 
 _NOT_FINITE = (
     "the model's output for this request is not finite; "
@@ -24,17 +34,9 @@ _NOT_FINITE = (
 _NOTHING = Report()
 
 
-class Attachment(NamedTuple):
-    """What an order needs that exists only in the engine's process."""
-
-    matcher: Matcher | None = None  # Of its grammar, for it alone.
-    version: Version | None = None  # Of its adapter.
-    counters: AdapterCounters | None = None
-
-
 @dataclass(eq=False, slots=True)
-class Reader:
-    """The loop's record of one connection."""
+class Client:
+    """The loop's record of one front end: its requests, and the report that it will get next."""
 
     send: Callable[[Report], None]
     entries: "dict[int, _Entry]" = field(default_factory=dict)
@@ -45,11 +47,14 @@ class Reader:
 
 @dataclass(eq=False, slots=True)
 class _Entry:
+    """A request that has not ended, with what the scheduler need not know of it."""
+
     request: Request
-    reader: Reader
-    number: int
-    job: range  # The numbers of the requests that fail with it.
-    attachment: Attachment
+    client: Client
+    id: int
+    job: range  # The ids of the requests that fail with it.
+    adapter: CountedAdapter | None
+    matcher: Matcher | None
     watched: bool
     counted: int  # How many of the request's tokens are known to stay, the prompt's included.
     arrived: float
@@ -60,83 +65,81 @@ class _Entry:
 
 
 class RequestTracker:
-    """Only the step loop's thread calls it."""
+    """Turns messages into requests, and steps into reports. Only the loop's thread calls it."""
 
     def __init__(
         self,
         scheduler: Scheduler,
         masker: Masker,
-        residents: AdapterCache,
+        adapter_cache: AdapterCache,
         metrics: Metrics,
-        door: AdmissionQueue,
+        admission: AdmissionQueue,
+        handles: HandleTable,
     ) -> None:
         self._scheduler = scheduler
         self._masker = masker
-        self._residents = residents
+        self._adapter_cache = adapter_cache
         self._metrics = metrics
-        self._door = door
-        self._readers: list[Reader] = []
+        self._admission = admission
+        self._handles = handles
+        self._clients: list[Client] = []
         self._entries: dict[Request, _Entry] = {}
 
-    def connect(self, reader: Reader) -> None:
-        self._readers.append(reader)
+    def connect(self, client: Client) -> None:
+        self._clients.append(client)
 
-    def disconnect(self, reader: Reader) -> None:
-        self._finish(reader, list(reader.entries), "cancelled")
-        while reader.unchecked:
-            self._take_check(reader, Checked({}))
-        self._readers.remove(reader)
+    def disconnect(self, client: Client) -> None:
+        self._finish(client, list(client.entries), "cancelled")
+        while client.unchecked:
+            self._take_check(client, StopsChecked({}))
+        self._clients.remove(client)
 
-    def start(
-        self, reader: Reader, submission: Submission, attachments: Sequence[Attachment]
-    ) -> None:
-        numbers, arrived, orders = submission
-        for number, order, attachment in zip(numbers, orders, attachments, strict=True):
-            request = Request(
-                order.prompt,
-                order.max_tokens,
-                order.sampling,
-                order.stop_ids,
-                order.cache_salt,
-                order.score_prompt,
-                order.adapter,
-                order.vocab,
-                order.supplied,
-            )
-            counted = request.prompt_length
+    def start(self, client: Client, submission: Submission) -> None:
+        for id, message in zip(submission.request_ids, submission.requests, strict=True):
+            request = self._make_request(message)
             entry = _Entry(
-                request, reader, number, numbers, attachment, order.watched, counted, arrived
+                request=request,
+                client=client,
+                id=id,
+                job=submission.request_ids,
+                adapter=self._handles[message.adapter.handle] if message.adapter else None,
+                matcher=self._handles[message.matcher] if message.matcher else None,
+                watched=message.watched,
+                counted=request.prompt_length,
+                arrived=submission.arrived,
             )
-            self._entries[request] = reader.entries[number] = entry
-            if attachment.version:
-                self._residents.hold(attachment.version)
+            self._entries[request] = client.entries[id] = entry
+            if entry.adapter:
+                self._adapter_cache.hold(entry.adapter.version)
             if request.finish:  # It asks for no token and no score.
                 self._settle(entry)
             else:
                 self._scheduler.add(request)
-                self._masker.add(request, attachment.matcher, order.bans)
+                self._masker.add(request, entry.matcher, message.bans)
 
-    def obey(self, reader: Reader, control: Control) -> None:
+    def apply(self, client: Client, control: Control) -> None:
         match control:
-            case Checked():
-                self._take_check(reader, control)
+            case StopsChecked():
+                self._take_check(client, control)
             case Cancel():
-                self._finish(reader, control.numbers, "cancelled")
+                self._finish(client, control.request_ids, "cancelled")
             case Abort():
-                self._finish(reader, control.numbers, "abort")
+                self._finish(client, control.request_ids, "abort")
 
     def fail_adapter(self, digest: str) -> None:
-        jobs = {(e.reader, e.job) for e in self._entries.values() if e.request.adapter == digest}
-        for reader, job in jobs:
+        """Fails every job that needs an adapter which cannot be read back."""
+        jobs = {(e.client, e.job) for e in self._entries.values() if e.request.adapter == digest}
+        for client, job in jobs:
             error = EngineError("the adapter cannot be read back from disk; see the log")
-            self._finish(reader, job, "error", error)
+            self._finish(client, job, "error", error)
 
     def note_admission(self, request: Request, now: float) -> None:
         entry, metrics = self._entries[request], self._metrics
         if entry.started_at:  # It had been preempted.
             return
         entry.started_at = now
-        entry.reader.report.cached_tokens[entry.number] = cached = request.cached_tokens or 0
+        cached = request.cached_tokens or 0
+        entry.client.report.cached_tokens[entry.id] = cached
         metrics.queue_time.observe(now - entry.arrived)
         metrics.prompt_tokens.inc(request.prompt_length)
         metrics.cached_tokens.inc(cached)
@@ -145,40 +148,58 @@ class RequestTracker:
         """Adds a step to the reports, which must be sent before the next one is added."""
         for request, rows in progress.scored:
             entry = self._entries[request]
-            entry.reader.report.prompt_scores[entry.number] = result.pick(rows)
+            entry.client.report.prompt_scores[entry.id] = result.pick(rows)
 
         drawn = [self._entries[request] for request in progress.requests]
-        for reader, entries, own_rows in self._by_reader(drawn, progress.rows):
-            reader.report.numbers = [entry.number for entry in entries]
-            reader.report.tokens = result.pick(own_rows)
+        for client, entries, own_rows in self._by_client(drawn, progress.rows):
+            client.report.request_ids = [entry.id for entry in entries]
+            client.report.tokens = result.pick(own_rows)
             if watched := [entry for entry in entries if entry.watched]:
-                reader.report.needs_check = True
-                reader.unchecked.append((now, watched))
+                client.report.needs_check = True
+                client.unchecked.append((now, watched))
         self._count([entry for entry in drawn if not entry.watched], now)
 
         for entry in [self._entries[request] for request in progress.finished]:
             if entry.watched:
-                entry.reader.report.closing.append(entry.number)
+                entry.client.report.closing.append(entry.id)
             self._settle(entry)
 
     def send_reports(self) -> None:
-        for reader in self._readers:
-            if reader.report != _NOTHING:
-                report, reader.report = reader.report, Report()
-                reader.send(report)
+        for client in self._clients:
+            if client.report != _NOTHING:
+                report, client.report = client.report, Report()
+                client.send(report)
 
     def fail_all(self) -> None:
-        """Sends each reader its last report, once the door has closed."""
+        """Sends each client its last report, once the admission queue has closed."""
         self.send_reports()
-        for reader in self._readers:
-            reader.send(Report(failure=self._door.error()))
+        for client in self._clients:
+            client.send(Report(failure=self._admission.error()))
 
-    def _by_reader(
+    def _make_request(self, message: CoreRequest) -> Request:
+        supplied = [
+            Supplied(start, digest, self._handles[handle])
+            for start, digest, handle in message.media
+        ]
+        return Request(
+            message.prompt,
+            message.max_tokens,
+            message.sampling,
+            message.stop_ids,
+            message.cache_salt,
+            message.score_prompt,
+            message.adapter.digest if message.adapter else None,
+            message.vocab,
+            supplied,
+        )
+
+    def _by_client(
         self, entries: list[_Entry], rows: list[int]
-    ) -> list[tuple[Reader, list[_Entry], list[int]]]:
-        shares = {reader: (reader, list[_Entry](), list[int]()) for reader in self._readers}
+    ) -> list[tuple[Client, list[_Entry], list[int]]]:
+        """Splits a step's tokens, given as their entries and rows, among the clients."""
+        shares = {client: (client, list[_Entry](), list[int]()) for client in self._clients}
         for entry, row in zip(entries, rows, strict=True):
-            _, own_entries, own_rows = shares[entry.reader]
+            _, own_entries, own_rows = shares[entry.client]
             own_entries.append(entry)
             own_rows.append(row)
         return [share for share in shares.values() if share[1]]
@@ -200,14 +221,15 @@ class RequestTracker:
             if last not in (0, drawn_at):
                 metrics.between_tokens.observe(drawn_at - last, requests)
 
-    def _take_check(self, reader: Reader, checked: Checked) -> None:
-        for number, kept in checked.stops.items():
-            if entry := reader.entries.get(number):
+    def _take_check(self, client: Client, checked: StopsChecked) -> None:
+        """Ends the requests that a stop string has ended, and counts the tokens that stay."""
+        for id, kept in checked.stops.items():
+            if entry := client.entries.get(id):
                 request = entry.request
                 self._scheduler.finish(request, "stop")
                 request.finish, entry.error = "stop", None  # Whatever came of the tokens after it.
                 del request.tokens[request.prompt_length + kept :]
-        drawn_at, entries = reader.unchecked.popleft()
+        drawn_at, entries = client.unchecked.popleft()
         self._count(entries, drawn_at)
         for entry in entries:
             if entry.request.finish:
@@ -215,41 +237,41 @@ class RequestTracker:
 
     def _finish(
         self,
-        reader: Reader,
-        numbers: Iterable[int],
+        client: Client,
+        ids: Iterable[int],
         reason: Finish,
         error: EngineError | None = None,
     ) -> None:
-        for entry in filter(None, map(reader.entries.get, numbers)):
+        for entry in filter(None, map(client.entries.get, ids)):
             if not entry.request.finish:
                 self._scheduler.finish(entry.request, reason)
                 entry.error = error
                 self._settle(entry)
 
     def _settle(self, entry: _Entry) -> None:
-        """Ends a finished request, unless it has ended or its reader has tokens left to check."""
-        request, reader = entry.request, entry.reader
+        """Ends a finished request, unless it has ended or its client has tokens left to check."""
+        request, client = entry.request, entry.client
         if entry.counted < len(request.tokens) or request not in self._entries:
             return
         assert request.finish
-        del self._entries[request], reader.entries[entry.number]
+        del self._entries[request], client.entries[entry.id]
         self._masker.remove(request)
-        self._door.leave(1)
+        self._admission.leave(1)
         times = entry.arrived, entry.started_at, entry.first_token_at, time.monotonic()
         self._metrics.note_end(request, request.finish, *times)
-        matcher, version, counters = entry.attachment
-        if version:
-            self._residents.release(version)
-        if counters:
-            counters.add(request)
+        if entry.adapter:
+            version, counters = entry.adapter
+            self._adapter_cache.release(version)
+            if counters:
+                counters.add(request)
         if request.finish == "error" and not entry.error:  # It is the first of its job to fail.
-            entry.error = _error_of(matcher)
-            self._finish(reader, entry.job, "error", entry.error)
-        reader.report.ends[entry.number] = End(request.finish, entry.error)
+            entry.error = _error_of(entry.matcher)
+            self._finish(client, entry.job, "error", entry.error)
+        client.report.ends[entry.id] = End(request.finish, entry.error)
 
 
 def _error_of(matcher: Matcher | None) -> EngineError:
-    """Why a request could draw no token."""
+    """Returns why a request could draw no token."""
     if matcher and matcher.error:
         return GrammarError(f"the grammar cannot go on: {matcher.error}")
     return EngineError(_NOT_FINITE)

@@ -1,1 +1,1 @@
-"""The life of a request, the step loop, and the two engines that programs use."""
+"""`Engine` and `AsyncEngine`, and what joins a front end to the core."""

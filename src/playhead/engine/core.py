@@ -1,122 +1,28 @@
-"""The half of an engine that holds the model, and what the other half may ask of it."""
+"""`EngineCore`: a running model, which answers front ends in this process or in others."""
 
 import asyncio
 import weakref
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, asynccontextmanager
 from random import Random
-from typing import Any, NamedTuple, Protocol
 
-from playhead.core.adapter_cache import Version
-from playhead.core.instruments import Sample
-from playhead.core.loop import StepLoop
-from playhead.engine.loading import load
-from playhead.engine.registry import AdapterNames, Registry
-from playhead.errors import EngineError
-from playhead.frontend.media.encoder import Encoder
+from playhead.core.loop import Connection, StepLoop
+from playhead.engine.adapters import AdapterRegistry
+from playhead.engine.grammars import CompilerCache, GrammarCompiler
+from playhead.engine.loading import LoadedModel, load
+from playhead.frontend.core_client import ModelInfo, OpenedMedia
+from playhead.frontend.media.encoder import Part
 from playhead.frontend.outputs import AdapterInfo
-from playhead.frontend.served import ServedModel
-from playhead.frontend.text.grammar import Compiler, Grammar
-from playhead.frontend.text.matching import Matcher
-from playhead.models.model import Media
+from playhead.frontend.served_model import ServedModel
+from playhead.frontend.text.grammar import Grammar
+from playhead.messages import AdapterRef, Handle, MetricFamily, Report, Status
 from playhead.runtime.plan.host import read_host
 from playhead.runtime.plan.machine import thread_count
-from playhead.runtime.plan.plan import Plan
 from playhead.settings import Settings
-from playhead.step import PAGE_SIZE
-
-
-@dataclass(frozen=True)
-class ModelFacts:
-    """What is known of a model once it has loaded, as plain data."""
-
-    name: str
-    settings: Settings
-    plan: Plan
-    config: Mapping[str, Any]
-    media: Media | None
-    part_types: tuple[str, ...]  # Those that its encoder reads.
-    device: str
-    backend: str
-
-
-class Status(NamedTuple):
-    """The step loop's health and load."""
-
-    closed: EngineError | None  # What a request gets, once the loop has stopped.
-    fault: str | None
-    unfinished: int
-    running: int
-    waiting: int
-    waiting_tokens: int
-    used_tokens: int
-    capacity_tokens: int
-
-
-class MetricFamily(NamedTuple):
-    name: str
-    meaning: str
-    kind: str
-    samples: list[Sample]
-
-
-class CoreClient(Protocol):
-    """An `EngineCore`, or what stands for one in another process.
-
-    There its matchers, versions and embeddings are handles, which can only be passed back.
-    """
-
-    @property
-    def facts(self) -> ModelFacts: ...
-
-    @property
-    def served(self) -> ServedModel: ...
-
-    @property
-    def encoder(self) -> Encoder | None: ...
-
-    @property
-    def registry(self) -> AdapterNames: ...
-
-    @property
-    def adapters(self) -> Mapping[str, AdapterInfo]: ...
-
-    async def load_adapter(
-        self, name: str, path: str, *, pinned: bool | None, load_inplace: bool
-    ) -> AdapterInfo: ...
-
-    async def unload_adapter(self, name: str) -> None: ...
-
-    def expecting(self, requests: int) -> AbstractAsyncContextManager[None]:
-        """Keeps places in the queue while requests are prepared, or raises if it is full."""
-
-    async def status(self) -> Status: ...
-
-    async def metrics(self) -> list[MetricFamily]: ...
-
-    async def flush_cache(self) -> None: ...
-
-    # These three may block, and so are not for an event loop.
-
-    def matchers(
-        self,
-        compiler: Compiler | None,
-        grammar: Grammar,
-        count: int,
-        only_known: bool,
-        salt: str | None,
-    ) -> list[Matcher]:
-        """Makes one for each choice, with an adapter's compiler or else the model's."""
-
-    def for_media(self, named: Version | None) -> Version | None:
-        """Adds the model's own adapter."""
-
-    def draw_seed(self) -> int: ...
 
 
 class EngineCore:
-    """A loaded model with its step loop and its adapters."""
+    """A loaded model with its step loop and its adapters. `CoreClient` documents the calls."""
 
     def __init__(
         self,
@@ -127,29 +33,32 @@ class EngineCore:
     ) -> None:
         """`share_text` gets the model's text side before the weights are read."""
         host = read_host()
-        self.loaded = loaded = load(model, settings, host, show_progress, share_text)
-        self.served = loaded.served
-        self.encoder = loaded.encoder
-        self.facts = ModelFacts(
-            model,
-            settings,
-            loaded.plan,
-            loaded.configured.config.fields,
-            loaded.configured.model.media,
-            loaded.encoder.part_types if loaded.encoder else (),
-            loaded.backend.platform.name,
-            loaded.backend.name,
-        )
-        self._seeds = Random(settings.random_seed)
-        self.loop = StepLoop(loaded, settings, thread_count(settings, host))
+        self.model = load(model, settings, host, show_progress, share_text)
+        self.served_model = self.model.served_model
+        self.summary = self.model.summary
+        self.info = _model_info(model, settings, self.model)
+        self.loop = StepLoop(self.model, self.model.leader, settings, thread_count(settings, host))
         self._stop = weakref.finalize(self, self.loop.stop)
-        self.registry = Registry(loaded, self.loop)
+        compilers = CompilerCache()
+        self.compiler = compilers.get(self.served_model)
+        self.registry = AdapterRegistry(self.model, self.loop, compilers)
+        self._handles = self.loop.handles
+        self._seeds = Random(settings.random_seed)
 
     def close(self) -> None:
         self._stop()
 
+    def connect(self, send: Callable[[Report], None]) -> Connection:
+        """Adds a front end. The loop's thread calls `send` with each report: it must not block."""
+        return Connection(self.loop, send)
+
+    def prepare_grammars(self) -> None:
+        """Does now what the first request with a grammar would make every stream wait for."""
+        self.compiler.index_vocabulary()
+
     def has_lost_rank(self) -> bool:
-        return bool(self.loaded.leader and self.loaded.leader.lost)
+        leader = self.model.leader
+        return bool(leader and leader.lost)
 
     @property
     def adapters(self) -> Mapping[str, AdapterInfo]:
@@ -158,55 +67,76 @@ class EngineCore:
     async def load_adapter(
         self, name: str, path: str, *, pinned: bool | None, load_inplace: bool
     ) -> AdapterInfo:
-        # Not on the default executor: waiting loads would take the threads that encode prompts.
         return await asyncio.get_running_loop().run_in_executor(
-            self.registry.loader, self.registry.load, name, path, pinned, load_inplace
+            self.registry.load_threads, self.registry.load, name, path, pinned, load_inplace
         )
 
     async def unload_adapter(self, name: str) -> None:
         self.registry.unload(name)
 
+    def reserve_now(self, requests: int) -> AbstractContextManager[None]:
+        """The form of `reserve` for a caller that does not await."""
+        return self.loop.admission.reserve(requests)
+
     @asynccontextmanager
-    async def expecting(self, requests: int) -> AsyncIterator[None]:
-        with self.loop.door.expecting(requests):
+    async def reserve(self, requests: int) -> AsyncIterator[None]:
+        with self.reserve_now(requests):
             yield
 
     async def status(self) -> Status:
-        door, scheduler = self.loop.door, self.loop.scheduler
-        cache, waiting = scheduler.cache, list(scheduler.waiting)
-        return Status(
-            closed=door.error() if door.closed else None,
-            fault=door.fault,
-            unfinished=door.unfinished,
-            running=len(scheduler.running),
-            waiting=len(waiting),
-            waiting_tokens=sum(len(request.tokens) for request in waiting),
-            used_tokens=(cache.size - cache.available) * PAGE_SIZE,
-            capacity_tokens=cache.size * PAGE_SIZE,
-        )
+        return self.loop.status()
 
     async def metrics(self) -> list[MetricFamily]:
-        return [
-            MetricFamily(each.name, each.meaning, each.instrument.kind, list(each.samples()))
-            for each in self.loop.metrics.registry.families
-        ]
+        return self.loop.metrics.registry.collect()
 
     async def flush_cache(self) -> None:
         self.loop.flush_cache()
 
-    def matchers(
+    def make_matchers(
         self,
-        compiler: Compiler | None,
+        compiler: Handle | None,
         grammar: Grammar,
         count: int,
-        only_known: bool,
+        only_cached: bool,
         salt: str | None,
-    ) -> list[Matcher]:
-        shared = (compiler or self.served.compiler).compile(grammar, only_known, salt)
-        return [shared.copy() for _ in range(count)]
+    ) -> list[Handle] | None:
+        chosen: GrammarCompiler = self._handles[compiler] if compiler else self.compiler
+        shared = chosen.cached(grammar, salt) if only_cached else chosen.compile(grammar, salt)
+        if shared is None:
+            return None
+        return [self._handles.add(shared.copy()) for _ in range(count)]
 
-    def for_media(self, named: Version | None) -> Version | None:
+    def open_media(self, parts: list[Part]) -> list[OpenedMedia]:
+        assert self.model.encoder
+        return [
+            OpenedMedia(part.digest, part.tokens, self._handles.add(part))
+            for part in self.model.encoder.open(parts)
+        ]
+
+    def encode_media(self, opened: Handle, salt: str | None) -> Handle:
+        return self._handles.add(self._handles[opened].encode(salt))
+
+    def adapter_for_media(self, named: AdapterRef | None) -> AdapterRef | None:
         return self.registry.for_media(named)
 
     def draw_seed(self) -> int:
         return self._seeds.getrandbits(64)
+
+
+def _model_info(name: str, settings: Settings, model: LoadedModel) -> ModelInfo:
+    capacity = model.plan.layout.capacity
+    return ModelInfo(
+        name=name,
+        settings=settings,
+        config=model.spec.config.fields,
+        media=model.spec.model.media,
+        part_types=model.encoder.part_types if model.encoder else (),
+        device=model.backend.platform.name,
+        backend=model.backend.name,
+        context=capacity.context,
+        longest_request=model.plan.longest_request,
+        cache_tokens=model.plan.cache_tokens,
+        max_running_requests=capacity.seats,
+        max_step_tokens=capacity.tokens,
+        max_step_adapters=capacity.adapters,
+    )

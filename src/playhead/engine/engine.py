@@ -1,31 +1,37 @@
-"""`Engine` and `AsyncEngine`. Calls from any number of threads or tasks share each step."""
+"""`Engine` and `AsyncEngine`: a front end and a core in one process.
+
+Calls from any number of threads or tasks share each step.
+"""
 
 import asyncio
+import logging
 import os
-import queue
+import threading
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from queue import SimpleQueue
 from typing import Self
 
+from playhead.checkpoint.folder import Folder
+from playhead.engine.adapters import AdapterRegistry
 from playhead.engine.core import EngineCore
-from playhead.engine.dispatcher import local_dispatcher
-from playhead.engine.frontend import Frontend, count_choices
-from playhead.engine.streams import Stream
-from playhead.frontend.job import Delivery, Mailbox
+from playhead.frontend.dispatcher import Dispatcher, Stream
+from playhead.frontend.frontend import Frontend, count_choices
+from playhead.frontend.job import RequestBuilder
 from playhead.frontend.outputs import AdapterInfo, Completion, Output
 from playhead.frontend.params import SamplingParams
-from playhead.frontend.rows import check_prompts
-from playhead.frontend.served import Prompt
+from playhead.frontend.prompts import Prompt, check_prompts
 from playhead.frontend.text.template import Chat, Message
+from playhead.messages import Report
 from playhead.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_SETTINGS = Settings()
 _DEFAULT_PARAMS = SamplingParams()
 
 
-class _EngineBase(Frontend):
-    """A front end with a core of its own, in one process."""
-
-    core: EngineCore
+class Engine:
+    """A loaded model. A prompt is a string, a list of token ids, or a `Chat`."""
 
     def __init__(
         self,
@@ -35,30 +41,11 @@ class _EngineBase(Frontend):
         show_progress: bool = False,
     ) -> None:
         """Loads `model`, a folder or a name on the Hugging Face hub, and records its step."""
-        core = EngineCore(os.fspath(model), settings, show_progress)
-        super().__init__(core, local_dispatcher(core.loop))
-        self.loaded = core.loaded
-        self.loop = core.loop
-        self.registry = core.registry
-
-    @property
-    def adapters(self) -> Mapping[str, AdapterInfo]:
-        """The adapters that are loaded now, by name."""
-        return self.registry.listed()
-
-    def close(self) -> None:
-        """Frees the model. Requests that have not ended raise `EngineError`."""
-        self.core.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-class Engine(_EngineBase):
-    """A loaded model. A prompt is a string, a list of token ids, or a `Chat`."""
+        self.model = os.fspath(model)
+        self.settings = settings
+        self.core = EngineCore(self.model, settings, show_progress)
+        self.dispatcher = _local_dispatcher(self.core)
+        self.summary = self.core.summary
 
     def generate(
         self,
@@ -67,6 +54,7 @@ class Engine(_EngineBase):
         *,
         adapter: str | None = None,
     ) -> Completion:
+        """Returns the whole reply to one prompt."""
         return self.generate_many([prompt], params, adapter=adapter)[0]
 
     def chat(
@@ -76,6 +64,7 @@ class Engine(_EngineBase):
         *,
         adapter: str | None = None,
     ) -> Completion:
+        """Returns the reply to a conversation, which goes through the chat template."""
         return self.generate(Chat(messages), params, adapter=adapter)
 
     def generate_many(
@@ -85,6 +74,7 @@ class Engine(_EngineBase):
         *,
         adapter: str | None = None,
     ) -> list[Completion]:
+        """Runs prompts as a batch, and returns their replies in order."""
         with self._submit(prompts, params, streamed=False, adapter=adapter) as stream:
             return stream.job.completions(list(stream))
 
@@ -98,6 +88,11 @@ class Engine(_EngineBase):
         """Starts the request at once. Closing or dropping the iterator cancels it."""
         return self._submit([prompt], params, streamed=True, adapter=adapter)
 
+    @property
+    def adapters(self) -> Mapping[str, AdapterInfo]:
+        """The adapters that are loaded now, by name."""
+        return self.core.adapters
+
     def load_adapter(
         self,
         name: str,
@@ -107,24 +102,46 @@ class Engine(_EngineBase):
         load_inplace: bool = False,
     ) -> AdapterInfo:
         """Loads a PEFT folder, or one on the hub, while other requests run."""
-        return self.registry.load(name, os.fspath(path), pinned, load_inplace)
+        return self.core.registry.load(name, os.fspath(path), pinned, load_inplace)
 
     def unload_adapter(self, name: str) -> None:
-        """Returns at once. Requests that have started end on the weights that they had."""
-        self.registry.unload(name)
+        """Removes an adapter's name. Requests that have started end on the weights they had."""
+        self.core.registry.unload(name)
+
+    def close(self) -> None:
+        """Frees the model. Requests that have not ended raise `EngineError`."""
+        self.core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def _submit(
         self, prompts: Iterable[Prompt], params: SamplingParams, streamed: bool, adapter: str | None
     ) -> Stream:
-        inbox: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
+        """Does what `Frontend.submit` does, on the caller's thread."""
         prompts = check_prompts(prompts)
-        with self.loop.door.expecting(count_choices(prompts, params)):
-            job = self._make_job(prompts, params, Mailbox(inbox.put), streamed, adapter)
-            return Stream(job, self.dispatcher, self, inbox)
+        with self.core.reserve_now(count_choices(prompts, params)):
+            job = RequestBuilder(self.core, params, adapter).build(prompts)
+            return Stream(job, streamed, self.dispatcher, self)
 
 
-class AsyncEngine(_EngineBase):
+class AsyncEngine(Frontend):
     """An `Engine` for asyncio. Cancelling a task cancels its request."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        settings: Settings = _DEFAULT_SETTINGS,
+        *,
+        show_progress: bool = False,
+    ) -> None:
+        """Loads `model`, a folder or a name on the Hugging Face hub, and records its step."""
+        self.core = EngineCore(os.fspath(model), settings, show_progress)
+        super().__init__(self.core, _local_dispatcher(self.core))
+        self.summary = self.core.summary
 
     async def generate(
         self,
@@ -133,7 +150,9 @@ class AsyncEngine(_EngineBase):
         *,
         adapter: str | None = None,
     ) -> Completion:
-        return (await self.generate_many([prompt], params, adapter=adapter))[0]
+        """Returns the whole reply to one prompt."""
+        completions = await self.generate_many([prompt], params, adapter=adapter)
+        return completions[0]
 
     async def chat(
         self,
@@ -142,6 +161,7 @@ class AsyncEngine(_EngineBase):
         *,
         adapter: str | None = None,
     ) -> Completion:
+        """Returns the reply to a conversation, which goes through the chat template."""
         return await self.generate(Chat(messages), params, adapter=adapter)
 
     async def generate_many(
@@ -151,6 +171,7 @@ class AsyncEngine(_EngineBase):
         *,
         adapter: str | None = None,
     ) -> list[Completion]:
+        """Runs prompts as a batch, and returns their replies in order."""
         with await self.submit(prompts, params, streamed=False, adapter=adapter) as stream:
             return stream.job.completions([output async for output in stream])
 
@@ -161,26 +182,72 @@ class AsyncEngine(_EngineBase):
         *,
         adapter: str | None = None,
     ) -> AsyncIterator[Output]:
+        """Yields what each step adds to the reply."""
         with await self.submit([prompt], params, adapter=adapter) as stream:
             async for output in stream:
                 yield output
 
-    async def load_adapter(
-        self,
-        name: str,
-        path: str | os.PathLike[str],
-        *,
-        pinned: bool | None = None,
-        load_inplace: bool = False,
-    ) -> AdapterInfo:
-        path = os.fspath(path)
-        return await self.core.load_adapter(name, path, pinned=pinned, load_inplace=load_inplace)
+    def close(self) -> None:
+        """Frees the model. Requests that have not ended raise `EngineError`."""
+        self.core.close()
 
-    async def unload_adapter(self, name: str) -> None:
-        await self.core.unload_adapter(name)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.close)
+
+    # The rest is for the server that owns the engine.
+
+    @property
+    def model_folder(self) -> Folder:
+        return self.core.model.spec.folder
+
+    @property
+    def adapter_table(self) -> AdapterRegistry:
+        """The adapters, for a caller that brings their files or records each change."""
+        return self.core.registry
+
+    def prepare_grammars(self) -> None:
+        """Does now what the first request with a grammar would make every stream wait for."""
+        self.core.prepare_grammars()
+
+    def has_stopped(self) -> bool:
+        """Returns whether the step loop has ended, by `close` or by a failure."""
+        return bool(self.core.loop.admission.closed)
+
+    def has_lost_rank(self) -> bool:
+        return self.core.has_lost_rank()
+
+
+def _local_dispatcher(core: EngineCore) -> Dispatcher:
+    """Connects a dispatcher in the core's own process. It detokenises on a thread beside the steps.
+
+    Where the steps take the host's own cores, it works between them instead: a thread would gain
+    nothing there, and a stop that was found late would cost a whole step.
+    """
+    loop = core.loop  # The thread must not keep the core, which closes when it is collected.
+    if not loop.overlaps_steps:
+        inline: Dispatcher = Dispatcher(core.connect(lambda report: inline.receive(report)))
+        return inline
+    reports: SimpleQueue[Report] = SimpleQueue()
+    dispatcher = Dispatcher(core.connect(reports.put))
+
+    def receive_all() -> None:
+        report = Report()
+        while not report.failure:
+            report = reports.get()
+            try:
+                dispatcher.receive(report)
+            except Exception:  # The loop's last report then fails the requests.
+                log.exception("a step's tokens could not be made into text")
+                loop.halt("making text has failed; see the log")
+
+    threading.Thread(target=receive_all, name="playhead-text", daemon=True).start()
+    return dispatcher

@@ -1,15 +1,96 @@
-"""The text side of one request: its tokens become text, and the text may end it."""
+"""The text side of one request: its tokens become text, which a stop token or string may end."""
 
-from playhead.frontend.ending import Stops
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from playhead.frontend.generation import GenerationConfig
 from playhead.frontend.outputs import Output
+from playhead.frontend.params import SamplingParams
 from playhead.frontend.text.detokenizer import Detokenizer
-from playhead.frontend.text.stops import StopScanner
+from playhead.frontend.text.reply_shape import ReplyShape
+from playhead.frontend.text.stops import AnswerStopScanner, ReasoningSplitter, StopScanner
 from playhead.frontend.text.tokenizer import Tokenizer
+from playhead.messages import Ban
 from playhead.step import ScoredToken, ScoredTokens
 
 
+@dataclass(frozen=True)
+class Stops:
+    """The tokens and strings that end a reply."""
+
+    ids: frozenset[int]  # These end it anywhere.
+    answer_ids: frozenset[int]  # These end it only after the reasoning.
+    silent_ids: frozenset[int]  # Those among both that add no text when they end it.
+    strings: tuple[str, ...]
+    special: Collection[str]  # The strings that are special tokens.
+    special_ids: frozenset[int]
+    keeps_stop: bool
+
+    def scanner(self, shape: ReplyShape, min_tokens: int) -> StopScanner:
+        """Makes the scanner that looks for the stop strings in one choice's text."""
+        if not (shape.thinking and (self.strings or self.answer_ids)):
+            return StopScanner(self.strings, self.keeps_stop, min_tokens)
+        opener, closer = shape.thinking.opener, shape.thinking.closer
+        # Callers stop at the closing tag to get the reasoning alone.
+        early = [s for s in self.strings if s in self.special or s.rstrip().endswith(closer)]
+        splitter = ReasoningSplitter(opener, closer, shape.starts_in_thought)
+        return AnswerStopScanner(self.strings, self.keeps_stop, min_tokens, early, splitter)
+
+
+def resolve_stops(
+    params: SamplingParams,
+    generation: GenerationConfig,
+    tokenizer: Tokenizer,
+    shape: ReplyShape,
+    has_grammar: bool,
+) -> Stops:
+    """Combines a request's stops with the model's own."""
+    asked = frozenset(params.stop_token_ids)
+    # A complete grammar allows nothing but the end.
+    end_ids = generation.end_ids if has_grammar or not params.ignore_eos else frozenset()
+    answer_ids: frozenset[int] = frozenset()
+    if shape.thinking:
+        closer = tokenizer.token_id(shape.thinking.closer)
+        answer_ids = asked.difference(end_ids, tokenizer.special_ids, [closer])
+    silent = asked | end_ids
+    if params.include_stop_str_in_output:
+        silent = end_ids - asked if has_grammar else frozenset()
+    strings = params.stops
+    if not (params.ignore_eos or params.constraints):
+        strings += generation.stop_strings
+    # Half of a surrogate pair is in no token, and the tokenizer would raise for it.
+    special = tokenizer.special_among(filter(str.isprintable, strings))
+    return Stops(
+        ids=(asked | end_ids) - answer_ids,
+        answer_ids=answer_ids,
+        silent_ids=silent,
+        strings=strings,
+        special=special.keys(),
+        special_ids=frozenset(special.values()),
+        keeps_stop=params.include_stop_str_in_output,
+    )
+
+
+def resolve_bans(
+    generation: GenerationConfig, stops: Stops, min_tokens: int, max_tokens: int, vocab: int
+) -> list[Ban]:
+    """Returns the model's suppressed tokens, and the stops that `min_tokens` holds off."""
+    wanted = [
+        (generation.suppressed, max_tokens),
+        (generation.suppressed_at_start, 1),
+        (stops.ids | stops.answer_ids | stops.special_ids, min_tokens),
+    ]
+    return [
+        Ban(np.array([id for id in ids if 0 <= id < vocab], np.uint32), length)
+        for ids, length in wanted
+        if ids and length
+    ]
+
+
 class Choice:
-    """Only the thread that receives the reports changes it once its job has started."""
+    """One reply in the making. Once its job has started, only the dispatcher changes it."""
 
     def __init__(
         self,
@@ -37,7 +118,7 @@ class Choice:
 
     @property
     def stop_string(self) -> str:
-        """The one that ended the reply, if any did."""
+        """The stop string that ended the reply, if any did."""
         return self._scanner.stopped
 
     def add_scores(self, scores: ScoredTokens) -> None:
@@ -46,7 +127,7 @@ class Choice:
         self._scored += len(scores)
 
     def add(self, token: ScoredToken) -> None:
-        """Drops a token that comes after a stop."""
+        """Adds the next token and its text, unless it comes after a stop."""
         if self.stopped:
             return
         self.generated += 1
@@ -61,11 +142,12 @@ class Choice:
     def flush(self) -> None:
         """Takes the text that was held back, since no token follows. It may hold a stop."""
         if not self._scanner.stopped:
-            self._text += self._scanner.add(self._detokenizer.flush()), self._scanner.flush()
+            self._text.append(self._scanner.add(self._detokenizer.flush()))
+            self._text.append(self._scanner.flush())
             self.stopped = self.stopped or bool(self._scanner.stopped)
 
     def take_output(self, finish: str | None = None) -> Output:
-        """What has been added since the last output."""
+        """Returns what has been added since the last output."""
         scores: tuple[ScoredToken, ...] = ()
         if self._scored:  # The job outlives this choice, and must not keep the scores.
             scores = tuple(self._prompt_scores[: self._scored])

@@ -54,7 +54,7 @@ _USUAL_MAX_LENGTH = 20  # Transformers 4 writes its own default into nested conf
 
 
 @dataclass(frozen=True)
-class Generation:
+class GenerationConfig:
     """What a model's files ask of a reply. The defaults ask for nothing."""
 
     end_ids: frozenset[int]
@@ -70,7 +70,7 @@ class Generation:
 
 def read_generation(
     folder: Folder, config: Config, tokenizer: Tokenizer, settings: Settings
-) -> Generation:
+) -> GenerationConfig:
     legacy = _set_fields(config.section("text_config").fields) | _set_fields(config.fields)
     given = Config(legacy, f"{folder.name}: config.json")
     ends = frozenset(given.token_ids("eos_token_id"))
@@ -79,26 +79,26 @@ def read_generation(
         # Where the file names none, Transformers would write on past the end of the text.
         ends = frozenset(given.token_ids("eos_token_id")) or ends & tokenizer.special_ids
     context = legacy.get("max_position_embeddings")
-    base = Generation(ends, fields={"max_position_embeddings": context})
+    base = GenerationConfig(ends, fields={"max_position_embeddings": context})
     return _overridden(base, given, folder.name, tokenizer, settings)
 
 
 def adapter_generation(
-    base: Generation, folder: Folder, tokenizer: Tokenizer, settings: Settings
-) -> Generation:
+    base: GenerationConfig, folder: Folder, tokenizer: Tokenizer, settings: Settings
+) -> GenerationConfig:
     """The model's settings, with those of the adapter's own file and tokenizer on top."""
     return _overridden(base, _read_file(folder), folder.name, tokenizer, settings)
 
 
 def _overridden(
-    base: Generation, own: Config, name: str, tokenizer: Tokenizer, settings: Settings
-) -> Generation:
+    base: GenerationConfig, own: Config, name: str, tokenizer: Tokenizer, settings: Settings
+) -> GenerationConfig:
     ends = base.end_ids.union(own.token_ids("eos_token_id"))
     # A chat template ends a turn with this token, and fine-tunes often list it nowhere else.
     if tokenizer.end_id is not None:
         ends |= {tokenizer.end_id}
     if settings.sampling_defaults == "openai":
-        return Generation(ends)
+        return GenerationConfig(ends)
     given = own.with_defaults(base.fields)
     if ignored := [each for each in _not_applied(given, settings) if own.has(each)]:
         message = "%s: these generation settings are not applied, so replies may differ: %s"
@@ -106,7 +106,7 @@ def _overridden(
     stops = given.fields.get("stop_strings")
     stops = [stops] if isinstance(stops, str) else given.texts("stop_strings")
     bad_tokens = {ids[0] for ids in _bad_words(given) if len(ids) == 1} - ends
-    return Generation(
+    return GenerationConfig(
         ends,
         _sampling_defaults(given),
         max_new_tokens=_count(given, "max_new_tokens"),

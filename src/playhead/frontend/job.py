@@ -1,143 +1,53 @@
-"""One call to an engine, checked and turned into a request for each prompt and choice."""
+"""Checks and encodes one call to an engine, making a request for each prompt and choice."""
 
 import time
-from asyncio import AbstractEventLoop
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
-
-from playhead.core.tracker import Attachment
-from playhead.engine.core import CoreClient
-from playhead.engine.registry import Named
-from playhead.errors import EngineError, RequestError
-from playhead.frontend.budget import LogprobBudget
-from playhead.frontend.choice import Choice
-from playhead.frontend.ending import Stops, resolve_max_tokens, resolve_min_tokens, resolve_stops
-from playhead.frontend.generation import Generation
+from playhead.errors import RequestError
+from playhead.frontend.choice import Choice, resolve_bans, resolve_stops
+from playhead.frontend.core_client import CoreClient
+from playhead.frontend.generation import GenerationConfig
+from playhead.frontend.limits import LogprobBudget, resolve_max_tokens, resolve_min_tokens
+from playhead.frontend.media_prompts import PlacedMedia, encode_with_media
 from playhead.frontend.outputs import Completion, Output
 from playhead.frontend.params import SamplingParams, resolve_sampling
-from playhead.frontend.prompts import PromptReader
-from playhead.frontend.rows import naming_row
-from playhead.frontend.served import Prompt, prompt_field
+from playhead.frontend.prompts import Prompt, naming_row, prompt_field
+from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.detokenizer import Detokenizer
 from playhead.frontend.text.grammar import Grammar, read_grammar
-from playhead.frontend.text.matching import Matcher
 from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.template import Chat
-from playhead.messages import Ban, Order
+from playhead.messages import CoreRequest, Handle, MediaRef
 from playhead.step import ScoredToken
 
-Delivery = Output | EngineError | None  # None: the job was cancelled.
+
+class UncompiledError(Exception):
+    """A job's grammar is new, so the job must be built again on a thread that can wait."""
 
 
-@dataclass(frozen=True)
-class Mailbox:
-    """Where a job's outputs go. With an event loop, `put` is called on that loop."""
-
-    put: Callable[[Delivery], None]
-    loop: AbstractEventLoop | None = None
-
-
-@dataclass(frozen=True)
-class RequestBuilder:
-    """What every job of one engine is made with."""
-
-    core: CoreClient
-    reader: PromptReader
-    only_known_grammars: bool = False
-    model_defaults: bool = True  # Or only the model's end tokens apply.
-    budget: LogprobBudget | None = None
-
-
+@dataclass(eq=False)
 class Job:
-    def __init__(
-        self,
-        workshop: RequestBuilder,
-        prompts: Sequence[Prompt],
-        params: SamplingParams,
-        mailbox: Mailbox,
-        streamed: bool,
-        adapter: Named | None = None,
-    ) -> None:
-        self.served = served = adapter.served if adapter else workshop.core.served
-        self.adapter = adapter
-        self.params = params
-        self.mailbox = mailbox
-        self.streamed = streamed
-        self.arrived = time.monotonic()
-        if params.top_logprobs > (most := served.settings.max_logprobs):
-            raise RequestError("top_logprobs", f"may be at most {most} here (--max-logprobs)")
-        served.check_ids("logit_bias", params.logit_bias)
-        served.check_ids("stop_token_ids", params.stop_token_ids)
-        asked = [read_grammar(name, getattr(params, name)) for name in params.constraints]
+    """One call to an engine: its encoded prompts, and a request for each choice of each."""
 
-        self.prompts: list[list[int]] = []
-        self.shapes: list[ReplyShape] = []
-        self.choices: list[Choice] = []
-        self.orders: list[Order] = []  # What the step loop gets for each choice,
-        self.attachments: list[Attachment] = []
-        self.numbers = range(0)  # and what it knows them by, once the job has started.
-        for row, prompt in enumerate(prompts):
-            with naming_row(row, len(prompts)):
-                self._add(workshop, prompt, asked[0] if asked else None)
-
-    def _add(self, workshop: RequestBuilder, prompt: Prompt, asked: Grammar | None) -> None:
-        core, served, params = workshop.core, self.served, self.params
-        read = workshop.reader.read(prompt, served)
-        generation = served.generation if workshop.model_defaults else Generation(served.end_ids)
-        length, field = len(read.ids), prompt_field(prompt)
-        max_tokens = resolve_max_tokens(params, generation, length, field, core.facts.plan)
-        min_tokens = resolve_min_tokens(params, generation, length)
-        self.prompts.append(read.ids)
-        self.shapes.append(shape := served.shape(prompt, read.ids))
-        grammar = shape.grammar(asked, served.tokenizer)
-        matchers: Sequence[Matcher | None] = [None] * params.n
-        if grammar:
-            compiler = self.adapter.compiler if self.adapter else None
-            only_known = workshop.only_known_grammars
-            matchers = core.matchers(compiler, grammar, params.n, only_known, params.cache_salt)
-        if workshop.budget:
-            max_tokens = workshop.budget.take(params, length, max_tokens)
-        version = self.adapter.version if self.adapter else None
-        version = core.for_media(version) if read.media else version
-        supplied = read.supplied(params.cache_salt)
-
-        stops = resolve_stops(params, generation, served.tokenizer, shape, bool(grammar))
-        bans = _bans(generation, stops, min_tokens, max_tokens, served.vocab)
-        seed = core.draw_seed() if params.seed is None else params.seed
-        shown = {*served.tokenizer.special_among(shape.markers).values(), *stops.special_ids}
-        starts_text = isinstance(prompt, Chat) and not (prompt.continue_final_message or grammar)
-        scores: list[ScoredToken] = []
-        counters = self.adapter.counters if self.adapter else None
-        for i, matcher in enumerate(matchers):
-            order = Order(
-                read.ids,
-                max_tokens,
-                resolve_sampling(params, generation.defaults, seed, i),
-                stops.ids,
-                params.cache_salt,
-                params.score_prompt,
-                version.digest if version else None,
-                served.vocab,
-                supplied,
-                bans,
-                watched=bool(stops.strings or stops.answer_ids),
-            )
-            self.orders.append(order)
-            self.attachments.append(Attachment(matcher, version, counters))
-            text = Detokenizer(served.tokenizer, starts_text, params.skip_special_tokens, shown)
-            index, scanner = len(self.choices), stops.scanner(shape, min_tokens)
-            self.choices.append(Choice(index, served.tokenizer, text, stops, scanner, scores))
+    served_model: ServedModel
+    params: SamplingParams
+    arrived: float = field(default_factory=time.monotonic)
+    prompts: list[list[int]] = field(default_factory=list)
+    shapes: list[ReplyShape] = field(default_factory=list)  # One for each prompt.
+    requests: list[CoreRequest] = field(default_factory=list)
+    choices: list[Choice] = field(default_factory=list)  # The text side of each request.
+    request_ids: range = range(0)  # Set when the job starts.
 
     @property
     def generated(self) -> int:
-        """The tokens that its choices have got so far."""
+        """The number of tokens that its choices have got so far."""
         return sum(choice.generated for choice in self.choices)
 
     def digest(self, prompt: int = 0) -> str | None:
-        """Of the adapter that writes the reply."""
-        return self.orders[prompt * self.params.n].adapter
+        """Returns the digest of the adapter that writes a prompt's replies."""
+        adapter = self.requests[prompt * self.params.n].adapter
+        return adapter.digest if adapter else None
 
     def completions(self, outputs: Sequence[Output]) -> list[Completion]:
         """Groups the outputs of a job that is not streamed by their prompts."""
@@ -149,16 +59,113 @@ class Job:
         ]
 
 
-def _bans(
-    generation: Generation, stops: Stops, min_tokens: int, max_tokens: int, vocab: int
-) -> list[Ban]:
-    wanted = [
-        (generation.suppressed, max_tokens),
-        (generation.suppressed_at_start, 1),
-        (stops.ids | stops.answer_ids | stops.special_ids, min_tokens),
-    ]
-    return [
-        Ban(np.array([id for id in ids if 0 <= id < vocab], np.uint32), length)
-        for ids, length in wanted
-        if ids and length
-    ]
+class RequestBuilder:
+    """Builds a job. It may block, so it runs off the event loop. Nothing invalid gets past it."""
+
+    def __init__(
+        self,
+        core: CoreClient,
+        params: SamplingParams,
+        adapter: str | None,
+        budget: LogprobBudget | None = None,
+        model_defaults: bool = True,
+        only_cached_grammars: bool = False,
+    ) -> None:
+        """Without `model_defaults`, only the end tokens of the generation config apply."""
+        if not isinstance(adapter, str | None):
+            raise RequestError("adapter", f"must be one name, not {type(adapter).__name__}")
+        self._core = core
+        self._params = params
+        self._budget = budget
+        self._only_cached_grammars = only_cached_grammars
+        # Looked up once, so that the whole job has one version of the adapter.
+        self._adapter = None if adapter is None else core.registry.find(adapter)
+        self._model = self._adapter.served_model if self._adapter else core.served_model
+        self._generation = self._model.generation
+        if not model_defaults:
+            self._generation = GenerationConfig(self._model.end_ids)
+
+    def build(self, prompts: Sequence[Prompt]) -> Job:
+        model, params = self._model, self._params
+        job = Job(model, params)
+        most = model.settings.max_logprobs
+        if params.top_logprobs > most:
+            raise RequestError("top_logprobs", f"may be at most {most} here (--max-logprobs)")
+        model.check_ids("logit_bias", params.logit_bias)
+        model.check_ids("stop_token_ids", params.stop_token_ids)
+        constraint = None
+        for name in params.constraints:  # There is at most one.
+            constraint = read_grammar(name, getattr(params, name))
+        for row, prompt in enumerate(prompts):
+            with naming_row(row, len(prompts)):
+                self._add_prompt(job, prompt, constraint)
+        return job
+
+    def _add_prompt(self, job: Job, prompt: Prompt, constraint: Grammar | None) -> None:
+        core, model, params, generation = self._core, self._model, self._params, self._generation
+        tokenizer = model.tokenizer
+
+        ids, placed = self._encode(prompt)
+        field = prompt_field(prompt)
+        max_tokens = resolve_max_tokens(params, generation, len(ids), field, core.info)
+        min_tokens = resolve_min_tokens(params, generation, len(ids))
+        shape = model.reply_shape(prompt, ids)
+        grammar = shape.grammar(constraint, tokenizer)
+        matchers = self._make_matchers(grammar)
+        if self._budget:
+            max_tokens = self._budget.take(params, len(ids), max_tokens)
+        job.prompts.append(ids)
+        job.shapes.append(shape)
+
+        adapter = self._adapter.weights if self._adapter else None
+        if placed:
+            adapter = core.adapter_for_media(adapter)
+        media = [
+            MediaRef(start, part.digest, core.encode_media(part.handle, params.cache_salt))
+            for start, part in placed
+        ]
+
+        stops = resolve_stops(params, generation, tokenizer, shape, bool(grammar))
+        bans = resolve_bans(generation, stops, min_tokens, max_tokens, model.vocab)
+        seed = core.draw_seed() if params.seed is None else params.seed
+        shown_ids = stops.special_ids.union(tokenizer.special_among(shape.markers).values())
+        starts_text = isinstance(prompt, Chat) and not (prompt.continue_final_message or grammar)
+        prompt_scores: list[ScoredToken] = []
+        for i, matcher in enumerate(matchers):
+            request = CoreRequest(
+                prompt=ids,
+                max_tokens=max_tokens,
+                sampling=resolve_sampling(params, generation.defaults, seed, i),
+                stop_ids=stops.ids,
+                cache_salt=params.cache_salt,
+                score_prompt=params.score_prompt,
+                vocab=model.vocab,
+                bans=bans,
+                watched=bool(stops.strings or stops.answer_ids),
+                adapter=adapter,
+                media=media,
+                matcher=matcher,
+            )
+            detokenizer = Detokenizer(tokenizer, starts_text, params.skip_special_tokens, shown_ids)
+            scanner = stops.scanner(shape, min_tokens)
+            choice = Choice(len(job.choices), tokenizer, detokenizer, stops, scanner, prompt_scores)
+            job.requests.append(request)
+            job.choices.append(choice)
+
+    def _encode(self, prompt: Prompt) -> tuple[list[int], list[PlacedMedia]]:
+        if self._core.info.media:
+            return encode_with_media(prompt, self._model, self._core)
+        return self._model.encode(prompt, self._core.info.context), []
+
+    def _make_matchers(self, grammar: Grammar | None) -> Sequence[Handle | None]:
+        """Returns a matcher for each choice, or None for each if there is no grammar."""
+        params = self._params
+        if not grammar:
+            return [None] * params.n
+        compiler = self._adapter.compiler if self._adapter else None
+        matchers = self._core.make_matchers(
+            compiler, grammar, params.n, self._only_cached_grammars, params.cache_salt
+        )
+        if matchers is None:
+            raise UncompiledError
+        return matchers

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from playhead.errors import RequestError
-from playhead.frontend.rows import as_list
+from playhead.frontend.prompts import as_list
 from playhead.step import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Sampling
 
 MAX_CHOICES = 128

@@ -1,76 +1,88 @@
-"""From a prompt to token ids, and to the embeddings that take the places of some."""
+"""The kinds of prompt, and the checks that turn a Python caller's collections into lists.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+A table iterates over its columns, a mapping over its keys and a string over its characters. Each
+would be answered without a word, though not as the caller meant, so each is refused.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from playhead.errors import RequestError
-from playhead.frontend.media.encoder import Encoder, Opened, Part
-from playhead.frontend.served import Prompt, ServedModel, prompt_field
-from playhead.frontend.text.template import Chat, Message
-from playhead.step import Supplied
+from playhead.frontend.text.template import Chat
+
+Prompt = str | Sequence[int] | Chat
+
+_PROMPT_KINDS = "a string, token ids or a Chat"
 
 
-@dataclass(frozen=True)
-class Read:
-    ids: list[int]
-    media: Sequence[tuple[int, Opened]] = ()  # Each with the position of its first token.
-
-    def supplied(self, salt: str | None) -> list[Supplied]:
-        """Runs the encoder."""
-        return [Supplied(start, each.digest, each.encode(salt)) for start, each in self.media]
+def prompt_field(prompt: Prompt) -> str:
+    """Returns the name of the request's field that an error about this prompt should give."""
+    return "messages" if isinstance(prompt, Chat) else "prompt"
 
 
-class PromptReader:
-    def __init__(self, context: int, encoder: Encoder | None, placeholder: int | None) -> None:
-        self._context = context
-        self._encoder = encoder
-        self._placeholder = placeholder
+def as_list(field: str, given: Any, expected: str) -> list[Any]:
+    """Returns the items of a list, an array, a column, a generator or the like."""
+    problem = f"must be {expected}, not {_kind(given)}"
+    if hasattr(type(given), "columns"):
+        raise RequestError(field, f"{problem}; pick one column, or turn the rows into a list")
+    if isinstance(given, str | bytes | bytearray | memoryview | Mapping):
+        raise RequestError(field, problem)
+    try:
+        items = iter(given)
+    except TypeError:
+        raise RequestError(field, problem) from None
+    return list(items)
 
-    def has_media(self, prompt: Prompt) -> bool:
-        return isinstance(prompt, Chat) and any(map(self._media_of, prompt.messages))
 
-    def read(self, prompt: Prompt, served: ServedModel) -> Read:
-        if not self._encoder or self._placeholder is None:
-            return Read(served.encode(prompt, self._context))
-        mark, parts = served.tokenizer.token_name(self._placeholder), []
-        if isinstance(prompt, Chat):
-            parts = [part for message in prompt.messages for part in self._media_of(message)]
-            prompt = replace(prompt, messages=[self._marked(m, mark) for m in prompt.messages])
-        marked = served.encode(prompt, self._context)
-        if (marks := marked.count(self._placeholder)) != len(parts):
-            problem = f"its text has {mark} {marks} times, for {len(parts)} parts of audio"
-            raise RequestError(prompt_field(prompt), problem)
-        ids: list[int] = []
-        media, opened = [], iter(self._encoder.open(parts))
-        for id in marked:
-            if id == self._placeholder:
-                media.append((len(ids), part := next(opened)))
-                ids += [id] * part.tokens
-            else:
-                ids.append(id)
-        return Read(ids, media)
+def check_prompts(given: object) -> list[Prompt]:
+    """Returns each prompt as a string, a list of ids or a Chat of lists."""
+    if isinstance(given, str | Chat):
+        raise RequestError("prompt", "give a list of prompts, or call generate() with this one")
+    rows = as_list("prompt", given, "a list of prompts")
+    for i, row in enumerate(rows):
+        if not isinstance(row, str):
+            with naming_row(i, len(rows)):
+                rows[i] = _check_prompt(row)
+    return rows
 
-    def _is_media(self, part: object) -> bool:
-        types = self._encoder.part_types if self._encoder else ()
-        return isinstance(part, Mapping) and part.get("type") in types
 
-    def _media_of(self, message: Message) -> list[Part]:
-        content = message.get("content") if isinstance(message, Mapping) else None
-        return [*filter(self._is_media, content)] if isinstance(content, list | tuple) else []
+@contextmanager
+def naming_row(row: int, rows: int) -> Iterator[None]:
+    """Says which of several prompts an error is about."""
+    try:
+        yield
+    except RequestError as error:
+        if rows == 1:
+            raise
+        problem = f"{error.problem} (row {row} of the prompts, counting from 0)"
+        raise type(error)(error.field, problem) from None
 
-    def _marked(self, message: Message, mark: str) -> Message:
-        """The mark stands where each part was, unless the message's own text has the marks."""
-        if not self._media_of(message):
-            return message
-        parts: list[Any] = message["content"]
-        texts = [each.get("text") if isinstance(each, Mapping) else None for each in parts]
-        is_marked, content, after_text = any(mark in str(text) for text in texts), "", False
-        for part, text in zip(parts, texts, strict=True):
-            if self._is_media(part):
-                content, after_text = content + ("" if is_marked else mark), False
-            elif isinstance(text, str) and part.get("type") == "text":
-                content, after_text = content + "\n" * after_text + text, True
-            else:
-                raise RequestError("messages", "content must be made of text and audio parts")
-        return {**message, "content": content}
+
+def _check_prompt(given: object) -> Prompt:
+    if isinstance(given, Chat):
+        return replace(
+            given,
+            messages=_mappings("messages", given.messages),
+            tools=() if given.tools is None else _mappings("tools", given.tools),
+        )
+    if isinstance(given, bytes | Mapping | Set):
+        raise RequestError(
+            "prompt",
+            f"must be {_PROMPT_KINDS}, not {_kind(given)}; generate_many() takes a list of "
+            "prompts, and chat() a list of messages",
+        )
+    return given if isinstance(given, list) else as_list("prompt", given, _PROMPT_KINDS)
+
+
+def _mappings(field: str, given: object) -> list[Any]:
+    items = as_list(field, given, "a list of dicts")
+    for i, item in enumerate(items):
+        if not isinstance(item, Mapping):
+            raise RequestError(field, f"item {i} must be a dict, not {_kind(item)}")
+    return items
+
+
+def _kind(value: object) -> str:
+    return repr(value) if value is None or isinstance(value, float) else type(value).__name__

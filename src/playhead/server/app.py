@@ -40,8 +40,8 @@ def create_app(
     """`adapters` takes the loads and unloads in place of the engine, and `abort` the aborts."""
     access = service.access
     for_admins = [
-        adapter_routes(adapters or service.engine.core, service.names, access),
-        control_routes(service.engine.core, abort or service.abort),
+        adapter_routes(adapters or service.engine, service.names, access),
+        control_routes(service.engine, abort or service.abort),
     ]
     return assemble(for_admins, [routes(service) for routes in _FOR_CLIENTS], access, traffic)
 

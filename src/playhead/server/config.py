@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from playhead.engine.frontend import Frontend
+from playhead.frontend.frontend import Frontend
 from playhead.server.http.access import Access
 from playhead.server.service import Service
 from playhead.settings import Settings

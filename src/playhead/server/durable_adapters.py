@@ -12,8 +12,9 @@ from playhead.adapters.files import open_adapter
 from playhead.adapters.records import LaunchFlag, Load
 from playhead.adapters.state import AdapterState
 from playhead.checkpoint.folder import Folder
-from playhead.engine.registry import ADAPTER_FILES, Confirm, not_loaded, pin_for_load
+from playhead.engine.adapters import ADAPTER_FILES, Confirm, pin_for_load
 from playhead.errors import ModelError
+from playhead.frontend.core_client import not_loaded
 from playhead.frontend.outputs import AdapterInfo
 
 T = TypeVar("T")

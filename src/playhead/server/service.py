@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from playhead.engine.frontend import Frontend
-from playhead.engine.streams import AsyncStream
 from playhead.errors import RequestError
-from playhead.frontend.served import ServedModel
+from playhead.frontend.dispatcher import AsyncStream
+from playhead.frontend.frontend import Frontend
+from playhead.frontend.served_model import ServedModel
 from playhead.server.http.access import Access
 from playhead.server.http.errors import ApiError
 
@@ -31,7 +31,7 @@ class Service:
             return None
         after_base = (model.removeprefix(f"{base}:") for base in self.names)
         for name in (model, *after_base):
-            if name in self.engine.core.registry:
+            if self.engine.has_adapter(name):
                 return name
         message = f"model {model[:200]!r} is not served here; /v1/models lists those that are"
         raise ApiError(404, message, "model", "model_not_found")
@@ -44,8 +44,7 @@ class Service:
         return named or lora_path or None
 
     def text_side(self, model: str | None) -> ServedModel:
-        core, adapter = self.engine.core, self.adapter_named(model)
-        return core.registry.find(adapter).served if adapter else core.served
+        return self.engine.served_model(self.adapter_named(model))
 
     async def abort(self, ids: Container[str] | None) -> int:
         """None aborts them all."""

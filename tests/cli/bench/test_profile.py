@@ -13,7 +13,7 @@ def test_every_launch_of_a_replay_is_timed_and_costed(tiny, engine, tmp_path, ca
     assert all(text in out for text in ("GB/s read", "GatedLinear gate, up", "Attention", "Sample"))
 
     events = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
-    ops = engine.loaded.plan.layout.graph.ops
+    ops = engine.core.model.plan.layout.graph.ops
     assert [event["args"]["op"] for event in events] == 2 * [*map(str, ops)]
     assert [event["ts"] for event in events] == sorted(event["ts"] for event in events)
     first = {event["name"]: event["args"] for event in reversed(events)}

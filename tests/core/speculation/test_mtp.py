@@ -21,15 +21,15 @@ def saved(tmp_path_factory):
 
 def watch_drafts(engine, method="NEXTN"):
     """By the number of tokens that the request for PROMPT had, the rows that were drafted."""
-    seen, drafter = {}, engine.loop.speculator.drafter
+    seen, drafter = {}, engine.core.loop.speculator.drafter
     runner, name = (
-        (engine.loaded.runner, "draft") if method == "NEXTN" else (drafter._runner, "run")
+        (engine.core.model.runner, "draft") if method == "NEXTN" else (drafter._runner, "run")
     )
     run = getattr(runner, name)
 
     def watched(step):
         rows = run(step)()
-        tokens = {r.seat: r.request.tokens for r in engine.loop.scheduler.running.values()}
+        tokens = {r.seat: r.request.tokens for r in engine.core.loop.scheduler.running.values()}
         for span, row in zip([span for span in step if span.rows], rows, strict=True):
             if tokens[span.seat][:5] == PROMPT[:5]:
                 seen.setdefault(len(tokens[span.seat]), []).append(row)

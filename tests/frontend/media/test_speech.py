@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from playhead import Audio, Chat, ModelError, SamplingParams
-from playhead.frontend.media.encoder import NEEDED
+from playhead.engine.loading import SPEECH_PACKAGES
 from tests.support.devices import StandIn
 from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
 from tests.support.reference import largest_error
@@ -70,7 +70,7 @@ def test_a_batch_with_and_without_audio_matches_transformers(speech, monkeypatch
             gate.open()
             replies = [stream.job.completions(list(stream))[0] for stream in streams]
         assert metric(engine, "eager_steps_total") == 0
-        assert ("compiled" in engine.loaded.summary["Graph"]) == ("device" in settings)
+        assert ("compiled" in engine.summary["Graph"]) == ("device" in settings)
     assert max(len({span.adapter for span in step}) for step in gate.steps) > 1
     assert len({reply.system_fingerprint for reply in replies}) == len(cases)
     for (clips, name), reply in zip(cases, replies, strict=True):
@@ -113,7 +113,7 @@ def test_audio_gives_the_same_bits_chunked_preempted_and_speculated(speech, monk
 
 def test_a_clip_is_encoded_once_for_each_cache_salt(speech):
     with open_engine(speech / "model") as engine:
-        calls, projector = [], engine.loaded.encoder._modules["projector"]
+        calls, projector = [], engine.core.model.encoder._modules["projector"]
         projector.register_forward_hook(lambda *_: calls.append(salt))
         for salt in "aaba":
             engine.generate(chat(tone(0)), replace(PLAIN, cache_salt=salt))
@@ -245,4 +245,6 @@ def test_a_checkpoint_without_its_adapter_or_its_whole_encoder_is_refused(speech
 
 def test_the_speech_extra_brings_just_what_the_encoder_looks_for(pytestconfig):
     extra = tomllib.loads(pytestconfig.inipath.read_text())["project"]["optional-dependencies"]
-    assert {re.split("[<>=]", each)[0].replace("-", "_") for each in extra["speech"]} == {*NEEDED}
+    assert {re.split("[<>=]", each)[0].replace("-", "_") for each in extra["speech"]} == {
+        *SPEECH_PACKAGES
+    }

@@ -17,13 +17,12 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from playhead import Chat, EngineError, RequestError, SamplingParams
+from playhead.core.matchers import MaskMaker, MaskRequest
+from playhead.engine.grammars import GrammarCompiler
 from playhead.frontend.text.grammar import (
     MAX_GRAMMAR_LENGTH,
-    Compiler,
-    UncompiledError,
     read_grammar,
 )
-from playhead.frontend.text.matching import MaskMaker, Wanted
 from tests.support.checkpoints import CORPUS, EOS, SMOLLM2, random_ids, save_tokenizer
 from tests.support.devices import StandIn
 from tests.support.engines import assert_nothing_held, bits, metric, open_engine
@@ -59,13 +58,13 @@ def by_brute_force(tokenizer, pattern, text):
 
 @pytest.mark.parametrize("rolls_back", [True, False])
 def test_masks_after_drafts_are_those_of_the_language(engine, rolls_back):
-    served, chance = engine.loaded.served, random.Random(0)
+    served, chance = engine.core.served_model, random.Random(0)
     maker, spelt = (
-        MaskMaker(engine.loaded.plan.layout.capacity.mask_words, 2),
+        MaskMaker(engine.core.model.plan.layout.capacity.mask_words, 2),
         served.tokenizer.token_bytes,
     )
     source = f"start: /{PATTERN}/" + ("" if rolls_back else '\nunused[stop="x"]: /.*/')
-    compiled = served.compiler.compile(read_grammar("grammar", source))
+    compiled = engine.core.compiler.compile(read_grammar("grammar", source))
     walks = [(compiled.copy(), []) for _ in range(12)]
     while walks:
         wanted, expected = [], []
@@ -79,7 +78,7 @@ def test_masks_after_drafts_are_those_of_the_language(engine, rolls_back):
                 expected.append(
                     by_brute_force(served.tokenizer, PATTERN, text) if goes_on else set()
                 )
-            wanted.append(Wanted(matcher, drafts))
+            wanted.append(MaskRequest(matcher, drafts))
         assert [*map(allowed, maker.make(wanted))] == expected
         for matcher, tokens in walks:
             text = b"".join(map(spelt, tokens))
@@ -99,7 +98,7 @@ def test_a_greedy_reply_is_the_references_best_among_the_allowed(tiny, monkeypat
     pattern, prompt = "[a-z ]{3,5}[0-9,]{2}", random_ids(9)
     with engine:
         tokenizer, params = (
-            engine.loaded.served.tokenizer,
+            engine.core.served_model.tokenizer,
             SamplingParams(temperature=0, regex=pattern),
         )
         [reply] = engine.generate(prompt, params).choices
@@ -229,14 +228,14 @@ def test_a_grammar_that_cannot_go_on_fails_its_request_alone(tiny, backend):
 
 
 def test_a_grammar_that_turns_slow_is_ended(engine, monkeypatch):
-    monkeypatch.setattr("playhead.frontend.text.matching.MAX_MASK_SECONDS", -1)
+    monkeypatch.setattr("playhead.core.matchers.MAX_MASK_SECONDS", -1)
     with pytest.raises(EngineError, match="one mask has taken more"):
         engine.generate("a", SamplingParams(n=2, regex="[0-9]{40}"))
     assert_nothing_held(engine)
 
 
 def test_requests_run_while_grammars_compile(server, monkeypatch):
-    entered, go, compile = threading.Semaphore(0), threading.Event(), Compiler._compile
+    entered, go, compile = threading.Semaphore(0), threading.Event(), GrammarCompiler._compile
 
     def slowly(*given):
         entered.release()
@@ -251,7 +250,7 @@ def test_requests_run_while_grammars_compile(server, monkeypatch):
     others = [{"regex": "known"}, {"tools": TOOLS, "tool_choice": "none"}, {}]
     chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
     server.post("/v1/chat/completions", **chat, **others[0])
-    monkeypatch.setattr(Compiler, "_compile", slowly)
+    monkeypatch.setattr(GrammarCompiler, "_compile", slowly)
     texts, threads = {}, [threading.Thread(target=ask, args=(i,)) for i in range(40)]
     for thread in threads:
         thread.start()
@@ -285,10 +284,9 @@ def test_only_a_grammar_needs_llguidance(tiny):
 
 
 def test_a_compiled_grammar_is_known_only_under_its_salt(engine):
-    compile, grammar = engine.loaded.served.compiler.compile, read_grammar("regex", "secret")
-    assert compile(grammar, salt="a") is compile(grammar, only_known=True, salt="a")
-    with pytest.raises(UncompiledError):
-        compile(grammar, only_known=True, salt="b")
+    compiler, grammar = engine.core.compiler, read_grammar("regex", "secret")
+    assert compiler.compile(grammar, salt="a") is compiler.cached(grammar, salt="a")
+    assert compiler.cached(grammar, salt="b") is None
 
 
 def test_a_wrapped_schema_binds_in_python_too(engine):
@@ -305,29 +303,29 @@ from playhead import Engine, SamplingParams, Settings
 def say(engine, word):
     print(engine.generate("a", SamplingParams(n=2, regex=word)).text, flush=True)
 
-def trials(engine):
-    return [child._process.pid for child in engine.loaded.served.compiler._trials._idle]
+def sandboxes(engine):
+    return [child._process.pid for child in engine.core.compiler._sandbox._idle]
 
 engine = Engine(sys.argv[1], Settings(threads=2))
 say(engine, "before")
-before = trials(engine)
+before = sandboxes(engine)
 if not (child := os.fork()):
     with Engine(sys.argv[1], Settings(threads=2)) as own:
         say(own, "child")
     sys.exit()
 assert os.waitpid(child, 0)[1] == 0
 say(engine, "after")
-assert trials(engine) == before
+assert sandboxes(engine) == before
 """
 
 
-def test_a_fork_uses_grammars_and_ends_without_its_parents_trial_process(tiny):
+def test_a_fork_uses_grammars_and_ends_without_its_parents_sandbox(tiny):
     printed = subprocess.check_output([sys.executable, "-c", FORKS, tiny], text=True, timeout=90)
     assert printed.split() == ["before", "child", "after"]
 
 
 def test_a_forced_call_fits_a_random_schema_or_is_refused(engine):
-    closers = engine.loaded.served.tokenizer.encode('"]},', False)
+    closers = engine.core.served_model.tokenizer.encode('"]},', False)
     params = SamplingParams(n=6, seed=1, max_tokens=90, logit_bias=dict.fromkeys(closers, 3))
     checked = 0
     for seed in range(25):

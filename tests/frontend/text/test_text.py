@@ -80,7 +80,9 @@ def test_text_is_encoded_and_streamed_back_as_transformers_does_it(pair, text):
 def test_broken_characters_and_unknown_ids_decode_as_the_library_decodes_them(
     engine, tiny, ids, skip
 ):
-    detokenizer = Detokenizer(engine.loaded.served.tokenizer, starts_text=False, skip_special=skip)
+    detokenizer = Detokenizer(
+        engine.core.served_model.tokenizer, starts_text=False, skip_special=skip
+    )
     expected = Backend.from_file(str(tiny / "tokenizer.json")).decode(ids, skip_special_tokens=skip)
     assert "".join(map(detokenizer.add, ids)) + detokenizer.flush() == expected
 

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from playhead.checkpoint.folder import open_folder
-from playhead.frontend.served import AdapterTexts
+from playhead.frontend.served_model import AdapterTexts
 from playhead.frontend.text.detokenizer import Detokenizer, detokenize
 from playhead.frontend.text.tokenizer_files import build_pipeline, read_tokenizer_files
 from tests.support.checkpoints import SMOLLM2

@@ -48,7 +48,7 @@ def gpu(monkeypatch, small_device):
 def test_two_ranks_that_share_a_compile_cache_start_answer_and_shut_nccl_down(gpu, model, caplog):
     gpu.module.set_device(1)
     with gpu.open_engine(model, **SETTINGS) as engine:
-        leader = engine.loaded.leader
+        leader = engine.core.model.leader
         reply = scored_reply(engine, [4, 5, 6], max_tokens=2)
         environment = Path(f"/proc/{leader.processes._children[1].pid}/environ").read_bytes()
     assert largest_error(load_reference(model), reply) < 1e-4
@@ -60,7 +60,7 @@ def test_two_ranks_that_share_a_compile_cache_start_answer_and_shut_nccl_down(gp
 
 def test_a_rank_lost_during_a_step_gives_an_error_and_no_token_and_the_engine_closes(gpu, model):
     with gpu.open_engine(model, **SETTINGS) as engine, ThreadPoolExecutor(1) as pool:
-        leader = engine.loaded.leader
+        leader = engine.core.model.leader
         [child] = leader.processes._children.values()
         child.send_signal(signal.SIGSTOP)
         reply = pool.submit(engine.generate, [4], SamplingParams(max_tokens=1))

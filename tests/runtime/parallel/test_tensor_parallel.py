@@ -36,8 +36,8 @@ ADAPTERS = {
 
 def assert_halved(engine, folder, **settings):
     with open_engine(folder, **settings) as whole:
-        size = whole.loaded.plan.memory.weights
-    assert all(0.45 < share / size < 0.65 for share in engine.loaded.leader.weight_bytes)
+        size = whole.core.model.plan.memory.weights
+    assert all(0.45 < share / size < 0.65 for share in engine.core.model.leader.weight_bytes)
     assert metric(engine, "eager_steps_total") == 0 < metric(engine, "graph_replays_total")
 
 
@@ -57,7 +57,7 @@ def test_a_dense_model_with_each_kind_of_adapter(tmp_path):
         assert metric(engine, "adapter_reloads_total") > 0
         assert engine.generate("a", SamplingParams(regex="x[0-9]{9}")).text[1:].isdigit()
         assert_halved(engine, base)
-        pid = engine.loaded.leader.processes._children[1].pid
+        pid = engine.core.model.leader.processes._children[1].pid
         assert listeners(pid) == 0
     assert not Path(f"/proc/{pid}").exists()
 
@@ -75,7 +75,7 @@ def test_an_untied_head_is_divided_by_vocabulary_whatever_an_adapter_does_to_it(
         "shorter": {"vocab": 1100, **tables},
     }
     with open_engine(base, tp_size=2, backend=backend, kv_cache_dtype="float32") as engine:
-        assert engine.loaded.plan.layout.graph.projection.modules[0].weight.shape == (1112, 72)
+        assert engine.core.model.plan.layout.graph.projection.modules[0].weight.shape == (1112, 72)
         reply = scored_reply(engine, [5, 1111, 1112, 1199], 1)
         assert largest_error(load_reference(base), reply) < 0.03
         for name, options in adapters.items():
@@ -149,8 +149,8 @@ def test_four_ranks_keep_the_same_bits_alone_and_in_a_crowd(tmp_path, tiny, monk
             gate.open()
             crowded = engine.generate_many(prompts, params)
         assert max(map(len, gate.steps)) > 3
-        engine.loop.flush_cache()
-        engine.loop.speculator = None
+        engine.core.loop.flush_cache()
+        engine.core.loop.speculator = None
         assert [bits(engine.generate(prompt, params)) for prompt in prompts[::4]] == [
             *map(bits, crowded[::4])
         ]
@@ -242,11 +242,13 @@ def test_no_rank_outlives_a_server_that_is_killed(tiny):
 def test_requests_fail_when_a_rank_is_lost_though_its_collective_never_ends(tiny):
     """As with a host that has vanished: the rank is frozen, and only the idle connection breaks."""
     with open_engine(tiny, tp_size=2) as engine, ThreadPoolExecutor(1) as pool:
-        leader = engine.loaded.leader
+        leader = engine.core.model.leader
         [child] = leader.processes._children.values()
         child.send_signal(signal.SIGSTOP)
         reply = pool.submit(engine.generate, "a")
-        wait_until(lambda: engine.loop.door.unfinished and engine.loop.scheduler.running)
+        wait_until(
+            lambda: engine.core.loop.admission.unfinished and engine.core.loop.scheduler.running
+        )
         leader._channels[Place(Purpose.LIFE, 1)].socket.shutdown(socket.SHUT_RD)
         with pytest.raises(EngineError, match="rank 1 has gone"):
             reply.result(60)

@@ -124,7 +124,7 @@ def test_the_kernels_follow_the_cpus_own_flags(engine):
     }
     expected = [name for name, needed in needs.items() if needed <= flags]
     assert _native.runnable_kernels() == expected
-    assert f"{expected[0]} kernels" in engine.loaded.summary["Backend"]
+    assert f"{expected[0]} kernels" in engine.summary["Backend"]
 
 
 @pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")

@@ -235,7 +235,7 @@ def test_a_flag_that_changes_nothing_is_named(plan, flags, said):
 def test_serve_runs_on_the_same_plan(folder, capsys, backend, source):
     settings = {"backend": backend, "device_memory": GIB, "max_total_tokens": None}
     with open_engine(folder, **settings) as engine:
-        served = engine.loaded.plan
+        served = engine.core.model.plan
     if source == "config.json":
         (folder / "model.safetensors").unlink()
     main(["plan", str(folder), "--backend", backend, "--device-memory", "1GiB", "--json"])

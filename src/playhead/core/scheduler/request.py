@@ -1,11 +1,10 @@
 """A request as the scheduler sees it: tokens known, and tokens computed."""
 
 from collections.abc import Hashable, Sequence
-from typing import Literal
 
+from playhead.messages import Finish
 from playhead.step import PAGE_SIZE, Sampling, Supplied
 
-Finish = Literal["stop", "length", "abort", "cancelled", "error"]
 NO_TOKEN = -1  # In the place of the id of a row that could draw none.
 
 

@@ -6,22 +6,22 @@ from playhead.core.speculation.drafter import Drafter
 from playhead.core.speculation.mtp import MtpDrafter
 from playhead.core.speculation.ngram import NgramDrafter
 from playhead.core.speculation.speculator import Speculator
-from playhead.engine.loading import LoadedModel
+from playhead.runtime.loading import RecordedModel
 from playhead.settings import Settings
 
 
 def make_speculator(
-    loaded: LoadedModel, settings: Settings, scheduler: Scheduler
+    model: RecordedModel, settings: Settings, scheduler: Scheduler
 ) -> Speculator | None:
-    speculation, plan = settings.speculation, loaded.plan
+    speculation, plan = settings.speculation, model.plan
     if not speculation:
         return None
     drafter: Drafter
-    if loaded.draft_runner and plan.draft:
+    if model.draft_runner and plan.draft:
         share = not settings.disable_radix_cache
-        drafter = ModelDrafter(loaded.draft_runner, plan.draft, scheduler, share)
+        drafter = ModelDrafter(model.draft_runner, plan.draft, scheduler, share)
     elif plan.layout.drafting:
-        drafter = MtpDrafter(loaded.runner, scheduler)
+        drafter = MtpDrafter(model.runner, scheduler)
     else:
         drafter = NgramDrafter(*speculation.matches)
     return Speculator(drafter, scheduler, plan.layout.capacity.tokens, speculation.drafts)

@@ -3,11 +3,11 @@
 import hashlib
 import math
 import threading
-from collections import OrderedDict
 from functools import partial
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 from transformers import GraniteSpeechConfig
 from transformers.models.granite_speech import modeling_granite_speech as modeling
@@ -18,16 +18,16 @@ from playhead.checkpoint.config import Config
 from playhead.checkpoint.tensors import FLOAT_DTYPES, Floats, list_model_tensors
 from playhead.errors import ModelError, RequestError
 from playhead.frontend.media.audio import AUDIO_PARTS, FIELD, read_part
-from playhead.frontend.media.encoder import Opened, Part
+from playhead.frontend.media.encoder import OpenedPart, Part
 from playhead.runtime.plan.model import ModelSpec
 from playhead.settings import Settings
 from playhead.step import ceil_div
 
-_KEPT_BYTES = 64 << 20  # Of embeddings, for the later turns of a conversation.
+_CACHE_BYTES = 64 << 20  # Of embeddings, for the later turns of a conversation.
 
 
 class LogMel:
-    """As torchaudio's MelSpectrogram, whose wheels do not import beside every build of PyTorch."""
+    """Log-mel features, as torchaudio's. Its wheels do not import beside every build of PyTorch."""
 
     def __init__(self, config: Config) -> None:
         config = config.with_fields(config.section("melspec_kwargs").fields)
@@ -46,7 +46,7 @@ class LogMel:
         return (samples // self.hop + 1) // 2
 
     def __call__(self, samples: Floats) -> Tensor:
-        """Each frame is two of the spectrogram's."""
+        """Returns a row for each frame, which is two of the spectrogram's side by side."""
         spectrum = torch.stft(
             torch.from_numpy(samples),
             self.size,
@@ -61,71 +61,70 @@ class LogMel:
 
 
 class GraniteSpeech:
+    """The `Encoder` of granite-speech models."""
+
     part_types = AUDIO_PARTS
 
     def __init__(
-        self, configured: ModelSpec, settings: Settings, platform: Platform, threads: int
+        self, spec: ModelSpec, settings: Settings, platform: Platform, threads: int
     ) -> None:
-        folder, file = configured.folder, "preprocessor_config.json"
+        folder, file = spec.folder, "preprocessor_config.json"
         fields = folder.read_json("processor_config.json", optional=True).get("audio_processor")
         fields = fields if isinstance(fields, dict) else folder.read_json(file, optional=True)
         self._features = LogMel(Config(fields, f"{folder.name}: {file}"))
         self._seconds = settings.max_audio_seconds
         self._runtime = Runtime(platform)
-        self._modules = _load(configured).to(self._runtime.device)
+        self._modules = _load(spec).to(self._runtime.device)
         if self._modules["encoder"].input_linear.in_features != 2 * self._features.bands:
             raise ModelError(
                 f"{folder.name}: encoder_config.input_dim is not twice {file}'s n_mels"
             )
         self._threads = threads
         self._lock = threading.Lock()  # One clip at a time bounds the memory that it takes.
-        self._kept: OrderedDict[tuple[str, str | None], Floats] = OrderedDict()
-
-    def open(self, parts: list[Part]) -> list[Opened]:
-        features, projector, opened, left = (
-            self._features,
-            self._modules["projector"],
-            [],
-            self._seconds,
+        self._cache: LRUCache[tuple[str, str | None], Floats] = LRUCache(
+            _CACHE_BYTES, getsizeof=lambda rows: rows.nbytes
         )
+
+    def open(self, parts: list[Part]) -> list[OpenedPart]:
+        features, projector = self._features, self._modules["projector"]
+        seconds_left = self._seconds
+        opened = []
         for part in parts:
-            samples = read_part(part, features.rate, left)
+            samples = read_part(part, features.rate, seconds_left)
             if len(samples) < features.size:
                 raise RequestError(FIELD, f"is shorter than {features.size / features.rate} s")
-            left -= len(samples) / features.rate
+            seconds_left -= len(samples) / features.rate
             windows = ceil_div(features.frames(len(samples)), projector.window_size)
             digest = hashlib.sha256(samples.data).hexdigest()
             encode = partial(self._encode, digest, samples)
-            opened.append(Opened(digest, windows * projector.num_queries, encode))
+            opened.append(OpenedPart(digest, windows * projector.num_queries, encode))
         return opened
 
     def _encode(self, digest: str, samples: Floats, salt: str | None) -> Floats:
-        """Never in a batch, so a clip's embeddings do not depend on its company."""
+        """Returns a clip's embeddings. Clips are never batched, so none affects another's bits."""
         with self._lock:
-            if (rows := self._kept.pop((digest, salt), None)) is None:
+            rows = self._cache.get((digest, salt))
+            if rows is None:
                 torch.set_num_threads(self._threads)
                 with torch.inference_mode(), self._runtime.beside_steps():
                     features = self._features(samples)[None].to(self._runtime.device)
                     hidden = self._modules["encoder"](features).last_hidden_state
                     rows = self._modules["projector"](hidden)[0].cpu().numpy()
-            self._kept[digest, salt] = rows
-            while sum(each.nbytes for each in self._kept.values()) > _KEPT_BYTES:
-                self._kept.popitem(last=False)
+                if rows.nbytes <= _CACHE_BYTES:
+                    self._cache[digest, salt] = rows
             return rows
 
 
-def _load(configured: ModelSpec) -> Any:
-    """In float32. Each tensor is used, or refused by name."""
-    name, state = configured.folder.name, {}
-    for key, stored in list_model_tensors(configured.folder).items():
-        if key.startswith(configured.model.spare) and not key.endswith("num_batches_tracked"):
+def _load(spec: ModelSpec) -> Any:
+    """Builds the encoder and the projector in float32. Each tensor is used, or refused by name."""
+    name, state = spec.folder.name, {}
+    for key, stored in list_model_tensors(spec.folder).items():
+        if key.startswith(spec.model.spare) and not key.endswith("num_batches_tracked"):
             if stored.dtype not in FLOAT_DTYPES:
                 raise ModelError(f"{name}: tensor {key!r} is {stored.dtype}; it must be floats")
             state[key] = torch.from_numpy(stored.read().floats())
     try:
-        fields = {
-            key: value for key, value in configured.config.fields.items() if "quantiz" not in key
-        }
+        fields = {key: value for key, value in spec.config.fields.items() if "quantiz" not in key}
         config: Any = GraniteSpeechConfig.from_dict(fields)
         encoder = modeling.GraniteSpeechCTCEncoder(config.encoder_config)
         projector = modeling.GraniteSpeechEncoderProjector(config)

@@ -185,7 +185,7 @@ class _Message:
 
 class _Writer:
     def __init__(self, job: Job, request: ChatRequest) -> None:
-        self._tokenizer = job.served.tokenizer
+        self._tokenizer = job.served_model.tokenizer
         self._shape = job.shapes[0]
         self._request = request
         self._messages: dict[int, _Message] = {}

@@ -72,7 +72,7 @@ class _Writer:
     def __init__(self, job: Job, request: CompletionRequest) -> None:
         self._job = job
         self._request = request
-        self._tokenizer = job.served.tokenizer
+        self._tokenizer = job.served_model.tokenizer
         self._offsets: dict[int, _Offsets] = {}
 
     def __call__(self, output: Output) -> Iterator[Json]:
@@ -120,7 +120,7 @@ class _Offsets:
     """Where each token starts in a choice's text."""
 
     def __init__(self, job: Job, echoed: str, echoed_tokens: int) -> None:
-        tokenizer = job.served.tokenizer
+        tokenizer = job.served_model.tokenizer
         self._prompt = Detokenizer(tokenizer, starts_text=True, skip_special=False)
         self._reply = Detokenizer(tokenizer, False, job.params.skip_special_tokens)
         self._echoed = echoed

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Set
 
 from fastapi import APIRouter, Response
 
-from playhead.engine.core import CoreClient
 from playhead.errors import RequestError
+from playhead.frontend.frontend import Frontend
 from playhead.server.apis.fields import Texts, Wire
 from playhead.server.http.hangups import Json
 
@@ -24,18 +24,18 @@ class AbortRequests(Wire):
     request_ids: Texts = []
 
 
-def control_routes(core: CoreClient, abort: Abort) -> APIRouter:
+def control_routes(engine: Frontend, abort: Abort) -> APIRouter:
     router = APIRouter()
 
     @router.get("/flush_cache", include_in_schema=False)
     @router.post("/flush_cache")
     async def flush_cache() -> Response:
-        await core.flush_cache()
+        await engine.flush_cache()
         return Response("Cache flushed.\n", media_type="text/plain")
 
     @router.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Json:
-        await core.flush_cache()
+        await engine.flush_cache()
         return {"success": True}
 
     @router.post("/abort_request")

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Self, TypeVar
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
 
-from playhead.engine.streams import AsyncStream
 from playhead.errors import RequestError
-from playhead.frontend.budget import LogprobBudget
+from playhead.frontend.dispatcher import AsyncStream
 from playhead.frontend.job import Job
+from playhead.frontend.limits import LogprobBudget
 from playhead.frontend.outputs import Output
 from playhead.frontend.params import MAX_CHOICES, SamplingParams
-from playhead.frontend.rows import naming_row
+from playhead.frontend.prompts import naming_row
 from playhead.server.apis.fields import IdLists, Ids, RequestId, Texts, described
 from playhead.server.apis.wire import Salted, SamplingFields, for_tenant
 from playhead.server.http.hangups import (
@@ -134,7 +134,7 @@ class _One:
         request = self.request
         prompt = "input_ids" if request.text is None else "text"
         model = request.model
-        if model == _NO_MODEL and model not in service.engine.core.registry:
+        if model == _NO_MODEL and not service.engine.has_adapter(model):
             model = None
         try:
             return await service.engine.prepare(
@@ -174,7 +174,7 @@ def generate_routes(service: Service) -> APIRouter:
     async def generate(request: GenerateRequest, http: Request) -> Response:
         call = http.scope["call"]
         call.id = request.rid if isinstance(request.rid, str) else call.id
-        async with service.engine.core.expecting(request.count_choices()):
+        async with service.engine.reserve(request.count_choices()):
             ones = [
                 _One(each, f"{call.id}_{i}" if request.is_batch else call.id)
                 for i, each in enumerate(request.each())
@@ -240,7 +240,7 @@ class _Reply:
     def _entries(self, pairs: Sequence[tuple[int, float | None]]) -> list[Any]:
         named, name = (
             self._one.request.return_text_in_logprobs,
-            self._job.served.tokenizer.token_text,
+            self._job.served_model.tokenizer.token_text,
         )
         return [(logprob, id, name(id) if named else None) for id, logprob in pairs]
 

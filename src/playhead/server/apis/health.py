@@ -18,7 +18,7 @@ from playhead.server.service import Service
 
 def health_routes(service: Service) -> APIRouter:
     router, engine, release = APIRouter(), service.engine, version("playhead")
-    core, peers = engine.core, PeerMetrics()
+    peers = PeerMetrics()
     # A name that was chosen for clients is no secret. The default is a path, or a repository.
     public_name = None if service.names[0] == engine.model else service.names[0]
 
@@ -27,21 +27,21 @@ def health_routes(service: Service) -> APIRouter:
     @router.get("/ready")
     @router.get("/health")
     async def health() -> Response:
-        if fault := (await core.status()).fault:
+        if fault := (await engine.status()).fault:
             raise ApiError(503, fault)
         return Response()
 
     @router.get("/health_generate")
     async def health_generate() -> Response:
         """A busy server shows by its steps that it can generate."""
-        status = await core.status()
+        status = await engine.status()
         if not (status.unfinished or status.closed):
             try:
                 async with asyncio.timeout(engine.settings.watchdog_timeout):
                     with await engine.submit([[0]], SamplingParams(max_tokens=1, seed=0)) as stream:
                         await anext(stream)
             except (PlayheadError, TimeoutError) as error:
-                if isinstance(error, TimeoutError) or not (await core.status()).unfinished:
+                if isinstance(error, TimeoutError) or not (await engine.status()).unfinished:
                     raise ApiError(503, str(error) or "no token came in time") from error
         return await health()
 
@@ -49,11 +49,11 @@ def health_routes(service: Service) -> APIRouter:
     async def metrics(http: Request) -> Response:
         sees_names = http.scope["call"].sees_names
         model = service.names[0] if sees_names else public_name
-        families = peers.read(await core.metrics(), model, sees_names)
+        families = peers.read(await engine.metrics(), model, sees_names)
         return Response(exposition(families), media_type=CONTENT_TYPE_LATEST)
 
     async def load() -> dict[str, Any]:
-        status = await core.status()
+        status = await engine.status()
         return {
             "dp_rank": 0,
             "num_running_reqs": status.running,
@@ -61,7 +61,7 @@ def health_routes(service: Service) -> APIRouter:
             "num_used_tokens": status.used_tokens,
             "num_total_tokens": status.used_tokens + status.waiting_tokens,
             "max_total_num_tokens": status.capacity_tokens,
-            "max_running_requests": core.facts.plan.layout.capacity.seats,
+            "max_running_requests": engine.info.max_running_requests,
             "token_usage": status.used_tokens / status.capacity_tokens,
         }
 
@@ -78,6 +78,6 @@ def health_routes(service: Service) -> APIRouter:
 
     @router.get("/load")
     async def server_load() -> Json:
-        return {"server_load": (await core.status()).unfinished}
+        return {"server_load": (await engine.status()).unfinished}
 
     return router

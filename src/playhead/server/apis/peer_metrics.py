@@ -9,7 +9,7 @@ from typing import Any
 from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 
-from playhead.engine.core import MetricFamily
+from playhead.messages import MetricFamily
 
 _SAME_IN_BOTH = (
     *("prompt_tokens", "generation_tokens", "time_to_first_token_seconds"),

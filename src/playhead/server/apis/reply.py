@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from starlette.responses import Response
 
-from playhead.engine.streams import AsyncStream
 from playhead.errors import RequestError
-from playhead.frontend.budget import LogprobBudget
+from playhead.frontend.dispatcher import AsyncStream
 from playhead.frontend.job import Job
+from playhead.frontend.limits import LogprobBudget
 from playhead.frontend.outputs import Output
 from playhead.server.apis.wire import GenerationRequest, for_tenant
 from playhead.server.http.guard import Call

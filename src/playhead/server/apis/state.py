@@ -13,7 +13,7 @@ from playhead.step import PAGE_SIZE
 
 def state_routes(service: Service) -> APIRouter:
     router, engine, started = APIRouter(), service.engine, int(time.time())
-    core, facts, release = engine.core, engine.core.facts, version("playhead")
+    info, release = engine.info, version("playhead")
 
     def card(name: str, adapter: AdapterInfo | None = None) -> Json:
         return {
@@ -23,18 +23,18 @@ def state_routes(service: Service) -> APIRouter:
             "owned_by": "playhead",
             "root": adapter.path if adapter else engine.model,
             "parent": service.names[0] if adapter else None,
-            "max_model_len": facts.plan.longest_request,
+            "max_model_len": info.longest_request,
         }
 
     @router.get("/v1/models")
     async def list_models() -> Json:
-        adapters = (card(name, info) for name, info in core.adapters.items())
+        adapters = (card(name, adapter) for name, adapter in engine.adapters.items())
         return {"object": "list", "data": [*map(card, service.names), *adapters]}
 
     @router.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Json:
         adapter = service.adapter_named(name)
-        return card(name, core.registry.find(adapter).info if adapter else None)
+        return card(name, engine.find_adapter(adapter) if adapter else None)
 
     @router.get("/version")
     async def get_version() -> Json:
@@ -43,7 +43,7 @@ def state_routes(service: Service) -> APIRouter:
     @router.get("/model_info")
     @router.get("/get_model_info")
     async def model_info() -> Json:
-        served, config = core.served, facts.config
+        served, config = engine.served_model(), info.config
         return {
             "model_path": engine.model,
             "served_model_name": service.names[0],
@@ -52,7 +52,7 @@ def state_routes(service: Service) -> APIRouter:
             "model_type": config.get("model_type"),
             "architectures": config.get("architectures"),
             "has_image_understanding": False,
-            "has_audio_understanding": bool(core.encoder),
+            "has_audio_understanding": bool(info.media),
             "weight_version": "default",
             "tool_call_parser": served.tool_format and served.tool_format.name,
             "reasoning_parser": engine.settings.reasoning_parser,
@@ -61,22 +61,20 @@ def state_routes(service: Service) -> APIRouter:
     @router.get("/server_info")
     @router.get("/get_server_info")
     async def server_info() -> Json:
-        plan = facts.plan
-        capacity = plan.layout.capacity
         limits = {
-            "context_length": capacity.context,
-            "max_req_input_len": plan.longest_request - 1,
-            "max_running_requests": capacity.seats,
-            "chunked_prefill_size": capacity.tokens,
-            "max_total_num_tokens": plan.cache_tokens,
-            "max_loras_per_batch": capacity.adapters,
+            "context_length": info.context,
+            "max_req_input_len": info.longest_request - 1,
+            "max_running_requests": info.max_running_requests,
+            "chunked_prefill_size": info.max_step_tokens,
+            "max_total_num_tokens": info.cache_tokens,
+            "max_loras_per_batch": info.max_step_adapters,
         }
         return {
             **vars(engine.settings),
             **await model_info(),
             **limits,
-            "device": facts.device,
-            "backend": facts.backend,
+            "device": info.device,
+            "backend": info.backend,
             "page_size": PAGE_SIZE,
             "dp_size": service.replicas,
             "version": release,

@@ -36,7 +36,7 @@ class DetokenizeRequest(Wire):
 
 
 def token_routes(service: Service) -> APIRouter:
-    router, longest = APIRouter(), service.engine.core.facts.plan.longest_request
+    router, longest = APIRouter(), service.engine.info.longest_request
 
     def tokenized(request: TokenizeRequest) -> Json:
         served = service.text_side(request.model)
@@ -78,7 +78,7 @@ def token_routes(service: Service) -> APIRouter:
 
     async def off_the_loop(request: Wire, work: Callable[[], Json]) -> Response:
         request.refuse_unknown()
-        async with service.engine.core.expecting(1):
+        async with service.engine.reserve(1):
             return json_response(await asyncio.to_thread(work))
 
     @router.post("/tokenize")

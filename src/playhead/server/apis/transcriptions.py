@@ -7,8 +7,8 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ValidationError
 from starlette.datastructures import FormData, UploadFile
 
-from playhead.engine.streams import AsyncStream
 from playhead.errors import ContextLengthError, EngineError, RequestError
+from playhead.frontend.dispatcher import AsyncStream
 from playhead.frontend.media.audio import FIELD, Audio
 from playhead.frontend.outputs import Output
 from playhead.frontend.params import SamplingParams
@@ -50,7 +50,7 @@ def transcription_routes(service: Service) -> APIRouter:
     @router.post("/v1/audio/transcriptions", openapi_extra={"requestBody": body})
     async def create_transcription(http: Request) -> Response:
         service.access.check_form(http.headers)
-        if not (media := service.engine.core.facts.media):
+        if not (media := service.engine.info.media):
             raise RequestError("model", "takes no audio")
         audio, fields = await _read_form(http)
         try:

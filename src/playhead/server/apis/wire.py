@@ -11,7 +11,7 @@ from playhead.errors import RequestError, UnsupportedFieldError
 from playhead.frontend.job import Job
 from playhead.frontend.outputs import Output
 from playhead.frontend.params import MAX_SALT_LENGTH, SamplingParams
-from playhead.frontend.served import Prompt
+from playhead.frontend.prompts import Prompt
 from playhead.server.apis.constraints import Constrained
 from playhead.server.apis.fields import Ids, RequestId, Texts, Wire, described
 from playhead.server.http.hangups import Json

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.tensors import list_model_tensors, list_tensors
 from playhead.engine.engine import AsyncEngine
-from playhead.frontend.served import ServedModel
+from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.tokenizer_files import files_in_use
 from playhead.settings import Settings
 
@@ -31,22 +31,22 @@ def run_fingerprint(engine: AsyncEngine) -> str:
 
 def adapter_digests(engine: AsyncEngine) -> Collection[str] | None:
     """What a reply's `system_fingerprint` can be. None if the model adds an adapter of its own."""
-    media = engine.loaded.configured.model.media
+    media = engine.info.media
     return None if media and media.has_adapter else {i.digest for i in engine.adapters.values()}
 
 
 def _parts(engine: AsyncEngine) -> Iterator[bytes]:
-    model = engine.loaded.configured.folder
+    model = engine.model_folder
     yield str(engine.settings.random_seed).encode()
     for name in _SETTINGS:
         if (value := getattr(engine.settings, name)) != getattr(Settings, name):
             yield f"{name}={value}".encode()
     yield from _files(model, ("config.json", "generation_config.json"))
     yield from _weight_samples(model)
-    yield from _text_side(engine.loaded.served)
+    yield from _text_side(engine.served_model())
     for name, info in sorted(engine.adapters.items()):
         yield info.digest.encode()
-        yield from _text_side(engine.registry.find(name).served)
+        yield from _text_side(engine.served_model(name))
 
 
 def _text_side(served: ServedModel) -> Iterator[bytes]:

@@ -26,7 +26,7 @@ async def run_lines(
             output.add(line, await _record(service, line, defaults))
             advance(1)
 
-    workers = 2 * service.engine.core.facts.plan.layout.capacity.seats
+    workers = 2 * service.engine.info.max_running_requests
     await asyncio.gather(*(work() for _ in range(workers)))
 
 
@@ -40,7 +40,7 @@ async def _record(service: Service, line: Line, defaults: Mapping[str, Any]) -> 
         with reply.stream:
             response = {"status_code": 200, "request_id": call.id, "body": await reply.whole()}
     except PlayheadError as error:
-        if closed := (await service.engine.core.status()).closed:
+        if closed := (await service.engine.status()).closed:
             raise closed from error  # The line is not at fault, and is left to do.
         failure = as_api_error(error)
         details = failure.body["error"]

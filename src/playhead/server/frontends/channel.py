@@ -1,9 +1,10 @@
-"""Calls between the step loop's process and a front end's, as pickles over a socket pair.
+"""Calls between the core's process and a front end's, as pickles over a socket pair.
 
 Only those two processes hold the pair, so what one reads is as trusted as its own code.
 """
 
 import asyncio
+import copyreg
 import io
 import logging
 import pickle
@@ -17,6 +18,7 @@ from itertools import count
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 from playhead.errors import EngineError, PlayheadError
+from playhead.messages import Handle
 
 log = logging.getLogger(__name__)
 
@@ -45,58 +47,39 @@ class _Answer(NamedTuple):
 
 
 class _Release(NamedTuple):
+    """Says that a copy of a handle has been dropped."""
+
     key: int
 
 
-class Handle:
-    """Stands for an object that the other process has lent, and becomes it when it is sent back.
-
-    The object is kept for as long as its handle is.
-    """
-
-    def __init__(self, key: int, digest: str) -> None:
-        self.key = key
-        self.digest = digest
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _Returned, (self.key,)
-
-
-class _Loan(Handle):
-    """A handle on its way to the borrower."""
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return Handle, (self.key, self.digest)
-
-
-class _Returned:
-    """The name under which a handle is pickled."""
-
-
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytearray, replaced: dict[type, Callable[..., object]]) -> None:
+    """Makes each `Handle` through a function of the channel's."""
+
+    def __init__(self, data: bytearray, make_handle: Callable[[int], Handle]) -> None:
         super().__init__(io.BytesIO(data))
-        self._replaced = replaced
+        self._make_handle = make_handle
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return self._replaced.get(found, found)
+        return self._make_handle if found is Handle else found
 
 
 class Channel(asyncio.Protocol):
     """Calls methods of the other end's target, which start in the order in which they are sent.
 
-    Sending never blocks.
+    Sending never blocks. The end that `owns_handles` keeps each `Handle` that it sends, and so the
+    object behind it, until the other end has dropped its copy or has gone.
     """
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, owns_handles: bool = False) -> None:
         self.closed = asyncio.Event()
         self._socket = connection
+        self._owns_handles = owns_handles
         self._unread = bytearray()
         self._numbers = count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._answering: set[asyncio.Task[None]] = set()
-        self._lent: dict[int, object] = {}
+        self._lent: dict[int, list[Handle]] = {}  # By key, once for each copy that is out.
 
     async def open(self, target: object) -> None:
         """Starts to run the other end's calls on `target`, on this event loop."""
@@ -131,15 +114,9 @@ class Channel(asyncio.Protocol):
     def wait_for(
         self, method: Callable[Concatenate[Any, P], Awaitable[T]], *arguments: P.args, **_: P.kwargs
     ) -> T:
-        """`ask`, for a thread other than the event loop's."""
+        """Does what `ask` does, for a thread other than the event loop's, and blocks."""
         asking = self.ask(method, *arguments, **_)
         return asyncio.run_coroutine_threadsafe(asking, self._loop).result()
-
-    def lend(self, value: T, digest: str = "") -> T:
-        """Returns what to send in place of an object that cannot leave this process."""
-        key = next(self._numbers)
-        self._lent[key] = value
-        return cast(T, _Loan(key, digest))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -154,15 +131,12 @@ class Channel(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         unread = self._unread
         unread += data
-        replaced: dict[type, Callable[..., object]] = {
-            Handle: self._borrow,
-            _Returned: self._lent.__getitem__,
-        }
+        make_handle = self._original if self._owns_handles else self._borrow
         while len(unread) >= _LENGTH.size:
             end = _LENGTH.size + _LENGTH.unpack_from(unread)[0]
             if len(unread) < end:
                 return
-            message = _Unpickler(unread[_LENGTH.size : end], replaced).load()
+            message = _Unpickler(unread[_LENGTH.size : end], make_handle).load()
             del unread[:end]
             self._take(message)
 
@@ -170,7 +144,7 @@ class Channel(asyncio.Protocol):
         match message:
             case _Call(method, arguments, None):
                 # Not at once, or it would overtake a task that an earlier call has just made.
-                self._loop.call_soon(self._obey, partial(method, self._target, *arguments))
+                self._loop.call_soon(self._run_call, partial(method, self._target, *arguments))
             case _Call(method, arguments, int(number)):
                 work = partial(method, self._target, *arguments)
                 task = self._loop.create_task(self._answer(number, work))
@@ -185,9 +159,11 @@ class Channel(asyncio.Protocol):
                 else:
                     answer.set_result(value)
             case _Release(key):
-                del self._lent[key]
+                self._lent[key].pop()
+                if not self._lent[key]:
+                    del self._lent[key]
 
-    def _obey(self, work: Callable[[], None]) -> None:
+    def _run_call(self, work: Callable[[], None]) -> None:
         try:
             work()
         except Exception:  # The two ends may no longer agree, and nobody waits to be told.
@@ -203,13 +179,25 @@ class Channel(asyncio.Protocol):
             log.exception("a call from another process has failed")
             self._send(_Answer(number, None, EngineError("internal error; see the server's log")))
 
-    def _borrow(self, key: int, digest: str) -> Handle:
-        handle = Handle(key, digest)
+    def _lend(self, handle: Handle) -> Any:
+        self._lent.setdefault(handle.key, []).append(handle)
+        return handle.__reduce__()
+
+    def _original(self, key: int) -> Handle:
+        return self._lent[key][0]
+
+    def _borrow(self, key: int) -> Handle:
+        handle = Handle(key)
         weakref.finalize(handle, self._send, _Release(key))
         return handle
 
     def _send(self, message: _Call | _Answer | _Release) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        file = io.BytesIO()
+        pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
+        if self._owns_handles:
+            pickler.dispatch_table = {**copyreg.dispatch_table, Handle: self._lend}
+        pickler.dump(message)
+        data = file.getvalue()
         with suppress(RuntimeError):  # The event loop has closed.
             self._loop.call_soon_threadsafe(self._write, _LENGTH.pack(len(data)) + data)
 

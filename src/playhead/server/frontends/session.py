@@ -1,26 +1,26 @@
-"""What a front end may ask of the step loop's process."""
+"""Answers one front-end process's calls, in the core's process."""
+
+from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Set
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from playhead.checkpoint.tensors import Floats
-from playhead.core.adapter_cache import Version
-from playhead.core.tracker import Attachment
-from playhead.engine.core import EngineCore, MetricFamily, Status
 from playhead.errors import EngineError
-from playhead.frontend.media.encoder import Opened, Part
+from playhead.frontend.core_client import OpenedMedia
+from playhead.frontend.media.encoder import Part
 from playhead.frontend.outputs import AdapterInfo
-from playhead.frontend.text.grammar import Compiler, Grammar, UncompiledError
-from playhead.frontend.text.matching import Matcher
-from playhead.messages import Control, Report, Submission
-from playhead.server.frontends.channel import Channel
+from playhead.frontend.text.grammar import Grammar
+from playhead.messages import AdapterRef, Control, Handle, MetricFamily, Report, Status, Submission
+
+if TYPE_CHECKING:  # A front end imports this module to name its methods, and needs no core.
+    from playhead.engine.core import EngineCore
 
 
-class Group(Protocol):
-    """The calls that concern every front end, and return when each has taken them in."""
+class Broadcaster(Protocol):
+    """The calls that concern every front end. Each returns when they have all taken it in."""
 
     async def load_adapter(
         self, name: str, path: str, pinned: bool | None, load_inplace: bool
@@ -32,49 +32,47 @@ class Group(Protocol):
 
 
 class Threads(NamedTuple):
-    """All front ends share these, so their number does not multiply the memory that is needed."""
+    """The pools for slow calls. All sessions share them, which bounds the memory that they take."""
 
     grammars: Executor
     media: Executor
 
 
 class Session:
-    """One front end's share of the engine. Its methods run on the main thread's event loop."""
+    """The other end of a `RemoteCore`. Its methods run on the main thread's event loop."""
 
     def __init__(
         self,
         core: EngineCore,
-        group: Group,
+        broadcaster: Broadcaster,
         threads: Threads,
-        channel: Channel,
         send: Callable[[Report], None],
     ) -> None:
         self._core = core
-        self._group = group
+        self._broadcaster = broadcaster
         self._threads = threads
-        self._channel = channel
-        self._connection = core.loop.connect(send)
-        self._places: dict[int, ExitStack] = {}
+        self._connection = core.connect(send)
+        self._reservations: dict[int, ExitStack] = {}
 
     def close(self) -> None:
         """Cancels the front end's requests, and gives up its places in the queue."""
         self._connection.close()
-        for ticket in list(self._places):
+        for ticket in list(self._reservations):
             self.release(ticket)
 
-    def submit(self, submission: Submission, attachments: Sequence[Attachment]) -> None:
+    def submit(self, submission: Submission) -> None:
         with suppress(EngineError):  # The loop has stopped, and its last report fails them.
-            self._connection.submit(submission, attachments)
+            self._connection.submit(submission)
 
     def tell(self, control: Control) -> None:
         self._connection.tell(control)
 
     async def reserve(self, ticket: int, requests: int) -> None:
-        places = self._places[ticket] = ExitStack()
-        places.enter_context(self._core.loop.door.expecting(requests))
+        reservation = self._reservations[ticket] = ExitStack()
+        reservation.enter_context(self._core.reserve_now(requests))
 
     def release(self, ticket: int) -> None:
-        self._places.pop(ticket).close()
+        self._reservations.pop(ticket).close()
 
     async def status(self) -> Status:
         return await self._core.status()
@@ -91,45 +89,36 @@ class Session:
     async def load_adapter(
         self, name: str, path: str, pinned: bool | None, load_inplace: bool
     ) -> AdapterInfo:
-        return await self._group.load_adapter(name, path, pinned, load_inplace)
+        return await self._broadcaster.load_adapter(name, path, pinned, load_inplace)
 
     async def unload_adapter(self, name: str) -> None:
-        await self._group.unload_adapter(name)
+        await self._broadcaster.unload_adapter(name)
 
     async def abort(self, ids: Set[str] | None) -> int:
-        return await self._group.abort(ids)
+        return await self._broadcaster.abort(ids)
 
-    async def matchers(
+    async def make_matchers(
         self,
-        compiler: Compiler | None,
+        compiler: Handle | None,
         grammar: Grammar,
         count: int,
-        only_known: bool,
+        only_cached: bool,
         salt: str | None,
-    ) -> list[Matcher] | None:
-        """Returns None if only a known grammar would do, and this one is new."""
-        threads = None if only_known else self._threads.grammars
-        try:
-            matchers = await asyncio.get_running_loop().run_in_executor(
-                threads, self._core.matchers, compiler, grammar, count, only_known, salt
-            )
-        except UncompiledError:
-            return None
-        return [self._channel.lend(each) for each in matchers]
+    ) -> list[Handle] | None:
+        threads = None if only_cached else self._threads.grammars
+        return await asyncio.get_running_loop().run_in_executor(
+            threads, self._core.make_matchers, compiler, grammar, count, only_cached, salt
+        )
 
-    async def for_media(self, named: Version | None) -> Version | None:
+    async def open_media(self, parts: list[Part]) -> list[OpenedMedia]:
         loop = asyncio.get_running_loop()
-        version = await loop.run_in_executor(self._threads.media, self._core.for_media, named)
-        return self._channel.lend(version, version.digest) if version else None
+        return await loop.run_in_executor(self._threads.media, self._core.open_media, parts)
 
-    async def open_media(self, parts: list[Part]) -> list[Opened]:
-        assert self._core.encoder
+    async def encode_media(self, opened: Handle, salt: str | None) -> Handle:
         loop = asyncio.get_running_loop()
-        opened = await loop.run_in_executor(self._threads.media, self._core.encoder.open, parts)
-        return [each._replace(encode=self._channel.lend(each.encode)) for each in opened]
+        encode = self._core.encode_media
+        return await loop.run_in_executor(self._threads.media, encode, opened, salt)
 
-    async def encode_media(
-        self, encode: Callable[[str | None], Floats], salt: str | None
-    ) -> Floats:
-        rows = await asyncio.get_running_loop().run_in_executor(self._threads.media, encode, salt)
-        return self._channel.lend(rows)
+    async def adapter_for_media(self, named: AdapterRef | None) -> AdapterRef | None:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads.media, self._core.adapter_for_media, named)

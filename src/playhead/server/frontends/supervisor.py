@@ -1,4 +1,4 @@
-"""Keeps the front ends running, from the main thread of the step loop's process."""
+"""Keeps the front ends running, from the main thread of the core's process."""
 
 import asyncio
 import logging
@@ -12,24 +12,24 @@ from typing import TypeVar
 from playhead.engine.core import EngineCore
 from playhead.errors import EngineError, PlayheadError
 from playhead.frontend.outputs import AdapterInfo
-from playhead.frontend.served import ServedModel
+from playhead.frontend.served_model import ServedModel
 from playhead.messages import Report
 from playhead.server.apis.adapters import AdapterHost
 from playhead.server.frontends.accepting import Share, make_counts
 from playhead.server.frontends.channel import Channel, ChannelClosedError
 from playhead.server.frontends.process import WorkerProcess
 from playhead.server.frontends.session import Session, Threads
-from playhead.server.frontends.texts import pack
-from playhead.server.frontends.worker import AdapterChanges, PackedAdapter, Worker, WorkerConfig
+from playhead.server.frontends.texts import PackedAdapter, pack, pack_adapter
+from playhead.server.frontends.worker import AdapterChanges, Worker, WorkerConfig
 from playhead.server.http.shutdown import GOODBYE_SECONDS, drain
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-LEAST_PATIENCE_SECONDS = 10  # A front end is silent while it builds an adapter's tokenizer.
+_LEAST_TIMEOUT_SECONDS = 10  # A front end is silent while it builds an adapter's tokenizer.
 _START_SECONDS = 300
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 _PING_SECONDS = 1
 
 
@@ -50,10 +50,10 @@ class Supervisor:
         self._interrupted = False
         self._forced = False
 
-    def share_text(self, served: ServedModel) -> None:
+    def share_text(self, model: ServedModel) -> None:
         """Has the front ends build their tokenizers."""
         for process in self._processes:
-            process.configure(self._config, pack(served))
+            process.configure(self._config, pack(model))
 
     def close(self) -> None:
         for process in self._processes:
@@ -68,22 +68,25 @@ class Supervisor:
         drain_seconds: float,
         on_ready: Callable[[], None],
     ) -> int:
-        """Returns the exit status, after a signal or a lost rank. Raises if none can start."""
+        """Serves until a signal or a lost rank, and returns the exit status.
+
+        Raises if a front end cannot start.
+        """
         self._core = core
         self._adapters = adapters
         for each in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(each, self._on_signal, each)
-        keepers = [asyncio.create_task(self._keep(i)) for i in range(len(self._processes))]
+        keepers = [asyncio.create_task(self._keep_running(i)) for i in range(len(self._processes))]
 
         def goes_on() -> bool:
             return not (self._stopping or core.has_lost_rank() or any(k.done() for k in keepers))
 
         while goes_on() and self._started < len(keepers):
-            await asyncio.sleep(_LOOK_SECONDS / 10)
+            await asyncio.sleep(_POLL_SECONDS / 10)
         if goes_on():
             on_ready()
         while goes_on():
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
         self._stopping = True
         await drain(self._count_active, drain_seconds, lambda: self._forced, core.close)
@@ -114,10 +117,11 @@ class Supervisor:
             self._interrupted, self._forced = True, self._stopping
         self._stopping = True
 
-    async def _keep(self, place: int) -> None:
+    async def _keep_running(self, place: int) -> None:
+        """Keeps one front end running, replacing its process whenever that ends."""
         while True:
             process = self._processes[place]
-            has_started = await self._attend(process)
+            has_started = await self._serve_process(process)
             status = await asyncio.to_thread(process.end)
             if self._stopping:
                 return
@@ -129,29 +133,31 @@ class Supervisor:
             message = "front-end process %d has ended (status %d) with its requests; replacing it"
             log.error(message, process.pid, status)
             self._processes[place] = WorkerProcess(self._shares[place])
-            self._processes[place].configure(self._config, pack(self._core.served))
+            self._processes[place].configure(self._config, pack(self._core.served_model))
 
-    async def _attend(self, process: WorkerProcess) -> bool:
+    async def _serve_process(self, process: WorkerProcess) -> bool:
         """Serves a front end until it is gone or stuck. Returns whether it ever took requests."""
-        core, channel, has_started = self._core, Channel(process.connection), False
-        patience = max(core.facts.settings.watchdog_timeout, LEAST_PATIENCE_SECONDS)
+        core = self._core
+        channel = Channel(process.connection, owns_handles=True)
+        has_started = False
+        timeout = max(core.info.settings.watchdog_timeout, _LEAST_TIMEOUT_SECONDS)
 
         def send(report: Report) -> None:
             channel.tell(Worker.receive, report)
 
-        with closing(Session(core, self, self._threads, channel, send)) as session:
+        with closing(Session(core, self, self._threads, send)) as session:
             await channel.open(session)
             self._channels.add(channel)
             try:
                 async with asyncio.timeout(_START_SECONDS):
-                    await channel.ask(Worker.start, core.facts, self._pack(channel, core.adapters))
+                    await channel.ask(Worker.start, core.info, self._pack(core.adapters))
                 has_started = True
                 self._started += 1
                 while True:
                     with suppress(TimeoutError):
                         async with asyncio.timeout(_PING_SECONDS):
                             await channel.closed.wait()
-                    async with asyncio.timeout(patience):
+                    async with asyncio.timeout(timeout):
                         await channel.ask(Worker.ping)
             except TimeoutError:
                 log.error("front-end process %d does not answer", process.pid)
@@ -163,26 +169,16 @@ class Supervisor:
                 await channel.closed.wait()  # For its last calls, which may start requests.
         return has_started
 
-    def _pack(self, channel: Channel, names: Iterable[str]) -> AdapterChanges:
-        """What the names stand for now, so that the last message on a name is always right."""
+    def _pack(self, names: Iterable[str]) -> AdapterChanges:
+        """Returns what the names stand for now, so that the last message on a name is right."""
         changes: dict[str, PackedAdapter | None] = {}
         for name in names:
-            changes[name] = None
-            if named := self._core.registry.get(name):
-                changes[name] = PackedAdapter(
-                    named.info,
-                    pack(named.served, self._core.served),
-                    channel.lend(named.version, named.version.digest),
-                    channel.lend(named.compiler),
-                    channel.lend(named.counters),
-                )
+            entry = self._core.registry.get(name)
+            changes[name] = pack_adapter(entry, self._core.served_model) if entry else None
         return changes
 
     async def _publish(self, name: str) -> None:
-        async def update(channel: Channel) -> None:
-            await channel.ask(Worker.update_adapters, self._pack(channel, [name]))
-
-        await self._ask_all(update)
+        await self._ask_all(lambda channel: channel.ask(Worker.update_adapters, self._pack([name])))
 
     async def _count_active(self) -> int:
         try:
@@ -192,7 +188,7 @@ class Supervisor:
             return 1
 
     async def _ask_all(self, ask: Callable[[Channel], Awaitable[T]]) -> list[T]:
-        """The answers of those that do not die first."""
+        """Calls every front end, and returns the answers of those that do not die first."""
         answers = []
 
         async def ask_one(channel: Channel) -> None:

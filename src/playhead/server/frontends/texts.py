@@ -4,12 +4,15 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from playhead.checkpoint.folder import Folder
-from playhead.frontend.generation import Generation
-from playhead.frontend.served import ServedModel
+from playhead.frontend.core_client import AdapterEntry
+from playhead.frontend.generation import GenerationConfig
+from playhead.frontend.outputs import AdapterInfo
+from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.control import ChatEncoder
 from playhead.frontend.text.template import ChatTemplate
 from playhead.frontend.text.tokenizer import Tokenizer
 from playhead.frontend.text.tokenizer_files import TokenizerFiles
+from playhead.messages import AdapterRef, Handle
 from playhead.settings import Settings
 
 
@@ -21,24 +24,37 @@ class PackedText(NamedTuple):
     template: str | None
     tool_template: str | None
     vocab: int
-    generation: Generation
+    generation: GenerationConfig
     largest_vocab: int
     placeholder: int | None
 
 
-def pack(served: ServedModel, base: ServedModel | None = None) -> PackedText:
-    """`base` is the model's, if `served` is an adapter's."""
-    inherits = base and served.tokenizer is base.tokenizer
+class PackedAdapter(NamedTuple):
+    """An `AdapterEntry` as plain data."""
+
+    info: AdapterInfo
+    text: PackedText
+    weights: AdapterRef
+    compiler: Handle
+
+
+def pack(model: ServedModel, base: ServedModel | None = None) -> PackedText:
+    """Packs a text side. For an adapter's, `base` is the base model's."""
+    inherits = base and model.tokenizer is base.tokenizer
     return PackedText(
-        Folder(served.folder.name, served.folder.path),
-        None if inherits else served.tokenizer.files,
-        served.template.source,
-        served.template.for_tools or None,
-        served.vocab,
-        served.generation,
-        served.largest_vocab,
-        served.placeholder,
+        Folder(model.folder.name, model.folder.path),
+        None if inherits else model.tokenizer.files,
+        model.template.source,
+        model.template.for_tools or None,
+        model.vocab,
+        model.generation,
+        model.largest_vocab,
+        model.placeholder,
     )
+
+
+def pack_adapter(entry: AdapterEntry, base: ServedModel) -> PackedAdapter:
+    return PackedAdapter(entry.info, pack(entry.served_model, base), entry.weights, entry.compiler)
 
 
 class Unpacker:
@@ -68,3 +84,6 @@ class Unpacker:
             packed.placeholder,
             chat_encoders=self._chat_encoders,
         )
+
+    def unpack_adapter(self, packed: PackedAdapter) -> AdapterEntry:
+        return AdapterEntry(packed.info, self.unpack(packed.text), packed.weights, packed.compiler)

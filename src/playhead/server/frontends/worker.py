@@ -12,24 +12,19 @@ import threading
 import time
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
-from playhead.core.adapter_cache import Version
-from playhead.core.metrics import AdapterCounters
-from playhead.engine.core import ModelFacts
-from playhead.engine.dispatcher import Dispatcher
-from playhead.engine.frontend import Frontend
-from playhead.engine.registry import Named
 from playhead.errors import EngineError
-from playhead.frontend.outputs import AdapterInfo
-from playhead.frontend.text.grammar import Compiler
+from playhead.frontend.core_client import ModelInfo
+from playhead.frontend.dispatcher import Dispatcher
+from playhead.frontend.frontend import Frontend
 from playhead.messages import Report
 from playhead.server.app import create_app
 from playhead.server.config import ServerConfig
 from playhead.server.frontends.accepting import Share, SharingServer
 from playhead.server.frontends.channel import Channel
 from playhead.server.frontends.remote import RemoteCore
-from playhead.server.frontends.texts import PackedText, Unpacker
+from playhead.server.frontends.texts import PackedAdapter, Unpacker
 from playhead.server.http.access import Access
 from playhead.server.http.guard import Traffic
 from playhead.server.http.listening import Tls
@@ -41,7 +36,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """What a front end is told on its standard input, since it holds the API keys."""
+    """A front end's settings. They come on its standard input, since they hold the API keys."""
 
     recipe: ServerConfig
     access: Access
@@ -50,21 +45,11 @@ class WorkerConfig:
     http_log_level: str | None
 
 
-class PackedAdapter(NamedTuple):
-    """A `Named` on its way to a front end, with handles for what stays behind."""
-
-    info: AdapterInfo
-    text: PackedText
-    version: Version
-    compiler: Compiler
-    counters: AdapterCounters
-
-
 AdapterChanges = Mapping[str, PackedAdapter | None]  # None: it has been unloaded.
 
 
 class Worker:
-    """What the supervisor may ask of a front end. It calls `start` first."""
+    """A front end's side of its channel: the calls that the supervisor makes, `start` first."""
 
     def __init__(
         self, config: WorkerConfig, texts: Unpacker, channel: Channel, share: Share
@@ -76,9 +61,9 @@ class Worker:
         self._traffic = Traffic()
         self._serving: asyncio.Task[None] | None = None
 
-    async def start(self, facts: ModelFacts, adapters: AdapterChanges) -> None:
+    async def start(self, info: ModelInfo, adapters: AdapterChanges) -> None:
         config = self._config
-        self._core = RemoteCore(self._channel, facts, self._texts.base)
+        self._core = RemoteCore(self._channel, info, self._texts.base)
         self._dispatcher = Dispatcher(self._core)
         await self.update_adapters(adapters)
         engine = Frontend(self._core, self._dispatcher)
@@ -95,17 +80,14 @@ class Worker:
 
     async def update_adapters(self, changes: AdapterChanges) -> None:
         for name, packed in changes.items():
-            named = None
-            if packed:
-                served = self._texts.unpack(packed.text)
-                named = Named(packed.info, packed.version, served, packed.compiler, packed.counters)
-            self._core.registry.assign(name, named)
+            entry = self._texts.unpack_adapter(packed) if packed else None
+            self._core.registry.assign(name, entry)
 
     async def abort(self, ids: Set[str] | None) -> int:
         return await self._service.abort(ids)
 
     async def ping(self) -> None:
-        """Shows that its event loop is turning."""
+        """Answers, to show that the event loop is not stuck."""
 
     async def drain(self) -> int:
         return await self._traffic.drain()
@@ -154,7 +136,7 @@ def main() -> NoReturn:
 
 
 def _exit_with_supervisor() -> NoReturn:
-    """Its standard input ends when the supervisor does, however busy the event loop is."""
+    """Exits once standard input ends with the supervisor, however busy the event loop is."""
     os.read(sys.stdin.fileno(), 1)
     time.sleep(GOODBYE_SECONDS)
     os._exit(1)

@@ -9,8 +9,8 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from playhead.engine.streams import AsyncStream
 from playhead.errors import EngineError, PlayheadError
+from playhead.frontend.dispatcher import AsyncStream
 from playhead.server.http.errors import as_api_error
 
 Json = Mapping[str, Any]

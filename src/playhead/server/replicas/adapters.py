@@ -7,8 +7,9 @@ import ray
 
 from playhead.adapters.files import open_adapter, steady_files
 from playhead.checkpoint.folder import Folder
-from playhead.engine.registry import ADAPTER_FILES, Confirm, not_loaded, pin_for_load
+from playhead.engine.adapters import ADAPTER_FILES, Confirm, pin_for_load
 from playhead.errors import EngineError, ModelError, PlayheadError
+from playhead.frontend.core_client import not_loaded
 from playhead.frontend.outputs import AdapterInfo
 from playhead.server.replicas.broadcast import ask_all
 from playhead.server.replicas.messages import Entry

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
+
+from cachetools import LRUCache
 
 Replica = TypeVar("Replica", bound=Hashable)
 
@@ -47,7 +48,7 @@ def _keys(fields: Mapping[str, object], base_names: Sequence[str], tenant: str =
 
 class Affinity(Generic[Replica]):
     def __init__(self) -> None:
-        self._seen: OrderedDict[tuple[Replica, int], None] = OrderedDict()
+        self._seen: LRUCache[tuple[Replica, int], None] = LRUCache(_KEPT_KEYS)
 
     def choose(self, keys: Sequence[int], loads: Mapping[Replica, int]) -> Replica:
         """The one that has had the longest prefix, and among equals the idlest, or the first."""
@@ -59,7 +60,4 @@ class Affinity(Generic[Replica]):
         chosen = max((replica for replica, load in loads.items() if load < most), key=merit)
         for key in reversed(keys):  # So that a prompt's end is forgotten before its start.
             self._seen[chosen, key] = None
-            self._seen.move_to_end((chosen, key))
-        while len(self._seen) > _KEPT_KEYS:
-            self._seen.popitem(last=False)
         return chosen

@@ -41,7 +41,7 @@ class Replica:
         except PlayheadError as error:
             await board.note_failure.remote(str(error))
             raise
-        self._engine.loaded.served.compiler.prepare()
+        self._engine.prepare_grammars()
         self._app = create_app(recipe.service(self._engine, Access()), Traffic())
         await self._catch_up(0)
         for failure in self._failures.values():
@@ -55,16 +55,16 @@ class Replica:
         await asyncio.to_thread(serve.delete, serve.get_replica_context().app_name)
 
     async def check_health(self) -> None:
-        if fault := self._engine.loop.door.fault:
+        if fault := (await self._engine.status()).fault:
             raise EngineError(fault)
 
     async def summary(self) -> dict[str, str]:
-        return self._engine.loaded.summary
+        return self._engine.summary
 
     async def sync(self, version: int, name: str) -> PlayheadError | str:
         """Returns why `name` could not be loaded, or else its digest if it has one."""
         await self._catch_up(version)
-        info = self._engine.registry.info(name)
+        info = self._engine.adapter_table.info(name)
         return self._failures.get(name) or (info.digest if info else "")
 
     async def _catch_up(self, version: int) -> None:
@@ -75,7 +75,7 @@ class Replica:
             latest, changes = await self._board.changes.remote(self._version)
             wanted, self._failures = self._unmet | changes, {}
             for name, entry in wanted.items():
-                if entry is None and name in self._engine.registry:
+                if entry is None and self._engine.has_adapter(name):
                     await self._engine.unload_adapter(name)
             for name, entry in wanted.items():
                 if entry is None:
@@ -97,7 +97,7 @@ class Replica:
 
     async def stream(self, request: Forwarded) -> AsyncIterator[Head | bytes | None]:
         """None says that it has the request. Chunks that are ready together go as one."""
-        if self._engine.loop.door.closed:
+        if self._engine.has_stopped():
             os._exit(1)  # Ray would send it requests until it had failed three health checks.
         yield None
         if self._version < request.adapters_version:  # It was starting when they changed.
@@ -134,7 +134,7 @@ class Replica:
                 (path := Path(root, file)).parent.mkdir(exist_ok=True)
                 path.write_bytes(content)
             folder = Folder(entry.path, Path(root))
-            self._engine.registry.load(name, folder, entry.pinned, replace=True)
+            self._engine.adapter_table.load(name, folder, entry.pinned, replace=True)
 
     async def __del__(self) -> None:
         if hasattr(self, "_engine"):

@@ -54,7 +54,7 @@ class Matcher:
             self._inner.rollback(drafts)
 
 
-class Wanted(NamedTuple):
+class MaskRequest(NamedTuple):
     matcher: Matcher
     drafts: Sequence[int]
 
@@ -73,7 +73,7 @@ class MaskMaker:
         self._executor: LLExecutor | None = None
         self._one_by_one = False  # After a slow step, to find which grammar it was.
 
-    def make(self, wanted: Sequence[Wanted]) -> NDArray[np.int32]:
+    def make(self, wanted: Sequence[MaskRequest]) -> NDArray[np.int32]:
         """For each, a mask for its next token and one for the token after each of its drafts.
 
         A mask is empty after a draft that the grammar rules out, and once a matcher has failed.

@@ -9,9 +9,9 @@ from weakref import WeakValueDictionary
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import Folder, open_folder
 from playhead.errors import ContextLengthError, RequestError, SettingsError
-from playhead.frontend.generation import Generation, adapter_generation, read_generation
+from playhead.frontend.generation import GenerationConfig, adapter_generation, read_generation
+from playhead.frontend.prompts import Prompt, prompt_field
 from playhead.frontend.text.control import ChatEncoder
-from playhead.frontend.text.grammar import Compiler
 from playhead.frontend.text.reply_formats import (
     THINKING,
     TOOL_FORMATS,
@@ -35,25 +35,24 @@ from playhead.frontend.text.tool_calls import ToolFormat
 from playhead.graph.ops import Graph
 from playhead.settings import Settings
 
-Prompt = str | Sequence[int] | Chat
-
 # No real text averages more, so a longer one is refused without the cost of encoding it.
 _MOST_CHARACTERS_PER_TOKEN = 64
 
 
 @dataclass(frozen=True)
 class ServedModel:
+    """The tokenizer, chat template and generation config of a model or of an adapter."""
+
     folder: Folder
     tokenizer: Tokenizer
     template: ChatTemplate
     vocab: int
-    generation: Generation
+    generation: GenerationConfig
     largest_vocab: int
     settings: Settings
     base_files: TokenizerFiles  # Of the model's tokenizer, for adapters to inherit from.
     placeholder: int | None  # The token that a message may hold to say where its media stand.
     # Shared with the adapters, most of which can use the model's.
-    compilers: WeakValueDictionary[object, Compiler] = field(default_factory=WeakValueDictionary)
     chat_encoders: WeakValueDictionary[object, ChatEncoder] = field(
         default_factory=WeakValueDictionary
     )
@@ -63,14 +62,10 @@ class ServedModel:
         return self.generation.end_ids
 
     @cached_property
-    def compiler(self) -> Compiler:
-        key, ids = (self.tokenizer, self.end_ids), self.largest_vocab
-        return self.compilers.setdefault(key, Compiler(*key, ids))
-
-    @cached_property
     def chat_encoder(self) -> ChatEncoder:
         key = (self.tokenizer, self.template.source, self.template.for_tools, self.end_ids)
-        if (encoder := self.chat_encoders.get(key)) is None:
+        encoder = self.chat_encoders.get(key)
+        if encoder is None:
             encoder = ChatEncoder(self.tokenizer, self.template, self.end_ids, self.placeholder)
             self.chat_encoders[key] = encoder
         return encoder
@@ -85,13 +80,15 @@ class ServedModel:
         format = self.tool_format
         return format if format and not self.tokenizer.special_among(format.markers) else None
 
-    def shape(self, prompt: Prompt, ids: Sequence[int]) -> ReplyShape:
+    def reply_shape(self, prompt: Prompt, ids: Sequence[int]) -> ReplyShape:
+        """Returns what the reply to an encoded prompt may hold: reasoning, tool calls, text."""
         if not isinstance(prompt, Chat):
             return ReplyShape()
         thinking = choose_thinking(self.settings.reasoning_parser, self.template.source or "")
         return shape_reply(prompt, ids, self.tokenizer, thinking, self.tool_format)
 
     def encode(self, prompt: Prompt, context: int) -> list[int]:
+        """Returns the checked token ids of any kind of prompt."""
         field = prompt_field(prompt)
         if isinstance(prompt, str | Chat):
             # A template writes its own special tokens.
@@ -107,6 +104,7 @@ class ServedModel:
         return self.check_ids(field, prompt)
 
     def tokenize(self, prompt: str | Chat, context: int, add_special_tokens: bool) -> list[int]:
+        """Returns the token ids of a text, or of a chat as its template renders it."""
         check = partial(_check_text, prompt_field(prompt), context)
         if isinstance(prompt, str):
             check(prompt)
@@ -118,27 +116,26 @@ class ServedModel:
         return self.chat_encoder.encode(rendering, add_special_tokens)
 
     def check_ids(self, field: str, ids: Iterable[int]) -> list[int]:
+        """Returns `ids` as plain integers, or raises if one is not in the vocabulary."""
         listed = list(ids)
-        if not all(
-            kind is not bool and issubclass(kind, Integral) for kind in {*map(type, listed)}
-        ):
+        kinds = set(map(type, listed))
+        if bool in kinds or not all(issubclass(kind, Integral) for kind in kinds):
             raise RequestError(field, "token ids must be whole numbers")
         if listed and not 0 <= min(listed) <= max(listed) < self.vocab:
             raise RequestError(field, f"token ids must be from 0 to {self.vocab - 1}")
         return list(map(int, listed))
 
 
-def prompt_field(prompt: Prompt) -> str:
-    return "messages" if isinstance(prompt, Chat) else "prompt"
-
-
 def _could_be_ids(prompt: object) -> bool:
-    """Arrays count. Bytes, mappings and sets do not, though they may hold numbers."""
+    """Returns whether a prompt is a flat list or array. Bytes, mappings and sets are not."""
     if isinstance(prompt, bytes | bytearray | memoryview | Mapping | Set):
         return False
     if not isinstance(prompt, Sized) or not isinstance(prompt, Iterable):
         return False
-    return getattr(prompt, "ndim", 1) == 1 and not isinstance(next(iter(prompt), 0), str | Mapping)
+    if getattr(prompt, "ndim", 1) != 1:
+        return False
+    first = next(iter(prompt), 0)
+    return not isinstance(first, str | Mapping)
 
 
 def _check_text(field: str, context: int, text: str) -> None:
@@ -156,14 +153,16 @@ def _check_text(field: str, context: int, text: str) -> None:
 
 def check_parsers(settings: Settings) -> None:
     for name, known in (("tool_call_parser", TOOL_FORMATS), ("reasoning_parser", THINKING)):
-        if (given := getattr(settings, name)) not in (None, "auto", *known):
+        given = getattr(settings, name)
+        if given not in (None, "auto", *known):
             flag = name.replace("_", "-")
             raise SettingsError(f"--{flag} {given}: must be one of auto, {', '.join(known)}")
 
 
-def read_served(
+def read_served_model(
     folder: Folder, config: Config, graph: Graph, settings: Settings, placeholder: int | None = None
 ) -> ServedModel:
+    """Reads a model's text side from its folder, or from where the settings say."""
     check_parsers(settings)
     texts = folder
     if settings.tokenizer_path not in (None, folder.name):

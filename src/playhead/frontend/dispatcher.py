@@ -1,0 +1,219 @@
+"""Sends jobs to the step loop, and turns its reports into each job's stream of outputs."""
+
+import asyncio
+import queue
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from playhead.errors import EngineError
+from playhead.frontend.choice import Choice
+from playhead.frontend.core_client import CoreConnection
+from playhead.frontend.job import Job
+from playhead.frontend.outputs import Output
+from playhead.messages import Abort, Cancel, End, Report, StopsChecked, Submission
+
+_Item = Output | EngineError | None  # None: the job was cancelled.
+
+
+@dataclass(frozen=True)
+class _Sink:
+    """Where a job's outputs go. With an event loop, `put` is called on that loop."""
+
+    put: Callable[[_Item], None]
+    loop: asyncio.AbstractEventLoop | None = None
+
+
+class _Route(NamedTuple):
+    choice: Choice
+    sink: _Sink
+    streamed: bool
+
+
+_Batch = list[tuple[_Sink, _Item]]
+
+
+class Dispatcher:
+    """The front end's side of a connection to the step loop.
+
+    Any thread may start, cancel or abort a job. One at a time may call `receive`.
+    """
+
+    def __init__(self, connection: CoreConnection) -> None:
+        self._connection = connection
+        self._routes: dict[int, _Route] = {}
+        self._unsent: defaultdict[asyncio.AbstractEventLoop | None, _Batch] = defaultdict(list)
+        self._id_lock = threading.Lock()
+        self._next_id = 0
+
+    def start(self, job: Job, sink: _Sink, streamed: bool) -> None:
+        with self._id_lock:
+            job.request_ids = range(self._next_id, self._next_id + len(job.requests))
+            self._next_id = job.request_ids.stop
+        for id, choice in zip(job.request_ids, job.choices, strict=True):
+            self._routes[id] = _Route(choice, sink, streamed)
+        try:
+            self._connection.submit(Submission(job.request_ids, job.arrived, job.requests))
+        except Exception:
+            for id in job.request_ids:
+                self._routes.pop(id, None)
+            raise
+
+    def cancel(self, job: Job) -> None:
+        """Ends a job, with no further output."""
+        self._connection.tell(Cancel(job.request_ids))
+
+    def abort(self, job: Job) -> None:
+        """Ends a job, with a last output for each choice."""
+        self._connection.tell(Abort(job.request_ids))
+
+    def receive(self, report: Report) -> None:
+        """Detokenises a report. It must get each in order, whether or not anyone is reading."""
+        routes = self._routes
+        for id, cached in report.cached_tokens.items():
+            routes[id].choice.cached_tokens = cached
+        for id, scores in report.prompt_scores.items():
+            routes[id].choice.add_scores(scores)
+        if report.tokens:
+            for id, token in zip(report.request_ids, report.tokens, strict=True):
+                routes[id].choice.add(token)
+            self._stream_new_text(report)
+        for id, end in report.ends.items():
+            self._end(routes.pop(id), end)
+        if report.failure:
+            for sink in {route.sink for route in routes.copy().values()}:
+                self._unsent[sink.loop].append((sink, report.failure))
+            routes.clear()
+        self._send()
+
+    def _stream_new_text(self, report: Report) -> None:
+        """Makes the outputs of a step and reports its stops. A last output waits for its `End`."""
+        for id in report.closing:
+            self._routes[id].choice.flush()
+        stops = {}
+        ending = {*report.closing, *report.ends}
+        for id in dict.fromkeys(report.request_ids):
+            choice, sink, streamed = self._routes[id]
+            if choice.stopped:
+                stops[id] = choice.generated
+            elif streamed and id not in ending:
+                self._unsent[sink.loop].append((sink, choice.take_output()))
+        if report.needs_check:
+            self._connection.tell(StopsChecked(stops))
+
+    def _end(self, route: _Route, end: End) -> None:
+        choice, sink, _ = route
+        last: _Item
+        if end.reason in ("cancelled", "error"):
+            last = end.error
+        else:
+            choice.flush()
+            last = choice.take_output("stop" if choice.stopped else end.reason)
+        self._unsent[sink.loop].append((sink, last))
+
+    def _send(self) -> None:
+        """Wakes each event loop once a step, not once a token: every wake hands the GIL over."""
+        while self._unsent:
+            loop, batch = self._unsent.popitem()
+            if loop is None:
+                _put_all(batch)
+            else:
+                with suppress(RuntimeError):  # The loop has closed: nobody is reading.
+                    loop.call_soon_threadsafe(_put_all, batch)
+
+
+def _put_all(batch: _Batch) -> None:
+    for sink, item in batch:
+        sink.put(item)
+
+
+class _StreamBase:
+    """Starts a job, and cancels it if it is closed or dropped before the job's end."""
+
+    def __init__(
+        self, job: Job, streamed: bool, dispatcher: Dispatcher, engine: object, sink: _Sink
+    ) -> None:
+        self.job = job
+        self._dispatcher = dispatcher
+        self._engine = engine  # It would close if it were collected.
+        self._open_choices = 0
+        dispatcher.start(job, sink, streamed)
+        self._open_choices = len(job.choices)
+
+    def close(self) -> None:
+        """Cancels the job. Another thread or task may be waiting for the next output."""
+        if self._open_choices:
+            self._open_choices = 0
+            self._dispatcher.cancel(self.job)
+
+    def _output_or_raise(self, item: _Item, end: type[Exception]) -> Output:
+        if not isinstance(item, Output):
+            self._open_choices = 0
+            raise item or end
+        if item.finish_reason and self._open_choices:
+            self._open_choices -= 1
+        return item
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class Stream(_StreamBase):
+    """An iterator over a job's outputs. Unless `streamed`, each choice has just one."""
+
+    def __init__(self, job: Job, streamed: bool, dispatcher: Dispatcher, engine: object) -> None:
+        self._items: queue.SimpleQueue[_Item] = queue.SimpleQueue()
+        super().__init__(job, streamed, dispatcher, engine, _Sink(self._items.put))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Output:
+        if not self._open_choices:
+            raise StopIteration
+        return self._output_or_raise(self._items.get(), StopIteration)
+
+
+class AsyncStream(_StreamBase):
+    """A `Stream` for the running event loop."""
+
+    def __init__(self, job: Job, streamed: bool, dispatcher: Dispatcher, engine: object) -> None:
+        self._items: asyncio.Queue[_Item] = asyncio.Queue()
+        sink = _Sink(self._items.put_nowait, asyncio.get_running_loop())
+        super().__init__(job, streamed, dispatcher, engine, sink)
+
+    @property
+    def is_open(self) -> bool:
+        return self._open_choices > 0
+
+    @property
+    def unread(self) -> int:
+        return self._items.qsize()
+
+    def abort(self) -> None:
+        """Stops the work. Unlike a closed stream, this one gets a last output for each choice."""
+        self._dispatcher.abort(self.job)
+
+    def abandon(self, error: EngineError) -> None:
+        """Stops the work and drops what is unread. The reader gets `error` next."""
+        self._dispatcher.cancel(self.job)
+        while not self._items.empty():
+            self._items.get_nowait()
+        self._items.put_nowait(error)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Output:
+        if not self._open_choices:
+            raise StopAsyncIteration
+        return self._output_or_raise(await self._items.get(), StopAsyncIteration)

@@ -1,0 +1,134 @@
+"""The front end: the half of an engine that takes prompts and gives back text."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+
+from playhead.errors import RequestError
+from playhead.frontend.core_client import CoreClient
+from playhead.frontend.dispatcher import AsyncStream, Dispatcher
+from playhead.frontend.job import Job, RequestBuilder, UncompiledError
+from playhead.frontend.limits import LogprobBudget
+from playhead.frontend.media_prompts import has_media
+from playhead.frontend.outputs import AdapterInfo
+from playhead.frontend.params import SamplingParams
+from playhead.frontend.prompts import Prompt, check_prompts
+from playhead.frontend.served_model import ServedModel
+from playhead.messages import MetricFamily, Status
+
+
+class Frontend:
+    """Checks, encodes and starts requests. It is all that the HTTP routes know of an engine."""
+
+    def __init__(self, core: CoreClient, dispatcher: Dispatcher) -> None:
+        self.info = core.info
+        self.model = core.info.name
+        self.settings = core.info.settings
+        self.dispatcher = dispatcher
+        self._core = core
+        # Slow work has threads of its own, so that it cannot take those that encode every prompt.
+        self._grammar_threads = ThreadPoolExecutor(2, "playhead-grammars")
+        self._media_threads = ThreadPoolExecutor(2, "playhead-media")
+
+    async def submit(
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams,
+        streamed: bool = True,
+        *,
+        adapter: str | None = None,
+        budget: LogprobBudget | None = None,
+    ) -> AsyncStream:
+        """Starts a job, or raises for a bad one. Close the stream, or use it in `with`."""
+        prompts = check_prompts(prompts)
+        async with self.reserve(count_choices(prompts, params)):
+            start = await self.prepare(prompts, params, streamed, adapter=adapter, budget=budget)
+            return start()
+
+    async def prepare(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        streamed: bool,
+        *,
+        adapter: str | None,
+        budget: LogprobBudget | None,
+        model_defaults: bool = True,
+    ) -> Callable[[], AsyncStream]:
+        """Checks and encodes a job off the event loop, and returns a function that starts it.
+
+        The caller keeps the job's places in the queue meanwhile, with `reserve`.
+        """
+
+        def build(only_cached_grammars: bool) -> Job:
+            builder = RequestBuilder(
+                self._core, params, adapter, budget, model_defaults, only_cached_grammars
+            )
+            return builder.build(prompts)
+
+        part_types = self.info.part_types
+        is_slow = part_types and any(has_media(prompt, part_types) for prompt in prompts)
+        loop = asyncio.get_running_loop()
+        try:
+            job = await loop.run_in_executor(self._media_threads if is_slow else None, build, True)
+        except UncompiledError:
+            job = await loop.run_in_executor(self._grammar_threads, build, False)
+        return partial(AsyncStream, job, streamed, self.dispatcher, self)
+
+    def reserve(self, requests: int) -> AbstractAsyncContextManager[None]:
+        """Keeps places in the queue while requests are prepared, or raises if it is full."""
+        return self._core.reserve(requests)
+
+    def served_model(self, adapter: str | None = None) -> ServedModel:
+        """Returns the tokenizer, template and defaults of an adapter, or of the base model."""
+        if adapter is None:
+            return self._core.served_model
+        return self._core.registry.find(adapter).served_model
+
+    @property
+    def adapters(self) -> Mapping[str, AdapterInfo]:
+        """The adapters that are loaded now, by name."""
+        return self._core.registry.listed()
+
+    def has_adapter(self, name: str) -> bool:
+        return name in self._core.registry
+
+    def find_adapter(self, name: str) -> AdapterInfo:
+        """Returns a loaded adapter's description, or raises `UnknownAdapterError`."""
+        return self._core.registry.find(name).info
+
+    async def load_adapter(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        *,
+        pinned: bool | None = None,
+        load_inplace: bool = False,
+    ) -> AdapterInfo:
+        """Loads a PEFT folder, or one on the hub, while other requests run."""
+        path = os.fspath(path)
+        return await self._core.load_adapter(name, path, pinned=pinned, load_inplace=load_inplace)
+
+    async def unload_adapter(self, name: str) -> None:
+        """Removes an adapter's name. Requests that have started end on the weights they had."""
+        await self._core.unload_adapter(name)
+
+    async def status(self) -> Status:
+        return await self._core.status()
+
+    async def metrics(self) -> list[MetricFamily]:
+        return await self._core.metrics()
+
+    async def flush_cache(self) -> None:
+        """Empties the prefix cache, before any job that is submitted afterwards."""
+        await self._core.flush_cache()
+
+
+def count_choices(prompts: Sequence[Prompt], params: SamplingParams) -> int:
+    """Returns how many requests a job makes, each of which takes a place in the queue."""
+    if not isinstance(params, SamplingParams):
+        raise RequestError("params", f"must be one SamplingParams, not {type(params).__name__}")
+    return len(prompts) * params.n
