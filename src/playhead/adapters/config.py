@@ -44,11 +44,15 @@ _MOST_PATTERNS = 4096
 
 
 class Update(NamedTuple):
+    """The rank of one module's low-rank update, and the factor that it is multiplied by."""
+
     rank: int
     scale: float
 
 
 class LoraConfig:
+    """The checked contents of `adapter_config.json`."""
+
     def __init__(self, config: Config) -> None:
         config.expect("peft_type", "LORA")
         for field, value in config.fields.items():
@@ -75,7 +79,7 @@ class LoraConfig:
         self._parameters = tuple(f".{name}" for name in config.texts("target_parameters"))
 
     def updates(self, modules: Sequence[str]) -> dict[str, Update]:
-        """The rank and the scale of each of these modules."""
+        """Finds the rank and the scale of each of these modules."""
         targets = [f"{m}.weight" if self.targets_parameter(f"{m}.weight") else m for m in modules]
         ranks = self._by_pattern("rank_pattern", Config.integer, targets)
         alphas = self._by_pattern("alpha_pattern", _alpha, targets)
@@ -93,7 +97,7 @@ class LoraConfig:
         return module.endswith(self._saved)
 
     def trained_tokens(self, modules: list[str]) -> list[int]:
-        """The ids whose rows were trained in any of these modules, which share a weight."""
+        """Lists the ids whose rows were trained in any of these modules, which share a weight."""
         field = "trainable_token_indices"
         if not isinstance(self.config.fields.get(field), dict):
             return self.config.token_ids(field)
@@ -102,7 +106,7 @@ class LoraConfig:
         return by_module.token_ids(next(keys, ""))
 
     def match(self, field: str, patterns: Sequence[str], names: Sequence[str]) -> dict[str, int]:
-        """`first_matches`, for patterns that were made from `field`."""
+        """Calls `first_matches`, and blames `field` for a pattern that cannot be matched."""
         if len(patterns) > _MOST_PATTERNS:
             self.config.refuse(field, f"may hold at most {_MOST_PATTERNS} patterns")
         try:

@@ -93,7 +93,7 @@ class FileStore:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """Leaves the old content or the new, whenever the process ends. `sync_folder` comes next."""
+    """Replaces a file atomically, whenever the process ends. Call `sync_folder` after it."""
     with _written(path.parent, [content]) as copy:
         copy.replace(path)
 

@@ -24,7 +24,9 @@ _MASKED = -1e30  # Finite, so that a penalty or a temperature cannot make it NaN
 
 @dataclass(frozen=True)
 class Patch:
-    """y = (W x + scale * up (down x)) * output_scale + bias
+    """What an adapter does to one module.
+
+    y = (W x + scale * up (down x)) * output_scale + bias
 
     W is `weight` or the base's, with `rows` in place of its rows `row_ids`, and zeros past its end.
     `bias` replaces the base's. An embedding's x is one-hot, and its `down` is transposed. A norm's
@@ -43,6 +45,8 @@ class Patch:
 
 @dataclass(frozen=True)
 class Adapter:
+    """An adapter's patches by module, and the size of its vocabulary."""
+
     vocab: int
     patches: Mapping[str, Patch]
 
@@ -96,7 +100,7 @@ def _joined_rows(site: Site, base: BaseRows, whole: Weight, first: int, end: int
 
 
 def _cut_patches(site: Site, patch: Patch, base: BaseRows) -> dict[str, Patch]:
-    """A transposed cut makes keys, where a bias adds the same to every score and so nothing."""
+    """Cuts a patch as its weight is cut. A bias on keys adds alike to all scores, so it goes."""
     merged = None
     # Neither a scale on what becomes an input nor a replaced column is a low-rank update.
     if patch.weight or patch.rows is not None or patch.output_scale is not None:
@@ -126,10 +130,11 @@ def _cut_patches(site: Site, patch: Patch, base: BaseRows) -> dict[str, Patch]:
 
 
 def _replacement(site: Site, trained: Trained, base: BaseRows) -> Patch:
-    """PEFT saves a whole table to add one token. Only the rows that differ need to be kept."""
+    """Patches a saved weight, keeping only the rows that differ: PEFT saves whole tables."""
     rows: dict[int, Floats] = {}
     weight = trained.weight
-    if weight and (changed := _changed_rows(site.module.weight, weight, base)) is not None:
+    changed = _changed_rows(site.module.weight, weight, base) if weight else None
+    if weight and changed is not None:
         rows = dict(zip(changed, weight.floats(changed), strict=True))
         weight = None
     if trained.token_rows:
@@ -141,7 +146,7 @@ def _replacement(site: Site, trained: Trained, base: BaseRows) -> Patch:
 
 
 def _changed_rows(held: Weight, saved: Tensor, base: BaseRows) -> list[int] | None:
-    """None if they are too many to be worth it."""
+    """Lists the saved rows that differ from the base's, or None if they are too many."""
     shared = min(held.shape[0], len(saved.raw))
     changed = list(range(shared, len(saved.raw)))
     for first, end in _runs(shared):
@@ -153,7 +158,7 @@ def _changed_rows(held: Weight, saved: Tensor, base: BaseRows) -> list[int] | No
 
 
 def _differs(saved: Floats, held: Floats, dtype: str) -> Array:
-    """By more than storing the saved rows as the base's are stored would change them."""
+    """Marks the rows that differ by more than the base's own rounding would explain."""
     blocks = np.arange(0, saved.shape[1], BLOCK_INPUTS)
     gaps = np.maximum.reduceat(np.abs(saved - held), blocks, 1)
     if dtype == "int8":
@@ -180,7 +185,7 @@ def _bias(site: Site, trained: Trained, base: BaseRows, vocab: int) -> Floats | 
 def _updated_norms(
     site: Site, trained: Trained, base: BaseRows, down: Floats, up: Floats
 ) -> Floats:
-    """DoRA's norm of each output of W + sBA. In float64, so no BLAS's order of sums shows."""
+    """Computes DoRA's norm of each output of W + sBA, in float64 so that no BLAS's order shows."""
     table = site.kind == "embedding"
     left, right = (down.T, up.T) if table else (up, down)
     scaled = trained.scale * right.astype(np.float64)
@@ -199,7 +204,7 @@ def _updated_norms(
 
 
 def halved(matrix: Floats) -> tuple[NDArray[np.float16], float]:
-    """As float16, with a power of two taken out so that nothing overflows or fades to zero."""
+    """Converts to float16, and returns the power of two taken out to keep it in range."""
     exponent = math.frexp(max(matrix.max(), -matrix.min()))[1] - 8
     return np.ldexp(matrix, -exponent).astype(np.float16), 2.0**exponent
 

@@ -26,7 +26,7 @@ class PatternError(ValueError):
 
 
 def first_matches(patterns: Sequence[str], names: Sequence[str]) -> dict[str, int]:
-    """For each name that a pattern matches whole, the index of the first that does."""
+    """Finds, for each name that a pattern matches whole, the index of the first that does."""
     if not patterns:
         return {}
     indices: Sequence[int | None]
@@ -38,7 +38,7 @@ def first_matches(patterns: Sequence[str], names: Sequence[str]) -> dict[str, in
 
 
 def _linear_matchers(patterns: Sequence[str]) -> list[Callable[[str], bool]] | None:
-    """None if a pattern has syntax that Rust's engine lacks, such as look-around."""
+    """Compiles the patterns for Rust's engine, or gives None if one has look-around or the like."""
     try:
         from pydantic_core import SchemaError, SchemaValidator, core_schema
     except ImportError:  # The engine runs without the server's packages.

@@ -46,6 +46,8 @@ class Trained:
 
 @dataclass(frozen=True)
 class PeftAdapter:
+    """An adapter's checked tensors by module, its vocabulary's size, and its digest."""
+
     modules: Mapping[str, Trained]
     vocab: int
     digest: str
@@ -62,6 +64,8 @@ def read_peft(folder: Folder, graph: Graph) -> PeftAdapter:
 
 
 class _Reader:
+    """Matches an adapter's tensors with a graph's modules, and refuses any that do not fit."""
+
     def __init__(
         self, source: str, config: LoraConfig, tensors: Mapping[str, StoredTensor], graph: Graph
     ) -> None:
@@ -116,7 +120,8 @@ class _Reader:
         name, shape = site.module.name, site.module.weight.shape
         keys, trained = self._keys.get(name, {}), Trained()
         own = self._own_weight(name)
-        if key := own or next(self._shared(site, "base_weight", "weight"), None):
+        key = own or next(self._shared(site, "base_weight", "weight"), None)
+        if key:
             if site.has_vocab_rows:
                 shape = (self._vocab_rows(key), shape[1])
             trained = replace(trained, weight=self._tensor(key, shape))
@@ -171,7 +176,7 @@ class _Reader:
         return _first(self._keys.get(module, {}), *roles)
 
     def _shared(self, site: Site, *roles: str) -> Iterator[str]:
-        """The keys that apply to this module from any that shares its weight, its own first."""
+        """Yields the keys of the modules that share this one's weight, its own first."""
         for module in site.sharers:
             keys = self._keys.get(module, {})
             yield from (
@@ -186,7 +191,7 @@ class _Reader:
         return rows
 
     def _token_owner(self, site: Site) -> str | None:
-        """A tied head follows the embedding's trained tokens, but not the other way round."""
+        """Names the table whose trained tokens apply. A tied head follows the embedding's."""
         owners = {"head": site.sharers, "embedding": site.sharers[:1]}.get(site.kind, [])
         return next((name for name in owners if "token_rows" in self._keys.get(name, {})), None)
 
@@ -220,7 +225,7 @@ def _first(keys: Mapping[str, str], *roles: str) -> str | None:
 
 
 def _digest(modules: Mapping[str, Trained]) -> str:
-    """Covers what changes the computation and nothing else: no name, path, date or key order."""
+    """Hashes what changes the computation, and no name, path, date or order of keys."""
     digest = hashlib.sha256()
     for name, trained in sorted(modules.items()):
         for part, value in vars(trained).items():

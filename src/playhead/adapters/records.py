@@ -23,6 +23,8 @@ class LaunchFlag:
 
 @dataclass(frozen=True)
 class Load:
+    """The adapter that a name was last loaded with."""
+
     path: str  # As replies show it.
     source: str | None  # The folder that it was read from; None for the hub.
     lora_root: str | None  # The one that allowed it.
@@ -33,6 +35,8 @@ class Load:
 
 @dataclass(frozen=True)
 class Record:
+    """The last change that was made to one adapter's name."""
+
     name: str
     order: int  # Among the names, as /v1/models lists them.
     flag: LaunchFlag | None  # The one that the change overrode.
@@ -43,7 +47,7 @@ class Record:
         return list(self.load.files.values()) if self.load else []
 
     def stands_against(self, flag: LaunchFlag | None) -> bool:
-        """False if the name's launch flag was added, changed or removed after this change."""
+        """Whether this change still holds: the name's launch flag is as it was at the time."""
         if self.flag and flag:
             return self.flag.is_like(flag)
         return self.flag is flag

@@ -9,6 +9,8 @@ from playhead.graph.ops import Graph, Module
 
 @dataclass(frozen=True)
 class Site:
+    """A module that an adapter may change."""
+
     module: Module
     kind: Literal["embedding", "head", "linear", "norm"]
     width: int  # Of what the op computes from it. The head's includes the spare ids.
@@ -47,7 +49,7 @@ def list_sites(graph: Graph) -> dict[str, Site]:
 
 
 def drafting_modules(graph: Graph) -> set[str]:
-    """The modules that no logit depends on: an MTP layer's, which PEFT never sees."""
+    """Names the modules that no logit depends on: an MTP layer's, which PEFT never sees."""
     needed = {value for op in graph.head for value in op.inputs}
     scoring = [module for op in graph.head for module in op.modules]
     for op in reversed(graph.body):

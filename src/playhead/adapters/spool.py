@@ -21,7 +21,7 @@ Extent = tuple[int, int]  # Start and end.
 
 
 class Spool:
-    """One file with no name, so nothing is left behind however the process ends."""
+    """A temporary file for evicted adapters. It has no name, so no crash leaves it behind."""
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
@@ -31,7 +31,7 @@ class Spool:
         self.size = 0
 
     def store(self, adapter: Adapter) -> "Spooled":
-        """The space is reused once the result is dropped."""
+        """Writes an adapter to the file. Its space is reused once the result is dropped."""
         buffers: list[pickle.PickleBuffer] = []
         # Only the arrays go to disk: what is unpickled never leaves this process's memory.
         outline = pickle.dumps(adapter, protocol=5, buffer_callback=buffers.append)
@@ -69,6 +69,8 @@ class Spool:
 
 
 class Spooled:
+    """One adapter's place in the spool."""
+
     def __init__(self, file: IO[bytes], start: int, outline: bytes, pieces: list[Extent]) -> None:
         self._file = file
         self._start = start

@@ -11,14 +11,15 @@ from playhead.graph.ops import Graph
 
 
 def stack(own: Adapter, named: Adapter, graph: Graph) -> Adapter:
-    """As PEFT applies them in this order: the low-rank updates add, and DoRA scales their sum."""
+    """Joins two adapters as PEFT does: the low-rank updates add, and DoRA scales their sum."""
     patches, table = {**own.patches, **named.patches}, graph.body[0].modules[0].name
     for module in own.patches.keys() & named.patches.keys():
-        patches[module] = _both(module, own.patches[module], named.patches[module], module == table)
+        first, second = own.patches[module], named.patches[module]
+        patches[module] = _stacked(module, first, second, is_table=module == table)
     return Adapter(named.vocab, patches)
 
 
-def _both(module: str, first: Patch, second: Patch, is_table: bool) -> Patch:
+def _stacked(module: str, first: Patch, second: Patch, is_table: bool) -> Patch:
     others = (first.weight, first.rows, first.output_scale, first.bias)
     if first.up is None or first.down is None or any(each is not None for each in others):
         raise ModelError(f"both adapters change {module}, and the model's own is not plain LoRA")

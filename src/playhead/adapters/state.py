@@ -198,7 +198,7 @@ def _put(path: Path, record: Record | None) -> None:
 
 
 def _take_lock(descriptor: int, patience: float) -> bool:
-    """The kernel lets go of this lock when its process ends, however that happens."""
+    """Locks the folder. The kernel lets go when this process ends, however that happens."""
     deadline = time.monotonic() + patience
     while True:
         try:

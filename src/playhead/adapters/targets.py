@@ -39,6 +39,8 @@ def check_against_config(
 
 
 class _Check:
+    """Works out which modules PEFT would adapt or save, to compare with the file's tensors."""
+
     def __init__(
         self,
         config: LoraConfig,

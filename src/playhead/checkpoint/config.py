@@ -21,7 +21,7 @@ def decode_object(content: bytes, source: str) -> dict[str, Any]:
 
 
 class Config:
-    """A field that is absent or null takes the default; with no default it is required."""
+    """A JSON object's fields. One that is absent or null takes the default, or is required."""
 
     def __init__(self, fields: Mapping[str, Any], source: str, prefix: str = "") -> None:
         self.fields = fields

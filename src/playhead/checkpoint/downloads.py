@@ -97,11 +97,11 @@ def _counting_bar(file: str, written: dict[str, int], received: dict[str, int]) 
             written[file] += int(n or 0)
 
         def update_transfer(self, n: float | None = 1) -> None:
-            """Xet storage writes bytes long after they arrive, and reports both."""
+            """Counts bytes as they arrive. Xet storage writes them long after."""
             received[file] += int(n or 0)
 
         def set_transfer_postfix_str(self, postfix: str, refresh: bool = False) -> None:
-            """Xet storage calls this on any bar that has `update_transfer`."""
+            """Does nothing. Xet storage calls it on any bar that has `update_transfer`."""
 
     return CountingBar
 

@@ -33,7 +33,7 @@ class Folder:
         return self._fetch(file)
 
     def names(self) -> set[str]:
-        """Lists its files, without downloading them."""
+        """Lists the folder's files, without downloading them."""
         return {path.name for path in self.path.glob("*")}
 
     def require(self, file: str) -> Path:

@@ -63,7 +63,7 @@ class _Repository:
             _write_ref(self._whole_ref, commit)
 
     def ask_hub(self, first_file: str) -> "HubFolder":
-        """The commit that the revision is at now, with `first_file` downloaded."""
+        """Asks for the revision's latest commit, and downloads its `first_file`."""
         commit = self.revision
         if not self._is_pinned:
             commit = ask(lambda: hub.HfApi().repo_info(self.name, revision=self.revision)).sha or ""
@@ -212,7 +212,7 @@ def _best_cached(repository: _Repository, first_file: str) -> HubFolder | None:
 
 
 def _hub_answer(error: BaseException | None) -> HfHubHTTPError | None:
-    """The HTTP error behind an error, which the client may have worded as a lost connection."""
+    """Finds the HTTP error behind an error, which the client may word as a lost connection."""
     while error and not isinstance(error, HfHubHTTPError):
         error = error.__cause__
     return error if isinstance(error, HfHubHTTPError) else None

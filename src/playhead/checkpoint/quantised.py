@@ -24,7 +24,9 @@ class Arrangement:
 
 @dataclass(frozen=True)
 class Quantised:
-    """weight[n, k] = (number[n, k] - zeros[n, groups[k]]) * scales[n, groups[k]] * input_scales[k]
+    """A quantised matrix, as a description of where its numbers are stored.
+
+    weight[n, k] = (number[n, k] - zeros[n, groups[k]]) * scales[n, groups[k]] * input_scales[k]
 
     Number [n, k] starts at bit `output_bits[n] + input_bits[k]` of the data, which covers every
     format's order without a copy. Integers are unsigned.
@@ -51,7 +53,7 @@ class Quantised:
         return Packing(group, depth, has_zeros=self.zeros is not None, wide_scales=not narrow)
 
     def take(self, indices: Sequence[int], axis: int) -> "Quantised":
-        """Some outputs, or on axis 1 some inputs, with no copy of the numbers."""
+        """Selects some outputs, or on axis 1 some inputs, with no copy of the numbers."""
         if axis == 0:
             part, kept = replace(self, output_bits=self.output_bits[indices]), np.asarray(indices)
         else:
@@ -92,6 +94,6 @@ def row_major_bits(outputs: int, inputs: int, width: int, row_bytes: int) -> tup
 
 
 def _fp8_values() -> Array:
-    """An e4m3 number's bits, moved to their places in a float16, stand for 1/256 of it."""
+    """Lists each e4m3 code's value. Its bits, placed in a float16, stand for 1/256 of that."""
     codes = np.arange(256, dtype=np.uint16)
     return (codes >> 7 << 15 | (codes & 0x7F) << 7).view(np.float16).astype(np.float32) * 256

@@ -52,6 +52,8 @@ _VARIANT = re.compile(
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """An array in memory, with the name of its type."""
+
     dtype: str
     raw: Array  # For a type that NumPy lacks, its bits.
 
@@ -78,6 +80,8 @@ class Stamp(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor's place in a safetensors file."""
+
     path: Path
     stamp: Stamp  # Of the file whose header described it.
     start: int
@@ -86,7 +90,7 @@ class StoredTensor:
     shape: tuple[int, ...]
 
     def read(self) -> Tensor:
-        """A read-only view of the file, which is unmapped when the tensor is dropped."""
+        """Maps a read-only view of the file, which is unmapped when the tensor is dropped."""
         try:
             raw = np.frombuffer(self._map() if self.size else b"", _held_as(self.dtype))
         except OSError as error:
@@ -94,7 +98,7 @@ class StoredTensor:
         return Tensor(self.dtype, raw.reshape(self.shape))
 
     def copy(self) -> Tensor:
-        """For a file that may be overwritten, which would crash a process that had it mapped."""
+        """Reads a copy. A process that has a file mapped crashes if the file is overwritten."""
         raw = np.empty(self.size, np.uint8)
         with self.path.open("rb") as file:
             read_into(file.fileno(), raw.data, self.start)
@@ -159,7 +163,7 @@ def weight_files(folder: Folder) -> list[str]:
 
 
 def _first_weight_file(folder: Folder) -> str:
-    """The one file of weights, or the index of the shards. A variant counts if it stands alone."""
+    """Names the one file of weights, or the shards' index. A variant counts if it is alone."""
     config = Config(folder.read_json("config.json", optional=True), f"{folder.name}: config.json")
     if config.has("transformers_weights"):
         return config.text("transformers_weights")

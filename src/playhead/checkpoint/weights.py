@@ -21,6 +21,8 @@ UNPACKED = "float16"  # The type of the cuts of a quantised matrix.
 
 
 class Weights:
+    """A checkpoint's tensors, and which of them the graphs have used."""
+
     def __init__(
         self, name: str, tensors: Mapping[str, StoredTensor], format: Format | None = None
     ) -> None:
@@ -32,7 +34,7 @@ class Weights:
         self._whole: tuple[Weight, Tensor] | None = None
 
     def bind(self, graph: Graph) -> Graph:
-        """The same graph, with each weight named and typed as it is stored."""
+        """Returns the graph with each weight named and typed as it is stored."""
         sharers: dict[str, list[str]] = {}
         for module in graph.modules():
             sharers.setdefault(module.weight.name, []).append(f"{module.name}.weight")
@@ -52,12 +54,11 @@ class Weights:
         return graph.map_modules(bound)
 
     def check_all_used(self, spare: tuple[str, ...]) -> None:
-        """Once every graph is bound. `spare` are the starts of names that may be left over."""
+        """Refuses a tensor that no bound graph uses, unless its name starts with a `spare` one."""
         inert = _DERIVED + (_CACHE_SCALES if self._format else ())
         left = self._tensors.keys() - self._used
-        if unused := [
-            name for name in left if not (name.endswith(inert) or name.startswith(spare))
-        ]:
+        unused = [name for name in left if not (name.endswith(inert) or name.startswith(spare))]
+        if unused:
             more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise ModelError(
                 f"{self._name}: tensor {min(unused)!r}{more} would go unused; "
@@ -75,13 +76,13 @@ class Weights:
         return Tensor("float32", found.floats() + weight.offset) if weight.offset else found
 
     def plain(self, weight: Weight) -> StoredTensor | None:
-        """The tensor that holds a weight, if it holds exactly that weight's numbers."""
+        """Finds the tensor that holds exactly a weight's numbers, if there is one."""
         is_derived = weight.cut or weight.shard or weight.offset or weight.packing
         stored = self._tensors.get(weight.name)
         return stored if stored and stored.dtype in FLOAT_DTYPES and not is_derived else None
 
     def _read_whole(self, whole: Weight) -> Tensor:
-        """Its cuts are read one after another, so the last one is kept."""
+        """Reads a matrix that is used in cuts, and keeps it for the cuts that follow."""
         if not self._whole or self._whole[0] != whole:
             stored = self.plain(whole)
             found = stored.copy() if stored else self.read(whole)  # What is kept is not mapped.
@@ -100,7 +101,7 @@ class Weights:
         return quantised.take(part.indices, part.axis) if quantised and part else quantised
 
     def _accept_zeros(self, name: str) -> None:
-        """Older quantisers gave every linear a bias, of zeros where the model has none."""
+        """Accepts a bias of zeros, which older quantisers gave every linear that had none."""
         stored = self._tensors.get(name)
         if stored and stored.dtype in FLOAT_DTYPES and not stored.read().floats().any():
             self._used.add(name)
@@ -110,7 +111,7 @@ class Weights:
         return any(spelling in self._tensors for spelling in spellings)
 
     def _pick(self, own: str, sharers: list[str]) -> str:
-        """Tied modules share the first copy that is stored, unless their own differs from it."""
+        """Names a tied module's tensor: the first copy that is stored, unless its own differs."""
         first = next(filter(self._stores, sharers), sharers[0])
         if own == first or not self._stores(own):
             return first
@@ -133,7 +134,8 @@ class Weights:
         where = f"{self._name}: tensor {weight.name!r}"
         if stored is None:
             raise ModelError(f"{where} is missing")
-        if stored.shape != (shape := weight.shard.whole if weight.shard else weight.shape):
+        shape = weight.shard.whole if weight.shard else weight.shape
+        if stored.shape != shape:
             raise ModelError(f"{where} is {stored.shape}, but config.json implies {shape}")
         if stored.dtype not in FLOAT_DTYPES:
             raise ModelError(f"{where} is {stored.dtype}; it must be {', '.join(FLOAT_DTYPES)}")
@@ -141,7 +143,7 @@ class Weights:
 
 
 class StoredRows:
-    """Rows of whole weights, from the files, for when no one process holds them."""
+    """Reads rows of whole weights from the files, for when no one process holds them."""
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights

@@ -40,6 +40,8 @@ _GLM = _V3 | {
 
 
 class _Latent(DenseDecoder):
+    """A decoder with MLA. Its `head_dim` is the part of a head that RoPE turns."""
+
     def __init__(self, config: Config, routing: Routing) -> None:
         config.expect("moe_layer_freq", 1)
         if config.has("index_topk"):

@@ -27,6 +27,8 @@ class Variant:
 
 
 class DenseDecoder:
+    """Records a decoder's graph from its config, with a method for each part that may differ."""
+
     gelu: ClassVar[bool] = False
     norm_offset: ClassVar[float] = 0
 
@@ -51,7 +53,8 @@ class DenseDecoder:
             config.refuse("head_dim", "must be even, and at most 4096")
         self.windows = self.read_windows()
         self.rotaries = self.read_rotaries()
-        if len({each.short_context for each in self.rotaries if each and each.short_context}) > 1:
+        original_lengths = {rotary.short_context for rotary in self.rotaries if rotary} - {0}
+        if len(original_lengths) > 1:
             config.refuse("rope_parameters", "must give LongRoPE one original length in all layers")
         self.g = Recorder()
 

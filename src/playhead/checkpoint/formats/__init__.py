@@ -43,7 +43,8 @@ def read_format(folder: Folder, config: Config) -> Format | None:
         for field in ("quantization_config", "compression_config"):
             if (settings := section.section(field)).fields:
                 return _open(folder, settings, "modelopt" if settings.has("quant_algo") else None)
-    if isinstance(mlx := config.fields.get("quantization"), dict) and "bits" in mlx:
+    mlx = config.fields.get("quantization")
+    if isinstance(mlx, dict) and "bits" in mlx:
         config.refuse("quantization", "is not supported: it is MLX's format")
     if folder.find(_MODELOPT_FILE):
         return _open_modelopt(_read_file(folder, _MODELOPT_FILE))
@@ -71,7 +72,7 @@ def _open(folder: Folder, config: Config, default_method: str | None) -> Format 
 
 
 def _open_modelopt(config: Config) -> Format | None:
-    """NVIDIA's Model Optimizer stores FP8 as the others do. Its other algorithms are refused."""
+    """Opens the FP8 of NVIDIA's Model Optimizer, and refuses its other algorithms."""
     if config.has("quantization"):
         config = config.section("quantization")
     if "quant_algo" not in config.fields:

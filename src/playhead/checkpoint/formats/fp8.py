@@ -60,7 +60,7 @@ def open_fp8(parts: Parts, blocks: Iterable[Block]) -> Quantised | None:
 
 
 def block_scales(parts: Parts, part: str, blocks: Iterable[Block]) -> tuple[Floats, int]:
-    """[output, group] scales and the size of a group, from whichever block fits the tensor."""
+    """Reads the [output, group] scales and a group's size, by the block that fits the tensor."""
     scales, outputs, inputs = parts.scales(part), parts.outputs, parts.inputs
     scales = scales.reshape(-1, 1) if scales.ndim < 2 else scales
     fitting = {

@@ -14,6 +14,8 @@ from playhead.step import ceil_div
 
 
 class Parts:
+    """The stored tensors of one linear, such as `qweight` and `scales`, and which are used."""
+
     def __init__(
         self, source: str, tensors: Mapping[str, StoredTensor], module: str, shape: tuple[int, ...]
     ) -> None:
@@ -55,7 +57,7 @@ class Parts:
         return scales
 
     def groups(self, part: str, size: int) -> NDArray[np.int64]:
-        """Each input's group: as the tensor lists them if there is one, or else in order."""
+        """Finds each input's group: as the tensor lists them if there is one, or else in order."""
         if not self.find(part):
             return np.arange(self.inputs) // size
         listed = self.take(part, ["int32", "int64"], (self.inputs,)).read().raw.astype(np.int64)
@@ -83,6 +85,8 @@ def skipped_modules(config: Config, *fields: str) -> tuple[str, ...]:
 
 
 class Format(Protocol):
+    """A reader of one quantised format."""
+
     @property
     def name(self) -> str: ...
 
@@ -90,11 +94,11 @@ class Format(Protocol):
     def scheme(self) -> Scheme: ...
 
     def open(self, parts: Parts) -> Quantised | None:
-        """None for a module that was left unquantised."""
+        """Describes a linear's quantised weight, or gives None if it was left in floats."""
 
 
 def split_words(words: Array, width: int) -> NDArray[np.uint8]:
-    """The numbers in each row of 32-bit words, lowest bits first."""
+    """Unpacks the numbers in each row of 32-bit words, lowest bits first."""
     octets = np.ascontiguousarray(words).view(np.uint8)
     if width == 8:
         return octets
