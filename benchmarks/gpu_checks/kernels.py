@@ -22,7 +22,7 @@ from gpu_checks.results import Result, attempted, failure
 from gpu_checks.start import release_memory
 from gpu_checks.timing import Ceilings, ColdTimer, cold_timer, measure_ceilings
 from gpu_checks.torch_ops import TorchOps
-from gpu_checks.workers import FusedRope
+from gpu_checks.workers import Turn
 from playhead import Engine, SamplingParams
 from playhead.graph import ops
 from playhead.graph.ops import Op, Value, signature
@@ -37,7 +37,7 @@ _NUMBER_BYTES = 2  # Of activations and of adapters.
 Row = dict[str, Any]
 
 
-def measure_kernels(case: Case, folder: Path) -> Iterator[Result | FusedRope]:
+def measure_kernels(case: Case, folder: Path) -> Iterator[Result | Turn]:
     case = replace(case, layers=case.layers or min(FEW_LAYERS, case.config()["num_hidden_layers"]))
     model = RepeatedModel(case, folder)
     model.write_adapters()
@@ -50,7 +50,7 @@ def measure_kernels(case: Case, folder: Path) -> Iterator[Result | FusedRope]:
         each.warm_up()
     release_memory(case)
 
-    yield FusedRope()
+    yield Turn()
     ceilings = measure_ceilings(case)
     yield ceilings.result()
     table: dict[str, dict[str, Row]] = defaultdict(dict)

@@ -12,18 +12,18 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from gpu_checks.forms import Case, Load
 from gpu_checks.results import Result, attempted
 from gpu_checks.timing import synchronize
-from gpu_checks.workers import FusedRope
+from gpu_checks.workers import Turn
 
 _STEPS = 16  # Of decode.
 
 
-def measure_transformers(case: Case, folder: Path) -> Iterator[Result | FusedRope]:
+def measure_transformers(case: Case, folder: Path) -> Iterator[Result | Turn]:
     config = AutoConfig.for_model(case.form.model_type, **case.config(), eos_token_id=None)
     MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]  # This imports the model, which needs no turn.
     # It would plan anew for each length, which costs a real user more than it gains.
     torch.backends.cuda.enable_cudnn_sdp(False)
     synchronize(case.device)
-    yield FusedRope()
+    yield Turn()
     with torch.device(case.device):
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, case.dtype))  # type: ignore[no-untyped-call]
     for load in case.loads:

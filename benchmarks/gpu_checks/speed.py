@@ -18,7 +18,7 @@ from gpu_checks.repeated import FEW_LAYERS, RepeatedModel
 from gpu_checks.results import Result, attempted, failure
 from gpu_checks.start import Start, release_memory
 from gpu_checks.timing import Ceilings, measure_ceilings, synchronize
-from gpu_checks.workers import FusedRope
+from gpu_checks.workers import Turn
 from playhead import Engine, Settings
 from playhead.runtime.runner import play
 
@@ -26,14 +26,14 @@ _SLOWEST_LISTED = 10
 _SLOWEST_PRINTED = 4
 
 
-def measure_speed(case: Case, folder: Path) -> Iterator[Result | FusedRope]:
+def measure_speed(case: Case, folder: Path) -> Iterator[Result | Turn]:
     """A few layers compile all the kernels, beside the other cases. The rest needs the device."""
     model, settings = RepeatedModel(case, folder), settings_for(case)
     model.write_adapters()
     yield _first_start(case, model, settings)
     release_memory(case)
 
-    yield FusedRope()
+    yield Turn()
     ceilings = measure_ceilings(case)
     yield ceilings.result()
     with Start(case) as start:

@@ -34,7 +34,7 @@ _REPORTED_FAILURE = 3  # An exit code that neither Python nor a signal gives.
 _UNWANTED = ("accelerate", "peft", "scipy", "sklearn", "timm", "torchaudio", "torchvision")
 
 
-class FusedRope:
+class Turn:
     """A task yields this to wait until no other process is using the device."""
 
 
@@ -105,7 +105,7 @@ class Worker:
         """Returns whether it has asked for its turn in time. Raises `EOFError` if it has ended."""
         while self._pipe.poll(max(0, min(patience, until - time.monotonic()))):
             message = self._pipe.recv()
-            if isinstance(message, FusedRope):
+            if isinstance(message, Turn):
                 return True
             if message:
                 self.failures.append(message)
@@ -187,7 +187,7 @@ def _work(task: str, folder: Path, pipe: Connection) -> None:
         _prepare(case)
         with _past_self_check(case, write):
             for result in pkgutil.resolve_name(task)(case, folder):
-                if isinstance(result, FusedRope):
+                if isinstance(result, Turn):
                     pipe.send(result)
                     pipe.recv()
                 else:
