@@ -17,9 +17,11 @@ bool all_sized(size_t size, const Spans&... spans) {
 void StepBuffers::check_shapes() const {
   const int seats = history.rows;
   require(pages > 0 && below(pages, INT32_MAX / kPageSize) && counts.size() == 3 &&
-              !sequence_offsets.empty() && below(context(), 1 << 30),
+              !sequence_offsets.empty() && seats > 0 && page_table.rows >= seats &&
+              below(context(), 1 << 30),
           "step buffers: a size is out of range");
-  require(all_sized(token_positions.size(), token_slots, token_seats, token_supplies),
+  require(all_sized(token_positions.size(), token_seats, token_supplies) &&
+              slots_in(0).size() >= token_positions.size(),
           "step buffers: the token arrays differ in length");
   require(all_sized(row_tokens.size(), row_masks, sampled_ids, sampled_logprobs) &&
               top_ids.rows == max_rows() && top_logprobs.rows == max_rows() &&
@@ -27,9 +29,9 @@ void StepBuffers::check_shapes() const {
           "step buffers: the row arrays differ in shape");
   require(all_sized(seats, adapter_slot, bias_count, prompt_length, long_rope, top_k, top_count,
                     temperature, top_p, min_p, presence_penalty, frequency_penalty,
-                    repetition_penalty, seed) &&
-              page_table.rows == seats && bias_ids.rows == seats && bias_values.rows == seats &&
-              bias_ids.width == bias_values.width,
+                    repetition_penalty, seed, state_from, state_to) &&
+              page_table.rows % seats == 0 && state_table.rows == seats && bias_ids.rows == seats &&
+              bias_values.rows == seats && bias_ids.width == bias_values.width,
           "step buffers: the seat arrays differ in shape");
   require(page_table.width >= ceil_div(context(), kPageSize),
           "step buffers: the page table is shorter than the context");
@@ -49,8 +51,12 @@ void StepBuffers::check_body(Vocabs vocabs) const {
   for (int token = 0; token < tokens(); token++) {
     const int vocab = check_place(token, vocabs);
     require(below(token_id(token), vocab), "step: a token id is outside the vocabulary");
-    require(below(token_slots[token], pages * kPageSize), "step: a slot is out of range");
     require(below(token_supplies[token], supplied.rows + 1), "step: an embedding is out of range");
+  }
+  for (int table = 0; table < tables(); table++) {
+    for (const int slot : slots_in(table).first(tokens())) {
+      require(below(slot, pages * kPageSize), "step: a slot is out of range");
+    }
   }
   require(sequence_offsets[0] == 0 && sequence_offsets[sequences()] == tokens(),
           "step: the sequences do not cover the tokens");
@@ -62,11 +68,22 @@ void StepBuffers::check_body(Vocabs vocabs) const {
                   token_positions[token] == token_positions[token - 1] + 1,
               "step: a sequence's tokens are not consecutive");
     }
-    const int32_t* table = page_table[token_seats[first]];
-    for (int page = 0; page <= token_positions[end - 1] / kPageSize; page++) {
-      require(below(table[page], pages), "step: a page is out of range");
+    check_blocks(token_seats[first], token_positions[first], token_positions[end - 1] + 1);
+  }
+}
+
+void StepBuffers::check_blocks(int seat, int start, int end) const {
+  for (int table = 0; table < tables(); table++) {
+    for (const int block : std::span(pages_of(table, seat), ceil_div(end, kPageSize))) {
+      require(below(block, pages), "step: a page is out of range");
     }
   }
+  for (const int block : std::span(state_table[seat], state_table.width)) {
+    require(below(block, pages), "step: a block of state is out of range");
+  }
+  require(below(state_from[seat], start + 1) && state_from[seat] <= state_to[seat] &&
+              state_to[seat] <= end,
+          "step: a state's position is out of range");
 }
 
 void StepBuffers::check_head(Vocabs vocabs) const {

@@ -13,7 +13,7 @@ namespace playhead {
 using Vocabs = std::span<const int>;
 
 struct StepBuffers {
-  int pages;
+  int pages;  // The blocks in the pool.
 
   std::span<int32_t> counts;
   std::span<int32_t> token_positions, token_slots, token_seats, token_supplies;
@@ -22,7 +22,8 @@ struct StepBuffers {
   std::span<int32_t> row_tokens, row_masks;
   Grid<int32_t> masks;
 
-  Grid<int32_t> page_table, history, bias_ids;
+  Grid<int32_t> page_table, state_table, history, bias_ids;
+  std::span<int32_t> state_from, state_to;
   Grid<float> bias_values;
   std::span<int32_t> adapter_slot, bias_count, prompt_length, long_rope, top_k, top_count;
   std::span<float> temperature, top_p, min_p;
@@ -40,6 +41,15 @@ struct StepBuffers {
   int max_tokens() const { return int(token_positions.size()); }
   int max_rows() const { return int(row_tokens.size()); }
   int context() const { return history.width; }
+  int tables() const { return page_table.rows / history.rows; }
+
+  const int32_t* pages_of(int table, int seat) const {
+    return page_table[table * history.rows + seat];
+  }
+  std::span<const int32_t> slots_in(int table) const {
+    const size_t size = token_slots.size() / tables();
+    return token_slots.subspan(table * size, size);
+  }
 
   int32_t token_id(int token) const { return history[token_seats[token]][token_positions[token]]; }
   // Whether the token after this one was given, and is to be scored rather than drawn.
@@ -53,6 +63,7 @@ struct StepBuffers {
   void check_head(Vocabs vocabs) const;
 
  private:
+  void check_blocks(int seat, int start, int end) const;
   // Returns the size of the token's vocabulary.
   int check_place(int token, Vocabs vocabs) const;
 };

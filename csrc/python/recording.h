@@ -30,6 +30,9 @@ inline StepBuffers view_step(Held& held, nb::handle buffers, int pages) {
   span(step.row_masks, "row_masks");
   grid(step.masks, "masks");
   grid(step.page_table, "page_table");
+  grid(step.state_table, "state_table");
+  span(step.state_from, "state_from");
+  span(step.state_to, "state_to");
   grid(step.history, "history");
   grid(step.bias_ids, "bias_ids");
   grid(step.bias_values, "bias_values");

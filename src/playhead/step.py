@@ -1,7 +1,8 @@
 """The step and its result: the words that every layer shares.
 
-A running request has a *seat*, its row in the buffers that persist between steps. Its keys and
-values live in *pages* of 16 positions, and a *slot* is one position of one page.
+A running request has a *seat*, its row in the buffers that persist between steps. All that it keeps
+is in *blocks* of one pool. Its keys and values live in *pages* of 16 positions, each a block for
+each page table, and a *slot* is one position of one block. Its recurrent state takes whole blocks.
 """
 
 from bisect import bisect_left, bisect_right
@@ -21,6 +22,10 @@ MAX_LOGIT_BIASES = 1024
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
 
 
 def pages_for(positions: int) -> int:
@@ -69,6 +74,20 @@ class Admission:
     long_rope: bool = False  # Every position takes LongRoPE's long frequencies.
 
 
+class StateMove(NamedTuple):
+    """What a span does to its seat's recurrent state. Without one, it takes it from start to end.
+
+    The state stays behind positions that may be taken back, such as drafts. The layers log their
+    inputs for those, and a later span folds in the ones that were right.
+    """
+
+    before: int  # The position that the stored state is at. At 0 it is zero, whatever is stored.
+    after: int
+    blocks: Sequence[int] = ()  # The state's, in the seat's first span.
+    restore: Sequence[int] = ()  # A snapshot to copy into the state before the step.
+    save: Sequence[int] = ()  # Blocks to copy the state into after it.
+
+
 class Span(NamedTuple):
     """Consecutive positions of one request that a step computes.
 
@@ -81,11 +100,12 @@ class Span(NamedTuple):
     end: int
     rows: int  # How many of the last positions need logits.
     first_changed_page: int
-    changed_pages: Sequence[int]
+    changed_pages: Sequence[int]  # For each page, its block in each page table.
     admission: Admission | None = None
     drafts: Sequence[int] = ()  # The ids of the last positions, or guesses at them.
     adapter: str | None = None  # By digest.
     repeats: bool = False  # Its first position is in a shared page, and must not be written.
+    state: StateMove | None = None
 
 
 Step = Sequence[Span]
@@ -159,7 +179,7 @@ class Capacity:
     rows: int  # In one replay of the head.
     seats: int
     context: int
-    pages: int  # The spare page included.
+    pages: int  # The blocks in the pool, the spare one included.
     buckets: tuple[int, ...] = ()  # Counts are padded up to one of these; empty for no padding.
     adapters: int = 1  # In a step, besides the base model.
     adapter_bytes: int = 0  # Of those together, on a backend that holds them in a pool.
@@ -169,6 +189,12 @@ class Capacity:
     mask_words: int = 1  # Enough for the largest vocabulary, if rows are ever masked.
     supplied_width: int = 0  # Of an embedding, if the model takes any.
     short_context: int = 0  # With LongRoPE, the longest sequence that takes its short frequencies.
+    windows: tuple[int, ...] = (0,)  # Of each page table. 0 keeps every page.
+    state_blocks: int = 0  # In one sequence's recurrent state.
+
+    @property
+    def tables(self) -> int:
+        return len(self.windows)
 
     def takes_long_rope(self, length: int) -> bool:
         return 0 < self.short_context < length
@@ -211,17 +237,21 @@ class Draws(NamedTuple):
 class StepBuffers:
     """Everything that varies between steps, at fixed addresses. Backends read these by name."""
 
-    TABLES = ("page_table", "history", "bias_ids", "bias_values")  # Written through `edit`.
+    # Written through `edit`.
+    TABLES = ("page_table", "state_table", "history", "bias_ids", "bias_values")
     # Large and seldom used. The array after each counts from 1 through its rows, and 0 is none.
     SPARSE: ClassVar[dict[str, str]] = {"masks": "row_masks", "supplied": "token_supplies"}
 
     def __init__(self, capacity: Capacity) -> None:
         tokens, rows, seats = capacity.tokens, capacity.rows, capacity.seats
+        # `token_slots` and `page_table` have a part for each page table, one after the other.
+        tables = max(1, capacity.tables)
+        unit = 4 if tables > 1 else 1  # So that every part is as well aligned as the first.
 
         # Written for each step.
         self.counts = np.zeros(3, np.int32)  # Tokens, sequences and rows, without padding.
         self.token_positions = np.zeros(tokens, np.int32)
-        self.token_slots = np.zeros(tokens, np.int32)
+        self.token_slots = np.zeros(tables * round_up(tokens, unit), np.int32)
         self.token_seats = np.zeros(tokens, np.int32)
         self.sequence_offsets = np.zeros(seats + 1, np.int32)
         self.token_supplies = np.zeros(tokens, np.int32)
@@ -231,7 +261,11 @@ class StepBuffers:
         self.masks = np.zeros((rows, capacity.mask_words), np.int32)
 
         # Kept for each seat.
-        self.page_table = np.zeros((seats, pages_for(capacity.context)), np.int32)
+        pages = round_up(pages_for(capacity.context), unit)
+        self.page_table = np.zeros((tables * seats, pages), np.int32)
+        self.state_table = np.zeros((seats, max(1, capacity.state_blocks)), np.int32)
+        self.state_from = np.zeros(seats, np.int32)  # As in `StateMove`, for this step.
+        self.state_to = np.zeros(seats, np.int32)
         self.history = np.zeros((seats, capacity.context), np.int32)
         self.adapter_slot = np.zeros(seats, np.int32)
         self.prompt_length = np.zeros(seats, np.int32)  # Rows inside the prompt score its tokens.

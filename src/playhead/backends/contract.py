@@ -2,20 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from playhead.adapters.patch import Adapter
 from playhead.backends.platforms import Platform
 from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import Floats, Tensor
 from playhead.graph.arena import Arena
-from playhead.graph.ops import Graph, Module, Op, SaveHidden, Weight
+from playhead.graph.blocks import Blocks, lay_out_blocks
+from playhead.graph.ops import ITEM_BYTES, Graph, Module, Op, SaveHidden, Weight
+from playhead.graph.state import Paged, State
 from playhead.step import Capacity, Draws, StepBuffers
 
 # A weight that has a packing and is read as floats is for the backend to round.
 ReadWeight = Callable[[Weight], Tensor | Quantised]
 # Runs a `Collective` on the live rows of its input and output. The first argument is `gathers`.
 Exchange = Callable[[bool, Any, Any], None]
+BlockBytes = NDArray[np.uint8]  # A row for each block.
 
 
 class DeviceMemory(NamedTuple):
@@ -41,6 +48,16 @@ class Layout:
     @property
     def ops(self) -> list[Op]:
         return [op for graph in self.graphs for op in graph.ops]
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        """Where each layer's state is in the pool. `capacity` must have been `fit` to it."""
+        states: dict[str, State] = {}
+        for op in self.graph.body:
+            if (state := op.state) and not isinstance(op, SaveHidden):
+                own = Paged(state.numbers) if isinstance(state, Paged) else state
+                states[op.layer] = own  # type: ignore[attr-defined]
+        return lay_out_blocks(states, ITEM_BYTES[self.cache_dtype])
 
     @property
     def kept(self) -> tuple[int, int]:

@@ -79,8 +79,8 @@ class Runner:
 
     def _write_tokens(self, step: Step) -> NDArray[np.intp]:
         """Returns the indices of the tokens that need logits."""
-        to = self._buffers
-        *numbers, _, pages, admissions, drafts, adapters, repeats = zip(*step, strict=True)
+        to, tables, seat_count = self._buffers, self._capacity.tables, self._capacity.seats
+        *numbers, _, pages, admissions, drafts, adapters, repeats, moves = zip(*step, strict=True)
         seats, starts, ends, rows = np.array(numbers, np.intp)
         lengths = ends - starts
         offsets = to.sequence_offsets[: len(step) + 1]
@@ -92,7 +92,17 @@ class Runner:
             assert span.admission
             self._take_seat(span.seat, span.admission)
         for span in compress(step, pages):
-            to.edit("page_table", span.seat, span.first_changed_page, span.changed_pages)
+            for table in range(tables):
+                blocks = span.changed_pages[table::tables]
+                to.edit(
+                    "page_table", table * seat_count + span.seat, span.first_changed_page, blocks
+                )
+        if self._capacity.state_blocks:
+            to.state_from[seats], to.state_to[seats] = starts, ends
+            for span in compress(step, moves):
+                assert span.state
+                to.state_from[span.seat], to.state_to[span.seat] = span.state[:2]
+                to.edit("state_table", span.seat, 0, span.state.blocks)
         for span in compress(step, drafts):
             to.edit("history", span.seat, span.end - len(span.drafts), span.drafts)
         if self._supplied:
@@ -104,12 +114,15 @@ class Runner:
         to.token_positions[:count] = ranges(starts, lengths)
         to.token_seats[:count] = seats.repeat(lengths)
         page, within = divmod(to.token_positions[:count], PAGE_SIZE)
-        to.token_slots[:count] = to.page_table[to.token_seats[:count], page] * PAGE_SIZE + within
+        slots = to.token_slots.reshape(max(1, tables), -1)
+        for table in range(tables):
+            page_table = to.page_table[table * seat_count :]
+            slots[table, :count] = page_table[to.token_seats[:count], page] * PAGE_SIZE + within
         if any(repeats):
-            to.token_slots[offsets[:-1].compress(repeats)] = SPARE_PAGE * PAGE_SIZE
+            slots[:, offsets[:-1].compress(repeats)] = SPARE_PAGE * PAGE_SIZE
         if (padded := self._capacity.padded(count)) > count:
             to.token_positions[count:padded] = to.token_seats[count:padded] = 0
-            to.token_slots[count:padded] = SPARE_PAGE * PAGE_SIZE
+            slots[:, count:padded] = SPARE_PAGE * PAGE_SIZE
         return ranges(offsets[1:] - rows, rows)
 
     def _supply(self, span: Span, first_token: int) -> None:

@@ -11,12 +11,13 @@ import numpy as np
 from playhead.backends.contract import Exchange, Layout, Program, ReadWeight, Recording
 from playhead.backends.cpu import _native
 from playhead.backends.cpu.adapters import CpuSlots
+from playhead.backends.cpu.blocks import HostBlocks
 from playhead.backends.cpu.matrices import pack_weight
 from playhead.backends.cpu.memory import Region
 from playhead.checkpoint.tensors import Floats
 from playhead.graph import ops
-from playhead.graph.ops import ITEM_BYTES, Module, Op, Value, Weight
-from playhead.step import PAGE_SIZE, Draws, StepBuffers
+from playhead.graph.ops import Module, Op, Value, Weight
+from playhead.step import Draws, StepBuffers
 
 if TYPE_CHECKING:
     from playhead.backends.cpu.backend import CpuBackend
@@ -80,11 +81,8 @@ class Recorder:
         )
         self._weights = Region(sum(map(backend.weight_bytes, layout.weights())))
         self._arena = Region(4 * layout.arena.floats).bytes.view(np.float32)
-        # A page holds every layer, so the pages in use are together and can be huge ones.
-        self._bytes_per_cached = PAGE_SIZE * ITEM_BYTES[layout.cache_dtype]
-        page = backend.page_bytes(layout.graph.cached_per_token * self._bytes_per_cached)
-        self._cache = Region(layout.capacity.pages * page).bytes.reshape(-1, page)
-        self._cache_offsets = layout.graph.cache_offsets()
+        self._blocks = HostBlocks(layout, backend.page_bytes(layout.blocks.size))
+        self._cache = self._blocks.bytes
         self._kept = np.zeros(layout.kept, np.float32)
 
     def program(self) -> Program:
@@ -188,7 +186,7 @@ class Recorder:
         self, to: _native.Recording, op: ops.Attention, x: list[Floats], out: Floats
     ) -> None:
         (q, k, v), tail = x[:3], x[3] if len(x) > 3 else None
-        at = self._cache_offsets[op.layer] * self._bytes_per_cached
+        at = self._layout.blocks.pages[op.layer].offset
         dtype, sight = (
             _native.Dtype[self._layout.cache_dtype],
             _native.AttentionWindow(op.scale, op.window, op.first_key),

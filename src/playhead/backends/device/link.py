@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from playhead.backends.device.runtime import Runtime, torch_dtype
-from playhead.backends.device.sizes import round_up
 from playhead.checkpoint.tensors import Array
-from playhead.step import Draws, StepBuffers, ranges
+from playhead.step import Draws, StepBuffers, ranges, round_up
 
 _ALIGNMENT = 4  # Words. Triton compiles a kernel again for a pointer that is less aligned.
 

@@ -1,5 +1,8 @@
-"""The arena and the cache on a device."""
+"""The arena and the pool of blocks on a device."""
 
+from collections.abc import Mapping
+
+import torch
 from torch import Tensor
 
 from playhead.backends.contract import Layout
@@ -9,25 +12,58 @@ from playhead.step import PAGE_SIZE
 
 
 class StepMemory:
-    """Neither is cleared, since nothing that has not been written reaches a reply."""
+    """The arena and the pool. Neither is cleared: nothing that is not written reaches a reply.
+
+    With one group of layers, each layer's part of every block lies together, so that a kernel reads
+    from a small range of addresses. With several, whose blocks are cut up differently, each block
+    lies together.
+    """
 
     def __init__(self, runtime: Runtime, layout: Layout) -> None:
         runtime.release_spare_memory()  # What loading has left, in pieces too small for these.
-        slots = layout.capacity.pages * PAGE_SIZE
-        self._places = layout.arena.places
+        self._places, self._blocks = layout.arena.places, layout.blocks
+        self._capacity = layout.capacity
+        self._by_layer = len(self._blocks.groups) == 1 and not self._blocks.state_blocks
         self.arena = runtime.empty(layout.arena.floats, torch_dtype(layout.dtype))
-        self.cache = runtime.empty(
-            slots * layout.graph.cached_per_token, torch_dtype(layout.cache_dtype)
-        )
-        self._slots, self._offsets = slots, layout.graph.cache_offsets()
+        dtype = torch_dtype(layout.cache_dtype)
+        self._block = self._blocks.size // dtype.itemsize
+        self.cache = runtime.empty(self._capacity.pages * self._block, dtype)
         rows, width = layout.kept
         self.kept = runtime.zeros(rows * width, self.arena.dtype).view(rows, width)
+        self._pieces = {
+            layer: torch.from_numpy(places).to(runtime.device)
+            for layer, places in self._blocks.pieces.items()
+        }
+        # The pool as the recurrent kernels see it: a row of floats for each block.
+        self.states = runtime.empty(0, torch.float32).view(self._capacity.pages, 0)
+        if self._pieces:
+            self.states = self.cache.view(torch.float32).view(self._capacity.pages, -1)
 
     def view(self, value: Value) -> Tensor:
         place = self._places[value]
         return self.arena.as_strided((place.rows, place.width), (place.stride, 1), place.offset)
 
     def layer(self, op: Attention) -> Tensor:
-        """For each slot: its keys and then its values, or its latent and then the key's rest."""
-        start, size = self._slots * self._offsets[op.layer], self._slots * op.state.numbers
-        return self.cache.narrow(0, start, size).view(self._slots, -1)
+        """A paged layer as [block, position, number].
+
+        A position has its keys and then its values, or its latent and then the key's rest.
+        """
+        blocks, numbers = self._capacity.pages, op.state.numbers
+        start = self._blocks.pages[op.layer].offset // self.cache.element_size()
+        stride = self._block
+        if self._by_layer:
+            start, stride = blocks * start, PAGE_SIZE * numbers
+        return self.cache.as_strided((blocks, PAGE_SIZE, numbers), (stride, numbers, 1), start)
+
+    def tables(self, op: Attention, buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A paged layer's own part of `page_table` and of `token_slots`."""
+        table, tables = self._blocks.pages[op.layer].table, self._capacity.tables
+        stacked = {name: buffers[name] for name in ("page_table", "token_slots")}
+        return {
+            name: whole.narrow(0, table * (len(whole) // tables), len(whole) // tables)
+            for name, whole in stacked.items()
+        }
+
+    def pieces(self, layer: str) -> Tensor:
+        """`Blocks.pieces` of a recurrent layer, on the device."""
+        return self._pieces[layer]

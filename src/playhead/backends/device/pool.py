@@ -11,9 +11,9 @@ from playhead.adapters.patch import Adapter, Patch
 from playhead.adapters.sites import list_sites
 from playhead.backends.contract import Layout
 from playhead.backends.device.runtime import Runtime, torch_dtype
-from playhead.backends.device.sizes import PATCH_FIELDS, POOL_UNIT, round_up, table_bytes
+from playhead.backends.device.sizes import PATCH_FIELDS, POOL_UNIT, table_bytes
 from playhead.backends.device.weights import DeviceWeights
-from playhead.step import BASE_SLOT
+from playhead.step import BASE_SLOT, round_up
 
 _UNIT_WORDS = POOL_UNIT // 4
 _STAGED_WORDS = 1 << 20  # Pinned memory comes in powers of two, and is never given back.

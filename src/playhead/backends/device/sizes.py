@@ -7,6 +7,7 @@ from playhead.adapters.sites import list_sites
 from playhead.backends.contract import Layout
 from playhead.checkpoint.quantised import BITS
 from playhead.graph.ops import BLOCK_INPUTS, ITEM_BYTES, Graph, Packing, Weight
+from playhead.step import round_up
 
 POOL_UNIT = 256  # Offsets in the adapter pool count these many bytes.
 # An adapter starts with these words for each module. All from `down` on are offsets, or 0.
@@ -27,10 +28,6 @@ class Grouping(NamedTuple):
     def depth(self) -> int:
         """With the padding after the last group, which has no scale of its own."""
         return round_up(self.group * self.groups, DEPTH_UNIT)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple
 
 
 def grouping(packing: Packing) -> Grouping:

@@ -95,15 +95,16 @@ def attention(
     if cache.dtype == torch.float16:
         # As an infinity, a key that overflows could score -inf and be left out unnoticed.
         stored.nan_to_num_(torch.nan, torch.nan, torch.nan)
-    cache[on_device["token_slots"][: len(q)]] = stored
-    out, pages, heads = torch.zeros_like(q), cache.unflatten(0, (-1, PAGE_SIZE)), op.heads
+    slots = on_device["token_slots"][: len(q)]
+    cache[slots // PAGE_SIZE, slots % PAGE_SIZE] = stored
+    out, heads = torch.zeros_like(q), op.heads
     q = torch.cat([part.unflatten(1, (heads, -1)) for part in (q, *q_tail)], 2).flatten(1)
 
     for first, end, seat, start in _sequences(step):
         oldest, length = max(op.first_key, start + 1 - window if window else 0), start + end - first
         table = on_device["page_table"][seat, oldest // PAGE_SIZE : (length - 1) // PAGE_SIZE + 1]
         held = (
-            pages.index_select(0, table)
+            cache.index_select(0, table)
             .flatten(0, 1)[oldest % PAGE_SIZE :][: length - oldest]
             .float()
         )

@@ -10,7 +10,7 @@ from playhead.backends.triton.kernels import attention, expanded, rotary
 from playhead.backends.triton.launches import Frame, Launch, launch
 from playhead.backends.triton.tiles import power_of_two
 from playhead.graph import ops
-from playhead.step import ceil_div
+from playhead.step import PAGE_SIZE, ceil_div
 
 
 def turn_launches(op: ops.FusedRope, frequencies: Tensor, frame: Frame) -> Iterator[Launch]:
@@ -35,6 +35,17 @@ def turn_launches(op: ops.FusedRope, frequencies: Tensor, frame: Frame) -> Itera
     )
 
 
+def _paged(op: ops.Attention, frame: Frame) -> dict[str, Tensor | int]:
+    """The arguments by which kernels find a layer's pages."""
+    cache = frame.memory.layer(op)
+    return {
+        **frame.memory.tables(op, frame.buffers),
+        "cache": cache,
+        "table_width": frame.buffers["page_table"].shape[1],
+        "GAP": cache.stride(0) - PAGE_SIZE * cache.stride(1),
+    }
+
+
 def attention_launches(
     op: ops.Attention, frequencies: Tensor | None, gains: list[Tensor], frame: Frame
 ) -> Iterator[Launch]:
@@ -44,13 +55,13 @@ def attention_launches(
     tail = v.shape[1] if q_tail else 0
     common = {
         **frame.buffers,
+        **_paged(op, frame),
         "q": q,
         "k": k,
         "v": v,
         "Q_STRIDE": q.stride(0),
         "K_STRIDE": k.stride(0),
         "V_STRIDE": v.stride(0),
-        "cache": cache,
         "out": frame.memory.view(op.outputs[0]),
         "partials": frame.floats,
         "HEADS": heads,
@@ -91,7 +102,6 @@ def attention_launches(
             common,
             q_tail=q_tail[0] if q_tail else None,
             pieces=frame.buffers[pieces.name],
-            table_width=frame.buffers["page_table"].shape[1],
             SCALE=op.scale,
             WINDOW=op.window,
             FIRST_KEY=op.first_key,
@@ -116,11 +126,10 @@ def expanded_launches(
         "q": q,
         "q_tail": q_tail,
         "out": out,
-        "cache": frame.memory.layer(op.absorbed),
+        **_paged(op.absorbed, frame),
         "key_weights": keys.data,
         "value_weights": values.data,
         "expanded": frame.space.unpacked,
-        "table_width": frame.buffers["page_table"].shape[1],
         "Q_STRIDE": q.stride(0),
         "HEADS": op.heads,
         "LATENT": op.absorbed.head_dim,

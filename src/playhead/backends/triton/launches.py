@@ -13,7 +13,6 @@ from playhead.backends.contract import Exchange
 from playhead.backends.device.memory import StepMemory
 from playhead.backends.device.pool import AdapterPool
 from playhead.backends.device.runtime import Runtime
-from playhead.backends.device.sizes import round_up
 from playhead.backends.device.weights import Matrix
 from playhead.backends.triton import tiles
 from playhead.backends.triton.kernels import embed, rowwise
@@ -22,7 +21,7 @@ from playhead.backends.triton.target import current_target
 from playhead.backends.triton.tiles import power_of_two
 from playhead.graph import ops
 from playhead.graph.ops import Op
-from playhead.step import Capacity, ceil_div
+from playhead.step import Capacity, ceil_div, round_up
 
 Launch = Callable[[], object]
 

@@ -1,7 +1,6 @@
 """How the sampler cuts up a row of logits, and its scratch. Planning needs no Triton."""
 
-from playhead.backends.device.sizes import round_up
-from playhead.step import ceil_div
+from playhead.step import ceil_div, round_up
 
 BLOCK = 2048  # The ids of one program, in the passes over the whole vocabulary.
 GROUP = 64  # Consecutive ids that become candidates together.

@@ -5,7 +5,7 @@ from typing import Self
 
 from playhead.adapters.config import MAX_RANK
 from playhead.backends.contract import Layout
-from playhead.backends.device.sizes import grouping, round_up
+from playhead.backends.device.sizes import grouping
 from playhead.backends.triton.sampling_sizes import sampling_floats
 from playhead.graph.ops import (
     ITEM_BYTES,
@@ -15,7 +15,7 @@ from playhead.graph.ops import (
     Linear,
     Route,
 )
-from playhead.step import Capacity, ceil_div
+from playhead.step import Capacity, ceil_div, round_up
 
 # Enough to give each of a large GPU's 130 or so multiprocessors a few at once.
 PROGRAMS = 512

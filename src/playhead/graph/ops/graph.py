@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Self
 
-from playhead.graph.ops.attention import Angles, Attention
+from playhead.graph.ops.attention import Angles
 from playhead.graph.ops.base import Op
 from playhead.graph.ops.linear import Embed, Linear
 from playhead.graph.ops.values import Module, Weight
@@ -45,12 +44,6 @@ class Graph:
     def short_context(self) -> int:
         """LongRoPE's original length, or 0. Only a graph that is not yet lowered knows it."""
         return max((op.short_context for op in self.body if isinstance(op, Angles)), default=0)
-
-    def cache_offsets(self) -> dict[str, int]:
-        """Where each layer's numbers start, among those that are cached for a token."""
-        layers = [op for op in self.body if isinstance(op, Attention)]
-        starts = accumulate((op.state.numbers for op in layers), initial=0)
-        return {op.layer: start for op, start in zip(layers, starts, strict=False)}
 
     def modules(self) -> Iterator[Module]:
         for op in self.ops:

@@ -16,7 +16,7 @@ from playhead.models.model import Model
 from playhead.progress import format_bytes
 from playhead.runtime.plan.limits import STEP_ADAPTERS, Ruled, choose_limits
 from playhead.settings import Settings
-from playhead.step import PAGE_SIZE, Capacity, StepBuffers, pages_for
+from playhead.step import PAGE_SIZE, Capacity, StepBuffers, pages_for, round_up
 
 _HOST_RESERVE = 200 << 20  # For the tokenizer, the server and the requests in the queue.
 _DEVICE_RESERVE = 1 << 30  # For the driver and the libraries' workspaces.
@@ -77,7 +77,7 @@ def make_plan(
     limits = choose_limits(model, settings, backend, available.total)
     capacity, own = limits.capacity, backend.platform.has_own_memory
     layout, memory = lay_out(model, capacity, settings, backend, available.free)
-    graph, page, draft, draft_page = layout.graph, memory.cache, None, 0
+    capacity, page, draft, draft_page = layout.capacity, memory.cache, None, 0
     if drafter:
         plain = replace(
             capacity,
@@ -113,7 +113,7 @@ def make_plan(
                     f"{format_bytes(left + taken)}, and {format_bytes(taken)} of it is needed first"
                 )
             pages = min(pages, Ruled(within, flag))
-    most = backend.platform.largest_tensor // (PAGE_SIZE * graph.cached_per_token) - 1
+    most = backend.platform.largest_tensor // (page // ITEM_BYTES[layout.cache_dtype]) - 1
     pages = min(pages, Ruled(most, "the largest tensor that the device can index"))
     memory = replace(
         memory,
@@ -159,7 +159,8 @@ def lay_out(
         other = backend.place(model.drafting, capacity)
         arena = Arena(max(arena.floats, other.floats), {**arena.places, **other.places})
     layout = Layout(model.graph, capacity, arena, cache_dtype, dtype, model.drafting)
-    cached = PAGE_SIZE * model.graph.cached_per_token * ITEM_BYTES[cache_dtype]
+    capacity, cached = layout.blocks.fit(capacity), layout.blocks.size
+    layout = replace(layout, capacity=capacity)
     weights, page = sum(map(backend.weight_bytes, layout.weights())), backend.page_bytes(cached)
     # Scratch may grow with a sequence's length, but no sequence outgrows the cache.
     longest = min(capacity.context, max(0, free - weights) // page * PAGE_SIZE)
@@ -206,7 +207,7 @@ def _adapter_pool(layout: Layout, settings: Settings, room: int) -> Ruled:
         asked = count * sizes.adapter_bytes(layout, rank)
         floor = max(floor, Ruled(asked, f"{count} of --max-lora-rank"))
     size, rule = max(floor, min(wanted, share))
-    return Ruled(sizes.round_up(size, sizes.POOL_UNIT), rule)
+    return Ruled(round_up(size, sizes.POOL_UNIT), rule)
 
 
 def _cache_pages(settings: Settings, room: int, context: int, own_memory: bool) -> Ruled:

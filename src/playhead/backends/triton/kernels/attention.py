@@ -16,6 +16,7 @@ from playhead.backends.triton.kernels.common import (
     load_floats,
     multiply,
     rounded,
+    slot_start,
     wait_for_inputs,
 )
 
@@ -47,6 +48,7 @@ def attend(
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     TAIL: tl.constexpr,
+    GAP: tl.constexpr,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     FIRST_KEY: tl.constexpr,
@@ -65,7 +67,8 @@ def attend(
         cache += key_head * DIM
     # fmt: off
     attend_piece(q, q_tail, cache, out, partials, piece, pages, key_head, Q_STRIDE, HEADS, GROUP,
-                 DIM, TAIL, DIM, VALUES, SLOT, SCALE, WINDOW, FIRST_KEY, BLOCK_ROWS, BLOCK_KEYS)
+                 DIM, TAIL, DIM, VALUES, SLOT, GAP, SCALE, WINDOW, FIRST_KEY, BLOCK_ROWS,
+                 BLOCK_KEYS)
     # fmt: on
 
 
@@ -87,6 +90,7 @@ def attend_piece(
     VALUE_DIM: tl.constexpr,
     VALUES: tl.constexpr,
     SLOT: tl.constexpr,
+    GAP: tl.constexpr,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     FIRST_KEY: tl.constexpr,
@@ -125,12 +129,12 @@ def attend_piece(
         for block in range(bound(first), bound(clear)):
             top, weight, total = _fold_block(queries, tails, top, weight, total, cache, pages,
                                              block, None, None, None, DIM, TAIL, VALUE_DIM, VALUES,
-                                             SLOT, SCALE, WINDOW, BLOCK_KEYS)
+                                             SLOT, GAP, SCALE, WINDOW, BLOCK_KEYS)
         first = clear
     for block in range(bound(first), bound((end + BLOCK_KEYS - 1) // BLOCK_KEYS)):
         top, weight, total = _fold_block(queries, tails, top, weight, total, cache, pages, block,
-                                         begin, end, own, DIM, TAIL, VALUE_DIM, VALUES, SLOT, SCALE,
-                                         WINDOW, BLOCK_KEYS)
+                                         begin, end, own, DIM, TAIL, VALUE_DIM, VALUES, SLOT, GAP,
+                                         SCALE, WINDOW, BLOCK_KEYS)
     # fmt: on
 
     v, first_partial = tl.arange(0, padded(VALUE_DIM))[None, :], tl.load(piece + 6)
@@ -168,6 +172,7 @@ def _fold_block(
     VALUE_DIM: tl.constexpr,
     VALUES: tl.constexpr,
     SLOT: tl.constexpr,
+    GAP: tl.constexpr,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -178,11 +183,11 @@ def _fold_block(
     stored = tl.full((BLOCK_KEYS,), True, tl.int1)
     if own is not None:
         stored = (position >= begin) & (position < end)
-    slot = position.to(tl.int64)
+    slot = position
     if pages is not None:
         page = tl.load(pages + position // _PAGE, stored, other=0)
-        slot = (page * _PAGE + position % _PAGE).to(tl.int64)
-    at = cache + (slot * SLOT)[:, None]
+        slot = page * _PAGE + position % _PAGE
+    at = cache + slot_start(slot, SLOT, GAP)[:, None]
     keys = _load_rows(at, stored, DIM)
     nothing = tl.zeros((queries.shape[0], BLOCK_KEYS), tl.float32)
     scores = multiply(queries, tl.trans(keys), nothing)

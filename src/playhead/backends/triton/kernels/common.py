@@ -6,7 +6,9 @@ from triton.language import target_info
 from triton.language.extra import cuda
 
 from playhead.backends.device import sizes
+from playhead.step import PAGE_SIZE
 
+_PAGE = tl.constexpr(PAGE_SIZE)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 RANK, SCALE, DOWN, UP, OUTPUT_SCALE, BIAS, ROW_MAP, ROWS = map(
@@ -70,6 +72,15 @@ def rounded(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     else:
         converted = values.to(DTYPE)
     return converted
+
+
+@triton.jit
+def slot_start(slot: tl.tensor, SLOT: tl.constexpr, GAP: tl.constexpr) -> tl.tensor:
+    """Where a slot of `SLOT` numbers is in its layer, whose pages have `GAP` numbers between."""
+    start = slot.to(tl.int64) * SLOT
+    if GAP:
+        start += (slot // _PAGE).to(tl.int64) * GAP
+    return start
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 from playhead import step
 from playhead.backends.triton import tiles
 from playhead.backends.triton.kernels.attention import attend_piece, padded
-from playhead.backends.triton.kernels.common import bound, multiply, wait_for_inputs
+from playhead.backends.triton.kernels.common import bound, multiply, slot_start, wait_for_inputs
 
 _PAGE = tl.constexpr(step.PAGE_SIZE)
 _PIECE_WORDS = tl.constexpr(tiles.PIECE_WORDS)
@@ -34,6 +34,7 @@ def expand_latents(
     DIM: tl.constexpr,
     TAIL: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    GAP: tl.constexpr,
     SPANS: tl.constexpr,
     BLOCK_LATENT: tl.constexpr,
 ) -> None:
@@ -49,8 +50,8 @@ def expand_latents(
         position = (block - tl.load(span + 2)) * _BLOCK + tl.arange(0, _BLOCK)[:, None]
         stored = position < tl.load(span + 1)
         pages = page_table + tl.load(span).to(tl.int64) * table_width
-        page = tl.load(pages + position // _PAGE, stored, other=0).to(tl.int64)
-        source = cache + (page * _PAGE + position % _PAGE) * (LATENT + TAIL)
+        page = tl.load(pages + position // _PAGE, stored, other=0)
+        source = cache + slot_start(page * _PAGE + position % _PAGE, LATENT + TAIL, GAP)
 
         row = (item % heads * blocks + block) * _BLOCK + tl.arange(0, _BLOCK)[:, None]
         target = expanded + row.to(tl.int64) * (DIM + TAIL + VALUE_DIM)
@@ -115,5 +116,5 @@ def attend_expanded(
     expanded += (nth * blocks + tl.load(piece + 2)).to(tl.int64) * (_BLOCK * SLOT)
     # fmt: off
     attend_piece(q, q_tail, expanded, out, None, piece, None, head, Q_STRIDE, HEADS, 1, DIM, TAIL,
-                 VALUE_DIM, DIM + TAIL, SLOT, SCALE, 0, FIRST_KEY, BLOCK_ROWS, BLOCK_KEYS)
+                 VALUE_DIM, DIM + TAIL, SLOT, 0, SCALE, 0, FIRST_KEY, BLOCK_ROWS, BLOCK_KEYS)
     # fmt: on

@@ -7,6 +7,7 @@ from playhead.backends.triton.kernels.common import (
     load_floats,
     load_gains,
     rounded,
+    slot_start,
     wait_for_inputs,
 )
 
@@ -54,12 +55,13 @@ def store_latent(
     V_STRIDE: tl.constexpr,
     DIM: tl.constexpr,
     TAIL: tl.constexpr,
+    GAP: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_TAIL: tl.constexpr,
 ) -> None:
     wait_for_inputs()
     token, d, t = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM), tl.arange(0, BLOCK_TAIL)
-    slot = cache + tl.load(token_slots + token).to(tl.int64) * (DIM + TAIL)
+    slot = cache + slot_start(tl.load(token_slots + token), DIM + TAIL, GAP)
     _store(slot + d, load_floats(k + token * K_STRIDE + d, d < DIM), d < DIM)
     _store(slot + DIM + t, load_floats(v + token * V_STRIDE + t, t < TAIL), t < TAIL)
 
@@ -86,6 +88,7 @@ def turn_and_store(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    GAP: tl.constexpr,
     SETS: tl.constexpr,
     EPS: tl.constexpr,
     MAGNITUDE: tl.constexpr,
@@ -98,7 +101,9 @@ def turn_and_store(
     i = tl.arange(0, BLOCK_HALF)[None, :]
     live = i < HALF
     KEY_HEADS: tl.constexpr = HEADS // GROUP
-    keys = cache + (tl.load(token_slots + token).to(tl.int64) * 2 * KEY_HEADS + head) * DIM + i
+    keys = (
+        cache + slot_start(tl.load(token_slots + token), 2 * KEY_HEADS * DIM, GAP) + head * DIM + i
+    )
     if frequencies is not None:
         if SETS > 1:
             frequencies += HALF * tl.load(long_rope + tl.load(token_seats + token))

@@ -11,6 +11,7 @@ from playhead.backends.torch import adapters, kernels
 from playhead.backends.triton.self_check.trial import Comparison, Trial
 from playhead.backends.triton.tiles import ABSORBED_SPAN
 from playhead.graph import ops
+from playhead.step import PAGE_SIZE
 
 _SCORE_DEVIATION = 3  # Flatter attention would hide a lost key.
 _VALUE_SPREAD = 0.25
@@ -35,7 +36,8 @@ def compare_attention(trial: Trial, op: ops.Attention) -> Iterator[Comparison]:
         queries, keys = (_turned(trial, op, x, i) for i, x in enumerate((queries, keys)))
     with trial.random_cache(op) as cache:
         [found] = trial.run()
-        stored = cache[trial.picked(trial.frame.buffers["token_slots"])]
+        slots = trial.picked(trial.frame.memory.tables(op, trial.frame.buffers)["token_slots"])
+        stored = cache[slots // PAGE_SIZE, slots % PAGE_SIZE]
         held = [_held(trial, cache, seat) for seat in range(len(trial.step.spans))]
     yield Comparison(trial.picked(q), queries)
     yield Comparison(stored, torch.cat([keys, values], 1))
@@ -97,7 +99,8 @@ def _turned(trial: Trial, op: ops.RotaryAttention, x: Tensor, norm: int) -> Tens
 
 def _held(trial: Trial, cache: Tensor, seat: int) -> Tensor:
     """A sequence's cache. Scores are computed on the host, where no setting can select TF32."""
-    return cache[torch.from_numpy(trial.step.slots(seat)).to(cache.device)].cpu().double()
+    slots = torch.from_numpy(trial.step.slots(seat)).to(cache.device)
+    return cache[slots // PAGE_SIZE, slots % PAGE_SIZE].cpu().double()
 
 
 def _by_head(parts: list[Tensor], heads: int) -> Tensor:

@@ -51,17 +51,21 @@ class TrialStep:
         self.first_page = capacity.pages  # The last pages are used, whose addresses are largest.
         self.buffers = to = StepBuffers(capacity)
         self._columns = 2 + max(span.length for span in self.spans)  # That the tables use.
+        # Only the op's own page table is filled.
+        table = layout.blocks.pages[op.layer].table if isinstance(op, ops.Attention) else 0
+        self._page_table = to.page_table[table * capacity.seats :]
+        token_slots = to.token_slots.reshape(max(1, capacity.tables), -1)[table]
 
         ids = random.integers(layout.graph.vocab, size=min(self._columns, capacity.context))
         for seat, span in enumerate(self.spans):
             pages, tokens = pages_for(span.length), slice(span.first, span.first + span.tokens)
             self.first_page -= pages
-            to.page_table[seat, :pages] = self.first_page + random.permutation(pages)
+            self._page_table[seat, :pages] = self.first_page + random.permutation(pages)
             to.history[seat, : len(ids)] = ids
             to.sequence_offsets[seat + 1] = tokens.stop
             to.token_seats[tokens] = seat
             to.token_positions[tokens] = range(span.cached, span.length)
-            to.token_slots[tokens] = self.slots(seat)[span.cached :]
+            token_slots[tokens] = self.slots(seat)[span.cached :]
         rows = self.tokens if in_head else 0
         to.counts[:] = self.tokens, len(self.spans), rows
         to.row_tokens[:rows] = np.arange(rows)[::-1]
@@ -75,13 +79,15 @@ class TrialStep:
     def slots(self, seat: int) -> Array:
         """Where the cache holds each position of a sequence."""
         page, within = np.divmod(np.arange(self.spans[seat].length), PAGE_SIZE)
-        return np.asarray(self.buffers.page_table[seat, page] * PAGE_SIZE + within)
+        return np.asarray(self._page_table[seat, page] * PAGE_SIZE + within)
 
     def copy_to(self, on_device: Mapping[str, Tensor], lists: Mapping[str, Array]) -> None:
         """Of the large buffers, only the parts that are used."""
         for name, array in {**self.buffers.arrays, **lists}.items():
             used: tuple[slice, ...] = (slice(None),)
-            if name in self.buffers.TABLES:
+            if name == "page_table":
+                used = (slice(None), slice(pages_for(self._columns)))
+            elif name in self.buffers.TABLES and name != "state_table":
                 used = (slice(len(self.spans)), slice(self._columns))
             elif name in self.buffers.SPARSE:
                 used = (slice(1),)

@@ -17,7 +17,6 @@ from playhead.backends.triton.self_check.step import ADAPTER_SLOT, TrialStep
 from playhead.checkpoint.tensors import Array
 from playhead.graph import ops
 from playhead.graph.ops import Module, Op, Value
-from playhead.step import PAGE_SIZE
 
 # Each is several times what rounding gives. float32's leaves room for a library that uses TF32.
 _TOLERANCES = {torch.float32: 0.004, torch.float16: 0.004, torch.bfloat16: 0.02}
@@ -123,7 +122,7 @@ class Trial:
     def random_cache(self, op: ops.Attention) -> Iterator[Tensor]:
         """Yields a layer's cache with random numbers in the step's pages, and then restores it."""
         cache = self.frame.memory.layer(op)
-        used = cache[self.step.first_page * PAGE_SIZE :]
+        used = cache[self.step.first_page :]
         before = used.clone()
         try:
             self.randomise(used)

@@ -1,0 +1,132 @@
+"""Lays every layer's state out in blocks of one size, so that all of it draws on one pool.
+
+Paged layers with one window form a group. A page of a group is a block in each of the group's page
+tables, and the first group has one table: it sets the block size. The recurrent layers form the
+last group, whose pieces fill the blocks that a seat's row of the state table names.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from playhead.graph.state import Paged, Recurrent, State
+from playhead.step import PAGE_SIZE, Capacity, round_up
+
+_FLOAT_BYTES = 4
+_PIECE_ALIGNMENT = 64  # Bytes in a cache line.
+_USUAL_PAGES = 128  # Of a request, to weigh waste in its pages against waste in its state.
+
+
+class PagePlace(NamedTuple):
+    """Where a paged layer's 16 positions are."""
+
+    table: int
+    offset: int  # Bytes into the block that the table names.
+
+
+class Group(NamedTuple):
+    """Layers that keep the same kind of state. Sizes are of one page, or of one recurrent state."""
+
+    kind: str  # "full", "window" or "recurrent".
+    window: int
+    layers: int
+    blocks: int
+    used_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """The layout of the pool's blocks."""
+
+    size: int  # Bytes in a block, before any padding that a backend adds.
+    groups: tuple[Group, ...]
+    pages: Mapping[str, PagePlace]  # By layer.
+    # By layer, a row for each piece: its column of the state table, and its offset in floats.
+    pieces: Mapping[str, NDArray[np.int32]]
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        """The window of each page table."""
+        paged = (group for group in self.groups if group.kind != "recurrent")
+        return tuple(group.window for group in paged for _ in range(group.blocks))
+
+    @property
+    def state_blocks(self) -> int:
+        return sum(group.blocks for group in self.groups if group.kind == "recurrent")
+
+    def fit(self, capacity: Capacity) -> Capacity:
+        """Returns the capacity with the tables that these blocks need."""
+        return replace(capacity, windows=self.windows, state_blocks=self.state_blocks)
+
+
+def lay_out_blocks(states: Mapping[str, State], item_bytes: int) -> Blocks:
+    """`states` has each layer's, in the model's order. `item_bytes` is of the KV cache's type."""
+    paged: dict[int, dict[str, int]] = {}  # By window: each layer's bytes in a page.
+    recurrent: dict[str, Recurrent] = {}
+    for layer, state in states.items():
+        if isinstance(state, Paged):
+            paged.setdefault(state.window, {})[layer] = PAGE_SIZE * state.numbers * item_bytes
+        else:
+            recurrent[layer] = state
+    # The group that a long request holds most pages of comes first, and so wastes least.
+    paged = dict(sorted(paged.items(), key=lambda item: (item[0] > 0, -item[0])))
+
+    if not paged:
+        whole = sum(state.pieces * _piece_bytes(state) for state in recurrent.values())
+        return _fill(max(whole, _PIECE_ALIGNMENT), paged, recurrent)
+    first, *_ = paged.values()
+    size = max(sum(first.values()), *(max(layers.values()) for layers in paged.values()))
+    if not recurrent:
+        return _fill(size, paged, recurrent)
+    piece = max(map(_piece_bytes, recurrent.values()))
+    sizes = round_up(max(size, piece), _PIECE_ALIGNMENT), round_up(size, piece)
+    return min((_fill(each, paged, recurrent) for each in sizes), key=_usual_bytes)
+
+
+def _usual_bytes(blocks: Blocks) -> int:
+    return blocks.size * (_USUAL_PAGES * len(blocks.windows) + blocks.state_blocks)
+
+
+def _piece_bytes(state: Recurrent) -> int:
+    return round_up(state.floats * _FLOAT_BYTES, _PIECE_ALIGNMENT)
+
+
+def _fill(
+    size: int, paged: Mapping[int, Mapping[str, int]], recurrent: Mapping[str, Recurrent]
+) -> Blocks:
+    groups, pages, tables = [], {}, 0
+    for window, layers in paged.items():
+        filled: list[int] = []
+        for layer, needed in layers.items():
+            [(table, offset)] = _first_fit(filled, size, needed, 1)
+            pages[layer] = PagePlace(tables + table, offset)
+        kind = "window" if window else "full"
+        groups.append(Group(kind, window, len(layers), len(filled), sum(filled)))
+        tables += len(filled)
+
+    pieces, filled = {}, []
+    # The largest first, so that the small ones fill the gaps.
+    for layer, state in sorted(recurrent.items(), key=lambda item: -item[1].floats):
+        places = _first_fit(filled, size, _piece_bytes(state), state.pieces)
+        pieces[layer] = np.array([(c, offset // _FLOAT_BYTES) for c, offset in places], np.int32)
+    if recurrent:
+        groups.append(Group("recurrent", 0, len(recurrent), len(filled), sum(filled)))
+    return Blocks(size, tuple(groups), pages, pieces)
+
+
+def _first_fit(filled: list[int], size: int, needed: int, count: int) -> list[tuple[int, int]]:
+    """Returns the block and the offset of `count` items, and adds them to each block's `filled`."""
+    places: list[tuple[int, int]] = []
+    block = 0
+    while len(places) < count:
+        if block == len(filled):
+            filled.append(0)
+        if filled[block] + needed > size:
+            block += 1
+            continue
+        places.append((block, filled[block]))
+        filled[block] += needed
+    return places
