@@ -24,16 +24,7 @@ add_library(playhead_core STATIC
   csrc/recording.cpp
   csrc/round_weights.cpp
   csrc/self_check.cpp
-  csrc/step_buffers.cpp
-  csrc/ops/attention.cpp
-  csrc/ops/embed.cpp
-  csrc/ops/grouped.cpp
-  csrc/ops/linear.cpp
-  csrc/ops/projector.cpp
-  csrc/ops/recall.cpp
-  csrc/ops/routing.cpp
-  csrc/ops/rowwise.cpp
-  csrc/ops/sample.cpp)
+  csrc/step_buffers.cpp)
 target_include_directories(playhead_core PUBLIC csrc)
 target_compile_options(playhead_core PRIVATE ${PLAYHEAD_FLAGS})
 target_link_libraries(playhead_core PUBLIC Threads::Threads)
@@ -64,8 +55,13 @@ endif()
 if(SKBUILD OR SANITIZE)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
+  # Each op registers itself. From an archive, the linker would leave those files out.
+  file(GLOB OPS CONFIGURE_DEPENDS csrc/ops/*.cpp)
+  add_library(playhead_ops OBJECT ${OPS})
+  target_compile_options(playhead_ops PRIVATE ${PLAYHEAD_FLAGS})
+  target_link_libraries(playhead_ops PRIVATE playhead_core)
   nanobind_add_module(_native NB_STATIC csrc/python/module.cpp)
-  target_link_libraries(_native PRIVATE playhead_core)
+  target_link_libraries(_native PRIVATE playhead_ops playhead_core)
   install(TARGETS _native LIBRARY DESTINATION playhead/backends/cpu)
 endif()
 if(NOT SKBUILD)

@@ -16,6 +16,22 @@ constexpr int kTasksPerThread = 4;
 // Room for the partial results of blocks that were shared out: 4 MiB.
 constexpr size_t kSharedFloats = 1 << 20;
 
+// One layer's part of every page, key head by key head.
+struct LayerCache {
+  Grid<uint8_t> pages;
+  size_t offset;
+  Dtype dtype;
+  int heads;
+  int dim;
+  int value_dim = 0;  // As in HeadCache.
+};
+
+// Which keys a token sees, and how much they count.
+struct Scoring {
+  float scale;
+  int window, first_key;
+};
+
 // Consecutive tokens of one sequence, and the blocks of keys that they see.
 struct Item {
   int first_token, tokens;
@@ -25,8 +41,8 @@ struct Item {
 
 class Attention {
  public:
-  Attention(Recording& to, Rows q, Rows k, Rows v, Rows q_tail, LayerCache cache,
-            AttentionWindow sight, Rows out)
+  Attention(Recording& to, Rows q, Rows k, Rows v, Rows q_tail, LayerCache cache, Scoring scoring,
+            Rows out)
       : device_(to.device),
         step_(to.step),
         q_(q),
@@ -35,7 +51,7 @@ class Attention {
         q_tail_(q_tail),
         out_(out),
         cache_(cache),
-        sight_(sight),
+        scoring_(scoring),
         value_dim_(cache.value_dim ? cache.value_dim : cache.dim),
         group_(q.width / value_dim_ / cache.heads),
         item_tokens_(std::max(1, kQueryRows / group_)),
@@ -113,7 +129,7 @@ class Attention {
       const int start = step_.sequence_offsets[sequence];
       for (int end = step_.sequence_offsets[sequence + 1]; end > start; end -= item_tokens_) {
         const int first = std::max(start, end - item_tokens_);
-        const int window = sight_.window;
+        const int window = scoring_.window;
         const int first_key = window ? std::max(0, step_.token_positions[first] + 1 - window) : 0;
         const int first_block = first_key / kKeyBlock;
         const int count = step_.token_positions[end - 1] / kKeyBlock + 1 - first_block;
@@ -129,16 +145,19 @@ class Attention {
       const float* part =
           from[item.first_token + row / group_] + (head * group_ + row % group_) * size;
       to = std::transform(part, part + size, to,
-                          [scale = sight_.scale](float x) { return x * scale; });
+                          [scale = scoring_.scale](float x) { return x * scale; });
     };
     for (int row = 0; row < item.tokens * group_; row++) {
       append(q_, row, value_dim_);
       if (cache_.value_dim) append(q_tail_, row, cache_.dim - value_dim_);
     }
-    return {queries,         item.tokens * group_,
-            group_,          step_.token_positions[item.first_token],
-            sight_.window,   step_.page_table[step_.token_seats[item.first_token]],
-            sight_.first_key};
+    return {queries,
+            item.tokens * group_,
+            group_,
+            step_.token_positions[item.first_token],
+            scoring_.window,
+            step_.page_table[step_.token_seats[item.first_token]],
+            scoring_.first_key};
   }
 
   void write_output(const Item& item, int head, Partial total) const {
@@ -198,7 +217,7 @@ class Attention {
   const StepBuffers& step_;
   Rows q_, k_, v_, q_tail_, out_;
   LayerCache cache_;
-  AttentionWindow sight_;
+  Scoring scoring_;
   int value_dim_, group_, item_tokens_, stride_;
   std::vector<Item> items_;
   bool tasks_store_ = false;
@@ -211,27 +230,33 @@ int latent_groups(int heads) {
   return heads / size;
 }
 
-}  // namespace
-
-void record_attention(Recording& to, Rows q, Rows k, Rows v, std::optional<Rows> q_tail,
-                      LayerCache cache, AttentionWindow sight, Rows out) {
-  require(to.part == Part::body, "attention: belongs to the body");
+// With a latent cache, `k` is the latent, `v` the rest of the key and `q_tail` the rest of the
+// query.
+void record_attention(Recording& to, const Arguments& given) {
+  const Rows q = given.input(0), k = given.input(1), v = given.input(2), out = given.output(0);
+  const std::optional<Rows> q_tail = given.optional_input(3);
+  LayerCache cache{given.get<Grid<uint8_t>>("pages"), given.get<size_t>("offset"),
+                   given.get<Dtype>("dtype"), given.get<int>("key_heads"),
+                   given.get<int>("head_dim")};
+  const Scoring scoring{given.get<float>("scale"), given.get<int>("window"),
+                        given.get<int>("first_key")};
+  require(to.part == Part::body, "it belongs to the body");
   require(cache.heads > 0 && cache.dim > 0 && int64_t{cache.heads} * cache.dim == k.width,
-          "attention: the keys do not match the cache");
+          "the keys do not match the cache");
   for (Rows value : {k, v})
-    to.expect(value, (q_tail ? value : k).width, "attention: keys and values differ in shape");
-  for (Rows value : {q, out}) to.expect(value, q.width, "attention: the output is misshapen");
-  require(q.width % k.width == 0, "attention: the key heads do not divide the query heads");
-  require(sight.window >= 0 && sight.window < 1 << 30 && sight.first_key >= 0,
-          "attention: the window is out of range");
+    to.expect(value, (q_tail ? value : k).width, "keys and values differ in shape");
+  for (Rows value : {q, out}) to.expect(value, q.width, "the output is misshapen");
+  require(q.width % k.width == 0, "the key heads do not divide the query heads");
+  require(scoring.window >= 0 && scoring.window < 1 << 30 && scoring.first_key >= 0,
+          "the window is out of range");
   require(cache.dtype == Dtype::bfloat16 || cache.dtype == Dtype::float16 ||
               cache.dtype == Dtype::float32,
-          "attention: the cache must be bfloat16, float16 or float32");
+          "the cache must be bfloat16, float16 or float32");
   const size_t width = cache.pages.width;
   size_t used = dtype_bytes(cache.dtype) * kPageSize * (k.width + v.width);
   if (q_tail) {
-    require(cache.heads == 1, "attention: a latent has one head");
-    to.expect(*q_tail, q.width / k.width * v.width, "attention: the queries' tails are misshapen");
+    require(cache.heads == 1, "a latent has one head");
+    to.expect(*q_tail, q.width / k.width * v.width, "the queries' tails are misshapen");
     cache.heads = latent_groups(q.width / k.width);
     cache.dim = k.width + v.width;
     cache.value_dim = k.width;
@@ -240,10 +265,13 @@ void record_attention(Recording& to, Rows q, Rows k, Rows v, std::optional<Rows>
   require(cache.pages.rows == to.step.pages && cache.offset < width &&
               used <= width - cache.offset &&
               (reinterpret_cast<uintptr_t>(cache.pages.data) | cache.offset | width) % 4 == 0,
-          "attention: the cache does not match the page count");
-  Attention attention(to, q, k, v, q_tail.value_or(Rows{}), cache, sight, out);
+          "the cache does not match the page count");
+  Attention attention(to, q, k, v, q_tail.value_or(Rows{}), cache, scoring, out);
   const size_t scratch = attention.scratch_floats();
   to.append(std::move(attention), scratch, kSharedFloats);
 }
 
+const Registration kAttention("attention", record_attention);
+
+}  // namespace
 }  // namespace playhead

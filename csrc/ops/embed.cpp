@@ -19,12 +19,12 @@ void look_up(const KernelTable& kernels, const Matrix& base, const Patch& patch,
   }
 }
 
-}  // namespace
-
-void record_embed(Recording& to, const Module& table, Rows out) {
-  require(to.part == Part::body, "embed: belongs to the body");
-  require(table.weight.device == &to.device, "embed: the table is packed for another device");
-  to.expect(out, table.weight.packed.inputs, "embed: the output does not match the table");
+void record_embed(Recording& to, const Arguments& given) {
+  const Rows out = given.output(0);
+  const auto table = given.get<Module>("table");
+  require(to.part == Part::body, "it belongs to the body");
+  require(table.weight.device == &to.device, "the table is packed for another device");
+  to.expect(out, table.weight.packed.inputs, "the output does not match the table");
   const int site = to.adapters.add_site({table.name, Site::embedding, 0, out.width});
   const int padded = round_up(out.width, to.device.kernels.panel);
 
@@ -54,4 +54,7 @@ void record_embed(Recording& to, const Module& table, Rows out) {
   to.append(launch, padded + kMaxRank);
 }
 
+const Registration kEmbed("embed", record_embed);
+
+}  // namespace
 }  // namespace playhead

@@ -29,14 +29,14 @@ class Grouped {
     for (const auto& [name, weight, bias] : modules_) {
       require(weight.device == &to.device && weight.packed.inputs == inputs_ &&
                   weight.packed.outputs == outputs_ && bias.empty(),
-              "grouped: the weights differ in shape, or have a bias");
+              "the weights differ in shape, or have a bias");
       sites_.push_back(to.adapters.add_site({name, Site::linear, inputs_, outputs_}));
       depth_ = std::max(depth_, weight.packed.depth);
     }
-    to.expect(out, uses_ * outputs_, "grouped: the output does not match the weights");
-    to.expect(x, x.width == inputs_ ? inputs_ : uses_ * inputs_, "grouped: the input is misshapen");
-    if (ids) to.expect(*ids, 2 * uses_, "grouped: the ids do not match the output");
-    require(ids || uses_ == std::ssize(modules_), "grouped: each run needs a weight");
+    to.expect(out, uses_ * outputs_, "the output does not match the weights");
+    to.expect(x, x.width == inputs_ ? inputs_ : uses_ * inputs_, "the input is misshapen");
+    if (ids) to.expect(*ids, 2 * uses_, "the ids do not match the output");
+    require(ids || uses_ == std::ssize(modules_), "each run needs a weight");
   }
 
   // The sums, then for each row its inputs, their low-rank form and their rounded form.
@@ -140,14 +140,15 @@ class Grouped {
   std::vector<Task> tasks_;
 };
 
-}  // namespace
-
-void record_grouped(Recording& to, Rows x, std::optional<Rows> ids, std::vector<Module> modules,
-                    Rows out) {
-  require(!modules.empty(), "grouped: it needs a weight");
-  Grouped grouped(to, x, ids, std::move(modules), out);
+void record_grouped(Recording& to, const Arguments& given) {
+  auto modules = given.get<std::vector<Module>>("modules");
+  require(!modules.empty(), "it needs a weight");
+  Grouped grouped(to, given.input(0), given.optional_input(1), std::move(modules), given.output(0));
   const size_t scratch = grouped.scratch_floats();
   to.append(std::move(grouped), scratch);
 }
 
+const Registration kGrouped("grouped", record_grouped);
+
+}  // namespace
 }  // namespace playhead

@@ -4,18 +4,24 @@
 #include "ops/projector.h"
 
 namespace playhead {
+namespace {
 
-void record_linear(Recording& to, Rows x, const std::vector<Module>& modules,
-                   std::optional<Rows> residual, std::vector<Rows> outs) {
-  require(!outs.empty() && outs.size() == modules.size(), "linear: one output for each module");
+// Several projections of one input, each to its own output; a residual needs just one. An
+// output may be wider than its weight, to leave room for the tokens that adapters add.
+void record_linear(Recording& to, const Arguments& given) {
+  const Rows x = given.input(0);
+  const std::optional<Rows> residual = given.optional_input(1);
+  const std::vector<Rows> outs = given.outputs;
+  const auto modules = given.get<std::vector<Module>>("modules");
+  require(!outs.empty() && outs.size() == modules.size(), "one output for each module");
   std::vector<int> widths;
   for (Rows out : outs) {
-    to.expect(out, out.width, "linear: an output cannot hold every row");
+    to.expect(out, out.width, "an output cannot hold every row");
     widths.push_back(out.width);
   }
   if (residual) {
-    require(outs.size() == 1, "linear: a residual needs a single module");
-    to.expect(*residual, widths[0], "linear: the residual does not match the output");
+    require(outs.size() == 1, "a residual needs a single module");
+    to.expect(*residual, widths[0], "the residual does not match the output");
   }
   Projector projector(to, x, modules, widths);
   const auto launch = [=, &device = to.device, tasks = std::vector<Task>()](int rows) mutable {
@@ -38,9 +44,11 @@ void record_linear(Recording& to, Rows x, const std::vector<Module>& modules,
   to.append(launch, kBlockFloats, projector.shared_floats());
 }
 
-void record_gated_linear(Recording& to, Rows x, const Module& gate, const Module& up, bool gelu,
-                         Rows out) {
-  to.expect(out, out.width, "linear: an output cannot hold every row");
+void record_gated_linear(Recording& to, const Arguments& given) {
+  const Rows x = given.input(0), out = given.output(0);
+  const Module gate = given.get<Module>("gate"), up = given.get<Module>("up");
+  const auto gelu = given.get<bool>("gelu");
+  to.expect(out, out.width, "an output cannot hold every row");
   Projector projector(to, x, {gate, up}, {out.width, out.width});
   const std::vector<int> widths{out.width};
   const auto activate = gelu ? to.device.kernels.gelu_gate : to.device.kernels.silu_gate;
@@ -61,4 +69,8 @@ void record_gated_linear(Recording& to, Rows x, const Module& gate, const Module
   to.append(launch, 2 * kBlockFloats, projector.shared_floats());
 }
 
+const Registration kLinear("linear", record_linear);
+const Registration kGatedLinear("gated_linear", record_gated_linear);
+
+}  // namespace
 }  // namespace playhead

@@ -25,11 +25,11 @@ Projector::Projector(Recording& to, Rows x, const std::vector<Module>& modules,
   for (const Module& module : modules) {
     const PackedMatrix& weight = module.weight.packed;
     const int width = widths[members_.size()];
-    require(module.weight.device == &to.device, "linear: the weight is packed for another device");
-    to.expect(x, weight.inputs, "linear: the input does not match the weight");
-    require(width >= weight.outputs, "linear: the output does not match the weight");
+    require(module.weight.device == &to.device, "the weight is packed for another device");
+    to.expect(x, weight.inputs, "the input does not match the weight");
+    require(width >= weight.outputs, "the output does not match the weight");
     require(module.bias.empty() || std::ssize(module.bias) == weight.outputs,
-            "linear: the bias does not match the weight");
+            "the bias does not match the weight");
 
     Member member{module, to.adapters.add_site({module.name, Site::linear, x.width, width}),
                   take(kMaxRank), 0, false};

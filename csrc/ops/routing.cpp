@@ -12,6 +12,12 @@ constexpr int kMostExperts = 2048;
 constexpr float kTaken = -std::numeric_limits<float>::infinity();
 constexpr float kBarred = std::numeric_limits<float>::lowest();
 
+struct Routing {
+  int groups, kept_groups;
+  bool sigmoid, normalises;
+  float scale;
+};
+
 // Marks the `count` largest as taken. Ties go to the lowest index.
 void take_largest(std::span<float> values, int count) {
   while (count-- > 0) *std::ranges::max_element(values) = kTaken;
@@ -43,17 +49,20 @@ void bar_groups(const Routing& how, std::span<float> merits) {
   }
 }
 
-}  // namespace
-
-void record_route(Recording& to, Rows logits, Floats bias, Routing how, Rows weights, Rows ids) {
+void record_route(Recording& to, const Arguments& given) {
+  const Rows logits = given.input(0), weights = given.output(0), ids = given.output(1);
+  const auto bias = given.get<Floats>("bias");
+  const Routing how{given.get<int>("groups"), given.get<int>("kept_groups"),
+                    given.get<bool>("sigmoid"), given.get<bool>("normalises"),
+                    given.get<float>("scale")};
   const int experts = logits.width, chosen = weights.width;
-  to.expect(logits, experts, "route: the logits cannot hold every row");
-  to.expect(weights, chosen, "route: the weights cannot hold every row");
-  to.expect(ids, 2 * chosen, "route: the ids do not match the weights");
+  to.expect(logits, experts, "the logits cannot hold every row");
+  to.expect(weights, chosen, "the weights cannot hold every row");
+  to.expect(ids, 2 * chosen, "the ids do not match the weights");
   require(experts <= kMostExperts && chosen <= experts && how.kept_groups > 0 &&
               how.kept_groups <= how.groups && experts % how.groups == 0 &&
               (bias.empty() || std::ssize(bias) == experts),
-          "route: a size is out of range");
+          "a size is out of range");
   record_rows(to, 16 * experts, [=](int row) {
     float scores[kMostExperts], merits[kMostExperts], sum = 0;
     score(logits[row], how.sigmoid, {scores, size_t(experts)});
@@ -74,10 +83,11 @@ void record_route(Recording& to, Rows logits, Floats bias, Routing how, Rows wei
   });
 }
 
-void record_combine(Recording& to, Rows x, Rows weights, Rows out) {
-  to.expect(weights, weights.width, "combine: the weights cannot hold every row");
-  to.expect(out, out.width, "combine: the output cannot hold every row");
-  to.expect(x, weights.width * out.width, "combine: the input does not match the weights");
+void record_combine(Recording& to, const Arguments& given) {
+  const Rows x = given.input(0), weights = given.input(1), out = given.output(0);
+  to.expect(weights, weights.width, "the weights cannot hold every row");
+  to.expect(out, out.width, "the output cannot hold every row");
+  to.expect(x, weights.width * out.width, "the input does not match the weights");
   record_rows(to, x.width, [=](int row) {
     float* __restrict sums = out[row];
     std::fill_n(sums, out.width, 0.f);
@@ -88,4 +98,8 @@ void record_combine(Recording& to, Rows x, Rows weights, Rows out) {
   });
 }
 
+const Registration kRoute("route", record_route);
+const Registration kCombine("combine", record_combine);
+
+}  // namespace
 }  // namespace playhead

@@ -7,55 +7,61 @@
 namespace playhead {
 namespace {
 
-void record_pairwise(Recording& to, decltype(KernelTable::add) kernel, Rows a, Rows b, Rows out) {
+void record_pairwise(Recording& to, decltype(KernelTable::add) kernel, const Arguments& given) {
+  const Rows a = given.input(0), b = given.input(1), out = given.output(0);
   for (Rows value : {a, b, out}) to.expect(value, out.width, "the operands differ in shape");
   record_rows(to, out.width, [=](int row) { kernel(a[row], b[row], out[row], out.width); });
 }
 
-}  // namespace
-
-void record_supply(Recording& to, Rows x, Rows out) {
-  require(to.part == Part::body, "supply: belongs to the body");
-  for (Rows value : {x, out}) to.expect(value, to.step.supplied.width, "supply: the shapes differ");
+void record_input_embeddings(Recording& to, const Arguments& given) {
+  const Rows x = given.input(0), out = given.output(0);
+  require(to.part == Part::body, "it belongs to the body");
+  for (Rows value : {x, out}) to.expect(value, to.step.supplied.width, "the shapes differ");
   record_rows(to, out.width, [=, &step = to.step](int token) {
-    const int supply = step.token_supplies[token];
-    std::copy_n(supply ? step.supplied[supply - 1] : x[token], out.width, out[token]);
+    const int row = step.token_supplies[token];
+    std::copy_n(row ? step.supplied[row - 1] : x[token], out.width, out[token]);
   });
 }
 
-void record_take_rows(Recording& to, Rows x, Rows out) {
-  require(to.part == Part::head, "take_rows: belongs to the head");
-  require(x.rows >= to.step.max_tokens(), "take_rows: the input cannot hold every token");
-  to.expect(out, x.width, "take_rows: the output does not match the input");
+void record_take_rows(Recording& to, const Arguments& given) {
+  const Rows x = given.input(0), out = given.output(0);
+  require(to.part == Part::head, "it belongs to the head");
+  require(x.rows >= to.step.max_tokens(), "the input cannot hold every token");
+  to.expect(out, x.width, "the output does not match the input");
   record_rows(to, out.width, [=, &step = to.step](int row) {
     std::copy_n(x[step.row_tokens[row]], x.width, out[row]);
   });
 }
 
-void record_add(Recording& to, Rows a, Rows b, Rows out) {
-  record_pairwise(to, to.device.kernels.add, a, b, out);
+void record_add(Recording& to, const Arguments& given) {
+  record_pairwise(to, to.device.kernels.add, given);
 }
 
-void record_gated(Recording& to, Rows gate, Rows up, bool gelu, Rows out) {
+void record_gated(Recording& to, const Arguments& given) {
   const KernelTable& kernels = to.device.kernels;
-  record_pairwise(to, gelu ? kernels.gelu_gate : kernels.silu_gate, gate, up, out);
+  record_pairwise(to, given.get<bool>("gelu") ? kernels.gelu_gate : kernels.silu_gate, given);
 }
 
-void record_scale(Recording& to, Rows x, float factor, Rows out) {
-  for (Rows value : {x, out}) to.expect(value, x.width, "scale: the operands differ in shape");
+void record_scale(Recording& to, const Arguments& given) {
+  const Rows x = given.input(0), out = given.output(0);
+  const auto factor = given.get<float>("factor");
+  for (Rows value : {x, out}) to.expect(value, x.width, "the operands differ in shape");
   record_rows(to, x.width, [=](int row) {
     std::transform(x[row], x[row + 1], out[row], [=](float value) { return value * factor; });
   });
 }
 
-void record_split(Recording& to, Rows x, int heads, const std::vector<Rows>& outs) {
+void record_split(Recording& to, const Arguments& given) {
+  const Rows x = given.input(0);
+  const std::vector<Rows> outs = given.outputs;
+  const auto heads = given.get<int>("heads");
   int width = 0;
   for (Rows out : outs) {
-    to.expect(out, out.width, "split: an output cannot hold every row");
-    require(heads > 0 && out.width % heads == 0, "split: the heads do not divide an output");
+    to.expect(out, out.width, "an output cannot hold every row");
+    require(heads > 0 && out.width % heads == 0, "the heads do not divide an output");
     width += out.width;
   }
-  to.expect(x, width, "split: the outputs do not add up to the input");
+  to.expect(x, width, "the outputs do not add up to the input");
   record_rows(to, x.width, [=](int row) {
     const float* from = x[row];
     for (int head = 0; head < heads; head++) {
@@ -67,19 +73,27 @@ void record_split(Recording& to, Rows x, int heads, const std::vector<Rows>& out
   });
 }
 
-void record_join(Recording& to, Rows a, Rows b, Rows out) {
-  for (Rows value : {a, b}) to.expect(value, value.width, "join: an input cannot hold every row");
-  to.expect(out, a.width + b.width, "join: the inputs do not add up to the output");
-  record_rows(to, out.width, [=](int row) {
-    std::copy_n(b[row], b.width, std::copy_n(a[row], a.width, out[row]));
+void record_join(Recording& to, const Arguments& given) {
+  const Rows out = given.output(0);
+  int width = 0;
+  for (Rows part : given.inputs) {
+    to.expect(part, part.width, "an input cannot hold every row");
+    width += part.width;
+  }
+  to.expect(out, width, "the inputs do not add up to the output");
+  record_rows(to, out.width, [out, parts = given.inputs](int row) {
+    float* next = out[row];
+    for (Rows part : parts) next = std::copy_n(part[row], part.width, next);
   });
 }
 
-void record_rms_norm(Recording& to, Rows x, const std::string& module, Floats weight, float eps,
-                     Rows out) {
-  for (Rows value : {x, out}) to.expect(value, x.width, "rms_norm: the operands differ in shape");
-  require(!weight.empty() && x.width % weight.size() == 0,
-          "rms_norm: the weight does not divide the input");
+void record_rms_norm(Recording& to, const Arguments& given) {
+  const Rows x = given.input(0), out = given.output(0);
+  const auto module = given.get<std::string>("module");
+  const auto weight = given.get<Floats>("weight");
+  const auto eps = given.get<float>("eps");
+  for (Rows value : {x, out}) to.expect(value, x.width, "the operands differ in shape");
+  require(!weight.empty() && x.width % weight.size() == 0, "the weight does not divide the input");
   const int size = int(weight.size());
   const int site = to.adapters.add_site({module, Site::norm, size, size});
   record_rows(to, x.width, [=, &to](int row) {
@@ -91,11 +105,13 @@ void record_rms_norm(Recording& to, Rows x, const std::string& module, Floats we
   });
 }
 
-void record_angles(Recording& to, Rows frequencies, float scale, Rows out) {
-  require(to.part == Part::body, "angles: belongs to the body");
-  require(frequencies.rows == 1 || frequencies.rows == 2, "angles: takes one or two sets");
+void record_angles(Recording& to, const Arguments& given) {
+  const Rows frequencies = given.get<Rows>("frequencies"), out = given.output(0);
+  const auto scale = given.get<float>("scale");
+  require(to.part == Part::body, "it belongs to the body");
+  require(frequencies.rows == 1 || frequencies.rows == 2, "takes one or two sets");
   const int half = frequencies.width;
-  to.expect(out, 2 * half, "angles: the output does not match the frequencies");
+  to.expect(out, 2 * half, "the output does not match the frequencies");
   record_rows(to, out.width * 16, [=, &step = to.step](int row) {
     const bool is_long = frequencies.rows == 2 && step.long_rope[step.token_seats[row]];
     const float* chosen = frequencies[is_long];
@@ -107,21 +123,36 @@ void record_angles(Recording& to, Rows frequencies, float scale, Rows out) {
   });
 }
 
-void record_rope(Recording& to, Rows x, Rows angles, int head_dim, bool interleaved, Rows out) {
+void record_rope(Recording& to, const Arguments& given) {
+  const Rows x = given.input(0), angles = given.input(1), out = given.output(0);
+  const auto head_dim = given.get<int>("head_dim");
+  const auto interleaved = given.get<bool>("interleaved");
   const int dim = angles.width;
-  for (Rows value : {x, out}) to.expect(value, x.width, "rope: the operands differ in shape");
-  to.expect(angles, dim, "rope: the angles cannot hold every token");
+  for (Rows value : {x, out}) to.expect(value, x.width, "the operands differ in shape");
+  to.expect(angles, dim, "the angles cannot hold every token");
   require(dim % 2 == 0 && dim <= head_dim && x.width % head_dim == 0,
-          "rope: the angles do not fit the heads");
+          "the angles do not fit the heads");
   record_rows(to, x.width, [=, kernel = to.device.kernels.rotate](int row) {
     for (int at = 0; at < x.width; at += head_dim) {
       const float* from = x[row] + at;
-      float* turned = out[row] + at;
-      for (int i = 0; interleaved && i < dim; i++) turned[i % 2 * (dim / 2) + i / 2] = from[i];
-      kernel(interleaved ? turned : from, angles[row], turned, dim);
-      std::copy(from + dim, from + head_dim, turned + dim);
+      float* rotated = out[row] + at;
+      for (int i = 0; interleaved && i < dim; i++) rotated[i % 2 * (dim / 2) + i / 2] = from[i];
+      kernel(interleaved ? rotated : from, angles[row], rotated, dim);
+      std::copy(from + dim, from + head_dim, rotated + dim);
     }
   });
 }
 
+const Registration kInputEmbeddings("input_embeddings", record_input_embeddings);
+const Registration kTakeRows("take_rows", record_take_rows);
+const Registration kAdd("add", record_add);
+const Registration kGated("gated", record_gated);
+const Registration kScale("scale", record_scale);
+const Registration kSplit("split", record_split);
+const Registration kJoin("join", record_join);
+const Registration kRmsNorm("rms_norm", record_rms_norm);
+const Registration kAngles("angles", record_angles);
+const Registration kRope("rope", record_rope);
+
+}  // namespace
 }  // namespace playhead

@@ -39,11 +39,10 @@ SampleRow describe(const Recording& of, Rows logits, int row) {
           .mask = step.row_masks[row] ? step.masks[step.row_masks[row] - 1] : nullptr};
 }
 
-}  // namespace
-
-void record_sample(Recording& to, Rows logits) {
-  require(to.part == Part::head, "sample: belongs to the head");
-  to.expect(logits, to.adapters.largest_vocab, "sample: the logits do not match the vocabulary");
+void record_sample(Recording& to, const Arguments& given) {
+  const Rows logits = given.input(0);
+  require(to.part == Part::head, "it belongs to the head");
+  to.expect(logits, to.adapters.largest_vocab, "the logits do not match the vocabulary");
   const auto launch = [logits, &to, &device = to.device, &step = to.step](int rows) {
     device.pool.run(rows, [&](int row, int thread) {
       const Sampled sampled =
@@ -62,4 +61,7 @@ void record_sample(Recording& to, Rows logits) {
   to.append(launch, 2 * size_t(round_up(logits.width, kMaxLanes)));
 }
 
+const Registration kSample("sample", record_sample);
+
+}  // namespace
 }  // namespace playhead

@@ -1,11 +1,9 @@
 // Bindings for recording ops and replaying them.
 #pragma once
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "ops/ops.h"
+#include "ops/arguments.h"
 #include "python/weights.h"
 
 namespace playhead {
@@ -56,85 +54,53 @@ inline StepBuffers view_step(Held& held, nb::handle buffers, int pages) {
   return step;
 }
 
-struct BoundRecording {
-  using NameWeightBias = std::tuple<std::string, nb::object, std::optional<nb::object>>;
+inline Array::Kind kind_of(nb::dlpack::dtype dtype) {
+  using Code = nb::dlpack::dtype_code;
+  const Code code = Code(dtype.code);
+  return code == Code::Float  ? Array::Kind::floating
+         : code == Code::Int  ? Array::Kind::signed_integer
+         : code == Code::UInt ? Array::Kind::unsigned_integer
+                              : Array::Kind::other;
+}
 
+inline Argument view_argument(Held& held, Handle object) {
+  if (object.is_none()) return {};
+  if (nb::isinstance<nb::bool_>(object)) return {nb::cast<bool>(object)};
+  if (nb::isinstance<nb::int_>(object)) return {nb::cast<int64_t>(object)};
+  if (nb::isinstance<nb::float_>(object)) return {nb::cast<double>(object)};
+  if (nb::isinstance<nb::str>(object)) return {nb::cast<std::string>(object)};
+  if (nb::isinstance<BoundMatrix>(object)) return {held.matrix(object)};
+  if (Dtype dtype; nb::try_cast(object, dtype, false)) return {dtype};
+  if (nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object)) {
+    Argument::List items;
+    for (Handle item : object) items.push_back(view_argument(held, item));
+    return {std::move(items)};
+  }
+  const auto array = held.array(object);
+  std::vector<int> shape;
+  for (size_t axis = 0; axis < array.ndim(); axis++) {
+    require(array.shape(axis) < 1 << 30, "an array is too large");
+    shape.push_back(int(array.shape(axis)));
+  }
+  return {Array{array.data(), kind_of(array.dtype()), array.itemsize(), array.size(), shape}};
+}
+
+struct BoundRecording {
   Held held;
   Recording to;
 
   BoundRecording(BoundSlots& adapters, Handle buffers, int pages, Part part)
       : to(adapters.slots, view_step(held, buffers, pages), part) {}
 
-  Rows rows(Handle value) { return held.grid<float>(value); }
-  std::optional<Rows> maybe(Handle value) {
-    return value.is_none() ? std::nullopt : std::optional(rows(value));
+  void append(const std::string& op, nb::list inputs, nb::list outputs, nb::dict named) {
+    Arguments given;
+    for (Handle value : inputs) given.inputs.push_back(held.grid<float>(value));
+    for (Handle value : outputs) given.outputs.push_back(held.grid<float>(value));
+    for (const auto [name, value] : named) {
+      given.named.emplace(nb::cast<std::string>(name), view_argument(held, value));
+    }
+    record_op(op, to, given);
   }
-  std::vector<Rows> all(const std::vector<nb::object>& values) {
-    std::vector<Rows> found;
-    for (Handle value : values) found.push_back(rows(value));
-    return found;
-  }
-  Floats floats(Handle vector) { return held.span<const float>(vector); }
-  Module module(const NameWeightBias& parts) {
-    const auto& [name, weight, bias] = parts;
-    return {name, held.matrix(weight), bias ? floats(*bias) : Floats{}};
-  }
-  std::vector<Module> modules(const std::vector<NameWeightBias>& listed) {
-    std::vector<Module> found;
-    for (const NameWeightBias& parts : listed) found.push_back(module(parts));
-    return found;
-  }
-
-  void embed(const NameWeightBias& table, Handle out) {
-    record_embed(to, module(table), rows(out));
-  }
-  void supply(Handle x, Handle out) { record_supply(to, rows(x), rows(out)); }
-  void take_rows(Handle x, Handle out) { record_take_rows(to, rows(x), rows(out)); }
-  void add(Handle a, Handle b, Handle out) { record_add(to, rows(a), rows(b), rows(out)); }
-  void gated(Handle gate, Handle up, bool gelu, Handle out) {
-    record_gated(to, rows(gate), rows(up), gelu, rows(out));
-  }
-  void scale(Handle x, float factor, Handle out) { record_scale(to, rows(x), factor, rows(out)); }
-  void split(Handle x, int heads, const std::vector<nb::object>& outs) {
-    record_split(to, rows(x), heads, all(outs));
-  }
-  void join(Handle a, Handle b, Handle out) { record_join(to, rows(a), rows(b), rows(out)); }
-  void recall(Handle x, Handle kept, Handle out) {
-    record_recall(to, maybe(x), rows(kept), rows(out));
-  }
-  void keep(Handle x, Handle kept) { record_keep(to, rows(x), rows(kept)); }
-  void rms_norm(Handle x, const std::string& name, Handle weight, float eps, Handle out) {
-    record_rms_norm(to, rows(x), name, floats(weight), eps, rows(out));
-  }
-  void angles(Handle frequencies, float scale, Handle out) {
-    record_angles(to, rows(frequencies), scale, rows(out));
-  }
-  void rope(Handle x, Handle angles, int head_dim, bool interleaved, Handle out) {
-    record_rope(to, rows(x), rows(angles), head_dim, interleaved, rows(out));
-  }
-  void linear(Handle x, const std::vector<NameWeightBias>& listed,
-              const std::vector<nb::object>& outs, Handle residual) {
-    record_linear(to, rows(x), modules(listed), maybe(residual), all(outs));
-  }
-  void gated_linear(Handle x, const NameWeightBias& gate, const NameWeightBias& up, bool gelu,
-                    Handle out) {
-    record_gated_linear(to, rows(x), module(gate), module(up), gelu, rows(out));
-  }
-  void route(Handle logits, Handle bias, Routing how, Handle weights, Handle ids) {
-    record_route(to, rows(logits), floats(bias), how, rows(weights), rows(ids));
-  }
-  void grouped(Handle x, Handle ids, const std::vector<NameWeightBias>& listed, Handle out) {
-    record_grouped(to, rows(x), maybe(ids), modules(listed), rows(out));
-  }
-  void combine(Handle x, Handle weights, Handle out) {
-    record_combine(to, rows(x), rows(weights), rows(out));
-  }
-  void attention(Handle q, Handle k, Handle v, Handle q_tail, Handle cache, size_t offset,
-                 Dtype dtype, int heads, int dim, AttentionWindow sight, Handle out) {
-    record_attention(to, rows(q), rows(k), rows(v), maybe(q_tail),
-                     {held.grid<uint8_t>(cache), offset, dtype, heads, dim}, sight, rows(out));
-  }
-  void sample(Handle logits) { record_sample(to, rows(logits)); }
 
   std::vector<double> timed_replay() {
     std::vector<double> times;
@@ -144,44 +110,13 @@ struct BoundRecording {
 };
 
 inline void bind_recording(nb::module_& module) {
-  using namespace nb::literals;
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
   nb::enum_<Part>(module, "Part").value("body", Part::body).value("head", Part::head);
 
-  nb::class_<AttentionWindow>(module, "AttentionWindow")
-      .def("__init__", [](AttentionWindow* self, float scale, int window, int first_key) {
-        *self = {scale, window, first_key};
-      });
-  nb::class_<Routing>(module, "Routing")
-      .def("__init__",
-           [](Routing* self, int groups, int kept_groups, bool sigmoid, bool normalises,
-              float scale) { *self = {groups, kept_groups, sigmoid, normalises, scale}; });
-
   nb::class_<BoundRecording>(module, "Recording")
       .def(nb::init<BoundSlots&, Handle, int, Part>(), nb::keep_alive<1, 2>())
-      .def("embed", &BoundRecording::embed)
-      .def("supply", &BoundRecording::supply)
-      .def("take_rows", &BoundRecording::take_rows)
-      .def("add", &BoundRecording::add)
-      .def("gated", &BoundRecording::gated)
-      .def("rms_norm", &BoundRecording::rms_norm)
-      .def("angles", &BoundRecording::angles)
-      .def("rope", &BoundRecording::rope)
-      .def("linear", &BoundRecording::linear, "x"_a, "modules"_a, "outs"_a, "residual"_a.none())
-      .def("gated_linear", &BoundRecording::gated_linear)
-      .def("scale", &BoundRecording::scale)
-      .def("split", &BoundRecording::split)
-      .def("join", &BoundRecording::join)
-      .def("recall", &BoundRecording::recall, "x"_a.none(), "kept"_a, "out"_a)
-      .def("keep", &BoundRecording::keep)
-      .def("route", &BoundRecording::route, "logits"_a, "bias"_a.none(), "how"_a, "weights"_a,
-           "ids"_a)
-      .def("grouped", &BoundRecording::grouped, "x"_a, "ids"_a.none(), "modules"_a, "out"_a)
-      .def("combine", &BoundRecording::combine)
-      .def("attention", &BoundRecording::attention, "q"_a, "k"_a, "v"_a, "q_tail"_a.none(),
-           "cache"_a, "offset"_a, "dtype"_a, "key_heads"_a, "dim"_a, "sight"_a, "out"_a)
-      .def("sample", &BoundRecording::sample)
+      .def("append", &BoundRecording::append)
       .def("__len__", [](const BoundRecording& self) { return self.to.size(); })
       .def(
           "replay", [](BoundRecording& self) { self.to.run(0, self.to.size()); }, Unlocked())

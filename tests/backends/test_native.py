@@ -61,21 +61,20 @@ def test_a_wrong_shape_or_type_is_refused_when_recording():
     x = np.zeros((8, 6), np.float32)
     for bad in (x[:7], x[:, :5], np.zeros((8, 5), np.float32), x.astype(np.float64)):
         with pytest.raises(ValueError, match=r"shape|type"):
-            body.add(x, bad, x)
-    with pytest.raises(ValueError, match="page count"):
-        body.attention(
-            x,
-            x,
-            x,
-            None,
-            np.zeros((3, 64), np.uint8),
-            0,
-            _native.Dtype.float16,
-            1,
-            6,
-            _native.AttentionWindow(1, 0, 0),
-            x,
-        )
+            body.append("add", [x, bad], [x], {})
+    attention = {"pages": np.zeros((3, 64), np.uint8), "offset": 0, "dtype": _native.Dtype.float16}
+    attention |= {"key_heads": 1, "head_dim": 6, "scale": 1, "window": 0, "first_key": 0}
+    for op, inputs, named, message in [
+        ("attention", [x] * 3, attention, "attention: the cache does not match the page count"),
+        ("attention", [x] * 3, attention | {"offset": -1}, "'offset': it is out of range"),
+        ("attention", [x] * 3, attention | {"pages": x}, "'pages': an array has the wrong type"),
+        ("gated", [x, x], {"gelu": "yes"}, "gated: argument 'gelu': it has the wrong type"),
+        ("gated", [x, x], {}, "gated: argument 'gelu': it is missing"),
+        ("add", [x], {}, "add: an input is missing"),
+        ("unknown", [x], {}, "unknown: no file"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            body.append(op, inputs, [x], named)
     with pytest.raises(ValueError, match="storage"):
         _native.Matrix(device, native_shape(Weight("", (4, 6))), np.zeros(8, np.uint8))
     assert len(body) == 0

@@ -132,8 +132,8 @@ FAULTS = {
     "lost items": ("latent", 4, "Grouped", "list_items", skipped),
     "an expert's adapter": ("latent", 4, "Grouped", "patch_item", skipped),
     "an expert's weight": ("latent", 4, "Combine", "combine", zeroed("weights")),
-    "nothing kept": ("latent", 4, "SaveHidden", "keep", skipped),
-    "nothing recalled": ("latent", 4, "PreviousHidden", "recall", zeroed("kept")),
+    "nothing kept": ("latent", 4, "SaveHidden", "save_hidden", skipped),
+    "nothing recalled": ("latent", 4, "PreviousHidden", "previous_hidden", zeroed("kept")),
 }
 
 

@@ -56,7 +56,14 @@ DEEPSEEK_V3 = FP8 | {
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 128,
 }
-LATENT = {"turn", "store_latent", "attend", "merge_pieces", "gather_columns", "recall", "keep"}
+LATENT = {
+    "turn",
+    "store_latent",
+    "attend",
+    "merge_pieces",
+    "gather_columns",
+}
+LATENT |= {"previous_hidden", "save_hidden"}
 LATENT |= {"route", "list_items", "grouped_linear", "patch_item", "combine"}
 LATENT |= {"expand_latents", "attend_expanded"}
 ROUNDED = {"tiled_linear", "unpack", "embed", "arrange_inputs"}
@@ -80,7 +87,7 @@ CASES = {
     "speech": (
         {"architectures": ["GraniteSpeechForConditionalGeneration"], "text_config": QWEN2_14B},
         {},
-        {"supply"},
+        {"input_embeddings"},
     ),
     "float32 cache": ({"head_dim": 256}, {"kv_cache_dtype": "float32"}, {"attend"}),
 }

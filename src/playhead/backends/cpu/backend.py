@@ -5,9 +5,9 @@ from functools import cache
 
 from playhead.backends.contract import Exchange, Layout, Program, ReadWeight
 from playhead.backends.cpu import _native
-from playhead.backends.cpu.matrices import native_shape
-from playhead.backends.cpu.memory import aligned
-from playhead.backends.cpu.recording import Recorder
+from playhead.backends.cpu.matrices import weight_bytes
+from playhead.backends.cpu.memory import page_bytes
+from playhead.backends.cpu.recording import record
 from playhead.backends.platforms import PLATFORMS
 from playhead.errors import SettingsError
 from playhead.graph.arena import Arena, plan_arena
@@ -64,14 +64,10 @@ class CpuBackend:
         return 0
 
     def weight_bytes(self, weight: Weight) -> int:
-        if not weight.is_matrix:
-            return aligned(4 * weight.size)
-        return aligned(self.device.matrix_bytes(native_shape(weight)))
+        return weight_bytes(self.device, weight)
 
     def page_bytes(self, size: int) -> int:
-        """A stride of a large power of two would put all of a head's keys in one set of a cache.
-        And a vector may run past the last latent's end."""
-        return aligned(size) + (4096 if size % 8192 == 0 else 64)
+        return page_bytes(size)
 
     def record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None = None) -> Program:
-        return Recorder(self, layout, read, exchange).program()
+        return record(self.device, layout, read, exchange)

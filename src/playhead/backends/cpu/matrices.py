@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from playhead.backends.cpu import _native
+from playhead.backends.cpu.memory import aligned
 from playhead.checkpoint.quantised import Quantised, row_major_bits
 from playhead.checkpoint.tensors import Tensor
 from playhead.graph.ops import BLOCK_INPUTS, Packing, Weight
@@ -16,6 +17,11 @@ def native_shape(weight: Weight) -> _native.Shape:
     return _native.Shape(
         dtype, outputs, inputs, how.group, how.depth, how.has_zeros, how.wide_scales
     )
+
+
+def weight_bytes(device: _native.Device, weight: Weight) -> int:
+    size = device.matrix_bytes(native_shape(weight)) if weight.is_matrix else 4 * weight.size
+    return aligned(size)
 
 
 def pack_weight(

@@ -14,6 +14,15 @@ def aligned(size: int) -> int:
     return -(-size // _CACHE_LINE) * _CACHE_LINE
 
 
+def page_bytes(size: int) -> int:
+    """Returns the stride of pages that each hold `size` bytes of keys and values.
+
+    A large power of two would put all of a head's keys in one set of a cache. And a vector may run
+    past the last latent's end.
+    """
+    return aligned(size) + (4096 if size % 8192 == 0 else 64)
+
+
 class Region:
     """Hands out consecutive pieces of one mapping."""
 

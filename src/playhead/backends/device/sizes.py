@@ -9,6 +9,9 @@ from playhead.checkpoint.quantised import BITS
 from playhead.graph.ops import BLOCK_INPUTS, ITEM_BYTES, Graph, Packing, Weight
 from playhead.step import round_up
 
+# The torch backend makes attention's scores and unpacked weights about this many at a time.
+FLOATS_AT_A_TIME = 1 << 23
+
 POOL_UNIT = 256  # Offsets in the adapter pool count these many bytes.
 # An adapter starts with these words for each module. All from `down` on are offsets, or 0.
 PATCH_FIELDS = ("rank", "scale", "down", "up", "output_scale", "bias", "row_map", "rows")

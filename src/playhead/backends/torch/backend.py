@@ -2,15 +2,13 @@
 
 from playhead.backends.contract import Exchange, Layout, Program, ReadWeight
 from playhead.backends.device.backend import DeviceBackend
+from playhead.backends.device.sizes import FLOATS_AT_A_TIME
 from playhead.backends.platforms import Platform
 from playhead.graph import device_passes, passes
 from playhead.graph.arena import Arena, plan_arena
 from playhead.graph.ops import ITEM_BYTES, Graph, Grouped
 from playhead.graph.state import Paged
 from playhead.step import Capacity
-
-# Attention's scores and unpacked weights are made about this many at a time.
-FLOATS_AT_A_TIME = 1 << 23
 
 
 class TorchBackend(DeviceBackend):
@@ -39,4 +37,4 @@ class TorchBackend(DeviceBackend):
     def _record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None) -> Program:
         from playhead.backends.torch.recording import record
 
-        return record(self, layout, read, exchange)
+        return record(self.runtime, self.threads, self.compiles, layout, read, exchange)

@@ -1,4 +1,4 @@
-"""The ops of `graph/ops.py`, each stated as plainly as PyTorch allows."""
+"""The ops of `graph/ops/`, each stated as plainly as PyTorch allows."""
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear, pad, silu
 
+from playhead.backends.device.sizes import FLOATS_AT_A_TIME
 from playhead.backends.device.weights import Matrix
-from playhead.backends.torch.backend import FLOATS_AT_A_TIME
 from playhead.graph.ops import Attention
 from playhead.step import PAGE_SIZE, StepBuffers
 
@@ -41,25 +41,25 @@ def gated(gate: Tensor, up: Tensor, by_gelu: bool) -> Tensor:
     return (gelu(gate, approximate="tanh") if by_gelu else silu(gate)) * up
 
 
-def split(x: Tensor, widths: list[int], heads: int) -> list[Tensor]:
-    parts = x.unflatten(1, (heads, -1)).split([width // heads for width in widths], 2)
+def split(x: Tensor, sizes: tuple[int, ...], heads: int) -> list[Tensor]:
+    parts = x.unflatten(1, (heads, -1)).split(list(sizes), 2)
     return [part.flatten(1).contiguous() for part in parts]
 
 
 def angles(positions: Tensor, long_rope: Tensor, sets: Tensor, scale: float) -> Tensor:
-    turned = positions[:, None] * (sets[long_rope] if len(sets) > 1 else sets)
-    return torch.cat([turned.cos(), turned.sin()], -1) * scale
+    radians = positions[:, None] * (sets[long_rope] if len(sets) > 1 else sets)
+    return torch.cat([radians.cos(), radians.sin()], -1) * scale
 
 
 def rope(x: Tensor, cos_sin: Tensor, head_dim: int, interleaved: bool) -> Tensor:
     cos, sin = cos_sin[:, None].float().chunk(2, -1)
     heads = x.unflatten(1, (-1, head_dim))
-    turned, rest = heads[..., : cos_sin.shape[1]], heads[..., cos_sin.shape[1] :]
-    a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, -1)
+    rotated, rest = heads[..., : cos_sin.shape[1]], heads[..., cos_sin.shape[1] :]
+    a, b = (rotated[..., ::2], rotated[..., 1::2]) if interleaved else rotated.chunk(2, -1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(1).to(x.dtype)
 
 
-def recall(step: StepBuffers, kept: Tensor, x: Tensor | None, out: Tensor) -> None:
+def previous_hidden(step: StepBuffers, kept: Tensor, x: Tensor | None, out: Tensor) -> None:
     rings = kept.unflatten(0, (len(step.history), -1))
     out.zero_()
     for first, end, seat, start in _sequences(step):
@@ -69,7 +69,7 @@ def recall(step: StepBuffers, kept: Tensor, x: Tensor | None, out: Tensor) -> No
             out[first + 1 : end] = x[first : end - 1]
 
 
-def keep(step: StepBuffers, kept: Tensor, x: Tensor) -> None:
+def save_hidden(step: StepBuffers, kept: Tensor, x: Tensor) -> None:
     rings = kept.unflatten(0, (len(step.history), -1))
     for first, end, seat, start in _sequences(step):
         for token in range(first, end)[-rings.shape[1] :]:

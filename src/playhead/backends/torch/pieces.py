@@ -1,10 +1,11 @@
-"""A run of ops between two attentions, as a pure function of its inputs and its weights.
+"""A piece: a run of ops between two attentions, as a pure function of its inputs and its weights.
 
 Layers that are alike share one function, so `torch.compile` sees each distinct piece once.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from types import FunctionType
 from typing import NamedTuple
 
@@ -12,8 +13,7 @@ import torch
 from torch import Tensor
 
 from playhead.backends.device.weights import Matrix
-from playhead.backends.torch import experts, kernels
-from playhead.graph import ops
+from playhead.backends.torch.adapters import Patch
 from playhead.graph.ops import Op, Value
 
 
@@ -27,6 +27,8 @@ class Operand(NamedTuple):
 # Takes the index of an operand, its result and its input, and rewrites the rows that have adapters.
 Patcher = Callable[[int, Tensor, Tensor], None]
 Function = Callable[[list[Tensor], list[Operand]], list[Tensor]]
+# One of `adapters.py`'s functions: from a result, its input, a scale and a patch to a new result.
+Rewrite = Callable[[Tensor, Tensor, float, Patch], Tensor]
 
 _TOKEN_INPUTS = [0, 1, 2]  # Their places among a function's arguments.
 
@@ -44,110 +46,82 @@ def _patch(operand: int, y: Tensor, x: Tensor) -> None:
         apply(operand, y, x)
 
 
-def _patched(operand: int, y: Tensor, x: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():
-        torch.ops.playhead.patch(operand, y, x)
-    elif apply := patcher.get():
-        apply(operand, y, x)
-    return y
+class Operands:
+    """One op's part of the operands of its piece."""
+
+    def __init__(self, listed: Sequence[Operand], first: int = 0) -> None:
+        self._listed = listed
+        self._first = first
+
+    def matrix(self, i: int) -> Matrix:
+        held = self._listed[self._first + i].matrix
+        assert held is not None
+        return held
+
+    def bias(self, i: int) -> Tensor | None:
+        return self._listed[self._first + i].vector
+
+    def vector(self, i: int) -> Tensor:
+        held = self._listed[self._first + i].vector
+        assert held is not None
+        return held
+
+    def patched(self, i: int, y: Tensor, x: Tensor) -> Tensor:
+        """Returns a module's result `y` for the input `x`, with each row's adapter applied."""
+        if torch.compiler.is_compiling():
+            torch.ops.playhead.patch(self._first + i, y, x)
+        elif apply := patcher.get():
+            apply(self._first + i, y, x)
+        return y
+
+
+@dataclass(frozen=True)
+class PureForm:
+    """An op as a function of its inputs and its weights.
+
+    Layers that are alike share the first one's function, so it must not hold a weight itself.
+    """
+
+    function: Callable[[list[Tensor], Operands], list[Tensor]]
+    operands: Sequence[Operand] = ()
+    rewrites: Sequence[Rewrite] = ()  # For each module, if the op takes adapters.
+    reads_tokens: bool = False  # Whether what `token_inputs` gives follows its inputs.
 
 
 def make_function(
-    listed: Sequence[Op], inputs: Sequence[Value], outputs: Sequence[Value], dtype: torch.dtype
+    forms: Sequence[tuple[Op, PureForm]], inputs: Sequence[Value], outputs: Sequence[Value]
 ) -> Function:
-    """The function takes what `token_inputs` gives, and then the `inputs`."""
-    first = len(_TOKEN_INPUTS) * reads_tokens(listed)
-    values = [*inputs, *(value for op in listed for value in op.outputs)]
+    """Returns a function of what `token_inputs` gives, if any op needs that, and the `inputs`."""
+    first = len(_TOKEN_INPUTS) * any(form.reads_tokens for _, form in forms)
+    values = [*inputs, *(value for op, _ in forms for value in op.outputs)]
     number = {value: first + i for i, value in enumerate(values)}
     steps, operand = [], 0
-    for op in listed:
-        arguments = [number[value] for value in op.inputs] or _TOKEN_INPUTS
-        steps.append((kernel_for(op, operand, dtype), arguments))
-        operand += len(op.modules) + isinstance(op, ops.Angles)
+    for op, form in forms:
+        arguments = [number[value] for value in op.inputs] + _TOKEN_INPUTS * form.reads_tokens
+        steps.append((form.function, arguments, operand))
+        operand += len(form.operands)
     results = [number[value] for value in outputs]
 
     def piece(given: list[Tensor], operands: list[Operand]) -> list[Tensor]:
         for x in given[1:]:
             torch._check(x.shape[0] == given[0].shape[0])
         known = list(given)
-        for kernel, arguments in steps:
-            known += kernel([known[i] for i in arguments], operands)
+        for function, arguments, first_operand in steps:
+            known += function([known[i] for i in arguments], Operands(operands, first_operand))
         return [known[i] for i in results]
 
     # Dynamo keeps its compilations with the code object, and allows each only a few.
     return FunctionType(piece.__code__.replace(), piece.__globals__, closure=piece.__closure__)
 
 
-def reads_tokens(listed: Sequence[Op]) -> bool:
-    return any(not op.inputs for op in listed)
-
-
-def token_inputs(listed: Sequence[Op], buffers: Mapping[str, Tensor], rows: int) -> list[Tensor]:
-    """The tokens' ids, positions and sets of frequencies, if any of the ops needs them."""
-    if not reads_tokens(listed):
-        return []
+def token_inputs(buffers: Mapping[str, Tensor], rows: int) -> list[Tensor]:
+    """Returns the tokens' ids, positions and sets of frequencies."""
     seats, positions = buffers["token_seats"][:rows], buffers["token_positions"][:rows]
     return [buffers["history"][seats, positions], positions, buffers["long_rope"][seats]]
 
 
-def kernel_for(op: Op, first: int, dtype: torch.dtype) -> Function:
-    """One op as a function. Its operands are those from `first` on."""
-    widths = [value.width for value in op.outputs]
-
-    def vector(of: list[Operand]) -> Tensor:
-        held = of[first].vector
-        assert held is not None
-        return held
-
-    def matrix(of: list[Operand], i: int) -> Matrix:
-        held = of[first + i].matrix
-        assert held is not None
-        return held
-
-    def project(x: Tensor, of: list[Operand], i: int) -> Tensor:
-        y = kernels.project(x, matrix(of, i), of[first + i].vector, widths[i % len(widths)])
-        return _patched(first + i, y, x)
-
-    match op:
-        case ops.Embed():
-            return lambda x, of: [
-                _patched(first, kernels.embed(x[0], matrix(of, 0)).to(dtype), x[0])
-            ]
-        case ops.RmsNorm(eps=eps):
-            return lambda x, of: [_patched(first, kernels.rms_norm(x[0], vector(of), eps), x[0])]
-        case ops.RouterLinear():  # It is in one piece with its `Route`, so no arena rounds it.
-            return lambda x, of: [project(x[0].float(), of, 0)]
-        case ops.Linear(inputs=(_, _)):
-            return lambda x, of: [x[1] + project(x[0], of, 0)]
-        case ops.Linear():
-            return lambda x, of: [project(x[0], of, i) for i in range(len(widths))]
-        case ops.GatedLinear(gelu=gelu):
-            return lambda x, of: [kernels.gated(project(x[0], of, 0), project(x[0], of, 1), gelu)]
-        case ops.Gated(gelu=gelu):
-            return lambda x, of: [kernels.gated(x[0], x[1], gelu)]
-        case ops.Route(routing=how):
-            return lambda x, of: experts.route(
-                x[0], vector(of) if how.sigmoid else None, how, widths[0]
-            )
-        case ops.Combine():
-            return lambda x, of: [experts.combine(x[0], x[1])]
-        case ops.Scale(factor=factor):
-            return lambda x, of: [x[0] * factor]
-        case ops.Split(heads=heads):
-            return lambda x, of: kernels.split(x[0], widths, heads)
-        case ops.Join():
-            return lambda x, of: [torch.cat(x, 1)]
-        case ops.Add():
-            return lambda x, of: [x[0] + x[1]]
-        case ops.Angles(scale=scale):
-            return lambda x, of: [kernels.angles(x[1], x[2], vector(of), scale).to(dtype)]
-        case ops.Rope(head_dim=head_dim, interleaved=interleaved):
-            return lambda x, of: [kernels.rope(x[0], x[1], head_dim, interleaved)]
-    raise NotImplementedError(f"the torch backend has no kernel for {op}")
-
-
 def compile_function(function: Function) -> Function:
-    """Once, for any number of rows."""
+    """Compiles a piece once, for any number of rows."""
     from torch._dynamo.decorators import mark_unbacked
 
     compiled = torch.compile(function, fullgraph=True, dynamic=False)

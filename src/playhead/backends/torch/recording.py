@@ -1,8 +1,8 @@
 """Records a graph as a list of launches: pieces, and between them the ops that read the step."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -11,240 +11,156 @@ from playhead.backends.contract import Exchange, Layout, Program, ReadWeight
 from playhead.backends.device.compile_cache import compile_cache
 from playhead.backends.device.link import DeviceLink
 from playhead.backends.device.lists import StepLists
+from playhead.backends.device.loading import Loading
 from playhead.backends.device.memory import StepMemory
 from playhead.backends.device.pool import AdapterPool
 from playhead.backends.device.runtime import Runtime, torch_dtype
 from playhead.backends.device.weights import DeviceWeights
-from playhead.backends.torch import adapters, experts, kernels, pieces
-from playhead.backends.torch.backend import TorchBackend
-from playhead.backends.torch.pieces import Operand
-from playhead.backends.torch.sampling import sample
+from playhead.backends.torch import pieces
+from playhead.backends.torch.frame import Frame
+from playhead.backends.torch.lowering import OPS, StepForm
+from playhead.backends.torch.pieces import Operand, PureForm
 from playhead.errors import SettingsError
-from playhead.graph import ops
 from playhead.graph.ops import Op, signature
 from playhead.progress import progress_bar
-from playhead.step import StepBuffers
+from playhead.step import Capacity, StepBuffers
 
-_Launch = Callable[[int], None]  # Takes the bucket.
-_Rewrite = Callable[[Tensor, Tensor, float, adapters.Patch], Tensor]
-
-_BETWEEN_PIECES = (
-    ops.InputEmbeddings
-    | ops.Collective
-    | ops.Attention
-    | ops.Grouped
-    | ops.PreviousHidden
-    | ops.SaveHidden
-    | ops.TakeRows
-    | ops.Sample
-)
+_Run = list[tuple[Op, PureForm]]  # The ops of one piece.
 
 
 class _LaunchList:
     def __init__(
-        self, runtime: Runtime, launches: list[_Launch], bucket: Callable[[], int]
+        self, runtime: Runtime, launches: list[StepForm], frame: Frame, capacity: Capacity
     ) -> None:
         self._runtime = runtime
         self._launches = launches
-        self._bucket = bucket
+        self._frame = frame
+        self._padded = capacity.padded if frame.part == "body" else capacity.padded_rows
 
     def __len__(self) -> int:
         return len(self._launches)
 
     def replay(self) -> None:
-        bucket = self._bucket()
-        with self._runtime.selected():
-            for launch in self._launches:
-                launch(bucket)
+        self._run(self._launches)
 
     def launch(self, index: int, /) -> None:
+        self._run([self._launches[index]])
+
+    def _run(self, launches: list[StepForm]) -> None:
+        frame = replace(self._frame, rows=self._padded(self._frame.live_rows))
         with self._runtime.selected():
-            self._launches[index](self._bucket())
+            for launch in launches:
+                launch(frame)
 
 
 def record(
-    backend: TorchBackend, layout: Layout, read: ReadWeight, exchange: Exchange | None
+    runtime: Runtime,
+    threads: int,
+    compiles: bool,
+    layout: Layout,
+    read: ReadWeight,
+    exchange: Exchange | None,
 ) -> Program:
-    torch.set_num_threads(backend.threads)
-    return _Recorder(backend, layout, read, exchange).program()
+    OPS.check(layout.ops)
+    torch.set_num_threads(threads)
+    weights = DeviceWeights(runtime, read, threads)
+    loading = Loading(weights, runtime.device, torch_dtype(layout.dtype), exchange)
+    forms = {id(op): OPS.lower(op, loading) for op in layout.ops}
+
+    memory, pool = StepMemory(runtime, layout), AdapterPool(runtime, layout, weights)
+    step = StepBuffers(layout.capacity)
+    lists = StepLists(step, layout.capacity, pool.vocabs)
+    link = DeviceLink(runtime, step, lists)
+    maker, parts = _PieceMaker(layout, compiles), []
+    for graph in layout.graphs:
+        for part, listed in (("body", graph.body), ("head", graph.head)):
+            frame = Frame(0, part, step, link.tensors, lists, memory, pool)
+            launches = maker.launches([(op, forms[id(op)]) for op in listed], frame)
+            parts.append(_LaunchList(runtime, [*launches], frame, layout.capacity))
+    body, head, *drafting = parts
+    get_ready = partial(_compile, maker.first_runs) if compiles else lambda shown: "interpreted"
+    return Program(
+        step, link, body, head, memory.arena, memory.cache, pool, get_ready, tuple(drafting)
+    )
 
 
-class _Recorder:
-    def __init__(
-        self, backend: TorchBackend, layout: Layout, read: ReadWeight, exchange: Exchange | None
-    ) -> None:
-        self._layout = layout
-        self._exchange = exchange
-        self._compiles = backend.compiles
-        self._runtime = runtime = backend.runtime
-        weights = DeviceWeights(runtime, read, backend.threads)
-        self._operands = {id(op): [*self._load(op, weights)] for op in layout.ops}
-        self._memory = StepMemory(runtime, layout)
-        self._pool = AdapterPool(runtime, layout, weights)
-        self._step = StepBuffers(layout.capacity)
-        self._lists = StepLists(self._step, layout.capacity, self._pool.vocabs)
-        self._link = DeviceLink(runtime, self._step, self._lists)
+class _PieceMaker:
+    """Makes one launch of each run of pure ops. Runs that are alike share a function."""
+
+    def __init__(self, layout: Layout, compiles: bool) -> None:
+        self.first_runs: list[Callable[[], None]] = []  # One for each function.
+        self._compiles = compiles
         self._functions: dict[Hashable, pieces.Function] = {}
-        self._first_runs: list[Callable[[], None]] = []
-        self._last_use = {v: i for i, op in enumerate(layout.ops) for v in op.inputs}
+        self._last_reader = {value: op for op in layout.ops for value in op.inputs}
 
-    def program(self) -> Program:
-        capacity, counts, recordings, start = self._layout.capacity, self._step.counts, [], 0
-        listed = partial(_LaunchList, self._runtime)
-        for graph in self._layout.graphs:
-            in_body = self._launches("body", graph.body, start)
-            in_head = self._launches("head", graph.head, start + len(graph.body))
-            recordings.append(listed([*in_body], lambda: capacity.padded(counts[0])))
-            recordings.append(listed([*in_head], lambda: capacity.padded_rows(counts[2])))
-            start += len(graph.ops)
-        body, head, *drafting = recordings
-        return Program(
-            self._step,
-            self._link,
-            body,
-            head,
-            self._memory.arena,
-            self._memory.cache,
-            self._pool,
-            partial(_compile, self._first_runs) if self._compiles else lambda shown: "interpreted",
-            tuple(drafting),
-        )
+    def launches(
+        self, forms: Sequence[tuple[Op, PureForm | StepForm]], frame: Frame
+    ) -> Iterator[StepForm]:
+        run: _Run = []
+        for op, form in forms:
+            if isinstance(form, PureForm):
+                run.append((op, form))
+                continue
+            if run:
+                yield self._piece(run, frame)
+                run = []
+            yield form
+        if run:
+            yield self._piece(run, frame)
 
-    def _load(self, op: Op, weights: DeviceWeights) -> Iterator[Operand]:
-        if isinstance(op, ops.Angles):
-            device = self._runtime.device
-            yield Operand(None, torch.tensor(op.frequencies, dtype=torch.float32, device=device))
-        if isinstance(op, ops.Grouped):
-            yield Operand(weights.grouped([module.weight for module in op.modules]), None)
-            return
-        for module in op.modules:
-            if isinstance(op, ops.RmsNorm | ops.Route):
-                yield Operand(None, weights.vector(module.weight))
-            else:
-                bias = weights.vector(module.bias) if module.bias else None
-                yield Operand(weights.matrix(module.weight), bias)
-
-    def _launches(self, part: str, listed: Sequence[Op], end: int) -> Iterator[_Launch]:
-        for between, group in groupby(listed, lambda op: isinstance(op, _BETWEEN_PIECES)):
-            some = list(group)
-            end += len(some)
-            if between:
-                yield from (self._between(part, op) for op in some)
-            else:
-                yield self._piece(part, some, end)
-
-    def _between(self, part: str, op: Op) -> _Launch:
-        step, tensors, memory = self._step, self._link.tensors, self._memory
-        x, out = [*map(memory.view, op.inputs)], [*map(memory.view, op.outputs)]
-
-        def attention(op: ops.Attention, rows: int) -> None:
-            live = [each[:rows] for each in x]
-            out[0][:rows] = kernels.attention(op, step, tensors, memory.layer(op), live)
-
-        def take_rows(rows: int) -> None:
-            out[0][:rows] = x[0][tensors["row_tokens"][:rows]]
-
-        def supply(rows: int) -> None:
-            own = tensors["token_supplies"][:rows]
-            out[0][:rows] = torch.where(own[:, None] > 0, tensors["supplied"][own - 1], x[0][:rows])
-
-        match op:
-            case ops.Collective(gathers=gathers) if exchange := self._exchange:
-                return lambda rows: exchange(gathers, x[0][:rows], out[0][:rows])
-            case ops.InputEmbeddings():
-                return supply
-            case ops.Attention():
-                return partial(attention, op)
-            case ops.Grouped():
-                return partial(self._grouped, part, op, x, out[0])
-            case ops.PreviousHidden():
-                return lambda rows: kernels.recall(
-                    step, memory.kept, x[0] if x else None, out[0][:rows]
-                )
-            case ops.SaveHidden():
-                return lambda rows: kernels.keep(step, memory.kept, x[0])
-            case ops.TakeRows():
-                return take_rows
-        return lambda rows: sample(step, self._lists.arrays, tensors, x[0])
-
-    def _grouped(
-        self, part: str, op: ops.Grouped, given: list[Tensor], out: Tensor, bucket: int
-    ) -> None:
-        [(stack, _)], rows = (
-            self._operands[id(op)],
-            int(self._step.counts[0 if part == "body" else 2]),
-        )
-        assert stack
-        x = given[0][:rows].unflatten(1, (-1, stack.inputs)).expand(-1, op.uses, -1)
-        ids = experts.read_ids(given[1][:rows]) if given[1:] else None
-        y = experts.by_head(x, stack) if ids is None else experts.by_expert(x, ids, stack)
-        pool, site = self._pool, self._pool.sites[op.modules[0].name]
-        sites, runs = range(site, site + len(op.modules)), self._lists.runs[part]
-        changed = ((run, own - site) for run in runs for own in pool.patched(run.slot, sites))
-        for (first, end, slot), i in changed:
-            scale, patch = pool.patch(slot, site + i)
-            at = (slice(first, end), slice(i, i + 1) if ids is None else slice(None))
-            patched = adapters.project(None, y[at].flatten(0, 1), x[at].flatten(0, 1), scale, patch)
-            patched = patched.view_as(y[at])
-            y[at] = patched if ids is None else torch.where(ids[at][..., None] == i, patched, y[at])
-        out[:rows] = y.flatten(1)
-
-    def _piece(self, part: str, listed: list[Op], end: int) -> _Launch:
+    def _piece(self, run: _Run, frame: Frame) -> StepForm:
+        listed = [op for op, _ in run]
         made = [value for op in listed for value in op.outputs]
         needed = [*dict.fromkeys(v for op in listed for v in op.inputs if v not in made)]
-        kept = [value for value in made if self._last_use.get(value, 0) >= end]
-        operands = [operand for op in listed for operand in self._operands[id(op)]]
+        kept = [value for value in made if self._last_reader.get(value, listed[0]) not in listed]
+        operands = [operand for _, form in run for operand in form.operands]
         key = signature(listed), tuple(map(made.index, kept)), tuple(map(_form, operands))
         is_new = key not in self._functions
         if is_new:
-            made_now = pieces.make_function(listed, needed, kept, torch_dtype(self._layout.dtype))
-            self._functions[key] = pieces.compile_function(made_now) if self._compiles else made_now
+            plain = pieces.make_function(run, needed, kept)
+            self._functions[key] = pieces.compile_function(plain) if self._compiles else plain
 
-        function, tensors, runs = self._functions[key], self._link.tensors, self._lists.runs
-        inputs, outputs = [*map(self._memory.view, needed)], [*map(self._memory.view, kept)]
-        apply = self._patcher(part, listed)
+        function, apply = self._functions[key], _patcher(run, frame)
+        inputs, outputs = [*map(frame.memory.view, needed)], [*map(frame.memory.view, kept)]
+        reads_tokens = any(form.reads_tokens for _, form in run)
 
-        def launch(rows: int) -> None:
-            given = pieces.token_inputs(listed, tensors, rows) + [x[:rows] for x in inputs]
-            before = pieces.patcher.set(apply if runs[part] else None)
+        def launch(now: Frame) -> None:
+            given = pieces.token_inputs(now.tensors, now.rows) if reads_tokens else []
+            given += [x[: now.rows] for x in inputs]
+            before = pieces.patcher.set(apply if now.lists.runs[now.part] else None)
             try:
                 results = function(given, operands)
             finally:
                 pieces.patcher.reset(before)
             for out, result in zip(outputs, results, strict=True):
-                out[:rows] = result
+                out[: now.rows] = result
 
         if is_new:
-            self._first_runs.append(partial(launch, len(outputs[0])))
+            self.first_runs.append(partial(launch, replace(frame, rows=len(outputs[0]))))
         return launch
 
-    def _patcher(self, part: str, listed: list[Op]) -> pieces.Patcher:
-        pool, runs = self._pool, self._lists.runs
-        sites: list[tuple[int, _Rewrite] | None] = []
-        for op in listed:
-            sites += [None] * isinstance(op, ops.Angles)
-            for module, operand in zip(op.modules, self._operands[id(op)], strict=False):
-                rewrite: _Rewrite = partial(adapters.project, operand.vector)
-                if isinstance(op, ops.Embed):
-                    rewrite = adapters.embed
-                elif isinstance(op, ops.RmsNorm):
-                    rewrite = partial(adapters.rms_norm, op.eps)
-                sites.append((pool.sites[module.name], rewrite))
 
-        def apply(operand: int, y: Tensor, x: Tensor) -> None:
-            found = sites[operand]
-            assert found
-            site, rewrite = found
-            for first, end, slot in runs[part]:
-                scale, patch = pool.patch(slot, site)
-                if patch:
-                    y[first:end] = rewrite(y[first:end], x[first:end], scale, patch)
+def _patcher(run: _Run, frame: Frame) -> pieces.Patcher:
+    pool, runs, part = frame.pool, frame.lists.runs, frame.part
+    sites: dict[int, tuple[int, pieces.Rewrite]] = {}  # By operand.
+    first_operand = 0
+    for op, form in run:
+        for i, rewrite in enumerate(form.rewrites):
+            sites[first_operand + i] = pool.sites[op.modules[i].name], rewrite
+        first_operand += len(form.operands)
 
-        return apply
+    def apply(operand: int, y: Tensor, x: Tensor) -> None:
+        site, rewrite = sites[operand]
+        for first, end, slot in runs[part]:
+            scale, patch = pool.patch(slot, site)
+            if patch:
+                y[first:end] = rewrite(y[first:end], x[first:end], scale, patch)
+
+    return apply
 
 
 def _form(operand: Operand) -> Hashable:
-    """What a compilation depends on, and a weight's description does not say."""
+    """Returns what a compilation depends on, and a weight's description does not say."""
     matrix = operand.matrix
     return matrix and (matrix.order is None, matrix.input_scales is None)
 

@@ -13,7 +13,7 @@ from playhead.graph import ops
 from playhead.step import PAGE_SIZE, ceil_div
 
 
-def turn_launches(op: ops.FusedRope, frequencies: Tensor, frame: Frame) -> Iterator[Launch]:
+def rope_launches(op: ops.FusedRope, frequencies: Tensor, frame: Frame) -> Iterator[Launch]:
     x, out = map(frame.memory.view, (*op.inputs, *op.outputs))
     heads = x.shape[1] // op.head_dim
     yield launch(

@@ -70,4 +70,6 @@ class TritonBackend(DeviceBackend):
     def _record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None) -> Program:
         from playhead.backends.triton.recording import record
 
-        return record(self, layout, read, exchange)
+        return record(
+            self.runtime, self.threads, self.eager, self.deterministic, layout, read, exchange
+        )

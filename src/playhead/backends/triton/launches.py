@@ -1,25 +1,20 @@
-"""Turns each op into launches whose grids and arguments are fixed by the bucket alone."""
+"""What launches are made of. Their grids and arguments are fixed by the bucket alone."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from math import gcd
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from playhead.backends.contract import Exchange
 from playhead.backends.device.memory import StepMemory
 from playhead.backends.device.pool import AdapterPool
 from playhead.backends.device.runtime import Runtime
 from playhead.backends.device.weights import Matrix
 from playhead.backends.triton import tiles
-from playhead.backends.triton.kernels import embed, rowwise
 from playhead.backends.triton.table import Tile, TileTable
 from playhead.backends.triton.target import current_target
-from playhead.backends.triton.tiles import power_of_two
-from playhead.graph import ops
 from playhead.graph.ops import Op
 from playhead.step import Capacity, ceil_div, round_up
 
@@ -109,6 +104,10 @@ class Frame:
     seen: Tensor
     routes: Tensor
 
+    def views(self, op: Op) -> list[Tensor]:
+        """Returns an op's inputs and then its outputs, in the arena."""
+        return [self.memory.view(value) for value in (*op.inputs, *op.outputs)]
+
     def router_logits(self, experts: int) -> Tensor:
         """Where a `RouterLinear` leaves its float32 results, which the arena could not hold."""
         size = experts * round_up(self.capacity.tokens, 4)  # So that they start aligned.
@@ -123,95 +122,11 @@ class Frame:
         }
 
 
-def embed_launches(op: ops.Embed, table: Matrix, frame: Frame) -> Iterator[Launch]:
-    out, block = frame.memory.view(op.outputs[0]), 256
-    yield launch(
-        embed.embed,
-        (frame.rows, ceil_div(table.inputs, block)),
-        frame.buffers,
-        frame.adapters(op),
-        vars(table),
-        context=frame.capacity.context,
-        out=out,
-        KIND=table.kind,
-        VOCAB=table.outputs,
-        WIDTH=table.inputs,
-        GROUP=table.group,
-        DEPTH=table.depth,
-        HAS_ZEROS=table.has_zeros,
-        BLOCK=block,
-    )
-
-
-def norm_launches(op: ops.RmsNorm, gains: Tensor, frame: Frame) -> Iterator[Launch]:
-    x, *skipped = map(frame.memory.view, op.inputs)
-    out, *total = map(frame.memory.view, op.outputs)
-    width, block = x.shape[1], power_of_two(len(gains))
-    yield launch(
-        rowwise.rms_norm,
-        (frame.rows, width // len(gains)),
-        frame.adapters(op),
-        x=x,
-        skipped=skipped[0] if skipped else None,
-        total=total[0] if total else None,
-        out=out,
-        gains=gains,
-        X_STRIDE=x.stride(0),
-        WIDTH=width,
-        SIZE=len(gains),
-        EPS=op.eps,
-        BLOCK=block,
-        num_warps=min(16, max(1, block // 512)),
-    )
+Lowered = Callable[[Frame], Iterable[Launch]]  # An op, with its weights on the device.
 
 
 def by_rows(kernel: Any, out: Tensor, frame: Frame, **named: object) -> Launch:
-    """For a kernel whose programs each write a block of one row."""
+    """Launches a kernel whose programs each write a block of one row."""
     width = out.shape[1]
     grid = frame.rows, ceil_div(width, _ROW_BLOCK)
     return launch(kernel, grid, frame.buffers, out=out, WIDTH=width, BLOCK=_ROW_BLOCK, **named)
-
-
-def rowwise_launches(op: Op, frame: Frame) -> Iterator[Launch]:
-    x, out = [*map(frame.memory.view, op.inputs)], [*map(frame.memory.view, op.outputs)]
-    kept, positions = frame.memory.kept, len(frame.memory.kept) // frame.capacity.seats
-
-    def gather(source: Tensor, target: Tensor, **named: object) -> Launch:
-        plain = {"added": None, "SIZE": target.shape[1], "APART": 0, "FACTOR": 1.0}
-        strides = {"X_STRIDE": source.stride(0), "OUT_STRIDE": target.stride(0)}
-        return by_rows(rowwise.gather_columns, target, frame, x=source, **plain | strides | named)
-
-    match op:
-        case ops.Gated():
-            stride = x[0].stride(0)
-            yield by_rows(
-                rowwise.gated, out[0], frame, gate=x[0], up=x[1], STRIDE=stride, GELU=op.gelu
-            )
-        case ops.Add():
-            yield gather(x[0], out[0], added=x[1])
-        case ops.Scale():
-            yield gather(x[0], out[0], FACTOR=op.factor)
-        case ops.Split():
-            start, apart = 0, x[0].shape[1] // op.heads
-            for part in out:
-                yield gather(x[0][:, start:], part, SIZE=part.shape[1] // op.heads, APART=apart)
-                start += part.shape[1] // op.heads
-        case ops.Join():
-            yield from map(gather, x, out[0].split([part.shape[1] for part in x], 1))
-        case ops.InputEmbeddings():
-            yield by_rows(rowwise.supply, out[0], frame, x=x[0])
-        case ops.TakeRows():
-            yield by_rows(rowwise.take_rows, out[0], frame, x=x[0])
-        case ops.PreviousHidden():
-            given = x[0] if x else None
-            yield by_rows(rowwise.recall, out[0], frame, x=given, kept=kept, POSITIONS=positions)
-        case ops.SaveHidden():
-            yield by_rows(rowwise.keep, kept, frame, x=x[0], POSITIONS=positions)
-        case _:
-            raise NotImplementedError(f"the triton backend has no kernel for {op}")
-
-
-def collective_launches(op: ops.Collective, exchange: Exchange, frame: Frame) -> Iterator[Launch]:
-    """NCCL's are recorded into the device graph like any kernel."""
-    x, out = (frame.memory.view(value)[: frame.rows] for value in (*op.inputs, *op.outputs))
-    yield partial(exchange, op.gathers, x, out)

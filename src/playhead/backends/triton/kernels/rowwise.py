@@ -40,7 +40,8 @@ def gated(
     gate: tl.tensor,
     up: tl.tensor,
     out: tl.tensor,
-    STRIDE: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    UP_STRIDE: tl.constexpr,
     GELU: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -48,8 +49,8 @@ def gated(
     wait_for_inputs()
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = column < WIDTH
-    gates = load_floats(gate + row * STRIDE + column, live)
-    ups = load_floats(up + row * STRIDE + column, live)
+    gates = load_floats(gate + row * GATE_STRIDE + column, live)
+    ups = load_floats(up + row * UP_STRIDE + column, live)
     # The tanh form of GELU is a sigmoid too.
     inner = gates * (1.59576912 + 0.0713548163 * gates * gates) if GELU else gates
     tl.store(out + row * WIDTH + column, gates / (1.0 + tl.exp(-inner)) * ups, live)
@@ -79,7 +80,7 @@ def gather_columns(
 
 
 @triton.jit
-def recall(
+def previous_hidden(
     x: tl.tensor,
     kept: tl.tensor,
     out: tl.tensor,
@@ -101,7 +102,7 @@ def recall(
 
 
 @triton.jit
-def keep(
+def save_hidden(
     x: tl.tensor,
     out: tl.tensor,
     counts: tl.tensor,
@@ -121,7 +122,7 @@ def keep(
 
 
 @triton.jit
-def supply(
+def input_embeddings(
     x: tl.tensor,
     token_supplies: tl.tensor,
     supplied: tl.tensor,

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from playhead.backends.device.loading import Loading
 from playhead.backends.device.weights import Matrix
 from playhead.backends.torch import adapters, experts, kernels
-from playhead.backends.torch.pieces import Operand, kernel_for
+from playhead.backends.torch.lowering import OPS
+from playhead.backends.torch.pieces import Operands, PureForm
 from playhead.backends.torch.sampling import sample
 from playhead.backends.triton.self_check import attention
 from playhead.backends.triton.self_check.trial import Comparison, Trial
@@ -40,7 +42,7 @@ def compare(trial: Trial) -> Iterator[Comparison]:
         case ops.Grouped():
             return _grouped(trial, op)
         case ops.InputEmbeddings():
-            return _supply(trial)
+            return _input_embeddings(trial)
         case ops.TakeRows():
             return _take_rows(trial)
         case ops.SaveHidden() | ops.PreviousHidden():
@@ -52,7 +54,14 @@ def compare(trial: Trial) -> Iterator[Comparison]:
 
 def _rowwise(trial: Trial, op: Op) -> Iterator[Comparison]:
     given = [trial.picked(x).float() for x in trial.random_inputs()]
-    return map(Comparison, trial.run(), kernel_for(op, 0, torch.float32)(given, []))
+    return map(Comparison, trial.run(), _pure_form(trial, given))
+
+
+def _pure_form(trial: Trial, given: list[Tensor]) -> list[Tensor]:
+    """Returns what the torch backend computes from the compared rows, in float32."""
+    form = OPS.lower(trial.op, Loading(trial.weights, trial.frame.floats.device, torch.float32))
+    assert isinstance(form, PureForm)
+    return form.function(given, Operands(form.operands))
 
 
 def _embed(trial: Trial, op: ops.Embed) -> Iterator[Comparison]:
@@ -111,9 +120,8 @@ def _random_router_logits(trial: Trial, route: Op) -> Tensor:
 
 def _route(trial: Trial, op: ops.Route) -> Iterator[Comparison]:
     logits = trial.picked(_random_router_logits(trial, op))
-    biases = [Operand(None, trial.weights.vector(module.weight)) for module in op.modules]
     results = []
-    for weights, digits in trial.run(), kernel_for(op, 0, torch.float32)([logits], biases):
+    for weights, digits in trial.run(), _pure_form(trial, [logits]):
         ids, order = experts.read_ids(digits.nan_to_num(-1)).sort(1)
         results.append((ids, weights.gather(1, order)))
     return map(Comparison, *results)
@@ -144,7 +152,7 @@ def _grouped(trial: Trial, op: ops.Grouped) -> Iterator[Comparison]:
     yield Comparison(found, expected, spread)
 
 
-def _supply(trial: Trial) -> Iterator[Comparison]:
+def _input_embeddings(trial: Trial) -> Iterator[Comparison]:
     [x], buffers = trial.random_inputs(), trial.frame.buffers
     own = trial.picked(buffers["token_supplies"])
     expected = torch.where(own[:, None] > 0, buffers["supplied"][own - 1], trial.picked(x))
@@ -162,13 +170,13 @@ def _kept(trial: Trial, op: ops.SaveHidden | ops.PreviousHidden) -> Iterator[Com
     kept = trial.randomise(trial.frame.memory.kept)
     if isinstance(op, ops.SaveHidden):
         expected = kept.clone()
-        kernels.keep(step, expected, x[0])
+        kernels.save_hidden(step, expected, x[0])
         trial.run()
         used = len(kept) // trial.frame.capacity.seats * len(trial.step.spans)
         yield Comparison(kept[:used], expected[:used].float())
     else:
         expected = torch.empty_like(trial.view(op.outputs[0]))
-        kernels.recall(step, kept, x[0] if x else None, expected)
+        kernels.previous_hidden(step, kept, x[0] if x else None, expected)
         yield Comparison(trial.run()[0], trial.picked(expected).float())
 
 

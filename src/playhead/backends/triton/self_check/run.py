@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from playhead.backends.contract import Layout
 from playhead.backends.device.compile_cache import cache_root
 from playhead.backends.device.runtime import Runtime
 from playhead.backends.device.weights import DeviceWeights
+from playhead.backends.triton.bucketed import Bucketed, Variant
 from playhead.backends.triton.launches import Frame, KernelLaunch, Launch
 from playhead.backends.triton.lists import WorkLists
 from playhead.backends.triton.self_check.references import compare
@@ -28,9 +28,6 @@ from playhead.graph import ops
 from playhead.graph.ops import Op, signature
 from playhead.progress import progress_bar
 from playhead.step import StepBuffers
-
-if TYPE_CHECKING:
-    from playhead.backends.triton.recording import Bucketed, Variant
 
 _ENOUGH_ROWS = 512  # Several of the tallest tile. A larger bucket is run only for a new form.
 _RANK = 8
@@ -47,7 +44,7 @@ class SelfCheck:
     frame: Frame
     weights: DeviceWeights
     make_lists: Callable[[StepBuffers], WorkLists]
-    parts: Sequence["Bucketed"]
+    parts: Sequence[Bucketed]
 
     def run(self, show_progress: bool) -> None:
         """Raises a `SettingsError` at the first mismatch. Every kernel must have been compiled."""
@@ -68,16 +65,16 @@ class SelfCheck:
                 record.parent.mkdir(parents=True, exist_ok=True)
                 record.touch()
 
-    def _distinct_ops(self) -> Iterator[tuple["Bucketed", int]]:
+    def _distinct_ops(self) -> Iterator[tuple[Bucketed, int]]:
         for part in self.parts:
             for index in sorted(part.distinct):
                 if not isinstance(part.ops[index], ops.Collective):
                     yield part, index
 
-    def _cases(self) -> Iterator[tuple["Bucketed", int, "Variant"]]:
+    def _cases(self) -> Iterator[tuple[Bucketed, int, Variant]]:
         """Yields the variants in which an op has a launch that none before has had."""
 
-        def preference(variant: "Variant") -> tuple[bool, bool, int]:
+        def preference(variant: Variant) -> tuple[bool, bool, int]:
             bucket, adapted = variant
             return adapted, bucket > _ENOUGH_ROWS, abs(bucket - _ENOUGH_ROWS)
 
@@ -90,7 +87,7 @@ class SelfCheck:
                     own |= forms
                     yield part, index, variant
 
-    def _check(self, part: "Bucketed", index: int, variant: "Variant") -> None:
+    def _check(self, part: Bucketed, index: int, variant: Variant) -> None:
         op, (bucket, adapted) = part.ops[index], variant
         pool = self.frame.pool
         if adapted:
@@ -107,7 +104,7 @@ class SelfCheck:
             f"{mismatch}; use --backend torch"
         )
 
-    def _trial(self, part: "Bucketed", op: Op, variant: "Variant", seed: int) -> Trial:
+    def _trial(self, part: Bucketed, op: Op, variant: Variant, seed: int) -> Trial:
         (bucket, adapted), in_head = variant, isinstance(part.ops[-1], ops.Sample)
         frame = replace(self.frame, rows=bucket, adapted=adapted)
         step = TrialStep(self.layout, op, bucket, in_head, adapted, seed)

@@ -1,0 +1,100 @@
+"""The cpu backend's table: for each op, the native launch that runs it."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import NamedTuple
+
+import numpy as np
+
+from playhead.backends.cpu import _native
+from playhead.backends.cpu.operands import Operands
+from playhead.backends.op_table import OpTable
+from playhead.graph import ops
+
+
+class NativeLaunch(NamedTuple):
+    """An op as `csrc/ops/` registers it, and what it takes besides its inputs and outputs."""
+
+    name: str
+    arguments: dict[str, object]
+
+
+# Runs in Python between two native recordings. It takes the number of live rows.
+Pause = Callable[[int], None]
+
+
+def native(op: str, /, **arguments: object) -> NativeLaunch:
+    return NativeLaunch(op, arguments)
+
+
+def _linear(op: ops.Linear, on: Operands) -> NativeLaunch:
+    return native("linear", modules=[*map(on.module, op.modules)])
+
+
+def _gated_linear(op: ops.GatedLinear, on: Operands) -> NativeLaunch:
+    gate, up = map(on.module, op.modules)
+    return native("gated_linear", gate=gate, up=up, gelu=op.gelu)
+
+
+def _rms_norm(op: ops.RmsNorm, on: Operands) -> NativeLaunch:
+    [gains] = op.modules
+    return native("rms_norm", module=gains.name, weight=on.vector(gains.weight), eps=op.eps)
+
+
+def _route(op: ops.Route, on: Operands) -> NativeLaunch:
+    bias = on.vector(op.modules[0].weight) if op.modules else None
+    return native("route", bias=bias, **asdict(op.routing))
+
+
+def _angles(op: ops.Angles, on: Operands) -> NativeLaunch:
+    return native("angles", frequencies=np.array(op.frequencies, np.float32), scale=op.scale)
+
+
+def _attention(op: ops.Attention, on: Operands) -> NativeLaunch:
+    return native(
+        "attention",
+        pages=on.blocks.bytes,
+        offset=on.layout.blocks.pages[op.layer].offset,
+        dtype=_native.Dtype[on.layout.cache_dtype],
+        key_heads=op.key_heads,
+        head_dim=op.head_dim,
+        scale=op.scale,
+        window=op.window,
+        first_key=op.first_key,
+    )
+
+
+def _collective(op: ops.Collective, on: Operands) -> Pause:
+    x, out, exchange = on.view(op.inputs[0]), on.view(op.outputs[0]), on.exchange
+    assert exchange
+    return lambda rows: exchange(op.gathers, x[:rows], out[:rows])
+
+
+OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
+    "cpu",
+    {
+        ops.Embed: lambda op, on: native("embed", table=on.module(op.modules[0])),
+        ops.Linear: _linear,
+        ops.RouterLinear: _linear,
+        ops.GatedLinear: _gated_linear,
+        ops.Grouped: lambda op, on: native("grouped", modules=[*map(on.module, op.modules)]),
+        ops.RmsNorm: _rms_norm,
+        ops.Add: lambda op, on: native("add"),
+        ops.Gated: lambda op, on: native("gated", gelu=op.gelu),
+        ops.Scale: lambda op, on: native("scale", factor=op.factor),
+        ops.Split: lambda op, on: native("split", heads=op.heads),
+        ops.Join: lambda op, on: native("join"),
+        ops.Route: _route,
+        ops.Combine: lambda op, on: native("combine"),
+        ops.Angles: _angles,
+        ops.Rope: lambda op, on: native("rope", head_dim=op.head_dim, interleaved=op.interleaved),
+        ops.Attention: _attention,
+        ops.LatentAttention: _attention,
+        ops.SaveHidden: lambda op, on: native("save_hidden", saved=on.kept),
+        ops.PreviousHidden: lambda op, on: native("previous_hidden", saved=on.kept),
+        ops.InputEmbeddings: lambda op, on: native("input_embeddings"),
+        ops.TakeRows: lambda op, on: native("take_rows"),
+        ops.Collective: _collective,
+        ops.Sample: lambda op, on: native("sample"),
+    },
+)

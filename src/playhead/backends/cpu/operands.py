@@ -1,0 +1,52 @@
+"""The memory that native launches point into: the weights, the arena and the pool of blocks."""
+
+import numpy as np
+
+from playhead.backends.contract import Exchange, Layout, ReadWeight
+from playhead.backends.cpu import _native
+from playhead.backends.cpu.blocks import HostBlocks
+from playhead.backends.cpu.matrices import pack_weight, weight_bytes
+from playhead.backends.cpu.memory import Region, page_bytes
+from playhead.checkpoint.tensors import Floats
+from playhead.graph.ops import Module, Value, Weight
+
+
+class Operands:
+    """What the functions of `lowering.py` take. Each weight is read when it is first asked for."""
+
+    def __init__(
+        self, device: _native.Device, layout: Layout, read: ReadWeight, exchange: Exchange | None
+    ) -> None:
+        self.layout = layout
+        self.exchange = exchange
+        self.matrices: dict[Weight, _native.Matrix] = {}
+        self.vectors: dict[Weight, Floats] = {}
+        self._device = device
+        self._read = read
+        self._weights = Region(sum(weight_bytes(device, weight) for weight in layout.weights()))
+        self.arena = Region(4 * layout.arena.floats).bytes.view(np.float32)
+        self.blocks = HostBlocks(layout, page_bytes(layout.blocks.size))
+        self.kept = np.zeros(layout.kept, np.float32)
+
+    def view(self, value: Value) -> Floats:
+        place = self.layout.arena.places[value]
+        return self.arena[place.offset : place.end].reshape(place.rows, place.width)
+
+    def module(self, module: Module) -> tuple[str, _native.Matrix, Floats | None]:
+        """Returns what C++ reads as a `Module`."""
+        bias = self.vector(module.bias) if module.bias else None
+        return module.name, self.matrix(module.weight), bias
+
+    def vector(self, weight: Weight) -> Floats:
+        """Returns a weight that is not a matrix, as float32 in its own shape."""
+        if weight not in self.vectors:
+            held = self._weights.take(4 * weight.size).view(np.float32).reshape(weight.shape)
+            held[:] = self._read(weight).floats()
+            self.vectors[weight] = held
+        return self.vectors[weight]
+
+    def matrix(self, weight: Weight) -> _native.Matrix:
+        if weight not in self.matrices:
+            storage = self._weights.take(weight_bytes(self._device, weight))
+            self.matrices[weight] = pack_weight(self._device, weight, self._read(weight), storage)
+        return self.matrices[weight]

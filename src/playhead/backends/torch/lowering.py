@@ -1,0 +1,196 @@
+"""The torch backend's table: each op's PyTorch form, which is the reference for its kernels.
+
+A `PureForm` depends only on its inputs and weights, so it can be compiled with its neighbours. A
+`StepForm` reads the step, the cache or other ranks, and runs on its own between those pieces.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from playhead.backends.device.loading import Loading
+from playhead.backends.device.weights import Matrix
+from playhead.backends.op_table import OpTable
+from playhead.backends.torch import adapters, experts, kernels
+from playhead.backends.torch.frame import Frame
+from playhead.backends.torch.pieces import Operand, Operands, PureForm
+from playhead.backends.torch.sampling import sample
+from playhead.graph import ops
+from playhead.graph.ops import Op
+
+StepForm = Callable[[Frame], None]
+
+
+def _embed(op: ops.Embed, on: Loading) -> PureForm:
+    dtype = on.dtype
+
+    def embed(x: list[Tensor], of: Operands) -> list[Tensor]:
+        ids, _, _ = x
+        return [of.patched(0, kernels.embed(ids, of.matrix(0)).to(dtype), ids)]
+
+    table = Operand(on.weights.matrix(op.modules[0].weight), None)
+    return PureForm(embed, [table], [adapters.embed], reads_tokens=True)
+
+
+def _projecting(
+    op: Op, on: Loading, function: Callable[[list[Tensor], Operands], list[Tensor]]
+) -> PureForm:
+    operands = [
+        Operand(on.weights.matrix(module.weight), module.bias and on.weights.vector(module.bias))
+        for module in op.modules
+    ]
+    return PureForm(
+        function, operands, [partial(adapters.project, each.vector) for each in operands]
+    )
+
+
+def _project(x: Tensor, of: Operands, i: int, width: int) -> Tensor:
+    return of.patched(i, kernels.project(x, of.matrix(i), of.bias(i), width), x)
+
+
+def _linear(op: ops.Linear, on: Loading) -> PureForm:
+    widths = [value.width for value in op.outputs]
+
+    def linear(x: list[Tensor], of: Operands) -> list[Tensor]:
+        results = [_project(x[0], of, i, width) for i, width in enumerate(widths)]
+        return [x[1] + results[0]] if len(x) > 1 else results
+
+    return _projecting(op, on, linear)
+
+
+def _router_linear(op: ops.RouterLinear, on: Loading) -> PureForm:
+    """It is in one piece with its `Route`, so no arena rounds its result."""
+    width = op.outputs[0].width
+    return _projecting(op, on, lambda x, of: [_project(x[0].float(), of, 0, width)])
+
+
+def _gated_linear(op: ops.GatedLinear, on: Loading) -> PureForm:
+    width = op.outputs[0].width
+
+    def gated_linear(x: list[Tensor], of: Operands) -> list[Tensor]:
+        gate, up = _project(x[0], of, 0, width), _project(x[0], of, 1, width)
+        return [kernels.gated(gate, up, op.gelu)]
+
+    return _projecting(op, on, gated_linear)
+
+
+def _vectors(op: Op, on: Loading) -> list[Operand]:
+    return [Operand(None, vector) for vector in on.vectors(op)]
+
+
+def _rms_norm(op: ops.RmsNorm, on: Loading) -> PureForm:
+    def rms_norm(x: list[Tensor], of: Operands) -> list[Tensor]:
+        return [of.patched(0, kernels.rms_norm(x[0], of.vector(0), op.eps), x[0])]
+
+    return PureForm(rms_norm, _vectors(op, on), [partial(adapters.rms_norm, op.eps)])
+
+
+def _route(op: ops.Route, on: Loading) -> PureForm:
+    def route(x: list[Tensor], of: Operands) -> list[Tensor]:
+        bias = of.vector(0) if op.routing.sigmoid else None
+        return experts.route(x[0], bias, op.routing, op.chosen)
+
+    return PureForm(route, _vectors(op, on))
+
+
+def _angles(op: ops.Angles, on: Loading) -> PureForm:
+    dtype = on.dtype
+
+    def angles(x: list[Tensor], of: Operands) -> list[Tensor]:
+        _, positions, long_rope = x
+        return [kernels.angles(positions, long_rope, of.vector(0), op.scale).to(dtype)]
+
+    return PureForm(angles, [Operand(None, on.constant(op.frequencies))], reads_tokens=True)
+
+
+def _split(op: ops.Split, on: Loading) -> PureForm:
+    return PureForm(lambda x, of: kernels.split(x[0], op.sizes, op.heads))
+
+
+def _rope(op: ops.Rope, on: Loading) -> PureForm:
+    return PureForm(lambda x, of: [kernels.rope(x[0], x[1], op.head_dim, op.interleaved)])
+
+
+def _grouped(op: ops.Grouped, stack: Matrix, frame: Frame) -> None:
+    x, *digits = (each[: frame.live_rows] for each in frame.inputs(op))
+    x = x.unflatten(1, (-1, stack.inputs)).expand(-1, op.uses, -1)
+    ids = experts.read_ids(digits[0]) if digits else None
+    y = experts.by_head(x, stack) if ids is None else experts.by_expert(x, ids, stack)
+    pool, site = frame.pool, frame.pool.sites[op.modules[0].name]
+    sites, runs = range(site, site + len(op.modules)), frame.lists.runs[frame.part]
+    changed = ((run, own - site) for run in runs for own in pool.patched(run.slot, sites))
+    for (first, end, slot), i in changed:
+        scale, patch = pool.patch(slot, site + i)
+        at = (slice(first, end), slice(i, i + 1) if ids is None else slice(None))
+        patched = adapters.project(None, y[at].flatten(0, 1), x[at].flatten(0, 1), scale, patch)
+        patched = patched.view_as(y[at])
+        y[at] = patched if ids is None else torch.where(ids[at][..., None] == i, patched, y[at])
+    frame.outputs(op)[0][: len(y)] = y.flatten(1)
+
+
+def _attention(op: ops.Attention, frame: Frame) -> None:
+    [out], cache = frame.outputs(op), frame.memory.layer(op)
+    tensors = {**frame.tensors, **frame.memory.tables(op, frame.tensors)}
+    out[:] = kernels.attention(op, frame.step, tensors, cache, frame.inputs(op))
+
+
+def _save_hidden(op: ops.SaveHidden, frame: Frame) -> None:
+    kernels.save_hidden(frame.step, frame.memory.kept, frame.inputs(op)[0])
+
+
+def _previous_hidden(op: ops.PreviousHidden, frame: Frame) -> None:
+    x, [out] = frame.inputs(op), frame.outputs(op)
+    kernels.previous_hidden(frame.step, frame.memory.kept, x[0] if x else None, out)
+
+
+def _input_embeddings(op: ops.InputEmbeddings, frame: Frame) -> None:
+    [x], [out], own = frame.inputs(op), frame.outputs(op), frame.tensors["token_supplies"]
+    own = own[: frame.rows]
+    out[:] = torch.where(own[:, None] > 0, frame.tensors["supplied"][own - 1], x)
+
+
+def _take_rows(op: ops.TakeRows, frame: Frame) -> None:
+    tokens, [out] = frame.memory.view(op.inputs[0]), frame.outputs(op)
+    out[:] = tokens[frame.tensors["row_tokens"][: frame.rows]]
+
+
+def _collective(op: ops.Collective, on: Loading) -> StepForm:
+    exchange = on.exchange
+    assert exchange
+    return lambda frame: exchange(op.gathers, frame.inputs(op)[0], frame.outputs(op)[0])
+
+
+def _sample(op: ops.Sample, frame: Frame) -> None:
+    sample(frame.step, frame.lists.arrays, frame.tensors, frame.memory.view(op.inputs[0]))
+
+
+OPS: OpTable[Loading, PureForm | StepForm] = OpTable(
+    "torch",
+    {
+        ops.Embed: _embed,
+        ops.Linear: _linear,
+        ops.RouterLinear: _router_linear,
+        ops.GatedLinear: _gated_linear,
+        ops.Grouped: lambda op, on: partial(_grouped, op, on.stack(op)),
+        ops.RmsNorm: _rms_norm,
+        ops.Add: lambda op, on: PureForm(lambda x, of: [x[0] + x[1]]),
+        ops.Gated: lambda op, on: PureForm(lambda x, of: [kernels.gated(x[0], x[1], op.gelu)]),
+        ops.Scale: lambda op, on: PureForm(lambda x, of: [x[0] * op.factor]),
+        ops.Split: _split,
+        ops.Join: lambda op, on: PureForm(lambda x, of: [torch.cat(x, 1)]),
+        ops.Route: _route,
+        ops.Combine: lambda op, on: PureForm(lambda x, of: [experts.combine(x[0], x[1])]),
+        ops.Angles: _angles,
+        ops.Rope: _rope,
+        ops.Attention: lambda op, on: partial(_attention, op),
+        ops.LatentAttention: lambda op, on: partial(_attention, op),
+        ops.SaveHidden: lambda op, on: partial(_save_hidden, op),
+        ops.PreviousHidden: lambda op, on: partial(_previous_hidden, op),
+        ops.InputEmbeddings: lambda op, on: partial(_input_embeddings, op),
+        ops.TakeRows: lambda op, on: partial(_take_rows, op),
+        ops.Collective: _collective,
+        ops.Sample: lambda op, on: partial(_sample, op),
+    },
+)

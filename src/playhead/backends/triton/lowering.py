@@ -1,0 +1,74 @@
+"""The triton backend's table: for each op, the function that gives its launches for a bucket."""
+
+from functools import partial
+
+from playhead.backends.device.loading import Loading
+from playhead.backends.op_table import OpTable
+from playhead.backends.triton import attention, experts, rowwise, sampling
+from playhead.backends.triton.launches import Lowered
+from playhead.backends.triton.linear import Projection
+from playhead.graph import ops
+
+
+def _embed(op: ops.Embed, on: Loading) -> Lowered:
+    return partial(rowwise.embed_launches, op, on.weights.matrix(op.modules[0].weight))
+
+
+def _linear(op: ops.Linear, on: Loading) -> Lowered:
+    return Projection(op, on.weights, on.dtype).launches
+
+
+def _route(op: ops.Route, on: Loading) -> Lowered:
+    return partial(experts.route_launches, op, on.vectors(op)[0] if op.modules else None)
+
+
+def _rope(op: ops.FusedRope, on: Loading) -> Lowered:
+    return partial(attention.rope_launches, op, on.constant(op.frequencies))
+
+
+def _attention(op: ops.Attention, on: Loading) -> Lowered:
+    return partial(attention.attention_launches, op, None, [])
+
+
+def _rotary_attention(op: ops.RotaryAttention, on: Loading) -> Lowered:
+    return partial(attention.attention_launches, op, on.constant(op.frequencies), on.vectors(op))
+
+
+def _expanded_attention(op: ops.ExpandedAttention, on: Loading) -> Lowered:
+    keys, values = on.weights.grouped(op.keys), on.weights.grouped(op.values)
+    return partial(attention.expanded_launches, op, keys, values)
+
+
+def _collective(op: ops.Collective, on: Loading) -> Lowered:
+    assert on.exchange
+    return partial(rowwise.collective_launches, op, on.exchange)
+
+
+OPS: OpTable[Loading, Lowered] = OpTable(
+    "triton",
+    {
+        ops.Embed: _embed,
+        ops.Linear: _linear,
+        ops.RouterLinear: _linear,
+        ops.Grouped: lambda op, on: partial(experts.grouped_launches, op, on.stack(op)),
+        ops.RmsNorm: lambda op, on: partial(rowwise.norm_launches, op, on.vectors(op)[0]),
+        ops.Add: lambda op, on: partial(rowwise.add_launches, op),
+        ops.Gated: lambda op, on: partial(rowwise.gated_launches, op),
+        ops.Scale: lambda op, on: partial(rowwise.scale_launches, op),
+        ops.Split: lambda op, on: partial(rowwise.split_launches, op),
+        ops.Join: lambda op, on: partial(rowwise.join_launches, op),
+        ops.Route: _route,
+        ops.Combine: lambda op, on: partial(experts.combine_launches, op),
+        ops.FusedRope: _rope,
+        ops.Attention: _attention,
+        ops.LatentAttention: _attention,
+        ops.RotaryAttention: _rotary_attention,
+        ops.ExpandedAttention: _expanded_attention,
+        ops.SaveHidden: lambda op, on: partial(rowwise.save_hidden_launches, op),
+        ops.PreviousHidden: lambda op, on: partial(rowwise.previous_hidden_launches, op),
+        ops.InputEmbeddings: lambda op, on: partial(rowwise.input_embeddings_launches, op),
+        ops.TakeRows: lambda op, on: partial(rowwise.take_rows_launches, op),
+        ops.Collective: _collective,
+        ops.Sample: lambda op, on: partial(sampling.sample_launches, op),
+    },
+)

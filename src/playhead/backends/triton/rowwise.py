@@ -1,0 +1,120 @@
+"""The launches of the ops that are one simple kernel over rows."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from torch import Tensor
+
+from playhead.backends.contract import Exchange
+from playhead.backends.device.weights import Matrix
+from playhead.backends.triton.kernels import embed, rowwise
+from playhead.backends.triton.launches import Frame, Launch, by_rows, launch
+from playhead.backends.triton.tiles import power_of_two
+from playhead.graph import ops
+from playhead.step import ceil_div
+
+
+def embed_launches(op: ops.Embed, table: Matrix, frame: Frame) -> Iterator[Launch]:
+    out, block = frame.memory.view(op.outputs[0]), 256
+    yield launch(
+        embed.embed,
+        (frame.rows, ceil_div(table.inputs, block)),
+        frame.buffers,
+        frame.adapters(op),
+        vars(table),
+        context=frame.capacity.context,
+        out=out,
+        KIND=table.kind,
+        VOCAB=table.outputs,
+        WIDTH=table.inputs,
+        GROUP=table.group,
+        DEPTH=table.depth,
+        HAS_ZEROS=table.has_zeros,
+        BLOCK=block,
+    )
+
+
+def norm_launches(op: ops.RmsNorm, gains: Tensor, frame: Frame) -> Iterator[Launch]:
+    x, *skipped = map(frame.memory.view, op.inputs)
+    out, *total = map(frame.memory.view, op.outputs)
+    width, block = x.shape[1], power_of_two(len(gains))
+    yield launch(
+        rowwise.rms_norm,
+        (frame.rows, width // len(gains)),
+        frame.adapters(op),
+        x=x,
+        skipped=skipped[0] if skipped else None,
+        total=total[0] if total else None,
+        out=out,
+        gains=gains,
+        X_STRIDE=x.stride(0),
+        WIDTH=width,
+        SIZE=len(gains),
+        EPS=op.eps,
+        BLOCK=block,
+        num_warps=min(16, max(1, block // 512)),
+    )
+
+
+def gated_launches(op: ops.Gated, frame: Frame) -> Iterator[Launch]:
+    gate, up, out = frame.views(op)
+    strides = {"GATE_STRIDE": gate.stride(0), "UP_STRIDE": up.stride(0)}
+    yield by_rows(rowwise.gated, out, frame, gate=gate, up=up, GELU=op.gelu, **strides)
+
+
+def add_launches(op: ops.Add, frame: Frame) -> Iterator[Launch]:
+    a, b, out = frame.views(op)
+    yield _gather(a, out, frame, added=b)
+
+
+def scale_launches(op: ops.Scale, frame: Frame) -> Iterator[Launch]:
+    x, out = frame.views(op)
+    yield _gather(x, out, frame, FACTOR=op.factor)
+
+
+def split_launches(op: ops.Split, frame: Frame) -> Iterator[Launch]:
+    x, *parts = frame.views(op)
+    start = 0
+    for part, size in zip(parts, op.sizes, strict=True):
+        yield _gather(x[:, start:], part, frame, SIZE=size, APART=sum(op.sizes))
+        start += size
+
+
+def join_launches(op: ops.Join, frame: Frame) -> Iterator[Launch]:
+    *parts, out = frame.views(op)
+    for part, columns in zip(parts, out.split([x.shape[1] for x in parts], 1), strict=True):
+        yield _gather(part, columns, frame)
+
+
+def _gather(source: Tensor, target: Tensor, frame: Frame, **named: object) -> Launch:
+    plain = {"added": None, "SIZE": target.shape[1], "APART": 0, "FACTOR": 1.0}
+    strides = {"X_STRIDE": source.stride(0), "OUT_STRIDE": target.stride(0)}
+    return by_rows(rowwise.gather_columns, target, frame, x=source, **plain | strides | named)
+
+
+def input_embeddings_launches(op: ops.InputEmbeddings, frame: Frame) -> Iterator[Launch]:
+    x, out = frame.views(op)
+    yield by_rows(rowwise.input_embeddings, out, frame, x=x)
+
+
+def take_rows_launches(op: ops.TakeRows, frame: Frame) -> Iterator[Launch]:
+    x, out = frame.views(op)
+    yield by_rows(rowwise.take_rows, out, frame, x=x)
+
+
+def previous_hidden_launches(op: ops.PreviousHidden, frame: Frame) -> Iterator[Launch]:
+    *x, out = frame.views(op)
+    kept, positions = frame.memory.kept, len(frame.memory.kept) // frame.capacity.seats
+    given = x[0] if x else None
+    yield by_rows(rowwise.previous_hidden, out, frame, x=given, kept=kept, POSITIONS=positions)
+
+
+def save_hidden_launches(op: ops.SaveHidden, frame: Frame) -> Iterator[Launch]:
+    [x] = frame.views(op)
+    yield by_rows(rowwise.save_hidden, frame.memory.kept, frame, x=x, POSITIONS=op.positions)
+
+
+def collective_launches(op: ops.Collective, exchange: Exchange, frame: Frame) -> Iterator[Launch]:
+    """NCCL's collectives are recorded into the device graph like any kernel."""
+    x, out = (frame.memory.view(value)[: frame.rows] for value in (*op.inputs, *op.outputs))
+    yield partial(exchange, op.gathers, x, out)
