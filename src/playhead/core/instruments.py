@@ -14,6 +14,8 @@ from playhead.messages import MetricFamily, Sample
 
 @dataclass
 class Counter:
+    """A number that only rises."""
+
     kind: ClassVar[str] = "counter"
     value: float = 0
 
@@ -26,6 +28,8 @@ class Counter:
 
 @dataclass
 class Gauge:
+    """A number that is read when the metrics are collected."""
+
     kind: ClassVar[str] = "gauge"
     read: Callable[[], float]
 
@@ -34,6 +38,8 @@ class Gauge:
 
 
 class Histogram:
+    """Counts of observations, in buckets with these upper bounds."""
+
     kind: ClassVar[str] = "histogram"
 
     def __init__(self, bounds: Sequence[float]) -> None:

@@ -28,6 +28,8 @@ class _Draw(NamedTuple):
 
 
 class Masker:
+    """Makes each step's token masks, from requests' grammars and banned tokens."""
+
     def __init__(self, scheduler: Scheduler, words: int, threads: int) -> None:
         self._scheduler = scheduler
         self._words = words
@@ -42,7 +44,7 @@ class Masker:
             self._matchers[request] = matcher
             self._bans[request] = bans
         elif bans:
-            self._stages[request] = stages = []
+            stages = self._stages.setdefault(request, [])
             for length in sorted({ban.length for ban in bans}):
                 banned = tuple(ban.ids.tobytes() for ban in bans if ban.length >= length)
                 mask = _vocabulary_without(request.vocab, self._words, banned)
@@ -54,6 +56,10 @@ class Masker:
         self._stages.pop(request, None)
 
     def masking(self, step: Step, in_flight: Iterable[StepInFlight]) -> Masking | None:
+        """Returns a function that makes a step's masks, or None if no row needs one.
+
+        The runner calls it once the body has started, so that a device is busy meanwhile.
+        """
         if not (self._matchers or self._stages):
             return None
         draws: list[_Draw] = []
@@ -86,13 +92,15 @@ class Masker:
                     if generated + depth < ban.length:
                         mask = _without(mask, ban.ids)
                 by_row[first_row + depth] = mask
-        rows, distinct = sorted(by_row), {id(mask): mask for mask in by_row.values()}
+        rows = sorted(by_row)
+        distinct = {id(mask): mask for mask in by_row.values()}
         places = {key: place for place, key in enumerate(distinct)}
         return Masks(rows, [places[id(by_row[row])] for row in rows], list(distinct.values()))
 
     def _grammar_masks(
         self, draws: list[_Draw], wait: Callable[[], dict[int, int]]
     ) -> NDArray[np.int32]:
+        """Moves each matcher up to its request's latest token, and returns the rows' masks."""
         wanted, drawn = [], None
         for request, span, _ in draws:
             matcher = self._matchers[request]
@@ -121,7 +129,7 @@ def _vocabulary_without(vocab: int, words: int, banned: tuple[bytes, ...]) -> Ma
 
 
 def _drawn(in_flight: Iterable[StepInFlight]) -> dict[int, int]:
-    """Each seat's latest token. The device has the next body to get on with meanwhile."""
+    """Waits for the steps in flight, and returns each seat's latest token."""
     drawn: dict[int, int] = {}
     for step, pending in in_flight:
         ids = pending().ids.tolist()
@@ -130,4 +138,5 @@ def _drawn(in_flight: Iterable[StepInFlight]) -> dict[int, int]:
 
 
 def _with_row_ends(step: Step) -> Iterable[tuple[Span, int]]:
+    """Pairs each span with the end of its rows among the step's."""
     return zip(step, accumulate(span.rows for span in step), strict=True)

@@ -1,4 +1,4 @@
-"""Follows replies through their grammars, and makes the masks of the ids that may come next."""
+"""Follows replies through their compiled grammars, and masks the ids that may not come next."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def first_line(message: str) -> str:
 
 
 class Matcher:
-    """How far one reply is through its grammar. It only ever moves on by committed tokens."""
+    """One reply's place in its grammar. It only ever moves on by committed tokens."""
 
     def __init__(self, inner: LLMatcher, end_ids: frozenset[int], rolls_back: bool) -> None:
         self._inner = inner
@@ -44,22 +44,29 @@ class Matcher:
         self.followed += len(tokens)
 
     def look_ahead(self, drafts: Sequence[int]) -> tuple[LLMatcher, list[int]]:
-        """What to move through the drafts with, and those of them that it can go through."""
+        """Returns a matcher that may be moved through drafts, and the drafts that are valid."""
         going_on = [*takewhile(lambda id: id not in self._end_ids, drafts)]
         valid = going_on[: self._inner.validate_tokens(going_on)] if going_on else []
-        return self._inner.deep_copy() if valid and not self._rolls_back else self._inner, valid
+        if valid and not self._rolls_back:
+            return self._inner.deep_copy(), valid
+        return self._inner, valid
 
     def look_back(self, drafts: int) -> None:
+        """Undoes the moves through `drafts` tokens that followed `look_ahead`."""
         if drafts and self._rolls_back:
             self._inner.rollback(drafts)
 
 
 class MaskRequest(NamedTuple):
+    """A request's matcher, and the drafts after each of which it needs a mask too."""
+
     matcher: Matcher
     drafts: Sequence[int]
 
 
 class _Walk(NamedTuple):
+    """A matcher on its way through the valid drafts of one step."""
+
     matcher: Matcher
     first_row: int
     inner: LLMatcher
@@ -67,6 +74,8 @@ class _Walk(NamedTuple):
 
 
 class MaskMaker:
+    """Computes a step's grammar masks with llguidance, on several threads."""
+
     def __init__(self, words: int, threads: int) -> None:
         self._words = words
         self._threads = threads
@@ -74,7 +83,7 @@ class MaskMaker:
         self._one_by_one = False  # After a slow step, to find which grammar it was.
 
     def make(self, wanted: Sequence[MaskRequest]) -> NDArray[np.int32]:
-        """For each, a mask for its next token and one for the token after each of its drafts.
+        """Returns, for each request, a mask for its next token and one after each draft.
 
         A mask is empty after a draft that the grammar rules out, and once a matcher has failed.
         """
@@ -88,8 +97,9 @@ class MaskMaker:
             able = [
                 walk for walk in walks if depth <= len(walk.drafts) and not walk.matcher.too_slow
             ]
-            for walk in able if depth else ():
-                walk.inner.consume_token(walk.drafts[depth - 1])
+            if depth:
+                for walk in able:
+                    walk.inner.consume_token(walk.drafts[depth - 1])
             self._fill(able, depth, bits)
         self._one_by_one = time.monotonic() - started > MAX_MASK_SECONDS
         for walk in walks:

@@ -134,6 +134,7 @@ class RequestTracker:
             self._finish(client, job, "error", error)
 
     def note_admission(self, request: Request, now: float) -> None:
+        """Records that a request has got a seat, and its prefix cache hit."""
         entry, metrics = self._entries[request], self._metrics
         if entry.started_at:  # It had been preempted.
             return

@@ -71,6 +71,7 @@ class GenerationConfig:
 def read_generation(
     folder: Folder, config: Config, tokenizer: Tokenizer, settings: Settings
 ) -> GenerationConfig:
+    """Reads a model's generation config, with a warning for what Playhead does not apply."""
     legacy = _set_fields(config.section("text_config").fields) | _set_fields(config.fields)
     given = Config(legacy, f"{folder.name}: config.json")
     ends = frozenset(given.token_ids("eos_token_id"))
@@ -86,13 +87,14 @@ def read_generation(
 def adapter_generation(
     base: GenerationConfig, folder: Folder, tokenizer: Tokenizer, settings: Settings
 ) -> GenerationConfig:
-    """The model's settings, with those of the adapter's own file and tokenizer on top."""
+    """Returns the model's config, with the adapter's own file and tokenizer on top."""
     return _overridden(base, _read_file(folder), folder.name, tokenizer, settings)
 
 
 def _overridden(
     base: GenerationConfig, own: Config, name: str, tokenizer: Tokenizer, settings: Settings
 ) -> GenerationConfig:
+    """Returns `base` with the fields that `own` sets."""
     ends = base.end_ids.union(own.token_ids("eos_token_id"))
     # A chat template ends a turn with this token, and fine-tunes often list it nowhere else.
     if tokenizer.end_id is not None:
@@ -131,6 +133,7 @@ def _sampling_defaults(given: Config) -> dict[str, float]:
 
 
 def _not_applied(given: Config, settings: Settings) -> list[str]:
+    """Lists the fields that ask for something which Playhead does not do."""
     names = [
         name
         for name, harmless in _NOT_APPLIED.items()
@@ -144,7 +147,10 @@ def _not_applied(given: Config, settings: Settings) -> list[str]:
 
 
 def _max_length_would_bind(given: Config, settings: Settings) -> bool:
-    """`max_length` counts the prompt, and is most often the context of the model or an ancestor."""
+    """Returns whether `max_length` would end a reply sooner than the context does.
+
+    It counts the prompt, and is most often just the context of the model or of an ancestor.
+    """
     longest = given.fields.get("max_length", _USUAL_MAX_LENGTH)
     trained = given.fields.get("max_position_embeddings")
     if given.has("max_new_tokens") or longest in (_USUAL_MAX_LENGTH, trained):
@@ -161,7 +167,7 @@ def _bad_words(given: Config) -> list[list[int]]:
 
 
 def _count(given: Config, name: str) -> int | None:
-    """Trainers write -1 for no limit, as in TRL's `min_length`."""
+    """Returns a field that is a count, or None. Trainers write -1 for no limit, as TRL does."""
     return None if given.fields.get(name, -1) == -1 else given.integer(name, least=0)
 
 

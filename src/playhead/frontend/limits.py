@@ -10,6 +10,7 @@ MAX_LOGPROBS = 1 << 22
 
 
 def resolve_min_tokens(params: SamplingParams, generation: GenerationConfig, prompt: int) -> int:
+    """Returns the shortest reply to a prompt of `prompt` tokens."""
     if params.min_tokens is not None:
         return params.min_tokens
     if generation.min_new_tokens is not None:

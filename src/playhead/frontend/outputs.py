@@ -1,4 +1,4 @@
-"""What an engine gives back."""
+"""The results that an engine returns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,6 +41,8 @@ class Completion:
 
 @dataclass(frozen=True)
 class AdapterInfo:
+    """A loaded LoRA adapter: its name, where it came from, and whether it stays in memory."""
+
     name: str
     path: str
     digest: str  # SHA-256 of all in it that changes the computation.

@@ -1,4 +1,4 @@
-"""What a request asks for, and the limits on that."""
+"""A request's sampling parameters, and the checks on them."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -48,7 +48,7 @@ _LISTS = {
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Fields mean what they do in the HTTP API. None takes the model's default."""
+    """How to generate. Fields mean what they do in the HTTP API; None is the model's default."""
 
     max_tokens: int | None = None  # Without a default either: until the context is full.
     min_tokens: int | None = None
@@ -124,10 +124,12 @@ class SamplingParams:
 
     @property
     def constraints(self) -> list[str]:
+        """The names of the structured output fields that are set."""
         return [name for name in CONSTRAINTS if getattr(self, name) is not None]
 
     @property
     def stops(self) -> tuple[str, ...]:
+        """The stop strings, without any that are empty."""
         given = [self.stop] if isinstance(self.stop, str) else self.stop
         return tuple(stop for stop in given if not isinstance(stop, str | None) or stop)
 
@@ -135,6 +137,8 @@ class SamplingParams:
 def resolve_sampling(
     params: SamplingParams, defaults: Mapping[str, float], seed: int, choice: int
 ) -> Sampling:
+    """Returns one choice's sampling settings, with the model's defaults and a seed of its own."""
+
     def chosen(name: str) -> float:
         value = getattr(params, name)
         return defaults[name] if value is None else float(value)

@@ -1,4 +1,4 @@
-"""From a message's audio to one channel at the model's rate."""
+"""Reads a message's audio, and resamples it to one channel at the model's rate."""
 
 import base64
 import os
@@ -23,14 +23,17 @@ _RATES = range(1000, 768_001)
 
 @dataclass(frozen=True, eq=False)
 class Audio:
-    """A file by its path or as bytes; or with `rate`, samples as [time] or [time, channel]."""
+    """A clip: a file's path or bytes, or with `rate`, samples as [time] or [time, channel]."""
 
     source: bytes | str | os.PathLike[str] | ArrayLike
     rate: int | None = None
 
 
 def read_part(part: Mapping[str, Any], rate: int, most_seconds: float) -> Floats:
-    """Only an `Audio`, which no JSON can make, may name a file."""
+    """Returns a message part's audio as mono samples at `rate`.
+
+    Only an `Audio`, which no JSON can make, may name a file.
+    """
     try:
         match part:
             case {"type": "audio", "audio": Audio() as audio}:
@@ -54,7 +57,7 @@ def _from_base64(text: str) -> bytes:
 
 
 def _blocks(audio: Audio, most_seconds: float) -> tuple[Iterator[Floats], int]:
-    """The length is counted as it is read, since a header may give a wrong one."""
+    """Returns mono blocks and their rate. They are counted as read, since a header may be wrong."""
     if audio.rate is None:
         source = audio.source
         blocks, rate = decode(source if isinstance(source, bytes) else Path(source).read_bytes())  # type: ignore[arg-type]
@@ -86,6 +89,6 @@ def _resampled(blocks: Iterator[Floats], rate: int, wanted: int) -> Floats:
     if rate == wanted:
         return np.concatenate([nothing, *blocks])
     stream = soxr.ResampleStream(rate, wanted, 1)
-    return np.concatenate(
-        [*map(stream.resample_chunk, blocks), stream.resample_chunk(nothing, True)]
-    )
+    pieces = [stream.resample_chunk(block) for block in blocks]
+    pieces.append(stream.resample_chunk(nothing, last=True))
+    return np.concatenate(pieces)

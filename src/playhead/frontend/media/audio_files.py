@@ -1,4 +1,4 @@
-"""Audio files, through FFmpeg. libsndfile stops at an MP3's estimated length, without a word."""
+"""Decodes audio files with FFmpeg. libsndfile silently stops at an MP3's estimated length."""
 
 import errno
 import io
@@ -35,9 +35,10 @@ _LONGEST_LEAD_SECONDS = 0.1  # An Opus encoder's is at most 0.08.
 
 
 def decode(content: bytes) -> tuple[Iterator[Floats], int]:
-    """Blocks of [time, channel], to the end of the data, and their rate. Raises ValueError."""
+    """Returns a file's sound as blocks of [time, channel], and its rate. Raises ValueError."""
     frames = _frames(content)
-    if (first := next(frames, None)) is None:
+    first = next(frames, None)
+    if first is None:
         raise ValueError("it holds no sound")
 
     def blocks() -> Iterator[Floats]:
@@ -50,6 +51,7 @@ def decode(content: bytes) -> tuple[Iterator[Floats], int]:
 
 
 def _frames(content: bytes) -> Iterator["AudioFrame"]:
+    """Yields the decoded frames. Raises if the file is damaged, or shorter than it states."""
     with _as_value_errors(), _open(io.BytesIO(content)) as file:
         if not file.streams.audio:
             return
@@ -97,7 +99,7 @@ def _packets(file: "InputContainer", content: bytes) -> Iterator["Packet[Any]"]:
 
 
 def _stated_seconds(content: bytes, container: str) -> float:
-    """The length that the file states, or 0 if it states none."""
+    """Returns the length that the file states, or 0 if it states none."""
     with _open(_OfClaimedSize(content, _CLAIMED_SIZES.get(container, len(content)))) as file:
         stream = file.streams.audio[0]
         if stream.codec_context.name == "opus":  # A recording of a call leaves its silences out.
@@ -107,6 +109,8 @@ def _stated_seconds(content: bytes, container: str) -> float:
 
 
 class _OfClaimedSize(io.BytesIO):
+    """A file whose end seems to be at `size`."""
+
     def __init__(self, content: bytes, size: int) -> None:
         super().__init__(content)
         self._size = size
@@ -135,6 +139,7 @@ def _as_value_errors() -> Iterator[None]:
 
 
 def _samples(frame: "AudioFrame") -> Floats:
+    """Returns a frame as floats of [time, channel], with full scale at 1."""
     raw = frame.to_ndarray()
     raw = raw.T if frame.format.is_planar else raw.reshape(frame.samples, -1)
     if raw.dtype.kind == "f":

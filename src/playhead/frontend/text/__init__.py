@@ -1,1 +1,1 @@
-"""Between text and token ids."""
+"""Tokenizers, chat templates, stop strings, tool calls and structured output."""

@@ -13,7 +13,7 @@ from functools import cached_property
 import tokenizers
 
 from playhead.errors import RequestError
-from playhead.frontend.text.marks import Marker, Written
+from playhead.frontend.text.marks import Marker, WrittenToken
 from playhead.frontend.text.template import Chat, ChatTemplate, Rendering
 from playhead.frontend.text.tokenizer import Tokenizer
 
@@ -48,14 +48,19 @@ class ChatEncoder:
                 ids = self._encode_apart(text, own)
         return self._with_special_tokens(ids) if add_special_tokens else ids
 
-    def _are_all_written(self, text: str, ids: Sequence[int], written: Sequence[Written]) -> bool:
-        """Is true of nearly every chat, which then needs no offsets and no second encoding."""
+    def _are_all_written(
+        self, text: str, ids: Sequence[int], written: Sequence[WrittenToken]
+    ) -> bool:
+        """Returns whether the template wrote every control token in the text.
+
+        That is true of nearly every chat, which then needs no offsets and no second encoding.
+        """
         tokens = [each.token for each in written]
         if [self._texts[id] for id in ids if id in self._texts] != tokens:
             return False
         return all(text.count(token) == count for token, count in Counter(tokens).items())
 
-    def _encode_apart(self, text: str, own: Sequence[Written]) -> list[int]:
+    def _encode_apart(self, text: str, own: Sequence[WrittenToken]) -> list[int]:
         """Gives the template's tokens their aliases, and encodes with a tokenizer of aliases."""
         aliased = self._aliased
         pieces, end = [], 0
@@ -79,15 +84,15 @@ class ChatEncoder:
             raise RequestError("messages", "remove the text of the special token that they hold")
         return ids
 
-    def _matched(self, text: str, written: Sequence[Written]) -> list[Written]:
-        """Keeps those that the tokenizer takes for tokens, which may depend on what is beside."""
+    def _matched(self, text: str, written: Sequence[WrittenToken]) -> list[WrittenToken]:
+        """Returns the written tokens that the tokenizer matches, which may depend on context."""
         [encoding] = self._tokenizer.pipeline.encode_batch([text], add_special_tokens=False)
         matched, by_start = [], dict(written)
         for place, id in enumerate(encoding.ids):
             if token := self._texts.get(id):
                 start = text.find(token, *_span(encoding, place))
                 if by_start.get(start) == token:
-                    matched.append(Written(start, token))
+                    matched.append(WrittenToken(start, token))
         return matched
 
     def _spelled(self, id: int, source: str) -> list[int]:
@@ -146,7 +151,7 @@ class _AliasedTokenizer:
 
 
 def _span(encoding: tokenizers.Encoding, place: int) -> tuple[int, int]:
-    """Where a token stands in the text. `Encoding.offsets` would make a tuple for every token."""
+    """Returns a token's place in the text. `Encoding.offsets` would make a tuple for each token."""
     span = encoding.token_to_chars(place)
     assert span is not None
     return span

@@ -20,17 +20,19 @@ SCALAR = re.compile(r"[\w.+-]*")
 
 
 def discard(text: str) -> None:
-    """The `Emit` for text that is passed over."""
+    """Emits nothing, for text that is passed over."""
 
 
 class Cursor:
+    """A position in a text that is still growing. Its methods yield until they can answer."""
+
     def __init__(self) -> None:
         self.text = ""
         self.at = 0
         self.ended = False
 
     def match(self, pattern: re.Pattern[str]) -> Reading[str]:
-        """The pattern is one run of like characters."""
+        """Reads the longest match of a pattern, which must be one run of like characters."""
         while True:
             found = pattern.match(self.text, self.at)
             end = found.end() if found else self.at
@@ -40,12 +42,13 @@ class Cursor:
             yield
 
     def take(self, *options: str) -> Reading[str]:
-        """The first option that comes next, after any white space. Without one, it stays put."""
+        """Reads the first option that comes next, after any white space, or else stays put."""
         start = self.at
         yield from self.match(SPACE)
         for option in options:
-            while not self.ended and option != (next := self.text[self.at : self.at + len(option)]):
-                if not option.startswith(next):
+            while not self.ended:
+                ahead = self.text[self.at : self.at + len(option)]
+                if ahead == option or not option.startswith(ahead):
                     break
                 yield
             if self.text.startswith(option, self.at):
@@ -55,7 +58,7 @@ class Cursor:
         return ""
 
     def comes(self, *options: str) -> Reading[bool]:
-        """Whether one of the options comes next, after any white space. It stays put."""
+        """Returns whether one of the options comes next, after any white space. It stays put."""
         start = self.at
         found = yield from self.take(*options)
         self.at = start
@@ -78,6 +81,7 @@ class Cursor:
             yield
 
     def rest(self, emit: Emit) -> Reading[None]:
+        """Emits all the text that is to come."""
         while True:
             self._emit(len(self.text), emit)
             if self.ended:
@@ -95,11 +99,16 @@ class Cursor:
             for at in range(self.at, len(self.text)):
                 char = self.text[at]
                 if quoted:
-                    quoted, escaped = escaped or char != '"', not escaped and char == "\\"
+                    quoted = escaped or char != '"'
+                    escaped = not escaped and char == "\\"
                 elif char in "<`":
                     return self._emit(at, emit)
-                else:
-                    quoted, depth = char == '"', depth + (char in "{[") - (char in "}]")
+                elif char == '"':
+                    quoted = True
+                elif char in "{[":
+                    depth += 1
+                elif char in "}]":
+                    depth -= 1
                 if not (quoted or depth):
                     return self._emit(at + 1, emit)
             self._emit(len(self.text), emit)
@@ -108,6 +117,7 @@ class Cursor:
             yield
 
     def string(self) -> Reading[str | None]:
+        """Reads a JSON string, and returns its value, or None if there is none."""
         pieces: list[str] = []
         if (yield from self.comes('"')):
             yield from self.json(pieces.append)

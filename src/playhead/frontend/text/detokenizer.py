@@ -9,7 +9,7 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 def _replace_each_byte(error: UnicodeError) -> tuple[str, int]:
-    """Tokenizers with byte fallback write U+FFFD for every byte of a broken character."""
+    """Writes U+FFFD for each byte of a broken character, as tokenizers with byte fallback do."""
     assert isinstance(error, UnicodeDecodeError)
     return "\ufffd" * (error.end - error.start), error.end
 
@@ -18,7 +18,7 @@ codecs.register_error("playhead.replace_each_byte", _replace_each_byte)
 
 
 class Detokenizer:
-    """Holds back the bytes of a character that is not complete yet."""
+    """An incremental detokenizer. It holds back the bytes of a character that is not complete."""
 
     def __init__(
         self,

@@ -50,7 +50,7 @@ def gbnf_to_lark(source: str) -> str:
 
 
 def _without_unicode(escape: re.Match[str]) -> str:
-    r"""llguidance's reader drops the leading zeros of `\u00e8`, and lacks `\-` and `\'`."""
+    r"""Rewrites an escape, since llguidance drops the zeros of `\u00e8` and lacks `\-`, `\'`."""
     text = escape[0]
     if len(text) == 2 and text[1] not in "-'^/":
         return text
@@ -70,7 +70,7 @@ class _Part:
     rivals: set[_Part] = field(default_factory=set)  # Those that may be expected along with it.
 
 
-class _Alike(NamedTuple):
+class _LexemeGroup(NamedTuple):
     """Lexemes that are expected at one point and have one terminal."""
 
     terminal: _Terminal
@@ -80,6 +80,8 @@ class _Alike(NamedTuple):
 
 
 class _Grammar:
+    """A GBNF grammar as a tree of rules and lexemes, which are split until none is greedy."""
+
     def __init__(self, root: ASTNode) -> None:
         self._terminals = _Terminals()
         self._parts: list[_Part] = []
@@ -89,7 +91,8 @@ class _Grammar:
     def _part(self, node: ASTNode) -> _Part:
         if id(node) in self._recursive:
             return self._recursive[id(node)]
-        self._parts.append(part := _Part(node))
+        part = _Part(node)
+        self._parts.append(part)
         if not node.is_terminal():
             self._recursive[id(node)] = part
             self.split(part)
@@ -115,7 +118,7 @@ class _Grammar:
         return "\n".join(lines) + _definitions(*lexemes.values())
 
     def _run_within(self, part: _Part) -> str | None:
-        """For a split `[a-z]+`, a lexeme for any number of its characters that start no other."""
+        """Returns, for a split `[a-z]+`, a lexeme for a run of characters that start no other."""
         if not (_is_open_repetition(part.node) and part.parts and part.parts[0].rivals):
             return None
         [character] = part.parts
@@ -130,7 +133,7 @@ class _Grammar:
         return f"({terminal.name} & /{_one_of(codes)}/)+"
 
     def greedy_lexemes(self) -> list[_Part]:
-        """Those that could read on where a lexeme, perhaps they themselves, should have ended."""
+        """Lists the lexemes that could read on where one, perhaps the same, should have ended."""
         self._find_first_and_follow()
         greedy: set[_Part] = set()
         start = frozenset(self._root.first)
@@ -156,7 +159,7 @@ class _Grammar:
                 lexeme.rivals |= more
         return [part for part in self._parts if part in greedy and _children(part.node)]
 
-    def _alike(self, lexemes: frozenset[_Part]) -> list[_Alike]:
+    def _alike(self, lexemes: frozenset[_Part]) -> list[_LexemeGroup]:
         by_terminal: dict[_Terminal, list[_Part]] = {}
         for lexeme in lexemes:
             by_terminal.setdefault(self._terminals.of(lexeme.node), []).append(lexeme)
@@ -164,13 +167,14 @@ class _Grammar:
         for terminal, alike in by_terminal.items():
             follow = frozenset[_Part]().union(*(lexeme.follow for lexeme in alike))
             after = frozenset[int]().union(*(self._terminals.of(e.node).first for e in follow))
-            groups.append(_Alike(terminal, alike, follow, after))
+            groups.append(_LexemeGroup(terminal, alike, follow, after))
         return groups
 
     def _find_first_and_follow(self) -> None:
         for part in self._parts:
             is_lexeme = part.parts is None
-            part.first, part.follow, part.rivals = {part} if is_lexeme else set(), set(), set()
+            part.first = {part} if is_lexeme else set()
+            part.follow, part.rivals = set(), set()
             part.may_be_empty = is_lexeme and self._terminals.of(part.node).may_be_empty
         size, earlier = 0, -1
         while size != earlier:
@@ -197,7 +201,7 @@ def _update(part: _Part, inner: list[_Part]) -> None:
 
 
 def _needs_twice(part: _Part, lexeme: _Part) -> bool:
-    """Whether a rule may need a run to be cut in two, as `pair ::= item item` does."""
+    """Returns whether a rule may need a run to be cut in two, as `pair ::= item item` does."""
     inner = part.parts or []
     starts = sum(lexeme in each.first for each in inner)
     if isinstance(part.node, RepetitionNode):
@@ -206,17 +210,21 @@ def _needs_twice(part: _Part, lexeme: _Part) -> bool:
 
 
 def _is_list(sequence: _Part, inner: list[_Part]) -> bool:
-    """Whether a sequence is a repetition written as recursion, as `items ::= item items?` is."""
+    """Returns whether a sequence is a repetition by recursion, as `items ::= item items?` is."""
     reached, pending = set[_Part](), [*inner]
     while pending:
-        if (part := pending.pop()) not in reached:
+        part = pending.pop()
+        if part not in reached:
             reached.add(part)
-            pending += [] if isinstance(part.node, SequenceNode) else part.parts or []
+            if part.parts and not isinstance(part.node, SequenceNode):
+                pending += part.parts
     return len(inner) == 2 and sequence in reached
 
 
 @dataclass(eq=False, frozen=True)
 class _Terminal:
+    """A Lark terminal, with the terminals that its body names."""
+
     name: str
     body: str
     inner: list[_Terminal]
@@ -247,7 +255,8 @@ class _Terminals:
             body = "/" + "".join(rf"\x{{{code:x}}}" for code in codes) + "/" if codes else '""'
             may_be_empty, first = not codes, {min(code, _NOT_ASCII) for code in codes[:1]}
         elif isinstance(node, RegexNode):
-            may_be_empty, (body, first) = False, _character_class(node.rx)
+            body, first = _character_class(node.rx)
+            may_be_empty = False
         else:
             inner = [*map(self.of, _children(node))]
             empties = [each.may_be_empty for each in inner]
@@ -258,7 +267,10 @@ class _Terminals:
         return _Terminal(name, body, inner, may_be_empty, frozenset(first), tuple(codes))
 
     def share(self, long: _Terminal, short: _Terminal, after: frozenset[int] = frozenset()) -> bool:
-        """Whether `long` has a text of `short`'s, or with `after`, one that goes on with those."""
+        """Returns whether `long` matches a text of `short`'s.
+
+        With `after`, that text must go on with one of those characters.
+        """
         if long.literal and short.literal:
             size = len(short.literal)
             if not after or len(long.literal) <= size:
@@ -278,9 +290,11 @@ class _Terminals:
 
 
 def _definitions(*terminals: _Terminal) -> str:
+    """Returns the Lark that defines these terminals, and all that they name."""
     reached, pending = dict[str, str](), [*terminals]
     while pending:
-        if (terminal := pending.pop()).name not in reached:
+        terminal = pending.pop()
+        if terminal.name not in reached:
             reached[terminal.name] = terminal.body
             pending += terminal.inner
     return "".join(f"\n{name}: {body}" for name, body in reached.items())
@@ -289,8 +303,10 @@ def _definitions(*terminals: _Terminal) -> str:
 def _children(node: ASTNode) -> list[ASTNode]:
     if isinstance(node, RuleRefNode) and node.target:
         return [node.target.alternatives]
-    if isinstance(node, LiteralNode) and len(characters := _CHARACTER.findall(node.value)) > 1:
-        return [*map(LiteralNode, characters)]
+    if isinstance(node, LiteralNode):
+        characters = _CHARACTER.findall(node.value)
+        if len(characters) > 1:
+            return [LiteralNode(character) for character in characters]
     return node.children()
 
 
@@ -310,7 +326,7 @@ def _one_of(codes: frozenset[int]) -> str:
 
 
 def _joined(node: ASTNode, names: list[str]) -> str:
-    """The Lark for a node, given the names of its children."""
+    """Returns the Lark for a node, given the names of its children."""
     if isinstance(node, RepetitionNode):
         most = "" if node.max_times is None else node.max_times
         return f"{names[0]}{{{node.min_times},{most}}}" if most != 0 else '""'
@@ -324,17 +340,17 @@ def _may_be_empty(node: ASTNode, children: list[bool]) -> bool:
 
 
 def _leading(node: ASTNode, may_be_empty: list[bool]) -> int:
-    """How many of a node's children its text may start in."""
+    """Returns how many of a node's children its text may start in."""
     if isinstance(node, AlternativeNode) or all(may_be_empty):
         return len(may_be_empty)
     return may_be_empty.index(False) + 1
 
 
 def _character_class(written: str) -> tuple[str, set[int]]:
-    """A regex for `.` or a class, and its characters."""
+    """Returns a regex for `.` or a class, and its characters."""
     if written in (".", "[^]"):
         return "/(?s:.)/", {*range(_NOT_ASCII + 1)}
-    negation = "^" * written.startswith("[^")
+    negation = "^" if written.startswith("[^") else ""
     ranges = [(_code(a), _code(b or a)) for a, b in _RANGE.findall(written[1 + len(negation) : -1])]
     codes = {code for code in range(_NOT_ASCII) if any(a <= code <= b for a, b in ranges)}
     if negation:

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Mapping
-from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import NamedTuple
@@ -28,19 +27,22 @@ main()
 
 
 class Verdict(NamedTuple):
+    """What the child process has made of a grammar."""
+
     source: str  # With every part in Lark.
     problem: str  # Empty if it compiles.
     part: int | None = None  # The one at fault, where that is known.
 
 
 class GrammarSandbox:
-    """Keeps its children for the next grammars. They end with it, or with the process."""
+    """A pool of child processes that try grammars. They end with it, or with this process."""
 
     def __init__(self) -> None:
         self._idle: list[_Child] = []
         weakref.finalize(self, _end_all, self._idle)
 
     def run(self, source: str, special: Mapping[int, str], ids: int) -> Verdict:
+        """Translates and tries a grammar, for a vocabulary of `ids` with these special tokens."""
         child = self._take()
         try:
             child.pipe.send_bytes(json.dumps([source, special, ids, MAX_SECONDS]).encode())
@@ -54,14 +56,19 @@ class GrammarSandbox:
         return Verdict(*json.loads(answer))
 
     def _take(self) -> "_Child":
-        with suppress(IndexError):
-            while not (child := self._idle.pop()).is_usable():
-                child.end()
-            return child
-        return _Child()
+        while True:
+            try:
+                child = self._idle.pop()
+            except IndexError:
+                return _Child()
+            if child.is_usable():
+                return child
+            child.end()
 
 
 class _Child:
+    """One process that runs `grammar_worker.py`, with its pipe."""
+
     def __init__(self) -> None:
         self.pipe, theirs = Pipe()
         with theirs:
@@ -94,7 +101,7 @@ _children: weakref.WeakSet[_Child] = weakref.WeakSet()
 
 
 def _leave_to_parent() -> None:
-    """A fork that kept the pipes could take the parent's answers, and keep its children alive."""
+    """Closes the pipes in a fork, which could take the parent's answers or keep its children."""
     for child in _children:
         child.pipe.close()
 

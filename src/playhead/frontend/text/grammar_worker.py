@@ -51,12 +51,13 @@ class _Bytes:
 
 
 def _answer(pipe: "Connection[Any, Any]") -> None:
-    """Goes on until the pipe is closed, or the alarm ends the process."""
+    """Answers the parent's calls until the pipe is closed, or the alarm ends the process."""
     known: Any = None
     while True:
         source, *vocabulary, seconds = json.loads(pipe.recv_bytes())
         if vocabulary != known:
-            index, known = LLTokenizer(TokenizerWrapper(_Bytes(*vocabulary)), slices=[]), vocabulary
+            index = LLTokenizer(TokenizerWrapper(_Bytes(*vocabulary)), slices=[])
+            known = vocabulary
         signal.alarm(seconds)
         verdict = _try(json.loads(source), index)
         signal.alarm(0)

@@ -24,7 +24,7 @@ Kind = Literal["text", "preamble", "parts", "call"]
 
 @dataclass(frozen=True)
 class Loss:
-    """The piece whose tag has the `number`, of the message at `index`."""
+    """A piece of the message at `index` that a template leaves out. Its tag has the `number`."""
 
     number: int
     index: int
@@ -40,6 +40,7 @@ class Loss:
 
 
 def tag(number: int) -> str:
+    """Returns a text that stands in for a piece, and that no real message holds."""
     return f"{_NONCE}{number:08}"
 
 
@@ -126,6 +127,7 @@ def tagged_tools(tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
 
 
 def _missing(text: str, pieces: Sequence[Loss]) -> list[Loss]:
+    """Lists the pieces whose tags the rendered text lacks."""
     found, printed = set[int](), set[int]()
     for match in _TAG.finditer(text):
         (printed if match["printed"] else found).add(int(match["number"]))
@@ -174,7 +176,7 @@ def _takes_system_text(messages: Sequence[Message], index: int) -> bool:
 
 
 def _tagged_call(call: Mapping[str, Any], mark: str, gently: bool) -> Mapping[str, Any]:
-    """A call counts as written if its name or its arguments are."""
+    """Tags a call's name and its arguments. It counts as written if either is."""
     inner = call.get("function")
     function = dict(inner if isinstance(inner, Mapping) else call)
     arguments = function.get("arguments")

@@ -17,7 +17,7 @@ from jinja2.runtime import Context
 from jinja2.visitor import NodeTransformer
 
 from playhead.errors import ModelError, RequestError
-from playhead.frontend.text.sandbox import Sandbox
+from playhead.frontend.text.sandbox import TemplateSandbox
 from playhead.frontend.text.template import Rendering
 
 _MARKS = range(0xD800, 0xE000)
@@ -28,17 +28,17 @@ _SEARCHES = ("startswith", "endswith", "find", "rfind", "index", "rindex", "coun
 _CUTS = ("strip", "lstrip", "rstrip", "partition", "rpartition", "removeprefix", "removesuffix")
 
 
-class Written(NamedTuple):
+class WrittenToken(NamedTuple):
     """A control token that the template wrote, and where it starts in the text."""
 
     start: int
     token: str
 
 
-class _Found(NamedTuple):
+class _MarkedToken(NamedTuple):
     """A control token that starts with a mark."""
 
-    written: Written
+    written: WrittenToken
     run: int  # Which of the text's runs of marks it starts in.
     ending: str  # What of it lies beyond that run.
 
@@ -60,7 +60,7 @@ class Marker:
         self._from_marks = dict(zip(_MARKS, alphabet, strict=False))
         self._compiled: dict[str, Template] = {}
 
-    def written(self, rendering: Rendering) -> list[Written]:
+    def written(self, rendering: Rendering) -> list[WrittenToken]:
         """Lists the control tokens in the chat's text that are the template's own."""
         named = {name: self.mark(text) for name, text in rendering.named_tokens.items()}
         variables = _map_strings(rendering.variables, _without_marks)
@@ -100,7 +100,8 @@ class Marker:
         return _RUN.sub(lambda run: run[0].translate(self._from_marks), value)
 
     def _run(self, rendering: Rendering) -> str:
-        if (template := self._compiled.get(rendering.source)) is None:
+        template = self._compiled.get(rendering.source)
+        if template is None:
             template = _MarkedSandbox(self).marked(rendering.source)
             self._compiled[rendering.source] = template
         try:
@@ -108,19 +109,19 @@ class Marker:
         except Exception as error:
             raise _inseparable() from error
 
-    def _find(self, marked: str, text: str) -> Iterator[_Found]:
+    def _find(self, marked: str, text: str) -> Iterator[_MarkedToken]:
         for number, run in enumerate(_RUN.finditer(marked)):
             place, end = run.span()
             while place < end:
                 token = self._token_at(text, place, end) or self._token_at(text, place, len(text))
                 if token:
-                    yield _Found(Written(place, token), number, token[end - place :])
+                    yield _MarkedToken(WrittenToken(place, token), number, token[end - place :])
                 place += len(token) or 1
 
-    def _aligned(self, written: list[Written], text: str) -> list[Written]:
+    def _aligned(self, written: list[WrittenToken], text: str) -> list[WrittenToken]:
         """Places the tokens in a text that marks changed, if it has those and no others."""
         pattern = "|".join(map(re.escape, sorted(self._tokens, key=len, reverse=True)))
-        found = [Written(match.start(), match[0]) for match in re.finditer(pattern, text)]
+        found = [WrittenToken(match.start(), match[0]) for match in re.finditer(pattern, text)]
         if [each.token for each in found] != [each.token for each in written]:
             raise _inseparable()
         return found
@@ -135,7 +136,7 @@ class Marker:
 
 
 def _without_marks(text: str) -> str:
-    """A surrogate that the template passes over could otherwise steer the copy, or be written."""
+    """Replaces a request's surrogates, which could steer the marked copy or be written by it."""
     return text if text.isascii() else _RUN.sub(lambda run: "\ufffd" * len(run[0]), text)
 
 
@@ -194,7 +195,7 @@ def _inseparable() -> RequestError:
     )
 
 
-class _MarkedSandbox(Sandbox):
+class _MarkedSandbox(TemplateSandbox):
     """Compiles a template with marks, which its comparisons and string methods see through."""
 
     def __init__(self, marker: Marker) -> None:
@@ -239,6 +240,8 @@ class _MarkedSandbox(Sandbox):
 
 
 class _MarkLiterals(NodeTransformer):
+    """Rewrites a template's syntax tree: its strings are marked, and what it compares unmarked."""
+
     def __init__(self, mark: Callable[[str], str]) -> None:
         self._mark = mark
 

@@ -36,8 +36,9 @@ def _read_message(given: Message, source: str) -> Message:
     if not message.get("content") and isinstance(message.get("refusal"), str):
         message["content"] = message["refusal"]
     match message.get("content"):
-        case None if message["role"] != "assistant" and (others := message.keys() - _ADDRESS):
-            raise RequestError("messages", f"one has {min(map(str, others))[:50]!r} and no content")
+        case None if message["role"] != "assistant" and message.keys() - _ADDRESS:
+            field = min(map(str, message.keys() - _ADDRESS))
+            raise RequestError("messages", f"one has {field[:50]!r} and no content")
         case list(parts) | tuple(parts):
             message["content"] = [_read_part(part) for part in parts]
         case None | str():
@@ -124,7 +125,8 @@ def joined(message: Message) -> Message:
 
 def with_parts(message: Message) -> Message:
     """Makes one text part of the message's string."""
-    if not isinstance(text := message.get("content", ""), str):
+    text = message.get("content", "")
+    if not isinstance(text, str):
         return message
     return {**message, "content": [{"type": "text", "text": text}]}
 

@@ -11,6 +11,8 @@ from playhead.frontend.text.tool_calls import CALL_ID, ToolFormat, find_calls
 
 
 class Thinking(NamedTuple):
+    """The tags around a model's reasoning."""
+
     opener: str
     closer: str
 
@@ -127,19 +129,22 @@ _TOOL = {
 
 
 def choose_tool_format(name: str | None, template: ChatTemplate) -> ToolFormat | None:
-    """The one that is named, in the template's own variant of it; with no name, the template's."""
+    """Returns the named format in the template's own variant, or with no name, the template's."""
     named, found = TOOL_FORMATS.get(name or ""), _format_of(template)
-    return named if named and not (found and found.name == named.name) else found
+    if named and found and found.name == named.name:
+        return found
+    return named or found
 
 
 def choose_thinking(name: str | None, template: str) -> Thinking | None:
+    """Returns the named reasoning tags, or for "auto", those that the template holds."""
     if name == "auto":
         return next((each for each in THINKING.values() if each.opener in template), None)
     return THINKING.get(name or "")
 
 
 def _format_of(template: ChatTemplate) -> ToolFormat | None:
-    """The format in which a template writes a call. If it writes none, the one that it shows."""
+    """Returns the format in which a template writes a call, or else the one that it describes."""
     prompt = _render(template, _QUESTION)
     answered = _render(template, _QUESTION, {"role": "assistant", "tool_calls": [_CALL]})
     if _ARGUMENTS["port"] not in answered:
@@ -148,7 +153,8 @@ def _format_of(template: ChatTemplate) -> ToolFormat | None:
     # Some templates print the arguments as Python does.
     prompt, answered = prompt.replace("'", '"'), answered.replace("'", '"')
     pairs = enumerate(zip(prompt, answered, strict=False))
-    answer = answered[next((i for i, (a, b) in pairs if a != b), len(prompt)) :]
+    first_difference = next((i for i, (a, b) in pairs if a != b), len(prompt))
+    answer = answered[first_difference:]
     readable = [
         format
         for format in _EVERY_FORMAT
@@ -160,7 +166,7 @@ def _format_of(template: ChatTemplate) -> ToolFormat | None:
 
 
 def _render(template: ChatTemplate, *messages: Message) -> str:
-    """The text of a conversation with the tool, or nothing if the template refuses it."""
+    """Returns the text of a conversation with the tool, or "" if the template refuses it."""
     asks = messages[-1]["role"] == "user"
     try:
         return template.render(Chat(messages, asks, tools=[_TOOL], tool_choice="required"))
@@ -169,7 +175,7 @@ def _render(template: ChatTemplate, *messages: Message) -> str:
 
 
 def _shows(text: str, format: ToolFormat, name: str) -> bool:
-    """Whether the text has a format's start of a call, to this name or any, in any spacing."""
+    """Returns whether a text has a format's start of a call to this name, or to any name."""
     start = format.opener + format.first + format.call.partition("ARGUMENTS")[0]
     before, _, after = (re.escape(re.sub(r'[\s"]', "", each)) for each in start.partition("NAME"))
     call_id = rf"(?:{re.escape(CALL_ID)}\w+)?"

@@ -15,12 +15,14 @@ _NEWLINES = re.compile(r"\n*")
 
 
 class Piece(NamedTuple):
+    """Some text of a reply, with the part of the reply that it belongs to."""
+
     kind: Kind  # A name starts a call, and arguments add to the last one.
     text: str
 
 
 class ReplyParser:
-    """Unless it `separates_reasoning`, that stays in the content with its tags."""
+    """Parses one reply as it comes. Unless it `separates_reasoning`, that stays in the content."""
 
     def __init__(self, shape: ReplyShape, streamed: bool, separates_reasoning: bool = True) -> None:
         self._shape = shape
@@ -41,6 +43,7 @@ class ReplyParser:
         return bool(self._call_reader and self._calls and not self._call_reader.broken)
 
     def add(self, text: str, finish_reason: str | None) -> list[Piece]:
+        """Takes the reply's next text, and returns the pieces that are now certain."""
         self._in.text += text
         self._in.ended = finish_reason is not None
         self._is_cut = finish_reason not in (None, "stop")
@@ -59,6 +62,7 @@ class ReplyParser:
             yield from self._in.rest(content)
 
     def _thought(self, thinking: Thinking, content: Emit) -> Reading[None]:
+        """Reads the reasoning, if the reply starts with any."""
         text, format = self._in, self._shape.format
         if not ((yield from text.take(thinking.opener)) or self._shape.starts_in_thought):
             return
@@ -67,7 +71,10 @@ class ReplyParser:
         tag(text.text[: text.at])
         # A grammar binds no call within a thought.
         openers = [format.opener] if format and not self._shape.binds_calls else []
-        while (end := (yield from text.through([thinking.closer, *openers], think))) in openers:
+        while True:
+            end = yield from text.through([thinking.closer, *openers], think)
+            if end not in openers:
+                break
             assert format
             if format.joiners or (yield from text.comes("{", *format.before)):
                 if (yield from self._call_ends_thought(thinking, format)):
@@ -78,7 +85,7 @@ class ReplyParser:
         tag(end + (yield from text.match(_NEWLINES)))
 
     def _call_ends_thought(self, thinking: Thinking, format: ToolFormat) -> Reading[bool]:
-        """After a call's opener: whether the model calls, and never closes its thought.
+        """Returns whether a call's opener starts a real call, in a thought that is never closed.
 
         A thought may also just draft a call, so what follows is held back until that is known.
         """

@@ -24,6 +24,8 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 @dataclass(frozen=True)
 class ReplyShape:
+    """The reasoning and the tool calls that one reply may or must hold."""
+
     thinking: Thinking | None = None
     starts_in_thought: bool = False  # The template has written the opener.
     format: ToolFormat | None = None
@@ -43,7 +45,11 @@ class ReplyShape:
         return self.must_call or self.has_barred_tools or is_strict
 
     def grammar(self, asked: Grammar | None, tokenizer: Tokenizer) -> Grammar | None:
-        """`asked` binds the answer alone: the reasoning before it is free, and so are calls."""
+        """Returns the whole reply's grammar, or None if it needs none.
+
+        The grammar that was `asked` for binds the answer alone: the reasoning before it is free,
+        and so are calls.
+        """
         if not (self.binds_calls or (asked and self.markers)):
             return asked
         rules = _Rules(tokenizer, self.markers)
@@ -86,7 +92,7 @@ class ReplyShape:
         if format.bare:
             opener = f"({opener})?" if format.opener in rules.special else ""
         if self.must_call or asked:
-            return f"{opener} calls" + " | @asked" * asked
+            return f"{opener} calls | @asked" if asked else f"{opener} calls"
         if format.bare:
             later = rules.through(format.opener, f"{_NO_BARE_CALL}?")
             return f"{opener} calls | {later} calls | {_NO_BARE_CALL}"
@@ -94,13 +100,14 @@ class ReplyShape:
 
 
 class _Rules:
-    """Lark, in which a special token matches only by its id."""
+    """The lines of a Lark grammar, in which a special token matches only by its id."""
 
     def __init__(self, tokenizer: Tokenizer, markers: Sequence[str]) -> None:
         self.lines: list[str] = []
         self.special = tokenizer.special_among(markers)
 
     def text(self, text: str) -> str:
+        """Returns the Lark for a literal text."""
         pieces = [text]
         if self.special:
             pieces = re.split(f"({'|'.join(map(re.escape, self.special))})", text)
@@ -110,8 +117,9 @@ class _Rules:
         )
 
     def through(self, marker: str, text: str = _ANY) -> str:
-        """Text up to the first `marker` and with it."""
-        name, lazy = f"through{len(self.lines)}", "" if marker in self.special else "[lazy]"
+        """Adds a rule for text up to the first `marker` and with it, and returns its name."""
+        name = f"through{len(self.lines)}"
+        lazy = "" if marker in self.special else "[lazy]"
         self.lines.append(f"{name}{lazy}: {text} {self.text(marker)}")
         return name
 
@@ -123,6 +131,7 @@ def shape_reply(
     thinking: Thinking | None,
     format: ToolFormat | None,
 ) -> ReplyShape:
+    """Works out a reply's shape from the chat's tools, and from how its prompt ends."""
     tail = b"".join(map(tokenizer.token_bytes, prompt[-_TAIL_TOKENS:])).rstrip()
     if thinking and tail.endswith(thinking.closer.encode()):  # The template has turned it off.
         thinking = None
@@ -168,13 +177,15 @@ def _functions(tools: Sequence[Mapping[str, Any]]) -> dict[str, Mapping[str, Any
 
 
 class _ToolChoice(NamedTuple):
+    """A request's `tool_choice`, whichever way it was spelt."""
+
     names: Sequence[str]  # Of the functions that the reply may call.
     must_call: bool = False
     only_once: bool = False
 
 
 def _read_tool_choice(choice: Any, offered: Collection[str]) -> _ToolChoice:
-    """In the spellings of OpenAI's two APIs, and of those that clients pass through from others."""
+    """Reads `tool_choice` as OpenAI's two APIs spell it, or as clients pass it on from others."""
     match choice:
         case "none" | {"type": "none"}:
             return _ToolChoice([])

@@ -13,7 +13,9 @@ class TemplateRefusalError(TemplateError):
     """The template has called `raise_exception`."""
 
 
-class Sandbox(ImmutableSandboxedEnvironment):
+class TemplateSandbox(ImmutableSandboxedEnvironment):
+    """The Jinja environment that chat templates run in."""
+
     def __init__(self) -> None:
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
@@ -23,7 +25,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _GenerationBlock(Extension):
-    """`{% generation %}` marks text for training. Here it renders as its body."""
+    """The tag `{% generation %}`, which marks text for training. Here it renders as its body."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -40,7 +42,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Unlike Jinja's own, it leaves HTML characters and the order of keys alone."""
+    """Writes JSON. Unlike Jinja's filter, it leaves HTML characters and the order of keys alone."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

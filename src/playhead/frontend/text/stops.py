@@ -32,16 +32,17 @@ class StopScanner:
         return held
 
     def is_answer(self, text: str) -> bool:
-        """Whether `text`, if it came next, would be part of the answer and not of the reasoning."""
+        """Returns whether `text`, if it came next, would be in the answer and not the reasoning."""
         return True
 
     def _scan(self, text: str) -> str:
-        scanned, text = len(self._held), self._held + text
-        found = [
-            (at + len(stop), at)
-            for stop in self._stops
-            if (at := text.find(stop, max(0, scanned - len(stop) + 1))) >= 0
-        ]
+        scanned = len(self._held)
+        text = self._held + text
+        found = []
+        for stop in self._stops:
+            at = text.find(stop, max(0, scanned - len(stop) + 1))
+            if at >= 0:
+                found.append((at + len(stop), at))
         if found and self._tokens > self._min_tokens:
             # The stop that ends first, so that the result does not depend on where tokens are cut.
             end, start = min(found)
@@ -74,7 +75,9 @@ class AnswerStopScanner(StopScanner):
             return self._scan(text)
         reasoning, answer = self._splitter.split(text)
         passed = self._scan(reasoning)
-        return passed + self._begin_answer(answer) if answer and not self.stopped else passed
+        if answer and not self.stopped:
+            passed += self._begin_answer(answer)
+        return passed
 
     def flush(self) -> str:
         undecided = self._splitter.flush()
@@ -132,7 +135,7 @@ class ReasoningSplitter:
 
 
 def start_of_overlap(text: str, stop: str) -> int:
-    """Where the end of `text` begins to spell `stop`, without finishing it."""
+    """Returns where the end of `text` begins to spell `stop`, or else the text's length."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

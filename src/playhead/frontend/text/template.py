@@ -25,7 +25,7 @@ from playhead.frontend.text.messages import (
     with_one_text_a_turn,
     with_parts,
 )
-from playhead.frontend.text.sandbox import Sandbox, TemplateRefusalError
+from playhead.frontend.text.sandbox import TemplateRefusalError, TemplateSandbox
 from playhead.frontend.text.tokenizer import Tokenizer
 from playhead.frontend.text.tool_calls import ToolFormat
 
@@ -86,10 +86,12 @@ class Rendering:
 
 @lru_cache(maxsize=16)  # Trainers copy the model's template into every adapter.
 def _compile(source: str) -> Template:
-    return Sandbox().from_string(source)
+    return TemplateSandbox().from_string(source)
 
 
 class ChatTemplate:
+    """A model's Jinja chat template, with its variant for tools if it has one."""
+
     def __init__(
         self, source: str | None, named_tokens: Mapping[str, str], for_tools: str | None = None
     ) -> None:
@@ -148,7 +150,8 @@ class ChatTemplate:
         if self._reads_only_parts(start):
             messages = [with_parts(message) for message in messages]
             yield messages
-        if (gathered := with_one_text_a_turn(messages)) != messages:
+        gathered = with_one_text_a_turn(messages)
+        if gathered != messages:
             yield gathered
         if call_format and any(message.get("tool_calls") for message in messages):
             yield [with_calls_as_text(message, call_format) for message in messages]
@@ -180,9 +183,11 @@ class ChatTemplate:
                 return error
             if check:
                 check(text)
-            if not (losses := self._losses(rendering)):
+            losses = self._losses(rendering)
+            if not losses:
                 return replace(rendering, text=text)
-            if (better := repaired(messages, losses)) is None:
+            better = repaired(messages, losses)
+            if better is None:
                 break
             messages = better
         return RequestError(
@@ -213,6 +218,7 @@ class ChatTemplate:
         )
 
     def _check_tools(self, rendering: Rendering) -> None:
+        """Raises if the template leaves the request's tools out."""
         text = self._trace(rendering, tools=tagged_tools(rendering.variables["tools"]))
         if text is None or tag(0) in text or text != self._trace(rendering, tools=None):
             return
@@ -261,6 +267,7 @@ def _clarity(error: RequestError) -> int:
 
 
 def read_chat_template(folder: Folder, tokenizer: Tokenizer) -> ChatTemplate:
+    """Reads a folder's template, from a file of its own or from tokenizer_config.json."""
     source = folder.read_json("tokenizer_config.json", optional=True).get("chat_template")
     own, for_tools = (
         folder.read_text(file) if folder.find(file) else None for file in TEMPLATE_FILES

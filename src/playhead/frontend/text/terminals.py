@@ -25,10 +25,8 @@ def is_empty(terminal: str) -> bool:
 
 
 def matches(terminal: str, text: str) -> bool:
-    matcher, tokens = (
-        _matcher(terminal),
-        [*text.encode(errors="surrogatepass"), _Bytes.eos_token_id],
-    )
+    matcher = _matcher(terminal)
+    tokens = [*text.encode(errors="surrogatepass"), _Bytes.eos_token_id]
     return matcher is not None and matcher.validate_tokens(tokens) == len(tokens)
 
 

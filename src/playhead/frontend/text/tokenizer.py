@@ -17,7 +17,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes printable bytes as themselves, and the rest from U+0100 on."""
+    """Maps byte-level BPE's characters to bytes: printable ones as they are, others from U+0100."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
@@ -27,6 +27,8 @@ _BYTE_ALPHABET = _byte_alphabet()
 
 
 class Tokenizer:
+    """A tokenizer that encodes as Transformers' `AutoTokenizer` does, without importing it."""
+
     def __init__(self, source: Folder | TokenizerFiles) -> None:
         files = read_tokenizer_files(source) if isinstance(source, Folder) else source
         self.files = files
@@ -60,13 +62,13 @@ class Tokenizer:
         return ids
 
     def token_bytes(self, id: int) -> bytes:
-        """What the token adds to a text that has begun. It need not be whole characters."""
+        """Returns what a token adds to a text that has begun. It need not be whole characters."""
         if (known := self._bytes.get(id)) is None:
             known = self._bytes[id] = self._look_up(id)
         return known
 
     def first_token_bytes(self, id: int) -> bytes:
-        """What the token gives at the start of a text, where a decoder may take off a space."""
+        """Returns a token's bytes at the start of a text, where a decoder may drop a space."""
         piece = self.token_bytes(id)
         if self._byte_level or b" " not in piece:
             return piece
@@ -76,7 +78,7 @@ class Tokenizer:
         return [self._bytes.get(id) or self._look_up(id) for id in range(ids)]
 
     def special_among(self, texts: Iterable[str]) -> dict[str, int]:
-        """The ids of those that are special tokens."""
+        """Returns the id of each of the texts that is a special token."""
         ids = {text: self.pipeline.token_to_id(text) for text in texts}
         return {text: id for text, id in ids.items() if id in self.special_ids}
 
@@ -85,13 +87,13 @@ class Tokenizer:
         return id
 
     def token_name(self, id: int) -> str:
-        """As `tokenizer.json` lists it."""
+        """Returns a token as `tokenizer.json` lists it."""
         if added := self.added_tokens.get(id):
             return str(added.content)
         return self.pipeline.id_to_token(id) or ""
 
     def token_text(self, id: int) -> str:
-        """For lists of logprobs. Part of a character is written as OpenAI writes it."""
+        """Returns a token for a list of logprobs. Part of a character is written as OpenAI does."""
         piece = self.token_bytes(id)
         try:
             return piece.decode()

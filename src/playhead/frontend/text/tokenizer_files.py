@@ -77,7 +77,7 @@ class TokenizerFiles:
 
     @cached_property
     def digest(self) -> bytes:
-        """Is equal for files that give the same tokenizer."""
+        """A hash that is equal for files that give the same tokenizer."""
         digest = hashlib.sha256(json.dumps([self.model_type, self.config], sort_keys=True).encode())
         digest.update(self.source)
         return digest.digest()
@@ -170,7 +170,7 @@ def _tokenizer_class(files: TokenizerFiles, pipeline: tokenizers.Tokenizer) -> s
 
 
 def _rebuild(pipeline: tokenizers.Tokenizer, kind: str, config: Mapping[str, Any]) -> None:
-    """A class keeps the file's vocabulary, merges and post-processor, and sets the other steps."""
+    """Sets a Transformers class's steps. The vocabulary, merges and post-processor stay."""
     prefix = config.get("add_prefix_space")
     pipeline.model.ignore_merges = False
     pipeline.normalizer = None

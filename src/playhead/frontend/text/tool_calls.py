@@ -21,7 +21,7 @@ _BOOKKEEPING_KEYS = ("id", "type", "index")
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """Calls are written as: opener, first, call, separator, call, closer.
+    """How a family of models writes tool calls: opener, first, call, separator, call, closer.
 
     A reader is more forgiving. It takes whichever of `before` and `after` are there, in their
     order. A further call comes after one of `again` or a new opener, or has a known name.
@@ -82,7 +82,8 @@ class CallReader:
             start = text.at
             if found and (yield from text.take(*format.again)) and not format.bare:
                 marked = True
-            if not (yield from (self._xml_call if format.xml else self._call)(marked)):
+            read_call = self._xml_call if format.xml else self._call
+            if not (yield from read_call(marked)):
                 text.at = start
                 return found
             found, marked = True, False
@@ -117,12 +118,15 @@ class CallReader:
         return is_whole and self._whole(name, "".join(pieces))
 
     def _json_call(self, marked: bool) -> Reading[bool]:
-        """With no marker before it, only the name tells a call from an answer that is in JSON."""
+        """Reads a call that is a JSON object. Unless `marked`, it must have a known name."""
         text, name, depth = self._text, "", 1
         begun = has_other_keys = False
         early: list[str] = []  # Arguments that come before the name.
         yield from text.take("{")
-        while depth and (key := (yield from text.string())) and (yield from text.take(":")):
+        while depth:
+            key = yield from text.string()
+            if not (key and (yield from text.take(":"))):
+                break
             if key == "function" and (yield from text.take("{")):  # As the HTTP API nests it.
                 depth += 1
                 continue
@@ -135,8 +139,10 @@ class CallReader:
                 yield from text.json(discard)
             elif not name:
                 yield from text.json(early.append)
-            elif not (begun := (yield from self._arguments(name))):
-                return False
+            else:
+                begun = yield from self._arguments(name)
+                if not begun:
+                    return False
             while depth and (yield from text.take("}")):
                 depth -= 1
             if depth and not (yield from text.take(",")):
@@ -147,9 +153,13 @@ class CallReader:
         return bool(early or not has_other_keys) and self._whole(name, "".join(early) or "{}")
 
     def _named_call(self) -> Reading[bool]:
+        """Reads a call that is a bare name and then its arguments."""
         text, joiners = self._text, self._format.joiners
         yield from text.match(SPACE)
-        if not (joiners and (name := (yield from text.match(TOOL_NAME)))):
+        if not joiners:
+            return False
+        name = yield from text.match(TOOL_NAME)
+        if not name:
             return False
         for joiner in joiners:
             if (yield from text.take(joiner)) == CALL_ID:
@@ -176,7 +186,7 @@ class CallReader:
 
 
 def find_calls(text: str, format: ToolFormat, functions: Functions) -> list[tuple[str, str]]:
-    """The name and the arguments of each call in a whole text."""
+    """Returns the name and the arguments of each call in a whole text."""
     calls: list[tuple[str, str]] = []
 
     def begin(name: str) -> Emit:
@@ -205,7 +215,7 @@ class _Escaper:
 
 
 def _as_object(written: str) -> str | None:
-    """The arguments as the text of a JSON object, or None if they cannot be read as one."""
+    """Returns the arguments as the text of a JSON object, or None if they cannot be read as one."""
     with suppress(ValueError, RecursionError):
         if written.lstrip().startswith('"'):  # Some write the JSON inside a string.
             inner: str = json.loads(written, strict=False)

@@ -35,12 +35,16 @@ class ChannelClosedError(EngineError):
 
 
 class _Call(NamedTuple):
+    """A call of a method of the other end's target."""
+
     method: Callable[..., Any]  # It is pickled as its name.
     arguments: tuple[object, ...]
     number: int | None = None  # If the caller waits for an answer.
 
 
 class _Answer(NamedTuple):
+    """What a call has returned or raised."""
+
     number: int
     value: object
     error: PlayheadError | None = None
@@ -93,7 +97,7 @@ class Channel(asyncio.Protocol):
     def tell(
         self, method: Callable[Concatenate[Any, P], None], *arguments: P.args, **_: P.kwargs
     ) -> None:
-        """Calls a method without waiting for it. Any thread may."""
+        """Calls a method without waiting for it. Any thread may call this."""
         self._send(_Call(method, arguments))
 
     async def ask(

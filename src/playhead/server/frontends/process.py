@@ -22,7 +22,7 @@ main()
 
 
 class WorkerProcess:
-    """It imports its modules while the model loads, and is then configured."""
+    """A front end's process. It imports its modules while the model loads."""
 
     def __init__(self, share: Share) -> None:
         self.connection, theirs = socket.socketpair()
@@ -37,7 +37,7 @@ class WorkerProcess:
         self.pid = self._child.pid
 
     def configure(self, config: WorkerConfig, text: PackedText) -> None:
-        """Returns at once, though the process may not read this for a second."""
+        """Sends the settings and the text side from a thread, as the process may be busy."""
         pipe, data = self._child.stdin, pickle.dumps((config, text))
         assert pipe
 

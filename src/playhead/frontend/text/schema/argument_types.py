@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from playhead.frontend.text.schema.keywords import TYPES
-from playhead.frontend.text.schema.reading import ANYTHING, Node, Reader, unwrap
+from playhead.frontend.text.schema.reading import ANYTHING, Node, SchemaReader, unwrap
 from playhead.frontend.text.schema.values import cases
 
 Types = frozenset[str]
@@ -18,7 +18,7 @@ class ArgumentTypes:
     def __init__(self, parameters: Mapping[str, Any]) -> None:
         try:
             schema, _ = unwrap(dict(parameters), strict=False)
-            self._root = Reader(schema, strict=False, exact_one_of=False).read()
+            self._root = SchemaReader(schema, strict=False, exact_one_of=False).read()
         except (ValueError, RecursionError):
             self._root = ANYTHING
 

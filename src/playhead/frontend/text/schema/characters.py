@@ -31,7 +31,7 @@ def overlap(ranges: Ranges, others: Ranges) -> Ranges:
 
 
 def complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
-    """The ranges may overlap, and come in any order. The result is sorted."""
+    """Returns, sorted, the code points outside the ranges, which may overlap or be unsorted."""
     gaps, start = [], 0
     for low, high in [*sorted(ranges), (sys.maxunicode + 1, sys.maxunicode + 1)]:
         if start < low:
@@ -42,7 +42,7 @@ def complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
 
 @lru_cache(1024)
 def matched_by(atom: str, flags: frozenset[str] = frozenset()) -> Ranges:
-    """The characters that a literal, a dot, an escape or a class matches."""
+    """Returns the characters that a literal, a dot, an escape or a class matches."""
     if atom == ".":
         atom = "[^]" if "s" in flags else r"[^\n\r]"
     if re.fullmatch(r"\\[bB]", atom):
@@ -80,7 +80,7 @@ def _range(first: str, last: str) -> tuple[int, int]:
 
 
 def _code(written: str) -> int:
-    """The code point of a character, or of the escape for one."""
+    """Returns the code point of a character, or of the escape for one."""
     if len(written) == 1:
         return ord(written)
     escaped = written[1:]
@@ -98,14 +98,14 @@ def _code(written: str) -> int:
 
 @cache
 def _case_pairs() -> list[tuple[int, int]]:
-    """Each letter that has one other case, with that."""
+    """Pairs each letter that has one other case with that."""
     pairs = ((char, char.swapcase()) for char in _every_character())
     return [(ord(a), ord(b)) for a, b in pairs if a != b and len(b) == 1 and b.swapcase() == a]
 
 
 @cache
 def _matched_in_oniguruma(atom: str) -> Ranges:
-    """For Unicode's properties and the like, whose tables the tokenizers library has."""
+    """Returns what a Unicode property or the like matches, by the tokenizers library's tables."""
     text = _every_character()
     try:
         runs = Split(Regex(f"{atom}+"), "removed", invert=True).pre_tokenize_str(text)
@@ -118,5 +118,5 @@ def _matched_in_oniguruma(atom: str) -> Ranges:
 
 @cache
 def _every_character() -> str:
-    """A text in which each character's index is its code point. Surrogates have a stand-in."""
+    """Returns a text in which each index is its character's code point, but for surrogates."""
     return "".join("\ue000" if code in _SURROGATES else chr(code) for code in _SEARCHED)

@@ -17,7 +17,7 @@ from playhead.frontend.text.schema.reading import (
     ANYTHING,
     Branch,
     Node,
-    Reader,
+    SchemaReader,
     branches,
     given,
     unwrap,
@@ -40,10 +40,15 @@ _MOST_PATTERNS_OF_A_KEY = 3
 
 
 def schema_to_lark(schema: dict[str, Any], strict: bool | None, is_object: bool = False) -> str:
-    """What cannot be enforced is an error, unless `strict` or the schema itself says otherwise."""
+    """Returns the Lark grammar of a JSON schema.
+
+    What cannot be enforced is an error, unless `strict` or the schema itself says otherwise.
+    """
     root, style, strict = read_schema(schema, strict)
-    compiler = Compiler(style.strings(), strict)
-    if not (start := compiler.value([root, Node({"type": ["object"]})] if is_object else [root])):
+    compiler = SchemaCompiler(style.strings(), strict)
+    nodes = [root, Node({"type": ["object"]})] if is_object else [root]
+    start = compiler.value(nodes)
+    if not start:
         raise SchemaError(f"no {'object' if is_object else 'value'} fits it")
     return "\n".join([*compiler.rules.lines(start), *style.punctuation()])
 
@@ -53,7 +58,7 @@ def read_schema(schema: dict[str, Any], strict: bool | None) -> tuple[Node, Styl
     schema, strict = unwrap(schema, strict)
     style = read_style(schema.get("x-guidance") or {})
     strict = not style.lenient if strict is None else strict
-    return Reader(schema, strict, strict and not style.coerce_one_of).read(), style, strict
+    return SchemaReader(schema, strict, strict and not style.coerce_one_of).read(), style, strict
 
 
 class _Text(NamedTuple):
@@ -63,7 +68,7 @@ class _Text(NamedTuple):
     is_terminal: bool
 
 
-class Compiler:
+class SchemaCompiler:
     """Makes the rules for JSON values. Its methods return None where no value fits."""
 
     def __init__(self, strings: Strings, strict: bool, rules: Rules | None = None) -> None:
@@ -74,7 +79,7 @@ class Compiler:
         self._values: dict[tuple[Node, ...], str | None] = {}
 
     def value(self, nodes: Iterable[Node]) -> str | None:
-        """The name of a rule for the values that fit all of the nodes."""
+        """Returns the name of a rule for the values that fit all of the nodes."""
         key = tuple(dict.fromkeys(node for node in nodes if node is not ANYTHING))
         if key in self._values:
             return self._values[key]
@@ -106,14 +111,16 @@ class Compiler:
         else:
             values = case.literal or ([None] if case.type == "null" else [True, False])
             text = _Text(any_of(f'"{json.dumps(value)}"' for value in values), True)
-        for node in case.branch if text else ():
+        if not text:
+            return None
+        for node in case.branch:
             for keyword in sorted(node.keywords.keys() & UNENFORCEABLE):
                 if keyword in FOR_ALL_TYPES or keyword in BY_TYPE[case.type]:
                     self._cannot_enforce(keyword)
         return text
 
     def _is_ruled_out(self, case: Case) -> bool:
-        """A negation can be enforced if it takes in the whole of a case, or none of it."""
+        """Returns whether `not` or `oneOf` excludes a case. Only all or none of it can be."""
         for keyword in _NEGATIONS:
             for negated in given(case.branch, keyword):
                 for other in branches([negated]):
@@ -180,9 +187,10 @@ class Compiler:
         return matches(terminal, self._strings.spelt(text))
 
     def _searched(self, pattern: str) -> str | None:
-        """A terminal for a pattern, or None if that is passed over."""
+        """Returns a terminal for a pattern, or None if that is passed over."""
         try:
-            if is_empty(terminal := self._strings.searched(pattern)):
+            terminal = self._strings.searched(pattern)
+            if is_empty(terminal):
                 raise SchemaError("nothing is found to match it")
         except (SchemaError, TerminalError) as error:
             self._cannot_enforce(f"the pattern {pattern!r:.100}", str(error))
@@ -284,7 +292,7 @@ class Compiler:
 
 
 def _overlapping(terminals: dict[str, str]) -> list[list[str]]:
-    """The sets of patterns that one key can match together, the empty set included."""
+    """Lists the sets of patterns that one key can match together, the empty set included."""
     sets: list[list[str]] = [[]]
     for pattern in terminals:
         grown = [[*each, pattern] for each in sets if len(each) < _MOST_PATTERNS_OF_A_KEY]

@@ -14,6 +14,8 @@ class SchemaError(ValueError):
 
 
 class Kind(NamedTuple):
+    """What a keyword's value must be: in words for an error, and as a test."""
+
     words: str
     fits: Callable[[Any], bool]
 
@@ -120,13 +122,13 @@ _OTHER_WORDS = {
 
 
 def is_unknown(key: str) -> bool:
-    """Whether a key is neither a keyword, nor an annotation, nor marked as a vendor's own."""
+    """Returns whether a key is not a keyword, an annotation, or marked as a vendor's own."""
     known = key in KEYWORDS or key in _ANNOTATIONS
     return not (known or key.lower().startswith(("x-", "x_", "$", "_", "@")))
 
 
 def meant_keyword(key: str, value: Any) -> str | None:
-    """The keyword that an unknown key stands for, going by both its spelling and its value."""
+    """Returns the keyword that an unknown key stands for, going by its spelling and its value."""
     if not is_unknown(key) or value is None:
         return None
     letters = re.sub(r"[\s_-]", "", key.lower())

@@ -32,7 +32,7 @@ class Bound(NamedTuple):
         return math.floor(self.value) + 1 if self.exclusive else math.ceil(self.value)
 
     def first_double(self) -> Decimal:
-        """Clients read a fraction as a double, and it must be within the bound even so."""
+        """Returns the least double within the bound, since clients read a fraction as one."""
         double = float(min(max(self.value, -_LARGEST), _LARGEST))
         return Decimal(repr(double if self.admits(double) else math.nextafter(double, math.inf)))
 
@@ -47,7 +47,9 @@ class Numbers:
     def __init__(self, branch: Branch, whole: bool) -> None:
         self._low = _tightest(given(branch, "minimum"), given(branch, "exclusiveMinimum"), 1)
         self._high = _tightest(given(branch, "maximum"), given(branch, "exclusiveMaximum"), -1)
-        steps = [*map(_as_written, given(branch, "multipleOf")), *[Fraction(1)] * whole]
+        steps = [_as_written(step) for step in given(branch, "multipleOf")]
+        if whole:
+            steps.append(Fraction(1))
         self._step = _common_multiple(steps) if steps else None
         self.has_step = self._step not in (None, 1)
 
@@ -58,7 +60,7 @@ class Numbers:
         return (not low or low.admits(number)) and (not high or high.admits(-number))
 
     def terminal(self) -> str | None:
-        """Those within the bounds, whatever the step, or None if there are none."""
+        """Returns a terminal for the numbers within the bounds, whatever the step, or None."""
         low, high = self._low, self._high
         if not (low or high or self._step):
             return rf"/-?{_WHOLE}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?/"
@@ -76,7 +78,7 @@ class Numbers:
         return first is None or last is None or first <= last
 
     def multiples(self) -> str | None:
-        """A rule for the multiples of the step within the bounds, or None if none can be made.
+        """Returns a rule for the step's multiples within the bounds, or None if none can be made.
 
         Divisibility is too large for a regex, so this alone is left to llguidance's own JSON.
         """
@@ -103,7 +105,7 @@ class Numbers:
 
 
 def spell_number(number: Number) -> str:
-    """A terminal for the number as it was given, in full, and as an integer if it is one."""
+    """Returns a terminal for the number as given, in full, and as an integer if it is one."""
     spellings = {json.dumps(number), f"{Decimal(repr(number)):f}"}
     if number % 1 == 0:
         spellings = {text for text in spellings if json.loads(text) == number} | {str(int(number))}
@@ -128,7 +130,7 @@ def _common_multiple(steps: list[Fraction]) -> Fraction:
 def _signed(
     first: Decimal, last: Decimal, unsigned: Callable[[Decimal, Decimal], str]
 ) -> list[str]:
-    """Terminals for the positive and the negative numbers from `first` to `last`."""
+    """Returns terminals for the positive and the negative numbers from `first` to `last`."""
     if first > last or first == Decimal("inf") or last == Decimal("-inf"):
         return []
     options = []
@@ -144,7 +146,7 @@ def _integers(first: Decimal, last: Decimal) -> str:
 
 
 def _fractions(first: Decimal, last: Decimal) -> str:
-    """Numbers with a point, or with an exponent whose whole decade is in the range."""
+    """Returns a terminal for numbers with a point, or an exponent whose decade is in range."""
     options = [_between(rf"/{_WHOLE}\.[0-9]+/", first, last)]
     least = first.adjusted() + (first != 10 ** Decimal(first.adjusted())) if first else -323
     most = last.adjusted() - 1 if last.is_finite() else 307
@@ -168,7 +170,7 @@ def _between(form: str, first: Decimal, last: Decimal) -> str:
 
 
 def _at_least(bound: Decimal) -> str:
-    """Of the numbers with no sign or exponent, those from a bound that is above 0."""
+    """Returns a terminal for the numbers with no sign or exponent, from a bound that is above 0."""
     whole, fraction = _digits(bound)
     text = f"{whole}.{fraction}".rstrip("0.")
     options = [f"[1-9][0-9]{{{len(whole)}}}"]

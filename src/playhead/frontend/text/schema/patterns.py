@@ -59,7 +59,7 @@ FORMATS = {
 
 
 def split_pattern(pattern: str) -> list[list[str | Ranges]]:
-    """Each outermost alternative, as its operators, and ranges for what matches one character."""
+    """Splits a regex into its outermost alternatives, each a list of operators and ranges."""
     options: list[list[str | Ranges]] = [[]]
     flags = [frozenset[str]()]  # For the whole, and for each group that is open.
     at, previous = 0, None

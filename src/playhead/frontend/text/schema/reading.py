@@ -61,12 +61,12 @@ def branches(nodes: Iterable[Node]) -> Iterator[Branch]:
 
 
 def given(branch: Branch, keyword: str) -> list[Any]:
-    """The keyword's value in each node that has it."""
+    """Returns the keyword's value in each node that has it."""
     return [node.keywords[keyword] for node in branch if keyword in node.keywords]
 
 
 def unwrap(schema: dict[str, Any], strict: bool | None) -> tuple[dict[str, Any], bool | None]:
-    """The schema inside any wrappers, and whether one of those says that it is strict."""
+    """Returns the schema inside any wrappers, and whether one of those says that it is strict."""
     while True:
         binding = schema.keys() & KEYWORDS.keys()
         if schema.get("type") in _WRAPPER_TYPES:
@@ -85,8 +85,11 @@ def _is_wrapped(value: Any) -> bool:
     return isinstance(value, dict) or (isinstance(value, str) and value.lstrip().startswith("{"))
 
 
-class Reader:
-    """Unless it is strict, it passes over what is not valid, and reads a near miss as meant."""
+class SchemaReader:
+    """Reads a schema's JSON into nodes.
+
+    Unless it is strict, it passes over what is not valid, and reads a misspelt keyword as meant.
+    """
 
     def __init__(self, root: dict[str, Any], strict: bool, exact_one_of: bool) -> None:
         self._root = root
@@ -124,7 +127,7 @@ class Reader:
                 self._index(each, base, names and keyword not in _DATA, keyword in _MAPS)
 
     def _note_names(self, schema: dict[str, Any], base: str) -> str:
-        """Returns the base that the schema's own id sets."""
+        """Notes the URIs that name a schema, and returns the base that its own id sets."""
         draft = str(self._root.get("$schema"))
         name = schema.get("id" if "draft-04" in draft else "$id")
         if isinstance(name, str) and not ("draft-0" in draft and "$ref" in schema):
@@ -179,7 +182,7 @@ class Reader:
         return keywords
 
     def _inner(self, key: str, value: Any, path: str) -> Any:
-        """A keyword's value, with a node for each schema in it."""
+        """Returns a keyword's value, with a node for each schema in it."""
         kind, path = KEYWORDS[key], f"{path}/{key}"
         if key == "items":
             kind = SCHEMAS if isinstance(value, list) else SCHEMA
@@ -235,7 +238,7 @@ def _follow(value: Any, pointer: str) -> Any:
 
 
 def _are_tagged(options: list[Any]) -> bool:
-    """Whether a constant tells the options apart, which saves comparing each pair of them."""
+    """Returns whether a constant tells the options apart, which saves comparing each pair."""
     values: dict[tuple[str, ...], set[str | int]] = defaultdict(set)
     for option in options:
         for path, value in _constants(option):
@@ -254,7 +257,7 @@ def _constants(schema: Any) -> Iterator[tuple[tuple[str, ...], str | int]]:
 
 
 def _exactly_one(options: list[Node]) -> Node:
-    """Each option, with the others under `oneOf` to be ruled out as those under `not` are."""
+    """Returns a node for `oneOf`: each option, with the others to be ruled out as under `not`."""
     others = [Node(any_of=options[:i] + options[i + 1 :]) for i in range(len(options))]
     pairs = zip(options, others, strict=True)
     return Node(any_of=[Node(all_of=[option, Node({"oneOf": rest})]) for option, rest in pairs])

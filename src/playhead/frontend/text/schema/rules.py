@@ -24,7 +24,7 @@ class Rules:
         self._names: dict[str, str] = {}
 
     def reserve(self) -> str:
-        """A name for a rule that may refer to itself, to be defined later."""
+        """Returns a name for a rule that may refer to itself, to be defined later."""
         name = f"r{len(self._bodies)}"
         self._bodies[name] = ""
         return name
@@ -54,9 +54,11 @@ class Rules:
         return self._names[body]
 
     def array(self, first: Sequence[str], rest: str | None, least: int, most: int | None) -> str:
-        """An array of the `first` items and then like ones. The bounds must allow for them."""
+        """Returns Lark for an array of the `first` items, then `rest`. `most` must allow them."""
         more = None if most is None else most - len(first)
-        items = [*first, _run(rest, least - len(first), more)] if rest and more != 0 else [*first]
+        items = list(first)
+        if rest and more != 0:
+            items.append(_run(rest, least - len(first), more))
         if not items:
             return 'OPEN_ARRAY "]"'
         body = items.pop()
@@ -68,7 +70,7 @@ class Rules:
         return f"OPEN_ARRAY {body} CLOSE_ARRAY" + ("" if least else ' | OPEN_ARRAY "]"')
 
     def object(self, members: Sequence[Member], least: int, most: int | None) -> str | None:
-        """An object with from `least` to `most` keys, or None if the members cannot make one."""
+        """Returns Lark for an object of `least` to `most` keys, or None if there is none."""
         options = []
         if body := self.members(members, least, most, "COMMA"):
             options.append(f"OPEN_OBJECT {body} CLOSE_OBJECT")
@@ -79,11 +81,11 @@ class Rules:
     def members(
         self, members: Sequence[Member], least: int, most: int | None, comma: str
     ) -> str | None:
-        """A run of from `least` to `most` members, and one at least, with `comma` between."""
+        """Returns Lark for `least` to `most` members, and one at least, with `comma` between."""
 
         @cache
         def some(start: int, end: int, least: int, most: int | None) -> str | None:
-            """One or more members of a span. Halving it keeps the grammar shallow."""
+            """Returns a rule for one or more members of a span. Halving keeps it shallow."""
             required = sum(member.required for member in members[start:end])
             least = max(least, required, 1)
             if least > end - start or (most is not None and least > most):
@@ -114,7 +116,7 @@ class Rules:
 
 
 def _run(item: str, least: int, most: int | None, comma: str = "COMMA") -> str:
-    """From `least` to `most` items with commas between, and one at least."""
+    """Returns Lark for `least` to `most` items with commas between, and one at least."""
     if most == 1:
         return item
     return f"{item} ({comma} {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}"

@@ -37,11 +37,11 @@ class Strings:
         return f'/"{character}{{{least},{"" if most is None else most}}}"/'
 
     def plain(self) -> str:
-        """Any string, in the spellings that `every_spelling` and `searched` know."""
+        """Returns any string, in the spellings that `every_spelling` and `searched` know."""
         return f'/"{self._character(_EVERY)}*"/'
 
     def literal(self, text: str, may_escape: bool = True) -> str:
-        r"""The text as it is, or if it `may_escape`, also with `\u` for all that is not ASCII.
+        r"""Returns the text as it is, and if it `may_escape`, with `\u` for all but ASCII.
 
         Whole spellings keep a long `enum` small, and let llguidance force their usual tokens.
         """
@@ -55,7 +55,7 @@ class Strings:
         return f'/"{spelt}"/'
 
     def searched(self, pattern: str) -> str:
-        """The strings in which a schema's pattern finds a match."""
+        """Returns the strings in which a schema's pattern finds a match."""
         return any_of(map(self._found, split_pattern(pattern)))
 
     def _found(self, pieces: list[str | Ranges]) -> str:
@@ -105,7 +105,7 @@ class BareStrings(Strings):
 
 @lru_cache(4096)
 def _one_of(strings: Strings, ranges: Ranges, escapable: Ranges) -> str:
-    """A regex for one character in the ranges."""
+    """Returns a regex for one character in the ranges."""
     options = []
     if raw := overlap(ranges, _UNESCAPED):
         options.append(_class(raw))
@@ -125,7 +125,7 @@ def _one_of(strings: Strings, ranges: Ranges, escapable: Ranges) -> str:
 
 
 def _class(ranges: Sequence[tuple[int, int]]) -> str:
-    """A regex for the ranges. It is kept short, since parsing it is most of a grammar's cost."""
+    """Returns a regex for the ranges. It is short, since parsing it is most of a grammar's cost."""
     members = ["-".join(map(_written, sorted({low, high}))) for low, high in ranges]
     is_one = len(ranges) == 1 and ranges[0][0] == ranges[0][1]
     return members[0] if is_one else f"[{''.join(members)}]"
@@ -146,7 +146,7 @@ def _utf16(ranges: Ranges) -> Iterator[str]:
 
 
 def _hex(low: int, high: int) -> str:
-    """A regex for the numbers in a range, as four hexadecimal digits of either case."""
+    """Returns a regex for the numbers in a range, as four hexadecimal digits of either case."""
     options = []
     for first, last in _blocks(low, high, (1 << 16, 1 << 12, 1 << 8, 1 << 4, 1)):
         places = zip(f"{first:04x}", f"{last:04x}", strict=True)

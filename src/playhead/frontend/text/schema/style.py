@@ -14,7 +14,7 @@ _SPACE = r"[ \t\n\r]"
 
 @dataclass(frozen=True)
 class Style:
-    """llguidance's options for JSON."""
+    """The layout of a reply's JSON, by the names of llguidance's options."""
 
     item_separator: str = ","
     key_separator: str = ":"
@@ -29,7 +29,7 @@ class Style:
         return Strings(self.json_allowed_escapes, self.json_allow_general_unicode_escapes)
 
     def punctuation(self) -> list[str]:
-        """Lark's definitions of the marks, each with the white space that may be beside it."""
+        """Returns Lark's definitions of the marks, with the white space that may be beside each."""
         # With no bound, a model that is unsure can write spaces until its context is full.
         usual = f"{_SPACE}{{1,40}}" if self.whitespace_flexible else ""
         space = _regex(usual if self.whitespace_pattern is None else self.whitespace_pattern) + "?"

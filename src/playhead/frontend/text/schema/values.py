@@ -19,7 +19,7 @@ class Case(NamedTuple):
     literal: tuple[Any] | None = None
 
     def is_within(self, other: Branch) -> bool:
-        """Whether another branch plainly allows every value of this type."""
+        """Returns whether another branch plainly allows every value of this type."""
         binding = (FOR_ALL_TYPES.keys() | BY_TYPE[self.type].keys()) - {"type"}
         has_more = any(node.keywords.keys() & binding for node in other)
         return self.type in _types(other) and not has_more
@@ -47,7 +47,7 @@ def narrowed(case: Case, other: Branch) -> Iterator[Case]:
 
 
 def counts(branch: Branch, least: str, most: str) -> tuple[int, int | None]:
-    """The tightest bounds that a pair of keywords such as `minItems` and `maxItems` set."""
+    """Returns the tightest bounds that a pair of keywords such as `minItems` and `maxItems` set."""
     low = int(max(given(branch, least), default=0))
     high = int(min([*given(branch, most), _UNREACHABLE]))
     return low, None if low < high == _UNREACHABLE else high
@@ -67,7 +67,7 @@ def _type_of(value: Any) -> str:
 
 
 def _identity(value: Any) -> Hashable:
-    """Equal for values that are equal in JSON, where 1 is 1.0 and is not true."""
+    """Returns a key that is equal for values that are equal in JSON: 1 is 1.0, and is not true."""
     if isinstance(value, dict):
         return frozenset((key, _identity(each)) for key, each in value.items())
     if isinstance(value, list):
@@ -76,7 +76,7 @@ def _identity(value: Any) -> Hashable:
 
 
 def _parts_of(value: Any) -> Branch:
-    """Keywords that allow only this array or object."""
+    """Returns keywords that allow only this array or object."""
     if isinstance(value, list):
         items = [Node({"enum": [each]}) for each in value]
         return [Node({"prefixItems": items, "minItems": len(items), "maxItems": len(items)})]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from playhead.frontend.text.schema.argument_types import ArgumentTypes
-from playhead.frontend.text.schema.compiler import Compiler, member_schemas, read_schema
+from playhead.frontend.text.schema.compiler import SchemaCompiler, member_schemas, read_schema
 from playhead.frontend.text.schema.keywords import SchemaError
 from playhead.frontend.text.schema.reading import Branch, Node
 from playhead.frontend.text.schema.rules import Member
@@ -34,7 +34,7 @@ _READ_AS = {
 
 
 def xml_arguments_to_lark(schema: dict[str, Any], strict: bool | None) -> str:
-    """As `schema_to_lark`: every text that the grammar allows is read as arguments that fit."""
+    """Returns a Lark grammar whose every text is read as arguments that fit the schema."""
     root, style, strict = read_schema(schema, strict)
     compiler = _XmlCompiler(style.strings(), strict, ArgumentTypes(schema))
     if not (start := compiler.value([root, Node({"type": ["object"]})])):
@@ -42,14 +42,14 @@ def xml_arguments_to_lark(schema: dict[str, Any], strict: bool | None) -> str:
     return "\n".join([*compiler.rules.lines(start), *style.punctuation()])
 
 
-class _XmlCompiler(Compiler):
+class _XmlCompiler(SchemaCompiler):
     """Compiles the outermost object. The values in it go to two other compilers."""
 
     def __init__(self, strings: Strings, strict: bool, types: ArgumentTypes) -> None:
         super().__init__(strings, strict)
         self._types = types
-        self._json = Compiler(strings, strict, self.rules)
-        self._bare = Compiler(BareStrings(), strict, self.rules)
+        self._json = SchemaCompiler(strings, strict, self.rules)
+        self._bare = SchemaCompiler(BareStrings(), strict, self.rules)
 
     def member_value(self, nodes: Iterable[Node], name: str | None) -> str | None:
         """Names a rule for a value with its line breaks and its closing tag.
