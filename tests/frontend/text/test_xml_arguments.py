@@ -11,9 +11,9 @@ from playhead.frontend.text.reply_formats import QWEN3_CODER
 from playhead.frontend.text.reply_parser import ReplyParser
 from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.schema.keywords import SchemaError
-from playhead.frontend.text.schema.xml import xml_arguments_to_lark
 from playhead.frontend.text.template import ChatTemplate
 from playhead.frontend.text.xml_arguments import write_xml_arguments
+from playhead.frontend.text.xml_grammar import xml_arguments_to_lark
 from tests.frontend.text.test_reply_parser import parse
 from tests.support.schemas import accepts, lark_matcher, random_schema, walk
 

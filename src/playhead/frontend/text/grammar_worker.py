@@ -15,7 +15,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper,
 from playhead.frontend.text.gbnf import gbnf_to_lark
 from playhead.frontend.text.grammar_sandbox import Verdict
 from playhead.frontend.text.schema.compiler import schema_to_lark
-from playhead.frontend.text.schema.xml import xml_arguments_to_lark
+from playhead.frontend.text.xml_grammar import xml_arguments_to_lark
 
 # A grammar that reads free text by the character takes about one item for each token there is.
 LIMITS = LLParserLimits(verbose_errors=False, step_max_items=250_000)

@@ -1,5 +1,6 @@
 """Replies and metrics do not depend on how far the text side is behind the step loop."""
 
+import io
 import pickle
 import queue
 from dataclasses import replace
@@ -23,6 +24,17 @@ COUNTED = (
 )
 
 
+class PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module, name):
+        plain = ("playhead.messages", "playhead.step", "playhead.errors", "builtins", "numpy")
+        assert module.startswith(plain), f"a message holds {module}.{name}"
+        return super().find_class(module, name)
+
+
+def load_plain(data):
+    return PlainUnpickler(io.BytesIO(data)).load()
+
+
 class FarReader:
     """Gets pickled reports, and only when a test lets them through."""
 
@@ -33,15 +45,15 @@ class FarReader:
         self.checks = 0
 
     def submit(self, submission):
-        self.connection.submit(pickle.loads(pickle.dumps(submission)))
+        self.connection.submit(load_plain(pickle.dumps(submission)))
 
     def tell(self, control):
         self.checks += isinstance(control, StopsChecked)
-        self.connection.tell(pickle.loads(pickle.dumps(control)))
+        self.connection.tell(load_plain(pickle.dumps(control)))
 
     def receive_to_an_end(self):
         while True:
-            report = pickle.loads(self._sent.get(timeout=30))
+            report = load_plain(self._sent.get(timeout=30))
             self.dispatcher.receive(report)
             if report.ends:
                 return
