@@ -20,7 +20,7 @@ from playhead import (
     UnknownAdapterError,
 )
 from playhead.cli.adapter_state import launch_flags, open_state, restore_adapters
-from playhead.cli.launch_adapters import Listed
+from playhead.cli.launch_adapters import LaunchAdapter
 from playhead.server.durable_adapters import DurableAdapters
 from tests.support.checkpoints import edit_json, random_ids
 from tests.support.engines import open_engine
@@ -68,7 +68,7 @@ def state_dir(tmp_path):
 def start(shared_engine, state_dir):
     @contextmanager
     def start(*flags, folder=state_dir, root=None, engine=shared_engine, names=(MODEL,)):
-        listed = [Listed(name, str(path), *pinned) for name, path, *pinned in flags]
+        listed = [LaunchAdapter(name, str(path), *pinned) for name, path, *pinned in flags]
         try:
             with open_state(folder and str(folder), MODEL, "127.0.0.1", 8000) as state:
                 durable = DurableAdapters(engine.core.registry, state, launch_flags(listed), root)

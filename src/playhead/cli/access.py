@@ -13,21 +13,14 @@ from playhead.server.http.hosts import as_address, host_name, host_pattern, is_l
 
 
 def read_access(args: argparse.Namespace, address: str) -> Access:
-    # vLLM's variable too, or a server that it guarded would start open.
-    found = [
-        os.environ[name] for name in ("PLAYHEAD_API_KEY", "VLLM_API_KEY") if name in os.environ
-    ]
-    keys = found[:1] if args.api_key is None else args.api_key
-    admin = args.admin_api_key
-    admin = os.environ.get("PLAYHEAD_ADMIN_API_KEY") if admin is None else admin
-    keys, admin = [key.strip() for key in keys], admin and admin.strip()
-    if "" in (*keys, admin):
-        raise SettingsError("a key is empty, in a flag or in the environment; give one, or none")
+    """Makes the access policy of a server that is bound to `address`."""
+    keys, admin = _read_keys(args)
     root = Path(args.lora_root).expanduser() if args.lora_root is not None else None
     if root and not (args.lora_root and root.is_dir()):
         raise SettingsError(f"--lora-root {args.lora_root}: no such folder")
     own_names = [] if as_address(args.host) else [args.host]
-    own_names += [] if is_loopback(address) else [socket.gethostname()]
+    if not is_loopback(address):
+        own_names.append(socket.gethostname())
     methods = _listed("--allowed-methods", args.allowed_methods)
     return Access(
         api_keys=keys,
@@ -45,8 +38,26 @@ def read_access(args: argparse.Namespace, address: str) -> Access:
     )
 
 
+def _read_keys(args: argparse.Namespace) -> tuple[list[str], str | None]:
+    """Returns the API keys and the admin key, from their flags or else from the environment."""
+    keys = args.api_key
+    if keys is None:
+        # vLLM's variable too, or a server that it guarded would start open.
+        key = os.environ.get("PLAYHEAD_API_KEY", os.environ.get("VLLM_API_KEY"))
+        keys = [] if key is None else [key]
+    keys = [key.strip() for key in keys]
+    admin = args.admin_api_key
+    if admin is None:
+        admin = os.environ.get("PLAYHEAD_ADMIN_API_KEY")
+    if admin is not None:
+        admin = admin.strip()
+    if "" in keys or admin == "":
+        raise SettingsError("a key is empty, in a flag or in the environment; give one, or none")
+    return keys, admin
+
+
 def _listed(flag: str, words: list[str]) -> tuple[str, ...]:
-    """The values in separate words, between commas, or in one JSON list as vLLM takes them."""
+    """Reads values in separate words, between commas, or in one JSON list as vLLM takes them."""
     text = " ".join(words)
     if not re.match(r"""\[\s*["'\]]""", text):  # [::1] is an address.
         return tuple(text.replace(",", " ").split())

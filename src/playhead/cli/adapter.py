@@ -1,8 +1,7 @@
-"""`playhead adapter check`"""
+"""`playhead adapter check`: shows what a LoRA adapter changes, or why it cannot be served."""
 
 import argparse
 import re
-from itertools import groupby
 
 from playhead.adapters.files import open_adapter
 from playhead.adapters.peft import PeftAdapter, Trained, read_peft
@@ -32,15 +31,15 @@ def run(args: argparse.Namespace) -> int:
     base = describe_model(args.model, Settings(revision=args.revision))
     folder = open_adapter(args.adapter)
     adapter = read_peft(folder, base.model.graph)
-    served = AdapterTexts(base.served_model).read(folder, adapter.vocab)
+    served_model = AdapterTexts(base.served_model).read(folder, adapter.vocab)
 
     rows = [("Module", "Rank", "Scale", "Also"), *_rows(adapter)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
-    own_template = served.template.source != base.served_model.template.source
+    own_template = served_model.template.source != base.served_model.template.source
     print(f"\nVocabulary     {adapter.vocab:,} ids ({adapter.vocab - base.served_model.vocab:+,})")
-    print(f"Tokenizer      {_whose(served.tokenizer is not base.served_model.tokenizer)}")
+    print(f"Tokenizer      {_whose(served_model.tokenizer is not base.served_model.tokenizer)}")
     print(f"Chat template  {_whose(own_template)}")
     print(f"Digest         {adapter.digest}")
     return 0
@@ -51,12 +50,14 @@ def _whose(own: bool) -> str:
 
 
 def _rows(adapter: PeftAdapter) -> list[tuple[str, ...]]:
-    """The table's rows. Layers that are alike share one."""
+    """Returns the table's rows. Layers that are alike share one."""
     layers: dict[tuple[str, ...], list[int]] = {}
     for name, trained in adapter.modules.items():
         found = _LAYER.search(name)
         row = (_LAYER.sub("{}", name, count=1), *_cells(trained))
-        layers.setdefault(row, []).extend([int(found[0])] if found else [])
+        numbers = layers.setdefault(row, [])
+        if found:
+            numbers.append(int(found[0]))
     return [(name.format(_ranges(numbers)), *rest) for (name, *rest), numbers in layers.items()]
 
 
@@ -73,6 +74,12 @@ def _cells(trained: Trained) -> tuple[str, str, str]:
 
 
 def _ranges(numbers: list[int]) -> str:
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    """Writes layers' numbers as runs, such as [0-3,7]."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
     text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return text if len(numbers) == 1 else f"[{text}]"

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from playhead.adapters.records import LaunchFlag, Load
 from playhead.adapters.state import AdapterState
-from playhead.cli.launch_adapters import Listed, load_listed, some_names
+from playhead.cli.launch_adapters import LaunchAdapter, load_launch_adapter, some_names
 from playhead.errors import EngineError, ModelError, PlayheadError, RequestError, SettingsError
 from playhead.progress import progress_bar
 from playhead.server.apis.adapters import AdapterHost
@@ -41,17 +41,17 @@ def open_state(
         yield state
 
 
-def launch_flags(adapters: Sequence[Listed]) -> dict[str, LaunchFlag]:
+def launch_flags(adapters: Sequence[LaunchAdapter]) -> dict[str, LaunchFlag]:
     return {name: LaunchFlag(path, _absolute(path), pinned) for name, path, pinned in adapters}
 
 
 def restore_adapters(
     host: AdapterHost,
     durable: DurableAdapters,
-    adapters: Sequence[Listed],
+    adapters: Sequence[LaunchAdapter],
     model_names: Container[str],
 ) -> dict[str, str]:
-    """Loads the launch flags' adapters, as changed since. Returns what to add to the summary."""
+    """Loads `--lora-paths` with the recorded changes applied. Returns rows for the summary."""
     state = durable.state
     listed = {each.name: each for each in adapters}
     records = {
@@ -70,7 +70,7 @@ def restore_adapters(
                 if state.is_damaged(name):  # It may have been withdrawn or replaced.
                     missing.append(name)
                 else:
-                    load_listed(host, listed[name])
+                    load_launch_adapter(host, listed[name])
             elif load := records[name].load:
                 if _restore(durable, name, load, model_names):
                     loaded.append(name)
@@ -84,18 +84,18 @@ def restore_adapters(
     for problem in state.damaged.values():
         log.warning("%s; its adapter is not served. Load it again, or delete that file", problem)
 
+    rows = {"Adapters": some_names(list(host.adapters)), "State": _describe(state)}
     restored = {"loaded": loaded, "unloaded": unloaded}
-    rows = {
-        "Adapters": some_names(list(host.adapters)),
-        "State": _describe(state),
-        "Restored": "; ".join(f"{verb} {some_names(n)}" for verb, n in restored.items() if n),
-        "Dropped": outdated and f"the changes to {some_names(outdated)}: --lora-paths has changed",
-        "Missing": missing and f"{some_names(missing)}: not served, for the reasons logged above",
-    }
+    rows["Restored"] = "; ".join(f"{verb} {some_names(n)}" for verb, n in restored.items() if n)
+    if outdated:
+        rows["Dropped"] = f"the changes to {some_names(outdated)}: --lora-paths has changed"
+    if missing:
+        rows["Missing"] = f"{some_names(missing)}: not served, for the reasons logged above"
     return {label: text for label, text in rows.items() if text}
 
 
 def _restore(durable: DurableAdapters, name: str, load: Load, model_names: Container[str]) -> bool:
+    """Serves a recorded load again. Returns whether it could, and logs why not."""
     try:
         if name in model_names:
             raise ModelError("that is now the name of the base model")
@@ -142,7 +142,7 @@ def _given_state(given: str, model: str) -> AdapterState:
 
 
 def _default_state(model: str, host: str, port: int) -> AdapterState:
-    """A folder that cannot be claimed does not stop the server, which then refuses changes."""
+    """Claims the default folder. If that fails the server still starts, and refuses changes."""
     home = Path(os.environ.get("XDG_STATE_HOME", ""))
     if not home.is_absolute():
         home = Path(os.path.expanduser("~/.local/state")).absolute()
@@ -160,6 +160,6 @@ def _default_state(model: str, host: str, port: int) -> AdapterState:
 
 
 def _absolute(path: str) -> str:
-    """A folder's path from the root; a name on the hub as it is. Links are not followed."""
+    """Makes a folder's path absolute, following no link. A name on the hub stays as it is."""
     expanded = os.path.expanduser(path)
     return os.path.abspath(expanded) if os.path.isdir(expanded) else path

@@ -1,4 +1,4 @@
-"""`playhead chat`"""
+"""`playhead chat`: a conversation with a model in the terminal."""
 
 import argparse
 import contextlib
@@ -64,7 +64,11 @@ def _read_line(prompt: str) -> str | None:
 
 
 def _print_reply(engine: Engine, chat: Chat, params: SamplingParams) -> str:
-    pieces, tokens, ending, started = [], 0, "", time.monotonic()
+    """Streams a reply to the terminal until it ends or Ctrl-C stops it, and returns its text."""
+    pieces = []
+    tokens = 0
+    ending = ""
+    started = time.monotonic()
     adapter = next(iter(engine.adapters), None)
     with (
         contextlib.suppress(KeyboardInterrupt),

@@ -14,7 +14,7 @@ _NO_AUDIO = re.compile(r'audio"?\s*[=:]\s*(\{[^}]*"count"\s*:\s*)?0\b')
 
 
 def add_dependent_flags(parser: argparse.ArgumentParser) -> None:
-    """SGLang's and vLLM's, which --help does not show."""
+    """Adds the flags of SGLang's and vLLM's that `settle` reads. `--help` does not show them."""
     for switch in ("--enable-dp-attention", "--headless"):
         parser.add_argument(switch, action="store_true", help=argparse.SUPPRESS)
     for flag in ("--master-addr", "--limit-mm-per-prompt", "--structured-outputs-config"):
@@ -25,7 +25,7 @@ def add_dependent_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def settle(args: argparse.Namespace) -> list[str]:
-    """Applies or refuses each. Returns the notices for those that are passed over."""
+    """Applies or refuses each such flag. Returns the notices for those that are passed over."""
     if args.master_addr and not args.dist_init_addr:
         args.dist_init_addr = f"{args.master_addr}:{args.master_port}"
     if args.speculative_algorithm:

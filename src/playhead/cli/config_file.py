@@ -10,7 +10,7 @@ from playhead.errors import SettingsError
 
 MAX_CONFIG_BYTES = 1 << 20  # Of the file, and of its text once each alias is written out.
 
-# What copied text brings with it. PyYAML does not name these, and may blame a later line.
+# Stray characters in pasted text. PyYAML does not name these, and may blame a later line.
 _STRAYS = {
     r"^ *\t": "a tab; indent with spaces",
     r"^```": "a Markdown fence; remove it",
@@ -43,6 +43,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_config(path: str) -> dict[Any, Any]:
+    """Returns the file's flags and their values, or raises `SettingsError`."""
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
@@ -70,14 +71,14 @@ def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
 
 
 def _keep_values_as_written(flags: yaml.MappingNode) -> None:
-    """An API key such as 0123 is no number, and a name such as `no` is no boolean."""
+    """Tags the values as text: an API key such as 0123 is no number, and `no` is no boolean."""
     for _, value in flags.value:
         for each in value.value if isinstance(value, yaml.SequenceNode) else [value]:
             each.tag = re.sub("(int|float|bool|timestamp)$", "str", each.tag)
 
 
 def _problem(error: Exception) -> str:
-    """The cause and its place. PyYAML's own message quotes the line, which may hold an API key."""
+    """Says what is wrong, and where. PyYAML's message quotes the line, which may hold a key."""
     if isinstance(error, yaml.reader.ReaderError):
         return f"at position {error.position}: {error.reason}; save the file as UTF-8 text"
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:

@@ -1,6 +1,6 @@
 """SGLang's and vLLM's flags. Each is applied, passed over with a notice, or refused."""
 
-# Ours, and the other spellings of each.
+# Playhead's flags, each with its other spellings.
 ALIASES = {
     "--model-path": "--model",
     "--tokenizer-path": "--tokenizer",
@@ -75,7 +75,7 @@ UNNEEDED_VALUES = {
     "--chunked-prefill-size": (("-1", "0"), "prompts are always split, which changes no reply"),
 }
 
-# These only set a variable in the environment.
+# Flags that only set a variable in the environment.
 ENVIRONMENT = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
 
 # Switches that give one of our flags a value, unless that flag is given too.
@@ -89,7 +89,7 @@ IMPLIED = {
 # Below, each reason has its flags. A flag that ends in = takes one value, and one that ends in +
 # any number. After = come the values with which it asks for nothing.
 
-# What these ask for cannot matter here.
+# Flags whose subject cannot matter here.
 UNNEEDED = {
     "no code from a model's folder is ever run": "--trust-remote-code --code-revision=",
     "Playhead picks its own kernels": """
@@ -174,7 +174,7 @@ IGNORED = {
     "a draft model is loaded as the model is": "--speculative-draft-model-quantization=",
 }
 
-# Without these a reply, a safeguard or the deployment would not be what was asked for.
+# Features that Playhead lacks, without which a reply, a safeguard or the deployment would differ.
 REFUSED = {
     "requests run in order of arrival": "--enable-priority-scheduling --scheduling-policy=fcfs",
     "structured output cannot be turned off": "--grammar-backend=xgrammar,outlines,llguidance",

@@ -1,12 +1,14 @@
-"""`playhead generate`"""
+"""`playhead generate`: runs a file of requests offline, and can resume it."""
 
 import argparse
 import asyncio
+import gc
 import json
 import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from playhead.cli.flags import (
     Commands,
@@ -24,7 +26,7 @@ from playhead.frontend.params import SamplingParams
 from playhead.progress import print_summary, printable, progress_bar
 
 # The flags that a record's id hashes. The list is part of the stored format, so a new flag that
-# shapes replies goes in batch/fingerprint.py. The limits may change between two runs.
+# shapes replies goes in server/batch/fingerprint.py. Limits may change between two runs.
 _SHAPING = (
     *("revision", "quantization", "tokenizer_path", "lora_paths", "chat_template", "random_seed"),
     *("backend", "device", "dtype", "kv_cache_dtype", "tp_size", "context_length"),
@@ -67,12 +69,8 @@ def run(args: argparse.Namespace) -> int:
     names = args.served_model_name or [model]
     adapters = read_adapters(args, names)
     defaults = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": args.seed}
-    SamplingParams(**defaults)
-    given = {name: value for name in _SHAPING if (value := getattr(args, name))}
-    if settings.kv_cache_dtype == "bfloat16":  # The format has this value in the fingerprint.
-        del given["kv_cache_dtype"]
-    recipe = json.dumps([os.path.normpath(model), defaults, given], sort_keys=True)
-    with OutputFile(source, path, recipe) as output:
+    SamplingParams(**defaults)  # Refuses a wrong value before the model loads.
+    with OutputFile(source, path, _describe_run(args, model, defaults)) as output:
         if output.total:
             if not output.done:
                 check_is_jsonl(source)
@@ -84,6 +82,7 @@ def run(args: argparse.Namespace) -> int:
                 service = Service(
                     engine, names, template_defaults=args.default_chat_template_kwargs
                 )
+                gc.freeze()  # Or each full collection would pause a step to walk all of this.
                 with progress_bar("Generating", output.total) as advance:
                     advance(len(output.done))
                     asyncio.run(run_lines(service, output, defaults, advance))
@@ -93,8 +92,16 @@ def run(args: argparse.Namespace) -> int:
     return 3 if output.errors else 0
 
 
+def _describe_run(args: argparse.Namespace, model: str, defaults: dict[str, Any]) -> str:
+    """Returns the text that every record's id hashes. It is part of the stored format."""
+    given = {name: getattr(args, name) for name in _SHAPING if getattr(args, name)}
+    if args.kv_cache_dtype == "bfloat16":  # The format has this value in the fingerprint.
+        del given["kv_cache_dtype"]
+    return json.dumps([os.path.normpath(model), defaults, given], sort_keys=True)
+
+
 def _check_an_adapter_is_picked(source: Path, bases: list[str], adapters: list[str]) -> None:
-    """Otherwise the base would answer every line of a run that was meant for an adapter."""
+    """Refuses a run that loads adapters and picks none: the base would answer every line."""
     from playhead.server.batch.lines import parse_line, read_lines, read_request
 
     spellings = {*adapters, *(f"{base}:{name}" for base in bases for name in adapters)}

@@ -1,4 +1,4 @@
-"""The adapters that `playhead serve` loads before it listens."""
+"""`--lora-paths`: the adapters that are loaded at launch."""
 
 import argparse
 import asyncio
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 _NAMES_IN_SUMMARY = 8
 
 
-class Listed(NamedTuple):
+class LaunchAdapter(NamedTuple):
+    """An entry of `--lora-paths`."""
+
     name: str
     path: str
     pinned: bool = False
@@ -37,9 +39,11 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
     add_settings(group, Section.ADAPTERS)
 
 
-def read_adapters(args: argparse.Namespace, model_names: Sequence[str]) -> list[Listed]:
+def read_adapters(args: argparse.Namespace, model_names: Sequence[str]) -> list[LaunchAdapter]:
+    """Parses `--lora-paths`, and refuses a name that is given twice or is the model's."""
     # vLLM skips an empty entry, which a script's unset variable leaves.
-    adapters, taken = [_parse(text) for text in args.lora_paths or [] if text], set(model_names)
+    adapters = [_parse(text) for text in args.lora_paths or [] if text]
+    taken = set(model_names)
     for name, _, _ in adapters:
         if name in taken:
             raise SettingsError(f"--lora-paths: the name {name!r} is given twice")
@@ -47,36 +51,38 @@ def read_adapters(args: argparse.Namespace, model_names: Sequence[str]) -> list[
     return adapters
 
 
-def load_adapters(engine: "AdapterHost", adapters: Sequence[Listed]) -> dict[str, str]:
-    """Returns what to add to the summary."""
+def load_adapters(host: "AdapterHost", adapters: Sequence[LaunchAdapter]) -> dict[str, str]:
+    """Loads the adapters in order, and returns the rows to add to the summary."""
     if not adapters:
         return {}
     with progress_bar("Loading adapters", len(adapters)) as advance:
         for each in adapters:
-            load_listed(engine, each)
+            load_launch_adapter(host, each)
             advance(1)
     return {"Adapters": some_names([each.name for each in adapters])}
 
 
-def load_listed(engine: "AdapterHost", adapter: Listed) -> None:
+def load_launch_adapter(host: "AdapterHost", adapter: LaunchAdapter) -> None:
     name, path, pinned = adapter
     try:
-        asyncio.run(engine.load_adapter(name, path, pinned=pinned, load_inplace=False))
+        asyncio.run(host.load_adapter(name, path, pinned=pinned, load_inplace=False))
     except (ModelError, RequestError) as error:
         raise ModelError(f"adapter {name!r}: {error}") from error
 
 
 def some_names(names: Sequence[str]) -> str:
     """Joins as many names as suit a line of the summary, and counts the rest."""
-    shown, more = ", ".join(names[:_NAMES_IN_SUMMARY]), len(names) - _NAMES_IN_SUMMARY
+    shown = ", ".join(names[:_NAMES_IN_SUMMARY])
+    more = len(names) - _NAMES_IN_SUMMARY
     return f"{shown} and {more} more" if more > 0 else shown
 
 
-def _parse(text: str) -> Listed:
+def _parse(text: str) -> LaunchAdapter:
     if not text.lstrip().startswith("{"):
         name, equals, path = text.partition("=")
-        # A sweep may name its folders like lr=0.001.
-        return Listed(name, path) if equals and not Path(text).is_dir() else Listed(text, text)
+        if equals and not Path(text).is_dir():  # A sweep may name its folders like lr=0.001.
+            return LaunchAdapter(name, path)
+        return LaunchAdapter(text, text)
     try:
         given = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -86,5 +92,5 @@ def _parse(text: str) -> Listed:
         case {"name": str(name), "path": str(path), "pinned": bool(pinned), **rest} if (
             rest.keys() <= {"base_model_name", "is_3d_lora_weight"}
         ):
-            return Listed(name, path, pinned)
+            return LaunchAdapter(name, path, pinned)
     raise SettingsError(f'--lora-paths {text}: give "name", "path" and, if you like, "pinned"')

@@ -17,6 +17,7 @@ from playhead.progress import log_handler, print_summary, printable
 
 
 def main(argv: Sequence[str] | None = None, default_port: int = 8000) -> int:
+    """Runs a command, and returns its exit code."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     logging.basicConfig(level=logging.WARNING, handlers=[log_handler("%(levelname)s: %(message)s")])
     try:
@@ -34,6 +35,7 @@ def main(argv: Sequence[str] | None = None, default_port: int = 8000) -> int:
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Parses a command line, in any engine's spelling, and prints the notices about it."""
     parser = Parser(prog="playhead", description="Serve open language models.")
     parser.add_argument("--version", action="version", version=f"playhead {version('playhead')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -41,7 +43,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         module.add_command(commands)
 
     command = commands.choices.get(argv[0] if argv else "", parser)
-    loads_model, notices = "--model-path" in command.flags, list[str]()
+    loads_model = "--model-path" in command.flags
+    notices: list[str] = []
     if loads_model:
         arguments, notices = translate(argv[1:], command.flags)
         argv = [argv[0], *arguments]

@@ -7,7 +7,7 @@ from pathlib import Path
 from playhead.adapters.files import open_adapter
 from playhead.adapters.peft import read_peft
 from playhead.checkpoint.tensors import weight_files
-from playhead.cli.launch_adapters import Listed, read_adapters
+from playhead.cli.launch_adapters import LaunchAdapter, read_adapters
 from playhead.core.adapter_store import check_targets
 from playhead.engine.loading import check_vocabulary
 from playhead.errors import ModelError
@@ -58,7 +58,7 @@ def _check_shards(configured: ModelSpec) -> None:
 
 
 def _check_adapter(
-    adapter: Listed, model: ModelSpec, served: ServedModel | None, settings: Settings
+    adapter: LaunchAdapter, model: ModelSpec, served: ServedModel | None, settings: Settings
 ) -> None:
     try:
         folder = open_adapter(adapter.path)

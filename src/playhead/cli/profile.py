@@ -1,4 +1,4 @@
-"""`playhead profile`"""
+"""`playhead profile`: times each op of a replay against this machine's ceilings."""
 
 import argparse
 from dataclasses import replace
@@ -76,6 +76,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _shapes(args: argparse.Namespace, plan: Plan) -> list[Shape]:
+    """Returns the steps to profile: the one that the flags describe, or the three defaults."""
     capacity = plan.layout.capacity
     shapes = [
         Shape(args.requests or 1, args.tokens or 1, 64 if args.cached is None else args.cached)

@@ -1,4 +1,4 @@
-"""`playhead serve`"""
+"""`playhead serve`: its flags. `serving.py` runs it."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""What `playhead serve` does: one engine or its replicas, behind one socket."""
+"""Runs `playhead serve`: starts one engine or its replicas, and serves them on one socket."""
 
 import argparse
 import asyncio
@@ -37,15 +37,19 @@ from playhead.settings import Settings
 
 @dataclass(frozen=True)
 class _Launch:
+    """What is known before the model loads."""
+
     args: argparse.Namespace
-    recipe: ServerConfig
+    config: ServerConfig
     access: Access
     tls: Tls | None
     listener: socket.socket
 
 
 @dataclass(frozen=True)
-class _Started:
+class _Engines:
+    """The engine or the replicas, loaded and not yet serving."""
+
     host: AdapterHost
     table: AdapterTable
     summary: dict[str, str]
@@ -55,14 +59,16 @@ class _Started:
 
 
 def serve(args: argparse.Namespace, model: str, settings: Settings) -> int:
-    recipe = ServerConfig(
+    """Serves until a signal or a failure, and returns the exit code."""
+    config = ServerConfig(
         model,
         settings,
         args.served_model_name or [model],
         args.default_chat_template_kwargs,
         args.dp_size,
     )
-    adapters, tls = read_adapters(args, recipe.names), None
+    adapters = read_adapters(args, config.names)
+    tls = None
     if args.ssl_certfile or args.ssl_keyfile:
         tls = Tls(args.ssl_certfile or "", args.ssl_keyfile)
         tls.check()
@@ -72,21 +78,21 @@ def serve(args: argparse.Namespace, model: str, settings: Settings) -> int:
         access = read_access(args, listener.getsockname()[0])
         with (
             open_state(args.state_dir, model, args.host, port) as state,
-            _start(_Launch(args, recipe, access, tls, listener)) as started,
+            _start(_Launch(args, config, access, tls, listener)) as engines,
         ):
-            host = started.host
+            host = engines.host
             if state:
                 flags = launch_flags(adapters)
-                host = DurableAdapters(started.table, state, flags, access.lora_root)
-                rows = restore_adapters(started.host, host, adapters, recipe.names)
+                host = DurableAdapters(engines.table, state, flags, access.lora_root)
+                rows = restore_adapters(engines.host, host, adapters, config.names)
             else:
                 rows = load_adapters(host, adapters)
             url = start_listening(listener, tls)
-            summary = started.summary | rows | {"Access": access.admin_rule, "Ready": f"{url}/v1"}
-            return started.run(host, partial(print_summary, summary))
+            summary = engines.summary | rows | {"Access": access.admin_rule, "Ready": f"{url}/v1"}
+            return engines.run(host, partial(print_summary, summary))
 
 
-def _start(launch: _Launch) -> AbstractContextManager[_Started]:
+def _start(launch: _Launch) -> AbstractContextManager[_Engines]:
     args = launch.args
     if args.dp_size > 1 or args.ray_address:
         return _replicas(launch)
@@ -94,22 +100,22 @@ def _start(launch: _Launch) -> AbstractContextManager[_Started]:
 
 
 @contextmanager
-def _one_process(launch: _Launch) -> Iterator[_Started]:
-    recipe = launch.recipe
-    with AsyncEngine(recipe.model, recipe.settings, show_progress=True) as engine:
+def _one_process(launch: _Launch) -> Iterator[_Engines]:
+    config = launch.config
+    with AsyncEngine(config.model, config.settings, show_progress=True) as engine:
         engine.prepare_grammars()
-        make_app = partial(create_app, recipe.service(engine, launch.access))
+        make_app = partial(create_app, config.service(engine, launch.access))
         run = partial(_run_here, launch, make_app, engine.close, engine.has_lost_rank)
-        yield _Started(engine, engine.adapter_table, engine.summary, run)
+        yield _Engines(engine, engine.adapter_table, engine.summary, run)
 
 
 @contextmanager
-def _with_front_ends(launch: _Launch) -> Iterator[_Started]:
-    args, recipe, count = launch.args, launch.recipe, launch.args.api_server_count
-    config = WorkerConfig(recipe, launch.access, launch.tls, args.log_level, args.log_level_http)
+def _with_front_ends(launch: _Launch) -> Iterator[_Engines]:
+    args, config, count = launch.args, launch.config, launch.args.api_server_count
+    workers = WorkerConfig(config, launch.access, launch.tls, args.log_level, args.log_level_http)
     with (
-        closing(Supervisor(count, launch.listener, config)) as supervisor,
-        closing(EngineCore(recipe.model, recipe.settings, True, supervisor.share_text)) as core,
+        closing(Supervisor(count, launch.listener, workers)) as supervisor,
+        closing(EngineCore(config.model, config.settings, True, supervisor.share_text)) as core,
     ):
 
         def run(adapters: AdapterHost, on_ready: Callable[[], None]) -> int:
@@ -118,28 +124,29 @@ def _with_front_ends(launch: _Launch) -> Iterator[_Started]:
 
         core.prepare_grammars()
         summary = core.summary | {"HTTP": f"front-end processes: {count}"}
-        yield _Started(core, core.registry, summary, run)
+        yield _Engines(core, core.registry, summary, run)
 
 
 @contextmanager
-def _replicas(launch: _Launch) -> Iterator[_Started]:
+def _replicas(launch: _Launch) -> Iterator[_Engines]:
     if not find_spec("ray"):
         raise SettingsError("--dp-size needs Ray: install Playhead with its 'ray' extra")
     args = launch.args
-    count, in_turn = launch.recipe.replicas, args.load_balance_method == "round_robin"
-    recipe, resources = share_out(launch.recipe, is_local=not args.ray_address)
+    count = launch.config.replicas
+    round_robin = args.load_balance_method == "round_robin"
+    config, resources = share_out(launch.config, is_local=not args.ray_address)
     with connect(args.ray_address, count * resources["num_cpus"]) as home:
         from playhead.server.replicas.deployment import Deployment
         from playhead.server.replicas.ingress import Ingress
 
-        deployment = Deployment(recipe, home, resources, in_turn)
+        deployment = Deployment(config, home, resources, round_robin)
         close = cache(deployment.close)
         try:
             shared = deployment.adapters
-            make_app = Ingress(deployment.handle, shared, recipe.names, launch.access).app
+            make_app = Ingress(deployment.handle, shared, config.names, launch.access).app
             summary = deployment.summary() | {"Replicas": f"{count}, each as above"}
             run = partial(_run_here, launch, make_app, close, deployment.has_failed)
-            yield _Started(shared, shared, summary, run)
+            yield _Engines(shared, shared, summary, run)
         finally:
             close()
 
@@ -152,7 +159,7 @@ def _run_here(
     adapters: AdapterHost,
     on_ready: Callable[[], None],
 ) -> int:
-    """Serves HTTP from this process."""
+    """Serves HTTP from this process, and returns the exit code."""
     traffic = Traffic()
     app = make_app(traffic, adapters)
     server = DrainingServer(app, traffic, close, launch.args.drain_timeout, launch.tls, has_failed)

@@ -30,6 +30,8 @@ _TRUTH = {
 
 
 class _Given(NamedTuple):
+    """A flag as the user gave it."""
+
     flag: str  # Ours, if it has a name of ours.
     spelling: str
     words: list[str]  # Its values, and any positional argument after them.
@@ -40,6 +42,8 @@ class _Given(NamedTuple):
 
 
 class _Rule(NamedTuple):
+    """What to do with a foreign flag: a row of a table in `foreign.py`."""
+
     table: Mapping[str, str]
     reason: str
     takes: str  # "", "=" or "+".
@@ -47,6 +51,8 @@ class _Rule(NamedTuple):
 
 
 class Translation(NamedTuple):
+    """Playhead's own arguments, and a notice for each flag that was passed over."""
+
     arguments: list[str]
     notices: list[str]
 
@@ -68,11 +74,13 @@ _FOREIGN = {
 
 
 def translate(arguments: Sequence[str], own: Flags) -> Translation:
+    """Respells `arguments` for a command whose flags are `own`. Raises for a refused flag."""
     leading, given = _group(arguments, own)
     given = _with_config(given, own, has_model=bool(leading))
     last = {each.flag: each for each in given}
     notices = [f"{each.spelling} is read as {each.flag}" for each in given if each.abbreviated]
-    implied, kept, nested = [], [], dict[str, dict[str, Any]]()
+    implied, kept = [], []
+    nested: dict[str, dict[str, Any]] = {}  # The keys that came after a dot, for each flag.
     for each in given:
         flag, words = each.flag, each.words
         values, reason = UNNEEDED_VALUES.get(flag, ((), ""))
@@ -100,7 +108,8 @@ def translate(arguments: Sequence[str], own: Flags) -> Translation:
         else:
             rule = _RULES[flag]
             notices.append(_notice(each, rule))
-            leading += words[{"": 0, "=": 1, "+": len(words)}[rule.takes] :]
+            values_taken = {"": 0, "=": 1, "+": len(words)}[rule.takes]
+            leading += words[values_taken:]
     for flag, fields in nested.items():
         if any(each.flag == flag and not each.key for each in given):
             raise SettingsError(f"give {flag} whole, or each of its keys after a dot, but not both")
@@ -109,9 +118,12 @@ def translate(arguments: Sequence[str], own: Flags) -> Translation:
 
 
 def suggestion(argument: str, known: Collection[str]) -> str:
+    """Returns the error for an unknown flag, with the nearest known one."""
     flag = argument.partition("=")[0]  # Its value may be a key.
-    close = get_close_matches(flag, known, 1, 0.7) or [k for k in known if k.startswith(flag)][:1]
-    return f"{flag:.100}: no such flag; " + (f"did you mean {close[0]}?" if close else "see --help")
+    close = get_close_matches(flag, known, n=1, cutoff=0.7)
+    close = close or [each for each in known if each.startswith(flag)]
+    advice = f"did you mean {close[0]}?" if close else "see --help"
+    return f"{flag:.100}: no such flag; {advice}"
 
 
 def _group(arguments: Sequence[str], own: Flags) -> tuple[list[str], list[_Given]]:
@@ -120,15 +132,18 @@ def _group(arguments: Sequence[str], own: Flags) -> tuple[list[str], list[_Given
     given: list[_Given] = []
     for argument in arguments:
         if found := _FLAG.fullmatch(argument):
-            each = _named(found[1], found[2] or "", own)
-            given.append(each if found[3] is None else _with_value(each, [found[3]], own))
+            spelling, key, value = found.groups()
+            each = _named(spelling, key or "", own)
+            given.append(each if value is None else _with_value(each, [value], own))
+        elif given and not given[-1].joined:
+            given[-1].words.append(argument)
         else:
-            (given[-1].words if given and not given[-1].joined else leading).append(argument)
+            leading.append(argument)
     return leading, given
 
 
 def _named(spelling: str, key: str, own: Flags) -> _Given:
-    """The flag that a spelling means: itself, another name, a switch's opposite, or a prefix."""
+    """Finds the flag that a spelling means: itself, an alias, a switch's opposite, or a prefix."""
     spelling, known = spelling.replace("_", "-"), {**_FOREIGN, **own}
     meanings = {theirs: ours for theirs, ours in _OURS.items() if ours in known}
     meanings |= {flag: flag for flag in known}
@@ -162,6 +177,7 @@ def _with_value(given: _Given, words: list[str], own: Flags) -> _Given:
 
 
 def _spelt(given: _Given) -> list[str]:
+    """Returns the arguments for one of our flags, with its value in our spelling."""
     words = given.words
     if words:
         words = [VALUES.get(given.flag, {}).get(words[0].lower(), words[0]), *words[1:]]
@@ -187,7 +203,9 @@ def _notice(given: _Given, rule: _Rule) -> str:
         return f"{given.spelling} is not needed: {rule.reason}"
     if given.words and given.words[0] in rule.harmless and not given.key:
         return f"{given.spelling} {given.words[0]} is not needed: it changes no reply"
-    asked = " ".join([given.spelling, *given.words[: bool(rule.takes)]])
+    asked = given.spelling
+    if rule.takes and given.words:
+        asked += f" {given.words[0]}"
     if rule.table is REFUSED:
         raise SettingsError(f"{asked:.200} is not supported: {rule.reason}")
     return f"{asked:.200} is not supported, and is ignored: {rule.reason}"
@@ -214,7 +232,9 @@ def _from_config(name: str, value: object, own: Flags) -> list[_Given]:
     given = _named(f"--{spelling}", key, own)
     if given.flag in ("--config", "--help", "--help-all"):
         raise SettingsError(f"--config: {name} is for the command line only")
-    values = value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        value = []
+    values = value if isinstance(value, list) else [value]
     if None in values:
         raise SettingsError(f"--config: {name} has an empty item")
     try:

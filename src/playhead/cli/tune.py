@@ -1,4 +1,4 @@
-"""`playhead tune`"""
+"""`playhead tune`: measures a model's kernels on a GPU, and keeps the fastest tiles."""
 
 import argparse
 
@@ -37,8 +37,8 @@ def run(args: argparse.Namespace) -> int:
             "--enable-deterministic-inference fixes the tiles; leave it out to tune"
         )
     available = usable_memory(backend.open(), settings, host)
-    configured = configure_model(read_model(args), settings)
-    plan = make_plan(configured.bind(weights_at_hand(configured)), settings, backend, available)
+    spec = configure_model(read_model(args), settings)
+    plan = make_plan(spec.bind(weights_at_hand(spec)), settings, backend, available)
 
     from playhead.backends.triton.tuned import tuned_path, write_tuned
     from playhead.backends.triton.tuning import tune
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
             raise SettingsError(
                 f"tiles cannot be kept ({error}); set PLAYHEAD_CACHE_DIR"
             ) from error
-        stack = f"{problem.matrices} x " * (problem.matrices > 1)
+        stack = f"{problem.matrices} x " if problem.matrices > 1 else ""
         name = f"{stack}{problem.outputs} x {problem.inputs} {problem.kind}"
         print(
             f"{name:<30}{problem.rows:>6}{1e6 * before:>9.1f} us{1e6 * seconds:>9.1f} us  {choice}"

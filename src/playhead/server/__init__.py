@@ -1,1 +1,1 @@
-"""The HTTP API. Wire types stay in here."""
+"""The HTTP server: `http/` is transport and access, and `apis/` has a file for each API."""

@@ -1,4 +1,4 @@
-"""Puts the routes together."""
+"""Builds the FastAPI app from the routes and the middleware."""
 
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -12,7 +12,7 @@ from playhead.server.apis.completions import completion_routes
 from playhead.server.apis.control import Abort, control_routes
 from playhead.server.apis.generate import generate_routes
 from playhead.server.apis.health import health_routes
-from playhead.server.apis.state import state_routes
+from playhead.server.apis.info import info_routes
 from playhead.server.apis.tokens import token_routes
 from playhead.server.apis.transcriptions import transcription_routes
 from playhead.server.http.access import SCHEMA_PATH, Access
@@ -26,7 +26,7 @@ _FOR_CLIENTS = (
     generate_routes,
     token_routes,
     transcription_routes,
-    state_routes,
+    info_routes,
     health_routes,
 )
 
@@ -37,7 +37,10 @@ def create_app(
     adapters: AdapterHost | None = None,
     abort: Abort | None = None,
 ) -> FastAPI:
-    """`adapters` takes the loads and unloads in place of the engine, and `abort` the aborts."""
+    """Returns one engine's app.
+
+    If given, `adapters` takes the loads and unloads in place of the engine, and `abort` the aborts.
+    """
     access = service.access
     for_admins = [
         adapter_routes(adapters or service.engine, service.names, access),
@@ -53,6 +56,8 @@ def assemble(
     traffic: Traffic,
     openapi_url: str | None = SCHEMA_PATH,
 ) -> FastAPI:
+    """Returns an app with these routes behind the guard, and the admins' behind their check."""
+
     async def check_admin(request: Request) -> None:
         access.check_admin(request.scope)
 

@@ -1,4 +1,4 @@
-"""All that a server is started with, whether it is the only one or a replica."""
+"""A server's configuration, in a form that can be sent to a replica or a front-end process."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from playhead.settings import Settings
 
 @dataclass(frozen=True)
 class ServerConfig:
+    """The model, its settings and its names. It holds no API key."""
+
     model: str
     settings: Settings
     names: Sequence[str]

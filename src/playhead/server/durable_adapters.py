@@ -51,7 +51,7 @@ class DurableAdapters:
         self._repeatable = {
             name for name, record in state.records.items() if record.stands_against(flags.get(name))
         }
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._copiers = ThreadPoolExecutor(2, "playhead-copies")
 
     @property
@@ -61,10 +61,10 @@ class DurableAdapters:
     async def load_adapter(
         self, name: str, path: str, *, pinned: bool | None = None, load_inplace: bool = False
     ) -> AdapterInfo:
-        return await self._in_turn(name, lambda: self._load(name, path, pinned, load_inplace))
+        return await self._one_at_a_time(name, lambda: self._load(name, path, pinned, load_inplace))
 
     async def unload_adapter(self, name: str) -> None:
-        await self._in_turn(name, lambda: self._unload(name))
+        await self._one_at_a_time(name, lambda: self._unload(name))
 
     async def restore(self, name: str, load: Load, pinned: bool) -> None:
         """Serves a recorded load again, or raises and leaves the name unserved."""
@@ -79,9 +79,11 @@ class DurableAdapters:
         folder = self.state.files.open(load.path, load.files)
         await self._table.put(name, folder, pinned, check_digest)
 
-    async def _in_turn(self, name: str, change: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def _one_at_a_time(self, name: str, change: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Runs a change once the earlier changes to that name have ended."""
+
         async def run() -> T:
-            async with self._turns.setdefault(name, asyncio.Lock()):
+            async with self._locks.setdefault(name, asyncio.Lock()):
                 result = await change()
                 self._repeatable.discard(name)
                 return result

@@ -1,4 +1,4 @@
-"""What the routes share: the engine, the names of its models, and the requests that are running."""
+"""The state that all routes share."""
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,18 +15,20 @@ from playhead.server.http.errors import ApiError
 
 @dataclass(frozen=True)
 class Service:
+    """The engine, the names that it is served under, and the requests that are running."""
+
     engine: Frontend
     names: Sequence[str]
     access: Access = field(default_factory=Access)
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
-    replicas: int = 1  # This one among them.
-    # The ids by which each may be aborted.
+    replicas: int = 1  # How many the server has, this one included.
+    # Each running request, with the ids by which it may be aborted.
     running: WeakKeyDictionary[AsyncStream, Sequence[str]] = field(
         default_factory=WeakKeyDictionary
     )
 
     def adapter_named(self, model: str | None) -> str | None:
-        """The adapter that `model` picks, or None for the base model. Whole names come first."""
+        """Returns the adapter that `model` picks, or None for the base. Whole names come first."""
         if not model or model in self.names:
             return None
         after_base = (model.removeprefix(f"{base}:") for base in self.names)
@@ -37,17 +39,18 @@ class Service:
         raise ApiError(404, message, "model", "model_not_found")
 
     def pick_adapter(self, model: str | None, lora_path: str | None) -> str | None:
-        """The adapter that either of a request's two fields picks, or None for the base model."""
+        """Returns the adapter that either of a request's fields picks, or None for the base."""
         named = self.adapter_named(model)
         if named and lora_path and named != lora_path:
             raise RequestError("lora_path", "names another adapter than model does")
         return named or lora_path or None
 
-    def text_side(self, model: str | None) -> ServedModel:
+    def served_model(self, model: str | None) -> ServedModel:
+        """Returns the tokenizer and the chat template that go with a request's `model`."""
         return self.engine.served_model(self.adapter_named(model))
 
     async def abort(self, ids: Container[str] | None) -> int:
-        """None aborts them all."""
+        """Aborts the requests with these ids, or all for None. Returns how many they were."""
         chosen = [
             stream
             for stream, own in self.running.items()

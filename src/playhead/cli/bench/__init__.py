@@ -1,1 +1,1 @@
-"""Measures any OpenAI-compatible server from outside."""
+"""Benchmarks: of any OpenAI-compatible server from outside, and of each op of a replay."""

@@ -32,6 +32,8 @@ def split_url(url: str) -> SplitResult:
 
 @dataclass(frozen=True)
 class Timing:
+    """When a request was sent and its chunks came, and its counts of tokens."""
+
     sent: float
     arrivals: list[float]  # Of each chunk.
     prompt_tokens: int
@@ -40,6 +42,8 @@ class Timing:
 
 
 class Target:
+    """A server under test, with the model and the adapters that it lists."""
+
     def __init__(self, name: str, url: str, model: str | None, api_key: str | None) -> None:
         self.name = name
         self._url = split_url(url)
@@ -62,6 +66,7 @@ class Target:
             self.adapters = [{"model": card["id"]} for card in cards if card.get("parent")]
 
     def complete(self, call: Call) -> Timing:
+        """Sends one request and times its stream. Raises unless every token was written."""
         body = {
             **self._base,
             **({} if call.adapter is None else self.adapters[call.adapter]),

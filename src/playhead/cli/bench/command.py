@@ -1,4 +1,4 @@
-"""`playhead bench`"""
+"""`playhead bench`: compares the throughput and latency of OpenAI-compatible servers."""
 
 import argparse
 import os
@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _keys(given: Sequence[str], names: Sequence[str]) -> dict[str, str]:
-    """Each server's own key, or an empty one."""
+    """Returns each server's API key, which is empty if it has none."""
     keys = {
         name: os.environ.get("PLAYHEAD_API_KEY_" + re.sub(r"\W", "_", name.upper()), "")
         for name in names

@@ -18,7 +18,7 @@ PERCENTILES = (50, 90, 99)
 
 @dataclass(frozen=True)
 class Result:
-    """One workload on one server. Latencies are pooled over the runs."""
+    """The figures for one workload on one server. Latencies are pooled over the runs."""
 
     workload: str
     server: str
@@ -37,7 +37,10 @@ def compare(
     vocab: int,
     advance: Advance,
 ) -> list[Result]:
-    """Servers take turns within each run, so that a drifting machine treats them alike."""
+    """Runs each workload on each server.
+
+    Servers take turns within each run, so that a drifting machine treats them alike.
+    """
     for target in targets:
         for workload in workloads:
             if len(target.adapters) < workload.adapters:

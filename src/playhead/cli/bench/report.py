@@ -14,7 +14,7 @@ from playhead.progress import printable
 
 
 def ratio(result: Result, results: Sequence[Result]) -> float:
-    """To the last server on the same workload."""
+    """Returns a result's throughput over that of the last server on the same workload."""
     last = [other for other in results if other.workload == result.workload][-1]
     return result.tokens_per_second / last.tokens_per_second
 
@@ -24,17 +24,19 @@ def as_table(results: Sequence[Result]) -> Table:
     percentiles = "/".join(f"p{p}" for p in PERCENTILES)
     table = Table("Workload", "Server", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     headings = ["Tokens/s", f"TTFT, ms\n{percentiles}", f"Inter-token, ms\n{percentiles}"]
-    for heading in (headings[0], *["Ratio"] * several, *headings[1:]):
+    if several:
+        headings.insert(1, "Ratio")
+    for heading in headings:
         table.add_column(heading, justify="right", no_wrap=True)
     for result in results:
-        table.add_row(
-            result.workload,
-            Text(printable(result.server), overflow="fold"),
+        figures = [
             f"{result.tokens_per_second:,.1f} {'in ' if result.counts == 'prompt' else 'out'}",
-            *[f"{ratio(result, results):.2f}x"] * several,
             _milliseconds(result.ttft_ms),
             _milliseconds(result.inter_token_ms),
-        )
+        ]
+        if several:
+            figures.insert(1, f"{ratio(result, results):.2f}x")
+        table.add_row(result.workload, Text(printable(result.server), overflow="fold"), *figures)
     return table
 
 

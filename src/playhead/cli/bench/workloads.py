@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Workload:
+    """The shape of a load: so many requests of one size, from so many clients at once."""
+
     name: str
     clients: int
     requests: int
@@ -16,7 +18,7 @@ class Workload:
 
     @property
     def counts_prompts(self) -> bool:
-        """Whether its figure is prompt tokens a second, rather than output tokens."""
+        """Whether the workload's figure is prompt tokens a second, rather than output tokens."""
         return self.output_tokens == 1
 
 
@@ -34,12 +36,15 @@ WARM_UP = Workload("warm-up", clients=1, requests=1, input_tokens=16, output_tok
 
 @dataclass(frozen=True)
 class Call:
+    """One request of a workload."""
+
     prompt: list[int]
     output_tokens: int
     adapter: int | None
 
 
 def make_calls(workload: Workload, vocab: int, seed: str) -> list[Call]:
+    """Draws a workload's requests. The same seed gives the same ones."""
     rng = random.Random(f"{seed}/{workload.name}")
     ids = range(vocab // 32, vocab)  # The lowest are often special tokens.
     groups = max(workload.adapters, 1)

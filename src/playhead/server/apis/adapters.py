@@ -1,4 +1,4 @@
-"""Loading and unloading adapters, at SGLang's routes and at vLLM's."""
+"""Routes that load and unload LoRA adapters, as SGLang and vLLM each name them."""
 
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from playhead.server.apis.fields import Wire
 from playhead.server.http.access import Access
 from playhead.server.http.errors import as_api_error
 
-# What SGLang's and vLLM's clients send that the name, or the tensors' shapes, tell as well.
+# Fields of SGLang's and vLLM's that only repeat what the name or the tensors' shapes say.
 _REDUNDANT = ("lora_id", "lora_int_id", "lora_path", "rid", "http_worker_ipc", "is_3d_lora_weight")
 
 
@@ -33,7 +33,7 @@ class LoadRequest(UnloadRequest):
 
 
 class AdapterHost(Protocol):
-    """An engine, or several."""
+    """What loads and unloads adapters: an engine, all the replicas, or `DurableAdapters`."""
 
     @property
     def adapters(self) -> Mapping[str, AdapterInfo]: ...
@@ -45,7 +45,7 @@ class AdapterHost(Protocol):
     async def unload_adapter(self, name: str) -> None: ...
 
 
-def adapter_routes(engine: AdapterHost, names: Sequence[str], access: Access) -> APIRouter:
+def adapter_routes(host: AdapterHost, names: Sequence[str], access: Access) -> APIRouter:
     router = APIRouter()
 
     async def attempt(change: Callable[[], Awaitable[object]]) -> Response:
@@ -56,7 +56,7 @@ def adapter_routes(engine: AdapterHost, names: Sequence[str], access: Access) ->
             failure = as_api_error(_with_wire_names(error))
             status = failure.status
             outcome = {"success": False, "error_message": str(failure), **failure.body}
-        loaded = {name: info.path for name, info in engine.adapters.items()}
+        loaded = {name: info.path for name, info in host.adapters.items()}
         body = json.dumps({**outcome, "loaded_adapters": loaded})
         return Response(body, status, media_type="application/json")
 
@@ -69,7 +69,7 @@ def adapter_routes(engine: AdapterHost, names: Sequence[str], access: Access) ->
                 raise RequestError("base_model_name", "is not the model that is served here")
             if request.lora_name in names:
                 raise RequestError("lora_name", "is the name of the base model")
-            await engine.load_adapter(
+            await host.load_adapter(
                 request.lora_name,
                 access.adapter_path(request.lora_path),
                 pinned=request.pinned,
@@ -83,7 +83,7 @@ def adapter_routes(engine: AdapterHost, names: Sequence[str], access: Access) ->
     async def unload_adapter(request: UnloadRequest) -> Response:
         async def unload() -> None:
             request.refuse_others()
-            await engine.unload_adapter(request.lora_name)
+            await host.unload_adapter(request.lora_name)
 
         return await attempt(unload)
 
@@ -91,6 +91,7 @@ def adapter_routes(engine: AdapterHost, names: Sequence[str], access: Access) ->
 
 
 def _with_wire_names(error: PlayheadError) -> PlayheadError:
+    """Makes an engine's error name the field as the request does."""
     if isinstance(error, ModelError):
         return RequestError("lora_path", str(error))
     if isinstance(error, RequestError) and error.field in ("name", "adapter"):

@@ -1,4 +1,4 @@
-"""POST /v1/chat/completions"""
+"""POST /v1/chat/completions: OpenAI's Chat Completions API."""
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,9 +16,8 @@ from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.template import Chat
 from playhead.server.apis.fields import Wire, described
 from playhead.server.apis.legacy_functions import with_tool_calls
-from playhead.server.apis.reply import start_reply
-from playhead.server.apis.wire import GenerationRequest, WriteChoice
-from playhead.server.http.hangups import Json
+from playhead.server.apis.openai_base import GenerationRequest, WriteChoice, start_reply
+from playhead.server.http.encoding import Json
 from playhead.server.service import Service
 from playhead.step import ScoredToken
 
@@ -32,7 +31,7 @@ class ChatMessage(Wire):
 
 
 class ReasoningOptions(Wire):
-    """OpenRouter's spelling."""
+    """The options for reasoning, as OpenRouter spells them."""
 
     effort: str | None = None
     enabled: bool | None = None
@@ -41,12 +40,14 @@ class ReasoningOptions(Wire):
 
 
 class ThinkingOptions(Wire):
-    """DeepSeek's and Anthropic's spelling."""
+    """The options for reasoning, as DeepSeek and Anthropic spell them."""
 
     type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
 
 
 class Conversation(Wire):
+    """The fields that go through the chat template. `/tokenize` takes them too."""
+
     messages: Annotated[list[ChatMessage], Field(fail_fast=True)] = []
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -111,7 +112,7 @@ class ChatRequest(GenerationRequest, Conversation):
         return params
 
     def writer(self, job: Job) -> WriteChoice:
-        return _Writer(job, self)
+        return _ChoiceWriter(job, self)
 
     def own_field(self, field: str) -> str:
         if self.functions and field.startswith("tools"):
@@ -126,12 +127,13 @@ def chat_routes(service: Service) -> APIRouter:
 
     @router.post("/v1/chat/completions")
     async def create_chat_completion(request: ChatRequest, http: Request) -> Response:
-        return (await start_reply(service, request, http.scope["call"])).response()
+        reply = await start_reply(service, request, http.scope["call"])
+        return reply.response()
 
     return router
 
 
-class _Message:
+class _MessageBuilder:
     """Turns one choice's text into the fields of its message, or of its next delta."""
 
     def __init__(self, shape: ReplyShape, request: ChatRequest) -> None:
@@ -146,13 +148,12 @@ class _Message:
     def add(self, text: str, finish_reason: str | None) -> dict[str, Any]:
         if not self._parser:
             return {"content": text}
-        pieces, fields = self._parser.add(text, finish_reason), dict[str, Any]()
-        content, thought = (
-            "".join(piece.text for piece in pieces if piece.kind == kind)
-            for kind in ("content", "reasoning")
-        )
+        pieces = self._parser.add(text, finish_reason)
+        content = "".join(piece.text for piece in pieces if piece.kind == "content")
         calls = self._calls(pieces)
-        self._thought += thought if self._shows_thought else ""
+        if self._shows_thought:
+            self._thought += "".join(piece.text for piece in pieces if piece.kind == "reasoning")
+        fields: dict[str, Any] = {}
         if self._thought and (self._request.stream_reasoning or content or calls or finish_reason):
             # SGLang's name, and vLLM's.
             fields |= {"reasoning_content": self._thought, "reasoning": self._thought}
@@ -161,7 +162,9 @@ class _Message:
             fields["function_call"] = calls[0]["function"]
         elif calls:
             fields["tool_calls"] = calls
-        return {"content": content or (None if fields or self.calls else ""), **fields}
+        if not content and (fields or self.calls):
+            return {"content": None, **fields}
+        return {"content": content, **fields}
 
     def finish_reason(self, reason: str | None) -> str | None:
         if reason == "stop" and self._parser and self._parser.has_whole_calls:
@@ -183,18 +186,20 @@ class _Message:
         return calls
 
 
-class _Writer:
+class _ChoiceWriter:
+    """Turns the engine's outputs into a chat's choices, or into their deltas."""
+
     def __init__(self, job: Job, request: ChatRequest) -> None:
         self._tokenizer = job.served_model.tokenizer
         self._shape = job.shapes[0]
         self._request = request
-        self._messages: dict[int, _Message] = {}
+        self._messages: dict[int, _MessageBuilder] = {}
 
     def __call__(self, output: Output) -> Iterator[Json]:
         blank = {"index": output.choice, "logprobs": None, "finish_reason": None}
         # The official client needs choices to begin in order, though outputs may come in any.
         for index in range(len(self._messages), output.choice + 1):
-            self._messages[index] = _Message(self._shape, self._request)
+            self._messages[index] = _MessageBuilder(self._shape, self._request)
             if self._request.stream:
                 # A chunk of its own: that client counts a first chunk's logprobs twice.
                 yield {**blank, "index": index, "delta": {"role": "assistant", "content": ""}}

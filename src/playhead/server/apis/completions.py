@@ -1,4 +1,4 @@
-"""POST /v1/completions"""
+"""POST /v1/completions: OpenAI's Completions API."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, cast
@@ -12,9 +12,8 @@ from playhead.frontend.outputs import Output
 from playhead.frontend.params import SamplingParams
 from playhead.frontend.text.detokenizer import Detokenizer, detokenize
 from playhead.server.apis.fields import IdLists, Ids, Texts, described
-from playhead.server.apis.reply import start_reply
-from playhead.server.apis.wire import GenerationRequest, WriteChoice
-from playhead.server.http.hangups import Json
+from playhead.server.apis.openai_base import GenerationRequest, WriteChoice, start_reply
+from playhead.server.http.encoding import Json
 from playhead.server.service import Service
 from playhead.step import MAX_TOP_LOGPROBS, ScoredToken
 
@@ -41,10 +40,8 @@ class CompletionRequest(GenerationRequest):
         return cast(Sequence[str | list[int]], [self.prompt] if single else self.prompt)
 
     def params(self) -> SamplingParams:
-        longest, scored = (
-            self.longest_reply(_DEFAULT_MAX_TOKENS),
-            self.echo and self.logprobs is not None,
-        )
+        longest = self.longest_reply(_DEFAULT_MAX_TOKENS)
+        scored = self.echo and self.logprobs is not None
         params = self.sampling_params(longest, self.logprobs or 0, scored, self.salt)
         if self.echo and params.n * sum(map(len, self.prompts())) > MAX_ECHOED:
             problem = f"would repeat more than {MAX_ECHOED:,} characters or tokens; lower n"
@@ -55,7 +52,7 @@ class CompletionRequest(GenerationRequest):
         return "logprobs" if field == "top_logprobs" else super().own_field(field)
 
     def writer(self, job: Job) -> WriteChoice:
-        return _Writer(job, self)
+        return _ChoiceWriter(job, self)
 
 
 def completion_routes(service: Service) -> APIRouter:
@@ -63,28 +60,32 @@ def completion_routes(service: Service) -> APIRouter:
 
     @router.post("/v1/completions")
     async def create_completion(request: CompletionRequest, http: Request) -> Response:
-        return (await start_reply(service, request, http.scope["call"])).response()
+        reply = await start_reply(service, request, http.scope["call"])
+        return reply.response()
 
     return router
 
 
-class _Writer:
+class _ChoiceWriter:
+    """Turns the engine's outputs into choices, with any echo of the prompt and logprobs."""
+
     def __init__(self, job: Job, request: CompletionRequest) -> None:
         self._job = job
         self._request = request
         self._tokenizer = job.served_model.tokenizer
-        self._offsets: dict[int, _Offsets] = {}
+        self._offsets: dict[int, _TextOffsets] = {}
 
     def __call__(self, output: Output) -> Iterator[Json]:
         text, tokens, first = output.text, output.tokens, None
         if output.choice not in self._offsets:
-            prompt, echo = output.choice // self._job.params.n, self._request.echo
-            echoed, ids = (
-                (self._prompt_text(prompt), self._job.prompts[prompt]) if echo else ("", [])
-            )
-            self._offsets[output.choice] = _Offsets(self._job, echoed, len(ids))
-            if echo:
-                text, tokens, first = echoed + text, output.prompt_scores + tokens, ids[0]
+            echoed, echoed_tokens = "", 0
+            if self._request.echo:
+                index = output.choice // self._job.params.n
+                ids = self._job.prompts[index]
+                echoed, echoed_tokens, first = self._prompt_text(index), len(ids), ids[0]
+                text = echoed + text
+                tokens = output.prompt_scores + tokens
+            self._offsets[output.choice] = _TextOffsets(self._job, echoed, echoed_tokens)
         wanted = self._request.logprobs is not None
         yield {
             "index": output.choice,
@@ -100,10 +101,13 @@ class _Writer:
         return detokenize(self._tokenizer, prompt, self._job.params.skip_special_tokens)
 
     def _logprobs(self, choice: int, first: int | None, tokens: Sequence[ScoredToken]) -> Json:
-        """`first` is an echoed prompt's first token, which nothing predicts."""
+        """Returns a choice's `logprobs`. `first` is an echoed prompt's first id, which has none."""
         name = self._tokenizer.token_text
-        unscored = [] if first is None else [None]
-        ids = [*([] if first is None else [first]), *(token.id for token in tokens)]
+        ids = [token.id for token in tokens]
+        unscored: list[None] = []
+        if first is not None:
+            ids.insert(0, first)
+            unscored.append(None)
         tops: list[dict[str, float]] = [{} for _ in tokens]
         for top, token in zip(tops, tokens, strict=True):
             for id, logprob in (*token.top, (token.id, token.logprob)):
@@ -116,8 +120,8 @@ class _Writer:
         }
 
 
-class _Offsets:
-    """Where each token starts in a choice's text."""
+class _TextOffsets:
+    """Finds where each token starts in a choice's text."""
 
     def __init__(self, job: Job, echoed: str, echoed_tokens: int) -> None:
         tokenizer = job.served_model.tokenizer

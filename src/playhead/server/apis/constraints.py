@@ -13,6 +13,8 @@ _ANY_OBJECT = {"type": "object"}
 
 
 class Constraint(NamedTuple):
+    """A request's grammar, with the field that it came in as `spelling`."""
+
     spelling: str
     field: str  # Of `SamplingParams`.
     value: Any
@@ -26,10 +28,13 @@ class NamedSchema(Wire):
 
 
 class ResponseFormat(NamedSchema):
+    """OpenAI's `response_format`."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema = NamedSchema()
 
     def wanted(self) -> dict[str, Any] | None:
+        """Returns the JSON schema that the reply must fit, or None for plain text."""
         named = self if self.json_schema.schema_ is None else self.json_schema
         if self.type == "json_schema" and named.schema_ is None:
             raise RequestError("response_format", "needs json_schema.schema")
@@ -44,6 +49,8 @@ class ResponseFormat(NamedSchema):
 
 
 class StructuredOutputs(Wire):
+    """vLLM's `structured_outputs`."""
+
     json_: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -52,6 +59,8 @@ class StructuredOutputs(Wire):
 
 
 class Constrained(Wire):
+    """Every field that can ask for structured output."""
+
     response_format: ResponseFormat | None = None
     json_schema: Schema | None = None
     regex: str | None = None
@@ -63,25 +72,20 @@ class Constrained(Wire):
     guided_grammar: str | None = None
 
     def constraint(self) -> Constraint | None:
+        """Returns the one constraint that the request gives, if any. Two are refused."""
         nested = self.structured_outputs
         for name, value in (nested.model_extra or {}).items():
             if value is not False:
                 raise RequestError(f"structured_outputs.{name}", "is not supported; leave it out")
+        formatted = self.response_format.wanted() if self.response_format else None
+        any_object = _ANY_OBJECT if nested.json_object else None
         spelt = [
-            (
-                "response_format",
-                "json_schema",
-                self.response_format and self.response_format.wanted(),
-            ),
+            ("response_format", "json_schema", formatted),
             ("json_schema", "json_schema", self.json_schema),
             ("regex", "regex", self.regex),
             ("ebnf", "grammar", self.ebnf),
             ("structured_outputs.json", "json_schema", nested.json_),
-            (
-                "structured_outputs.json_object",
-                "json_schema",
-                _ANY_OBJECT if nested.json_object else None,
-            ),
+            ("structured_outputs.json_object", "json_schema", any_object),
             ("structured_outputs.regex", "regex", nested.regex),
             ("structured_outputs.choice", "choice", nested.choice),
             ("structured_outputs.grammar", "grammar", nested.grammar),

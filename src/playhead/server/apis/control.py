@@ -1,4 +1,4 @@
-"""Flushing the cache and aborting requests, at SGLang's routes and at vLLM's."""
+"""Routes that flush the prefix cache and abort requests, as SGLang and vLLM each name them."""
 
 from collections.abc import Awaitable, Callable, Set
 
@@ -7,7 +7,7 @@ from fastapi import APIRouter, Response
 from playhead.errors import RequestError
 from playhead.frontend.frontend import Frontend
 from playhead.server.apis.fields import Texts, Wire
-from playhead.server.http.hangups import Json
+from playhead.server.http.encoding import Json
 
 CONTROL_PATHS = ("/flush_cache", "/reset_prefix_cache", "/abort_request", "/abort_requests")
 

@@ -1,4 +1,4 @@
-"""What the wire types are made of, and what becomes of a field that none of them has."""
+"""The base class and field types of request bodies, and the rules for unknown fields."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -69,7 +69,7 @@ _INERT: dict[str, list[Any]] = {
 
 
 def described(expected: str) -> WrapValidator:
-    """One plain error for a union, in place of one for each of its members."""
+    """Returns a validator that gives a union one plain error, and not one for each member."""
 
     def validate(value: object, handler: ValidatorFunctionWrapHandler) -> object:
         try:
@@ -81,7 +81,7 @@ def described(expected: str) -> WrapValidator:
 
 
 class Wire(BaseModel):
-    """A request or a part of one. A null field is an absent one, and 40.0 is a whole number."""
+    """A request's body, or a part of one. A null field is absent, and 40.0 is a whole number."""
 
     model_config = ConfigDict(extra="allow", strict=True)
     inert: ClassVar[dict[str, list[Any]]] = {}
@@ -101,13 +101,15 @@ class Wire(BaseModel):
     def refuse_unknown(self, prefix: str = "") -> None:
         """Raises for an undeclared field that asks for something. `prefix` is this part's path."""
         for name, value in (self.model_extra or {}).items():
-            inert = [False] if name.startswith("return_") else (_INERT | self.inert).get(name, [])
+            inert = self.inert.get(name, _INERT.get(name, []))
+            if name.startswith("return_"):
+                inert = [False]
             if name not in _IGNORED and value not in inert:
                 raise UnsupportedFieldError(prefix + name[:100], "is not supported; leave it out")
 
 
 def _whole_floats_as_ints(value: object) -> object:
-    """Many JSON writers know only one type of number. A field of floats takes ints too."""
+    """Reads 40.0 as 40, since many JSON writers have one type of number. Floats take ints too."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, list) and {float, list} & {*map(type, value)}:

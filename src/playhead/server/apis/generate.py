@@ -1,4 +1,4 @@
-"""POST /generate, SGLang's own route."""
+"""POST /generate: SGLang's native API."""
 
 import asyncio
 import time
@@ -16,15 +16,9 @@ from playhead.frontend.outputs import Output
 from playhead.frontend.params import MAX_CHOICES, SamplingParams
 from playhead.frontend.prompts import naming_row
 from playhead.server.apis.fields import IdLists, Ids, RequestId, Texts, described
-from playhead.server.apis.wire import Salted, SamplingFields, for_tenant
-from playhead.server.http.hangups import (
-    Json,
-    StreamedReply,
-    WholeReply,
-    encode,
-    json_list,
-    json_response,
-)
+from playhead.server.apis.sampling import Salted, SamplingFields, for_tenant
+from playhead.server.http.delivery import EventStreamResponse, WholeResponse
+from playhead.server.http.encoding import Json, encode, json_list, json_response
 from playhead.server.service import Service
 from playhead.step import ScoredToken
 
@@ -38,23 +32,27 @@ _NO_MODEL = "unknown"  # What SGLang's router writes as `model` when its client 
 
 
 class GenerateParams(SamplingFields):
+    """The `sampling_params` of a request."""
+
     max_new_tokens: int | None = None
 
     @model_validator(mode="wrap")
     @classmethod
     def _default_length(cls, fields: object, validate: Callable[[object], Self]) -> Self:
-        """A null max_new_tokens is no limit, unlike an absent one."""
+        """Applies the default length only if the field is absent: null is no limit."""
         if isinstance(fields, dict):
             fields = {"max_new_tokens": _DEFAULT_MAX_TOKENS, **fields}
         return validate(fields)
 
     @property
     def choices(self) -> int:
-        """The places that it needs in the queue. An `n` out of range gets its own error later."""
+        """The number of places to reserve in the queue. A wrong `n` gets its own error later."""
         return min(max(1, self.n), MAX_CHOICES)
 
 
 class GenerateRequest(Salted):
+    """A request with one prompt, or with a list of them."""
+
     text: Annotated[str | Texts | None, described("a string or a list of strings")] = None
     input_ids: Annotated[Ids | IdLists | None, described("token ids, or a list of those")] = None
     sampling_params: GenerateParams | Annotated[list[GenerateParams], Field(fail_fast=True)] = (
@@ -71,18 +69,18 @@ class GenerateRequest(Salted):
 
     @property
     def is_batch(self) -> bool:
-        return isinstance(self.text, list) or any(
-            isinstance(first, list) for first in (self.input_ids or [])[:1]
-        )
+        if isinstance(self.text, list):
+            return True
+        return isinstance(self.input_ids[0], list) if self.input_ids else False
 
     def count_choices(self) -> int:
-        """The places that it needs in the queue."""
+        """Returns the number of places that the request needs in the queue."""
         count, listed = self._lists()
         given = listed.get("sampling_params") or [self.sampling_params] * count
         return sum(each.choices for each in given)
 
     def each(self) -> list["GenerateRequest"]:
-        """A request for each prompt."""
+        """Splits a batch into a request for each prompt."""
         count, listed = self._lists()
         requests = [
             self.model_copy(update={name: values[i] for name, values in listed.items()})
@@ -95,7 +93,7 @@ class GenerateRequest(Salted):
         return requests
 
     def _lists(self) -> tuple[int, dict[str, list[Any]]]:
-        """The number of prompts, and the fields that have a value for each."""
+        """Returns the number of prompts, and the fields that have a value for each."""
         self.refuse_unknown()
         field = "input_ids" if self.text is None else "text"
         if not getattr(self, field) or (self.text and self.input_ids):
@@ -112,8 +110,8 @@ class GenerateRequest(Salted):
         return count, listed
 
 
-class _One:
-    """One prompt's request. Nothing in it is a list for a batch any longer."""
+class _Row:
+    """One prompt of a request, with its own value of each field that may be a list."""
 
     def __init__(self, request: Any, id: str) -> None:
         self.request = request
@@ -131,6 +129,7 @@ class _One:
     async def prepare(
         self, service: Service, tenant: str, budget: LogprobBudget
     ) -> Callable[[], AsyncStream]:
+        """Checks and encodes the prompt, and returns the function that starts it."""
         request = self.request
         prompt = "input_ids" if request.text is None else "text"
         model = request.model
@@ -156,13 +155,13 @@ class _One:
             raise error.about(field) from None
 
 
-async def _start_all(service: Service, ones: Sequence[_One], tenant: str) -> list[AsyncStream]:
-    """Starts no prompt unless all are valid."""
-    budget = LogprobBudget(len(ones), holds_generated=True)
+async def _start_all(service: Service, rows: Sequence[_Row], tenant: str) -> list[AsyncStream]:
+    """Starts every prompt, or none if any is invalid."""
+    budget = LogprobBudget(len(rows), holds_generated=True)
     starts = []
-    for row, one in enumerate(ones):
-        with naming_row(row, len(ones)):
-            starts.append(await one.prepare(service, tenant, budget))
+    for number, row in enumerate(rows):
+        with naming_row(number, len(rows)):
+            starts.append(await row.prepare(service, tenant, budget))
     return [start() for start in starts]
 
 
@@ -173,33 +172,34 @@ def generate_routes(service: Service) -> APIRouter:
     @router.put("/generate", include_in_schema=False)
     async def generate(request: GenerateRequest, http: Request) -> Response:
         call = http.scope["call"]
-        call.id = request.rid if isinstance(request.rid, str) else call.id
+        if isinstance(request.rid, str):
+            call.id = request.rid
         async with service.engine.reserve(request.count_choices()):
-            ones = [
-                _One(each, f"{call.id}_{i}" if request.is_batch else call.id)
+            rows = [
+                _Row(each, f"{call.id}_{i}" if request.is_batch else call.id)
                 for i, each in enumerate(request.each())
             ]
-            streams = await _start_all(service, ones, call.tenant)
-        for one, stream in zip(ones, streams, strict=True):
-            service.running[stream] = call.id, one.id
+            streams = await _start_all(service, rows, call.tenant)
+        for row, stream in zip(rows, streams, strict=True):
+            service.running[stream] = call.id, row.id
         listed = request.is_batch or len(streams[0].job.choices) > 1
         if request.stream:
-            return StreamedReply(streams, _chunks(ones, streams, listed))
-        return WholeReply(streams, lambda: _whole(ones, streams, listed))
+            return EventStreamResponse(streams, _chunks(rows, streams, listed))
+        return WholeResponse(streams, lambda: _whole(rows, streams, listed))
 
     return router
 
 
-class _Reply:
-    """All of one choice so far, which is what each chunk holds."""
+class _ChoiceReply:
+    """Collects a choice's outputs. Each chunk of a stream holds all of them so far."""
 
-    def __init__(self, one: _One, job: Job) -> None:
-        self._one = one
+    def __init__(self, row: _Row, job: Job) -> None:
+        self._row = row
         self._job = job
         self._text = ""
         self._tokens: list[ScoredToken] = []
         self._scores: list[ScoredToken] = []
-        self._meta: dict[str, Any] = {"id": one.id, "prompt_tokens": len(job.prompts[0])}
+        self._meta: dict[str, Any] = {"id": row.id, "prompt_tokens": len(job.prompts[0])}
 
     def add(self, output: Output) -> None:
         self._text += output.text
@@ -214,7 +214,7 @@ class _Reply:
             self._meta["e2e_latency"] = time.monotonic() - self._job.arrived
 
     def json(self) -> Json:
-        meta = self._meta | (self._logprobs() if self._one.request.return_logprob else {})
+        meta = self._meta | (self._logprobs() if self._row.request.return_logprob else {})
         return {"text": self._text, "output_ids": [t.id for t in self._tokens], "meta_info": meta}
 
     def _ending(self, output: Output) -> Json:
@@ -226,31 +226,29 @@ class _Reply:
         return {"type": "abort", "message": "Aborted"}
 
     def _logprobs(self) -> dict[str, Any]:
-        start, request = self._one.first_scored, self._one.request
+        start, request = self._row.first_scored, self._row.request
         unscored = self._job.prompts[0][start : start + 1] if start >= 0 else []
         scores, found = self._scores[max(0, start) :], {}
         for side, first, tokens in (("input", unscored, scores), ("output", [], self._tokens)):
             pairs = [*((id, None) for id in first), *(token[:2] for token in tokens)]
             found[f"{side}_token_logprobs"] = self._entries(pairs)
             if request.top_logprobs_num:
-                tops = [self._entries(token.top) for token in tokens]
-                found[f"{side}_top_logprobs"] = [*[None] * len(first), *tops]
+                tops: list[Any] = [self._entries(token.top) for token in tokens]
+                found[f"{side}_top_logprobs"] = [None for _ in first] + tops
         return found
 
     def _entries(self, pairs: Sequence[tuple[int, float | None]]) -> list[Any]:
-        named, name = (
-            self._one.request.return_text_in_logprobs,
-            self._job.served_model.tokenizer.token_text,
-        )
+        named = self._row.request.return_text_in_logprobs
+        name = self._job.served_model.tokenizer.token_text
         return [(logprob, id, name(id) if named else None) for id, logprob in pairs]
 
 
-async def _whole(ones: Sequence[_One], streams: Sequence[AsyncStream], listed: bool) -> Response:
+async def _whole(rows: Sequence[_Row], streams: Sequence[AsyncStream], listed: bool) -> Response:
     """Encodes each choice as it ends, since objects take many times the room of JSON."""
     bodies = {}
-    for place, (one, stream) in enumerate(zip(ones, streams, strict=True)):
+    for place, (row, stream) in enumerate(zip(rows, streams, strict=True)):
         async for output in stream:
-            reply = _Reply(one, stream.job)
+            reply = _ChoiceReply(row, stream.job)
             reply.add(output)
             if not listed:
                 return json_response(reply.json())
@@ -259,11 +257,11 @@ async def _whole(ones: Sequence[_One], streams: Sequence[AsyncStream], listed: b
 
 
 async def _chunks(
-    ones: Sequence[_One], streams: Sequence[AsyncStream], indexed: bool
+    rows: Sequence[_Row], streams: Sequence[AsyncStream], indexed: bool
 ) -> AsyncIterator[Json]:
     replies = [
-        [_Reply(one, stream.job) for _ in stream.job.choices]
-        for one, stream in zip(ones, streams, strict=True)
+        [_ChoiceReply(row, stream.job) for _ in stream.job.choices]
+        for row, stream in zip(rows, streams, strict=True)
     ]
     index = {reply: i for i, reply in enumerate(each for choices in replies for each in choices)}
     async for place, output in _merged(streams):
@@ -273,6 +271,7 @@ async def _chunks(
 
 
 async def _merged(streams: Sequence[AsyncStream]) -> AsyncIterator[tuple[int, Output]]:
+    """Yields the streams' outputs as they come, each with its stream's index."""
     waiting = {asyncio.ensure_future(anext(each, None)): i for i, each in enumerate(streams)}
     try:
         while waiting:

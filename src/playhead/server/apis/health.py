@@ -1,4 +1,4 @@
-"""Routes for probes, routers and Prometheus."""
+"""Routes for health probes, load balancers and Prometheus."""
 
 import asyncio
 from datetime import UTC, datetime
@@ -11,13 +11,15 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from playhead.errors import PlayheadError
 from playhead.frontend.params import SamplingParams
 from playhead.server.apis.peer_metrics import PeerMetrics, exposition
+from playhead.server.http.encoding import Json
 from playhead.server.http.errors import ApiError
-from playhead.server.http.hangups import Json
 from playhead.server.service import Service
 
 
 def health_routes(service: Service) -> APIRouter:
-    router, engine, release = APIRouter(), service.engine, version("playhead")
+    router = APIRouter()
+    engine = service.engine
+    release = version("playhead")
     peers = PeerMetrics()
     # A name that was chosen for clients is no secret. The default is a path, or a repository.
     public_name = None if service.names[0] == engine.model else service.names[0]
@@ -33,7 +35,7 @@ def health_routes(service: Service) -> APIRouter:
 
     @router.get("/health_generate")
     async def health_generate() -> Response:
-        """A busy server shows by its steps that it can generate."""
+        """Generates a token if the server is idle. A busy one shows by its steps that it can."""
         status = await engine.status()
         if not (status.unfinished or status.closed):
             try:

@@ -20,5 +20,5 @@ def with_tool_calls(messages: Iterable[dict[str, Any]]) -> Iterator[dict[str, An
 
 
 def _call_id(number: int) -> str:
-    """The same in each turn, for the prefix cache, and of nine characters, for Mistral."""
+    """Returns a call's id: the same in each turn, for the prefix cache, and 9 long, for Mistral."""
     return f"c{number:08}"

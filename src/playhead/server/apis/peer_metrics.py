@@ -1,4 +1,4 @@
-"""The engine's metrics, and again under the names that SGLang's and vLLM's dashboards read."""
+"""Prometheus metrics: the engine's own, and copies under SGLang's and vLLM's names."""
 
 import time
 from collections import deque
@@ -15,7 +15,7 @@ _SAME_IN_BOTH = (
     *("prompt_tokens", "generation_tokens", "time_to_first_token_seconds"),
     *("inter_token_latency_seconds", "e2e_request_latency_seconds"),
 )
-# Theirs, and ours.
+# Their names, each with the metric or the rate that it repeats.
 _NAMES = {
     **{f"{peer}:{name}": name for peer in ("sglang", "vllm") for name in _SAME_IN_BOTH},
     "sglang:cached_tokens": "cached_tokens",
@@ -49,6 +49,7 @@ _NAMES = {
     "vllm:spec_decode_num_draft_tokens": "spec_draft_tokens",
     "vllm:spec_decode_num_accepted_tokens": "spec_accepted_tokens",
 }
+# Each rate's numerator, denominator and description.
 _RATES = {
     "usage": (
         "cache_used_tokens",
@@ -67,13 +68,15 @@ _WINDOW_SECONDS = 10
 
 
 class PeerMetrics:
+    """Renames the engine's metrics, and keeps the readings that SGLang's rates are made from."""
+
     def __init__(self) -> None:
         self._readings: deque[dict[str, float]] = deque([{"seconds": time.monotonic()}])
 
     def read(
         self, families: Iterable[MetricFamily], model: str | None, with_adapters: bool
     ) -> Iterator[Metric]:
-        """`model` is the peers' label `model_name`, if they get one."""
+        """Yields every family. `model` is the copies' label `model_name`, if they get one."""
         own = {
             family.name.removeprefix("playhead_"): _exported(family, with_adapters)
             for family in families
@@ -84,9 +87,10 @@ class PeerMetrics:
             yield _renamed(own[ours], theirs, model)
 
     def _rates(self, own: dict[str, Metric]) -> dict[str, Metric]:
-        """Counters are compared with the last scrape that is at least ten seconds old."""
+        """Computes the ratios. Counters are compared with a scrape at least ten seconds old."""
         now = {name: family.samples[0].value for name, family in own.items() if family.samples}
-        now["seconds"], readings = time.monotonic(), self._readings
+        now["seconds"] = time.monotonic()
+        readings = self._readings
         while len(readings) > 1 and now["seconds"] - readings[1]["seconds"] >= _WINDOW_SECONDS:
             readings.popleft()
         if now["seconds"] - readings[-1]["seconds"] >= 1:
@@ -101,7 +105,7 @@ class PeerMetrics:
 
 
 def exposition(families: Iterable[Metric]) -> bytes:
-    """In Prometheus's text format."""
+    """Writes metrics in Prometheus's text format."""
     collector: Any = SimpleNamespace(collect=lambda: families)
     return generate_latest(collector)
 

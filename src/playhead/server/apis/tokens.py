@@ -1,7 +1,7 @@
 """POST /tokenize and /detokenize, with the fields of both SGLang and vLLM."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
@@ -9,9 +9,10 @@ from pydantic import Field
 
 from playhead.errors import RequestError
 from playhead.frontend.text.detokenizer import detokenize
+from playhead.frontend.text.template import Chat
 from playhead.server.apis.chat import Conversation
 from playhead.server.apis.fields import IdLists, Ids, Texts, Wire, described
-from playhead.server.http.hangups import Json, json_response
+from playhead.server.http.encoding import Json, json_response
 from playhead.server.service import Service
 
 MAX_TEXTS = 4096
@@ -36,45 +37,7 @@ class DetokenizeRequest(Wire):
 
 
 def token_routes(service: Service) -> APIRouter:
-    router, longest = APIRouter(), service.engine.info.longest_request
-
-    def tokenized(request: TokenizeRequest) -> Json:
-        served = service.text_side(request.model)
-        if (request.prompt is None) == (not request.messages):
-            raise RequestError("prompt", "give either prompt or messages")
-        for name in Conversation.model_fields if request.prompt is not None else ():
-            if getattr(request, name) != getattr(_NO_CONVERSATION, name):
-                raise RequestError(
-                    name, "has no effect on a prompt; give messages, or leave it out"
-                )
-        given = (
-            request.chat(service.template_defaults) if request.prompt is None else request.prompt
-        )
-        special = request.add_special_tokens
-        special = request.prompt is not None if special is None else special
-        prompts = given if isinstance(given, list) else [given]
-        tokens = [served.tokenize(prompt, longest, special) for prompt in prompts]
-        columns: dict[str, list[Any]] = {"tokens": tokens, "count": [*map(len, tokens)]}
-        if request.return_token_strs:
-            columns["token_strs"] = [[*map(served.tokenizer.token_name, ids)] for ids in tokens]
-        shaped = {name: rows if given is prompts else rows[0] for name, rows in columns.items()}
-        return {"max_model_len": longest, "token_strs": None, **shaped}
-
-    def detokenized(request: DetokenizeRequest) -> Json:
-        served, tokens = service.text_side(request.model), request.tokens
-        is_batch = any(isinstance(first, list) for first in tokens[:1])
-        lists: Any = tokens if is_batch else [tokens]
-        if sum(map(len, lists)) > (most := max(longest, 1 << 18)):
-            raise RequestError("tokens", f"may hold at most {most:,} ids")
-        lists = [served.check_ids("tokens", ids) for ids in lists]
-
-        def texts(skip: bool) -> object:
-            found = [detokenize(served.tokenizer, ids, skip) for ids in lists]
-            return found if is_batch else found[0]
-
-        if request.skip_special_tokens is not None:
-            return dict.fromkeys(("text", "prompt"), texts(request.skip_special_tokens))
-        return {"text": texts(True), "prompt": texts(False)}  # As SGLang and vLLM each have it.
+    router = APIRouter()
 
     async def off_the_loop(request: Wire, work: Callable[[], Json]) -> Response:
         request.refuse_unknown()
@@ -84,11 +47,60 @@ def token_routes(service: Service) -> APIRouter:
     @router.post("/tokenize")
     @router.post("/v1/tokenize")
     async def tokenize(request: TokenizeRequest) -> Response:
-        return await off_the_loop(request, lambda: tokenized(request))
+        return await off_the_loop(request, lambda: _tokenize(service, request))
 
     @router.post("/detokenize")
     @router.post("/v1/detokenize")
     async def detokenize_ids(request: DetokenizeRequest) -> Response:
-        return await off_the_loop(request, lambda: detokenized(request))
+        return await off_the_loop(request, lambda: _detokenize(service, request))
 
     return router
+
+
+def _tokenize(service: Service, request: TokenizeRequest) -> Json:
+    served_model = service.served_model(request.model)
+    longest = service.engine.info.longest_request
+    if (request.prompt is None) == (not request.messages):
+        raise RequestError("prompt", "give either prompt or messages")
+    prompts: Sequence[str | Chat]
+    if request.prompt is None:
+        prompts = [request.chat(service.template_defaults)]
+    else:
+        _refuse_chat_fields(request)
+        prompts = request.prompt if isinstance(request.prompt, list) else [request.prompt]
+    special = request.add_special_tokens
+    if special is None:
+        special = request.prompt is not None  # A chat template writes its own.
+
+    tokens = [served_model.tokenize(prompt, longest, special) for prompt in prompts]
+    columns: dict[str, Any] = {"tokens": tokens, "count": [len(ids) for ids in tokens]}
+    if request.return_token_strs:
+        name = served_model.tokenizer.token_name
+        columns["token_strs"] = [[name(id) for id in ids] for ids in tokens]
+    if not isinstance(request.prompt, list):
+        columns = {field: rows[0] for field, rows in columns.items()}
+    return {"max_model_len": longest, "token_strs": None, **columns}
+
+
+def _refuse_chat_fields(request: TokenizeRequest) -> None:
+    for name in Conversation.model_fields:
+        if getattr(request, name) != getattr(_NO_CONVERSATION, name):
+            raise RequestError(name, "has no effect on a prompt; give messages, or leave it out")
+
+
+def _detokenize(service: Service, request: DetokenizeRequest) -> Json:
+    served_model = service.served_model(request.model)
+    is_batch = bool(request.tokens) and isinstance(request.tokens[0], list)
+    lists: Any = request.tokens if is_batch else [request.tokens]
+    most = max(service.engine.info.longest_request, 1 << 18)
+    if sum(map(len, lists)) > most:
+        raise RequestError("tokens", f"may hold at most {most:,} ids")
+    lists = [served_model.check_ids("tokens", ids) for ids in lists]
+
+    def texts(skip_special: bool) -> object:
+        found = [detokenize(served_model.tokenizer, ids, skip_special) for ids in lists]
+        return found if is_batch else found[0]
+
+    if request.skip_special_tokens is not None:
+        return dict.fromkeys(("text", "prompt"), texts(request.skip_special_tokens))
+    return {"text": texts(True), "prompt": texts(False)}  # As SGLang and vLLM each have it.

@@ -13,9 +13,10 @@ from playhead.frontend.media.audio import FIELD, Audio
 from playhead.frontend.outputs import Output
 from playhead.frontend.params import SamplingParams
 from playhead.server.apis.chat import ChatRequest
-from playhead.server.apis.reply import start_reply
+from playhead.server.apis.openai_base import start_reply
+from playhead.server.http.delivery import EventStreamResponse, WholeResponse
+from playhead.server.http.encoding import Json
 from playhead.server.http.errors import invalid_body
-from playhead.server.http.hangups import Json, StreamedReply, WholeReply
 from playhead.server.service import Service
 
 _MOST_FIELDS = 256
@@ -25,6 +26,8 @@ _PLAIN_VALUES = {"timestamp_granularities": "segment"}
 
 
 class TranscriptionFields(BaseModel, extra="forbid"):
+    """The form's fields, other than the file."""
+
     model: str | None = None
     prompt: str = ""
     keywords: list[str] = []
@@ -43,7 +46,8 @@ class TranscriptionFields(BaseModel, extra="forbid"):
 
 
 def transcription_routes(service: Service) -> APIRouter:
-    router, schema = APIRouter(), TranscriptionFields.model_json_schema()
+    router = APIRouter()
+    schema = TranscriptionFields.model_json_schema()
     schema["properties"]["file"] = {"type": "string", "format": "binary"}
     body = {"content": {"multipart/form-data": {"schema": {**schema, "required": ["file"]}}}}
 
@@ -54,15 +58,14 @@ def transcription_routes(service: Service) -> APIRouter:
             raise RequestError("model", "takes no audio")
         audio, fields = await _read_form(http)
         try:
-            reply = await start_reply(
-                service, _as_chat(audio, fields, media.to_transcribe), http.scope["call"]
-            )
+            chat = _as_chat(audio, fields, media.to_transcribe)
+            reply = await start_reply(service, chat, http.scope["call"])
         except RequestError as error:
             field = "file" if error.field in (FIELD, "messages") else error.field
             raise error.about(field) from None
         events = _events(reply.stream)
         if fields.stream:
-            return StreamedReply([reply.stream], events)
+            return EventStreamResponse([reply.stream], events)
 
         async def whole() -> object:
             *_, last = [event async for event in events]
@@ -70,7 +73,7 @@ def transcription_routes(service: Service) -> APIRouter:
                 return Response(last["text"], media_type="text/plain")
             return {"text": last["text"], "usage": last["usage"]}
 
-        return WholeReply([reply.stream], whole)
+        return WholeResponse([reply.stream], whole)
 
     return router
 
@@ -88,7 +91,7 @@ async def _read_form(http: Request) -> tuple[Audio, TranscriptionFields]:
 
 
 def _given(form: FormData) -> dict[str, Any]:
-    """The form's fields, without the file and the hints."""
+    """Returns the form's fields, without the file and the hints."""
     given: dict[str, Any] = {"keywords": []}
     for key, value in form.multi_items():
         name = key.partition("[")[0]
@@ -113,14 +116,15 @@ async def _events(stream: AsyncStream) -> AsyncIterator[Json]:
     text, given, written = "", len(stream.job.prompts[0]), 0
     async for output in stream:
         _check_whole(output, stream.job.params)
-        text, written = text + output.text, written + len(output.tokens)
+        text += output.text
+        written += len(output.tokens)
         yield {"type": "transcript.text.delta", "delta": output.text}
     usage = {"input_tokens": given, "output_tokens": written, "total_tokens": given + written}
     yield {"type": "transcript.text.done", "text": text, "usage": {"type": "tokens", **usage}}
 
 
 def _check_whole(output: Output, params: SamplingParams) -> None:
-    """A transcription has no finish reason, so part of one would pass for the whole."""
+    """Raises if the text was cut short: a transcription has no finish reason to say so."""
     if output.finish_reason == "abort":
         raise EngineError("the transcription was aborted")
     if output.finish_reason == "length" and params.max_tokens is None:

@@ -1,1 +1,1 @@
-"""Runs a file of requests with no server, through the same wire types."""
+"""Offline batch inference: runs a file of requests through the APIs' types, with no HTTP."""

@@ -23,6 +23,7 @@ _SAMPLED_BYTES = 1024  # From each end of each tensor: enough to tell a model fr
 
 
 def run_fingerprint(engine: AsyncEngine) -> str:
+    """Hashes the files, adapters and settings that the engine's replies depend on."""
     digest = hashlib.sha256()
     for part in _parts(engine):
         digest.update(hashlib.sha256(part).digest())
@@ -30,9 +31,11 @@ def run_fingerprint(engine: AsyncEngine) -> str:
 
 
 def adapter_digests(engine: AsyncEngine) -> Collection[str] | None:
-    """What a reply's `system_fingerprint` can be. None if the model adds an adapter of its own."""
+    """Returns the possible `system_fingerprint`s, or None if the model adds its own adapter."""
     media = engine.info.media
-    return None if media and media.has_adapter else {i.digest for i in engine.adapters.values()}
+    if media and media.has_adapter:
+        return None
+    return {info.digest for info in engine.adapters.values()}
 
 
 def _parts(engine: AsyncEngine) -> Iterator[bytes]:
@@ -43,15 +46,16 @@ def _parts(engine: AsyncEngine) -> Iterator[bytes]:
             yield f"{name}={value}".encode()
     yield from _files(model, ("config.json", "generation_config.json"))
     yield from _weight_samples(model)
-    yield from _text_side(engine.served_model())
+    yield from _text_files(engine.served_model())
     for name, info in sorted(engine.adapters.items()):
         yield info.digest.encode()
-        yield from _text_side(engine.served_model(name))
+        yield from _text_files(engine.served_model(name))
 
 
-def _text_side(served: ServedModel) -> Iterator[bytes]:
-    yield from _files(served.folder, ("generation_config.json", *files_in_use(served.folder)))
-    for source in (served.template.source, served.template.for_tools):
+def _text_files(served_model: ServedModel) -> Iterator[bytes]:
+    folder, template = served_model.folder, served_model.template
+    yield from _files(folder, ("generation_config.json", *files_in_use(folder)))
+    for source in (template.source, template.for_tools):
         yield (source or "").encode(errors="replace")
 
 

@@ -4,7 +4,6 @@ import io
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from pydantic import ValidationError
 from playhead.errors import RequestError, SettingsError
 from playhead.server.apis.chat import ChatRequest
 from playhead.server.apis.completions import CompletionRequest
-from playhead.server.apis.wire import GenerationRequest
+from playhead.server.apis.openai_base import GenerationRequest
 from playhead.server.http.errors import ApiError, invalid_body
 from playhead.server.http.limits import MAX_BODY_BYTES, check_length, check_structure
 
@@ -23,13 +22,15 @@ _BODY_KEYS = ("body", "params", "modelInput")
 
 
 class Line(NamedTuple):
+    """A line of the input file."""
+
     number: int  # From 1.
     content: bytes  # In UTF-8. Of a line past the limit, only the start.
     length: int
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    """Yields the lines that are not blank."""
+    """Yields the input file's non-blank lines."""
     with file_errors("--input", path), path.open("rb") as raw:
         file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape")
         for number, text in enumerate(iter(lambda: file.readline(MAX_BODY_BYTES + 2), ""), 1):
@@ -45,8 +46,9 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 
 def check_is_jsonl(path: Path) -> None:
-    """Some lines of an indented JSON document would pass for prompts."""
-    if any(line.content in (b"[", b"{", b"[{") for line in islice(read_lines(path), 1)):
+    """Refuses an indented JSON document, some of whose lines would pass for prompts."""
+    first = next(read_lines(path), None)
+    if first and first.content in (b"[", b"{", b"[{"):
         raise SettingsError(
             f"--input {path}: it is one JSON document over many lines; write each request on a "
             "line of its own, as jq -c '.[]' does for an array"
@@ -72,7 +74,10 @@ def parse_line(line: Line) -> tuple[Any, dict[str, Any]]:
 
 
 def read_request(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> GenerationRequest:
-    """A provider's batch line means what its body would over HTTP, so it takes no `defaults`."""
+    """Makes a request of a line's fields.
+
+    A provider's batch line means what its body would over HTTP, so it takes no `defaults`.
+    """
     body = next((fields[key] for key in _BODY_KEYS if key in fields), None)
     if body is None and "url" not in fields:
         body = {**defaults, **{name: value for name, value in fields.items() if value is not None}}
@@ -110,6 +115,7 @@ def _request_type(url: object, body: Mapping[str, Any]) -> type[GenerationReques
 
 @contextmanager
 def file_errors(flag: str, path: Path) -> Iterator[None]:
+    """Reports a failure to read or write a file as a `SettingsError` that names its flag."""
     try:
         yield
     except (OSError, UnicodeError) as error:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Self
 
 from playhead.errors import SettingsError
 from playhead.server.batch.lines import Line, file_errors, read_lines
-from playhead.server.http.hangups import encode
+from playhead.server.http.encoding import encode
 
 _RECORD_START = b'{"id":"batch_req_'
 
@@ -20,12 +20,12 @@ _RECORD_START = b'{"id":"batch_req_'
 class OutputFile:
     """A run's records, each added as it ends, so an interruption loses only what was running."""
 
-    def __init__(self, source: Path, path: Path, recipe: str) -> None:
-        """`recipe` names the model and the flags that the replies depend on."""
+    def __init__(self, source: Path, path: Path, run_description: str) -> None:
+        """`run_description` names the model and the flags that the replies depend on."""
         if source.exists() and not source.is_file():
             raise SettingsError(f"--input {source}: must be a file, since it is read twice")
         self._source = source
-        self._recipe = hashlib.sha256(recipe.encode(errors="replace")).digest()
+        self._run_digest = hashlib.sha256(run_description.encode(errors="replace")).digest()
         self._line_numbers = {self._id(line): line.number for line in read_lines(source)}
         self.total = len(self._line_numbers)
         self.done: dict[int, int] = {}  # Where each line's record starts.
@@ -68,6 +68,7 @@ class OutputFile:
                 yield line
 
     def add(self, line: Line, fields: Mapping[str, Any]) -> None:
+        """Appends a line's record, and flushes it."""
         record = {"id": self._id(line), "line": line.number, **fields}
         record["run_fingerprint"] = self._fingerprint
         with file_errors("--output", self._path):
@@ -106,8 +107,8 @@ class OutputFile:
             raise
 
     def _id(self, line: Line) -> str:
-        """Ties a record to its line and its run, so that a change to either is noticed."""
-        digest = hashlib.sha256(self._recipe + line.content).hexdigest()
+        """Returns a record's id, which hashes its line and its run so that a change is noticed."""
+        digest = hashlib.sha256(self._run_digest + line.content).hexdigest()
         return f"batch_req_{line.number}_{digest[:12]}"
 
     def _lock(self) -> None:
@@ -119,7 +120,7 @@ class OutputFile:
             self._refuse("another run has just replaced it")
 
     def _check_untouched(self) -> None:
-        """Otherwise records would be counted that the file at the path does not hold."""
+        """Refuses a file that has been moved or edited: it may lack records that were counted."""
         if not self._is_at_path() or self._file.seek(0, os.SEEK_END) != self._end:
             self._refuse("it was moved, deleted or edited during the run; run the command again")
 
@@ -169,7 +170,7 @@ class OutputFile:
 
 
 def _is_cut_record(text: bytes) -> bool:
-    """Whether it begins as a record does, and stops before any JSON value is complete."""
+    """Says whether a line begins as a record does, and stops before its JSON is complete."""
     if text.endswith(b"\n") or not _RECORD_START.startswith(text[: len(_RECORD_START)]):
         return False
     try:

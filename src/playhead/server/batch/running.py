@@ -8,7 +8,7 @@ from typing import Any
 
 from playhead.errors import PlayheadError
 from playhead.progress import Advance
-from playhead.server.apis.reply import start_reply
+from playhead.server.apis.openai_base import start_reply
 from playhead.server.batch.lines import Line, parse_line, read_request
 from playhead.server.batch.output import OutputFile
 from playhead.server.http.errors import as_api_error
@@ -19,6 +19,7 @@ from playhead.server.service import Service
 async def run_lines(
     service: Service, output: OutputFile, defaults: Mapping[str, Any], advance: Advance
 ) -> None:
+    """Answers every line that has no record yet, and adds its record to `output`."""
     lines = output.lines_left()
 
     async def work() -> None:
@@ -54,7 +55,7 @@ async def _record(service: Service, line: Line, defaults: Mapping[str, Any]) -> 
 
 
 def _line_seed(run_seed: int | None, line: Line) -> int | None:
-    """Goes by the line's number, since the order in which lines start differs between runs."""
+    """Derives a line's seed from its number, since lines start in another order in each run."""
     return None if run_seed is None else Random(f"{run_seed}/{line.number}").getrandbits(63)
 
 

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 class WorkerConfig:
     """A front end's settings. They come on its standard input, since they hold the API keys."""
 
-    recipe: ServerConfig
+    server: ServerConfig
     access: Access
     tls: Tls | None
     log_level: str
@@ -67,7 +67,7 @@ class Worker:
         self._dispatcher = Dispatcher(self._core)
         await self.update_adapters(adapters)
         engine = Frontend(self._core, self._dispatcher)
-        self._service = config.recipe.service(engine, config.access)
+        self._service = config.server.service(engine, config.access)
         app = create_app(self._service, self._traffic, abort=self._core.abort)
         self._server = SharingServer(app, config.tls, self._share)
         gc.freeze()  # Or each full collection would pause the streams to walk all of this.
@@ -118,7 +118,7 @@ def main() -> NoReturn:
         os._exit(1)
     threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     start_logging(config.log_level, config.http_log_level)
-    texts = Unpacker(text, config.recipe.settings)
+    texts = Unpacker(text, config.server.settings)
 
     async def run() -> NoReturn:
         channel = Channel(socket.socket(fileno=connection_fd))

@@ -1,4 +1,4 @@
-"""Who may call what."""
+"""Access control: API keys, the admin routes, allowed hosts and origins, and adapter paths."""
 
 import hmac
 import os
@@ -25,7 +25,7 @@ _PROXY_HEADERS = (
 
 
 class Caller(NamedTuple):
-    """What a request's key entitles it to. Nothing in it is derived from the key's text."""
+    """The rights that a request's key gives it. Nothing here is derived from the key's text."""
 
     tenant: str = ""  # Requests share cached prefixes only if this is equal.
     sees_names: bool = True  # Of the model and the adapters.
@@ -33,6 +33,8 @@ class Caller(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
+    """The server's access policy, as its flags and environment set it."""
+
     api_keys: Sequence[str] = ()
     admin_key: str | None = None
     share_cache: bool = False
@@ -48,7 +50,7 @@ class Access:
 
     @property
     def admin_rule(self) -> str:
-        """For the summary at start."""
+        """Says who may call the admin routes, for the summary at start and for errors."""
         if self.admin_key:
             return "the adapter, cache and abort routes need --admin-api-key"
         if self.api_keys or not self.on_loopback:
@@ -56,7 +58,7 @@ class Access:
         return "the adapter, cache and abort routes are open to programs on this machine"
 
     def admit(self, path: str, headers: Headers) -> Caller:
-        """Checks what every route needs, and says who is calling."""
+        """Checks the `Host` header and the API key, and returns the caller."""
         # A page that has pointed its own name at this server passes for local, but has no key.
         if self.allowed_hosts or not self.api_keys:
             for host in headers.getlist("host"):
@@ -67,17 +69,20 @@ class Access:
             raise _wrong_key("the server's key")
         if path == SCHEMA_PATH and not self.shows_schema:
             raise ApiError(404, "Not Found")
-        return Caller("" if held is None or self.share_cache else f"key {held}", is_known)
+        tenant = "" if held is None or self.share_cache else f"key {held}"
+        return Caller(tenant, sees_names=is_known)
 
     def _check_host(self, header: str) -> None:
         name = host_name(header)
         # Only a name can be pointed here by a stranger, so any address that reaches us is ours.
-        if (address := as_address(name)) and (address.is_unspecified or not self.on_loopback):
+        address = as_address(name)
+        if address and (address.is_unspecified or not self.on_loopback):
             return
         if not (is_loopback(name) or matches(name, [*self.own_names, *self.allowed_hosts])):
             raise ApiError(403, f"the host {header[:100]!r} is not among --allowed-hosts")
 
     def check_admin(self, scope: Scope) -> None:
+        """Raises `ApiError` unless the request may call an admin route."""
         headers = Headers(scope=scope)
         # The server has no pages, so whatever a page sends comes from another origin.
         if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
@@ -89,19 +94,17 @@ class Access:
             raise ApiError(403, self.admin_rule)
         elif not is_loopback(host_name(headers.get("host", ""))):
             raise ApiError(403, "without --admin-api-key, call this route as localhost")
-        # With its default settings, nginx adds no header, and shows only by speaking HTTP/1.0.
-        elif scope.get("http_version") == "1.0" or any(
-            name.startswith(_PROXY_HEADERS) for name in headers
-        ):
+        elif _came_through_proxy(scope, headers):
             raise ApiError(403, "through a proxy or by HTTP/1.0, this route needs --admin-api-key")
 
     def check_form(self, headers: Headers) -> None:
-        """A browser sends a form to any origin without asking first."""
-        if "origin" in headers and not {"*", headers["origin"]} & {*self.origins}:
+        """Refuses a form from a page whose origin is not allowed: forms need no CORS preflight."""
+        origin = headers.get("origin")
+        if origin is not None and origin not in self.origins and "*" not in self.origins:
             raise ApiError(403, "this page's origin is not among --allowed-origins")
 
     def adapter_path(self, path: str) -> str:
-        """A path that came over HTTP, as the engine may open it."""
+        """Confines a path that came over HTTP to `--lora-root`, and returns the path to open."""
         if not self.lora_root:
             if self.on_loopback:
                 return path
@@ -118,16 +121,23 @@ class Access:
         raise ApiError(403, "lora_path: leads out of --lora-root", "lora_path")
 
 
+def _came_through_proxy(scope: Scope, headers: Headers) -> bool:
+    # With its default settings, nginx adds no header, and shows only by speaking HTTP/1.0.
+    if scope.get("http_version") == "1.0":
+        return True
+    return any(name.startswith(_PROXY_HEADERS) for name in headers)
+
+
 def _files(folder: Path) -> list[Path]:
-    """Where its entries lead, and those of the one subfolder that is read."""
+    """Resolves a folder's entries, and those of the one subfolder that is read."""
     templates = folder / "additional_chat_templates"
     return [each.resolve() for each in (*folder.iterdir(), *templates.glob("*"))]
 
 
 def _key_held(headers: Headers, keys: Sequence[str | None]) -> int | None:
-    """The index of the key that the request holds.
+    """Returns the index of the key that the request holds, or None.
 
-    Digests are compared, each of them, so the time tells nothing of a key or of its length.
+    Every key is compared, by digest, so the time tells nothing of a key or of its length.
     """
     scheme, _, given = headers.get("authorization", "").partition(" ")
     sent = hmac.digest(b"", given.strip().encode("latin-1"), "sha256")

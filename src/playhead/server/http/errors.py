@@ -1,4 +1,4 @@
-"""Every failure in OpenAI's shape, with the field at fault as `param`."""
+"""Turns every failure into an error in OpenAI's shape, with the field at fault as `param`."""
 
 import json
 import re
@@ -37,6 +37,8 @@ _UNION_MEMBER = re.compile(r"^[A-Z]|\[")
 
 
 class ApiError(PlayheadError):
+    """A failure with its HTTP status, its headers and its JSON body."""
+
     def __init__(
         self,
         status: int,
@@ -58,6 +60,7 @@ class ApiError(PlayheadError):
 
 
 def as_api_error(error: Exception) -> ApiError:
+    """Chooses an exception's status and code. An unexpected one gets 500, with no details."""
     match error:
         case ApiError():
             return error
@@ -87,6 +90,8 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 def handle_errors(app: FastAPI) -> None:
+    """Makes an app answer Playhead's and FastAPI's exceptions in OpenAI's shape."""
+
     async def respond(request: Request, error: Exception) -> Response:
         return as_api_error(error).response()
 
@@ -95,7 +100,7 @@ def handle_errors(app: FastAPI) -> None:
 
 
 def invalid_body(first: Mapping[str, Any]) -> ApiError:
-    """From the first of pydantic's errors, which also names the member of a union that it tried."""
+    """Makes a 400 of pydantic's first error, less the union members that its path names."""
     path = [part for part in first["loc"] if not _UNION_MEMBER.search(str(part))]
     if first["type"] == "json_invalid":
         return ApiError(400, f"the body is not valid JSON: {first['ctx']['error']}")

@@ -1,4 +1,4 @@
-"""What every request goes through: an id, the checks that need no parsing, and the log."""
+"""The middleware that gives each request an id, checks it before any parsing, and logs it."""
 
 import logging
 import re
@@ -22,7 +22,7 @@ _IGNORING_BODIES = (*PROBES, "/flush_cache", "/reset_prefix_cache")
 
 @dataclass
 class Call:
-    """One request, as its route and the log know it. Nothing in it comes from a prompt."""
+    """A request's id, caller and outcome, for its route and the log. It holds no prompt text."""
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     status: int = 499  # As proxies write it for a client that has left.
@@ -33,6 +33,8 @@ class Call:
 
 @dataclass
 class Traffic:
+    """Counts the requests in progress, so that a shutdown can wait for them."""
+
     active: int = 0  # Requests with a body that have not ended.
     draining: bool = False
 
@@ -43,7 +45,10 @@ class Traffic:
 
 
 class Guard:
-    """Plain ASGI: a middleware that wraps responses would hide a client's hanging up."""
+    """Checks a request's key, size and content type, and passes it on with its body read.
+
+    This is plain ASGI, since a middleware that wraps responses would hide a client's hanging up.
+    """
 
     def __init__(self, app: ASGIApp, access: Access, traffic: Traffic) -> None:
         self._app = app
@@ -56,7 +61,8 @@ class Guard:
         headers, started = Headers(scope=scope), time.monotonic()
         given = headers.get("x-request-id", "")
         call = scope["call"] = Call(given) if REQUEST_ID.fullmatch(given) else Call()
-        works, begun = scope["method"] in ("POST", "PUT"), False
+        is_work = scope["method"] in ("POST", "PUT")
+        begun = False
 
         async def send_with_id(message: Message) -> None:
             nonlocal begun
@@ -65,14 +71,14 @@ class Guard:
                 message["headers"] = [*message["headers"], (b"x-request-id", call.id.encode())]
             await send(message)
 
-        self._traffic.active += works
+        self._traffic.active += is_work
         try:
-            # A replica is told who is calling by its front, which keeps the keys.
+            # A replica is told who is calling by the ingress, which keeps the keys.
             caller = scope.get("caller") or self._access.admit(scope["path"], headers)
             call.tenant, call.sees_names = caller
-            self._check(scope["path"], headers, works)
+            self._check(scope["path"], headers, is_work)
             if (body := await _read_body(receive)) is not None:
-                if body and works:
+                if body and is_work:
                     _check_type(scope["path"], headers)
                 if not is_form(headers):
                     check_structure(body)
@@ -83,18 +89,18 @@ class Guard:
             if not begun:
                 await as_api_error(error).response()(scope, receive, send_with_id)
         finally:
-            self._traffic.active -= works
-            _log(scope, call, works, time.monotonic() - started)
+            self._traffic.active -= is_work
+            _log(scope, call, is_work, time.monotonic() - started)
 
-    def _check(self, path: str, headers: Headers, works: bool) -> None:
-        if self._traffic.draining and (path in PROBES or (works and "abort" not in path)):
+    def _check(self, path: str, headers: Headers, is_work: bool) -> None:
+        if self._traffic.draining and (path in PROBES or (is_work and "abort" not in path)):
             going = {"Retry-After": "1", "Connection": "close"}
             raise ApiError(503, "the server is shutting down", headers=going)
         check_length(int(headers.get("content-length", 0)))
 
 
 def is_form(headers: Headers) -> bool:
-    """Whether the body is a form, which is not checked as JSON and must not be parsed as that."""
+    """Says whether the body is a form, which skips the JSON checks and must not be read as JSON."""
     return _media_type(headers) == "multipart/form-data"
 
 
@@ -103,7 +109,7 @@ def _media_type(headers: Headers) -> str:
 
 
 def _check_type(path: str, headers: Headers) -> None:
-    """Any page may send text or a body with no type, which some releases of FastAPI parse."""
+    """Refuses text and untyped bodies: any web page may send them, and FastAPI may parse them."""
     if path.startswith("/v1/audio/"):
         if not is_form(headers):
             raise ApiError(400, "file: must be a file, sent as multipart/form-data", "file")
@@ -125,6 +131,7 @@ async def _read_body(receive: Receive) -> bytes | None:
 
 
 def _rewound(body: bytes, receive: Receive) -> Receive:
+    """Returns a `receive` that gives the body once more, and then the client's next messages."""
     unread = [{"type": "http.request", "body": body}]
 
     async def rewound() -> Message:
@@ -133,8 +140,8 @@ def _rewound(body: bytes, receive: Receive) -> Receive:
     return rewound
 
 
-def _log(scope: Scope, call: Call, works: bool, seconds: float) -> None:
-    level = logging.INFO if works or call.status >= 400 else logging.DEBUG
+def _log(scope: Scope, call: Call, is_work: bool, seconds: float) -> None:
+    level = logging.INFO if is_work or call.status >= 400 else logging.DEBUG
     log.log(
         logging.WARNING if call.status == 500 else level,
         "%s %s %s %d %.3f s%s",

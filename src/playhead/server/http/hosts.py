@@ -10,7 +10,7 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 def host_name(header: str) -> str:
-    """The name or address in a Host header, without its port. Empty if it is malformed."""
+    """Returns a Host header's name or address without its port, or nothing if it is malformed."""
     found = _HOST.fullmatch(header.lower())
     return (found[1] or found[2]) if found else ""
 
@@ -29,15 +29,17 @@ def is_loopback(host: str) -> bool:
 
 
 def host_pattern(text: str) -> str:
-    """A name, `.domain` for a domain and all below it, or `*`. Empty if it is none of them."""
+    """Normalises a name, `.domain` or `*`. Returns an empty string for anything else."""
     if text == "*" or as_address(text):
         return text.lower()
     domain = re.sub(r"^\*?\.", "", text)
     name = host_name(domain)
-    return name if domain == text else name and f".{name}"
+    is_domain = domain != text
+    return f".{name}" if name and is_domain else name
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Says whether a pattern covers the name. `.domain` covers a domain and all below it."""
     return any(
         pattern in ("*", name) or (pattern.startswith(".") and f".{name}".endswith(pattern))
         for pattern in patterns
@@ -45,7 +47,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def web_origin(url: str) -> str:
-    """The Origin header that a browser sends for a page at `url`. Raises ValueError."""
+    """Returns the Origin header that a browser sends for a page at `url`. Raises ValueError."""
     parts = urlsplit(url)
     if not (parts.scheme and parts.hostname) or "*" in parts.hostname:
         raise ValueError("give a scheme and one host, such as http://localhost:3000")

@@ -20,7 +20,10 @@ def check_length(length: int) -> None:
 
 
 def check_structure(body: bytes) -> None:
-    """Parsing holds the GIL, for a time that grows with the number of objects and lists."""
+    """Refuses JSON that is nested too deep or has too many objects and lists.
+
+    Parsing holds the GIL, for a time that grows with their number.
+    """
     if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
         return
     plain = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)

@@ -1,4 +1,4 @@
-"""The log of a server's process."""
+"""Sets up logging in a server's process."""
 
 import logging
 

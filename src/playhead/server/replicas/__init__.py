@@ -1,1 +1,1 @@
-"""Copies of the server on Ray Serve, behind one address."""
+"""Data parallelism: copies of the server on Ray Serve, behind one ingress."""

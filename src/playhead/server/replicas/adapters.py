@@ -18,11 +18,11 @@ from playhead.server.replicas.messages import Entry
 class SharedAdapters:
     """The adapters of all the replicas. A change reaches every one, or is undone."""
 
-    def __init__(self, handle: Any, board: Any) -> None:
+    def __init__(self, handle: Any, directory: Any) -> None:
         self.adapters: dict[str, AdapterInfo] = {}
         self.version = 0  # The latest that has reached them all.
         self._handle = handle
-        self._board = board
+        self._directory = directory
         self._written = 0
         self._entries: dict[str, Entry] = {}
         self._changing = asyncio.Lock()
@@ -71,12 +71,16 @@ class SharedAdapters:
         return info
 
     async def _publish(self, name: str, entry: Entry | None) -> str:
-        """A replica that is down reads the board when it is back."""
+        """Writes a change to the directory, has every replica apply it, and returns the digest.
+
+        A replica that is down reads the directory when it is back.
+        """
         self._written += 1
-        await self._board.write.remote(self._written, name, entry)
+        await self._directory.write.remote(self._written, name, entry)
         outcomes = await ask_all(self._handle, "sync", self._written, name)
-        if failure := next((each for each in outcomes if isinstance(each, PlayheadError)), None):
-            raise failure
+        for outcome in outcomes:
+            if isinstance(outcome, PlayheadError):
+                raise outcome
         if entry and not outcomes:
             raise EngineError("no replica is running; retry shortly")
         self.version = self._written

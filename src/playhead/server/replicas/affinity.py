@@ -1,4 +1,4 @@
-"""Which replica should take a request. It knows nothing of Ray, or of tokens."""
+"""Prefix-aware routing: picks a request's replica. It knows nothing of Ray, or of tokens."""
 
 import json
 import re
@@ -17,7 +17,7 @@ _SLACK = 12  # A replica is overloaded with this many requests more than twice t
 
 
 def prefix_keys(body: bytes, base_names: Sequence[str], tenant: str = "") -> list[int]:
-    """One for the adapter, if there is any, and then one for each longer prefix of the prompt.
+    """Returns a request's routing keys: its adapter's, then one for each longer prompt prefix.
 
     Tenants share no prefix, or where a guess was sent would tell whether it was right.
     """
@@ -28,7 +28,7 @@ def prefix_keys(body: bytes, base_names: Sequence[str], tenant: str = "") -> lis
 
 
 def form_keys(body: bytes, base_names: Sequence[str]) -> list[int]:
-    """The adapter's alone."""
+    """Returns a form's routing keys, which are only its adapter's."""
     found = _MODEL_FIELD.search(body)
     return _keys({"model": found[1].decode(errors="replace")}, base_names) if found else []
 
@@ -42,16 +42,19 @@ def _keys(fields: Mapping[str, object], base_names: Sequence[str], tenant: str =
     parts = (fields.get(name) for name in ("tools", "messages", "prompt", "text", "input_ids"))
     text = json.dumps([part for part in parts if part])
     for end in range(_BLOCK, min(len(text), _BLOCK * _MOST_BLOCKS) + 1, _BLOCK):
-        keys.append(key := hash((key, text[end - _BLOCK : end])))
+        key = hash((key, text[end - _BLOCK : end]))
+        keys.append(key)
     return keys
 
 
 class Affinity(Generic[Replica]):
+    """Remembers which replica has had which routing keys."""
+
     def __init__(self) -> None:
         self._seen: LRUCache[tuple[Replica, int], None] = LRUCache(_KEPT_KEYS)
 
     def choose(self, keys: Sequence[int], loads: Mapping[Replica, int]) -> Replica:
-        """The one that has had the longest prefix, and among equals the idlest, or the first."""
+        """Picks the replica that has had the longest prefix; among equals the idlest, or first."""
         most = 2 * min(loads.values()) + _SLACK
 
         def merit(replica: Replica) -> tuple[int, int]:

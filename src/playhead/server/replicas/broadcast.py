@@ -8,7 +8,7 @@ from playhead.errors import EngineError
 
 
 async def ask_all(handle: Any, method: str, *arguments: object, seconds: float = 600) -> list[Any]:
-    """For each replica that has not died, its answer or else an `EngineError`."""
+    """Returns an answer, or else an `EngineError`, for each replica that has not died."""
     try:
         asked = handle.broadcast(method, *arguments)
         answers = await asked.results_async(timeout_s=seconds, return_exceptions=True)

@@ -22,8 +22,10 @@ _CHECK_SECONDS = 2
 
 
 class Deployment:
+    """The running replicas, as one Ray Serve application, with their `AdapterDirectory`."""
+
     def __init__(
-        self, recipe: ServerConfig, home: str | None, resources: dict[str, int], in_turn: bool
+        self, config: ServerConfig, home: str | None, resources: dict[str, int], round_robin: bool
     ) -> None:
         """`resources` are those of one replica, as Ray's options for an actor."""
         self._name = f"playhead-{uuid.uuid4().hex[:8]}"
@@ -32,11 +34,11 @@ class Deployment:
         serve.start(proxy_location="Disabled", logging_config=quiet)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options = {"num_cpus": 0, "max_concurrency": _ANY_NUMBER, "scheduling_strategy": here}
-        board = ray.remote(AdapterDirectory).options(**options).remote()
-        self.has_failed: Callable[[], bool] = board.outlive.remote().future().done
+        directory = ray.remote(AdapterDirectory).options(**options).remote()
+        self.has_failed: Callable[[], bool] = directory.outlive.remote().future().done
         deployment = serve.deployment(
             Replica,
-            num_replicas=recipe.replicas,
+            num_replicas=config.replicas,
             ray_actor_options=resources,
             max_ongoing_requests=_ANY_NUMBER,
             max_constructor_retry_count=1,
@@ -45,20 +47,20 @@ class Deployment:
             graceful_shutdown_timeout_s=_CHECK_SECONDS,
             logging_config=quiet,
             request_router_config=RequestRouterConfig(
-                request_router_class=Router, request_router_kwargs={"in_turn": in_turn}
+                request_router_class=Router, request_router_kwargs={"round_robin": round_robin}
             ),
         )
         try:
             self.handle: Any = serve.run(
-                deployment.bind(recipe, board, home), name=self._name, route_prefix=None
+                deployment.bind(config, directory, home), name=self._name, route_prefix=None
             )
         except BaseException as error:
             self.close()
             if not isinstance(error, RuntimeError):
                 raise
-            cause = ray.get(board.failure.remote()) or str(error).strip().splitlines()[-1]
+            cause = ray.get(directory.failure.remote()) or str(error).strip().splitlines()[-1]
             raise SettingsError(f"a replica cannot start: {cause}") from error
-        self.adapters = SharedAdapters(self.handle, board)
+        self.adapters = SharedAdapters(self.handle, directory)
 
     def summary(self) -> dict[str, str]:
         return dict(self.handle.broadcast("summary").results()[0])

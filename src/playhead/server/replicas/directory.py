@@ -1,4 +1,4 @@
-"""What the front and the replicas share. It is an actor that dies with the front."""
+"""The list of adapters that the ingress writes and the replicas read."""
 
 import asyncio
 
@@ -6,6 +6,8 @@ from playhead.server.replicas.messages import Entry
 
 
 class AdapterDirectory:
+    """A Ray actor that keeps each adapter's last change. It dies with the ingress."""
+
     def __init__(self) -> None:
         self._version = 0
         # Each name's last change, with its version, oldest first. None is an unload.
@@ -18,7 +20,7 @@ class AdapterDirectory:
         self._changes[name] = (version, entry)
 
     async def changes(self, since: int) -> tuple[int, dict[str, Entry | None]]:
-        """The latest version, and what a replica at version `since` has yet to do."""
+        """Returns the latest version, and the changes that a replica at `since` has yet to make."""
         newer = []
         for name, (version, entry) in reversed(self._changes.items()):
             if version <= since:
@@ -30,9 +32,9 @@ class AdapterDirectory:
         self._failure = failure
 
     async def failure(self) -> str:
-        """Why a replica could not start."""
+        """Returns why a replica could not start, if one has said."""
         return self._failure
 
     async def outlive(self) -> None:
-        """Never returns, so its caller gets an error as soon as the board has died."""
+        """Never returns, so its caller gets an error as soon as this actor has died."""
         await asyncio.Future()

@@ -1,4 +1,4 @@
-"""The one address. It checks each request as a single server would, and passes it on."""
+"""The server in front of the replicas: it checks each request, and passes it on."""
 
 import asyncio
 import json
@@ -15,9 +15,9 @@ from playhead.server.apis.adapters import AdapterHost, adapter_routes
 from playhead.server.apis.control import CONTROL_PATHS
 from playhead.server.app import assemble
 from playhead.server.http.access import PROBES, Access, Caller
+from playhead.server.http.encoding import encode, json_response
 from playhead.server.http.errors import ApiError
 from playhead.server.http.guard import Traffic, is_form
-from playhead.server.http.hangups import encode, json_response
 from playhead.server.replicas.adapters import SharedAdapters
 from playhead.server.replicas.affinity import form_keys, prefix_keys
 from playhead.server.replicas.broadcast import ask_all
@@ -31,6 +31,8 @@ _SMALL_BODY = 1 << 16
 
 
 class Ingress:
+    """The routes of a server with replicas. Most go to one replica, and a few to all."""
+
     def __init__(
         self, handle: Any, adapters: SharedAdapters, names: Sequence[str], access: Access
     ) -> None:
@@ -74,11 +76,11 @@ class Ingress:
         if status == 200 and b'"aborted":' in body:
             total = sum(json.loads(each.body)["aborted"] for each in answers)
             body = encode({**json.loads(body), "aborted": total})
-        return Response(
-            body, status, media_type="application/json" if body[:1] == b"{" else "text/plain"
-        )
+        media_type = "application/json" if body.startswith(b"{") else "text/plain"
+        return Response(body, status, media_type=media_type)
 
     async def _answers(self, http: Request, from_all: bool = False) -> list[Answer]:
+        """Sends a request to every replica. With `from_all`, one that is silent gives 503."""
         request = await self._read(http)
         # Only with this does a replica open its admin routes, so none can be reached by `_forward`.
         request = replace(request, headers=[*request.headers, (b"host", b"localhost")])
@@ -101,7 +103,7 @@ class Ingress:
         return Relay(self._pieces(await self._read(http, keys)))
 
     async def _read(self, http: Request, keys: Sequence[int] = ()) -> Forwarded:
-        """The request, with what its API key entitles it to in place of the key."""
+        """Packs a request for a replica, with its caller's rights in place of the API key."""
         call = http.scope["call"]
         headers = [pair for pair in http.headers.raw if pair[0] == b"content-type"]
         headers += [(b"x-request-id", call.id.encode())]
@@ -110,12 +112,12 @@ class Ingress:
         return Forwarded(http.method, http.scope["path"], headers, body, caller, version, keys)
 
     async def _pieces(self, request: Forwarded) -> AsyncGenerator[Head | bytes, None]:
-        """A request that no replica has taken yet is not lost with one."""
+        """Yields a replica's reply. A request that a dying replica has not taken is sent again."""
         deadline, taken = time.monotonic() + _WAIT_SECONDS, False
-        while not taken and (left := deadline - time.monotonic()) > 0:
+        while not taken and time.monotonic() < deadline:
             response = self._streaming.remote(request)
             try:
-                await asyncio.wait_for(anext(response), left)
+                await asyncio.wait_for(anext(response), deadline - time.monotonic())
                 taken = True
                 async for piece in response:
                     yield piece

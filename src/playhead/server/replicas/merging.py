@@ -1,4 +1,4 @@
-"""One answer from those of all the replicas."""
+"""Merges the replicas' metrics and loads into one reply."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from playhead.server.replicas.messages import Answer
 
 
 def merge_metrics(answers: Sequence[Answer]) -> bytes:
-    """Each sample gets the label `replica`."""
+    """Joins the replicas' Prometheus metrics, and gives each sample the label `replica`."""
     merged: dict[str, Metric] = {}
     for answer in answers:
         for family in text_string_to_metric_families(answer.body.decode()):
@@ -26,11 +26,15 @@ def merge_metrics(answers: Sequence[Answer]) -> bytes:
 
 
 def merge_loads(answers: Sequence[Answer]) -> object:
-    """In whichever of the three forms they have."""
-    bodies, loads = [json.loads(answer.body) for answer in answers], []
-    if bodies and "server_load" in bodies[0]:
+    """Joins the replicas' replies to `/load`, `/get_load` or `/v1/loads`, in that route's form."""
+    if not answers:
+        return []
+    bodies = [json.loads(answer.body) for answer in answers]
+    first = bodies[0]
+    if "server_load" in first:
         return {"server_load": sum(body["server_load"] for body in bodies)}
+    loads = []
     for answer, body in zip(answers, bodies, strict=True):
         [load] = body if isinstance(body, list) else body["loads"]
         loads.append(load | {"dp_rank": answer.replica, "pid": answer.pid})
-    return bodies[0] | {"loads": loads} if bodies and isinstance(bodies[0], dict) else loads
+    return loads if isinstance(first, list) else first | {"loads": loads}

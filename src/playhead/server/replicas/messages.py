@@ -1,4 +1,4 @@
-"""What passes between the front and the replicas."""
+"""The messages between the ingress and the replicas."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from playhead.server.http.access import Caller
 
 @dataclass(frozen=True, eq=False)
 class Forwarded:
-    """An HTTP request that has passed the front's checks."""
+    """An HTTP request that has passed the ingress's checks."""
 
     method: str
     path: str
@@ -21,12 +21,14 @@ class Forwarded:
 
 
 class Head(NamedTuple):
+    """A reply's status and headers."""
+
     status: int
     headers: Sequence[tuple[bytes, bytes]]
 
 
 class Answer(NamedTuple):
-    """One replica's, to a request that went to all."""
+    """One replica's whole reply to a request that went to all of them."""
 
     replica: int
     pid: int
@@ -35,7 +37,7 @@ class Answer(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """An adapter as it was when it was loaded, whatever has become of its folder."""
+    """A copy of an adapter as it was loaded, whatever has since become of its folder."""
 
     version: int
     path: str

@@ -6,15 +6,16 @@ from contextlib import aclosing
 
 from starlette.types import Receive, Scope, Send
 
+from playhead.server.http.delivery import TOO_SLOW, CancellableResponse
+from playhead.server.http.encoding import DONE, encode, event
 from playhead.server.http.errors import ApiError
-from playhead.server.http.hangups import DONE, TOO_SLOW, Watched, encode, event
 from playhead.server.replicas.messages import Head
 
 MAX_UNREAD_BYTES = 16 << 20
 
 
-class Relay(Watched):
-    """Reads the reply as fast as it comes, since Ray would hold it without a limit."""
+class Relay(CancellableResponse):
+    """A response that buffers a replica's reply, up to a limit. Ray's own buffer has none."""
 
     def __init__(self, pieces: AsyncGenerator[Head | bytes, None]) -> None:
         super().__init__()
@@ -44,8 +45,11 @@ class Relay(Watched):
         self._reading.cancel()
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not isinstance(head := await self._unread.get(), Head):
-            raise head if isinstance(head, ApiError) else ApiError(502, "the replica gave no reply")
+        head = await self._unread.get()
+        if isinstance(head, ApiError):
+            raise head
+        if not isinstance(head, Head):
+            raise ApiError(502, "the replica gave no reply")
         headers = dict(head.headers)
         scope["call"].id = headers.pop(b"x-request-id").decode()
         await send(

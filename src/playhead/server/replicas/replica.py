@@ -25,33 +25,35 @@ from playhead.server.replicas.ray_internals import keep_replica_on_loopback
 
 
 class Replica:
-    async def __init__(self, recipe: ServerConfig, board: Any, home: str | None) -> None:  # type: ignore[misc]
-        """Ray awaits this, and sends no request before it has ended."""
+    """The class that Ray Serve deploys. Ray calls its public methods."""
+
+    async def __init__(self, config: ServerConfig, directory: Any, home: str | None) -> None:  # type: ignore[misc]
+        """Loads the model. Ray awaits this, and sends no request before it has ended."""
         if home:  # The cluster is a private one.
             os.environ["HOME"] = home
             keep_replica_on_loopback()
-        self._board = board
-        self._watching = asyncio.ensure_future(self._end_with_front())
+        self._directory = directory
+        self._watching = asyncio.ensure_future(self._end_with_ingress())
         self._version = -1
         self._unmet: dict[str, Entry | None] = {}  # Changes that failed, to be tried again.
         self._failures: dict[str, PlayheadError] = {}
         self._syncing = asyncio.Lock()
         try:
-            self._engine = await asyncio.to_thread(AsyncEngine, recipe.model, recipe.settings)
+            self._engine = await asyncio.to_thread(AsyncEngine, config.model, config.settings)
         except PlayheadError as error:
-            await board.note_failure.remote(str(error))
+            await directory.note_failure.remote(str(error))
             raise
         self._engine.prepare_grammars()
-        self._app = create_app(recipe.service(self._engine, Access()), Traffic())
+        self._app = create_app(config.service(self._engine, Access()), Traffic())
         await self._catch_up(0)
         for failure in self._failures.values():
             raise failure
         gc.freeze()
 
-    async def _end_with_front(self) -> None:
-        """Or after a kill, a cluster would keep the replicas and their devices for ever."""
+    async def _end_with_ingress(self) -> None:
+        """Deletes the replicas if the ingress is killed, or they would hold their devices."""
         with suppress(RayActorError):
-            await self._board.outlive.remote()
+            await self._directory.outlive.remote()
         await asyncio.to_thread(serve.delete, serve.get_replica_context().app_name)
 
     async def check_health(self) -> None:
@@ -68,11 +70,11 @@ class Replica:
         return self._failures.get(name) or (info.digest if info else "")
 
     async def _catch_up(self, version: int) -> None:
-        """Makes its adapters those on the board, if they are older than `version`."""
+        """Applies the directory's changes, if this replica's adapters are older than `version`."""
         async with self._syncing:
             if self._version >= version:
                 return
-            latest, changes = await self._board.changes.remote(self._version)
+            latest, changes = await self._directory.changes.remote(self._version)
             wanted, self._failures = self._unmet | changes, {}
             for name, entry in wanted.items():
                 if entry is None and self._engine.has_adapter(name):
@@ -90,13 +92,17 @@ class Replica:
             self._version = latest
 
     async def answer(self, request: Forwarded) -> Answer:
+        """Returns the whole reply to a request that went to every replica."""
         _, head, *pieces = [piece async for piece in self.stream(request)]
         assert isinstance(head, Head)
         body = b"".join(piece for piece in pieces if isinstance(piece, bytes))
         return Answer(serve.get_replica_context().rank.rank, os.getpid(), head.status, body)
 
     async def stream(self, request: Forwarded) -> AsyncIterator[Head | bytes | None]:
-        """None says that it has the request. Chunks that are ready together go as one."""
+        """Yields None to say that it has the request, then the reply's head and its body.
+
+        Chunks that are ready together go as one.
+        """
         if self._engine.has_stopped():
             os._exit(1)  # Ray would send it requests until it had failed three health checks.
         yield None
@@ -120,8 +126,10 @@ class Replica:
         running.add_done_callback(lambda task: sent.put_nowait(None))
         try:
             while True:
-                messages = [await sent.get(), *(sent.get_nowait() for _ in range(sent.qsize()))]
-                for piece in _pieces([*filter(None, messages)]):
+                messages = [await sent.get()]
+                while not sent.empty():
+                    messages.append(sent.get_nowait())
+                for piece in _pieces([message for message in messages if message]):
                     yield piece
                 if messages[-1] is None:
                     return
@@ -131,7 +139,8 @@ class Replica:
     def _load(self, name: str, entry: Entry, files: dict[str, bytes]) -> None:
         with tempfile.TemporaryDirectory() as root:
             for file, content in files.items():
-                (path := Path(root, file)).parent.mkdir(exist_ok=True)
+                path = Path(root, file)
+                path.parent.mkdir(exist_ok=True)
                 path.write_bytes(content)
             folder = Folder(entry.path, Path(root))
             self._engine.adapter_table.load(name, folder, entry.pinned, replace=True)

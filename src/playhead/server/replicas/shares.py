@@ -1,4 +1,4 @@
-"""What each replica gets of the machine."""
+"""Divides a machine's cores and memory between the replicas."""
 
 from dataclasses import replace
 
@@ -9,21 +9,21 @@ from playhead.runtime.plan.host import read_host
 from playhead.server.config import ServerConfig
 
 
-def share_out(recipe: ServerConfig, is_local: bool) -> tuple[ServerConfig, dict[str, int]]:
-    """Returns one replica's recipe, and its resources as Ray's options for an actor."""
-    settings = recipe.settings
+def share_out(config: ServerConfig, is_local: bool) -> tuple[ServerConfig, dict[str, int]]:
+    """Returns one replica's config, and its resources as Ray's options for an actor."""
+    settings = config.settings
     if settings.nnodes > 1:
         raise SettingsError("--dp-size takes no --nnodes: each replica's ranks are on one machine")
     on_gpus = choose_platform(settings.device, settings.backend).has_own_memory
     if is_local:
         # Mistakes and downloads come once, and before Ray starts.
-        describe_model(recipe.model, settings).open_weights(show_progress=True)
-        host, processes = read_host(), recipe.replicas * settings.tp_size
+        describe_model(config.model, settings).open_weights(show_progress=True)
+        host, processes = read_host(), config.replicas * settings.tp_size
         settings = replace(settings, threads=settings.threads or max(1, host.cores // processes))
         if not (on_gpus or settings.device_memory):
             settings = replace(settings, device_memory=host.free_memory // processes)
-    cpus = (settings.threads or 1) * settings.tp_size
-    return replace(recipe, settings=settings), {
-        "num_cpus": cpus,
-        "num_gpus": settings.tp_size * on_gpus,
+    resources = {
+        "num_cpus": (settings.threads or 1) * settings.tp_size,
+        "num_gpus": settings.tp_size if on_gpus else 0,
     }
+    return replace(config, settings=settings), resources

@@ -1,29 +1,23 @@
-"""The request fields that the routes which generate have in common."""
+"""The sampling fields and cache salts that every route which generates has."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated
 
 from pydantic import Field
 
 from playhead.errors import RequestError, UnsupportedFieldError
-from playhead.frontend.job import Job
-from playhead.frontend.outputs import Output
 from playhead.frontend.params import MAX_SALT_LENGTH, SamplingParams
-from playhead.frontend.prompts import Prompt
 from playhead.server.apis.constraints import Constrained
-from playhead.server.apis.fields import Ids, RequestId, Texts, Wire, described
-from playhead.server.http.hangups import Json
-
-# Writes an output as an element of `choices`; in a stream, as one for each of some chunks.
-WriteChoice = Callable[[Output], Iterable[Json]]
+from playhead.server.apis.fields import Ids, Texts, Wire, described
 
 # SGLang's names for some of the engine's fields.
 _SYNONYMS = {"seed": "sampling_seed", "min_tokens": "min_new_tokens"}
 
 
 class SamplingFields(Constrained):
+    """The sampling parameters as a request spells them, in any of the three APIs."""
+
     n: int = 1
     best_of: int = 1
     min_tokens: int | None = None
@@ -46,7 +40,7 @@ class SamplingFields(Constrained):
     no_stop_trim: bool = False
 
     def own_field(self, field: str) -> str:
-        """The name under which this request gave one of the engine's fields."""
+        """Returns the name under which this request gave one of the engine's fields."""
         if field in _SYNONYMS and getattr(self, field) is None:
             return _SYNONYMS[field]
         constraint = self.constraint()
@@ -55,6 +49,7 @@ class SamplingFields(Constrained):
     def sampling_params(
         self, max_tokens: int | None, top_logprobs: int, score_prompt: bool, salt: str | None
     ) -> SamplingParams:
+        """Makes the engine's parameters. The arguments are those that each route spells its way."""
         self.refuse_unknown()
         if self.best_of not in (1, self.n):
             raise UnsupportedFieldError("best_of", "is not supported; leave it out, and set n")
@@ -95,14 +90,18 @@ class SamplingFields(Constrained):
 
 
 class Salted(Wire):
+    """The fields that keep a request's prefix cache apart from others'."""
+
     cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] | None = None
-    # SGLang's second one.
+    # SGLang's second salt.
     extra_key: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] | None = None
 
     @property
     def salt(self) -> str | None:
+        if not self.extra_key:
+            return self.cache_salt
         both = ascii((self.cache_salt, self.extra_key)).encode()
-        return hashlib.sha256(both).hexdigest() if self.extra_key else self.cache_salt
+        return hashlib.sha256(both).hexdigest()
 
 
 def for_tenant(params: SamplingParams, tenant: str) -> SamplingParams:
@@ -112,42 +111,3 @@ def for_tenant(params: SamplingParams, tenant: str) -> SamplingParams:
     """
     both = ascii((tenant, params.cache_salt)).encode()
     return replace(params, cache_salt=hashlib.sha256(both).hexdigest())
-
-
-class StreamOptions(Wire):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
-
-
-class GenerationRequest(SamplingFields, Salted):
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-
-    model: str | None = None
-    lora_path: str | None = None
-    rid: RequestId | None = None
-    request_id: RequestId | None = None
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-
-    def prompts(self, template_defaults: Mapping[str, Any]) -> Sequence[Prompt]:
-        raise NotImplementedError
-
-    def params(self) -> SamplingParams:
-        raise NotImplementedError
-
-    def writer(self, job: Job) -> WriteChoice:
-        raise NotImplementedError
-
-    def longest_reply(self, default: int | None) -> int | None:
-        limits = (self.max_completion_tokens, self.max_tokens, default)
-        return next((limit for limit in limits if limit is not None), None)
-
-    def own_field(self, field: str) -> str:
-        if field == "adapter":
-            return "lora_path" if self.lora_path else "model"
-        renamed = field == "max_tokens" and self.max_completion_tokens is not None
-        return "max_completion_tokens" if renamed else super().own_field(field)

@@ -1,9 +1,9 @@
-"""Runs a request in one of OpenAI's forms, and wraps its choices."""
+"""What OpenAI's chat and completion routes share: their fields, and the reply's envelope."""
 
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from starlette.responses import Response
 
@@ -12,12 +12,62 @@ from playhead.frontend.dispatcher import AsyncStream
 from playhead.frontend.job import Job
 from playhead.frontend.limits import LogprobBudget
 from playhead.frontend.outputs import Output
-from playhead.server.apis.wire import GenerationRequest, for_tenant
+from playhead.frontend.params import SamplingParams
+from playhead.frontend.prompts import Prompt
+from playhead.server.apis.fields import RequestId, Wire
+from playhead.server.apis.sampling import Salted, SamplingFields, for_tenant
+from playhead.server.http.delivery import EventStreamResponse, WholeResponse
+from playhead.server.http.encoding import Json, encode, json_list
 from playhead.server.http.guard import Call
-from playhead.server.http.hangups import Json, StreamedReply, WholeReply, encode, json_list
 from playhead.server.service import Service
 
 T = TypeVar("T")
+# Writes an output as an element of `choices`; in a stream, as one for each of some chunks.
+WriteChoice = Callable[[Output], Iterable[Json]]
+
+
+class StreamOptions(Wire):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationRequest(SamplingFields, Salted):
+    """A request to either route. A subclass gives its prompts, and writes its choices."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    model: str | None = None
+    lora_path: str | None = None
+    rid: RequestId | None = None
+    request_id: RequestId | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+
+    def prompts(self, template_defaults: Mapping[str, Any]) -> Sequence[Prompt]:
+        raise NotImplementedError
+
+    def params(self) -> SamplingParams:
+        raise NotImplementedError
+
+    def writer(self, job: Job) -> WriteChoice:
+        """Returns the function that turns the job's outputs into elements of `choices`."""
+        raise NotImplementedError
+
+    def longest_reply(self, default: int | None) -> int | None:
+        if self.max_completion_tokens is not None:
+            return self.max_completion_tokens
+        return default if self.max_tokens is None else self.max_tokens
+
+    def own_field(self, field: str) -> str:
+        if field == "adapter":
+            return "lora_path" if self.lora_path else "model"
+        if field == "max_tokens" and self.max_completion_tokens is not None:
+            return "max_completion_tokens"
+        return super().own_field(field)
 
 
 async def start_reply(
@@ -46,6 +96,8 @@ async def start_reply(
 
 
 class Reply:
+    """A running request's reply: its choices, wrapped with an id, the model and the usage."""
+
     def __init__(
         self, stream: AsyncStream, request: GenerationRequest, id: str, model: str
     ) -> None:
@@ -63,10 +115,11 @@ class Reply:
 
     def response(self) -> Response:
         if self._request.stream:
-            return StreamedReply([self.stream], self._chunks())
-        return WholeReply([self.stream], self._encoded)
+            return EventStreamResponse([self.stream], self._chunks())
+        return WholeResponse([self.stream], self._encoded)
 
     async def whole(self) -> Json:
+        """Waits for the reply, and returns it as JSON values."""
         choices = await self._choices(lambda choice: choice)
         return {**self._envelope, "choices": choices, "usage": self._usage.json()}
 
@@ -80,7 +133,8 @@ class Reply:
         choices = {}
         async for output in self.stream:
             self._usage.add(output)
-            [choices[output.choice]] = map(convert, self._write(output))
+            [choice] = self._write(output)  # Without a stream, an output is a whole choice.
+            choices[output.choice] = convert(choice)
         return [choices[i] for i in sorted(choices)]
 
     async def _chunks(self) -> AsyncIterator[Json]:
@@ -99,6 +153,8 @@ class Reply:
 
 
 class _Usage:
+    """Counts a reply's tokens as its outputs come."""
+
     def __init__(self, job: Job) -> None:
         self._n = job.params.n
         self._prompt = sum(map(len, job.prompts))

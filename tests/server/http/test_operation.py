@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from playhead.frontend.text.tokenizer import Tokenizer
-from playhead.server.http import hangups, limits
+from playhead.server.http import delivery, limits
 from playhead.server.http.errors import ApiError
 from tests.support.checkpoints import random_ids
 from tests.support.engines import assert_nothing_held, gated, metric, wait_until
@@ -68,8 +68,8 @@ def test_health_follows_progress(tiny, monkeypatch):
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_UNREAD", 2000), ("MAX_BLOCKED_SECONDS", 0)])
 def test_a_reader_that_stops_is_dropped(server, monkeypatch, limit, value):
-    monkeypatch.setattr(hangups, "MAX_UNREAD", 10**9)
-    monkeypatch.setattr(hangups, limit, value)
+    monkeypatch.setattr(delivery, "MAX_UNREAD", 10**9)
+    monkeypatch.setattr(delivery, limit, value)
     cancelled = metric(server.engine, "requests_total", finish_reason="cancelled")
     body = {"prompt": "a", "n": 128, "max_tokens": 1000, "logprobs": 20, "ignore_eos": True}
     with server.http.stream("POST", COMPLETE, json={**body, "stream": True}) as response:

@@ -218,7 +218,7 @@ def test_the_peers_metrics_repeat_ours_and_the_dashboard_reads_only_real_ones(se
     assert samples["sglang:gen_throughput"].labels == {"model_name": "tiny"}
     assert samples["sglang:gen_throughput"].value > 0 == samples["vllm:kv_cache_usage_perc"].value
 
-    dashboard = json.loads((Path(__file__).parents[2] / "docs/grafana.json").read_text())
+    dashboard = json.loads((Path(__file__).parents[3] / "docs/grafana.json").read_text())
     queries = " ".join(
         target["expr"] for panel in dashboard["panels"] for target in panel["targets"]
     )

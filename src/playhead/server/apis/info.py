@@ -6,14 +6,16 @@ from importlib.metadata import version
 from fastapi import APIRouter
 
 from playhead.frontend.outputs import AdapterInfo
-from playhead.server.http.hangups import Json
+from playhead.server.http.encoding import Json
 from playhead.server.service import Service
 from playhead.step import PAGE_SIZE
 
 
-def state_routes(service: Service) -> APIRouter:
-    router, engine, started = APIRouter(), service.engine, int(time.time())
-    info, release = engine.info, version("playhead")
+def info_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+    engine, info = service.engine, service.engine.info
+    started = int(time.time())
+    release = version("playhead")
 
     def card(name: str, adapter: AdapterInfo | None = None) -> Json:
         return {
@@ -43,18 +45,18 @@ def state_routes(service: Service) -> APIRouter:
     @router.get("/model_info")
     @router.get("/get_model_info")
     async def model_info() -> Json:
-        served, config = engine.served_model(), info.config
+        served_model, config = engine.served_model(), info.config
         return {
             "model_path": engine.model,
             "served_model_name": service.names[0],
-            "tokenizer_path": served.folder.name,
+            "tokenizer_path": served_model.folder.name,
             "is_generation": True,
             "model_type": config.get("model_type"),
             "architectures": config.get("architectures"),
             "has_image_understanding": False,
             "has_audio_understanding": bool(info.media),
             "weight_version": "default",
-            "tool_call_parser": served.tool_format and served.tool_format.name,
+            "tool_call_parser": served_model.tool_format and served_model.tool_format.name,
             "reasoning_parser": engine.settings.reasoning_parser,
         }
 

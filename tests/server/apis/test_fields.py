@@ -9,8 +9,8 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 
 from playhead.server.apis.chat import ChatRequest
 from playhead.server.apis.completions import CompletionRequest
-from playhead.server.apis.reply import start_reply
-from playhead.server.apis.wire import for_tenant
+from playhead.server.apis.openai_base import start_reply
+from playhead.server.apis.sampling import for_tenant
 from playhead.server.http.guard import Call
 from playhead.server.service import Service
 from tests.support.adapters import save_adapter

@@ -1,35 +1,27 @@
-"""Responses that stop their work when the client hangs up or stops reading."""
+"""Sends a reply, whole or as a stream, and cancels its work if the client leaves or stalls."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
-from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from playhead.errors import EngineError, PlayheadError
 from playhead.frontend.dispatcher import AsyncStream
+from playhead.server.http.encoding import DONE, EVENT_STREAM, Json, encode, event, json_response
 from playhead.server.http.errors import as_api_error
-
-Json = Mapping[str, Any]
 
 # For a stream whose socket is full. A chunk counts once, and once more for each top logprob.
 MAX_UNREAD = 65_536
 MAX_BLOCKED_SECONDS = 60
 TOO_SLOW = "the client has read too slowly"
-DONE = b"[DONE]"
-EVENT_STREAM = b"text/event-stream; charset=utf-8"  # With no charset, clients may assume Latin-1.
 
-_JSON = "application/json"
-_LOOK_SECONDS = 0.25
-# JSON may hold these as they are, but `iter_lines` in requests and httpx ends a line at each.
-_LINE_BREAKS = {char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2029"}
+_POLL_SECONDS = 0.25
 
 
-class Watched(Response):
-    """Writes until that is done or the client hangs up, and looks at a reader that has stopped."""
+class CancellableResponse(Response):
+    """A response that stops writing when the client hangs up, and notices one that stalls."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,11 +34,11 @@ class Watched(Response):
             self._sending_since = None
 
         writing = asyncio.ensure_future(self._write(scope, receive, timed_send))
-        watching = asyncio.ensure_future(_hang_up(receive))
+        watching = asyncio.ensure_future(_wait_for_disconnect(receive))
         try:
             while not (writing.done() or watching.done()):
                 await asyncio.wait(
-                    [writing, watching], timeout=_LOOK_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                    [writing, watching], timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED
                 )
                 if since := self._sending_since:
                     self._while_blocked(time.monotonic() - since > MAX_BLOCKED_SECONDS)
@@ -58,16 +50,20 @@ class Watched(Response):
             watching.cancel()
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Sends the response. This is cancelled if the client hangs up."""
         raise NotImplementedError
 
     def _while_blocked(self, too_long: bool) -> None:
-        pass
+        """Called four times a second while the client's socket is full."""
 
     def _end(self, scope: Scope, written: bool) -> None:
+        """Called once at the end, with whether `_write` has finished."""
         raise NotImplementedError
 
 
-class _Reply(Watched):
+class _EngineResponse(CancellableResponse):
+    """A response that is made from the engine's streams, and closes them when it ends."""
+
     def __init__(self, streams: Sequence[AsyncStream]) -> None:
         super().__init__()
         self._streams = streams
@@ -79,13 +75,18 @@ class _Reply(Watched):
             stream.close()
 
     def _outcome(self, written: bool) -> str:
+        """Describes the request's end for the log."""
         prompt = sum(len(ids) for stream in self._streams for ids in stream.job.prompts)
         reply = sum(stream.job.generated for stream in self._streams)
-        ending = self._failure or ("" if written else "the client left")
-        return f"{prompt} tokens in, {reply} out" + (ending and f", {ending}")
+        counts = f"{prompt} tokens in, {reply} out"
+        if self._failure:
+            return f"{counts}, {self._failure}"
+        return counts if written else f"{counts}, the client left"
 
 
-class WholeReply(_Reply):
+class WholeResponse(_EngineResponse):
+    """A reply in one piece. `body` returns a `Response`, or what to send as JSON."""
+
     def __init__(
         self, streams: Sequence[AsyncStream], body: Callable[[], Awaitable[object]]
     ) -> None:
@@ -94,14 +95,17 @@ class WholeReply(_Reply):
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if not isinstance(response := await self._body(), Response):
-                response = json_response(response)
+            body = await self._body()
+            response = body if isinstance(body, Response) else json_response(body)
         except PlayheadError as error:
-            response, self._failure = as_api_error(error).response(), _cause(error)
+            self._failure = _cause(error)
+            response = as_api_error(error).response()
         await response(scope, receive, send)
 
 
-class StreamedReply(_Reply):
+class EventStreamResponse(_EngineResponse):
+    """A reply as server-sent events. An error becomes the last event before `[DONE]`."""
+
     def __init__(self, streams: Sequence[AsyncStream], events: AsyncIterator[Json]) -> None:
         super().__init__(streams)
         self._events = events
@@ -123,38 +127,18 @@ class StreamedReply(_Reply):
             async for each in self._events:
                 await emit(encode(each))
         except PlayheadError as error:
-            self._failure, failure = _cause(error), as_api_error(error)
+            self._failure = _cause(error)
+            failure = as_api_error(error)
             # The response's own status has been sent already.
             await emit(encode({"error": {**failure.body["error"], "status": failure.status}}))
         await emit(DONE, more=False)
 
 
-def encode(body: object) -> bytes:
-    return to_json(body, inf_nan_mode="null")
-
-
-def json_response(body: object) -> Response:
-    return Response(encode(body), media_type=_JSON)
-
-
-def json_list(encoded: Iterable[bytes], before: bytes = b"", after: bytes = b"") -> Response:
-    """A response that holds a list whose items are encoded already."""
-    pieces = [piece for item in encoded for piece in (b",", item)]
-    return Response(b"".join([before, b"[", *pieces[1:], b"]", after]), media_type=_JSON)
-
-
-def event(data: bytes) -> bytes:
-    if not data.isascii():
-        for raw, escaped in _LINE_BREAKS.items():
-            data = data.replace(raw, escaped)
-    return b"data: %b\n\n" % data
-
-
 def _cause(error: PlayheadError) -> str:
-    """Without the details, which may quote the request."""
+    """Returns an error's first clause, without the details, which may quote the request."""
     return str(error).partition(":")[0]
 
 
-async def _hang_up(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
