@@ -218,6 +218,13 @@ class Settings:
     watchdog_timeout: float = option(
         Section.SERVER, Seconds(1 << 30), "for a step (default: {default})", default=120
     )
+    # An engine starts none of them: it only leaves them their memory.
+    api_server_count: int = option(
+        Section.SERVER,
+        Integer(0, 128),  # A slip should not start thousands.
+        "other processes for HTTP and text (default: {default})",
+        default=0,
+    )
 
     def __post_init__(self) -> None:
         for declared in options_of(Settings):

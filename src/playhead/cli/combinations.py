@@ -59,6 +59,7 @@ def _dp_attention(args: argparse.Namespace) -> list[str]:
 
 def _front_ends(args: argparse.Namespace) -> list[str]:
     if getattr(args, "api_server_count", None) and (args.dp_size > 1 or args.ray_address):
+        args.api_server_count = 0
         return ["--api-server-count is ignored with replicas: each makes its own text"]
     return []
 

@@ -69,11 +69,6 @@ def _add_process_flags(group: Group) -> None:
     add_level = partial(add_rare, type=str.lower, choices=_LEVELS, metavar="LEVEL")
     add_level("--log-level", "default: info", default="info")
     add_level("--log-level-http", "for each request's line")
-    add_rare(
-        "--api-server-count",
-        "other processes for HTTP and text (default: 0)",
-        type=at_least(0, most=128),  # A slip should not start thousands.
-    )
     add("--dp-size", "run this many replicas, on Ray", type=at_least(1), default=1)
     add_rare("--ray-address", "default: a Ray of its own", metavar="HOST:PORT")
     add_rare(

@@ -96,7 +96,9 @@ def _start(launch: _Launch) -> AbstractContextManager[_Engines]:
     args = launch.args
     if args.dp_size > 1 or args.ray_address:
         return _replicas(launch)
-    return _with_front_ends(launch) if args.api_server_count else _one_process(launch)
+    if launch.config.settings.api_server_count:
+        return _with_front_ends(launch)
+    return _one_process(launch)
 
 
 @contextmanager
@@ -111,7 +113,8 @@ def _one_process(launch: _Launch) -> Iterator[_Engines]:
 
 @contextmanager
 def _with_front_ends(launch: _Launch) -> Iterator[_Engines]:
-    args, config, count = launch.args, launch.config, launch.args.api_server_count
+    args, config = launch.args, launch.config
+    count = config.settings.api_server_count
     workers = WorkerConfig(config, launch.access, launch.tls, args.log_level, args.log_level_http)
     with (
         closing(Supervisor(count, launch.listener, workers)) as supervisor,

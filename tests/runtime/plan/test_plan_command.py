@@ -44,6 +44,21 @@ def plan(config_only, capsys):
     return run
 
 
+@pytest.mark.parametrize(
+    ("flags", "mebibytes"),
+    [
+        ("--device cpu", 600),
+        ("--device cpu --tp-size 2", 300),
+        ("--device cpu --dp-size 2", 0),
+        ("--device cuda", 0),
+    ],
+)
+def test_front_end_processes_come_out_of_the_hosts_memory(plan, flags, mebibytes):
+    alone, beside = (plan(f"{flags} --api-server-count {count}")["memory"] for count in (0, 3))
+    assert beside["reserve"] - alone["reserve"] == mebibytes << 20
+    assert (beside["cache"] < alone["cache"]) == bool(mebibytes)
+
+
 def test_it_needs_no_weights_no_tokenizer_no_device_and_no_pytorch(config_only):
     program = (
         "import sys; sys.modules.update(torch=None, triton=None); "

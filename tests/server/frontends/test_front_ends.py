@@ -16,6 +16,8 @@ import pytest
 from starlette.responses import PlainTextResponse
 from tokenizers import Tokenizer
 
+from playhead import SettingsError
+from playhead.cli.flags import read_settings
 from playhead.cli.main import main, parse
 from playhead.core.handles import HandleTable
 from playhead.errors import RequestError
@@ -324,17 +326,16 @@ def test_a_front_end_that_cannot_start_stops_the_server(tiny, monkeypatch, capsy
 
 def test_the_flags_of_both_engines(capsys):
     def count(*flags):
-        return parse(["serve", "m", *flags]).api_server_count
+        return read_settings(parse(["serve", "m", *flags])).api_server_count
 
-    assert count() is None
+    assert count() == 0
     assert count("--tokenizer-worker-num", "3") == count("--api-server-count", "3") == 3
     assert count("--disable-frontend-multiprocessing") == 0
     assert not capsys.readouterr().err
-    count("--api-server-count=2", "--dp-size=2")
+    assert count("--api-server-count=2", "--dp-size=2") == 0
     assert "is ignored with replicas" in capsys.readouterr().err
-    with pytest.raises(SystemExit):
+    with pytest.raises(SettingsError, match="--api-server-count 8000: must be from 0 to 128"):
         count("--api-server-count=8000")
-    assert "--api-server-count: must be from 0 to 128" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("absent", [0, 1])

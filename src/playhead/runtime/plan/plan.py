@@ -89,6 +89,8 @@ def make_plan(
         draft, its = lay_out(drafter, plain, settings, backend, available.free)
         memory, draft_page = replace(memory, draft_model=its.total), its.cache
     reserve = _DEVICE_RESERVE + int(_DEVICE_SLACK * available.total) if own else _HOST_RESERVE
+    if not own:  # Each front-end process has a tokenizer, a server and requests of its own.
+        reserve += settings.api_server_count * _HOST_RESERVE // settings.local_ranks
     memory = replace(memory, reserve=reserve)
     pool = Ruled(0, "outside the plan: each takes its own size when it is loaded")
     if backend.name != "cpu":
