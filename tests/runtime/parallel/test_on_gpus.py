@@ -16,7 +16,7 @@ from playhead.backends.platforms import PLATFORMS
 from playhead.backends.triton import recording
 from playhead.runtime.parallel import nccl
 from playhead.runtime.parallel.nccl import NcclGroup
-from playhead.runtime.parallel.processes import Processes
+from playhead.runtime.parallel.processes import FollowerProcesses
 from tests.support.checkpoints import save_checkpoint
 from tests.support.devices import StandIn
 from tests.support.engines import wait_until
@@ -73,13 +73,13 @@ def test_a_rank_lost_during_a_step_gives_an_error_and_no_token_and_the_engine_cl
 
 @pytest.mark.slow
 def test_a_rank_lost_while_kernels_compile_ends_the_start(gpu, model, monkeypatch):
-    children, start = [], Processes.start
+    children, start = [], FollowerProcesses.start
 
     def start_and_note(processes, orders):
         start(processes, orders)
         children.append(processes._children[orders.rank])
 
-    monkeypatch.setattr(Processes, "start", start_and_note)
+    monkeypatch.setattr(FollowerProcesses, "start", start_and_note)
     monkeypatch.setattr(recording, "_compile", lambda *given: children[0].kill())
     with pytest.raises(SettingsError, match="rank 1 has gone while it started"):
         gpu.open_engine(model, **SETTINGS)

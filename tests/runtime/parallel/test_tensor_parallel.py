@@ -13,7 +13,7 @@ import pytest
 
 from playhead import EngineError, SamplingParams, SettingsError
 from playhead.cli.main import main
-from playhead.runtime.parallel.admission import Place, Purpose
+from playhead.runtime.parallel.handshake import Place, Purpose
 from tests.support.adapters import LINEARS, adapted_reference, save_adapter
 from tests.support.checkpoints import VOCAB, random_ids, save_checkpoint
 from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine, wait_until

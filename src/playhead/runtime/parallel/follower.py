@@ -13,11 +13,11 @@ from typing import NoReturn
 from playhead.adapters.sharding import shard_adapter
 from playhead.backends.contract import Layout, Program
 from playhead.errors import PlayheadError
-from playhead.runtime.parallel.admission import Place, Purpose, join
 from playhead.runtime.parallel.group import make_group
+from playhead.runtime.parallel.handshake import Place, Purpose, join
 from playhead.runtime.parallel.identity import identity
 from playhead.runtime.parallel.mirror import apply_step, unpack_adapter
-from playhead.runtime.parallel.processes import Orders
+from playhead.runtime.parallel.processes import FollowerConfig
 from playhead.runtime.plan.host import read_host
 from playhead.runtime.plan.machine import choose_backend, usable_memory
 from playhead.runtime.plan.model import configure_model
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class Follower:
-    def __init__(self, orders: Orders) -> None:
+    def __init__(self, orders: FollowerConfig) -> None:
         self._orders = orders
         self._channels = {
             purpose: join(orders.host, orders.port, Place(purpose, orders.rank), orders.secret)
@@ -121,7 +121,7 @@ def _exit_after(work: Callable[[], object]) -> NoReturn:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A service manager sends it to every process.
-    told = Orders(**json.loads(sys.stdin.readline()))
+    told = FollowerConfig(**json.loads(sys.stdin.readline()))
     logging.basicConfig(format=f"%(levelname)s rank {told.rank}: %(message)s")
     _in_background(sys.stdin.read)
     _exit_after(lambda: Follower(told).run())

@@ -1,4 +1,4 @@
-"""The collectives that join the ranks' partial results."""
+"""The collectives, all-reduce and all-gather, that join the ranks' partial results."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -17,11 +17,13 @@ _TIMEOUT_SECONDS = 600
 
 
 class Group(Protocol):
+    """One rank's end of the collectives."""
+
     def exchange(self, gathers: bool, x: Any, out: Any) -> None:
         """Sums the ranks' `x` into `out`, or joins their columns. All have the same rows."""
 
     def abort(self) -> None:
-        """Ends the collectives that are waiting for a rank. It returns at once, on any thread."""
+        """Ends the collectives that are waiting for a rank. Returns at once, on any thread."""
 
     def close(self) -> None:
         """Frees the group, once no more steps will start and the other ranks have been told."""
@@ -30,7 +32,10 @@ class Group(Protocol):
 def make_group(
     backend: Backend, rank: int, settings: Settings, channels: Sequence[Channel]
 ) -> Group:
-    """Rank 0 has a channel to each other rank, in their order, and the others have one to it."""
+    """Returns the group for a backend's platform.
+
+    Rank 0 has a channel to each other rank, in their order, and the others have one to rank 0.
+    """
     if backend.platform.name == "cpu":
         return SocketGroup(rank, channels)
     from playhead.runtime.parallel.nccl import NcclGroup
@@ -65,7 +70,7 @@ class SocketGroup:
             channel.interrupt()
 
     def close(self) -> None:
-        """It holds only the channels, which their owner closes."""
+        """Does nothing: the group holds only the channels, which their owner closes."""
 
     def _exchange(self, gathers: bool, own: Floats, whole: Floats) -> None:
         if not self._leads:

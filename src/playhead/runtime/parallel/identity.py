@@ -1,4 +1,4 @@
-"""What must be the same on every rank, since each draws every token by itself."""
+"""Digests of what must be equal on every rank, since each draws every token by itself."""
 
 import hashlib
 import json
@@ -11,9 +11,10 @@ from playhead.runtime.plan.model import ModelSpec
 _SAMPLED_BYTES = 256  # Of each tensor: enough to tell a model from its fine-tune.
 
 
-def identity(configured: ModelSpec, backend: Backend) -> dict[str, str]:
-    digest = hashlib.sha256(json.dumps(configured.config.fields, sort_keys=True).encode())
-    for name, stored in sorted(list_model_tensors(configured.folder).items()):
+def identity(spec: ModelSpec, backend: Backend) -> dict[str, str]:
+    """Returns this rank's sources, checkpoint and kernels, by the names that errors give them."""
+    digest = hashlib.sha256(json.dumps(spec.config.fields, sort_keys=True).encode())
+    for name, stored in sorted(list_model_tensors(spec.folder).items()):
         with stored.path.open("rb") as file:
             file.seek(stored.start)
             digest.update(name.encode() + file.read(min(stored.size, _SAMPLED_BYTES)))
@@ -25,7 +26,7 @@ def identity(configured: ModelSpec, backend: Backend) -> dict[str, str]:
 
 
 def _source_digest() -> str:
-    """Unlike a version, this tells two commits apart, and needs no installed package."""
+    """Hashes Playhead's sources. Unlike a version, that tells commits apart with no install."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[2].rglob("*.py")):
         digest.update(path.read_bytes())

@@ -1,4 +1,4 @@
-"""Rank 0's side: it gathers the others, agrees the sizes with them, and notices if one goes."""
+"""Rank 0 of tensor parallelism: it gathers the other ranks, and notices if one goes."""
 
 import logging
 import selectors
@@ -13,49 +13,55 @@ from typing import Any
 from playhead.backends.contract import Backend, DeviceMemory, Layout, Program, ReadWeight
 from playhead.checkpoint.weights import StoredRows
 from playhead.errors import SettingsError
-from playhead.runtime.parallel.admission import (
+from playhead.runtime.parallel.channel import Channel, Message
+from playhead.runtime.parallel.group import Group, make_group
+from playhead.runtime.parallel.handshake import (
     JOIN_SECONDS,
     Gatekeeper,
     Place,
     Purpose,
     shared_secret,
 )
-from playhead.runtime.parallel.channel import Channel, Message
-from playhead.runtime.parallel.group import Group, make_group
 from playhead.runtime.parallel.identity import identity
 from playhead.runtime.parallel.mirror import Mirror
-from playhead.runtime.parallel.processes import Orders, Processes, meeting_point
+from playhead.runtime.parallel.processes import FollowerConfig, FollowerProcesses, meeting_point
 from playhead.runtime.plan.model import ModelSpec
 from playhead.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 
 
 class Leader:
-    def __init__(self, configured: ModelSpec, settings: Settings, backend: Backend) -> None:
+    """Starts the followers, agrees the sizes with them, and keeps their connections."""
+
+    def __init__(self, spec: ModelSpec, settings: Settings, backend: Backend) -> None:
         self._secret = shared_secret(settings)
-        self.processes = Processes(backend.platform, settings)
+        self.processes = FollowerProcesses(backend.platform, settings)
         self.lost: str | None = None
         self.weight_bytes: list[int] = []  # On each rank.
-        self._configured = configured
+        self._spec = spec
         self._settings = settings
         self._backend = backend
         self._channels: dict[Place, Channel] = {}
         self._closing = threading.Event()
-        self._watcher = threading.Thread(target=self._look, name="playhead-ranks", daemon=True)
+        self._watcher = threading.Thread(
+            target=self._watch_ranks, name="playhead-ranks", daemon=True
+        )
         self._on_loss: Callable[[str], None] | None = None
         self._group: Group | None = None
 
     def gather(self, threads: int, memory: DeviceMemory) -> DeviceMemory:
-        """Returns the least memory that any rank has."""
-        settings, own = self._settings, identity(self._configured, self._backend)
+        """Waits for every rank, checks that they match, and returns the least memory of any."""
+        settings, own = self._settings, identity(self._spec, self._backend)
         with _listen(*meeting_point(settings)) as listener:
             host, port = listener.getsockname()[:2]
-            folder = str(self._configured.folder.path)
+            folder = str(self._spec.folder.path)
             for rank in range(1, settings.local_ranks):
-                self.processes.start(Orders(rank, host, port, self._secret, folder, threads))
+                self.processes.start(
+                    FollowerConfig(rank, host, port, self._secret, folder, threads)
+                )
             if settings.nnodes > 1:
                 log.warning("waiting at %s:%d for the other nodes", host, port)
             self._admit_all(listener)
@@ -66,11 +72,14 @@ class Leader:
         replies = self._replies()
         for rank, reply in enumerate(replies, 1):
             for what, ours in own.items():
-                if (theirs := reply["identity"][what]) != ours:
+                theirs = reply["identity"][what]
+                if theirs != ours:
                     raise SettingsError(f"rank {rank}'s {what} is {theirs}, but rank 0's is {ours}")
-        return DeviceMemory(*map(min, memory, *(reply["memory"] for reply in replies)))
+        sizes = [memory, *(DeviceMemory(*reply["memory"]) for reply in replies)]
+        return DeviceMemory(min(each.total for each in sizes), min(each.free for each in sizes))
 
     def record(self, layout: Layout, read: ReadWeight) -> Program:
+        """Has every rank record its shard, and returns a program that drives them all."""
         backend = self._backend
         self._tell({"capacity": vars(layout.capacity), "dtype": layout.dtype})
         collectives = self._all(Purpose.COLLECTIVES)
@@ -86,25 +95,28 @@ class Leader:
             self._replies()
             return how
 
-        rows = StoredRows(self._configured.open_weights())
+        rows = StoredRows(self._spec.open_weights())
         steps, adapters = self._all(Purpose.STEPS), self._all(Purpose.ADAPTERS)
         self._mirror = Mirror(program, layout, rows, steps, adapters)
         return replace(self._mirror.program(), get_ready=get_ready)
 
     def watch(self, on_loss: Callable[[str], None]) -> None:
+        """Sets the function to call, with the reason, when a rank is lost."""
         self._on_loss = on_loss
         if self.lost:
             on_loss(self.lost)
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
+        """Watches each rank's idle connection, which turns readable only when it breaks."""
         with selectors.DefaultSelector() as selector:
             for rank, channel in enumerate(self._all(Purpose.LIFE), 1):
                 selector.register(channel.socket, selectors.EVENT_READ, rank)
             while not (self._closing.is_set() or self.lost):
                 with suppress(OSError):
                     self._mirror.forget_dropped()
-                if gone := selector.select(_LOOK_SECONDS):
-                    self._lose(gone[0][0].data)
+                if readable := selector.select(_POLL_SECONDS):
+                    key, _ = readable[0]
+                    self._lose(key.data)
 
     def _lose(self, rank: int) -> None:
         assert self._group
@@ -139,7 +151,7 @@ class Leader:
                 if failed or time.monotonic() > deadline:
                     late = min(place.rank for place in gatekeeper.missing)
                     raise SettingsError(f"rank {failed or late} has not started")
-                self._channels |= gatekeeper.admit(_LOOK_SECONDS)
+                self._channels |= gatekeeper.admit(_POLL_SECONDS)
 
     def _all(self, purpose: Purpose) -> list[Channel]:
         return [self._channels[Place(purpose, rank)] for rank in range(1, self._settings.tp_size)]

@@ -55,7 +55,7 @@ class ChannelStore(dist.Store):  # type: ignore[misc]
 
 
 class NcclGroup:
-    """A group apart from PyTorch's default one, so that a process may have several."""
+    """An NCCL group apart from PyTorch's default one, so that a process may have several."""
 
     def __init__(
         self, runtime: Runtime, rank: int, settings: Settings, channels: Sequence[Channel]
@@ -98,7 +98,7 @@ class NcclGroup:
                     torch.add(whole, parts[rank], out=whole)
 
     def abort(self) -> None:
-        """NCCL stops its kernels at once, then waits for its device graphs and its peers to go."""
+        """Starts an abort on a thread: NCCL stops its kernels, then waits for graphs and peers."""
         if self._aborter.ident is None:
             self._aborter.start()
 

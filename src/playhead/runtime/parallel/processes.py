@@ -1,4 +1,4 @@
-"""Starts the ranks of one machine. Each ends when its standard input does."""
+"""Starts and watches the followers of one machine. Each ends when its standard input does."""
 
 import json
 import os
@@ -18,8 +18,8 @@ _EXIT_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class Orders:
-    """What a rank is told on its standard input, which other users cannot read."""
+class FollowerConfig:
+    """A follower's arguments. They go on its standard input, which other users cannot read."""
 
     rank: int
     host: str
@@ -29,7 +29,9 @@ class Orders:
     threads: int
 
 
-class Processes:
+class FollowerProcesses:
+    """The child processes that run this machine's ranks, other than rank 0."""
+
     def __init__(self, platform: Platform, settings: Settings) -> None:
         if platform.name not in ("cpu", "cuda"):
             raise SettingsError(f"--tp-size needs --device cpu or cuda, not {platform.name}")
@@ -39,11 +41,12 @@ class Processes:
         self._devices = _visible_devices(self._local) if platform.name == "cuda" else []
         self._children: dict[int, subprocess.Popen[bytes]] = {}
 
-    def start(self, orders: Orders) -> None:
-        env, place = dict(os.environ), orders.rank % self._local
-        if self._devices:  # Its own comes first, and the others stay visible for direct copies.
+    def start(self, config: FollowerConfig) -> None:
+        env = dict(os.environ)
+        place = config.rank % self._local
+        if self._devices:  # Its own GPU comes first. The others stay visible for direct copies.
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self._devices[place:] + self._devices[:place])
-        child = self._children[orders.rank] = subprocess.Popen(
+        child = self._children[config.rank] = subprocess.Popen(
             [sys.executable, "-P", "-m", _FOLLOWER],
             stdin=subprocess.PIPE,
             bufsize=0,
@@ -51,14 +54,14 @@ class Processes:
             start_new_session=True,  # Ctrl-C is for rank 0, which drains first.
         )
         assert child.stdin
-        child.stdin.write(json.dumps(vars(orders)).encode() + b"\n")
+        child.stdin.write(json.dumps(vars(config)).encode() + b"\n")
 
     def failed(self) -> int | None:
-        """The rank of one that has."""
+        """Returns the rank of a process that has exited with an error, or None."""
         return next((rank for rank, child in self._children.items() if child.poll()), None)
 
     def wait(self) -> bool:
-        """Until all have ended or one has failed. Returns whether all went well."""
+        """Waits until all have ended or one has failed. Returns whether all went well."""
         while self.failed() is None and any(c.poll() is None for c in self._children.values()):
             time.sleep(0.1)
         return self.failed() is None
@@ -75,6 +78,7 @@ class Processes:
 
 
 def meeting_point(settings: Settings) -> tuple[str, int]:
+    """Returns the host and port on which rank 0 listens. Port 0 picks a free one."""
     if not settings.dist_init_addr:
         return "127.0.0.1", 0
     host, _, port = settings.dist_init_addr.removeprefix("tcp://").rpartition(":")

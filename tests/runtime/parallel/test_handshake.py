@@ -8,8 +8,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 import pytest
 
 from playhead import Settings, SettingsError
-from playhead.runtime.parallel import admission
-from playhead.runtime.parallel.admission import Gatekeeper, Place, Purpose, join
+from playhead.runtime.parallel import handshake
+from playhead.runtime.parallel.handshake import Gatekeeper, Place, Purpose, join
 from playhead.runtime.parallel.node import run_node
 from tests.support.engines import open_engine, wait_until
 
@@ -21,7 +21,7 @@ EMPTY_TOKEN = b'2\0\0\0[{"rank": 1, "purpose": "steps", "token": ""}, []]'
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(admission, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(handshake, "_RETRY_SECONDS", 0)
 
 
 @contextmanager
@@ -62,7 +62,7 @@ def assert_joins(address, admitted):
 
 
 def test_strangers_who_come_first_are_sent_nothing_and_keep_no_rank_out(monkeypatch):
-    monkeypatch.setattr(admission, "_MOST_CALLERS", 4)
+    monkeypatch.setattr(handshake, "_MOST_CALLERS", 4)
     junk = [EMPTY_TOKEN, b"\xff" * 9000, bytes(67), b"GET / HTTP/1.1\r\n\r\n"]
     with ExitStack() as stack:
         with rank_zero() as (address, admitted):
@@ -109,7 +109,7 @@ def test_a_recorded_handshake_holds_no_secret_and_convinces_neither_side_again(m
             admitted[PLACE].close()
         assert SECRET.encode() not in hello + challenge + proof
 
-        monkeypatch.setattr(admission, "_MOST_REFUSALS", 1)
+        monkeypatch.setattr(handshake, "_MOST_REFUSALS", 1)
         joining = pool.submit(join, *tap.getsockname(), PLACE, SECRET)
         with tap.accept()[0] as to_follower:
             to_follower.recv(4096)

@@ -1,4 +1,4 @@
-"""How ranks connect to rank 0. Each side proves that it knows the secret, and neither sends it.
+"""The handshake by which a rank joins rank 0: each proves that it knows the secret, unsent.
 
 1. The follower sends the place that it wants and a random challenge, signed.
 2. Rank 0 adds a challenge of its own, and signs all that has been said.
@@ -50,12 +50,14 @@ class Purpose(IntEnum):
 
 
 class Place(NamedTuple):
+    """One of the connections that rank 0 expects: a purpose of a rank's."""
+
     purpose: int
     rank: int
 
 
 def shared_secret(settings: Settings) -> str:
-    """Returns the secret of this engine's ranks. Those of one machine get a new one each time."""
+    """Returns the secret of this engine's ranks. On one machine it is new at each start."""
     if settings.nnodes == 1:
         return secrets.token_hex()
     secret = os.environ.get(_VARIABLE, "").strip()
@@ -88,7 +90,7 @@ def join(host: str, port: int, place: Place, secret: str) -> Channel:
 
 
 def _introduce(connection: socket.socket, place: Place, secret: str) -> bool:
-    """Takes the follower's part. Returns whether the other side has proved itself."""
+    """Runs the follower's half of the handshake. Returns whether rank 0 has proved itself."""
     said = _PLACE.pack(*place) + secrets.token_bytes(_CHALLENGE_BYTES)
     said += _sign(secret, b"hello", said)
     with suppress(ConnectionError), connection.makefile("rb") as reader:
@@ -108,7 +110,7 @@ class _Caller:
 
 
 class Gatekeeper:
-    """Takes rank 0's part with all callers at once, so that a silent one delays nobody."""
+    """Runs rank 0's half of the handshake with all callers at once, so none delays another."""
 
     def __init__(self, listener: socket.socket, places: Iterable[Place], secret: str) -> None:
         self.missing = set(places)
@@ -183,7 +185,7 @@ class Gatekeeper:
         return place
 
     def _refuse(self, connection: socket.socket, error: OSError) -> None:
-        """Only the first refusal is logged, so that a stranger cannot fill the log."""
+        """Drops a caller. Only the first refusal is logged, so a stranger cannot fill the log."""
         if isinstance(error, PermissionError) and not self._has_warned:
             log.warning("refused a rank from %s: %s", self._callers[connection].host, error)
             self._has_warned = True
@@ -196,5 +198,5 @@ class Gatekeeper:
 
 
 def _sign(secret: str, role: bytes, said: bytes) -> bytes:
-    """The role keeps one side's signature from passing for the other's."""
+    """Returns an HMAC of a message. The role keeps one side's from passing for the other's."""
     return hmac.digest(os.fsencode(secret), role + said, "sha256")
