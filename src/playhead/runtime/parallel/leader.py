@@ -46,9 +46,7 @@ class Leader:
         self._backend = backend
         self._channels: dict[Place, Channel] = {}
         self._closing = threading.Event()
-        self._watcher = threading.Thread(
-            target=self._watch_ranks, name="playhead-ranks", daemon=True
-        )
+        self._watcher = threading.Thread(target=self._poll, name="playhead-ranks", daemon=True)
         self._on_loss: Callable[[str], None] | None = None
         self._group: Group | None = None
 
