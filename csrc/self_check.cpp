@@ -140,6 +140,14 @@ class Observer {
     kernels_.multiply(a, b, note("multiply", kInputs), kInputs);
     kernels_.silu_gate(a, b, note("silu_gate", kInputs), kInputs);
     kernels_.gelu_gate(a, b, note("gelu_gate", kInputs), kInputs);
+    std::vector<float> positive;
+    for (float x : other) positive.push_back(3 * x + 3.5f);
+    for (int i = 0; i <= Arithmetic::floor; i++) {
+      const Arithmetic step{Arithmetic::Kind(i), -0.5f, 0.25f};
+      const bool needs_positive = step.kind == Arithmetic::sqrt || step.kind == Arithmetic::log;
+      kernels_.elementwise(step, needs_positive ? positive.data() : a, b,
+                           note("elementwise", kInputs), kInputs);
+    }
     kernels_.rms_norm(a, b, 1e-5f, note("rms_norm", kInputs), kInputs);
     kernels_.rotate(a, b, note("rotate", kHeadDim), kHeadDim);
   }

@@ -1,4 +1,4 @@
-// Exponential and logarithm over vectors, to about one part in ten million.
+// Elementary functions and activations over vectors, to a few parts in ten million.
 #pragma once
 
 #include "kernels/simd.h"
@@ -23,18 +23,68 @@ PLAYHEAD_INLINE Vec exp(Vec x) {
   return x < splat(-87.f) ? Vec{} : series * power;
 }
 
+// 2 atanh(s), for s within 0.172 of zero, over s.
+PLAYHEAD_INLINE Vec twice_atanh_ratio(Vec s) {
+  const Vec s2 = s * s;
+  Vec series = fma(splat(2.f / 9), s2, splat(2.f / 7));
+  series = fma(series, s2, splat(2.f / 5));
+  series = fma(series, s2, splat(2.f / 3));
+  return fma(series, s2, splat(2.f));
+}
+
 // -ln(1 - v) for v in (0, 1), keeping its precision where v is tiny.
 PLAYHEAD_INLINE Vec minus_log_complement(Vec v) {
   // 1 - v = m * 2^e with m in [sqrt(1/2), sqrt(2)), and ln m = 2 atanh((m - 1) / (m + 1)).
   const Ints bits = Ints(1.f - v);
   const Ints e = (bits - 0x3f3504f3) >> 23;
   const Vec below_one = e == 0 ? v : 1.f - Vec(Bits(bits) - (Bits(e) << 23));
-  const Vec s = below_one / (2.f - below_one), s2 = s * s;
-  Vec series = fma(splat(2.f / 9), s2, splat(2.f / 7));
-  series = fma(series, s2, splat(2.f / 5));
-  series = fma(series, s2, splat(2.f / 3));
-  series = fma(series, s2, splat(2.f));
-  return fma(__builtin_convertvector(e, Vec), splat(-0.693147181f), series * s);
+  const Vec s = below_one / (2.f - below_one);
+  return fma(__builtin_convertvector(e, Vec), splat(-0.693147181f), twice_atanh_ratio(s) * s);
+}
+
+PLAYHEAD_INLINE Vec log(Vec x) {
+  // x = m * 2^e, as above. Only the bits of a positive number are taken apart.
+  const Ints bits = Ints(x > 0.f ? x : splat(1.f)), e = (bits - 0x3f3504f3) >> 23;
+  const Vec m = Vec(Bits(bits) - (Bits(e) << 23)), s = (m - 1.f) / (m + 1.f);
+  const Vec y = fma(__builtin_convertvector(e, Vec), splat(0.693147181f), twice_atanh_ratio(s) * s);
+  const Vec otherwise = x == 0.f ? splat(-kInfinity) : splat(__builtin_nanf(""));
+  return x == kInfinity ? x : x > 0.f ? y : otherwise;
+}
+
+// ln(1 + exp(x)), by ln(1 + u) = -ln(1 - u / (1 + u)).
+PLAYHEAD_INLINE Vec softplus(Vec x) {
+  const Vec u = exp(-max(x, -x));
+  return max(Vec{}, x) + minus_log_complement(u / (1.f + u));
+}
+
+PLAYHEAD_INLINE Vec silu(Vec x) { return x / (1.f + exp(-x)); }
+
+// The tanh form of GELU, which is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x^3)).
+PLAYHEAD_INLINE Vec gelu(Vec x) {
+  return x / (1.f + exp(-(x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)))));
+}
+
+// Near zero the quotient would cancel, so a series stands in.
+PLAYHEAD_INLINE Vec tanh(Vec x) {
+  const Vec decayed = exp(-2.f * max(x, -x)), size = (1.f - decayed) / (1.f + decayed), x2 = x * x;
+  Vec series = fma(splat(62.f / 2835), x2, splat(-17.f / 315));
+  series = fma(series, x2, splat(2.f / 15));
+  series = fma(series, x2, splat(-1.f / 3));
+  return x2 < 1.f / 16 ? fma(series * x2, x, x) : x < 0.f ? -size : size;
+}
+
+// With -fno-math-errno this is one instruction.
+PLAYHEAD_INLINE Vec sqrt(Vec x) {
+  Vec roots;
+  for (int i = 0; i < kLanes; i++) roots[i] = __builtin_sqrtf(x[i]);
+  return roots;
+}
+
+// From 2^23 on, every float is a whole number.
+PLAYHEAD_INLINE Vec floor(Vec x) {
+  const Ints is_small = max(x, -x) < 0x1p23f;
+  const Vec cut = __builtin_convertvector(__builtin_convertvector(is_small ? x : Vec{}, Ints), Vec);
+  return is_small ? (cut > x ? cut - 1.f : cut) : x;
 }
 
 }  // namespace playhead::PLAYHEAD_ISA

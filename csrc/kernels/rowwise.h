@@ -20,19 +20,13 @@ inline float dot(const float* a, const float* b, int count) {
 }
 
 inline void silu_gate(const float* gate, const float* up, float* out, int count) {
-  each_vector(count, [&](int i, auto io) {
-    const Vec g = io.get(gate + i);
-    io.put(out + i, g / (1.f + exp(-g)) * io.get(up + i));
-  });
+  each_vector(count,
+              [&](int i, auto io) { io.put(out + i, silu(io.get(gate + i)) * io.get(up + i)); });
 }
 
-// The tanh form of GELU, which is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x^3)).
 inline void gelu_gate(const float* gate, const float* up, float* out, int count) {
-  each_vector(count, [&](int i, auto io) {
-    const Vec g = io.get(gate + i),
-              inner = g * fma(g * g, splat(0.0713548163f), splat(1.59576912f));
-    io.put(out + i, g / (1.f + exp(-inner)) * io.get(up + i));
-  });
+  each_vector(count,
+              [&](int i, auto io) { io.put(out + i, gelu(io.get(gate + i)) * io.get(up + i)); });
 }
 
 inline void rms_norm(const float* x, const float* weight, float eps, float* out, int count) {
@@ -41,7 +35,7 @@ inline void rms_norm(const float* x, const float* weight, float eps, float* out,
               [&](int i, auto io) { io.put(out + i, io.get(x + i) * scale * io.get(weight + i)); });
 }
 
-// Turns each pair (i, i + dim / 2) of one head.
+// Rotates each pair (i, i + dim / 2) of one head.
 inline void rotate(const float* x, const float* cos_sin, float* out, int dim) {
   const int half = dim / 2;
   each_vector(half, [&](int i, auto io) {

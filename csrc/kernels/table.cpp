@@ -1,6 +1,7 @@
 // Compiled once per instruction set, with PLAYHEAD_ISA naming it.
 #include "kernels/attention.h"
 #include "kernels/ceilings.h"
+#include "kernels/elementwise.h"
 #include "kernels/integer.h"
 #include "kernels/low_rank.h"
 #include "kernels/matmul.h"
@@ -53,6 +54,7 @@ constinit const KernelTable kTable{
     .multiply = multiply,
     .silu_gate = silu_gate,
     .gelu_gate = gelu_gate,
+    .elementwise = elementwise,
     .rms_norm = rms_norm,
     .rotate = rotate,
     .store_key_value = store_key_value,

@@ -90,6 +90,14 @@ struct Partial {
   int stride;
 };
 
+// One step of the op Elementwise.
+struct Arithmetic {
+  enum Kind { add, multiply, clamp, sigmoid, silu, gelu, tanh, exp, softplus, sqrt, log, floor };
+
+  Kind kind;
+  float low, high;  // Of a clamp.
+};
+
 struct SampleRow {
   const float* logits;
   int vocab;
@@ -139,6 +147,9 @@ struct KernelTable {
   void (*multiply)(const float* a, const float* b, float* out, int count);
   void (*silu_gate)(const float* gate, const float* up, float* out, int count);
   void (*gelu_gate)(const float* gate, const float* up, float* out, int count);
+  // Only `add` and `multiply` read `b`.
+  void (*elementwise)(const Arithmetic& step, const float* a, const float* b, float* out,
+                      int count);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int count);
   void (*rotate)(const float* x, const float* cos_sin, float* out, int dim);
 

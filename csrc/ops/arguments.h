@@ -101,6 +101,9 @@ struct Argument {
     return items;
   }
 
+  // For a list whose items differ in type.
+  List read(std::type_identity<List>) const { return held<List>(); }
+
   Module read(std::type_identity<Module>) const {
     const List& parts = held<List>();
     require(parts.size() == 3, "a module is a name, a matrix and a bias");

@@ -42,15 +42,6 @@ void record_gated(Recording& to, const Arguments& given) {
   record_pairwise(to, given.get<bool>("gelu") ? kernels.gelu_gate : kernels.silu_gate, given);
 }
 
-void record_scale(Recording& to, const Arguments& given) {
-  const Rows x = given.input(0), out = given.output(0);
-  const auto factor = given.get<float>("factor");
-  for (Rows value : {x, out}) to.expect(value, x.width, "the operands differ in shape");
-  record_rows(to, x.width, [=](int row) {
-    std::transform(x[row], x[row + 1], out[row], [=](float value) { return value * factor; });
-  });
-}
-
 void record_split(Recording& to, const Arguments& given) {
   const Rows x = given.input(0);
   const std::vector<Rows> outs = given.outputs;
@@ -147,7 +138,6 @@ const Registration kInputEmbeddings("input_embeddings", record_input_embeddings)
 const Registration kTakeRows("take_rows", record_take_rows);
 const Registration kAdd("add", record_add);
 const Registration kGated("gated", record_gated);
-const Registration kScale("scale", record_scale);
 const Registration kSplit("split", record_split);
 const Registration kJoin("join", record_join);
 const Registration kRmsNorm("rms_norm", record_rms_norm);

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from playhead import SettingsError
-from playhead.backends import platforms
+from playhead.backends import detection
 from tests.support.devices import StandIn
 from tests.support.engines import open_engine
 
@@ -21,11 +21,11 @@ from tests.support.engines import open_engine
 def test_auto_takes_a_gpu_that_pytorch_finds(
     monkeypatch, caplog, nvidia, version, present, backend, chosen
 ):
-    monkeypatch.setattr(platforms, "_NVIDIA_FILES", [__file__] * nvidia)
-    monkeypatch.setattr(platforms, "_torch_version", lambda: version)
+    monkeypatch.setattr(detection, "_NVIDIA_FILES", [__file__] * nvidia)
+    monkeypatch.setattr(detection, "_torch_version", lambda: version)
     if present:
         StandIn(monkeypatch, present)
-    assert platforms.choose_platform("auto", backend).name == chosen
+    assert detection.choose_platform("auto", backend).name == chosen
     assert ("'cuda' extra" in caplog.text) == (not version)
 
 

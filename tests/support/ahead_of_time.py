@@ -82,7 +82,7 @@ CASES = {
     "gemma": (
         {"architectures": ["Gemma3ForCausalLM"], "head_dim": 256},
         {},
-        {"gated", "attend"},
+        {"gated", "attend", "elementwise"},
     ),
     "speech": (
         {"architectures": ["GraniteSpeechForConditionalGeneration"], "text_config": QWEN2_14B},

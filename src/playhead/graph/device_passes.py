@@ -1,7 +1,9 @@
 """Rewrites for a device, where each launch costs microseconds and the matmul is the vendor's."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from playhead.graph import ops
@@ -22,9 +24,47 @@ def cast(graph: Graph, dtype: str) -> Graph:
 
 
 def fuse(graph: Graph, expands: bool) -> Graph:
+    """Merges ops into those that the Triton kernels compute."""
     graph = _merge_rotations(_merge_splits(merge_siblings(graph)))
     graph = take_rows_early(_with_expansion(graph) if expands else graph)
-    return Graph(_merge_sums(graph.body), _merge_sums(graph.head))
+    return _with_packed_inputs(Graph(_merge_sums(graph.body), _merge_sums(graph.head)))
+
+
+def _with_packed_inputs(graph: Graph) -> Graph:
+    """Copies an output of merged linears, whose rows have gaps, for a kernel that takes none."""
+    merged = (op for op in graph.ops if isinstance(op, ops.Linear) and len(op.outputs) > 1)
+    strided = {value for op in merged for value in op.outputs}
+    indices = count(1 + max(value.index for op in graph.ops for value in op.outputs))
+
+    def packed(listed: tuple[Op, ...]) -> Iterator[Op]:
+        for op in listed:
+            inputs = list(op.inputs)
+            for i, value in enumerate(op.inputs):
+                if value in strided and not _takes_stride(op, i):
+                    inputs[i] = Value(next(indices), value.width)
+                    yield ops.Join((value,), (inputs[i],))
+            yield replace(op, inputs=tuple(inputs))
+
+    return Graph(tuple(packed(graph.body)), tuple(packed(graph.head)))
+
+
+def _takes_stride(op: Op, index: int) -> bool:
+    """Whether the kernel reads that input with any stride. A new op is safe until it is listed."""
+    if isinstance(op, ops.Attention):
+        return index < 3
+    return isinstance(
+        op,
+        ops.Add
+        | ops.Conv
+        | ops.DeltaRule
+        | ops.Elementwise
+        | ops.Gated
+        | ops.Join
+        | ops.RmsNorm
+        | ops.Rope
+        | ops.Split
+        | ops.TakeRows,
+    )
 
 
 def _with_expansion(graph: Graph) -> Graph:

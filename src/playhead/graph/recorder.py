@@ -1,11 +1,12 @@
 """What a model file calls. Each method records one op and returns its symbolic result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
+from typing import Literal
 
 from playhead.graph import ops
-from playhead.graph.ops import Cut, Graph, Module, Op, Routing, Value, Weight
+from playhead.graph.ops import Cut, ElementwiseStep, Graph, Module, Op, Routing, Term, Value, Weight
 
 _SIBLING_INDICES = 1 << 24  # Far above the values that passes add to the first graph.
 
@@ -183,8 +184,33 @@ class Recorder:
     def add(self, a: Value, b: Value) -> Value:
         return self._result(ops.Add((a, b)))
 
+    def elementwise(
+        self, formula: Callable[..., Term], *operands: Value | Weight | Literal["position"]
+    ) -> Value:
+        """Records a formula over the operands, such as `lambda x, gate: x * gate.sigmoid()`.
+
+        `Term` has the operations. An operand that is narrower than the widest has a number for each
+        head, or one for the row.
+        """
+        steps: list[ElementwiseStep] = []
+        inputs: list[Value] = []
+        modules: list[Module] = []
+        terms = []
+        for operand in operands:
+            if isinstance(operand, Value):
+                step = ElementwiseStep("input", len(inputs))
+                inputs.append(operand)
+            elif isinstance(operand, Weight):
+                step = ElementwiseStep("weight", len(modules))
+                modules.append(Module(operand.name, operand))
+            else:
+                step = ElementwiseStep(operand)
+            terms.append(Term(steps, step))
+        op = ops.Elementwise(tuple(inputs), modules=tuple(modules), steps=formula(*terms).steps)
+        return self._result(op)
+
     def scale(self, x: Value, factor: float) -> Value:
-        return x if factor == 1 else self._result(ops.Scale((x,), factor=factor))
+        return x if factor == 1 else self.elementwise(lambda row: row * factor, x)
 
     def split(self, x: Value, widths: Sequence[int], heads: int = 1) -> list[Value]:
         """Cuts each head of `x` into parts of these widths."""

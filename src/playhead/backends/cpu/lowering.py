@@ -41,6 +41,11 @@ def _rms_norm(op: ops.RmsNorm, on: Operands) -> NativeLaunch:
     return native("rms_norm", module=gains.name, weight=on.vector(gains.weight), eps=op.eps)
 
 
+def _elementwise(op: ops.Elementwise, on: Operands) -> NativeLaunch:
+    weights = [on.vector(module.weight) for module in op.modules]
+    return native("elementwise", steps=op.steps, weights=weights)
+
+
 def _route(op: ops.Route, on: Operands) -> NativeLaunch:
     bias = on.vector(op.modules[0].weight) if op.modules else None
     return native("route", bias=bias, **asdict(op.routing))
@@ -81,7 +86,7 @@ OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
         ops.RmsNorm: _rms_norm,
         ops.Add: lambda op, on: native("add"),
         ops.Gated: lambda op, on: native("gated", gelu=op.gelu),
-        ops.Scale: lambda op, on: native("scale", factor=op.factor),
+        ops.Elementwise: _elementwise,
         ops.Split: lambda op, on: native("split", heads=op.heads),
         ops.Join: lambda op, on: native("join"),
         ops.Route: _route,

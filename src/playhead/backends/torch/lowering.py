@@ -14,6 +14,7 @@ from playhead.backends.device.loading import Loading
 from playhead.backends.device.weights import Matrix
 from playhead.backends.op_table import OpTable
 from playhead.backends.torch import adapters, experts, kernels
+from playhead.backends.torch.elementwise import elementwise
 from playhead.backends.torch.frame import Frame
 from playhead.backends.torch.pieces import Operand, Operands, PureForm
 from playhead.backends.torch.sampling import sample
@@ -85,6 +86,16 @@ def _rms_norm(op: ops.RmsNorm, on: Loading) -> PureForm:
         return [of.patched(0, kernels.rms_norm(x[0], of.vector(0), op.eps), x[0])]
 
     return PureForm(rms_norm, _vectors(op, on), [partial(adapters.rms_norm, op.eps)])
+
+
+def _elementwise(op: ops.Elementwise, on: Loading) -> PureForm:
+    inputs, weights, reads_position = len(op.inputs), len(op.modules), op.reads_position
+
+    def function(x: list[Tensor], of: Operands) -> list[Tensor]:
+        positions = x[inputs + 1] if reads_position else None
+        return [elementwise(op, x[:inputs], [of.vector(i) for i in range(weights)], positions)]
+
+    return PureForm(function, _vectors(op, on), reads_tokens=reads_position)
 
 
 def _route(op: ops.Route, on: Loading) -> PureForm:
@@ -177,7 +188,7 @@ OPS: OpTable[Loading, PureForm | StepForm] = OpTable(
         ops.RmsNorm: _rms_norm,
         ops.Add: lambda op, on: PureForm(lambda x, of: [x[0] + x[1]]),
         ops.Gated: lambda op, on: PureForm(lambda x, of: [kernels.gated(x[0], x[1], op.gelu)]),
-        ops.Scale: lambda op, on: PureForm(lambda x, of: [x[0] * op.factor]),
+        ops.Elementwise: _elementwise,
         ops.Split: _split,
         ops.Join: lambda op, on: PureForm(lambda x, of: [torch.cat(x, 1)]),
         ops.Route: _route,

@@ -54,7 +54,7 @@ OPS: OpTable[Loading, Lowered] = OpTable(
         ops.RmsNorm: lambda op, on: partial(rowwise.norm_launches, op, on.vectors(op)[0]),
         ops.Add: lambda op, on: partial(rowwise.add_launches, op),
         ops.Gated: lambda op, on: partial(rowwise.gated_launches, op),
-        ops.Scale: lambda op, on: partial(rowwise.scale_launches, op),
+        ops.Elementwise: lambda op, on: partial(rowwise.elementwise_launches, op, on.vectors(op)),
         ops.Split: lambda op, on: partial(rowwise.split_launches, op),
         ops.Join: lambda op, on: partial(rowwise.join_launches, op),
         ops.Route: _route,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from playhead.backends.contract import Exchange
 from playhead.backends.device.weights import Matrix
-from playhead.backends.triton.kernels import embed, rowwise
+from playhead.backends.triton.kernels import elementwise, embed, rowwise
 from playhead.backends.triton.launches import Frame, Launch, by_rows, launch
 from playhead.backends.triton.tiles import power_of_two
 from playhead.graph import ops
@@ -48,6 +48,7 @@ def norm_launches(op: ops.RmsNorm, gains: Tensor, frame: Frame) -> Iterator[Laun
         out=out,
         gains=gains,
         X_STRIDE=x.stride(0),
+        SKIPPED_STRIDE=skipped[0].stride(0) if skipped else 0,
         WIDTH=width,
         SIZE=len(gains),
         EPS=op.eps,
@@ -64,12 +65,27 @@ def gated_launches(op: ops.Gated, frame: Frame) -> Iterator[Launch]:
 
 def add_launches(op: ops.Add, frame: Frame) -> Iterator[Launch]:
     a, b, out = frame.views(op)
-    yield _gather(a, out, frame, added=b)
+    yield _gather(a, out, frame, added=b, ADDED_STRIDE=b.stride(0))
 
 
-def scale_launches(op: ops.Scale, frame: Frame) -> Iterator[Launch]:
-    x, out = frame.views(op)
-    yield _gather(x, out, frame, FACTOR=op.factor)
+def elementwise_launches(
+    op: ops.Elementwise, weights: list[Tensor], frame: Frame
+) -> Iterator[Launch]:
+    *inputs, out = frame.views(op)
+    sources, first_source = (*inputs, *weights), {"input": 0, "weight": len(inputs)}
+    steps = tuple(
+        ("load", first_source[step.kind] + step.a) if step.kind in first_source else tuple(step)
+        for step in op.steps
+    )
+    yield by_rows(
+        elementwise.elementwise,
+        out,
+        frame,
+        sources=sources,
+        STRIDES=tuple(x.stride(0) if x.ndim == 2 else 0 for x in sources),
+        REPEATS=tuple(op.width // x.shape[-1] for x in sources),
+        STEPS=steps,
+    )
 
 
 def split_launches(op: ops.Split, frame: Frame) -> Iterator[Launch]:
@@ -87,7 +103,7 @@ def join_launches(op: ops.Join, frame: Frame) -> Iterator[Launch]:
 
 
 def _gather(source: Tensor, target: Tensor, frame: Frame, **named: object) -> Launch:
-    plain = {"added": None, "SIZE": target.shape[1], "APART": 0, "FACTOR": 1.0}
+    plain = {"added": None, "ADDED_STRIDE": 0, "SIZE": target.shape[1], "APART": 0}
     strides = {"X_STRIDE": source.stride(0), "OUT_STRIDE": target.stride(0)}
     return by_rows(rowwise.gather_columns, target, frame, x=source, **plain | strides | named)
 
@@ -99,7 +115,7 @@ def input_embeddings_launches(op: ops.InputEmbeddings, frame: Frame) -> Iterator
 
 def take_rows_launches(op: ops.TakeRows, frame: Frame) -> Iterator[Launch]:
     x, out = frame.views(op)
-    yield by_rows(rowwise.take_rows, out, frame, x=x)
+    yield by_rows(rowwise.take_rows, out, frame, x=x, STRIDE=x.stride(0))
 
 
 def previous_hidden_launches(op: ops.PreviousHidden, frame: Frame) -> Iterator[Launch]:

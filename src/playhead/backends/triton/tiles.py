@@ -122,12 +122,13 @@ class AttentionTiles:
     @classmethod
     def of(cls, layout: Layout, deterministic: bool) -> Self:
         layers = [op for op in layout.graph.body if isinstance(op, Attention)]
-        programs = max(op.heads // query_group(op) for op in layers)
+        programs = max((op.heads // query_group(op) for op in layers), default=1)
         windows, capacity = [op.window for op in layers], layout.capacity
-        window = max(windows) if all(windows) else 0
+        window = max(windows, default=0) if all(windows) else 0
 
         def tokens(wide: bool) -> int:
-            return min(query_rows(op, wide, layout.cache_dtype) // query_group(op) for op in layers)
+            each = (query_rows(op, wide, layout.cache_dtype) // query_group(op) for op in layers)
+            return min(each, default=SHORT_SPAN)
 
         if deterministic:
             only = PieceList("wide_pieces", tokens(True), 0, 1, capacity.tokens, capacity.seats)

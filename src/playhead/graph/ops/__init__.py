@@ -13,13 +13,14 @@ from playhead.graph.ops.attention import (
 from playhead.graph.ops.base import Op, signature
 from playhead.graph.ops.cost import Cost, Load
 from playhead.graph.ops.edges import Collective, InputEmbeddings, Sample, TakeRows
+from playhead.graph.ops.elementwise import Elementwise, ElementwiseStep, Term
 from playhead.graph.ops.experts import ID_BASE, Combine, Route, Routing
 from playhead.graph.ops.graph import Graph
 from playhead.graph.ops.linear import Embed, GatedLinear, Grouped, Linear, RouterLinear
 from playhead.graph.ops.mtp import PreviousHidden, SaveHidden
 from playhead.graph.ops.rank import Rank
 from playhead.graph.ops.recurrent import Conv, DeltaRule
-from playhead.graph.ops.rowwise import Add, Gated, Join, RmsNorm, Scale, Split
+from playhead.graph.ops.rowwise import Add, Gated, Join, RmsNorm, Split
 from playhead.graph.ops.values import (
     BLOCK_INPUTS,
     ITEM_BYTES,
@@ -44,6 +45,8 @@ __all__ = [
     "Cost",
     "Cut",
     "DeltaRule",
+    "Elementwise",
+    "ElementwiseStep",
     "Embed",
     "ExpandedAttention",
     "FrequencySets",
@@ -70,10 +73,10 @@ __all__ = [
     "Routing",
     "Sample",
     "SaveHidden",
-    "Scale",
     "Shard",
     "Split",
     "TakeRows",
+    "Term",
     "Value",
     "Weight",
     "signature",

@@ -57,14 +57,6 @@ class Add(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scale(Op):
-    factor: float
-
-    output_widths, claim, shard = Add.output_widths, Add.claim, Add.shard
-    gives_partial_sums = Add.gives_partial_sums
-
-
-@dataclass(frozen=True, kw_only=True)
 class Gated(Op):
     """silu(gate) * up, or the same with the tanh form of GELU."""
 

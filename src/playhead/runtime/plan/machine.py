@@ -2,7 +2,7 @@
 
 from playhead.backends import Choices, make_backend
 from playhead.backends.contract import Backend, DeviceMemory
-from playhead.backends.platforms import choose_platform
+from playhead.backends.detection import choose_platform
 from playhead.runtime.plan.host import Host
 from playhead.settings import Settings
 

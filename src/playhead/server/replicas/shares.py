@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from playhead.backends.platforms import choose_platform
+from playhead.backends.detection import choose_platform
 from playhead.engine.loading import describe_model
 from playhead.errors import SettingsError
 from playhead.runtime.plan.host import read_host

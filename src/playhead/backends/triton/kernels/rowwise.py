@@ -17,6 +17,7 @@ def rms_norm(
     adapters: tl.tensor,
     site: tl.tensor,
     X_STRIDE: tl.constexpr,
+    SKIPPED_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
     EPS: tl.constexpr,
@@ -29,7 +30,7 @@ def rms_norm(
     wait_for_inputs()
     values = load_floats(x + row * X_STRIDE + column, live)
     if skipped is not None:
-        values += load_floats(skipped + row * WIDTH + column, live)
+        values += load_floats(skipped + row * SKIPPED_STRIDE + column, live)
         tl.store(total + row * WIDTH + column, values, live)
     values *= tl.rsqrt(tl.sum(values * values) / SIZE + EPS)
     tl.store(out + row * WIDTH + column, values * factors, live)
@@ -62,20 +63,20 @@ def gather_columns(
     added: tl.tensor,
     out: tl.tensor,
     X_STRIDE: tl.constexpr,
+    ADDED_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     SIZE: tl.constexpr,
     APART: tl.constexpr,
-    FACTOR: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Runs of `SIZE` that are `APART` in x, times `FACTOR`. It splits, joins, scales and adds."""
+    """Copies runs of `SIZE` that are `APART` in x. It splits, joins and adds."""
     wait_for_inputs()
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = column < WIDTH
-    values = load_floats(x + row * X_STRIDE + column // SIZE * APART + column % SIZE, live) * FACTOR
+    values = load_floats(x + row * X_STRIDE + column // SIZE * APART + column % SIZE, live)
     if added is not None:
-        values += load_floats(added + row * WIDTH + column, live)
+        values += load_floats(added + row * ADDED_STRIDE + column, live)
     tl.store(out + row * OUT_STRIDE + column, values, live)
 
 
@@ -141,9 +142,14 @@ def input_embeddings(
 
 @triton.jit
 def take_rows(
-    x: tl.tensor, row_tokens: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor,
+    row_tokens: tl.tensor,
+    out: tl.tensor,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     wait_for_inputs()
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     token, live = tl.load(row_tokens + row).to(tl.int64), column < WIDTH
-    tl.store(out + row * WIDTH + column, tl.load(x + token * WIDTH + column, live), live)
+    tl.store(out + row * WIDTH + column, tl.load(x + token * STRIDE + column, live), live)

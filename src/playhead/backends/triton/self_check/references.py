@@ -11,7 +11,7 @@ from playhead.backends.device.loading import Loading
 from playhead.backends.device.weights import Matrix
 from playhead.backends.torch import adapters, experts, kernels
 from playhead.backends.torch.lowering import OPS
-from playhead.backends.torch.pieces import Operands, PureForm
+from playhead.backends.torch.pieces import Operands, PureForm, token_inputs
 from playhead.backends.torch.sampling import sample
 from playhead.backends.triton.self_check import attention
 from playhead.backends.triton.self_check.trial import Comparison, Trial
@@ -61,6 +61,8 @@ def _pure_form(trial: Trial, given: list[Tensor]) -> list[Tensor]:
     """Returns what the torch backend computes from the compared rows, in float32."""
     form = OPS.lower(trial.op, Loading(trial.weights, trial.frame.floats.device, torch.float32))
     assert isinstance(form, PureForm)
+    if form.reads_tokens:
+        given = [*given, *map(trial.picked, token_inputs(trial.frame.buffers, trial.frame.rows))]
     return form.function(given, Operands(form.operands))
 
 

@@ -1,0 +1,72 @@
+"""The kernel of `Elementwise`. Its steps are constants, so each list compiles to straight code."""
+
+import triton
+import triton.language as tl
+
+from playhead.backends.triton.kernels.common import load_floats, wait_for_inputs
+
+
+@triton.jit
+def _apply(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "sigmoid":
+        y = 1.0 / (1.0 + tl.exp(-x))
+    elif KIND == "silu":
+        y = x / (1.0 + tl.exp(-x))
+    elif KIND == "gelu":
+        y = x / (1.0 + tl.exp(-x * (1.59576912 + 0.0713548163 * x * x)))
+    elif KIND == "tanh":  # Near zero the quotient would cancel, so a series stands in.
+        decayed, square = tl.exp(-2.0 * tl.abs(x)), x * x
+        size = (1.0 - decayed) / (1.0 + decayed)
+        series = x * (1.0 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+        y = tl.where(square < 1 / 32, series, tl.where(x < 0, -size, size))
+    elif KIND == "exp":
+        y = tl.exp(x)
+    elif KIND == "softplus":
+        u = tl.exp(-tl.abs(x))
+        series = u * (1.0 + u * (-1 / 2 + u * (1 / 3 - u / 4)))
+        y = tl.where(x < 0, 0.0, x) + tl.where(u < 1 / 32, series, tl.log(1.0 + u))
+    elif KIND == "sqrt":
+        y = tl.sqrt(x)
+    elif KIND == "log":
+        y = tl.log(x)
+    else:
+        tl.static_assert(KIND == "floor")
+        y = tl.floor(x)
+    return y
+
+
+@triton.jit
+def elementwise(
+    sources: tl.tuple,
+    token_positions: tl.tensor,
+    out: tl.tensor,
+    STRIDES: tl.constexpr,
+    REPEATS: tl.constexpr,
+    STEPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A step is (kind, a, b, low, high). A "load" reads `sources[a]`; weights have no stride."""
+    wait_for_inputs()
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = column < WIDTH
+    results = ()
+    for i in tl.static_range(len(STEPS)):
+        if STEPS[i][0] == "load":
+            at = row * STRIDES[STEPS[i][1]] + column // REPEATS[STEPS[i][1]]
+            y = load_floats(sources[STEPS[i][1]] + at, live)
+        elif STEPS[i][0] == "position":
+            y = tl.zeros([BLOCK], tl.float32) + tl.load(token_positions + row).to(tl.float32)
+        elif STEPS[i][0] == "constant":
+            y = tl.full([BLOCK], STEPS[i][3], tl.float32)
+        elif STEPS[i][0] == "add":
+            y = results[STEPS[i][1]] + results[STEPS[i][2]]
+        elif STEPS[i][0] == "multiply":
+            y = results[STEPS[i][1]] * results[STEPS[i][2]]
+        elif STEPS[i][0] == "clamp":  # By comparisons, which keep a NaN.
+            y = results[STEPS[i][1]]
+            y = tl.where(y < STEPS[i][3], STEPS[i][3], tl.where(y > STEPS[i][4], STEPS[i][4], y))
+        else:
+            y = _apply(results[STEPS[i][1]], STEPS[i][0])
+        results = results + (y,)  # noqa: RUF005
+    tl.store(out + row * WIDTH + column, results[len(STEPS) - 1], live)
