@@ -19,6 +19,7 @@ constexpr size_t kSharedFloats = 1 << 20;
 // One layer's part of every page, key head by key head.
 struct LayerCache {
   Grid<uint8_t> pages;
+  int table;
   size_t offset;
   Dtype dtype;
   int heads;
@@ -45,6 +46,7 @@ class Attention {
             Rows out)
       : device_(to.device),
         step_(to.step),
+        slots_(to.step.slots_in(cache.table)),
         q_(q),
         k_(k),
         v_(v),
@@ -105,11 +107,10 @@ class Attention {
   }
 
   void store(int token, int head) const {
-    if (step_.token_slots[token] < kPageSize)
-      return;  // The spare page, which many tokens may name.
+    if (slots_[token] < kPageSize) return;  // The spare page, which many tokens may name.
     const float *key = k_[token] + head * cache_.dim, *value = v_[token] + head * cache_.dim;
     if (cache_.value_dim) std::swap(key, value);
-    device_.kernels.store_key_value(head_cache(head), step_.token_slots[token], key, value);
+    device_.kernels.store_key_value(head_cache(head), slots_[token], key, value);
   }
 
   void attend(const Item& item, int head, const QueryTile& tile, int block, Partial out,
@@ -156,7 +157,7 @@ class Attention {
             group_,
             step_.token_positions[item.first_token],
             scoring_.window,
-            step_.page_table[step_.token_seats[item.first_token]],
+            step_.pages_of(cache_.table, step_.token_seats[item.first_token]),
             scoring_.first_key};
   }
 
@@ -215,6 +216,7 @@ class Attention {
 
   Device& device_;
   const StepBuffers& step_;
+  std::span<const int32_t> slots_;
   Rows q_, k_, v_, q_tail_, out_;
   LayerCache cache_;
   Scoring scoring_;
@@ -235,9 +237,9 @@ int latent_groups(int heads) {
 void record_attention(Recording& to, const Arguments& given) {
   const Rows q = given.input(0), k = given.input(1), v = given.input(2), out = given.output(0);
   const std::optional<Rows> q_tail = given.optional_input(3);
-  LayerCache cache{given.get<Grid<uint8_t>>("pages"), given.get<size_t>("offset"),
-                   given.get<Dtype>("dtype"), given.get<int>("key_heads"),
-                   given.get<int>("head_dim")};
+  LayerCache cache{given.get<Grid<uint8_t>>("pages"), given.get<int>("table"),
+                   given.get<size_t>("offset"),       given.get<Dtype>("dtype"),
+                   given.get<int>("key_heads"),       given.get<int>("head_dim")};
   const Scoring scoring{given.get<float>("scale"), given.get<int>("window"),
                         given.get<int>("first_key")};
   require(to.part == Part::body, "it belongs to the body");
@@ -252,6 +254,7 @@ void record_attention(Recording& to, const Arguments& given) {
   require(cache.dtype == Dtype::bfloat16 || cache.dtype == Dtype::float16 ||
               cache.dtype == Dtype::float32,
           "the cache must be bfloat16, float16 or float32");
+  require(cache.table >= 0 && cache.table < to.step.tables(), "there is no such page table");
   const size_t width = cache.pages.width;
   size_t used = dtype_bytes(cache.dtype) * kPageSize * (k.width + v.width);
   if (q_tail) {

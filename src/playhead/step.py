@@ -185,16 +185,34 @@ class Capacity:
     adapter_bytes: int = 0  # Of those together, on a backend that holds them in a pool.
     row_buckets: tuple[int, ...] = ()
     pads: bool = True  # Or steps are cut down to a bucket. Each size up to `seats` is then one.
-    recalls: bool = False  # A token needs a state of the one before it that no page holds.
+    recalls: bool = False  # Its only recurrent state is had by computing the last token again.
     mask_words: int = 1  # Enough for the largest vocabulary, if rows are ever masked.
     supplied_width: int = 0  # Of an embedding, if the model takes any.
     short_context: int = 0  # With LongRoPE, the longest sequence that takes its short frequencies.
     windows: tuple[int, ...] = (0,)  # Of each page table. 0 keeps every page.
     state_blocks: int = 0  # In one sequence's recurrent state.
+    state_reserve: int = 0  # Blocks that pages may not take, since a flag has bounded those.
 
     @property
     def tables(self) -> int:
         return len(self.windows)
+
+    @property
+    def takes_snapshots(self) -> bool:
+        """Whether a prefix can be resumed only from a copy of its recurrent state."""
+        return bool(self.state_blocks) and not self.recalls
+
+    def blocks_for(self, length: int) -> int:
+        """Returns the most blocks that a lone request of so many tokens needs at a time."""
+        pages, ahead = pages_for(length), pages_for(self.tokens) + 1
+        held = (min(pages, pages_for(size) + ahead) if size else pages for size in self.windows)
+        return sum(held) + self.state_blocks
+
+    def tokens_in(self, blocks: int) -> int:
+        """Returns how many tokens so many blocks hold, if every paged layer keeps them all."""
+        if not self.windows:
+            return blocks // max(1, self.state_blocks) * self.context
+        return blocks // self.tables * PAGE_SIZE
 
     def takes_long_rope(self, length: int) -> bool:
         return 0 < self.short_context < length

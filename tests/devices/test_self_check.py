@@ -133,7 +133,7 @@ FAULTS = {
     "an expert's adapter": ("latent", 4, "Grouped", "patch_item", skipped),
     "an expert's weight": ("latent", 4, "Combine", "combine", zeroed("weights")),
     "nothing kept": ("latent", 4, "SaveHidden", "save_hidden", skipped),
-    "nothing recalled": ("latent", 4, "PreviousHidden", "previous_hidden", zeroed("kept")),
+    "nothing recalled": ("latent", 4, "PreviousHidden", "previous_hidden", zeroed("states")),
 }
 
 

@@ -1,6 +1,6 @@
 """What the layers above may ask of a backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -14,8 +14,7 @@ from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import Floats, Tensor
 from playhead.graph.arena import Arena
 from playhead.graph.blocks import Blocks, lay_out_blocks
-from playhead.graph.ops import ITEM_BYTES, Graph, Module, Op, SaveHidden, Weight
-from playhead.graph.state import Paged, State
+from playhead.graph.ops import ITEM_BYTES, Graph, Module, Op, Weight
 from playhead.step import Capacity, Draws, StepBuffers
 
 # A weight that has a packing and is read as floats is for the backend to round.
@@ -52,20 +51,8 @@ class Layout:
     @cached_property
     def blocks(self) -> Blocks:
         """Where each layer's state is in the pool. `capacity` must have been `fit` to it."""
-        states: dict[str, State] = {}
-        for op in self.graph.body:
-            if (state := op.state) and not isinstance(op, SaveHidden):
-                own = Paged(state.numbers) if isinstance(state, Paged) else state
-                states[op.layer] = own  # type: ignore[attr-defined]
+        states = {op.layer: op.state for op in self.graph.body if op.state}  # type: ignore[attr-defined]
         return lay_out_blocks(states, ITEM_BYTES[self.cache_dtype])
-
-    @property
-    def kept(self) -> tuple[int, int]:
-        """The rows and the width of what `SaveHidden` saves."""
-        keeps = (op for op in self.graph.body if isinstance(op, SaveHidden))
-        return next(
-            ((self.capacity.seats * op.positions, op.inputs[0].width) for op in keeps), (0, 0)
-        )
 
     def weights(self) -> list[Weight]:
         return [*dict.fromkeys(weight for graph in self.graphs for weight in graph.weights())]
@@ -99,6 +86,21 @@ class Link(Protocol):
         """What the last replay of the head draws. Calling the result waits for all before it."""
 
 
+class BlockStore(Protocol):
+    """The pool's blocks, whatever they hold. Each call comes after the replays that have been
+    started and before the later ones, and none waits.
+    """
+
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """No target may also be a source."""
+
+    def read(self, blocks: Sequence[int]) -> Callable[[], BlockBytes]:
+        """Starts to read the blocks out. Calling the result waits for their bytes."""
+
+    def write(self, blocks: Sequence[int], contents: BlockBytes) -> None:
+        """Writes in what `read` gave, here or for the same layout and backend elsewhere."""
+
+
 class AdapterSlots(Protocol):
     """Tables that the recordings read at replay. Only `set` must be called between two steps."""
 
@@ -123,6 +125,7 @@ class Program:
     head: Recording
     arena: Any  # Arrays or tensors.
     cache: Any
+    blocks: BlockStore
     adapters: AdapterSlots
     # Captures or compiles, with a progress bar if asked, and says how steps will run.
     get_ready: Callable[[bool], str]

@@ -1,4 +1,4 @@
-"""`playhead plan`"""
+"""`playhead plan`, which shows the memory and the limits that `serve` would choose."""
 
 import argparse
 import json
@@ -11,12 +11,15 @@ from playhead.cli.flags import Commands, add_flag, read_model, read_settings
 from playhead.cli.plan_checks import check_as_serve, has_weights
 from playhead.cli.serve import add_serve_flags
 from playhead.errors import SettingsError
+from playhead.graph.blocks import Group
 from playhead.progress import format_bytes, printable
+from playhead.runtime.plan.cache import concurrency
 from playhead.runtime.plan.host import Host, read_host
 from playhead.runtime.plan.machine import choose_backend, unneeded_flags, usable_memory
 from playhead.runtime.plan.model import ModelSpec, configure_draft, configure_model
 from playhead.runtime.plan.plan import Plan, make_plan, price_of_chunk
 from playhead.settings import Settings
+from playhead.step import PAGE_SIZE
 
 _LIMITS = {
     "context_length": "Context",
@@ -24,6 +27,7 @@ _LIMITS = {
     "max_running_requests": "Requests in a step",
     "cache_tokens": "Tokens in the cache",
 }
+_LENGTHS = (1 << 10, 1 << 13, 1 << 16)  # Of the requests whose concurrency is shown.
 _MEANINGS = {
     "draft_model": "with its own cache",
     "step": "buffers, scratch and device graphs",
@@ -87,6 +91,7 @@ def _memory(settings: Settings, backend: Backend, host: Host) -> DeviceMemory:
 
 def _figures(plan: Plan) -> dict[str, Any]:
     layout, capacity = plan.layout, plan.layout.capacity
+    lengths = [length for length in _LENGTHS if length < capacity.context]
     return {
         "dtype": layout.dtype,
         "kv_cache_dtype": layout.cache_dtype,
@@ -95,7 +100,12 @@ def _figures(plan: Plan) -> dict[str, Any]:
         "max_step_tokens": capacity.tokens,
         "max_running_requests": capacity.seats,
         "cache_tokens": plan.cache_tokens,
-        "full_requests": min(capacity.seats, plan.cache_tokens // capacity.context),
+        "full_requests": concurrency(capacity, capacity.context),
+        "longest_request": plan.longest_request,
+        "concurrency": {str(length): concurrency(capacity, length) for length in lengths},
+        "block_bytes": layout.blocks.size,
+        "cache_blocks": capacity.pages - 1,
+        "cache_groups": [group._asdict() for group in layout.blocks.groups],
         "max_loras_per_batch": capacity.adapters,
         "buckets": capacity.buckets,
         "rules": plan.rules,
@@ -119,7 +129,16 @@ def _as_text(report: dict[str, Any]) -> str:
                 _row(part.replace("_", " ").capitalize(), format_bytes(size), meanings[part])
             )
     lines += ["", *(_row(label, f"{report[key]:,}", rules[key]) for key, label in _LIMITS.items())]
+    if report["longest_request"] < report["context_length"]:
+        lines.append(_row("Longest request", f"{report['longest_request']:,}", "the cache's limit"))
     lines.append(_row("Full contexts at once", report["full_requests"], "in the cache, unshared"))
+    for length, requests in report["concurrency"].items():
+        lines.append(_row(f"  of {int(length):,} tokens", requests, "").rstrip())
+    block = report["block_bytes"]
+    lines.append(
+        _row("Blocks in the cache", f"{report['cache_blocks']:,}", f"of {format_bytes(block)}")
+    )
+    lines += [_group_row(Group(**group), block) for group in report["cache_groups"]]
     lines.append(_row("Buckets", len(report["buckets"]) or "none", rules["buckets"]))
     sizes = " ".join(map(str, report["buckets"]))
     lines += textwrap.wrap(sizes, 80, initial_indent="  ", subsequent_indent="  ")
@@ -129,6 +148,15 @@ def _as_text(report: dict[str, Any]) -> str:
             f"would take {format_bytes(price)} ({price:,} bytes)."
         )
     return "\n".join([*lines, *(f"Unneeded: {note}" for note in report["unneeded_flags"])])
+
+
+def _group_row(group: Group, block_bytes: int) -> str:
+    label = {"full": "full attention", "window": f"window of {group.window:,}"}
+    size = group.blocks * block_bytes
+    unit = "request or snapshot" if group.kind == "recurrent" else f"{PAGE_SIZE} tokens"
+    layers = f"{group.layers} op{'s' * (group.layers > 1)}"
+    meaning = f"for each {unit}: {layers}, filling {group.used_bytes / size:.0%}"
+    return _row(f"  {label.get(group.kind, group.kind)}", format_bytes(size), meaning)
 
 
 def _row(label: str, figure: object, meaning: str) -> str:

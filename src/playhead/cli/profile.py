@@ -86,11 +86,12 @@ def _shapes(args: argparse.Namespace, plan: Plan) -> list[Shape]:
         shapes += [replace(shapes[0], requests=min(16, capacity.seats)), prefill]
     for shape in shapes:
         end = shape.context + shape.tokens
+        blocks = pages_for(end) * capacity.tables + capacity.state_blocks
         for flag, fits in {
             "--max-running-requests": shape.requests <= capacity.seats,
             "--chunked-prefill-size": shape.requests * shape.tokens <= capacity.tokens,
             "--context-length": end < capacity.context,
-            "--max-total-tokens": shape.requests * pages_for(end) < capacity.pages,
+            "--max-total-tokens": shape.requests * blocks < capacity.pages,
         }.items():
             if not fits:
                 raise SettingsError(f"{shape}: this step is larger than {flag} allows")

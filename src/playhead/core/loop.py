@@ -16,7 +16,7 @@ import numpy as np
 
 from playhead.core.adapter_cache import AdapterCache
 from playhead.core.admission import CLOSED, AdmissionQueue
-from playhead.core.cache.pages import PageCache
+from playhead.core.cache.cache import BlockCache
 from playhead.core.handles import HandleTable
 from playhead.core.masks import Masker
 from playhead.core.metrics import Metrics
@@ -29,7 +29,7 @@ from playhead.runtime.loading import RecordedModel
 from playhead.runtime.parallel.leader import Leader
 from playhead.runtime.runner import Pending
 from playhead.settings import Settings
-from playhead.step import PAGE_SIZE, Step
+from playhead.step import Step
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class StepLoop:
         self, model: RecordedModel, leader: Leader | None, settings: Settings, threads: int
     ) -> None:
         capacity = model.plan.layout.capacity
-        cache = PageCache(capacity.pages, share_prefixes=not settings.disable_radix_cache)
+        cache = BlockCache(capacity, not settings.disable_radix_cache, model.identity)
         self.scheduler: Scheduler = Scheduler(
             capacity,
             cache,
@@ -62,7 +62,7 @@ class StepLoop:
             model.runner.slots,
             model.plan.resident_adapters,
             self.metrics,
-            scheduled=lambda: self.scheduler.turns.holders,
+            scheduled=lambda: self.scheduler.rotation.holders,
             on_loop=self.call,
             on_lost=lambda digest: self.tracker.fail_adapter(digest),
         )
@@ -114,8 +114,8 @@ class StepLoop:
             running=len(self.scheduler.running),
             waiting=len(waiting),
             waiting_tokens=sum(len(request.tokens) for request in waiting),
-            used_tokens=(cache.size - cache.available) * PAGE_SIZE,
-            capacity_tokens=cache.size * PAGE_SIZE,
+            used_tokens=cache.used_tokens,
+            capacity_tokens=cache.capacity_tokens,
         )
 
     def flush_cache(self) -> None:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from playhead.core.instruments import Counter, Gauge, Histogram, LabelledCounter, MetricRegistry
 from playhead.core.scheduler.request import Request
 from playhead.core.scheduler.scheduler import Scheduler
-from playhead.step import PAGE_SIZE
 
 _SECONDS = [scale * 10**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 _TOKENS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]
@@ -71,17 +70,18 @@ class Metrics:
         cache = scheduler.cache
         gauge("requests_running", "Requests that hold pages.", lambda: len(scheduler.running))
         gauge("requests_waiting", "Requests in the queue.", lambda: len(scheduler.waiting))
-        for name, meaning, pages in (
-            ("capacity", "that the cache can hold", lambda: cache.size),
-            ("used", "that running requests hold", lambda: cache.size - cache.available),
-            ("idle", "kept only as cached prefixes", lambda: cache.tree.idle),
+        # Blocks of every group count as the tokens that would take as much memory.
+        for name, meaning, tokens in (
+            ("capacity", "that the cache can hold", lambda: cache.capacity_tokens),
+            ("used", "that running requests hold", lambda: cache.used_tokens),
+            ("idle", "kept only as cached prefixes", lambda: cache.idle_tokens),
             (
                 "touched",
                 "that have ever been used, and so are resident",
-                lambda: cache.pool.touched,
+                lambda: cache.touched_tokens,
             ),
         ):
-            gauge(f"cache_{name}_tokens", f"Positions {meaning}.", pages, scale=PAGE_SIZE)
+            gauge(f"cache_{name}_tokens", f"Positions {meaning}.", tokens)
 
     def note_end(
         self,
@@ -122,5 +122,5 @@ class Metrics:
     def _tokens(self, name: str, meaning: str) -> Histogram:
         return self.registry.add(f"playhead_{name}_tokens", meaning, Histogram(_TOKENS))
 
-    def _gauge(self, name: str, meaning: str, read: Callable[[], int], scale: int = 1) -> None:
-        self.registry.add(f"playhead_{name}", meaning, Gauge(lambda: read() * scale))
+    def _gauge(self, name: str, meaning: str, read: Callable[[], int]) -> None:
+        self.registry.add(f"playhead_{name}", meaning, Gauge(read))

@@ -1,11 +1,14 @@
 """From a configured model to a runner. All checks come before its weights are read."""
 
+import hashlib
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from playhead.backends.contract import Backend, DeviceMemory, Layout, Program, ReadWeight
 from playhead.checkpoint.quantised import Quantised
-from playhead.checkpoint.tensors import Tensor
+from playhead.checkpoint.tensors import Tensor, list_model_tensors
 from playhead.checkpoint.weights import Weights
 from playhead.graph.ops import Graph, Weight
 from playhead.progress import format_bytes, progress_bar
@@ -21,11 +24,14 @@ Record = Callable[[Layout, ReadWeight], Program]
 
 @dataclass(frozen=True)
 class RecordedModel:
+    """A model that is ready to run steps."""
+
     plan: Plan
     runner: Runner
     draft_runner: Runner | None
     backend: Backend
     whole_graph: Graph  # Unsharded, as adapters are checked against it.
+    identity: str  # Of the weights and the arithmetic. The root of every cached prefix covers it.
     summary: dict[str, str]
 
 
@@ -38,7 +44,7 @@ def record_model(
     show_progress: bool,
     record: Record,
 ) -> RecordedModel:
-    """`record` is the backend's, or one that has the other ranks do the same."""
+    """Plans, loads and records. `record` is the backend's, or has the other ranks do the same."""
     choose_limits(configured.model, settings, backend, available.total)  # Before the download.
     weights = configured.open_weights(show_progress)
     draft_weights = draft.open_weights(show_progress) if draft else None
@@ -68,7 +74,22 @@ def record_model(
         summary["Drafts"] = f"{speculation.method}{source}, up to {speculation.drafts} a step"
     if notes := unneeded_flags(settings, backend):
         summary["Unneeded"] = "; ".join(notes)
-    return RecordedModel(plan, runner, draft_runner, backend, whole, summary)
+    identity = _identity(configured, layout, settings, backend)
+    return RecordedModel(plan, runner, draft_runner, backend, whole, identity, summary)
+
+
+def _identity(spec: ModelSpec, layout: Layout, settings: Settings, backend: Backend) -> str:
+    """Returns a digest of all that a block's bytes depend on, besides the request."""
+    files = sorted({stored.path for stored in list_model_tensors(spec.folder).values()})
+    stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
+    facts = (
+        spec.config.fields,
+        spec.folder.commit or stamps,
+        (backend.kernels, settings.enable_deterministic_inference, spec.ranks),
+        (layout.dtype, layout.cache_dtype, spec.quantization),
+        (layout.blocks.size, layout.blocks.groups),
+    )
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
 def _record(

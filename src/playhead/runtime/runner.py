@@ -30,6 +30,8 @@ Masking = Callable[[], Masks]
 
 
 class Runner:
+    """Writes each step into the step buffers, and replays the recordings on them."""
+
     def __init__(self, program: Program, layout: Layout, eager: bool = False) -> None:
         self.program = program
         self.eager = eager
@@ -45,7 +47,7 @@ class Runner:
         return self._start(step, self.program.body, self.program.head, masking)
 
     def draft(self, step: Step) -> Pending:
-        """The same with the model's graph for drafting."""
+        """Runs a step with the model's graph for drafting."""
         body, head = self.program.drafting
         return self._start(step, body, head, None)
 
@@ -56,7 +58,10 @@ class Runner:
         rows = self._write_tokens(step)
         self._write_rows(rows[:block])
         program.link.send()
+        moves = [span for span in step if span.state] if self._capacity.state_blocks else ()
+        self._copy_states(moves, saving=False)
         play(body, self.eager)
+        self._copy_states(moves, saving=True)
         of.token_supplies.fill(0)
         masks, fetched = masking() if masking else None, []
         for first in range(0, len(rows), block):
@@ -78,7 +83,7 @@ class Runner:
         del self.program, self.slots
 
     def _write_tokens(self, step: Step) -> NDArray[np.intp]:
-        """Returns the indices of the tokens that need logits."""
+        """Writes the spans, and returns the indices of the tokens that need logits."""
         to, tables, seat_count = self._buffers, self._capacity.tables, self._capacity.seats
         *numbers, _, pages, admissions, drafts, adapters, repeats, moves = zip(*step, strict=True)
         seats, starts, ends, rows = np.array(numbers, np.intp)
@@ -124,6 +129,18 @@ class Runner:
             to.token_positions[count:padded] = to.token_seats[count:padded] = 0
             slots[:, count:padded] = SPARE_PAGE * PAGE_SIZE
         return ranges(offsets[1:] - rows, rows)
+
+    def _copy_states(self, spans: Sequence[Span], saving: bool) -> None:
+        """Copies seats' recurrent states to the spans' snapshots, or else from them."""
+        own: list[int] = []
+        snapshots: list[int] = []
+        for span in spans:
+            assert span.state
+            if blocks := span.state.save if saving else span.state.restore:
+                own += self._buffers.state_table[span.seat].tolist()
+                snapshots += blocks
+        if own:
+            self.program.blocks.copy(*((own, snapshots) if saving else (snapshots, own)))
 
     def _supply(self, span: Span, first_token: int) -> None:
         to = self._buffers

@@ -7,6 +7,8 @@ from playhead.step import BASE_SLOT, Capacity
 
 
 class SlotTable:
+    """Gives each LoRA adapter of a step a slot, in place of one that the step does not need."""
+
     def __init__(self, backend: AdapterSlots, capacity: Capacity) -> None:
         self.backend = backend
         self.resident: dict[str, object] = {}  # By digest; the one used longest ago first.

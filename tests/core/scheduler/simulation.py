@@ -1,20 +1,22 @@
-"""A stand-in for the runner that checks every read and write of the cache.
+"""A scheduler with a stand-in for the runner, which checks every read and write of the pool.
 
 A slot holds a hash of its namespace, its set of frequencies and every token up to it, and the next
-token follows from that hash. So a page that is lost, stale or wrongly shared changes a result, and
-is caught as read.
+token follows from that hash. Each block of a recurrent state holds such a hash too, and a log. So
+a block that is lost, stale, wrongly shared or resumed from the wrong place is caught as it is read.
 """
 
 import zlib
 from collections import Counter, deque
 from itertools import groupby
+from typing import NamedTuple
 
-from playhead.core.cache.pages import PageCache
+from playhead.core.cache.cache import BlockCache
 from playhead.core.scheduler.request import Request
 from playhead.core.scheduler.scheduler import Scheduler
-from playhead.step import PAGE_SIZE, SPARE_PAGE, Capacity, Sampling, ScoredToken
+from playhead.step import PAGE_SIZE, SPARE_PAGE, Capacity, Sampling, ScoredToken, StateMove
 
 VOCAB = 5
+LOOKAHEAD = 20
 
 
 def states(namespace, tokens, long_rope=False):
@@ -42,22 +44,163 @@ def continuation(request, tokens, count, short_context=0):
     return following
 
 
+class StoredState(NamedTuple):
+    column: int
+    position: int
+    hash: int
+    log: dict  # By position modulo the lookahead: the hash there.
+
+
+class Seat(NamedTuple):
+    admission: object
+    history: dict
+    pages: dict  # By table and page.
+    state: list
+
+
+class Model:
+    """Runs steps on a pool of blocks that hold hashes."""
+
+    def __init__(self, capacity):
+        self.capacity = capacity
+        self.computed = self.saves = self.restores = self.folds = 0
+        self._blocks = {}  # A page is a dict by position in it.
+        self._seats = {}
+
+    def run(self, step, in_tree=frozenset()):
+        """Does each phase for all spans before the next, as a backend does."""
+        for span in step:
+            self._take(span)
+        self._copy([(s.state.restore, self._seats[s.seat].state) for s in step if s.state], in_tree)
+        for span in step:
+            self._write_pages(span, in_tree)
+            self._scan(span, in_tree)
+        rows = [row for span in step for row in self._read(span)]
+        self._copy([(self._seats[s.seat].state, s.state.save) for s in step if s.state], in_tree)
+        return rows
+
+    def _take(self, span):
+        assert span.start < span.end
+        assert 0 <= span.seat < self.capacity.seats
+        if span.admission:
+            self._seats[span.seat] = Seat(
+                span.admission, dict(enumerate(span.admission.tokens)), {}, []
+            )
+        seat = self._seats[span.seat]
+        for i, block in enumerate(span.changed_pages):
+            page, table = divmod(i, self.capacity.tables)
+            seat.pages[table, span.first_changed_page + page] = block
+        seat.history.update(enumerate(span.drafts, span.end - len(span.drafts)))
+        if span.state:
+            seat.state[:] = span.state.blocks or seat.state
+            self.saves += bool(span.state.save)
+            self.restores += bool(span.state.restore)
+        self.computed += span.end - span.start
+
+    def _copy(self, copies, in_tree):
+        pairs = [pair for copy in copies if all(copy) for pair in zip(*copy, strict=True)]
+        targets = [target for _, target in pairs]
+        assert len(set(targets)) == len(targets)
+        assert not set(targets) & {*in_tree, SPARE_PAGE, *(source for source, _ in pairs)}
+        for source, target in pairs:
+            self._blocks[target] = self._blocks[source]
+
+    def _write_pages(self, span, in_tree):
+        written, pages = self._hashes(span), self._seats[span.seat].pages
+        for table in range(self.capacity.tables):
+            for position in range(span.start + span.repeats, span.end):
+                block = pages[table, position // PAGE_SIZE]
+                assert block != SPARE_PAGE
+                assert block not in in_tree, "a shared page is written"
+                if not isinstance(self._blocks.get(block), dict):
+                    self._blocks[block] = {}
+                self._blocks[block][position % PAGE_SIZE] = table, written[position]
+
+    def _scan(self, span, in_tree):
+        blocks, true = self._seats[span.seat].state, self._hashes(span)
+        assert len(blocks) == self.capacity.state_blocks
+        before, after, *_ = span.state or StateMove(span.start, span.end)
+        assert before <= span.start
+        assert before <= after <= span.end <= after + LOOKAHEAD
+        self.folds += before < span.start
+        for column, block in enumerate(blocks):
+            assert block not in {*in_tree, SPARE_PAGE}, "a snapshot is written"
+            log = {}
+            if span.start and not self.capacity.recalls:
+                stored = self._blocks[block]
+                assert stored[:3] == (column, before, true[before - 1] if before else 0)
+                assert all(stored.log[i % LOOKAHEAD] == true[i] for i in range(before, span.start))
+                log = stored.log
+            log = log | {i % LOOKAHEAD: true[i] for i in range(max(after, span.start), span.end)}
+            self._blocks[block] = StoredState(column, after, true[after - 1] if after else 0, log)
+
+    def _read(self, span):
+        (admission, history, pages, _), true = self._seats[span.seat], self._hashes(span)
+        for table, window in enumerate(self.capacity.windows):
+            seen = range(max(0, span.start + 1 - window) if window else 0, span.end)
+            read = [self._blocks[pages[table, i // PAGE_SIZE]][i % PAGE_SIZE] for i in seen]
+            assert read == [(table, each) for each in true[seen.start :]]
+        for position in range(span.end - span.rows, span.end):
+            given = position + 1 < admission.prompt_length
+            row = score(true[position], history[position + 1] if given else None)
+            history[position + 1] = row.id
+            yield row
+
+    def _hashes(self, span):
+        admission, history, *_ = self._seats[span.seat]
+        tokens = [history[i] for i in range(span.end)]
+        return states((span.adapter, admission.sampling.seed), tokens, admission.long_rope)
+
+
+def blocks_in_tree(cache):
+    nodes = cache.tree.nodes.values()
+    entries = [entry for node in nodes for entry in node.entries if entry]
+    return [
+        block for each in (*(n.page for n in nodes), *(e.blocks for e in entries)) for block in each
+    ]
+
+
+def audit(cache, tables, settled):
+    """Each block has one owner: the pool, the tree or one table. If `settled`, none is between."""
+    owned, entries = blocks_in_tree(cache) + cache.pool._returned, Counter()
+    for table in tables:
+        owned += table.pages[len(table.shared) :]
+        for window in table.windows:
+            private = window.pages[window.first + len(window.entries) :]
+            owned += [block for page in private for block in page]
+            entries.update(window.entries)
+        if state := table.state:
+            owned += [*state.blocks, *(block for save in state.saves for block in save.blocks)]
+            entries[state.source] += 1
+    assert len(owned) == len(set(owned))
+    assert cache.pool.touched <= cache.size
+    if settled:
+        assert sorted(owned) == list(range(1, cache.pool.touched + 1))
+        holders, idle = Counter(node for table in tables for node in table.shared), 0
+        for node in cache.tree.nodes.values():
+            assert node.holders == holders[node]
+            idle += 0 if node.holders else len(node.page)
+            for entry in filter(None, node.entries):
+                assert entry.holders == entries[entry]
+                idle += 0 if entry.holders else len(entry.blocks)
+        assert cache.tree.idle == idle
+
+
 class Simulation:
     def __init__(
         self, tokens=64, seats=8, pages=64, in_flight=1, share_prefixes=True, adapters=2, **device
     ):
         self.capacity = Capacity(
-            tokens, tokens, seats, 4096, pages + 1, adapters=adapters, **device
+            tokens, tokens, seats, 8192, pages + 1, adapters=adapters, **device
         )
-        self.cache = PageCache(pages + 1, share_prefixes)
+        self.cache = BlockCache(self.capacity, share_prefixes)
         self.scheduler = Scheduler(self.capacity, self.cache, self._ready, self._size)
+        self.model = Model(self.capacity)
         self.evicted = {}  # Adapters, and how many more times each must be asked for.
         self.in_flight = in_flight
         self.steps = deque()
         self.rows = {}
-        self.computed = 0
-        self._slots = {}
-        self._seats = {}
+        self.most_held = 0  # Blocks, by requests.
 
     def _size(self, adapter):
         return self.capacity.adapter_bytes and 1 + ord(adapter[0]) % self.capacity.adapter_bytes
@@ -73,10 +216,11 @@ class Simulation:
             self.scheduler.add(request)
         return request
 
-    def turn(self):
+    def step(self):
         """A step runs as late as it can: only when it is about to be committed."""
         self._reading = False
         step = self.scheduler.schedule()
+        self.most_held = max(self.most_held, self.cache.size - self.cache.available)
         if step:
             self.steps.append(step)
         else:
@@ -88,15 +232,17 @@ class Simulation:
                 self.rows[request] += [result[row] for row in rows]
             for request, row in zip(progress.requests, progress.rows, strict=True):
                 self.rows[request].append(result[row])
-        self.audit()
+        tables = [running.table for running in self.scheduler.seated.values()]
+        audit(self.cache, tables, settled=not self.steps)
         return step
 
     def drain(self):
         for _ in range(100_000):
             if self.scheduler.idle:
                 assert self.cache.available == self.cache.size
+                assert self.cache.used_tokens == 0
                 return
-            self.turn()
+            self.step()
         raise AssertionError("a request never ended")
 
     def _run(self, step):
@@ -107,58 +253,4 @@ class Simulation:
         runs = [adapter for adapter, _ in groupby(span.adapter for span in step) if adapter]
         assert len(runs) == len(set(runs)) <= self.capacity.adapters
         assert sum(map(self._size, runs)) <= self.capacity.adapter_bytes
-        in_tree = {node.page for node in self._nodes()}
-        for span in step:
-            self._write(span, in_tree)
-        return [row for span in step for row in self._read(span)]
-
-    def _write(self, span, in_tree):
-        assert span.start < span.end
-        assert 0 <= span.seat < self.capacity.seats
-        if span.admission:
-            self._seats[span.seat] = span.admission, dict(enumerate(span.admission.tokens)), {}
-        _, history, table = self._seats[span.seat]
-        table.update(enumerate(span.changed_pages, span.first_changed_page))
-        history.update(enumerate(span.drafts, span.end - len(span.drafts)))
-        written = self._states(span)
-        for position in range(span.start, span.end):
-            page = table[position // PAGE_SIZE]
-            assert page != SPARE_PAGE
-            assert page not in in_tree, "a shared page is written"
-            self._slots[page, position % PAGE_SIZE] = written[position]
-        self.computed += span.end - span.start
-
-    def _read(self, span):
-        admission, history, table = self._seats[span.seat]
-        read = [self._slots[table[i // PAGE_SIZE], i % PAGE_SIZE] for i in range(span.end)]
-        assert read == self._states(span)
-        for position in range(span.end - span.rows, span.end):
-            given = position + 1 < admission.prompt_length
-            row = score(read[position], history[position + 1] if given else None)
-            history[position + 1] = row.id
-            yield row
-
-    def _states(self, span):
-        admission, history, _ = self._seats[span.seat]
-        tokens = [history[i] for i in range(span.end)]
-        return states((span.adapter, admission.sampling.seed), tokens, admission.long_rope)
-
-    def _nodes(self):
-        stack = list(self.cache.tree.root.children.values())
-        while stack:
-            node = stack.pop()
-            stack += node.children.values()
-            yield node
-
-    def audit(self):
-        """Each page has one owner: the pool, the tree or one request."""
-        tables = [running.table for running in self.scheduler.running.values()]
-        nodes = list(self._nodes())
-        owned = [page for table in tables for page in table.pages[len(table.shared) :]]
-        owned += [node.page for node in nodes] + self.cache.pool._returned
-        assert len(owned) == len(set(owned))
-        if not self.steps:  # Or some pages are waiting for a step to end.
-            assert sorted(owned) == list(range(1, self.cache.pool.touched + 1))
-            holders = Counter(node for table in tables for node in table.shared)
-            assert all(node.holders == holders[node] for node in nodes)
-        assert self.cache.pool.touched <= self.cache.size
+        return self.model.run(step, set(blocks_in_tree(self.cache)))

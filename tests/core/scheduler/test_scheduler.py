@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from playhead.core.scheduler.rotation import TURN_STEPS
-from playhead.step import PAGE_SIZE
+from playhead.core.scheduler.rotation import HOLD_STEPS
+from playhead.runtime.plan.cache import longest_request
 from tests.core.scheduler.simulation import (
     VOCAB,
     Simulation,
@@ -39,32 +39,56 @@ def random_request(rng, room, adapters):
     return make_request(prompt, max_tokens, rng.randrange(2), stop_ids, scored, adapter), scored
 
 
-def run_random_load(seed, seen):
+def random_groups(rng):
+    """The page tables and the recurrent state of a model that is not only full attention."""
+    windows = rng.choice([(), (0,), (0,), (0, 16, 16), (0, 40, 7), (1,), (24,), (33, 33)])
+    state_blocks = rng.choice([0, 1, 3] if any(windows) else [1, 3])
+    recalls = state_blocks == 1 and bool(windows) and rng.random() < 0.3
+    reserve = state_blocks * bool(windows) * rng.choice([0, 0, 1, 4])
+    return {
+        "windows": windows,
+        "state_blocks": state_blocks,
+        "recalls": recalls,
+        "state_reserve": reserve,
+    }
+
+
+def run_random_load(seed, seen, grouped):
     rng = random.Random(seed)
     step_tokens, pages = rng.choice([1, 3, 17, 64, 200]), rng.choice([2, 5, 9, 16, 100])
     seats = min(step_tokens, rng.choice([1, 2, 5, 13]))
     buckets = sorted({*range(1, seats + 1), rng.randint(1, step_tokens), step_tokens})
     device = rng.choice([{}, {"buckets": buckets, "pads": False, "adapter_bytes": 4}])
+    if grouped:
+        device |= random_groups(rng)
+        pages = max(pages * rng.choice([1, 2]), 2 * len(device["windows"]))
+        pages += max(device["state_blocks"], device["state_reserve"])
     flights, shares, slots = rng.choice([1, 2]), rng.random() < 0.85, rng.choice([1, 2, 3])
     limit = rng.choice([0, 0, 32, rng.randint(2, 100)])  # LongRoPE's.
     world = Simulation(
         step_tokens, seats, pages, flights, shares, slots, short_context=limit, **device
     )
     adapters = rng.choice(["", "", "x", "vwxyz"])
+    longest = min(200, longest_request(world.capacity))
     drafting, requests = rng.choice([0, 0.5]), {}
     while len(requests) < 25 or not world.scheduler.idle:
         if len(requests) < 25 and rng.random() < 0.3:
-            request, scored = random_request(rng, pages * PAGE_SIZE, adapters)
+            request, scored = random_request(rng, longest, adapters)
+            if requests and rng.random() < 0.2:  # A chat's next turn.
+                prompt = [*rng.choice(list(requests)).tokens, 1, 2][: longest - 1]
+                request, scored = make_request(prompt, min(40, longest - len(prompt))), False
             requests[world.add(request)] = scored
         if requests and rng.random() < 0.02:
             world.scheduler.finish(rng.choice(list(requests)), "cancelled")
+        if rng.random() < 0.003:
+            world.cache.flush()
         if adapters and rng.random() < 0.05:
             world.evicted[rng.choice(adapters)] = rng.randint(1, 5)
         for request in world.scheduler.running:
             if rng.random() < drafting:
                 true = continuation(request, request.tokens, rng.randint(1, 20), limit)
                 request.drafts = [t.id if rng.random() < 0.8 else (t.id + 1) % VOCAB for t in true]
-        seen["drafted"] += sum(len(span.drafts) for span in world.turn())
+        seen["drafted"] += sum(len(span.drafts) for span in world.step())
         seen["late"] += len(world.steps)
     world.drain()
 
@@ -76,24 +100,28 @@ def run_random_load(seed, seen):
         seen["crossings"] += request.prompt_length <= limit < request.next_row
         seen["hits"] += bool(request.cached_tokens)
     seen["preemptions"] += world.scheduler.preemptions
+    seen.update(saves=world.model.saves, restores=world.model.restores, folds=world.model.folds)
 
 
-@pytest.mark.parametrize("batch", range(4))
-def test_under_random_load_every_request_ends_with_its_own_answer_and_no_page_is_lost(batch):
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("batch", range(2))
+def test_under_random_load_every_request_ends_with_its_own_answer_and_no_block_is_lost(
+    batch, grouped
+):
     seen = Counter()
     for seed in range(100 * batch, 100 * batch + 100):
-        run_random_load(seed, seen)
+        run_random_load(seed, seen, grouped)
     events = "drafted", "late", "hits", "preemptions", "crossings", "stop", "length", "cancelled"
-    for event in events:
+    for event in events + ("saves", "restores", "folds") * grouped:
         assert seen[event] > 10, event
 
 
 def test_a_long_prompt_is_chunked_around_the_streams():
     world = Simulation(tokens=32)
     world.add(make_request(tokens(5, 1), 50))
-    world.turn()
+    world.step()
     world.add(make_request(tokens(100, 2), 1))
-    sizes = [[span.end - span.start for span in world.turn()] for _ in range(5)]
+    sizes = [[span.end - span.start for span in world.step()] for _ in range(5)]
     assert sizes == [[1, 31], [1, 31], [1, 31], [1, 7], [1]]
 
 
@@ -103,7 +131,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once(in_flight):
     requests = [world.add(make_request(tokens(160) + tokens(9, i), 1)) for i in range(1, 7)]
     world.drain()
     assert [request.cached_tokens for request in requests] == [0] + [160] * 5
-    assert world.computed == 160 + 6 * 9
+    assert world.model.computed == 160 + 6 * 9
 
 
 def cached_tokens(world, prompt, **fields):
@@ -132,7 +160,7 @@ def test_the_youngest_request_is_the_one_preempted():
     world = Simulation(pages=6)
     old, young = (world.add(make_request(tokens(10, seed), 80)) for seed in (1, 2))
     while not world.scheduler.preemptions:
-        world.turn()
+        world.step()
     assert (list(world.scheduler.running), list(world.scheduler.waiting)) == ([old], [young])
     world.drain()
     assert world.rows[young] == expected_rows(young, scored=False)
@@ -143,23 +171,23 @@ def test_replies_that_outgrow_the_short_frequencies_together_compute_their_promp
     requests = [world.add(make_request(tokens(99), 5)) for _ in range(3)]
     world.drain()
     assert all(world.rows[each] == expected_rows(each, False, 100) for each in requests)
-    assert world.computed == 2 * 96 + 3 * (100 - 96) + 3 * (103 - 96)
+    assert world.model.computed == 2 * 96 + 3 * (100 - 96) + 3 * (103 - 96)
     assert world.scheduler.preemptions == 0
 
 
 @pytest.mark.parametrize("waiting", [1, 2, 5])
-def test_a5_an_adapter_waits_a_bounded_time_for_its_turn_and_the_base_needs_none(waiting):
+def test_a5_an_adapter_waits_a_bounded_time_for_a_slot_and_the_base_needs_none(waiting):
     world = Simulation(seats=16, pages=500, adapters=2)
     for adapter in "xxyy":
         world.add(make_request(tokens(5), 400, adapter=adapter))
-    world.turn()
+    world.step()
     late = [None, *"abcde"[:waiting]]
     for adapter in late:
         world.add(make_request(tokens(5), 400, adapter=adapter))
-    steps = [{span.adapter for span in world.turn()} for _ in range(200)]
+    steps = [{span.adapter for span in world.step()} for _ in range(200)]
 
     assert all(None in step and len(step) == 3 for step in steps)
-    bound = TURN_STEPS * -(-waiting // 2)
+    bound = HOLD_STEPS * -(-waiting // 2)
     for adapter in ["x", "y", *late]:
         assert all(any(adapter in step for step in steps[i : i + bound + 1]) for i in range(150))
 
@@ -170,7 +198,7 @@ def test_an_adapter_that_is_being_read_back_holds_up_no_other_request():
     slow = world.add(make_request(tokens(5), 3, adapter="x"))
     quick = world.add(make_request(tokens(5), 3, adapter="y"))
     for _ in range(3):
-        world.turn()
+        world.step()
     assert (quick.finish, slow.finish) == ("length", None)
     world.drain()
     assert slow.finish == "length"

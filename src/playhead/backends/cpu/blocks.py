@@ -9,7 +9,7 @@ from playhead.backends.cpu.memory import Region
 
 
 class HostBlocks:
-    """A block's bytes lie together, so the blocks in use can be on huge pages."""
+    """The CPU's `BlockStore`. A block's bytes lie together, so those in use can be huge pages."""
 
     def __init__(self, layout: Layout, stride: int) -> None:
         self.bytes = Region(layout.capacity.pages * stride).bytes.reshape(-1, stride)

@@ -59,6 +59,7 @@ def _attention(op: ops.Attention, on: Operands) -> NativeLaunch:
     return native(
         "attention",
         pages=on.blocks.bytes,
+        table=on.layout.blocks.pages[op.layer].table,
         offset=on.layout.blocks.pages[op.layer].offset,
         dtype=_native.Dtype[on.layout.cache_dtype],
         key_heads=op.key_heads,
@@ -67,6 +68,10 @@ def _attention(op: ops.Attention, on: Operands) -> NativeLaunch:
         window=op.window,
         first_key=op.first_key,
     )
+
+
+def _hidden(name: str, layer: str, on: Operands) -> NativeLaunch:
+    return native(name, states=on.blocks.floats, pieces=on.layout.blocks.pieces[layer])
 
 
 def _collective(op: ops.Collective, on: Operands) -> Pause:
@@ -95,8 +100,8 @@ OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
         ops.Rope: lambda op, on: native("rope", head_dim=op.head_dim, interleaved=op.interleaved),
         ops.Attention: _attention,
         ops.LatentAttention: _attention,
-        ops.SaveHidden: lambda op, on: native("save_hidden", saved=on.kept),
-        ops.PreviousHidden: lambda op, on: native("previous_hidden", saved=on.kept),
+        ops.SaveHidden: lambda op, on: _hidden("save_hidden", op.layer, on),
+        ops.PreviousHidden: lambda op, on: _hidden("previous_hidden", op.layer, on),
         ops.InputEmbeddings: lambda op, on: native("input_embeddings"),
         ops.TakeRows: lambda op, on: native("take_rows"),
         ops.Collective: _collective,

@@ -26,7 +26,6 @@ class Operands:
         self._weights = Region(sum(weight_bytes(device, weight) for weight in layout.weights()))
         self.arena = Region(4 * layout.arena.floats).bytes.view(np.float32)
         self.blocks = HostBlocks(layout, page_bytes(layout.blocks.size))
-        self.kept = np.zeros(layout.kept, np.float32)
 
     def view(self, value: Value) -> Floats:
         place = self.layout.arena.places[value]

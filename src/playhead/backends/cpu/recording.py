@@ -72,6 +72,7 @@ def record(
         head,
         operands.arena,
         operands.blocks.bytes.reshape(-1).view(cache_dtype),
+        operands.blocks,
         CpuSlots(device, slots, operands.matrices | operands.vectors),
         lambda show_progress: "replayed",
         tuple(drafting),

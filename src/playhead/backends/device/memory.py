@@ -21,18 +21,16 @@ class StepMemory:
 
     def __init__(self, runtime: Runtime, layout: Layout) -> None:
         runtime.release_spare_memory()  # What loading has left, in pieces too small for these.
-        self._places, self._blocks = layout.arena.places, layout.blocks
+        self._places, self.blocks = layout.arena.places, layout.blocks
         self._capacity = layout.capacity
-        self._by_layer = len(self._blocks.groups) == 1 and not self._blocks.state_blocks
+        self._by_layer = len(self.blocks.groups) == 1 and not self.blocks.state_blocks
         self.arena = runtime.empty(layout.arena.floats, torch_dtype(layout.dtype))
         dtype = torch_dtype(layout.cache_dtype)
-        self._block = self._blocks.size // dtype.itemsize
+        self._block = self.blocks.size // dtype.itemsize
         self.cache = runtime.empty(self._capacity.pages * self._block, dtype)
-        rows, width = layout.kept
-        self.kept = runtime.zeros(rows * width, self.arena.dtype).view(rows, width)
         self._pieces = {
             layer: torch.from_numpy(places).to(runtime.device)
-            for layer, places in self._blocks.pieces.items()
+            for layer, places in self.blocks.pieces.items()
         }
         # The pool as the recurrent kernels see it: a row of floats for each block.
         self.states = runtime.empty(0, torch.float32).view(self._capacity.pages, 0)
@@ -49,7 +47,7 @@ class StepMemory:
         A position has its keys and then its values, or its latent and then the key's rest.
         """
         blocks, numbers = self._capacity.pages, op.state.numbers
-        start = self._blocks.pages[op.layer].offset // self.cache.element_size()
+        start = self.blocks.pages[op.layer].offset // self.cache.element_size()
         stride = self._block
         if self._by_layer:
             start, stride = blocks * start, PAGE_SIZE * numbers
@@ -57,12 +55,19 @@ class StepMemory:
 
     def tables(self, op: Attention, buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A paged layer's own part of `page_table` and of `token_slots`."""
-        table, tables = self._blocks.pages[op.layer].table, self._capacity.tables
+        table, tables = self.blocks.pages[op.layer].table, self._capacity.tables
         stacked = {name: buffers[name] for name in ("page_table", "token_slots")}
         return {
             name: whole.narrow(0, table * (len(whole) // tables), len(whole) // tables)
             for name, whole in stacked.items()
         }
+
+    def stripes(self) -> list[Tensor]:
+        """Returns the pool as words. A block is its row of each of these, one after the other."""
+        words, blocks = self.cache.view(torch.int32), self._capacity.pages
+        places = self.blocks.pages.values() if self._by_layer else ()
+        starts = [blocks * place.offset // 4 for place in places]
+        return [part.view(blocks, -1) for part in words.tensor_split(starts[1:])]
 
     def pieces(self, layer: str) -> Tensor:
         """`Blocks.pieces` of a recurrent layer, on the device."""

@@ -9,6 +9,7 @@ from torch.nn.functional import gelu, linear, pad, silu
 
 from playhead.backends.device.sizes import FLOATS_AT_A_TIME
 from playhead.backends.device.weights import Matrix
+from playhead.checkpoint.tensors import Array
 from playhead.graph.ops import Attention
 from playhead.step import PAGE_SIZE, StepBuffers
 
@@ -59,21 +60,27 @@ def rope(x: Tensor, cos_sin: Tensor, head_dim: int, interleaved: bool) -> Tensor
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(1).to(x.dtype)
 
 
-def previous_hidden(step: StepBuffers, kept: Tensor, x: Tensor | None, out: Tensor) -> None:
-    rings = kept.unflatten(0, (len(step.history), -1))
+def previous_hidden(
+    step: StepBuffers, states: Tensor, pieces: Array, x: Tensor | None, out: Tensor
+) -> None:
     out.zero_()
     for first, end, seat, start in _sequences(step):
         if start:
-            out[first] = rings[seat, (start - 1) % rings.shape[1]]
+            out[first] = _ring(step, states, pieces, seat, start - 1)[: out.shape[1]]
         if x is not None:
             out[first + 1 : end] = x[first : end - 1]
 
 
-def save_hidden(step: StepBuffers, kept: Tensor, x: Tensor) -> None:
-    rings = kept.unflatten(0, (len(step.history), -1))
+def save_hidden(step: StepBuffers, states: Tensor, pieces: Array, x: Tensor) -> None:
     for first, end, seat, start in _sequences(step):
-        for token in range(first, end)[-rings.shape[1] :]:
-            rings[seat, (start + token - first) % rings.shape[1]] = x[token]
+        for token in range(first, end)[-len(pieces) :]:
+            _ring(step, states, pieces, seat, start + token - first)[: x.shape[1]] = x[token]
+
+
+def _ring(step: StepBuffers, states: Tensor, pieces: Array, seat: int, position: int) -> Tensor:
+    """Returns the floats of a seat's state from where it saves a position's hidden state."""
+    column, offset = pieces[position % len(pieces)].tolist()
+    return states[int(step.state_table[seat, column]), offset:]
 
 
 def _sequences(step: StepBuffers) -> Iterator[tuple[int, int, int, int]]:

@@ -148,12 +148,14 @@ def _attention(op: ops.Attention, frame: Frame) -> None:
 
 
 def _save_hidden(op: ops.SaveHidden, frame: Frame) -> None:
-    kernels.save_hidden(frame.step, frame.memory.kept, frame.inputs(op)[0])
+    pieces = frame.memory.blocks.pieces[op.layer]
+    kernels.save_hidden(frame.step, frame.memory.states, pieces, frame.inputs(op)[0])
 
 
 def _previous_hidden(op: ops.PreviousHidden, frame: Frame) -> None:
     x, [out] = frame.inputs(op), frame.outputs(op)
-    kernels.previous_hidden(frame.step, frame.memory.kept, x[0] if x else None, out)
+    pieces = frame.memory.blocks.pieces[op.layer]
+    kernels.previous_hidden(frame.step, frame.memory.states, pieces, x[0] if x else None, out)
 
 
 def _input_embeddings(op: ops.InputEmbeddings, frame: Frame) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from playhead.backends.contract import Exchange, Layout, Program, ReadWeight
+from playhead.backends.device.blocks import DeviceBlocks
 from playhead.backends.device.compile_cache import compile_cache
 from playhead.backends.device.link import DeviceLink
 from playhead.backends.device.lists import StepLists
@@ -79,8 +80,9 @@ def record(
             parts.append(_LaunchList(runtime, [*launches], frame, layout.capacity))
     body, head, *drafting = parts
     get_ready = partial(_compile, maker.first_runs) if compiles else lambda shown: "interpreted"
+    blocks = DeviceBlocks(runtime, memory)
     return Program(
-        step, link, body, head, memory.arena, memory.cache, pool, get_ready, tuple(drafting)
+        step, link, body, head, memory.arena, memory.cache, blocks, pool, get_ready, tuple(drafting)
     )
 
 

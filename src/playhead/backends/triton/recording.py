@@ -17,6 +17,7 @@ from playhead.backends.device.memory import StepMemory
 from playhead.backends.device.pool import AdapterPool
 from playhead.backends.device.runtime import Runtime, torch_dtype
 from playhead.backends.device.weights import DeviceWeights
+from playhead.backends.triton.blocks import TritonBlocks
 from playhead.backends.triton.bucketed import Bucketed, Variant, run_all
 from playhead.backends.triton.compiling import compile_all
 from playhead.backends.triton.kernels.common import INTERPRETED
@@ -30,7 +31,7 @@ from playhead.backends.triton.tiles import Scratch
 from playhead.backends.triton.tuned import read_tuned, tuned_path
 from playhead.errors import SettingsError
 from playhead.progress import progress_bar
-from playhead.step import BASE_SLOT, StepBuffers
+from playhead.step import BASE_SLOT, SPARE_PAGE, StepBuffers
 
 
 def check_driver() -> None:
@@ -103,9 +104,11 @@ def record(
             parts.append(Bucketed(runtime, listed, own, framed, step, lists, largest))
     body, head, *drafting = parts
     check = SelfCheck(runtime, layout, frame, weights, make_lists, parts)
-    get_ready = partial(_get_ready, runtime, threads, eager, parts, check)
+    blocks = TritonBlocks(runtime, memory)
+    copies = blocks if layout.capacity.takes_snapshots else None
+    get_ready = partial(_get_ready, runtime, threads, eager, parts, check, copies)
     return Program(
-        step, link, body, head, memory.arena, memory.cache, pool, get_ready, tuple(drafting)
+        step, link, body, head, memory.arena, memory.cache, blocks, pool, get_ready, tuple(drafting)
     )
 
 
@@ -115,6 +118,7 @@ def _get_ready(
     eager: bool,
     parts: list[Bucketed],
     check: SelfCheck,
+    copies: TritonBlocks | None,
     show_progress: bool,
 ) -> str:
     """The buffers are all zeros, which is a step of nothing but padding."""
@@ -124,6 +128,9 @@ def _get_ready(
     captures = runtime.has_graphs and not eager
     if not INTERPRETED:
         _compile(runtime, threads, work, show_progress)
+        if copies:  # Or the first snapshot would wait for the compiler.
+            with compile_cache(RELEASE):
+                copies.copy([SPARE_PAGE], [SPARE_PAGE])
         check.run(show_progress)
     if captures or not INTERPRETED:
         _warm_up_and_capture(runtime, work, captures, show_progress)

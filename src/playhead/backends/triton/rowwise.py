@@ -120,14 +120,26 @@ def take_rows_launches(op: ops.TakeRows, frame: Frame) -> Iterator[Launch]:
 
 def previous_hidden_launches(op: ops.PreviousHidden, frame: Frame) -> Iterator[Launch]:
     *x, out = frame.views(op)
-    kept, positions = frame.memory.kept, len(frame.memory.kept) // frame.capacity.seats
     given = x[0] if x else None
-    yield by_rows(rowwise.previous_hidden, out, frame, x=given, kept=kept, POSITIONS=positions)
+    yield by_rows(rowwise.previous_hidden, out, frame, x=given, **_ring(op.layer, frame))
 
 
 def save_hidden_launches(op: ops.SaveHidden, frame: Frame) -> Iterator[Launch]:
     [x] = frame.views(op)
-    yield by_rows(rowwise.save_hidden, frame.memory.kept, frame, x=x, POSITIONS=op.positions)
+    grid, shape = (frame.rows, ceil_div(x.shape[1], 1024)), {"WIDTH": x.shape[1], "BLOCK": 1024}
+    yield launch(rowwise.save_hidden, grid, frame.buffers, shape, _ring(op.layer, frame), x=x)
+
+
+def _ring(layer: str, frame: Frame) -> dict[str, object]:
+    """Returns the arguments by which a kernel finds each seat's saved hidden states."""
+    states, pieces = frame.memory.states, frame.memory.pieces(layer)
+    return {
+        "states": states,
+        "pieces": pieces,
+        "COLUMNS": frame.capacity.state_blocks,
+        "FLOATS": states.shape[1],
+        "POSITIONS": len(pieces),
+    }
 
 
 def collective_launches(op: ops.Collective, exchange: Exchange, frame: Frame) -> Iterator[Launch]:

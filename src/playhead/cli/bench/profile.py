@@ -12,7 +12,7 @@ from playhead.backends.cpu import _native
 from playhead.cli.bench.costs import op_cost
 from playhead.graph.ops import Cost, Op, Weight
 from playhead.runtime.runner import Runner
-from playhead.step import Admission, Sampling, Span, Step, pages_for
+from playhead.step import Admission, Sampling, Span, StateMove, Step, pages_for
 
 
 @dataclass(frozen=True)
@@ -86,14 +86,19 @@ class Profiler:
             shape.context + shape.tokens,
             self._layout.capacity.tokens,
         )
-        timed = []
+        capacity, timed = self._layout.capacity, []
+        paged = pages_for(end) * capacity.tables
         for seat in range(shape.requests):
-            pages = range(1 + seat * pages_for(end), 1 + (seat + 1) * pages_for(end))
+            first = 1 + seat * (paged + capacity.state_blocks)
+            pages = range(first, first + paged)
+            state = range(pages.stop, pages.stop + capacity.state_blocks)
             ids = rng.choices(range(self._layout.graph.vocab), k=end)
             span = Span(seat, shape.context, end, 1, 0, pages, Admission(ids, end, Sampling()))
             for start in range(0, shape.context, chunk):
-                yield [span._replace(start=start, end=min(start + chunk, shape.context), rows=0)]
-            timed.append(span)
+                stop = min(start + chunk, shape.context)
+                move = StateMove(start, stop, state)
+                yield [span._replace(start=start, end=stop, rows=0, state=move)]
+            timed.append(span._replace(state=StateMove(shape.context, end, state)))
         yield timed
 
     def _launches(self, step: Step) -> list[Launch]:

@@ -1,1 +1,1 @@
-"""Who owns which page, and which prefix each page holds. Integers only."""
+"""The KV cache and recurrent states: who holds which block, and of which prefix. Integers only."""

@@ -1,29 +1,32 @@
-"""The pages that nobody owns."""
+"""The blocks that nobody owns."""
+
+from collections.abc import Sequence
 
 from playhead.step import SPARE_PAGE
 
 
-class PagePool:
-    """Reuses pages before it opens new ones, so memory is touched only as far as it is needed."""
+class BlockPool:
+    """The free blocks. It reuses before it opens new ones, so memory is touched only as needed."""
 
-    def __init__(self, pages: int) -> None:
+    def __init__(self, blocks: int) -> None:
         self._returned: list[int] = []
         self._untouched = SPARE_PAGE + 1
-        self._end = pages
-
-    @property
-    def free(self) -> int:
-        return len(self._returned) + self._end - self._untouched
+        self.free = blocks - self._untouched
 
     @property
     def touched(self) -> int:
         return self._untouched - 1
 
-    def take(self) -> int:
-        if self._returned:
-            return self._returned.pop()
-        self._untouched += 1
-        return self._untouched - 1
+    def take(self, count: int) -> list[int]:
+        assert count <= self.free
+        self.free -= count
+        first = max(0, len(self._returned) - count)
+        taken = self._returned[first:]
+        del self._returned[first:]
+        fresh = range(self._untouched, self._untouched + count - len(taken))
+        self._untouched = fresh.stop
+        return [*reversed(taken), *fresh]
 
-    def give_back(self, pages: list[int]) -> None:
-        self._returned += reversed(pages)
+    def give_back(self, blocks: Sequence[int]) -> None:
+        self._returned += reversed(blocks)
+        self.free += len(blocks)

@@ -1,56 +1,130 @@
-"""An index from prefixes to the pages that hold them, with one page to a node."""
+"""The prefix cache's index: a radix tree with one page of tokens to a node, and its eviction."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from playhead.core.cache.pool import BlockPool
+
+# Without full attention a node holds no block, so the pool does not bound their number. These
+# index four million tokens in about 80 MB.
+_MOST_BARE_NODES = 1 << 18
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    page: int
-    key: Hashable
-    parent: "Node | None"
-    children: "dict[Hashable, Node]" = field(default_factory=dict)
+    """A prefix of whole pages."""
+
+    digest: bytes
+    page: Sequence[int]  # The block of its last page in the full group, if there is that group.
+    entries: "list[Entry | None]"  # For each of the other groups.
     holders: int = 0
 
 
+@dataclass(eq=False, slots=True)
+class Entry:
+    """A window's page or a snapshot. It hangs on a node, and is evicted by its own age."""
+
+    node: Node
+    group: int
+    blocks: Sequence[int]
+    holders: int = 1
+    wanted: bool = False  # A request has resumed from it, or one is expected to.
+    replies: int = 0  # The running replies that have it as their rolling snapshot.
+    lag: int = 0  # The last positions of a snapshot that are in its log, and not yet in its state.
+
+
 class RadixTree:
-    """Whoever holds a node holds its ancestors too, so the oldest idle node is always a leaf."""
+    """The nodes by digest. A digest is chained from its parent's, so edges need no pointers.
 
-    def __init__(self) -> None:
-        self.root = Node(-1, None, None)
-        self._idle: OrderedDict[Node, None] = OrderedDict()
+    Whoever holds a node holds its ancestors too, so the oldest idle node is always a leaf.
+    """
 
-    @property
-    def idle(self) -> int:
-        return len(self._idle)
+    def __init__(self, pool: BlockPool, groups: int) -> None:
+        self.nodes: dict[bytes, Node] = {}
+        self.idle = 0  # The blocks that eviction could free.
+        self._pool = pool
+        self._groups = groups
+        self._by_age: OrderedDict[Node | Entry, None] = OrderedDict()
+        self._unwanted: OrderedDict[Entry, None] = OrderedDict()  # These are evicted first.
 
-    def add(self, parent: Node, key: Hashable, page: int) -> Node:
-        """Returns the node held. If the key was there already, it keeps the page that it had."""
-        node = parent.children.get(key)
-        if node is None:
-            node = parent.children[key] = Node(page, key, parent)
-        self.hold([node])
+    def take(self, count: int) -> list[int]:
+        """Returns free blocks, and evicts for them if it must."""
+        while self._pool.free < count:
+            self._evict()
+        return self._pool.take(count)
+
+    def add(self, digest: bytes, page: Sequence[int]) -> Node:
+        """Returns the node, held. If it was there already, it keeps the page that it had."""
+        if node := self.nodes.get(digest):
+            self.hold([node])
+        else:
+            node = self.nodes[digest] = Node(digest, page, [None] * self._groups, holders=1)
         return node
 
-    def hold(self, path: list[Node]) -> None:
+    def hold(self, path: Sequence[Node]) -> None:
         for node in path:
+            if not node.holders:
+                del self._by_age[node]
+                self.idle -= len(node.page)
             node.holders += 1
-            self._idle.pop(node, None)
 
-    def release(self, path: list[Node]) -> None:
+    def release(self, path: Sequence[Node]) -> None:
         for node in reversed(path):
             node.holders -= 1
             if not node.holders:
-                self._idle[node] = None
+                self._by_age[node] = None
+                self.idle += len(node.page)
+        if path and not path[0].page:
+            while len(self.nodes) > _MOST_BARE_NODES and self._by_age:
+                self._evict()
 
-    def uproot(self) -> None:
-        """The old nodes can no longer be found, and are evicted as usual once they are idle."""
-        self.root = Node(-1, None, None)
+    def attach(self, node: Node, group: int, blocks: Sequence[int]) -> Entry:
+        """Returns a held node's entry, held. If it was there already, it keeps its own blocks."""
+        if entry := node.entries[group]:
+            self.hold_entry(entry)
+        else:
+            entry = node.entries[group] = Entry(node, group, blocks)
+        return entry
 
-    def evict(self) -> int:
-        """Forgets the page that was used longest ago, and returns it."""
-        node, _ = self._idle.popitem(last=False)
-        assert node.parent is not None
-        del node.parent.children[node.key]
-        return node.page
+    def hold_entry(self, entry: Entry) -> None:
+        """The caller must hold its node for at least as long."""
+        if not entry.holders:
+            self._leave_queue(entry)
+        entry.holders += 1
+
+    def release_entry(self, entry: Entry) -> None:
+        entry.holders -= 1
+        if not entry.holders:
+            self.idle += len(entry.blocks)
+            if entry.wanted or entry.replies:
+                self._by_age[entry] = None
+            else:
+                self._unwanted[entry] = None
+
+    def drop(self, entry: Entry) -> None:
+        """Evicts an entry that nobody holds."""
+        self._leave_queue(entry)
+        entry.node.entries[entry.group] = None
+        self._pool.give_back(entry.blocks)
+
+    def clear(self) -> None:
+        """Evicts all that nobody holds."""
+        while self._unwanted or self._by_age:
+            self._evict()
+
+    def _leave_queue(self, entry: Entry) -> None:
+        self._by_age.pop(entry, None)
+        self._unwanted.pop(entry, None)
+        self.idle -= len(entry.blocks)
+
+    def _evict(self) -> None:
+        oldest = next(iter(self._unwanted or self._by_age))
+        if isinstance(oldest, Entry):
+            self.drop(oldest)
+            return
+        for entry in filter(None, oldest.entries):
+            self.drop(entry)
+        del self._by_age[oldest], self.nodes[oldest.digest]
+        self.idle -= len(oldest.page)
+        self._pool.give_back(oldest.page)

@@ -1,7 +1,8 @@
 """A request as the scheduler sees it: tokens known, and tokens computed."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
+from playhead.core.cache.digests import DigestChain, root_digest
 from playhead.messages import Finish
 from playhead.step import PAGE_SIZE, Sampling, Supplied
 
@@ -9,13 +10,15 @@ NO_TOKEN = -1  # In the place of the id of a row that could draw none.
 
 
 class Request:
+    """One sequence to continue: its tokens, its limits, and how far its answer has come."""
+
     def __init__(
         self,
         prompt: Sequence[int],
         max_tokens: int,
         sampling: Sampling,
         stop_ids: frozenset[int] = frozenset(),
-        namespace: Hashable = None,
+        salt: str | int | None = None,
         score_prompt: bool = False,
         adapter: str | None = None,
         vocab: int = 1 << 31,
@@ -27,7 +30,7 @@ class Request:
         self.stop_ids = stop_ids
         self.vocab = vocab
         self.adapter = adapter  # By digest.
-        self.namespace = (adapter, namespace)  # Requests share pages only within one.
+        self.namespace = (adapter, salt)  # Requests share prefixes only within one.
         self.supplied = supplied
         self.marks: dict[int, tuple[object, ...]] = {}  # For each page in which any of those start.
         for each in supplied:
@@ -40,6 +43,17 @@ class Request:
         self.finish: Finish | None = "length" if self.next_row >= self.end else None
         self.cached_tokens: int | None = None  # As found when it was first admitted.
         self.drafts: Sequence[int] = ()  # Guesses at its next tokens, for the next step to check.
+        self._version: object = None  # Of the cache, when it was first admitted.
+        self._chain: DigestChain | None = None
+
+    def chain(self, version: object, long_rope: bool) -> DigestChain:
+        """Returns the digests of its pages. Once it has begun, it keeps to the `version` it had."""
+        if self.cached_tokens is None:
+            self._version = version
+        root = root_digest(self._version, self.namespace, long_rope)
+        if self._chain is None or self._chain.root != root:
+            self._chain = DigestChain(root, self.tokens, self.marks)
+        return self._chain
 
     def accept(self, ids: Sequence[int], drafts: Sequence[int]) -> tuple[int, int]:
         """Takes a step's rows, up to the first that ends the request or differs from its draft.

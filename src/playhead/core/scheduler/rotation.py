@@ -1,19 +1,21 @@
-"""Bounds the adapters in a step by giving them turns, in the order in which they asked."""
+"""Bounds the adapters in a step by giving them its slots in the order in which they asked."""
 
 from collections.abc import Callable, Iterable
 
 from playhead.step import Capacity
 
-# Steps that an adapter keeps its turn while others wait. More would stall their streams for
+# Steps that an adapter keeps its slot while others wait. More would stall their streams for
 # longer; fewer would read adapters back from disk more often when not all are resident.
-TURN_STEPS = 8
+HOLD_STEPS = 8
 
 
 class AdapterRotation:
+    """Chooses the LoRA adapters that may be in the next step."""
+
     def __init__(
         self, capacity: Capacity, ready: Callable[[str], bool], size: Callable[[str], int]
     ) -> None:
-        """`ready` says whether an adapter's weights are at hand, and is asked only in its turn."""
+        """`ready` says whether an adapter's weights are at hand, once it has a slot."""
         self.holders: dict[str, int] = {}  # The steps that each has had.
         self._queue: dict[str, None] = {}
         self._capacity = capacity
@@ -21,12 +23,12 @@ class AdapterRotation:
         self._size = size
 
     def rotate(self, wanted: Iterable[str | None]) -> None:
-        """Before each step, with the adapters of all running requests."""
+        """Passes slots on, before each step. `wanted` has the adapter of each running request."""
         asking = dict.fromkeys(filter(None, wanted))
         self.holders = {name: steps for name, steps in self.holders.items() if name in asking}
         waiting = [name for name in self._queue | asking if name in asking]
         self._queue = {name: None for name in waiting if name not in self.holders}
-        spent = [name for name, steps in self.holders.items() if steps >= TURN_STEPS]
+        spent = [name for name, steps in self.holders.items() if steps >= HOLD_STEPS]
         for name in list(self._queue):
             while spent and not self._fits(name):
                 del self.holders[spent[0]]
@@ -37,7 +39,7 @@ class AdapterRotation:
             self.holders[name] = 0
 
     def may_run(self, adapter: str | None) -> bool:
-        """A newcomer gets a turn at once if there is one to spare. The base model needs none."""
+        """Whether it has a slot, which a newcomer gets if one is spare. The base needs none."""
         if adapter is None:
             return True
         if adapter not in self.holders and not self._queue and self._fits(adapter):

@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass, field
 
-from playhead.core.cache.pages import PageTable
+from playhead.core.cache.table import BlockTable
 from playhead.core.scheduler.request import Request
 from playhead.step import PAGE_SIZE, Admission, Span
 
 
 @dataclass(eq=False, slots=True)
 class Running:
-    """A request that has a seat and pages."""
+    """A request that has a seat and blocks."""
 
     request: Request
     seat: int
-    table: PageTable
+    table: BlockTable
     scheduled: int  # Positions that are computed, or will be by the steps in flight.
     known: int  # Its tokens, counting those that the steps in flight will draw.
     end: int  # Positions to compute in this seat: the request's, or as far as they stay valid.
@@ -26,6 +26,10 @@ class Running:
     def move_to(self, scheduled: int, known: int) -> None:
         self.scheduled, self.known = scheduled, known
         self.gap = min(known, self.end) - scheduled
+
+    def next_tokens(self, room: int) -> int:
+        """Returns how much of its gap one span may close, in a step that has `room` tokens left."""
+        return min(self.gap, room, self.table.next_stop(self.scheduled) - self.scheduled)
 
     def take_span(self, tokens: int, drafts: tuple[int, ...]) -> Span:
         """Schedules its next `tokens` positions, the last of which hold `drafts`."""
@@ -42,7 +46,7 @@ class Running:
         )
 
     def take_token(self) -> Span:
-        """`take_span(1, ())` in a third of the time, for a gap of one after the first span."""
+        """Schedules a gap of one after its first span, in a third of the time of `take_span`."""
         start = self.scheduled
         self.scheduled = end = start + 1
         self.known = end + 1

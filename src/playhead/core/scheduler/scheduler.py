@@ -4,15 +4,17 @@
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
-from playhead.core.cache.pages import PageCache, PageTable
-from playhead.core.scheduler.request import NO_TOKEN, Finish, Request
+from playhead.core.cache.cache import BlockCache
+from playhead.core.cache.table import BlockTable
+from playhead.core.scheduler.request import NO_TOKEN, Request
 from playhead.core.scheduler.rotation import AdapterRotation
 from playhead.core.scheduler.running import Running
+from playhead.messages import Finish
 from playhead.step import PAGE_SIZE, Admission, Capacity, Span, Step
 
 # How far into the queue a step looks for requests that can start, past those that must wait.
@@ -48,6 +50,8 @@ class _Claim:
 
 @dataclass(slots=True)
 class _Flight:
+    """A step that is being scheduled, or that has been and is not yet committed."""
+
     spans: list[Span]
     tokens: int
     claims: list[_Claim] = field(default_factory=list)  # Spans whose lengths are not final yet.
@@ -55,15 +59,17 @@ class _Flight:
 
 
 class Scheduler:
+    """Chooses each step's spans, and admits and preempts requests."""
+
     def __init__(
         self,
         capacity: Capacity,
-        cache: PageCache,
+        cache: BlockCache,
         adapter_ready: Callable[[str], bool],
         adapter_size: Callable[[str], int] = lambda adapter: 0,
     ) -> None:
         self.cache = cache
-        self.turns = AdapterRotation(capacity, adapter_ready, adapter_size)
+        self.rotation = AdapterRotation(capacity, adapter_ready, adapter_size)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, Running] = {}  # Oldest first.
         self.seated: dict[int, Running] = {}  # By seat, until no step in flight uses it.
@@ -81,11 +87,12 @@ class Scheduler:
         return len(self._flights)
 
     def reserve(self, running: Running, drafts: int) -> bool:
-        """Gives it pages for so many drafts, unless that could cost another request its own."""
-        return self.cache.extend(running.table, running.known + drafts, len(self.running) - 1)
+        """Gives a request pages for its drafts, unless that could cost another request its own."""
+        positions = running.known + drafts
+        return self.cache.extend(running.table, positions, positions, len(self.running) - 1)
 
     def add(self, request: Request) -> None:
-        """The request must fit the context, and the pool when it is alone."""
+        """Queues a request. It must fit the context, and the pool when it is alone."""
         self.waiting[request] = None
 
     def finish(self, request: Request, reason: Finish) -> None:
@@ -95,12 +102,12 @@ class Scheduler:
             self._after_flights(partial(self._release, running))
 
     def schedule(self) -> Step:
-        """The next step. It is empty when nothing can run before a commit or an adapter arrives."""
+        """Returns the next step, which is empty if all wait for a commit or for an adapter."""
         if not self._make_room():
             return ()
         # Streams go first, so that a long prompt never stalls them.
         streams, others = [], []
-        for running in self._in_turn():
+        for running in self._runnable():
             if running.gap == 1 and not (running.admission or running.request.drafts):
                 streams.append(running.take_token())
             elif running.gap:
@@ -118,8 +125,10 @@ class Scheduler:
             return ()
         self._cut(flight.claims, flight.tokens - self._capacity.landed(flight.tokens))
         flight.spans += [each.running.take_span(each.tokens, each.drafts) for each in flight.claims]
-        if self.turns.holders:
-            self.turns.count_step([span.adapter for span in flight.spans])
+        if self._capacity.state_blocks:
+            flight.spans = [self._with_state(span) for span in flight.spans]
+        if self.rotation.holders:
+            self.rotation.count_step([span.adapter for span in flight.spans])
             # Kernels read an adapter's weights once for each run of its tokens.
             flight.spans.sort(key=lambda span: span.adapter or "")
         self._flights.append(flight)
@@ -153,13 +162,27 @@ class Scheduler:
             release()
         return progress
 
+    def _with_state(self, span: Span) -> Span:
+        """Returns a span with what it does to its recurrent state, which drafts never advance."""
+        running, start, end = self.seated[span.seat], span.start, span.end
+        state = running.table.state
+        assert state
+        if state.position == start == end - 1 and end % PAGE_SIZE and state.started:
+            state.position = end  # As most spans: a stream's token within a page.
+            return span
+        settled, replying = end - len(span.drafts), end >= len(running.request.tokens)
+        move = self.cache.move_state(
+            running.table, start, end, settled, replying, len(self.running)
+        )
+        return span._replace(state=move)
+
     def _move_on(self, running: Running, span: Span) -> None:
         """Brings the seat and its pages up to what the request has taken from a span."""
         request = running.request
         computed = min(span.end, len(request.tokens) - 1)
         if span.drafts:
             running.move_to(computed, computed + 1)
-        if displaced := self.cache.share(running.table, computed):
+        if displaced := self.cache.commit(running.table, span.end, computed):
             self._after_flights(partial(self.cache.pool.give_back, displaced))
         if request.finish:
             self.finish(request, request.finish)
@@ -167,11 +190,11 @@ class Scheduler:
             # LongRoPE's long frequencies now apply to every position, the past ones included.
             self._start_again(request)
 
-    def _in_turn(self) -> Iterable[Running]:
-        """The running requests whose adapters may be in the next step."""
+    def _runnable(self) -> Iterable[Running]:
+        """Returns the running requests whose adapters may be in the next step."""
         adapters = dict.fromkeys([request.adapter for request in self.running])
-        self.turns.rotate(adapters)
-        waiting = {adapter for adapter in adapters if not self.turns.may_run(adapter)}
+        self.rotation.rotate(adapters)
+        waiting = {adapter for adapter in adapters if not self.rotation.may_run(adapter)}
         if not waiting:
             return self.running.values()
         return [each for each in self.running.values() if each.request.adapter not in waiting]
@@ -179,10 +202,11 @@ class Scheduler:
     def _make_room(self) -> bool:
         """Gives each running request the pages for its gap, preempting the youngest if need be."""
         all_running = self.running.values()
-        short = [r for r in all_running if r.scheduled + r.gap > len(r.table.pages) * PAGE_SIZE]
+        short = [r for r in all_running if r.scheduled + r.gap > r.table.covered]
         for running in short:
             request, positions = running.request, running.scheduled + running.gap
-            while request in self.running and not self.cache.extend(running.table, positions):
+            extend = partial(self.cache.extend, running.table, positions, running.scheduled)
+            while request in self.running and not extend():
                 if self._flights:
                     return False  # They may free pages, and a victim must be in none of them.
                 self._preempt()
@@ -202,33 +226,53 @@ class Scheduler:
         if not self._has_room(flight):
             return
         cache = self.cache
-        on_the_way = {
-            cache.next_to_share(r.table, r.scheduled + r.gap) for r in self.running.values()
+        on_the_way = {  # By the digest of the next page that each will share.
+            cache.next_to_share(r.table, r.scheduled + r.gap): r for r in self.running.values()
         }
         for request in list(islice(self.waiting, _LOOK_AHEAD)):
-            namespace = request.namespace, self._capacity.takes_long_rope(len(request.tokens))
-            table = cache.open(namespace, request.tokens, request.next_row, request.marks)
-            wanted = cache.next_to_share(table, request.next_row)
-            if wanted is not None and wanted in on_the_way:
-                cache.close(table)  # Another request is computing its prefix: wait for that.
+            long_rope = self._capacity.takes_long_rope(len(request.tokens))
+            table = cache.open(request.chain(cache.version, long_rope), request.next_row)
+            if ahead := self._computing_prefix(table, request.next_row, on_the_way):
+                cache.close(table)  # It waits for that prefix.
+                cache.expect_fork(ahead.table, table.chain, request.next_row)
+                self._end_at_stop(flight, ahead)
                 continue
             # A page to spare for each running request keeps this one from being preempted at once.
-            positions = min(len(request.tokens), request.end)
-            if not cache.extend(table, positions, spare=len(self.running)):
+            positions, cached = min(len(request.tokens), request.end), len(table.shared) * PAGE_SIZE
+            if not cache.extend(table, positions, cached, spare=len(self.running)):
                 cache.close(table)
                 return
-            # It takes its seat even without a turn, so that no other request can overtake it.
+            # It takes its seat even if its adapter must wait, so that none can overtake it.
             running = self._seat(request, table)
-            if self.turns.may_run(request.adapter):
+            if self.rotation.may_run(request.adapter):
                 self._claim(flight, running)
-            on_the_way.add(cache.next_to_share(table, positions))
+            on_the_way[cache.next_to_share(table, positions)] = running
             if not self._has_room(flight):
                 return
+
+    @staticmethod
+    def _computing_prefix(
+        table: BlockTable, limit: int, on_the_way: Mapping[bytes | None, Running]
+    ) -> Running | None:
+        """Returns a request that is computing more of a new table's prefix than is cached."""
+        for page in range(len(table.shared), min(table.matched + 1, limit // PAGE_SIZE)):
+            if running := on_the_way.get(table.chain[page]):
+                return running
+        return None
+
+    @staticmethod
+    def _end_at_stop(flight: _Flight, running: Running) -> None:
+        """Shortens a request's claim to a stop that it has been given since."""
+        for claim in flight.claims:
+            if claim.running is running and not claim.drafts:
+                tokens = running.next_tokens(claim.tokens)
+                flight.tokens -= claim.tokens - tokens
+                claim.tokens = tokens
 
     def _has_room(self, flight: _Flight) -> bool:
         return bool(self._free_seats) and flight.tokens < self._capacity.tokens
 
-    def _seat(self, request: Request, table: PageTable) -> Running:
+    def _seat(self, request: Request, table: BlockTable) -> Running:
         cached = len(table.shared) * PAGE_SIZE
         if request.cached_tokens is None:
             request.cached_tokens = cached
@@ -252,12 +296,12 @@ class Scheduler:
         room = self._capacity.tokens - flight.tokens - keep
         if room > 0:
             drafts = self._take_drafts(running, room - 1) if running.request.drafts else ()
-            flight.claims.append(_Claim(running, min(running.gap, room) + len(drafts), drafts))
+            flight.claims.append(_Claim(running, running.next_tokens(room) + len(drafts), drafts))
             flight.tokens += flight.claims[-1].tokens
 
     @staticmethod
     def _cut(claims: list[_Claim], excess: int) -> None:
-        """The youngest prompts give way first, then drafts. Every request keeps one token."""
+        """Cuts `excess` tokens from the youngest prompts, then drafts. Each claim keeps one."""
         for claim in reversed(claims):
             if not excess:
                 return
@@ -267,7 +311,7 @@ class Scheduler:
             excess -= cut
 
     def _take_drafts(self, running: Running, room: int) -> tuple[int, ...]:
-        """Drafts follow the last committed token."""
+        """Returns the request's drafts that fit, if they follow its last committed token."""
         request, known = running.request, running.known
         drafts, request.drafts = tuple(request.drafts[: max(0, min(room, running.end - known))]), ()
         follow_on = running.scheduled == request.next_row == len(request.tokens) - 1

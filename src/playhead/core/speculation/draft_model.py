@@ -1,11 +1,13 @@
-"""Drafts with a smaller model, which has its own pages and reads a request only when asked."""
+"""Drafts with a smaller model, which has its own cache and reads a request only when asked."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from playhead.backends.contract import Layout
-from playhead.core.cache.pages import PageCache, PageTable
+from playhead.core.cache.cache import BlockCache
+from playhead.core.cache.digests import DigestChain, root_digest
+from playhead.core.cache.table import BlockTable
 from playhead.core.scheduler.running import Running
 from playhead.core.scheduler.scheduler import Scheduler
 from playhead.core.speculation.drafter import Drafts, Offer, agreeing, run_ahead
@@ -15,7 +17,9 @@ from playhead.step import PAGE_SIZE, Admission, Span
 
 @dataclass
 class _Follower:
-    table: PageTable
+    """How far the draft model has read one request."""
+
+    table: BlockTable
     computed: int  # Positions that hold the request's own tokens.
     long_rope: bool  # By the draft model's own limit.
     guessed: list[int] = field(default_factory=list)  # The tokens computed after those.
@@ -23,8 +27,10 @@ class _Follower:
 
 
 class ModelDrafter:
+    """The drafter that runs a second model, with a seat for each of the scheduler's."""
+
     def __init__(self, runner: Runner, layout: Layout, scheduler: Scheduler, share: bool) -> None:
-        self.cache = PageCache(layout.capacity.pages, share)
+        self.cache = BlockCache(layout.capacity, share)
         self._runner = runner
         self._scheduler = scheduler
         self._capacity = layout.capacity
@@ -37,7 +43,7 @@ class ModelDrafter:
         return Offer(most) if most > 0 else None
 
     def draft(self, offers: Mapping[Running, Offer]) -> Drafts:
-        """It reads at most one step's worth, so a long prompt is caught up with over several."""
+        """Reads at most one step's worth, so a long prompt is caught up with over several."""
         for stale in [*filter(self._is_stale, self._followers)]:
             self.cache.close(self._followers.pop(stale).table)
         first, room = {}, self._capacity.tokens - len(offers)
@@ -51,7 +57,8 @@ class ModelDrafter:
             follower, guessed = self._followers[running], drafts.get(running, [])
             follower.computed, follower.guessed = span.end, guessed[:-1]
             # Not the last token's page, which is computed again if that token is still the last.
-            self.cache.pool.give_back(self.cache.share(follower.table, span.end - 1))
+            settled = min(span.end, len(running.request.tokens) - 1)
+            self.cache.pool.give_back(self.cache.commit(follower.table, span.end, settled))
             drafts[running] = [*takewhile(running.request.vocab.__gt__, guessed)]
         return drafts
 
@@ -67,14 +74,16 @@ class ModelDrafter:
         request, tokens = running.request, running.request.tokens
         if running not in self._followers:
             long_rope = self._capacity.takes_long_rope(len(tokens))
-            table = self.cache.open((request.namespace, long_rope), tokens, len(tokens) - 1)
+            root = root_digest(running.table.chain.root, long_rope)
+            table = self.cache.open(DigestChain(root, tokens, {}), len(tokens) - 1)
             self._followers[running] = _Follower(table, len(table.shared) * PAGE_SIZE, long_rope)
         follower = self._followers[running]
-        if not self.cache.extend(follower.table, len(tokens) + drafts):
-            return None
         right = agreeing(follower.guessed, tokens[follower.computed :])
         start = min(follower.computed + right, len(tokens) - 1)
-        end, admission = min(len(tokens), start + room), None
+        table, admission = follower.table, None
+        if not self.cache.extend(table, len(tokens) + drafts, start + drafts):
+            return None
+        end = min(len(tokens), start + room, table.next_stop(start))
         if not follower.seated:
             biases = tuple(pair for pair in request.sampling.logit_bias if pair[0] < self._vocab)
             sampling = replace(request.sampling, logit_bias=biases)
@@ -85,9 +94,12 @@ class ModelDrafter:
                 long_rope=follower.long_rope,
             )
             follower.seated = True
-        changes, ids = follower.table.take_changes(), self._readable(tokens[start:end])
-        return Span(running.seat, start, end, int(end == len(tokens)), *changes, admission, ids)
+        # The last token is computed again if it is still the last, so the state stays before it.
+        state = self.cache.move_state(table, start, end, min(end, len(tokens) - 1), replying=False)
+        changes, ids = table.take_changes(), self._readable(tokens[start:end])
+        rows = int(end == len(tokens))
+        return Span(running.seat, start, end, rows, *changes, admission, ids, state=state)
 
     def _readable(self, tokens: Sequence[int]) -> list[int]:
-        """Models of one family pad their vocabularies differently, and adapters add to them."""
+        """Puts 0 for ids that it lacks: a family's vocabularies differ, and adapters add ids."""
         return [token if token < self._vocab else 0 for token in tokens]

@@ -6,12 +6,14 @@ from typing import NamedTuple, Protocol
 
 from playhead.core.scheduler.running import Running
 from playhead.runtime.runner import Pending
-from playhead.step import Span, Step
+from playhead.step import Span, StateMove, Step
 
 Drafts = dict[Running, list[int]]
 
 
 class Offer(NamedTuple):
+    """The drafts that a drafter could give a request."""
+
     most: int
     kind: int = 0  # Offers of one kind are about as good as each other.
     prior: float = 0.7  # The chance that a token is accepted, before any has been checked.
@@ -19,22 +21,27 @@ class Offer(NamedTuple):
 
 
 class Drafter(Protocol):
+    """A source of draft tokens for speculative decoding."""
+
     def offer(self, running: Running, most: int) -> Offer | None: ...
 
     def draft(self, offers: Mapping[Running, Offer]) -> Drafts:
-        """Up to `most` for each. No step is in flight, and only each last token is uncomputed."""
+        """Returns up to `most` drafts for each. No step is in flight, and all have a gap of one."""
 
 
 def run_ahead(
     run: Callable[[Step], Pending], first: Mapping[Running, Span], offers: Mapping[Running, Offer]
 ) -> Drafts:
-    """Each step reads what the last one drew from the device's history, so all start at once."""
+    """Runs each request's first span, and then a step for each further draft.
+
+    Each step reads what the last one drew from the device's history, so all start at once.
+    """
     started, spans = [], dict(first)
     while spans:
         drawing = [running for running, span in spans.items() if span.rows]
         started.append((drawing, run([*spans.values()])))
         spans = {
-            running: Span(span.seat, span.end, span.end + 1, 1, 0, (), adapter=span.adapter)
+            running: _following(span)
             for running, span in spans.items()
             if span.rows and len(started) < offers[running].most
         }
@@ -45,7 +52,13 @@ def run_ahead(
     return drafts
 
 
+def _following(span: Span) -> Span:
+    """Returns the span of the next draft. Any recurrent state stays where the first left it."""
+    state = span.state and StateMove(span.state.after, span.state.after)
+    return Span(span.seat, span.end, span.end + 1, 1, 0, (), adapter=span.adapter, state=state)
+
+
 def agreeing(guessed: Sequence[int], real: Sequence[int]) -> int:
-    """How many at the start are right."""
+    """Returns how many of the first guesses are right."""
     pairs = zip(guessed, real, strict=False)
     return len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])

@@ -10,6 +10,8 @@ from playhead.step import Span
 
 
 class MtpDrafter:
+    """The drafter for multi-token prediction."""
+
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self._runner = runner
         self._scheduler = scheduler
@@ -18,7 +20,7 @@ class MtpDrafter:
         return Offer(most)
 
     def draft(self, offers: Mapping[Running, Offer]) -> Drafts:
-        """What it writes to the pages, the model's next steps write again."""
+        """Runs the graph for drafting. The model's next steps write the same positions again."""
         first = {}
         for running, offer in offers.items():
             if self._scheduler.reserve(running, offer.most):

@@ -12,6 +12,8 @@ _CHARACTERS = 0x110000
 
 
 class NgramDrafter:
+    """The drafter that looks up a request's last n-gram among its own tokens."""
+
     def __init__(self, shortest: int, longest: int) -> None:
         doublings = (shortest << power for power in range(longest.bit_length()))
         self._lengths = [*(length for length in doublings if length < longest), longest]

@@ -33,6 +33,8 @@ class Tally:
 
 
 class Policy:
+    """Times steps and drafting, and chooses the drafts' lengths from those times."""
+
     def __init__(self, step_tokens: int) -> None:
         self.step = 0
         self._step_tokens = step_tokens
@@ -48,7 +50,7 @@ class Policy:
         self._drafting.append((self.step, seconds / depth))
 
     def choose(self, tokens: int, chances: Sequence[float], most: Sequence[int]) -> list[int]:
-        """For a step that has `tokens` without drafts. A request's nth draft is worth chance^n."""
+        """Returns each request's drafts, beside `tokens` others. Its nth is worth chance^n."""
         plain = self._timings.get(_size_class(tokens), ())
         if len(plain) < 3 or self.step - plain[-1][0] > _FRESH_STEPS:  # type: ignore[misc]
             return [0] * len(most)
@@ -65,7 +67,7 @@ class Policy:
         return [*np.bincount(owners[: rates.argmax()], minlength=len(most)).tolist()]
 
     def _seconds(self, sizes: np.ndarray) -> np.ndarray:
-        """Past the largest step seen it expects no cost, so that such a step gets tried."""
+        """Predicts steps' times. Past the largest seen they are flat, so that more gets tried."""
         recent = [t for _, t in sorted(self._timings.items()) if self.step - t[-1][0] < _KEPT_STEPS]
         known = [median(tokens for _, tokens, _ in timings) for timings in recent]
         seconds = [median(taken for _, _, taken in timings) for timings in recent]
@@ -73,11 +75,11 @@ class Policy:
         return np.asarray(np.interp(sizes, known, rising.clip(1e-9)))
 
     def _seconds_to_draft(self) -> float:
-        """The least, because the others also caught up with a prompt. It fades as tallies do."""
+        """Returns the least time, fading, because longer ones also caught up with a prompt."""
         return min((s * 0.995 ** (self.step - at) for at, s in self._drafting), default=0)
 
 
 def _size_class(tokens: int) -> int:
-    """Four to each doubling."""
+    """Rounds a step's size down to one of four in each doubling."""
     shift = max(0, tokens.bit_length() - 3)
     return tokens >> shift << shift

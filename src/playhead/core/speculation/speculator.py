@@ -24,6 +24,8 @@ class _Record:
 
 
 class Speculator:
+    """Asks a drafter for as many drafts as the policy finds worth their time."""
+
     def __init__(self, drafter: Drafter, scheduler: Scheduler, step_tokens: int, most: int) -> None:
         self.drafter = drafter
         self.policy = Policy(step_tokens)
@@ -36,7 +38,7 @@ class Speculator:
         self._tallies: defaultdict[int, Tally] = defaultdict(Tally)
 
     def after_step(self, tokens: int, seconds: float, drew: Iterable[Request]) -> None:
-        """`seconds` are since the last step ended, so they count what did not overlap it."""
+        """Scores and drafts. `seconds` are since the last step ended, so overlap is left out."""
         scheduler, policy = self._scheduler, self.policy
         policy.note_step(tokens, max(0, seconds - self._drafting_seconds))
         self._drafting_seconds = 0
@@ -68,9 +70,9 @@ class Speculator:
         for running, offer in offers.items():
             usual = self._tallies[offer.kind].chance(offer.prior, step)
             chances.append(self._records[running.request].tallies[offer.kind].chance(usual, step))
-        in_turn = (None, *self._scheduler.turns.holders)
+        scheduled = (None, *self._scheduler.rotation.holders)
         able = (
-            each for each in self._scheduler.running.values() if each.request.adapter in in_turn
+            each for each in self._scheduler.running.values() if each.request.adapter in scheduled
         )
         tokens = min(self._step_tokens, sum(max(1, running.gap) for running in able))
         return self.policy.choose(tokens, chances, [offer.most for offer in offers.values()])

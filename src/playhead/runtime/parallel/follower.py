@@ -58,6 +58,12 @@ class Follower:
                 case {"edits": edits, "sparse": sparse}, arrays:
                     apply_step(program.buffers, edits, sparse, arrays)
                     program.link.send()
+                case {"blocks": "copy"}, [pairs]:
+                    program.blocks.copy(*pairs.tolist())
+                case {"blocks": "read"}, [blocks]:
+                    self._adapters.send({}, [program.blocks.read(blocks.tolist())()])
+                case {"blocks": "write"}, [blocks, contents]:
+                    program.blocks.write(blocks.tolist(), contents)
                 case {"slot": int(slot), "adapter": number}, _:
                     program.adapters.set(slot, None if number is None else self._prepared[number])
                 case {"forget": int(number)}, _:
@@ -84,6 +90,7 @@ class Follower:
         }
         capacity = Capacity(**sizes)  # type: ignore[arg-type]
         layout, _ = lay_out(model, capacity, replace(settings, dtype=given["dtype"]), backend)
+        assert layout.capacity == capacity, "every rank's share has the same shapes"
         program = backend.record(layout, weights.read, group.exchange)
         steps.send({"weights": sum(map(backend.weight_bytes, layout.weights()))})
         steps.receive()  # Warming up runs collectives, so it waits until all have loaded.
@@ -93,7 +100,7 @@ class Follower:
         return settings
 
     def _take_adapters(self) -> None:
-        """Beside the steps. This thread also notices at any time that rank 0 has gone."""
+        """Prepares adapters beside the steps, and notices at any time that rank 0 has gone."""
         while (received := self._adapters.receive())[0]:
             assert self._recorded
             (program, layout), number = self._recorded, received[0]["number"]
@@ -107,7 +114,7 @@ def _in_background(work: Callable[[], object]) -> None:
 
 
 def _exit_after(work: Callable[[], object]) -> NoReturn:
-    """At once, since the main thread may be inside a collective, and the others must notice."""
+    """Runs `work`, then exits at once, since the main thread may be inside a collective."""
     try:
         work()
     except (PlayheadError, ConnectionError, TimeoutError) as error:

@@ -12,7 +12,7 @@ import numpy as np
 
 from playhead.adapters.patch import Adapter, BaseRows, Patch
 from playhead.adapters.sharding import shard_adapter
-from playhead.backends.contract import Layout, Program, Recording
+from playhead.backends.contract import BlockBytes, Layout, Program, Recording
 from playhead.checkpoint.tensors import Array, Tensor
 from playhead.errors import EngineError
 from playhead.runtime.parallel.channel import Channel, Message
@@ -20,6 +20,8 @@ from playhead.step import Draws, StepBuffers
 
 
 class Mirror:
+    """The link, the block store and the adapter slots of all ranks together."""
+
     def __init__(
         self,
         program: Program,
@@ -35,7 +37,7 @@ class Mirror:
         self._steps = steps
         self._adapters = adapters
         self._numbers = count()
-        self._preparing = threading.Lock()
+        self._asking = threading.Lock()  # Answers come on the adapters' channels, one at a time.
         self._dropped: deque[int] = deque()  # By finalisers, which may not take a lock.
 
     def program(self) -> Program:
@@ -43,7 +45,13 @@ class Mirror:
         listed = enumerate((own.body, own.head, *own.drafting))
         body, head, *drafting = (_Mirrored(each, {"play": i}, self._tell) for i, each in listed)
         return replace(
-            own, link=self, body=body, head=head, adapters=self, drafting=tuple(drafting)
+            own,
+            link=self,
+            body=body,
+            head=head,
+            blocks=self,
+            adapters=self,
+            drafting=tuple(drafting),
         )
 
     def send(self) -> None:
@@ -68,12 +76,30 @@ class Mirror:
 
         return draws
 
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._tell({"blocks": "copy"}, [np.array([sources, targets], np.int32)])
+        self._own.blocks.copy(sources, targets)
+
+    def read(self, blocks: Sequence[int]) -> Callable[[], BlockBytes]:
+        """A block's bytes are each rank's in turn. Unlike one rank's, this waits for them."""
+        with self._asking:
+            self._tell({"blocks": "read"}, [np.array(blocks, np.int32)])
+            own = self._own.blocks.read(blocks)()
+            contents = np.hstack([own, *(channel.receive()[1][0] for channel in self._adapters)])
+        return lambda: contents
+
+    def write(self, blocks: Sequence[int], contents: BlockBytes) -> None:
+        own, *others = map(np.ascontiguousarray, np.hsplit(contents, 1 + len(self._steps)))
+        for channel, share in zip(self._steps, others, strict=True):
+            channel.send({"blocks": "write"}, [np.array(blocks, np.int32), share])
+        self._own.blocks.write(blocks, own)
+
     def prepare(self, adapter: Adapter) -> "_Prepared":
         """Returns once every rank has its share."""
         own = self._own.adapters.prepare(shard_adapter(adapter, self._layout.ops, 0))
         (message, arrays), number = pack_adapter(adapter), next(self._numbers)
         try:
-            with self._preparing:
+            with self._asking:
                 for channel in self._adapters:
                     channel.send({"number": number, **message}, arrays)
                 sizes = [channel.receive()[0]["size"] for channel in self._adapters]
@@ -102,7 +128,7 @@ class Mirror:
 def apply_step(
     buffers: StepBuffers, edits: Sequence[Any], sparse: Sequence[str], arrays: Sequence[Array]
 ) -> None:
-    """The other end of `Mirror.send`."""
+    """Writes what `Mirror.send` has sent into another rank's buffers."""
     left, start = iter(arrays), 0
     words = next(left)
     for target in (buffers.arrays[name].view(np.int32) for name in buffers.small):

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from playhead.backends.contract import Backend
 from playhead.errors import SettingsError
-from playhead.graph.ops import InputEmbeddings, LatentAttention
+from playhead.graph.ops import InputEmbeddings, LatentAttention, SaveHidden
+from playhead.graph.state import Recurrent
 from playhead.models.model import Model
 from playhead.progress import format_bytes
 from playhead.runtime.plan import buckets
@@ -21,12 +22,16 @@ STEP_ADAPTERS = 32
 
 
 class Ruled(NamedTuple):
+    """A limit, and the rule that set it."""
+
     value: int
     rule: str
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes of a step, which are chosen before the memory is divided."""
+
     capacity: Capacity  # With only the spare page, and no room for adapters.
     rules: dict[str, str]
     chunk: int  # The tokens in a step if every size were recorded.
@@ -72,6 +77,7 @@ def choose_limits(model: Model, settings: Settings, backend: Backend, memory: in
     # Half of the resident adapters, which leaves the other half to pin.
     half = (asked.max_loaded_loras or 2 * STEP_ADAPTERS) // 2
     adapters = asked.max_loras_per_batch or max(1, min(STEP_ADAPTERS, half))
+    recurrent = [op for op in model.graph.body if isinstance(op.state, Recurrent)]
     capacity = Capacity(
         tokens.value,
         min(rows, tokens.value),
@@ -79,7 +85,7 @@ def choose_limits(model: Model, settings: Settings, backend: Backend, memory: in
         context.value,
         1,
         adapters=adapters,
-        recalls=bool(model.drafting),
+        recalls=bool(recurrent) and all(isinstance(op, SaveHidden) for op in recurrent),
         supplied_width=next(
             (op.outputs[0].width for op in model.graph.body if isinstance(op, InputEmbeddings)), 0
         ),

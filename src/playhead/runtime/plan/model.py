@@ -10,6 +10,7 @@ from playhead.checkpoint.formats.parts import Format
 from playhead.checkpoint.tensors import list_model_tensors
 from playhead.checkpoint.weights import Weights
 from playhead.errors import SettingsError
+from playhead.graph.lookahead import with_lookahead
 from playhead.graph.passes import quantise, reserve_ids
 from playhead.graph.sharding import check_ranks, shard
 from playhead.models.folders import read_model_folder
@@ -30,12 +31,12 @@ class ModelSpec:
     rank: int
 
     def open_weights(self, show_progress: bool = False) -> Weights:
-        """From the hub, this downloads them."""
+        """Returns the stored tensors, which it downloads if they are on the hub."""
         tensors = list_model_tensors(self.folder, show_progress, self.model.root)
         return Weights(self.folder.name, tensors, self.format)
 
     def bind(self, weights: Weights | None) -> Model:
-        """This rank's share, with each weight as it is stored, or else as it most likely is."""
+        """Returns this rank's share, with each weight as it is stored, or most likely is."""
         model = self.model
         if self.ranks > 1:
             model = model.map_graphs(lambda graph: shard(graph, self.rank, self.ranks))
@@ -69,6 +70,8 @@ def configure_model(name: str, settings: Settings) -> ModelSpec:
                 "own MTP layer; leave out --speculative-draft-model-path, or use STANDALONE"
             )
         model = model.with_mtp(speculation.drafts)
+    if speculation:
+        model = _looking_ahead(model, speculation.drafts)
     quantization = _quantization(name, settings.quantization, format)
     check_ranks(model.graph, settings.tp_size)
     return ModelSpec(
@@ -83,12 +86,17 @@ def configure_model(name: str, settings: Settings) -> ModelSpec:
 
 
 def configure_draft(target: ModelSpec, settings: Settings) -> ModelSpec | None:
-    """It is rounded at load if the target is, unless it is quantised already."""
+    """Returns any draft model. It is rounded at load if the target is, unless it is quantised."""
     if not (speculation := settings.speculation) or speculation.method != "STANDALONE":
         return None
     draft = configure_model(settings.speculative_draft_model_path or "", Settings())
+    draft = replace(draft, model=_looking_ahead(draft.model, speculation.drafts))
     rounded = target.quantization in ROUNDED_AT_LOAD and not draft.format
     return replace(draft, quantization=target.quantization) if rounded else draft
+
+
+def _looking_ahead(model: Model, drafts: int) -> Model:
+    return model.map_graphs(lambda graph: with_lookahead(graph, drafts))
 
 
 def _quantization(model: str, asked: str, stored: Format | None) -> str:

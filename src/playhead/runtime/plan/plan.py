@@ -2,9 +2,9 @@
 
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from math import prod
+from functools import cached_property
 
 from playhead.adapters.config import MAX_RANK
 from playhead.backends.contract import Backend, DeviceMemory, Layout
@@ -14,9 +14,10 @@ from playhead.graph.arena import Arena
 from playhead.graph.ops import ITEM_BYTES, Graph
 from playhead.models.model import Model
 from playhead.progress import format_bytes
+from playhead.runtime.plan.cache import CacheSizer, Pool, concurrency, longest_request
 from playhead.runtime.plan.limits import STEP_ADAPTERS, Ruled, choose_limits
 from playhead.settings import Settings
-from playhead.step import PAGE_SIZE, Capacity, StepBuffers, pages_for, round_up
+from playhead.step import PAGE_SIZE, Capacity, StepBuffers, round_up
 
 _HOST_RESERVE = 200 << 20  # For the tokenizer, the server and the requests in the queue.
 _DEVICE_RESERVE = 1 << 30  # For the driver and the libraries' workspaces.
@@ -27,7 +28,7 @@ _LEAST_POOL = 16 << 20
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes."""
+    """The bytes of each part of the plan."""
 
     weights: int
     cache: int
@@ -52,6 +53,8 @@ class Memory:
 
 @dataclass(frozen=True)
 class Plan:
+    """All that is decided before a weight is read."""
+
     layout: Layout
     memory: Memory
     resident_adapters: int
@@ -60,11 +63,13 @@ class Plan:
 
     @property
     def cache_tokens(self) -> int:
-        return (self.layout.capacity.pages - 1) * PAGE_SIZE
+        """The tokens that the cache holds if every paged layer keeps them all."""
+        capacity = self.layout.capacity
+        return capacity.tokens_in(capacity.pages - 1 - capacity.state_reserve)
 
-    @property
+    @cached_property
     def longest_request(self) -> int:
-        return min(self.layout.capacity.context, self.cache_tokens)
+        return longest_request(self.layout.capacity)
 
 
 def make_plan(
@@ -77,7 +82,7 @@ def make_plan(
     limits = choose_limits(model, settings, backend, available.total)
     capacity, own = limits.capacity, backend.platform.has_own_memory
     layout, memory = lay_out(model, capacity, settings, backend, available.free)
-    capacity, page, draft, draft_page = layout.capacity, memory.cache, None, 0
+    own_pool, draft, draft_pool = Pool(layout.capacity, memory.cache), None, None
     if drafter:
         plain = replace(
             capacity,
@@ -87,7 +92,7 @@ def make_plan(
             mask_words=1,
         )
         draft, its = lay_out(drafter, plain, settings, backend, available.free)
-        memory, draft_page = replace(memory, draft_model=its.total), its.cache
+        memory, draft_pool = replace(memory, draft_model=its.total), Pool(draft.capacity, its.cache)
     reserve = _DEVICE_RESERVE + int(_DEVICE_SLACK * available.total) if own else _HOST_RESERVE
     if not own:  # Each front-end process has a tokenizer, a server and requests of its own.
         reserve += settings.api_server_count * _HOST_RESERVE // settings.local_ranks
@@ -97,30 +102,20 @@ def make_plan(
         pool = _adapter_pool(layout, settings, available.free - memory.total)
         memory = replace(memory, adapters=pool.value + sizes.table_bytes(layout))
 
-    room = (available.free - memory.total) // (page + draft_page)
-    pages = _cache_pages(settings, room, capacity.context, own)
-    for flag, share, taken in (
-        (
-            "--mem-fraction-static",
-            settings.mem_fraction_static,
-            memory.weights + memory.draft_model,
-        ),
-        ("--gpu-memory-utilization", settings.gpu_memory_utilization, memory.total),
-    ):
-        if share:
-            left = int(share * available.total) - taken
-            if (within := left // (page + draft_page)) < 1:
-                raise SettingsError(
-                    f"{flag} {share} leaves no room for a cache: that is "
-                    f"{format_bytes(left + taken)}, and {format_bytes(taken)} of it is needed first"
-                )
-            pages = min(pages, Ruled(within, flag))
-    most = backend.platform.largest_tensor // (page // ITEM_BYTES[layout.cache_dtype]) - 1
-    pages = min(pages, Ruled(most, "the largest tensor that the device can index"))
+    sizer = CacheSizer(
+        own_pool, draft_pool, settings.max_total_tokens, not settings.disable_radix_cache
+    )
+    blocks = sizer.choose(available.free - memory.total, own)
+    blocks = min([blocks, *_shares_of_memory(sizer, memory, settings, available.total)])
+    numbers = own_pool.block_bytes // ITEM_BYTES[layout.cache_dtype]
+    most = backend.platform.largest_tensor // numbers - 1
+    blocks = min(blocks, Ruled(most, "the largest tensor that the device can index"))
+    draft_blocks = sizer.draft_blocks(blocks.value)
     memory = replace(
         memory,
-        cache=(pages.value + 1) * page,
-        draft_model=memory.draft_model + pages.value * draft_page,
+        cache=(blocks.value + 1) * own_pool.block_bytes,
+        draft_model=memory.draft_model
+        + (draft_blocks * draft_pool.block_bytes if draft_pool else 0),
     )
     if memory.total > available.free:
         where = "" if own else " within this process's limits (cgroup, ulimit)"
@@ -129,17 +124,39 @@ def make_plan(
             f"{format_bytes(available.free)} is free{where}. Lower --max-total-tokens, "
             "--chunked-prefill-size or --max-lora-rank, or serve a smaller or a quantised model"
         )
-    capacity = replace(capacity, pages=pages.value + 1, adapter_bytes=pool.value)
+    capacity = replace(sizer.sized(blocks.value), adapter_bytes=pool.value)
     resident = settings.max_loaded_loras or 2 * max(STEP_ADAPTERS, capacity.adapters)
-    rules = limits.rules | {"cache_tokens": pages.rule, "adapters": pool.rule}
-    draft = draft and replace(draft, capacity=replace(draft.capacity, pages=capacity.pages))
+    rules = limits.rules | {"cache_tokens": blocks.rule, "adapters": pool.rule}
+    if capacity.takes_snapshots and (seats := concurrency(capacity, 1)) < capacity.seats:
+        capacity = replace(capacity, seats=seats)
+        rules["max_running_requests"] = "capped by the recurrent states that fit in the cache"
+    draft = draft and replace(draft, capacity=replace(draft.capacity, pages=draft_blocks + 1))
     return Plan(replace(layout, capacity=capacity), memory, resident, rules, draft)
+
+
+def _shares_of_memory(
+    sizer: CacheSizer, memory: Memory, settings: Settings, total: int
+) -> Iterator[Ruled]:
+    """Yields the blocks that each flag for a share of the memory allows."""
+    static = memory.weights + memory.draft_model
+    for flag, share, taken in (
+        ("--mem-fraction-static", settings.mem_fraction_static, static),
+        ("--gpu-memory-utilization", settings.gpu_memory_utilization, memory.total),
+    ):
+        if share:
+            left = int(share * total) - taken
+            if (blocks := sizer.within(left)) < sizer.model.capacity.blocks_for(1):
+                raise SettingsError(
+                    f"{flag} {share} leaves no room for a cache: that is "
+                    f"{format_bytes(left + taken)}, and {format_bytes(taken)} of it is needed first"
+                )
+            yield Ruled(blocks, flag)
 
 
 def price_of_chunk(
     model: Model, settings: Settings, backend: Backend, memory: int
 ) -> tuple[int, int]:
-    """The chunk size, and the bytes that it would take to raise the largest step to it."""
+    """Returns the chunk size, and the bytes that it would take to raise the largest step to it."""
     limits = choose_limits(model, settings, backend, memory)
     if limits.chunk <= limits.capacity.tokens:
         return limits.chunk, 0
@@ -152,12 +169,12 @@ def price_of_chunk(
 def lay_out(
     model: Model, capacity: Capacity, settings: Settings, backend: Backend, free: int = sys.maxsize
 ) -> tuple[Layout, Memory]:
-    """With a cache of one page, the spare one."""
+    """Returns a model's layout, and its memory with a cache of one block, the spare one."""
     dtype = _activation_dtype(model.graph, settings, backend)
     cache_dtype = _cache_dtype(dtype, settings, backend)
     model = model.map_graphs(lambda graph: backend.lower(graph, dtype))
     arena = backend.place(model.graph, capacity)
-    if model.drafting:  # The two graphs take turns.
+    if model.drafting:  # The two graphs never run at once.
         other = backend.place(model.drafting, capacity)
         arena = Arena(max(arena.floats, other.floats), {**arena.places, **other.places})
     layout = Layout(model.graph, capacity, arena, cache_dtype, dtype, model.drafting)
@@ -171,7 +188,7 @@ def lay_out(
         weights=weights,
         cache=page,
         adapters=0,
-        arena=(arena.floats + prod(layout.kept)) * ITEM_BYTES[dtype],
+        arena=arena.floats * ITEM_BYTES[dtype],
         step=StepBuffers(capacity).nbytes + scratch,
         draft_model=0,
         reserve=0,
@@ -210,13 +227,3 @@ def _adapter_pool(layout: Layout, settings: Settings, room: int) -> Ruled:
         floor = max(floor, Ruled(asked, f"{count} of --max-lora-rank"))
     size, rule = max(floor, min(wanted, share))
     return Ruled(round_up(size, sizes.POOL_UNIT), rule)
-
-
-def _cache_pages(settings: Settings, room: int, context: int, own_memory: bool) -> Ruled:
-    if settings.max_total_tokens:
-        return Ruled(pages_for(settings.max_total_tokens), "--max-total-tokens")
-    if own_memory:
-        return Ruled(max(1, min(room, (1 << 31) // PAGE_SIZE - 2)), "all that is left")
-    # The machine's memory is not ours alone.
-    full = Ruled(min(room * 4 // 5, pages_for(context)), "one context, within 80% of what is left")
-    return max(Ruled(max(1, room // 2), "half of what is left"), full)

@@ -83,10 +83,14 @@ def gather_columns(
 @triton.jit
 def previous_hidden(
     x: tl.tensor,
-    kept: tl.tensor,
     out: tl.tensor,
+    states: tl.tensor,
+    pieces: tl.tensor,
+    state_table: tl.tensor,
     token_seats: tl.tensor,
     token_positions: tl.tensor,
+    COLUMNS: tl.constexpr,
+    FLOATS: tl.constexpr,
     POSITIONS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -94,7 +98,8 @@ def previous_hidden(
     wait_for_inputs()
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     seat, position = tl.load(token_seats + token), tl.load(token_positions + token)
-    source = kept + (seat * POSITIONS + (position + POSITIONS - 1) % POSITIONS).to(tl.int64) * WIDTH
+    piece = pieces + 2 * ((position + POSITIONS - 1) % POSITIONS)
+    source = states + _piece_start(piece, state_table + seat * COLUMNS, FLOATS)
     values = load_floats(source + column, column < tl.where(position > 0, WIDTH, 0))
     if x is not None:  # noqa: SIM102
         if (position > 0) & (tl.load(token_seats + token - 1, token > 0, other=-1) == seat):
@@ -105,10 +110,14 @@ def previous_hidden(
 @triton.jit
 def save_hidden(
     x: tl.tensor,
-    out: tl.tensor,
+    states: tl.tensor,
+    pieces: tl.tensor,
+    state_table: tl.tensor,
     counts: tl.tensor,
     token_seats: tl.tensor,
     token_positions: tl.tensor,
+    COLUMNS: tl.constexpr,
+    FLOATS: tl.constexpr,
     POSITIONS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -117,9 +126,16 @@ def save_hidden(
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     seat, tokens, later = tl.load(token_seats + token), tl.load(counts), token + POSITIONS
     if (token < tokens) & (tl.load(token_seats + later, later < tokens, other=-1) != seat):
-        place = (seat * POSITIONS + tl.load(token_positions + token) % POSITIONS).to(tl.int64)
-        values = tl.load(x + token * WIDTH + column, column < WIDTH)
-        tl.store(out + place * WIDTH + column, values, column < WIDTH)
+        piece = pieces + 2 * (tl.load(token_positions + token) % POSITIONS)
+        target = states + _piece_start(piece, state_table + seat * COLUMNS, FLOATS)
+        values = load_floats(x + token * WIDTH + column, column < WIDTH)
+        tl.store(target + column, values, column < WIDTH)
+
+
+@triton.jit
+def _piece_start(piece: tl.tensor, blocks: tl.tensor, FLOATS: tl.constexpr) -> tl.tensor:
+    """Where a piece of state is in the pool, given its column and offset and a seat's blocks."""
+    return tl.load(blocks + tl.load(piece)).to(tl.int64) * FLOATS + tl.load(piece + 1)
 
 
 @triton.jit

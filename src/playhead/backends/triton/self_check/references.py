@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -46,7 +47,7 @@ def compare(trial: Trial) -> Iterator[Comparison]:
         case ops.TakeRows():
             return _take_rows(trial)
         case ops.SaveHidden() | ops.PreviousHidden():
-            return _kept(trial, op)
+            return _hidden(trial, op)
         case ops.Sample():
             return _sample(trial)
     return _rowwise(trial, op)
@@ -167,19 +168,30 @@ def _take_rows(trial: Trial) -> Iterator[Comparison]:
     yield Comparison(trial.run()[0], expected)
 
 
-def _kept(trial: Trial, op: ops.SaveHidden | ops.PreviousHidden) -> Iterator[Comparison]:
-    x, step = trial.random_inputs(), trial.step.buffers
-    kept = trial.randomise(trial.frame.memory.kept)
+def _hidden(trial: Trial, op: ops.SaveHidden | ops.PreviousHidden) -> Iterator[Comparison]:
+    x, step, memory = trial.random_inputs(), trial.step.buffers, trial.frame.memory
+    pieces = memory.blocks.pieces[op.layer].copy()
+    # The rings are in the last blocks, as far as there are enough for the step's sequences.
+    columns, pieces[:, 0] = np.unique(pieces[:, 0], return_inverse=True)
+    count = len(trial.step.spans) * len(columns)
+    if count > len(memory.states):
+        return
+    own = np.arange(count, dtype=np.int32).reshape(-1, len(columns))
+    step.state_table[: len(own), columns] = len(memory.states) - count + own
+    trial.step.copy_to(trial.frame.buffers, trial.lists)
+    step.state_table[: len(own), : len(columns)] = own  # For the reference, which has only those.
+    rings = memory.states[-count:]
+    before, expected = rings.clone(), trial.randomise(rings).clone()
+    found = trial.run()
+    after = rings.clone()
+    rings.copy_(before)
     if isinstance(op, ops.SaveHidden):
-        expected = kept.clone()
-        kernels.save_hidden(step, expected, x[0])
-        trial.run()
-        used = len(kept) // trial.frame.capacity.seats * len(trial.step.spans)
-        yield Comparison(kept[:used], expected[:used].float())
+        kernels.save_hidden(step, expected, pieces, x[0])
+        yield Comparison(after, expected)
     else:
-        expected = torch.empty_like(trial.view(op.outputs[0]))
-        kernels.previous_hidden(step, kept, x[0] if x else None, expected)
-        yield Comparison(trial.run()[0], trial.picked(expected).float())
+        previous = torch.empty_like(trial.view(op.outputs[0]))
+        kernels.previous_hidden(step, expected, pieces, x[0] if x else None, previous)
+        yield Comparison(found[0], trial.picked(previous).float())
 
 
 def _sample(trial: Trial) -> Iterator[Comparison]:

@@ -57,7 +57,7 @@ class SelfCheck:
             for case in cases:
                 self._check(*case)
                 advance(1)
-        for tensor in (*self.frame.buffers.values(), self.frame.memory.kept):
+        for tensor in self.frame.buffers.values():
             tensor.zero_()
         self.runtime.release_spare_memory()
         with suppress(OSError):  # Compiling has already warned of a cache that cannot be kept.
@@ -135,7 +135,11 @@ class SelfCheck:
         matrices = [self.weights.matrix(weight) for weight in weights if weight.packing]
         facts = (
             (self.runtime.description, torch.__version__, self.frame.table),
-            (layout.dtype, layout.cache_dtype, replace(layout.capacity, pages=0, adapter_bytes=0)),
+            (
+                layout.dtype,
+                layout.cache_dtype,
+                replace(layout.capacity, pages=0, adapter_bytes=0, state_reserve=0),
+            ),
             [signature([op]) for op in checked],
             [(matrix.order is None, matrix.input_scales is None) for matrix in matrices],
         )

@@ -1,0 +1,198 @@
+"""Gives requests their blocks of every group from one pool, and shares them by prefix."""
+
+import sys
+from collections.abc import Sequence
+from itertools import groupby
+
+from playhead.core.cache.digests import DigestChain
+from playhead.core.cache.pool import BlockPool
+from playhead.core.cache.radix import Node, RadixTree
+from playhead.core.cache.states import UNSURE_TOKENS, StateGroup
+from playhead.core.cache.table import BlockTable, Save
+from playhead.core.cache.windows import WindowGroup
+from playhead.step import PAGE_SIZE, Capacity, StateMove, pages_for
+
+
+class BlockCache:
+    """The paged KV cache, the recurrent states, and the prefix cache over both.
+
+    A table is opened at the longest prefix that every group can resume from. Then, for each span,
+    it is extended and its state is moved when the span is scheduled, and it is committed when the
+    span has run. It is closed once no step in flight uses it.
+    """
+
+    def __init__(self, capacity: Capacity, share_prefixes: bool = True, identity: str = "") -> None:
+        """`identity` names the weights and all that fixes the arithmetic."""
+        self.size = capacity.pages - 1
+        self.version = identity, 0  # What the root of every new prefix covers. A flush changes it.
+        self._capacity = capacity
+        self._share_prefixes = share_prefixes
+        self._has_full = 0 in capacity.windows
+        windows = [(size, len([*tables])) for size, tables in groupby(capacity.windows) if size]
+        self.pool = pool = BlockPool(capacity.pages)
+        self.tree = tree = RadixTree(pool, len(windows) + capacity.takes_snapshots)
+        self._windows = [
+            WindowGroup(index, size, blocks, capacity.tokens, pool, tree)
+            for index, (size, blocks) in enumerate(windows)
+        ]
+        self._states = None
+        if blocks := capacity.state_blocks:
+            self._states = StateGroup(len(windows), blocks, capacity.takes_snapshots, pool, tree)
+        # Whether some prefixes in the tree cannot be resumed from.
+        self._has_stops = share_prefixes and (bool(windows) or capacity.takes_snapshots)
+
+    @property
+    def available(self) -> int:
+        """The blocks that no request holds."""
+        return self.pool.free + self.tree.idle
+
+    @property
+    def capacity_tokens(self) -> int:
+        return self._capacity.tokens_in(self.size - self._capacity.state_reserve)
+
+    @property
+    def used_tokens(self) -> int:
+        """What requests hold, as the tokens that would take as much memory."""
+        return self.capacity_tokens - self._capacity.tokens_in(max(0, self._room_for_pages()))
+
+    @property
+    def idle_tokens(self) -> int:
+        return self._capacity.tokens_in(self.tree.idle)
+
+    @property
+    def touched_tokens(self) -> int:
+        return self._capacity.tokens_in(self.pool.touched)
+
+    def open(self, chain: DigestChain, limit: int) -> BlockTable:
+        """Returns a table that starts with the longest cached prefix of at most `limit` tokens."""
+        path: list[Node] = []
+        while len(path) < limit // PAGE_SIZE and (node := self.tree.nodes.get(chain[len(path)])):
+            path.append(node)
+        matched = len(path)
+        if self._has_stops:
+            del path[self._resumable(path, len(chain.tokens)) :]
+        self.tree.hold(path)
+        table = BlockTable(chain, path, matched, [block for node in path for block in node.page])
+        table.windows = [group.open(path) for group in self._windows]
+        table.state = self._states.open(path) if self._states else None
+        self._measure(table)
+        if self._has_stops:
+            table.ends_at_stops = self._capacity.takes_snapshots
+            # Where it forks from a known prefix, and where its own prompt is likely to come again.
+            last = len(chain.tokens) - 1
+            for pages in (matched, last // PAGE_SIZE, (last - UNSURE_TOKENS) // PAGE_SIZE):
+                if pages > len(path):
+                    table.add_stop(pages * PAGE_SIZE)
+        return table
+
+    def extend(self, table: BlockTable, positions: int, start: int, spare: int = 0) -> bool:
+        """Gives a table what it needs to reach `positions`, unless that would leave fewer than
+        `spare` pages for others. Windows are covered only as far as a step from `start` can go.
+        """
+        full = max(0, pages_for(positions) - len(table.pages)) if self._has_full else 0
+        lacks = [(group, group.missing(table, positions, start)) for group in self._windows]
+        paged = full + sum([group.blocks * pages for group, pages in lacks])
+        state = self._capacity.state_blocks if table.state and not table.state.blocks else 0
+        if not (paged or state):
+            return True
+        if paged + spare * self._capacity.tables > self._room_for_pages(state):
+            return False
+        table.pages += self.tree.take(full)
+        for group, pages in lacks:
+            group.extend(table, pages)
+        if state and self._states and table.state:
+            table.state.blocks = self._states.take()
+        self._measure(table)
+        return True
+
+    def move_state(
+        self, table: BlockTable, start: int, end: int, settled: int, replying: bool, spare: int = 0
+    ) -> StateMove | None:
+        """Returns what a span does to the table's state, which must stay at `settled` for now.
+
+        It takes a snapshot if one is due and that leaves `spare` pages for others.
+        """
+        states, state = self._states, table.state
+        if not (states and state):
+            return None
+        move = states.move(table, start, end, settled)
+        if self._share_prefixes and states.wants_snapshot(table, end, settled, replying):
+            states.make_way(state)
+            if self._room_for_pages(states.blocks) >= spare * self._capacity.tables:
+                state.saves.append(Save(end, settled, states.take()))
+                return (move or StateMove(start, end))._replace(save=state.saves[-1].blocks)
+        return move
+
+    def commit(self, table: BlockTable, end: int, computed: int) -> list[int]:
+        """Follows the step of a span that ended at `end`, of which `computed` positions stay.
+
+        Full pages go into the tree. Where it has one already the table takes that one, and the
+        blocks so displaced are returned, to be given back to the pool once no step reads them.
+        """
+        displaced: list[int] = []
+        while self._share_prefixes and (index := len(table.shared)) < computed // PAGE_SIZE:
+            own, before = table.pages[index : index + 1], len(displaced)
+            node = self.tree.add(table.chain[index], own)
+            table.shared.append(node)
+            if node.page is not own:
+                table.pages[index : index + 1] = node.page
+                displaced += own
+            for group in self._windows:
+                displaced += group.share(table, index)
+            if len(displaced) > before:
+                table.reported = min(table.reported, index)
+        for group in self._windows:
+            group.slide(table, computed)
+        if self._states:
+            self._states.commit(table, end, computed)
+        return displaced
+
+    def close(self, table: BlockTable) -> None:
+        for group in self._windows:
+            group.close(table)
+        if self._states:
+            self._states.close(table)
+        self.tree.release(table.shared)
+        self.pool.give_back(table.pages[len(table.shared) :])
+
+    def flush(self) -> None:
+        """No later request finds a prefix from before. Running ones keep the blocks they hold."""
+        self.tree.clear()
+        identity, flushes = self.version
+        self.version = identity, flushes + 1
+
+    def next_to_share(self, table: BlockTable, limit: int) -> bytes | None:
+        """Returns the digest of a table's first unshared page, if it ends within `limit`."""
+        page = len(table.shared)
+        if self._share_prefixes and page < min(limit, len(table.chain.tokens)) // PAGE_SIZE:
+            return table.chain[page]
+        return None
+
+    def expect_fork(self, table: BlockTable, other: DigestChain, limit: int) -> None:
+        """Has a table leave what `other` needs to resume where they part, within `limit` tokens."""
+        if self._has_stops:
+            table.add_stop(table.chain.common_pages(other, limit) * PAGE_SIZE)
+
+    def _resumable(self, path: Sequence[Node], length: int) -> int:
+        """Returns the most pages of `path` after which every group can resume."""
+        groups: list[WindowGroup | StateGroup] = [*self._windows]
+        if self._states and self._states.needs_snapshots:
+            if self._capacity.blocks_for(length) + self._states.blocks > self.size:
+                return 0  # It would wait for ever for room beside the snapshot.
+            groups.append(self._states)
+        pages = len(path)
+        while (fewer := min(group.resumable(path, pages) for group in groups)) < pages:
+            pages = fewer
+        return pages
+
+    def _room_for_pages(self, state_blocks: int = 0) -> int:
+        """Returns the blocks that pages may take, after states have taken so many more."""
+        unspent = self._capacity.state_reserve - self._states.held if self._states else 0
+        return self.available - max(state_blocks, unspent)
+
+    def _measure(self, table: BlockTable) -> None:
+        lengths = [len(window.pages) for window in table.windows]
+        if self._has_full:
+            lengths.append(len(table.pages))
+        table.length = min(lengths, default=0)
+        table.covered = table.length * PAGE_SIZE if lengths else sys.maxsize
