@@ -43,6 +43,28 @@ MLA = {
     "moe_intermediate_size": 22,
 }
 
+# Qwen's hybrids, by their classes' prefixes. A recurrent layer is last, so no attention hides it.
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 12,
+}
+_SHARED_EXPERT = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 28,
+}
+HYBRIDS = {
+    "Qwen3_5": HYBRID,
+    "Qwen3_5Moe": HYBRID | _SHARED_EXPERT,
+    "Qwen3Next": HYBRID | _SHARED_EXPERT,
+}
+
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}\n"
     "{{ message.role }}: {{ message.content }}{{ eos_token }}\n"
@@ -96,9 +118,17 @@ def randomise(model, seed=0):
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.dim() > 1:
             parameter.data = noise / parameter.shape[-1] ** 0.5
+        elif name.endswith("A_log"):  # So that the heads remember from a few tokens to hundreds.
+            parameter.data = noise - 3
         else:
-            parameter.data = 0.3 * noise + ("norm" in name)
+            parameter.data = 0.3 * noise + ("norm" in name and not _adds_one(model, name))
     return model.eval()
+
+
+def _adds_one(model, parameter):
+    """Whether it is the weight of one of the norms that Qwen's hybrids store less one."""
+    kind = type(model.get_submodule(parameter.rpartition(".")[0])).__name__
+    return kind.removesuffix("RMSNorm") in HYBRIDS
 
 
 def save_checkpoint(folder, architecture="Llama", dtype=torch.bfloat16, shard="1GB", **fields):

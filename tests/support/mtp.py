@@ -6,18 +6,28 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from tests.support.checkpoints import MLA, edit_json, randomise, save_checkpoint
+from tests.support.checkpoints import HYBRIDS, MLA, edit_json, randomise, save_checkpoint
 from tests.support.reference import load_reference
+
+_QWEN_NAMES = {
+    "enorm.weight": "mtp.pre_fc_norm_embedding.weight",
+    "hnorm.weight": "mtp.pre_fc_norm_hidden.weight",
+    "eh_proj.weight": "mtp.fc.weight",
+    "shared_head.norm.weight": "mtp.norm.weight",
+}
 
 
 class Mtp(nn.Module):
+    """DeepSeek-V3's definition, which is also Qwen's: the last layer with attention is copied."""
+
     def __init__(self, model):
         super().__init__()
         width, norm = model.config.hidden_size, model.model.norm
         self.enorm, self.hnorm = copy.deepcopy(norm), copy.deepcopy(norm)
         self.shared_head = nn.ModuleDict({"norm": copy.deepcopy(norm)})
         self.eh_proj = nn.Linear(2 * width, width, bias=False)
-        self.block = copy.deepcopy(model.model.layers[-1])
+        attending = [layer for layer in model.model.layers if hasattr(layer, "self_attn")]
+        self.block = copy.deepcopy(attending[-1])
 
     def forward(self, model, ids, before):
         """`ids` are [batch, position], and `before` the state at the position before each."""
@@ -25,7 +35,9 @@ class Mtp(nn.Module):
         x = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(before)], -1))
         angles = model.model.rotary_emb(x, torch.arange(ids.shape[1])[None])
         causal = torch.full((ids.shape[1],) * 2, -torch.inf).triu(1)[None, None]
-        return self.shared_head.norm(self.block(x, causal, position_embeddings=angles))
+        return self.shared_head.norm(
+            self.block(x, attention_mask=causal, position_embeddings=angles)
+        )
 
 
 @torch.no_grad()
@@ -40,26 +52,27 @@ def draft_logprobs(model, mtp, tokens, drafts):
 
 
 def add_mtp(folder, model, mtp):
-    """With copies of the embedding and the head, as published checkpoints have."""
+    """Adds the layer to a checkpoint, under the names that its family publishes it by."""
     state = {name.removeprefix("block."): tensor for name, tensor in mtp.state_dict().items()}
-    for i, (both, down) in enumerate(
-        zip(
-            state.pop("mlp.experts.gate_up_proj", ()),
-            state.pop("mlp.experts.down_proj", ()),
-            strict=True,
-        )
-    ):
+    stacks = (state.pop(f"mlp.experts.{kind}_proj", ()) for kind in ("gate_up", "down"))
+    for i, (both, down) in enumerate(zip(*stacks, strict=True)):
         for kind, weight in zip(("gate", "up", "down"), (*both.chunk(2), down), strict=True):
             state[f"mlp.experts.{i}.{kind}_proj.weight"] = weight
-    state["embed_tokens.weight"] = model.model.embed_tokens.weight.data
-    state["shared_head.head.weight"] = model.lm_head.weight.data
-    layer, path = f"model.layers.{model.config.num_hidden_layers}", folder / "model.safetensors"
-    save_file(load_file(path) | {f"{layer}.{n}": t.clone() for n, t in state.items()}, path)
-    edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    if model.config.model_type.startswith("qwen"):
+        tensors = {_QWEN_NAMES.get(n, f"mtp.layers.0.{n}"): t for n, t in state.items()}
+    else:
+        state["embed_tokens.weight"] = model.model.embed_tokens.weight.data
+        state["shared_head.head.weight"] = model.lm_head.weight.data
+        layer = f"model.layers.{model.config.num_hidden_layers}"
+        tensors = {f"{layer}.{name}": tensor for name, tensor in state.items()}
+        edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    path = folder / "model.safetensors"
+    save_file(load_file(path) | {name: tensor.clone() for name, tensor in tensors.items()}, path)
 
 
-def save_with_mtp(folder, **fields):
-    model = load_reference(save_checkpoint(folder, "DeepseekV3", **MLA | fields))
+def save_with_mtp(folder, architecture="DeepseekV3", **fields):
+    sizes = HYBRIDS.get(architecture, MLA)
+    model = load_reference(save_checkpoint(folder, architecture, **sizes | fields))
     mtp = randomise(Mtp(model), seed=1)
     add_mtp(folder, model, mtp)
     return model, mtp

@@ -13,6 +13,8 @@ from playhead.models import (
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
+    qwen3_5_moe,
     qwen3_moe,
     smollm3,
 )
@@ -25,6 +27,10 @@ ARCHITECTURES: dict[str, Callable[[Config], Model]] = {
     "Qwen2ForCausalLM": qwen2.build,
     "Qwen3ForCausalLM": qwen3.build,
     "Qwen3MoeForCausalLM": qwen3_moe.build,
+    "Qwen3_5ForCausalLM": qwen3_5.build,
+    "Qwen3_5ForConditionalGeneration": qwen3_5.build,
+    "Qwen3_5MoeForCausalLM": qwen3_5_moe.build,
+    "Qwen3_5MoeForConditionalGeneration": qwen3_5_moe.build,
     "DeepseekV2ForCausalLM": deepseek.build_v2,
     "DeepseekV3ForCausalLM": deepseek.build_v3,
     "Glm4MoeLiteForCausalLM": deepseek.build_glm,
@@ -48,20 +54,24 @@ def build_model(config: Config) -> Model:
         if config.has("index_topk"):
             config.refuse(field, "is not supported: it has sparse attention")
         if any("linear" in kind or "mamba" in kind for kind in config.texts("layer_types")):
-            config.refuse(field, "is not supported: it has linear attention")
+            config.refuse(field, "is not supported: it has another kind of linear attention")
         known = ", ".join(ARCHITECTURES)
         config.refuse(field, f"is not supported; the known architectures are {known}")
     return build(config)
 
 
 def _by_class(name: str) -> Callable[[Config], Model] | None:
-    """FSDP prefixes the class that it wraps, and a model saved without its head is an `XModel`."""
-    name = name.lower().removeprefix("fsdp")
+    """Finds a class's builder. FSDP prefixes its name, and one without a head is an `XModel`."""
+    name = _plain(name).removeprefix("fsdp")
     if name.endswith("model"):
         return _by_type(name.removesuffix("model"))
-    return next((build for known, build in ARCHITECTURES.items() if known.lower() == name), None)
+    return next((build for known, build in ARCHITECTURES.items() if _plain(known) == name), None)
 
 
 def _by_type(model_type: str) -> Callable[[Config], Model] | None:
-    family = model_type.replace("_", "").removesuffix("text")
+    family = _plain(model_type).removesuffix("text")
     return _by_class(f"{family}ForCausalLM") or _by_class(f"{family}ForConditionalGeneration")
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "")

@@ -4,10 +4,13 @@ from playhead.checkpoint.config import Config
 from playhead.graph.ops import Routing, Value
 from playhead.graph.recorder import Recorder
 
+COUNT_FIELDS = ("num_experts", "num_local_experts")  # As Qwen writes it, and Transformers 5.
+
 _MOST_EXPERTS = 2048
 
 
 def routed(g: Recorder, x: Value, name: str, config: Config, count: int, routing: Routing) -> Value:
+    """Records the router and `count` gated MLPs, and returns the weighted sum of the chosen."""
     chosen, inner = config.integer("num_experts_per_tok"), config.integer("moe_intermediate_size")
     if count % routing.groups:
         config.refuse("n_group", "must divide the number of experts")
@@ -22,6 +25,13 @@ def routed(g: Recorder, x: Value, name: str, config: Config, count: int, routing
 
     gate, up = (project(x, kind, (inner, x.width)) for kind in ("gate_proj", "up_proj"))
     return g.combine(project(g.gated(gate, up), "down_proj", (x.width, inner)), weights)
+
+
+def is_sparse_layer(config: Config, i: int) -> bool:
+    """Whether a layer has experts in place of its MLP, by the fields of Qwen's configs."""
+    is_on_step = (i + 1) % config.integer("decoder_sparse_step", 1) == 0
+    is_dense = i in config.numbers("mlp_only_layers", allow_zero=True)
+    return count_experts(config, *COUNT_FIELDS) > 0 and is_on_step and not is_dense
 
 
 def count_experts(config: Config, *spellings: str) -> int:

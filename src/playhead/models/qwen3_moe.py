@@ -6,17 +6,16 @@ from playhead.checkpoint.config import Config
 from playhead.graph.ops import Routing, Value
 from playhead.models import qwen2, qwen3
 from playhead.models.dense import DenseDecoder
-from playhead.models.experts import count_experts, routed
+from playhead.models.experts import COUNT_FIELDS, count_experts, is_sparse_layer, routed
 from playhead.models.model import Model
 
 
 class _Qwen3Moe(DenseDecoder):
     def feed_forward(self, x: Value, i: int) -> Value:
         config = self.config
-        count = count_experts(config, "num_experts", "num_local_experts")
-        off_step = (i + 1) % config.integer("decoder_sparse_step", 1)
-        if not count or off_step or i in config.numbers("mlp_only_layers", allow_zero=True):
+        if not is_sparse_layer(config, i):
             return super().feed_forward(x, i)
+        count = count_experts(config, *COUNT_FIELDS)
         routing = Routing(normalises=config.flag("norm_topk_prob"))
         return routed(self.g, x, f"{self.layer_name(i)}.mlp", config, count, routing)
 

@@ -66,6 +66,10 @@ def _read_role(role: str, source: str) -> str:
 def _read_part(part: object) -> Mapping[str, Any]:
     if not isinstance(part, Mapping) or not isinstance(kind := part.get("type"), str):
         raise _not_text()
+    if "image" in kind or "video" in kind:
+        raise RequestError(
+            "messages", "images and video are not served, even if the model has a vision tower"
+        )
     if kind in _TEXT_PARTS:
         part = {"type": "text", "text": part.get(_TEXT_PARTS[kind])}
     if part["type"] not in ("text", "thinking") or not isinstance(part.get(part["type"]), str):
