@@ -16,6 +16,7 @@ from playhead.models import (
     qwen3_5,
     qwen3_5_moe,
     qwen3_moe,
+    qwen3_next,
     smollm3,
 )
 from playhead.models.model import Model
@@ -31,6 +32,7 @@ ARCHITECTURES: dict[str, Callable[[Config], Model]] = {
     "Qwen3_5ForConditionalGeneration": qwen3_5.build,
     "Qwen3_5MoeForCausalLM": qwen3_5_moe.build,
     "Qwen3_5MoeForConditionalGeneration": qwen3_5_moe.build,
+    "Qwen3NextForCausalLM": qwen3_next.build,
     "DeepseekV2ForCausalLM": deepseek.build_v2,
     "DeepseekV3ForCausalLM": deepseek.build_v3,
     "Glm4MoeLiteForCausalLM": deepseek.build_glm,
