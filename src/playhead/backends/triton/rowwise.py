@@ -73,10 +73,11 @@ def elementwise_launches(
 ) -> Iterator[Launch]:
     *inputs, out = frame.views(op)
     sources, first_source = (*inputs, *weights), {"input": 0, "weight": len(inputs)}
-    steps = tuple(
-        ("load", first_source[step.kind] + step.a) if step.kind in first_source else tuple(step)
+    steps = [
+        ("load", first_source[step.kind] + step.a, *step[2:]) if step.kind in first_source else step
         for step in op.steps
-    )
+    ]
+    fields = dict(zip(("KINDS", "A", "B", "LOW", "HIGH"), zip(*steps, strict=True), strict=True))
     yield by_rows(
         elementwise.elementwise,
         out,
@@ -84,7 +85,7 @@ def elementwise_launches(
         sources=sources,
         STRIDES=tuple(x.stride(0) if x.ndim == 2 else 0 for x in sources),
         REPEATS=tuple(op.width // x.shape[-1] for x in sources),
-        STEPS=steps,
+        **fields,
     )
 
 

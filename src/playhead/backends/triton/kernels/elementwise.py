@@ -42,31 +42,38 @@ def elementwise(
     out: tl.tensor,
     STRIDES: tl.constexpr,
     REPEATS: tl.constexpr,
-    STEPS: tl.constexpr,
+    KINDS: tl.constexpr,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    LOW: tl.constexpr,
+    HIGH: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A step is (kind, a, b, low, high). A "load" reads `sources[a]`; weights have no stride."""
+    """Runs the steps on a block of one row. A "load" reads `sources[a]`; weights have no stride.
+
+    Each field of the steps is a flat tuple, since Triton cannot compile nested constants.
+    """
     wait_for_inputs()
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = column < WIDTH
     results = ()
-    for i in tl.static_range(len(STEPS)):
-        if STEPS[i][0] == "load":
-            at = row * STRIDES[STEPS[i][1]] + column // REPEATS[STEPS[i][1]]
-            y = load_floats(sources[STEPS[i][1]] + at, live)
-        elif STEPS[i][0] == "position":
+    for i in tl.static_range(len(KINDS)):
+        if KINDS[i] == "load":
+            at = row * STRIDES[A[i]] + column // REPEATS[A[i]]
+            y = load_floats(sources[A[i]] + at, live)
+        elif KINDS[i] == "position":
             y = tl.zeros([BLOCK], tl.float32) + tl.load(token_positions + row).to(tl.float32)
-        elif STEPS[i][0] == "constant":
-            y = tl.full([BLOCK], STEPS[i][3], tl.float32)
-        elif STEPS[i][0] == "add":
-            y = results[STEPS[i][1]] + results[STEPS[i][2]]
-        elif STEPS[i][0] == "multiply":
-            y = results[STEPS[i][1]] * results[STEPS[i][2]]
-        elif STEPS[i][0] == "clamp":  # By comparisons, which keep a NaN.
-            y = results[STEPS[i][1]]
-            y = tl.where(y < STEPS[i][3], STEPS[i][3], tl.where(y > STEPS[i][4], STEPS[i][4], y))
+        elif KINDS[i] == "constant":
+            y = tl.full([BLOCK], LOW[i], tl.float32)
+        elif KINDS[i] == "add":
+            y = results[A[i]] + results[B[i]]
+        elif KINDS[i] == "multiply":
+            y = results[A[i]] * results[B[i]]
+        elif KINDS[i] == "clamp":  # By comparisons, which keep a NaN.
+            y = results[A[i]]
+            y = tl.where(y < LOW[i], LOW[i], tl.where(y > HIGH[i], HIGH[i], y))
         else:
-            y = _apply(results[STEPS[i][1]], STEPS[i][0])
+            y = _apply(results[A[i]], tl.constexpr(KINDS[i]))
         results = results + (y,)  # noqa: RUF005
-    tl.store(out + row * WIDTH + column, results[len(STEPS) - 1], live)
+    tl.store(out + row * WIDTH + column, results[len(KINDS) - 1], live)
