@@ -27,7 +27,14 @@ from launch import launch
 from random_adapters import lora_flags, write_adapters
 
 from playhead import AsyncEngine, SamplingParams, Settings
-from playhead.backends.contract import DeviceMemory, Exchange, Layout, Program, ReadWeight
+from playhead.backends.contract import (
+    BlockStore,
+    DeviceMemory,
+    Exchange,
+    Layout,
+    Program,
+    ReadWeight,
+)
 from playhead.backends.device.link import DeviceLink
 from playhead.backends.device.pool import AdapterPool
 from playhead.backends.device.runtime import Runtime
@@ -137,7 +144,8 @@ class InstantBackend(TritonBackend):
         def head() -> None:
             sampled.copy_(next(draws))
 
-        return Program(step, link, _Nothing(body), _Nothing(head), None, None, pool, lambda _: "")
+        parts, blocks = (_Nothing(body), _Nothing(head)), mock.Mock(BlockStore)
+        return Program(step, link, *parts, None, None, blocks, pool, lambda _: "")
 
 
 async def in_process(model: str, device: str, load: Load, folder: Path) -> float:

@@ -54,6 +54,11 @@ def test_pieces_cover_every_key_once(seed, monkeypatch):
     graph = build_model(Config(SIZES | fields | {"model_type": "mistral"}, "test")).graph
     lengths = [rng.choice([1, 1, 2, 16, 17, 65]) for _ in range(rng.randint(1, seats))]
     starts = [rng.choice([0, 5, 255, 3000, 100_000]) for _ in lengths]
+    if seed % 3 == 0:  # Decode alone, whose keys are split only if they are many.
+        lengths, starts = (
+            [1] * len(lengths),
+            [start % (100 if seed % 2 else 4000) for start in starts],
+        )
     deterministic = seed % 5 == 0
     step, lists = listed_step(graph, lengths, starts, seats, deterministic)
 

@@ -90,6 +90,9 @@ class WorkLists(StepLists):
 
     def _list_attention(self) -> None:
         step, shape = self._step, self.attention
+        tokens, sequences, _ = step.counts.tolist()
+        if tokens == sequences and self._list_whole_decodes(tokens, shape.lists[0]):
+            return
         offsets = step.sequence_offsets[: step.counts[1] + 1].astype(np.int64)
         spans = _Spans(offsets[:-1], np.diff(offsets))
         if shape.expansion and spans.tokens.max() >= shape.expansion.pieces.shortest:
@@ -100,6 +103,22 @@ class WorkLists(StepLists):
             if own.any():
                 self._list_pieces(spans.where(own), each, first_partial)
             first_partial += each.partials
+
+    def _list_whole_decodes(self, tokens: int, shape: tiles.PieceList) -> bool:
+        """Lists a step of one-token spans as a piece each, unless some should be split.
+
+        It is what `_list_pieces` gives for most steps of a large batch, in a fraction of the time.
+        """
+        step, window = self._step, self.attention.window
+        position = step.token_positions[:tokens]
+        keys = np.minimum(position + 1, window) if window else position + 1
+        if shape.wanted and keys.max() > _whole_blocks(ceil_div(int(keys.sum()), shape.wanted)):
+            return False
+        first = (-keys).argsort(kind="stable")
+        pieces, own = self.arrays[shape.name][:tokens].T, position[first]
+        pieces[0], pieces[1], pieces[2], pieces[3] = first, 1, step.token_seats[first], own
+        pieces[4], pieces[5], pieces[6] = own + 1 - keys[first], own + 1, -1
+        return True
 
     def _list_pieces(self, spans: _Spans, shape: tiles.PieceList, first_partial: int) -> None:
         """Cuts each span into tiles of tokens, then each tile's keys into pieces."""
