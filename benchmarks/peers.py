@@ -13,7 +13,7 @@ from llama_cpp import LlamaCpp
 from random_adapters import lora_flags, write_adapters
 from rich.console import Console
 
-from playhead.checkpoint.folder import open_folder
+from playhead.checkpoint.locate import open_folder
 from playhead.cli.bench.chart import as_svg
 from playhead.cli.bench.measure import Result, compare
 from playhead.cli.bench.report import as_table

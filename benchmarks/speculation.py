@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from playhead import Chat, Engine, SamplingParams, Settings
-from playhead.checkpoint.folder import open_folder
+from playhead.checkpoint.locate import open_folder
 from playhead.checkpoint.tensors import list_tensors
 
 TEXT = """def read_scores(path):

@@ -16,8 +16,8 @@ from safetensors.numpy import save_file
 
 from playhead import ModelError
 from playhead.checkpoint import downloads
-from playhead.checkpoint.folder import open_folder
-from playhead.checkpoint.tensors import list_model_tensors
+from playhead.checkpoint.locate import open_folder
+from playhead.checkpoint.shards import list_model_tensors
 from playhead.cli.main import main
 from tests.support.checkpoints import edit_json
 from tests.support.hub import SILENCE, hub_serving, use_hub
@@ -207,8 +207,8 @@ def test_a_silent_hub_ends_in_an_error_and_lets_the_process_exit(hub):
     open_folder(NAME).find("model.safetensors.index.json")
     hub.faults[SHARDS[2]] = SILENCE
     program = (
-        "from playhead.checkpoint import downloads, folder, tensors; downloads.ANSWER_SECONDS = 1;"
-        f"tensors.list_model_tensors(folder.open_folder({NAME!r}))"
+        "from playhead.checkpoint import downloads, locate, shards; downloads.ANSWER_SECONDS = 1;"
+        f"shards.list_model_tensors(locate.open_folder({NAME!r}))"
     )
     env = os.environ | {"HF_HUB_DOWNLOAD_TIMEOUT": "1", "HF_HUB_ETAG_TIMEOUT": "100000"}
     done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from playhead import ModelError, SamplingParams, Settings
-from playhead.checkpoint.folder import open_folder
+from playhead.checkpoint.locate import open_folder
 from playhead.engine.loading import describe_model
 from playhead.frontend.generation import adapter_generation
 from tests.support.checkpoints import EOS, edit_json, random_ids

@@ -16,7 +16,7 @@ from tokenizers import (
 
 from playhead import Settings
 from playhead.checkpoint.config import Config
-from playhead.checkpoint.folder import open_folder
+from playhead.checkpoint.locate import open_folder
 from playhead.frontend.served_model import read_served_model
 
 BYTE_LEVEL = ("byte-level", "split")

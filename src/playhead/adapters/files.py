@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from playhead.checkpoint.folder import Folder, open_folder
+from playhead.checkpoint.folder import Folder
+from playhead.checkpoint.locate import open_folder
 from playhead.checkpoint.tensors import list_tensors
 from playhead.errors import ModelError
 

@@ -13,7 +13,7 @@ from huggingface_hub.errors import CachedRepoTreeNotFoundError, HfHubHTTPError
 
 from playhead.checkpoint.downloads import SilentBar, ask, download
 from playhead.checkpoint.folder import Folder
-from playhead.checkpoint.tensors import weight_files
+from playhead.checkpoint.shards import weight_files
 from playhead.errors import ModelError
 
 log = logging.getLogger(__name__)

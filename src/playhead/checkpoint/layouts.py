@@ -3,17 +3,12 @@
 Only names and offsets change, so no layout costs a copy.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from playhead.checkpoint.tensors import StoredTensor
 from playhead.errors import ModelError
-
-if TYPE_CHECKING:
-    from playhead.checkpoint.tensors import StoredTensor
 
 # Releases and classes of Transformers differ in which of these come before a name, and how often.
 _PREFIXES = r"(?:model\.|language_model\.)*"

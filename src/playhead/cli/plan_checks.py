@@ -6,7 +6,7 @@ from pathlib import Path
 
 from playhead.adapters.files import open_adapter
 from playhead.adapters.peft import read_peft
-from playhead.checkpoint.tensors import weight_files
+from playhead.checkpoint.shards import weight_files
 from playhead.cli.launch_adapters import LaunchAdapter, read_adapters
 from playhead.core.adapter_store import check_targets
 from playhead.engine.loading import check_vocabulary

@@ -7,7 +7,8 @@ from numbers import Integral
 from weakref import WeakValueDictionary
 
 from playhead.checkpoint.config import Config
-from playhead.checkpoint.folder import Folder, open_folder
+from playhead.checkpoint.folder import Folder
+from playhead.checkpoint.locate import open_folder
 from playhead.errors import ContextLengthError, RequestError, SettingsError
 from playhead.frontend.generation import GenerationConfig, adapter_generation, read_generation
 from playhead.frontend.prompts import Prompt, prompt_field

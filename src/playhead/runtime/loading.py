@@ -8,7 +8,8 @@ from pathlib import Path
 
 from playhead.backends.contract import Backend, DeviceMemory, Layout, Program, ReadWeight
 from playhead.checkpoint.quantised import Quantised
-from playhead.checkpoint.tensors import Tensor, list_model_tensors
+from playhead.checkpoint.shards import list_model_tensors
+from playhead.checkpoint.tensors import Tensor
 from playhead.checkpoint.weights import Weights
 from playhead.graph.ops import Graph, Weight
 from playhead.progress import format_bytes, progress_bar

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import AddedToken, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from playhead.checkpoint.folder import open_folder
+from playhead.checkpoint.locate import open_folder
 from playhead.frontend.served_model import AdapterTexts
 from playhead.frontend.text.detokenizer import Detokenizer, detokenize
 from playhead.frontend.text.tokenizer_files import build_pipeline, read_tokenizer_files

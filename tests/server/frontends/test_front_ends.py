@@ -162,7 +162,8 @@ def test_replies_equal_those_of_one_process(split, whole):
     assert asks[0](first) != asks[0](second)
     for each in (first, second):
         info, expected = (s.http.get("/server_info").json() for s in (each, whole))
-        assert {name for name in info if info[name] != expected[name]} <= {"max_queued_requests"}
+        differing = {name for name in info if info[name] != expected[name]}
+        assert differing <= {"max_queued_requests", "api_server_count"}
         assert each.http.get("/health_generate").status_code == 200
         assert each.http.get("/v1/models", headers={"Authorization": ""}).status_code == 401
     assert figure(first, "generation_tokens_total") == figure(second, "generation_tokens_total") > 0

@@ -15,7 +15,8 @@ from transformers.models.granite_speech import modeling_granite_speech as modeli
 from playhead.backends.device.runtime import Runtime
 from playhead.backends.platforms import Platform
 from playhead.checkpoint.config import Config
-from playhead.checkpoint.tensors import FLOAT_DTYPES, Floats, list_model_tensors
+from playhead.checkpoint.shards import list_model_tensors
+from playhead.checkpoint.tensors import FLOAT_DTYPES, Floats
 from playhead.errors import ModelError, RequestError
 from playhead.frontend.media.audio import AUDIO_PARTS, FIELD, read_part
 from playhead.frontend.media.encoder import OpenedPart, Part

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from playhead.backends.contract import Backend
-from playhead.checkpoint.tensors import list_model_tensors
+from playhead.checkpoint.shards import list_model_tensors
 from playhead.runtime.plan.model import ModelSpec
 
 _SAMPLED_BYTES = 256  # Of each tensor: enough to tell a model from its fine-tune.

@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.expected import expect_weights
-from playhead.checkpoint.folder import Folder, open_folder
+from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.formats import FORMAT_ALIASES
 from playhead.checkpoint.formats.parts import Format
-from playhead.checkpoint.tensors import list_model_tensors
+from playhead.checkpoint.locate import open_folder
+from playhead.checkpoint.shards import list_model_tensors
 from playhead.checkpoint.weights import Weights
 from playhead.errors import SettingsError
 from playhead.graph.lookahead import with_lookahead

@@ -7,7 +7,8 @@ import hashlib
 from collections.abc import Collection, Iterator
 
 from playhead.checkpoint.folder import Folder
-from playhead.checkpoint.tensors import list_model_tensors, list_tensors
+from playhead.checkpoint.shards import list_model_tensors
+from playhead.checkpoint.tensors import list_tensors
 from playhead.engine.engine import AsyncEngine
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.tokenizer_files import files_in_use

@@ -1,0 +1,63 @@
+"""Finds a model's safetensors files, whole or sharded, and lists the tensors in them all."""
+
+import re
+from collections.abc import Mapping
+
+from playhead.checkpoint.config import Config
+from playhead.checkpoint.folder import Folder
+from playhead.checkpoint.layouts import in_published_layout
+from playhead.checkpoint.tensors import StoredTensor, list_tensors
+from playhead.errors import ModelError
+
+# As `save_pretrained(variant=...)` names a whole file and an index, and as AutoGPTQ names its file.
+_VARIANT = re.compile(
+    r"model\.\w+\.safetensors|model\.safetensors\.index\.[\w-]+\.json"
+    r"|gptq_model-[\w.-]+\.safetensors"
+)
+
+
+def list_model_tensors(
+    folder: Folder, show_progress: bool = False, root: str = ""
+) -> Mapping[str, StoredTensor]:
+    """Lists all shards' tensors, the text model's under `root`. From the hub, this downloads."""
+    tensors: dict[str, StoredTensor] = {}
+    for path in folder.require_weights(weight_files(folder), show_progress):
+        for name, tensor in list_tensors(path).items():
+            if name in tensors:
+                raise ModelError(f"{folder.name}: tensor {name!r} is stored in two files")
+            tensors[name] = tensor
+    return in_published_layout(folder.name, tensors, root)
+
+
+def weight_files(folder: Folder) -> list[str]:
+    """Names the files that hold a model's weights."""
+    first = _first_weight_file(folder)
+    if not first.endswith(".json"):
+        return [first]
+    files = folder.read_json(first).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
+        raise ModelError(f"{folder.name}: {first} has no valid weight_map")
+    return sorted(set(files.values()))
+
+
+def _first_weight_file(folder: Folder) -> str:
+    """Names the one file of weights, or the shards' index. A variant counts if it is alone."""
+    config = Config(folder.read_json("config.json", optional=True), f"{folder.name}: config.json")
+    if config.has("transformers_weights"):
+        return config.text("transformers_weights")
+    names = folder.names()
+    for usual in ("model.safetensors", "model.safetensors.index.json"):
+        if usual in names:
+            return usual
+    variants = sorted(name for name in names if _VARIANT.fullmatch(name))
+    if len(variants) > 1:
+        raise ModelError(
+            f"{folder.name}: model.safetensors is missing, and there are several variants, "
+            f"{variants}; name one as transformers_weights in config.json"
+        )
+    if not variants:
+        raise ModelError(
+            f"{folder.name}: model.safetensors is missing. Only safetensors weights are read; "
+            "Transformers converts others with from_pretrained() and then save_pretrained()"
+        )
+    return variants[0]
