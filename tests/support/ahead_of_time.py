@@ -57,7 +57,7 @@ DEEPSEEK_V3 = FP8 | {
     "moe_intermediate_size": 128,
 }
 LATENT = {
-    "turn",
+    "rope",
     "store_latent",
     "attend",
     "merge_pieces",
@@ -74,7 +74,7 @@ CASES = {
     "fp8": (
         FP8 | WINDOW | {"architectures": ["Qwen3ForCausalLM"]},
         {},
-        {"tiled_linear", "round_to_fp8", "turn_and_store", "attend", "shrink", "expand"},
+        {"tiled_linear", "round_to_fp8", "rope_and_store", "attend", "shrink", "expand"},
     ),
     "int8": ({}, {"quantization": "int8"}, ROUNDED),
     "deterministic": ({}, {"enable_deterministic_inference": True}, {"tiled_linear"}),

@@ -11,6 +11,8 @@ BACKENDS = ("auto", "cpu", "triton", "torch")
 
 @dataclass(frozen=True)
 class Choices:
+    """The settings that a backend is made with."""
+
     threads: int
     cpu_kernels: str | None = None
     compiles: bool = False
@@ -19,7 +21,7 @@ class Choices:
 
 
 def make_backend(name: str, platform: Platform, choices: Choices) -> Backend:
-    """It can size a model at once. Only `open` and `record` need PyTorch or a device."""
+    """Returns a backend that can size a model. Only `open` and `record` need PyTorch."""
     name = platform.backend if name == "auto" else name
     if (name == "cpu" != platform.name) or (name, platform.name) == ("triton", "mps"):
         raise SettingsError(f"--backend {name} has no kernels for --device {platform.name}")

@@ -12,7 +12,10 @@ _NVIDIA_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so")
 
 
 def choose_platform(device: str, backend: str) -> Platform:
-    """Importing PyTorch takes seconds, so it is asked only where there is a sign of a GPU."""
+    """Returns the platform for `--device` and `--backend`.
+
+    Importing PyTorch takes seconds, so it is asked only where there is a sign of a GPU.
+    """
     if device != "auto" or backend == "cpu":
         return PLATFORMS["cpu" if device == "auto" else device]
     nvidia, version = any(Path(file).exists() for file in _NVIDIA_FILES), _torch_version()

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Platform:
+    """A kind of device, and what Playhead must know of it before PyTorch is imported."""
+
     name: str  # As PyTorch names the device.
     backend: str  # Unless --backend says otherwise.
     has_own_memory: bool = False

@@ -24,12 +24,14 @@ class Place:
 
 @dataclass(frozen=True)
 class Arena:
+    """The size of the array of intermediates, and each value's place in it."""
+
     floats: int
     places: Mapping[Value, Place]
 
 
 def plan_arena(graph: Graph, tokens: int, rows: int, side_by_side: bool = False) -> Arena:
-    """First fit. An op's outputs never overlap its inputs, so no kernel has to work in place.
+    """Places values by first fit. An op's outputs never overlap its inputs.
 
     With `side_by_side`, a linear's outputs are the columns of one matrix.
     """

@@ -98,7 +98,7 @@ def _with_expansion(graph: Graph) -> Graph:
 
 
 def _merge_splits(graph: Graph) -> Graph:
-    """A linear's outputs lie side by side, so cutting one in two takes no copy."""
+    """Merges a `Split` into the linear before it, whose outputs lie side by side anyway."""
     uses = Counter(value for op in graph.ops for value in op.inputs)
     kept: list[Op] = []
     for op in graph.body:

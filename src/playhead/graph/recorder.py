@@ -42,7 +42,7 @@ class Recorder:
     def rms_norm(
         self, x: Value, module: str, eps: float, size: int | None = None, offset: float = 0
     ) -> Value:
-        """With `size`, each head of that size is normalised alone."""
+        """Normalises a row, or with `size` each head of that size alone."""
         gain = Module(module, Weight(f"{module}.weight", (size or x.width,), offset=offset))
         return self._result(ops.RmsNorm((x,), modules=(gain,), eps=eps))
 
@@ -55,7 +55,7 @@ class Recorder:
         tied_to: str | None = None,
         rounds: bool = True,
     ) -> Value:
-        """Unless it `rounds`, its weight is never quantised at load."""
+        """Projects `x` by a module. Unless it `rounds`, that is never quantised at load."""
         projection = Module(
             module,
             Weight(f"{tied_to or module}.weight", (width, x.width), rounds=rounds),
@@ -169,8 +169,11 @@ class Recorder:
     def delta_rule(
         self, qkv: Value, a: Value, b: Value, module: str, key_heads: int, value_dim: int
     ) -> Value:
-        """`qkv` is all the queries, then the keys, then the values. `a` and `b` have a number for
-        each value head, as do the module's `A_log` and `dt_bias`."""
+        """Records the gated delta rule.
+
+        `qkv` is all the queries, then the keys, then the values. `a` and `b` have a number for each
+        value head, as do the module's `A_log` and `dt_bias`.
+        """
         names = f"{module}.A_log", f"{module}.dt_bias"
         rates = tuple(Module(name, Weight(name, (a.width,))) for name in names)
         op = ops.DeltaRule(

@@ -130,7 +130,7 @@ class _Sharder:
         yield replace(op, inputs=(parts[rank.index],), modules=(own,))
 
     def _divides_vocab(self, head: Op) -> bool:
-        """The logits' spare columns must all fall to the last rank, after some real ones."""
+        """Whether the head is untied, and the last rank has real ids and all the spare ones."""
         share, left = divmod(head.outputs[0].width, self._rank.count)
         is_tied = head.modules[0].weight.name == self._whole.body[0].modules[0].weight.name
         return not (is_tied or left) and share * (self._rank.count - 1) < self._whole.vocab

@@ -12,6 +12,8 @@ from playhead.graph.ops import Weight
 
 
 class CpuSlots:
+    """The cpu backend's `AdapterSlots`."""
+
     def __init__(
         self,
         device: _native.Device,
@@ -52,7 +54,7 @@ class CpuSlots:
         return prepared
 
     def size(self, prepared: _native.Adapter) -> int:
-        """A slot points at the adapter where it is."""
+        """Returns 0, since a slot points at the adapter where it is."""
         return 0
 
     def set(self, slot: int, prepared: _native.Adapter | None) -> None:

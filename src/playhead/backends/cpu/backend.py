@@ -32,6 +32,8 @@ def _passes_self_check(kernels: str) -> bool:
 
 
 class CpuBackend:
+    """The backend that replays a step as one call into the C++ kernels."""
+
     name = "cpu"
     platform = PLATFORMS["cpu"]
     pads_steps = False
@@ -48,10 +50,10 @@ class CpuBackend:
         self.device = _native.Device(kernels, threads)
 
     def open(self) -> None:
-        """It needs nothing that is not built in."""
+        """Does nothing, since all that it needs is built in."""
 
     def close(self) -> None:
-        """A program's memory is unmapped when it is dropped."""
+        """Does nothing, since a program's memory is unmapped when it is dropped."""
 
     def lower(self, graph: Graph, dtype: str) -> Graph:
         return optimise(graph)
@@ -60,7 +62,7 @@ class CpuBackend:
         return plan_arena(graph, capacity.tokens, capacity.rows)
 
     def scratch_bytes(self, layout: Layout) -> int:
-        """A few megabytes, which the reserve covers."""
+        """Returns 0: the kernels take a few megabytes, which the reserve covers."""
         return 0
 
     def weight_bytes(self, weight: Weight) -> int:

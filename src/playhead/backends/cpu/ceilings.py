@@ -15,6 +15,8 @@ _REPEATS = 7
 
 @dataclass(frozen=True)
 class Ceilings:
+    """The highest rates of reading and of arithmetic that were measured."""
+
     bytes_per_second: float
     flops_per_second: float
     integer_ops_per_second: float  # Of 4-bit weights by 8-bit inputs, before any scaling.

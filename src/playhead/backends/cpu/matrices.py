@@ -48,7 +48,7 @@ def pack_weight(
 
 
 def pack_beside_steps(device: _native.Device, tensor: Tensor) -> _native.Matrix:
-    """On the calling thread alone, so that it neither waits for a step nor delays one."""
+    """Packs on the calling thread alone, so that it neither waits for a step nor delays one."""
     shape = native_shape(Weight("", tensor.raw.shape, tensor.dtype))
     matrix = _native.Matrix(device, shape, np.empty(device.matrix_bytes(shape), np.uint8))
     matrix.pack(tensor.bytes(), use_pool=False)
@@ -56,7 +56,7 @@ def pack_beside_steps(device: _native.Device, tensor: Tensor) -> _native.Matrix:
 
 
 def round_tensor(device: _native.Device, tensor: Tensor, dtype: str) -> Quantised:
-    """Symmetric, with a scale for each block of inputs, and at 4 bits one for each input."""
+    """Quantises symmetrically, with a scale for each block, and at 4 bits for each input too."""
     outputs, inputs = tensor.raw.shape
     blocks = -(-inputs // BLOCK_INPUTS)
     values = np.empty((outputs, blocks * BLOCK_INPUTS), np.uint8)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class DeviceBackend(ABC):
+    """The base of the torch and triton backends."""
+
     name: str
     pads_steps = True
     steps_in_flight = 2

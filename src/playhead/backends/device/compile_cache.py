@@ -22,7 +22,10 @@ _VARIABLES = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton
 
 @contextmanager
 def compile_cache(release: str) -> Iterator[None]:
-    """Processes that start together take turns, so that all but the first find it warm."""
+    """Points the compilers at a folder of the cache, and locks it.
+
+    Processes that start together take turns, so that all but the first find it warm.
+    """
     with ExitStack() as stack:
         try:
             root = cache_root() / release
@@ -41,7 +44,7 @@ def compile_cache(release: str) -> Iterator[None]:
 
 
 def cache_root() -> Path:
-    """The folder in which compiled kernels are kept."""
+    """Returns the folder in which compiled kernels are kept."""
     if chosen := os.environ.get("PLAYHEAD_CACHE_DIR"):
         return Path(chosen).expanduser().resolve()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "playhead"

@@ -27,7 +27,9 @@ class Lists(Protocol):
 
 
 class DeviceLink:
-    """All buffers are views of one tensor: the small ones, then the draws, then the seats' tables.
+    """A device's copy of the step buffers.
+
+    All buffers are views of one tensor: the small ones, then the draws, then the seats' tables.
 
     A step sends the small ones whole. The tables are large, and the head writes to one of them, so
     only the edits go: each word with its address. Masks and supplied embeddings, in the steps that
@@ -100,7 +102,7 @@ class DeviceLink:
         self._words.index_put_((where.view(torch.int64),), what)
 
     def _take_edits(self) -> list[Array]:
-        """The address of each edited word, as two words, and then the edits' values."""
+        """Returns the address of each edited word, as two words, and then the edits' values."""
         firsts, values = [], []
         for name, seat, first, end in self._buffers.take_edits():
             table = self._tables[name]

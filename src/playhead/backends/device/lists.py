@@ -18,6 +18,8 @@ class Run(NamedTuple):
 
 
 class StepLists:
+    """The arrays and the runs of adapters that the host derives from each step."""
+
     def __init__(self, buffers: StepBuffers, capacity: Capacity, vocabs: Array) -> None:
         self._step = buffers
         self._vocabs = vocabs  # By adapter slot.
@@ -49,7 +51,7 @@ def _runs(slots: Array) -> list[Run]:
 
 
 def _noise_keys(seeds: Array, positions: Array) -> Array:
-    """SplitMix64's output at each position from its seed."""
+    """Returns SplitMix64's output at each position from its seed."""
     keys: Array = seeds + (positions.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15
     keys = (keys ^ keys >> 30) * 0xBF58476D1CE4E5B9
     keys = (keys ^ keys >> 27) * 0x94D049BB133111EB

@@ -42,6 +42,8 @@ class Block:
 
 
 class AdapterPool:
+    """A device's `AdapterSlots`: the adapters of a step, in one tensor."""
+
     def __init__(self, runtime: Runtime, layout: Layout, weights: DeviceWeights) -> None:
         graph, slots = layout.graph, layout.capacity.adapters + 1
         self.base_rows = weights.base_rows
@@ -102,7 +104,7 @@ class AdapterPool:
         return [*filter(self._blocks[slot].parts.__contains__, sites)]
 
     def patch(self, slot: int, site: int) -> tuple[float, dict[str, Tensor]]:
-        """The scale, and views of the arrays in the pool."""
+        """Returns a patch's scale, and views of its arrays in the pool."""
         block, pool = self._blocks[slot], self.words.view(torch.uint8)
         start = int(self.starts[slot]) * POOL_UNIT
         return block.scales.get(site, 0), {

@@ -23,7 +23,7 @@ def count_devices(name: str) -> int:
 
 
 def current_index(name: str) -> int:
-    """Which of several devices this thread is using."""
+    """Returns which of several devices this thread is using."""
     return int(torch.get_device_module(name).current_device())
 
 
@@ -107,7 +107,7 @@ class Runtime:
 
     @contextmanager
     def beside_steps(self) -> Iterator[None]:
-        """Work under this, on any thread, neither waits for the steps in flight nor delays them."""
+        """Runs work, on any thread, that neither waits for the steps in flight nor delays them."""
         if not self.platform.has_own_memory:
             yield
             return
@@ -125,18 +125,18 @@ class Runtime:
         return torch.zeros(size, dtype=dtype, device=self.device)
 
     def staging(self, words: int) -> Tensor:
-        """Host memory for `copy`. PyTorch reuses a pinned block only once its copies end."""
+        """Returns host memory for `copy`. PyTorch reuses a pinned block once its copies end."""
         return torch.empty(words, dtype=torch.int32, device="cpu", pin_memory=self._pins)
 
     def staged(self, words: Tensor) -> Tensor:
         return words.pin_memory() if self._pins else words
 
     def copy(self, source: Tensor, target: Tensor) -> Tensor:
-        """In order with the kernels."""
+        """Copies in order with the kernels."""
         return target.copy_(source, non_blocking=self._pins)
 
     def mark(self) -> Callable[[], None]:
-        """Calling the result waits for all that has been launched so far, and for nothing later."""
+        """Returns a function that waits for all that is launched so far, and nothing later."""
         if not self.platform.has_own_memory:  # The copies have waited.
             return lambda: None
         event = self._module.Event()
@@ -174,7 +174,7 @@ class Runtime:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A collection could free an old device graph, and doing so during a capture breaks it."""
+    """Pauses garbage collection, which would break a capture by freeing an old device graph."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

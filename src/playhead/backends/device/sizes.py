@@ -29,7 +29,7 @@ class Grouping(NamedTuple):
 
     @property
     def depth(self) -> int:
-        """With the padding after the last group, which has no scale of its own."""
+        """The inputs with the padding after the last group, which has no scale of its own."""
         return round_up(self.group * self.groups, DEPTH_UNIT)
 
 
@@ -52,7 +52,7 @@ def table_bytes(layout: Layout) -> int:
 
 
 def adapter_bytes(layout: Layout, rank: int) -> int:
-    """Of one that has this rank on the linears of every layer."""
+    """Returns the size of an adapter that has this rank on the linears of every layer."""
     linears = [site for site in list_sites(layout.graph).values() if site.kind == "linear"]
     modules = (module for site in linears for module in site.parts or [site.module])
     return table_bytes(layout) + _pooled(
@@ -61,7 +61,7 @@ def adapter_bytes(layout: Layout, rank: int) -> int:
 
 
 def own_tables_bytes(graph: Graph, dtype: str) -> int:
-    """What an adapter adds by bringing its own embedding and head."""
+    """Returns what an adapter adds by bringing its own embedding and head."""
     width = graph.body[0].outputs[0].width
     return 2 * _pooled([(graph.largest_vocab + 1) * (width * ITEM_BYTES[dtype] + 8)])
 

@@ -62,7 +62,7 @@ class Matrix:
         return replace(self, data=self.data[outputs], scales=scales)
 
     def member(self, index: int | Tensor) -> "Matrix":
-        """Of a stack from `DeviceWeights.grouped`. A tensor of one index is read on the device."""
+        """Returns one matrix of a `DeviceWeights.grouped`. A tensor index is read on the device."""
         held = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
         picked: dict[str, Any] = {
             name: value[index] if isinstance(index, int) else value.index_select(0, index)[0]
@@ -71,7 +71,7 @@ class Matrix:
         return replace(self, **picked)
 
     def floats(self) -> Tensor:
-        """[output, input], in float32."""
+        """Returns it as [output, input], in float32."""
         if self.scales is None:
             return self.data.float()
         bits, chunks = BITS[self.kind], self.data.unflatten(1, (-1, 1, CHUNK_WORDS))
@@ -100,6 +100,8 @@ class Matrix:
 
 
 class DeviceWeights:
+    """Loads each weight onto the device once, and joins those that one launch reads."""
+
     def __init__(self, runtime: Runtime, read: ReadWeight, threads: int) -> None:
         self._runtime = runtime
         self._read = read
@@ -135,7 +137,7 @@ class DeviceWeights:
         return [self._once("stacked", group, self._stack) for group in groups]
 
     def grouped(self, weights: Sequence[Weight]) -> Matrix:
-        """Each tensor of the result has a first axis that runs over the weights."""
+        """Returns a stack of matrices, in which each tensor's first axis runs over the weights."""
         return self._once("grouped", weights, self._group)
 
     def _once(
@@ -188,7 +190,7 @@ class DeviceWeights:
 
     @cached_property
     def _rounder(self) -> "CpuBackend":
-        """So that every backend serves the same rounded weights."""
+        """The cpu backend, so that every backend serves the same rounded weights."""
         from playhead.backends.cpu.backend import CpuBackend
 
         return CpuBackend(self._threads)
@@ -239,7 +241,10 @@ class DeviceWeights:
 
 
 def _with_order(matrix: Matrix) -> Matrix:
-    """An expert that calibration never reached is in order, unlike the others."""
+    """Returns the matrix with an explicit order of its inputs.
+
+    An expert that calibration never reached is in order, unlike the others.
+    """
     if matrix.order is not None or matrix.scales is None:
         return matrix
     places = torch.arange(matrix.depth, device=matrix.data.device).int()

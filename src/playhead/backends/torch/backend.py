@@ -12,6 +12,8 @@ from playhead.step import Capacity
 
 
 class TorchBackend(DeviceBackend):
+    """The backend that runs each op's PyTorch form, interpreted or compiled."""
+
     name = "torch"
 
     def __init__(self, platform: Platform, threads: int, compiles: bool) -> None:
@@ -25,7 +27,7 @@ class TorchBackend(DeviceBackend):
         return plan_arena(graph, capacity.tokens, capacity.rows)
 
     def scratch_bytes(self, layout: Layout) -> int:
-        """PyTorch allocates each result: a few arenas' worth, and one sequence's cache."""
+        """Returns room for PyTorch's own results: a few arenas, and one sequence's cache."""
         per_token = max(
             (op.state.numbers for op in layout.ops if isinstance(op.state, Paged)), default=0
         )

@@ -34,12 +34,12 @@ def read_ids(digits: Tensor) -> Tensor:
 
 
 def by_head(x: Tensor, stack: Matrix) -> Tensor:
-    """`x` is [row, head, input]."""
+    """Projects each head of `x`, which is [row, head, input], by its own matrix."""
     return (x.transpose(0, 1) @ stack.data.mT).transpose(0, 1)
 
 
 def by_expert(x: Tensor, ids: Tensor, stack: Matrix) -> Tensor:
-    """`x` is [row, use, input]. Items are sorted into tiles that each have one expert."""
+    """Projects `x`, which is [row, use, input], in tiles that each have one expert."""
     count, items, experts = len(stack.data), x.flatten(0, 1), ids.flatten()
     size = max(1, len(items) // count)
     tiles = min(len(items), len(items) // size + count)

@@ -15,7 +15,7 @@ from playhead.step import PAGE_SIZE, StepBuffers
 
 
 def embed(ids: Tensor, table: Matrix) -> Tensor:
-    """Ids that only an adapter has give zeros."""
+    """Looks up rows of the table. Ids that only an adapter has give zeros."""
     rows = table.select(ids.clamp(max=table.outputs - 1)).floats()
     return torch.where(ids[:, None] < table.outputs, rows, 0).contiguous()
 
@@ -84,7 +84,7 @@ def _ring(step: StepBuffers, states: Tensor, pieces: Array, seat: int, position:
 
 
 def _sequences(step: StepBuffers) -> Iterator[tuple[int, int, int, int]]:
-    """Each one's first token, end, seat and first position."""
+    """Yields each sequence's first token, end, seat and first position."""
     for first, end in pairwise(step.sequence_offsets[: step.counts[1] + 1].tolist()):
         yield first, end, int(step.token_seats[first]), int(step.token_positions[first])
 
@@ -96,7 +96,10 @@ def attention(
     cache: Tensor,
     operands: list[Tensor],
 ) -> Tensor:
-    """Lengths come from the host's buffers, so that nothing waits for the device."""
+    """Writes keys and values to the cache, and attends over each sequence's past.
+
+    Lengths come from the host's buffers, so that nothing waits for the device.
+    """
     (q, k, v, *q_tail), window, dim = operands, op.window, op.head_dim
     stored = torch.cat([k, v], 1).to(cache.dtype)
     if cache.dtype == torch.float16:
@@ -129,7 +132,7 @@ def attention(
 
 
 def attend(q: Tensor, keys: Tensor, values: Tensor, hidden: Tensor) -> Tensor:
-    """Keys and values are [head, position, dim], and `hidden` is [token, position]."""
+    """Attends with keys and values as [head, position, dim], and `hidden` [token, position]."""
     heads, _, dim = keys.shape
     queries = q.view(len(q), heads, -1, dim).transpose(0, 1).flatten(1, 2)
     scores = (queries @ keys.mT).unflatten(1, (len(q), queries.shape[1] // len(q)))

@@ -39,8 +39,8 @@ def _projecting(
     op: Op, on: Loading, function: Callable[[list[Tensor], Operands], list[Tensor]]
 ) -> PureForm:
     operands = [
-        Operand(on.weights.matrix(module.weight), module.bias and on.weights.vector(module.bias))
-        for module in op.modules
+        Operand(on.weights.matrix(m.weight), on.weights.vector(m.bias) if m.bias else None)
+        for m in op.modules
     ]
     return PureForm(
         function, operands, [partial(adapters.project, each.vector) for each in operands]
@@ -62,7 +62,7 @@ def _linear(op: ops.Linear, on: Loading) -> PureForm:
 
 
 def _router_linear(op: ops.RouterLinear, on: Loading) -> PureForm:
-    """It is in one piece with its `Route`, so no arena rounds its result."""
+    """Projects in float32. It is in one piece with its `Route`, so no arena rounds the result."""
     width = op.outputs[0].width
     return _projecting(op, on, lambda x, of: [_project(x[0].float(), of, 0, width)])
 

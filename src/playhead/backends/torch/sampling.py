@@ -82,7 +82,7 @@ def _draw(step: StepBuffers, seat: int, key: Array, logits: Tensor) -> Tensor:
 
 
 def _noise(key: Array, ids: Tensor) -> Tensor:
-    """Exponential noise keyed by seed, position and token id. Dividing by it is Gumbel-max."""
+    """Returns exponential noise by seed, position and token id. Dividing by it is Gumbel-max."""
     low, high = key.view(np.uint32).tolist()
     bits = _scramble(_scramble(ids + low & _MASK_32) ^ high)
     uniform = ((bits >> 1).float() + 0.5) * 2.0**-31

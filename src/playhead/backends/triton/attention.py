@@ -17,7 +17,7 @@ def rope_launches(op: ops.FusedRope, frequencies: Tensor, frame: Frame) -> Itera
     x, out = map(frame.memory.view, (*op.inputs, *op.outputs))
     heads = x.shape[1] // op.head_dim
     yield launch(
-        rotary.turn,
+        rotary.rope,
         (frame.rows, ceil_div(heads, 8)),
         frame.buffers,
         x=x,
@@ -36,7 +36,7 @@ def rope_launches(op: ops.FusedRope, frequencies: Tensor, frame: Frame) -> Itera
 
 
 def _paged(op: ops.Attention, frame: Frame) -> dict[str, Tensor | int]:
-    """The arguments by which kernels find a layer's pages."""
+    """Returns the arguments by which kernels find a layer's pages."""
     cache = frame.memory.layer(op)
     return {
         **frame.memory.tables(op, frame.buffers),
@@ -71,21 +71,21 @@ def attention_launches(
         "BLOCK_DIM": block_dim,
         "BLOCK_TAIL": power_of_two(tail, 16),
     }
-    turned = op if isinstance(op, ops.RotaryAttention) else None
+    rotated = op if isinstance(op, ops.RotaryAttention) else None
     if q_tail:
         yield launch(rotary.store_latent, (frame.rows,), common)
     else:
         yield launch(
-            rotary.turn_and_store,
+            rotary.rope_and_store,
             (frame.rows, op.key_heads),
             common,
             frame.adapters(op),
             frequencies=frequencies,
             query_gains=gains[0] if gains else None,
             key_gains=gains[1] if gains else None,
-            SETS=len(turned.frequencies) if turned else 0,
-            EPS=turned.eps if turned else 0,
-            MAGNITUDE=turned.magnitude if turned else 1,
+            SETS=len(rotated.frequencies) if rotated else 0,
+            EPS=rotated.eps if rotated else 0,
+            MAGNITUDE=rotated.magnitude if rotated else 1,
             BLOCK_GROUP=power_of_two(group),
             BLOCK_HALF=block_dim // 2,
             num_warps=2,

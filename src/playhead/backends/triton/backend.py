@@ -18,6 +18,8 @@ _NODE_BYTES = 4096  # An allowance for what the driver keeps for each launch of 
 
 
 class TritonBackend(DeviceBackend):
+    """The backend that replays Triton kernels from device graphs, such as CUDA graphs."""
+
     name = "triton"
 
     def __init__(self, platform: Platform, threads: int, eager: bool, deterministic: bool) -> None:
@@ -58,7 +60,10 @@ class TritonBackend(DeviceBackend):
         return Scratch.of(layout, self.deterministic).bytes(layout.dtype) + self.graph_bytes(layout)
 
     def graph_bytes(self, layout: Layout) -> int:
-        """An op is up to three launches, and each bucket is recorded with and without adapters."""
+        """Returns an allowance for the device graphs.
+
+        An op is up to three launches, and each bucket is recorded with and without adapters.
+        """
         if self.eager or not self.platform.graph_class:
             return 0
         bodies, heads = len(layout.capacity.buckets), len(layout.capacity.row_buckets)

@@ -65,11 +65,11 @@ class Bucketed:
         return [launch for i in chosen for launch in self._lowered[i](frame)]
 
     def warm_up_launches(self, variant: Variant) -> list[Launch]:
-        """Enough launches to meet every kernel and shape of the variant. Like layers count once."""
+        """Returns enough launches to meet every kernel and shape. Like layers count once."""
         return self.launches(variant, None if variant[0] == self.variants[0][0] else self.distinct)
 
     def _frozen(self, variant: Variant) -> list[list[Launch]]:
-        """Each op's launches."""
+        """Returns each op's launches."""
         if variant not in self._lists_of:
             self._lists_of[variant] = [self.launches(variant, [i]) for i in range(len(self))]
         return self._lists_of[variant]

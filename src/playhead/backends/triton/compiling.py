@@ -12,7 +12,7 @@ from playhead.backends.triton.launches import KernelLaunch, Launch
 
 
 def compile_all(runtime: Runtime, launches: Iterable[Launch], threads: int) -> None:
-    """A kernel that cannot be compiled or loaded is left to fail at its launch."""
+    """Compiles in parallel. A kernel that cannot be built or loaded fails at its launch."""
 
     def load(kernel: Any) -> None:
         with runtime.selected(), suppress(Exception):

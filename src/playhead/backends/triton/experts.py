@@ -15,7 +15,7 @@ from playhead.step import ceil_div
 
 
 def _lists(count: int, frame: Frame) -> dict[str, object]:
-    """They serve each `Grouped` until the next `Route`."""
+    """Returns the lists of each expert's items, which serve until the next `Route`."""
     listed = frame.routes[power_of_two(count, 4) :]
     return {"totals": frame.routes, "listed": listed, "room": frame.capacity.tokens}
 
@@ -77,7 +77,7 @@ def grouped_launches(op: ops.Grouped, stack: Matrix, frame: Frame) -> Iterator[L
 def grouped_product(
     x: Tensor, stack: Matrix, out: Tensor, lists: Mapping[str, object] | None, tile: Tile
 ) -> Launch:
-    """Without lists of each expert's items, every row uses every matrix."""
+    """Launches the products of a stack. Without `lists`, every row uses every matrix."""
     count, uses = len(stack.data), out.shape[1] // stack.outputs
     down, items = count * ceil_div(len(x), tile.rows), len(x) * uses
     if lists:

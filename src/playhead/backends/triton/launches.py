@@ -26,6 +26,8 @@ STARTS_EARLY = True
 
 @dataclass(frozen=True)
 class KernelLaunch:
+    """A Triton kernel with its grid and all its arguments."""
+
     kernel: Any
     grid: tuple[int, ...]
     arguments: Mapping[str, object]
@@ -46,7 +48,7 @@ def launch(
 
 
 def matrix_arguments(matrix: Matrix, inputs: int, tile: Tile) -> dict[str, object]:
-    """What a kernel needs to read a matrix by tiles, against rows of `inputs` numbers."""
+    """Returns what a kernel needs to read a matrix by tiles, against rows of `inputs` numbers."""
     depth = tile.depth
     if matrix.scales is not None:  # Its rows are read without a mask.
         depth = gcd(depth, matrix.depth)
@@ -109,12 +111,12 @@ class Frame:
         return [self.memory.view(value) for value in (*op.inputs, *op.outputs)]
 
     def router_logits(self, experts: int) -> Tensor:
-        """Where a `RouterLinear` leaves its float32 results, which the arena could not hold."""
+        """Returns the place of a `RouterLinear`'s float32 results, which the arena cannot hold."""
         size = experts * round_up(self.capacity.tokens, 4)  # So that they start aligned.
         return self.routes[-size:].view(torch.float32).view(-1, experts)
 
     def adapters(self, op: Op) -> dict[str, object]:
-        """The arguments by which a kernel finds each row's patch."""
+        """Returns the arguments by which a kernel finds each row's patch."""
         return {
             "pool": self.pool.words if self.adapted else None,
             "adapters": self.buffers[f"{self.part}_adapters"],

@@ -29,6 +29,8 @@ class _Spans(NamedTuple):
 
 
 class WorkLists(StepLists):
+    """The lists from which the Triton kernels take their work, written for each step."""
+
     def __init__(
         self,
         buffers: StepBuffers,
@@ -175,7 +177,7 @@ class WorkLists(StepLists):
         self._write(shape, first, tokens, block, position, zeros, end, zeros - 1)
 
     def _write(self, shape: tiles.PieceList, *columns: Array) -> None:
-        """The longest pieces come first, so that short ones fill the gaps at the end."""
+        """Writes the longest pieces first, so that short ones fill the gaps at the end."""
         pieces = np.stack(columns, 1)
         order = (pieces[:, 4] - pieces[:, 5]).argsort(kind="stable")
         self.arrays[shape.name][: len(pieces), : len(columns)] = pieces[order]
@@ -186,6 +188,6 @@ def _whole_blocks(keys: Array | int) -> Array:
 
 
 def _spread(counts: Array) -> tuple[Array, Array]:
-    """For `counts[i]` items of each owner i: every item's owner, and its number within that."""
+    """Returns each item's owner and its number within that, for `counts[i]` items of owner i."""
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]

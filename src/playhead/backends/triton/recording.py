@@ -35,7 +35,7 @@ from playhead.step import BASE_SLOT, SPARE_PAGE, StepBuffers
 
 
 def check_driver() -> None:
-    """Triton builds its own driver at first use, which needs a C compiler and Python's headers."""
+    """Starts Triton's driver, whose first build needs a C compiler and Python's headers."""
     try:
         with compile_cache(RELEASE):
             target = triton.runtime.driver.active.get_current_target()
@@ -121,7 +121,7 @@ def _get_ready(
     copies: TritonBlocks | None,
     show_progress: bool,
 ) -> str:
-    """The buffers are all zeros, which is a step of nothing but padding."""
+    """Compiles, checks and captures. The buffers are zeros, which is a step of only padding."""
     work = [(part, variant) for part in parts for variant in part.variants]
     # The largest first, so that the others reuse what it has taken from the graphs' memory pool.
     work.sort(key=lambda each: each[1], reverse=True)
@@ -161,7 +161,10 @@ def _compile(
 def _warm_up_and_capture(
     runtime: Runtime, work: list[tuple[Bucketed, Variant]], captures: bool, show_progress: bool
 ) -> None:
-    """The vendor's libraries pick kernels and connect at first use, which a capture forbids."""
+    """Runs the libraries' calls once, then captures each device graph.
+
+    The vendor's libraries pick kernels and connect at first use, which a capture forbids.
+    """
     label = "Recording graphs" if captures else "Warming up"
     with (
         progress_bar(label, len(work), show_progress) as advance,

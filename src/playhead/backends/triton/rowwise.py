@@ -144,6 +144,6 @@ def _ring(layer: str, frame: Frame) -> dict[str, object]:
 
 
 def collective_launches(op: ops.Collective, exchange: Exchange, frame: Frame) -> Iterator[Launch]:
-    """NCCL's collectives are recorded into the device graph like any kernel."""
+    """Yields the call to NCCL, which a device graph records like any kernel."""
     x, out = (frame.memory.view(value)[: frame.rows] for value in (*op.inputs, *op.outputs))
     yield partial(exchange, op.gathers, x, out)

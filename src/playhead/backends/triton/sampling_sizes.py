@@ -8,7 +8,7 @@ SUMMARY_WORDS = 5  # The fields are named in `kernels/sample.py`.
 
 
 def scratch_parts(rows: int, width: int) -> dict[str, int]:
-    """The 32-bit words of each array, by the kernels' name for it. Each ends aligned."""
+    """Returns the 32-bit words of each array, by the kernels' name for it. Each ends aligned."""
     blocks, groups = ceil_div(width, BLOCK), ceil_div(width, GROUP)
     per_row = {
         "adjusted": 1,

@@ -25,6 +25,8 @@ class Tile(NamedTuple):
 
 
 class AttentionTile(NamedTuple):
+    """The keys that one program of attention takes at a time, and how it is compiled."""
+
     keys: int
     warps: int
     stages: int
@@ -47,7 +49,10 @@ _ANY = 1 << 30
 
 
 class _Architecture(NamedTuple):
-    """Each mapping has an entry under the most rows, or bytes, that it is for."""
+    """The tiles of one GPU architecture.
+
+    Each mapping has an entry under the most rows, or bytes, that it is for.
+    """
 
     linears: Mapping[str, Mapping[int, Tile]]  # By kind.
     stacks: Mapping[str, Mapping[int, Tile]]
@@ -103,6 +108,8 @@ _ORDERED_DEPTH = 64
 
 @dataclass(frozen=True)
 class TileTable:
+    """Chooses each kernel's tile: a tuned one, or else its architecture's."""
+
     target: Target
     deterministic: bool = False
     tuned: Mapping[Problem, Choice] = field(default_factory=dict)
@@ -121,7 +128,7 @@ class TileTable:
         return self.own(problem)
 
     def own(self, problem: Problem) -> Tile:
-        """The tile of Playhead's own kernel, whether or not the library is faster."""
+        """Returns the tile of Playhead's own kernel, whether or not the library is faster."""
         tuned = self.tuned.get(problem)
         if isinstance(tuned, Tile) and not self.deterministic:
             return tuned
@@ -134,7 +141,7 @@ class TileTable:
         return tile
 
     def attention(self, rows: int, position_bytes: int, paged: bool = True) -> AttentionTile:
-        """For a tile of so many queries.
+        """Returns the tile of attention for so many queries.
 
         Triton shares the stages between the load of page numbers and the load that they address, so
         keys that are not paged need about half as many.

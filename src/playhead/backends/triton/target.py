@@ -10,6 +10,8 @@ RELEASE = f"triton-{triton.__version__}"  # Its folder in the compile cache.
 
 @dataclass(frozen=True)
 class Target:
+    """The facts about a GPU that tiles depend on."""
+
     sm: int  # An NVIDIA GPU's architecture, such as 90. Any other device has 0.
     multiprocessors: int
 

@@ -44,7 +44,7 @@ def power_of_two(size: int, least: int = 1) -> int:
 
 
 def adapter_rows(bucket: int, deterministic: bool) -> int:
-    """The rows of an adapter's tile."""
+    """Returns the rows of an adapter's tile."""
     return 16 if deterministic or bucket <= 512 else 64
 
 
@@ -107,12 +107,14 @@ class Expansion:
 
     @property
     def most_blocks(self) -> int:
-        """Of the spans of one step together. Those that do not fit stay absorbed."""
+        """The most blocks that a step's spans may take. Spans that do not fit stay absorbed."""
         return self.blocks // ceil_div(self.heads, self.rounds)
 
 
 @dataclass(frozen=True)
 class AttentionTiles:
+    """The shapes of the lists that cut a step's attention into pieces."""
+
     narrow: PieceList | None  # For decode and drafts.
     wide: PieceList
     window: int
@@ -157,7 +159,7 @@ class AttentionTiles:
 
 
 def query_group(op: Attention) -> int:
-    """The heads that one program serves. All share a latent, but few fit its registers."""
+    """Returns the heads of one program. All share a latent, but few fit its registers."""
     heads = op.heads
     if isinstance(op, LatentAttention):
         return max(size for size in range(1, 33) if heads % size == 0)
@@ -169,7 +171,7 @@ def query_rows(op: Attention, wide: bool, cache_dtype: str) -> int:
 
 
 def _wide_rows(dim: int, dtype: str) -> int:
-    """The most whose sums fit in registers."""
+    """Returns the most query rows whose sums fit in registers."""
     if dim > 256 or dtype == "float32":
         return 32
     return 128 if dim <= 128 else 64
@@ -177,7 +179,7 @@ def _wide_rows(dim: int, dtype: str) -> int:
 
 @dataclass(frozen=True)
 class Scratch:
-    """In numbers."""
+    """The sizes of the kernels' scratch, in numbers."""
 
     floats: int  # Each op's own while it runs.
     partials: int  # Of a linear whose inputs are split. Its adapters run beside it, in `floats`.

@@ -120,7 +120,7 @@ def _time(runtime: Runtime, work: Launch) -> float:
 
 
 def _random_routes(shape: Shape, rows: int, device: torch.device) -> dict[str, object]:
-    """The lists that `list_items` would write, had each row picked its experts at random."""
+    """Returns the lists that `list_items` would write for experts picked at random."""
     experts = torch.rand(rows, shape.matrices, device=device).topk(shape.uses).indices.flatten()
     uses = experts == torch.arange(shape.matrices, device=device)[:, None]
     listed = uses.int().argsort(dim=1, descending=True, stable=True)[:, :rows]

@@ -18,7 +18,7 @@ _VERSION = 1
 
 
 def tuned_path(device: str) -> Path:
-    """Each GPU model and each release of Triton has its own file."""
+    """Returns the file of tuned tiles. Each GPU model and release of Triton has its own."""
     name = "-".join(re.findall(r"[a-z0-9]+", device.lower()))
     return cache_root() / RELEASE / f"tiles-{name}.json"
 

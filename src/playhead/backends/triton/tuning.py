@@ -29,6 +29,8 @@ _TOLERANCE = 0.1  # Of the largest output. Rounding the inputs to FP8 costs abou
 
 
 class Finding(NamedTuple):
+    """The fastest choice for one product, and its time beside the default's."""
+
     problem: Problem
     choice: Choice
     seconds: float
@@ -54,7 +56,7 @@ def tune(runtime: Runtime, layout: Layout, threads: int, show_progress: bool) ->
 
 
 def candidates(problem: Problem, table: TileTable) -> list[Choice]:
-    """The default comes first."""
+    """Returns the choices to time, the default first."""
     is_stack, own = problem.matrices > 1, table.own(problem)
     choices: list[Choice] = [own]
     if not is_stack:
@@ -89,7 +91,7 @@ def _fastest(runtime: Runtime, trial: Trial, choices: list[Choice]) -> Finding:
 
 
 def _shapes(layout: Layout) -> dict[Shape, list[int]]:
-    """Each distinct product, with the largest bucket of each power of two of rows."""
+    """Returns each distinct product, with the largest bucket of each power of two of rows."""
     capacity, shapes = layout.capacity, dict[Shape, dict[int, int]]()
     for graph in layout.graphs:
         for listed, buckets in ((graph.body, capacity.buckets), (graph.head, capacity.row_buckets)):

@@ -31,6 +31,8 @@ class Shape:
 
 
 class Launch(NamedTuple):
+    """One op's time in one replay."""
+
     op: Op
     start: float
     seconds: float
@@ -63,6 +65,8 @@ class Timed:
 
 
 class Profiler:
+    """Runs made-up steps on a cpu program, and times each launch."""
+
     def __init__(
         self, program: Program, layout: Layout, weight_bytes: Callable[[Weight], int]
     ) -> None:
@@ -73,14 +77,14 @@ class Profiler:
         self._runner = Runner(replace(program, body=body, head=head), layout)
 
     def run(self, shape: Shape, repeats: int) -> list[list[Launch]]:
-        """The launches of each repeat."""
+        """Returns the launches of each repeat."""
         *filling, step = self._steps(shape)
         for each in (*filling, step):
             self._runner.run(each)
         return [self._launches(step) for _ in range(repeats)]
 
     def _steps(self, shape: Shape) -> Iterator[Step]:
-        """Those that fill the cache, and then the one to time."""
+        """Yields the steps that fill the cache, and then the one to time."""
         rng, end, chunk = (
             random.Random(0),
             shape.context + shape.tokens,
@@ -117,7 +121,7 @@ class Profiler:
 
 
 def summarise(repeats: Sequence[Sequence[Launch]]) -> list[Row]:
-    """Each launch counts with its median time. The slowest rows come first."""
+    """Returns the rows of the table, slowest first. Each launch counts with its median time."""
     rows: dict[str, Row] = {}
     for same in zip(*repeats, strict=True):
         name, seconds = label(same[0].op), median(launch.seconds for launch in same)
@@ -135,7 +139,7 @@ def label(op: Op) -> str:
 
 
 def as_trace(profiles: dict[Shape, list[list[Launch]]]) -> str:
-    """Chrome's trace format, which Perfetto opens: one track for each shape."""
+    """Returns Chrome's trace format, which Perfetto opens, with one track for each shape."""
     events: list[dict[str, object]] = []
     origin = min(repeats[0][0].start for repeats in profiles.values())
     for track, (shape, repeats) in enumerate(profiles.items(), 1):

@@ -75,7 +75,7 @@ class Weight:
 
     @property
     def is_matrix(self) -> bool:
-        """Any other weight is small, and every backend holds it as float32."""
+        """Whether it has two axes. Every backend holds any other weight as float32."""
         return len(self.shape) == 2
 
     def sharded(self, axis: int, kept: Columns) -> Self:

@@ -95,7 +95,10 @@ def expand(
     TILE_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`out` holds the base's results up to column `WRITTEN`, and `edges` each module's columns."""
+    """Applies each row's patch to the base's results.
+
+    `out` holds the base's results up to column `WRITTEN`, and `edges` each module's columns.
+    """
     module, tile = tl.program_id(1), tiles + tl.program_id(2) * _TILE_WORDS
     first_row, count = tl.load(tile), tl.load(tile + 1)
     # They are multiples already. This tells the compiler, which then uses wide loads.

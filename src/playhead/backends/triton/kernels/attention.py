@@ -29,7 +29,7 @@ _LOWEST = tl.constexpr(-1e30)  # Finite, so that a row that sees no key gives no
 
 @triton.constexpr_function
 def padded(size: int) -> int:
-    """The side of the smallest product that holds so many."""
+    """Returns the side of the smallest product that holds so many."""
     return max(16, 1 << (size - 1).bit_length())
 
 
@@ -97,7 +97,9 @@ def attend_piece(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """The queries that share a key head are the rows of one tile, so they share each load.
+    """Attends over one piece's keys.
+
+    The queries that share a key head are the rows of one tile, so they share each load.
 
     A position takes `SLOT` numbers of the cache: its key, the key's tail, and from `VALUES` on its
     value. Without `pages`, positions follow each other.

@@ -13,12 +13,15 @@ from playhead.backends.triton.kernels.common import bound, largest, load_floats
 
 GROUP = tl.constexpr(sampling_sizes.GROUP)
 INFINITY = tl.constexpr(float("inf"))
-TURN = tl.constexpr(64)  # The groups that are read at a time.
+GROUPS_AT_A_TIME = tl.constexpr(64)
 
 
 @triton.jit
 def load_values(row: tl.tuple, id: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """`row` is a row's logits, its scores, whether to read the scores, and its number of ids."""
+    """Loads some ids' logits or scores.
+
+    `row` is a row's logits, its scores, whether to read the scores, and its number of ids.
+    """
     logits, scores, adjusted, vocab = row
     # A mask that depended on `vocab` would break the loads into single numbers.
     if adjusted:
@@ -41,7 +44,7 @@ def store_maxima(
 
 @triton.jit
 def floor_for(maxima: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """A value that `wanted` groups reach and few more do, or -inf if there are not so many."""
+    """Returns a value that `wanted` groups reach and few more do, or -inf if there are fewer."""
     high = tl.max(maxima)
     low = tl.min(tl.where(maxima > -INFINITY, maxima, high))
     floor = tl.full((), -INFINITY, tl.float32)
@@ -66,8 +69,8 @@ def list_groups(listed: tl.tensor, maxima: tl.tensor, floor: tl.tensor) -> tl.te
 def _listed_ids(
     listed: tl.tensor, count: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """One turn's ids. After the end of the list, they lie beyond the vocabulary."""
-    i = first + tl.arange(0, TURN)
+    """Returns the next listed groups' ids. Past the list's end, they are outside the vocabulary."""
+    i = first + tl.arange(0, GROUPS_AT_A_TIME)
     group = tl.load(listed + i, i < count, other=WIDTH // GROUP + 1)
     return group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
 
@@ -83,11 +86,11 @@ def weigh(
     BY_ODDS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The number or the odds of the listed values from `cut` up, and the values on each side."""
-    weight = tl.zeros((TURN, GROUP), tl.float32)
-    above = tl.full((TURN, GROUP), INFINITY, tl.float32)
-    below = tl.full((TURN, GROUP), -INFINITY, tl.float32)
-    for first in range(0, bound(count), TURN):
+    """Returns the count or odds of the listed values from `cut` up, and the value on each side."""
+    weight = tl.zeros((GROUPS_AT_A_TIME, GROUP), tl.float32)
+    above = tl.full((GROUPS_AT_A_TIME, GROUP), INFINITY, tl.float32)
+    below = tl.full((GROUPS_AT_A_TIME, GROUP), -INFINITY, tl.float32)
+    for first in range(0, bound(count), GROUPS_AT_A_TIME):
         values = load_values(row, _listed_ids(listed, count, first, WIDTH), WIDTH)
         if BY_ODDS:
             weight += tl.where(values >= cut, tl.exp((values - best) / heat), 0.0)
@@ -110,7 +113,7 @@ def highest_cut(
     BY_ODDS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """The highest cut that still weighs `goal`, by a bisection whose ends snap to values."""
+    """Returns the highest cut that still weighs `goal`, by a bisection that snaps to values."""
     high = best
     while low < high:
         middle = 0.5 * low + 0.5 * high
@@ -129,10 +132,10 @@ def next_highest(
     last_id: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The listed value and id that follow `last` and `last_id`, by falling value and rising id."""
-    leaders = tl.full((TURN, GROUP), -INFINITY, tl.float32)
-    ids = tl.zeros((TURN, GROUP), tl.int32)
-    for first in range(0, bound(count), TURN):
+    """Returns the value and id after `last` and `last_id`, by falling value and rising id."""
+    leaders = tl.full((GROUPS_AT_A_TIME, GROUP), -INFINITY, tl.float32)
+    ids = tl.zeros((GROUPS_AT_A_TIME, GROUP), tl.int32)
+    for first in range(0, bound(count), GROUPS_AT_A_TIME):
         id = _listed_ids(listed, count, first, WIDTH)
         values = load_values(row, id, WIDTH)
         follows = (values < last) | ((values == last) & (id > last_id))

@@ -20,7 +20,7 @@ _UNIT_WORDS = tl.constexpr(sizes.POOL_UNIT // 4)
 if INTERPRETED:
 
     def bound(limit: tl.tensor) -> tl.tensor:
-        """Before Triton 3.7 the interpreter cannot loop up to a tensor."""
+        """Returns a loop's limit. Before Triton 3.7 the interpreter cannot loop up to a tensor."""
         return limit.handle.data.item() if isinstance(limit, tl.tensor) else limit
 
 else:
@@ -51,7 +51,7 @@ def wait_for_inputs() -> None:
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """a @ b + total, where `total` must not be another product of the same turn of a loop.
+    """Returns a @ b + total, where `total` must not be another product of the same iteration.
 
     Triton 3.6 and 3.7 miscompile such a chain for Blackwell, and make one of a sum of two products.
     """
@@ -76,7 +76,7 @@ def rounded(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def slot_start(slot: tl.tensor, SLOT: tl.constexpr, GAP: tl.constexpr) -> tl.tensor:
-    """Where a slot of `SLOT` numbers is in its layer, whose pages have `GAP` numbers between."""
+    """Returns the start of a slot of `SLOT` numbers, in a layer whose pages are `GAP` apart."""
     start = slot.to(tl.int64) * SLOT
     if GAP:
         start += (slot // _PAGE).to(tl.int64) * GAP
@@ -90,7 +90,7 @@ def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def largest(values: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The largest value, and the lowest id that has it."""
+    """Returns the largest value, and the lowest id that has it."""
     top = tl.max(values)
     return top, tl.min(tl.where(values == top, ids, 1 << 30))
 
@@ -99,7 +99,7 @@ def largest(values: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def find_patch(
     pool: tl.tensor, adapters: tl.tensor, row: tl.tensor, site: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The start of a row's adapter in the pool, and the fields of its patch for one module."""
+    """Returns a row's adapter in the pool, and the fields of its patch for one module."""
     adapter = pool + tl.load(adapters + row).to(tl.int64) * _UNIT_WORDS
     return adapter, adapter + site * FIELDS
 
@@ -119,7 +119,7 @@ def load_gains(
     row: tl.tensor,
     site: tl.tensor,
 ) -> tl.tensor:
-    """A norm's weight, or what the row's adapter has in its place."""
+    """Loads a norm's weight, or what the row's adapter has in its place."""
     gains = load_floats(base + at, mask)
     if pool is not None:
         adapter, patch = find_patch(pool, adapters, row, site)

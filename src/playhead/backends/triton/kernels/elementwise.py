@@ -75,5 +75,5 @@ def elementwise(
             y = tl.where(y < LOW[i], LOW[i], tl.where(y > HIGH[i], HIGH[i], y))
         else:
             y = _apply(results[A[i]], tl.constexpr(KINDS[i]))
-        results = results + (y,)  # noqa: RUF005
+        results = results + (y,)  # type: ignore[assignment]  # noqa: RUF005
     tl.store(out + row * WIDTH + column, results[len(KINDS) - 1], live)

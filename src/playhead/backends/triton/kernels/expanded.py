@@ -38,7 +38,10 @@ def expand_latents(
     SPANS: tl.constexpr,
     BLOCK_LATENT: tl.constexpr,
 ) -> None:
-    """A head's weights are [latent, key] and [value, latent], as absorption holds them."""
+    """Expands cached latents into the keys and values of one round's heads.
+
+    A head's weights are [latent, key] and [value, latent], as absorption holds them.
+    """
     wait_for_inputs()
     most, blocks = tl.load(expansion), tl.load(expansion + 1)
     heads = tl.minimum(most, HEADS - round * most)
@@ -105,7 +108,10 @@ def attend_expanded(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """A piece has its span's first block in the place of its seat."""
+    """Attends over the expanded keys and values.
+
+    A piece has its span's first block in the place of its seat.
+    """
     wait_for_inputs()
     nth, piece = tl.program_id(0), expanded_pieces + tl.program_id(1) * _PIECE_WORDS
     most, blocks = tl.load(expansion), tl.load(expansion + 1)

@@ -100,7 +100,7 @@ def list_items(
     PART: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One expert's items. Padding is left out, and a row uses an expert at most once."""
+    """Lists one expert's items. Padding is left out, and a row uses an expert at most once."""
     wait_for_inputs()
     expert, items = tl.program_id(0), tl.load(live_rows + PART) * USES
     total = tl.zeros((), tl.int32)
@@ -183,7 +183,7 @@ def patch_item(
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Item by item, since few of them have both their expert and their adapter in common."""
+    """Applies an adapter to one item. Few items share both their expert and their adapter."""
     wait_for_inputs()
     item = tl.program_id(0).to(tl.int64)
     if tl.load(adapters + item // USES) == 0:

@@ -67,7 +67,10 @@ def tiled_linear(
     TILE_OUTPUTS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
 ) -> None:
-    """With few rows there are too few tiles to fill a device, so the inputs are split as well."""
+    """Computes one tile of a linear.
+
+    With few rows there are too few tiles to fill a device, so the inputs are split as well.
+    """
     tile, split = tl.program_id(0), tl.program_id(1)
     across = (outputs + TILE_OUTPUTS - 1) // TILE_OUTPUTS
     band, within = tile // (_BAND * across) * _BAND, tile % (_BAND * across)
@@ -136,7 +139,7 @@ def products(
     RAGGED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """[output, row]: outputs `n` of one member of a stack, times the rows that start at `x`.
+    """Returns [output, row]: outputs `n` of one member of a stack, times the rows from `x`.
 
     `RAGGED` says that the inputs end within a block. Experts bring their own `order`.
     """

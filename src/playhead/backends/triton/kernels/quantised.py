@@ -17,7 +17,7 @@ def per_word(kind: str) -> int:
 
 @triton.constexpr_function
 def _sharing(group: int, places: int) -> int:
-    """The longest run of a block's places that always has one scale."""
+    """Returns the longest run of a block's places that always has one scale."""
     return min(group & -group, places)
 
 
@@ -37,7 +37,7 @@ def load_values(
     PLACES: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """[output, place] from place `first` on, for a column `n` of outputs of one member of a stack.
+    """Loads [output, place] from place `first` on, for outputs `n` of one member of a stack.
 
     Triton makes the values in the very registers that multiply them, but only while they follow
     from loads and constants alone, through views and elementwise steps.
@@ -111,7 +111,7 @@ def _field(
     KIND: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """The value of one number of each word."""
+    """Returns the value of one number of each word."""
     if zero.dtype != tl.float32:
         PTX: tl.constexpr = _two_at_a_time(KIND, FIELD, tl.float16 == DTYPE)
         values = tl.inline_asm_elementwise(
@@ -126,7 +126,7 @@ def _field(
 
 @triton.constexpr_function
 def _two_at_a_time(kind: str, field: int, is_float16: bool) -> str:
-    """PTX for `_field` on a register of two words. Only its product with the scale is rounded."""
+    """Returns PTX for `_field` on two words at once. Only its product with the scale is rounded."""
     fma = "fma.rn.f16x2" if is_float16 else "fma.rn.bf16x2"
     if kind == "int4":
         # A number becomes the lowest bits of 1,024 or 128, where the last place is worth one.
@@ -143,7 +143,7 @@ def _two_at_a_time(kind: str, field: int, is_float16: bool) -> str:
 
 @triton.jit
 def centred(numbers: tl.tensor, zeros: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Quantised numbers less their zero points, in float32."""
+    """Returns quantised numbers less their zero points, in float32."""
     if KIND == "fp8":
         # sm_80 has no e4m3. Its bits, moved to their places in a float16, stand for 1/256 of it.
         half = ((numbers & 0x80) << 8 | (numbers & 0x7F) << 7).to(tl.uint16)

@@ -13,7 +13,7 @@ from playhead.backends.triton.kernels.common import (
 
 
 @triton.jit
-def turn(
+def rope(
     x: tl.tensor,
     out: tl.tensor,
     token_positions: tl.tensor,
@@ -33,15 +33,15 @@ def turn(
     wait_for_inputs()
     token, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM)[None, :]
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    pair, live, turned = d % PAIRS, (head < HEADS) & (d < DIM), d < 2 * PAIRS
+    pair, live, rotated = d % PAIRS, (head < HEADS) & (d < DIM), d < 2 * PAIRS
     if SETS > 1:
         frequencies += PAIRS * tl.load(long_rope + tl.load(token_seats + token))
     angles = tl.load(token_positions + token).to(tl.float32) * tl.load(frequencies + pair)
     cos, sin = tl.cos(angles) * MAGNITUDE, tl.sin(angles) * MAGNITUDE
     at = x + token * STRIDE + head * DIM
-    a = load_floats(at + tl.where(turned, 2 * pair if INTERLEAVED else pair, d), live)
+    a = load_floats(at + tl.where(rotated, 2 * pair if INTERLEAVED else pair, d), live)
     b = load_floats(at + (2 * pair + 1 if INTERLEAVED else pair + PAIRS), live)
-    values = tl.where(d < PAIRS, a * cos - b * sin, tl.where(turned, b * cos + a * sin, a))
+    values = tl.where(d < PAIRS, a * cos - b * sin, tl.where(rotated, b * cos + a * sin, a))
     tl.store(out + (token * HEADS + head) * DIM + d, values, live)
 
 
@@ -67,7 +67,7 @@ def store_latent(
 
 
 @triton.jit(do_not_specialize=["site"])
-def turn_and_store(
+def rope_and_store(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -95,7 +95,7 @@ def turn_and_store(
     BLOCK_GROUP: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
-    """For one key head of one token: the head norms, RoPE and the write to the cache."""
+    """Applies the head norms and RoPE to one key head of one token, and writes the cache."""
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     HALF: tl.constexpr = DIM // 2
     i = tl.arange(0, BLOCK_HALF)[None, :]

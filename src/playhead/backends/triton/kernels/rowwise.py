@@ -23,7 +23,7 @@ def rms_norm(
     EPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One run of `SIZE` of one row. With `skipped`, of their sum, which goes to `total`."""
+    """Normalises a run of one row, or of its sum with `skipped`, which goes to `total`."""
     row, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     column, live = tl.program_id(1) * SIZE + i, i < SIZE
     factors = load_gains(gains, i, live, pool, adapters, row, site)

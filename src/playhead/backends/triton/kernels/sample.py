@@ -12,8 +12,8 @@ from playhead import step
 from playhead.backends.triton import sampling_sizes
 from playhead.backends.triton.kernels.candidates import (
     GROUP,
+    GROUPS_AT_A_TIME,
     INFINITY,
-    TURN,
     floor_for,
     highest_cut,
     list_groups,
@@ -49,7 +49,10 @@ def count_tokens(
     repetition_penalty: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    """For rows with a penalty. `seen` is all zeros before, and `score_block` leaves it so."""
+    """Counts the tokens in the history of each row that has a penalty.
+
+    `seen` is all zeros before, and `score_block` leaves it so.
+    """
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     seat = tl.load(row_seats + row).to(tl.int64)
@@ -180,7 +183,7 @@ def find_cut(
         if by_count | (share < 1):
             own = logits + row * WIDTH, scores + row * WIDTH, tl.load(adjusted + row) != 0, vocab
             maxima, groups = _row_groups(score_maxima, listed, row, WIDTH, PADDED_GROUPS)
-            wanted, lowest = tl.where(by_count, kept, TURN), cut
+            wanted, lowest = tl.where(by_count, kept, GROUPS_AT_A_TIME), cut
             cut = tl.maximum(floor_for(maxima, wanted), lowest)
             count = list_groups(groups, maxima, cut)
             if by_count:
@@ -323,7 +326,7 @@ def _row_groups(
     WIDTH: tl.constexpr,
     PADDED_GROUPS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The maxima of a row's groups, and the place for its list of groups."""
+    """Returns the maxima of a row's groups, and the place for its list of groups."""
     GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
     group = tl.arange(0, PADDED_GROUPS)
     tops = tl.load(maxima + row * GROUPS + group, group < GROUPS, other=-INFINITY)

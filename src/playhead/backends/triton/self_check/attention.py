@@ -17,14 +17,14 @@ _SCORE_DEVIATION = 3  # Flatter attention would hide a lost key.
 _VALUE_SPREAD = 0.25
 
 
-def compare_turn(trial: Trial, op: ops.FusedRope) -> Iterator[Comparison]:
+def compare_rope(trial: Trial, op: ops.FusedRope) -> Iterator[Comparison]:
     [x] = map(trial.picked, trial.random_inputs())
     expected = kernels.rope(x.float(), _angles(trial, op), op.head_dim, op.interleaved)
     yield Comparison(trial.run()[0], expected)
 
 
 def compare_attention(trial: Trial, op: ops.Attention) -> Iterator[Comparison]:
-    """Attention's reference starts from the queries and keys that the kernel has rounded.
+    """Compares attention, from the queries and keys as the kernel has rounded them.
 
     Real head norms give scores so large that the last bit of a key would change the result.
     """
@@ -33,7 +33,7 @@ def compare_attention(trial: Trial, op: ops.Attention) -> Iterator[Comparison]:
         part *= _sharpening(op.scale * sqrt(op.head_dim))
     queries, keys, values, *_ = (trial.picked(x).float() for x in inputs)
     if isinstance(op, ops.RotaryAttention):
-        queries, keys = (_turned(trial, op, x, i) for i, x in enumerate((queries, keys)))
+        queries, keys = (_rotated(trial, op, x, i) for i, x in enumerate((queries, keys)))
     with trial.random_cache(op) as cache:
         [found] = trial.run()
         slots = trial.picked(trial.frame.memory.tables(op, trial.frame.buffers)["token_slots"])
@@ -54,7 +54,7 @@ def compare_attention(trial: Trial, op: ops.Attention) -> Iterator[Comparison]:
 
 
 def compare_expanded(trial: Trial, op: ops.ExpandedAttention) -> Iterator[Comparison]:
-    """It must write the first span's rows if that is long, and leave the others as they are."""
+    """Checks that it writes the first span's rows if that is long, and leaves the others."""
     q, q_tail, out = trial.random_inputs()
     absorbed, expected = op.absorbed, trial.picked(out).float().cpu()
     key_weights = trial.weights.grouped(op.keys).data  # [head, latent, key]
@@ -79,7 +79,7 @@ def compare_expanded(trial: Trial, op: ops.ExpandedAttention) -> Iterator[Compar
 
 
 def _sharpening(deviation: float) -> float:
-    """The power of two for queries that brings the scores' deviation near the wanted one."""
+    """Returns the power of two for queries that brings the scores near the wanted deviation."""
     return 2.0 ** min(10, round(log2(_SCORE_DEVIATION / (deviation or 1))))
 
 
@@ -90,7 +90,7 @@ def _angles(trial: Trial, op: ops.FusedRope | ops.RotaryAttention) -> Tensor:
     return kernels.angles(positions, buffers["long_rope"][seats], sets, op.magnitude)
 
 
-def _turned(trial: Trial, op: ops.RotaryAttention, x: Tensor, norm: int) -> Tensor:
+def _rotated(trial: Trial, op: ops.RotaryAttention, x: Tensor, norm: int) -> Tensor:
     if op.modules:
         normed = kernels.rms_norm(x, trial.weights.vector(op.modules[norm].weight), op.eps)
         x = trial.patched(op.modules[norm], normed, x, partial(adapters.rms_norm, op.eps))
@@ -98,7 +98,7 @@ def _turned(trial: Trial, op: ops.RotaryAttention, x: Tensor, norm: int) -> Tens
 
 
 def _held(trial: Trial, cache: Tensor, seat: int) -> Tensor:
-    """A sequence's cache. Scores are computed on the host, where no setting can select TF32."""
+    """Returns a sequence's cache on the host, where no setting can select TF32 for the scores."""
     slots = torch.from_numpy(trial.step.slots(seat)).to(cache.device)
     return cache[slots // PAGE_SIZE, slots % PAGE_SIZE].cpu().double()
 
@@ -111,7 +111,7 @@ def _by_head(parts: list[Tensor], heads: int) -> Tensor:
 def _attend(
     trial: Trial, op: ops.Attention, seat: int, queries: Tensor, keys: Tensor, values: Tensor
 ) -> Tensor:
-    """For the compared rows that are one sequence's."""
+    """Computes attention for the compared rows that are one sequence's."""
     step = trial.step.buffers
     own = step.token_seats[trial.rows] == seat
     if not own.any():

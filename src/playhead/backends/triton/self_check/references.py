@@ -25,6 +25,7 @@ _FP8_BLOCK = 128
 
 
 def compare(trial: Trial) -> Iterator[Comparison]:
+    """Runs the op. One that has a `PureForm` and takes no adapters needs no case here."""
     match op := trial.op:
         case ops.Embed():
             return _embed(trial, op)
@@ -33,7 +34,7 @@ def compare(trial: Trial) -> Iterator[Comparison]:
         case ops.Linear():
             return _linear(trial, op)
         case ops.FusedRope():
-            return attention.compare_turn(trial, op)
+            return attention.compare_rope(trial, op)
         case ops.Attention():
             return attention.compare_attention(trial, op)
         case ops.ExpandedAttention():
@@ -61,7 +62,7 @@ def _rowwise(trial: Trial, op: Op) -> Iterator[Comparison]:
 def _pure_form(trial: Trial, given: list[Tensor]) -> list[Tensor]:
     """Returns what the torch backend computes from the compared rows, in float32."""
     form = OPS.lower(trial.op, Loading(trial.weights, trial.frame.floats.device, torch.float32))
-    assert isinstance(form, PureForm)
+    assert isinstance(form, PureForm), f"{trial.op} reads the step, and needs a case in `compare`"
     if form.reads_tokens:
         given = [*given, *map(trial.picked, token_inputs(trial.frame.buffers, trial.frame.rows))]
     return form.function(given, Operands(form.operands))

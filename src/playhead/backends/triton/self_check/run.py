@@ -37,7 +37,10 @@ _TRIES_WITH_TIES = 3
 
 @dataclass(frozen=True)
 class SelfCheck:
-    """It must run while the step buffers are all zeros, which is how it leaves them."""
+    """The check of the Triton kernels against PyTorch at start.
+
+    It must run while the step buffers are all zeros, which is how it leaves them.
+    """
 
     runtime: Runtime
     layout: Layout
@@ -129,7 +132,7 @@ class SelfCheck:
         )
 
     def _record_of_pass(self) -> Path | None:
-        """The file that says that this code has passed with these shapes on this kind of device."""
+        """Returns the file that says that this code has passed with these shapes on this device."""
         layout, checked = self.layout, [part.ops[i] for part, i in self._distinct_ops()]
         weights = (op.modules[0].weight for op in checked if op.modules)
         matrices = [self.weights.matrix(weight) for weight in weights if weight.packing]
@@ -153,7 +156,7 @@ class SelfCheck:
 
 
 def _form(launch: Launch) -> Hashable:
-    """What selects the compiled code: a kernel with its tile and options, or a library's call."""
+    """Returns what selects the compiled code: a kernel with its constants, or a library's call."""
     if not isinstance(launch, KernelLaunch):
         return launch.func if isinstance(launch, partial) else None
     return launch.kernel.fn, *(

@@ -40,7 +40,10 @@ class TrialSpan(NamedTuple):
 
 
 class TrialStep:
-    """Every token is a row of the head too. Only the first sequence may have an adapter."""
+    """A made-up step for one op.
+
+    Every token is a row of the head too. Only the first sequence may have an adapter.
+    """
 
     def __init__(
         self, layout: Layout, op: Op, bucket: int, in_head: bool, adapted: bool, seed: int
@@ -77,12 +80,12 @@ class TrialStep:
             self._choose_samplers(layout.graph.vocab, random)
 
     def slots(self, seat: int) -> Array:
-        """Where the cache holds each position of a sequence."""
+        """Returns where the cache holds each position of a sequence."""
         page, within = np.divmod(np.arange(self.spans[seat].length), PAGE_SIZE)
         return np.asarray(self._page_table[seat, page] * PAGE_SIZE + within)
 
     def copy_to(self, on_device: Mapping[str, Tensor], lists: Mapping[str, Array]) -> None:
-        """Of the large buffers, only the parts that are used."""
+        """Copies the step to the device: of the large buffers, only the parts that are used."""
         for name, array in {**self.buffers.arrays, **lists}.items():
             used: tuple[slice, ...] = (slice(None),)
             if name == "page_table":

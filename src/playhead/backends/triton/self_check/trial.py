@@ -83,7 +83,7 @@ class Trial:
         return np.union1d(ends, np.random.default_rng(0).permutation(count)[: wanted - len(ends)])
 
     def picked(self, of: Tensor) -> Tensor:
-        """A copy of the rows that are compared."""
+        """Returns a copy of the rows that are compared."""
         return of[self._on_device]
 
     def view(self, value: Value) -> Tensor:
