@@ -17,7 +17,7 @@ from tests.support.engines import open_engine
 # Never allowed. The newest Transformers and typer ask for two of these, but older ones do without.
 ABSENT = [
     *("pydantic", "pydantic_core", "fastapi", "starlette", "uvicorn"),
-    *("llguidance", "prometheus_client"),
+    *("cachetools", "llguidance", "prometheus_client"),
     "kernels",
 ]
 
