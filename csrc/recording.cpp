@@ -35,6 +35,7 @@ void Recording::run(size_t first, size_t end, std::vector<double>* times) {
   const std::lock_guard lock(device.busy);
   require(first <= end && end <= size(), "recording: no such launch");
   part == Part::body ? step.check_body(adapters.vocabs()) : step.check_head(adapters.vocabs());
+  for (const auto& check : checks_) check();
   const int count = part == Part::body ? step.tokens() : step.rows();
   if (count == 0) return;
   list_runs(count);

@@ -42,6 +42,8 @@ class Recording {
   void expect(Rows value, int width, const char* otherwise) const;
   // `scratch` and `shared` are the floats that the launch needs of the device's two kinds.
   void append(Launch launch, size_t scratch = 0, size_t shared = 0);
+  // Adds a check of the step's indices that only one op can make. It runs before any launch.
+  void add_check(std::function<void()> check) { checks_.push_back(std::move(check)); }
 
   size_t size() const { return launches_.size(); }
   // Checks the step's indices, then runs the launches in [first, end). `times` gets the clock,
@@ -52,6 +54,7 @@ class Recording {
   void list_runs(int count);
 
   std::vector<Launch> launches_;
+  std::vector<std::function<void()>> checks_;
   std::vector<Run> runs_;
 };
 

@@ -42,6 +42,8 @@ class Observer {
     for (Dtype dtype : {Dtype::bfloat16, Dtype::float16, Dtype::float32}) {
       for (int value_dim : {0, kHeadDim - 6}) attention(dtype, value_dim);
     }
+    convolution();
+    for (int value_dim : {kHeadDim, kInputs}) delta_rule(value_dim);
     sampling();
     return std::move(seen_);
   }
@@ -175,6 +177,42 @@ class Observer {
     float* out = note("attention", rows_ * width);
     for (const float* row = total.data(); row < total.data() + total.size(); row += kStride) {
       for (int d = 0; d < width; d++) *out++ = row[d] / row[kStride - 1];
+    }
+  }
+
+  void convolution() {
+    constexpr int kTaps = 4;
+    const std::vector<float> weights = noise((kTaps + 1) * kInputs, 9);
+    const std::vector<float> x = noise((kTaps - 1 + rows_) * kInputs, 10);
+    float* out = note("convolve", rows_ * kInputs);
+    for (int row = 0; row < rows_; row++) {
+      const float* inputs[kTaps];
+      for (int tap = 0; tap < kTaps; tap++) inputs[tap] = &x[(row + tap) * kInputs];
+      const float* bias = row % 3 ? &weights[kTaps * kInputs] : nullptr;
+      kernels_.convolve({weights.data(), bias, kTaps, kInputs, row % 2 == 0}, inputs,
+                        out + row * kInputs, kInputs);
+    }
+  }
+
+  // Each table orders a state in its own way, so it is seen only through later tokens. The tokens
+  // come in two calls, whose cut moves with the rows, and the last one leaves the state as it is.
+  void delta_rule(int value_dim) {
+    constexpr int kEarlier = 3;
+    const int count = kEarlier + rows_, floats = kHeadDim * round_up(value_dim, kMaxLanes);
+    const std::vector<float> x = noise((count + 1) * kInputs, 11);
+    std::vector<float> stored(floats), ahead(floats), scratch(2 * kDeltaTokens * kHeadDim);
+    float* out = note("delta_rule", rows_ * value_dim);
+    std::vector<DeltaToken> tokens;
+    for (int t = 0; t < count; t++) {
+      const float* row = &x[t * kInputs];
+      tokens.push_back({row, row + 9, row + 30, 6 * row[0], 3 * row[1],
+                        t < kEarlier ? nullptr : out + (t - kEarlier) * value_dim,
+                        t + 1 < count ? stored.data() : ahead.data()});
+    }
+    for (const auto& [first, end] : {std::pair(0, count / 2), std::pair(count / 2, count)}) {
+      kernels_.delta_rule({kHeadDim, value_dim, 0, value_dim, -2.f, 0.5f, stored.data(),
+                           &tokens[first], end - first},
+                          scratch.data());
     }
   }
 

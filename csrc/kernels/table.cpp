@@ -6,6 +6,7 @@
 #include "kernels/low_rank.h"
 #include "kernels/matmul.h"
 #include "kernels/quantised.h"
+#include "kernels/recurrent.h"
 #include "kernels/rounding.h"
 #include "kernels/rowwise.h"
 #include "kernels/sample.h"
@@ -40,6 +41,7 @@ extern const KernelTable kTable;
 constinit const KernelTable kTable{
     .name = PLAYHEAD_NAME(PLAYHEAD_ISA),
     .panel = kPanel,
+    .strip = kStrip,
     .panel_bytes = panel_bytes,
     .pack_panel = pack_panel,
     .pack_quantised_panel = pack_quantised_panel,
@@ -60,6 +62,8 @@ constinit const KernelTable kTable{
     .store_key_value = store_key_value,
     .attend_block = attend_block,
     .merge_partial = merge_partial,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
     .sample = sample,
     .read_only = read_only,
     .multiply_only = multiply_only,

@@ -98,6 +98,35 @@ struct Arithmetic {
   float low, high;  // Of a clamp.
 };
 
+// Some channels of a depthwise convolution.
+struct Filters {
+  const float* weights;  // [tap][stride]
+  const float* bias;     // Null for none.
+  int taps, stride;
+  bool silu;
+};
+
+constexpr int kDeltaTokens = 32;  // The most that one call of the delta rule takes.
+
+// One value head's inputs at one position, as the model gives them.
+struct DeltaToken {
+  const float *q, *k, *v;
+  float a, b;
+  float* out;    // Null if the result is not wanted.
+  float* state;  // Where the state after this token goes. It may be where the one before it is.
+};
+
+// Consecutive tokens of one value head. A state is `key_dim` times `value_dim` floats, the latter
+// padded to kMaxLanes, in an order that is the kernel's own.
+struct DeltaScan {
+  int key_dim, value_dim;
+  int first_column, end_column;  // Of the values. Whole strips, but for the head's last.
+  float a_log, dt_bias;
+  const float* state;  // Before the first token.
+  const DeltaToken* tokens;
+  int count;
+};
+
 struct SampleRow {
   const float* logits;
   int vocab;
@@ -125,6 +154,7 @@ struct Sampled {
 struct KernelTable {
   const char* name;
   int panel;
+  int strip;  // Columns of a recurrent state that are stored together. A multiple of kMaxLanes.
 
   size_t (*panel_bytes)(const PackedMatrix& matrix);
   void (*pack_panel)(const void* row_major, const PackedMatrix& matrix, int panel);
@@ -159,6 +189,11 @@ struct KernelTable {
   void (*attend_block)(const HeadCache& cache, const QueryTile& tile, int block, Partial out,
                        float* scores);
   void (*merge_partial)(Partial total, Partial next, int rows, int dim);
+
+  // `rows` has the inputs that each tap takes.
+  void (*convolve)(const Filters& filters, const float* const* rows, float* out, int count);
+  // `scratch` holds 2 * kDeltaTokens keys.
+  void (*delta_rule)(const DeltaScan& scan, float* scratch);
 
   // `scratch` holds two rows of logits, each padded to kMaxLanes.
   Sampled (*sample)(const SampleRow& row, float* scratch);

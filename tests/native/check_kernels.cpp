@@ -56,6 +56,13 @@ void the_self_check_finds_a_wrong_kernel() {
   table = *runnable_tables().front();
   table.merge_partial = [](Partial, Partial, int, int) {};
   expect(self_check(table) == "attention", "a lost block of keys is found");
+  table = *runnable_tables().front();
+  table.delta_rule = [](const DeltaScan& scan, float* scratch) {
+    DeltaScan faulty = scan;
+    faulty.dt_bias = 0;
+    runnable_tables().front()->delta_rule(faulty, scratch);
+  };
+  expect(self_check(table) == "delta_rule", "a wrong decay is found");
 }
 
 // Threads that take tasks in turn must all end within a little of an even share.

@@ -74,6 +74,37 @@ def _hidden(name: str, layer: str, on: Operands) -> NativeLaunch:
     return native(name, states=on.blocks.floats, pieces=on.layout.blocks.pieces[layer])
 
 
+def _conv(op: ops.Conv, on: Operands) -> NativeLaunch:
+    [filters] = op.modules
+    return native(
+        "conv",
+        weights=np.ascontiguousarray(on.vector(filters.weight)[:, 0].T),
+        bias=filters.bias and on.vector(filters.bias),
+        silu=op.silu,
+        lookahead=op.lookahead,
+        piece_channels=op.piece_channels,
+        blocks=on.blocks.floats,
+        places=on.layout.blocks.pieces[op.layer],
+    )
+
+
+def _delta_rule(op: ops.DeltaRule, on: Operands) -> NativeLaunch:
+    a_log, dt_bias = (on.vector(module.weight) for module in op.modules)
+    return native(
+        "delta_rule",
+        a_log=a_log,
+        dt_bias=dt_bias,
+        key_heads=op.key_heads,
+        key_dim=op.key_dim,
+        value_dim=op.value_dim,
+        lookahead=op.lookahead,
+        entry_floats=op.entry_floats,
+        logs_per_piece=op.logs_per_piece,
+        blocks=on.blocks.floats,
+        places=on.layout.blocks.pieces[op.layer],
+    )
+
+
 def _collective(op: ops.Collective, on: Operands) -> Pause:
     x, out, exchange = on.view(op.inputs[0]), on.view(op.outputs[0]), on.exchange
     assert exchange
@@ -102,6 +133,8 @@ OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
         ops.LatentAttention: _attention,
         ops.SaveHidden: lambda op, on: _hidden("save_hidden", op.layer, on),
         ops.PreviousHidden: lambda op, on: _hidden("previous_hidden", op.layer, on),
+        ops.Conv: _conv,
+        ops.DeltaRule: _delta_rule,
         ops.InputEmbeddings: lambda op, on: native("input_embeddings"),
         ops.TakeRows: lambda op, on: native("take_rows"),
         ops.Collective: _collective,

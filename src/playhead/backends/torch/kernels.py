@@ -64,7 +64,7 @@ def previous_hidden(
     step: StepBuffers, states: Tensor, pieces: Array, x: Tensor | None, out: Tensor
 ) -> None:
     out.zero_()
-    for first, end, seat, start in _sequences(step):
+    for first, end, seat, start in sequences(step):
         if start:
             out[first] = _ring(step, states, pieces, seat, start - 1)[: out.shape[1]]
         if x is not None:
@@ -72,7 +72,7 @@ def previous_hidden(
 
 
 def save_hidden(step: StepBuffers, states: Tensor, pieces: Array, x: Tensor) -> None:
-    for first, end, seat, start in _sequences(step):
+    for first, end, seat, start in sequences(step):
         for token in range(first, end)[-len(pieces) :]:
             _ring(step, states, pieces, seat, start + token - first)[: x.shape[1]] = x[token]
 
@@ -83,7 +83,7 @@ def _ring(step: StepBuffers, states: Tensor, pieces: Array, seat: int, position:
     return states[int(step.state_table[seat, column]), offset:]
 
 
-def _sequences(step: StepBuffers) -> Iterator[tuple[int, int, int, int]]:
+def sequences(step: StepBuffers) -> Iterator[tuple[int, int, int, int]]:
     """Yields each sequence's first token, end, seat and first position."""
     for first, end in pairwise(step.sequence_offsets[: step.counts[1] + 1].tolist()):
         yield first, end, int(step.token_seats[first]), int(step.token_positions[first])
@@ -110,7 +110,7 @@ def attention(
     out, heads = torch.zeros_like(q), op.heads
     q = torch.cat([part.unflatten(1, (heads, -1)) for part in (q, *q_tail)], 2).flatten(1)
 
-    for first, end, seat, start in _sequences(step):
+    for first, end, seat, start in sequences(step):
         oldest, length = max(op.first_key, start + 1 - window if window else 0), start + end - first
         table = on_device["page_table"][seat, oldest // PAGE_SIZE : (length - 1) // PAGE_SIZE + 1]
         held = (

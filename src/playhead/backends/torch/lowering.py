@@ -13,7 +13,7 @@ from torch import Tensor
 from playhead.backends.device.loading import Loading
 from playhead.backends.device.weights import Matrix
 from playhead.backends.op_table import OpTable
-from playhead.backends.torch import adapters, experts, kernels
+from playhead.backends.torch import adapters, experts, kernels, recurrent
 from playhead.backends.torch.elementwise import elementwise
 from playhead.backends.torch.frame import Frame
 from playhead.backends.torch.pieces import Operand, Operands, PureForm
@@ -147,6 +147,22 @@ def _attention(op: ops.Attention, frame: Frame) -> None:
     out[:] = kernels.attention(op, frame.step, tensors, cache, frame.inputs(op))
 
 
+def _conv(op: ops.Conv, on: Loading) -> StepForm:
+    [weights], bias = on.vectors(op), op.modules[0].bias
+    return partial(
+        _recurrent, op, partial(recurrent.conv, op, weights, bias and on.weights.vector(bias))
+    )
+
+
+def _delta_rule(op: ops.DeltaRule, on: Loading) -> StepForm:
+    return partial(_recurrent, op, partial(recurrent.delta_rule, op, *on.vectors(op)))
+
+
+def _recurrent(op: ops.Conv | ops.DeltaRule, function: Callable[..., Tensor], frame: Frame) -> None:
+    pieces = recurrent.Pieces.of(op, frame.memory, frame.tensors)
+    frame.outputs(op)[0][:] = function(frame.step, pieces, frame.inputs(op))
+
+
 def _save_hidden(op: ops.SaveHidden, frame: Frame) -> None:
     pieces = frame.memory.blocks.pieces[op.layer]
     kernels.save_hidden(frame.step, frame.memory.states, pieces, frame.inputs(op)[0])
@@ -199,6 +215,8 @@ OPS: OpTable[Loading, PureForm | StepForm] = OpTable(
         ops.Rope: _rope,
         ops.Attention: lambda op, on: partial(_attention, op),
         ops.LatentAttention: lambda op, on: partial(_attention, op),
+        ops.Conv: _conv,
+        ops.DeltaRule: _delta_rule,
         ops.SaveHidden: lambda op, on: partial(_save_hidden, op),
         ops.PreviousHidden: lambda op, on: partial(_previous_hidden, op),
         ops.InputEmbeddings: lambda op, on: partial(_input_embeddings, op),

@@ -1,0 +1,133 @@
+"""The convolution and the gated delta rule, token by token and in float32.
+
+Positions come from the host's buffers, so that nothing waits for the device.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, silu, softplus
+
+from playhead.backends.device.memory import StepMemory
+from playhead.backends.torch.kernels import sequences
+from playhead.graph.ops import Conv, DeltaRule
+from playhead.step import StepBuffers
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """One layer's state for each seat, as [piece, float]. Indexing it gives a copy."""
+
+    blocks: Tensor  # The pool, as a row of floats for each block.
+    places: Tensor  # Each piece's column of the table, and its offset in that block.
+    table: Tensor
+    floats: int
+
+    @classmethod
+    def of(cls, op: Conv | DeltaRule, memory: StepMemory, buffers: Mapping[str, Tensor]) -> Self:
+        return cls(memory.states, memory.pieces(op.layer), buffers["state_table"], op.state.floats)
+
+    def __getitem__(self, seat: int) -> Tensor:
+        return self.blocks[self._index(seat)]
+
+    def __setitem__(self, seat: int, pieces: Tensor) -> None:
+        self.blocks[self._index(seat)] = pieces
+
+    def _index(self, seat: int) -> tuple[Tensor, Tensor]:
+        columns, offsets = self.places.long().split(1, 1)
+        within = torch.arange(self.floats, device=offsets.device)
+        return self.table[seat].long()[columns], offsets + within
+
+
+def conv(
+    op: Conv,
+    weights: Tensor,
+    bias: Tensor | None,
+    step: StepBuffers,
+    pieces: Pieces,
+    inputs: Sequence[Tensor],
+) -> Tensor:
+    """`weights` is [channel, 1, tap]. Rows of padding give zeros."""
+    size, past, device = op.piece_channels, op.taps - 1, weights.device
+    # Each input starts a piece, so a ring has these among its columns.
+    columns, width = [], 0
+    for part in inputs:
+        columns.append(torch.arange(width, width + part.shape[1], device=device))
+        width += part.shape[1] + -part.shape[1] % size
+    channels, x = torch.cat(columns), torch.cat([*inputs], 1).float()
+    out = torch.zeros_like(x)
+
+    for first, end, seat, start in sequences(step):
+        ring = pieces[seat].unflatten(1, (op.ring, size)).transpose(0, 1).flatten(1)
+        earlier = torch.arange(max(0, start - past), start, device=device)
+        before = pad(ring[earlier[:, None] % op.ring, channels], (0, 0, past - len(earlier), 0))
+        windows = torch.cat([before, x[first:end]]).unfold(0, op.taps, 1)
+        y = sum(windows[..., tap] * weights[:, 0, tap] for tap in range(op.taps))
+        y = y if bias is None else y + bias
+        out[first:end] = silu(y) if op.silu else y
+
+        kept = torch.arange(max(first, end - op.ring), end, device=device)
+        ring[(kept[:, None] + start - first) % op.ring, channels] = x[kept]
+        pieces[seat] = ring.unflatten(1, (-1, size)).transpose(0, 1).flatten(1)
+    return out
+
+
+def delta_rule(
+    op: DeltaRule,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    step: StepBuffers,
+    pieces: Pieces,
+    inputs: Sequence[Tensor],
+) -> Tensor:
+    """A head's state is [value dim, key dim]. Rows of padding give zeros."""
+    qkv, a, b = (x.float() for x in inputs)
+    out = qkv.new_zeros(len(qkv), op.heads, op.value_dim)
+
+    for first, end, seat, start in sequences(step):
+        stored_from, stored_to = int(step.state_from[seat]), int(step.state_to[seat])
+        queries, entries = _by_head(op, qkv[first:end], a[first:end], b[first:end])
+        held = pieces[seat]
+        stored = held[: op.heads, : op.value_dim * op.key_dim].unflatten(1, (op.value_dim, -1))
+        logged = [_log_entries(op, held, position) for position in range(stored_from, start)]
+        taken = torch.cat([*(held[at][None] for at in logged), entries])
+        keys, values, own_a, own_b = taken.split([op.key_dim, op.value_dim, 1, 1], 2)
+        decays = torch.exp(-a_log.exp()[:, None] * softplus(own_a + dt_bias[:, None]))
+
+        state = stored if stored_from else torch.zeros_like(stored)
+        tokens = zip(_unit(keys), values, decays, own_b.sigmoid(), strict=True)
+        for position, (k, v, decay, beta) in enumerate(tokens, stored_from):
+            state = state * decay[..., None]
+            delta = beta * (v - (state * k[:, None]).sum(2))
+            state = state + delta[..., None] * k[:, None]
+            if position >= start:
+                out[first + position - start] = (state * queries[position - start, :, None]).sum(2)
+            if position + 1 == stored_to:
+                stored.copy_(state)
+        for position in range(max(start, stored_to), start + end - first):
+            held[_log_entries(op, held, position)] = entries[position - start]
+        pieces[seat] = held
+    return out.flatten(1)
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+
+def _by_head(op: DeltaRule, qkv: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each token's scaled queries and its entries for the logs, by value head."""
+    qk, v = qkv.tensor_split([2 * op.key_heads * op.key_dim], 1)
+    qk = qk.unflatten(1, (2, op.key_heads, -1)).repeat_interleave(op.heads // op.key_heads, 2)
+    entries = torch.cat([qk[:, 1], v.unflatten(1, (op.heads, -1)), a[..., None], b[..., None]], 2)
+    return _unit(qk[:, 0]) * op.key_dim**-0.5, entries
+
+
+def _log_entries(op: DeltaRule, held: Tensor, position: int) -> tuple[Tensor, Tensor]:
+    """Returns the index into a seat's pieces of each head's entry for a position."""
+    heads = torch.arange(op.heads, device=held.device)[:, None]
+    entry = heads % op.logs_per_piece * op.lookahead + position % op.lookahead
+    within = torch.arange(op.key_dim + op.value_dim + 2, device=held.device)
+    return op.heads + heads // op.logs_per_piece, entry * op.entry_floats + within
