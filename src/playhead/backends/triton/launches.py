@@ -13,6 +13,7 @@ from playhead.backends.device.pool import AdapterPool
 from playhead.backends.device.runtime import Runtime
 from playhead.backends.device.weights import Matrix
 from playhead.backends.triton import tiles
+from playhead.backends.triton.recurrent_sizes import RecurrentSizes
 from playhead.backends.triton.table import Tile, TileTable
 from playhead.backends.triton.target import current_target
 from playhead.graph.ops import Op
@@ -97,6 +98,7 @@ class Frame:
     part: str
     capacity: Capacity
     attention: tiles.AttentionTiles
+    recurrent: RecurrentSizes | None
     table: TileTable
     memory: StepMemory
     buffers: Mapping[str, Tensor]

@@ -8,6 +8,8 @@ import numpy as np
 from playhead.backends.contract import Layout
 from playhead.backends.device.lists import StepLists
 from playhead.backends.triton import tiles
+from playhead.backends.triton.recurrent_lists import RecurrentLists
+from playhead.backends.triton.recurrent_sizes import RecurrentSizes
 from playhead.checkpoint.tensors import Array
 from playhead.step import StepBuffers, ceil_div
 
@@ -68,6 +70,10 @@ class WorkLists(StepLists):
                 tiles.ADAPTER_TILE_WORDS,
             )
         self.arrays |= {name: np.zeros(shape, np.int32) for name, shape in shapes.items()}
+        self.recurrent = sizes = RecurrentSizes.of(layout, deterministic)
+        self._recurrent_lists = sizes and RecurrentLists(buffers, sizes, capacity.tokens)
+        if self._recurrent_lists:
+            self.arrays |= self._recurrent_lists.arrays
 
     def update(self) -> None:
         super().update()
@@ -76,6 +82,8 @@ class WorkLists(StepLists):
         tokens, _, rows = self._step.counts.tolist()
         if tokens:
             self._list_attention()
+        if self._recurrent_lists:
+            self._recurrent_lists.update()
         if self.runs["body"]:
             self._list_adapters("body", self._capacity.padded(tokens))
         if self.runs["head"]:

@@ -4,7 +4,7 @@ from functools import partial
 
 from playhead.backends.device.loading import Loading
 from playhead.backends.op_table import OpTable
-from playhead.backends.triton import attention, experts, rowwise, sampling
+from playhead.backends.triton import attention, experts, recurrent, rowwise, sampling
 from playhead.backends.triton.launches import Lowered
 from playhead.backends.triton.linear import Projection
 from playhead.graph import ops
@@ -39,6 +39,12 @@ def _expanded_attention(op: ops.ExpandedAttention, on: Loading) -> Lowered:
     return partial(attention.expanded_launches, op, keys, values)
 
 
+def _conv(op: ops.Conv, on: Loading) -> Lowered:
+    [weights], bias = on.vectors(op), op.modules[0].bias
+    by_tap = weights[:, 0].T.contiguous()
+    return partial(recurrent.conv_launches, op, by_tap, bias and on.weights.vector(bias))
+
+
 def _collective(op: ops.Collective, on: Loading) -> Lowered:
     assert on.exchange
     return partial(rowwise.collective_launches, op, on.exchange)
@@ -64,6 +70,8 @@ OPS: OpTable[Loading, Lowered] = OpTable(
         ops.LatentAttention: _attention,
         ops.RotaryAttention: _rotary_attention,
         ops.ExpandedAttention: _expanded_attention,
+        ops.Conv: _conv,
+        ops.DeltaRule: lambda op, on: partial(recurrent.delta_rule_launches, op, *on.vectors(op)),
         ops.SaveHidden: lambda op, on: partial(rowwise.save_hidden_launches, op),
         ops.PreviousHidden: lambda op, on: partial(rowwise.previous_hidden_launches, op),
         ops.InputEmbeddings: lambda op, on: partial(rowwise.input_embeddings_launches, op),

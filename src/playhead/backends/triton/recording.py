@@ -84,6 +84,7 @@ def record(
         part="body",
         capacity=layout.capacity,
         attention=lists.attention,
+        recurrent=lists.recurrent,
         table=TileTable(current_target(), deterministic, tuned),
         memory=memory,
         buffers=link.tensors,

@@ -6,6 +6,7 @@ from typing import Self
 from playhead.adapters.config import MAX_RANK
 from playhead.backends.contract import Layout
 from playhead.backends.device.sizes import grouping
+from playhead.backends.triton.recurrent_sizes import RecurrentSizes
 from playhead.backends.triton.sampling_sizes import sampling_floats
 from playhead.graph.ops import (
     ITEM_BYTES,
@@ -184,7 +185,7 @@ class Scratch:
     floats: int  # Each op's own while it runs.
     partials: int  # Of a linear whose inputs are split. Its adapters run beside it, in `floats`.
     arranged: int  # A quantised linear's inputs, in the arena's type.
-    unpacked: int  # Its weights, or MLA's keys and values, in that type too.
+    unpacked: int  # Its weights, MLA's keys and values, or a scan's chunks, in that type too.
     seen: int  # For penalties.
     routes: int  # Each expert's count of items, then its list of them, then the router's logits.
 
@@ -195,6 +196,9 @@ class Scratch:
         attention = AttentionTiles.of(layout, deterministic)
         floats = [sampling_floats(capacity.rows, graph.largest_vocab)]
         arranged, unpacked = [0], [attention.expansion.numbers if attention.expansion else 0]
+        if recurrent := RecurrentSizes.of(layout, deterministic):
+            floats.append(recurrent.factors(capacity.tokens))
+            unpacked.append(recurrent.solved(capacity.tokens))
         for op in layout.ops:
             if isinstance(op, Attention):
                 floats.append(attention.partials * op.heads * (op.head_dim + PARTIAL_TAIL))

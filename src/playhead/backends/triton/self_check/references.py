@@ -14,7 +14,7 @@ from playhead.backends.torch import adapters, experts, kernels
 from playhead.backends.torch.lowering import OPS
 from playhead.backends.torch.pieces import Operands, PureForm, token_inputs
 from playhead.backends.torch.sampling import sample
-from playhead.backends.triton.self_check import attention
+from playhead.backends.triton.self_check import attention, recurrent
 from playhead.backends.triton.self_check.trial import Comparison, Trial
 from playhead.graph import ops
 from playhead.graph.ops import Op
@@ -39,6 +39,10 @@ def compare(trial: Trial) -> Iterator[Comparison]:
             return attention.compare_attention(trial, op)
         case ops.ExpandedAttention():
             return attention.compare_expanded(trial, op)
+        case ops.Conv():
+            return recurrent.compare_conv(trial, op)
+        case ops.DeltaRule():
+            return recurrent.compare_delta_rule(trial, op)
         case ops.Route():
             return _route(trial, op)
         case ops.Grouped():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from playhead.backends.contract import Layout
+from playhead.backends.triton.recurrent_sizes import SHORTEST_CHUNKED
 from playhead.backends.triton.tiles import ABSORBED_SPAN
 from playhead.checkpoint.tensors import Array
 from playhead.graph import ops
@@ -50,6 +51,8 @@ class TrialStep:
     ) -> None:
         capacity, random = layout.capacity, np.random.default_rng(seed)
         self.spans = _fitted(_wanted_spans(op, min(bucket, capacity.tokens)), capacity)
+        if isinstance(op, ops.Conv | ops.DeltaRule):
+            del self.spans[(capacity.pages - 1) // capacity.state_blocks :]
         self.tokens = sum(span.tokens for span in self.spans)
         self.first_page = capacity.pages  # The last pages are used, whose addresses are largest.
         self.buffers = to = StepBuffers(capacity)
@@ -76,6 +79,8 @@ class TrialStep:
         to.long_rope[0] = capacity.short_context > 0
         to.token_supplies[: self.tokens : 2] = isinstance(op, ops.InputEmbeddings)
         to.supplied[0] = random.standard_normal(to.supplied.shape[1])
+        if isinstance(op, ops.Conv | ops.DeltaRule):
+            self._place_states(capacity, op.lookahead, random)
         if isinstance(op, ops.Sample):
             self._choose_samplers(layout.graph.vocab, random)
 
@@ -96,6 +101,18 @@ class TrialStep:
                 used = (slice(1),)
             target = on_device[name][used]
             target.copy_(torch.from_numpy(array[used].copy()).view(target.dtype))
+
+    def _place_states(
+        self, capacity: Capacity, lookahead: int, random: np.random.Generator
+    ) -> None:
+        """A short span's state is as far behind as it can be, before the step and after it."""
+        to, seats = self.buffers, len(self.spans)
+        blocks = capacity.pages - 1 - random.permutation(seats * capacity.state_blocks)
+        to.state_table[:seats] = blocks.reshape(seats, -1)
+        for seat, span in enumerate(self.spans):
+            lag = lookahead if span.tokens < SHORTEST_CHUNKED else 0
+            to.state_from[seat] = max(0, span.cached - lag)
+            to.state_to[seat] = max(0, span.length - lag)
 
     def _choose_samplers(self, vocab: int, random: np.random.Generator) -> None:
         to = self.buffers
