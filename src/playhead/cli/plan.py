@@ -7,6 +7,7 @@ from typing import Any
 
 from playhead.backends.contract import Backend, DeviceMemory
 from playhead.checkpoint.weights import Weights
+from playhead.cli.bench.costs import decode_cost
 from playhead.cli.flags import Commands, add_flag, read_model, read_settings
 from playhead.cli.plan_checks import check_as_serve, has_weights
 from playhead.cli.serve import add_serve_flags
@@ -66,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
         "backend": backend.name,
         "available_memory": available.free,
         **_figures(plan),
+        "decode_cost": _decode_figures(plan, backend),
         "chunked_prefill_size": chunk,
         "bytes_to_raise_ceiling": price,
         "unneeded_flags": unneeded_flags(settings, backend),
@@ -112,6 +114,13 @@ def _figures(plan: Plan) -> dict[str, Any]:
     }
 
 
+def _decode_figures(plan: Plan, backend: Backend) -> dict[str, int]:
+    length = min(_LENGTHS[0], plan.layout.capacity.context)
+    cost = decode_cost(plan.layout, length, backend.weight_bytes)
+    operations = cost.flops + cost.integer_ops
+    return {"length": length, "bytes": round(cost.bytes), "operations": round(operations)}
+
+
 def _as_text(report: dict[str, Any]) -> str:
     rules = report["rules"]
     meanings = _MEANINGS | {
@@ -139,6 +148,9 @@ def _as_text(report: dict[str, Any]) -> str:
         _row("Blocks in the cache", f"{report['cache_blocks']:,}", f"of {format_bytes(block)}")
     )
     lines += [_group_row(Group(**group), block) for group in report["cache_groups"]]
+    length, read, operations = report["decode_cost"].values()
+    meaning = f"with {operations / 1e9:,.2f} G operations, for one request of {length:,} tokens"
+    lines.append(_row("Read for each token", format_bytes(read), meaning))
     lines.append(_row("Buckets", len(report["buckets"]) or "none", rules["buckets"]))
     sizes = " ".join(map(str, report["buckets"]))
     lines += textwrap.wrap(sizes, 80, initial_indent="  ", subsequent_indent="  ")

@@ -292,3 +292,15 @@ def test_the_prefill_ceiling_of_an_mla_model_and_the_price_of_raising_it(
     assert found["max_step_tokens"] == found["buckets"][-1] == tokens
     now, then = (each["memory"]["arena"] + each["memory"]["step"] for each in (found, raised))
     assert found["bytes_to_raise_ceiling"] == (then - now if costs else 0)
+
+
+def test_a_token_costs_every_matrix_but_the_embedding_and_its_keys_and_values(plan):
+    report = plan()
+    width, layers, table = 5120, 48, 152064 * 5120
+    cached = 1024 * layers * 2 * 8 * 128 * 2
+    matrices = table + layers * width * (2 * width + 2 * 8 * 128 + 3 * 13824)
+    assert report["decode_cost"] == {
+        "length": 1024,
+        "bytes": pytest.approx(report["memory"]["weights"] - 2 * table + cached, rel=1e-3),
+        "operations": 2 * matrices + layers * 1024 * 4 * width,
+    }
