@@ -1,0 +1,214 @@
+"""Every op on every backend, against its PyTorch form. A new op needs one row in `CASES`."""
+
+import zlib
+from functools import cache, partial
+
+import numpy as np
+import pytest
+
+from playhead import Settings, SettingsError
+from playhead.backends import Choices, make_backend
+from playhead.backends.platforms import PLATFORMS
+from playhead.checkpoint.tensors import Tensor
+from playhead.graph import ops
+from playhead.graph.ops import Routing, Weight
+from playhead.graph.recorder import Recorder
+from playhead.models.model import Model
+from playhead.runtime.plan.plan import lay_out
+from playhead.runtime.runner import Runner
+from playhead.step import Admission, Capacity, Sampling, Span, StateMove, Supplied
+from tests.support.hardware import BACKENDS, DEVICE, is_interpreted
+
+VOCAB, WIDTH = 20, 24  # Twenty top logprobs are all of them.
+FREQUENCIES = [1, 0.3, 0.05]
+
+
+def rope(g, x, head_dim=6, interleaved=False):
+    return g.rope(x, g.angles(FREQUENCIES, 1.1), head_dim, interleaved)
+
+
+def rotary_attention(g, q, k, v):
+    q, k = g.rms_norm(q, "q_norm", 1e-5, 6), g.rms_norm(k, "k_norm", 1e-5, 6)
+    return g.attention(rope(g, q), rope(g, k), v, "layer", 2, 0.4)
+
+
+def latent_attention(g, q, latent, k_tail, q_tail):
+    per_head = partial(g.per_head, module="kv_b_proj", heads=2, size=12, inputs=latent.width)
+    q = per_head(q, rows=range(5), transposed=True)
+    mixed = g.latent_attention(q, latent, k_tail, q_tail, "layer", 0.3, first_key=0)
+    return per_head(mixed, rows=range(5, 12), transposed=False)
+
+
+def experts(g, x):
+    weights, ids = g.route(x, "gate", 6, 2, Routing(3, 2, sigmoid=True, normalises=True, scale=2))
+    return g.combine(g.experts(x, ids, [f"expert.{i}" for i in range(6)], (7, x.width)), weights)
+
+
+def previous_hidden(g, x):
+    before = g.previous_hidden(x.width, x)
+    g.save_hidden(x, 3)
+    return before
+
+
+def collectives(g, x):
+    [total] = g.record(ops.Collective((x,), ranks=2, gathers=False))
+    return g.record(ops.Collective((total,), ranks=2, gathers=True))[0]
+
+
+def activations(x):
+    return x.silu() + x.gelu() * x.tanh() - x.relu().sqrt() + x.softplus().log() * (0.3 * x).exp()
+
+
+def spread(x, by_head, by_row, gains, scalar, position):
+    return (
+        x.clamp(-0.5, 0.7) * by_head.sigmoid() * gains + by_row * (position * 0.25).floor() * scalar
+    )
+
+
+VECTORS = Weight("gains", (300,)), Weight("scalar", (1,))
+
+# name: the widths of the inputs, and what records the ops on them
+CASES = {
+    "linear": ([19], lambda g, x: g.linear(x, "projection", 37, bias=True)),
+    "residual": ([19, 37], lambda g, x, y: g.add(y, g.linear(x, "projection", 37))),
+    "gated linear": ([19], lambda g, x: g.gated(g.linear(x, "gate", 37), g.linear(x, "up", 37))),
+    "gated": ([37, 37, 5], lambda g, gate, up, _: g.gated(gate, up, gelu=True)),
+    "add": ([37, 37], lambda g, a, b: g.add(a, b)),
+    "norm": ([36], lambda g, x: g.rms_norm(x, "norm", 0.01, size=18)),
+    "norm of a sum": ([37, 37], lambda g, a, b: g.rms_norm(g.add(a, b), "norm", 0.01)),
+    "split and join": ([36, 5], lambda g, x, y: g.join(*g.split(x, [5, 7], heads=3)[::-1], y)),
+    "activations": ([37], lambda g, x: g.elementwise(activations, x)),
+    "spread": ([300, 3, 1], lambda g, *x: g.elementwise(spread, *x, *VECTORS, "position")),
+    "experts": ([19, 5], lambda g, x, _: experts(g, x)),
+    "rope": ([30], lambda g, x: rope(g, x, head_dim=10, interleaved=True)),
+    "attention": ([24, 12, 12], lambda g, *qkv: g.attention(*qkv, "layer", 2, 0.4, window=7)),
+    "gated attention": (
+        [12, 6, 6, 12],
+        lambda g, *x: g.gated(x[3], g.attention(*x[:3], "layer", 1, 0.4)),
+    ),
+    "rotary attention": ([24, 12, 12], rotary_attention),
+    "latent attention": ([10, 18, 4, 8], latent_attention),
+    "previous hidden": ([19, 5], lambda g, x, _: previous_hidden(g, x)),
+    "input embeddings": ([WIDTH, 5], lambda g, x, _: g.input_embeddings(x)),
+    "collectives": ([19, 5], lambda g, x, _: collectives(g, x)),
+    "conv": ([19, 5], lambda g, *parts: g.conv(parts, "conv", taps=4, bias=True)),
+    "delta rule": ([2 * 2 * 5 + 4 * 7, 4, 4], lambda g, *x: g.delta_rule(*x, "layer", 2, 7)),
+}
+
+LENGTHS = 21, 5, 2
+# Each step gives some of the sequences so many more tokens.
+ALONE = [{seat: length} for seat, length in enumerate(LENGTHS)]
+RAGGED = [{1: 2, 0: 1}, {2: 1, 0: 17, 1: 1}, {0: 1, 1: 2, 2: 1}, {0: 2}]
+ONE_BY_ONE = [{seat: 1 for seat, n in enumerate(LENGTHS) if i < n} for i in range(max(LENGTHS))]
+
+
+def graph_of(case):
+    """The inputs come from sibling linears, so on Triton they are columns of one matrix."""
+    widths, record = CASES[case]
+    g = Recorder()
+    x = g.embed("embedding", VOCAB, WIDTH)
+    result = record(g, *[g.linear(x, f"input.{i}", width) for i, width in enumerate(widths)])
+    return g.sample(g.linear(g.take_rows(result), "head", VOCAB))
+
+
+def random_floats(name, shape):
+    return np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
+
+
+def read(weight):
+    size = weight.shape[1] ** -0.5 if weight.is_matrix and "embedding" not in weight.name else 1
+    return Tensor("float32", random_floats(weight.name, weight.shape) * size)
+
+
+def exchange(gathers, x, out):
+    """Stands for a second rank whose rows are half of this one's."""
+    if gathers:
+        out[:, : x.shape[1]], out[:, x.shape[1] :] = x, x / 2
+    else:
+        out[:] = 1.5 * x
+
+
+def backend_named(name):
+    return make_backend(name, PLATFORMS[DEVICE], Choices(threads=3, eager=True))
+
+
+def layout_of(graph, backend):
+    buckets = {"buckets": (4, 24), "row_buckets": (4, 24)} if backend.pads_steps else {}
+    capacity = Capacity(24, 24, seats=3, context=32, pages=256, supplied_width=WIDTH, **buckets)
+    settings = Settings(dtype="float32", kv_cache_dtype="float32")
+    return lay_out(Model(graph, 32), capacity, settings, backend)[0]
+
+
+def run(case, backend, steps):
+    """Returns [token, id]: every logprob of every position of every sequence."""
+    layout = layout_of(graph_of(case), backend)
+    runner = Runner(backend.record(layout, read, exchange), layout)
+    done, found = [0] * len(LENGTHS), {}
+    for step in steps:
+        spans = [span_of(seat, done[seat], count, layout.capacity) for seat, count in step.items()]
+        tokens = iter(runner.run(spans)())
+        for span in spans:
+            done[span.seat] = span.end
+            for position in range(span.start, span.end):
+                found[span.seat, position] = [logprob for _, logprob in sorted(next(tokens).top)]
+    assert tuple(done) == LENGTHS
+    return np.array([found[place] for place in sorted(found)])
+
+
+def span_of(seat, start, count, capacity):
+    end, own = start + count, range(capacity.pages - 1 - seat, 0, -len(LENGTHS))
+    pages, state = own[: 2 * capacity.tables], own[2 * capacity.tables :][: capacity.state_blocks]
+    ids = np.random.default_rng(seat).integers(VOCAB, size=LENGTHS[seat] + 1).tolist()
+    supplied = [Supplied(1, "", random_floats("supplied", (2, WIDTH)))] if seat < 2 else []
+    admission = Admission(ids, len(ids), Sampling(top_logprobs=VOCAB), supplied)
+    move = StateMove(start, end, state) if state else None
+    return Span(seat, start, end, count, 0, pages, None if start else admission, state=move)
+
+
+@cache
+def expected(case):
+    """The PyTorch forms of the ops as they were recorded, on one whole sequence at a time."""
+    backend = backend_named("torch")
+    backend.lower = lambda graph, dtype: graph
+    return run(case, backend, ALONE)
+
+
+@pytest.fixture(autouse=True)
+def _expanded_spans(monkeypatch):
+    monkeypatch.setattr("playhead.backends.triton.tiles.ABSORBED_SPAN", 16)
+
+
+@pytest.mark.on_device
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("case", CASES)
+def test_an_op_matches_its_pytorch_form_in_ragged_batches_and_in_chunks(case, backend, request):
+    if is_interpreted(backend):
+        request.getfixturevalue("small_device")
+    found = run(case, backend_named(backend), RAGGED)
+    np.testing.assert_allclose(found, expected(case), atol=5e-5, rtol=1e-5, equal_nan=False)
+    if backend == "cpu":
+        for steps in (ALONE, ONE_BY_ONE):
+            np.testing.assert_array_equal(run(case, backend_named(backend), steps), found)
+
+
+def table_of(backend):
+    return pytest.importorskip(f"playhead.backends.{backend}.lowering").OPS
+
+
+def test_every_op_is_in_a_table_and_every_row_has_a_case():
+    in_tables = set()
+    for name in BACKENDS:
+        backend = backend_named(name)
+        lowered = (backend.lower(graph_of(case), "float32") for case in CASES)
+        assert {type(op) for graph in lowered for op in graph.ops} == set(table_of(name).rows), name
+        in_tables |= set(table_of(name).rows)
+    classes = (each for each in vars(ops).values() if isinstance(each, type))
+    assert {each for each in classes if issubclass(each, ops.Op)} - {ops.Op} == in_tables
+
+
+@pytest.mark.parametrize("name", BACKENDS, ids=lambda name: name[:3])
+def test_an_op_with_no_row_is_refused_before_a_weight_is_read(name, monkeypatch):
+    monkeypatch.delitem(table_of(name).rows, ops.Elementwise)
+    backend = backend_named(name)
+    with pytest.raises(SettingsError, match=f"the {name} backend has no kernel for Elementwise"):
+        backend.record(layout_of(graph_of("activations"), backend), read=None)
