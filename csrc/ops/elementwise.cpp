@@ -5,8 +5,8 @@ namespace playhead {
 namespace {
 
 constexpr int kMostSteps = 32;
-// Every step's result for a piece stays in the L1 cache: 32 KiB at the most.
-constexpr int kPiece = 256;
+// The steps' results for a piece share this many floats, 24 KiB, and so stay in the L1 cache.
+constexpr int kRoomFloats = 6144;
 
 struct Step {
   enum { load, position, constant, arithmetic } kind;
@@ -14,6 +14,7 @@ struct Step {
   bool is_weight = false;
   Arithmetic how{};  // A constant's value is `low`.
   int a = 0, b = 0;
+  std::vector<float> filled{};  // A constant, as long as a piece.
 };
 
 Arithmetic::Kind arithmetic_kind(const std::string& name) {
@@ -65,30 +66,31 @@ const float* spread(const float* numbers, int run, int first, int count, float* 
   return room;
 }
 
-void run_piece(const Recording& of, const std::vector<Step>& steps, Rows out, int row, int first) {
-  alignas(64) float rooms[kMostSteps][kPiece];
+void run_piece(const Recording& of, const std::vector<Step>& steps, Rows out, int row, int first,
+               int piece) {
+  alignas(64) float rooms[kRoomFloats];
   const float* results[kMostSteps];
-  const int count = std::min(kPiece, out.width - first), last = int(steps.size()) - 1;
+  const int count = std::min(piece, out.width - first), last = int(steps.size()) - 1;
   for (int i = 0; i <= last; i++) {
     const Step& step = steps[i];
-    float* room = i == last ? out[row] + first : rooms[i];
+    float* room = i == last ? out[row] + first : rooms + i * piece;
     results[i] = room;
     switch (step.kind) {
       case Step::load:
         results[i] = spread(step.source[step.is_weight ? 0 : row], out.width / step.source.width,
                             first, count, room);
-        if (i == last && results[i] != room) std::copy_n(results[i], count, room);
         break;
       case Step::position:
         std::fill_n(room, count, float(of.step.token_positions[row]));
         break;
       case Step::constant:
-        std::fill_n(room, count, step.how.low);
+        results[i] = step.filled.data();
         break;
       case Step::arithmetic:
         of.device.kernels.elementwise(step.how, results[step.a], results[step.b], room, count);
         break;
     }
+    if (i == last && results[i] != room) std::copy_n(results[i], count, room);
   }
 }
 
@@ -105,11 +107,16 @@ void record_elementwise(Recording& to, const Arguments& given) {
   require(!steps.empty() && steps.size() <= kMostSteps, "it has no steps, or too many");
 
   // Tasks are cut within rows too, since one row of logits is worth several threads.
-  const int pieces = ceil_div(out.width, kPiece);
-  const int cost = std::min(out.width, kPiece) * ceil_div(int(steps.size()), 3);
+  const int piece = kRoomFloats / int(steps.size()) / kMaxLanes * kMaxLanes;
+  for (Step& step : steps) {
+    if (step.kind == Step::constant) step.filled.assign(piece, step.how.low);
+  }
+  const int pieces = ceil_div(out.width, piece);
+  const int cost = std::min(out.width, piece) * ceil_div(int(steps.size()), 3);
   to.append([=, &to](int rows) {
-    each_row(to.device, rows * pieces, cost,
-             [&](int task) { run_piece(to, steps, out, task / pieces, task % pieces * kPiece); });
+    each_row(to.device, rows * pieces, cost, [&](int task) {
+      run_piece(to, steps, out, task / pieces, task % pieces * piece, piece);
+    });
   });
 }
 

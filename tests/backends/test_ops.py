@@ -65,7 +65,7 @@ def spread(x, by_head, by_row, gains, scalar, position):
     )
 
 
-VECTORS = Weight("gains", (300,)), Weight("scalar", (1,))
+VECTORS = Weight("gains", (450,)), Weight("scalar", (1,))
 
 # name: the widths of the inputs, and what records the ops on them
 CASES = {
@@ -78,7 +78,7 @@ CASES = {
     "norm of a sum": ([37, 37], lambda g, a, b: g.rms_norm(g.add(a, b), "norm", 0.01)),
     "split and join": ([36, 5], lambda g, x, y: g.join(*g.split(x, [5, 7], heads=3)[::-1], y)),
     "activations": ([37], lambda g, x: g.elementwise(activations, x)),
-    "spread": ([300, 3, 1], lambda g, *x: g.elementwise(spread, *x, *VECTORS, "position")),
+    "spread": ([450, 3, 1], lambda g, *x: g.elementwise(spread, *x, *VECTORS, "position")),
     "experts": ([19, 5], lambda g, x, _: experts(g, x)),
     "rope": ([30], lambda g, x: rope(g, x, head_dim=10, interleaved=True)),
     "attention": ([24, 12, 12], lambda g, *qkv: g.attention(*qkv, "layer", 2, 0.4, window=7)),
@@ -206,7 +206,7 @@ def test_every_op_is_in_a_table_and_every_row_has_a_case():
     assert {each for each in classes if issubclass(each, ops.Op)} - {ops.Op} == in_tables
 
 
-@pytest.mark.parametrize("name", BACKENDS, ids=lambda name: name[:3])
+@pytest.mark.parametrize("name", BACKENDS)
 def test_an_op_with_no_row_is_refused_before_a_weight_is_read(name, monkeypatch):
     monkeypatch.delitem(table_of(name).rows, ops.Elementwise)
     backend = backend_named(name)
