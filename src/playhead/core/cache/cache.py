@@ -38,6 +38,7 @@ class BlockCache:
         self._states = None
         if blocks := capacity.state_blocks:
             self._states = StateGroup(len(windows), blocks, capacity.takes_snapshots, pool, tree)
+        self._is_plain = not (self._windows or self._states)
         # Whether some prefixes in the tree cannot be resumed from.
         self._has_stops = share_prefixes and (bool(windows) or capacity.takes_snapshots)
 
@@ -90,6 +91,13 @@ class BlockCache:
         `spare` pages for others. Windows are covered only as far as a step from `start` can go.
         """
         full = max(0, pages_for(positions) - len(table.pages)) if self._has_full else 0
+        if self._is_plain:  # As what follows, in a third of the time.
+            if not full or full + spare > self.pool.free + self.tree.idle:
+                return not full
+            table.pages += self.tree.take(full)
+            table.length += full
+            table.covered += full * PAGE_SIZE
+            return True
         lacks = [(group, group.missing(table, positions, start)) for group in self._windows]
         paged = full + sum([group.blocks * pages for group, pages in lacks])
         state = self._capacity.state_blocks if table.state and not table.state.blocks else 0
@@ -130,17 +138,8 @@ class BlockCache:
         blocks so displaced are returned, to be given back to the pool once no step reads them.
         """
         displaced: list[int] = []
-        while self._share_prefixes and (index := len(table.shared)) < computed // PAGE_SIZE:
-            own, before = table.pages[index : index + 1], len(displaced)
-            node = self.tree.add(table.chain[index], own)
-            table.shared.append(node)
-            if node.page is not own:
-                table.pages[index : index + 1] = node.page
-                displaced += own
-            for group in self._windows:
-                displaced += group.share(table, index)
-            if len(displaced) > before:
-                table.reported = min(table.reported, index)
+        if self._share_prefixes and len(table.shared) < computed // PAGE_SIZE:
+            displaced = self._share(table, computed // PAGE_SIZE)
         for group in self._windows:
             group.slide(table, computed)
         if self._states:
@@ -172,6 +171,23 @@ class BlockCache:
         """Has a table leave what `other` needs to resume where they part, within `limit` tokens."""
         if self._has_stops:
             table.add_stop(table.chain.common_pages(other, limit) * PAGE_SIZE)
+
+    def _share(self, table: BlockTable, end: int) -> list[int]:
+        """Puts a table's pages up to `end` into the tree, and returns the blocks displaced."""
+        first, add = len(table.shared), self.tree.add
+        displaced: list[int] = []
+        for index, digest in enumerate(table.chain.between(first, end), first):
+            own = (table.pages[index],) if self._has_full else ()
+            node = add(digest, own)
+            table.shared.append(node)
+            if node.page is not own:
+                table.pages[index : index + 1] = node.page
+                displaced += own
+            for group in self._windows:
+                displaced += group.share(table, index)
+        if displaced:
+            table.reported = min(table.reported, first)
+        return displaced
 
     def _resumable(self, path: Sequence[Node], length: int) -> int:
         """Returns the most pages of `path` after which every group can resume."""

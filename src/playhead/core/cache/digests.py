@@ -29,12 +29,20 @@ class DigestChain:
 
     def __getitem__(self, page: int) -> bytes:
         digests = self._digests
-        while (index := len(digests) - 1) <= page:
-            content = _PAGE.pack(*self.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
-            if mark := self._marks.get(index):
-                content += repr(mark).encode()
-            digests.append(sha256(digests[-1] + content).digest())
+        if page + 1 >= len(digests):
+            tokens, marks, last = self.tokens, self._marks, digests[-1]
+            for index in range(len(digests) - 1, page + 1):
+                content = _PAGE.pack(*tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
+                if index in marks:
+                    content += repr(marks[index]).encode()
+                last = sha256(last + content).digest()
+                digests.append(last)
         return digests[page + 1]
+
+    def between(self, first: int, end: int) -> list[bytes]:
+        """Returns the digests of several pages, in less time than asking for each."""
+        last = self[end - 1]
+        return [*self._digests[first + 1 : end], last]
 
     def common_pages(self, other: "DigestChain", limit: int) -> int:
         """How many pages the two start with alike, within `limit` tokens."""

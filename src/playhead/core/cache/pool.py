@@ -20,6 +20,8 @@ class BlockPool:
     def take(self, count: int) -> list[int]:
         assert count <= self.free
         self.free -= count
+        if count == 1 and self._returned:  # As for most pages.
+            return [self._returned.pop()]
         first = max(0, len(self._returned) - count)
         taken = self._returned[first:]
         del self._returned[first:]

@@ -59,7 +59,7 @@ class RadixTree:
         if node := self.nodes.get(digest):
             self.hold([node])
         else:
-            node = self.nodes[digest] = Node(digest, page, [None] * self._groups, holders=1)
+            node = self.nodes[digest] = Node(digest, page, [None] * self._groups, 1)
         return node
 
     def hold(self, path: Sequence[Node]) -> None:

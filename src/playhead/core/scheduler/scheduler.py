@@ -205,8 +205,8 @@ class Scheduler:
         short = [r for r in all_running if r.scheduled + r.gap > r.table.covered]
         for running in short:
             request, positions = running.request, running.scheduled + running.gap
-            extend = partial(self.cache.extend, running.table, positions, running.scheduled)
-            while request in self.running and not extend():
+            table, start = running.table, running.scheduled
+            while request in self.running and not self.cache.extend(table, positions, start):
                 if self._flights:
                     return False  # They may free pages, and a victim must be in none of them.
                 self._preempt()
