@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE_SIZE = 16
-SPARE_PAGE = 0  # Never given to a request: padding writes here.
+SPARE_BLOCK = 0  # Never given to a request: padding writes here.
 BASE_SLOT = 0  # The adapter slot of requests that have no adapter.
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
@@ -179,7 +179,7 @@ class Capacity:
     rows: int  # In one replay of the head.
     seats: int
     context: int
-    pages: int  # The blocks in the pool, the spare one included.
+    blocks: int  # In the pool, the spare one included.
     buckets: tuple[int, ...] = ()  # Counts are padded up to one of these; empty for no padding.
     adapters: int = 1  # In a step, besides the base model.
     adapter_bytes: int = 0  # Of those together, on a backend that holds them in a pool.

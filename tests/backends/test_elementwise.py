@@ -28,7 +28,7 @@ FUNCTIONS = {
 
 
 def native(table, steps, x, weights=()):
-    buffers = StepBuffers(Capacity(tokens=1, rows=1, seats=1, context=2, pages=1))
+    buffers = StepBuffers(Capacity(tokens=1, rows=1, seats=1, context=2, blocks=1))
     buffers.counts[:2] = buffers.sequence_offsets[1] = 1
     slots = _native.AdapterSlots(_native.Device(table, 2), 1, 1, 1)
     body, out = _native.Recording(slots, buffers, 1, _native.Part.body), np.empty_like(x)

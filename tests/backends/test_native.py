@@ -55,7 +55,7 @@ def test_an_index_out_of_range_is_refused(runner, part, array, index, value):
 
 def test_a_wrong_shape_or_type_is_refused_when_recording():
     device = _native.Device("baseline", 1)
-    buffers = StepBuffers(Capacity(tokens=8, rows=4, seats=2, context=32, pages=3))
+    buffers = StepBuffers(Capacity(tokens=8, rows=4, seats=2, context=32, blocks=3))
     slots = _native.AdapterSlots(device, 2, VOCAB, VOCAB)
     body = _native.Recording(slots, buffers, 3, _native.Part.body)
     x = np.zeros((8, 6), np.float32)

@@ -10,7 +10,7 @@ from playhead import EngineError, SamplingParams, SettingsError
 from playhead.backends.device.runtime import Runtime
 from playhead.backends.triton import launches
 from tests.support.adapters import save_adapter
-from tests.support.checkpoints import random_ids, save_checkpoint
+from tests.support.checkpoints import HYBRID, random_ids, save_checkpoint
 from tests.support.devices import CaptureError, HostSyncError, Peak, StagingError, StandIn
 from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
 from tests.support.mtp import save_with_mtp
@@ -142,6 +142,19 @@ def test_g3_nan_in_the_arena_and_in_free_pages_reaches_no_reply(gpu, model, adap
             for stream in streams:
                 assert_as_solo(solo, stream)
         assert batches == set(range(1, 9))
+
+
+def test_snapshots_are_copied_in_order_with_the_steps_in_flight(gpu, tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": HYBRID["layer_types"][:2]}
+    folder = save_checkpoint(tmp_path, "Qwen3_5", **HYBRID | layers)
+    with gpu.open_engine(folder, **SMALL) as engine, open_engine(folder, **EXACT) as solo:
+        # The reply passes a page boundary, and its next token is in flight when that is copied.
+        params = SamplingParams(max_tokens=4, seed=1, ignore_eos=True)
+        first = engine.generate(random_ids(14), params)
+        prompt = [*first.prompt_ids, *first.choices[0].token_ids]
+        assert_as_solo(solo, engine.stream(prompt, SamplingParams(max_tokens=1, seed=1)))
+        assert metric(engine, "cached_tokens_total") == 16
+        assert_nothing_held(engine)
 
 
 def test_a_cached_prefix_a_long_prompt_and_a_stream_share_steps(gpu, model, solo):

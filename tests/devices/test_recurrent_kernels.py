@@ -73,7 +73,7 @@ def test_no_cut_or_log_changes_a_bit_of_deterministic_inference():
 def test_the_lists_cover_each_token_once_within_the_grids_of_the_tightest_bucket(spans):
     starts, lengths = np.array(spans).T
     tokens, seats = lengths.sum(), np.arange(len(spans))
-    step = StepBuffers(Capacity(tokens, rows=1, seats=5, context=350, pages=1))
+    step = StepBuffers(Capacity(tokens, rows=1, seats=5, context=350, blocks=1))
     step.counts[:2] = tokens, len(spans)
     step.sequence_offsets[seats + 1] = lengths.cumsum()
     step.token_seats[:], step.token_positions[:] = seats.repeat(lengths), ranges(starts, lengths)

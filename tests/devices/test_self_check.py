@@ -201,7 +201,7 @@ def test_only_a_pass_is_remembered_and_only_for_the_same_shapes_and_types(models
 def test_the_smallest_limits_leave_room_for_it(models):
     limits = {"max_running_requests": 1, "context_length": 2, "max_total_tokens": 16}
     with start(models("dense"), 1, **limits) as engine:
-        assert engine.core.model.plan.layout.capacity.pages == 2
+        assert engine.core.model.plan.layout.capacity.blocks == 2
 
 
 @pytest.mark.slow

@@ -97,13 +97,13 @@ class Recorded:
         platform = PLATFORMS["cpu" if backend == "cpu" else DEVICE]
         backend = make_backend(backend, platform, Choices(**{"threads": 1} | choices))
         backend.open()
-        capacity = Capacity(tokens, rows=1, seats=SEATS, context=CONTEXT, pages=1, adapters=0)
+        capacity = Capacity(tokens, rows=1, seats=SEATS, context=CONTEXT, blocks=1, adapters=0)
         if backend.pads_steps:
             capacity = replace(capacity, buckets=(8, tokens), row_buckets=(1,))
         graph = backend.lower(layer.graph(lookahead), dtype)
         layout = Layout(graph, capacity, backend.place(graph, capacity), dtype, dtype)
         self._blocks = blocks = layout.blocks.state_blocks
-        capacity = replace(layout.blocks.fit(capacity), pages=1 + SEATS * blocks)
+        capacity = replace(layout.blocks.fit(capacity), blocks=1 + SEATS * blocks)
         layout = replace(layout, capacity=capacity)
         self.program = backend.record(
             layout, lambda weight: Tensor("float32", layer.weights[weight.name].numpy())
@@ -111,7 +111,9 @@ class Recorded:
         self._runner = Runner(self.program, layout)
         self._arena = torch.as_tensor(self.program.arena)
         self._out = layout.arena.places[graph.body[-1].outputs[0]]
-        self.pool = torch.as_tensor(self.program.cache).view(torch.float32).view(capacity.pages, -1)
+        self.pool = (
+            torch.as_tensor(self.program.cache).view(torch.float32).view(capacity.blocks, -1)
+        )
         self.pool.fill_(torch.nan)
 
     def blocks(self, seat):

@@ -106,7 +106,7 @@ def _figures(plan: Plan) -> dict[str, Any]:
         "longest_request": plan.longest_request,
         "concurrency": {str(length): concurrency(capacity, length) for length in lengths},
         "block_bytes": layout.blocks.size,
-        "cache_blocks": capacity.pages - 1,
+        "cache_blocks": capacity.blocks - 1,
         "cache_groups": [group._asdict() for group in layout.blocks.groups],
         "max_loras_per_batch": capacity.adapters,
         "buckets": capacity.buckets,

@@ -91,7 +91,7 @@ def _shapes(args: argparse.Namespace, plan: Plan) -> list[Shape]:
             "--max-running-requests": shape.requests <= capacity.seats,
             "--chunked-prefill-size": shape.requests * shape.tokens <= capacity.tokens,
             "--context-length": end < capacity.context,
-            "--max-total-tokens": shape.requests * blocks < capacity.pages,
+            "--max-total-tokens": shape.requests * blocks < capacity.blocks,
         }.items():
             if not fits:
                 raise SettingsError(f"{shape}: this step is larger than {flag} allows")

@@ -13,7 +13,7 @@ from playhead.runtime.slots import SlotTable
 from playhead.step import (
     BASE_SLOT,
     PAGE_SIZE,
-    SPARE_PAGE,
+    SPARE_BLOCK,
     Admission,
     Draws,
     Masks,
@@ -124,10 +124,10 @@ class Runner:
             page_table = to.page_table[table * seat_count :]
             slots[table, :count] = page_table[to.token_seats[:count], page] * PAGE_SIZE + within
         if any(repeats):
-            slots[:, offsets[:-1].compress(repeats)] = SPARE_PAGE * PAGE_SIZE
+            slots[:, offsets[:-1].compress(repeats)] = SPARE_BLOCK * PAGE_SIZE
         if (padded := self._capacity.padded(count)) > count:
             to.token_positions[count:padded] = to.token_seats[count:padded] = 0
-            slots[:, count:padded] = SPARE_PAGE * PAGE_SIZE
+            slots[:, count:padded] = SPARE_BLOCK * PAGE_SIZE
         return ranges(offsets[1:] - rows, rows)
 
     def _copy_states(self, spans: Sequence[Span], saving: bool) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from playhead.core.cache.cache import BlockCache
 from playhead.core.scheduler.request import Request
 from playhead.core.scheduler.scheduler import Scheduler
-from playhead.step import PAGE_SIZE, SPARE_PAGE, Capacity, Sampling, ScoredToken, StateMove
+from playhead.step import PAGE_SIZE, SPARE_BLOCK, Capacity, Sampling, ScoredToken, StateMove
 
 VOCAB = 5
 LOOKAHEAD = 20
@@ -101,7 +101,7 @@ class Model:
         pairs = [pair for copy in copies if all(copy) for pair in zip(*copy, strict=True)]
         targets = [target for _, target in pairs]
         assert len(set(targets)) == len(targets)
-        assert not set(targets) & {*in_tree, SPARE_PAGE, *(source for source, _ in pairs)}
+        assert not set(targets) & {*in_tree, SPARE_BLOCK, *(source for source, _ in pairs)}
         for source, target in pairs:
             self._blocks[target] = self._blocks[source]
 
@@ -110,7 +110,7 @@ class Model:
         for table in range(self.capacity.tables):
             for position in range(span.start + span.repeats, span.end):
                 block = pages[table, position // PAGE_SIZE]
-                assert block != SPARE_PAGE
+                assert block != SPARE_BLOCK
                 assert block not in in_tree, "a shared page is written"
                 if not isinstance(self._blocks.get(block), dict):
                     self._blocks[block] = {}
@@ -124,7 +124,7 @@ class Model:
         assert before <= after <= span.end <= after + LOOKAHEAD
         self.folds += before < span.start
         for column, block in enumerate(blocks):
-            assert block not in {*in_tree, SPARE_PAGE}, "a snapshot is written"
+            assert block not in {*in_tree, SPARE_BLOCK}, "a snapshot is written"
             log = {}
             if span.start and not self.capacity.recalls:
                 stored = self._blocks[block]
@@ -188,10 +188,10 @@ def audit(cache, tables, settled):
 
 class Simulation:
     def __init__(
-        self, tokens=64, seats=8, pages=64, in_flight=1, share_prefixes=True, adapters=2, **device
+        self, tokens=64, seats=8, blocks=64, in_flight=1, share_prefixes=True, adapters=2, **device
     ):
         self.capacity = Capacity(
-            tokens, tokens, seats, 8192, pages + 1, adapters=adapters, **device
+            tokens, tokens, seats, 8192, blocks + 1, adapters=adapters, **device
         )
         self.cache = BlockCache(self.capacity, share_prefixes)
         self.scheduler = Scheduler(self.capacity, self.cache, self._ready, self._size)

@@ -55,18 +55,18 @@ def random_groups(rng):
 
 def run_random_load(seed, seen, grouped):
     rng = random.Random(seed)
-    step_tokens, pages = rng.choice([1, 3, 17, 64, 200]), rng.choice([2, 5, 9, 16, 100])
+    step_tokens, blocks = rng.choice([1, 3, 17, 64, 200]), rng.choice([2, 5, 9, 16, 100])
     seats = min(step_tokens, rng.choice([1, 2, 5, 13]))
     buckets = sorted({*range(1, seats + 1), rng.randint(1, step_tokens), step_tokens})
     device = rng.choice([{}, {"buckets": buckets, "pads": False, "adapter_bytes": 4}])
     if grouped:
         device |= random_groups(rng)
-        pages = max(pages * rng.choice([1, 2]), 2 * len(device["windows"]))
-        pages += max(device["state_blocks"], device["state_reserve"])
+        blocks = max(blocks * rng.choice([1, 2]), 2 * len(device["windows"]))
+        blocks += max(device["state_blocks"], device["state_reserve"])
     flights, shares, slots = rng.choice([1, 2]), rng.random() < 0.85, rng.choice([1, 2, 3])
     limit = rng.choice([0, 0, 32, rng.randint(2, 100)])  # LongRoPE's.
     world = Simulation(
-        step_tokens, seats, pages, flights, shares, slots, short_context=limit, **device
+        step_tokens, seats, blocks, flights, shares, slots, short_context=limit, **device
     )
     adapters = rng.choice(["", "", "x", "vwxyz"])
     longest = min(200, longest_request(world.capacity))
@@ -150,14 +150,14 @@ def test_a_hit_stops_before_the_first_logits_that_are_needed_and_at_its_namespac
 
 
 def test_the_prefix_used_longest_ago_is_evicted_first_and_from_its_end():
-    world = Simulation(pages=6)
+    world = Simulation(blocks=6)
     a, b, c = (tokens(33, seed) for seed in range(3))
     assert [cached_tokens(world, prompt) for prompt in (a, b, a, c)] == [0, 0, 32, 0]
     assert [cached_tokens(world, prompt) for prompt in (a, b)] == [32, 16]
 
 
 def test_the_youngest_request_is_the_one_preempted():
-    world = Simulation(pages=6)
+    world = Simulation(blocks=6)
     old, young = (world.add(make_request(tokens(10, seed), 80)) for seed in (1, 2))
     while not world.scheduler.preemptions:
         world.step()
@@ -177,7 +177,7 @@ def test_replies_that_outgrow_the_short_frequencies_together_compute_their_promp
 
 @pytest.mark.parametrize("waiting", [1, 2, 5])
 def test_a5_an_adapter_waits_a_bounded_time_for_a_slot_and_the_base_needs_none(waiting):
-    world = Simulation(seats=16, pages=500, adapters=2)
+    world = Simulation(seats=16, blocks=500, adapters=2)
     for adapter in "xxyy":
         world.add(make_request(tokens(5), 400, adapter=adapter))
     world.step()

@@ -22,7 +22,7 @@ from tests.core.scheduler.simulation import (
 
 @pytest.mark.parametrize("seed", range(24))
 def test_it_reads_only_what_it_has_computed_whichever_drafts_are_taken(seed):
-    rng, world = random.Random(seed), Simulation(tokens=40, seats=3, pages=30)
+    rng, world = random.Random(seed), Simulation(tokens=40, seats=3, blocks=30)
     windows, state_blocks = [((0,), 2), ((0, 20, 20), 0), ((), 1), ((9,), 3)][seed % 4]
     blocks = rng.choice([20, 100])
     capacity = Capacity(40, 40, 3, 4096, blocks, windows=windows, state_blocks=state_blocks)

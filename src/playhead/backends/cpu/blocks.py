@@ -12,7 +12,7 @@ class HostBlocks:
     """The CPU's `BlockStore`. A block's bytes lie together, so those in use can be huge pages."""
 
     def __init__(self, layout: Layout, stride: int) -> None:
-        self.bytes = Region(layout.capacity.pages * stride).bytes.reshape(-1, stride)
+        self.bytes = Region(layout.capacity.blocks * stride).bytes.reshape(-1, stride)
         self.floats = self.bytes.view(np.float32)  # As the recurrent kernels see it.
         self._contents = self.bytes[:, : layout.blocks.size]
 

@@ -91,7 +91,7 @@ def _record_part(
     def pause(run: Callable[[int], None]) -> None:
         run(buffers.counts[0 if part is _native.Part.body else 2])
 
-    start = partial(_native.Recording, slots, buffers, operands.layout.capacity.pages, part)
+    start = partial(_native.Recording, slots, buffers, operands.layout.capacity.blocks, part)
     recording = start()
     pieces: list[_native.Recording | Callable[[], None]] = [recording]
     for op in listed:

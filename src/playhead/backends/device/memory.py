@@ -27,15 +27,15 @@ class StepMemory:
         self.arena = runtime.empty(layout.arena.floats, torch_dtype(layout.dtype))
         dtype = torch_dtype(layout.cache_dtype)
         self._block = self.blocks.size // dtype.itemsize
-        self.cache = runtime.empty(self._capacity.pages * self._block, dtype)
+        self.cache = runtime.empty(self._capacity.blocks * self._block, dtype)
         self._pieces = {
             layer: torch.from_numpy(places).to(runtime.device)
             for layer, places in self.blocks.pieces.items()
         }
         # The pool as the recurrent kernels see it: a row of floats for each block.
-        self.states = runtime.empty(0, torch.float32).view(self._capacity.pages, 0)
+        self.states = runtime.empty(0, torch.float32).view(self._capacity.blocks, 0)
         if self._pieces:
-            self.states = self.cache.view(torch.float32).view(self._capacity.pages, -1)
+            self.states = self.cache.view(torch.float32).view(self._capacity.blocks, -1)
 
     def view(self, value: Value) -> Tensor:
         place = self._places[value]
@@ -46,7 +46,7 @@ class StepMemory:
 
         A position has its keys and then its values, or its latent and then the key's rest.
         """
-        blocks, numbers = self._capacity.pages, op.state.numbers
+        blocks, numbers = self._capacity.blocks, op.state.numbers
         start = self.blocks.pages[op.layer].offset // self.cache.element_size()
         stride = self._block
         if self._by_layer:
@@ -64,7 +64,7 @@ class StepMemory:
 
     def stripes(self) -> list[Tensor]:
         """Returns the pool as words. A block is its row of each of these, one after the other."""
-        words, blocks = self.cache.view(torch.int32), self._capacity.pages
+        words, blocks = self.cache.view(torch.int32), self._capacity.blocks
         places = self.blocks.pages.values() if self._by_layer else ()
         starts = [blocks * place.offset // 4 for place in places]
         return [part.view(blocks, -1) for part in words.tensor_split(starts[1:])]

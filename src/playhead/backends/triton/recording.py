@@ -31,7 +31,7 @@ from playhead.backends.triton.tiles import Scratch
 from playhead.backends.triton.tuned import read_tuned, tuned_path
 from playhead.errors import SettingsError
 from playhead.progress import progress_bar
-from playhead.step import BASE_SLOT, SPARE_PAGE, StepBuffers
+from playhead.step import BASE_SLOT, SPARE_BLOCK, StepBuffers
 
 
 def check_driver() -> None:
@@ -131,7 +131,7 @@ def _get_ready(
         _compile(runtime, threads, work, show_progress)
         if copies:  # Or the first snapshot would wait for the compiler.
             with compile_cache(RELEASE):
-                copies.copy([SPARE_PAGE], [SPARE_PAGE])
+                copies.copy([SPARE_BLOCK], [SPARE_BLOCK])
         check.run(show_progress)
     if captures or not INTERPRETED:
         _warm_up_and_capture(runtime, work, captures, show_progress)

@@ -23,13 +23,13 @@ class BlockCache:
 
     def __init__(self, capacity: Capacity, share_prefixes: bool = True, identity: str = "") -> None:
         """`identity` names the weights and all that fixes the arithmetic."""
-        self.size = capacity.pages - 1
+        self.size = capacity.blocks - 1
         self.version = identity, 0  # What the root of every new prefix covers. A flush changes it.
         self._capacity = capacity
         self._share_prefixes = share_prefixes
         self._has_full = 0 in capacity.windows
         windows = [(size, len([*tables])) for size, tables in groupby(capacity.windows) if size]
-        self.pool = pool = BlockPool(capacity.pages)
+        self.pool = pool = BlockPool(capacity.blocks)
         self.tree = tree = RadixTree(pool, len(windows) + capacity.takes_snapshots)
         self._windows = [
             WindowGroup(index, size, blocks, capacity.tokens, pool, tree)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from playhead.step import SPARE_PAGE
+from playhead.step import SPARE_BLOCK
 
 
 class BlockPool:
@@ -10,7 +10,7 @@ class BlockPool:
 
     def __init__(self, blocks: int) -> None:
         self._returned: list[int] = []
-        self._untouched = SPARE_PAGE + 1
+        self._untouched = SPARE_BLOCK + 1
         self.free = blocks - self._untouched
 
     @property

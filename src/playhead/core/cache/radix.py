@@ -102,6 +102,11 @@ class RadixTree:
             else:
                 self._unwanted[entry] = None
 
+    def refresh(self, entry: Entry) -> None:
+        """Makes an entry the youngest, if it is still cached. The caller must hold its node."""
+        if entry in self._by_age:
+            self._by_age.move_to_end(entry)
+
     def drop(self, entry: Entry) -> None:
         """Evicts an entry that nobody holds."""
         self._leave_queue(entry)

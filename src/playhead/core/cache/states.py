@@ -46,7 +46,9 @@ class StateGroup:
         self._tree.hold_entry(source)
         source.wanted = True
         self.held += self.blocks
-        return SeatState(position=len(path) * PAGE_SIZE - source.lag, source=source)
+        return SeatState(
+            position=len(path) * PAGE_SIZE - source.lag, source=source, anchors=[source]
+        )
 
     def take(self) -> list[int]:
         self.held += self.blocks
@@ -92,7 +94,9 @@ class StateGroup:
             self._pool.give_back(save.blocks)
         if boundary in table.stops:
             entry.wanted = True
+            state.anchors.append(entry)
         else:
+            self._refresh_anchors(state)
             entry.replies += 1
             state.rolling.append(entry)
         self._tree.release_entry(entry)
@@ -104,6 +108,7 @@ class StateGroup:
         for blocks in (state.blocks, *(save.blocks for save in state.saves)):
             self._pool.give_back(blocks)
             self.held -= len(blocks)
+        self._refresh_anchors(state)
         unsure = len(table.chain.tokens) - len(table.shared) * PAGE_SIZE <= UNSURE_TOKENS
         for age, entry in enumerate(reversed(state.rolling)):
             entry.wanted |= age <= unsure
@@ -114,6 +119,11 @@ class StateGroup:
             self._tree.release_entry(state.source)
             self.held -= self.blocks
             state.source = None
+
+    def _refresh_anchors(self, state: SeatState) -> None:
+        """Keeps a prompt's snapshots young, or those of a long reply would push them out."""
+        for entry in state.anchors:
+            self._tree.refresh(entry)
 
     def _unroll(self, entry: Entry) -> None:
         entry.replies -= 1

@@ -37,6 +37,7 @@ class SeatState:
     started: bool = False  # Whether a span has named its blocks.
     source: Entry | None = None  # The snapshot that it starts from, held until it is copied.
     saves: deque[Save] = field(default_factory=deque)
+    anchors: list[Entry] = field(default_factory=list)  # Its source, and its stops' snapshots.
     rolling: deque[Entry] = field(default_factory=deque)  # Its reply's last two snapshots.
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from playhead.core.cache.pool import BlockPool
 from playhead.core.cache.radix import Node, RadixTree
 from playhead.core.cache.table import BlockTable, WindowPages
-from playhead.step import PAGE_SIZE, SPARE_PAGE, pages_for
+from playhead.step import PAGE_SIZE, SPARE_BLOCK, pages_for
 
 
 class WindowGroup:
@@ -36,7 +36,7 @@ class WindowGroup:
 
     def open(self, path: Sequence[Node]) -> WindowPages:
         first = max(0, len(path) - self._behind)
-        own = WindowPages([(SPARE_PAGE,) * self.blocks] * first, first, deque())
+        own = WindowPages([(SPARE_BLOCK,) * self.blocks] * first, first, deque())
         for node in path[first:]:
             entry = node.entries[self._index]
             assert entry

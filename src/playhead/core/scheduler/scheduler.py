@@ -75,6 +75,8 @@ class Scheduler:
         self.seated: dict[int, Running] = {}  # By seat, until no step in flight uses it.
         self.preemptions = 0
         self._capacity = capacity
+        # A device scans token by token in a span that starts by folding in a snapshot's log.
+        self._folds_slowly = capacity.takes_snapshots and bool(capacity.buckets)
         self._free_seats = list(reversed(range(capacity.seats)))
         self._flights: deque[_Flight] = deque()
 
@@ -294,6 +296,9 @@ class Scheduler:
     def _claim(self, flight: _Flight, running: Running, keep: int = 0) -> None:
         """Claims as much of the request's gap as fits, leaving `keep` tokens for other requests."""
         room = self._capacity.tokens - flight.tokens - keep
+        state = running.table.state
+        if state and self._folds_slowly and state.position < running.scheduled and running.gap > 1:
+            room = min(room, PAGE_SIZE)
         if room > 0:
             drafts = self._take_drafts(running, room - 1) if running.request.drafts else ()
             flight.claims.append(_Claim(running, running.next_tokens(room) + len(drafts), drafts))

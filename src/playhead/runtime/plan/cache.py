@@ -61,7 +61,7 @@ class CacheSizer:
         capacity, reserve = self.model.capacity, 0
         if self.tokens and capacity.state_blocks and capacity.tables:
             reserve = max(capacity.state_blocks, blocks - self._flagged_blocks(capacity, 0))
-        return replace(capacity, pages=blocks + 1, state_reserve=reserve)
+        return replace(capacity, blocks=blocks + 1, state_reserve=reserve)
 
     def draft_blocks(self, blocks: int) -> int:
         if not self.draft:
@@ -98,7 +98,7 @@ def concurrency(capacity: Capacity, length: int) -> int:
 
 
 def _fitting(capacity: Capacity, length: int) -> int:
-    blocks, needed = capacity.pages - 1, max(1, capacity.blocks_for(length))
+    blocks, needed = capacity.blocks - 1, max(1, capacity.blocks_for(length))
     paged = needed - capacity.state_blocks
     if paged and capacity.state_reserve:
         return min(blocks // needed, (blocks - capacity.state_reserve) // paged)

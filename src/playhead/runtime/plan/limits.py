@@ -32,7 +32,7 @@ class Ruled(NamedTuple):
 class Limits:
     """The sizes of a step, which are chosen before the memory is divided."""
 
-    capacity: Capacity  # With only the spare page, and no room for adapters.
+    capacity: Capacity  # With only the spare block, and no room for adapters.
     rules: dict[str, str]
     chunk: int  # The tokens in a step if every size were recorded.
 

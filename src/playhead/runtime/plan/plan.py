@@ -65,7 +65,7 @@ class Plan:
     def cache_tokens(self) -> int:
         """The tokens that the cache holds if every paged layer keeps them all."""
         capacity = self.layout.capacity
-        return capacity.tokens_in(capacity.pages - 1 - capacity.state_reserve)
+        return capacity.tokens_in(capacity.blocks - 1 - capacity.state_reserve)
 
     @cached_property
     def longest_request(self) -> int:
@@ -130,7 +130,7 @@ def make_plan(
     if capacity.takes_snapshots and (seats := concurrency(capacity, 1)) < capacity.seats:
         capacity = replace(capacity, seats=seats)
         rules["max_running_requests"] = "capped by the recurrent states that fit in the cache"
-    draft = draft and replace(draft, capacity=replace(draft.capacity, pages=draft_blocks + 1))
+    draft = draft and replace(draft, capacity=replace(draft.capacity, blocks=draft_blocks + 1))
     return Plan(replace(layout, capacity=capacity), memory, resident, rules, draft)
 
 

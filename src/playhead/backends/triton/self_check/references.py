@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -174,29 +173,34 @@ def _take_rows(trial: Trial) -> Iterator[Comparison]:
 
 
 def _hidden(trial: Trial, op: ops.SaveHidden | ops.PreviousHidden) -> Iterator[Comparison]:
+    """Compares the saved rings, or what is read from them, and leaves the pool as it was."""
     x, step, memory = trial.random_inputs(), trial.step.buffers, trial.frame.memory
-    pieces = memory.blocks.pieces[op.layer].copy()
-    # The rings are in the last blocks, as far as there are enough for the step's sequences.
-    columns, pieces[:, 0] = np.unique(pieces[:, 0], return_inverse=True)
-    count = len(trial.step.spans) * len(columns)
-    if count > len(memory.states):
-        return
-    own = np.arange(count, dtype=np.int32).reshape(-1, len(columns))
-    step.state_table[: len(own), columns] = len(memory.states) - count + own
-    trial.step.copy_to(trial.frame.buffers, trial.lists)
-    step.state_table[: len(own), : len(columns)] = own  # For the reference, which has only those.
-    rings = memory.states[-count:]
-    before, expected = rings.clone(), trial.randomise(rings).clone()
-    found = trial.run()
-    after = rings.clone()
-    rings.copy_(before)
+    pieces, width = memory.blocks.pieces[op.layer], (op.inputs + op.outputs)[0].width
+    rings = [
+        memory.states[int(step.state_table[seat, column]), offset : offset + width]
+        for seat in range(len(trial.step.spans))
+        for column, offset in pieces.tolist()
+    ]
+
+    def fill(rows: Tensor) -> None:
+        for ring, row in zip(rings, rows, strict=True):
+            ring.copy_(row)
+
+    before = torch.stack(rings)
+    random = trial.randomise(before.clone())
+    fill(random)
     if isinstance(op, ops.SaveHidden):
-        kernels.save_hidden(step, expected, pieces, x[0])
-        yield Comparison(after, expected)
+        trial.run()
+        found = torch.stack(rings)
+        fill(random)
+        kernels.save_hidden(step, memory.states, pieces, x[0])
+        expected = torch.stack(rings)
     else:
-        previous = torch.empty_like(trial.view(op.outputs[0]))
-        kernels.previous_hidden(step, expected, pieces, x[0] if x else None, previous)
-        yield Comparison(found[0], trial.picked(previous).float())
+        [found], previous = trial.run(), torch.empty_like(trial.view(op.outputs[0]))
+        kernels.previous_hidden(step, memory.states, pieces, x[0] if x else None, previous)
+        expected = trial.picked(previous).float()
+    fill(before)
+    yield Comparison(found, expected)
 
 
 def _sample(trial: Trial) -> Iterator[Comparison]:

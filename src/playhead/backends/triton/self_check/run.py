@@ -141,7 +141,7 @@ class SelfCheck:
             (
                 layout.dtype,
                 layout.cache_dtype,
-                replace(layout.capacity, pages=0, adapter_bytes=0, state_reserve=0),
+                replace(layout.capacity, blocks=0, adapter_bytes=0, state_reserve=0),
             ),
             [signature([op]) for op in checked],
             [(matrix.order is None, matrix.input_scales is None) for matrix in matrices],

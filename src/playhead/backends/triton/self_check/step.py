@@ -13,6 +13,7 @@ from playhead.backends.triton.tiles import ABSORBED_SPAN
 from playhead.checkpoint.tensors import Array
 from playhead.graph import ops
 from playhead.graph.ops import Op
+from playhead.graph.state import Recurrent
 from playhead.step import PAGE_SIZE, Capacity, StepBuffers, pages_for
 
 ADAPTER_SLOT = 1
@@ -51,10 +52,11 @@ class TrialStep:
     ) -> None:
         capacity, random = layout.capacity, np.random.default_rng(seed)
         self.spans = _fitted(_wanted_spans(op, min(bucket, capacity.tokens)), capacity)
-        if isinstance(op, ops.Conv | ops.DeltaRule):
-            del self.spans[(capacity.pages - 1) // capacity.state_blocks :]
+        has_state = isinstance(op.state, Recurrent) or isinstance(op, ops.PreviousHidden)
+        if has_state:
+            del self.spans[(capacity.blocks - 1) // capacity.state_blocks :]
         self.tokens = sum(span.tokens for span in self.spans)
-        self.first_page = capacity.pages  # The last pages are used, whose addresses are largest.
+        self.first_page = capacity.blocks  # The last pages are used, whose addresses are largest.
         self.buffers = to = StepBuffers(capacity)
         self._columns = 2 + max(span.length for span in self.spans)  # That the tables use.
         # Only the op's own page table is filled.
@@ -79,8 +81,8 @@ class TrialStep:
         to.long_rope[0] = capacity.short_context > 0
         to.token_supplies[: self.tokens : 2] = isinstance(op, ops.InputEmbeddings)
         to.supplied[0] = random.standard_normal(to.supplied.shape[1])
-        if isinstance(op, ops.Conv | ops.DeltaRule):
-            self._place_states(capacity, op.lookahead, random)
+        if has_state:
+            self._place_states(capacity, getattr(op, "lookahead", 0), random)
         if isinstance(op, ops.Sample):
             self._choose_samplers(layout.graph.vocab, random)
 
@@ -107,7 +109,7 @@ class TrialStep:
     ) -> None:
         """A short span's state is as far behind as it can be, before the step and after it."""
         to, seats = self.buffers, len(self.spans)
-        blocks = capacity.pages - 1 - random.permutation(seats * capacity.state_blocks)
+        blocks = capacity.blocks - 1 - random.permutation(seats * capacity.state_blocks)
         to.state_table[:seats] = blocks.reshape(seats, -1)
         for seat, span in enumerate(self.spans):
             lag = lookahead if span.tokens < SHORTEST_CHUNKED else 0
@@ -144,7 +146,7 @@ def _wanted_spans(op: Op, bucket: int) -> list[tuple[int, int]]:
 
 def _fitted(wanted: Sequence[tuple[int, int]], capacity: Capacity) -> list[TrialSpan]:
     """Cuts them down to the seats, the context and the pages that there are."""
-    spans, first, pages = [], 0, capacity.pages - 1
+    spans, first, pages = [], 0, capacity.blocks - 1
     for tokens, cached in wanted[: capacity.seats]:
         if room := min(capacity.context - 1, pages * PAGE_SIZE):  # A draw takes one more place.
             tokens = min(tokens, room)
