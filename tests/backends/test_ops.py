@@ -134,7 +134,7 @@ def backend_named(name):
 
 def layout_of(graph, backend):
     buckets = {"buckets": (4, 24), "row_buckets": (4, 24)} if backend.pads_steps else {}
-    capacity = Capacity(24, 24, seats=3, context=32, pages=256, supplied_width=WIDTH, **buckets)
+    capacity = Capacity(24, 24, seats=3, context=32, blocks=256, supplied_width=WIDTH, **buckets)
     settings = Settings(dtype="float32", kv_cache_dtype="float32")
     return lay_out(Model(graph, 32), capacity, settings, backend)[0]
 
@@ -156,7 +156,7 @@ def run(case, backend, steps):
 
 
 def span_of(seat, start, count, capacity):
-    end, own = start + count, range(capacity.pages - 1 - seat, 0, -len(LENGTHS))
+    end, own = start + count, range(capacity.blocks - 1 - seat, 0, -len(LENGTHS))
     pages, state = own[: 2 * capacity.tables], own[2 * capacity.tables :][: capacity.state_blocks]
     ids = np.random.default_rng(seat).integers(VOCAB, size=LENGTHS[seat] + 1).tolist()
     supplied = [Supplied(1, "", random_floats("supplied", (2, WIDTH)))] if seat < 2 else []
