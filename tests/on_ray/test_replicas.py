@@ -137,7 +137,7 @@ def is_running(pid):
 
 
 def test_tenants_hit_the_cache_as_on_one_server_and_more_than_in_turn(replicas, single, flags):
-    """Those that take turns are on a Ray that was started beforehand, and end with the front."""
+    """The round-robin replicas are on a Ray that was started earlier, and end with the ingress."""
     rates = {"one": hit_rate(single), "routed": hit_rate(replicas)}
     assert min(by_replica(replicas, "generation_tokens_total").values()) > 0
 
@@ -203,7 +203,7 @@ def test_replies_errors_and_hang_ups_pass_through(replicas, single):
     assert 'finish_reason="cancelled"' in replicas.http.get("/metrics").text
 
 
-def test_keys_are_kept_apart_and_stay_in_the_front(replicas):
+def test_keys_are_kept_apart_and_stay_in_the_ingress(replicas):
     def cached(key):
         body = {"prompt": random_ids(200, "keys"), "max_tokens": 1}
         reply = replicas.http.post(COMPLETE, json=body, headers={"Authorization": f"Bearer {key}"})

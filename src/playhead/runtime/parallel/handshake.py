@@ -104,6 +104,8 @@ def _introduce(connection: socket.socket, place: Place, secret: str) -> bool:
 
 @dataclass
 class _Caller:
+    """A connection that has yet to finish the handshake, and what it has sent."""
+
     host: str
     heard: bytes = b""
     challenge: bytes = field(default_factory=lambda: secrets.token_bytes(_CHALLENGE_BYTES))

@@ -21,7 +21,7 @@ class OutputFile:
     """A run's records, each added as it ends, so an interruption loses only what was running."""
 
     def __init__(self, source: Path, path: Path, run_description: str) -> None:
-        """`run_description` names the model and the flags that the replies depend on."""
+        """Locks the file and reads its records. `run_description` names the model and flags."""
         if source.exists() and not source.is_file():
             raise SettingsError(f"--input {source}: must be a file, since it is read twice")
         self._source = source

@@ -47,6 +47,8 @@ class _BoundedHeadProtocol(HttpToolsProtocol):
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server with Playhead's configuration."""
+
     def __init__(self, app: ASGIApp, tls: Tls | None) -> None:
         config = uvicorn.Config(
             app,

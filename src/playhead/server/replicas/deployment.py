@@ -27,7 +27,7 @@ class Deployment:
     def __init__(
         self, config: ServerConfig, home: str | None, resources: dict[str, int], round_robin: bool
     ) -> None:
-        """`resources` are those of one replica, as Ray's options for an actor."""
+        """Starts the replicas. `resources` are one replica's, as Ray's options for an actor."""
         self._name = f"playhead-{uuid.uuid4().hex[:8]}"
         quiet = {"log_level": "WARNING", "enable_access_log": False}
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
