@@ -48,7 +48,7 @@ class AdapterSlots {
   Device& device;
   const int largest_vocab;
 
-  // While recording, before any slot is filled.
+  // Registers a module. Call it while recording, before any slot is filled.
   int add_site(Site site);
   // Checks the adapter against every site. It must live until the slot is next set; null empties
   // it.

@@ -32,7 +32,7 @@ class Matrix {
   // `storage` must outlive the matrix.
   Matrix(Device& device, const PackedMatrix& shape, std::span<uint8_t> storage);
 
-  // From a row-major tensor of floats. Without `use_pool` it waits for no step and delays none.
+  // Packs a row-major tensor of floats. Without `use_pool` it waits for no step and delays none.
   void pack(std::span<const uint8_t> tensor, bool use_pool);
   // `tensor.order` and `tensor.input_scales` must outlive the matrix.
   void pack(const QuantisedTensor& tensor);

@@ -12,7 +12,7 @@ struct Rounded {
   std::span<float> input_scales;  // May be empty.
 };
 
-// From a row-major tensor of floats. The result does not depend on the number of threads.
+// Quantises a row-major tensor of floats. The result does not depend on the number of threads.
 void round_weights(Device& device, std::span<const uint8_t> tensor, Dtype from, int inputs,
                    Dtype to, const Rounded& out);
 

@@ -9,7 +9,7 @@
 
 namespace playhead {
 
-// Row by row, so that what fewer rows give is a prefix of what more give.
+// One kernel's outputs, row by row, so that what fewer rows give is a prefix of what more give.
 struct Observation {
   std::string kernel;
   std::vector<float> values;
@@ -23,7 +23,7 @@ Observations observe(const KernelTable& table, int rows);
 // The first kernel that differs by more than rounding, or nothing.
 std::string first_difference(const Observations& found, const Observations& expected);
 
-// The same against the baseline, for a lone tile and for several. It takes a few milliseconds.
+// The first kernel that differs from the baseline's, on one tile or several, in a few milliseconds.
 std::string self_check(const KernelTable& table);
 
 }  // namespace playhead

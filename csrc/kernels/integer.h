@@ -44,7 +44,7 @@ struct PackedBlocks {
   PLAYHEAD_INLINE Vec scales(int n) const {
     return load_scales(header + n / 2 * panel_stride, wide_scales, n % 2);
   }
-  // In the unit of InputBlock::offset.
+  // Vector n's zero points, in the unit of InputBlock::offset.
   PLAYHEAD_INLINE Vec zeros(int n) const {
     const uint8_t* from = header + n / 2 * panel_stride + header_size - (2 - n % 2) * kPanel;
     const Ints zeros = __builtin_convertvector(read<LaneShorts>(from), Ints);
@@ -57,7 +57,7 @@ struct UnpackedBlock {
   Vec scales[2], zeros[2];
 };
 
-// The same walk over one panel that has been unpacked.
+// Walks the blocks of one panel that has been unpacked.
 struct UnpackedBlocks {
   const UnpackedBlock* block;
 

@@ -65,7 +65,7 @@ struct Tile {
     }
   }
 
-  // Each pair of columns is `apart` floats from the one before.
+  // Loads the sums. Each pair of columns is `apart` floats from the one before.
   PLAYHEAD_INLINE void resume(const float* from, size_t stride, size_t apart = 2 * kLanes) {
     PLAYHEAD_UNROLL
     for (int m = 0; m < M; m++) {
@@ -81,7 +81,7 @@ struct Tile {
     for (int m = 0; m < M; m++) sums[m][n] = fma(splat(x[m * stride]), vector, sums[m][n]);
   }
 
-  // The same for columns n and n + 1, row by row, so that one broadcast is live at a time.
+  // Adds to columns n and n + 1, row by row, so that one broadcast is live at a time.
   PLAYHEAD_INLINE void add(const float* x, size_t stride, int n, Vec first, Vec second) {
     PLAYHEAD_UNROLL
     for (int m = 0; m < M; m++) {
@@ -91,7 +91,7 @@ struct Tile {
     }
   }
 
-  // The same for every column, reading column n from source(n).
+  // Adds to every column, reading column n's vector from source(n).
   template <class Source>
   PLAYHEAD_INLINE void add_all(const float* x, size_t stride, Source source) {
     // Whichever is fewer stays in registers: the broadcasts, or a pair of columns.

@@ -22,7 +22,7 @@ inline void multiply_block(const KernelTable& kernels, const PackedMatrix& weigh
   }
 }
 
-// All but the bias.
+// Applies every part of a patch but its bias.
 inline void apply_patch(const KernelTable& kernels, const Patch& patch, Rows x, const float* shrunk,
                         Block block, Rows sums) {
   if (patch.weight) multiply_block(kernels, patch.weight->packed, x[block.first_row], block, sums);

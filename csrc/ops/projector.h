@@ -11,7 +11,7 @@ class Projector {
   Projector(Recording& to, Rows x, const std::vector<Module>& modules,
             const std::vector<int>& widths);
 
-  // What it needs of the device's shared scratch.
+  // The floats that this projector needs of the device's shared scratch.
   size_t shared_floats() const { return shared_floats_; }
 
   // Once a launch: rounds the input for integer weights, and shrinks it for each adapter.
