@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/ops.h"
+#include "ops/pieces.h"
 
 namespace playhead {
 namespace {
@@ -20,34 +21,6 @@ struct Span {
     token_at_zero = first - start;
   }
   int token(int position) const { return token_at_zero + position; }
-};
-
-// Finds the pieces of one layer's state in the pool.
-class Pieces {
- public:
-  Pieces(Recording& to, const Arguments& given, int64_t count, int64_t floats)
-      : step_(to.step),
-        blocks_(given.get<Rows>("blocks")),
-        places_(given.get<Grid<int32_t>>("places")) {
-    require(to.part == Part::body, "it belongs to the body");
-    require(blocks_.rows == step_.pages, "the pool does not match the page count");
-    require(places_.rows == count && places_.width == 2, "a piece is missing");
-    for (int piece = 0; piece < count; piece++) {
-      const int column = places_[piece][0], offset = places_[piece][1];
-      require(column >= 0 && column < step_.state_table.width && offset >= 0 &&
-                  offset + floats <= blocks_.width,
-              "a piece is outside its block");
-    }
-  }
-
-  float* operator()(int seat, int piece) const {
-    return blocks_[step_.state_table[seat][places_[piece][0]]] + places_[piece][1];
-  }
-
- private:
-  const StepBuffers& step_;
-  Rows blocks_;
-  Grid<int32_t> places_;
 };
 
 int checked_lookahead(const Arguments& given) {
@@ -69,9 +42,10 @@ class Conv {
         ring_(weights_.rows - 1 + checked_lookahead(given)),
         piece_channels_(given.get<int>("piece_channels")),
         runs_(cut_channels(to, given.inputs, piece_channels_)),
-        pieces_(to, given, std::ssize(runs_), int64_t{ring_} * piece_channels_),
+        pieces_(to, given, int64_t{ring_} * piece_channels_),
         zeros_(piece_channels_) {
     require(weights_.rows > 1 && weights_.rows <= kMostTaps, "it takes 2 to 16 taps");
+    require(pieces_.size() == std::ssize(runs_), "a piece of the state is missing");
     const int channels = runs_.back().channel + runs_.back().count;
     require(weights_.width == channels && (bias_.empty() || std::ssize(bias_) == channels),
             "the weights do not match the inputs");
@@ -114,7 +88,7 @@ class Conv {
     const int taps = weights_.rows;
     const Filters filters{weights_.data + channel, bias_.empty() ? nullptr : &bias_[channel], taps,
                           weights_.width, silu_};
-    float* ring = pieces_(span.seat, piece);
+    float* ring = pieces_.at(span.seat, piece);
     const auto kept = [&](int position) { return ring + position % ring_ * piece_channels_; };
     const float* rows[kMostTaps];
     for (int position = span.start; position < span.end; position++) {
@@ -167,12 +141,14 @@ class DeltaRule {
         lookahead_(checked_lookahead(given)),
         entry_floats_(checked_size(given, "entry_floats")),
         logs_per_piece_(checked_size(given, "logs_per_piece")),
-        pieces_(to, given, heads_ + (lookahead_ ? ceil_div(heads_, logs_per_piece_) : 0),
+        pieces_(to, given,
                 std::max<int64_t>(state_floats_,
                                   int64_t{logs_per_piece_} * lookahead_ * entry_floats_)) {
     require(heads_ < kLargestSize && heads_ % key_heads_ == 0 && std::ssize(a_log_) == heads_ &&
                 std::ssize(dt_bias_) == heads_ && entry_floats_ >= key_dim_ + value_dim_ + 2,
             "the heads do not match their weights or their log");
+    require(pieces_.size() == heads_ + (lookahead_ ? ceil_div(heads_, logs_per_piece_) : 0),
+            "a piece of the state is missing");
     for (Rows value : {a_, b_}) to.expect(value, heads_, "a and b differ in shape");
     to.expect(out_, heads_ * value_dim_, "the output is misshapen");
     to.expect(qkv_, 2 * key_heads_ * key_dim_ + out_.width, "the input is misshapen");
@@ -233,7 +209,7 @@ class DeltaRule {
 
   float* log_entry(int seat, int head, int position) const {
     const int entry = head % logs_per_piece_ * lookahead_ + position % lookahead_;
-    return pieces_(seat, heads_ + head / logs_per_piece_) + entry * entry_floats_;
+    return pieces_.at(seat, heads_ + head / logs_per_piece_) + entry * entry_floats_;
   }
 
   DeltaToken from_log(int seat, int head, int position) const {
@@ -243,7 +219,7 @@ class DeltaRule {
 
   void scan(const Span& span, int head, int first_column, int end_column, int thread) const {
     const int from = step_.state_from[span.seat], to = step_.state_to[span.seat];
-    float *stored = pieces_(span.seat, head), *scratch = device_.scratch(thread);
+    float *stored = pieces_.at(span.seat, head), *scratch = device_.scratch(thread);
     float* ahead = scratch + kernel_floats();
     if (from == 0) {
       const int columns = round_up(end_column, kMaxLanes) - first_column;

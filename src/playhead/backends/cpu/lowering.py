@@ -83,8 +83,8 @@ def _conv(op: ops.Conv, on: Operands) -> NativeLaunch:
         silu=op.silu,
         lookahead=op.lookahead,
         piece_channels=op.piece_channels,
-        blocks=on.blocks.floats,
-        places=on.layout.blocks.pieces[op.layer],
+        states=on.blocks.floats,
+        pieces=on.layout.blocks.pieces[op.layer],
     )
 
 
@@ -100,8 +100,8 @@ def _delta_rule(op: ops.DeltaRule, on: Operands) -> NativeLaunch:
         lookahead=op.lookahead,
         entry_floats=op.entry_floats,
         logs_per_piece=op.logs_per_piece,
-        blocks=on.blocks.floats,
-        places=on.layout.blocks.pieces[op.layer],
+        states=on.blocks.floats,
+        pieces=on.layout.blocks.pieces[op.layer],
     )
 
 
