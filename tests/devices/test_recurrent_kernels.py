@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from playhead.backends.triton import recurrent, tiles
 from playhead.backends.triton.recurrent_lists import RecurrentLists
 from playhead.backends.triton.recurrent_sizes import CHUNK, RecurrentSizes
 from playhead.step import Capacity, StepBuffers, ranges
@@ -49,7 +50,9 @@ def test_chunks_of_one_repeated_token_are_solved_stably():
 
 
 @pytest.mark.on_device
-def test_drafts_that_are_taken_back_leave_no_trace():
+def test_drafts_that_are_taken_back_leave_no_trace(monkeypatch):
+    monkeypatch.setattr(recurrent, "_STEPPED_SHARE", 1)
+    monkeypatch.setattr(tiles, "PROGRAMS", 4)  # So that a program takes two spans.
     layer = Layer(1, 2, 4, 6)  # So small that each head's log takes a piece.
     recorded = Recorded(layer, "triton", lookahead=3, tokens=20)
     for ids, rows in with_drafts(recorded, 3, steps=8):

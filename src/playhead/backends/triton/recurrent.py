@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from playhead.backends.triton import tiles
 from playhead.backends.triton.kernels import chunked, recurrent
 from playhead.backends.triton.launches import Frame, Launch, launch
 from playhead.backends.triton.tiles import power_of_two
@@ -11,6 +12,7 @@ from playhead.graph import ops
 from playhead.step import ceil_div
 
 _STEPPED_FLOATS = 1024  # Of a state, in one warp's registers.
+_STEPPED_SHARE = 16  # Programs of one warp that take the place of one of `tiles.PROGRAMS`.
 _CHUNKED_COLUMNS = 16  # The fewest that a product takes, so that one prompt fills the GPU.
 
 
@@ -86,7 +88,13 @@ def delta_rule_launches(
     }
     spans = frame.recurrent.stepped_spans(frame.rows)
     columns = min(power_of_two(op.value_dim), ceil_div(_STEPPED_FLOATS, block_key))
-    grid = ceil_div(op.value_dim, columns), op.heads, spans
+    strips = ceil_div(op.value_dim, columns)
+    # Programs take several spans each, or a prompt's step would start idle ones for every seat.
+    grid = (
+        strips,
+        op.heads,
+        min(spans, ceil_div(_STEPPED_SHARE * tiles.PROGRAMS, strips * op.heads)),
+    )
     yield launch(recurrent.delta_steps, grid, common, BLOCK_VALUE=columns, num_warps=1)
     if op.lookahead:
         yield launch(recurrent.delta_log, (op.heads, spans), common, num_warps=2)

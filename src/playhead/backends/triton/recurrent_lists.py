@@ -16,6 +16,7 @@ class RecurrentLists:
         shapes = {
             "conv_tiles": (sizes.conv_tiles(tokens), recurrent_sizes.TILE_WORDS),
             "stepped_spans": (sizes.stepped_spans(tokens), recurrent_sizes.SPAN_WORDS),
+            "stepped_count": (1, 1),
             "chunked_spans": (sizes.chunked_spans(tokens), recurrent_sizes.SPAN_WORDS),
             "chunks": (sizes.chunks(tokens), 2),  # First token, tokens.
         }
@@ -46,6 +47,7 @@ class RecurrentLists:
             self._list_chunks(spans[is_chunked])
             spans = spans[~is_chunked]
         self._write("stepped_spans", spans)
+        self.arrays["stepped_count"].fill(len(spans))
 
     def _list_chunks(self, spans: Array) -> None:
         """Cuts the spans at the positions that are multiples of `CHUNK`."""

@@ -135,6 +135,7 @@ def delta_steps(
     state_from: tl.tensor,
     state_to: tl.tensor,
     stepped_spans: tl.tensor,
+    stepped_count: tl.tensor,
     STRIDE: tl.constexpr,
     A_STRIDE: tl.constexpr,
     B_STRIDE: tl.constexpr,
@@ -149,51 +150,54 @@ def delta_steps(
     BLOCK_KEY: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
 ) -> None:
-    """Some value columns of one head over one span, with their state in registers.
+    """Some value columns of one head over some spans, with their state in registers.
 
     Logged positions take the same loop as the span's own, and so give the same bits.
     """
-    first, tokens, seat, start = read_span(stepped_spans + tl.program_id(2) * _SPAN_WORDS)
+    spans, head = tl.load(stepped_count), tl.program_id(1)
+    rate, bias = tl.load(a_log + head), tl.load(dt_bias + head)
     wait_for_inputs()
-    if tokens == 0:
-        return
-    head, row = tl.program_id(1), state_table + seat * table_width
-    stored_from, stored_to = tl.load(state_from + seat), tl.load(state_to + seat)
     d, column = tl.arange(0, BLOCK_KEY), tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)
     in_key, in_value = d < KEY_DIM, column < VALUE_DIM
-    stored = find_piece(blocks, row, places, head, block_floats)
-    stored += column[:, None] * KEY_DIM + d[None, :]
     in_state = in_value[:, None] & in_key[None, :]
-    state = load_floats(stored, in_state & (stored_from > 0))
-    rate, bias = tl.load(a_log + head), tl.load(dt_bias + head)
     queries = qkv + head // (HEADS // KEY_HEADS) * KEY_DIM + d
     values = qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column
-    if LOOKAHEAD:
-        log = find_log(blocks, row, places, head, HEADS, LOG_FLOATS, LOGS_PER_PIECE, block_floats)
 
-    for position in range(bound(stored_from), bound(start + tokens)):
-        token, in_span = first + position - start, position >= start
-        q = load_floats(queries + token * STRIDE, in_key & in_span)
-        k = load_floats(queries + token * STRIDE + KEY_HEADS * KEY_DIM, in_key & in_span)
-        v = load_floats(values + token * STRIDE, in_value & in_span)
-        own_a = load_floats(a + token * A_STRIDE + head, in_span)
-        own_b = load_floats(b + token * B_STRIDE + head, in_span)
-        if LOOKAHEAD:  # noqa: SIM102
-            if position < start:
-                entry = log + position % LOOKAHEAD * (LOG_FLOATS // LOOKAHEAD)
-                k = load_floats(entry + d, in_key)
-                v = load_floats(entry + KEY_DIM + column, in_value)
-                own_a = tl.load(entry + KEY_DIM + VALUE_DIM)
-                own_b = tl.load(entry + KEY_DIM + VALUE_DIM + 1)
-        q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_DIM)
-        k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
-        state *= tl.exp(log_decay(own_a, rate, bias))
-        delta = (v - tl.sum(state * k[None, :], 1)) / (1.0 + tl.exp(-own_b))
-        state += delta[:, None] * k[None, :]
-        result = rounded(tl.sum(state * q[None, :], 1), out.dtype.element_ty)
-        tl.store(out + (token * HEADS + head) * VALUE_DIM + column, result, in_value & in_span)
-        if position + 1 == stored_to:
-            tl.store(stored, state, in_state)
+    for span in range(bound(tl.program_id(2)), bound(spans), bound(tl.num_programs(2))):
+        first, tokens, seat, start = read_span(stepped_spans + span * _SPAN_WORDS)
+        row = state_table + seat * table_width
+        stored_from, stored_to = tl.load(state_from + seat), tl.load(state_to + seat)
+        stored = find_piece(blocks, row, places, head, block_floats)
+        stored += column[:, None] * KEY_DIM + d[None, :]
+        state = load_floats(stored, in_state & (stored_from > 0))
+        if LOOKAHEAD:
+            log = find_log(
+                blocks, row, places, head, HEADS, LOG_FLOATS, LOGS_PER_PIECE, block_floats
+            )
+
+        for position in range(bound(stored_from), bound(start + tokens)):
+            token, in_span = first + position - start, position >= start
+            q = load_floats(queries + token * STRIDE, in_key & in_span)
+            k = load_floats(queries + token * STRIDE + KEY_HEADS * KEY_DIM, in_key & in_span)
+            v = load_floats(values + token * STRIDE, in_value & in_span)
+            own_a = load_floats(a + token * A_STRIDE + head, in_span)
+            own_b = load_floats(b + token * B_STRIDE + head, in_span)
+            if LOOKAHEAD:  # noqa: SIM102
+                if position < start:
+                    entry = log + position % LOOKAHEAD * (LOG_FLOATS // LOOKAHEAD)
+                    k = load_floats(entry + d, in_key)
+                    v = load_floats(entry + KEY_DIM + column, in_value)
+                    own_a = tl.load(entry + KEY_DIM + VALUE_DIM)
+                    own_b = tl.load(entry + KEY_DIM + VALUE_DIM + 1)
+            q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_DIM)
+            k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
+            state *= tl.exp(log_decay(own_a, rate, bias))
+            delta = (v - tl.sum(state * k[None, :], 1)) / (1.0 + tl.exp(-own_b))
+            state += delta[:, None] * k[None, :]
+            result = rounded(tl.sum(state * q[None, :], 1), out.dtype.element_ty)
+            tl.store(out + (token * HEADS + head) * VALUE_DIM + column, result, in_value & in_span)
+            if position + 1 == stored_to:
+                tl.store(stored, state, in_state)
 
 
 @triton.jit(do_not_specialize=["table_width"])
