@@ -32,6 +32,10 @@ class TorchOps:
             return self._expanded(op, rows)
         if isinstance(op, ops.Grouped):
             return self._grouped(op, rows)
+        if isinstance(op, ops.Conv):
+            return self._conv(op)
+        if isinstance(op, ops.DeltaRule):
+            return self._delta_rule(op)
         x = [self._random(rows, value.width) for value in op.inputs]
         match op:
             case ops.Linear():
@@ -71,6 +75,23 @@ class TorchOps:
         experts = min(len(op.modules), items)
         x = self._random(experts, ceil_div(items, experts), inputs)
         return partial(torch.bmm, x, self._random(experts, outputs, inputs).mT)
+
+    def _conv(self, op: ops.Conv) -> Work:
+        """The earlier inputs come already joined to the new ones, and none is saved."""
+        channels = op.outputs[0].width
+        x = self._random(self.load.streams, channels, op.taps - 1 + self.load.tokens)
+        weight = self._random(channels, 1, op.taps)
+        return lambda: functional.silu(functional.conv1d(x, weight, groups=channels))
+
+    def _delta_rule(self, op: ops.DeltaRule) -> Work | None:
+        """One token's update of states that lie together. PyTorch has no scan for a prompt."""
+        if self.load.tokens > 1:
+            return None
+        count = self.load.streams * op.heads
+        state = self._random(count, op.key_dim, op.value_dim).float()
+        q, k = self._random(2, count, 1, op.key_dim).float() / op.key_dim
+        v, decay = self._random(count, 1, op.value_dim).float(), state.new_full((count, 1, 1), 0.9)
+        return lambda: q @ state.mul_(decay).baddbmm_(k.mT, v - k @ state)
 
     def _expanded(self, op: ops.ExpandedAttention, rows: int) -> Work:
         """One product expands the latents. It leaves out joining the keys to their tails."""

@@ -183,6 +183,22 @@ def test_routing_and_drafting_are_replayed_from_graphs_too(gpu, tmp_path, monkey
     assert len(gpu.graphs) == 2 * 2 * (5 + 3)
 
 
+def test_recurrent_layers_are_replayed_from_graphs_and_their_padding_holds_nan(gpu, tmp_path):
+    fields = {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}
+    fields |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    folder = save_checkpoint(tmp_path, "Qwen3_5", **HYBRID | fields)
+    with gpu.open_engine(folder, **SMALL) as engine, open_engine(folder) as solo:
+        program = engine.core.model.runner.program
+        program.arena.fill_(torch.nan)
+        program.cache.fill_(torch.nan)
+        with gated(engine):
+            streams = [engine.stream(random_ids(n, n), PARAMS) for n in (35, 2, 3)]
+        for stream in streams:
+            assert_as_solo(solo, stream)
+        assert metric(engine, "padded_tokens_total") > 0
+    assert gpu.graphs
+
+
 @pytest.mark.parametrize("graphs", [True, False])
 def test_xpu_never_touches_a_cuda_class(monkeypatch, model, solo, graphs):
     def forbidden(*args, **kwargs):

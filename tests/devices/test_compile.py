@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 
 from playhead import SamplingParams
 from tests.support.adapters import save_adapter
-from tests.support.checkpoints import MLA, SMOLLM2, random_ids, save_checkpoint
+from tests.support.checkpoints import HYBRID, MLA, SMOLLM2, random_ids, save_checkpoint
 from tests.support.engines import gated, metric, open_engine
 from tests.support.reference import largest_error, load_reference, reference_logprobs, scored_reply
 from tests.support.servers import launched
@@ -59,10 +59,15 @@ def test_g1_compilations_depend_on_neither_limits_nor_layers_and_end_before_read
     assert counts == [3] * 4  # Before the first attention, between two, and after the last.
 
 
-def test_latent_attention_and_experts_compile_too(tmp_path):
-    folder = save_checkpoint(
-        tmp_path, "DeepseekV3", **MLA | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
-    )
+OTHER_LAYERS = {
+    "DeepseekV3": MLA | {"num_hidden_layers": 1, "first_k_dense_replace": 0},
+    "Qwen3_5": HYBRID | {"num_hidden_layers": 1, "layer_types": ["linear_attention"]},
+}
+
+
+@pytest.mark.parametrize("architecture", OTHER_LAYERS)
+def test_latent_attention_experts_and_recurrent_layers_compile_too(tmp_path, architecture):
+    folder = save_checkpoint(tmp_path, architecture, **OTHER_LAYERS[architecture])
     with open_engine(folder, kv_cache_dtype="float32", **COMPILED) as engine:
         ready = compilations()
         assert largest_error(load_reference(folder), scored_reply(engine, random_ids(40))) < 0.002

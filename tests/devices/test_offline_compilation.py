@@ -12,6 +12,7 @@ from playhead.backends.triton import kernels
 from tests.support.ahead_of_time import GPUS
 
 PRODUCTS = {"tiled_linear", "grouped_linear", "attend", "attend_expanded", "expand_latents"}
+SCANS = {"delta_solve", "delta_chunks"}
 
 
 def without_interpreter(*arguments):
@@ -44,10 +45,10 @@ def faults(kernel, sm):
         return
     if kernel["spilled"]:
         yield f"spills {kernel['spilled']} bytes"
-    if name in PRODUCTS | {"shrink", "expand"} and not kernel["products"]:
+    if name in PRODUCTS | SCANS | {"shrink", "expand"} and not kernel["products"]:
         yield "leaves the tensor cores idle"
     is_wide = "attend" not in name or rows >= 64
-    if name in PRODUCTS and is_wide and sm == 90 and "wgmma.mma" not in kernel["products"]:
+    if name in PRODUCTS | SCANS and is_wide and sm == 90 and "wgmma.mma" not in kernel["products"]:
         yield "takes Ampere's instruction on Hopper"
     if name in PRODUCTS and kernel["buffers"] < 2 and (sm >= 90 or rows == 16):
         yield "does not copy ahead"

@@ -13,7 +13,7 @@ from playhead.backends.triton import recording
 from playhead.backends.triton.launches import KernelLaunch
 from playhead.backends.triton.self_check.run import SelfCheck
 from playhead.backends.triton.self_check.trial import Comparison
-from tests.support.checkpoints import MLA, random_ids, save_checkpoint
+from tests.support.checkpoints import HYBRID, MLA, random_ids, save_checkpoint
 from tests.support.devices import Peak
 from tests.support.engines import open_engine
 from tests.support.hardware import ON_GPU
@@ -28,6 +28,8 @@ SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads"
 DENSE = SMALL | {"attention_bias": True, "use_sliding_window": True, "sliding_window": 200}
 DENSE |= {"max_window_layers": 0}
 LATENT = MLA | SMALL | {"num_key_value_heads": 2, "first_k_dense_replace": 0}
+RECURRENT = HYBRID | {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}
+RECURRENT |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +48,8 @@ def models(tmp_path_factory):
         folder = tmp_path_factory.mktemp("model") / name
         if name == "dense":
             return save_checkpoint(folder, "Qwen3", **DENSE)
+        if name == "recurrent":
+            return save_checkpoint(folder, "Qwen3_5", **RECURRENT)
         if name == "int4":
             return save_quantised(model("dense"), folder, "int4")
         save_with_mtp(folder, **LATENT)
@@ -59,12 +63,12 @@ def start(folder, tokens=4, **settings):
     return open_engine(folder, backend="triton", **buckets | settings)
 
 
-def check_only(monkeypatch, kind):
+def check_only(monkeypatch, *kinds):
     """Leaves out the other kinds of op, which the interpreter would take seconds over."""
     check = SelfCheck._check
 
     def chosen(self, part, index, variant):
-        if type(part.ops[index]).__name__ == kind:
+        if type(part.ops[index]).__name__ in kinds:
             check(self, part, index, variant)
 
     monkeypatch.setattr(SelfCheck, "_check", chosen)
@@ -132,6 +136,10 @@ FAULTS = {
     "lost items": ("latent", 4, "Grouped", "list_items", skipped),
     "an expert's adapter": ("latent", 4, "Grouped", "patch_item", skipped),
     "an expert's weight": ("latent", 4, "Combine", "combine", zeroed("weights")),
+    "a short ring": ("recurrent", 4, "Conv", "convolve", changed("RING", lambda was: was - 1)),
+    "no new state": ("recurrent", 4, "DeltaRule", "delta_steps", changed("state_to", torch.neg)),
+    "no log": ("recurrent", 4, "DeltaRule", "delta_log", skipped),
+    "another decay": ("recurrent", 24, "DeltaRule", "delta_solve", zeroed("a")),
     "nothing kept": ("latent", 4, "SaveHidden", "save_hidden", skipped),
     "nothing recalled": ("latent", 4, "PreviousHidden", "previous_hidden", zeroed("states")),
 }
@@ -147,6 +155,8 @@ def test_a_fault_stops_the_start_and_names_its_op(models, monkeypatch, name):
         if op in ("SaveHidden", "PreviousHidden")
         else {}
     )
+    if kernel == "delta_log":
+        drafts = speculating("NGRAM", speculative_num_draft_tokens=3)
     with pytest.raises(SettingsError, match=rf"^Triton's {op}\b.*; use --backend torch$"):
         start(models(model), tokens, dtype="bfloat16", **drafts)
 
@@ -267,6 +277,31 @@ def test_rounding_raises_no_alarm(
     if tokens > 256 and not ON_GPU:
         check_only(monkeypatch, "ExpandedAttention")
     start(folder, tokens, dtype=dtype, kv_cache_dtype=cache_dtype).close()
+    assert [*(tmp_path / "cache").glob("*/checked/*")]
+
+
+@pytest.mark.on_device
+@pytest.mark.parametrize(
+    ("dtype", "dim"), [("bfloat16", 20), pytest.param("float16", 128, marks=pytest.mark.slow)]
+)
+def test_recurrent_layers_raise_no_alarm_and_leave_no_trace(tmp_path, monkeypatch, dtype, dim):
+    fields = RECURRENT | {"linear_key_head_dim": dim}
+    folder, checks = save_checkpoint(tmp_path / "a", "Qwen3_5", **fields), []
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.0.linear_attn.conv1d.weight"][2::7] *= 100
+    tensors["model.layers.0.linear_attn.A_log"] = torch.tensor([-8.0, 4.0])
+    save_file(tensors, folder / "model.safetensors")
+    drafts = speculating("NGRAM", speculative_num_draft_tokens=3)
+    check_only(monkeypatch, "Conv", "DeltaRule")
+    with monkeypatch.context() as patch:
+        patch.setattr(SelfCheck, "run", lambda check, shown: checks.append(check))
+        engine = start(folder, 64, dtype=dtype, **drafts)
+    with engine:
+        program = engine.core.model.runner.program
+        program.cache.normal_()
+        before = state(program)
+        checks[0].run(False)
+        torch.testing.assert_close(state(program), before)
     assert [*(tmp_path / "cache").glob("*/checked/*")]
 
 

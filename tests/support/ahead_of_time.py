@@ -66,6 +66,16 @@ LATENT = {
 LATENT |= {"previous_hidden", "save_hidden"}
 LATENT |= {"route", "list_items", "grouped_linear", "patch_item", "combine"}
 LATENT |= {"expand_latents", "attend_expanded"}
+QWEN3_5 = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+RECURRENT = {"convolve", "delta_steps", "delta_log", "delta_solve", "delta_chunks"}
 ROUNDED = {"tiled_linear", "unpack", "embed", "arrange_inputs"}
 
 # The config, the settings, and the kernels that the earlier cases have not shown.
@@ -84,6 +94,8 @@ CASES = {
         {},
         {"gated", "attend", "elementwise"},
     ),
+    "hybrid": (QWEN3_5, {}, {"delta_steps"}),
+    "hybrid with drafts": (QWEN3_5, {"speculative_algorithm": "NGRAM"}, RECURRENT),
     "speech": (
         {"architectures": ["GraniteSpeechForConditionalGeneration"], "text_config": QWEN2_14B},
         {},
