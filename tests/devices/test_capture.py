@@ -41,7 +41,7 @@ def solo(model, adapter):
 def assert_as_solo(solo, stream):
     job = stream.job
     found = [token[:2] for output in stream for token in output.tokens]
-    reply = solo.generate(job.prompts[0], job.params, adapter=job.adapter_digest(0) and "x")
+    reply = solo.generate(job.prompts[0], job.params, adapter=job.digest() and "x")
     np.testing.assert_allclose(found, [t[:2] for t in reply.choices[0].tokens], atol=1e-4, rtol=0)
 
 
