@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from playhead import SamplingParams
 from tests.support.adapters import adapted_reference, save_adapter
-from tests.support.checkpoints import MLA, random_ids, save_checkpoint
+from tests.support.checkpoints import HYBRIDS, MLA, random_ids, save_checkpoint
 from tests.support.engines import open_engine
 from tests.support.hardware import BACKENDS
 from tests.support.quantised import (
@@ -29,6 +29,7 @@ from tests.support.reference import (
 PROMPT = random_ids(18)
 KV_B = {"target_modules": ["kv_b_proj"]}
 STACKED = ["experts.gate_up_proj", "experts.down_proj"]
+TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 GEMMA = {
     "target_modules": ["embed_tokens", "up_proj"],
     "modules_to_save": ["input_layernorm", "q_norm"],
@@ -52,6 +53,19 @@ CASES = {
             "rank_pattern": {"experts.down_proj": 3},
         },
     ),
+    "qwen3.5": (
+        "Qwen3_5",
+        HYBRIDS["Qwen3_5"] | TWO_LAYERS,
+        {"target_modules": "all-linear", "use_dora": True, "modules_to_save": ["norm"]},
+    ),
+    "qwen3-next": (
+        "Qwen3Next",
+        HYBRIDS["Qwen3Next"] | TWO_LAYERS,
+        {
+            "target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj", "shared_expert_gate"],
+            "target_parameters": STACKED,
+        },
+    ),
     "phi3": ("Phi3", {"pad_token_id": None}, {"target_modules": ["qkv_proj", "gate_up_proj"]}),
     "gemma3": ("Gemma3", {}, GEMMA),
     "granite": (
@@ -64,7 +78,9 @@ CASES = {
 
 @pytest.mark.on_device
 @pytest.mark.usefixtures("small_device")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("next" in name)) for name in CASES]
+)
 def test_prefill_decode_and_a_cache_hit_match_peft(tmp_path, name):
     architecture, fields, options = CASES[name]
     one_layer = {"num_hidden_layers": 1, "first_k_dense_replace": 0} if fields is MLA else {}

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from playhead import Audio, Chat, ModelError
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import (
+    HYBRIDS,
     MLA,
     SIZES,
     edit_json,
@@ -35,6 +36,7 @@ FAMILIES = {
     "DeepseekV2": MLA,
     "DeepseekV3": MLA,
     "Glm4MoeLite": MLA,
+    **HYBRIDS,
 }
 LAYOUTS = {
     "as published": {},

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from playhead import EngineError, ModelError, SamplingParams
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import (
+    HYBRIDS,
     MLA,
     SIZES,
     edit_json,
@@ -36,6 +37,8 @@ EXACT = {"kv_cache_dtype": "float32", "chunked_prefill_size": 100}
 
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64}
 YARN = {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7, "rope_theta": 1e4}}
+HALF_YARN = {"rope_parameters": YARN["rope_parameters"] | {"partial_rotary_factor": 0.5}}
+NEXT = {"norm_topk_prob": False, "mlp_only_layers": [1]}
 DIRECT = {"q_lora_rank": None}
 V2 = MLA | {"topk_method": "greedy", "n_shared_experts": 2}
 GLM = {name: value for name, value in MLA.items() if name != "first_k_dense_replace"}
@@ -71,6 +74,17 @@ CASES = {
     "glm-yarn": ("Glm4MoeLite", GLM | DIRECT | YARN, {"rope_parameters": None}),
     "qwen3-moe": ("Qwen3Moe", MOE | {"norm_topk_prob": True}, {"norm_topk_prob": False}),
     "qwen3-moe-part": ("Qwen3Moe", MOE | {"mlp_only_layers": [1]}, {"mlp_only_layers": []}),
+    "qwen3.5": (
+        "Qwen3_5",
+        HYBRIDS["Qwen3_5"] | {"attention_bias": True, "linear_conv_kernel_dim": 3},
+        {"partial_rotary_factor": 1.0},
+    ),
+    "qwen3.5-moe-yarn": (
+        "Qwen3_5Moe",
+        HYBRIDS["Qwen3_5Moe"] | HALF_YARN,
+        {"rope_parameters": None},
+    ),
+    "qwen3-next": ("Qwen3Next", HYBRIDS["Qwen3Next"] | NEXT, {"norm_topk_prob": True}),
     "gemma3": (
         "Gemma3",
         GEMMA | {"query_pre_attn_scalar": 9, "rope_parameters": THETAS},
@@ -216,8 +230,8 @@ def test_a_row_whose_routing_is_not_finite_fails_alone(tmp_path):
         ),
         ({"index_topk": 2048}, "index_topk.*sparse"),
         (
-            {"architectures": ["Qwen3NextForCausalLM"], "layer_types": ["linear_attention"]},
-            "Next.*linear attention",
+            {"architectures": ["KimiLinearForCausalLM"], "layer_types": ["linear_attention"]},
+            "Kimi.*linear attention",
         ),
         ({"scoring_func": "softmax"}, "scoring_func"),
         ({"n_group": 3}, "n_group"),

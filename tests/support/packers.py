@@ -14,6 +14,8 @@ from auto_round.export.export_to_awq.utils import WQLinear_GEMM, dequantize_gemm
 from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
 from safetensors.torch import load_file, save_file
 
+from tests.support.quantised import is_projection
+
 
 def fit(weight, bits, group, symmetric):
     """The weight on its grid, and the [output, group] scales and zero points of that grid."""
@@ -60,7 +62,7 @@ def pack_gptq(weight, config, group):
 def write(source, target, config):
     pack = {"awq": pack_awq, "gptq": pack_gptq}[config["quant_method"]]
     tensors, unpacked = load_file(source / "model.safetensors"), {}
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+    for name in [name for name in tensors if is_projection(name)]:
         weight = tensors.pop(name)
         group = config["group_size"] if config["group_size"] > 0 else weight.shape[1]
         parts, values = pack(weight, config, group)

@@ -16,6 +16,11 @@ AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": False}
 
 
+def is_projection(name):
+    """Whether releases quantise a tensor. They leave the delta rule's a and b in floats."""
+    return bool(re.search(r"_proj(_qkvz?|_z)?\.weight$", name))
+
+
 def save_packable(folder):
     """A tiny Qwen2 whose sizes the packers accept."""
     sizes = {"hidden_size": 96, "intermediate_size": 288, "head_dim": 16}
@@ -36,7 +41,7 @@ def pack_with_compressed_tensors(source, target, layout, **weights):
     scheme = QuantizationScheme(targets=["Linear"], weights=args)
     compressor = BaseCompressor.get_value_from_registry(layout)
     tensors, unpacked = load_file(source / "model.safetensors"), {}
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+    for name in [name for name in tensors if is_projection(name)]:
         weight = tensors.pop(name).float()
         scale, zero = calculate_qparams(*_ranges(weight, args), args)
         state = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
@@ -62,7 +67,7 @@ def _ranges(weight, args):
 def save_quantised(source, target, kind, group=32):
     """Writes compressed-tensors' layout for any sizes, on a machine that lacks that library."""
     tensors, unpacked = load_file(source / "model.safetensors"), {}
-    for name in [name for name in tensors if re.search(r"(?<!kv_b)_proj\.weight$", name)]:
+    for name in [name for name in tensors if is_projection(name) and "kv_b" not in name]:
         parts, unpacked[name] = _quantise(tensors.pop(name).float(), kind, group)
         tensors |= {name.removesuffix("weight") + part: t.contiguous() for part, t in parts.items()}
     shutil.copytree(source, target)

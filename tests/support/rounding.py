@@ -51,7 +51,7 @@ def watching_inputs(engine):
         yield inputs
 
 
-def rounding_reference(folder, engine, inputs):
+def rounding_reference(folder, engine, inputs, at_load=True):
     """The model with the engine's weights. An adapter's update still gets the exact inputs."""
     from playhead.backends.cpu.matrices import round_tensor  # Which needs the native extension.
 
@@ -59,7 +59,8 @@ def rounding_reference(folder, engine, inputs):
     changes = {}
     for weight, pieces in inputs.items():
         tensor = Tensor("float32", stored[weight.name].float().numpy())
-        scales = round_tensor(engine.core.model.backend.device, tensor, weight.dtype).input_scales
+        device = engine.core.model.backend.device
+        scales = round_tensor(device, tensor, weight.dtype).input_scales if at_load else None
         rows = torch.cat(pieces)
         moved = rounded(rows, 1 if scales is None else torch.from_numpy(scales)) - rows
         name = weight.name.removesuffix(".weight")
