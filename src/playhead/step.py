@@ -33,7 +33,7 @@ def pages_for(positions: int) -> int:
 
 
 def ranges(firsts: NDArray[np.intp], counts: NDArray[np.intp]) -> NDArray[np.intp]:
-    """`counts[i]` consecutive numbers from each `firsts[i]`, one range after the other."""
+    """Returns `counts[i]` consecutive numbers from each `firsts[i]`, range after range."""
     shifts: NDArray[np.intp] = (firsts + counts - counts.cumsum()).repeat(counts)
     return shifts + np.arange(len(shifts))
 
@@ -140,7 +140,7 @@ class ScoredTokens:
         return ScoredTokens(*map(np.concatenate, columns))
 
     def pick(self, rows: Sequence[int]) -> "ScoredTokens":
-        """A copy of some rows."""
+        """Returns a copy of some rows."""
         index = np.array(rows, np.intp)
         return ScoredTokens(*(column.take(index, 0) for column in self._columns()))
 
@@ -218,7 +218,7 @@ class Capacity:
         return 0 < self.short_context < length
 
     def reach(self, length: int) -> int:
-        """How long a sequence of `length` tokens can grow while its keys and values stay valid."""
+        """Returns how long a sequence can grow while its keys and values stay valid."""
         if length <= self.short_context:
             return min(self.short_context, self.context)
         return self.context
@@ -230,7 +230,7 @@ class Capacity:
         return self.row_buckets[bisect_left(self.row_buckets, count)] if self.buckets else count
 
     def landed(self, count: int) -> int:
-        """The most of `count` tokens that one step may hold."""
+        """Returns the most of `count` tokens that one step may hold."""
         return count if self.pads else self.buckets[bisect_right(self.buckets, count) - 1]
 
 
@@ -324,7 +324,7 @@ class StepBuffers:
             self.edits.append(Edit(table, seat, first, first + len(values)))
 
     def sparse_rows(self) -> dict[str, NDArray[Any]]:
-        """Those that this step uses."""
+        """Returns the rows of each sparse buffer that this step uses."""
         counts = {name: self.arrays[index].max() for name, index in self.SPARSE.items()}
         return {name: self.arrays[name][:count] for name, count in counts.items() if count}
 

@@ -22,6 +22,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 from playhead import Settings
 from playhead.backends.contract import DeviceMemory
 from playhead.backends.device import runtime
+from playhead.backends.triton.blocks import copy_launch
 from playhead.backends.triton.launches import KernelLaunch
 from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import Tensor
@@ -94,7 +95,7 @@ CASES = {
         {},
         {"gated", "attend", "elementwise"},
     ),
-    "hybrid": (QWEN3_5, {}, {"delta_steps"}),
+    "hybrid": (QWEN3_5, {}, {"delta_steps", "copy_blocks", "attend", "rope_and_store"}),
     "hybrid with drafts": (QWEN3_5, {"speculative_algorithm": "NGRAM"}, RECURRENT),
     "speech": (
         {"architectures": ["GraniteSpeechForConditionalGeneration"], "text_config": QWEN2_14B},
@@ -132,6 +133,8 @@ def launches(fields, chosen):
     backend = choose_backend(settings, Host(1, 1 << 30))
     plan = make_plan(configured.bind(None), settings, backend, DeviceMemory(80 << 30, 80 << 30))
     program = backend.record(plan.layout, read)
+    if plan.layout.capacity.takes_snapshots:
+        yield copy_launch(program.blocks._stripes[0], torch.zeros(2, dtype=torch.int32))
     for part in (program.body, program.head, *program.drafting):
         for variant in part.variants:
             listed = part.warm_up_launches(variant)

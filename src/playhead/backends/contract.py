@@ -25,6 +25,8 @@ BlockBytes = NDArray[np.uint8]  # A row for each block.
 
 
 class DeviceMemory(NamedTuple):
+    """The bytes that a device has."""
+
     total: int
     free: int
 
@@ -77,22 +79,23 @@ class Link(Protocol):
     """Between the host's step buffers and those that the kernels use. Nothing here waits."""
 
     def send(self) -> None:
-        """The host's may be written again as soon as this returns."""
+        """Sends the host's buffers, which may be written again as soon as this returns."""
 
     def send_masks(self) -> None:
         """Does what `send` does, when only `masks` and `row_masks` have changed since the last."""
 
     def fetch(self) -> Callable[[], Draws]:
-        """What the last replay of the head draws. Calling the result waits for all before it."""
+        """Starts to fetch the head's last draws. Calling the result waits for them."""
 
 
 class BlockStore(Protocol):
-    """The pool's blocks, whatever they hold. Each call comes after the replays that have been
-    started and before the later ones, and none waits.
+    """The pool's blocks, whatever they hold.
+
+    Each call comes after the replays that have been started and before later ones. None waits.
     """
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """No target may also be a source."""
+        """Copies each source to its target. No target may also be a source."""
 
     def read(self, blocks: Sequence[int]) -> Callable[[], BlockBytes]:
         """Starts to read the blocks out. Calling the result waits for their bytes."""
@@ -105,20 +108,22 @@ class AdapterSlots(Protocol):
     """Tables that the recordings read at replay. Only `set` must be called between two steps."""
 
     def base_rows(self, weight: Weight, first: int, end: int) -> Floats:
-        """A weight's rows as the kernels compute with them."""
+        """Returns a weight's rows as the kernels compute with them."""
 
     def prepare(self, adapter: Adapter) -> object:
         """Puts an adapter into the backend's own form."""
 
     def size(self, prepared: Any) -> int:
-        """What it takes of `Capacity.adapter_bytes` while it is in a slot."""
+        """Returns what an adapter takes of `Capacity.adapter_bytes` while it is in a slot."""
 
     def set(self, slot: int, prepared: Any) -> None:
-        """None empties the slot."""
+        """Puts a prepared adapter into a slot. None empties it."""
 
 
 @dataclass(frozen=True)
 class Program:
+    """A recorded model: its recordings, and the memory that they use."""
+
     buffers: StepBuffers
     link: Link
     body: Recording
@@ -133,6 +138,8 @@ class Program:
 
 
 class Backend(Protocol):
+    """A way to run a graph on a platform. It can size a model without opening the device."""
+
     @property
     def name(self) -> str: ...
 
@@ -144,7 +151,7 @@ class Backend(Protocol):
 
     @property
     def kernels(self) -> str:
-        """Equal where the same inputs give the same bits."""
+        """A name for its arithmetic, equal where the same inputs give the same bits."""
 
     @property
     def pads_steps(self) -> bool:
@@ -167,11 +174,11 @@ class Backend(Protocol):
 
     def weight_bytes(self, weight: Weight) -> int: ...
 
-    def page_bytes(self, size: int) -> int:
-        """What a page of `size` bytes of keys and values takes."""
+    def block_bytes(self, size: int) -> int:
+        """Returns what a block of `size` bytes takes in the pool, with any padding."""
 
     def scratch_bytes(self, layout: Layout) -> int:
-        """What a step needs besides the arena and the step buffers."""
+        """Returns what a step needs besides the arena and the step buffers."""
 
     def record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None = None) -> Program:
         """Reads each weight once. A sharded graph needs `exchange`."""

@@ -145,7 +145,7 @@ def _as_text(report: dict[str, Any]) -> str:
         lines.append(_row(f"  of {int(length):,} tokens", requests, "").rstrip())
     block = report["block_bytes"]
     lines.append(
-        _row("Blocks in the cache", f"{report['cache_blocks']:,}", f"of {format_bytes(block)}")
+        _row("Blocks in the cache", f"{report['cache_blocks']:,}", f"of {_kibibytes(block)}")
     )
     lines += [_group_row(Group(**group), block) for group in report["cache_groups"]]
     length, read, operations = report["decode_cost"].values()
@@ -168,7 +168,12 @@ def _group_row(group: Group, block_bytes: int) -> str:
     unit = "request or snapshot" if group.kind == "recurrent" else f"{PAGE_SIZE} tokens"
     layers = f"{group.layers} op{'s' * (group.layers > 1)}"
     meaning = f"for each {unit}: {layers}, filling {group.used_bytes / size:.0%}"
-    return _row(f"  {label.get(group.kind, group.kind)}", format_bytes(size), meaning)
+    return _row(f"  {label.get(group.kind, group.kind)}", _kibibytes(size), meaning)
+
+
+def _kibibytes(size: int) -> str:
+    """Formats a block's size, which whole MiB would round too far."""
+    return f"{size / 1024:,.0f} KiB" if 1 << 20 <= size < 1 << 24 else format_bytes(size)
 
 
 def _row(label: str, figure: object, meaning: str) -> str:

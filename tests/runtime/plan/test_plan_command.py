@@ -72,6 +72,50 @@ def test_it_needs_no_weights_no_tokenizer_no_device_and_no_pytorch(config_only):
         assert said in text
 
 
+WINDOWS = {"use_sliding_window": True, "sliding_window": 1024, "max_window_layers": 8}
+HYBRID = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "head_dim": 256,
+    "num_key_value_heads": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+}
+
+
+def groups(found):
+    return [(each["kind"], each["layers"], each["blocks"]) for each in found["cache_groups"]]
+
+
+def test_windows_are_a_group_that_lets_more_requests_fit(plan, config_only, tmp_path, capsys):
+    without = plan()
+    edit_json(tmp_path / "config.json", **WINDOWS)
+    found = plan()
+    assert (groups(without), groups(found)) == (
+        [("full", 48, 1)],
+        [("full", 8, 1), ("window", 40, 5)],
+    )
+    assert found["cache_tokens"] == pytest.approx(without["cache_tokens"], rel=0.001)
+    assert found["full_requests"] == found["cache_blocks"] // (2048 + 5 * 65)
+    assert found["full_requests"] > 5 * without["full_requests"]
+    main(["plan", config_only, "--device", "cuda", "--device-memory", "80GiB"])
+    assert "  window of 1,024      2,560 KiB  for each 16 tokens: 40 ops" in capsys.readouterr().out
+
+
+def test_recurrent_states_cap_the_requests_and_come_on_top_of_the_tokens_asked_for(plan, tmp_path):
+    edit_json(tmp_path / "config.json", **HYBRID)
+    found = plan(memory="40GiB")
+    [_, (kind, _, blocks)] = groups(found)
+    state = 36 * 4 * (48 * 128 * 128 + 3 * 128 * (2 * 16 + 48))
+    assert (kind, blocks) == ("recurrent", -(-state // found["block_bytes"]))
+    many = plan("--max-running-requests 512", "40GiB")
+    assert many["max_running_requests"] == many["cache_blocks"] // (blocks + 1) < 512
+
+    found = plan("--max-total-tokens 4096 --max-running-requests 4")
+    assert (found["cache_tokens"], found["longest_request"]) == (4096, 4096)
+    assert found["cache_blocks"] == 256 + 4 * 4 * blocks  # Each has room for three snapshots.
+    assert found["concurrency"] == {"1024": 4, "8192": 0}
+
+
 def test_the_memory_adds_up(plan):
     found = plan()
     *parts, total = found["memory"].values()

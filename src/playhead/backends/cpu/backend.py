@@ -6,7 +6,7 @@ from functools import cache
 from playhead.backends.contract import Exchange, Layout, Program, ReadWeight
 from playhead.backends.cpu import _native
 from playhead.backends.cpu.matrices import weight_bytes
-from playhead.backends.cpu.memory import page_bytes
+from playhead.backends.cpu.memory import block_bytes
 from playhead.backends.cpu.recording import record
 from playhead.backends.platforms import PLATFORMS
 from playhead.errors import SettingsError
@@ -68,8 +68,8 @@ class CpuBackend:
     def weight_bytes(self, weight: Weight) -> int:
         return weight_bytes(self.device, weight)
 
-    def page_bytes(self, size: int) -> int:
-        return page_bytes(size)
+    def block_bytes(self, size: int) -> int:
+        return block_bytes(size)
 
     def record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None = None) -> Program:
         return record(self.device, layout, read, exchange)

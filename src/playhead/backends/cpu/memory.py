@@ -14,8 +14,8 @@ def aligned(size: int) -> int:
     return -(-size // _CACHE_LINE) * _CACHE_LINE
 
 
-def page_bytes(size: int) -> int:
-    """Returns the stride of pages that each hold `size` bytes of keys and values.
+def block_bytes(size: int) -> int:
+    """Returns the stride of blocks that each hold `size` bytes.
 
     A large power of two would put all of a head's keys in one set of a cache. And a vector may run
     past the last latent's end.

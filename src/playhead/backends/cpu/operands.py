@@ -6,7 +6,7 @@ from playhead.backends.contract import Exchange, Layout, ReadWeight
 from playhead.backends.cpu import _native
 from playhead.backends.cpu.blocks import HostBlocks
 from playhead.backends.cpu.matrices import pack_weight, weight_bytes
-from playhead.backends.cpu.memory import Region, page_bytes
+from playhead.backends.cpu.memory import Region, block_bytes
 from playhead.checkpoint.tensors import Floats
 from playhead.graph.ops import Module, Value, Weight
 
@@ -25,7 +25,7 @@ class Operands:
         self._read = read
         self._weights = Region(sum(weight_bytes(device, weight) for weight in layout.weights()))
         self.arena = Region(4 * layout.arena.floats).bytes.view(np.float32)
-        self.blocks = HostBlocks(layout, page_bytes(layout.blocks.size))
+        self.blocks = HostBlocks(layout, block_bytes(layout.blocks.size))
 
     def view(self, value: Value) -> Floats:
         place = self.layout.arena.places[value]

@@ -66,5 +66,5 @@ class DeviceBackend(ABC):
     def weight_bytes(self, weight: Weight) -> int:
         return sizes.weight_bytes(weight)
 
-    def page_bytes(self, size: int) -> int:
+    def block_bytes(self, size: int) -> int:
         return size

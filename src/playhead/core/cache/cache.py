@@ -87,8 +87,9 @@ class BlockCache:
         return table
 
     def extend(self, table: BlockTable, positions: int, start: int, spare: int = 0) -> bool:
-        """Gives a table what it needs to reach `positions`, unless that would leave fewer than
-        `spare` pages for others. Windows are covered only as far as a step from `start` can go.
+        """Gives a table the blocks to reach `positions`, if that leaves `spare` pages for others.
+
+        Windows are covered only as far as a step from `start` can go.
         """
         full = max(0, pages_for(positions) - len(table.pages)) if self._has_full else 0
         if self._is_plain:  # As what follows, in a third of the time.
@@ -155,7 +156,7 @@ class BlockCache:
         self.pool.give_back(table.pages[len(table.shared) :])
 
     def flush(self) -> None:
-        """No later request finds a prefix from before. Running ones keep the blocks they hold."""
+        """Empties the prefix cache. Running requests keep the blocks that they hold."""
         self.tree.clear()
         identity, flushes = self.version
         self.version = identity, flushes + 1

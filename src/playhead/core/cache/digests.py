@@ -11,7 +11,7 @@ _PAGE = Struct(f"<{PAGE_SIZE}i")
 
 
 def root_digest(*facts: object) -> bytes:
-    """The digest of the empty prefix. `facts` are strings, numbers, None and tuples of them."""
+    """Returns the empty prefix's digest. `facts` are strings, numbers, None and tuples of them."""
     return sha256(repr(facts).encode()).digest()
 
 
@@ -45,6 +45,6 @@ class DigestChain:
         return [*self._digests[first + 1 : end], last]
 
     def common_pages(self, other: "DigestChain", limit: int) -> int:
-        """How many pages the two start with alike, within `limit` tokens."""
+        """Returns how many pages the two start with alike, within `limit` tokens."""
         pages = min(limit, len(self.tokens), len(other.tokens)) // PAGE_SIZE
         return bisect_left(range(pages), True, key=lambda page: self[page] != other[page])

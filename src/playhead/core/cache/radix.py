@@ -88,7 +88,7 @@ class RadixTree:
         return entry
 
     def hold_entry(self, entry: Entry) -> None:
-        """The caller must hold its node for at least as long."""
+        """Keeps an entry from eviction. The caller must hold its node for at least as long."""
         if not entry.holders:
             self._leave_queue(entry)
         entry.holders += 1

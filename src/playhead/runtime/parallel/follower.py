@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class Follower:
+    """Loads one rank's share of the model, then does what rank 0's `Mirror` tells it."""
+
     def __init__(self, orders: FollowerConfig) -> None:
         self._orders = orders
         self._channels = {

@@ -81,7 +81,7 @@ class Mirror:
         self._own.blocks.copy(sources, targets)
 
     def read(self, blocks: Sequence[int]) -> Callable[[], BlockBytes]:
-        """A block's bytes are each rank's in turn. Unlike one rank's, this waits for them."""
+        """Reads every rank's bytes of each block, side by side, and waits for them."""
         with self._asking:
             self._tell({"blocks": "read"}, [np.array(blocks, np.int32)])
             own = self._own.blocks.read(blocks)()
@@ -160,6 +160,8 @@ def unpack_adapter(message: Message, arrays: Sequence[Array]) -> Adapter:
 
 @dataclass(eq=False)
 class _Prepared:
+    """An adapter of which every rank has its share, under one number."""
+
     number: int
     own: object
     size: int  # The largest on any rank.
@@ -167,6 +169,8 @@ class _Prepared:
 
 @dataclass(frozen=True)
 class _Mirrored:
+    """A recording that the other ranks are told to play too."""
+
     own: Recording
     message: Mapping[str, int]
     tell: Callable[[Mapping[str, int]], None]

@@ -7,6 +7,8 @@ GIB = 1 << 30
 
 
 class Tier(NamedTuple):
+    """The default limits for a size of device."""
+
     under: float  # Bytes of device memory.
     tokens: int
     requests: int
@@ -26,7 +28,7 @@ def tier_for(memory: int) -> Tier:
 
 
 def decode_buckets(largest: int) -> list[int]:
-    """1, 2, 4, 8, 12, then by 8 to 256, and by 16 to 512."""
+    """Returns 1, 2, 4, 8, 12, then by 8 to 256, and by 16 to 512."""
 
     def gap(size: int) -> int:
         if size < 16:
@@ -37,7 +39,7 @@ def decode_buckets(largest: int) -> list[int]:
 
 
 def prefill_buckets(above: int, largest: int) -> list[int]:
-    """Eight to each doubling, so padding is under an eighth of a step, or under 8 tokens."""
+    """Returns eight sizes to each doubling, so padding is under an eighth, or under 8 tokens."""
     return [size for size in _ladder(8, largest, _prefill_gap) if size > above]
 
 

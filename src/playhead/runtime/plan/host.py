@@ -18,6 +18,8 @@ _NO_OVERCOMMIT = "2"
 
 @dataclass(frozen=True)
 class Host:
+    """The physical cores and the free bytes of this machine, within the process's limits."""
+
     cores: int
     free_memory: int
 
@@ -35,13 +37,13 @@ def read_host(root: Path = Path("/")) -> Host:
 
 
 def _bound_heaps() -> None:
-    """glibc would give every thread a heap of its own, up to eight for each CPU."""
+    """Limits glibc's heaps. It would give every thread one, up to eight for each CPU."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, _MOST_HEAPS)
 
 
 def _physical_cores(root: Path) -> int:
-    """Two hardware threads of one core share its vector units, so they count once."""
+    """Counts cores. Two hardware threads of one share its vector units, so they count once."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     cpus = root / "sys/devices/system/cpu"

@@ -8,7 +8,7 @@ from playhead.settings import Settings
 
 
 def thread_count(settings: Settings, host: Host) -> int:
-    """For one rank."""
+    """Returns the kernels' threads for one rank."""
     return settings.threads or max(1, host.cores // settings.local_ranks)
 
 

@@ -180,7 +180,7 @@ def lay_out(
     layout = Layout(model.graph, capacity, arena, cache_dtype, dtype, model.drafting)
     capacity, cached = layout.blocks.fit(capacity), layout.blocks.size
     layout = replace(layout, capacity=capacity)
-    weights, page = sum(map(backend.weight_bytes, layout.weights())), backend.page_bytes(cached)
+    weights, page = sum(map(backend.weight_bytes, layout.weights())), backend.block_bytes(cached)
     # Scratch may grow with a sequence's length, but no sequence outgrows the cache.
     longest = min(capacity.context, max(0, free - weights) // page * PAGE_SIZE)
     scratch = backend.scratch_bytes(replace(layout, capacity=replace(capacity, context=longest)))
@@ -207,7 +207,7 @@ def _activation_dtype(graph: Graph, settings: Settings, backend: Backend) -> str
 
 
 def _cache_dtype(activation_dtype: str, settings: Settings, backend: Backend) -> str:
-    """A CPU computes in float32, which float16 rounds least. A device's keys need no rounding."""
+    """Chooses float16 on a CPU, as it rounds float32 least, and elsewhere the activations' type."""
     if settings.kv_cache_dtype != "auto":
         return settings.kv_cache_dtype
     return "float16" if backend.platform.name == "cpu" else activation_dtype
