@@ -195,7 +195,7 @@ def table_of(backend):
     return pytest.importorskip(f"playhead.backends.{backend}.lowering").OPS
 
 
-def test_every_op_is_in_a_table_and_every_row_has_a_case():
+def test_every_op_is_in_the_cpu_torch_or_triton_table_and_every_row_has_a_case():
     in_tables = set()
     for name in BACKENDS:
         backend = backend_named(name)

@@ -50,6 +50,8 @@ def models(tmp_path_factory):
             return save_checkpoint(folder, "Qwen3", **DENSE)
         if name == "recurrent":
             return save_checkpoint(folder, "Qwen3_5", **RECURRENT)
+        if name == "scaled":
+            return save_checkpoint(folder, "Granite", residual_multiplier=0.3, **SMALL)
         if name == "int4":
             return save_quantised(model("dense"), folder, "int4")
         save_with_mtp(folder, **LATENT)
@@ -119,6 +121,13 @@ FAULTS = {
     "one tile alone": ("int4", 24, "Linear", "tiled_linear", in_tall_tiles(last_row_lost)),
     "no LoRA": ("dense", 4, "Linear", "expand", zeroed("shrunk")),
     "GELU for SiLU": ("dense", 4, "Gated", "gated", changed("GELU", lambda _: True)),
+    "another factor": (
+        "scaled",
+        4,
+        "Elementwise",
+        "elementwise",
+        changed("LOW", lambda _: (1,) * 3),
+    ),
     "no RoPE": ("dense", 4, "RotaryAttention", "rope_and_store", zeroed("token_positions")),
     "another slot": ("dense", 4, "RotaryAttention", "rope_and_store", zeroed("token_slots")),
     "another page": ("dense", 4, "RotaryAttention", "attend", zeroed("page_table")),
@@ -206,6 +215,12 @@ def test_only_a_pass_is_remembered_and_only_for_the_same_shapes_and_types(models
                 start(models("dense"), dtype="float16", max_total_tokens=9000).close()
             with pytest.raises(SettingsError, match="Triton's Gated"):
                 start(models("dense"), dtype="bfloat16" if passed else "float16")
+
+
+def test_an_op_with_no_case_of_its_own_passes_by_its_pytorch_form(models, monkeypatch, tmp_path):
+    check_only(monkeypatch, "Elementwise")
+    start(models("scaled"), dtype="bfloat16").close()
+    assert [*(tmp_path / "cache").glob("*/checked/*")]
 
 
 def test_the_smallest_limits_leave_room_for_it(models):

@@ -9,7 +9,7 @@ import pytest
 from playhead.backends.triton import tuning
 from playhead.backends.triton.products import Product
 from playhead.backends.triton.table import Problem, Tile
-from playhead.backends.triton.trials import Trial
+from playhead.backends.triton.trials import ProductTrial
 from playhead.backends.triton.tuned import read_tuned, write_tuned
 from playhead.cli.main import main
 from tests.support.checkpoints import MLA, random_ids, save_checkpoint
@@ -29,14 +29,14 @@ def cache(tmp_path, monkeypatch):
 
 
 def test_the_fastest_tiles_are_kept_and_served_with(tmp_path, cache, monkeypatch, capsys):
-    timer = Trial.timer
+    timer = ProductTrial.timer
 
     @contextmanager
     def rigged(self, runtime):
         with timer(self, runtime) as seconds:
             yield lambda choice: seconds(choice) + 1000 * (choice == SLOW)
 
-    monkeypatch.setattr(Trial, "timer", rigged)
+    monkeypatch.setattr(ProductTrial, "timer", rigged)
     fields = MLA | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
     folder = save_checkpoint(tmp_path / "model", "DeepseekV3", **fields)
     assert main(["tune", str(folder), *FLAGS]) == 0
@@ -56,8 +56,8 @@ def test_the_fastest_tiles_are_kept_and_served_with(tmp_path, cache, monkeypatch
 
 
 def test_a_tile_that_gives_another_result_stops_it(tiny, cache, monkeypatch, capsys):
-    result = Trial.result
-    monkeypatch.setattr(Trial, "result", lambda t, c: result(t, c).roll(int(c == FAST), 1))
+    result = ProductTrial.result
+    monkeypatch.setattr(ProductTrial, "result", lambda t, c: result(t, c).roll(int(c == FAST), 1))
     assert main(["tune", str(tiny), *FLAGS, "--quantization", "int4"]) == 1
     assert "disagree" in capsys.readouterr().err
     assert not [*cache.rglob("tiles-*.json")]

@@ -16,7 +16,7 @@ from playhead.backends.op_table import OpTable
 from playhead.backends.torch import adapters, experts, kernels, recurrent
 from playhead.backends.torch.elementwise import elementwise
 from playhead.backends.torch.frame import Frame
-from playhead.backends.torch.pieces import Operand, Operands, PureForm
+from playhead.backends.torch.pieces import Operand, OpWeights, PureForm
 from playhead.backends.torch.sampling import sample
 from playhead.graph import ops
 from playhead.graph.ops import Op
@@ -27,7 +27,7 @@ StepForm = Callable[[Frame], None]
 def _embed(op: ops.Embed, on: Loading) -> PureForm:
     dtype = on.dtype
 
-    def embed(x: list[Tensor], of: Operands) -> list[Tensor]:
+    def embed(x: list[Tensor], of: OpWeights) -> list[Tensor]:
         ids, _, _ = x
         return [of.patched(0, kernels.embed(ids, of.matrix(0)).to(dtype), ids)]
 
@@ -36,7 +36,7 @@ def _embed(op: ops.Embed, on: Loading) -> PureForm:
 
 
 def _projecting(
-    op: Op, on: Loading, function: Callable[[list[Tensor], Operands], list[Tensor]]
+    op: Op, on: Loading, function: Callable[[list[Tensor], OpWeights], list[Tensor]]
 ) -> PureForm:
     operands = [
         Operand(on.weights.matrix(m.weight), on.weights.vector(m.bias) if m.bias else None)
@@ -47,14 +47,14 @@ def _projecting(
     )
 
 
-def _project(x: Tensor, of: Operands, i: int, width: int) -> Tensor:
+def _project(x: Tensor, of: OpWeights, i: int, width: int) -> Tensor:
     return of.patched(i, kernels.project(x, of.matrix(i), of.bias(i), width), x)
 
 
 def _linear(op: ops.Linear, on: Loading) -> PureForm:
     widths = [value.width for value in op.outputs]
 
-    def linear(x: list[Tensor], of: Operands) -> list[Tensor]:
+    def linear(x: list[Tensor], of: OpWeights) -> list[Tensor]:
         results = [_project(x[0], of, i, width) for i, width in enumerate(widths)]
         return [x[1] + results[0]] if len(x) > 1 else results
 
@@ -70,7 +70,7 @@ def _router_linear(op: ops.RouterLinear, on: Loading) -> PureForm:
 def _gated_linear(op: ops.GatedLinear, on: Loading) -> PureForm:
     width = op.outputs[0].width
 
-    def gated_linear(x: list[Tensor], of: Operands) -> list[Tensor]:
+    def gated_linear(x: list[Tensor], of: OpWeights) -> list[Tensor]:
         gate, up = _project(x[0], of, 0, width), _project(x[0], of, 1, width)
         return [kernels.gated(gate, up, op.gelu)]
 
@@ -82,7 +82,7 @@ def _vectors(op: Op, on: Loading) -> list[Operand]:
 
 
 def _rms_norm(op: ops.RmsNorm, on: Loading) -> PureForm:
-    def rms_norm(x: list[Tensor], of: Operands) -> list[Tensor]:
+    def rms_norm(x: list[Tensor], of: OpWeights) -> list[Tensor]:
         return [of.patched(0, kernels.rms_norm(x[0], of.vector(0), op.eps), x[0])]
 
     return PureForm(rms_norm, _vectors(op, on), [partial(adapters.rms_norm, op.eps)])
@@ -91,7 +91,7 @@ def _rms_norm(op: ops.RmsNorm, on: Loading) -> PureForm:
 def _elementwise(op: ops.Elementwise, on: Loading) -> PureForm:
     inputs, weights, reads_position = len(op.inputs), len(op.modules), op.reads_position
 
-    def function(x: list[Tensor], of: Operands) -> list[Tensor]:
+    def function(x: list[Tensor], of: OpWeights) -> list[Tensor]:
         positions = x[inputs + 1] if reads_position else None
         return [elementwise(op, x[:inputs], [of.vector(i) for i in range(weights)], positions)]
 
@@ -99,7 +99,7 @@ def _elementwise(op: ops.Elementwise, on: Loading) -> PureForm:
 
 
 def _route(op: ops.Route, on: Loading) -> PureForm:
-    def route(x: list[Tensor], of: Operands) -> list[Tensor]:
+    def route(x: list[Tensor], of: OpWeights) -> list[Tensor]:
         bias = of.vector(0) if op.routing.sigmoid else None
         return experts.route(x[0], bias, op.routing, op.chosen)
 
@@ -109,7 +109,7 @@ def _route(op: ops.Route, on: Loading) -> PureForm:
 def _angles(op: ops.Angles, on: Loading) -> PureForm:
     dtype = on.dtype
 
-    def angles(x: list[Tensor], of: Operands) -> list[Tensor]:
+    def angles(x: list[Tensor], of: OpWeights) -> list[Tensor]:
         _, positions, long_rope = x
         return [kernels.angles(positions, long_rope, of.vector(0), op.scale).to(dtype)]
 

@@ -46,7 +46,7 @@ def _patch(operand: int, y: Tensor, x: Tensor) -> None:
         apply(operand, y, x)
 
 
-class Operands:
+class OpWeights:
     """One op's part of the operands of its piece."""
 
     def __init__(self, listed: Sequence[Operand], first: int = 0) -> None:
@@ -82,7 +82,7 @@ class PureForm:
     Layers that are alike share the first one's function, so it must not hold a weight itself.
     """
 
-    function: Callable[[list[Tensor], Operands], list[Tensor]]
+    function: Callable[[list[Tensor], OpWeights], list[Tensor]]
     operands: Sequence[Operand] = ()
     rewrites: Sequence[Rewrite] = ()  # For each module, if the op takes adapters.
     reads_tokens: bool = False  # Whether what `token_inputs` gives follows its inputs.
@@ -107,7 +107,7 @@ def make_function(
             torch._check(x.shape[0] == given[0].shape[0])
         known = list(given)
         for function, arguments, first_operand in steps:
-            known += function([known[i] for i in arguments], Operands(operands, first_operand))
+            known += function([known[i] for i in arguments], OpWeights(operands, first_operand))
         return [known[i] for i in results]
 
     # Dynamo keeps its compilations with the code object, and allows each only a few.

@@ -55,7 +55,9 @@ def random_matrices(shape: Shape, dtype: torch.dtype, device: torch.device) -> l
     return [replace(matrix, data=matrix.data.clone()) for _ in range(copies)]
 
 
-class Trial:
+class ProductTrial:
+    """One product on random inputs, which can be run with any choice of tile."""
+
     def __init__(
         self,
         shape: Shape,

@@ -17,7 +17,7 @@ from playhead.backends.triton.launches import Workspace
 from playhead.backends.triton.table import Choice, Problem, Tile, TileTable
 from playhead.backends.triton.target import RELEASE, current_target
 from playhead.backends.triton.tiles import Scratch, power_of_two
-from playhead.backends.triton.trials import Shape, Trial, random_matrices
+from playhead.backends.triton.trials import ProductTrial, Shape, random_matrices
 from playhead.errors import EngineError
 from playhead.graph import ops
 from playhead.progress import progress_bar
@@ -43,7 +43,7 @@ def tune(runtime: Runtime, layout: Layout, threads: int, show_progress: bool) ->
     with progress_bar("Tuning", sum(map(len, shapes.values())), show_progress) as advance:
         for shape, buckets in shapes.items():
             matrices = random_matrices(shape, dtype, runtime.device)
-            trials = [Trial(shape, matrices, rows, dtype, space) for rows in buckets]
+            trials = [ProductTrial(shape, matrices, rows, dtype, space) for rows in buckets]
             choices = [candidates(trial.problem, table) for trial in trials]
             with compile_cache(RELEASE):
                 if not INTERPRETED:
@@ -74,7 +74,7 @@ def candidates(problem: Problem, table: TileTable) -> list[Choice]:
     return [*dict.fromkeys(choices)]
 
 
-def _fastest(runtime: Runtime, trial: Trial, choices: list[Choice]) -> Finding:
+def _fastest(runtime: Runtime, trial: ProductTrial, choices: list[Choice]) -> Finding:
     default, times = choices[0], {}
     expected = trial.result(default)
     with trial.timer(runtime) as seconds:

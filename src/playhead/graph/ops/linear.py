@@ -28,7 +28,7 @@ class Embed(Op):
 
 
 @dataclass(frozen=True)
-class Projection(Op):
+class MatrixOp(Op):
     """The base of the ops that multiply their first input by their modules' matrices."""
 
     takes_adapters = True
@@ -61,7 +61,7 @@ class Projection(Op):
 
 
 @dataclass(frozen=True)
-class Linear(Projection):
+class Linear(MatrixOp):
     """Projects the first input by each module, to one output each. A second input is added."""
 
     def output_widths(self) -> tuple[int, ...]:
@@ -80,7 +80,7 @@ class RouterLinear(Linear):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatedLinear(Projection):
+class GatedLinear(MatrixOp):
     """`Gated` over the projections of one input by two modules."""
 
     gelu: bool = False
@@ -92,7 +92,7 @@ class GatedLinear(Projection):
 
 
 @dataclass(frozen=True)
-class Grouped(Projection):
+class Grouped(MatrixOp):
     """Projects a row by several of the modules, and lays the results side by side.
 
     A second input, from `Route`, says which; without one it is all of them, one for each head. Each

@@ -11,7 +11,7 @@ from playhead.backends.device.loading import Loading
 from playhead.backends.device.weights import Matrix
 from playhead.backends.torch import adapters, experts, kernels
 from playhead.backends.torch.lowering import OPS
-from playhead.backends.torch.pieces import Operands, PureForm, token_inputs
+from playhead.backends.torch.pieces import OpWeights, PureForm, token_inputs
 from playhead.backends.torch.sampling import sample
 from playhead.backends.triton.self_check import attention, recurrent
 from playhead.backends.triton.self_check.trial import Comparison, Trial
@@ -68,7 +68,7 @@ def _pure_form(trial: Trial, given: list[Tensor]) -> list[Tensor]:
     assert isinstance(form, PureForm), f"{trial.op} reads the step, and needs a case in `compare`"
     if form.reads_tokens:
         given = [*given, *map(trial.picked, token_inputs(trial.frame.buffers, trial.frame.rows))]
-    return form.function(given, Operands(form.operands))
+    return form.function(given, OpWeights(form.operands))
 
 
 def _embed(trial: Trial, op: ops.Embed) -> Iterator[Comparison]:
