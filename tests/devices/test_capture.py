@@ -8,7 +8,7 @@ import torch
 
 from playhead import EngineError, SamplingParams, SettingsError
 from playhead.backends.device.runtime import Runtime
-from playhead.backends.triton import launches
+from playhead.backends.triton import rowwise
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import HYBRID, random_ids, save_checkpoint
 from tests.support.devices import CaptureError, HostSyncError, Peak, StagingError, StandIn
@@ -97,7 +97,7 @@ def test_the_stand_in_fails_a_capture_that_waits_or_allocates(gpu, model, monkey
         view = frame.memory.view(op.inputs[0])
         yield lambda: hazard(view, gpu.module)
 
-    monkeypatch.setattr(launches, "rowwise_launches", unsafe)
+    monkeypatch.setattr(rowwise, "gated_launches", unsafe)
     with pytest.raises(error):
         gpu.open_engine(model, **SMALL)
 

@@ -61,7 +61,8 @@ def test_g1_compilations_depend_on_neither_limits_nor_layers_and_end_before_read
 
 OTHER_LAYERS = {
     "DeepseekV3": MLA | {"num_hidden_layers": 1, "first_k_dense_replace": 0},
-    "Qwen3_5": HYBRID | {"num_hidden_layers": 1, "layer_types": ["linear_attention"]},
+    "Qwen3_5": HYBRID
+    | {"num_hidden_layers": 1, "layer_types": ["linear_attention"], "use_cache": False},
 }
 
 

@@ -99,9 +99,15 @@ def delta_rule_launches(
     if op.lookahead:
         yield launch(recurrent.delta_log, (op.heads, spans), common, num_warps=2)
     if spans := frame.recurrent.chunked_spans(frame.rows):
-        # Before Hopper a product's operands are in registers, of which four warps have too few.
-        warps = 4 if frame.table.target.sm >= 90 else 8
-        chunks = frame.recurrent.chunks(frame.rows)
-        yield launch(chunked.delta_solve, (chunks, op.heads), common, num_warps=warps)
+        # Four warps would spill registers: in the first before Hopper, in the second after it.
+        sm, grid_of_chunks = frame.table.target.sm, (frame.recurrent.chunks(frame.rows), op.heads)
+        yield launch(chunked.delta_solve, grid_of_chunks, common, num_warps=4 if sm >= 90 else 8)
         grid = ceil_div(op.value_dim, _CHUNKED_COLUMNS), op.heads, spans
-        yield launch(chunked.delta_chunks, grid, common, BLOCK_VALUE=_CHUNKED_COLUMNS, num_stages=2)
+        yield launch(
+            chunked.delta_chunks,
+            grid,
+            common,
+            BLOCK_VALUE=_CHUNKED_COLUMNS,
+            num_warps=8 if sm >= 100 else 4,
+            num_stages=2,
+        )
