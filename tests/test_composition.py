@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from playhead import SamplingParams
 from tests.support.adapters import adapted_reference, save_adapter
-from tests.support.checkpoints import random_ids, save_checkpoint
+from tests.support.checkpoints import HYBRID, random_ids, save_checkpoint
 from tests.support.engines import assert_nothing_held, gated, metric, open_engine
 from tests.support.hardware import HAS_NATIVE, ON_GPU, is_interpreted
 from tests.support.mtp import save_with_mtp
@@ -36,16 +36,18 @@ class Cell(NamedTuple):
 
 
 AXES = Cell(
-    ("dense", "MLA + experts"),
+    ("dense", "MLA + experts", "window", "hybrid"),
     ("16-bit", "4-bit"),
     ("base", "mixed adapters"),
     ("cold", "cached", "preempted"),
     ("free", "grammar"),
     ("none", "NGRAM", "STANDALONE", "NEXTN"),
 )
-# Only DeepSeek's and GLM's checkpoints have an MTP layer.
+WITH_MTP = ("MLA + experts", "hybrid")
 EVERY = [
-    c for c in map(Cell._make, product(*AXES)) if (c.model, c.speculation) != ("dense", "NEXTN")
+    cell
+    for cell in map(Cell._make, product(*AXES))
+    if cell.speculation != "NEXTN" or cell.model in WITH_MTP
 ]
 
 
@@ -62,6 +64,8 @@ CELLS = {"cpu": EVERY, "torch": pairwise(EVERY), "triton": pairwise(EVERY[::-1])
 if not find_spec("llguidance"):  # A bare GPU image still meets every other pair.
     FREE = [cell for cell in EVERY if cell.output == "free"]
     CELLS |= {"torch": pairwise(FREE), "triton": pairwise(FREE[::-1])}
+# `make test` runs enough of these models' cells that every two values meet, and leaves the rest.
+SAMPLED = {m: pairwise([cell for cell in EVERY if cell.model == m]) for m in ("window", "hybrid")}
 FEW = dict.fromkeys(range(40, 42), 9.0)  # So that n-grams recur, and some drafts are right.
 # Those two ids are G and H. Some drafts break it, and it never ends.
 PATTERN, SO_FAR = "([GH]{3}[0-9]){99}", "([GH]{3}[0-9])+[GH]{0,3}"
@@ -71,7 +75,15 @@ ADAPTERS = {
         "x": {"target_modules": ["kv_b_proj", "q_b_proj"]},
         "y": {"target_modules": ["o_proj"], "target_parameters": ["experts.down_proj"], "r": 3},
     },
+    "window": {"x": {}, "y": {"r": 3, "use_dora": True}},
+    "hybrid": {
+        "x": {"target_modules": "all-linear"},
+        "y": {"target_modules": ["in_proj_qkv", "out_proj"], "r": 3, "use_dora": True},
+    },
 }
+# Each has two kinds of layer, and so two groups in its cache. The window is shorter than a page.
+WINDOW = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+RECURRENT = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 
 
 class Bench:
@@ -80,6 +92,11 @@ class Bench:
     def __init__(self, root, layers):
         self.root, self._solo, sizes = root, {}, {"num_hidden_layers": layers}
         save_checkpoint(root / "draft", num_hidden_layers=1)
+        save_checkpoint(
+            root / "hybrid draft", "Qwen3_5", **HYBRID | RECURRENT | {"hidden_size": 24}
+        )
+        save_checkpoint(root / "window", "Ministral", **WINDOW)
+        save_with_mtp(root / "hybrid", "Qwen3_5", **RECURRENT)
         save_checkpoint(root / "dense", "Qwen3", **sizes)
         save_with_mtp(
             root / "MLA + experts", first_k_dense_replace=0, routed_scaling_factor=1.0, **sizes
@@ -147,11 +164,17 @@ def benches(tmp_path_factory):
     return {"cpu": deep, "torch": deep, "triton": shallow}
 
 
+def case(backend, cell):
+    is_slow = backend == "cpu" and cell not in SAMPLED.get(cell.model, EVERY)
+    marks = [pytest.mark.slow] * is_slow
+    return pytest.param(backend, cell, id="-".join((backend, *cell)), marks=marks)
+
+
 @pytest.mark.on_device
 @pytest.mark.usefixtures("small_device")
 @pytest.mark.parametrize(
     ("backend", "cell"),
-    [pytest.param(b, c, id="-".join((b, *c))) for b, cells in CELLS.items() for c in cells],
+    [case(backend, cell) for backend, cells in CELLS.items() for cell in cells],
 )
 def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
     bench = benches[backend]
@@ -162,6 +185,8 @@ def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
     count, length, pages = (2, 15, 1) if short else (3, 44, 3)
     length += 16 * (cell.cache == "cached" and short)
     new = 5 if short else 36
+    if cell.model == "window" and cell.cache == "preempted" and not short:
+        new += 48  # A window gives pages back, so the pool takes longer to fill.
     params = SamplingParams(
         max_tokens=new, seed=2, logit_bias=FEW, frequency_penalty=0.1, top_logprobs=1
     )
@@ -170,11 +195,11 @@ def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
         ([*random_ids(length - 3, i), 40, 41, 40], params if i == 1 else bound, names[i])
         for i in range(count)
     ]
-    settings = {
-        "max_total_tokens": 16 * (count * (pages + 1) - 1 if cell.cache == "preempted" else 99)
-    }
+    too_few = count * (pages + 1) - 1
+    settings = {"max_total_tokens": 16 * (too_few if cell.cache == "preempted" else 99)}
     if cell.speculation != "none":
-        settings |= speculating(cell.speculation, bench.root / "draft", speculative_num_steps=2)
+        draft = bench.root / ("hybrid draft" if cell.model == "hybrid" else "draft")
+        settings |= speculating(cell.speculation, draft, speculative_num_steps=2)
 
     with bench.open(cell, backend, **settings) as engine:
         for prompt, _, adapter in jobs if cell.cache == "cached" else ():
