@@ -149,13 +149,13 @@ def _attention(op: ops.Attention, frame: Frame) -> None:
 
 def _conv(op: ops.Conv, on: Loading) -> StepForm:
     [weights], bias = on.vectors(op), op.modules[0].bias
-    return partial(
-        _recurrent, op, partial(recurrent.conv, op, weights, bias and on.weights.vector(bias))
-    )
+    held = on.weights.vector(bias) if bias else None
+    return partial(_recurrent, op, partial(recurrent.conv, op, weights, held))
 
 
 def _delta_rule(op: ops.DeltaRule, on: Loading) -> StepForm:
-    return partial(_recurrent, op, partial(recurrent.delta_rule, op, *on.vectors(op)))
+    a_log, dt_bias = on.vectors(op)
+    return partial(_recurrent, op, partial(recurrent.delta_rule, op, a_log, dt_bias))
 
 
 def _recurrent(op: ops.Conv | ops.DeltaRule, function: Callable[..., Tensor], frame: Frame) -> None:

@@ -65,7 +65,7 @@ def conv(
         earlier = torch.arange(max(0, start - past), start, device=device)
         before = pad(ring[earlier[:, None] % op.ring, channels], (0, 0, past - len(earlier), 0))
         windows = torch.cat([before, x[first:end]]).unfold(0, op.taps, 1)
-        y = sum(windows[..., tap] * weights[:, 0, tap] for tap in range(op.taps))
+        y = (windows * weights[:, 0]).sum(2)
         y = y if bias is None else y + bias
         out[first:end] = silu(y) if op.silu else y
 

@@ -42,7 +42,12 @@ def _expanded_attention(op: ops.ExpandedAttention, on: Loading) -> Lowered:
 def _conv(op: ops.Conv, on: Loading) -> Lowered:
     [weights], bias = on.vectors(op), op.modules[0].bias
     by_tap = weights[:, 0].T.contiguous()
-    return partial(recurrent.conv_launches, op, by_tap, bias and on.weights.vector(bias))
+    return partial(recurrent.conv_launches, op, by_tap, on.weights.vector(bias) if bias else None)
+
+
+def _delta_rule(op: ops.DeltaRule, on: Loading) -> Lowered:
+    a_log, dt_bias = on.vectors(op)
+    return partial(recurrent.delta_rule_launches, op, a_log, dt_bias)
 
 
 def _collective(op: ops.Collective, on: Loading) -> Lowered:
@@ -71,7 +76,7 @@ OPS: OpTable[Loading, Lowered] = OpTable(
         ops.RotaryAttention: _rotary_attention,
         ops.ExpandedAttention: _expanded_attention,
         ops.Conv: _conv,
-        ops.DeltaRule: lambda op, on: partial(recurrent.delta_rule_launches, op, *on.vectors(op)),
+        ops.DeltaRule: _delta_rule,
         ops.SaveHidden: lambda op, on: partial(rowwise.save_hidden_launches, op),
         ops.PreviousHidden: lambda op, on: partial(rowwise.previous_hidden_launches, op),
         ops.InputEmbeddings: lambda op, on: partial(rowwise.input_embeddings_launches, op),

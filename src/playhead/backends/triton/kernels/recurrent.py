@@ -77,8 +77,8 @@ def convolve(
     row = state_table + seat * table_width
     ring = find_piece(blocks, row, places, tl.program_id(1), block_floats) + i
 
-    # Triton cannot unpack into a tuple.
-    taps, window = (), ()
+    # Triton cannot unpack into a tuple, and would evaluate an annotation.
+    taps, window = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
     for tap in tl.static_range(TAPS):
         taps = taps + (load_floats(weights + tap * OUT_STRIDE + channel, live),)  # noqa: RUF005
     for tap in tl.static_range(TAPS - 1):
