@@ -90,6 +90,14 @@ class Matrix:
         values = values[:, : self.inputs] if self.places is None else values[:, self.places]
         return values if self.input_scales is None else values * self.input_scales
 
+    def with_order(self) -> "Matrix":
+        """Returns the matrix with the order of its inputs spelled out, if it is quantised."""
+        if self.order is not None or self.scales is None:
+            return self
+        places = torch.arange(self.depth, device=self.data.device).int()
+        order = torch.where(places < self.inputs, places, -1)
+        return replace(self, order=order, places=places[: self.inputs])
+
     def stacks_with(self, other: "Matrix") -> bool:
         def form(of: Matrix) -> object:
             return of.kind, of.group, of.groups, of.has_zeros, of.order is None
@@ -150,7 +158,8 @@ class DeviceWeights:
     def _group(self, weights: Sequence[Weight]) -> Matrix:
         parts, joined = [*map(self.matrix, weights)], {}
         if any(part.order is not None for part in parts):
-            parts = [*map(_with_order, parts)]
+            # An expert that calibration never reached is in order, unlike the others.
+            parts = [part.with_order() for part in parts]
         for field in ("data", "scales", "order", "places", "input_scales"):
             held = [getattr(part, field) for part in parts]
             shapes = {None if each is None else each.shape for each in held}
@@ -238,18 +247,6 @@ class DeviceWeights:
     def _moved(self, array: tensors.Array) -> Tensor:
         with warnings.catch_warnings(action="ignore"):  # That a mapped file is read-only.
             return torch.from_numpy(array).to(self._runtime.device, copy=True)
-
-
-def _with_order(matrix: Matrix) -> Matrix:
-    """Returns the matrix with an explicit order of its inputs.
-
-    An expert that calibration never reached is in order, unlike the others.
-    """
-    if matrix.order is not None or matrix.scales is None:
-        return matrix
-    places = torch.arange(matrix.depth, device=matrix.data.device).int()
-    order = torch.where(places < matrix.inputs, places, -1)
-    return replace(matrix, order=order, places=places[: matrix.inputs])
 
 
 def _padded_order(inputs: tensors.Array, group: int, to: Grouping) -> tensors.Array:

@@ -24,6 +24,16 @@ from playhead.graph.ops import Op
 StepForm = Callable[[Frame], None]
 
 
+def _matrix(on: Loading, weight: ops.Weight) -> Matrix:
+    """Returns a weight's matrix, in a form that `torch.compile` unpacks rightly.
+
+    Inductor splits a loop over the inputs by group, and drops a last group that is not full.
+    Inputs that are gathered by their places escape that.
+    """
+    matrix = on.weights.matrix(weight)
+    return matrix.with_order() if matrix.group and matrix.inputs % matrix.group else matrix
+
+
 def _embed(op: ops.Embed, on: Loading) -> PureForm:
     dtype = on.dtype
 
@@ -31,7 +41,7 @@ def _embed(op: ops.Embed, on: Loading) -> PureForm:
         ids, _, _ = x
         return [of.patched(0, kernels.embed(ids, of.matrix(0)).to(dtype), ids)]
 
-    table = Operand(on.weights.matrix(op.modules[0].weight), None)
+    table = Operand(_matrix(on, op.modules[0].weight), None)
     return PureForm(embed, [table], [adapters.embed], reads_tokens=True)
 
 
@@ -39,7 +49,7 @@ def _projecting(
     op: Op, on: Loading, function: Callable[[list[Tensor], OpWeights], list[Tensor]]
 ) -> PureForm:
     operands = [
-        Operand(on.weights.matrix(m.weight), on.weights.vector(m.bias) if m.bias else None)
+        Operand(_matrix(on, m.weight), on.weights.vector(m.bias) if m.bias else None)
         for m in op.modules
     ]
     return PureForm(
