@@ -1,8 +1,6 @@
 """With --enable-deterministic-inference, the Triton kernels give the same bits in any bucket."""
 
-import numpy as np
 import pytest
-from triton.runtime import interpreter
 
 from playhead import SamplingParams
 from tests.support.adapters import save_adapter
@@ -10,28 +8,14 @@ from tests.support.checkpoints import MLA, random_ids, save_checkpoint
 from tests.support.engines import gated, open_engine
 from tests.support.hardware import ON_GPU
 
-pytestmark = [pytest.mark.on_device, pytest.mark.slow]
+pytestmark = [pytest.mark.on_device, pytest.mark.slow, pytest.mark.usefixtures("tensor_cores")]
 
 PARAMS = SamplingParams(max_tokens=2, seed=1, ignore_eos=True, top_logprobs=3)
 MODELS = {
-    "dense": ("Qwen3", {"intermediate_size": 320}),
+    "dense": ("Qwen3", {"intermediate_size": 512}),  # Enough inputs for a sum to be split.
     "mla and experts": ("DeepseekV3", MLA | {"first_k_dense_replace": 0}),
 }
 LENGTH, CHUNKS = (700, (1024, 96)) if ON_GPU else (37, (64, 16))
-
-
-@pytest.fixture(autouse=True)
-def _tensor_cores(monkeypatch):
-    """NumPy's order of sums depends on a tile's shape. A tensor core adds 16 products at a time."""
-
-    def dot(self, a, b, total, *precision):
-        sums = total.data
-        for k in range(0, a.data.shape[1], 16):
-            products = a.data[:, k : k + 16].astype(np.float64) @ b.data[k : k + 16]
-            sums = (sums + products).astype(np.float32)
-        return interpreter.TensorHandle(sums, total.dtype.scalar)
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
 
 def replies(folder, adapter, **settings):
@@ -67,5 +51,7 @@ def test_a_request_has_the_same_bits_in_any_company(tmp_path, model, dtype):
 def test_without_the_flag_the_bits_differ(tmp_path):
     architecture, fields = MODELS["dense"]
     folder = save_checkpoint(tmp_path / "model", architecture, **fields)
-    alone, *others = replies(folder, save_adapter(tmp_path / "x", folder), dtype="float32")
+    adapter = save_adapter(tmp_path / "x", folder, target_modules=["o_proj"])
+    # Unquantised, the linears would be the vendor's, which some CPUs sum in one order anyway.
+    alone, *others = replies(folder, adapter, dtype="float32", quantization="int8")
     assert others != [alone, alone]

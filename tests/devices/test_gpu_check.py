@@ -61,6 +61,7 @@ def test_the_kernels_pass(form, tmp_path):
 
 
 @slow
+@pytest.mark.usefixtures("tensor_cores")
 def test_deterministic_inference_passes(tmp_path):
     results = list(check_accuracy(Case("awq", "cpu", tiny=True, checks=("determinism",)), tmp_path))
     assert [result.passed for result in results] == [True] * 7, results
