@@ -106,7 +106,7 @@ def test_the_table_names_each_flag_once_and_none_of_ours(capsys):
         ("--attention-backend", "needs a value"),
         ("--mem-fraction-static 1.5", "at most 1"),
         ("--mem-fraction-static 0.0000001", "no room for a cache"),
-        ("--tool-call-parser pythonic", "must be one of auto, hermes"),
+        ("--tool-call-parser nonesuch", "must be one of auto, hermes"),
         ("--chat-template absent.jinja", "absent.jinja is missing"),
         ("--ssl-certfile absent.pem", "--ssl-certfile"),
         ("--share", "did you mean --share-cache-across-keys?"),

@@ -158,6 +158,8 @@ def test_the_answer_is_cut_at_its_first_stop_wherever_the_pieces_are_cut(pieces,
     found = [(answer.index(s) + len(s), answer.index(s)) for s in stops if s in answer]
     expected = reasoning + (answer[: min(found)[1]] if found else answer)
 
-    scanner = AnswerStopScanner(stops, False, 0, [], ReasoningSplitter("<t>", "</t>", thinking))
+    scanner = AnswerStopScanner(
+        stops, False, 0, [], ReasoningSplitter(("<t>",), ("</t>",), thinking)
+    )
     sent = "".join(scanner.add(piece) for piece in pieces if not scanner.stopped)
     assert (sent + scanner.flush(), bool(scanner.stopped)) == (expected, bool(found))

@@ -30,12 +30,13 @@ class Stops:
 
     def scanner(self, shape: ReplyShape, min_tokens: int) -> StopScanner:
         """Makes the scanner that looks for the stop strings in one choice's text."""
-        if not (shape.thinking and (self.strings or self.answer_ids)):
+        thinking = shape.thinking
+        if not (thinking and (self.strings or self.answer_ids)) or shape.starts_in_answer:
             return StopScanner(self.strings, self.keeps_stop, min_tokens)
-        opener, closer = shape.thinking.opener, shape.thinking.closer
         # Callers stop at the closing tag to get the reasoning alone.
+        closer = thinking.closer
         early = [s for s in self.strings if s in self.special or s.rstrip().endswith(closer)]
-        splitter = ReasoningSplitter(opener, closer, shape.starts_in_thought)
+        splitter = ReasoningSplitter(*thinking.before_answer, shape.starts_in_thought)
         return AnswerStopScanner(self.strings, self.keeps_stop, min_tokens, early, splitter)
 
 

@@ -14,8 +14,10 @@ from playhead.frontend.outputs import Completion, Output
 from playhead.frontend.params import SamplingParams, resolve_sampling
 from playhead.frontend.prompts import Prompt, naming_row, prompt_field
 from playhead.frontend.served_model import ServedModel
+from playhead.frontend.text.cursor import SpecialTokens
 from playhead.frontend.text.detokenizer import Detokenizer
 from playhead.frontend.text.grammar import Grammar, read_grammar
+from playhead.frontend.text.reply_grammar import reply_grammar
 from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.template import Chat
 from playhead.messages import CoreRequest, Handle, MediaRef
@@ -35,6 +37,7 @@ class Job:
     arrived: float = field(default_factory=time.monotonic)
     prompts: list[list[int]] = field(default_factory=list)
     shapes: list[ReplyShape] = field(default_factory=list)  # One for each prompt.
+    marker_tokens: list[SpecialTokens] = field(default_factory=list)  # One for each choice.
     requests: list[CoreRequest] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)  # The text side of each request.
     request_ids: range = range(0)  # Set when the job starts.
@@ -110,7 +113,7 @@ class RequestBuilder:
         max_tokens = resolve_max_tokens(params, generation, len(ids), field, core.info)
         min_tokens = resolve_min_tokens(params, generation, len(ids))
         shape = model.reply_shape(prompt, ids)
-        grammar = shape.grammar(constraint, tokenizer)
+        grammar = reply_grammar(shape, constraint, tokenizer)
         matchers = self._make_matchers(grammar)
         if self._budget:
             max_tokens = self._budget.take(params, len(ids), max_tokens)
@@ -128,7 +131,8 @@ class RequestBuilder:
         stops = resolve_stops(params, generation, tokenizer, shape, bool(grammar))
         bans = resolve_bans(generation, stops, min_tokens, max_tokens, model.vocab)
         seed = core.draw_seed() if params.seed is None else params.seed
-        shown_ids = stops.special_ids.union(tokenizer.special_among(shape.markers).values())
+        in_markers = tokenizer.special_within(shape.markers)
+        shown_ids = stops.special_ids.union(in_markers.values())
         starts_text = isinstance(prompt, Chat) and not (prompt.continue_final_message or grammar)
         prompt_scores: list[ScoredToken] = []
         for i, matcher in enumerate(matchers):
@@ -151,6 +155,7 @@ class RequestBuilder:
             choice = Choice(len(job.choices), tokenizer, detokenizer, stops, scanner, prompt_scores)
             job.requests.append(request)
             job.choices.append(choice)
+            job.marker_tokens.append(SpecialTokens(in_markers, detokenizer.kept_ends))
 
     def _encode(self, prompt: Prompt) -> tuple[list[int], list[PlacedMedia]]:
         if self._core.info.media:

@@ -13,13 +13,11 @@ from playhead.errors import ContextLengthError, RequestError, SettingsError
 from playhead.frontend.generation import GenerationConfig, adapter_generation, read_generation
 from playhead.frontend.prompts import Prompt, prompt_field
 from playhead.frontend.text.control import ChatEncoder
-from playhead.frontend.text.reply_formats import (
-    THINKING,
-    TOOL_FORMATS,
-    choose_thinking,
-    choose_tool_format,
-)
+from playhead.frontend.text.format_choice import ReplyFormats, choose_formats
+from playhead.frontend.text.messages import with_numbered_calls
+from playhead.frontend.text.reply_formats import THINKING, TOOL_FORMATS
 from playhead.frontend.text.reply_shape import ReplyShape, shape_reply
+from playhead.frontend.text.reply_syntax import ToolFormat
 from playhead.frontend.text.template import (
     Chat,
     ChatTemplate,
@@ -32,7 +30,6 @@ from playhead.frontend.text.tokenizer_files import (
     TokenizerFiles,
     read_tokenizer_files,
 )
-from playhead.frontend.text.tool_calls import ToolFormat
 from playhead.graph.ops import Graph
 from playhead.settings import Settings
 
@@ -72,21 +69,27 @@ class ServedModel:
         return encoder
 
     @cached_property
+    def _formats(self) -> ReplyFormats:
+        settings = self.settings
+        return choose_formats(settings.tool_call_parser, settings.reasoning_parser, self.template)
+
+    @property
     def tool_format(self) -> ToolFormat | None:
-        return choose_tool_format(self.settings.tool_call_parser, self.template)
+        return self._formats.tools
 
     @cached_property
     def _textual_tool_format(self) -> ToolFormat | None:
         """The tool format, if it has no special token, so that a message's text can hold it."""
         format = self.tool_format
-        return format if format and not self.tokenizer.special_among(format.markers) else None
+        if not format or format.headers or self.tokenizer.special_within(format.markers):
+            return None
+        return format
 
     def reply_shape(self, prompt: Prompt, ids: Sequence[int]) -> ReplyShape:
         """Returns what the reply to an encoded prompt may hold: reasoning, tool calls, text."""
         if not isinstance(prompt, Chat):
             return ReplyShape()
-        thinking = choose_thinking(self.settings.reasoning_parser, self.template.source or "")
-        return shape_reply(prompt, ids, self.tokenizer, thinking, self.tool_format)
+        return shape_reply(prompt, ids, self.tokenizer, self._formats.thinking, self.tool_format)
 
     def encode(self, prompt: Prompt, context: int) -> list[int]:
         """Returns the checked token ids of any kind of prompt."""
@@ -110,6 +113,8 @@ class ServedModel:
         if isinstance(prompt, str):
             check(prompt)
             return self.tokenizer.encode(prompt, add_special_tokens)
+        if self.tool_format and self.tool_format.numbers_calls:
+            prompt = replace(prompt, messages=with_numbered_calls(prompt.messages))
         joins_parts = self.settings.chat_template_content_format == "string"
         rendering = self.template.fit(prompt, check, joins_parts, self._textual_tool_format)
         if self.settings.trust_special_tokens:

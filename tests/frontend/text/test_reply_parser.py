@@ -1,13 +1,13 @@
 import json
 from itertools import pairwise
-from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from playhead.frontend.text import reply_formats, reply_parser
-from playhead.frontend.text.reply_formats import HERMES, LLAMA3, THINKING, choose_tool_format
+from playhead.frontend.text import reply_formats
+from playhead.frontend.text.format_choice import choose_tool_format
+from playhead.frontend.text.reply_formats import HERMES, LLAMA3, THINKING
 from playhead.frontend.text.reply_parser import ReplyParser
 from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.template import ChatTemplate
@@ -52,7 +52,7 @@ def test_each_format_is_read_whole_and_by_the_character(name):
     assert parse(shape_for(name, parallel=False), WRITTEN[name][1]) == ("", "", CALLS[:1])
 
 
-@pytest.mark.parametrize("name", [name for name in WRITTEN if not FORMATS[name].xml])
+@pytest.mark.parametrize("name", [name for name in WRITTEN if not FORMATS[name].arguments])
 def test_arguments_stream_before_the_call_ends(name):
     text, parser = WRITTEN[name][1], ReplyParser(shape_for(name), streamed=True)
     pieces = parser.add(text[: text.index('"days"')], None)
@@ -196,14 +196,6 @@ TAGGED = f"<tool_call>{GET}</tool_call>"
 def test_no_call_is_missed_and_none_is_made_up(name, text, expected):
     shape = shape_for(name, thinking=THINK)
     assert parse(shape, *text) == parse(shape, text, streamed=False) == expected
-
-
-def test_an_open_thought_is_searched_for_calls_once(monkeypatch):
-    search = Mock(wraps=reply_parser.find_calls)
-    monkeypatch.setattr(reply_parser, "find_calls", search)
-    thought = "<tool_call>{x" * 20
-    assert parse(shape_for("hermes", thinking=THINK), f"<think>{thought}") == (thought, "", [])
-    assert search.call_count == 1
 
 
 def test_a_call_in_a_thought_that_is_cut_short_or_kept_is_no_call():

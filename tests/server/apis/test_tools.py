@@ -10,10 +10,14 @@ import pytest
 import transformers
 from tokenizers import Tokenizer
 
+from playhead.frontend import job
 from playhead.frontend.text.grammar import Grammar, read_grammar
-from playhead.frontend.text.reply_shape import ReplyShape, _Rules
+from playhead.frontend.text.lark_text import LarkText
+from playhead.frontend.text.reply_grammar import reply_grammar
+from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.server.apis.chat import Conversation
 from tests.support.checkpoints import byte_level_tokenizer, save_tokenizer
+from tests.support.replies import FAMILIES, THOUGHTS
 from tests.support.servers import serving
 from tests.support.tools import ALL, CALL, CALLS, DONE, END, SEP, TOOLS, WEATHER, WRITTEN, template
 
@@ -40,10 +44,11 @@ hermes_only = pytest.mark.parametrize("family", ["hermes"], indirect=True)
 def script(monkeypatch, text):
     """Makes the random model write this."""
 
-    def forced(self, asked, tokenizer):
-        return Grammar("", [{"lark_grammar": f"start: {_Rules(tokenizer, SPECIAL).text(text)}"}])
+    def forced(shape, asked, tokenizer):
+        lark = LarkText(tokenizer.special_within((text,)), str).literal(text)
+        return Grammar("", [{"lark_grammar": f"start: {lark}"}])
 
-    monkeypatch.setattr(ReplyShape, "grammar", forced)
+    monkeypatch.setattr(job, "reply_grammar", forced)
 
 
 def ask(server, **fields):
@@ -339,10 +344,65 @@ def test_with_tools_and_a_schema_both_a_call_and_an_answer_can_be_written(family
     served = family.engine.core.served_model
     functions = {tool["function"]["name"]: tool["function"] for tool in TOOLS}
     shape = ReplyShape(format=served.tool_format, functions=functions)
-    grammar = shape.grammar(read_grammar("json_schema", {"type": "object"}), served.tokenizer)
+    grammar = reply_grammar(
+        shape, read_grammar("json_schema", {"type": "object"}), served.tokenizer
+    )
     call = shape.format.call.replace("NAME", "get").replace("ARGUMENTS", "{}")
     call = call if shape.format.bare else shape.format.opener + call
     for text in (call, '{"answer": 4}', '{"name": "Ada", "n": 1}', '{\n "name":"get"}'):
         matcher = family.engine.core.compiler.compile(grammar).copy()
         matcher.follow([*served.tokenizer.encode(text, False), min(served.end_ids)])
         assert not matcher.error, text
+
+
+@pytest.fixture(scope="module")
+def newer(request, tiny, tmp_path_factory):
+    """A server of one of the `FAMILIES`, with special tokens for its markers and with no flag."""
+    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("tools") / "model")
+    tokenizer = Tokenizer.from_str(byte_level_tokenizer().to_str())
+    tokenizer.add_special_tokens([*FAMILIES[request.param].special])
+    save_tokenizer(folder, tokenizer, template(FAMILIES[request.param].call))
+    with serving(folder) as server:
+        server.name, server.tokenizer = request.param, tokenizer
+        yield server
+
+
+@pytest.mark.parametrize("newer", ["gemma4", "gpt-oss", "deepseekv32", "kimi_k2"], indirect=True)
+def test_markers_that_are_special_tokens_reach_the_parser(newer, monkeypatch):
+    # So that the random model ends its thoughts and its strings.
+    ends = (newer.tokenizer.token_to_id(each) for each in ("<|end|>", "<channel|>"))
+    fields = {"tools": TOOLS, "logit_bias": {id: 100 for id in ends if id}, "n": 3}
+    named = {"type": "function", "function": {"name": "get_weather"}}
+    for _, content, calls, reason in ask(newer, tool_choice=named, **fields):
+        assert (content, len(calls), reason) == (None, 1, "tool_calls")
+        check_calls(calls)
+
+    thought = THOUGHTS[newer.name][0] if newer.name in ("gemma4", "gpt-oss") else ""
+    script(monkeypatch, thought + FAMILIES[newer.name].brew)
+    brew = ("brew", '{"cups": 2, "tea": "mint"}')
+    assert ask(newer, tools=TOOLS) == [("Hm." if thought else None, None, [brew], "tool_calls")]
+
+
+@pytest.mark.parametrize("newer", ["gpt-oss"], indirect=True)
+def test_an_answer_in_channels_can_quote_a_call_and_be_stopped(newer, monkeypatch):
+    def forced(shape, asked, tokenizer):
+        start = LarkText(tokenizer.special_within(shape.markers), str).literal(before)
+        return Grammar("", [{"lark_grammar": f"start: {start} {json.dumps(copied)}"}])
+
+    before = "".join(THOUGHTS["gpt-oss"])
+    copied = "It says <|end|><|start|>assistant" + FAMILIES["gpt-oss"].brew
+    monkeypatch.setattr(job, "reply_grammar", forced)
+    assert ask(newer, tools=TOOLS) == [("Hm.", copied, [], "stop")]
+    assert ask(newer, stop="a") == [("Hm.", "It s", [], "stop")]
+
+
+@pytest.mark.parametrize("newer", ["kimi_k2"], indirect=True)
+def test_kimi_is_shown_its_earlier_calls_under_its_own_ids(newer):
+    call = {"id": "c1", "type": "function", "function": {"name": "get", "arguments": "{}"}}
+    turn = [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c1", "content": "rain"},
+    ]
+    ids = newer.post("/tokenize", messages=ASK + turn + turn).json()["tokens"]
+    shown = re.findall(r"functions\.get:(\d)", newer.tokenizer.decode(ids))
+    assert shown == ["0", "0", "1", "1"]

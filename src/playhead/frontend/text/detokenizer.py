@@ -27,6 +27,9 @@ class Detokenizer:
         skip_special: bool,
         kept: Collection[int] = (),
     ) -> None:
+        """The special tokens that are `kept` are never skipped."""
+        self.kept_ends: set[int] = set()  # Where in the text one of those has ended.
+        self._length = 0
         self._token_bytes = tokenizer.token_bytes
         self._first_token_bytes = tokenizer.first_token_bytes if starts_text else None
         self._skipped = tokenizer.skipped_ids if skip_special else frozenset()
@@ -40,7 +43,11 @@ class Detokenizer:
         piece = self._token_bytes(id)
         if self._first_token_bytes and piece:
             piece, self._first_token_bytes = self._first_token_bytes(id), None
-        return self._utf8.decode(piece)
+        text = self._utf8.decode(piece)
+        self._length += len(text)
+        if id in self._kept:
+            self.kept_ends.add(self._length)
+        return text
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)

@@ -12,10 +12,11 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
+from playhead.frontend.text.argument_grammar import arguments_to_lark
 from playhead.frontend.text.gbnf import gbnf_to_lark
 from playhead.frontend.text.grammar_sandbox import Verdict
+from playhead.frontend.text.reply_formats import TOOL_FORMATS
 from playhead.frontend.text.schema.compiler import schema_to_lark
-from playhead.frontend.text.xml_grammar import xml_arguments_to_lark
 
 # A grammar that reads free text by the character takes about one item for each token there is.
 LIMITS = LLParserLimits(verbose_errors=False, step_max_items=250_000)
@@ -81,8 +82,8 @@ def _try(parts: list[dict[str, Any]], index: LLTokenizer) -> Verdict:
 
 
 def _in_lark(part: dict[str, Any]) -> str:
-    if part.get("xml"):
-        return xml_arguments_to_lark(part["schema"], part["strict"])
+    if "format" in part and (syntax := TOOL_FORMATS[part["format"]].arguments):
+        return arguments_to_lark(part["schema"], part["strict"], syntax, part["special"])
     if "schema" in part:
         return schema_to_lark(part["schema"], part["strict"], part["is_object"])
     if "regex" in part:

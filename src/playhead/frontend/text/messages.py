@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
+from itertools import count, product
 from typing import Any
 
 from playhead.errors import RequestError
-from playhead.frontend.text.tool_calls import ToolFormat
-from playhead.frontend.text.xml_arguments import write_xml_arguments
+from playhead.frontend.text.reply_syntax import ToolFormat
 
 Message = Mapping[str, Any]
 
@@ -155,24 +154,63 @@ def with_one_text_a_turn(messages: Sequence[Message]) -> list[Message]:
     return result
 
 
+def with_preambles_apart(messages: Sequence[Message]) -> list[Message]:
+    """Gives the text beside a call a message of its own, if the call has reasoning too.
+
+    gpt-oss writes all three in one reply, and its template refuses them in one message.
+    """
+    result: list[Message] = []
+    for message in messages:
+        if all(map(message.get, ("content", "thinking", "tool_calls"))):
+            result.append({"role": message["role"], "content": message["content"]})
+            message = {key: value for key, value in message.items() if key != "content"}
+        result.append(message)
+    return result
+
+
 def with_calls_as_text(message: Message, format: ToolFormat) -> Message:
     """Writes the message's calls after its text, as the model itself writes them."""
     text = joined(message).get("content") or ""
     if not message.get("tool_calls") or not isinstance(text, str):
         return message
-    head, _, tail = format.call.partition("ARGUMENTS")
-    calls = []
+    calls, syntax = [], format.arguments
     for call in message["tool_calls"]:
-        match _with_arguments(call, parsed=format.xml):
-            case {"function": {"name": str(name), "arguments": dict(values)}} if format.xml:
-                calls.append(head.replace("NAME", name) + write_xml_arguments(values) + tail)
-            case {"function": {"name": str(name), "arguments": str(arguments)}} if not format.xml:
-                calls.append(head.replace("NAME", name) + (arguments or "{}") + tail)
+        match _with_arguments(call, parsed=bool(syntax)):
+            case {"function": {"name": str(name), "arguments": dict(values)}} if syntax:
+                calls.append((name, syntax.write(values)))
+            case {"function": {"name": str(name), "arguments": str(arguments)}} if not syntax:
+                calls.append((name, arguments or "{}"))
             case _:
                 return message
-    written = format.opener + format.first + format.separator.join(calls) + format.closer
+    written = format.write(calls)
     others = {key: value for key, value in message.items() if key != "tool_calls"}
     return {**others, "content": f"{text}\n{written}" if text else written}
+
+
+def with_numbered_calls(messages: Sequence[Message]) -> list[Message]:
+    """Gives each call the id `functions.NAME:N`, and its result the same.
+
+    Kimi's templates write a call's id in the place of its name, and the model copies what it sees.
+    """
+    result: list[Message] = []
+    ids: dict[str, str] = {}
+    numbers = count()
+
+    def numbered(call: object) -> object:
+        match call:
+            case {"function": {"name": str(name)} as function, **rest}:
+                id = ids[str(rest.get("id"))] = f"functions.{name}:{next(numbers)}"
+                return {**rest, "function": function, "id": id}
+        return call
+
+    for message in messages:
+        match message:
+            case {"tool_calls": [*calls]}:
+                message = {**message, "tool_calls": [*map(numbered, calls)]}
+            case {"tool_call_id": str(id)} if id in ids:
+                message = {**message, "tool_call_id": ids[id]}
+        result.append(message)
+    return result
 
 
 def last_text(message: Message) -> str:

@@ -4,10 +4,11 @@ import re
 from functools import partial
 from typing import Literal, NamedTuple
 
-from playhead.frontend.text.cursor import Cursor, Emit, Reading, discard
-from playhead.frontend.text.reply_formats import Thinking
+from playhead.frontend.text.channels import ChannelReader
+from playhead.frontend.text.cursor import Cursor, Emit, Reading, SpecialTokens, discard
 from playhead.frontend.text.reply_shape import ReplyShape
-from playhead.frontend.text.tool_calls import CallReader, ToolFormat, find_calls
+from playhead.frontend.text.reply_syntax import Thinking, ToolFormat
+from playhead.frontend.text.tool_calls import CallReader
 
 Kind = Literal["reasoning", "content", "name", "arguments"]
 
@@ -24,17 +25,24 @@ class Piece(NamedTuple):
 class ReplyParser:
     """Parses one reply as it comes. Unless it `separates_reasoning`, that stays in the content."""
 
-    def __init__(self, shape: ReplyShape, streamed: bool, separates_reasoning: bool = True) -> None:
+    def __init__(
+        self,
+        shape: ReplyShape,
+        streamed: bool,
+        separates_reasoning: bool = True,
+        special: SpecialTokens | None = None,
+    ) -> None:
         self._shape = shape
         self._separates_reasoning = separates_reasoning
-        self._in = Cursor()
-        self._is_cut = False
+        if shape.thinking and shape.thinking.stays_in_content:
+            self._separates_reasoning = False
+        self._in = Cursor(special or SpecialTokens())
         self._calls = 0
-        self._call_reader = shape.format and CallReader(
-            self._in, shape.format, shape.functions, self._begin, streamed
-        )
+        self._call_reader: CallReader | None = None
+        if format := shape.format:
+            self._call_reader = CallReader(self._in, format, shape.functions, self._begin, streamed)
         self._pieces: list[Piece] = []
-        self._space = ""  # Held back, since it is no content if a call follows.
+        self._space: list[str] = []  # Held back, since it is no content if a call follows.
         self._reading = self._reply()
 
     @property
@@ -44,22 +52,31 @@ class ReplyParser:
 
     def add(self, text: str, finish_reason: str | None) -> list[Piece]:
         """Takes the reply's next text, and returns the pieces that are now certain."""
-        self._in.text += text
+        self._in.add(text)
         self._in.ended = finish_reason is not None
-        self._is_cut = finish_reason not in (None, "stop")
+        self._in.is_cut = finish_reason not in (None, "stop")
         next(self._reading, None)
         pieces, self._pieces = self._pieces, []
         return pieces
 
     def _reply(self) -> Reading[None]:
         content = self._content if self._call_reader else partial(self._emit, "content")
-        if self._shape.thinking:
-            yield from self._thought(self._shape.thinking, content)
-        if self._call_reader:
-            yield from self._call_reader.read(content)
-            self._emit("content", "" if self._calls else self._space)
+        shape = self._shape
+        if shape.channels:
+            think = partial(self._emit, "reasoning")
+            reader = ChannelReader(
+                self._in,
+                shape.channels,
+                self._call_reader,
+                think if self._separates_reasoning else None,
+                content,
+            )
+            yield from reader.read(shape.starts_in_thought, shape.starts_in_answer)
         else:
-            yield from self._in.rest(content)
+            if shape.thinking:
+                yield from self._thought(shape.thinking, content)
+            yield from (self._call_reader.read if self._call_reader else self._in.rest)(content)
+        self._emit("content", "" if self._calls else "".join(self._space))
 
     def _thought(self, thinking: Thinking, content: Emit) -> Reading[None]:
         """Reads the reasoning, if the reply starts with any."""
@@ -68,33 +85,38 @@ class ReplyParser:
             return
         think = partial(self._emit, "reasoning") if self._separates_reasoning else content
         tag = discard if self._separates_reasoning else content
-        tag(text.text[: text.at])
+        tag(text.text[: text.at] or (thinking.opener if thinking.stays_in_content else ""))
         # A grammar binds no call within a thought.
         openers = [format.opener] if format and not self._shape.binds_calls else []
         while True:
-            end = yield from text.through([thinking.closer, *openers], think)
+            end = yield from text.through((thinking.closer, *openers), think)
             if end not in openers:
                 break
             assert format
-            if format.joiners or (yield from text.comes("{", *format.before)):
+            if (yield from text.comes("{", *format.before, *self._shape.functions)):
                 if (yield from self._call_ends_thought(thinking, format)):
                     text.at -= len(end)
                     return
                 openers = []  # The rest has been looked through, once for all.
             think(end)
-        tag(end + (yield from text.match(_NEWLINES)))
+        tag(end + (yield from text.run(_NEWLINES)))
 
     def _call_ends_thought(self, thinking: Thinking, format: ToolFormat) -> Reading[bool]:
         """Returns whether a call's opener starts a real call, in a thought that is never closed.
 
         A thought may also just draft a call, so what follows is held back until that is known.
         """
-        text, start = self._in, self._in.at
-        is_closed = yield from text.through([thinking.closer], discard)
+        text, start, names = self._in, self._in.at, list[str]()
+
+        def note(name: str) -> Emit:
+            names.append(name)
+            return discard
+
+        if not ((yield from text.through((thinking.closer,), discard)) or text.is_cut):
+            text.at = start - len(format.opener)
+            yield from CallReader(text, format, self._shape.functions, note, False).read(discard)
         text.at = start
-        if is_closed or self._is_cut:
-            return False
-        return bool(find_calls(format.opener + text.text[start:], format, self._shape.functions))
+        return bool(names)
 
     def _begin(self, name: str) -> Emit:
         self._calls += 1
@@ -105,9 +127,9 @@ class ReplyParser:
 
     def _content(self, text: str) -> None:
         if words := text.rstrip():
-            self._emit("content", self._space + words)
-            self._space = ""
-        self._space += text[len(words) :]
+            self._emit("content", "".join(self._space) + words)
+            self._space.clear()
+        self._space.append(text[len(words) :])
 
     def _emit(self, kind: Kind, text: str) -> None:
         if text:

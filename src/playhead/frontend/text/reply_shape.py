@@ -1,25 +1,19 @@
-"""What one reply may hold besides plain text, and the grammar that holds it to that."""
+"""What one reply may hold besides plain text: reasoning, and calls of which tools."""
 
-import json
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from playhead.errors import RequestError
-from playhead.frontend.text.grammar import Grammar, schema_part
-from playhead.frontend.text.reply_formats import LLAMA3, Thinking
+from playhead.frontend.text.reply_formats import LLAMA3
+from playhead.frontend.text.reply_syntax import BODY, Channels, Thinking, ToolFormat
 from playhead.frontend.text.template import Chat
 from playhead.frontend.text.tokenizer import Tokenizer
-from playhead.frontend.text.tool_calls import TOOL_NAME, ToolFormat
+from playhead.frontend.text.tool_calls import TOOL_NAME
 
 MAX_TOOLS = 512
 
 _TAIL_TOKENS = 16
-_ANY = "/(?s:.*)/"
-_NO_BARE_CALL = r"/[^{\s](?s:.*)/"
-_JSON_TOKEN = re.compile(r'"[^"]*"|[{:,] ?')
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 @dataclass(frozen=True)
@@ -33,95 +27,21 @@ class ReplyShape:
     must_call: bool = False
     parallel: bool = True
     has_barred_tools: bool = False  # The prompt offers more than the functions.
+    starts_in_answer: bool = False  # With channels: the prompt has the answer's header.
+
+    @property
+    def channels(self) -> Channels | None:
+        return self.thinking.channels if self.thinking else None
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return (*(self.thinking or ()), *(self.format.markers if self.format else ()))
+        return tuple(m for each in (self.thinking, self.format) if each for m in each.markers)
 
     @property
     def binds_calls(self) -> bool:
         """Whether a grammar holds calls to the functions' names and schemas."""
         is_strict = any(each.get("strict") for each in self.functions.values())
         return self.must_call or self.has_barred_tools or is_strict
-
-    def grammar(self, asked: Grammar | None, tokenizer: Tokenizer) -> Grammar | None:
-        """Returns the whole reply's grammar, or None if it needs none.
-
-        The grammar that was `asked` for binds the answer alone: the reasoning before it is free,
-        and so are calls.
-        """
-        if not (self.binds_calls or (asked and self.markers)):
-            return asked
-        rules = _Rules(tokenizer, self.markers)
-        parts = [{**asked.parts[0], "name": "asked"}] if asked and not self.must_call else []
-        answer = "@asked"
-        if self.format:
-            answer = self._with_calls(rules, self.format, bool(parts))
-            for i, (name, function) in enumerate(self.functions.items()):
-                schema = function.get("parameters") or _NO_ARGUMENTS
-                part = schema_part(schema, bool(function.get("strict")), is_object=True)
-                labels = {"name": f"f{i}", "field": "tools", "about": name}
-                parts.append({**part, **labels, "xml": self.format.xml})
-        thought = ""
-        if self.thinking:
-            thought = rules.through(self.thinking.closer) + r" /\n{1,4}/?"
-            if not self.starts_in_thought:
-                # By its id if it has one, or an answer that could start so would take it as text.
-                id = tokenizer.token_id(self.thinking.opener)
-                opener = rules.text(self.thinking.opener) if id is None else f"<[{id}]>"
-                thought = f"({opener} {thought})?"
-        rules.lines.append(f"start: {thought} ({answer})")
-        main = {"lark_grammar": "\n".join(rules.lines)}
-        return Grammar(asked.field if asked and not self.must_call else "tools", [main, *parts])
-
-    def _with_calls(self, rules: "_Rules", format: ToolFormat, asked: bool) -> str:
-        head, tail = format.call.split("ARGUMENTS")
-        # A bare call starts as an answer in JSON does, and one long lexeme would shut that out.
-        pieces = _JSON_TOKEN.findall(head) if format.bare and asked else [head]
-        heads = (
-            " ".join(rules.text(piece.replace("NAME", name)) for piece in pieces)
-            for name in self.functions
-        )
-        one = " | ".join(f"{text} @f{i}" for i, text in enumerate(heads))
-        more = f"({rules.text(format.separator)} call)*" if self.parallel else ""
-        rules.lines.append(f"call: ({one}) {rules.text(tail)}")
-        rules.lines.append(
-            f"calls: {rules.text(format.first)} call {more} {rules.text(format.closer)}"
-        )
-        opener = rules.text(format.opener)
-        if format.bare:
-            opener = f"({opener})?" if format.opener in rules.special else ""
-        if self.must_call or asked:
-            return f"{opener} calls | @asked" if asked else f"{opener} calls"
-        if format.bare:
-            later = rules.through(format.opener, f"{_NO_BARE_CALL}?")
-            return f"{opener} calls | {later} calls | {_NO_BARE_CALL}"
-        return f"{rules.through(format.opener)} calls | {_ANY}"
-
-
-class _Rules:
-    """The lines of a Lark grammar, in which a special token matches only by its id."""
-
-    def __init__(self, tokenizer: Tokenizer, markers: Sequence[str]) -> None:
-        self.lines: list[str] = []
-        self.special = tokenizer.special_among(markers)
-
-    def text(self, text: str) -> str:
-        """Returns the Lark for a literal text."""
-        pieces = [text]
-        if self.special:
-            pieces = re.split(f"({'|'.join(map(re.escape, self.special))})", text)
-        return " ".join(
-            f"<[{self.special[piece]}]>" if piece in self.special else json.dumps(piece)
-            for piece in filter(None, pieces)
-        )
-
-    def through(self, marker: str, text: str = _ANY) -> str:
-        """Adds a rule for text up to the first `marker` and with it, and returns its name."""
-        name = f"through{len(self.lines)}"
-        lazy = "" if marker in self.special else "[lazy]"
-        self.lines.append(f"{name}{lazy}: {text} {self.text(marker)}")
-        return name
 
 
 def shape_reply(
@@ -133,10 +53,13 @@ def shape_reply(
 ) -> ReplyShape:
     """Works out a reply's shape from the chat's tools, and from how its prompt ends."""
     tail = b"".join(map(tokenizer.token_bytes, prompt[-_TAIL_TOKENS:])).rstrip()
-    if thinking and tail.endswith(thinking.closer.encode()):  # The template has turned it off.
+    in_thought = bool(thinking and tail.endswith(thinking.opener.rstrip().encode()))
+    in_answer = False
+    if thinking and thinking.channels:
+        in_answer = not in_thought and (chat.continue_final_message or tail.endswith(BODY.encode()))
+    elif thinking and tail.endswith(thinking.closer.encode()):  # The template has turned it off.
         thinking = None
-    in_thought = bool(thinking and tail.endswith(thinking.opener.encode()))
-    if thinking and chat.continue_final_message:
+    elif thinking and chat.continue_final_message:
         begun = str(chat.messages[-1].get("content"))
         in_thought = begun.rfind(thinking.opener) > begun.rfind(thinking.closer)
         thinking = thinking if in_thought else None
@@ -152,7 +75,9 @@ def shape_reply(
     format = (format or LLAMA3) if functions else None
     parallel = chat.parallel_tool_calls and not choice.only_once
     has_barred = 0 < len(functions) < len(offered)
-    return ReplyShape(thinking, in_thought, format, functions, must_call, parallel, has_barred)
+    return ReplyShape(
+        thinking, in_thought, format, functions, must_call, parallel, has_barred, in_answer
+    )
 
 
 def _functions(tools: Sequence[Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:

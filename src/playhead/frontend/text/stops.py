@@ -92,11 +92,13 @@ class AnswerStopScanner(StopScanner):
 
 
 class ReasoningSplitter:
-    """Finds where a reply's answer starts: after the reasoning's closing tag and its newlines."""
+    """Finds where a reply's answer starts: after a closer of the reasoning, and its newlines."""
 
-    def __init__(self, opener: str, closer: str, starts_in_thought: bool) -> None:
-        self._opener = opener
-        self._closer = closer
+    def __init__(
+        self, openers: tuple[str, ...], closers: tuple[str, ...], starts_in_thought: bool
+    ) -> None:
+        self._openers = openers
+        self._closers = closers
         self._part: Literal["start", "reasoning", "newlines", "answer"]
         self._part = "reasoning" if starts_in_thought else "start"
         self._undecided = ""  # The reply so far, while it may still turn out to be the opener.
@@ -106,18 +108,20 @@ class ReasoningSplitter:
         """Returns what the reply's next text adds to the reasoning, and to the answer."""
         if self._part == "start":
             text = self.flush() + text
-            if text.lstrip().startswith(self._opener):
+            if text.lstrip().startswith(self._openers):
                 self._part = "reasoning"
-            elif self._opener.startswith(text.lstrip()):
+            elif any(opener.startswith(text.lstrip()) for opener in self._openers):
                 self._undecided = text
                 return "", ""
             else:
                 self._part = "answer"
         answer = text
         if self._part == "reasoning":
-            before, closer, answer = (self._tail + text).partition(self._closer)
-            self._tail = before[-len(self._closer) :]
-            if closer:
+            seen = self._tail + text
+            ends = [seen.index(closer) + len(closer) for closer in self._closers if closer in seen]
+            answer = seen[min(ends, default=len(seen)) :]
+            self._tail = seen[-max(map(len, self._closers)) :]
+            if ends:
                 self._part = "newlines"
         if self._part == "newlines":
             answer = answer.lstrip("\n")
@@ -134,9 +138,9 @@ class ReasoningSplitter:
         return undecided
 
 
-def start_of_overlap(text: str, stop: str) -> int:
+def start_of_overlap(text: str, stop: str, start: int = 0) -> int:
     """Returns where the end of `text` begins to spell `stop`, or else the text's length."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    at = text.find(stop[0], max(start, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return at if at >= 0 else len(text)

@@ -24,10 +24,11 @@ from playhead.frontend.text.messages import (
     with_ending,
     with_one_text_a_turn,
     with_parts,
+    with_preambles_apart,
 )
+from playhead.frontend.text.reply_syntax import ToolFormat
 from playhead.frontend.text.sandbox import TemplateRefusalError, TemplateSandbox
 from playhead.frontend.text.tokenizer import Tokenizer
-from playhead.frontend.text.tool_calls import ToolFormat
 
 __all__ = [
     "TEMPLATE_FILES",
@@ -150,9 +151,9 @@ class ChatTemplate:
         if self._reads_only_parts(start):
             messages = [with_parts(message) for message in messages]
             yield messages
-        gathered = with_one_text_a_turn(messages)
-        if gathered != messages:
-            yield gathered
+        for rewritten in (with_one_text_a_turn(messages), with_preambles_apart(messages)):
+            if rewritten != messages:
+                yield rewritten
         if call_format and any(message.get("tool_calls") for message in messages):
             yield [with_calls_as_text(message, call_format) for message in messages]
 

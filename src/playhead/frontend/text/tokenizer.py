@@ -1,7 +1,7 @@
 """A model's tokenizer, and the bytes that each of its tokens stands for."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from playhead.checkpoint.folder import Folder
 from playhead.errors import ModelError
@@ -49,6 +49,7 @@ class Tokenizer:
         self._byte_level = has_decoder(self.pipeline, "ByteLevel")
         self._decoder = self.pipeline.decoder
         self._bytes: dict[int, bytes] = {}
+        self._special_within: dict[tuple[str, ...], dict[str, int]] = {}
 
     @property
     def end_id(self) -> int | None:
@@ -81,6 +82,18 @@ class Tokenizer:
         """Returns the id of each of the texts that is a special token."""
         ids = {text: self.pipeline.token_to_id(text) for text in texts}
         return {text: id for text, id in ids.items() if id in self.special_ids}
+
+    def special_within(self, markers: tuple[str, ...]) -> Mapping[str, int]:
+        """Returns the id of each special token that is all or part of one of the markers."""
+        if (known := self._special_within.get(markers)) is None:
+            tokens = {self.token_name(id): id for id in sorted(self.special_ids)}
+            known = self._special_within[markers] = {
+                token: id
+                for token, id in tokens.items()
+                # Ordinary text has no other spelling, even if a config names it as padding.
+                if len(token.strip()) > 1 and any(token in marker for marker in markers)
+            }
+        return known
 
     def token_id(self, name: str) -> int | None:
         id: int | None = self.pipeline.token_to_id(name)

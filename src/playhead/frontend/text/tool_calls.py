@@ -4,11 +4,13 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from playhead.frontend.text.cursor import SCALAR, SPACE, Cursor, Emit, Reading, discard
-from playhead.frontend.text.xml_arguments import CALL_ENDS, OPEN_PARAMETER, read_xml_arguments
+from playhead.frontend.text.literal_arguments import LiteralReader
+from playhead.frontend.text.reply_syntax import Literals, Tags, ToolFormat
+from playhead.frontend.text.schema.argument_types import ArgumentTypes
+from playhead.frontend.text.tag_arguments import TagReader
 
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 CALL_ID = "[CALL_ID]"  # One of Mistral's joiners, which an id follows.
@@ -17,32 +19,9 @@ Functions = Mapping[str, Mapping[str, Any]]  # As a request defines them, by nam
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _BOOKKEEPING_KEYS = ("id", "type", "index")
-
-
-@dataclass(frozen=True)
-class ToolFormat:
-    """How a family of models writes tool calls: opener, first, call, separator, call, closer.
-
-    A reader is more forgiving. It takes whichever of `before` and `after` are there, in their
-    order. A further call comes after one of `again` or a new opener, or has a known name.
-    """
-
-    name: str
-    opener: str
-    call: str  # With NAME and ARGUMENTS in their places.
-    separator: str
-    before: tuple[str, ...] = ()
-    after: tuple[str, ...] = ()
-    again: tuple[str, ...] = ()
-    first: str = ""
-    closer: str = ""
-    joiners: tuple[str, ...] = ()  # If a call may be a bare name and then its arguments: between.
-    bare: bool = False  # The opener may be left out, from calls that start a reply.
-    xml: bool = False  # Arguments are between tags, and the name follows the one marker `before`.
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        return (self.opener, *self.before, *self.after, *self.joiners)
+_INDEX = re.compile(r":[0-9]+$")
+# What proves to be no call is read again for calls within it, up to this many times the text.
+_MOST_REREADS = 8
 
 
 class CallReader:
@@ -66,56 +45,100 @@ class CallReader:
         self._functions = functions
         self._begin = begin
         self._streamed = streamed
+        self._types: dict[str, ArgumentTypes] = {}
+        self._reread = 0
+
+    def knows(self, name: str) -> bool:
+        return name in self._functions
 
     def read(self, content: Emit) -> Reading[None]:
         """Reads to the end of the text, and emits whatever is not a call."""
+        text, opener = self._text, self._format.opener
         if self._format.bare:
             yield from self._calls(marked=False)
-        while (yield from self._text.through([self._format.opener], content)):
-            if not (yield from self._calls(marked=True)):
-                content(self._format.opener)
+        while (yield from text.through((opener,), content)):
+            if self._is_spent or not (yield from self._calls(marked=True)):
+                content(opener)
+
+    def read_message(self, recipient: str) -> Reading[bool]:
+        """Reads the calls that start the body of a message to a tool, or else stays put."""
+        text, format, start = self._text, self._format, self._text.at
+        if self._is_spent:
+            return False
+        if format.opener:
+            yield from text.take(format.opener)
+            is_call = yield from self._calls(marked=True)
+        else:
+            name = recipient.removeprefix(format.before[0])
+            is_function = self.knows(name) or name not in (recipient, "")
+            is_call = is_function and (yield from self._arguments(name))
+        if not is_call:
+            self._go_back(start)
+        return is_call
+
+    @property
+    def _is_spent(self) -> bool:
+        """Whether so much has been read twice that, for now, another try would not be linear."""
+        return self._reread > _MOST_REREADS * self._text.at + 4096
+
+    def _go_back(self, start: int) -> None:
+        self._reread += self._text.at - start
+        self._text.at = start
 
     def _calls(self, marked: bool) -> Reading[bool]:
         """Reads a run of calls. What turns out not to be one is left to be read as content."""
         text, format, found = self._text, self._format, False
         while True:
             start = text.at
-            if found and (yield from text.take(*format.again)) and not format.bare:
-                marked = True
-            read_call = self._xml_call if format.xml else self._call
-            if not (yield from read_call(marked)):
-                text.at = start
+            again = found and bool((yield from text.take(*format.again)))
+            if not (yield from self._call(marked or (again and not format.bare), again)):
+                self._go_back(start)
                 return found
             found, marked = True, False
             for marker in format.after:
                 yield from text.take(marker)
-            yield from text.match(SPACE)
+            yield from text.run(SPACE)
 
-    def _call(self, marked: bool) -> Reading[bool]:
-        for marker in self._format.before:
-            yield from self._text.take(marker)
-        if (yield from self._text.comes("{")):
+    def _call(self, marked: bool, is_introduced: bool) -> Reading[bool]:
+        text, format = self._text, self._format
+        for marker in format.before:
+            is_introduced |= bool((yield from text.take(marker)))
+        if (marked or not format.arguments) and (yield from text.comes("{")):
             return (yield from self._json_call(marked))
+        if format.arguments:
+            return (marked or is_introduced) and (yield from self._other_call(format, marked))
         return marked and (yield from self._named_call())
 
-    def _xml_call(self, marked: bool) -> Reading[bool]:
+    def _other_call(self, format: ToolFormat, marked: bool) -> Reading[bool]:
+        """Reads a call whose arguments are not JSON. Unless `marked`, it must have a known name."""
         text = self._text
-        if not (yield from text.take(*self._format.before)):
-            return False
+        yield from text.run(SPACE)
         name = yield from text.match(TOOL_NAME)
-        if not (name in self._functions or (marked and name)):
+        namespace, _, rest = name.partition(".")
+        if namespace == rest and self.knows(rest) and not self.knows(name):
+            name = rest  # Muse may take a tool's name for its namespace too.
+        if not (self.knows(name) or (marked and name)):
             return False
-        if not (
-            (yield from text.take(">")) and (yield from text.comes(OPEN_PARAMETER, *CALL_ENDS))
-        ):
+        for joiner in format.joiners:
+            if not (yield from text.take(joiner)):
+                return False
+        assert format.arguments
+        reader = self._argument_reader(format.arguments, name)
+        if not (yield from reader.starts_well()):
             return False
-        parameters = self._functions.get(name, {}).get("parameters") or {}
         if self._streamed:
-            self.broken |= not (yield from read_xml_arguments(text, parameters, self._begin(name)))
+            self.broken |= not (yield from reader.read(self._begin(name)))
             return True
         pieces: list[str] = []
-        is_whole = yield from read_xml_arguments(text, parameters, pieces.append)
+        is_whole = yield from reader.read(pieces.append)
         return is_whole and self._whole(name, "".join(pieces))
+
+    def _argument_reader(self, syntax: Tags | Literals, name: str) -> TagReader | LiteralReader:
+        if isinstance(syntax, Literals):
+            return LiteralReader(self._text, syntax)
+        if name not in self._types:
+            self._types[name] = ArgumentTypes(self._functions.get(name, {}).get("parameters") or {})
+        return TagReader(self._text, syntax, self._types[name])
 
     def _json_call(self, marked: bool) -> Reading[bool]:
         """Reads a call that is a JSON object. Unless `marked`, it must have a known name."""
@@ -155,15 +178,17 @@ class CallReader:
     def _named_call(self) -> Reading[bool]:
         """Reads a call that is a bare name and then its arguments."""
         text, joiners = self._text, self._format.joiners
-        yield from text.match(SPACE)
+        yield from text.run(SPACE)
         if not joiners:
             return False
         name = yield from text.match(TOOL_NAME)
+        if self._format.numbers_calls:
+            name = _INDEX.sub("", name)
         if not name:
             return False
         for joiner in joiners:
             if (yield from text.take(joiner)) == CALL_ID:
-                yield from text.match(SCALAR)
+                yield from text.run(SCALAR)
         return (yield from text.comes("{")) and (yield from self._arguments(name))
 
     def _arguments(self, name: str) -> Reading[bool]:
@@ -183,19 +208,6 @@ class CallReader:
         if arguments := _as_object(written):
             self._begin(name)(arguments)
         return bool(arguments)
-
-
-def find_calls(text: str, format: ToolFormat, functions: Functions) -> list[tuple[str, str]]:
-    """Returns the name and the arguments of each call in a whole text."""
-    calls: list[tuple[str, str]] = []
-
-    def begin(name: str) -> Emit:
-        return lambda arguments: calls.append((name, arguments))
-
-    cursor = Cursor()
-    cursor.text, cursor.ended = text, True
-    next(CallReader(cursor, format, functions, begin, streamed=False).read(discard), None)
-    return calls
 
 
 class _Escaper:

@@ -11,6 +11,7 @@ from playhead.errors import RequestError
 from playhead.frontend.job import Job
 from playhead.frontend.outputs import Output
 from playhead.frontend.params import SamplingParams
+from playhead.frontend.text.cursor import SpecialTokens
 from playhead.frontend.text.reply_parser import Piece, ReplyParser
 from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.template import Chat
@@ -136,14 +137,14 @@ def chat_routes(service: Service) -> APIRouter:
 class _MessageBuilder:
     """Turns one choice's text into the fields of its message, or of its next delta."""
 
-    def __init__(self, shape: ReplyShape, request: ChatRequest) -> None:
+    def __init__(self, shape: ReplyShape, special: SpecialTokens, request: ChatRequest) -> None:
         self.calls = 0
         self._request = request
         self._thought = ""  # Not yet sent.
         self._shows_thought = request.include_reasoning and not request.reasoning.exclude
         self._parser = None
         if shape.markers:
-            self._parser = ReplyParser(shape, request.stream, request.separate_reasoning)
+            self._parser = ReplyParser(shape, request.stream, request.separate_reasoning, special)
 
     def add(self, text: str, finish_reason: str | None) -> dict[str, Any]:
         if not self._parser:
@@ -192,6 +193,7 @@ class _ChoiceWriter:
     def __init__(self, job: Job, request: ChatRequest) -> None:
         self._tokenizer = job.served_model.tokenizer
         self._shape = job.shapes[0]
+        self._marker_tokens = job.marker_tokens
         self._request = request
         self._messages: dict[int, _MessageBuilder] = {}
 
@@ -199,7 +201,8 @@ class _ChoiceWriter:
         blank = {"index": output.choice, "logprobs": None, "finish_reason": None}
         # The official client needs choices to begin in order, though outputs may come in any.
         for index in range(len(self._messages), output.choice + 1):
-            self._messages[index] = _MessageBuilder(self._shape, self._request)
+            special = self._marker_tokens[index]
+            self._messages[index] = _MessageBuilder(self._shape, special, self._request)
             if self._request.stream:
                 # A chunk of its own: that client counts a first chunk's logprobs twice.
                 yield {**blank, "index": index, "delta": {"role": "assistant", "content": ""}}

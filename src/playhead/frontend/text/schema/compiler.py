@@ -61,7 +61,7 @@ def read_schema(schema: dict[str, Any], strict: bool | None) -> tuple[Node, Styl
     return SchemaReader(schema, strict, strict and not style.coerce_one_of).read(), style, strict
 
 
-class _Text(NamedTuple):
+class CaseText(NamedTuple):
     """The texts of one case, as a terminal or as the body of a rule."""
 
     lark: str
@@ -84,7 +84,7 @@ class SchemaCompiler:
         if key in self._values:
             return self._values[key]
         name = self._values[key] = self.rules.reserve()
-        texts = [*self.texts(key)]
+        texts = [*self.value_texts(key)]
         options = [text.lark for text in texts if not text.is_terminal]
         if terminals := dict.fromkeys(text.lark for text in texts if text.is_terminal):
             options.append(self.rules.terminal(" | ".join(terminals)))
@@ -93,13 +93,16 @@ class SchemaCompiler:
         self._values[key] = name if options else None
         return self._values[key]
 
-    def texts(self, nodes: Iterable[Node], types: Iterable[str] = TYPES) -> Iterator[_Text]:
+    def value_texts(self, nodes: Sequence[Node]) -> Iterator[CaseText]:
+        return self.texts(nodes)
+
+    def texts(self, nodes: Iterable[Node], types: Iterable[str] = TYPES) -> Iterator[CaseText]:
         for branch in branches(nodes):
             for case in cases(branch, types):
                 if (text := self._text(case)) and not self._is_ruled_out(case):
                     yield text
 
-    def _text(self, case: Case) -> _Text | None:
+    def _text(self, case: Case) -> CaseText | None:
         if case.type == "array":
             text = _maybe(self._array(case.branch), False)
         elif case.type == "object":
@@ -110,7 +113,7 @@ class SchemaCompiler:
             text = self._number(case)
         else:
             values = case.literal or ([None] if case.type == "null" else [True, False])
-            text = _Text(any_of(f'"{json.dumps(value)}"' for value in values), True)
+            text = CaseText(any_of(f'"{json.dumps(value)}"' for value in values), True)
         if not text:
             return None
         for node in case.branch:
@@ -144,16 +147,16 @@ class SchemaCompiler:
                 f"{what} cannot be enforced{cause}; leave it out, or set strict to false"
             )
 
-    def _number(self, case: Case) -> _Text | None:
+    def _number(self, case: Case) -> CaseText | None:
         numbers = Numbers(case.branch, whole=case.type == "integer")
         if case.literal:
             [value] = case.literal
-            return _Text(spell_number(value), True) if numbers.admits(value) else None
+            return CaseText(spell_number(value), True) if numbers.admits(value) else None
         if numbers.has_step:
             if not numbers.has_multiples():
                 return None
             if multiples := numbers.multiples():
-                return _Text(self.rules.rule(multiples), False)
+                return CaseText(self.rules.rule(multiples), False)
             self._cannot_enforce("multipleOf", "it or a bound has too many digits")
         return _maybe(numbers.terminal(), True)
 
@@ -238,7 +241,7 @@ class SchemaCompiler:
                 if terminal and self._has(terminal, name)
             ]
             if keys is None or self._has(keys, name):
-                schemas = member_schemas(branch, name, found, patterns)
+                schemas = _member_schemas(branch, name, found, patterns)
                 values[name] = self.member_value(schemas, name)
             if name in required and not values.get(name):
                 return None
@@ -246,10 +249,10 @@ class SchemaCompiler:
         for name in names:
             if value := values.get(name):
                 rule = self.named_member(name, value, name in required)
-                members.append(Member(rule, name in required))
+                members.append(Member(rule, name in required, name=name))
 
         least, most = counts(branch, "minProperties", "maxProperties")
-        if free := " | ".join(self.free_members(branch, names, patterns, keys)):
+        if free := " | ".join(self._free_members(branch, names, patterns, keys)):
             members.append(Member(self.rules.rule(free), required=False, free=True))
             if least > len(members) and (most is None or least <= most):
                 self._cannot_enforce("minProperties", "keys that have no name may be repeated")
@@ -266,10 +269,13 @@ class SchemaCompiler:
         key = self._strings.literal(name, may_escape=not required)
         return f"{self.rules.terminal(key)} COLON {value}"
 
+    def free_member(self, key: str, value: str) -> str | None:
+        return f"{self.rules.terminal(key)} COLON {value}"
+
     def enclosed(self, members: Sequence[Member], least: int, most: int | None) -> str | None:
         return self.rules.object(members, least, most)
 
-    def free_members(
+    def _free_members(
         self,
         branch: Branch,
         names: Iterable[str],
@@ -287,8 +293,9 @@ class SchemaCompiler:
             key = all_of([self._strings.plain(), *parts]) if parts else self._strings.free()
             if (known or keys) and is_empty(key):
                 continue
-            if value := self.value(member_schemas(branch, None, found, patterns)):
-                yield f"{self.rules.terminal(key)} COLON {value}"
+            value = self.member_value(_member_schemas(branch, None, found, patterns), None)
+            if value and (member := self.free_member(key, value)):
+                yield member
 
 
 def _overlapping(terminals: dict[str, str]) -> list[list[str]]:
@@ -300,8 +307,8 @@ def _overlapping(terminals: dict[str, str]) -> list[list[str]]:
     return sets
 
 
-def _maybe(lark: str | None, is_terminal: bool) -> _Text | None:
-    return _Text(lark, is_terminal) if lark else None
+def _maybe(lark: str | None, is_terminal: bool) -> CaseText | None:
+    return CaseText(lark, is_terminal) if lark else None
 
 
 def _item(node: Node, place: int) -> Node:
@@ -310,7 +317,7 @@ def _item(node: Node, place: int) -> Node:
     return item
 
 
-def member_schemas(
+def _member_schemas(
     branch: Branch, name: str | None, found: Iterable[str], patterns: dict[str, str | None]
 ) -> Iterator[Node]:
     """Yields the schemas for the value of a key, in which these patterns are found."""

@@ -14,6 +14,7 @@ class Member(NamedTuple):
     rule: str
     required: bool
     free: bool = False  # It may come many times, but counts as one key, since it may repeat it.
+    name: str = ""
 
 
 class Rules:

@@ -82,21 +82,27 @@ class Strings:
 
 
 class BareStrings(Strings):
-    """Makes terminals for strings with no escapes, and a line break in the place of each quote."""
+    """Makes terminals for strings with no quotes and no escapes."""
 
     def spelt(self, text: str) -> str:
-        return f"\n{text}\n"
+        return text
 
     def free(self, least: int = 0, most: int | None = None) -> str:
-        return rf"/\n(?s:.){{{least},{'' if most is None else most}}}\n/"
+        return f"/(?s:.){{{least},{'' if most is None else most}}}/"
+
+    def plain(self) -> str:
+        return self.free()
 
     def literal(self, text: str, may_escape: bool = True) -> str:
-        return json.dumps(self.spelt(text))
+        return json.dumps(text)
+
+    def every_spelling(self, text: str) -> str:
+        return self.literal(text)
 
     def _quoted(self, before: str, body: str, after: str, has_anchors: bool) -> str:
         if has_anchors:
             raise SchemaError("it has ^ or $ within a group, in a string that is not quoted")
-        return rf"/\n{before}{body}{after}\n/"
+        return f"/(?:{before}{body}{after})/"
 
     def _character(self, ranges: Ranges) -> str:
         allowed = overlap(ranges, _EVERY)

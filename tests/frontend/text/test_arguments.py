@@ -1,5 +1,6 @@
-"""Qwen3-Coder's calls: arguments typed by the tool's schema, and the grammar that binds them."""
+"""Arguments that are not JSON: between tags and typed by the schema, or as literals."""
 
+import ast
 import json
 import random
 
@@ -7,33 +8,46 @@ import jsonschema
 import pytest
 
 from playhead import Chat
-from playhead.frontend.text.reply_formats import QWEN3_CODER
+from playhead.frontend.text.argument_grammar import arguments_to_lark
+from playhead.frontend.text.reply_formats import (
+    DEEPSEEK_32,
+    GEMMA_4,
+    GLM_47,
+    LFM2,
+    PYTHONIC,
+    QWEN3_CODER,
+)
 from playhead.frontend.text.reply_parser import ReplyParser
 from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.schema.keywords import SchemaError
 from playhead.frontend.text.template import ChatTemplate
-from playhead.frontend.text.xml_arguments import write_xml_arguments
-from playhead.frontend.text.xml_grammar import xml_arguments_to_lark
 from tests.frontend.text.test_reply_parser import parse
-from tests.support.schemas import accepts, lark_matcher, random_schema, walk
+from tests.support.schemas import accepts, lark_matcher, random_schema, random_value, walk
 
 START = "<tool_call>\n<function=brew>\n"
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+
+
+write_tags = QWEN3_CODER.arguments.write
+
+
+def grammar(schema, format=QWEN3_CODER):
+    return lark_matcher(arguments_to_lark(schema, True, format.arguments, {}))
 
 
 def call(arguments):
     return f"{START}{arguments}</function>\n</tool_call>"
 
 
-def shape(parameters):
-    return ReplyShape(format=QWEN3_CODER, functions={"brew": {"parameters": parameters}})
+def shape(parameters, format=QWEN3_CODER):
+    return ReplyShape(format=format, functions={"brew": {"parameters": parameters}})
 
 
-def read(parameters, arguments):
+def read(parameters, arguments, format=QWEN3_CODER):
     """The arguments' JSON, which is the same whole and streamed by the character."""
-    text = call(arguments)
-    whole = parse(shape(parameters), text, streamed=False)
-    assert whole == parse(shape(parameters), *text)
+    text = format.write([("brew", arguments)])
+    whole = parse(shape(parameters, format), text, streamed=False)
+    assert whole == parse(shape(parameters, format), *text)
     [(_, written)] = whole[2]
     return written
 
@@ -99,15 +113,15 @@ def test_the_grammar_allows_arguments_as_the_models_write_them():
         "cups": {"anyOf": [STRING, INTEGER, {"type": "array", "items": INTEGER}]},
         "hot": {"type": "boolean"},
     }
-    matcher = lark_matcher(xml_arguments_to_lark({"properties": properties}, strict=True))
+    matcher = grammar({"properties": properties})
     for values in (
         {},
         {"code": 'if a < b:\n    print("\\n")\n', "day": "2024-02-29", "other": {"a": 1}},
         *({"code": "", "cups": cups, "hot": "True"} for cups in (12, "12 or so", [1, 2])),
     ):
-        assert accepts(matcher, write_xml_arguments(values)), values
+        assert accepts(matcher, write_tags(values)), values
     for values in ({"day": "2023-02-29"}, {"hot": "yes"}, {"cups": ["a"]}, {"hot": 1, "code": ""}):
-        assert not accepts(matcher, write_xml_arguments(values)), values
+        assert not accepts(matcher, write_tags(values)), values
 
 
 def test_random_schemas_give_only_arguments_that_are_read_as_valid():
@@ -117,10 +131,74 @@ def test_random_schemas_give_only_arguments_that_are_read_as_valid():
         inner = random_schema(chance)
         schema = inner if seed % 3 == 0 else with_argument(inner) | {"$defs": inner["$defs"]}
         try:
-            matcher = lark_matcher(xml_arguments_to_lark(schema, strict=True))
+            matcher = grammar(schema)
         except SchemaError:
             continue
         for text in filter(None, (walk(matcher, chance, 200, "\n</parameter>\n") for _ in "abc")):
             jsonschema.validate(json.loads(read(schema, text)), schema)
             walked += 1
     assert walked > 100
+
+
+def test_a_value_with_no_padding_keeps_its_white_space():
+    written = "<arg_key>x</arg_key> <arg_value>\n 1066 </arg_value>"
+    assert read(with_argument(STRING), written, GLM_47) == r'{"x": "\n 1066 "}'
+    assert read(with_argument(INTEGER), written, GLM_47) == '{"x": 1066}'
+
+
+@pytest.mark.parametrize(
+    ("schema", "value", "expected"),
+    [({}, "1066", "1066"), ({}, 1066, 1066), (STRING, 1066, "1066"), (INTEGER, "1066", 1066)],
+)
+def test_deepseeks_tags_give_the_type_unless_the_schema_forbids_it(schema, value, expected):
+    written = DEEPSEEK_32.arguments.write({"x": value})
+    assert json.loads(read(with_argument(schema), written, DEEPSEEK_32)) == {"x": expected}
+
+
+def test_pythons_literals_are_read_as_python_reads_them():
+    chance = random.Random(0)
+    sources = [spell(random_value(chance, 3)) for _ in range(40) for spell in (repr, ascii)]
+    sources += [r"'\x41\101\0\a\'\U0001f600'", '"""a\n"b" """', "'a\\\nb'", "(1, 2,)"]
+    sources += ["[+1, .5, 1., 0x1f, 1_000, -1e-3]"]
+    for source in sources:
+        expected = json.loads(json.dumps({"x": ast.literal_eval(source)}))
+        assert json.loads(read({}, f"( x = {source}, )", LFM2)) == expected, source
+
+
+@pytest.mark.parametrize(
+    ("format", "written", "expected"),
+    [
+        (LFM2, r"""(a='it's', b="a "b" c", c='\d')""", {"a": "it's", "b": 'a "b" c', "c": r"\d"}),
+        (LFM2, r'(x={"a": [true, null, "\ud83d\ude00"]})', {"x": {"a": [True, None, "😀"]}}),
+        (GEMMA_4, r'{ a b: <|"|>\n"}<|"|>,<|"|>c:<|"|>:None}', {"a b": r'\n"}', "c:": None}),
+    ],
+)
+def test_literals_are_read_as_the_templates_write_them(format, written, expected):
+    assert json.loads(read({}, written, format)) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["[1, 2]", "[boil(x=1)]", "brew(x=1) makes tea", "[brew(1)]", "[brew](link)", "Use [brew()]"]
+    + [f"[brew(x={value})]" for value in ("y", "nan", "1 + 1", "f()", "[" * 999 + "]" * 999)],
+    ids=lambda text: text[:20],
+)
+def test_what_is_no_python_call_stays_content(text):
+    assert parse(shape({}, PYTHONIC), text, streamed=False) == ("", text, [])
+
+
+def test_text_after_python_calls_is_no_further_call():
+    text = "<|tool_call_start|>[brew()]<|tool_call_end|>brew() will do."
+    assert parse(shape({}, LFM2), *text) == ("", "brew() will do.", [("brew", "{}")])
+
+
+def test_gemmas_grammar_has_keys_in_the_order_that_its_template_gives_them():
+    matcher = grammar({"properties": {"b": INTEGER, "A": INTEGER, "c:": INTEGER}}, GEMMA_4)
+    assert accepts(matcher, '{A:1,b:2,<|"|>c:<|"|>:3}')
+    assert not accepts(matcher, "{b:2,A:1}")
+
+
+def test_unnamed_arguments_are_held_to_the_patterns_of_their_keys():
+    matcher = grammar({"patternProperties": {"^n_": INTEGER}, "additionalProperties": False})
+    assert accepts(matcher, write_tags({"n_a": 1}))
+    assert not any(accepts(matcher, write_tags(each)) for each in ({"n_a": "b"}, {"a": 1}))
