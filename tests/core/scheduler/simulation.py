@@ -79,6 +79,14 @@ class Model:
         self._copy([(self._seats[s.seat].state, s.state.save) for s in step if s.state], in_tree)
         return rows
 
+    def check_snapshots(self, path):
+        """Each is of its node's own position, whether or not anything ever resumes from it."""
+        for pages, node in enumerate(path, 1):
+            if snapshot := node.entries[-1]:
+                positions = {self._blocks[block].position for block in snapshot.blocks}
+                assert snapshot.lag >= 0
+                assert positions == {pages * PAGE_SIZE - snapshot.lag}
+
     def _take(self, span):
         assert span.start < span.end
         assert 0 <= span.seat < self.capacity.seats
@@ -234,6 +242,8 @@ class Simulation:
                 self.rows[request].append(result[row])
         tables = [running.table for running in self.scheduler.seated.values()]
         audit(self.cache, tables, settled=not self.steps)
+        for table in tables if self.capacity.takes_snapshots else ():
+            self.model.check_snapshots(table.shared)
         return step
 
     def drain(self):

@@ -39,6 +39,11 @@ def random_request(rng, room, adapters):
     return make_request(prompt, max_tokens, rng.randrange(2), stop_ids, scored, adapter), scored
 
 
+def next_turn(last, room):
+    prompt, (adapter, salt) = [*last.tokens, 1, 2][: room - 1], last.namespace
+    return make_request(prompt, min(30, room - len(prompt)), salt, adapter=adapter)
+
+
 def random_groups(rng):
     """The page tables and the recurrent state of a model that is not only full attention."""
     windows = rng.choice([(), (0,), (0,), (0, 16, 16), (0, 40, 7), (1,), (24,), (33, 33)])
@@ -61,7 +66,7 @@ def run_random_load(seed, seen, grouped):
     device = rng.choice([{}, {"buckets": buckets, "pads": False, "adapter_bytes": 4}])
     if grouped:
         device |= random_groups(rng)
-        blocks = max(blocks * rng.choice([1, 2]), 2 * len(device["windows"]))
+        blocks = rng.choice([2, 6, 6, 12, 60]) * max(1, len(device["windows"]))
         blocks += max(device["state_blocks"], device["state_reserve"])
     flights, shares, slots = rng.choice([1, 2]), rng.random() < 0.85, rng.choice([1, 2, 3])
     limit = rng.choice([0, 0, 32, rng.randint(2, 100)])  # LongRoPE's.
@@ -70,15 +75,17 @@ def run_random_load(seed, seen, grouped):
     )
     adapters = rng.choice(["", "", "x", "vwxyz"])
     longest = min(200, longest_request(world.capacity))
-    drafting, requests = rng.choice([0, 0.5]), {}
+    drafting, requests = rng.choice([0, 0.5, 1]), {}
+    arrivals = rng.choice(
+        [0.3, 0.3, 0.05]
+    )  # When they are rare, more find an earlier one's prefix.
     while len(requests) < 25 or not world.scheduler.idle:
-        if len(requests) < 25 and rng.random() < 0.3:
+        if len(requests) < 25 and rng.random() < arrivals:
             request, scored = random_request(rng, longest, adapters)
-            if requests and rng.random() < 0.2:  # A chat's next turn.
-                prompt = [*rng.choice(list(requests)).tokens, 1, 2][: longest - 1]
-                request, scored = make_request(prompt, min(40, longest - len(prompt))), False
+            if (ended := [each for each in requests if each.finish]) and rng.random() < 0.4:
+                request, scored = next_turn(rng.choice(ended[-3:]), longest), False
             requests[world.add(request)] = scored
-        if requests and rng.random() < 0.02:
+        if requests and rng.random() < arrivals / 15:
             world.scheduler.finish(rng.choice(list(requests)), "cancelled")
         if rng.random() < 0.003:
             world.cache.flush()
@@ -104,12 +111,12 @@ def run_random_load(seed, seen, grouped):
 
 
 @pytest.mark.parametrize("grouped", [False, True])
-@pytest.mark.parametrize("batch", range(2))
+@pytest.mark.parametrize("batch", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_under_random_load_every_request_ends_with_its_own_answer_and_no_block_is_lost(
     batch, grouped
 ):
     seen = Counter()
-    for seed in range(100 * batch, 100 * batch + 100):
+    for seed in range(160 * batch, 160 * batch + 160):
         run_random_load(seed, seen, grouped)
     events = "drafted", "late", "hits", "preemptions", "crossings", "stop", "length", "cancelled"
     for event in events + ("saves", "restores", "folds") * grouped:
