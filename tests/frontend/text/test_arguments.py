@@ -200,5 +200,5 @@ def test_gemmas_grammar_has_keys_in_the_order_that_its_template_gives_them():
 
 def test_unnamed_arguments_are_held_to_the_patterns_of_their_keys():
     matcher = grammar({"patternProperties": {"^n_": INTEGER}, "additionalProperties": False})
-    assert accepts(matcher, write_tags({"n_a": 1}))
+    assert accepts(matcher, write_tags({"n_é 東": 1}))
     assert not any(accepts(matcher, write_tags(each)) for each in ({"n_a": "b"}, {"a": 1}))

@@ -220,3 +220,17 @@ def test_what_the_grammar_allows_is_read_as_calls_that_fit_their_schemas(name, h
                 jsonschema.validate(json.loads(arguments), schema)
             walked += 1
     assert walked > 3
+
+
+@pytest.mark.parametrize("name", ["glm47", "gemma4"])
+def test_a_special_token_can_follow_a_value_that_has_run_out(name):
+    properties = {
+        "cups": {"type": "integer", "minimum": 10, "maximum": 99},
+        "tea": {"type": "string", "pattern": "^(ab)+$", "maxLength": 3},
+    }
+    schema = {"properties": properties, "required": [*properties], "additionalProperties": False}
+    shape = shape_for(name, {"brew": {"parameters": schema}}, must_call=True, parallel=False)
+    vocabulary = Vocabulary(FAMILIES[name].special)
+    ids = vocabulary.walk(vocabulary.matcher(replace(shape, thinking=None)), random.Random(0), [])
+    [(_, arguments)] = parse(shape, vocabulary.decode(ids)[0])[2]
+    assert json.loads(arguments)["tea"] == "ab"

@@ -23,7 +23,11 @@ from playhead.frontend.text.tag_arguments import TAG_KEY
 from playhead.frontend.text.terminals import all_of, any_of, is_empty, matches
 
 _CONSTANTS, _OTHERS = ("null", "boolean"), ("integer", "number", "array", "object")
-_FREE_KEY = r"/[\p{L}0-9_$@.\/-]{1,64}/"
+# Wide ranges stand for the letters, since \p{L} is more than the lexer can intersect.
+_IN_KEY = r"A-Za-z0-9_$@.\/\-\x{c0}-\x{167f}\x{1681}-\x{1fff}\x{3001}-\x{d7ff}"
+_FREE_KEY = f"/[{_IN_KEY}](?:[ {_IN_KEY}]{{0,62}}[{_IN_KEY}])?/"
+# llguidance fails if it forces a special token straight after an intersection that has run out.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 # The bare texts that the reader would take for each type, if the argument may have it.
 _READ_AS = {
     "null": r"/\s*(?:null|None)\s*/",
@@ -50,7 +54,8 @@ def arguments_to_lark(
         compiler = _LiteralCompiler(syntax, text, _PythonCompiler(strings, strict, rules), strict)
     if not (start := compiler.value([root, Node({"type": ["object"]})])):
         raise SchemaError("no object fits it")
-    return "\n".join([*rules.lines(start), *style.punctuation()])
+    options = [_NO_FORCING] if special else []
+    return "\n".join([*options, *rules.lines(start), *style.punctuation()])
 
 
 class _TagCompiler(SchemaCompiler):
