@@ -18,9 +18,10 @@ MODELS = {
 LENGTH, CHUNKS = (700, (1024, 96)) if ON_GPU else (37, (64, 16))
 
 
-def replies(folder, adapter, **settings):
+def replies(folder, adapter, dtype, **settings):
     """One request's tokens: alone, after a cache hit, and in a crowd that is cut into chunks."""
     prompt, found = random_ids(LENGTH), []
+    settings |= {"dtype": dtype, "kv_cache_dtype": dtype}  # A narrower cache hides last bits.
     for chunk in CHUNKS:
         with open_engine(
             folder, backend="triton", chunked_prefill_size=chunk, **settings
