@@ -13,7 +13,7 @@ from playhead.graph.arena import Arena, plan_arena
 from playhead.graph.ops import Attention, Graph, LatentAttention
 from playhead.step import Capacity
 
-_LARGEST = {"head_dim": 256, "kv_lora_rank": 512}  # Larger tiles do not fit in shared memory.
+_LARGEST = {"head_dim": 512, "kv_lora_rank": 512}  # Larger tiles do not fit in shared memory.
 _NODE_BYTES = 4096  # An allowance for what the driver keeps for each launch of a device graph.
 
 

@@ -77,6 +77,7 @@ _PORTABLE = _Architecture(
         512: AttentionTile(64, 4, 5),
         1024: AttentionTile(32, 4, 5),
         1152: AttentionTile(16, 8, 5),
+        2048: AttentionTile(16, 8, 5),
         _ANY: AttentionTile(16, 8, 2),
     },
     wide={640: AttentionTile(32, 8, 5), _ANY: AttentionTile(16, 8, 5)},

@@ -8,6 +8,7 @@ from playhead.backends.contract import Layout
 from playhead.backends.device.sizes import grouping
 from playhead.backends.triton.recurrent_sizes import RecurrentSizes
 from playhead.backends.triton.sampling_sizes import sampling_floats
+from playhead.errors import SettingsError
 from playhead.graph.ops import (
     ITEM_BYTES,
     Attention,
@@ -31,6 +32,7 @@ SPAN_WORDS = 4  # Of an expanded span: its seat, its keys, its first block and i
 EXPANDED_BLOCK = 128  # Positions that one program expands.
 ABSORBED_SPAN = 256  # The most tokens of a span for which MLA's absorption is the cheaper way.
 _EXPANDED_BYTES = 512 << 20
+_LARGEST_FLOAT32_HEAD = 256  # A larger one's tiles do not fit in shared memory.
 _MOST_ROUNDS = 16
 
 ADAPTER_TILE_WORDS = 3  # First row, rows, and the start of their adapter in the pool.
@@ -125,6 +127,12 @@ class AttentionTiles:
     @classmethod
     def of(cls, layout: Layout, deterministic: bool) -> Self:
         layers = [op for op in layout.graph.body if isinstance(op, Attention)]
+        plain = (op.head_dim for op in layers if not isinstance(op, LatentAttention))
+        if layout.cache_dtype == "float32" and max(plain, default=0) > _LARGEST_FLOAT32_HEAD:
+            raise SettingsError(
+                f"--backend triton takes head_dim up to {_LARGEST_FLOAT32_HEAD} with a float32 KV "
+                "cache; use a 16-bit one, or --backend torch"
+            )
         programs = max((op.heads // query_group(op) for op in layers), default=1)
         windows, capacity = [op.window for op in layers], layout.capacity
         window = max(windows, default=0) if all(windows) else 0
