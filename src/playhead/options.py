@@ -3,6 +3,7 @@
 `Settings` checks its values against these declarations, and `cli/flags.py` makes its flags of them.
 """
 
+import json
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import Any, NoReturn
@@ -121,6 +122,19 @@ class Names(Kind):
         if not (isinstance(value, list | tuple) and all(type(name) is str for name in value)):
             _refuse(flag, value, "a list of names")
         return tuple(value)
+
+
+class JsonObject(Kind):
+    """A dict or its JSON, stored as JSON in one spelling. An empty one is stored as None."""
+
+    def check(self, flag: str, value: object) -> object:
+        try:
+            fields = json.loads(value if isinstance(value, str) else json.dumps(value))
+        except (ValueError, TypeError, RecursionError):
+            fields = None
+        if not isinstance(fields, dict):
+            raise SettingsError(f"{flag} {value!r:.200}: must be a JSON object")
+        return json.dumps(fields, sort_keys=True) if fields else None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from playhead.options import (
     Choice,
     Fraction,
     Integer,
+    JsonObject,
     Names,
     Seconds,
     Section,
@@ -47,6 +48,9 @@ class Settings:
     """Each field is the `playhead serve` flag of the same name. None leaves it to Playhead."""
 
     revision: str | None = option(Section.MODEL, Text("REV"), "a branch, tag or commit on the hub")
+    hf_overrides: str | None = option(
+        Section.MODEL, JsonObject(), "fields that replace those of the model's config.json"
+    )
     tokenizer_path: str | None = option(Section.MODEL, Text("MODEL"), "default: the model's")
     quantization: str = option(
         Section.MODEL,

@@ -33,6 +33,8 @@ def example(kind):
             return ["0.5"], 0.5
         case options.Sizes():
             return ["2", "4"], (2, 4)
+        case options.JsonObject():
+            return ['{"a": 1}'], {"a": 1}
         case options.Names():
             return ["a", "b"], ("a", "b")
     raise AssertionError(kind)

@@ -89,6 +89,8 @@ def _keywords(kind: options.Kind) -> dict[str, Any]:
             return {"type": seconds, "metavar": "SECONDS"}
         case options.Sizes():
             return {"type": int, "nargs": "+"}
+        case options.JsonObject():
+            return {"metavar": "JSON"}
         case options.Names():
             return {"nargs": "+", "metavar": "NAME"}
     raise TypeError(f"no flag reads a {type(kind).__name__}")

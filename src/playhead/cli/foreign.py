@@ -4,6 +4,7 @@
 ALIASES = {
     "--model-path": "--model",
     "--tokenizer-path": "--tokenizer",
+    "--hf-overrides": "--json-model-override-args",
     "--context-length": "--max-model-len",
     "--max-running-requests": "--max-num-seqs",
     "--max-queued-requests": "--max-num-queued-reqs",
@@ -189,9 +190,8 @@ REFUSED = {
         --load-format=auto,safetensors,fastsafetensors,runai_streamer --config-format=auto,hf""",
     "only tokenizer.json is read": """
         --tokenizer-mode=auto,hf --skip-tokenizer-init --tokenizer-revision=""",
-    "edit config.json in a copy of the folder": """
-        --json-model-override-args={} --hf-overrides={} --rope-scaling= --rope-theta=
-        --disable-sliding-window --hf-config-path=""",
+    "give the fields of config.json to --hf-overrides": """
+        --rope-scaling= --rope-theta= --disable-sliding-window --hf-config-path=""",
     "edit generation_config.json in a copy of the folder": """
         --override-generation-config={} --preferred-sampling-params={}""",
     "a prompt that is too long gets 400": "--allow-auto-truncate",

@@ -4,12 +4,15 @@ from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.formats import read_format
 from playhead.checkpoint.formats.parts import Format
+from playhead.checkpoint.overrides import Fields, overridden
 from playhead.errors import ModelError
 from playhead.models import build_model
 from playhead.models.model import Model
 
 
-def read_model_folder(folder: Folder) -> tuple[Config, Model, Format | None]:
+def read_model_folder(
+    folder: Folder, overrides: Fields | None = None
+) -> tuple[Config, Model, Format | None]:
     names = folder.names()
     has_adapter = "adapter_config.json" in names
     if has_adapter and "config.json" not in names:
@@ -17,7 +20,9 @@ def read_model_folder(folder: Folder) -> tuple[Config, Model, Format | None]:
             f"{folder.name}: config.json is missing, and adapter_config.json makes this an "
             f"adapter; serve its base model, with --lora-paths {folder.name}"
         )
-    config = Config(folder.read_json("config.json"), f"{folder.name}: config.json")
+    fields = overridden(folder.read_json("config.json"), overrides or {})
+    source = "config.json with --hf-overrides" if overrides else "config.json"
+    config = Config(fields, f"{folder.name}: {source}")
     model = build_model(config)
     # Transformers applies such an adapter, other engines skip it, and it may be merged already.
     if has_adapter and not (model.media and model.media.has_adapter):

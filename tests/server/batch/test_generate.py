@@ -252,7 +252,9 @@ def test_a_random_seed_gives_the_same_file_whether_or_not_the_run_was_broken(tin
     assert len({reply[0]["text"] for _, reply in choices(whole) + choices(other)}) == 80
 
 
-@pytest.mark.parametrize("change", ["adapter", "model", "template", "generation config", "flag"])
+@pytest.mark.parametrize(
+    "change", ["adapter", "model", "template", "generation config", "flag", "overrides"]
+)
 def test_new_content_under_an_old_name_is_noticed(folder, files, tmp_path, capsys, change):
     (source, output), template = files, tmp_path / "template.jinja"
     adapter = save_adapter(tmp_path / "adapter", folder)
@@ -273,6 +275,8 @@ def test_new_content_under_an_old_name_is_noticed(folder, files, tmp_path, capsy
             template.write_text("{{ messages[0].content }}:")
         case "flag":
             command.append("--trust-special-tokens")
+        case "overrides":
+            command.append("--hf-overrides.rms_norm_eps=0.1")
         case _:
             edit_json(folder / "generation_config.json", repetition_penalty=1.1)
     assert main(command) == 1

@@ -1,5 +1,6 @@
 """From a model's name to what is planned for. Nothing here reads a weight or a tokenizer."""
 
+import json
 from dataclasses import dataclass, replace
 
 from playhead.checkpoint.config import Config
@@ -58,7 +59,7 @@ class ModelSpec:
 
 def configure_model(name: str, settings: Settings) -> ModelSpec:
     folder = open_folder(name, settings.revision)
-    config, model, format = read_model_folder(folder)
+    config, model, format = read_model_folder(folder, json.loads(settings.hf_overrides or "{}"))
     if (speculation := settings.speculation) and speculation.method == "NEXTN":
         if not model.with_mtp:
             raise SettingsError(

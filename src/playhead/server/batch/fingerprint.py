@@ -18,7 +18,7 @@ from playhead.settings import Settings
 # is not at its default, so adding one leaves the digests of earlier runs as they were.
 _SETTINGS = (
     *("trust_special_tokens", "chat_template_content_format"),
-    *("kv_cache_dtype", "reasoning_parser"),
+    *("kv_cache_dtype", "reasoning_parser", "hf_overrides"),
 )
 _SAMPLED_BYTES = 1024  # From each end of each tensor: enough to tell a model from its fine-tune.
 
