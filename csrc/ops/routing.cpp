@@ -51,7 +51,7 @@ void bar_groups(const Routing& how, std::span<float> merits) {
 
 void record_route(Recording& to, const Arguments& given) {
   const Rows logits = given.input(0), weights = given.output(0), ids = given.output(1);
-  const auto bias = given.get<Floats>("bias");
+  const auto bias = given.get<Floats>("bias"), scales = given.get<Floats>("scales");
   const Routing how{given.get<int>("groups"), given.get<int>("kept_groups"),
                     given.get<bool>("sigmoid"), given.get<bool>("normalises"),
                     given.get<float>("scale")};
@@ -61,7 +61,8 @@ void record_route(Recording& to, const Arguments& given) {
   to.expect(ids, 2 * chosen, "the ids do not match the weights");
   require(experts <= kMostExperts && chosen <= experts && how.kept_groups > 0 &&
               how.kept_groups <= how.groups && experts % how.groups == 0 &&
-              (bias.empty() || std::ssize(bias) == experts),
+              (bias.empty() || std::ssize(bias) == experts) &&
+              (scales.empty() || std::ssize(scales) == experts),
           "a size is out of range");
   record_rows(to, 16 * experts, [=](int row) {
     float scores[kMostExperts], merits[kMostExperts], sum = 0;
@@ -76,7 +77,8 @@ void record_route(Recording& to, const Arguments& given) {
       if (merits[i] != kTaken) continue;
       ids[row][use] = float(i % kIdBase);
       ids[row][chosen + use] = float(i / kIdBase);
-      sum += weights[row][use++] = scores[i];
+      sum += scores[i];
+      weights[row][use++] = scales.empty() ? scores[i] : scores[i] * scales[i];
     }
     const float factor = how.normalises ? how.scale / (sum + 1e-20f) : how.scale;
     for (int use = 0; use < chosen; use++) weights[row][use] *= factor;

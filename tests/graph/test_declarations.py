@@ -68,13 +68,16 @@ def test_an_op_with_no_sharding_rule_is_refused_by_name():
         shard(recorded(lambda g, x: g.record(RunningSum((x,)))[0]), 0, 2)
 
 
-def test_a_norm_over_heads_that_ranks_divide_is_refused():
+def test_a_norm_over_heads_that_ranks_divide_gathers_them():
     def body(g, x):
         q, k, v = (g.linear(x, name, 8) for name in "qkv")
         return g.linear(g.attention(g.rms_norm(q, "q_norm", 0), k, v, "layer", 2, 1), "o", 8)
 
-    with pytest.raises(SettingsError, match=r"cannot shard RmsNorm q_norm .* several ranks"):
-        shard(recorded(body), 0, 2)
+    own = shard(recorded(body), 1, 2).body
+    at = next(i for i, op in enumerate(own) if isinstance(op, ops.RmsNorm))
+    gather, norm, split, attention = own[at - 1 : at + 3]
+    assert (gather.gathers, gather.inputs[0].width, norm.inputs[0].width) == (True, 4, 8)
+    assert (split.inputs, attention.inputs[0]) == (norm.outputs, split.outputs[1])
 
 
 def delta_layer(g, x):

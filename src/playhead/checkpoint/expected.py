@@ -14,7 +14,7 @@ from playhead.checkpoint.formats.parts import Format, Scheme
 from playhead.checkpoint.layouts import other_spellings
 from playhead.checkpoint.quantised import arrange
 from playhead.checkpoint.tensors import FLOAT_DTYPES
-from playhead.graph.ops import Graph, Module, Packing
+from playhead.graph.ops import Embed, Graph, Module, Packing
 
 
 def expect_weights(graph: Graph, config: Config, format: Format | None) -> Graph:
@@ -22,12 +22,12 @@ def expect_weights(graph: Graph, config: Config, format: Format | None) -> Graph
     sections = (config, config.section("text_config"))
     named = (each.fields.get(field) for each in sections for field in ("dtype", "torch_dtype"))
     dtype = next((name for name in named if name in FLOAT_DTYPES), "bfloat16")
-    embedding = graph.body[0].modules[0].weight
+    tables = {op.modules[0].weight.name for op in graph.body if isinstance(op, Embed)}
     is_skipped = _matcher(format.scheme.skipped if format else ())
 
     def stored(module: Module) -> Module:
         weight = replace(module.weight, dtype=dtype)
-        is_linear = len(weight.shape) == 2 and weight.rounds and weight.name != embedding.name
+        is_linear = len(weight.shape) == 2 and weight.rounds and weight.name not in tables
         if format and is_linear and not any(map(is_skipped, other_spellings(module.name))):
             packing = _packing(format.scheme, weight.shape[1])
             weight = replace(weight, dtype=format.scheme.dtype, packing=packing)

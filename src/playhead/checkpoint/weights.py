@@ -66,11 +66,15 @@ class Weights:
             )
 
     def read(self, weight: Weight) -> Tensor | Quantised:
+        if not weight.is_stored:
+            return Tensor("float32", np.full(weight.shape, weight.offset, np.float32))
         if cut := weight.cut:
             whole = self._read_whole(cut.whole)
             rows = whole.raw[cut.first :][: weight.shape[cut.transposed]]
             return Tensor(whole.dtype, np.ascontiguousarray(rows.T if cut.transposed else rows))
         found = self._open_quantised(weight) or self._tensors[weight.name].read()
+        if weight.repeats > 1 and isinstance(found, Tensor):
+            found = Tensor(found.dtype, np.tile(found.raw, weight.repeats))
         if (part := weight.shard) and isinstance(found, Tensor):
             found = Tensor(found.dtype, found.raw.take(part.indices, part.axis))
         return Tensor("float32", found.floats() + weight.offset) if weight.offset else found
@@ -78,6 +82,7 @@ class Weights:
     def plain(self, weight: Weight) -> StoredTensor | None:
         """Finds the tensor that holds exactly a weight's numbers, if there is one."""
         is_derived = weight.cut or weight.shard or weight.offset or weight.packing
+        is_derived = is_derived or weight.repeats > 1
         stored = self._tensors.get(weight.name)
         return stored if stored and stored.dtype in FLOAT_DTYPES and not is_derived else None
 
@@ -122,6 +127,8 @@ class Weights:
         return first if alike and _same_bits(a.read().raw, b.read().raw) else own
 
     def _describe(self, weight: Weight) -> Weight:
+        if not weight.is_stored:
+            return weight
         if cut := weight.cut:
             if cut.whole not in self._wholes:
                 self._wholes[cut.whole] = self._describe(cut.whole)
@@ -135,6 +142,7 @@ class Weights:
         if stored is None:
             raise ModelError(f"{where} is missing")
         shape = weight.shard.whole if weight.shard else weight.shape
+        shape = (shape[0] // weight.repeats, *shape[1:])
         if stored.shape != shape:
             raise ModelError(f"{where} is {stored.shape}, but config.json implies {shape}")
         if stored.dtype not in FLOAT_DTYPES:

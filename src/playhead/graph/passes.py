@@ -7,6 +7,7 @@ from dataclasses import replace
 from playhead.graph.ops import (
     BLOCK_INPUTS,
     Add,
+    Embed,
     Gated,
     GatedLinear,
     Graph,
@@ -40,7 +41,8 @@ def reserve_ids(graph: Graph) -> Graph:
 def quantise(graph: Graph, dtype: str) -> Graph:
     """Has each matrix rounded at load. The embedding and the head keep 8 bits: they are a small
     part of the weights, and 4 bits there would be a large part of the error."""
-    tables = {module.weight for op in (graph.body[0], graph.projection) for module in op.modules}
+    embeddings = [op for op in graph.body if isinstance(op, Embed)]
+    tables = {module.weight for op in (*embeddings, graph.projection) for module in op.modules}
 
     def rounded(module: Module) -> Module:
         weight = module.weight

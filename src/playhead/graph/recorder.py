@@ -46,6 +46,11 @@ class Recorder:
         gain = Module(module, Weight(f"{module}.weight", (size or x.width,), offset=offset))
         return self._result(ops.RmsNorm((x,), modules=(gain,), eps=eps))
 
+    def rms(self, x: Value, eps: float, size: int | None = None) -> Value:
+        """`rms_norm` with no weight."""
+        ones = Weight(f"rms({x})", (size or x.width,), offset=1, is_stored=False)
+        return self._result(ops.RmsNorm((x,), modules=(Module(ones.name, ones),), eps=eps))
+
     def linear(
         self,
         x: Value,
@@ -85,14 +90,17 @@ class Recorder:
         return self._result(ops.Grouped((x,), modules=tuple(parts)))
 
     def route(
-        self, x: Value, module: str, experts: int, chosen: int, routing: Routing
+        self, x: Value, module: str, experts: int, chosen: int, routing: Routing, scales: str = ""
     ) -> tuple[Value, Value]:
-        """Returns the weights of each row's experts, and their ids."""
+        """Returns the weights of each row's experts, and their ids.
+
+        `scales` names a tensor with a factor for each expert's weight.
+        """
         gate = Module(module, Weight(f"{module}.weight", (experts, x.width), rounds=False))
         logits = self._result(ops.RouterLinear((x,), modules=(gate,)))
-        name = f"{module}.e_score_correction_bias"
-        bias = (Module(name, Weight(name, (experts,))),) if routing.sigmoid else ()
-        route = ops.Route((logits,), modules=bias, chosen=chosen, routing=routing)
+        bias = f"{module}.e_score_correction_bias" if routing.sigmoid else ""
+        vectors = tuple(Module(name, Weight(name, (experts,))) for name in (bias, scales) if name)
+        route = ops.Route((logits,), modules=vectors, chosen=chosen, routing=routing)
         weights, ids = self.record(route)
         return weights, ids
 

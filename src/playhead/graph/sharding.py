@@ -98,6 +98,8 @@ class _Sharder:
             yield from self._head(own)
         elif isinstance(op, ops.Embed):
             yield from self._gathered(own)
+        elif op.needs_gathering(rank):
+            yield from self._on_whole_rows(op, own)
         else:
             fits = own.output_widths() == tuple(value.width for value in outputs)
             own.require(fits, "its outputs are cut in a way that it cannot give")
@@ -111,9 +113,21 @@ class _Sharder:
 
     def _gathered(self, op: Op) -> Iterator[Op]:
         """Yields an op that computes an even share of its output, and the gathering of those."""
+        op.require(op.outputs[0].width % self._rank.count == 0, "the ranks do not divide its width")
         share = self._new(op.outputs[0].width // self._rank.count)
         yield replace(op, outputs=(share,))
         yield ops.Collective((share,), op.outputs, ranks=self._rank.count, gathers=True)
+
+    def _on_whole_rows(self, whole: Op, own: Op) -> Iterator[Op]:
+        """Gathers an op's input, runs it as one rank would, and keeps this rank's columns."""
+        rank, [x], [y] = self._rank, whole.inputs, own.outputs
+        is_even = np.array_equal(rank.columns[x], rank.even(x.width))
+        whole.require(is_even and y.width * rank.count == x.width, "ranks hold the same columns")
+        gathered, result = self._new(x.width), self._new(x.width)
+        yield ops.Collective(own.inputs, (gathered,), ranks=rank.count, gathers=True)
+        yield replace(own, inputs=(gathered,), outputs=(result,))
+        parts = tuple(y if i == rank.index else self._new(y.width) for i in range(rank.count))
+        yield ops.Split((result,), parts, sizes=(y.width,) * rank.count)
 
     def _head(self, op: Op) -> Iterator[Op]:
         rank, [x], [logits], [module] = self._rank, op.inputs, op.outputs, op.modules

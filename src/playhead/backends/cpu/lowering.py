@@ -47,8 +47,8 @@ def _elementwise(op: ops.Elementwise, on: Operands) -> NativeLaunch:
 
 
 def _route(op: ops.Route, on: Operands) -> NativeLaunch:
-    bias = on.vector(op.modules[0].weight) if op.modules else None
-    return native("route", bias=bias, **asdict(op.routing))
+    bias, scales = op.bias_and_scales([on.vector(module.weight) for module in op.modules])
+    return native("route", bias=bias, scales=scales, **asdict(op.routing))
 
 
 def _angles(op: ops.Angles, on: Operands) -> NativeLaunch:

@@ -8,7 +8,9 @@ from playhead.backends.device.weights import Matrix
 from playhead.graph.ops import ID_BASE, Routing
 
 
-def route(logits: Tensor, bias: Tensor | None, how: Routing, uses: int) -> list[Tensor]:
+def route(
+    logits: Tensor, bias: Tensor | None, scales: Tensor | None, how: Routing, uses: int
+) -> list[Tensor]:
     scores = logits.float().sigmoid() if how.sigmoid else logits.float().softmax(-1)
     merits = scores if bias is None else scores + bias
     if how.kept_groups < how.groups:
@@ -20,6 +22,8 @@ def route(logits: Tensor, bias: Tensor | None, how: Routing, uses: int) -> list[
     weights = scores.gather(1, ids)
     if how.normalises:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    if scales is not None:
+        weights = weights * scales[ids]
     digits = torch.cat([ids % ID_BASE, ids // ID_BASE], 1)
     return [(weights * how.scale).to(logits.dtype), digits.to(logits.dtype)]
 

@@ -110,8 +110,8 @@ def _elementwise(op: ops.Elementwise, on: Loading) -> PureForm:
 
 def _route(op: ops.Route, on: Loading) -> PureForm:
     def route(x: list[Tensor], of: OpWeights) -> list[Tensor]:
-        bias = of.vector(0) if op.routing.sigmoid else None
-        return experts.route(x[0], bias, op.routing, op.chosen)
+        bias, scales = op.bias_and_scales([of.vector(i) for i in range(len(op.modules))])
+        return experts.route(x[0], bias, scales, op.routing, op.chosen)
 
     return PureForm(route, _vectors(op, on))
 

@@ -20,7 +20,9 @@ def _lists(count: int, frame: Frame) -> dict[str, object]:
     return {"totals": frame.routes, "listed": listed, "room": frame.capacity.tokens}
 
 
-def route_launches(op: ops.Route, bias: Tensor | None, frame: Frame) -> Iterator[Launch]:
+def route_launches(
+    op: ops.Route, bias: Tensor | None, scales: Tensor | None, frame: Frame
+) -> Iterator[Launch]:
     weights, ids = map(frame.memory.view, op.outputs)
     count, uses, how = op.inputs[0].width, weights.shape[1], op.routing
     yield launch(
@@ -28,6 +30,7 @@ def route_launches(op: ops.Route, bias: Tensor | None, frame: Frame) -> Iterator
         (frame.rows,),
         logits=frame.router_logits(count),
         bias=bias,
+        scales=scales,
         weights=weights,
         ids=ids,
         EXPERTS=count,

@@ -68,7 +68,10 @@ class FusedRope(Rope):
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Op):
-    """Writes keys and values to its layer's part of the pages, then attends over the past."""
+    """Writes keys and values to its layer's part of the pages, then attends over the past.
+
+    Several that have one `layer`, and the same keys and values, share that part.
+    """
 
     layer: str = field(compare=False)
     scale: float

@@ -51,6 +51,10 @@ class Op:
         """Whether the ranks' results add up to its own. If so, its inputs are not summed first."""
         return False
 
+    def needs_gathering(self, rank: Rank) -> bool:
+        """Whether it must have its one input whole, though a rank holds only some columns of it."""
+        return False
+
     def shard(self, rank: Rank) -> Self:
         """Returns it with a rank's share of its weights and heads. The pass narrows its values."""
         raise SettingsError(

@@ -1,9 +1,13 @@
 """The ops that choose a row's experts and add up their results. `Grouped` runs them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from playhead.graph.ops.base import ReplicatedOp
 from playhead.graph.ops.rank import Rank
+
+T = TypeVar("T")
 
 ID_BASE = 256  # An expert's id is two digits, which any type of float holds.
 
@@ -21,13 +25,20 @@ class Routing:
 
 @dataclass(frozen=True, kw_only=True)
 class Route(ReplicatedOp):
-    """Chooses experts by their scores plus the module's weight, among the best groups of them.
+    """Chooses experts by their scores, among the best groups of them.
 
-    It gives their scores, and their ids as all the low digits and then all the high ones.
+    It gives their scores, and their ids as all the low digits and then all the high ones. With
+    sigmoid scores, its first module is a bias that counts in the choice only. A further module has
+    a factor for each expert's score, which is applied last.
     """
 
     chosen: int
     routing: Routing
+
+    def bias_and_scales(self, vectors: Sequence[T]) -> tuple[T | None, T | None]:
+        """Tells apart its modules' weights, in whatever form a backend holds them."""
+        has_bias = self.routing.sigmoid
+        return vectors[0] if has_bias else None, vectors[-1] if len(vectors) > has_bias else None
 
     def output_widths(self) -> tuple[int, ...]:
         self.require(self.chosen <= self.inputs[0].width, f"it cannot choose {self.chosen}")

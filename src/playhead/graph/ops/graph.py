@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
-from playhead.graph.ops.attention import Angles
+from playhead.graph.ops.attention import Angles, Attention
 from playhead.graph.ops.base import Op
 from playhead.graph.ops.linear import Embed, Linear
 from playhead.graph.ops.values import Module, Weight
-from playhead.graph.state import Paged
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,8 @@ class Graph:
 
     @property
     def cached_per_token(self) -> int:
-        return sum(op.state.numbers for op in self.body if isinstance(op.state, Paged))
+        by_layer = {op.layer: op.state for op in self.body if isinstance(op, Attention)}
+        return sum(state.numbers for state in by_layer.values())
 
     @property
     def short_context(self) -> int:

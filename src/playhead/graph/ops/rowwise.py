@@ -32,10 +32,11 @@ class RmsNorm(Op):
     def claim(self, rank: Rank) -> Claims:
         return rank.alike(*self.inputs, *self.outputs)
 
+    def needs_gathering(self, rank: Rank) -> bool:
+        own = rank.columns.get(self.inputs[0])
+        return own is not None and len(own) < len(np.unique(own // self.size)) * self.size
+
     def shard(self, rank: Rank) -> Self:
-        if (own := rank.columns.get(self.inputs[0])) is not None:
-            runs = len(np.unique(own // self.size))
-            self.require(len(own) == runs * self.size, "a run is spread over several ranks")
         return self
 
 

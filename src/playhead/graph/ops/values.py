@@ -65,6 +65,8 @@ class Weight:
     dtype: str = "float32"
     packing: Packing | None = None  # With the types "int4", "int8" and "fp8".
     offset: float = 0  # Added to what is stored.
+    is_stored: bool = True  # If not, each of its numbers is the offset.
+    repeats: int = 1  # It is so many copies of the stored vector, side by side.
     rounds: bool = True  # Whether it may be quantised at load.
     cut: Cut | None = None
     shard: Shard | None = None

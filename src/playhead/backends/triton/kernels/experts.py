@@ -35,6 +35,7 @@ _BARRED = tl.constexpr(-1e30)
 def route(
     logits: tl.tensor,
     bias: tl.tensor,
+    scales: tl.tensor,
     weights: tl.tensor,
     ids: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -78,6 +79,8 @@ def route(
     use = tl.cumsum(chosen.to(tl.int32), 0) - 1
     if NORMALISES:
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
+    if scales is not None:
+        scores *= load_floats(scales + expert, live)
     tl.store(weights + row * USES + use, scores * FACTOR, chosen)
     tl.store(ids + row * 2 * USES + use, (expert % _ID_BASE).to(tl.float32), chosen)
     tl.store(ids + row * 2 * USES + USES + use, (expert // _ID_BASE).to(tl.float32), chosen)
