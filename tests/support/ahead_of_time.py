@@ -77,6 +77,17 @@ QWEN3_5 = {
     "linear_value_head_dim": 128,
 }
 RECURRENT = {"convolve", "delta_steps", "delta_log", "delta_solve", "delta_chunks"}
+GEMMA4 = {
+    "architectures": ["Gemma4ForCausalLM"],
+    "num_hidden_layers": 1,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 128,
+}
 ROUNDED = {"tiled_linear", "unpack", "embed", "arrange_inputs"}
 
 # The config, the settings, and the kernels that the earlier cases have not shown.
@@ -95,6 +106,7 @@ CASES = {
         {},
         {"gated", "attend", "elementwise"},
     ),
+    "heads of 512": (GEMMA4, {}, {"attend", "route"}),
     "hybrid": (QWEN3_5, {}, {"delta_steps", "copy_blocks", "attend", "rope_and_store"}),
     "hybrid with drafts": (QWEN3_5, {"speculative_algorithm": "NGRAM"}, RECURRENT),
     "speech": (

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 
 from playhead.adapters.files import WEIGHTS_FILE
 from playhead.adapters.sites import Site
-from playhead.checkpoint.layouts import other_spellings
+from playhead.checkpoint.layouts import TOWERS, other_spellings, with_usual_experts
 from playhead.checkpoint.tensors import FLOAT_DTYPES, StoredTensor
 from playhead.errors import ModelError
 
@@ -42,8 +42,7 @@ _LONGEST_KEY = 512
 # Tinker's names, which SGLang reads too.
 OTHER_NAMES = {"unembed_tokens": "lm_head", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
-_VISION = ("vision_tower.", "multi_modal_projector.", "visual.")
-_RECURRENCE = re.compile(r"\.(conv1d|A_log|dt_bias)(\.|$)")
+_RECURRENCE = re.compile(r"\.(conv1d|conv\.conv|A_log|dt_bias)(\.|$)")
 
 
 def sort_tensors(
@@ -65,7 +64,7 @@ def sort_tensors(
         # A saved copy of a parent module puts its marker in the middle of the name.
         module = module_named(trained.replace(".modules_to_save.", "."), sites)
         if not module:
-            if "lm_head" not in sites and trained.removeprefix("model.").startswith(_VISION):
+            if "lm_head" not in sites and trained.removeprefix("model.").startswith(TOWERS):
                 continue  # No text passes through it.
             raise ModelError(
                 f"{source}: tensor {key!r} is for a module that this model lacks; "
@@ -91,7 +90,7 @@ def trained_name(key: str) -> str:
 def module_named(trained: str, modules: Container[str]) -> str | None:
     """Finds the module that a trainer knew by this name."""
     parent, dot, last = trained.rpartition(".")
-    renamed = parent + dot + OTHER_NAMES.get(last, last)
+    renamed = with_usual_experts(parent + dot + OTHER_NAMES.get(last, last))
     return next((name for name in (trained, *other_spellings(renamed)) if name in modules), None)
 
 

@@ -87,7 +87,11 @@ class _Reader:
         every = {name: self._module(site) for name, site in self._sites.items()}
         for stacked in self._stacked:
             self._add_experts(stacked, every)
-        rows = {s.kind: every[name].rows(s) for name, s in self._sites.items() if s.has_vocab_rows}
+        rows: dict[str, int] = {}  # Of several embeddings, the shortest counts.
+        for name, site in self._sites.items():
+            if site.has_vocab_rows:
+                own = every[name].rows(site)
+                rows[site.kind] = min(own, rows.get(site.kind, own))
         if rows["head"] > rows["embedding"]:
             raise ModelError(
                 f"{self._source}: its head writes {rows['head']} ids, but its embedding reads only "

@@ -57,7 +57,8 @@ class _Check:
         self._is_recent = self._config.has("peft_version")
         tables = [name for name, site in sites.items() if site.has_vocab_rows]
         is_tied = self._config.flag("ensure_weight_tying") and len(sites[tables[0]].sharers) > 1
-        self._tied = tables if is_tied else []
+        self._tied = sites[tables[0]].sharers if is_tied else []
+        self._embedding = tables[0]
         self._names = {module: self._names_of(module) for module in sites}
         self._saved = self._find_saved()
         self._left_out = self._find_left_out()
@@ -114,7 +115,7 @@ class _Check:
         if isinstance(listed, dict):
             chosen = {module for module in self._sites if self._is_listed(module, listed)}
         else:
-            chosen = {module for module, site in self._sites.items() if site.kind == "embedding"}
+            chosen = {self._embedding}
         held = {module for module, keys in self._keys.items() if "token_rows" in keys}
         for module in sorted(chosen - held):
             site = self._sites[module]

@@ -10,12 +10,20 @@ from dataclasses import replace
 from playhead.checkpoint.tensors import StoredTensor
 from playhead.errors import ModelError
 
+# The parts of a multimodal checkpoint that no text passes through.
+TOWERS = (
+    *("visual.", "vision_tower.", "vision_adapter.", "vision_projection.", "vision_embedder."),
+    *("multi_modal_projector.", "audio_tower.", "embed_vision.", "embed_audio."),
+)
+
 # Releases and classes of Transformers differ in which of these come before a name, and how often.
 _PREFIXES = r"(?:model\.|language_model\.)*"
-_TEXT_PART = re.compile(rf"{_PREFIXES}((?:layers|embed_tokens|norm|rotary_emb)\..+)")
+_TEXT_PART = re.compile(
+    rf"{_PREFIXES}((?:layers|embed_tokens\w*|norm|embedding_norm|per_layer_\w+|rotary_emb)\..+)"
+)
 _HEAD = re.compile(rf"{_PREFIXES}(lm_head\..+)")
 _OTHER_PART = re.compile(
-    rf"{_PREFIXES}((?:vision_tower|multi_modal_projector|visual|encoder|projector|mtp)\..+)"
+    rf"{_PREFIXES}((?:{'|'.join(map(re.escape, (*TOWERS, 'encoder.', 'projector.', 'mtp.')))}).+)"
 )
 # Where the text model's modules are: beside vision or audio in Transformers 5 and 4, or alone.
 _TEXT_ROOTS = ("model.language_model.", "language_model.model.", "model.")
@@ -24,6 +32,10 @@ _STACK = re.compile(
     r"(?P<experts>.+\.experts)\.(?P<projection>gate_up_proj|down_proj)"
     r"(?P<part>|_scale_inv|_activation_scale)"
 )
+# Mixtral and MiniMax-M2 are published with names that Transformers 5 changes as it loads them.
+_OLD_BLOCK = ".block_sparse_moe."
+_OLD_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+_OLD_EXPERT = re.compile(r"(\.experts\.\d+\.)(w[123])\b")
 _MOST_STACKED = 4096  # Above any count of experts that is served.
 
 
@@ -48,9 +60,17 @@ def other_spellings(module: str) -> list[str]:
     return [other + module.removeprefix(root) for other in _TEXT_ROOTS] if root else [module]
 
 
+def with_usual_experts(name: str) -> str:
+    """Respells the name of a part of Mixtral's or MiniMax's experts as other families have it."""
+    if _OLD_BLOCK in name:
+        name = name.replace(_OLD_BLOCK, ".mlp.")
+        name = _OLD_EXPERT.sub(lambda old: old[1] + _OLD_PROJECTIONS[old[2]], name)
+    return name.replace(".mlp.e_score_correction_bias", ".mlp.gate.e_score_correction_bias")
+
+
 def _renamed(name: str, root: str) -> str:
     if text := _TEXT_PART.fullmatch(name):
-        return f"{root}model.{text[1]}"
+        return f"{root}model.{with_usual_experts(text[1])}"
     if head := _HEAD.fullmatch(name):
         return root + head[1]
     other = _OTHER_PART.fullmatch(name)

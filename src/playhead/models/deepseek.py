@@ -39,17 +39,12 @@ _GLM = _V3 | {
 }
 
 
-class _Latent(DenseDecoder):
-    """A decoder with MLA. Its `head_dim` is the part of a head that RoPE turns."""
+class SharedExperts(DenseDecoder):
+    """A decoder with routed and shared experts after a few dense layers, and MTP layers last."""
 
-    def __init__(self, config: Config, routing: Routing) -> None:
+    def __init__(self, config: Config, variant: Variant, routing: Routing) -> None:
         config.expect("moe_layer_freq", 1)
-        if config.has("index_topk"):
-            config.refuse("index_topk", "is not supported: it makes attention sparse")
-        config.expect("num_key_value_heads", config.integer("num_attention_heads"))
-        config = config.with_fields({"head_dim": config.integer("qk_rope_head_dim")})
-        bias = config.flag("attention_bias")
-        super().__init__(config, Variant(bias, bias, mlp_bias=config.flag("mlp_bias")))
+        super().__init__(config, variant)
         self.routing = routing
 
     def build(self) -> Model:
@@ -57,6 +52,42 @@ class _Latent(DenseDecoder):
         spare = tuple(f"{self.layer_name(self.layers + i)}." for i in range(count))
         with_mtp = partial(self._with_mtp, spare) if count else None
         return replace(super().build(), spare=spare, with_mtp=with_mtp)
+
+    def feed_forward(self, x: Value, i: int) -> Value:
+        config, name = self.config, f"{self.layer_name(i)}.mlp"
+        count = count_experts(config, "n_routed_experts", "num_local_experts", "num_experts")
+        if not count or self._is_dense(i):
+            return super().feed_forward(x, i)
+        y = routed(self.g, x, name, config, count, self.routing)
+        inner = config.integer("moe_intermediate_size") * config.integer("n_shared_experts", 0, 0)
+        return self.g.add(y, self.mlp(x, f"{name}.shared_experts", inner)) if inner else y
+
+    def _is_dense(self, i: int) -> bool:
+        if not (kinds := self.config.texts("mlp_layer_types")):
+            return i < self.config.integer("first_k_dense_replace", 0, least=0)
+        if len(kinds) != self.layers or not set(kinds) <= {"dense", "sparse"}:
+            self.config.refuse("mlp_layer_types", "must give each layer one of: dense, sparse")
+        return i < self.layers and kinds[i] == "dense"
+
+    def _with_mtp(self, spare: tuple[str, ...], drafts: int) -> Model:
+        name = self.layer_name(self.layers)
+        parts = ("enorm", "hnorm", "eh_proj", "shared_head.norm")
+        modules = MtpModules(*(f"{name}.{part}" for part in parts))
+        graph, drafting = record_with_mtp(self, modules, drafts)
+        copies = f"{name}.embed_tokens.", f"{name}.shared_head.head."
+        return Model(graph, self.context, (*copies, *spare[1:]), drafting)
+
+
+class _Latent(SharedExperts):
+    """A decoder with MLA. Its `head_dim` is the part of a head that RoPE turns."""
+
+    def __init__(self, config: Config, routing: Routing) -> None:
+        if config.has("index_topk"):
+            config.refuse("index_topk", "is not supported: it makes attention sparse")
+        config.expect("num_key_value_heads", config.integer("num_attention_heads"))
+        config = config.with_fields({"head_dim": config.integer("qk_rope_head_dim")})
+        bias = config.flag("attention_bias")
+        super().__init__(config, Variant(bias, bias, mlp_bias=config.flag("mlp_bias")), routing)
 
     def attention(self, x: Value, i: int) -> Value:
         """MLA, with `kv_b_proj` absorbed: its keys meet the queries, and its values the result."""
@@ -88,30 +119,6 @@ class _Latent(DenseDecoder):
         mixed = per_head(mixed, inputs=rank, rows=range(plain, plain + value), transposed=False)
         return g.linear(mixed, f"{name}.o_proj", self.width, bias)
 
-    def feed_forward(self, x: Value, i: int) -> Value:
-        config, name = self.config, f"{self.layer_name(i)}.mlp"
-        count = count_experts(config, "n_routed_experts", "num_local_experts", "num_experts")
-        if not count or self._is_dense(i):
-            return super().feed_forward(x, i)
-        y = routed(self.g, x, name, config, count, self.routing)
-        inner = config.integer("moe_intermediate_size") * config.integer("n_shared_experts", 0, 0)
-        return self.g.add(y, self.mlp(x, f"{name}.shared_experts", inner)) if inner else y
-
-    def _is_dense(self, i: int) -> bool:
-        if not (kinds := self.config.texts("mlp_layer_types")):
-            return i < self.config.integer("first_k_dense_replace", 0, least=0)
-        if len(kinds) != self.layers or not set(kinds) <= {"dense", "sparse"}:
-            self.config.refuse("mlp_layer_types", "must give each layer one of: dense, sparse")
-        return i < self.layers and kinds[i] == "dense"
-
-    def _with_mtp(self, spare: tuple[str, ...], drafts: int) -> Model:
-        name = self.layer_name(self.layers)
-        parts = ("enorm", "hnorm", "eh_proj", "shared_head.norm")
-        modules = MtpModules(*(f"{name}.{part}" for part in parts))
-        graph, drafting = record_with_mtp(self, modules, drafts)
-        copies = f"{name}.embed_tokens.", f"{name}.shared_head.head."
-        return Model(graph, self.context, (*copies, *spare[1:]), drafting)
-
 
 def build_v2(config: Config) -> Model:
     config = config.with_defaults(_V2)
@@ -127,16 +134,19 @@ def build_v2(config: Config) -> Model:
 
 def build_v3(config: Config) -> Model:
     config = config.with_defaults(_V3)
+    return _Latent(config, v3_routing(config)).build()
+
+
+def v3_routing(config: Config) -> Routing:
     config.expect("scoring_func", "sigmoid")
     config.expect("topk_method", "noaux_tc")
-    routing = Routing(
+    return Routing(
         groups=config.integer("n_group", 1),
         kept_groups=config.integer("topk_group", 1),
         sigmoid=True,
         normalises=config.flag("norm_topk_prob"),
         scale=config.number("routed_scaling_factor"),
     )
-    return _Latent(config, routing).build()
 
 
 def build_glm(config: Config) -> Model:

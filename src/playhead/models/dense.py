@@ -101,6 +101,10 @@ class DenseDecoder:
         tied_to = f"{root}model.embed_tokens" if self.config.flag("tie_word_embeddings") else None
         return self.g.linear(x, f"{root}lm_head", vocab, tied_to=tied_to)
 
+    def soft_capped(self, x: Value, cap: float, factor: float = 1) -> Value:
+        """Returns `factor * x`, squeezed to lie between `-cap` and `cap`."""
+        return self.g.elementwise(lambda x: (x * (factor / cap)).tanh() * cap, x)
+
     def layer(self, x: Value, i: int) -> Value:
         g, name = self.g, self.layer_name(i)
         x = g.add(x, self.attention(self.norm(x, f"{name}.input_layernorm"), i))
@@ -113,14 +117,21 @@ class DenseDecoder:
         return self.g.rms_norm(x, name, self.eps, size, self.norm_offset)
 
     def attention(self, x: Value, i: int) -> Value:
-        g, dim, name = self.g, self.head_dim, f"{self.layer_name(i)}.self_attn"
+        dim, name = self.head_dim, f"{self.layer_name(i)}.self_attn"
         q, k, v = self.project_heads(x, name)
         if self.variant.head_norms:
             q, k = self.norm(q, f"{name}.q_norm", dim), self.norm(k, f"{name}.k_norm", dim)
+        mixed = self.attend(q, k, v, i)
+        return self.g.linear(mixed, f"{name}.o_proj", self.width, self.variant.output_bias)
+
+    def attend(self, q: Value, k: Value, v: Value, i: int) -> Value:
+        """Applies the layer's RoPE, if it has any, and attends within its window."""
+        g, dim, name = self.g, self.head_dim, f"{self.layer_name(i)}.self_attn"
         if rotary := self.rotaries[i]:
             q, k = g.rope(q, self.angles[rotary], dim), g.rope(k, self.angles[rotary], dim)
-        mixed = g.attention(q, k, v, name, self.key_heads, self.score_scale(), self.windows[i])
-        return g.linear(mixed, f"{name}.o_proj", self.width, self.variant.output_bias)
+        # MTP pairs each token with the state before it, so it has nothing at position 0.
+        scale, first_key = self.score_scale(), int(i == self.layers)
+        return g.attention(q, k, v, name, self.key_heads, scale, self.windows[i], first_key)
 
     def project_heads(self, x: Value, name: str) -> list[Value]:
         heads = {"q": self.heads, "k": self.key_heads, "v": self.key_heads}

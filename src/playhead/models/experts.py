@@ -11,20 +11,35 @@ _MOST_EXPERTS = 2048
 
 def routed(g: Recorder, x: Value, name: str, config: Config, count: int, routing: Routing) -> Value:
     """Records the router and `count` gated MLPs, and returns the weighted sum of the chosen."""
-    chosen, inner = config.integer("num_experts_per_tok"), config.integer("moe_intermediate_size")
+    weights, ids = route(g, x, name, config, count, routing)
+    inner = config.integer("moe_intermediate_size")
+    return g.combine(run_experts(g, x, ids, name, count, inner), weights)
+
+
+def route(
+    g: Recorder, x: Value, name: str, config: Config, count: int, routing: Routing
+) -> tuple[Value, Value]:
+    """Records the router, and returns the weights and the ids of the experts that it chooses."""
+    chosen = config.integer("num_experts_per_tok")
     if count % routing.groups:
         config.refuse("n_group", "must divide the number of experts")
     if routing.kept_groups > routing.groups:
         config.refuse("topk_group", "must not exceed n_group")
     if chosen > count // routing.groups * routing.kept_groups:
         config.refuse("num_experts_per_tok", "is more than there are to choose from")
-    weights, ids = g.route(x, f"{name}.gate", count, chosen, routing)
+    return g.route(x, f"{name}.gate", count, chosen, routing)
+
+
+def run_experts(
+    g: Recorder, x: Value, ids: Value, name: str, count: int, inner: int, gelu: bool = False
+) -> Value:
+    """Records `count` gated MLPs, and returns the chosen ones' results side by side."""
 
     def project(inputs: Value, kind: str, shape: tuple[int, int]) -> Value:
         return g.experts(inputs, ids, [f"{name}.experts.{i}.{kind}" for i in range(count)], shape)
 
     gate, up = (project(x, kind, (inner, x.width)) for kind in ("gate_proj", "up_proj"))
-    return g.combine(project(g.gated(gate, up), "down_proj", (x.width, inner)), weights)
+    return project(g.gated(gate, up, gelu), "down_proj", (x.width, inner))
 
 
 def is_sparse_layer(config: Config, i: int) -> bool:

@@ -40,7 +40,7 @@ class Rotary:
 
 def read_rotary(config: Config, head_dim: int, partial: bool = False) -> Rotary:
     """Reads RoPE and its scaling. Only a `partial` one may leave the end of each head unturned."""
-    rope, type_field = _section(config)
+    rope, type_field = rope_section(config)
     # Dynamic scaling starts only past max_position_embeddings, which is where the context ends.
     rope.expect(type_field, "default", "dynamic", "linear", "llama3", "yarn", "longrope")
     kind = rope.text(type_field, "default")
@@ -76,7 +76,7 @@ def read_rotary(config: Config, head_dim: int, partial: bool = False) -> Rotary:
 
 def read_long_rotary(config: Config, head_dim: int) -> Rotary:
     """Reads RoPE as Phi-3 has it: on a part of each head, and plain or with LongRoPE's factors."""
-    rope, type_field = _section(config)
+    rope, type_field = rope_section(config)
     rope.expect(type_field, "default", "longrope", "su", "yarn")
     _refuse_unknown(rope)
     dim = _turned_size(config, rope, head_dim)
@@ -100,6 +100,16 @@ def read_long_rotary(config: Config, head_dim: int) -> Rotary:
     return replace(short, long_frequencies=slowed_by("long_factor"), short_context=original)
 
 
+def read_proportional_rotary(config: Config, head_dim: int) -> Rotary:
+    """Reads Gemma 4's RoPE, which pairs a whole head's halves and turns only the first pairs."""
+    rope, _ = rope_section(config)
+    _refuse_unknown(rope)
+    theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
+    frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim) / rope.number("factor", 1)
+    frequencies[int(rope.number(_PART, 1) * head_dim // 2) :] = 0
+    return Rotary(_float32s(frequencies), 1.0, config.integer("max_position_embeddings"))
+
+
 def _turned_size(config: Config, rope: Config, head_dim: int) -> int:
     dim = int(head_dim * rope.number(_PART, config.number(_PART, 1)))
     if dim % 2 or not 0 < dim <= head_dim:
@@ -116,7 +126,7 @@ def _refuse_unknown(rope: Config) -> None:
         rope.expect(name, *_NEUTRAL.get(name, ()))
 
 
-def _section(config: Config) -> tuple[Config, str]:
+def rope_section(config: Config) -> tuple[Config, str]:
     """Finds RoPE's settings, and the field that names their kind."""
     rope = config.section(
         "rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters"

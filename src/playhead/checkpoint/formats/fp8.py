@@ -19,7 +19,7 @@ class Fp8:
     name = "fp8"
 
     def __init__(self, config: Config) -> None:
-        config.expect("fmt", "e4m3")
+        config.expect("fmt", "e4m3", "float8_e4m3fn")
         self._blocks = read_block(config, "weight_block_size")
         skipped = ("lm_head", *skipped_modules(config, "modules_to_not_convert", "ignored_layers"))
         group = self._blocks[0][1] if self._blocks else -1

@@ -25,7 +25,10 @@ _CLASS_FIELDS = ("tokenizer_class", "legacy", "add_prefix_space")
 _WANTED = ("_token", "_tokens", "added_tokens_decoder", *_CLASS_FIELDS)
 
 # Transformers takes these model types' tokenizer.json as it is, whatever class their config names.
-_TYPES_WITHOUT_CLASS = ("mistral", "ministral", "phi3", "granite", "glm4_moe_lite")
+_TYPES_WITHOUT_CLASS = (
+    *("mistral", "ministral", "ministral3", "mistral3", "mixtral", "minimax_m2"),
+    *("phi3", "granite", "glm4_moe", "glm4_moe_lite"),
+)
 # It gives these their own class, since their published configs name another.
 _FIXED_CLASSES = {
     "qwen2": "Qwen2",

@@ -1,0 +1,145 @@
+"""The newer families' released sizes and fields, without their towers', under `playhead plan`."""
+
+import json
+
+import pytest
+
+from playhead.cli.main import main
+
+
+def sizes(model_type, layers, width, inner, heads, key_heads, vocab, **fields):
+    return {
+        "model_type": model_type,
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "vocab_size": vocab,
+        **fields,
+    }
+
+
+def wrapped(architecture, model_type, text, **fields):
+    name = f"{architecture}ForConditionalGeneration"
+    return {"architectures": [name], "model_type": model_type, "text_config": text, **fields}
+
+
+def gemma4(layers, *shape, period=6, kind="gemma4", **fields):
+    kinds = ["sliding_attention"] * (period - 1) + ["full_attention"]
+    full = {"partial_rotary_factor": 0.25, "rope_theta": 1e6, "rope_type": "proportional"}
+    sliding = {"rope_theta": 1e4, "rope_type": "default"}
+    text = sizes(f"{kind}_text", layers, *shape, 262144, head_dim=256, global_head_dim=512) | {
+        "layer_types": kinds * (layers // period),
+        "rope_parameters": {"full_attention": full, "sliding_attention": sliding},
+        "final_logit_softcapping": 30.0,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "vocab_size_per_layer_input": 262144,
+    }
+    architecture = kind.title().replace("_", "")
+    return wrapped(architecture, kind, text | fields, tie_word_embeddings=True)
+
+
+def muse(name, layers, *shape, **fields):
+    slides = [(layers - 1 - i) % 4 != 0 for i in range(layers)]
+    text = sizes(f"muse_{name}_text", layers, *shape, 202048, sliding_window=2048) | {
+        "layer_types": ["sliding_attention" if own else "full_attention" for own in slides],
+        "layer_rope_theta": [5e5 * own for own in slides],
+        "rope_parameters": {"rope_theta": 5e5, "rope_type": "default"},
+    }
+    return wrapped(f"Muse{name.title()}", f"muse_{name}", text | fields)
+
+
+MIXTRAL = sizes("mixtral", 32, 4096, 14336, 32, 8, 32000, num_local_experts=8, sliding_window=None)
+GLM_AIR = sizes("glm4_moe", 46, 4096, 10944, 96, 8, 151552, head_dim=128, attention_bias=True) | {
+    "partial_rotary_factor": 0.5,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 128,
+    "n_group": 1,
+    "topk_group": 1,
+    "rope_scaling": None,
+    "rope_theta": 1000000,
+    "num_nextn_predict_layers": 1,
+}
+MINIMAX = sizes("minimax_m2", 62, 3072, 1536, 48, 8, 200064, head_dim=128, rotary_dim=64) | {
+    "architectures": ["MiniMaxM2ForCausalLM"],
+    "auto_map": {"AutoConfig": "configuration_minimax_m2.MiniMaxM2Config"},
+    "attn_type_list": [1] * 62,
+    "num_local_experts": 256,
+    "qk_norm_type": "per_layer",
+    "scoring_func": "sigmoid",
+    "shared_intermediate_size": 0,
+    **dict.fromkeys(("use_mtp", "use_qk_norm", "use_routing_bias"), True),
+    "quantization_config": {
+        "activation_scheme": "dynamic",
+        "fmt": "float8_e4m3fn",
+        "quant_method": "fp8",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": ["gate", "e_score_correction_bias", "lm_head"],
+    },
+}
+DEVSTRAL = sizes("ministral3", 40, 5120, 32768, 32, 8, 131072, head_dim=128) | {
+    "rope_parameters": {
+        **dict.fromkeys(("type", "rope_type"), "yarn"),
+        **dict.fromkeys(("beta_slow", "mscale", "mscale_all_dim"), 1.0),
+        "rope_theta": 1e8,
+        "factor": 48.0,
+        "original_max_position_embeddings": 8192,
+        "beta_fast": 32.0,
+        "llama_4_scaling_beta": 0.1,
+    }
+}
+LFM2 = sizes("lfm2", 16, 2048, 12288, 32, 8, 65536, block_ff_dim=12288, tie_embedding=True) | {
+    "block_auto_adjust_ff_dim": True,
+    "block_ffn_dim_multiplier": 1.0,
+    "block_multiple_of": 256,
+    "layer_types": ["full_attention" if i in (2, 5, 8, 10, 12, 14) else "conv" for i in range(16)],
+}
+SPARK = {"moe_hidden_size": 4096, "moe_intermediate_size": 4096, "num_local_experts": 256}
+SPARK |= {"num_shared_experts": 0}
+LARGE = {"attention_k_eq_v": True, "hidden_size_per_layer_input": 0, "sliding_window": 1024}
+LARGE |= {"use_bidirectional_attention": "vision"}
+A4B = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8}
+A4B |= {"moe_intermediate_size": 704, "num_global_key_value_heads": 2}
+E2B = {"num_kv_shared_layers": 20, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 256}
+
+LARGE_12B = LARGE | {"kind": "gemma4_unified", "num_global_key_value_heads": 1}
+LARGE_31B = LARGE | {"num_global_key_value_heads": 4}
+
+# FP8 is stored with a scale for each block, and held with one for each row of 128 in it.
+# Each one's config, and the bytes of its text model. MiniMax's and LFM2's are those of their files.
+# The others have two for each parameter that Transformers counts outside towers and MTP layers.
+PUBLISHED = {
+    "Mixtral-8x7B": (MIXTRAL, 2 * 46_702_792_704),
+    "GLM-4.5-Air": (GLM_AIR, 2 * 106_852_245_504),
+    "MiniMax-M2.7": (MINIMAX, 214.32 * 2**30 * (1 + 4 / 128)),
+    "Devstral-Small-2": (wrapped("Mistral3", "mistral3", DEVSTRAL), 2 * 23_572_403_200),
+    "LFM2.5-1.2B": (LFM2, 2_340_681_216),
+    "Muse-Glimmer-30B": (muse("glimmer", 52, 6656, 19968, 32, 2), 2 * 27_854_780_928),
+    "Muse-Spark-Open": (muse("spark", 62, 8192, 16384, 128, 16, **SPARK), 2 * 819_990_536_192),
+    "gemma-4-E2B": (gemma4(35, 1536, 6144, 8, 1, period=5, **E2B), 2 * 4_628_569_344),
+    "gemma-4-12B": (gemma4(48, 3840, 15360, 16, 8, **LARGE_12B), 2 * 11_907_350_272),
+    "gemma-4-26B-A4B": (gemma4(30, 2816, 2112, 16, 8, **LARGE, **A4B), 2 * 25_233_141_760),
+    "gemma-4-31B": (gemma4(60, 5376, 21504, 32, 16, **LARGE_31B), 2 * 30_697_345_280),
+}
+MANY_EXPERTS = ("GLM-4.5-Air", "MiniMax-M2.7", "Muse-Spark-Open", "gemma-4-26B-A4B")
+
+
+def plan(folder, config, *flags):
+    (folder / "config.json").write_text(json.dumps(config))
+    return main(["plan", str(folder), "--device", "cuda", "--device-memory", "2TiB", *flags])
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in MANY_EXPERTS)) for n in PUBLISHED]
+)
+def test_the_plan_has_the_published_size(tmp_path, capsys, name):
+    config, size = PUBLISHED[name]
+    assert plan(tmp_path, config, "--json") == 0
+    planned = json.loads(capsys.readouterr().out)["memory"]["weights"]
+    assert planned == pytest.approx(size, rel=0.01 if "quantization_config" in config else 0.001)
+
+
+def test_triton_is_refused_a_float32_cache_for_heads_of_512(tmp_path, capsys):
+    assert plan(tmp_path, PUBLISHED["gemma-4-E2B"][0], "--kv-cache-dtype", "float32") != 0
+    assert "head_dim up to 256 with a float32 KV cache" in capsys.readouterr().err
