@@ -187,6 +187,8 @@ def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
     new = 5 if short else 36
     if cell.model == "window" and cell.cache == "preempted" and not short:
         new += 48  # A window gives pages back, so the pool takes longer to fill.
+    if (cell.model, cell.speculation) == ("hybrid", "STANDALONE") and short:
+        new += 2  # Its draft model stops at a snapshot, so it reads the prompt over two steps.
     params = SamplingParams(
         max_tokens=new, seed=2, logit_bias=FEW, frequency_penalty=0.1, top_logprobs=1
     )
