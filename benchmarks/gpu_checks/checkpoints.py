@@ -17,7 +17,7 @@ RANK = 16
 WEIGHTS_FILE = "model.safetensors"
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_PROJECTION = "_proj.weight"
+_PROJECTION = ("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight")
 
 Lora = dict[str, tuple[Tensor, Tensor]]  # A and B, by module.
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from unittest.mock import patch
 
 from gpu_checks.loads import intercepted
 from gpu_checks.results import Findings, Result
 from gpu_checks.traffic import Replies, Request
 from playhead import Completion, Engine
+from playhead.core.scheduler.running import Running
 from playhead.step import ScoredToken
 
 
@@ -41,23 +43,25 @@ def check_same_bits(
 
 
 def _in_chunks(engine: Engine, request: Request, last: int) -> Completion:
-    """Sends another prompt first, of a length that leaves the request's `last` tokens to a step."""
-    program, step = engine.core.model.runner.program, engine.core.model.plan.layout.capacity.tokens
-    buffers, length = program.buffers, len(request.prompt)
-    starts: set[int] = set()
-    # In each step between the first and the last, the other prompt takes one token to decode.
-    first = (length - last - 1) % (step - 1) + 1
-    other = [token ^ 1 for token in (request.prompt * step)[: step - first]]
+    """Has the scheduler end a span `last` tokens before the prompt's end."""
+    cut, next_tokens = len(request.prompt) - last, Running.next_tokens
+    program, starts = engine.core.model.runner.program, set[int]()
+
+    def up_to_the_cut(running: Running, room: int) -> int:
+        start = running.scheduled
+        return next_tokens(running, min(room, cut - start) if start < cut else room)
 
     def body() -> None:
-        starts.update(buffers.token_positions[buffers.sequence_offsets[: buffers.counts[1]]])
+        starts.add(int(program.buffers.token_positions[0]))
         program.body.replay()
 
     engine.core.loop.flush_cache()
-    with intercepted(engine, body, program.head.replay):
-        prompts = [other, request.prompt]
-        _, reply = engine.generate_many(prompts, request.params, adapter=request.adapter)
-    assert length - last in starts, "the prompt was not cut where it was meant to be"
+    with (
+        patch.object(Running, "next_tokens", up_to_the_cut),
+        intercepted(engine, body, program.head.replay),
+    ):
+        reply = engine.generate(request.prompt, request.params, adapter=request.adapter)
+    assert cut in starts, "the prompt was not cut where it was meant to be"
     return reply
 
 

@@ -78,6 +78,9 @@ class Case:
         layers = fields["num_hidden_layers"] = self.layers or fields["num_hidden_layers"]
         if "sliding_window" in fields:
             fields["layer_types"] = (["sliding_attention", "full_attention"] * layers)[:layers]
+        if "linear_num_key_heads" in fields:  # Three recurrent layers in four, and one of two.
+            period = ["linear_attention"] * min(3, max(1, layers - 1)) + ["full_attention"]
+            fields["layer_types"] = (period * layers)[:layers]
         if "kv_lora_rank" in fields:
             fields["num_key_value_heads"] = fields["num_attention_heads"]
             fields["first_k_dense_replace"] = min(fields["first_k_dense_replace"], layers - 1)
@@ -123,6 +126,13 @@ _QWEN3_30B_A3B = _sizes(151936, 2048, 6144, 48, 32, 4) | {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+_QWEN3_5_9B = _sizes(248320, 4096, 12288, 32, 16, 4) | {
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 _TINY = _sizes(300, 128, 128, 1, 2, 1) | {
     **dict.fromkeys(("head_dim", "query_pre_attn_scalar", "kv_lora_rank"), 64),
     **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 16),
@@ -130,6 +140,9 @@ _TINY = _sizes(300, 128, 128, 1, 2, 1) | {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 128,
     "sliding_window": 6,
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 16),
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
 }
 
 _GPTQ = {"quant_method": "gptq", "group_size": GROUP, "sym": True}
@@ -152,6 +165,7 @@ CHECKED_FORMS = {
     "fp8": Form("qwen3", _SMALL_QWEN3, _FP8),
     "window": Form("gemma3_text", _GEMMA3_4B | _FEW_WORDS),
     "experts": Form("qwen3_moe", _QWEN3_30B_A3B | _FEW_WORDS | {"num_experts": 32}, _AWQ),
+    "hybrid": Form("qwen3_5_text", _QWEN3_5_9B | _FEW_WORDS),
     "int4": Form("qwen3", _SMALL_QWEN3, _GPTQ | {"bits": 4}),
     "int8": Form("qwen3", _SMALL_QWEN3, _GPTQ | {"bits": 8}),
 }
@@ -159,6 +173,7 @@ MEASURED_FORMS = {
     "8b-bf16": Form("llama", _LLAMA3_1_8B),
     "14b-awq": Form("qwen2", _QWEN2_5_14B, _AWQ, "float16", adapters=8),
     "v2-lite": Form("deepseek_v2", _DEEPSEEK_V2_LITE),
+    "9b-hybrid": Form("qwen3_5_text", _QWEN3_5_9B),
     "8b-fp8": Form("llama", _LLAMA3_1_8B, _FP8_BLOCKS),
 }
 FORMS = CHECKED_FORMS | MEASURED_FORMS

@@ -33,10 +33,17 @@ def random_model(case: Case) -> Any:
         values = noise / parameter.shape[-1] ** 0.5 if noise.dim() > 1 else 0.3 * noise + is_norm
         if name.endswith(_SHARPENED):
             values *= _SHARPNESS
-        if is_norm and "gemma" in case.form.model_type:  # Its norms add one to their weights.
+        if is_norm and _adds_one(case, name):
             values -= 1
+        if name.endswith("A_log"):  # So that a state lasts long enough for a lost token to show.
+            values = noise - 3
         parameter.copy_(values.to(getattr(torch, case.dtype)))
     return model.eval()
+
+
+def _adds_one(case: Case, norm: str) -> bool:
+    """Whether a norm multiplies by one more than its weight."""
+    return case.form.model_type.startswith(("gemma", "qwen3_5")) and "linear_attn" not in norm
 
 
 def random_prompt(model: Any, length: int) -> list[int]:
@@ -83,7 +90,7 @@ def _stored_weights(model: Any) -> dict[str, Tensor]:
     """Views of the parameters, by their names in a checkpoint, which has experts one by one."""
     weights = {}
     for name, parameter in model.named_parameters():
-        if parameter.dim() < 3:
+        if ".experts." not in name:
             weights[name] = parameter
             continue
         experts, _, stacked = name.rpartition(".")

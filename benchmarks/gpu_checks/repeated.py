@@ -101,5 +101,5 @@ def _random(weight: Weight, device: str) -> Tensor:
     if "embed_tokens" in weight.name:
         return noise.mul_(_EMBEDDING_SIZE)
     if noise.dim() > 1:
-        return noise.div_(weight.shape[1] ** 0.5)
+        return noise.div_(weight.shape[-1] ** 0.5)
     return 0.1 * noise + ("norm" in weight.name) - weight.offset

@@ -22,7 +22,9 @@ from playhead.checkpoint.tensors import Array
 from playhead.graph import ops
 from playhead.graph.ops import Op
 
-_UNTAPPED = ("lm_head", "mlp.gate")  # They are judged by the logprobs and by the experts' results.
+# These are judged by the logprobs, by the experts' results, and by what `out_proj` reads. In
+# Transformers the delta rule's norm includes the gate after it.
+_UNTAPPED = ("lm_head", "mlp.gate", "linear_attn.norm")
 
 
 class Point(NamedTuple):
@@ -99,7 +101,8 @@ class Taps:
             recording.launch(index)
             written = torch.cat([self._view(value, len(tokens)) for value in op.outputs], 1)
             for module in op.modules:
-                width = module.weight.shape[0]
+                is_norm = isinstance(op, ops.RmsNorm)  # Its weight may be one head's.
+                width = op.outputs[0].width if is_norm else module.weight.shape[0]
                 part.values[Point(module.name, "output")].append(written[:, :width].clone())
                 written = written[:, width:]
 

@@ -55,7 +55,9 @@ def assert_fails(form, folder, check, where=""):
 @slow
 @pytest.mark.parametrize("form", CHECKED_FORMS)
 def test_the_kernels_pass(form, tmp_path):
-    case = Case(form, "cpu", layers=1 + (form == "window"), tiny=True, checks=("accuracy",))
+    case = Case(
+        form, "cpu", layers=1 + (form in ("window", "hybrid")), tiny=True, checks=("accuracy",)
+    )
     results = list(check_accuracy(case, tmp_path))
     assert [result.passed for result in results] == [True] * 13, results
 
@@ -128,6 +130,13 @@ FAULTS = {
         change("scales", lambda scales: scales.roll(1, 0)),
         PREFILL,
         "model.norm input",
+    ),
+    "a lost state": (
+        "hybrid",
+        "delta_steps",
+        change("blocks", lambda blocks: blocks * 0),
+        "worst element in decode",
+        "out_proj input",
     ),
     "top-k": ("bf16", "find_cut", change("top_k", lambda k: k * 0), "tokens drawn wrongly"),
     "no adapter": ("bf16", "expand", change("tiles", lambda x: x * 0), f"{PREFILL}, adapter"),
@@ -349,6 +358,17 @@ def test_a_long_prompts_attention_counts_as_expanded_and_decodes_as_absorbed(tmp
     absorbed = rows["decode-1, LatentAttention 128+64+16+32"]
     assert absorbed["flops"] == 2 * heads * 17 * (2 * latent + head)
     assert "decode-1, ExpandedAttention 32+32+32" not in rows
+
+
+@slow
+def test_a_hybrid_is_measured_whole_and_op_by_op(tmp_path):
+    case = Case("9b-hybrid", "cpu", layers=2, tiny=True, loads=("decode-64", "prefill"))
+    whole = measured(measure_speed, replace(case, profiles=False), tmp_path)
+    assert min(whole[load]["tokens_per_second"] for load in case.loads) > 0
+    rows = measured(measure_kernels, case, tmp_path)
+    for load in case.loads:
+        [scan] = [row for name, row in rows.items() if name.startswith(f"{load}, DeltaRule")]
+        assert scan["bytes"] > 2 * 2 * 16 * 16 * 4  # Two heads' states, read and written.
 
 
 def run(flags, folder, monkeypatch):
