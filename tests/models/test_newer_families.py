@@ -167,6 +167,44 @@ def test_the_names_that_transformers_holds_give_the_same_bits(saved, tmp_path, f
         assert reply(tmp_path) == expected
 
 
+@pytest.mark.parametrize(
+    ("family", "block", "published"),
+    [
+        ("minimax_m2", [128, 128], "model.layers.0.block_sparse_moe.experts.0.w1.weight"),
+        ("mistral3", None, "language_model.model.layers.0.mlp.up_proj.weight"),
+    ],
+)
+def test_fp8_is_read_as_the_releases_store_it(tmp_path, family, block, published):
+    tensors = load_file(file := save_family(tmp_path, family) / "model.safetensors")
+    assert published in tensors
+    packed = dict(tensors)
+    for name in filter(re.compile(r"model\.layers.*(_proj|w\d)\.weight").search, tensors):
+        scale = tensors[name].abs().max() / 448
+        packed[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+        packed[f"{name}_scale_inv"] = scale.view(1, 1) if block else scale
+        if not block:
+            packed[name.replace("weight", "activation_scale")] = torch.tensor(0.1)
+        tensors[name] = packed[name].float() * scale
+    save_file(tensors, file)
+    model = load_family(tmp_path, family)
+    save_file(packed, file.with_name("packed.safetensors"))
+    own = {"fmt": "float8_e4m3fn"} if block else {"activation_scheme": "static"}
+    fp8 = {"quant_method": "fp8", "weight_block_size": block, **own}
+    edit_json(
+        tmp_path / "config.json", quantization_config=fp8, transformers_weights="packed.safetensors"
+    )
+    with open_engine(tmp_path, **EXACT) as engine:
+        assert largest_error(model, scored_reply(engine, PROMPT, 3)) < 0.005
+
+
+def test_mistral_small_is_a_plain_mistral_in_the_same_wrapper(tmp_path):
+    model = random_family("mistral3", model_type="mistral", rope_parameters={"rope_theta": 1e9})
+    model.save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    with open_engine(tmp_path, **EXACT) as engine:
+        assert largest_error(model, scored_reply(engine, PROMPT, 3)) < 0.002
+
+
 def test_an_adapter_with_mixtrals_published_names_is_read(saved, tmp_path):
     """PEFT wrote these before Transformers 5 renamed the block and stacked its experts."""
     folder, _ = saved("mixtral")
@@ -225,18 +263,22 @@ def test_gemma_4_as_released_has_global_fields_and_keys_that_no_layer_reads(save
         assert engine.core.model.plan.layout.graph.cached_per_token == 2 * 2 * (12 + 24)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.usefixtures("small_device")
+@pytest.mark.parametrize(
+    "backend", ["cpu", "torch", pytest.param("triton", marks=pytest.mark.slow)]
+)
 def test_glm_mtp_drafts_match_plain_pytorch_cold_and_cached(saved, tmp_path, monkeypatch, backend):
     always_draft(monkeypatch)
     model = saved("glm4_moe")[1]
     add_mtp(save_family(tmp_path, "glm4_moe"), model, mtp := randomise(Mtp(model), seed=1))
+    prompt, count = (PROMPT[:17], 5) if backend == "triton" else (PROMPT, 6)
     settings = speculating("NEXTN", speculative_num_steps=2, chunked_prefill_size=12)
     with open_engine(tmp_path, backend=backend, **settings, **EXACT) as engine:
         seen = watch_drafts(engine)
         for is_cached in (False, True):
             seen.clear()
-            reply = engine.generate(PROMPT, params(6))
-            tokens = PROMPT + reply.choices[0].token_ids
+            reply = engine.generate(prompt, params(count))
+            tokens = prompt + reply.choices[0].token_ids
             assert bool(reply.cached_tokens) == is_cached
             assert max(map(len, seen.values())) == 2
             for length, rows in seen.items():
