@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from playhead import ModelError, SettingsError
+from playhead import ModelError, SamplingParams, SettingsError
 from playhead.checkpoint.config import Config
 from playhead.graph.sharding import shard
 from playhead.models import build_model
@@ -318,3 +318,17 @@ def test_glm_mtp_drafts_match_plain_pytorch_cold_and_cached(saved, tmp_path, mon
 def test_what_is_not_applied_is_refused_by_name(saved, family, field, value):
     with pytest.raises(ModelError, match=field):
         build_model(config_of(saved(family)[0], **{field: value}))
+
+
+def test_a_soft_cap_leaves_out_the_ids_that_an_adapters_head_lacks(saved, tmp_path):
+    folder, _ = saved("muse_glimmer")
+    model = load_family(folder, "muse_glimmer")
+    width = model.get_input_embeddings().embedding_dim
+    table = model.get_input_embeddings().weight
+    table.data = torch.cat([table.data, torch.randn(4, width)])
+    save_adapter(tmp_path, model, target_modules=TEXT_LINEARS, modules_to_save=["embed_tokens"])
+    wanted = SamplingParams(max_tokens=4, temperature=0, logit_bias={VOCAB + 1: 100})
+    with open_engine(folder, **EXACT) as engine:
+        engine.load_adapter("x", tmp_path)
+        reply = engine.generate([5, VOCAB + 1, 7], wanted, adapter="x").choices[0]
+    assert max(token.id for token in reply.tokens) < VOCAB

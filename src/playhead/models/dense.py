@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from playhead.checkpoint.config import Config
-from playhead.graph.ops import Value
+from playhead.graph.ops import Term, Value
 from playhead.graph.recorder import Recorder
 from playhead.models.model import Model
 from playhead.models.rope import Rotary, read_rotary
 
 _MOST_LAYERS = 1024
+_MASKED_BELOW = 2.0**64
 
 
 @dataclass(frozen=True)
@@ -102,8 +103,14 @@ class DenseDecoder:
         return self.g.linear(x, f"{root}lm_head", vocab, tied_to=tied_to)
 
     def soft_capped(self, x: Value, cap: float, factor: float = 1) -> Value:
-        """Returns `factor * x`, squeezed to lie between `-cap` and `cap`."""
-        return self.g.elementwise(lambda x: (x * (factor / cap)).tanh() * cap, x)
+        """Returns the logits `factor * x`, squeezed to lie between `-cap` and `cap`."""
+
+        def capped(x: Term) -> Term:
+            # Zero, except for an id that an adapter's head lacks, which must stay out of reach.
+            masked = x.clamp(high=-_MASKED_BELOW) + _MASKED_BELOW
+            return (x * (factor / cap)).tanh() * cap + masked
+
+        return self.g.elementwise(capped, x)
 
     def layer(self, x: Value, i: int) -> Value:
         g, name = self.g, self.layer_name(i)
