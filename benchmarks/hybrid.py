@@ -138,7 +138,9 @@ def report_speed(llama: LlamaCpp, precision: str, workloads: list[Workload], run
 
 def report_memory(model: str, context: int) -> None:
     with launch("Playhead", playhead(model)) as server:
+        server.reset_peak_memory()  # That of loading would hide any growth.
         for tokens in (context, 10 * context):
+            server.post("/flush_cache")  # Or the last request's snapshots would count as growth.
             server.measure(replace(WORKLOADS["single"], input_tokens=tokens, output_tokens=8))
             peak = server.memory("VmHWM")
             print(f"only recurrent layers, {tokens:,} tokens: peak resident {peak / 1e6:,.1f} MB")

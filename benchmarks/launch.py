@@ -52,6 +52,9 @@ class Server:
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(status.split(f"{kind}:")[1].split()[0]) << 10
 
+    def reset_peak_memory(self) -> None:
+        Path(f"/proc/{self.pid}/clear_refs").write_text("5")
+
 
 Case = tuple[Server, Workload]
 
