@@ -4,11 +4,14 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
 from playhead.cli.main import main
+from playhead.runtime.plan.cache import CacheSizer, Pool
+from playhead.step import Capacity
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import MLA, edit_json
 from tests.support.engines import open_engine
@@ -114,6 +117,43 @@ def test_recurrent_states_cap_the_requests_and_come_on_top_of_the_tokens_asked_f
     assert (found["cache_tokens"], found["longest_request"]) == (4096, 4096)
     assert found["cache_blocks"] == 256 + 4 * 4 * blocks  # Each has room for three snapshots.
     assert found["concurrency"] == {"1024": 4, "8192": 0}
+
+
+@pytest.fixture
+def hybrid_draft(tmp_path):
+    """The flags for a draft model with recurrent layers."""
+    sizes = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 32}
+    (draft := tmp_path / "draft").mkdir()
+    (draft / "config.json").write_text(json.dumps(QWEN2_5_14B | HYBRID | sizes))
+    return f"--speculative-algorithm STANDALONE --speculative-draft-model-path {draft}"
+
+
+@pytest.mark.parametrize(
+    ("flags", "memory", "most"), [("", "24GiB", 24), ("--gpu-memory-utilization 0.3", "80GiB", 24)]
+)
+def test_a_draft_models_states_keep_to_the_memory_that_is_left(
+    plan, hybrid_draft, flags, memory, most
+):
+    found = plan(f"--max-total-tokens 4096 {hybrid_draft} {flags}", memory)
+    assert found["cache_tokens"] == 4096
+    assert (most - 0.2) * GIB < found["memory"]["total"] <= most * GIB
+
+
+def test_a_hybrid_and_its_draft_model_keep_to_a_share_that_the_tokens_asked_for_exceed(
+    plan, hybrid_draft, tmp_path
+):
+    dense = QWEN2_5_14B | {"hidden_size": 1280, "intermediate_size": 512, "head_dim": 128}
+    (tmp_path / "draft/config.json").write_text(json.dumps(dense))
+    edit_json(tmp_path / "config.json", **HYBRID)
+    found = plan(f"--max-total-tokens 100000 --gpu-memory-utilization 0.5 {hybrid_draft}")
+    assert found["memory"]["total"] <= 40 * GIB
+
+
+def test_a_draft_models_pool_holds_a_request_however_small_the_models_is():
+    paged = Capacity(16, 16, 4, 64, 1)
+    hybrid = replace(paged, state_blocks=100)
+    sizer = CacheSizer(Pool(paged, 1 << 20), Pool(hybrid, 1 << 10), None, share_prefixes=True)
+    assert sizer.draft_blocks(8, 9 << 20, own_memory=True) == hybrid.blocks_for(1)
 
 
 def test_the_memory_adds_up(plan):

@@ -40,7 +40,7 @@ class CacheSizer:
             # Recurrent states come on top: for every request that could run, as far as they fit.
             each = 1 + _SNAPSHOTS * (self.share_prefixes and capacity.takes_snapshots)
             wanted = each * min(capacity.seats, pages_for(self.tokens))
-            states = max(1, min(wanted, self._states_within(room if own_memory else room // 2)))
+            states = self._states_within(wanted, room, own_memory)
             return Ruled(self._flagged_blocks(capacity, states), "--max-total-tokens")
         blocks = self.within(room)
         if own_memory:
@@ -63,25 +63,32 @@ class CacheSizer:
             reserve = max(capacity.state_blocks, blocks - self._flagged_blocks(capacity, 0))
         return replace(capacity, blocks=blocks + 1, state_reserve=reserve)
 
-    def draft_blocks(self, blocks: int) -> int:
+    def draft_blocks(self, blocks: int, room: int, own_memory: bool) -> int:
+        """Returns the draft model's blocks, given the model's and the bytes for both pools."""
         if not self.draft:
             return 0
         model, draft = self.model.capacity, self.draft.capacity
-        if self.tokens and blocks >= self._flagged_blocks(model, 1):
-            states = min(model.seats, pages_for(self.tokens))
-            if model.state_blocks:
-                states = (blocks - self._flagged_blocks(model, 0)) // model.state_blocks
-            return self._flagged_blocks(draft, states)
-        return max(1, blocks * self.draft.usual_blocks // self.model.usual_blocks)
+        in_proportion = blocks * self.draft.usual_blocks // self.model.usual_blocks
+        share = max(draft.blocks_for(1), in_proportion)
+        if not self.tokens or blocks < self._flagged_blocks(model, 1):
+            return share
+        states = min(model.seats, pages_for(self.tokens))
+        if model.state_blocks:
+            states = (blocks - self._flagged_blocks(model, 0)) // model.state_blocks
+        flagged = self._flagged_blocks(draft, self._states_within(states, room, own_memory))
+        fits = blocks * self.model.block_bytes + flagged * self.draft.block_bytes <= room
+        return flagged if fits else min(flagged, share)
 
     def _flagged_blocks(self, capacity: Capacity, states: int) -> int:
         return pages_for(self.tokens or 0) * capacity.tables + states * capacity.state_blocks
 
-    def _states_within(self, room: int) -> int:
+    def _states_within(self, wanted: int, room: int, own_memory: bool) -> int:
+        """Returns how many of the states wanted fit in each pool beside its pages, or else one."""
         pools = [*filter(None, (self.model, self.draft))]
+        room = room if own_memory else room // 2
         room -= sum(self._flagged_blocks(pool.capacity, 0) * pool.block_bytes for pool in pools)
         state_bytes = sum(pool.capacity.state_blocks * pool.block_bytes for pool in pools)
-        return room // max(1, state_bytes)
+        return max(1, min(wanted, room // max(1, state_bytes)))
 
 
 def longest_request(capacity: Capacity) -> int:

@@ -105,12 +105,14 @@ def make_plan(
     sizer = CacheSizer(
         own_pool, draft_pool, settings.max_total_tokens, not settings.disable_radix_cache
     )
-    blocks = sizer.choose(available.free - memory.total, own)
-    blocks = min([blocks, *_shares_of_memory(sizer, memory, settings, available.total)])
+    room = available.free - memory.total
+    blocks = sizer.choose(room, own)
+    for left, flag in _shares_of_memory(sizer, memory, settings, available.total):
+        room, blocks = min(room, left), min(blocks, Ruled(sizer.within(left), flag))
     numbers = own_pool.block_bytes // ITEM_BYTES[layout.cache_dtype]
     most = backend.platform.largest_tensor // numbers - 1
     blocks = min(blocks, Ruled(most, "the largest tensor that the device can index"))
-    draft_blocks = sizer.draft_blocks(blocks.value)
+    draft_blocks = sizer.draft_blocks(blocks.value, room, own)
     memory = replace(
         memory,
         cache=(blocks.value + 1) * own_pool.block_bytes,
@@ -137,7 +139,7 @@ def make_plan(
 def _shares_of_memory(
     sizer: CacheSizer, memory: Memory, settings: Settings, total: int
 ) -> Iterator[Ruled]:
-    """Yields the blocks that each flag for a share of the memory allows."""
+    """Yields the bytes that each flag for a share of the memory leaves for the pools."""
     static = memory.weights + memory.draft_model
     for flag, share, taken in (
         ("--mem-fraction-static", settings.mem_fraction_static, static),
@@ -145,12 +147,12 @@ def _shares_of_memory(
     ):
         if share:
             left = int(share * total) - taken
-            if (blocks := sizer.within(left)) < sizer.model.capacity.blocks_for(1):
+            if sizer.within(left) < sizer.model.capacity.blocks_for(1):
                 raise SettingsError(
                     f"{flag} {share} leaves no room for a cache: that is "
                     f"{format_bytes(left + taken)}, and {format_bytes(taken)} of it is needed first"
                 )
-            yield Ruled(blocks, flag)
+            yield Ruled(left, flag)
 
 
 def price_of_chunk(
