@@ -91,6 +91,7 @@ def test_an_engine_loads_a_model_and_an_adapter_and_generates(bare_python, tiny,
     assert json.loads(bare_python("-c", GENERATE, tiny, tmp_path, ranks, *ABSENT)) == expected
 
 
+@pytest.mark.slow
 def test_gpu_check_and_the_gpu_modules_import(bare_python):
     assert "--forms" in bare_python("-c", IMPORT)
 

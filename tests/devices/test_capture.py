@@ -45,6 +45,7 @@ def assert_as_solo(solo, stream):
     np.testing.assert_allclose(found, [t[:2] for t in reply.choices[0].tokens], atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_replays_at_each_buckets_edges_give_the_eager_bits(gpu, model, adapter):
     params = SamplingParams(max_tokens=1, seed=1, score_prompt=True)
     cases = [(1, "x"), (2, None), (3, "x"), (4, None), (5, None), (8, "x"), (9, "x"), (21, None)]
@@ -113,6 +114,7 @@ def test_the_stand_in_fails_a_staging_buffer_that_is_used_again_too_soon(
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.slow
 def test_g3_nan_in_the_arena_and_in_free_pages_reaches_no_reply(gpu, model, adapter, solo):
     limits = {"max_total_tokens": 240, "disable_radix_cache": True, "cuda_graph_bs": (2, 4, 8)}
     with gpu.open_engine(model, cuda_graph_bs_prefill=(32,), **limits, **EXACT) as engine:
@@ -215,6 +217,7 @@ def test_xpu_never_touches_a_cuda_class(monkeypatch, model, solo, graphs):
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.slow
 def test_g6_full_of_the_longest_requests_it_stays_within_the_plan(model, backend):
     longest = 24 if backend == "triton" else 1024
     limits = {

@@ -68,6 +68,7 @@ def test_every_kernel_compiles_well_at_real_sizes(sm):
     ]
 
 
+@pytest.mark.slow
 def test_g1_no_limit_and_no_number_of_layers_adds_a_compilation():
     first, *others = without_interpreter("count")
     assert others == [first, first]

@@ -29,6 +29,7 @@ SHAPES = {
 
 @pytest.mark.on_device
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_logprobs_match_transformers(tmp_path, shape):
     architecture, fields = SHAPES[shape]
     folder = save_checkpoint(tmp_path, architecture, **fields)

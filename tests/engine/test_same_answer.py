@@ -56,6 +56,7 @@ def test_preempted(tiny, case, radix):
         assert_nothing_held(engine)
 
 
+@pytest.mark.slow
 def test_on_the_real_model():
     params = SamplingParams(seed=5, temperature=0.8, max_tokens=48, ignore_eos=True)
     prompt = "The history of the printing press begins, as everyone knows, with " * 3

@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from playhead import SamplingParams
-from tests.core.speculation.test_mtp import PROMPT, params, watch_drafts
+from tests.core.speculation.test_mtp import PROMPT, assert_drafts_match, params
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import HYBRIDS, random_ids, save_checkpoint
 from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
-from tests.support.mtp import draft_logprobs, save_with_mtp
+from tests.support.mtp import save_with_mtp
 from tests.support.reference import largest_error, load_reference, scored_reply
 from tests.support.speculation import always_draft, speculating
 
@@ -62,18 +61,7 @@ def test_mtp_drafts_match_plain_pytorch_cold_and_cached(saved, monkeypatch, fami
     prompt, count = (PROMPT[:17], 5) if backend == "triton" else (PROMPT, 14)
     settings = speculating("NEXTN", speculative_num_steps=2, chunked_prefill_size=12)
     with open_engine(folder, backend=backend, **settings, **EXACT) as engine:
-        seen = watch_drafts(engine)
-        for cached in (False, True):
-            seen.clear()
-            reply = engine.generate(prompt, params(count))
-            tokens = prompt + reply.choices[0].token_ids
-            assert bool(reply.cached_tokens) == cached
-            assert max(map(len, seen.values())) == 2
-            for length, rows in seen.items():
-                expected = draft_logprobs(model, mtp, tokens[:length], [row.id for row in rows])
-                for row, logprobs in zip(rows, expected, strict=True):
-                    ids, found = zip(*row.top, strict=True)
-                    np.testing.assert_allclose(found, logprobs[list(ids)], atol=0.002, rtol=0)
+        assert_drafts_match(engine, model, mtp, prompt, count)
 
 
 @pytest.mark.parametrize("method", [None, "NGRAM", "NEXTN", "STANDALONE"])

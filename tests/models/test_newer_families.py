@@ -4,7 +4,6 @@ import json
 import re
 from functools import cache
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,12 +12,12 @@ from playhead import ModelError, SamplingParams, SettingsError
 from playhead.checkpoint.config import Config
 from playhead.graph.sharding import shard
 from playhead.models import build_model
-from tests.core.speculation.test_mtp import PROMPT, params, watch_drafts
+from tests.core.speculation.test_mtp import PROMPT, assert_drafts_match, params
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import VOCAB, edit_json, random_ids, randomise, save_tokenizer
 from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
 from tests.support.families import FAMILIES, WINDOW, load_family, random_family, save_family
-from tests.support.mtp import Mtp, add_mtp, draft_logprobs
+from tests.support.mtp import Mtp, add_mtp
 from tests.support.reference import errors, largest_error, scored_reply
 from tests.support.speculation import always_draft, speculating
 
@@ -274,18 +273,7 @@ def test_glm_mtp_drafts_match_plain_pytorch_cold_and_cached(saved, tmp_path, mon
     prompt, count = (PROMPT[:17], 5) if backend == "triton" else (PROMPT, 6)
     settings = speculating("NEXTN", speculative_num_steps=2, chunked_prefill_size=12)
     with open_engine(tmp_path, backend=backend, **settings, **EXACT) as engine:
-        seen = watch_drafts(engine)
-        for is_cached in (False, True):
-            seen.clear()
-            reply = engine.generate(prompt, params(count))
-            tokens = prompt + reply.choices[0].token_ids
-            assert bool(reply.cached_tokens) == is_cached
-            assert max(map(len, seen.values())) == 2
-            for length, rows in seen.items():
-                expected = draft_logprobs(model, mtp, tokens[:length], [row.id for row in rows])
-                for row, logprobs in zip(rows, expected, strict=True):
-                    ids, found = zip(*row.top, strict=True)
-                    np.testing.assert_allclose(found, logprobs[list(ids)], atol=0.002, rtol=0)
+        assert_drafts_match(engine, model, mtp, prompt, count)
 
 
 @pytest.mark.parametrize(

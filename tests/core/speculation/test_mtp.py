@@ -44,6 +44,22 @@ def params(count):
     return SamplingParams(max_tokens=count, seed=1, ignore_eos=True, top_logprobs=5, logit_bias=few)
 
 
+def assert_drafts_match(engine, model, mtp, prompt, count):
+    """Compares two drafts a step with plain PyTorch's, cold and then from the prefix cache."""
+    seen = watch_drafts(engine)
+    for cached in (False, True):
+        seen.clear()
+        reply = engine.generate(prompt, params(count))
+        tokens = prompt + reply.choices[0].token_ids
+        assert bool(reply.cached_tokens) == cached
+        assert max(map(len, seen.values())) == 2
+        for length, rows in seen.items():
+            expected = draft_logprobs(model, mtp, tokens[:length], [row.id for row in rows])
+            for row, logprobs in zip(rows, expected, strict=True):
+                ids, found = zip(*row.top, strict=True)
+                np.testing.assert_allclose(found, logprobs[list(ids)], atol=0.002, rtol=0)
+
+
 @pytest.mark.usefixtures("small_device")
 @pytest.mark.parametrize("backend", ["cpu", "torch", "triton"])
 def test_draft_logits_match_plain_pytorch_cold_and_cached(saved, monkeypatch, backend):
@@ -54,18 +70,7 @@ def test_draft_logits_match_plain_pytorch_cold_and_cached(saved, monkeypatch, ba
         "NEXTN", speculative_num_steps=2, backend=backend, chunked_prefill_size=12
     )
     with open_engine(folder, kv_cache_dtype="float32", **settings) as engine:
-        seen = watch_drafts(engine)
-        for cached in (False, True):
-            seen.clear()
-            reply = engine.generate(prompt, params(count))
-            tokens = prompt + reply.choices[0].token_ids
-            assert bool(reply.cached_tokens) == cached
-            assert max(map(len, seen.values())) == 2
-            for length, rows in seen.items():
-                expected = draft_logprobs(model, mtp, tokens[:length], [row.id for row in rows])
-                for row, logprobs in zip(rows, expected, strict=True):
-                    ids, found = zip(*row.top, strict=True)
-                    np.testing.assert_allclose(found, logprobs[list(ids)], atol=0.002, rtol=0)
+        assert_drafts_match(engine, model, mtp, prompt, count)
 
 
 @pytest.mark.parametrize("method", ["NEXTN", "STANDALONE"])

@@ -76,6 +76,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(tmp_path, monkeypatch, b
     )
 
 
+@pytest.mark.slow
 def test_a_real_server_speculates_on_a_text_that_it_copies():
     text = (
         "The quick brown fox jumps over the lazy dog, and then it runs into the dark forest. " * 4
