@@ -27,7 +27,10 @@ _SPARE = ("visual.", "mtp.")
 
 
 class Qwen35(DenseDecoder):
-    """The hybrid decoder, from a config of its own or from one that also has a vision tower."""
+    """The hybrid decoder, from a config of its own or from one that also has a vision tower.
+
+    Its lists of each layer's kind, RoPE and window end with the MTP layer's.
+    """
 
     norm_offset = 1
 
@@ -48,7 +51,7 @@ class Qwen35(DenseDecoder):
         self.value_dim = config.integer("linear_value_head_dim", 128)
         if self.delta_heads % self.delta_key_heads:
             config.refuse("linear_num_key_heads", "must divide linear_num_value_heads")
-        self.is_recurrent = [*self._read_layer_types(), False]  # The last is the MTP layer.
+        self.is_recurrent = [*self._read_layer_types(), False]
 
     def build(self) -> Model:
         has_mtp = self.config.integer("mtp_num_hidden_layers", 1, least=0) > 0
@@ -64,9 +67,7 @@ class Qwen35(DenseDecoder):
         qkv, z, b, a = self.project_delta(x, name)
         mixed = g.conv(qkv, f"{name}.conv1d", config.integer("linear_conv_kernel_dim", 4))
         y = g.delta_rule(mixed, a, b, name, self.delta_key_heads, self.value_dim)
-        y = g.rms_norm(
-            y, f"{name}.norm", self.eps, self.value_dim
-        )  # The one norm that is not 1 + w.
+        y = g.rms_norm(y, f"{name}.norm", self.eps, self.value_dim)  # The one that is not 1 + w.
         is_sigmoid = config.text("output_gate_type", "silu") == "sigmoid"
         y = self.sigmoid_gate(y, z) if is_sigmoid else g.gated(z, y)
         return g.linear(y, f"{name}.out_proj", self.width)
@@ -83,16 +84,12 @@ class Qwen35(DenseDecoder):
 
     def gated_attention(self, x: Value, i: int) -> Value:
         g, dim, bias = self.g, self.head_dim, self.variant.qkv_bias
-        name, rotary = f"{self.layer_name(i)}.self_attn", self.rotaries[0]
+        name = f"{self.layer_name(i)}.self_attn"
         both = g.linear(x, f"{name}.q_proj", 2 * self.heads * dim, bias)
         k, v = (g.linear(x, f"{name}.{part}_proj", self.key_heads * dim, bias) for part in "kv")
         q, gate = g.split(both, [dim, dim], self.heads)
         q, k = self.norm(q, f"{name}.q_norm", dim), self.norm(k, f"{name}.k_norm", dim)
-        assert rotary
-        q, k = g.rope(q, self.angles[rotary], dim), g.rope(k, self.angles[rotary], dim)
-        # MTP pairs each token with the state before it, so it has nothing at position 0.
-        first_key = int(i == self.layers)
-        y = g.attention(q, k, v, name, self.key_heads, self.score_scale(), first_key=first_key)
+        y = self.attend(q, k, v, i)
         return g.linear(self.sigmoid_gate(y, gate), f"{name}.o_proj", self.width, bias)
 
     def sigmoid_gate(self, x: Value, gate: Value) -> Value:
@@ -102,10 +99,10 @@ class Qwen35(DenseDecoder):
         return "mtp.layers.0" if i == self.layers else super().layer_name(i)
 
     def read_rotaries(self) -> list[Rotary | None]:
-        return [read_rotary(self.config, self.head_dim, partial=True)] * self.layers
+        return [read_rotary(self.config, self.head_dim, partial=True)] * (self.layers + 1)
 
     def read_windows(self) -> list[int]:
-        return [0] * self.layers
+        return [0] * (self.layers + 1)
 
     def _read_layer_types(self) -> list[bool]:
         """Reads whether each layer is recurrent."""
