@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch.nn.functional import softplus
+from transformers.models.glm5_next import modeling_glm5_next as glm
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from playhead.backends import Choices, make_backend
@@ -33,16 +34,23 @@ class Layer:
     bias: bool = False
     silu: bool = True
     in_parts: bool = False  # The convolution takes q, k and v apart.
+    by_channel: bool = False  # A decay for each channel of a key.
+    lower_bound: float | None = None
 
     @property
     def widths(self):
         """Of q, k and v."""
         return [self.key_heads * self.key_dim] * 2 + [self.heads * self.value_dim]
 
+    @property
+    def gates(self):
+        """The widths of a and b."""
+        return [self.heads * (self.key_dim if self.by_channel else 1), self.heads]
+
     @cached_property
     def weights(self):
         generator, channels = torch.Generator().manual_seed(0), sum(self.widths)
-        inputs = torch.randn(VOCAB, channels + 2 * self.heads, generator=generator)
+        inputs = torch.randn(VOCAB, channels + sum(self.gates), generator=generator)
         inputs[:, channels:] *= 3
         inputs[5, channels:], inputs[6, channels:] = 200, -200  # Gates that are open and shut.
         return {
@@ -50,16 +58,16 @@ class Layer:
             "conv.weight": torch.randn(channels, 1, self.taps, generator=generator),
             "conv.bias": torch.randn(channels, generator=generator),
             "scan.A_log": torch.linspace(-5, 1, self.heads),  # From a long memory to a short one.
-            "scan.dt_bias": torch.randn(self.heads, generator=generator),
+            "scan.dt_bias": torch.randn(self.gates[0], generator=generator),
             "head.weight": torch.zeros(VOCAB, self.widths[2]),
         }
 
     def graph(self, lookahead):
         g, parts = Recorder(), self.widths if self.in_parts else [sum(self.widths)]
-        x = g.embed("inputs", VOCAB, sum(parts) + 2 * self.heads)
-        *given, a, b = g.split(x, [*parts, self.heads, self.heads])
+        x = g.embed("inputs", VOCAB, sum(parts) + sum(self.gates))
+        *given, a, b = g.split(x, [*parts, *self.gates])
         qkv = g.conv(given, "conv", self.taps, self.bias, self.silu)
-        out = g.delta_rule(qkv, a, b, "scan", self.key_heads, self.value_dim)
+        out = g.delta_rule(qkv, a, b, "scan", self.key_heads, self.value_dim, self.lower_bound)
         graph = g.sample(g.linear(g.take_rows(out), "head", VOCAB))
         body = (
             replace(op, lookahead=lookahead) if isinstance(op, Conv | DeltaRule) else op
@@ -70,9 +78,7 @@ class Layer:
     def expected(self, ids):
         """What Transformers' own functions give for a whole sequence."""
         weights = self.weights
-        x, a, b = weights["inputs.weight"][None, ids].split(
-            [sum(self.widths), self.heads, self.heads], 2
-        )
+        x, a, b = weights["inputs.weight"][None, ids].split([sum(self.widths), *self.gates], 2)
         qkv = qwen.causal_conv1d_fn(
             x.mT,
             weights["conv.weight"][:, 0],
@@ -81,12 +87,17 @@ class Layer:
         )
         dims = self.key_dim, self.key_dim, self.value_dim
         parts = zip(qkv.mT.split(self.widths, 2), dims, strict=True)
-        out, _ = qwen.torch_recurrent_gated_delta_rule(
-            *(part.unflatten(2, (-1, dim)) for part, dim in parts),
-            g=-weights["scan.A_log"].exp() * softplus(a + weights["scan.dt_bias"]),
-            beta=b.sigmoid(),
-            use_qk_l2norm_in_kernel=True,
-        )
+        q, k, v = (part.unflatten(2, (-1, dim)) for part, dim in parts)
+        a = (a + weights["scan.dt_bias"]).unflatten(2, (self.heads, -1))
+        rate, bound = weights["scan.A_log"].exp()[:, None], self.lower_bound
+        g = -rate * softplus(a) if bound is None else bound * (rate * a).sigmoid()
+        if self.by_channel:
+            q, k = (x.repeat_interleave(self.heads // self.key_heads, 2) for x in (q, k))
+            out, _ = glm.recurrent_kimi_delta_attention(q, k, v, g, b.sigmoid(), None, False, True)
+        else:
+            out, _ = qwen.torch_recurrent_gated_delta_rule(
+                q, k, v, g=g[..., 0], beta=b.sigmoid(), use_qk_l2norm_in_kernel=True
+            )
         return out[0].flatten(1)
 
 

@@ -163,29 +163,52 @@ class Recorder:
         return self._result(op)
 
     def conv(
-        self, parts: Sequence[Value], module: str, taps: int, bias: bool = False, silu: bool = True
+        self,
+        parts: Sequence[Value],
+        module: str | Sequence[str],
+        taps: int,
+        bias: bool = False,
+        silu: bool = True,
     ) -> Value:
-        """A causal, depthwise convolution, whose channels are the `parts` side by side."""
-        width = sum(part.width for part in parts)
-        filters = Module(
-            module,
-            Weight(f"{module}.weight", (width, 1, taps)),
-            Weight(f"{module}.bias", (width,)) if bias else None,
+        """A causal, depthwise convolution, whose channels are the `parts` side by side.
+
+        It has one module for them all, or one for each.
+        """
+        widths = [part.width for part in parts]
+        names, widths = ([module], [sum(widths)]) if isinstance(module, str) else (module, widths)
+        filters = tuple(
+            Module(
+                name,
+                Weight(f"{name}.weight", (width, 1, taps)),
+                Weight(f"{name}.bias", (width,)) if bias else None,
+            )
+            for name, width in zip(names, widths, strict=True)
         )
-        return self._result(ops.Conv(tuple(parts), modules=(filters,), layer=module, silu=silu))
+        return self._result(ops.Conv(tuple(parts), modules=filters, layer=names[0], silu=silu))
 
     def delta_rule(
-        self, qkv: Value, a: Value, b: Value, module: str, key_heads: int, value_dim: int
+        self,
+        qkv: Value,
+        a: Value,
+        b: Value,
+        module: str,
+        key_heads: int,
+        value_dim: int,
+        lower_bound: float | None = None,
     ) -> Value:
         """Records the gated delta rule.
 
-        `qkv` is all the queries, then the keys, then the values. `a` and `b` have a number for each
-        value head, as do the module's `A_log` and `dt_bias`.
+        `qkv` is all the queries, then the keys, then the values. `b` and the module's `A_log` have
+        a number for each value head. `a` and its `dt_bias` have that, or one for each key channel.
         """
-        names = f"{module}.A_log", f"{module}.dt_bias"
-        rates = tuple(Module(name, Weight(name, (a.width,))) for name in names)
+        sizes = {f"{module}.A_log": b.width, f"{module}.dt_bias": a.width}
         op = ops.DeltaRule(
-            (qkv, a, b), modules=rates, layer=module, key_heads=key_heads, value_dim=value_dim
+            (qkv, a, b),
+            modules=tuple(Module(name, Weight(name, (size,))) for name, size in sizes.items()),
+            layer=module,
+            key_heads=key_heads,
+            value_dim=value_dim,
+            lower_bound=lower_bound,
         )
         return self._result(op)
 

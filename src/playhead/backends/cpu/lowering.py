@@ -75,11 +75,12 @@ def _hidden(name: str, layer: str, on: Operands) -> NativeLaunch:
 
 
 def _conv(op: ops.Conv, on: Operands) -> NativeLaunch:
-    [filters] = op.modules
+    weights = np.concatenate([on.vector(module.weight) for module in op.modules])
+    biases = [on.vector(module.bias) for module in op.modules if module.bias]
     return native(
         "conv",
-        weights=np.ascontiguousarray(on.vector(filters.weight)[:, 0].T),
-        bias=filters.bias and on.vector(filters.bias),
+        weights=np.ascontiguousarray(weights[:, 0].T),
+        bias=np.concatenate(biases) if biases else None,
         silu=op.silu,
         lookahead=op.lookahead,
         piece_channels=op.piece_channels,

@@ -158,9 +158,8 @@ def _attention(op: ops.Attention, frame: Frame) -> None:
 
 
 def _conv(op: ops.Conv, on: Loading) -> StepForm:
-    [weights], bias = on.vectors(op), op.modules[0].bias
-    held = on.weights.vector(bias) if bias else None
-    return partial(_recurrent, op, partial(recurrent.conv, op, weights, held))
+    weights, bias = recurrent.conv_weights(op, on.weights.vector)
+    return partial(_recurrent, op, partial(recurrent.conv, op, weights, bias))
 
 
 def _delta_rule(op: ops.DeltaRule, on: Loading) -> StepForm:

@@ -1,9 +1,9 @@
-"""The convolution and the gated delta rule, token by token and in float32.
+"""The convolution and the scans, token by token and in float32.
 
 Positions come from the host's buffers, so that nothing waits for the device.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,8 +13,11 @@ from torch.nn.functional import pad, silu, softplus
 
 from playhead.backends.device.memory import StepMemory
 from playhead.backends.torch.kernels import sequences
-from playhead.graph.ops import Conv, DeltaRule
+from playhead.graph.ops import Conv, DeltaRule, Weight
+from playhead.graph.ops.recurrent import Scan
 from playhead.step import StepBuffers
+
+Advanced = tuple[Tensor, Tensor]  # The state after a token, and the token's result.
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Pieces:
     floats: int
 
     @classmethod
-    def of(cls, op: Conv | DeltaRule, memory: StepMemory, buffers: Mapping[str, Tensor]) -> Self:
+    def of(cls, op: Conv | Scan, memory: StepMemory, buffers: Mapping[str, Tensor]) -> Self:
         return cls(memory.states, memory.pieces(op.layer), buffers["state_table"], op.state.floats)
 
     def __getitem__(self, seat: int) -> Tensor:
@@ -40,6 +43,12 @@ class Pieces:
         columns, offsets = self.places.long().split(1, 1)
         within = torch.arange(self.floats, device=offsets.device)
         return self.table[seat].long()[columns], offsets + within
+
+
+def conv_weights(op: Conv, vector: Callable[[Weight], Tensor]) -> tuple[Tensor, Tensor | None]:
+    """Returns the weights and the bias of all the convolution's channels."""
+    biases = [vector(module.bias) for module in op.modules if module.bias]
+    return torch.cat([vector(m.weight) for m in op.modules]), torch.cat(biases) if biases else None
 
 
 def conv(
@@ -83,51 +92,71 @@ def delta_rule(
     pieces: Pieces,
     inputs: Sequence[Tensor],
 ) -> Tensor:
-    """A head's state is [value dim, key dim]. Rows of padding give zeros."""
-    qkv, a, b = (x.float() for x in inputs)
-    out = qkv.new_zeros(len(qkv), op.heads, op.value_dim)
+    rate, dt_bias = a_log.exp()[:, None], dt_bias.view(op.heads, -1)
 
-    for first, end, seat, start in sequences(step):
-        stored_from, stored_to = int(step.state_from[seat]), int(step.state_to[seat])
-        queries, entries = _by_head(op, qkv[first:end], a[first:end], b[first:end])
-        held = pieces[seat]
-        stored = held[: op.heads, : op.value_dim * op.key_dim].unflatten(1, (op.value_dim, -1))
-        logged = [_log_entries(op, held, position) for position in range(stored_from, start)]
-        taken = torch.cat([*(held[at][None] for at in logged), entries])
-        keys, values, own_a, own_b = taken.split([op.key_dim, op.value_dim, 1, 1], 2)
-        decays = torch.exp(-a_log.exp()[:, None] * softplus(own_a + dt_bias[:, None]))
+    def advance(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Tensor) -> Advanced:
+        a, beta, k = gates[:, :-1] + dt_bias, gates[:, -1:].sigmoid(), _unit(k)[:, None]
+        bound = op.lower_bound
+        log_decays = -rate * softplus(a) if bound is None else bound * (rate * a).sigmoid()
+        state = state * log_decays.exp()[:, None]
+        state = state + (beta * (v - (state * k).sum(2)))[..., None] * k
+        return state, (state * (_unit(q) * op.key_dim**-0.5)[:, None]).sum(2)
 
-        state = stored if stored_from else torch.zeros_like(stored)
-        tokens = zip(_unit(keys), values, decays, own_b.sigmoid(), strict=True)
-        for position, (k, v, decay, beta) in enumerate(tokens, stored_from):
-            state = state * decay[..., None]
-            delta = beta * (v - (state * k[:, None]).sum(2))
-            state = state + delta[..., None] * k[:, None]
-            if position >= start:
-                out[first + position - start] = (state * queries[position - start, :, None]).sum(2)
-            if position + 1 == stored_to:
-                stored.copy_(state)
-        for position in range(max(start, stored_to), start + end - first):
-            held[_log_entries(op, held, position)] = entries[position - start]
-        pieces[seat] = held
-    return out.flatten(1)
+    return _scan(op, advance, step, pieces, inputs)
 
 
 def _unit(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
 
 
-def _by_head(op: DeltaRule, qkv: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns each token's scaled queries and its entries for the logs, by value head."""
-    qk, v = qkv.tensor_split([2 * op.key_heads * op.key_dim], 1)
-    qk = qk.unflatten(1, (2, op.key_heads, -1)).repeat_interleave(op.heads // op.key_heads, 2)
-    entries = torch.cat([qk[:, 1], v.unflatten(1, (op.heads, -1)), a[..., None], b[..., None]], 2)
-    return _unit(qk[:, 0]) * op.key_dim**-0.5, entries
+def _scan(
+    op: Scan,
+    advance: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Advanced],
+    step: StepBuffers,
+    pieces: Pieces,
+    inputs: Sequence[Tensor],
+) -> Tensor:
+    """Runs `advance` on the state and each token's q, k, v and gates, all of them by value head.
+
+    A head's state is [value dim, key dim]. Rows of padding give zeros.
+    """
+    queries, entries = _by_head(op, [x.float() for x in inputs])
+    out = queries.new_zeros(len(queries), op.heads, op.value_dim)
+
+    for first, end, seat, start in sequences(step):
+        stored_from, stored_to = int(step.state_from[seat]), int(step.state_to[seat])
+        held = pieces[seat]
+        stored = held[: op.heads, : op.value_dim * op.key_dim].unflatten(1, (op.value_dim, -1))
+        state = stored if stored_from else torch.zeros_like(stored)
+        for position in range(stored_from, start + end - first):
+            token = first + max(0, position - start)  # A logged one's result is overwritten.
+            entry = entries[token] if position >= start else held[_log_entries(op, held, position)]
+            k, v, gates = entry.split([op.key_dim, op.value_dim, op.gates], 1)
+            state, out[token] = advance(state, queries[token], k, v, gates)
+            if position + 1 == stored_to:
+                stored.copy_(state)
+        for position in range(max(start, stored_to), start + end - first):
+            held[_log_entries(op, held, position)] = entries[first + position - start]
+        pieces[seat] = held
+    return out.flatten(1)
 
 
-def _log_entries(op: DeltaRule, held: Tensor, position: int) -> tuple[Tensor, Tensor]:
+def _by_head(op: Scan, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Returns each token's queries and its entries for the logs, by value head."""
+    (mixed, *gates), (*starts, first_value) = inputs, op.starts
+    q, k = (
+        mixed.narrow(1, start, op.key_heads * op.key_dim)
+        .unflatten(1, (op.key_heads, -1))
+        .repeat_interleave(op.heads // op.key_heads, 1)
+        for start in starts
+    )
+    v = mixed.narrow(1, first_value, op.heads * op.value_dim)
+    return q, torch.cat([k, *(x.unflatten(1, (op.heads, -1)) for x in (v, *gates))], 2)
+
+
+def _log_entries(op: Scan, held: Tensor, position: int) -> tuple[Tensor, Tensor]:
     """Returns the index into a seat's pieces of each head's entry for a position."""
     heads = torch.arange(op.heads, device=held.device)[:, None]
     entry = heads % op.logs_per_piece * op.lookahead + position % op.lookahead
-    within = torch.arange(op.key_dim + op.value_dim + 2, device=held.device)
+    within = torch.arange(op.key_dim + op.value_dim + op.gates, device=held.device)
     return op.heads + heads // op.logs_per_piece, entry * op.entry_floats + within

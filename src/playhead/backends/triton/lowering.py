@@ -4,6 +4,7 @@ from functools import partial
 
 from playhead.backends.device.loading import Loading
 from playhead.backends.op_table import OpTable
+from playhead.backends.torch.recurrent import conv_weights
 from playhead.backends.triton import attention, experts, recurrent, rowwise, sampling
 from playhead.backends.triton.launches import Lowered
 from playhead.backends.triton.linear import Projection
@@ -40,9 +41,8 @@ def _expanded_attention(op: ops.ExpandedAttention, on: Loading) -> Lowered:
 
 
 def _conv(op: ops.Conv, on: Loading) -> Lowered:
-    [weights], bias = on.vectors(op), op.modules[0].bias
-    by_tap = weights[:, 0].T.contiguous()
-    return partial(recurrent.conv_launches, op, by_tap, on.weights.vector(bias) if bias else None)
+    weights, bias = conv_weights(op, on.weights.vector)
+    return partial(recurrent.conv_launches, op, weights[:, 0].T.contiguous(), bias)
 
 
 def _delta_rule(op: ops.DeltaRule, on: Loading) -> Lowered:

@@ -1,7 +1,7 @@
 """The ops of recurrent layers, which keep a fixed amount of state for each sequence."""
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -20,8 +20,8 @@ _LANES = 16  # Floats in the widest vector of a CPU.
 class Conv(Op):
     """A causal, depthwise convolution of its inputs side by side, with zeros before position 0.
 
-    The module's weight is [channel, 1, tap], and the last tap takes the token itself. Each
-    piece of its state is a ring of some channels of one input, by position.
+    It has one module, or one for each input. A weight is [channel, 1, tap], and the last tap takes
+    the token itself. Each piece of its state is a ring of some channels of one input, by position.
     """
 
     layer: str = field(compare=False)
@@ -49,7 +49,7 @@ class Conv(Op):
 
     def output_widths(self) -> tuple[int, ...]:
         self.require(1 < self.taps <= MOST_TAPS, f"it has {self.taps} taps, not 2 to {MOST_TAPS}")
-        channels = self.modules[0].weight.shape[0]
+        channels = sum(module.weight.shape[0] for module in self.modules)
         self.require(sum(x.width for x in self.inputs) == channels, f"it has {channels} channels")
         return (channels,)
 
@@ -57,9 +57,10 @@ class Conv(Op):
         return rank.joined(self.outputs[0], self.inputs)
 
     def shard(self, rank: Rank) -> Self:
-        if (channels := rank.columns.get(self.outputs[0])) is None:
+        if self.outputs[0] not in rank.columns:
             return self
-        return replace(self, modules=(self.modules[0].of_outputs(channels),))
+        pairs = zip(self.modules, self.inputs if self.modules[1:] else self.outputs, strict=True)
+        return replace(self, modules=tuple(m.of_outputs(rank.columns[x]) for m, x in pairs))
 
     def cost(self, load: Load) -> Cost:
         rows = self.taps + sum(self.taps - 1 + min(len(span), self.ring) for span in load.spans)
@@ -68,18 +69,14 @@ class Conv(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeltaRule(Op):
-    """The gated delta rule. It takes queries, keys and values side by side, then a and b.
+class Scan(Op):
+    """An op whose heads each keep a matrix S, zero at first, which keys write to and queries read.
 
-    Its modules are `A_log` and `dt_bias`. Each value head has a state S, zero at first, and with q
-    and k scaled to unit length each token does, in float32:
-
-        S *= exp(-exp(A_log) * softplus(a + dt_bias))
-        S += outer(k, sigmoid(b) * (v - k @ S))
-        result = q @ S / sqrt(key_dim)
+    Its first input has the queries, keys and values side by side. The others are gates, of which
+    the last has one number for each head. Its modules are vectors, by head or by gate.
 
     The pieces of its state are each head's S, and then the heads' logs. A log is a ring by position
-    of the inputs that the stored S has not taken in: k, v, a and b, as they were given.
+    of the inputs that the stored S has not taken in: k, v and the gates, as they were given.
     """
 
     layer: str = field(compare=False)
@@ -87,18 +84,30 @@ class DeltaRule(Op):
     value_dim: int
     lookahead: int = 0  # How many of a span's last positions may be computed again.
 
+    operations: ClassVar[int]  # For each token and number of S.
+
+    @property
+    def starts(self) -> tuple[int, int, int]:
+        """The columns of the first input at which the queries, the keys and the values start."""
+        raise NotImplementedError
+
     @property
     def heads(self) -> int:
-        return self.inputs[1].width
+        return self.inputs[-1].width
 
     @property
     def key_dim(self) -> int:
         return (self.inputs[0].width - self.heads * self.value_dim) // (2 * self.key_heads)
 
     @property
+    def gates(self) -> int:
+        """The numbers that the gates have for one head."""
+        return sum(gate.width for gate in self.inputs[1:]) // self.heads
+
+    @property
     def entry_floats(self) -> int:
         """The size of one position in a log."""
-        return ceil_div(self.key_dim + self.value_dim + 2, 4) * 4
+        return ceil_div(self.key_dim + self.value_dim + self.gates, 4) * 4
 
     @property
     def piece_floats(self) -> int:
@@ -115,10 +124,10 @@ class DeltaRule(Op):
         return Recurrent(self.heads + logs, self.piece_floats)
 
     def output_widths(self) -> tuple[int, ...]:
-        qkv, a, b = (value.width for value in self.inputs)
         keys, values = self.key_heads * self.key_dim, self.heads * self.value_dim
-        fits = a == b and a % self.key_heads == 0 and keys > 0 and qkv == 2 * keys + values
-        self.require(fits, f"it has {self.key_heads} key heads, and values of {self.value_dim}")
+        fits = self.heads % self.key_heads == 0 and self.inputs[0].width == 2 * keys + values
+        problem = f"it has {self.key_heads} key heads, and values of {self.value_dim}"
+        self.require(fits and keys > 0, problem)
         return (values,)
 
     @property
@@ -126,17 +135,55 @@ class DeltaRule(Op):
         return self.heads, self.key_heads
 
     def claim(self, rank: Rank) -> Claims:
-        qkv, a, b = self.inputs
-        keys, width = rank.heads(self.key_heads, self.key_dim), self.key_heads * self.key_dim
-        heads, values = rank.even(self.heads), rank.heads(self.heads, self.value_dim)
-        own = np.concatenate([keys, width + keys, 2 * width + values])
-        return {qkv: own, a: heads, b: heads, self.outputs[0]: values}
+        mixed, *gates = self.inputs
+        keys = rank.heads(self.key_heads, self.key_dim)
+        values = rank.heads(self.heads, self.value_dim)
+        parts = [start + own for start, own in zip(self.starts, (keys, keys, values), strict=True)]
+        claims = {gate: rank.even(gate.width) for gate in gates}
+        return claims | {mixed: np.sort(np.concatenate(parts)), self.outputs[0]: values}
 
     def shard(self, rank: Rank) -> Self:
-        rates = tuple(module.of_outputs(rank.even(self.heads)) for module in self.modules)
-        return replace(self, modules=rates, key_heads=rank.head_count(self.key_heads))
+        vectors = tuple(m.of_outputs(rank.even(m.weight.size)) for m in self.modules)
+        return replace(self, modules=vectors, key_heads=rank.head_count(self.key_heads))
 
     def cost(self, load: Load) -> Cost:
-        """A span reads and writes its state once. A token scales it, and takes three products."""
+        """A span reads and writes its state once."""
         floats = self.heads * self.key_dim * self.value_dim
-        return Cost(2 * 4 * floats * len(load.spans), 7 * floats * load.rows)
+        return Cost(2 * 4 * floats * len(load.spans), self.operations * floats * load.rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaRule(Scan):
+    """The gated delta rule. It takes queries, keys and values side by side, then a and b.
+
+    Its modules are `A_log`, by head, and `dt_bias`. That and a have a number for each head, or for
+    each of its key's channels, which are the rows of S. With q and k scaled to unit length, each
+    token does, in float32:
+
+        S *= exp(-exp(A_log) * softplus(a + dt_bias))
+        S += outer(k, sigmoid(b) * (v - k @ S))
+        result = q @ S / sqrt(key_dim)
+
+    With a lower bound, the first is S *= exp(lower_bound * sigmoid(exp(A_log) * (a + dt_bias))).
+    """
+
+    lower_bound: float | None = None
+
+    operations = 7
+
+    @property
+    def starts(self) -> tuple[int, int, int]:
+        keys = self.key_heads * self.key_dim
+        return 0, keys, 2 * keys
+
+    @property
+    def decays(self) -> int:
+        """The decays of one head."""
+        return self.inputs[1].width // self.heads
+
+    def output_widths(self) -> tuple[int, ...]:
+        widths = super().output_widths()
+        fits = self.inputs[1].width in (self.heads, self.heads * self.key_dim)
+        self.require(fits, "it takes a decay for each head, or for each channel of its key")
+        self.require((self.lower_bound or 0) <= 0, "the log of a decay cannot be above zero")
+        return widths

@@ -11,8 +11,7 @@ from playhead.graph import ops
 
 
 def compare_conv(trial: Trial, op: ops.Conv) -> Iterator[Comparison]:
-    [filters], vector = op.modules, trial.weights.vector
-    weights, bias = vector(filters.weight), vector(filters.bias) if filters.bias else None
+    weights, bias = recurrent.conv_weights(op, trial.weights.vector)
     (found, rings), (expected, expected_rings) = _run_both(
         trial, op, lambda *given: recurrent.conv(op, weights, bias, *given)
     )
