@@ -1,6 +1,7 @@
 // Paged attention. Keys and values are written to the cache and always read back from it, in blocks
 // at fixed positions merged in order, so neither chunking nor a cache hit can change a result.
 #include <algorithm>
+#include <cmath>
 
 #include "ops/ops.h"
 
@@ -31,6 +32,7 @@ struct LayerCache {
 struct Scoring {
   float scale;
   int window, first_key;
+  Floats sinks;  // For each query head, a score with no value. Empty for none.
 };
 
 // Consecutive tokens of one sequence, and the blocks of keys that they see.
@@ -166,7 +168,11 @@ class Attention {
       const float* from = total.data + row * stride_;
       float* to =
           out_[item.first_token + row / group_] + (head * group_ + row % group_) * value_dim_;
-      const float share = 1.f / from[stride_ - 1];
+      float sum = from[stride_ - 1];
+      if (!scoring_.sinks.empty()) {
+        sum += std::exp(scoring_.sinks[head * group_ + row % group_] - from[stride_ - 2]);
+      }
+      const float share = 1.f / sum;
       for (int d = 0; d < value_dim_; d++) to[d] = from[d] * share;
     }
   }
@@ -241,7 +247,7 @@ void record_attention(Recording& to, const Arguments& given) {
                    given.get<size_t>("offset"),       given.get<Dtype>("dtype"),
                    given.get<int>("key_heads"),       given.get<int>("head_dim")};
   const Scoring scoring{given.get<float>("scale"), given.get<int>("window"),
-                        given.get<int>("first_key")};
+                        given.get<int>("first_key"), given.get<Floats>("sinks")};
   require(to.part == Part::body, "it belongs to the body");
   require(cache.heads > 0 && cache.dim > 0 && int64_t{cache.heads} * cache.dim == k.width,
           "the keys do not match the cache");
@@ -249,6 +255,8 @@ void record_attention(Recording& to, const Arguments& given) {
     to.expect(value, (q_tail ? value : k).width, "keys and values differ in shape");
   for (Rows value : {q, out}) to.expect(value, q.width, "the output is misshapen");
   require(q.width % k.width == 0, "the key heads do not divide the query heads");
+  require(scoring.sinks.empty() || std::ssize(scoring.sinks) == q.width / cache.dim,
+          "the sinks do not match the heads");
   require(scoring.window >= 0 && scoring.window < 1 << 30 && scoring.first_key >= 0,
           "the window is out of range");
   require(cache.dtype == Dtype::bfloat16 || cache.dtype == Dtype::float16 ||

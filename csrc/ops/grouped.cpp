@@ -28,8 +28,9 @@ class Grouped {
         items_(size_t(to.max_rows()) * uses_) {
     for (const auto& [name, weight, bias] : modules_) {
       require(weight.device == &to.device && weight.packed.inputs == inputs_ &&
-                  weight.packed.outputs == outputs_ && bias.empty(),
-              "the weights differ in shape, or have a bias");
+                  weight.packed.outputs == outputs_ &&
+                  (bias.empty() || std::ssize(bias) == outputs_),
+              "the weights differ in shape");
       sites_.push_back(to.adapters.add_site({name, Site::linear, inputs_, outputs_}));
       depth_ = std::max(depth_, weight.packed.depth);
     }
@@ -106,12 +107,20 @@ class Grouped {
     multiply_block(kernels_, weight,
                    is_integer(weight.dtype) ? rounded : static_cast<void*>(x.data), block, sums);
 
+    const auto add_bias = [&](Floats bias, int first, int end) {
+      for (int i = first; !bias.empty() && i < end; i++) {
+        kernels_.add(sums[i], &bias[block.first_output], sums[i], block.outputs);
+      }
+    };
     for (int first = 0, end; first < block.rows; first = end) {
       const int slot = to_.adapter_slot(items[first] / uses_);
       for (end = first + 1; end < block.rows && to_.adapter_slot(items[end] / uses_) == slot;)
         end++;
       const Patch* patch = to_.adapters.patch(slot, sites_[module]);
-      if (!patch) continue;
+      if (!patch) {
+        add_bias(modules_[module].bias, first, end);
+        continue;
+      }
       if (const int rank = patch->rank()) {
         kernels_.shrink(patch->down.data, rank, inputs_, patch->scale, x[first], end - first,
                         shrunk);
@@ -119,9 +128,7 @@ class Grouped {
       apply_patch(kernels_, *patch, x, shrunk,
                   {first, end - first, block.first_output, block.outputs},
                   {sums[first], end - first, sums.width});
-      for (int i = first; !patch->bias.empty() && i < end; i++) {
-        kernels_.add(sums[i], &patch->bias[block.first_output], sums[i], block.outputs);
-      }
+      add_bias(patch->bias.empty() ? modules_[module].bias : patch->bias, first, end);
     }
     for (int i = 0; i < block.rows; i++) {
       std::copy_n(sums[i], block.outputs,

@@ -44,6 +44,12 @@ def experts(g, x):
     return g.combine(g.experts(x, ids, [f"expert.{i}" for i in range(6)], (7, x.width)), weights)
 
 
+def biased_experts(g, x):
+    weights, ids = g.route(x, "router", 6, 2, Routing(normalises=True), bias=True)
+    names = [f"expert.{i}" for i in range(6)]
+    return g.combine(g.experts(x, ids, names, (7, x.width), bias=True), weights)
+
+
 def previous_hidden(g, x):
     before = g.previous_hidden(x.width, x)
     g.save_hidden(x, 3)
@@ -80,8 +86,10 @@ CASES = {
     "activations": ([37], lambda g, x: g.elementwise(activations, x)),
     "spread": ([450, 3, 1], lambda g, *x: g.elementwise(spread, *x, *VECTORS, "position")),
     "experts": ([19, 5], lambda g, x, _: experts(g, x)),
+    "experts with biases": ([19, 5], lambda g, x, _: biased_experts(g, x)),
     "rope": ([30], lambda g, x: rope(g, x, head_dim=10, interleaved=True)),
     "attention": ([24, 12, 12], lambda g, *qkv: g.attention(*qkv, "layer", 2, 0.4, window=7)),
+    "sinks": ([24, 12, 12], lambda g, *qkv: g.attention(*qkv, "layer", 2, 0.4, sinks="sinks")),
     "gated attention": (
         [12, 6, 6, 12],
         lambda g, *x: g.gated(x[3], g.attention(*x[:3], "layer", 1, 0.4)),

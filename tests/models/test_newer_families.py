@@ -142,6 +142,9 @@ def test_a_norm_across_key_heads_is_refused_more_ranks_than_it_has_heads(saved):
 
 def one_by_one(tensors):
     """Unstacks the experts, as quantisers do."""
+    if any(name.endswith("_proj_bias") for name in tensors):  # gpt-oss has the one layout.
+        yield from tensors.items()
+        return
     for name, tensor in tensors.items():
         block, _, kind = name.rpartition(".")
         for i, own in enumerate(tensor) if name.endswith(tuple(STACKS)) else ():

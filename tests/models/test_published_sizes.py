@@ -78,6 +78,14 @@ MINIMAX = sizes("minimax_m2", 62, 3072, 1536, 48, 8, 200064, head_dim=128, rotar
         "modules_to_not_convert": ["gate", "e_score_correction_bias", "lm_head"],
     },
 }
+GPT_OSS = sizes("gpt_oss", 24, 2880, 2880, 64, 8, 201088, head_dim=64, num_local_experts=32) | {
+    "layer_types": ["sliding_attention", "full_attention"] * 12,
+    "experts_per_token": 4,
+    "initial_context_length": 4096,
+    "rope_theta": 150000,
+    "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "truncate": False}
+    | {"beta_fast": 32.0, "beta_slow": 1.0, "original_max_position_embeddings": 4096},
+}
 DEVSTRAL = sizes("ministral3", 40, 5120, 32768, 32, 8, 131072, head_dim=128) | {
     "rope_parameters": {
         **dict.fromkeys(("type", "rope_type"), "yarn"),
@@ -114,6 +122,7 @@ PUBLISHED = {
     "GLM-4.5-Air": (GLM_AIR, 2 * 106_852_245_504),
     "MiniMax-M2.7": (MINIMAX, 214.32 * 2**30 * (1 + 4 / 128)),
     "Devstral-Small-2": (wrapped("Mistral3", "mistral3", DEVSTRAL), 2 * 23_572_403_200),
+    "gpt-oss-20b-BF16": (GPT_OSS, 2 * 20_914_757_184),
     "LFM2.5-1.2B": (LFM2, 2_340_681_216),
     "Muse-Glimmer-30B": (muse("glimmer", 52, 6656, 19968, 32, 2), 2 * 27_854_780_928),
     "Muse-Spark-Open": (muse("spark", 62, 8192, 16384, 128, 16, **SPARK), 2 * 819_990_536_192),

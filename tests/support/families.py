@@ -25,6 +25,7 @@ GLM4_MOE = {
     "attention_bias": True,
     "use_qk_norm": True,
 }
+_GPT_OSS = {"sliding_window": WINDOW, "swiglu_limit": 1.1, "swiglu_alpha": 1.4}
 _MINISTRAL3 = {
     "sliding_window": WINDOW,
     "rope_parameters": {
@@ -68,6 +69,7 @@ FAMILIES = {
     "mixtral": ("MixtralForCausalLM", _EXPERTS | {"sliding_window": WINDOW}, None),
     "glm4_moe": ("Glm4MoeForCausalLM", GLM4_MOE, None),
     "minimax_m2": ("MiniMaxM2ForCausalLM", _EXPERTS | {"rotary_dim": 10}, None),
+    "gpt_oss": ("GptOssForCausalLM", _EXPERTS | _GPT_OSS, None),
     "ministral3": ("Ministral3ForCausalLM", _MINISTRAL3, None),
     "mistral3": (
         "Mistral3ForConditionalGeneration",

@@ -30,6 +30,7 @@ class Stacked(NamedTuple):
     experts: list[list[str]]  # Each one's modules, in the order of the parameter's rows.
     outputs: int
     inputs: int
+    alternates: bool  # The modules take the rows in turn, as in gpt-oss, and not a half each.
 
 
 def split_by_expert(
@@ -69,13 +70,15 @@ def find_stacked(
         match, up_key = _KEY.fullmatch(key), key.replace("lora_A", "lora_B")
         if not (match and up_key in tensors and (names := _list_experts(match[1], sites))):
             continue
-        hidden, inner = sites[f"{names[0]}.down_proj"].module.weight.shape
+        last = sites[f"{names[0]}.down_proj"].module
+        hidden, inner = last.weight.shape
         if (tensors[up_key].shape[:1], stored.shape[1:]) == ((hidden,), (inner,)):
             parameter, kinds, shape = "down_proj", ["down_proj"], (hidden, inner)
         else:
             parameter, kinds, shape = "gate_up_proj", ["gate_proj", "up_proj"], (2 * inner, hidden)
         experts = [[f"{name}.{kind}" for kind in kinds] for name in names]
-        yield Stacked(f"{match[1]}.{parameter}", key, up_key, experts, *shape)
+        alternates = last.bias is not None  # As checkpoint/layouts.py tells gpt-oss's stacks.
+        yield Stacked(f"{match[1]}.{parameter}", key, up_key, experts, *shape, alternates)
 
 
 def unstack(stacked: Stacked, down: Tensor, up: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
@@ -84,7 +87,9 @@ def unstack(stacked: Stacked, down: Tensor, up: Tensor) -> Iterator[tuple[str, T
     for i, (modules, own) in enumerate(
         zip(stacked.experts, np.split(down.raw, count), strict=True)
     ):
-        for module, rows in zip(modules, np.split(up.raw[:, i::count], len(modules)), strict=True):
+        columns, parts = up.raw[:, i::count], len(modules)
+        for j, module in enumerate(modules):
+            rows = columns[j::parts] if stacked.alternates else np.split(columns, parts)[j]
             yield module, Tensor(down.dtype, own), Tensor(up.dtype, np.ascontiguousarray(rows))
 
 

@@ -1,13 +1,15 @@
 """Brings the layouts that Transformers saves to one: that of the published checkpoints.
 
-Only names and offsets change, so no layout costs a copy.
+Only names and offsets change, so no layout but gpt-oss's costs a copy.
 """
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from playhead.checkpoint.tensors import StoredTensor
+from playhead.checkpoint.views import StridedTensor
 from playhead.errors import ModelError
 
 # The parts of a multimodal checkpoint that no text passes through.
@@ -32,6 +34,17 @@ _STACK = re.compile(
     r"(?P<experts>.+\.experts)\.(?P<projection>gate_up_proj|down_proj)"
     r"(?P<part>|_scale_inv|_activation_scale)"
 )
+# The stacks of gpt-oss, which alone have biases, and the name that each part has for one expert.
+_BIASED_PARTS = {
+    "": "weight",
+    "_bias": "bias",
+    "_blocks": "weight_packed",
+    "_scales": "weight_scale",
+}
+_BIASED_STACK = re.compile(
+    r"(?P<stack>(?P<experts>.+\.experts)\.(?P<projection>gate_up_proj|down_proj))"
+    rf"(?P<part>{'|'.join(_BIASED_PARTS)})"
+)
 # Mixtral and MiniMax-M2 are published with names that Transformers 5 changes as it loads them.
 _OLD_BLOCK = ".block_sparse_moe."
 _OLD_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
@@ -45,7 +58,9 @@ def in_published_layout(
     """Renames the tensors, with the text model's under `root`, and splits stacked experts."""
     tensors: dict[str, StoredTensor] = {}
     for stored_name, stored_tensor in stored.items():
-        for name, tensor in _unstacked(_renamed(stored_name, root), stored_tensor):
+        stack = _BIASED_STACK.fullmatch(stored_name)
+        split = _unstacked_biased if stack and f"{stack['stack']}_bias" in stored else _unstacked
+        for name, tensor in split(_renamed(stored_name, root), stored_tensor):
             if name in tensors:
                 raise ModelError(f"{source}: tensor {name!r} is stored twice, in two layouts")
             tensors[name] = tensor
@@ -75,6 +90,30 @@ def _renamed(name: str, root: str) -> str:
         return root + head[1]
     other = _OTHER_PART.fullmatch(name)
     return other[1] if other else name
+
+
+def _unstacked_biased(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+    """Splits one of gpt-oss's stacks, in which the gate has the even outputs and up the odd.
+
+    Float weights are [expert, input, output]. All else has the outputs before the inputs.
+    """
+    stack = _BIASED_STACK.fullmatch(name)
+    assert stack
+    part, axes = stack["part"], {"_bias": 2, "_blocks": 4}.get(stack["part"], 3)
+    if not (len(tensor.shape) == axes and tensor.size and tensor.shape[0] <= _MOST_STACKED):
+        yield name, tensor
+        return
+    count, rows, *rest = tensor.shape
+    shape = (rows, math.prod(rest)) if rest else (rows,)
+    outputs = shape[0] if part else shape[1]
+    projections = ["down_proj"] if stack["projection"] == "down_proj" else ["gate_proj", "up_proj"]
+    for expert in range(count):
+        own = replace(tensor.rows(expert, expert + 1), shape=shape)
+        for first, projection in enumerate(projections):
+            kept = range(first, outputs, len(projections))
+            is_whole = part and len(kept) == outputs
+            piece = own if is_whole else StridedTensor.of(own, kept, transposed=not part)
+            yield f"{stack['experts']}.{expert}.{projection}.{_BIASED_PARTS[part]}", piece
 
 
 def _unstacked(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:

@@ -82,7 +82,8 @@ def _with_expansion(graph: Graph) -> Graph:
     for op in graph.body:
         if isinstance(op, ops.Attention) and users[op.outputs[0]]:
             keys, (values, *others) = makers[op.inputs[0]], users[op.outputs[0]]
-            absorbs = is_by_head(keys) and is_by_head(values) and not (others or op.window)
+            absorbs = is_by_head(keys) and is_by_head(values)
+            absorbs = absorbs and not (others or op.window or op.has_sinks)
             if not (isinstance(op, ops.LatentAttention) and absorbs):
                 return graph
             added[id(values)] = ops.ExpandedAttention(
@@ -137,7 +138,7 @@ def _merge_rotations(graph: Graph) -> Graph:
         if len(norms) == 2:
             sources = [*norms]
         inputs = (*(source.inputs[0] for source in sources), op.inputs[2])
-        modules = tuple(module for source in sources for module in source.modules)
+        modules = tuple(module for source in (*sources, op) for module in source.modules)
         fields: dict[str, Any] = vars(op) | {"inputs": inputs, "modules": modules}
         return ops.RotaryAttention(
             **fields,

@@ -90,24 +90,48 @@ class Recorder:
         return self._result(ops.Grouped((x,), modules=tuple(parts)))
 
     def route(
-        self, x: Value, module: str, experts: int, chosen: int, routing: Routing, scales: str = ""
+        self,
+        x: Value,
+        module: str,
+        experts: int,
+        chosen: int,
+        routing: Routing,
+        scales: str = "",
+        bias: bool = False,
     ) -> tuple[Value, Value]:
         """Returns the weights of each row's experts, and their ids.
 
-        `scales` names a tensor with a factor for each expert's weight.
+        `scales` names a tensor with a factor for each expert's weight. With `bias`, the logits have one.
         """
-        gate = Module(module, Weight(f"{module}.weight", (experts, x.width), rounds=False))
+        gate = Module(
+            module,
+            Weight(f"{module}.weight", (experts, x.width), rounds=False),
+            Weight(f"{module}.bias", (experts,)) if bias else None,
+        )
         logits = self._result(ops.RouterLinear((x,), modules=(gate,)))
-        bias = f"{module}.e_score_correction_bias" if routing.sigmoid else ""
-        vectors = tuple(Module(name, Weight(name, (experts,))) for name in (bias, scales) if name)
+        correction = f"{module}.e_score_correction_bias" if routing.sigmoid else ""
+        names = filter(None, (correction, scales))
+        vectors = tuple(Module(name, Weight(name, (experts,))) for name in names)
         route = ops.Route((logits,), modules=vectors, chosen=chosen, routing=routing)
         weights, ids = self.record(route)
         return weights, ids
 
     def experts(
-        self, x: Value, ids: Value, modules: Sequence[str], shape: tuple[int, int]
+        self,
+        x: Value,
+        ids: Value,
+        modules: Sequence[str],
+        shape: tuple[int, int],
+        bias: bool = False,
     ) -> Value:
-        listed = tuple(Module(name, Weight(f"{name}.weight", shape)) for name in modules)
+        listed = tuple(
+            Module(
+                name,
+                Weight(f"{name}.weight", shape),
+                Weight(f"{name}.bias", shape[:1]) if bias else None,
+            )
+            for name in modules
+        )
         return self._result(ops.Grouped((x, ids), modules=listed))
 
     def combine(self, x: Value, weights: Value) -> Value:
@@ -137,9 +161,14 @@ class Recorder:
         scale: float,
         window: int = 0,
         first_key: int = 0,
+        sinks: str = "",
     ) -> Value:
+        """Records attention. `sinks` names a tensor with a further score for each query head."""
+        heads = q.width * key_heads // k.width
         op = ops.Attention(
             (q, k, v),
+            modules=(Module(sinks, Weight(sinks, (heads,))),) if sinks else (),
+            has_sinks=bool(sinks),
             layer=layer,
             key_heads=key_heads,
             scale=scale,

@@ -67,6 +67,7 @@ def _attention(op: ops.Attention, on: Operands) -> NativeLaunch:
         scale=op.scale,
         window=op.window,
         first_key=op.first_key,
+        sinks=op.sinks and on.vector(op.sinks),
     )
 
 

@@ -17,7 +17,7 @@ from playhead.backends.device.sizes import CHUNK_WORDS, Grouping, grouping
 from playhead.checkpoint import tensors
 from playhead.checkpoint.quantised import BITS, Quantised
 from playhead.errors import ModelError
-from playhead.graph.ops import Packing, Weight
+from playhead.graph.ops import Module, Packing, Weight
 
 if TYPE_CHECKING:
     from playhead.backends.cpu.backend import CpuBackend
@@ -116,6 +116,7 @@ class DeviceWeights:
         self._threads = threads
         self._matrices: dict[Weight, Matrix] = {}
         self._vectors: dict[Weight, Tensor] = {}
+        self._biases: dict[tuple[Weight, ...], Tensor] = {}
         self._joined: dict[tuple[object, ...], Matrix] = {}
 
     def base_rows(self, weight: Weight, first: int, end: int) -> tensors.Floats:
@@ -147,6 +148,14 @@ class DeviceWeights:
     def grouped(self, weights: Sequence[Weight]) -> Matrix:
         """Returns a stack of matrices, in which each tensor's first axis runs over the weights."""
         return self._once("grouped", weights, self._group)
+
+    def biases(self, modules: Sequence[Module]) -> Tensor | None:
+        """Returns the biases of a `grouped` as [matrix, output], or None if it has none."""
+        weights = tuple(module.bias for module in modules if module.bias)
+        if weights and weights not in self._biases:
+            self._biases[weights] = torch.stack([*map(self.vector, weights)])
+            self._vectors |= dict(zip(weights, self._biases[weights], strict=True))
+        return self._biases.get(weights)
 
     def _once(
         self, how: str, weights: Sequence[Weight], join: Callable[[Sequence[Weight]], Matrix]

@@ -95,6 +95,7 @@ def attention(
     on_device: Mapping[str, Tensor],
     cache: Tensor,
     operands: list[Tensor],
+    sinks: Tensor | None,
 ) -> Tensor:
     """Writes keys and values to the cache, and attends over each sequence's past.
 
@@ -127,18 +128,22 @@ def attention(
         for tokens in (slice(i, min(end, i + some)) for i in range(first, end, some)):
             age = on_device["token_positions"][tokens, None] - past
             hidden = (age < 0) | (age >= window) if window else age < 0
-            out[tokens] = attend(q[tokens].float() * op.scale, keys, values, hidden)
+            out[tokens] = attend(q[tokens].float() * op.scale, keys, values, hidden, sinks)
     return out
 
 
-def attend(q: Tensor, keys: Tensor, values: Tensor, hidden: Tensor) -> Tensor:
+def attend(
+    q: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, sinks: Tensor | None = None
+) -> Tensor:
     """Attends with keys and values as [head, position, dim], and `hidden` [token, position]."""
     heads, _, dim = keys.shape
     queries = q.view(len(q), heads, -1, dim).transpose(0, 1).flatten(1, 2)
     scores = (queries @ keys.mT).unflatten(1, (len(q), queries.shape[1] // len(q)))
-    weights = scores.masked_fill_(hidden[:, None], -torch.inf).softmax(-1).flatten(1, 2)
+    weights = scores.masked_fill_(hidden[:, None], -torch.inf).softmax(-1)
+    if sinks is not None:  # The share of the softmax that the keys have beside a sink.
+        weights *= (scores.logsumexp(-1) - sinks.to(scores).view(heads, 1, -1)).sigmoid()[..., None]
     return (
-        (weights @ values)
+        (weights.flatten(1, 2) @ values)
         .unflatten(1, (len(q), queries.shape[1] // len(q)))
         .transpose(0, 1)
         .flatten(1)

@@ -134,27 +134,38 @@ def _rope(op: ops.Rope, on: Loading) -> PureForm:
     return PureForm(lambda x, of: [kernels.rope(x[0], x[1], op.head_dim, op.interleaved)])
 
 
-def _grouped(op: ops.Grouped, stack: Matrix, frame: Frame) -> None:
+def _grouped(op: ops.Grouped, on: Loading) -> StepForm:
+    return partial(_run_grouped, op, on.stack(op), on.weights.biases(op.modules))
+
+
+def _run_grouped(op: ops.Grouped, stack: Matrix, biases: Tensor | None, frame: Frame) -> None:
     x, *digits = (each[: frame.live_rows] for each in frame.inputs(op))
     x = x.unflatten(1, (-1, stack.inputs)).expand(-1, op.uses, -1)
     ids = experts.read_ids(digits[0]) if digits else None
     y = experts.by_head(x, stack) if ids is None else experts.by_expert(x, ids, stack)
+    if biases is not None:
+        y += biases if ids is None else biases[ids]
     pool, site = frame.pool, frame.pool.sites[op.modules[0].name]
     sites, runs = range(site, site + len(op.modules)), frame.lists.runs[frame.part]
     changed = ((run, own - site) for run in runs for own in pool.patched(run.slot, sites))
     for (first, end, slot), i in changed:
         scale, patch = pool.patch(slot, site + i)
         at = (slice(first, end), slice(i, i + 1) if ids is None else slice(None))
-        patched = adapters.project(None, y[at].flatten(0, 1), x[at].flatten(0, 1), scale, patch)
+        bias = None if biases is None else biases[i]
+        patched = adapters.project(bias, y[at].flatten(0, 1), x[at].flatten(0, 1), scale, patch)
         patched = patched.view_as(y[at])
         y[at] = patched if ids is None else torch.where(ids[at][..., None] == i, patched, y[at])
     frame.outputs(op)[0][: len(y)] = y.flatten(1)
 
 
-def _attention(op: ops.Attention, frame: Frame) -> None:
+def _attention(op: ops.Attention, on: Loading) -> StepForm:
+    return partial(_run_attention, op, on.weights.vector(op.sinks) if op.sinks else None)
+
+
+def _run_attention(op: ops.Attention, sinks: Tensor | None, frame: Frame) -> None:
     [out], cache = frame.outputs(op), frame.memory.layer(op)
     tensors = {**frame.tensors, **frame.memory.tables(op, frame.tensors)}
-    out[:] = kernels.attention(op, frame.step, tensors, cache, frame.inputs(op))
+    out[:] = kernels.attention(op, frame.step, tensors, cache, frame.inputs(op), sinks)
 
 
 def _conv(op: ops.Conv, on: Loading) -> StepForm:
@@ -211,7 +222,7 @@ OPS: OpTable[Loading, PureForm | StepForm] = OpTable(
         ops.Linear: _linear,
         ops.RouterLinear: _router_linear,
         ops.GatedLinear: _gated_linear,
-        ops.Grouped: lambda op, on: partial(_grouped, op, on.stack(op)),
+        ops.Grouped: _grouped,
         ops.RmsNorm: _rms_norm,
         ops.Add: lambda op, on: PureForm(lambda x, of: [x[0] + x[1]]),
         ops.Gated: lambda op, on: PureForm(lambda x, of: [kernels.gated(x[0], x[1], op.gelu)]),
@@ -222,8 +233,8 @@ OPS: OpTable[Loading, PureForm | StepForm] = OpTable(
         ops.Combine: lambda op, on: PureForm(lambda x, of: [experts.combine(x[0], x[1])]),
         ops.Angles: _angles,
         ops.Rope: _rope,
-        ops.Attention: lambda op, on: partial(_attention, op),
-        ops.LatentAttention: lambda op, on: partial(_attention, op),
+        ops.Attention: _attention,
+        ops.LatentAttention: _attention,
         ops.Conv: _conv,
         ops.DeltaRule: _delta_rule,
         ops.SaveHidden: lambda op, on: partial(_save_hidden, op),

@@ -1,9 +1,12 @@
 """The launches of RoPE and attention."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
 
 from torch import Tensor
 
+from playhead.backends.device.loading import Loading
 from playhead.backends.device.weights import Matrix
 from playhead.backends.triton import tiles
 from playhead.backends.triton.kernels import attention, expanded, rotary
@@ -46,9 +49,27 @@ def _paged(op: ops.Attention, frame: Frame) -> dict[str, Tensor | int]:
     }
 
 
-def attention_launches(
-    op: ops.Attention, frequencies: Tensor | None, gains: list[Tensor], frame: Frame
-) -> Iterator[Launch]:
+@dataclass(frozen=True)
+class Constants:
+    """What an attention's kernels read besides the step. Each is None if the op has none."""
+
+    frequencies: Tensor | None
+    query_gains: Tensor | None
+    key_gains: Tensor | None
+    sinks: Tensor | None
+
+    @classmethod
+    def of(cls, op: ops.Attention, on: Loading) -> Self:
+        frequencies = query_gains = key_gains = None
+        if isinstance(op, ops.RotaryAttention):
+            frequencies = on.constant(op.frequencies)
+            if op.norms:
+                query_gains, key_gains = (on.weights.vector(norm.weight) for norm in op.norms)
+        sinks = on.weights.vector(op.sinks) if op.sinks else None
+        return cls(frequencies, query_gains, key_gains, sinks)
+
+
+def attention_launches(op: ops.Attention, constants: Constants, frame: Frame) -> Iterator[Launch]:
     q, k, v, *q_tail = map(frame.memory.view, op.inputs)
     cache, group = frame.memory.layer(op), tiles.query_group(op)
     heads, block_dim = op.heads, power_of_two(op.head_dim, 16)
@@ -56,6 +77,7 @@ def attention_launches(
     common = {
         **frame.buffers,
         **_paged(op, frame),
+        **vars(constants),
         "q": q,
         "k": k,
         "v": v,
@@ -80,9 +102,6 @@ def attention_launches(
             (frame.rows, op.key_heads),
             common,
             frame.adapters(op),
-            frequencies=frequencies,
-            query_gains=gains[0] if gains else None,
-            key_gains=gains[1] if gains else None,
             SETS=len(rotated.frequencies) if rotated else 0,
             EPS=rotated.eps if rotated else 0,
             MAGNITUDE=rotated.magnitude if rotated else 1,

@@ -55,12 +55,14 @@ def route_launches(
     )
 
 
-def grouped_launches(op: ops.Grouped, stack: Matrix, frame: Frame) -> Iterator[Launch]:
+def grouped_launches(
+    op: ops.Grouped, stack: Matrix, biases: Tensor | None, frame: Frame
+) -> Iterator[Launch]:
     x, *ids = map(frame.memory.view, op.inputs)
     x, out = x[: frame.rows], frame.memory.view(op.outputs[0])
     count, items = len(op.modules), frame.rows * op.uses
     tile = frame.table.own(problem_of(stack, x, ceil_div(items, count)))
-    yield grouped_product(x, stack, out, _lists(count, frame) if ids else None, tile)
+    yield grouped_product(x, stack, out, _lists(count, frame) if ids else None, tile, biases)
     if frame.adapted:
         yield launch(
             experts.patch_item,
@@ -69,6 +71,7 @@ def grouped_launches(op: ops.Grouped, stack: Matrix, frame: Frame) -> Iterator[L
             x=x,
             out=out,
             ids=ids[0] if ids else None,
+            biases=biases,
             USES=op.uses,
             SHARES_INPUT=x.shape[1] == stack.inputs,
             INPUTS=stack.inputs,
@@ -78,7 +81,12 @@ def grouped_launches(op: ops.Grouped, stack: Matrix, frame: Frame) -> Iterator[L
 
 
 def grouped_product(
-    x: Tensor, stack: Matrix, out: Tensor, lists: Mapping[str, object] | None, tile: Tile
+    x: Tensor,
+    stack: Matrix,
+    out: Tensor,
+    lists: Mapping[str, object] | None,
+    tile: Tile,
+    biases: Tensor | None = None,
 ) -> Launch:
     """Launches the products of a stack. Without `lists`, every row uses every matrix."""
     count, uses = len(stack.data), out.shape[1] // stack.outputs
@@ -92,6 +100,7 @@ def grouped_product(
         lists or {"totals": None, "listed": None, "room": 0},
         x=x,
         out=out,
+        biases=biases,
         rows=len(x),
         MATRICES=count,
         USES=uses,

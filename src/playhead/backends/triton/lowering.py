@@ -28,11 +28,11 @@ def _rope(op: ops.FusedRope, on: Loading) -> Lowered:
 
 
 def _attention(op: ops.Attention, on: Loading) -> Lowered:
-    return partial(attention.attention_launches, op, None, [])
+    return partial(attention.attention_launches, op, attention.Constants.of(op, on))
 
 
-def _rotary_attention(op: ops.RotaryAttention, on: Loading) -> Lowered:
-    return partial(attention.attention_launches, op, on.constant(op.frequencies), on.vectors(op))
+def _grouped(op: ops.Grouped, on: Loading) -> Lowered:
+    return partial(experts.grouped_launches, op, on.stack(op), on.weights.biases(op.modules))
 
 
 def _expanded_attention(op: ops.ExpandedAttention, on: Loading) -> Lowered:
@@ -61,7 +61,7 @@ OPS: OpTable[Loading, Lowered] = OpTable(
         ops.Embed: _embed,
         ops.Linear: _linear,
         ops.RouterLinear: _linear,
-        ops.Grouped: lambda op, on: partial(experts.grouped_launches, op, on.stack(op)),
+        ops.Grouped: _grouped,
         ops.RmsNorm: lambda op, on: partial(rowwise.norm_launches, op, on.vectors(op)[0]),
         ops.Add: lambda op, on: partial(rowwise.add_launches, op),
         ops.Gated: lambda op, on: partial(rowwise.gated_launches, op),
@@ -73,7 +73,7 @@ OPS: OpTable[Loading, Lowered] = OpTable(
         ops.FusedRope: _rope,
         ops.Attention: _attention,
         ops.LatentAttention: _attention,
-        ops.RotaryAttention: _rotary_attention,
+        ops.RotaryAttention: _attention,
         ops.ExpandedAttention: _expanded_attention,
         ops.Conv: _conv,
         ops.DeltaRule: _delta_rule,

@@ -8,7 +8,7 @@ import numpy as np
 from playhead.graph.ops.base import Op, ReplicatedOp
 from playhead.graph.ops.cost import Cost, Load
 from playhead.graph.ops.rank import Claims, Rank
-from playhead.graph.ops.values import ITEM_BYTES, Weight
+from playhead.graph.ops.values import ITEM_BYTES, Module, Weight
 from playhead.graph.state import Paged
 
 # RoPE's one set, or LongRoPE's short and long ones, between which a seat's `long_rope` chooses.
@@ -71,6 +71,9 @@ class Attention(Op):
     """Writes keys and values to its layer's part of the pages, then attends over the past.
 
     Several that have one `layer`, and the same keys and values, share that part.
+
+    With sinks, its last module has a score for each query head, which joins the softmax unscaled
+    and has no value.
     """
 
     layer: str = field(compare=False)
@@ -78,6 +81,11 @@ class Attention(Op):
     key_heads: int = 1
     window: int = 0  # The keys that a token sees, its own included; 0 for all.
     first_key: int = 0  # Earlier positions are never seen.
+    has_sinks: bool = False
+
+    @property
+    def sinks(self) -> Weight | None:
+        return self.modules[-1].weight if self.has_sinks else None
 
     @property
     def head_dim(self) -> int:
@@ -107,7 +115,10 @@ class Attention(Op):
         return {q: queries, k: keys, v: keys, self.outputs[0]: queries}
 
     def shard(self, rank: Rank) -> Self:
-        return replace(self, key_heads=rank.head_count(self.key_heads))
+        modules = self.modules
+        if self.has_sinks:
+            modules = (*modules[:-1], modules[-1].of_outputs(rank.even(self.heads)))
+        return replace(self, key_heads=rank.head_count(self.key_heads), modules=modules)
 
     def cost(self, load: Load) -> Cost:
         keys, pairs = self.keys_and_pairs([s for s in load.spans if not load.is_expanded(s)])
@@ -144,7 +155,7 @@ class LatentAttention(Attention):
 
 @dataclass(frozen=True, kw_only=True)
 class RotaryAttention(Attention):
-    """Attention that first applies its two modules' norms, if any, and RoPE to queries and keys.
+    """Attention that first applies its two `norms`, if any, and RoPE to queries and keys.
 
     It may overwrite the queries.
     """
@@ -154,6 +165,10 @@ class RotaryAttention(Attention):
     eps: float
 
     takes_adapters = True
+
+    @property
+    def norms(self) -> tuple[Module, ...]:
+        return self.modules[: len(self.modules) - self.has_sinks]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,6 +24,7 @@ _PAGE = tl.constexpr(step.PAGE_SIZE)
 _PIECE_WORDS = tl.constexpr(tiles.PIECE_WORDS)
 _MERGE_WORDS = tl.constexpr(tiles.MERGE_WORDS)
 _PARTIAL_TAIL = tl.constexpr(tiles.PARTIAL_TAIL)
+_LOG2_E = tl.constexpr(1.4426950408889634)  # So that exp2 stands for exp.
 _LOWEST = tl.constexpr(-1e30)  # Finite, so that a row that sees no key gives no NaN.
 
 
@@ -43,6 +44,7 @@ def attend(
     pieces: tl.tensor,
     page_table: tl.tensor,
     table_width: tl.tensor,
+    sinks: tl.tensor,
     Q_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -68,7 +70,7 @@ def attend(
     # fmt: off
     attend_piece(q, q_tail, cache, out, partials, piece, pages, key_head, Q_STRIDE, HEADS, GROUP,
                  DIM, TAIL, DIM, VALUES, SLOT, GAP, SCALE, WINDOW, FIRST_KEY, BLOCK_ROWS,
-                 BLOCK_KEYS)
+                 BLOCK_KEYS, sinks)
     # fmt: on
 
 
@@ -96,6 +98,7 @@ def attend_piece(
     FIRST_KEY: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    sinks: tl.tensor = None,
 ) -> None:
     """Attends over one piece's keys.
 
@@ -124,6 +127,10 @@ def attend_piece(
     total = tl.zeros((BLOCK_ROWS, padded(VALUE_DIM)), tl.float32)
     # Blocks start at the same positions however a sequence is cut, so they round the same way.
     first, own = begin // BLOCK_KEYS, first_position + offset
+    if sinks is not None:  # A row's sink joins the one piece that has the row's own key.
+        has_sink = (own >= begin) & (own < end)
+        top = tl.where(has_sink, tl.load(sinks + head) * _LOG2_E, top)
+        weight = tl.where(has_sink, 1.0, weight)
     # fmt: off
     if BLOCK_ROWS >= 64 and not WINDOW:  # Most of a prompt's blocks need no mask.
         clear = tl.minimum(first_position + 1, end) // BLOCK_KEYS
@@ -193,7 +200,7 @@ def _fold_block(
     keys = _load_rows(at, stored, DIM)
     nothing = tl.zeros((queries.shape[0], BLOCK_KEYS), tl.float32)
     scores = multiply(queries, tl.trans(keys), nothing)
-    factor = SCALE * 1.4426950408889634  # So that exp2 stands for exp.
+    factor = SCALE * _LOG2_E
     if TAIL:
         rest = tl.trans(_load_rows(at + DIM, stored, TAIL))
         if has_sm(100):  # Each is scaled before the sum, or the compiler would chain the products.

@@ -119,6 +119,7 @@ def list_items(
 def grouped_linear(
     x: tl.tensor,
     out: tl.tensor,
+    biases: tl.tensor,
     totals: tl.tensor,
     listed: tl.tensor,
     room: tl.tensor,
@@ -169,6 +170,8 @@ def grouped_linear(
     total = products(x, live_rows, n, matrix, 0, bound(blocks), data, scales, order, input_scales,
                      inputs, outputs, depth, groups, KIND, GROUP, HAS_ZEROS, RAGGED, TILE_DEPTH)
     # fmt: on
+    if biases is not None:
+        total += load_floats(biases + matrix * outputs + n, n < outputs)
     tl.store(out + item * outputs + n, total, live_rows & (n < outputs))
 
 
@@ -177,6 +180,7 @@ def patch_item(
     x: tl.tensor,
     out: tl.tensor,
     ids: tl.tensor,
+    biases: tl.tensor,
     pool: tl.tensor,
     adapters: tl.tensor,
     site: tl.tensor,
@@ -214,6 +218,10 @@ def patch_item(
         n = start + tl.arange(0, BLOCK)
         live = n < OUTPUTS
         y = load_floats(out + item * OUTPUTS + n, live)
+        offsets = tl.zeros((BLOCK,), tl.float32)
+        if biases is not None:
+            offsets = load_floats(biases + matrix * OUTPUTS + n, live)
+            y -= offsets
         if own_rows != 0:
             row_map = patch_array(adapter, tl.load(patch + ROW_MAP), tl.int32)
             own, rows = (
@@ -229,9 +237,9 @@ def patch_item(
         if output_scale != 0:
             y *= load_floats(patch_array(adapter, output_scale, tl.float32) + n, live)
         if bias != 0:
-            y += load_floats(patch_array(adapter, bias, tl.float32) + n, live)
+            offsets = load_floats(patch_array(adapter, bias, tl.float32) + n, live)
         tl.debug_barrier()  # In place, and several threads may read each output.
-        tl.store(out + item * OUTPUTS + n, y, live)
+        tl.store(out + item * OUTPUTS + n, y + offsets, live)
 
 
 @triton.jit

@@ -91,9 +91,9 @@ def _angles(trial: Trial, op: ops.FusedRope | ops.RotaryAttention) -> Tensor:
 
 
 def _rotated(trial: Trial, op: ops.RotaryAttention, x: Tensor, norm: int) -> Tensor:
-    if op.modules:
-        normed = kernels.rms_norm(x, trial.weights.vector(op.modules[norm].weight), op.eps)
-        x = trial.patched(op.modules[norm], normed, x, partial(adapters.rms_norm, op.eps))
+    if op.norms:
+        normed = kernels.rms_norm(x, trial.weights.vector(op.norms[norm].weight), op.eps)
+        x = trial.patched(op.norms[norm], normed, x, partial(adapters.rms_norm, op.eps))
     return kernels.rope(x, _angles(trial, op), op.head_dim, interleaved=False)
 
 
@@ -119,4 +119,6 @@ def _attend(
     past = torch.arange(keys.shape[1], device=keys.device)
     age = torch.from_numpy(step.token_positions[trial.rows[own]])[:, None] - past
     hidden = (age < 0) | (age >= (op.window or len(past))) | (past < op.first_key)
-    return kernels.attend(queries[torch.from_numpy(own)] * op.scale, keys, values, hidden).float()
+    sinks = trial.weights.vector(op.sinks) if op.sinks else None
+    scaled = queries[torch.from_numpy(own)] * op.scale
+    return kernels.attend(scaled, keys, values, hidden, sinks).float()

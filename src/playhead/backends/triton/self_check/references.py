@@ -153,7 +153,10 @@ def _grouped(trial: Trial, op: ops.Grouped) -> Iterator[Comparison]:
     for index in sorted(set(ids.flatten().tolist())):
         is_used, use = (ids == index).max(1)
         y, norms = _project(x[rows, use], stack.member(index))
-        y = trial.patched(op.modules[index], y, x[rows, use], partial(adapters.project, None))
+        module = op.modules[index]
+        bias = trial.weights.vector(module.bias) if module.bias else None
+        y = y if bias is None else y + bias
+        y = trial.patched(module, y, x[rows, use], partial(adapters.project, bias))
         for target, values in ((expected, y), (spread, norms + bool(trial.adapted))):
             target[rows, use] += torch.where(is_used[:, None], values, 0)
     yield Comparison(found, expected, spread)
