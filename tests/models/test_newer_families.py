@@ -140,6 +140,16 @@ def test_a_norm_across_key_heads_is_refused_more_ranks_than_it_has_heads(saved):
         shard(graph, 0, 6)
 
 
+def test_a_rank_holds_its_share_of_gpt_oss_and_one_rank_adds_the_last_biases(saved):
+    graph = build_model(config_of(saved("gpt_oss")[0])).graph
+    for rank in range(2):
+        held = {module.name: module for module in shard(graph, rank, 2).modules()}
+        up, down = (held[f"model.layers.1.mlp.experts.4.{kind}_proj"] for kind in ("up", "down"))
+        assert (up.weight.shape, up.bias.shape, down.weight.shape) == ((19, 72), (19,), (72, 19))
+        assert (down.bias is not None) == (rank == 0)
+        assert held["model.layers.1.self_attn.sinks"].weight.shape == (3,)
+
+
 def one_by_one(tensors):
     """Unstacks the experts, as quantisers do."""
     if any(name.endswith("_proj_bias") for name in tensors):  # gpt-oss has the one layout.

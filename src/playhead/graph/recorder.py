@@ -101,7 +101,7 @@ class Recorder:
     ) -> tuple[Value, Value]:
         """Returns the weights of each row's experts, and their ids.
 
-        `scales` names a tensor with a factor for each expert's weight. With `bias`, the logits have one.
+        `scales` names a tensor with a factor for each expert's weight. `bias` is in the logits.
         """
         gate = Module(
             module,
@@ -248,12 +248,15 @@ class Recorder:
         return self._result(ops.Add((a, b)))
 
     def elementwise(
-        self, formula: Callable[..., Term], *operands: Value | Weight | Literal["position"]
+        self,
+        formula: Callable[..., Term],
+        *operands: Value | Weight | Literal["position"],
+        in_mlp: bool = False,
     ) -> Value:
         """Records a formula over the operands, such as `lambda x, gate: x * gate.sigmoid()`.
 
         `Term` has the operations. An operand that is narrower than the widest has a number for each
-        head, or one for the row.
+        head, or one for the row. Mark an MLP's activation `in_mlp`, so that ranks share the MLP.
         """
         steps: list[ElementwiseStep] = []
         inputs: list[Value] = []
@@ -269,7 +272,9 @@ class Recorder:
             else:
                 step = ElementwiseStep(operand)
             terms.append(Term(steps, step))
-        op = ops.Elementwise(tuple(inputs), modules=tuple(modules), steps=formula(*terms).steps)
+        op = ops.Elementwise(
+            tuple(inputs), modules=tuple(modules), steps=formula(*terms).steps, in_mlp=in_mlp
+        )
         return self._result(op)
 
     def scale(self, x: Value, factor: float) -> Value:

@@ -53,7 +53,7 @@ class _GptOss(DenseDecoder):
             return (up.clamp(-limit, limit) + 1) * (gate * (gate * alpha).sigmoid())
 
         gate, up = (project(x, kind, (inner, x.width)) for kind in ("gate_proj", "up_proj"))
-        hidden = g.elementwise(activation, gate, up)
+        hidden = g.elementwise(activation, gate, up, in_mlp=True)
         return g.combine(project(hidden, "down_proj", (x.width, inner)), weights)
 
 

@@ -17,6 +17,7 @@ from playhead.frontend.text.reply_grammar import reply_grammar
 from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.server.apis.chat import Conversation
 from tests.support.checkpoints import byte_level_tokenizer, save_tokenizer
+from tests.support.families import save_family
 from tests.support.replies import FAMILIES, THOUGHTS
 from tests.support.servers import serving
 from tests.support.tools import ALL, CALL, CALLS, DONE, END, SEP, TOOLS, WEATHER, WRITTEN, template
@@ -359,6 +360,8 @@ def test_with_tools_and_a_schema_both_a_call_and_an_answer_can_be_written(family
 def newer(request, tiny, tmp_path_factory):
     """A server of one of the `FAMILIES`, with special tokens for its markers and with no flag."""
     folder = shutil.copytree(tiny, tmp_path_factory.mktemp("tools") / "model")
+    if request.param == "gpt-oss":
+        save_family(folder, "gpt_oss")
     tokenizer = Tokenizer.from_str(byte_level_tokenizer().to_str())
     tokenizer.add_special_tokens([*FAMILIES[request.param].special])
     save_tokenizer(folder, tokenizer, template(FAMILIES[request.param].call))

@@ -38,6 +38,7 @@ class Elementwise(Op):
     """
 
     steps: tuple[ElementwiseStep, ...]
+    in_mlp: bool = False  # It is an MLP's activation, whose columns the ranks share out.
 
     @property
     def width(self) -> int:
@@ -60,7 +61,8 @@ class Elementwise(Op):
         return self.reads_position
 
     def claim(self, rank: Rank) -> Claims:
-        return rank.alike(*self.inputs, *self.outputs)
+        values = (*self.inputs, *self.outputs)
+        return rank.alike(*values) or (rank.inner(*values) if self.in_mlp else {})
 
     def gives_partial_sums(self, rank: Rank) -> bool:
         """Partial sums may be added to each other, and multiplied by what is whole."""

@@ -47,6 +47,13 @@ class Rank:
         units = np.array_split(np.arange(ceil_div(size, unit)), self.count)[self.index]
         return np.arange(units[0] * unit, min(size, (units[-1] + 1) * unit))
 
+    def inner(self, *values: Value) -> Claims:
+        """Claims for all the values its share of an MLP's inner columns, or of each expert's."""
+        experts = self.experts_in.get(values[0], 1)
+        inner = values[0].width // experts
+        columns = np.arange(experts)[:, None] * inner + self.aligned(inner)
+        return dict.fromkeys(values, columns.ravel())
+
     def alike(self, *values: Value) -> Claims:
         """Claims for all the values the columns that one has. A narrower one has one for a head."""
         known = next((value for value in values if value in self.columns), None)

@@ -69,12 +69,7 @@ class Gated(Op):
     def claim(self, rank: Rank) -> Claims:
         """Unless its inputs are cut by head, it is an MLP, whose columns the ranks share out."""
         values = (*self.inputs, *self.outputs)
-        if claims := rank.alike(*values):
-            return claims
-        experts = rank.experts_in.get(values[0], 1)
-        inner = values[0].width // experts
-        columns = np.arange(experts)[:, None] * inner + rank.aligned(inner)
-        return dict.fromkeys(values, columns.ravel())
+        return rank.alike(*values) or rank.inner(*values)
 
     def shard(self, rank: Rank) -> Self:
         return self
