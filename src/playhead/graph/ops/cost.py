@@ -36,6 +36,6 @@ class Load:
         cost, read = Cost(), 1 - (1 - used) ** self.rows
         for weight in (module.weight for module in modules):
             size, work = read * self.weight_bytes(weight), 2 * self.rows * used * weight.size
-            is_integer = weight.dtype in ("int4", "int8")
+            is_integer = weight.packing is not None and weight.dtype != "fp8"
             cost = cost.plus(Cost(size, integer_ops=work) if is_integer else Cost(size, work))
         return cost

@@ -31,7 +31,10 @@ class Packing:
     group: int  # Inputs that share a scale.
     depth: int  # Inputs, with their padding.
     has_zeros: bool = False
-    wide_scales: bool = False  # float32, because float16 would change them.
+    wide_scales: bool = False  # float32, because float16 would change them or their factors.
+    has_minimums: bool = False  # Each group has one, held as its scale is.
+    scale_type: str = "float"  # Or bytes: "int8", "e4m3" or "e8m0".
+    span: int = 0  # Inputs whose scales, if those are bytes, share a float factor. 0 for none.
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     dtype: str = "float32"
-    packing: Packing | None = None  # With the types "int4", "int8" and "fp8".
+    packing: Packing | None = None  # With any type but those of ITEM_BYTES.
     offset: float = 0  # Added to what is stored.
     is_stored: bool = True  # If not, each of its numbers is the offset.
     repeats: int = 1  # It is so many copies of the stored vector, side by side.
