@@ -75,8 +75,8 @@ void Scratch::reserve(size_t floats) {
   size_ = floats;
 }
 
-Device::Device(const std::string& table, int threads)
-    : kernels(find_table(table)), pool(checked_threads(threads)), scratch_(threads) {}
+Device::Device(const std::string& table, int threads, bool exact)
+    : kernels(find_table(table)), exact(exact), pool(checked_threads(threads)), scratch_(threads) {}
 
 void Device::reserve_scratch(size_t floats) {
   for (Scratch& scratch : scratch_) scratch.reserve(floats);

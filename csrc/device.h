@@ -29,9 +29,10 @@ class Scratch {
 
 class Device {
  public:
-  Device(const std::string& table, int threads);
+  Device(const std::string& table, int threads, bool exact = false);
 
   const KernelTable& kernels;
+  const bool exact;  // No activation may be rounded below float32.
   Pool pool;
   // Held while anything runs on the pool or resizes the scratch.
   std::mutex busy;

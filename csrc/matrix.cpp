@@ -18,6 +18,11 @@ int64_t checked_reach(std::span<const int64_t> offsets, int width) {
 
 size_t dtype_bytes(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
 
+size_t rounded_floats(const PackedMatrix& matrix) {
+  if (matrix.takes == Inputs::floats) return 0;
+  return matrix.depth / kBlockInputs * sizeof(InputBlock) / sizeof(float);
+}
+
 size_t Matrix::bytes(const Device& device, const PackedMatrix& shape) {
   for (int side : {shape.outputs, shape.inputs, shape.depth}) {
     require(side > 0 && side <= kLargestSide, "matrix: a side must be from 1 to 2^24");

@@ -14,6 +14,9 @@ constexpr bool is_integer(Dtype dtype) { return dtype == Dtype::int4 || dtype ==
 
 constexpr bool is_float(Dtype dtype) { return !is_integer(dtype) && dtype != Dtype::fp8; }
 
+// The room that one row of inputs takes once it is rounded for a matrix; 0 if it takes floats.
+size_t rounded_floats(const PackedMatrix& matrix);
+
 // A checkpoint's quantised tensor; QuantisedSource and PackedMatrix say what each part means.
 struct QuantisedTensor {
   std::span<const uint8_t> data;

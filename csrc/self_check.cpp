@@ -59,6 +59,7 @@ class Observer {
     const int panels = ceil_div(kOutputs, kernels_.panel), width = panels * kernels_.panel;
     std::vector<float> storage(panels * kernels_.panel_bytes(matrix) / 4), sums(rows_ * width);
     matrix.data = storage.data();
+    if (is_integer(matrix.dtype)) matrix.takes = Inputs::blocks;
     for (int panel = 0; panel < panels; panel++) pack(matrix, panel);
     kernels_.unpack_row(matrix, kOutputs - 2, note("unpack_row", kInputs));
 

@@ -50,7 +50,7 @@ PLAYHEAD_INLINE void round_block(const float* from, const float* scales, InputBl
   out.offset = float(-kOffsetZero * int16_t(sum_lanes(sums))) * out.scale;
 }
 
-inline void round_inputs(const PackedMatrix& matrix, const float* x, InputBlock* out) {
+inline void round_to_blocks(const PackedMatrix& matrix, const float* x, InputBlock* out) {
   const float* scales = matrix.input_scales;
   const int plain = matrix.order ? 0 : matrix.inputs / kBlockInputs * kBlockInputs;
   for (int first = 0; first < plain; first += kBlockInputs) {

@@ -22,6 +22,10 @@ void unpack_row(const PackedMatrix& matrix, int row, float* out) {
   matrix.group ? unpack_quantised_row(matrix, row, out) : unpack_float_row(matrix, row, out);
 }
 
+void round_inputs(const PackedMatrix& matrix, const float* x, void* out) {
+  round_to_blocks(matrix, x, static_cast<InputBlock*>(out));
+}
+
 void matmul(const PackedMatrix& matrix, const Product& product) {
   switch (matrix.dtype) {
     case Dtype::int4:

@@ -17,6 +17,12 @@ constexpr int kMaxRank = 256;     // Of an adapter's low-rank update.
 
 enum class Dtype { bfloat16, float16, float32, fp8, int8, int4 };
 
+// What a row of inputs becomes before a matrix multiplies it.
+enum class Inputs {
+  floats,  // It stays as it is.
+  blocks,  // InputBlocks, for a matrix of integers.
+};
+
 // A weight as panels of `KernelTable::panel` outputs. A panel holds, input by input, the weights of
 // all its outputs, so lanes run over outputs and a panel is read as one stream. quantised.h has the
 // layout of the types that come in groups.
@@ -32,6 +38,7 @@ struct PackedMatrix {
   bool wide_scales;           // float32, not float16.
   const int32_t* order;       // The input at each packed place, or -1; null if they are in order.
   const float* input_scales;  // Multiply each input of an integer matrix; null for none.
+  Inputs takes = Inputs::floats;
 };
 
 // A quantised tensor in any checkpoint's layout: the number for output n at packed place k starts
@@ -55,7 +62,7 @@ struct InputBlock {
 // sums[row][0 .. panels * panel) = x[row] . matrix[the outputs of those panels]
 struct Product {
   int first_panel, panels;
-  const void* x;  // Rows of floats, or of InputBlocks if the matrix holds integers.
+  const void* x;  // Rows in the form that the matrix takes.
   int rows;
   float* sums;
   int sums_stride;
@@ -162,8 +169,8 @@ struct KernelTable {
   void (*unpack_row)(const PackedMatrix& matrix, int row, float* out);
   void (*matmul)(const PackedMatrix& matrix, const Product& product);
 
-  // Fills matrix.depth / kBlockInputs blocks from one row of floats.
-  void (*round_inputs)(const PackedMatrix& matrix, const float* x, InputBlock* out);
+  // Turns one row of floats into the form that the matrix takes, if that is not floats.
+  void (*round_inputs)(const PackedMatrix& matrix, const float* x, void* out);
   // Rounds `blocks` runs of kBlockInputs weights to unsigned numbers, with a scale for each run.
   void (*round_weights)(const float* weights, int blocks, int bits, uint8_t* values, float* scales);
   void (*widen)(const void* from, Dtype dtype, int count, float* out);

@@ -32,7 +32,7 @@ class Grouped {
                   (bias.empty() || std::ssize(bias) == outputs_),
               "the weights differ in shape");
       sites_.push_back(to.adapters.add_site({name, Site::linear, inputs_, outputs_}));
-      depth_ = std::max(depth_, weight.packed.depth);
+      rounded_ = std::max(rounded_, rounded_floats(weight.packed));
     }
     to.expect(out, uses_ * outputs_, "the output does not match the weights");
     to.expect(x, x.width == inputs_ ? inputs_ : uses_ * inputs_, "the input is misshapen");
@@ -42,8 +42,7 @@ class Grouped {
 
   // The sums, then for each row its inputs, their low-rank form and their rounded form.
   size_t scratch_floats() const {
-    const size_t rounded = ceil_div(depth_, kBlockInputs) * sizeof(InputBlock) / 4;
-    return kBlockFloats + kBlockRows * (inputs_ + kMaxRank + rounded);
+    return kBlockFloats + kBlockRows * (inputs_ + kMaxRank + rounded_);
   }
 
   void operator()(int rows) {
@@ -96,16 +95,13 @@ class Grouped {
     const Rows sums{scratch, block.rows, round_up(block.outputs, kernels_.panel)};
     const Rows x{scratch + kBlockFloats, block.rows, inputs_};
     float* shrunk = x[kBlockRows];
-    auto* rounded = reinterpret_cast<InputBlock*>(shrunk + kBlockRows * kMaxRank);
+    const Rows rounded{shrunk + kBlockRows * kMaxRank, block.rows, int(rounded_floats(weight))};
     for (int i = 0; i < block.rows; i++) {
       const int run = x_.width == inputs_ ? 0 : items[i] % uses_;
       std::copy_n(x_[items[i] / uses_] + run * inputs_, inputs_, x[i]);
-      if (is_integer(weight.dtype)) {
-        kernels_.round_inputs(weight, x[i], rounded + i * (weight.depth / kBlockInputs));
-      }
+      if (rounded.width) kernels_.round_inputs(weight, x[i], rounded[i]);
     }
-    multiply_block(kernels_, weight,
-                   is_integer(weight.dtype) ? rounded : static_cast<void*>(x.data), block, sums);
+    multiply_block(kernels_, weight, rounded.width ? rounded.data : x.data, block, sums);
 
     const auto add_bias = [&](Floats bias, int first, int end) {
       for (int i = first; !bias.empty() && i < end; i++) {
@@ -142,7 +138,8 @@ class Grouped {
   std::optional<Rows> ids_;
   Rows out_;
   std::vector<Module> modules_;
-  int inputs_, outputs_, uses_, depth_ = 0;
+  int inputs_, outputs_, uses_;
+  size_t rounded_ = 0;  // The floats of a row's rounded inputs.
   std::vector<int> sites_, ends_, items_;
   std::vector<Task> tasks_;
 };

@@ -10,7 +10,7 @@ constexpr int kRowsPerTask = 16;
 
 bool round_alike(const PackedMatrix& a, const PackedMatrix& b) {
   if (a.input_scales || b.input_scales) return false;
-  if (!is_integer(a.dtype) || a.depth != b.depth || !a.order != !b.order) return false;
+  if (a.takes != b.takes || a.depth != b.depth || !a.order != !b.order) return false;
   return !a.order || std::equal(a.order, a.order + a.depth, b.order);
 }
 
@@ -33,21 +33,20 @@ Projector::Projector(Recording& to, Rows x, const std::vector<Module>& modules,
 
     Member member{module, to.adapters.add_site({module.name, Site::linear, x.width, width}),
                   take(kMaxRank), 0, false};
-    if (is_integer(weight.dtype)) {
+    if (weight.takes != Inputs::floats) {
       const auto earlier = std::ranges::find_if(members_, [&](const Member& other) {
         return round_alike(other.module.weight.packed, weight);
       });
       member.rounds = earlier == members_.end();
-      member.rounded_at = member.rounds ? take(weight.depth / kBlockInputs * sizeof(InputBlock) / 4)
-                                        : earlier->rounded_at;
+      member.rounded_at = member.rounds ? take(rounded_floats(weight)) : earlier->rounded_at;
     }
     members_.push_back(member);
   }
 }
 
-InputBlock* Projector::rounded(const Member& member, int row) const {
-  return reinterpret_cast<InputBlock*>(to_.device.shared.data() + member.rounded_at) +
-         size_t(row) * (member.module.weight.packed.depth / kBlockInputs);
+float* Projector::rounded(const Member& member, int row) const {
+  return to_.device.shared.data() + member.rounded_at +
+         row * rounded_floats(member.module.weight.packed);
 }
 
 float* Projector::shrunk(const Member& member, const Recording::Run& run, int row, int rank) const {
@@ -92,8 +91,8 @@ Rows Projector::project(int module, Block block, float* scratch) const {
   const Member& member = members_[module];
   const PackedMatrix& weight = member.module.weight.packed;
   const Rows sums{scratch, block.rows, round_up(block.outputs, kernels_.panel)};
-  const void* x = x_[block.first_row];
-  multiply_block(kernels_, weight, is_integer(weight.dtype) ? rounded(member, block.first_row) : x,
+  const bool rounds = weight.takes != Inputs::floats;
+  multiply_block(kernels_, weight, rounds ? rounded(member, block.first_row) : x_[block.first_row],
                  block, sums);
 
   // Rows before `biased` have had their bias: the base's, or the one that their adapter brings.

@@ -14,7 +14,7 @@ class Projector {
   // The floats that this projector needs of the device's shared scratch.
   size_t shared_floats() const { return shared_floats_; }
 
-  // Once a launch: rounds the input for integer weights, and shrinks it for each adapter.
+  // Once a launch: rounds the input for the weights that ask, and shrinks it for each adapter.
   void prepare(int rows);
   // Leaves the block's sums for one module at the start of `scratch`.
   Rows project(int module, Block block, float* scratch) const;
@@ -32,7 +32,7 @@ class Projector {
     float* out;
   };
 
-  InputBlock* rounded(const Member& member, int row) const;
+  float* rounded(const Member& member, int row) const;
   float* shrunk(const Member& member, const Recording::Run& run, int row, int rank) const;
   void list_shrinks();
 

@@ -22,8 +22,14 @@ NB_MODULE(_native, module) {
       .value("int8", Dtype::int8)
       .value("int4", Dtype::int4);
 
+  nb::enum_<Inputs>(module, "Inputs")
+      .value("floats", Inputs::floats)
+      .value("blocks", Inputs::blocks);
+
   nb::class_<Device>(module, "Device")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, int, bool>(), nb::arg("kernels"), nb::arg("threads"),
+           nb::arg("exact") = false)
+      .def_ro("exact", &Device::exact)
       .def("self_check", [](const Device& self) { return self_check(self.kernels); })
       .def("matrix_bytes", &Matrix::bytes)
       .def("read_only",

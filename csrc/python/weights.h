@@ -83,11 +83,13 @@ inline void bind_weights(nb::module_& module) {
   using namespace nb::literals;
 
   nb::class_<PackedMatrix>(module, "Shape")
-      .def("__init__", [](PackedMatrix* self, Dtype dtype, int outputs, int inputs, int group,
-                          int depth, bool has_zeros, bool wide_scales) {
-        *self = {nullptr, dtype,     outputs,     inputs,  group,
-                 depth,   has_zeros, wide_scales, nullptr, nullptr};
-      });
+      .def("__init__",
+           [](PackedMatrix* self, Dtype dtype, int outputs, int inputs, int group, int depth,
+              bool has_zeros, bool wide_scales) {
+             *self = {nullptr, dtype,     outputs,     inputs,  group,
+                      depth,   has_zeros, wide_scales, nullptr, nullptr};
+           })
+      .def_rw("takes", &PackedMatrix::takes);
 
   nb::class_<BoundMatrix>(module, "Matrix")
       .def(nb::init<Device&, const PackedMatrix&, Handle>(), nb::keep_alive<1, 2>())

@@ -95,7 +95,7 @@ class Settings:
     dtype: str = option(
         Section.ENGINE,
         _DTYPE,
-        "of a device's activations; auto is the checkpoint's",
+        "of activations; float32 rounds none, and auto is the checkpoint's or a CPU's fastest",
         default="auto",
     )
     kv_cache_dtype: str = option(

@@ -77,7 +77,7 @@ def test_a_wrong_shape_or_type_is_refused_when_recording():
         with pytest.raises(ValueError, match=message):
             body.append(op, inputs, [x], named)
     with pytest.raises(ValueError, match="storage"):
-        _native.Matrix(device, native_shape(Weight("", (4, 6))), np.zeros(8, np.uint8))
+        _native.Matrix(device, native_shape(device, Weight("", (4, 6))), np.zeros(8, np.uint8))
     assert len(body) == 0
 
 

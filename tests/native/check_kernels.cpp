@@ -48,9 +48,9 @@ void matches_and_no_tile_changes_a_bit(const KernelTable& table, const Observati
 
 void the_self_check_finds_a_wrong_kernel() {
   KernelTable table = *runnable_tables().front();
-  table.round_inputs = [](const PackedMatrix& matrix, const float* x, InputBlock* out) {
+  table.round_inputs = [](const PackedMatrix& matrix, const float* x, void* out) {
     runnable_tables().front()->round_inputs(matrix, x, out);
-    out->offset = 0;
+    if (matrix.takes == Inputs::blocks) static_cast<InputBlock*>(out)->offset = 0;
   };
   expect(self_check(table) == "integer matmul", "a lost offset is found");
   table = *runnable_tables().front();

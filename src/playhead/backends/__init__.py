@@ -18,6 +18,7 @@ class Choices:
     compiles: bool = False
     eager: bool = False
     deterministic: bool = False
+    exact: bool = False  # The cpu backend rounds no activation below float32.
 
 
 def make_backend(name: str, platform: Platform, choices: Choices) -> Backend:
@@ -28,7 +29,7 @@ def make_backend(name: str, platform: Platform, choices: Choices) -> Backend:
     if name == "cpu":
         from playhead.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(choices.threads, choices.cpu_kernels)
+        return CpuBackend(choices.threads, choices.cpu_kernels, choices.exact)
     if name == "triton":
         from playhead.backends.triton.backend import TritonBackend
 

@@ -39,15 +39,15 @@ class CpuBackend:
     pads_steps = False
     steps_in_flight = 1  # The host's cores are the device, so there is nothing to overlap.
 
-    def __init__(self, threads: int, kernels: str | None = None) -> None:
+    def __init__(self, threads: int, kernels: str | None = None, exact: bool = False) -> None:
         runnable = _native.runnable_kernels()
         kernels = kernels or runnable[0]
         if kernels not in runnable:
             raise SettingsError(f"--cpu-kernels {kernels}: this CPU can run {', '.join(runnable)}")
         kernels = next(filter(_passes_self_check, runnable[runnable.index(kernels) :]))
         self.description = f"cpu, {kernels} kernels, {threads} thread{'s' * (threads > 1)}"
-        self.kernels = kernels
-        self.device = _native.Device(kernels, threads)
+        self.kernels = f"{kernels} in {'float32' if exact else 'mixed precision'}"
+        self.device = _native.Device(kernels, threads, exact)
 
     def open(self) -> None:
         """Does nothing, since all that it needs is built in."""

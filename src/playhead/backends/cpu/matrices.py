@@ -10,24 +10,34 @@ from playhead.checkpoint.tensors import Tensor
 from playhead.graph.ops import BLOCK_INPUTS, Packing, Weight
 
 
-def native_shape(weight: Weight) -> _native.Shape:
+def choose_inputs(device: _native.Device, weight: Weight) -> _native.Inputs:
+    """Returns the form in which a weight takes its inputs, which decides its arithmetic."""
+    if weight.dtype in ("int4", "int8"):
+        return _native.Inputs.blocks
+    return _native.Inputs.floats
+
+
+def native_shape(device: _native.Device, weight: Weight) -> _native.Shape:
     outputs, inputs = weight.shape
     how = weight.packing or Packing(group=0, depth=inputs)
     dtype = _native.Dtype[weight.dtype]
-    return _native.Shape(
+    shape = _native.Shape(
         dtype, outputs, inputs, how.group, how.depth, how.has_zeros, how.wide_scales
     )
+    shape.takes = choose_inputs(device, weight)
+    return shape
 
 
 def weight_bytes(device: _native.Device, weight: Weight) -> int:
-    size = device.matrix_bytes(native_shape(weight)) if weight.is_matrix else 4 * weight.size
-    return aligned(size)
+    if not weight.is_matrix:
+        return aligned(4 * weight.size)
+    return aligned(device.matrix_bytes(native_shape(device, weight)))
 
 
 def pack_weight(
     device: _native.Device, weight: Weight, source: Tensor | Quantised, storage: NDArray[np.uint8]
 ) -> _native.Matrix:
-    matrix = _native.Matrix(device, native_shape(weight), storage)
+    matrix = _native.Matrix(device, native_shape(device, weight), storage)
     if isinstance(source, Tensor):
         if not weight.packing:
             matrix.pack(source.bytes(), use_pool=True)
@@ -49,7 +59,7 @@ def pack_weight(
 
 def pack_beside_steps(device: _native.Device, tensor: Tensor) -> _native.Matrix:
     """Packs on the calling thread alone, so that it neither waits for a step nor delays one."""
-    shape = native_shape(Weight("", tensor.raw.shape, tensor.dtype))
+    shape = native_shape(device, Weight("", tensor.raw.shape, tensor.dtype, rounds=False))
     matrix = _native.Matrix(device, shape, np.empty(device.matrix_bytes(shape), np.uint8))
     matrix.pack(tensor.bytes(), use_pool=False)
     return matrix

@@ -19,6 +19,7 @@ def choose_backend(settings: Settings, host: Host) -> Backend:
         settings.enable_torch_compile,
         settings.disable_cuda_graph,
         settings.enable_deterministic_inference,
+        exact=settings.dtype == "float32",
     )
     platform = choose_platform(settings.device, settings.backend)
     return make_backend(settings.backend, platform, choices)
@@ -55,5 +56,5 @@ def unneeded_flags(settings: Settings, backend: Backend) -> list[str]:
     if name != "cpu" and settings.cpu_kernels:
         notes.append(f"--cpu-kernels: the {name} backend has kernels of its own")
     if name == "cpu" and settings.dtype not in ("auto", "float32"):
-        notes.append("--dtype: the cpu backend keeps weights as stored, and computes in float32")
+        notes.append(f"--dtype {settings.dtype}: on the cpu backend that is the same as auto")
     return notes
