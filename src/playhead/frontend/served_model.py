@@ -21,6 +21,7 @@ from playhead.frontend.text.reply_syntax import ToolFormat
 from playhead.frontend.text.template import (
     Chat,
     ChatTemplate,
+    built_in_chat_template,
     given_chat_template,
     read_chat_template,
 )
@@ -179,6 +180,8 @@ def read_served_model(
         template = given_chat_template(settings.chat_template, tokenizer)
     else:
         template = read_chat_template(texts, tokenizer)
+        if template.source is None:
+            template = built_in_chat_template(config.text("model_type", ""), tokenizer) or template
     generation = read_generation(folder, config, tokenizer, settings)
     return ServedModel(
         texts,

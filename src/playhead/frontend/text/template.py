@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import lru_cache
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +37,14 @@ __all__ = [
     "ChatTemplate",
     "Message",
     "Rendering",
+    "built_in_chat_template",
     "given_chat_template",
     "read_chat_template",
 ]
 
 TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
+
+_BUILT_IN = ("deepseek_v32", "deepseek_v4")  # Released with a program in place of a template.
 
 _OPEN_END = tag(99_999_999)
 _MOST_REPAIRS = 2  # Parts are joined first, and then texts are moved.
@@ -279,6 +283,14 @@ def read_chat_template(folder: Folder, tokenizer: Tokenizer) -> ChatTemplate:
             named = {entry["name"]: entry["template"] for entry in source}
             source, for_tools = named.get("default"), named.get("tool_use")
         return ChatTemplate(source, tokenizer.named_tokens, for_tools)
+
+
+def built_in_chat_template(model_type: str, tokenizer: Tokenizer) -> ChatTemplate | None:
+    """Returns Playhead's own template for a family that is released without one."""
+    if model_type not in _BUILT_IN:
+        return None
+    source = (files(__package__) / "templates" / f"{model_type}.jinja").read_text("utf-8")
+    return ChatTemplate(source, tokenizer.named_tokens)
 
 
 def given_chat_template(given: str, tokenizer: Tokenizer) -> ChatTemplate:
