@@ -59,6 +59,20 @@ def test_vllms_spellings_give_the_same_settings_as_sglangs():
     assert parse(["serve", *shlex.split(vllm)]).model == "m"
 
 
+@pytest.mark.parametrize(
+    ("flags", "ranks", "replicas"),
+    [
+        ("--tp 8 --dp 4 --enable-dp-attention", 8, 1),
+        ("-tp 2 -dp 4 -ep", 8, 1),
+        ("--data-parallel-size 8 --enable-expert-parallel", 8, 1),
+        ("-tp 2 -dp 4 --no-enable-expert-parallel", 2, 4),
+    ],
+)
+def test_a_split_model_takes_as_many_devices_as_in_the_other_engine(flags, ranks, replicas):
+    args = parse(["serve", "m", *flags.split()])
+    assert (read_settings(args).tp_size, args.dp_size) == (ranks, replicas)
+
+
 def test_the_content_format_reaches_the_settings():
     assert (
         settings_of("m --chat-template-content-format string").chat_template_content_format
@@ -86,7 +100,9 @@ def test_the_table_names_each_flag_once_and_none_of_ours(capsys):
         parse(["serve", "--help-all"])
     own = {word for line in capsys.readouterr().out.splitlines() for word in line.split()[:1]}
     assert own & set(foreign_names) == {"--dp-size", "--api-server-count"}  # Only serve has them.
-    assert set(foreign.ALIASES) <= own | set(foreign_names)
+    assert set(foreign.ALIASES) - own - set(foreign_names) == {
+        "--enable-expert-parallel"
+    }  # Hidden.
     with pytest.raises(SystemExit):
         parse(["serve", "--help"])
     assert len(capsys.readouterr().out.splitlines()) < 60
@@ -118,7 +134,6 @@ def test_the_table_names_each_flag_once_and_none_of_ours(capsys):
         ("--headless", "not supported on node 0"),
         ("--grammar-backend none", "is not supported"),
         ("--enable-deterministic-inference --backend torch", "by the torch backend"),
-        ("--enable-dp-attention --dp 2 --tp 2", "is not supported"),
         ("--structured-outputs-config.disable_any_whitespace true", "is not supported"),
         ("-sc.method eagle3", "'eagle3' is not supported"),
         ("-sc.method ngram -sc.rejection_sample_method synthetic", "'synthetic' is not supported"),

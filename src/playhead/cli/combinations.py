@@ -15,7 +15,7 @@ _NO_AUDIO = re.compile(r'audio"?\s*[=:]\s*(\{[^}]*"count"\s*:\s*)?0\b')
 
 def add_dependent_flags(parser: argparse.ArgumentParser) -> None:
     """Adds the flags of SGLang's and vLLM's that `settle` reads. `--help` does not show them."""
-    for switch in ("--enable-dp-attention", "--headless"):
+    for switch in ("--enable-dp-attention", "--enable-expert-parallel", "--headless"):
         parser.add_argument(switch, action="store_true", help=argparse.SUPPRESS)
     for flag in ("--master-addr", "--limit-mm-per-prompt", "--structured-outputs-config"):
         parser.add_argument(flag, help=argparse.SUPPRESS)
@@ -36,6 +36,7 @@ def settle(args: argparse.Namespace) -> list[str]:
         raise SettingsError("--allow-credentials needs --allowed-origins, the pages that may call")
     return [
         *_dp_attention(args),
+        *_expert_parallel(args),
         *_front_ends(args),
         *_headless(args),
         *_revision(args),
@@ -49,12 +50,22 @@ def settle(args: argparse.Namespace) -> list[str]:
 def _dp_attention(args: argparse.Namespace) -> list[str]:
     if not args.enable_dp_attention:
         return []
-    if getattr(args, "dp_size", 1) > 1:
-        raise SettingsError(
-            "--enable-dp-attention is not supported: each of --dp-size replicas would take "
-            "--tp-size devices of its own; leave out both it and --dp-size"
-        )
-    return ["--enable-dp-attention is not supported, and is ignored: attention is split by head"]
+    notice = "--enable-dp-attention is not supported, and is ignored: attention is split by head"
+    if getattr(args, "dp_size", 1) == 1:
+        return [notice]
+    args.dp_size = 1  # With this switch, SGLang's --dp-size divides the devices of --tp-size.
+    return [f"{notice}, over --tp-size devices with no replicas"]
+
+
+def _expert_parallel(args: argparse.Namespace) -> list[str]:
+    if not args.enable_expert_parallel:
+        return []
+    notice = "--enable-expert-parallel is not supported, and is ignored: experts are split over"
+    if getattr(args, "dp_size", 1) == 1:
+        return [f"{notice} --tp-size devices like the other weights"]
+    # With this switch, vLLM's replicas share one copy of the experts, which need not fit in one.
+    args.tp_size, args.dp_size = (args.tp_size or 1) * args.dp_size, 1
+    return [f"{notice} all the devices, as with --tp-size {args.tp_size} and no replicas"]
 
 
 def _front_ends(args: argparse.Namespace) -> list[str]:

@@ -36,6 +36,7 @@ ALIASES = {
     "--dp-size": "--dp --data-parallel-size -dp",
     "--pp-size": "--pipeline-parallel-size -pp",
     "--ep-size": "--ep --expert-parallel-size",
+    "--enable-expert-parallel": "-ep",
     "--compilation-config": "-cc",
     "--attention-config": "-ac",
 }
@@ -76,6 +77,15 @@ UNNEEDED_VALUES = {
     "--chunked-prefill-size": (("-1", "0"), "prompts are always split, which changes no reply"),
 }
 
+# Values with which a refused flag is passed over.
+_HUB_FILES = "the folder's config.json, tokenizer.json, chat template and weights are read"
+IGNORED_VALUES = {
+    **{(flag, "mistral"): _HUB_FILES for flag in ("--load-format", "--config-format")},
+    ("--tokenizer-mode", "mistral"): _HUB_FILES,
+    ("--tokenizer-mode", "deepseek_v32"): "Playhead has a chat template for this family",
+    ("--tokenizer-mode", "deepseek_v4"): "Playhead has a chat template for this family",
+}
+
 # Flags that only set a variable in the environment.
 ENVIRONMENT = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
 
@@ -102,7 +112,30 @@ UNNEEDED = {
         --triton-attention-num-kv-splits= --max-lora-chunk-size= --lora-dtype=
         --disable-cascade-attn --disable-shared-experts-fusion --specialize-active-lora
         --mm-attention-backend= --speculative-attention-mode= --speculative-moe-runner-backend=
-        --speculative-draft-attention-backend= --mm-encoder-attn-backend=""",
+        --speculative-draft-attention-backend= --mm-encoder-attn-backend=
+        --dsa-prefill-backend= --dsa-decode-backend= --dsa-topk-backend= --dsv4-attn-backend=
+        --nsa-prefill-backend= --nsa-decode-backend= --dsa-paged-mqa-logits-backend=
+        --dsv4-prefill-backend= --sparse-indexer-topk-backend= --enable-dsa-fused-indexer
+        --linear-attn-backend= --linear-attn-prefill-backend= --linear-attn-decode-backend=
+        --linear-attn-verify-backend= --gdn-prefill-backend= --kda-prefill-backend=
+        --kda-decode-backend= --mamba-backend= --mamba-prefill-backend= --mamba-ssu-algorithm=
+        --fp4-gemm-runner-backend= --fp4-gemm-backend= --fp8-gemm-backend= --bf16-gemm-backend=
+        --flashinfer-mxfp4-moe-precision= --flashinfer-allreduce-fusion-backend=
+        --enable-aiter-allreduce-fusion --enable-fused-qk-norm-rope --enforce-shared-experts-fusion
+        --enforce-disable-flashinfer-allreduce-fusion --triton-attention-reduce-in-fp32
+        --speculative-dsa-topk-backend= --speculative-moe-a2a-backend=""",
+    "pages, windows and recurrent states share one pool, and prefixes are cached for all": """
+        --mamba-full-memory-ratio= --max-mamba-cache-size= --mamba-radix-cache-strategy=
+        --mamba-scheduler-strategy= --mamba-track-interval= --mamba-max-states-per-path=
+        --mamba-cache-mode= --mamba-block-size= --swa-full-tokens-ratio=
+        --prefix-cache-retention-interval=""",
+    "a recurrent state is always float32": """
+        --mamba-ssm-dtype= --mamba-ssm-cache-dtype= --mamba-cache-dtype=
+        --enable-mamba-cache-stochastic-rounding --mamba-cache-philox-rounds=""",
+    "images and video get 400": """
+        --mm-processor-kwargs= --media-io-kwargs= --mm-process-config= --mm-feature-transport=
+        --mm-enable-dp-encoder --disable-chunked-mm-input --disable-fast-image-processor
+        --video-pruning-rate= --interleave-mm-strings""",
     "grammars always go through llguidance": """
         --guided-decoding-backend= --disable-outlines-disk-cache""",
     "one recording serves prefill and decode; --disable-cuda-graph turns it off": """
@@ -123,13 +156,17 @@ UNNEEDED = {
         --speculative-disable-by-batch-size= --speculative-max-model-len=
         --speculative-draft-tensor-parallel-size= --speculative-ngram-min-bfs-breadth=
         --speculative-ngram-max-bfs-breadth= --speculative-ngram-match-type=
-        --speculative-ngram-branch-length= --speculative-ngram-capacity=""",
+        --speculative-ngram-branch-length= --speculative-ngram-capacity=
+        --speculative-ngram-max-trie-depth= --speculative-adaptive --speculative-adaptive-config=
+        --speculative-use-rejection-sampling --enable-multi-layer-eagle""",
     "any adapter loads without it": "--fully-sharded-loras --lora-extra-vocab-size=",
     "prompts, replies and statistics are never logged": """
         --disable-log-requests --max-log-len= --disable-log-stats""",
     "Playhead has a loader of its own": """
         --use-tqdm-on-load --safetensors-load-strategy= --max-parallel-loading-workers=
-        --weight-loader-disable-mmap --model-loader-extra-config=""",
+        --weight-loader-disable-mmap --model-loader-extra-config=
+        --weight-loader-prefetch-checkpoints --weight-loader-drop-cache-after-load
+        --enable-ep-weight-filter --speculative-draft-load-format=""",
     "the server is ready when it listens": "--skip-server-warmup --warmups= --skip-mm-profiling",
     "prompts are encoded on threads": """
         --enable-tokenizer-batch-encode --renderer-num-workers= --tokenizer-pool-size=""",
@@ -138,7 +175,8 @@ UNNEEDED = {
     "PyTorch's own collectives are used": """
         --disable-custom-all-reduce --enable-p2p-check --enable-nccl-nvls --enable-symm-mem
         --nccl-port= --distributed-executor-backend= --all2all-backend= --moe-a2a-backend=
-        --mm-encoder-tp-mode=""",
+        --mm-encoder-tp-mode= --enable-torch-symm-mem --pre-warm-nccl --deepep-mode=
+        --deepep-config=""",
     "no address or path in a request is ever opened": "--allowed-media-domains+",
 }
 
@@ -164,7 +202,14 @@ IGNORED = {
         --uvicorn-access-log-exclude-prefixes+ --disable-access-log-for-endpoints=""",
     "no route frees the memory": "--enable-sleep-mode --enable-memory-saver",
     "experts are split over --tp-size devices like the other weights": """
-        --enable-expert-parallel -ep --ep-size=1""",
+        --ep-size=1 --enable-eplb --eplb-config= --eplb-algorithm= --ep-num-redundant-experts=0
+        --ep-dispatch-algorithm= --expert-placement-strategy= --moe-dense-tp-size=
+        --enable-two-batch-overlap --enable-single-batch-overlap --enable-dbo""",
+    "attention and the head are split by --tp-size alone": """
+        --enable-dp-lm-head --attn-dp-size=1 --attn-cp-size=1 --enable-prefill-cp --cp-strategy=
+        --enable-nsa-prefill-context-parallel --nsa-prefill-cp-mode=""",
+    "an indexer's keys are not rounded to 4 bits": """
+        --enable-deepseek-v4-fp4-indexer --enable-dsa-fp4-indexer --enable-fp4-indexer""",
     "the least recently used is evicted": """
         --radix-eviction-policy=lru --device-lora-eviction-policy=lru --lora-eviction-policy=lru""",
     "the ranks' time-outs are fixed": "--dist-timeout= --distributed-timeout-seconds=",
@@ -180,12 +225,14 @@ REFUSED = {
     "requests run in order of arrival": "--enable-priority-scheduling --scheduling-policy=fcfs",
     "structured output cannot be turned off": "--grammar-backend=xgrammar,outlines,llguidance",
     "only playhead serve runs replicas": "--dp-size=1",
-    "a request's tokens are not split over devices": """
-        --decode-context-parallel-size=1 -dcp=1 --prefill-context-parallel-size=1 -pcp=1""",
+    "a request's tokens are not split over devices; --tp-size splits the model": """
+        --decode-context-parallel-size=1 -dcp=1 --dcp-size=1 --dcp-comm-backend=
+        --dcp-replicate-q-proj --prefill-context-parallel-size=1 -pcp=1""",
     "download that revision, and give its folder": "--speculative-draft-model-revision=main",
     "media come only in a request's body": "--allowed-local-media-path= --enable-prompt-embeds",
     "there are no traces; /metrics has the statistics": "--otlp-traces-endpoint= --enable-trace",
-    "layers are not split over devices": "--pp-size=1",
+    "layers are not split over devices; --tp-size splits the model": "--pp-size=1",
+    "the server calls no tool; have the client run them": "--tool-server=",
     "only safetensors weights are read": """
         --load-format=auto,safetensors,fastsafetensors,runai_streamer --config-format=auto,hf""",
     "only tokenizer.json is read": """
@@ -204,9 +251,11 @@ REFUSED = {
         --reasoning-parser-plugin= --trust-request-chat-template""",
     "speculation never changes a reply": """
         --speculative-accept-threshold-single=1,1.0 --speculative-accept-threshold-acc=1,1.0""",
-    "the weights and the cache stay on one device": """
-        --cpu-offload-gb=0 --enable-hierarchical-cache --enable-lmcache --kv-transfer-config=
-        --disaggregation-mode=null --kv-offloading-size=""",
+    "the weights and the cache stay on the device; leave it out": """
+        --cpu-offload-gb=0 --enable-hierarchical-cache --hicache-size= --hicache-ratio=
+        --hicache-storage-backend= --enable-lmcache --kv-offloading-size=""",
+    "one server does both prefill and decode; leave it out, and send the requests here": """
+        --kv-transfer-config= --disaggregation-mode=null""",
     "use --max-total-tokens": "--num-gpu-blocks-override= --kv-cache-memory-bytes=",
     "use CUDA_VISIBLE_DEVICES": "--base-gpu-id=0 --device-ids=",
     "send stream_options.include_usage": """

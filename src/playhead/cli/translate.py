@@ -12,6 +12,7 @@ from playhead.cli.foreign import (
     ALWAYS_ON,
     ENVIRONMENT,
     IGNORED,
+    IGNORED_VALUES,
     IMPLIED,
     REFUSED,
     UNNEEDED,
@@ -206,6 +207,8 @@ def _notice(given: _Given, rule: _Rule) -> str:
     asked = given.spelling
     if rule.takes and given.words:
         asked += f" {given.words[0]}"
+        if reason := IGNORED_VALUES.get((given.flag, given.words[0])):
+            return f"{asked} is ignored: {reason}"
     if rule.table is REFUSED:
         raise SettingsError(f"{asked:.200} is not supported: {rule.reason}")
     return f"{asked:.200} is not supported, and is ignored: {rule.reason}"
