@@ -141,8 +141,8 @@ class Observer {
     *note("dot", 1) = kernels_.dot(a, b, kInputs);
     kernels_.add(a, b, note("add", kInputs), kInputs);
     kernels_.multiply(a, b, note("multiply", kInputs), kInputs);
-    kernels_.silu_gate(a, b, note("silu_gate", kInputs), kInputs);
-    kernels_.gelu_gate(a, b, note("gelu_gate", kInputs), kInputs);
+    kernels_.silu_gate(a, b, 0.75f, note("silu_gate", kInputs), kInputs);
+    kernels_.gelu_gate(a, b, 0.75f, note("gelu_gate", kInputs), kInputs);
     std::vector<float> positive;
     for (float x : other) positive.push_back(3 * x + 3.5f);
     for (int i = 0; i <= Arithmetic::floor; i++) {

@@ -19,14 +19,14 @@ inline float dot(const float* a, const float* b, int count) {
   return sum_lanes(sums);
 }
 
-inline void silu_gate(const float* gate, const float* up, float* out, int count) {
-  each_vector(count,
-              [&](int i, auto io) { io.put(out + i, silu(io.get(gate + i)) * io.get(up + i)); });
-}
-
-inline void gelu_gate(const float* gate, const float* up, float* out, int count) {
-  each_vector(count,
-              [&](int i, auto io) { io.put(out + i, gelu(io.get(gate + i)) * io.get(up + i)); });
+// activate(min(gate, limit)) * clamp(up, -limit, limit). A NaN stays one.
+template <Vec (*activate)(Vec)>
+void gated(const float* gate, const float* up, float limit, float* out, int count) {
+  const Vec most = splat(limit);
+  each_vector(count, [&](int i, auto io) {
+    const Vec g = io.get(gate + i), u = io.get(up + i);
+    io.put(out + i, activate(most < g ? most : g) * max(-most, most < u ? most : u));
+  });
 }
 
 inline void rms_norm(const float* x, const float* weight, float eps, float* out, int count) {

@@ -182,8 +182,8 @@ struct KernelTable {
 
   void (*add)(const float* a, const float* b, float* out, int count);
   void (*multiply)(const float* a, const float* b, float* out, int count);
-  void (*silu_gate)(const float* gate, const float* up, float* out, int count);
-  void (*gelu_gate)(const float* gate, const float* up, float* out, int count);
+  void (*silu_gate)(const float* gate, const float* up, float limit, float* out, int count);
+  void (*gelu_gate)(const float* gate, const float* up, float limit, float* out, int count);
   // Only `add` and `multiply` read `b`.
   void (*elementwise)(const Arithmetic& step, const float* a, const float* b, float* out,
                       int count);

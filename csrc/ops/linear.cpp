@@ -48,6 +48,7 @@ void record_gated_linear(Recording& to, const Arguments& given) {
   const Rows x = given.input(0), out = given.output(0);
   const Module gate = given.get<Module>("gate"), up = given.get<Module>("up");
   const auto gelu = given.get<bool>("gelu");
+  const auto limit = given.get<float>("limit");
   to.expect(out, out.width, "an output cannot hold every row");
   Projector projector(to, x, {gate, up}, {out.width, out.width});
   const std::vector<int> widths{out.width};
@@ -61,7 +62,7 @@ void record_gated_linear(Recording& to, const Arguments& given) {
       const Rows gates = projector.project(0, block, scratch);
       const Rows ups = projector.project(1, block, scratch + kBlockFloats);
       for (int row = 0; row < block.rows; row++) {
-        activate(gates[row], ups[row], out[block.first_row + row] + block.first_output,
+        activate(gates[row], ups[row], limit, out[block.first_row + row] + block.first_output,
                  block.outputs);
       }
     });

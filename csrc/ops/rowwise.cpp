@@ -7,7 +7,8 @@
 namespace playhead {
 namespace {
 
-void record_pairwise(Recording& to, decltype(KernelTable::add) kernel, const Arguments& given) {
+template <class Kernel>
+void record_pairwise(Recording& to, Kernel kernel, const Arguments& given) {
   const Rows a = given.input(0), b = given.input(1), out = given.output(0);
   for (Rows value : {a, b, out}) to.expect(value, out.width, "the operands differ in shape");
   record_rows(to, out.width, [=](int row) { kernel(a[row], b[row], out[row], out.width); });
@@ -39,7 +40,12 @@ void record_add(Recording& to, const Arguments& given) {
 
 void record_gated(Recording& to, const Arguments& given) {
   const KernelTable& kernels = to.device.kernels;
-  record_pairwise(to, given.get<bool>("gelu") ? kernels.gelu_gate : kernels.silu_gate, given);
+  const auto activate = given.get<bool>("gelu") ? kernels.gelu_gate : kernels.silu_gate;
+  const auto limit = given.get<float>("limit");
+  const auto kernel = [=](const float* gate, const float* up, float* out, int count) {
+    activate(gate, up, limit, out, count);
+  };
+  record_pairwise(to, kernel, given);
 }
 
 void record_split(Recording& to, const Arguments& given) {

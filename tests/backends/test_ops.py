@@ -79,6 +79,11 @@ CASES = {
     "residual": ([19, 37], lambda g, x, y: g.add(y, g.linear(x, "projection", 37))),
     "gated linear": ([19], lambda g, x: g.gated(g.linear(x, "gate", 37), g.linear(x, "up", 37))),
     "gated": ([37, 37, 5], lambda g, gate, up, _: g.gated(gate, up, gelu=True)),
+    "clamped linear": (
+        [19],
+        lambda g, x: g.gated(g.linear(x, "gate", 37), g.linear(x, "up", 37), limit=0.5),
+    ),
+    "clamped": ([37, 37, 5], lambda g, gate, up, _: g.gated(gate, up, limit=0.5)),
     "add": ([37, 37], lambda g, a, b: g.add(a, b)),
     "norm": ([36], lambda g, x: g.rms_norm(x, "norm", 0.01, size=18)),
     "norm of a sum": ([37, 37], lambda g, a, b: g.rms_norm(g.add(a, b), "norm", 0.01)),

@@ -27,7 +27,7 @@ def expect_weights(graph: Graph, config: Config, format: Format | None) -> Graph
 
     def stored(module: Module) -> Module:
         weight = replace(module.weight, dtype=dtype)
-        is_linear = len(weight.shape) == 2 and weight.rounds and weight.name not in tables
+        is_linear = weight.is_matrix and weight.rounds and weight.name not in tables
         if format and is_linear and not any(map(is_skipped, other_spellings(module.name))):
             packing = _packing(format.scheme, weight.shape[1])
             weight = replace(weight, dtype=format.scheme.dtype, packing=packing)

@@ -41,7 +41,7 @@ class Weights:
 
         def bound(module: Module) -> Module:
             weight = module.weight
-            if len(weight.shape) == 2 and not weight.cut:
+            if weight.is_matrix and not weight.cut:
                 self._used.update(sharers[weight.name])
                 name = self._pick(f"{module.name}.weight", sharers[weight.name])
                 weight = replace(weight, name=name)
@@ -97,7 +97,7 @@ class Weights:
         return self._whole[1]
 
     def _open_quantised(self, weight: Weight) -> Quantised | None:
-        if not self._format or len(weight.shape) != 2:
+        if not self._format or not weight.is_matrix:
             return None
         part, module = weight.shard, weight.name.removesuffix(".weight")
         parts = Parts(self._name, self._tensors, module, part.whole if part else weight.shape)

@@ -109,7 +109,7 @@ def _merge_siblings(linear: Linear, op: Op, uses: Uses) -> Op | None:
 
 def _merge_gate(linear: Linear, op: Op, uses: Uses) -> Op | None:
     if isinstance(op, Gated) and op.inputs == linear.outputs and _used_once(linear, uses):
-        return GatedLinear(linear.inputs, op.outputs, linear.modules, gelu=op.gelu)
+        return GatedLinear(linear.inputs, op.outputs, linear.modules, gelu=op.gelu, limit=op.limit)
     return None
 
 

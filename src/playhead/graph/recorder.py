@@ -1,5 +1,6 @@
 """What a model file calls. Each method records one op and returns its symbolic result."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
@@ -241,8 +242,8 @@ class Recorder:
         )
         return self._result(op)
 
-    def gated(self, gate: Value, up: Value, gelu: bool = False) -> Value:
-        return self._result(ops.Gated((gate, up), gelu=gelu))
+    def gated(self, gate: Value, up: Value, gelu: bool = False, limit: float = math.inf) -> Value:
+        return self._result(ops.Gated((gate, up), gelu=gelu, limit=limit))
 
     def add(self, a: Value, b: Value) -> Value:
         return self._result(ops.Add((a, b)))

@@ -58,7 +58,7 @@ class SharedExperts(DenseDecoder):
         count = count_experts(config, "n_routed_experts", "num_local_experts", "num_experts")
         if not count or self._is_dense(i):
             return super().feed_forward(x, i)
-        y = routed(self.g, x, name, config, count, self.routing)
+        y = routed(self.g, x, name, config, count, self.routing, self.gate_limit)
         inner = config.integer("moe_intermediate_size") * config.integer("n_shared_experts", 0, 0)
         return self.g.add(y, self.mlp(x, f"{name}.shared_experts", inner)) if inner else y
 

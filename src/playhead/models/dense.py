@@ -1,5 +1,6 @@
 """The pre-norm decoder that Llama and its relatives share. Others override a method or two."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -32,6 +33,7 @@ class DenseDecoder:
 
     gelu: ClassVar[bool] = False
     norm_offset: ClassVar[float] = 0
+    gate_limit = math.inf  # The clamp of a gated MLP's two projections.
 
     def __init__(self, config: Config, variant: Variant) -> None:
         if not self.gelu:
@@ -157,7 +159,8 @@ class DenseDecoder:
         g, bias = self.g, self.variant.mlp_bias
         gate = g.linear(x, f"{name}.gate_proj", inner, bias)
         up = g.linear(x, f"{name}.up_proj", inner, bias)
-        return g.linear(g.gated(gate, up, self.gelu), f"{name}.down_proj", self.width, bias)
+        gated = g.gated(gate, up, self.gelu, self.gate_limit)
+        return g.linear(gated, f"{name}.down_proj", self.width, bias)
 
     def read_rotaries(self) -> list[Rotary | None]:
         """Reads each layer's RoPE, or None for a layer without it."""

@@ -1,5 +1,7 @@
 """A mixture of experts."""
 
+import math
+
 from playhead.checkpoint.config import Config
 from playhead.graph.ops import Routing, Value
 from playhead.graph.recorder import Recorder
@@ -9,11 +11,19 @@ COUNT_FIELDS = ("num_experts", "num_local_experts")  # As Qwen writes it, and Tr
 _MOST_EXPERTS = 2048
 
 
-def routed(g: Recorder, x: Value, name: str, config: Config, count: int, routing: Routing) -> Value:
+def routed(
+    g: Recorder,
+    x: Value,
+    name: str,
+    config: Config,
+    count: int,
+    routing: Routing,
+    limit: float = math.inf,
+) -> Value:
     """Records the router and `count` gated MLPs, and returns the weighted sum of the chosen."""
     weights, ids = route(g, x, name, config, count, routing)
     inner = config.integer("moe_intermediate_size")
-    return g.combine(run_experts(g, x, ids, name, count, inner), weights)
+    return g.combine(run_experts(g, x, ids, name, count, inner, limit=limit), weights)
 
 
 def route(
@@ -31,7 +41,14 @@ def route(
 
 
 def run_experts(
-    g: Recorder, x: Value, ids: Value, name: str, count: int, inner: int, gelu: bool = False
+    g: Recorder,
+    x: Value,
+    ids: Value,
+    name: str,
+    count: int,
+    inner: int,
+    gelu: bool = False,
+    limit: float = math.inf,
 ) -> Value:
     """Records `count` gated MLPs, and returns the chosen ones' results side by side."""
 
@@ -39,7 +56,7 @@ def run_experts(
         return g.experts(inputs, ids, [f"{name}.experts.{i}.{kind}" for i in range(count)], shape)
 
     gate, up = (project(x, kind, (inner, x.width)) for kind in ("gate_proj", "up_proj"))
-    return project(g.gated(gate, up, gelu), "down_proj", (x.width, inner))
+    return project(g.gated(gate, up, gelu, limit), "down_proj", (x.width, inner))
 
 
 def is_sparse_layer(config: Config, i: int) -> bool:

@@ -33,7 +33,7 @@ def _linear(op: ops.Linear, on: Operands) -> NativeLaunch:
 
 def _gated_linear(op: ops.GatedLinear, on: Operands) -> NativeLaunch:
     gate, up = map(on.module, op.modules)
-    return native("gated_linear", gate=gate, up=up, gelu=op.gelu)
+    return native("gated_linear", gate=gate, up=up, gelu=op.gelu, limit=op.limit)
 
 
 def _rms_norm(op: ops.RmsNorm, on: Operands) -> NativeLaunch:
@@ -123,7 +123,7 @@ OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
         ops.Grouped: lambda op, on: native("grouped", modules=[*map(on.module, op.modules)]),
         ops.RmsNorm: _rms_norm,
         ops.Add: lambda op, on: native("add"),
-        ops.Gated: lambda op, on: native("gated", gelu=op.gelu),
+        ops.Gated: lambda op, on: native("gated", gelu=op.gelu, limit=op.limit),
         ops.Elementwise: _elementwise,
         ops.Split: lambda op, on: native("split", heads=op.heads),
         ops.Join: lambda op, on: native("join"),

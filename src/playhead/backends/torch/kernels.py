@@ -10,7 +10,7 @@ from torch.nn.functional import gelu, linear, pad, silu
 from playhead.backends.device.sizes import FLOATS_AT_A_TIME
 from playhead.backends.device.weights import Matrix
 from playhead.checkpoint.tensors import Array
-from playhead.graph.ops import Attention
+from playhead.graph.ops import Attention, Gated, GatedLinear
 from playhead.step import PAGE_SIZE, StepBuffers
 
 
@@ -38,8 +38,10 @@ def project(x: Tensor, matrix: Matrix, bias: Tensor | None, width: int) -> Tenso
     return y if width == matrix.outputs else pad(y, (0, width - matrix.outputs))
 
 
-def gated(gate: Tensor, up: Tensor, by_gelu: bool) -> Tensor:
-    return (gelu(gate, approximate="tanh") if by_gelu else silu(gate)) * up
+def gated(op: Gated | GatedLinear, gate: Tensor, up: Tensor) -> Tensor:
+    if op.limit < torch.inf:
+        gate, up = gate.clamp(max=op.limit), up.clamp(-op.limit, op.limit)
+    return (gelu(gate, approximate="tanh") if op.gelu else silu(gate)) * up
 
 
 def split(x: Tensor, sizes: tuple[int, ...], heads: int) -> list[Tensor]:

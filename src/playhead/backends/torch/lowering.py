@@ -82,7 +82,7 @@ def _gated_linear(op: ops.GatedLinear, on: Loading) -> PureForm:
 
     def gated_linear(x: list[Tensor], of: OpWeights) -> list[Tensor]:
         gate, up = _project(x[0], of, 0, width), _project(x[0], of, 1, width)
-        return [kernels.gated(gate, up, op.gelu)]
+        return [kernels.gated(op, gate, up)]
 
     return _projecting(op, on, gated_linear)
 
@@ -225,7 +225,7 @@ OPS: OpTable[Loading, PureForm | StepForm] = OpTable(
         ops.Grouped: _grouped,
         ops.RmsNorm: _rms_norm,
         ops.Add: lambda op, on: PureForm(lambda x, of: [x[0] + x[1]]),
-        ops.Gated: lambda op, on: PureForm(lambda x, of: [kernels.gated(x[0], x[1], op.gelu)]),
+        ops.Gated: lambda op, on: PureForm(lambda x, of: [kernels.gated(op, x[0], x[1])]),
         ops.Elementwise: _elementwise,
         ops.Split: _split,
         ops.Join: lambda op, on: PureForm(lambda x, of: [torch.cat(x, 1)]),

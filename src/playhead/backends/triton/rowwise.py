@@ -1,5 +1,6 @@
 """The launches of the ops that are one simple kernel over rows."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -60,7 +61,8 @@ def norm_launches(op: ops.RmsNorm, gains: Tensor, frame: Frame) -> Iterator[Laun
 def gated_launches(op: ops.Gated, frame: Frame) -> Iterator[Launch]:
     gate, up, out = frame.views(op)
     strides = {"GATE_STRIDE": gate.stride(0), "UP_STRIDE": up.stride(0)}
-    yield by_rows(rowwise.gated, out, frame, gate=gate, up=up, GELU=op.gelu, **strides)
+    form = {"GELU": op.gelu, "LIMIT": op.limit if math.isfinite(op.limit) else None}
+    yield by_rows(rowwise.gated, out, frame, gate=gate, up=up, **form, **strides)
 
 
 def add_launches(op: ops.Add, frame: Frame) -> Iterator[Launch]:

@@ -1,5 +1,6 @@
 """The ops that read matrices: the embedding and the linears."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -84,6 +85,7 @@ class GatedLinear(MatrixOp):
     """`Gated` over the projections of one input by two modules."""
 
     gelu: bool = False
+    limit: float = math.inf
 
     def output_widths(self) -> tuple[int, ...]:
         gate, up = self.matrix_outputs()

@@ -1,5 +1,6 @@
 """The ops in which each row of the output comes from one row of the inputs."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -62,6 +63,7 @@ class Gated(Op):
     """silu(gate) * up, or the same with the tanh form of GELU."""
 
     gelu: bool = False
+    limit: float = math.inf  # The most that `gate` may be, and the size of `up`.
 
     def output_widths(self) -> tuple[int, ...]:
         return (self.common_width(),)

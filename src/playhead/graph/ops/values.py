@@ -71,6 +71,7 @@ class Weight:
     is_stored: bool = True  # If not, each of its numbers is the offset.
     repeats: int = 1  # It is so many copies of the stored vector, side by side.
     rounds: bool = True  # Whether it may be quantised at load.
+    is_plain: bool = False  # It is held as a vector is, in float32, even if it has two axes.
     cut: Cut | None = None
     shard: Shard | None = None
 
@@ -80,8 +81,8 @@ class Weight:
 
     @property
     def is_matrix(self) -> bool:
-        """Whether it has two axes. Every backend holds any other weight as float32."""
-        return len(self.shape) == 2
+        """Whether it is a linear's or a table's. Backends hold any other weight as float32."""
+        return len(self.shape) == 2 and not self.is_plain
 
     def sharded(self, axis: int, kept: Columns) -> Self:
         """Returns the part of it that has the `kept` indices along an axis."""

@@ -44,6 +44,7 @@ def gated(
     GATE_STRIDE: tl.constexpr,
     UP_STRIDE: tl.constexpr,
     GELU: tl.constexpr,
+    LIMIT: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -52,6 +53,9 @@ def gated(
     live = column < WIDTH
     gates = load_floats(gate + row * GATE_STRIDE + column, live)
     ups = load_floats(up + row * UP_STRIDE + column, live)
+    if LIMIT is not None:  # A NaN stays one.
+        gates = tl.where(gates > LIMIT, LIMIT, gates)
+        ups = tl.where(ups > LIMIT, LIMIT, tl.where(ups < -LIMIT, -LIMIT, ups))
     # The tanh form of GELU is a sigmoid too.
     inner = gates * (1.59576912 + 0.0713548163 * gates * gates) if GELU else gates
     tl.store(out + row * WIDTH + column, gates / (1.0 + tl.exp(-inner)) * ups, live)
