@@ -153,6 +153,10 @@ class Observer {
     }
     kernels_.rms_norm(a, b, 1e-5f, note("rms_norm", kInputs), kInputs);
     kernels_.rotate(a, b, note("rotate", kHeadDim), kHeadDim);
+    const std::vector<float> three = noise(3 * kInputs, 7);
+    kernels_.stream_logits(a, rows_, three.data(), 3, kInputs, note("stream_logits", 3 * rows_), 3);
+    const float* terms[] = {a, b, three.data()};
+    kernels_.weighted_sum(terms, b, 3, note("weighted_sum", kInputs), kInputs);
   }
 
   void attention(Dtype dtype, int value_dim) {

@@ -10,6 +10,7 @@
 #include "kernels/rounding.h"
 #include "kernels/rowwise.h"
 #include "kernels/sample.h"
+#include "kernels/streams.h"
 
 #define PLAYHEAD_QUOTE(name) #name
 #define PLAYHEAD_NAME(name) PLAYHEAD_QUOTE(name)
@@ -63,6 +64,8 @@ constinit const KernelTable kTable{
     .elementwise = elementwise,
     .rms_norm = rms_norm,
     .rotate = rotate,
+    .stream_logits = stream_logits,
+    .weighted_sum = weighted_sum,
     .store_key_value = store_key_value,
     .attend_block = attend_block,
     .merge_partial = merge_partial,

@@ -97,6 +97,8 @@ struct Partial {
   int stride;
 };
 
+constexpr int kStreamLogits = 4;  // Of a hyper-connection, in one pass over the streams.
+
 // One step of the op Elementwise.
 struct Arithmetic {
   enum Kind { add, multiply, clamp, sigmoid, silu, gelu, tanh, exp, softplus, sqrt, log, floor };
@@ -189,6 +191,11 @@ struct KernelTable {
                       int count);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int count);
   void (*rotate)(const float* x, const float* cos_sin, float* out, int dim);
+  // out[row * stride + i] = x[row] . weights[i], for up to kStreamLogits weights of `width`.
+  void (*stream_logits)(const float* x, int rows, const float* weights, int count, int width,
+                        float* out, int stride);
+  void (*weighted_sum)(const float* const* terms, const float* factors, int count, float* out,
+                       int width);
 
   // For a latent cache, `value` is the part of the key that is also the value, and `key` the rest.
   void (*store_key_value)(const HeadCache& cache, int slot, const float* key, const float* value);

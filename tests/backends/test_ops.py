@@ -50,6 +50,15 @@ def biased_experts(g, x):
     return g.combine(g.experts(x, ids, names, (7, x.width), bias=True), weights)
 
 
+def streams(g, x, added):
+    """Three streams, a block, and a learnt head. What is written last is read by no such op."""
+    mixing = ops.Mixing(streams=3, iterations=4, eps=0.01, norm_eps=0.02)
+    read, gates = g.read_streams(x, "block.", mixing)
+    x = g.write_streams(x, g.add(read, added), gates)
+    [total] = g.read_streams(x, "head.", mixing, with_gates=False)
+    return g.write_streams(x, total, gates)
+
+
 def previous_hidden(g, x):
     before = g.previous_hidden(x.width, x)
     g.save_hidden(x, 3)
@@ -92,6 +101,7 @@ CASES = {
     "spread": ([450, 3, 1], lambda g, *x: g.elementwise(spread, *x, *VECTORS, "position")),
     "experts": ([19, 5], lambda g, x, _: experts(g, x)),
     "experts with biases": ([19, 5], lambda g, x, _: biased_experts(g, x)),
+    "streams": ([3 * 75, 75], streams),
     "rope": ([30], lambda g, x: rope(g, x, head_dim=10, interleaved=True)),
     "attention": ([24, 12, 12], lambda g, *qkv: g.attention(*qkv, "layer", 2, 0.4, window=7)),
     "sinks": ([24, 12, 12], lambda g, *qkv: g.attention(*qkv, "layer", 2, 0.4, sinks="sinks")),
@@ -129,7 +139,9 @@ def random_floats(name, shape):
 
 
 def read(weight):
-    size = weight.shape[1] ** -0.5 if weight.is_matrix and "embedding" not in weight.name else 1
+    size = (
+        weight.shape[1] ** -0.5 if len(weight.shape) == 2 and "embedding" not in weight.name else 1
+    )
     return Tensor("float32", random_floats(weight.name, weight.shape) * size)
 
 

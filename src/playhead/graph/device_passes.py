@@ -10,6 +10,9 @@ from playhead.graph import ops
 from playhead.graph.ops import Graph, Module, Op, Value
 from playhead.graph.passes import merge_siblings, take_rows_early
 
+# The second of each pair can do the work of the first, in the same pass over the residual.
+_SUMS_AND_READERS = ((ops.Add, ops.RmsNorm), (ops.WriteStreams, ops.ReadStreams))
+
 
 def cast(graph: Graph, dtype: str) -> Graph:
     """Has each matrix that is not quantised held in the type of the activations."""
@@ -154,7 +157,7 @@ def _merge_sums(listed: tuple[Op, ...]) -> tuple[Op, ...]:
     kept: list[Op] = []
     for op in listed:
         last = kept[-1] if kept else None
-        if isinstance(op, ops.RmsNorm) and isinstance(last, ops.Add) and op.inputs == last.outputs:
+        if last and (type(last), type(op)) in _SUMS_AND_READERS and op.inputs == last.outputs:
             kept[-1] = replace(op, inputs=last.inputs, outputs=op.outputs + last.outputs)
         else:
             kept.append(op)

@@ -242,6 +242,23 @@ class Recorder:
         )
         return self._result(op)
 
+    def read_streams(
+        self, streams: Value, prefix: str, mixing: ops.Mixing, with_gates: bool = True
+    ) -> tuple[Value, ...]:
+        """Returns a block's input and, `with_gates`, what `write_streams` takes after the block.
+
+        The tensors are `fn`, `base` and `scale`, after the prefix.
+        """
+        logits = mixing.streams + mixing.gates * with_gates
+        matrix = Weight(f"{prefix}fn", (logits, streams.width), is_plain=True)
+        scales = Weight(f"{prefix}scale", (3 if with_gates else 1,))
+        projection = Module(matrix.name, matrix, Weight(f"{prefix}base", (logits,)))
+        modules = projection, Module(scales.name, scales)
+        return self.record(ops.ReadStreams((streams,), modules=modules, mixing=mixing))
+
+    def write_streams(self, streams: Value, added: Value, gates: Value) -> Value:
+        return self._result(ops.WriteStreams((streams, added, gates)))
+
     def gated(self, gate: Value, up: Value, gelu: bool = False, limit: float = math.inf) -> Value:
         return self._result(ops.Gated((gate, up), gelu=gelu, limit=limit))
 

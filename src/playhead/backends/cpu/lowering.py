@@ -107,6 +107,17 @@ def _delta_rule(op: ops.DeltaRule, on: Operands) -> NativeLaunch:
     )
 
 
+def _read_streams(op: ops.ReadStreams, on: Operands) -> NativeLaunch:
+    projection, scales = op.modules
+    return native(
+        "read_streams",
+        matrix=on.vector(projection.weight),
+        bias=projection.bias and on.vector(projection.bias),
+        scales=on.vector(scales.weight),
+        **asdict(op.mixing),
+    )
+
+
 def _collective(op: ops.Collective, on: Operands) -> Pause:
     x, out, exchange = on.view(op.inputs[0]), on.view(op.outputs[0]), on.exchange
     assert exchange
@@ -127,6 +138,8 @@ OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
         ops.Elementwise: _elementwise,
         ops.Split: lambda op, on: native("split", heads=op.heads),
         ops.Join: lambda op, on: native("join"),
+        ops.ReadStreams: _read_streams,
+        ops.WriteStreams: lambda op, on: native("write_streams", streams=op.streams),
         ops.Route: _route,
         ops.Combine: lambda op, on: native("combine"),
         ops.Angles: _angles,

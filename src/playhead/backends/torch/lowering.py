@@ -13,7 +13,7 @@ from torch import Tensor
 from playhead.backends.device.loading import Loading
 from playhead.backends.device.weights import Matrix
 from playhead.backends.op_table import OpTable
-from playhead.backends.torch import adapters, experts, kernels, recurrent
+from playhead.backends.torch import adapters, experts, kernels, recurrent, streams
 from playhead.backends.torch.elementwise import elementwise
 from playhead.backends.torch.frame import Frame
 from playhead.backends.torch.pieces import Operand, OpWeights, PureForm
@@ -229,6 +229,8 @@ OPS: OpTable[Loading, PureForm | StepForm] = OpTable(
         ops.Elementwise: _elementwise,
         ops.Split: _split,
         ops.Join: lambda op, on: PureForm(lambda x, of: [torch.cat(x, 1)]),
+        ops.ReadStreams: streams.read_form,
+        ops.WriteStreams: lambda op, on: PureForm(lambda x, of: [streams.write(*x)]),
         ops.Route: _route,
         ops.Combine: lambda op, on: PureForm(lambda x, of: [experts.combine(x[0], x[1])]),
         ops.Angles: _angles,

@@ -5,7 +5,7 @@ from functools import partial
 from playhead.backends.device.loading import Loading
 from playhead.backends.op_table import OpTable
 from playhead.backends.torch.recurrent import conv_weights
-from playhead.backends.triton import attention, experts, recurrent, rowwise, sampling
+from playhead.backends.triton import attention, experts, recurrent, rowwise, sampling, streams
 from playhead.backends.triton.launches import Lowered
 from playhead.backends.triton.linear import Projection
 from playhead.graph import ops
@@ -68,6 +68,8 @@ OPS: OpTable[Loading, Lowered] = OpTable(
         ops.Elementwise: lambda op, on: partial(rowwise.elementwise_launches, op, on.vectors(op)),
         ops.Split: lambda op, on: partial(rowwise.split_launches, op),
         ops.Join: lambda op, on: partial(rowwise.join_launches, op),
+        ops.ReadStreams: streams.lower_read,
+        ops.WriteStreams: lambda op, on: partial(streams.write_launches, op),
         ops.Route: _route,
         ops.Combine: lambda op, on: partial(experts.combine_launches, op),
         ops.FusedRope: _rope,

@@ -15,6 +15,7 @@ from playhead.graph.ops import (
     ExpandedAttention,
     LatentAttention,
     Linear,
+    ReadStreams,
     Route,
 )
 from playhead.step import Capacity, ceil_div, round_up
@@ -41,6 +42,10 @@ MOST_SPLITS = 16  # The same for a linear.
 _UNPACKED = 80 << 20  # The most numbers of a quantised matrix that are unpacked at a time.
 UNPACKED_ROWS = 256  # They are a multiple of this many of its rows.
 
+STREAM_ROWS = 32  # That share each read of a hyper-connection's matrix.
+STREAM_SPLITS = 64  # The most into which its inputs are split.
+_FIXED_STREAM_SPLITS = 8
+
 
 def power_of_two(size: int, least: int = 1) -> int:
     return max(least, 1 << (size - 1).bit_length())
@@ -53,6 +58,17 @@ def adapter_rows(bucket: int, deterministic: bool) -> int:
 
 def adapter_tiles(bucket: int, capacity: Capacity, deterministic: bool = True) -> int:
     return min(bucket, bucket // adapter_rows(bucket, deterministic) + capacity.adapters)
+
+
+def stream_splits(bucket: int, deterministic: bool) -> int:
+    if deterministic:
+        return _FIXED_STREAM_SPLITS
+    return min(STREAM_SPLITS, ceil_div(PROGRAMS, ceil_div(bucket, STREAM_ROWS)))
+
+
+def stream_sums(logits: int) -> int:
+    """Returns the floats that a split leaves for a row: its logits, its squares, and padding."""
+    return power_of_two(logits + 1, 16)
 
 
 @dataclass(frozen=True)
@@ -210,6 +226,10 @@ class Scratch:
         for op in layout.ops:
             if isinstance(op, Attention):
                 floats.append(attention.partials * op.heads * (op.head_dim + PARTIAL_TAIL))
+            elif isinstance(op, ReadStreams):
+                buckets = (*capacity.buckets, *capacity.row_buckets)
+                parts = max(rows * stream_splits(rows, deterministic) for rows in buckets)
+                floats.append(parts * stream_sums(op.logits))
             elif isinstance(op, Linear):
                 rows = max(capacity.tokens, min(PROGRAMS, capacity.tokens) * SHRINK_SPLITS)
                 floats.append(rows * len(op.modules) * MAX_RANK)

@@ -21,6 +21,7 @@ from playhead.graph.ops.mtp import PreviousHidden, SaveHidden
 from playhead.graph.ops.rank import Rank
 from playhead.graph.ops.recurrent import Conv, DeltaRule
 from playhead.graph.ops.rowwise import Add, Gated, Join, RmsNorm, Split
+from playhead.graph.ops.streams import MOST_STREAMS, Mixing, ReadStreams, WriteStreams
 from playhead.graph.ops.values import (
     BLOCK_INPUTS,
     ITEM_BYTES,
@@ -36,6 +37,7 @@ __all__ = [
     "BLOCK_INPUTS",
     "ID_BASE",
     "ITEM_BYTES",
+    "MOST_STREAMS",
     "Add",
     "Angles",
     "Attention",
@@ -60,11 +62,13 @@ __all__ = [
     "LatentAttention",
     "Linear",
     "Load",
+    "Mixing",
     "Module",
     "Op",
     "Packing",
     "PreviousHidden",
     "Rank",
+    "ReadStreams",
     "RmsNorm",
     "Rope",
     "RotaryAttention",
@@ -79,5 +83,6 @@ __all__ = [
     "Term",
     "Value",
     "Weight",
+    "WriteStreams",
     "signature",
 ]

@@ -13,7 +13,7 @@ from playhead.backends.torch import adapters, experts, kernels
 from playhead.backends.torch.lowering import OPS
 from playhead.backends.torch.pieces import OpWeights, PureForm, token_inputs
 from playhead.backends.torch.sampling import sample
-from playhead.backends.triton.self_check import attention, recurrent
+from playhead.backends.triton.self_check import attention, recurrent, streams
 from playhead.backends.triton.self_check.trial import Comparison, Trial
 from playhead.graph import ops
 from playhead.graph.ops import Op
@@ -42,6 +42,8 @@ def compare(trial: Trial) -> Iterator[Comparison]:
             return recurrent.compare_conv(trial, op)
         case ops.DeltaRule():
             return recurrent.compare_delta_rule(trial, op)
+        case ops.ReadStreams():
+            return streams.compare_read(trial, op)
         case ops.Route():
             return _route(trial, op)
         case ops.Grouped():
