@@ -43,7 +43,7 @@ class Observer {
       for (int value_dim : {0, kHeadDim - 6}) attention(dtype, value_dim);
     }
     convolution();
-    for (int value_dim : {kHeadDim, kInputs}) delta_rule(value_dim);
+    for (int value_dim : {kHeadDim, kInputs}) scans(value_dim);
     sampling();
     return std::move(seen_);
   }
@@ -199,25 +199,38 @@ class Observer {
     }
   }
 
+  void scans(int value_dim) {
+    const std::vector<float> dt_bias = noise(kHeadDim, 12);
+    std::vector<float> scratch(4 * kScanTokens * kHeadDim);
+    for (bool by_channel : {false, true}) {
+      scan("delta_rule", value_dim, [&](const ScanRun& run) {
+        const DeltaHead head{-2.f, dt_bias.data(), by_channel, by_channel, -1.f};
+        kernels_.delta_rule(head, run, scratch.data());
+      });
+    }
+    scan("mamba2", value_dim,
+         [&](const ScanRun& run) { kernels_.mamba2({-1.f, -2.f, 0.7f, 0.02f, 0.5f}, run); });
+  }
+
   // Each table orders a state in its own way, so it is seen only through later tokens. The tokens
   // come in two calls, whose cut moves with the rows, and the last one leaves the state as it is.
-  void delta_rule(int value_dim) {
+  template <class Kernel>
+  void scan(const char* name, int value_dim, const Kernel& kernel) {
     constexpr int kEarlier = 3;
     const int count = kEarlier + rows_, floats = kHeadDim * round_up(value_dim, kMaxLanes);
     const std::vector<float> x = noise((count + 1) * kInputs, 11);
-    std::vector<float> stored(floats), ahead(floats), scratch(2 * kDeltaTokens * kHeadDim);
-    float* out = note("delta_rule", rows_ * value_dim);
-    std::vector<DeltaToken> tokens;
+    std::vector<float> gates = x, stored(floats), ahead(floats);
+    for (float& gate : gates) gate *= 5;
+    float* out = note(name, rows_ * value_dim);
+    std::vector<ScanToken> tokens;
     for (int t = 0; t < count; t++) {
-      const float* row = &x[t * kInputs];
-      tokens.push_back({row, row + 9, row + 30, 6 * row[0], 3 * row[1],
+      const float *row = &x[t * kInputs], *gate = &gates[t * kInputs];
+      tokens.push_back({row, row + 9, row + 30, gate + 1, gate,
                         t < kEarlier ? nullptr : out + (t - kEarlier) * value_dim,
                         t + 1 < count ? stored.data() : ahead.data()});
     }
     for (const auto& [first, end] : {std::pair(0, count / 2), std::pair(count / 2, count)}) {
-      kernels_.delta_rule({kHeadDim, value_dim, 0, value_dim, -2.f, 0.5f, stored.data(),
-                           &tokens[first], end - first},
-                          scratch.data());
+      kernel({kHeadDim, value_dim, 0, value_dim, stored.data(), &tokens[first], end - first});
     }
   }
 

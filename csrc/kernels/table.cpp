@@ -71,6 +71,7 @@ constinit const KernelTable kTable{
     .merge_partial = merge_partial,
     .convolve = convolve,
     .delta_rule = delta_rule,
+    .mamba2 = mamba2,
     .sample = sample,
     .read_only = read_only,
     .multiply_only = multiply_only,

@@ -115,24 +115,38 @@ struct Filters {
   bool silu;
 };
 
-constexpr int kDeltaTokens = 32;  // The most that one call of the delta rule takes.
+constexpr int kScanTokens = 32;  // The most that one call of a scan takes.
 
 // One value head's inputs at one position, as the model gives them.
-struct DeltaToken {
+struct ScanToken {
   const float *q, *k, *v;
-  float a, b;
-  float* out;    // Null if the result is not wanted.
+  const float *a, *b;  // The gates. Mamba-2 has only the first, which is dt.
+  float* out;          // Null if the result is not wanted.
   float* state;  // Where the state after this token goes. It may be where the one before it is.
+};
+
+// One head's weights in the delta rule.
+struct DeltaHead {
+  float a_log;
+  const float* dt_bias;
+  bool by_channel;  // Whether `dt_bias` and `a` have a number for each channel of the key, or one.
+  bool is_bounded;
+  float lower_bound;
+};
+
+// One head's weights in Mamba-2.
+struct MambaHead {
+  float a_log, dt_bias, skip;
+  float least_step, most_step;
 };
 
 // Consecutive tokens of one value head. A state is `key_dim` times `value_dim` floats, the latter
 // padded to kMaxLanes, in an order that is the kernel's own.
-struct DeltaScan {
+struct ScanRun {
   int key_dim, value_dim;
   int first_column, end_column;  // Of the values. Whole strips, but for the head's last.
-  float a_log, dt_bias;
-  const float* state;  // Before the first token.
-  const DeltaToken* tokens;
+  const float* state;            // Before the first token.
+  const ScanToken* tokens;
   int count;
 };
 
@@ -206,8 +220,9 @@ struct KernelTable {
 
   // `rows` has the inputs that each tap takes.
   void (*convolve)(const Filters& filters, const float* const* rows, float* out, int count);
-  // `scratch` holds 2 * kDeltaTokens keys.
-  void (*delta_rule)(const DeltaScan& scan, float* scratch);
+  // `scratch` holds 4 * kScanTokens keys.
+  void (*delta_rule)(const DeltaHead& head, const ScanRun& run, float* scratch);
+  void (*mamba2)(const MambaHead& head, const ScanRun& run);
 
   // `scratch` holds two rows of logits, each padded to kMaxLanes.
   Sampled (*sample)(const SampleRow& row, float* scratch);

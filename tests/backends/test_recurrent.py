@@ -10,6 +10,8 @@ LAYERS = {
     "odd sizes": Layer(2, 6, 21, 75, bias=True),
     "in parts": Layer(3, 3, 90, 7, taps=2, silu=False, in_parts=True),
     "real sizes": Layer(1, 2, 128, 128),
+    "by channel": Layer(2, 4, 21, 75, by_channel=True),
+    "bounded": Layer(2, 2, 32, 32, by_channel=True, lower_bound=-5),
 }
 FORMS = {table: ("cpu", {"cpu_kernels": table}) for table in cpu_kernel_tables()}
 FORMS["torch"] = "torch", {}
@@ -34,7 +36,7 @@ def test_a_ragged_batch_in_odd_chunks_matches_transformers(name, form):
 
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "triton"])
 @pytest.mark.parametrize(
-    ("name", "lookahead"), [("odd sizes", 1), ("odd sizes", 6), ("in parts", 16)]
+    ("name", "lookahead"), [("odd sizes", 1), ("odd sizes", 6), ("in parts", 16), ("by channel", 3)]
 )
 def test_drafts_that_are_taken_back_leave_no_trace(name, lookahead, backend):
     layer = LAYERS[name]
@@ -45,8 +47,9 @@ def test_drafts_that_are_taken_back_leave_no_trace(name, lookahead, backend):
 @needs_native
 @pytest.mark.parametrize("table", cpu_kernel_tables())
 @pytest.mark.parametrize("threads", [1, 3])
-def test_no_cut_batch_log_or_number_of_threads_changes_a_bit(table, threads):
-    layer = LAYERS["odd sizes"]
+@pytest.mark.parametrize("name", ["odd sizes", "by channel"])
+def test_no_cut_batch_log_or_number_of_threads_changes_a_bit(name, table, threads):
+    layer = LAYERS[name]
     alone = Recorded(layer, "cpu", cpu_kernels=table)
     recorded = Recorded(layer, "cpu", lookahead=4, cpu_kernels=table, threads=threads)
 

@@ -57,12 +57,19 @@ void the_self_check_finds_a_wrong_kernel() {
   table.merge_partial = [](Partial, Partial, int, int) {};
   expect(self_check(table) == "attention", "a lost block of keys is found");
   table = *runnable_tables().front();
-  table.delta_rule = [](const DeltaScan& scan, float* scratch) {
-    DeltaScan faulty = scan;
-    faulty.dt_bias = 0;
-    runnable_tables().front()->delta_rule(faulty, scratch);
+  table.delta_rule = [](const DeltaHead& head, const ScanRun& run, float* scratch) {
+    DeltaHead faulty = head;
+    faulty.is_bounded = false;
+    runnable_tables().front()->delta_rule(faulty, run, scratch);
   };
   expect(self_check(table) == "delta_rule", "a wrong decay is found");
+  table = *runnable_tables().front();
+  table.mamba2 = [](const MambaHead& head, const ScanRun& run) {
+    MambaHead faulty = head;
+    faulty.most_step = 100;
+    runnable_tables().front()->mamba2(faulty, run);
+  };
+  expect(self_check(table) == "mamba2", "a lost limit is found");
 }
 
 // Threads that take tasks in turn must all end within a little of an even share.

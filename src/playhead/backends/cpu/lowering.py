@@ -10,6 +10,7 @@ from playhead.backends.cpu import _native
 from playhead.backends.cpu.operands import Operands
 from playhead.backends.op_table import OpTable
 from playhead.graph import ops
+from playhead.graph.ops.recurrent import Scan
 
 
 class NativeLaunch(NamedTuple):
@@ -92,10 +93,15 @@ def _conv(op: ops.Conv, on: Operands) -> NativeLaunch:
 
 def _delta_rule(op: ops.DeltaRule, on: Operands) -> NativeLaunch:
     a_log, dt_bias = (on.vector(module.weight) for module in op.modules)
+    return _scan("delta_rule", op, on, a_log=a_log, dt_bias=dt_bias, lower_bound=op.lower_bound)
+
+
+def _scan(name: str, op: Scan, on: Operands, **own: object) -> NativeLaunch:
     return native(
-        "delta_rule",
-        a_log=a_log,
-        dt_bias=dt_bias,
+        name,
+        **own,
+        starts=op.starts,
+        heads=op.heads,
         key_heads=op.key_heads,
         key_dim=op.key_dim,
         value_dim=op.value_dim,
