@@ -16,6 +16,7 @@ struct Routing {
   int groups, kept_groups;
   bool sigmoid, normalises;
   float scale;
+  bool softplus;
 };
 
 // Marks the `count` largest as taken. Ties go to the lowest index.
@@ -23,7 +24,16 @@ void take_largest(std::span<float> values, int count) {
   while (count-- > 0) *std::ranges::max_element(values) = kTaken;
 }
 
-void score(const float* logits, bool sigmoid, std::span<float> scores) {
+float root_of_softplus(float x) {
+  return std::sqrt(std::max(x, 0.f) + std::log1p(std::exp(-std::abs(x))));
+}
+
+void score(const float* logits, const Routing& how, std::span<float> scores) {
+  if (how.softplus) {
+    std::transform(logits, logits + scores.size(), scores.begin(), root_of_softplus);
+    return;
+  }
+  const bool sigmoid = how.sigmoid;
   const float top = *std::max_element(logits, logits + scores.size());
   float sum = 0;
   for (size_t i = 0; i < scores.size(); i++) {
@@ -52,9 +62,10 @@ void bar_groups(const Routing& how, std::span<float> merits) {
 void record_route(Recording& to, const Arguments& given) {
   const Rows logits = given.input(0), weights = given.output(0), ids = given.output(1);
   const auto bias = given.get<Floats>("bias"), scales = given.get<Floats>("scales");
-  const Routing how{given.get<int>("groups"), given.get<int>("kept_groups"),
+  const Routing how{given.get<int>("groups"),   given.get<int>("kept_groups"),
                     given.get<bool>("sigmoid"), given.get<bool>("normalises"),
-                    given.get<float>("scale")};
+                    given.get<float>("scale"),  given.get<bool>("softplus")};
+  const auto table = given.get<std::optional<Grid<const float>>>("table");
   const int experts = logits.width, chosen = weights.width;
   to.expect(logits, experts, "the logits cannot hold every row");
   to.expect(weights, chosen, "the weights cannot hold every row");
@@ -64,15 +75,26 @@ void record_route(Recording& to, const Arguments& given) {
               (bias.empty() || std::ssize(bias) == experts) &&
               (scales.empty() || std::ssize(scales) == experts),
           "a size is out of range");
-  record_rows(to, 16 * experts, [=](int row) {
+  if (table) {
+    const auto is_expert = [&](float id) { return id >= 0 && id < float(experts); };
+    require(to.part == Part::body && table->rows > 0 && table->width == chosen &&
+                std::all_of(table->data, (*table)[table->rows], is_expert),
+            "the table does not list experts");
+  }
+  record_rows(to, 16 * experts, [=, &step = to.step](int row) {
     float scores[kMostExperts], merits[kMostExperts], sum = 0;
-    score(logits[row], how.sigmoid, {scores, size_t(experts)});
+    score(logits[row], how, {scores, size_t(experts)});
     for (int i = 0; i < experts; i++) {
       // A NaN still reaches the weights, but cannot upset the choice.
       merits[i] = std::max(kBarred, bias.empty() ? scores[i] : scores[i] + bias[i]);
     }
     if (how.kept_groups < how.groups) bar_groups(how, {merits, size_t(experts)});
-    take_largest({merits, size_t(experts)}, chosen);
+    if (table) {
+      const float* listed = (*table)[std::min(step.token_id(row), table->rows - 1)];
+      for (int use = 0; use < chosen; use++) merits[int(listed[use])] = kTaken;
+    } else {
+      take_largest({merits, size_t(experts)}, chosen);
+    }
     for (int i = 0, use = 0; i < experts; i++) {
       if (merits[i] != kTaken) continue;
       ids[row][use] = float(i % kIdBase);

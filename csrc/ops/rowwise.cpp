@@ -106,6 +106,7 @@ void record_angles(Recording& to, const Arguments& given) {
   const Rows frequencies = given.get<Rows>("frequencies"), out = given.output(0);
   const auto scale = given.get<float>("scale");
   require(to.part == Part::body, "it belongs to the body");
+  const auto shift = given.get<int>("shift");
   require(frequencies.rows == 1 || frequencies.rows == 2, "takes one or two sets");
   const int half = frequencies.width;
   to.expect(out, 2 * half, "the output does not match the frequencies");
@@ -113,17 +114,27 @@ void record_angles(Recording& to, const Arguments& given) {
     const bool is_long = frequencies.rows == 2 && step.long_rope[step.token_seats[row]];
     const float* chosen = frequencies[is_long];
     for (int i = 0; i < half; i++) {
-      const float angle = float(step.token_positions[row]) * chosen[i];
+      const float angle = float(step.token_positions[row] + shift) * chosen[i];
       out[row][i] = std::cos(angle) * scale;
       out[row][half + i] = std::sin(angle) * scale;
     }
   });
 }
 
+// Rotates the neighbouring pairs among the last `dim` places of a head.
+void rotate_end(const float* x, const float* cos_sin, float* out, int head_dim, int dim) {
+  std::copy_n(x, head_dim - dim, out);
+  for (int i = 0, at = head_dim - dim; i < dim / 2; i++, at += 2) {
+    const float cos = cos_sin[i], sin = cos_sin[dim / 2 + i], a = x[at], b = x[at + 1];
+    out[at] = a * cos - b * sin;
+    out[at + 1] = b * cos + a * sin;
+  }
+}
+
 void record_rope(Recording& to, const Arguments& given) {
   const Rows x = given.input(0), angles = given.input(1), out = given.output(0);
   const auto head_dim = given.get<int>("head_dim");
-  const auto interleaved = given.get<bool>("interleaved");
+  const auto interleaved = given.get<bool>("interleaved"), at_end = given.get<bool>("at_end");
   const int dim = angles.width;
   for (Rows value : {x, out}) to.expect(value, x.width, "the operands differ in shape");
   to.expect(angles, dim, "the angles cannot hold every token");
@@ -133,6 +144,10 @@ void record_rope(Recording& to, const Arguments& given) {
     for (int at = 0; at < x.width; at += head_dim) {
       const float* from = x[row] + at;
       float* rotated = out[row] + at;
+      if (at_end) {
+        rotate_end(from, angles[row], rotated, head_dim, dim);
+        continue;
+      }
       for (int i = 0; interleaved && i < dim; i++) rotated[i % 2 * (dim / 2) + i / 2] = from[i];
       kernel(interleaved ? rotated : from, angles[row], rotated, dim);
       std::copy(from + dim, from + head_dim, rotated + dim);

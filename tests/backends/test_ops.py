@@ -44,6 +44,12 @@ def experts(g, x):
     return g.combine(g.experts(x, ids, [f"expert.{i}" for i in range(6)], (7, x.width)), weights)
 
 
+def softplus_experts(g, x, vocab):
+    routing = Routing(softplus=True, normalises=True, scale=1.5)
+    weights, ids = g.route(x, "gate", 6, 2, routing, vocab=vocab)
+    return g.combine(g.experts(x, ids, [f"expert.{i}" for i in range(6)], (7, x.width)), weights)
+
+
 def biased_experts(g, x):
     weights, ids = g.route(x, "router", 6, 2, Routing(normalises=True), bias=True)
     names = [f"expert.{i}" for i in range(6)]
@@ -101,6 +107,12 @@ CASES = {
     "spread": ([450, 3, 1], lambda g, *x: g.elementwise(spread, *x, *VECTORS, "position")),
     "experts": ([19, 5], lambda g, x, _: experts(g, x)),
     "experts with biases": ([19, 5], lambda g, x, _: biased_experts(g, x)),
+    "experts by softplus": ([19, 5], lambda g, x, _: softplus_experts(g, x, 0)),
+    "experts by token": ([19, 5], lambda g, x, _: softplus_experts(g, x, VOCAB - 3)),
+    "rope at the end": (
+        [30],
+        lambda g, x: g.rope(x, g.angles(FREQUENCIES, 1.1, shift=-3), 10, True, at_end=True),
+    ),
     "streams": ([3 * 75, 75], streams),
     "rope": ([30], lambda g, x: rope(g, x, head_dim=10, interleaved=True)),
     "attention": ([24, 12, 12], lambda g, *qkv: g.attention(*qkv, "layer", 2, 0.4, window=7)),
@@ -139,6 +151,9 @@ def random_floats(name, shape):
 
 
 def read(weight):
+    if weight.choices:
+        order = random_floats(weight.name, (weight.shape[0], weight.choices)).argsort()
+        return Tensor("int64", order[:, : weight.shape[1]])
     size = (
         weight.shape[1] ** -0.5 if len(weight.shape) == 2 and "embedding" not in weight.name else 1
     )

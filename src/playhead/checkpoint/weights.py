@@ -145,6 +145,9 @@ class Weights:
         shape = (shape[0] // weight.repeats, *shape[1:])
         if stored.shape != shape:
             raise ModelError(f"{where} is {stored.shape}, but config.json implies {shape}")
+        if weight.choices:
+            _check_choices(where, stored, weight.choices)
+            return weight
         if stored.dtype not in FLOAT_DTYPES:
             raise ModelError(f"{where} is {stored.dtype}; it must be {', '.join(FLOAT_DTYPES)}")
         return replace(weight, dtype=stored.dtype)
@@ -166,6 +169,18 @@ class StoredRows:
         if isinstance(found := self._read(weight), Quantised):
             return found.take(range(first, end), 0).floats()
         return found.floats(slice(first, end))
+
+
+def _check_choices(where: str, table: StoredTensor, count: int) -> None:
+    if table.dtype not in ("int32", "int64"):
+        raise ModelError(f"{where} is {table.dtype}; it must be int32 or int64")
+    rows = np.sort(table.read().raw)
+    wrong = (rows[:, 0] < 0) | (rows[:, -1] >= count) | (rows[:, 1:] == rows[:, :-1]).any(1)
+    if wrong.any():
+        raise ModelError(
+            f"{where} has {rows[wrong.argmax()].tolist()} in row {wrong.argmax()}; each row must "
+            f"have different numbers from 0 to {count - 1}"
+        )
 
 
 def _same_bits(a: Array, b: Array) -> bool:

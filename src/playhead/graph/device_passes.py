@@ -126,7 +126,9 @@ def _merge_rotations(graph: Graph) -> Graph:
         angles = makers[rope.inputs[1]]
         assert isinstance(angles, ops.Angles)
         fields: dict[str, Any] = vars(rope) | {"inputs": rope.inputs[:1]}
-        return ops.FusedRope(**fields, frequencies=angles.frequencies, magnitude=angles.scale)
+        return ops.FusedRope(
+            **fields, frequencies=angles.frequencies, magnitude=angles.scale, shift=angles.shift
+        )
 
     def merged(op: Op) -> Op:
         if isinstance(op, ops.Rope):
@@ -134,7 +136,7 @@ def _merge_rotations(graph: Graph) -> Graph:
         ropes = [fused(rope) for rope in map(sole, op.inputs[:2]) if isinstance(rope, ops.Rope)]
         if type(op) is not ops.Attention or len(ropes) < 2:
             return op
-        if ropes[0].interleaved or 2 * len(ropes[0].frequencies[0]) < op.head_dim:
+        if ropes[0].interleaved or ropes[0].shift or 2 * len(ropes[0].frequencies[0]) < op.head_dim:
             return op
         sources: list[Op] = [*ropes]
         norms = [norm for each in ropes if isinstance(norm := sole(each.inputs[0]), ops.RmsNorm)]

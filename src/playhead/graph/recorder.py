@@ -99,10 +99,12 @@ class Recorder:
         routing: Routing,
         scales: str = "",
         bias: bool = False,
+        vocab: int = 0,
     ) -> tuple[Value, Value]:
         """Returns the weights of each row's experts, and their ids.
 
         `scales` names a tensor with a factor for each expert's weight. `bias` is in the logits.
+        With a `vocab`, the module's `tid2eid` lists each token's experts.
         """
         gate = Module(
             module,
@@ -110,10 +112,15 @@ class Recorder:
             Weight(f"{module}.bias", (experts,)) if bias else None,
         )
         logits = self._result(ops.RouterLinear((x,), modules=(gate,)))
-        correction = f"{module}.e_score_correction_bias" if routing.sigmoid else ""
+        correction = f"{module}.e_score_correction_bias" if routing.has_bias else ""
         names = filter(None, (correction, scales))
         vectors = tuple(Module(name, Weight(name, (experts,))) for name in names)
-        route = ops.Route((logits,), modules=vectors, chosen=chosen, routing=routing)
+        if vocab:
+            table = Weight(f"{module}.tid2eid", (vocab, chosen), is_plain=True, choices=experts)
+            vectors = (Module(table.name, table),)
+        route = ops.Route(
+            (logits,), modules=vectors, chosen=chosen, routing=routing, by_token=bool(vocab)
+        )
         weights, ids = self.record(route)
         return weights, ids
 
@@ -144,13 +151,22 @@ class Recorder:
         scale: float,
         long_frequencies: Sequence[float] = (),
         short_context: int = 0,
+        shift: int = 0,
     ) -> Value:
         sets = tuple(tuple(each) for each in (frequencies, long_frequencies) if each)
-        op = ops.Angles((), frequencies=sets, scale=scale, short_context=short_context)
+        op = ops.Angles((), frequencies=sets, scale=scale, short_context=short_context, shift=shift)
         return self._result(op)
 
-    def rope(self, x: Value, angles: Value, head_dim: int, interleaved: bool = False) -> Value:
-        return self._result(ops.Rope((x, angles), head_dim=head_dim, interleaved=interleaved))
+    def rope(
+        self,
+        x: Value,
+        angles: Value,
+        head_dim: int,
+        interleaved: bool = False,
+        at_end: bool = False,
+    ) -> Value:
+        op = ops.Rope((x, angles), head_dim=head_dim, interleaved=interleaved, at_end=at_end)
+        return self._result(op)
 
     def attention(
         self,

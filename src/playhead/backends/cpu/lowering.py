@@ -48,12 +48,18 @@ def _elementwise(op: ops.Elementwise, on: Operands) -> NativeLaunch:
 
 
 def _route(op: ops.Route, on: Operands) -> NativeLaunch:
-    bias, scales = op.bias_and_scales([on.vector(module.weight) for module in op.modules])
-    return native("route", bias=bias, scales=scales, **asdict(op.routing))
+    vectors = [on.vector(module.weight) for module in op.modules]
+    (bias, scales), table = op.bias_and_scales(vectors), vectors[0] if op.by_token else None
+    return native("route", bias=bias, scales=scales, table=table, **asdict(op.routing))
 
 
 def _angles(op: ops.Angles, on: Operands) -> NativeLaunch:
-    return native("angles", frequencies=np.array(op.frequencies, np.float32), scale=op.scale)
+    frequencies = np.array(op.frequencies, np.float32)
+    return native("angles", frequencies=frequencies, scale=op.scale, shift=op.shift)
+
+
+def _rope(op: ops.Rope, on: Operands) -> NativeLaunch:
+    return native("rope", head_dim=op.head_dim, interleaved=op.interleaved, at_end=op.at_end)
 
 
 def _attention(op: ops.Attention, on: Operands) -> NativeLaunch:
@@ -149,7 +155,7 @@ OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
         ops.Route: _route,
         ops.Combine: lambda op, on: native("combine"),
         ops.Angles: _angles,
-        ops.Rope: lambda op, on: native("rope", head_dim=op.head_dim, interleaved=op.interleaved),
+        ops.Rope: _rope,
         ops.Attention: _attention,
         ops.LatentAttention: _attention,
         ops.SaveHidden: lambda op, on: _hidden("save_hidden", op.layer, on),

@@ -2,23 +2,32 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, softplus
 
 from playhead.backends.device.weights import Matrix
 from playhead.graph.ops import ID_BASE, Routing
 
 
 def route(
-    logits: Tensor, bias: Tensor | None, scales: Tensor | None, how: Routing, uses: int
+    logits: Tensor,
+    bias: Tensor | None,
+    scales: Tensor | None,
+    how: Routing,
+    uses: int,
+    ids: Tensor | None = None,
 ) -> list[Tensor]:
-    scores = logits.float().sigmoid() if how.sigmoid else logits.float().softmax(-1)
+    """Chooses each row's experts, unless `ids` has them."""
+    if how.softplus:
+        scores = softplus(logits.float()).sqrt()
+    else:
+        scores = logits.float().sigmoid() if how.sigmoid else logits.float().softmax(-1)
     merits = scores if bias is None else scores + bias
     if how.kept_groups < how.groups:
         groups = merits.unflatten(1, (how.groups, -1))
         totals = groups.topk(min(1 + how.sigmoid, groups.shape[2])).values.sum(-1)
         barred = torch.full_like(totals, -torch.inf).scatter(1, totals.topk(how.kept_groups)[1], 0)
         merits = (groups + barred[..., None]).flatten(1)
-    ids = merits.topk(uses).indices
+    ids = merits.topk(uses).indices if ids is None else ids
     weights = scores.gather(1, ids)
     if how.normalises:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)

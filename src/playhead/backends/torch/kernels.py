@@ -54,9 +54,16 @@ def angles(positions: Tensor, long_rope: Tensor, sets: Tensor, scale: float) -> 
     return torch.cat([radians.cos(), radians.sin()], -1) * scale
 
 
-def rope(x: Tensor, cos_sin: Tensor, head_dim: int, interleaved: bool) -> Tensor:
+def rope(
+    x: Tensor, cos_sin: Tensor, head_dim: int, interleaved: bool, at_end: bool = False
+) -> Tensor:
     cos, sin = cos_sin[:, None].float().chunk(2, -1)
     heads = x.unflatten(1, (-1, head_dim))
+    if at_end:
+        rest, rotated = heads[..., : -cos_sin.shape[1]], heads[..., -cos_sin.shape[1] :]
+        a, b = rotated[..., ::2], rotated[..., 1::2]
+        pairs = torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(2)
+        return torch.cat([rest, pairs], -1).flatten(1).to(x.dtype)
     rotated, rest = heads[..., : cos_sin.shape[1]], heads[..., cos_sin.shape[1] :]
     a, b = (rotated[..., ::2], rotated[..., 1::2]) if interleaved else rotated.chunk(2, -1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(1).to(x.dtype)

@@ -111,9 +111,10 @@ def _elementwise(op: ops.Elementwise, on: Loading) -> PureForm:
 def _route(op: ops.Route, on: Loading) -> PureForm:
     def route(x: list[Tensor], of: OpWeights) -> list[Tensor]:
         bias, scales = op.bias_and_scales([of.vector(i) for i in range(len(op.modules))])
-        return experts.route(x[0], bias, scales, op.routing, op.chosen)
+        ids = of.vector(0)[x[1].clamp(max=len(of.vector(0)) - 1)].long() if op.by_token else None
+        return experts.route(x[0], bias, scales, op.routing, op.chosen, ids)
 
-    return PureForm(route, _vectors(op, on))
+    return PureForm(route, _vectors(op, on), reads_tokens=op.by_token)
 
 
 def _angles(op: ops.Angles, on: Loading) -> PureForm:
@@ -121,7 +122,7 @@ def _angles(op: ops.Angles, on: Loading) -> PureForm:
 
     def angles(x: list[Tensor], of: OpWeights) -> list[Tensor]:
         _, positions, long_rope = x
-        return [kernels.angles(positions, long_rope, of.vector(0), op.scale).to(dtype)]
+        return [kernels.angles(positions + op.shift, long_rope, of.vector(0), op.scale).to(dtype)]
 
     return PureForm(angles, [Operand(None, on.constant(op.frequencies))], reads_tokens=True)
 
@@ -131,7 +132,9 @@ def _split(op: ops.Split, on: Loading) -> PureForm:
 
 
 def _rope(op: ops.Rope, on: Loading) -> PureForm:
-    return PureForm(lambda x, of: [kernels.rope(x[0], x[1], op.head_dim, op.interleaved)])
+    return PureForm(
+        lambda x, of: [kernels.rope(x[0], x[1], op.head_dim, op.interleaved, op.at_end)]
+    )
 
 
 def _grouped(op: ops.Grouped, on: Loading) -> StepForm:

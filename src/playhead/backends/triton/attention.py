@@ -32,6 +32,8 @@ def rope_launches(op: ops.FusedRope, frequencies: Tensor, frame: Frame) -> Itera
         SETS=len(frequencies),
         PAIRS=frequencies.shape[1],
         INTERLEAVED=op.interleaved,
+        AT_END=op.at_end,
+        SHIFT=op.shift,
         MAGNITUDE=op.magnitude,
         BLOCK_HEADS=8,
         BLOCK_DIM=power_of_two(op.head_dim),

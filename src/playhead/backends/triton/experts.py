@@ -20,14 +20,17 @@ def _lists(count: int, frame: Frame) -> dict[str, object]:
     return {"totals": frame.routes, "listed": listed, "room": frame.capacity.tokens}
 
 
-def route_launches(
-    op: ops.Route, bias: Tensor | None, scales: Tensor | None, frame: Frame
-) -> Iterator[Launch]:
+def route_launches(op: ops.Route, vectors: list[Tensor], frame: Frame) -> Iterator[Launch]:
+    bias, scales = op.bias_and_scales(vectors)
     weights, ids = map(frame.memory.view, op.outputs)
     count, uses, how = op.inputs[0].width, weights.shape[1], op.routing
     yield launch(
         experts.route,
         (frame.rows,),
+        frame.buffers,
+        table=vectors[0] if op.by_token else None,
+        context=frame.capacity.context if op.by_token else None,
+        VOCAB=len(vectors[0]) if op.by_token else 0,
         logits=frame.router_logits(count),
         bias=bias,
         scales=scales,
@@ -38,6 +41,7 @@ def route_launches(
         GROUPS=how.groups,
         KEPT_GROUPS=how.kept_groups,
         SIGMOID=how.sigmoid,
+        SOFTPLUS=how.softplus,
         NORMALISES=how.normalises,
         FACTOR=how.scale,
         BLOCK=power_of_two(count),

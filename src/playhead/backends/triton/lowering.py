@@ -20,7 +20,7 @@ def _linear(op: ops.Linear, on: Loading) -> Lowered:
 
 
 def _route(op: ops.Route, on: Loading) -> Lowered:
-    return partial(experts.route_launches, op, *op.bias_and_scales(on.vectors(op)))
+    return partial(experts.route_launches, op, on.vectors(op))
 
 
 def _rope(op: ops.FusedRope, on: Loading) -> Lowered:

@@ -22,6 +22,7 @@ class Angles(ReplicatedOp):
     frequencies: FrequencySets
     scale: float
     short_context: int = 0  # With two sets, the longest sequence that takes the first.
+    shift: int = 0  # Is added to each position.
 
     def output_widths(self) -> tuple[int, ...]:
         return (2 * len(self.frequencies[0]),)
@@ -35,16 +36,19 @@ class Angles(ReplicatedOp):
 class Rope(Op):
     """Rotates the start of each head by the second input's n angles, as the pairs (i, i + n).
 
-    If `interleaved`, they are read from the places (2i, 2i + 1).
+    If `interleaved`, they are read from the places (2i, 2i + 1). With `at_end` as well, those are
+    among the head's last 2n places, and stay there.
     """
 
     head_dim: int
     interleaved: bool
+    at_end: bool = False
 
     def output_widths(self) -> tuple[int, ...]:
         x, *angles = self.inputs
         fits = x.width % self.head_dim == 0 and all(a.width <= self.head_dim for a in angles)
         self.require(fits, f"its heads have {self.head_dim} dimensions")
+        self.require(self.interleaved or not self.at_end, "pairs at the end are interleaved")
         return (x.width,)
 
     def claim(self, rank: Rank) -> Claims:
@@ -60,6 +64,7 @@ class FusedRope(Rope):
 
     frequencies: FrequencySets
     magnitude: float
+    shift: int = 0
 
     @property
     def needs_body(self) -> bool:

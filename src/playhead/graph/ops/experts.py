@@ -21,23 +21,38 @@ class Routing:
     sigmoid: bool = False  # Or softmax. A group's merit is then its best two, not its best one.
     normalises: bool = False
     scale: float = 1
+    softplus: bool = False  # The scores are neither, but the square roots of softplus.
+
+    @property
+    def has_bias(self) -> bool:
+        return self.sigmoid or self.softplus
 
 
 @dataclass(frozen=True, kw_only=True)
 class Route(ReplicatedOp):
     """Chooses experts by their scores, among the best groups of them.
 
-    It gives their scores, and their ids as all the low digits and then all the high ones. With
-    sigmoid scores, its first module is a bias that counts in the choice only. A further module has
-    a factor for each expert's score, which is applied last.
+    It gives their scores, and their ids as all the low digits and then all the high ones. Unless
+    scores are a softmax, its first module is a bias that counts in the choice only. A further one
+    has a factor for each expert's score, which is applied last.
+
+    If it goes `by_token`, its one module has a row of experts for each token id instead. An id that
+    only an adapter has takes the last row.
     """
 
     chosen: int
     routing: Routing
+    by_token: bool = False
+
+    @property
+    def needs_body(self) -> bool:
+        return self.by_token
 
     def bias_and_scales(self, vectors: Sequence[T]) -> tuple[T | None, T | None]:
         """Tells apart its modules' weights, in whatever form a backend holds them."""
-        has_bias = self.routing.sigmoid
+        if self.by_token:
+            return None, None
+        has_bias = self.routing.has_bias
         return vectors[0] if has_bias else None, vectors[-1] if len(vectors) > has_bias else None
 
     def output_widths(self) -> tuple[int, ...]:

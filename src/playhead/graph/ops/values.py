@@ -72,6 +72,7 @@ class Weight:
     repeats: int = 1  # It is so many copies of the stored vector, side by side.
     rounds: bool = True  # Whether it may be quantised at load.
     is_plain: bool = False  # It is held as a vector is, in float32, even if it has two axes.
+    choices: int = 0  # If any, it is a table of integers, and each row has different ones of these.
     cut: Cut | None = None
     shard: Shard | None = None
 

@@ -7,6 +7,13 @@ from playhead.backends.triton.kernels.common import load_floats, wait_for_inputs
 
 
 @triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    u = tl.exp(-tl.abs(x))
+    series = u * (1.0 + u * (-1 / 2 + u * (1 / 3 - u / 4)))
+    return tl.where(x < 0, 0.0, x) + tl.where(u < 1 / 32, series, tl.log(1.0 + u))
+
+
+@triton.jit
 def _apply(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "sigmoid":
         y = 1.0 / (1.0 + tl.exp(-x))
@@ -22,9 +29,7 @@ def _apply(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     elif KIND == "exp":
         y = tl.exp(x)
     elif KIND == "softplus":
-        u = tl.exp(-tl.abs(x))
-        series = u * (1.0 + u * (-1 / 2 + u * (1 / 3 - u / 4)))
-        y = tl.where(x < 0, 0.0, x) + tl.where(u < 1 / 32, series, tl.log(1.0 + u))
+        y = softplus(x)
     elif KIND == "sqrt":
         y = tl.sqrt(x)
     elif KIND == "log":

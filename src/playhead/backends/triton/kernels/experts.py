@@ -23,6 +23,7 @@ from playhead.backends.triton.kernels.common import (
     patch_array,
     wait_for_inputs,
 )
+from playhead.backends.triton.kernels.elementwise import softplus
 from playhead.backends.triton.kernels.linear import products
 from playhead.graph import ops
 
@@ -31,18 +32,25 @@ _TAKEN = tl.constexpr(-float("inf"))
 _BARRED = tl.constexpr(-1e30)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["context"])
 def route(
     logits: tl.tensor,
     bias: tl.tensor,
     scales: tl.tensor,
     weights: tl.tensor,
     ids: tl.tensor,
+    table: tl.tensor,
+    history: tl.tensor,
+    token_seats: tl.tensor,
+    token_positions: tl.tensor,
+    context: tl.tensor,
+    VOCAB: tl.constexpr,
     EXPERTS: tl.constexpr,
     USES: tl.constexpr,
     GROUPS: tl.constexpr,
     KEPT_GROUPS: tl.constexpr,
     SIGMOID: tl.constexpr,
+    SOFTPLUS: tl.constexpr,
     NORMALISES: tl.constexpr,
     FACTOR: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -51,13 +59,16 @@ def route(
     row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     live = expert < EXPERTS
     values = tl.where(live, load_floats(logits + row * EXPERTS + expert, live), _TAKEN)
-    if SIGMOID:
+    if SOFTPLUS:
+        scores = tl.sqrt(softplus(values))
+    elif SIGMOID:
         scores = 1.0 / (1.0 + tl.exp(-values))
-        merits = scores + load_floats(bias + expert, live)
     else:
         odds = tl.exp(values - tl.max(values))
         scores = odds / tl.sum(odds)
-        merits = scores
+    merits = scores
+    if bias is not None:
+        merits += load_floats(bias + expert, live)
     # A NaN still reaches the weights, but cannot upset the choice.
     merits = tl.where(live, tl.where(merits > _BARRED, merits, _BARRED), _TAKEN)
 
@@ -73,8 +84,15 @@ def route(
             totals = tl.where(group == largest(totals, group)[1], _TAKEN, totals)
         merits = tl.where(totals == _TAKEN, merits, _BARRED)
 
-    for _ in range(USES):
-        merits = tl.where(expert == largest(merits, expert)[1], _TAKEN, merits)
+    if table is not None:
+        seat = tl.load(token_seats + row).to(tl.int64)
+        token = tl.load(history + seat * context + tl.load(token_positions + row))
+        listed = table + tl.minimum(token, VOCAB - 1) * USES
+        for i in tl.static_range(USES):
+            merits = tl.where(expert == tl.load(listed + i).to(tl.int32), _TAKEN, merits)
+    else:
+        for _ in range(USES):
+            merits = tl.where(expert == largest(merits, expert)[1], _TAKEN, merits)
     chosen = live & (merits == _TAKEN)
     use = tl.cumsum(chosen.to(tl.int32), 0) - 1
     if NORMALISES:

@@ -26,6 +26,8 @@ def rope(
     DIM: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    AT_END: tl.constexpr,
+    SHIFT: tl.constexpr,
     MAGNITUDE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -34,14 +36,21 @@ def rope(
     token, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM)[None, :]
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     pair, live, rotated = d % PAIRS, (head < HEADS) & (d < DIM), d < 2 * PAIRS
+    if AT_END:
+        start: tl.constexpr = DIM - 2 * PAIRS
+        pair, rotated = tl.maximum(d - start, 0) // 2 % PAIRS, d >= start
     if SETS > 1:
         frequencies += PAIRS * tl.load(long_rope + tl.load(token_seats + token))
-    angles = tl.load(token_positions + token).to(tl.float32) * tl.load(frequencies + pair)
+    angles = (tl.load(token_positions + token) + SHIFT).to(tl.float32) * tl.load(frequencies + pair)
     cos, sin = tl.cos(angles) * MAGNITUDE, tl.sin(angles) * MAGNITUDE
     at = x + token * STRIDE + head * DIM
-    a = load_floats(at + tl.where(rotated, 2 * pair if INTERLEAVED else pair, d), live)
-    b = load_floats(at + (2 * pair + 1 if INTERLEAVED else pair + PAIRS), live)
-    values = tl.where(d < PAIRS, a * cos - b * sin, tl.where(rotated, b * cos + a * sin, a))
+    if AT_END:
+        own, other = load_floats(at + d, live), load_floats(at + (d ^ 1), live & rotated)
+        values = tl.where(rotated, own * cos + other * tl.where(d % 2 == 0, -sin, sin), own)
+    else:
+        a = load_floats(at + tl.where(rotated, 2 * pair if INTERLEAVED else pair, d), live)
+        b = load_floats(at + (2 * pair + 1 if INTERLEAVED else pair + PAIRS), live)
+        values = tl.where(d < PAIRS, a * cos - b * sin, tl.where(rotated, b * cos + a * sin, a))
     tl.store(out + (token * HEADS + head) * DIM + d, values, live)
 
 

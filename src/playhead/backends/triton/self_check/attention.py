@@ -19,7 +19,8 @@ _VALUE_SPREAD = 0.25
 
 def compare_rope(trial: Trial, op: ops.FusedRope) -> Iterator[Comparison]:
     [x] = map(trial.picked, trial.random_inputs())
-    expected = kernels.rope(x.float(), _angles(trial, op), op.head_dim, op.interleaved)
+    angles = _angles(trial, op, op.shift)
+    expected = kernels.rope(x.float(), angles, op.head_dim, op.interleaved, op.at_end)
     yield Comparison(trial.run()[0], expected)
 
 
@@ -83,11 +84,11 @@ def _sharpening(deviation: float) -> float:
     return 2.0 ** min(10, round(log2(_SCORE_DEVIATION / (deviation or 1))))
 
 
-def _angles(trial: Trial, op: ops.FusedRope | ops.RotaryAttention) -> Tensor:
+def _angles(trial: Trial, op: ops.FusedRope | ops.RotaryAttention, shift: int = 0) -> Tensor:
     buffers = trial.frame.buffers
     positions, seats = (trial.picked(buffers[f"token_{name}"]) for name in ("positions", "seats"))
     sets = torch.tensor(op.frequencies, dtype=torch.float32, device=positions.device)
-    return kernels.angles(positions, buffers["long_rope"][seats], sets, op.magnitude)
+    return kernels.angles(positions + shift, buffers["long_rope"][seats], sets, op.magnitude)
 
 
 def _rotated(trial: Trial, op: ops.RotaryAttention, x: Tensor, norm: int) -> Tensor:
