@@ -1,10 +1,10 @@
-"""The convolution and the gated delta rule, against Transformers' own functions."""
+"""The convolution and the scans, against Transformers' own functions."""
 
 import pytest
 import torch
 
 from tests.support.hardware import BACKENDS, cpu_kernel_tables
-from tests.support.recurrent import Layer, Recorded, some_ids, with_drafts
+from tests.support.recurrent import Layer, MambaLayer, Recorded, some_ids, with_drafts
 
 LAYERS = {
     "odd sizes": Layer(2, 6, 21, 75, bias=True),
@@ -12,6 +12,8 @@ LAYERS = {
     "real sizes": Layer(1, 2, 128, 128),
     "by channel": Layer(2, 4, 21, 75, by_channel=True),
     "bounded": Layer(2, 2, 32, 32, by_channel=True, lower_bound=-5),
+    "mamba": MambaLayer(2, 6, 21, 75, bias=True),
+    "mamba with limits": MambaLayer(1, 2, 128, 64, step_limits=(0.05, 2)),
 }
 FORMS = {table: ("cpu", {"cpu_kernels": table}) for table in cpu_kernel_tables()}
 FORMS["torch"] = "torch", {}
@@ -36,7 +38,8 @@ def test_a_ragged_batch_in_odd_chunks_matches_transformers(name, form):
 
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "triton"])
 @pytest.mark.parametrize(
-    ("name", "lookahead"), [("odd sizes", 1), ("odd sizes", 6), ("in parts", 16), ("by channel", 3)]
+    ("name", "lookahead"),
+    [("odd sizes", 1), ("odd sizes", 6), ("in parts", 16), ("by channel", 3), ("mamba", 3)],
 )
 def test_drafts_that_are_taken_back_leave_no_trace(name, lookahead, backend):
     layer = LAYERS[name]
@@ -47,7 +50,7 @@ def test_drafts_that_are_taken_back_leave_no_trace(name, lookahead, backend):
 @needs_native
 @pytest.mark.parametrize("table", cpu_kernel_tables())
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("name", ["odd sizes", "by channel"])
+@pytest.mark.parametrize("name", ["odd sizes", "by channel", "mamba"])
 def test_no_cut_batch_log_or_number_of_threads_changes_a_bit(name, table, threads):
     layer = LAYERS[name]
     alone = Recorded(layer, "cpu", cpu_kernels=table)

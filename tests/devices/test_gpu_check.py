@@ -133,7 +133,7 @@ FAULTS = {
     ),
     "a lost state": (
         "hybrid",
-        "delta_steps",
+        "scan_steps",
         change("blocks", lambda blocks: blocks * 0),
         "worst element in decode",
         "out_proj input",

@@ -12,7 +12,7 @@ from playhead.backends.triton import kernels
 from tests.support.ahead_of_time import GPUS
 
 PRODUCTS = {"tiled_linear", "grouped_linear", "attend", "attend_expanded", "expand_latents"}
-SCANS = {"delta_solve", "delta_chunks"}
+SCANS = {"delta_solve", "delta_chunks", "channels_solve", "channels_chunks", "mamba_chunks"}
 
 
 def without_interpreter(*arguments):

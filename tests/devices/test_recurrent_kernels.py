@@ -10,7 +10,7 @@ from playhead.backends.triton import recurrent, tiles
 from playhead.backends.triton.recurrent_lists import RecurrentLists
 from playhead.backends.triton.recurrent_sizes import CHUNK, RecurrentSizes
 from playhead.step import Capacity, StepBuffers, ranges
-from tests.support.recurrent import Layer, Recorded, some_ids, with_drafts
+from tests.support.recurrent import Layer, MambaLayer, Recorded, some_ids, with_drafts
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -26,6 +26,10 @@ def largest_error(found, expected):
         (Layer(2, 4, 12, 20, bias=True, in_parts=True), "float32", 1e-5),
         (Layer(1, 1, 128, 16, taps=2, silu=False), "bfloat16", 0.015),
         (Layer(), "float16", 0.002),
+        (Layer(1, 2, 12, 10, by_channel=True), "float32", 1e-5),
+        (Layer(1, 1, 128, 16, by_channel=True, lower_bound=-5), "bfloat16", 0.015),
+        (MambaLayer(2, 4, 12, 20, bias=True), "float32", 1e-5),
+        (MambaLayer(1, 1, 128, 16, step_limits=(0.05, 2)), "bfloat16", 0.015),
     ],
 )
 def test_chunks_and_single_tokens_in_one_batch_match_transformers(layer, dtype, tolerance):
@@ -50,10 +54,13 @@ def test_chunks_of_one_repeated_token_are_solved_stably():
 
 
 @pytest.mark.on_device
-def test_drafts_that_are_taken_back_leave_no_trace(monkeypatch):
+@pytest.mark.parametrize(
+    "layer",  # The first is so small that each head's log takes a piece.
+    [Layer(1, 2, 4, 6), Layer(1, 2, 4, 6, by_channel=True), MambaLayer(1, 2, 4, 6)],
+)
+def test_drafts_that_are_taken_back_leave_no_trace(layer, monkeypatch):
     monkeypatch.setattr(recurrent, "_STEPPED_SHARE", 1)
     monkeypatch.setattr(tiles, "PROGRAMS", 4)  # So that a program takes two spans.
-    layer = Layer(1, 2, 4, 6)  # So small that each head's log takes a piece.
     recorded = Recorded(layer, "triton", lookahead=3, tokens=20)
     for ids, rows in with_drafts(recorded, 3, steps=8):
         assert largest_error(rows, layer.expected(ids)[-len(rows) :]) < 1e-4
@@ -81,7 +88,7 @@ def test_the_lists_cover_each_token_once_within_the_grids_of_the_tightest_bucket
     step.sequence_offsets[seats + 1] = lengths.cumsum()
     step.token_seats[:], step.token_positions[:] = seats.repeat(lengths), ranges(starts, lengths)
     step.state_from[seats], step.state_to[seats] = starts, starts + lengths
-    lists = RecurrentLists(step, RecurrentSizes(seats=5, chunked_heads=1), tokens)
+    lists = RecurrentLists(step, RecurrentSizes(seats=5, is_chunked=True), tokens)
     lists.update()
 
     tiles, chunks = lists.arrays["conv_tiles"], lists.arrays["chunks"]

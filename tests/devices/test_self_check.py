@@ -146,8 +146,8 @@ FAULTS = {
     "an expert's adapter": ("latent", 4, "Grouped", "patch_item", skipped),
     "an expert's weight": ("latent", 4, "Combine", "combine", zeroed("weights")),
     "a short ring": ("recurrent", 4, "Conv", "convolve", changed("RING", lambda was: was - 1)),
-    "no new state": ("recurrent", 4, "DeltaRule", "delta_steps", changed("state_to", torch.neg)),
-    "no log": ("recurrent", 4, "DeltaRule", "delta_log", skipped),
+    "no new state": ("recurrent", 4, "DeltaRule", "scan_steps", changed("state_to", torch.neg)),
+    "no log": ("recurrent", 4, "DeltaRule", "scan_log", skipped),
     "another decay": ("recurrent", 24, "DeltaRule", "delta_solve", zeroed("a")),
     "nothing kept": ("latent", 4, "SaveHidden", "save_hidden", skipped),
     "nothing recalled": ("latent", 4, "PreviousHidden", "previous_hidden", zeroed("states")),
@@ -164,7 +164,7 @@ def test_a_fault_stops_the_start_and_names_its_op(models, monkeypatch, name):
         if op in ("SaveHidden", "PreviousHidden")
         else {}
     )
-    if kernel == "delta_log":
+    if kernel == "scan_log":
         drafts = speculating("NGRAM", speculative_num_draft_tokens=3)
     with pytest.raises(SettingsError, match=rf"^Triton's {op}\b.*; use --backend torch$"):
         start(models(model), tokens, dtype="bfloat16", **drafts)

@@ -76,7 +76,7 @@ QWEN3_5 = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
-RECURRENT = {"convolve", "delta_steps", "delta_log", "delta_solve", "delta_chunks"}
+RECURRENT = {"convolve", "scan_steps", "scan_log", "delta_solve", "delta_chunks"}
 GEMMA4 = {
     "architectures": ["Gemma4ForCausalLM"],
     "num_hidden_layers": 1,
@@ -107,7 +107,7 @@ CASES = {
         {"gated", "attend", "elementwise"},
     ),
     "heads of 512": (GEMMA4, {}, {"attend", "route"}),
-    "hybrid": (QWEN3_5, {}, {"delta_steps", "copy_blocks", "attend", "rope_and_store"}),
+    "hybrid": (QWEN3_5, {}, {"scan_steps", "copy_blocks", "attend", "rope_and_store"}),
     "hybrid with drafts": (QWEN3_5, {"speculative_algorithm": "NGRAM"}, RECURRENT),
     "speech": (
         {"architectures": ["GraniteSpeechForConditionalGeneration"], "text_config": QWEN2_14B},

@@ -1,4 +1,4 @@
-"""A convolution and a delta rule, recorded on any backend and run on spans that a test chooses."""
+"""A convolution and a scan, recorded on any backend and run on spans that a test chooses."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch.nn.functional import softplus
 from transformers.models.glm5_next import modeling_glm5_next as glm
+from transformers.models.nemotron_h import modeling_nemotron_h as nemotron
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from playhead.backends import Choices, make_backend
 from playhead.backends.contract import Layout
 from playhead.backends.platforms import PLATFORMS
 from playhead.checkpoint.tensors import Tensor
-from playhead.graph.ops import Conv, DeltaRule
+from playhead.graph.lookahead import with_lookahead
 from playhead.graph.recorder import Recorder
 from playhead.runtime.runner import Runner
 from playhead.step import Admission, Capacity, Sampling, Span, StateMove
@@ -59,34 +60,36 @@ class Layer:
             "conv.bias": torch.randn(channels, generator=generator),
             "scan.A_log": torch.linspace(-5, 1, self.heads),  # From a long memory to a short one.
             "scan.dt_bias": torch.randn(self.gates[0], generator=generator),
+            "scan.D": torch.linspace(-1, 2, self.heads),
             "head.weight": torch.zeros(VOCAB, self.widths[2]),
         }
 
     def graph(self, lookahead):
         g, parts = Recorder(), self.widths if self.in_parts else [sum(self.widths)]
         x = g.embed("inputs", VOCAB, sum(parts) + sum(self.gates))
-        *given, a, b = g.split(x, [*parts, *self.gates])
-        qkv = g.conv(given, "conv", self.taps, self.bias, self.silu)
-        out = g.delta_rule(qkv, a, b, "scan", self.key_heads, self.value_dim, self.lower_bound)
-        graph = g.sample(g.linear(g.take_rows(out), "head", VOCAB))
-        body = (
-            replace(op, lookahead=lookahead) if isinstance(op, Conv | DeltaRule) else op
-            for op in graph.body
-        )
-        return replace(graph, body=tuple(body))
+        rows = g.split(x, [*parts, *self.gates])
+        mixed = g.conv(rows[: len(parts)], "conv", self.taps, self.bias, self.silu)
+        out = self.record_scan(g, mixed, *rows[len(parts) :])
+        return with_lookahead(g.sample(g.linear(g.take_rows(out), "head", VOCAB)), lookahead)
+
+    def record_scan(self, g, qkv, a, b):
+        return g.delta_rule(qkv, a, b, "scan", self.key_heads, self.value_dim, self.lower_bound)
 
     def expected(self, ids):
         """What Transformers' own functions give for a whole sequence."""
         weights = self.weights
-        x, a, b = weights["inputs.weight"][None, ids].split([sum(self.widths), *self.gates], 2)
-        qkv = qwen.causal_conv1d_fn(
+        x, *gates = weights["inputs.weight"][None, ids].split([sum(self.widths), *self.gates], 2)
+        mixed = qwen.causal_conv1d_fn(
             x.mT,
             weights["conv.weight"][:, 0],
             weights["conv.bias"] if self.bias else None,
             activation="silu" if self.silu else None,
         )
-        dims = self.key_dim, self.key_dim, self.value_dim
-        parts = zip(qkv.mT.split(self.widths, 2), dims, strict=True)
+        return self.scanned(mixed.mT, *gates)[0].flatten(1)
+
+    def scanned(self, qkv, a, b):
+        weights, dims = self.weights, (self.key_dim, self.key_dim, self.value_dim)
+        parts = zip(qkv.split(self.widths, 2), dims, strict=True)
         q, k, v = (part.unflatten(2, (-1, dim)) for part, dim in parts)
         a = (a + weights["scan.dt_bias"]).unflatten(2, (self.heads, -1))
         rate, bound = weights["scan.A_log"].exp()[:, None], self.lower_bound
@@ -98,7 +101,33 @@ class Layer:
             out, _ = qwen.torch_recurrent_gated_delta_rule(
                 q, k, v, g=g[..., 0], beta=b.sigmoid(), use_qk_l2norm_in_kernel=True
             )
-        return out[0].flatten(1)
+        return out
+
+
+@dataclass(frozen=True)
+class MambaLayer(Layer):
+    step_limits: tuple[float, float] = (0, float("inf"))
+
+    @property
+    def gates(self):
+        return [self.heads]
+
+    def record_scan(self, g, xbc, dt):
+        return g.mamba2(xbc, dt, "scan", self.key_heads, self.value_dim, self.step_limits)
+
+    def scanned(self, xbc, dt):
+        x, b, c = xbc.split(self.widths[::-1], 2)
+        return nemotron.mamba2_chunk_scan(
+            x.unflatten(2, (self.heads, -1)),
+            dt,
+            -self.weights["scan.A_log"].exp(),
+            *(each.unflatten(2, (self.key_heads, -1)) for each in (b, c)),
+            chunk_size=1,  # Longer ones subtract large sums, and lose digits.
+            D=self.weights["scan.D"],
+            dt_bias=self.weights["scan.dt_bias"],
+            dt_softplus=True,
+            dt_limit=self.step_limits,
+        )
 
 
 class Recorded:

@@ -63,6 +63,7 @@ def _takes_stride(op: Op, index: int) -> bool:
         | ops.Elementwise
         | ops.Gated
         | ops.Join
+        | ops.Mamba2
         | ops.RmsNorm
         | ops.Rope
         | ops.Split

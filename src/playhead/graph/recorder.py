@@ -275,6 +275,31 @@ class Recorder:
     def write_streams(self, streams: Value, added: Value, gates: Value) -> Value:
         return self._result(ops.WriteStreams((streams, added, gates)))
 
+    def mamba2(
+        self,
+        xbc: Value,
+        dt: Value,
+        module: str,
+        groups: int,
+        head_dim: int,
+        step_limits: tuple[float, float] = (0, float("inf")),
+    ) -> Value:
+        """Records Mamba-2's scan.
+
+        `xbc` is each head's x, then each group's B, then each group's C. `dt` has a number for each
+        head, as do the module's `A_log`, `dt_bias` and `D`.
+        """
+        names = (f"{module}.{name}" for name in ("A_log", "dt_bias", "D"))
+        op = ops.Mamba2(
+            (xbc, dt),
+            modules=tuple(Module(name, Weight(name, (dt.width,))) for name in names),
+            layer=module,
+            key_heads=groups,
+            value_dim=head_dim,
+            step_limits=step_limits,
+        )
+        return self._result(op)
+
     def gated(self, gate: Value, up: Value, gelu: bool = False, limit: float = math.inf) -> Value:
         return self._result(ops.Gated((gate, up), gelu=gelu, limit=limit))
 

@@ -102,6 +102,14 @@ def _delta_rule(op: ops.DeltaRule, on: Operands) -> NativeLaunch:
     return _scan("delta_rule", op, on, a_log=a_log, dt_bias=dt_bias, lower_bound=op.lower_bound)
 
 
+def _mamba2(op: ops.Mamba2, on: Operands) -> NativeLaunch:
+    a_log, dt_bias, skip = (on.vector(module.weight) for module in op.modules)
+    least, most = op.step_limits
+    return _scan(
+        "mamba2", op, on, a_log=a_log, dt_bias=dt_bias, skip=skip, least_step=least, most_step=most
+    )
+
+
 def _scan(name: str, op: Scan, on: Operands, **own: object) -> NativeLaunch:
     return native(
         name,
@@ -162,6 +170,7 @@ OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
         ops.PreviousHidden: lambda op, on: _hidden("previous_hidden", op.layer, on),
         ops.Conv: _conv,
         ops.DeltaRule: _delta_rule,
+        ops.Mamba2: _mamba2,
         ops.InputEmbeddings: lambda op, on: native("input_embeddings"),
         ops.TakeRows: lambda op, on: native("take_rows"),
         ops.Collective: _collective,

@@ -20,6 +20,7 @@ from playhead.backends.torch.pieces import Operand, OpWeights, PureForm
 from playhead.backends.torch.sampling import sample
 from playhead.graph import ops
 from playhead.graph.ops import Op
+from playhead.graph.ops.recurrent import Scan
 
 StepForm = Callable[[Frame], None]
 
@@ -176,12 +177,11 @@ def _conv(op: ops.Conv, on: Loading) -> StepForm:
     return partial(_recurrent, op, partial(recurrent.conv, op, weights, bias))
 
 
-def _delta_rule(op: ops.DeltaRule, on: Loading) -> StepForm:
-    a_log, dt_bias = on.vectors(op)
-    return partial(_recurrent, op, partial(recurrent.delta_rule, op, a_log, dt_bias))
+def _scan(op: Scan, on: Loading) -> StepForm:
+    return partial(_recurrent, op, partial(recurrent.scan, op, on.vectors(op)))
 
 
-def _recurrent(op: ops.Conv | ops.DeltaRule, function: Callable[..., Tensor], frame: Frame) -> None:
+def _recurrent(op: ops.Conv | Scan, function: Callable[..., Tensor], frame: Frame) -> None:
     pieces = recurrent.Pieces.of(op, frame.memory, frame.tensors)
     frame.outputs(op)[0][:] = function(frame.step, pieces, frame.inputs(op))
 
@@ -241,7 +241,8 @@ OPS: OpTable[Loading, PureForm | StepForm] = OpTable(
         ops.Attention: _attention,
         ops.LatentAttention: _attention,
         ops.Conv: _conv,
-        ops.DeltaRule: _delta_rule,
+        ops.DeltaRule: _scan,
+        ops.Mamba2: _scan,
         ops.SaveHidden: lambda op, on: partial(_save_hidden, op),
         ops.PreviousHidden: lambda op, on: partial(_previous_hidden, op),
         ops.InputEmbeddings: lambda op, on: partial(_input_embeddings, op),

@@ -13,11 +13,13 @@ from torch.nn.functional import pad, silu, softplus
 
 from playhead.backends.device.memory import StepMemory
 from playhead.backends.torch.kernels import sequences
-from playhead.graph.ops import Conv, DeltaRule, Weight
+from playhead.graph.ops import Conv, DeltaRule, Mamba2, Weight
 from playhead.graph.ops.recurrent import Scan
 from playhead.step import StepBuffers
 
 Advanced = tuple[Tensor, Tensor]  # The state after a token, and the token's result.
+# It takes the state, and a token's q, k, v and gates, all of them by value head.
+Advance = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Advanced]
 
 
 @dataclass(frozen=True)
@@ -84,42 +86,11 @@ def conv(
     return out
 
 
-def delta_rule(
-    op: DeltaRule,
-    a_log: Tensor,
-    dt_bias: Tensor,
-    step: StepBuffers,
-    pieces: Pieces,
-    inputs: Sequence[Tensor],
+def scan(
+    op: Scan, vectors: Sequence[Tensor], step: StepBuffers, pieces: Pieces, inputs: Sequence[Tensor]
 ) -> Tensor:
-    rate, dt_bias = a_log.exp()[:, None], dt_bias.view(op.heads, -1)
-
-    def advance(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Tensor) -> Advanced:
-        a, beta, k = gates[:, :-1] + dt_bias, gates[:, -1:].sigmoid(), _unit(k)[:, None]
-        bound = op.lower_bound
-        log_decays = -rate * softplus(a) if bound is None else bound * (rate * a).sigmoid()
-        state = state * log_decays.exp()[:, None]
-        state = state + (beta * (v - (state * k).sum(2)))[..., None] * k
-        return state, (state * (_unit(q) * op.key_dim**-0.5)[:, None]).sum(2)
-
-    return _scan(op, advance, step, pieces, inputs)
-
-
-def _unit(x: Tensor) -> Tensor:
-    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
-
-
-def _scan(
-    op: Scan,
-    advance: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Advanced],
-    step: StepBuffers,
-    pieces: Pieces,
-    inputs: Sequence[Tensor],
-) -> Tensor:
-    """Runs `advance` on the state and each token's q, k, v and gates, all of them by value head.
-
-    A head's state is [value dim, key dim]. Rows of padding give zeros.
-    """
+    """A head's state is [value dim, key dim]. Rows of padding give zeros."""
+    advance = _RULES[type(op)](op, *(vector.view(op.heads, -1) for vector in vectors))
     queries, entries = _by_head(op, [x.float() for x in inputs])
     out = queries.new_zeros(len(queries), op.heads, op.value_dim)
 
@@ -139,6 +110,38 @@ def _scan(
             held[_log_entries(op, held, position)] = entries[first + position - start]
         pieces[seat] = held
     return out.flatten(1)
+
+
+def _delta_rule(op: DeltaRule, a_log: Tensor, dt_bias: Tensor) -> Advance:
+    rate = a_log.exp()
+
+    def advance(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Tensor) -> Advanced:
+        a, beta, k = gates[:, :-1] + dt_bias, gates[:, -1:].sigmoid(), _unit(k)[:, None]
+        bound = op.lower_bound
+        log_decays = -rate * softplus(a) if bound is None else bound * (rate * a).sigmoid()
+        state = state * log_decays.exp()[:, None]
+        state = state + (beta * (v - (state * k).sum(2)))[..., None] * k
+        return state, (state * (_unit(q) * op.key_dim**-0.5)[:, None]).sum(2)
+
+    return advance
+
+
+def _mamba2(op: Mamba2, a_log: Tensor, dt_bias: Tensor, skip: Tensor) -> Advance:
+    rate = a_log.exp()
+
+    def advance(state: Tensor, c: Tensor, b: Tensor, x: Tensor, dt: Tensor) -> Advanced:
+        step = softplus(dt + dt_bias).clamp(*op.step_limits)
+        state = state * (-rate * step).exp()[:, None] + (step * x)[..., None] * b[:, None]
+        return state, (state * c[:, None]).sum(2) + skip * x
+
+    return advance
+
+
+_RULES: dict[type[Scan], Callable[..., Advance]] = {DeltaRule: _delta_rule, Mamba2: _mamba2}
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
 
 
 def _by_head(op: Scan, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

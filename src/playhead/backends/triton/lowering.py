@@ -46,8 +46,7 @@ def _conv(op: ops.Conv, on: Loading) -> Lowered:
 
 
 def _delta_rule(op: ops.DeltaRule, on: Loading) -> Lowered:
-    a_log, dt_bias = on.vectors(op)
-    return partial(recurrent.delta_rule_launches, op, a_log, dt_bias)
+    return partial(recurrent.delta_rule_launches, op, on.vectors(op))
 
 
 def _collective(op: ops.Collective, on: Loading) -> Lowered:
@@ -79,6 +78,7 @@ OPS: OpTable[Loading, Lowered] = OpTable(
         ops.ExpandedAttention: _expanded_attention,
         ops.Conv: _conv,
         ops.DeltaRule: _delta_rule,
+        ops.Mamba2: lambda op, on: partial(recurrent.mamba2_launches, op, on.vectors(op)),
         ops.SaveHidden: lambda op, on: partial(rowwise.save_hidden_launches, op),
         ops.PreviousHidden: lambda op, on: partial(rowwise.previous_hidden_launches, op),
         ops.InputEmbeddings: lambda op, on: partial(rowwise.input_embeddings_launches, op),

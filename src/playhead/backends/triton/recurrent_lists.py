@@ -18,6 +18,7 @@ class RecurrentLists:
             "stepped_spans": (sizes.stepped_spans(tokens), recurrent_sizes.SPAN_WORDS),
             "stepped_count": (1, 1),
             "chunked_spans": (sizes.chunked_spans(tokens), recurrent_sizes.SPAN_WORDS),
+            "first_chunks": (sizes.chunked_spans(tokens), 1),  # Of each chunked span.
             "chunks": (sizes.chunks(tokens), 2),  # First token, tokens.
         }
         self.arrays: dict[str, Array] = {
@@ -40,7 +41,7 @@ class RecurrentLists:
         self._write("conv_tiles", np.column_stack([spans.repeat(counts, 0), skipped, own]))
 
         # The chunked kernels neither read nor write a log.
-        is_chunked = (tokens >= recurrent_sizes.SHORTEST_CHUNKED) & (self._sizes.chunked_heads > 0)
+        is_chunked = (tokens >= recurrent_sizes.SHORTEST_CHUNKED) & self._sizes.is_chunked
         if is_chunked.any():
             is_chunked &= step.state_from[seats] == starts
             is_chunked &= step.state_to[seats] == starts + tokens
@@ -54,6 +55,7 @@ class RecurrentLists:
         self._write("chunked_spans", spans)
         first, tokens, _, start = spans.T
         counts = (start + tokens - 1) // CHUNK + 1 - start // CHUNK
+        self._write("first_chunks", (counts.cumsum() - counts)[:, None])
         edges = ranges(start // CHUNK, counts) * CHUNK
         begins = np.maximum(edges, start.repeat(counts))
         ends = np.minimum(edges + CHUNK, (start + tokens).repeat(counts))

@@ -19,7 +19,7 @@ from playhead.graph.ops.graph import Graph
 from playhead.graph.ops.linear import Embed, GatedLinear, Grouped, Linear, RouterLinear
 from playhead.graph.ops.mtp import PreviousHidden, SaveHidden
 from playhead.graph.ops.rank import Rank
-from playhead.graph.ops.recurrent import Conv, DeltaRule
+from playhead.graph.ops.recurrent import Conv, DeltaRule, Mamba2
 from playhead.graph.ops.rowwise import Add, Gated, Join, RmsNorm, Split
 from playhead.graph.ops.streams import MOST_STREAMS, Mixing, ReadStreams, WriteStreams
 from playhead.graph.ops.values import (
@@ -62,6 +62,7 @@ __all__ = [
     "LatentAttention",
     "Linear",
     "Load",
+    "Mamba2",
     "Mixing",
     "Module",
     "Op",

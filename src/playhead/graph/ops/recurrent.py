@@ -1,5 +1,6 @@
 """The ops of recurrent layers, which keep a fixed amount of state for each sequence."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
@@ -187,3 +188,25 @@ class DeltaRule(Scan):
         self.require(fits, "it takes a decay for each head, or for each channel of its key")
         self.require((self.lower_bound or 0) <= 0, "the log of a decay cannot be above zero")
         return widths
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba2(Scan):
+    """Mamba-2's selective scan. It takes x, B and C side by side, then dt.
+
+    Those three are its values, keys and queries, and a key head is what its paper calls a group.
+    Its modules are `A_log`, `dt_bias` and `D`, by head. Each token does, in float32:
+
+        step = clamp(softplus(dt + dt_bias), *step_limits)
+        S = exp(-exp(A_log) * step) * S + outer(B, step * x)
+        result = C @ S + D * x
+    """
+
+    step_limits: tuple[float, float] = (0, math.inf)
+
+    operations = 5
+
+    @property
+    def starts(self) -> tuple[int, int, int]:
+        values = self.heads * self.value_dim
+        return values + self.key_heads * self.key_dim, values, 0

@@ -29,12 +29,18 @@ _FACTORS = tl.constexpr(recurrent_sizes.FACTORS)
 
 
 @triton.jit
-def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return multiply(a, b, tl.zeros((a.shape[0], b.shape[1]), tl.float32))
 
 
 @triton.jit
-def _invert(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def floored(log_decays: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Below -32 a decay is zero anyway, and the differences of the sums would lose digits."""
+    return tl.where(live, tl.where(log_decays < -32.0, -32.0, log_decays), 0.0)
+
+
+@triton.jit
+def invert(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The inverse of I + `lower`, which is strictly lower triangular.
 
     Each round joins the inverses of pairs of diagonal blocks, by two products. No entry of the
@@ -45,14 +51,14 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     narrow = lower.to(DTYPE)
     for level in range(1, _LEVELS):
         between = (i ^ j) >> level == 1
-        joined = _product(_product(inverse, tl.where(between, narrow, 0.0)).to(DTYPE), inverse)
+        joined = product(product(inverse, tl.where(between, narrow, 0.0)).to(DTYPE), inverse)
         inverse = tl.where(between, (-joined).to(DTYPE), inverse)
     return inverse
 
 
 @triton.jit
 def delta_solve(
-    qkv: tl.tensor,
+    mixed: tl.tensor,
     a: tl.tensor,
     b: tl.tensor,
     a_log: tl.tensor,
@@ -66,6 +72,7 @@ def delta_solve(
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
+    LOWER_BOUND: tl.constexpr,
     BLOCK_KEY: tl.constexpr,
 ) -> None:
     """One head of one chunk.
@@ -78,17 +85,16 @@ def delta_solve(
     wait_for_inputs()
     if tokens == 0:
         return
-    DTYPE: tl.constexpr = qkv.dtype.element_ty
+    DTYPE: tl.constexpr = mixed.dtype.element_ty
     i, d = tl.arange(0, _CHUNK), tl.arange(0, BLOCK_KEY)[None, :]
     token, live = first + i, i < tokens
     own_a = load_floats(a + token * A_STRIDE + head, live)
-    decays = log_decay(own_a, tl.load(a_log + head), tl.load(dt_bias + head))
-    # Below this a decay is zero anyway, and the differences of the sums would lose their digits.
-    decays = tl.where(live, tl.where(decays < -32.0, -32.0, decays), 0.0)
+    decays = log_decay(own_a + tl.load(dt_bias + head), tl.load(a_log + head), LOWER_BOUND)
+    decays = floored(decays, live)
     sums, total = tl.cumsum(decays, 0), tl.sum(decays)
     beta = 1.0 / (1.0 + tl.exp(-load_floats(b + token * B_STRIDE + head, live)))
 
-    at = qkv + token[:, None] * STRIDE + head // (HEADS // KEY_HEADS) * KEY_DIM + d
+    at = mixed + token[:, None] * STRIDE + head // (HEADS // KEY_HEADS) * KEY_DIM + d
     q = tl.load(at, live[:, None] & (d < KEY_DIM), other=0.0)
     k = tl.load(at + KEY_HEADS * KEY_DIM, live[:, None] & (d < KEY_DIM), other=0.0)
     q_scale = tl.rsqrt((tl.sum(q.to(tl.float32) * q.to(tl.float32), 1) + 1e-6) * KEY_DIM)
@@ -103,17 +109,17 @@ def delta_solve(
     weights = tl.exp(tl.where(seen, sums[:, None] - sums[None, :], -float("inf")))
     weights *= k_scale[None, :]
     solved += (token[:, None] * HEADS + head) * (2 * _CHUNK) + i[None, :]
-    scores = _product(q, tl.trans(k)) * weights * q_scale[:, None]
+    scores = product(q, tl.trans(k)) * weights * q_scale[:, None]
     tl.store(solved + _CHUNK, rounded(scores, DTYPE), live[:, None])
-    lower = _product(k, tl.trans(k)) * weights * (k_scale * beta)[:, None]
+    lower = product(k, tl.trans(k)) * weights * (k_scale * beta)[:, None]
     lower = tl.where(i[:, None] > i[None, :], lower, 0.0)
-    inverse = _invert(lower, tl.float32 if tl.float32 == DTYPE else tl.float16)
+    inverse = invert(lower, tl.float32 if tl.float32 == DTYPE else tl.float16)
     tl.store(solved, rounded(inverse.to(tl.float32) * beta[None, :], DTYPE), live[:, None])
 
 
 @triton.jit(do_not_specialize=["table_width"])
 def delta_chunks(
-    qkv: tl.tensor,
+    mixed: tl.tensor,
     out: tl.tensor,
     solved: tl.tensor,
     factors: tl.tensor,
@@ -139,7 +145,7 @@ def delta_chunks(
     wait_for_inputs()
     if tokens == 0:
         return
-    DTYPE: tl.constexpr = qkv.dtype.element_ty
+    DTYPE: tl.constexpr = mixed.dtype.element_ty
     head, i, d = tl.program_id(1), tl.arange(0, _CHUNK), tl.arange(0, BLOCK_KEY)
     column = (tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE))[None, :]
     in_key, in_value = (d < KEY_DIM)[None, :], column < VALUE_DIM
@@ -153,7 +159,7 @@ def delta_chunks(
     for chunk in range(bound(start // _CHUNK), bound(tl.cdiv(end, _CHUNK))):
         position = tl.maximum(start, chunk * _CHUNK)
         token, count = first + position - start, tl.minimum(end, (chunk + 1) * _CHUNK) - position
-        live, rows = (i < count)[:, None], qkv + token * STRIDE
+        live, rows = (i < count)[:, None], mixed + token * STRIDE
         q = tl.load(rows + queries, live & in_key, other=0.0)
         k = tl.load(rows + queries + KEY_HEADS * KEY_DIM, live & in_key, other=0.0)
         own = solved + (token * HEADS + head) * (2 * _CHUNK)
@@ -165,9 +171,9 @@ def delta_chunks(
 
         narrow = rounded(state, DTYPE)
         unexplained = load_floats(rows + values, live & in_value)
-        unexplained -= _product(k, narrow) * load_floats(scales + 1, live)
-        added = rounded(_product(inverse, rounded(unexplained, DTYPE)), DTYPE)
-        results = multiply(scores, added, _product(q, narrow) * load_floats(scales, live))
+        unexplained -= product(k, narrow) * load_floats(scales + 1, live)
+        added = rounded(product(inverse, rounded(unexplained, DTYPE)), DTYPE)
+        results = multiply(scores, added, product(q, narrow) * load_floats(scales, live))
         at = out + (token * HEADS + head) * VALUE_DIM + (i[:, None] * HEADS * VALUE_DIM + column)
         tl.store(at, rounded(results, DTYPE), live & in_value)
         keys = rounded(k.to(tl.float32) * load_floats(scales + 2, live), DTYPE)

@@ -1,4 +1,4 @@
-"""The convolution, and the gated delta rule token by token.
+"""The convolution, and the scans token by token.
 
 A sequence's state is in pieces, each inside one block of the pool. `places` has a row for each
 piece: the column of `state_table` that names its block, and its offset there. A head's state is
@@ -34,9 +34,25 @@ def find_piece(
 
 
 @triton.jit
-def log_decay(a: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor) -> tl.tensor:
-    x = a + dt_bias
-    return -tl.exp(a_log) * (tl.where(x < 0, 0.0, x) + tl.log(1.0 + tl.exp(-tl.abs(x))))
+def _softplus(x: tl.tensor) -> tl.tensor:
+    return tl.where(x < 0, 0.0, x) + tl.log(1.0 + tl.exp(-tl.abs(x)))
+
+
+@triton.jit
+def log_decay(a: tl.tensor, a_log: tl.tensor, LOWER_BOUND: tl.constexpr) -> tl.tensor:
+    """The log of the delta rule's decay. `a` has its bias."""
+    if LOWER_BOUND is None:
+        logs = -tl.exp(a_log) * _softplus(a)
+    else:
+        logs = LOWER_BOUND / (1.0 + tl.exp(-tl.exp(a_log) * a))
+    return logs
+
+
+@triton.jit
+def time_step(dt: tl.tensor, LEAST_STEP: tl.constexpr, MOST_STEP: tl.constexpr) -> tl.tensor:
+    """Mamba-2's step. `dt` has its bias."""
+    step = _softplus(dt)
+    return tl.where(step < LEAST_STEP, LEAST_STEP, tl.where(step > MOST_STEP, MOST_STEP, step))
 
 
 @triton.jit(do_not_specialize=["table_width"])
@@ -115,19 +131,20 @@ def find_log(
     LOGS_PER_PIECE: tl.constexpr,
     block_floats: tl.tensor,
 ) -> tl.tensor:
-    """The address of a head's log, whose entries are k, v, a and b as the model gave them."""
+    """The address of a head's log, whose entries are k, v and the gates as the model gave them."""
     piece = find_piece(blocks, row, places, HEADS + head // LOGS_PER_PIECE, block_floats)
     return piece + head % LOGS_PER_PIECE * LOG_FLOATS
 
 
 @triton.jit(do_not_specialize=["table_width"])
-def delta_steps(
-    qkv: tl.tensor,
+def scan_steps(
+    mixed: tl.tensor,
     a: tl.tensor,
     b: tl.tensor,
     out: tl.tensor,
     a_log: tl.tensor,
     dt_bias: tl.tensor,
+    skip: tl.tensor,
     blocks: tl.tensor,
     places: tl.tensor,
     state_table: tl.tensor,
@@ -143,25 +160,35 @@ def delta_steps(
     KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    STARTS: tl.constexpr,
+    DECAYS: tl.constexpr,
     LOOKAHEAD: tl.constexpr,
     LOG_FLOATS: tl.constexpr,
     LOGS_PER_PIECE: tl.constexpr,
+    LOWER_BOUND: tl.constexpr,
+    LEAST_STEP: tl.constexpr,
+    MOST_STEP: tl.constexpr,
     block_floats: tl.tensor,
     BLOCK_KEY: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
 ) -> None:
     """Some value columns of one head over some spans, with their state in registers.
 
-    Logged positions take the same loop as the span's own, and so give the same bits.
+    It is the delta rule, or Mamba-2 if `b` is None. Logged positions take the same loop as the
+    span's own, and so give the same bits.
     """
     spans, head = tl.load(stepped_count), tl.program_id(1)
-    rate, bias = tl.load(a_log + head), tl.load(dt_bias + head)
-    wait_for_inputs()
     d, column = tl.arange(0, BLOCK_KEY), tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)
     in_key, in_value = d < KEY_DIM, column < VALUE_DIM
     in_state = in_value[:, None] & in_key[None, :]
-    queries = qkv + head // (HEADS // KEY_HEADS) * KEY_DIM + d
-    values = qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column
+    decay = d if DECAYS > 1 else tl.arange(0, 1)
+    in_decay = decay < DECAYS
+    rate, bias = tl.load(a_log + head), load_floats(dt_bias + head * DECAYS + decay, in_decay)
+    if b is None:
+        skipped = tl.load(skip + head)
+    wait_for_inputs()
+    keys = mixed + head // (HEADS // KEY_HEADS) * KEY_DIM + d
+    values = mixed + STARTS[2] + head * VALUE_DIM + column
 
     for span in range(bound(tl.program_id(2)), bound(spans), bound(tl.num_programs(2))):
         first, tokens, seat, start = read_span(stepped_spans + span * _SPAN_WORDS)
@@ -177,32 +204,40 @@ def delta_steps(
 
         for position in range(bound(stored_from), bound(start + tokens)):
             token, in_span = first + position - start, position >= start
-            q = load_floats(queries + token * STRIDE, in_key & in_span)
-            k = load_floats(queries + token * STRIDE + KEY_HEADS * KEY_DIM, in_key & in_span)
+            q = load_floats(keys + token * STRIDE + STARTS[0], in_key & in_span)
+            k = load_floats(keys + token * STRIDE + STARTS[1], in_key & in_span)
             v = load_floats(values + token * STRIDE, in_value & in_span)
-            own_a = load_floats(a + token * A_STRIDE + head, in_span)
-            own_b = load_floats(b + token * B_STRIDE + head, in_span)
+            own_a = load_floats(a + token * A_STRIDE + head * DECAYS + decay, in_decay & in_span)
+            own_b = 0.0 if b is None else load_floats(b + token * B_STRIDE + head, in_span)
             if LOOKAHEAD:  # noqa: SIM102
                 if position < start:
                     entry = log + position % LOOKAHEAD * (LOG_FLOATS // LOOKAHEAD)
                     k = load_floats(entry + d, in_key)
                     v = load_floats(entry + KEY_DIM + column, in_value)
-                    own_a = tl.load(entry + KEY_DIM + VALUE_DIM)
-                    own_b = tl.load(entry + KEY_DIM + VALUE_DIM + 1)
-            q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_DIM)
-            k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
-            state *= tl.exp(log_decay(own_a, rate, bias))
-            delta = (v - tl.sum(state * k[None, :], 1)) / (1.0 + tl.exp(-own_b))
-            state += delta[:, None] * k[None, :]
-            result = rounded(tl.sum(state * q[None, :], 1), out.dtype.element_ty)
+                    own_a = load_floats(entry + KEY_DIM + VALUE_DIM + decay, in_decay)
+                    if b is not None:
+                        own_b = tl.load(entry + KEY_DIM + VALUE_DIM + DECAYS)
+            if b is None:
+                step = time_step(own_a + bias, LEAST_STEP, MOST_STEP)
+                state *= tl.exp(-tl.exp(rate) * step)[None, :]
+                state += (step * v)[:, None] * k[None, :]
+                result = tl.sum(state * q[None, :], 1) + skipped * v
+            else:
+                q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_DIM)
+                k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
+                state *= tl.exp(log_decay(own_a + bias, rate, LOWER_BOUND))[None, :]
+                delta = (v - tl.sum(state * k[None, :], 1)) / (1.0 + tl.exp(-own_b))
+                state += delta[:, None] * k[None, :]
+                result = tl.sum(state * q[None, :], 1)
+            result = rounded(result, out.dtype.element_ty)
             tl.store(out + (token * HEADS + head) * VALUE_DIM + column, result, in_value & in_span)
             if position + 1 == stored_to:
                 tl.store(stored, state, in_state)
 
 
 @triton.jit(do_not_specialize=["table_width"])
-def delta_log(
-    qkv: tl.tensor,
+def scan_log(
+    mixed: tl.tensor,
     a: tl.tensor,
     b: tl.tensor,
     blocks: tl.tensor,
@@ -218,6 +253,8 @@ def delta_log(
     KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    STARTS: tl.constexpr,
+    DECAYS: tl.constexpr,
     LOOKAHEAD: tl.constexpr,
     LOG_FLOATS: tl.constexpr,
     LOGS_PER_PIECE: tl.constexpr,
@@ -226,7 +263,7 @@ def delta_log(
 ) -> None:
     """Logs one head's inputs at the positions that its stored state has not reached.
 
-    It is a launch of its own, since several programs of `delta_steps` read what it overwrites.
+    It is a launch of its own, since several programs of `scan_steps` read what it overwrites.
     """
     first, tokens, seat, start = read_span(stepped_spans + tl.program_id(1) * _SPAN_WORDS)
     wait_for_inputs()
@@ -234,14 +271,16 @@ def delta_log(
         return
     head, row, i = tl.program_id(0), state_table + seat * table_width, tl.arange(0, BLOCK_ENTRY)
     log = find_log(blocks, row, places, head, HEADS, LOG_FLOATS, LOGS_PER_PIECE, block_floats)
-    key = (KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY_DIM + i
-    value = 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + i - KEY_DIM
+    key = STARTS[1] + head // (HEADS // KEY_HEADS) * KEY_DIM + i
+    value = STARTS[2] + head * VALUE_DIM + i - KEY_DIM
     column, live = tl.where(i < KEY_DIM, key, value), i < KEY_DIM + VALUE_DIM
     unreached = tl.maximum(start, tl.load(state_to + seat))
     for position in range(bound(unreached), bound(start + tokens)):
         token = first + position - start
         entry = log + position % LOOKAHEAD * (LOG_FLOATS // LOOKAHEAD)
-        tl.store(entry + i, load_floats(qkv + token * STRIDE + column, live), live)
-        tl.store(entry + KEY_DIM + VALUE_DIM, tl.load(a + token * A_STRIDE + head).to(tl.float32))
-        own_b = tl.load(b + token * B_STRIDE + head).to(tl.float32)
-        tl.store(entry + KEY_DIM + VALUE_DIM + 1, own_b)
+        tl.store(entry + i, load_floats(mixed + token * STRIDE + column, live), live)
+        own_a = load_floats(a + token * A_STRIDE + head * DECAYS + i, i < DECAYS)
+        tl.store(entry + KEY_DIM + VALUE_DIM + i, own_a, i < DECAYS)
+        if b is not None:
+            own_b = tl.load(b + token * B_STRIDE + head).to(tl.float32)
+            tl.store(entry + KEY_DIM + VALUE_DIM + DECAYS, own_b)

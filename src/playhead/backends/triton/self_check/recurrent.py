@@ -8,6 +8,7 @@ from torch import Tensor
 from playhead.backends.torch import recurrent
 from playhead.backends.triton.self_check.trial import Comparison, Trial
 from playhead.graph import ops
+from playhead.graph.ops.recurrent import Scan
 
 
 def compare_conv(trial: Trial, op: ops.Conv) -> Iterator[Comparison]:
@@ -19,11 +20,11 @@ def compare_conv(trial: Trial, op: ops.Conv) -> Iterator[Comparison]:
     yield Comparison(rings, expected_rings)
 
 
-def compare_delta_rule(trial: Trial, op: ops.DeltaRule) -> Iterator[Comparison]:
+def compare_scan(trial: Trial, op: Scan) -> Iterator[Comparison]:
     """Heads differ widely in size, and the chunked kernels' errors follow each head's own."""
-    a_log, dt_bias = (trial.weights.vector(module.weight) for module in op.modules)
+    vectors = [trial.weights.vector(module.weight) for module in op.modules]
     (found, state), (expected, expected_state) = _run_both(
-        trial, op, lambda *given: recurrent.delta_rule(op, a_log, dt_bias, *given)
+        trial, op, lambda *given: recurrent.scan(op, vectors, *given)
     )
     found, expected = (rows.unflatten(1, (op.heads, -1)) for rows in (found, expected))
     for ours, theirs in (found, expected), (state, expected_state):
@@ -31,7 +32,7 @@ def compare_delta_rule(trial: Trial, op: ops.DeltaRule) -> Iterator[Comparison]:
 
 
 def _run_both(
-    trial: Trial, op: ops.Conv | ops.DeltaRule, form: Callable[..., Tensor]
+    trial: Trial, op: ops.Conv | Scan, form: Callable[..., Tensor]
 ) -> list[tuple[Tensor, Tensor]]:
     """Returns the results and the states that the kernels, and then `form`, make of one state."""
     pieces = recurrent.Pieces.of(op, trial.frame.memory, trial.frame.buffers)

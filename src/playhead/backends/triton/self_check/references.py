@@ -40,8 +40,8 @@ def compare(trial: Trial) -> Iterator[Comparison]:
             return attention.compare_expanded(trial, op)
         case ops.Conv():
             return recurrent.compare_conv(trial, op)
-        case ops.DeltaRule():
-            return recurrent.compare_delta_rule(trial, op)
+        case ops.DeltaRule() | ops.Mamba2():
+            return recurrent.compare_scan(trial, op)
         case ops.ReadStreams():
             return streams.compare_read(trial, op)
         case ops.Route():
