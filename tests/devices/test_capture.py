@@ -242,7 +242,7 @@ def test_g6_full_of_the_longest_requests_it_stays_within_the_plan(model, backend
     planned = memory.total - memory.reserve
     assert len(seats) > 1
     assert (
-        planned - memory.step < counted.peak <= planned + (256 << 10)
+        planned - memory.step - memory.graphs < counted.peak <= planned + (256 << 10)
     )  # A packet and its staging.
 
 

@@ -146,7 +146,7 @@ def test_the_plan_has_the_published_size(tmp_path, capsys, name):
     config, size = PUBLISHED[name]
     assert plan(tmp_path, config, "--json") == 0
     planned = json.loads(capsys.readouterr().out)["memory"]["weights"]
-    assert planned == pytest.approx(size, rel=0.01 if "quantization_config" in config else 0.001)
+    assert planned == pytest.approx(size, rel=0.002 if "quantization_config" in config else 0.001)
 
 
 def test_triton_is_refused_a_float32_cache_for_heads_of_512(tmp_path, capsys):

@@ -177,6 +177,9 @@ class Backend(Protocol):
     def block_bytes(self, size: int) -> int:
         """Returns what a block of `size` bytes takes in the pool, with any padding."""
 
+    def graph_bytes(self, layout: Layout) -> int:
+        """Returns the bytes that its device graphs take, if it captures any."""
+
     def scratch_bytes(self, layout: Layout) -> int:
         """Returns what a step needs besides the arena and the step buffers."""
 

@@ -31,7 +31,8 @@ _LIMITS = {
 _LENGTHS = (1 << 10, 1 << 13, 1 << 16)  # Of the requests whose concurrency is shown.
 _MEANINGS = {
     "draft_model": "with its own cache",
-    "step": "buffers, scratch and device graphs",
+    "step": "buffers and scratch",
+    "graphs": "an allowance for the device graphs, which share the arena",
     "reserve": "left for everything else",
 }
 
@@ -133,7 +134,7 @@ def _as_text(report: dict[str, Any]) -> str:
     name = printable(report["model"])
     lines = [f"{name} on {report['device']}, with the {report['backend']} backend", ""]
     for part, size in report["memory"].items():
-        if size or part != "draft_model":
+        if size or part not in ("graphs", "draft_model"):
             lines.append(
                 _row(part.replace("_", " ").capitalize(), format_bytes(size), meanings[part])
             )
@@ -154,6 +155,11 @@ def _as_text(report: dict[str, Any]) -> str:
     lines.append(_row("Buckets", len(report["buckets"]) or "none", rules["buckets"]))
     sizes = " ".join(map(str, report["buckets"]))
     lines += textwrap.wrap(sizes, 80, initial_indent="  ", subsequent_indent="  ")
+    if report["memory"]["graphs"]:
+        largest = report["max_step_tokens"]
+        lines.append(
+            f"Every step, of up to {largest:,} tokens, replays a device graph: none is eager."
+        )
     if price := report["bytes_to_raise_ceiling"]:
         lines.append(
             f"Raising the largest step to the chunk size, {report['chunked_prefill_size']:,}, "

@@ -17,7 +17,7 @@ from playhead.step import PAGE_SIZE, Capacity, round_up
 
 _FLOAT_BYTES = 4
 _PIECE_ALIGNMENT = 64  # Bytes in a cache line.
-_USUAL_PAGES = 128  # Of a request, to weigh waste in its pages against waste in its state.
+USUAL_PAGES = 128  # Of a request, to weigh its pages against its recurrent state.
 
 
 class PagePlace(NamedTuple):
@@ -87,7 +87,7 @@ def lay_out_blocks(states: Mapping[str, State], item_bytes: int) -> Blocks:
 
 
 def _usual_bytes(blocks: Blocks) -> int:
-    return blocks.size * (_USUAL_PAGES * len(blocks.windows) + blocks.state_blocks)
+    return blocks.size * (USUAL_PAGES * len(blocks.windows) + blocks.state_blocks)
 
 
 def _piece_bytes(state: Recurrent) -> int:

@@ -374,7 +374,10 @@ def test_the_prefill_ceiling_of_an_mla_model_and_the_price_of_raising_it(
         plan("--chunked-prefill-size 16384 --cuda-graph-max-bs-prefill 16384"),
     )
     assert found["max_step_tokens"] == found["buckets"][-1] == tokens
-    now, then = (each["memory"]["arena"] + each["memory"]["step"] for each in (found, raised))
+    now, then = (
+        sum(each["memory"][part] for part in ("arena", "step", "graphs"))
+        for each in (found, raised)
+    )
     assert found["bytes_to_raise_ceiling"] == (then - now if costs else 0)
 
 

@@ -65,6 +65,9 @@ class CpuBackend:
         """Returns 0: the kernels take a few megabytes, which the reserve covers."""
         return 0
 
+    def graph_bytes(self, layout: Layout) -> int:
+        return 0
+
     def weight_bytes(self, weight: Weight) -> int:
         return weight_bytes(self.device, weight)
 

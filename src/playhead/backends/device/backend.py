@@ -63,6 +63,9 @@ class DeviceBackend(ABC):
     @abstractmethod
     def _record(self, layout: Layout, read: ReadWeight, exchange: Exchange | None) -> Program: ...
 
+    def graph_bytes(self, layout: Layout) -> int:
+        return 0
+
     def weight_bytes(self, weight: Weight) -> int:
         return sizes.weight_bytes(weight)
 

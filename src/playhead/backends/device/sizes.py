@@ -44,6 +44,8 @@ def weight_bytes(weight: Weight) -> int:
         return ITEM_BYTES[weight.dtype] * weight.size
     (outputs, inputs), groups = weight.shape, grouping(packing)
     per_output = groups.depth * BITS[weight.dtype] // 8 + 4 * groups.groups
+    if weight.dtype == "fp8" and groups.group == packing.group:  # Its inputs are in order.
+        return outputs * per_output
     return outputs * per_output + 4 * (groups.depth + 2 * inputs)  # At most, for reordering.
 
 

@@ -57,7 +57,7 @@ class TritonBackend(DeviceBackend):
         return plan_arena(graph, capacity.tokens, capacity.rows, side_by_side=True)
 
     def scratch_bytes(self, layout: Layout) -> int:
-        return Scratch.of(layout, self.deterministic).bytes(layout.dtype) + self.graph_bytes(layout)
+        return Scratch.of(layout, self.deterministic).bytes(layout.dtype)
 
     def graph_bytes(self, layout: Layout) -> int:
         """Returns an allowance for the device graphs.

@@ -3,11 +3,11 @@
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 
+from playhead.graph.blocks import USUAL_PAGES
 from playhead.runtime.plan.limits import Ruled
 from playhead.step import PAGE_SIZE, Capacity, pages_for
 
 _MOST_BLOCKS = (1 << 31) // PAGE_SIZE - 2  # A slot is an int32.
-_USUAL_PAGES = 128  # Of a request, to divide memory between a model and its draft model.
 _SNAPSHOTS = 3  # That a request leaves at a time: its prompt's, and two of its reply.
 
 
@@ -20,7 +20,7 @@ class Pool:
 
     @property
     def usual_blocks(self) -> int:
-        return _USUAL_PAGES * self.capacity.tables + 2 * self.capacity.state_blocks
+        return USUAL_PAGES * self.capacity.tables + 2 * self.capacity.state_blocks
 
 
 @dataclass(frozen=True)

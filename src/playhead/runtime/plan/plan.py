@@ -34,7 +34,8 @@ class Memory:
     cache: int
     adapters: int
     arena: int
-    step: int  # Its buffers, the kernels' scratch and the device graphs.
+    step: int  # Its buffers and the kernels' scratch.
+    graphs: int  # Device graphs, such as CUDA graphs.
     draft_model: int  # All of the above, for it.
     reserve: int
 
@@ -192,6 +193,7 @@ def lay_out(
         adapters=0,
         arena=arena.floats * ITEM_BYTES[dtype],
         step=StepBuffers(capacity).nbytes + scratch,
+        graphs=backend.graph_bytes(layout),
         draft_model=0,
         reserve=0,
     )
