@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from playhead.checkpoint.spellings import respelled
 from playhead.checkpoint.tensors import StoredTensor
 from playhead.checkpoint.views import StridedTensor
 from playhead.errors import ModelError
@@ -57,7 +58,7 @@ def in_published_layout(
 ) -> dict[str, StoredTensor]:
     """Renames the tensors, with the text model's under `root`, and splits stacked experts."""
     tensors: dict[str, StoredTensor] = {}
-    for stored_name, stored_tensor in stored.items():
+    for stored_name, stored_tensor in respelled(stored):
         stack = _BIASED_STACK.fullmatch(stored_name)
         split = _unstacked_biased if stack and f"{stack['stack']}_bias" in stored else _unstacked
         for name, tensor in split(_renamed(stored_name, root), stored_tensor):
