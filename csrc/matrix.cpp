@@ -16,7 +16,9 @@ int64_t checked_reach(std::span<const int64_t> offsets, int width) {
 
 }  // namespace
 
-size_t dtype_bytes(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
+size_t dtype_bytes(Dtype dtype) {
+  return dtype == Dtype::float32 ? 4 : dtype == Dtype::fp8 ? 1 : 2;
+}
 
 size_t rounded_floats(const PackedMatrix& matrix) {
   if (matrix.takes == Inputs::floats) return 0;

@@ -39,7 +39,7 @@ class Observer {
       rounding(dtype == Dtype::int4 ? 4 : 8);
     }
     rowwise();
-    for (Dtype dtype : {Dtype::bfloat16, Dtype::float16, Dtype::float32}) {
+    for (Dtype dtype : {Dtype::bfloat16, Dtype::float16, Dtype::float32, Dtype::fp8}) {
       for (int value_dim : {0, kHeadDim - 6}) attention(dtype, value_dim);
     }
     convolution();
@@ -166,7 +166,7 @@ class Observer {
     std::vector<float> storage(kPages * kPage), scores(kTileRows * kKeyBlock);
     std::vector<int32_t> pages(kPages);
     std::iota(pages.rbegin(), pages.rend(), 0);
-    const HeadCache cache{storage.data(), dtype, kHeadDim, kPage, value_dim};
+    const HeadCache cache{storage.data(), dtype, kHeadDim, kPage, value_dim, 0.01f, 0.02f};
     const int width = value_dim ? value_dim : kHeadDim;
     std::vector<float> past = noise((kPositions + 1) * kHeadDim, 7);
     for (float& x : past) x *= 1.3f;  // So that a 16-bit cache has to round them.

@@ -2,17 +2,20 @@
 // on the rows beside it nor on what the rest of a page holds.
 #pragma once
 
+#include "kernels/float8.h"
 #include "kernels/math.h"
 #include "kernels/tile.h"
 
 namespace playhead::PLAYHEAD_ISA {
 
-template <class Body>
+template <class Fp8 = Float8, class Body>
 PLAYHEAD_INLINE void with_cache(const HeadCache& cache, Body body) {
   if (cache.dtype == Dtype::float16) {
     body(static_cast<Half*>(cache.data));
   } else if (cache.dtype == Dtype::bfloat16) {
     body(static_cast<BFloat16*>(cache.data));
+  } else if (cache.dtype == Dtype::fp8) {
+    body(static_cast<Fp8*>(cache.data));
   } else {
     body(static_cast<float*>(cache.data));
   }
@@ -25,6 +28,9 @@ PLAYHEAD_INLINE Vec checked_key(const Half*, Vec key) {
 }
 PLAYHEAD_INLINE Vec checked_key(const void*, Vec key) { return key; }
 
+PLAYHEAD_INLINE Vec over(const Float8*, Vec x, float scale) { return x / scale; }
+PLAYHEAD_INLINE Vec over(const void*, Vec x, float) { return x; }
+
 inline void store_key_value(const HeadCache& cache, int slot, const float* key,
                             const float* value) {
   with_cache(cache, [&]<class T>(T* data) {
@@ -32,17 +38,19 @@ inline void store_key_value(const HeadCache& cache, int slot, const float* key,
     T* values = data + slot / kPageSize * cache.page_stride;
     if (const int shared = cache.value_dim) {
       T* to = values + position * dim;
-      each_vector(shared, [&](int d, auto io) { io.put(to + d, io.get(value + d)); });
+      each_vector(shared, [&](int d, auto io) {
+        io.put(to + d, over(data, io.get(value + d), cache.value_scale));
+      });
       each_vector(dim - shared, [&](int d, auto io) {
-        io.put(to + shared + d, checked_key(data, io.get(key + d)));
+        io.put(to + shared + d, checked_key(data, over(data, io.get(key + d), cache.key_scale)));
       });
       return;
     }
     T* keys = values + kPageSize * dim;
     each_vector(dim, [&](int d, auto io) {
-      io.put(values + position * dim + d, io.get(value + d));
+      io.put(values + position * dim + d, over(data, io.get(value + d), cache.value_scale));
       T narrowed[kLanes];
-      store(narrowed, checked_key(data, io.get(key + d)));
+      store(narrowed, checked_key(data, over(data, io.get(key + d), cache.key_scale)));
       for (int i = 0; i < min(kLanes, dim - d); i++)
         keys[(d + i) * kPageSize + position] = narrowed[i];
     });
@@ -227,7 +235,7 @@ void attend_rows(const BlockPages<T>& block, const float* queries, const KeyRang
 
 inline void attend_block(const HeadCache& cache, const QueryTile& tile, int block, Partial out,
                          float* scores) {
-  with_cache(cache, [&]<class T>(const T* data) {
+  with_cache<ReducedFloat8>(cache, [&]<class T>(const T* data) {
     in_row_tiles(tile.rows, [&](int first, int count) {
       KeyRange keys[kTileRows];
       for (int m = 0; m < count; m++) {

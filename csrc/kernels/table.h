@@ -77,7 +77,12 @@ struct HeadCache {
   int dim;
   size_t page_stride;  // In values.
   int value_dim;       // 0 unless it is latent.
+  // FP8 holds keys and values over these. Attention reads it as a further 1 / kFloat8Factor of
+  // that, and leaves it to its caller to scale the queries and the result.
+  float key_scale = 1, value_scale = 1;
 };
+
+constexpr float kFloat8Factor = 256;
 
 // Queries of consecutive tokens that share a key head: `group` rows to a token, already scaled.
 struct QueryTile {

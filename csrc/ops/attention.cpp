@@ -25,6 +25,7 @@ struct LayerCache {
   Dtype dtype;
   int heads;
   int dim;
+  Floats scales;      // As the op's class has them.
   int value_dim = 0;  // As in HeadCache.
 };
 
@@ -104,8 +105,22 @@ class Attention {
   HeadCache head_cache(int head) const {
     const size_t size = dtype_bytes(cache_.dtype);
     const size_t start = cache_.value_dim ? 0 : head * size * 2 * kPageSize * cache_.dim;
-    return {cache_.pages.data + cache_.offset + start, cache_.dtype, cache_.dim,
-            cache_.pages.width / size, cache_.value_dim};
+    return {cache_.pages.data + cache_.offset + start,
+            cache_.dtype,
+            cache_.dim,
+            cache_.pages.width / size,
+            cache_.value_dim,
+            scale(head),
+            scale(cache_.heads + head)};
+  }
+
+  float scale(int index) const {
+    return cache_.scales.empty() ? 1 : cache_.scales[cache_.value_dim ? 0 : index];
+  }
+
+  // What makes up for the kernels' reading of an FP8 cache.
+  float factor(int index) const {
+    return cache_.dtype == Dtype::fp8 ? kFloat8Factor * scale(index) : 1;
   }
 
   void store(int token, int head) const {
@@ -148,7 +163,7 @@ class Attention {
       const float* part =
           from[item.first_token + row / group_] + (head * group_ + row % group_) * size;
       to = std::transform(part, part + size, to,
-                          [scale = scoring_.scale](float x) { return x * scale; });
+                          [scale = scoring_.scale * factor(head)](float x) { return x * scale; });
     };
     for (int row = 0; row < item.tokens * group_; row++) {
       append(q_, row, value_dim_);
@@ -172,7 +187,7 @@ class Attention {
       if (!scoring_.sinks.empty()) {
         sum += std::exp(scoring_.sinks[head * group_ + row % group_] - from[stride_ - 2]);
       }
-      const float share = 1.f / sum;
+      const float share = factor(cache_.heads + head) / sum;
       for (int d = 0; d < value_dim_; d++) to[d] = from[d] * share;
     }
   }
@@ -245,7 +260,8 @@ void record_attention(Recording& to, const Arguments& given) {
   const std::optional<Rows> q_tail = given.optional_input(3);
   LayerCache cache{given.get<Grid<uint8_t>>("pages"), given.get<int>("table"),
                    given.get<size_t>("offset"),       given.get<Dtype>("dtype"),
-                   given.get<int>("key_heads"),       given.get<int>("head_dim")};
+                   given.get<int>("key_heads"),       given.get<int>("head_dim"),
+                   given.get<Floats>("cache_scales")};
   const Scoring scoring{given.get<float>("scale"), given.get<int>("window"),
                         given.get<int>("first_key"), given.get<Floats>("sinks")};
   require(to.part == Part::body, "it belongs to the body");
@@ -260,8 +276,10 @@ void record_attention(Recording& to, const Arguments& given) {
   require(scoring.window >= 0 && scoring.window < 1 << 30 && scoring.first_key >= 0,
           "the window is out of range");
   require(cache.dtype == Dtype::bfloat16 || cache.dtype == Dtype::float16 ||
-              cache.dtype == Dtype::float32,
-          "the cache must be bfloat16, float16 or float32");
+              cache.dtype == Dtype::float32 || cache.dtype == Dtype::fp8,
+          "the cache must be bfloat16, float16, float32 or fp8");
+  require(cache.scales.empty() || std::ssize(cache.scales) == (q_tail ? 1 : 2 * cache.heads),
+          "the scales do not match the heads");
   require(cache.table >= 0 && cache.table < to.step.tables(), "there is no such page table");
   const size_t width = cache.pages.width;
   size_t used = dtype_bytes(cache.dtype) * kPageSize * (k.width + v.width);

@@ -29,7 +29,8 @@ from playhead.step import MAX_TOP_LOGPROBS
 ROUNDED_AT_LOAD = ("int8", "int4")
 SERVER_QUEUE_LIMIT = 1024  # `playhead serve`'s default. An engine alone has no limit.
 
-_DTYPE = Choice(("auto", "bfloat16", "float16", "float32"))
+_DTYPES = ("auto", "bfloat16", "float16", "float32")
+_FP8 = ("fp8_e4m3", "fp8")
 _DECODE_SIZE = Integer(1, 1 << 14)
 _PREFILL_SIZE = Integer(1, 1 << 20)
 _DRAFTS = {"NGRAM": 16, "STANDALONE": 8, "NEXTN": 3}  # The most in a step, by default.
@@ -94,12 +95,15 @@ class Settings:
     )
     dtype: str = option(
         Section.ENGINE,
-        _DTYPE,
+        Choice(_DTYPES),
         "of activations; float32 rounds none, and auto is the checkpoint's or a CPU's fastest",
         default="auto",
     )
     kv_cache_dtype: str = option(
-        Section.ENGINE, _DTYPE, "auto: float16 on a CPU, --dtype on a device", default="auto"
+        Section.ENGINE,
+        Choice((*_DTYPES, *_FP8)),
+        "auto: float16 on a CPU, --dtype on a device",
+        default="auto",
     )
     threads: int | None = option(
         Section.ENGINE, Integer(1, 1024), "default: the cores that this process may use", usual=True
@@ -246,6 +250,10 @@ class Settings:
     def local_ranks(self) -> int:
         """The number of tensor-parallel ranks on each machine."""
         return self.tp_size // self.nnodes
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        return self.kv_cache_dtype in _FP8
 
     @property
     def speculation(self) -> Speculation | None:

@@ -275,6 +275,7 @@ def with_outliers(folder):
         (DENSE, 40, "bfloat16", None, "bfloat16"),
         (DENSE, 8, "float32", None, "bfloat16"),
         (DENSE, 8, "bfloat16", "int4", "float16"),
+        (DENSE, 8, "bfloat16", None, "fp8_e4m3"),
         (DENSE, 8, "float16", "int8", "float16"),
         (DENSE | {"hidden_size": 256}, 144 if ON_GPU else 8, "bfloat16", "fp8", "bfloat16"),
         (LATENT, 288 if ON_GPU else 8, "float16", "int4", "float16"),

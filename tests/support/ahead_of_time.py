@@ -26,6 +26,7 @@ from playhead.backends.triton.blocks import copy_launch
 from playhead.backends.triton.launches import KernelLaunch
 from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import Tensor
+from playhead.graph.ops import Attention
 from playhead.runtime.plan.host import Host
 from playhead.runtime.plan.machine import choose_backend
 from playhead.runtime.plan.model import configure_model
@@ -88,6 +89,16 @@ GEMMA4 = {
     "top_k_experts": 2,
     "moe_intermediate_size": 128,
 }
+GPT_OSS = {
+    "architectures": ["GptOssForCausalLM"],
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "head_dim": 64,
+    "num_attention_heads": 64,
+    "num_local_experts": 8,
+    "sliding_window": 128,
+}
+FP8_CACHE = {"kv_cache_dtype": "fp8_e4m3"}
 ROUNDED = {"tiled_linear", "unpack", "embed", "arrange_inputs"}
 
 # The config, the settings, and the kernels that the earlier cases have not shown.
@@ -114,6 +125,9 @@ CASES = {
         {},
         {"input_embeddings"},
     ),
+    "fp8 cache": (WINDOW, FP8_CACHE, {"attend", "rope_and_store"}),
+    "fp8 latents": (DEEPSEEK_V3, FP8_CACHE, {"attend", "store_latent", "expand_latents"}),
+    "sinks": (GPT_OSS, {}, {"attend", "grouped_linear", "patch_item"}),
     "float32 cache": ({"head_dim": 256}, {"kv_cache_dtype": "float32"}, {"attend"}),
 }
 # Multiprocessors and shared memory. Desktop GPUs take the kernels of sm_80, and have the least.
@@ -144,6 +158,9 @@ def launches(fields, chosen):
         configured = configure_model(folder, settings)
     backend = choose_backend(settings, Host(1, 1 << 30))
     plan = make_plan(configured.bind(None), settings, backend, DeviceMemory(80 << 30, 80 << 30))
+    if settings.has_fp8_cache:
+        for op in filter(lambda op: isinstance(op, Attention), plan.layout.ops):
+            object.__setattr__(op, "cache_scales", (1.0,) * 2 * op.key_heads)
     program = backend.record(plan.layout, read)
     if plan.layout.capacity.takes_snapshots:
         yield copy_launch(program.blocks._stripes[0], torch.zeros(2, dtype=torch.int32))

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from playhead.checkpoint.cache_scales import with_cache_scales
 from playhead.checkpoint.formats.parts import Format, Parts
 from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import FLOAT_DTYPES, Array, Floats, StoredTensor, Tensor
@@ -14,7 +15,7 @@ from playhead.graph.ops import Graph, Module, Weight
 
 # Older checkpoints stored these, which follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
-# For rounding keys and values to 8 bits. The cache here has 16 or more, and needs no scale.
+# For rounding keys and values to 8 bits. Only an FP8 cache reads any of them.
 _CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".k_zero_point", ".v_zero_point")
 
 UNPACKED = "float16"  # The type of the cuts of a quantised matrix.
@@ -52,6 +53,10 @@ class Weights:
             return Module(module.name, self._describe(weight), bias)
 
         return graph.map_modules(bound)
+
+    def with_cache_scales(self, graph: Graph) -> Graph:
+        """Returns an unsharded graph with the stored scales for an FP8 KV cache."""
+        return with_cache_scales(graph, self._name, self._tensors)
 
     def check_all_used(self, spare: tuple[str, ...]) -> None:
         """Refuses a tensor that no bound graph uses, unless its name starts with a `spare` one."""

@@ -53,7 +53,7 @@ _LEVELS = {"trace": "debug", "warn": "warning"}
 # Other spellings of a flag's values, in lower case.
 VALUES = {
     "--dtype": _DTYPES,
-    "--kv-cache-dtype": _DTYPES,
+    "--kv-cache-dtype": _DTYPES | dict.fromkeys(("fp8", "fp8_inc", "fp8_ds_mla"), "fp8_e4m3"),
     "--load-balance-method": dict.fromkeys(
         ("auto", "total_requests", "total_tokens", "shortest_queue"), "prefix"
     ),

@@ -155,7 +155,7 @@ def test_a_budget_that_is_too_small_is_refused_with_the_sum(tiny):
     [
         ({"context_length": 1025}, "--context-length"),
         ({"threads": 0}, "--threads"),
-        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype"),
         ({"cpu_kernels": "mmx"}, "--cpu-kernels"),
     ],
 )

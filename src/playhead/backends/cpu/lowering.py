@@ -62,13 +62,18 @@ def _rope(op: ops.Rope, on: Operands) -> NativeLaunch:
     return native("rope", head_dim=op.head_dim, interleaved=op.interleaved, at_end=op.at_end)
 
 
+def cache_type(name: str) -> _native.Dtype:
+    return _native.Dtype[name.removesuffix("_e4m3")]
+
+
 def _attention(op: ops.Attention, on: Operands) -> NativeLaunch:
     return native(
         "attention",
         pages=on.blocks.bytes,
         table=on.layout.blocks.pages[op.layer].table,
         offset=on.layout.blocks.pages[op.layer].offset,
-        dtype=_native.Dtype[on.layout.cache_dtype],
+        dtype=cache_type(on.layout.cache_dtype),
+        cache_scales=np.array(op.cache_scales, np.float32),
         key_heads=op.key_heads,
         head_dim=op.head_dim,
         scale=op.scale,

@@ -63,8 +63,9 @@ def record(
         for each in layout.graphs
         for listed, part in ((each.body, _native.Part.body), (each.head, _native.Part.head))
     )
-    # NumPy has no bfloat16, so such a cache is seen as its bits.
-    cache_dtype = layout.cache_dtype.replace("bfloat16", "uint16")
+    # NumPy has no bfloat16 or FP8, so such a cache is seen as its bits.
+    bits = {"bfloat16": "uint16", "fp8_e4m3": "uint8"}
+    cache_dtype = bits.get(layout.cache_dtype, layout.cache_dtype)
     return Program(
         buffers,
         _SharedBuffers(buffers),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from playhead.backends.contract import Exchange
 from playhead.backends.device.weights import DeviceWeights, Matrix
-from playhead.graph.ops import Op
+from playhead.graph.ops import Attention, Op
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,10 @@ class Loading:
     def stack(self, op: Op) -> Matrix:
         """Returns the matrices of an op's modules along a first axis."""
         return self.weights.grouped([module.weight for module in op.modules])
+
+    def cache_scales(self, op: Attention) -> Tensor | None:
+        """Returns the scales of an attention's FP8 cache, if it has any."""
+        return self.constant([op.cache_scales])[0] if op.cache_scales else None
 
     def constant(self, numbers: Sequence[Sequence[float]]) -> Tensor:
         return torch.tensor(numbers, dtype=torch.float32, device=self.device)

@@ -28,7 +28,8 @@ def current_index(name: str) -> int:
 
 
 def torch_dtype(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, name)
+    """Returns the type that holds a named one. FP8 is held as bytes, which every device has."""
+    dtype: torch.dtype = torch.uint8 if name == "fp8_e4m3" else getattr(torch, name)
     return dtype
 
 

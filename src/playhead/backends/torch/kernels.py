@@ -9,6 +9,7 @@ from torch.nn.functional import gelu, linear, pad, silu
 
 from playhead.backends.device.sizes import FLOATS_AT_A_TIME
 from playhead.backends.device.weights import Matrix
+from playhead.backends.torch.cache import from_cached, to_cached
 from playhead.checkpoint.tensors import Array
 from playhead.graph.ops import Attention, Gated, GatedLinear
 from playhead.step import PAGE_SIZE, StepBuffers
@@ -105,16 +106,14 @@ def attention(
     cache: Tensor,
     operands: list[Tensor],
     sinks: Tensor | None,
+    scales: Tensor | None,
 ) -> Tensor:
     """Writes keys and values to the cache, and attends over each sequence's past.
 
     Lengths come from the host's buffers, so that nothing waits for the device.
     """
     (q, k, v, *q_tail), window, dim = operands, op.window, op.head_dim
-    stored = torch.cat([k, v], 1).to(cache.dtype)
-    if cache.dtype == torch.float16:
-        # As an infinity, a key that overflows could score -inf and be left out unnoticed.
-        stored.nan_to_num_(torch.nan, torch.nan, torch.nan)
+    stored = to_cached(torch.cat([k, v], 1), cache.dtype, scales)
     slots = on_device["token_slots"][: len(q)]
     cache[slots // PAGE_SIZE, slots % PAGE_SIZE] = stored
     out, heads = torch.zeros_like(q), op.heads
@@ -123,11 +122,8 @@ def attention(
     for first, end, seat, start in sequences(step):
         oldest, length = max(op.first_key, start + 1 - window if window else 0), start + end - first
         table = on_device["page_table"][seat, oldest // PAGE_SIZE : (length - 1) // PAGE_SIZE + 1]
-        held = (
-            cache.index_select(0, table)
-            .flatten(0, 1)[oldest % PAGE_SIZE :][: length - oldest]
-            .float()
-        )
+        held = cache.index_select(0, table).flatten(0, 1)[oldest % PAGE_SIZE :][: length - oldest]
+        held = from_cached(held, scales)
         if q_tail:
             keys, values = held[None], held[None, :, :dim]
         else:

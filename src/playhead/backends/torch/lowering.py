@@ -163,13 +163,16 @@ def _run_grouped(op: ops.Grouped, stack: Matrix, biases: Tensor | None, frame: F
 
 
 def _attention(op: ops.Attention, on: Loading) -> StepForm:
-    return partial(_run_attention, op, on.weights.vector(op.sinks) if op.sinks else None)
+    sinks = on.weights.vector(op.sinks) if op.sinks else None
+    return partial(_run_attention, op, sinks, on.cache_scales(op))
 
 
-def _run_attention(op: ops.Attention, sinks: Tensor | None, frame: Frame) -> None:
+def _run_attention(
+    op: ops.Attention, sinks: Tensor | None, scales: Tensor | None, frame: Frame
+) -> None:
     [out], cache = frame.outputs(op), frame.memory.layer(op)
     tensors = {**frame.tensors, **frame.memory.tables(op, frame.tensors)}
-    out[:] = kernels.attention(op, frame.step, tensors, cache, frame.inputs(op), sinks)
+    out[:] = kernels.attention(op, frame.step, tensors, cache, frame.inputs(op), sinks, scales)
 
 
 def _conv(op: ops.Conv, on: Loading) -> StepForm:

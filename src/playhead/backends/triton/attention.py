@@ -59,6 +59,7 @@ class Constants:
     query_gains: Tensor | None
     key_gains: Tensor | None
     sinks: Tensor | None
+    cache_scales: Tensor | None
 
     @classmethod
     def of(cls, op: ops.Attention, on: Loading) -> Self:
@@ -68,12 +69,12 @@ class Constants:
             if op.norms:
                 query_gains, key_gains = (on.weights.vector(norm.weight) for norm in op.norms)
         sinks = on.weights.vector(op.sinks) if op.sinks else None
-        return cls(frequencies, query_gains, key_gains, sinks)
+        return cls(frequencies, query_gains, key_gains, sinks, on.cache_scales(op))
 
 
 def attention_launches(op: ops.Attention, constants: Constants, frame: Frame) -> Iterator[Launch]:
     q, k, v, *q_tail = map(frame.memory.view, op.inputs)
-    cache, group = frame.memory.layer(op), tiles.query_group(op)
+    dtype, group = frame.attention.product_dtype, tiles.query_group(op)
     heads, block_dim = op.heads, power_of_two(op.head_dim, 16)
     tail = v.shape[1] if q_tail else 0
     common = {
@@ -114,9 +115,9 @@ def attention_launches(op: ops.Attention, constants: Constants, frame: Frame) ->
     for pieces in frame.attention.lists:
         if not (count := pieces.pieces(frame.rows)):
             continue
-        rows = tiles.query_rows(op, pieces is frame.attention.wide, frame.attention.cache_dtype)
+        rows = tiles.query_rows(op, pieces is frame.attention.wide, dtype)
         position = block_dim + (power_of_two(tail) if tail else block_dim)
-        tile = frame.table.attention(rows, position * cache.element_size())
+        tile = frame.table.attention(rows, position * ops.ITEM_BYTES[dtype])
         yield launch(
             attention.attend,
             (heads // group, count),
@@ -136,7 +137,7 @@ def attention_launches(op: ops.Attention, constants: Constants, frame: Frame) ->
 
 
 def expanded_launches(
-    op: ops.ExpandedAttention, keys: Matrix, values: Matrix, frame: Frame
+    op: ops.ExpandedAttention, keys: Matrix, values: Matrix, scales: Tensor | None, frame: Frame
 ) -> Iterator[Launch]:
     expansion = frame.attention.expansion
     if not (expansion and (pieces := expansion.pieces.pieces(frame.rows))):
@@ -148,6 +149,7 @@ def expanded_launches(
         "q_tail": q_tail,
         "out": out,
         **_paged(op.absorbed, frame),
+        "cache_scales": scales,
         "key_weights": keys.data,
         "value_weights": values.data,
         "expanded": frame.space.unpacked,

@@ -37,7 +37,7 @@ def _grouped(op: ops.Grouped, on: Loading) -> Lowered:
 
 def _expanded_attention(op: ops.ExpandedAttention, on: Loading) -> Lowered:
     keys, values = on.weights.grouped(op.keys), on.weights.grouped(op.values)
-    return partial(attention.expanded_launches, op, keys, values)
+    return partial(attention.expanded_launches, op, keys, values, on.cache_scales(op.absorbed))
 
 
 def _conv(op: ops.Conv, on: Loading) -> Lowered:

@@ -137,29 +137,30 @@ class AttentionTiles:
     narrow: PieceList | None  # For decode and drafts.
     wide: PieceList
     window: int
-    cache_dtype: str
+    product_dtype: str  # The cache's type, or for FP8 the activations'.
     expansion: Expansion | None
 
     @classmethod
     def of(cls, layout: Layout, deterministic: bool) -> Self:
         layers = [op for op in layout.graph.body if isinstance(op, Attention)]
         plain = (op.head_dim for op in layers if not isinstance(op, LatentAttention))
-        if layout.cache_dtype == "float32" and max(plain, default=0) > _LARGEST_FLOAT32_HEAD:
+        dtype = layout.dtype if layout.cache_dtype == "fp8_e4m3" else layout.cache_dtype
+        if dtype == "float32" and max(plain, default=0) > _LARGEST_FLOAT32_HEAD:
             raise SettingsError(
                 f"--backend triton takes head_dim up to {_LARGEST_FLOAT32_HEAD} with a float32 KV "
-                "cache; use a 16-bit one, or --backend torch"
+                "cache, or an FP8 one and --dtype float32; use a 16-bit type, or --backend torch"
             )
         programs = max((op.heads // query_group(op) for op in layers), default=1)
         windows, capacity = [op.window for op in layers], layout.capacity
         window = max(windows, default=0) if all(windows) else 0
 
         def tokens(wide: bool) -> int:
-            each = (query_rows(op, wide, layout.cache_dtype) // query_group(op) for op in layers)
+            each = (query_rows(op, wide, dtype) // query_group(op) for op in layers)
             return min(each, default=SHORT_SPAN)
 
         if deterministic:
             only = PieceList("wide_pieces", tokens(True), 0, 1, capacity.tokens, capacity.seats)
-            return cls(None, only, window, layout.cache_dtype, None)
+            return cls(None, only, window, dtype, None)
         many, few = (max(4, PROGRAMS // share // programs) for share in (1, 4))
         return cls(
             PieceList("narrow_pieces", tokens(False), many, 1, SHORT_SPAN, capacity.seats),
@@ -167,7 +168,7 @@ class AttentionTiles:
                 "wide_pieces", tokens(True), few, SHORT_SPAN + 1, capacity.tokens, capacity.seats
             ),
             window,
-            layout.cache_dtype,
+            dtype,
             Expansion.of(layout),
         )
 
@@ -191,8 +192,8 @@ def query_group(op: Attention) -> int:
     return heads // op.key_heads
 
 
-def query_rows(op: Attention, wide: bool, cache_dtype: str) -> int:
-    return power_of_two(query_group(op), _wide_rows(op.head_dim, cache_dtype) if wide else 16)
+def query_rows(op: Attention, wide: bool, dtype: str) -> int:
+    return power_of_two(query_group(op), _wide_rows(op.head_dim, dtype) if wide else 16)
 
 
 def _wide_rows(dim: int, dtype: str) -> int:

@@ -25,6 +25,7 @@ from playhead.graph.ops.streams import MOST_STREAMS, Mixing, ReadStreams, WriteS
 from playhead.graph.ops.values import (
     BLOCK_INPUTS,
     ITEM_BYTES,
+    LARGEST_FP8,
     Cut,
     Module,
     Packing,
@@ -37,6 +38,7 @@ __all__ = [
     "BLOCK_INPUTS",
     "ID_BASE",
     "ITEM_BYTES",
+    "LARGEST_FP8",
     "MOST_STREAMS",
     "Add",
     "Angles",

@@ -87,6 +87,9 @@ class Attention(Op):
     window: int = 0  # The keys that a token sees, its own included; 0 for all.
     first_key: int = 0  # Earlier positions are never seen.
     has_sinks: bool = False
+    # An FP8 cache holds each number over its scale. They are each key head's for keys and then for
+    # values, or one for a latent and its tail. Empty for ones.
+    cache_scales: tuple[float, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def sinks(self) -> Weight | None:
@@ -123,7 +126,10 @@ class Attention(Op):
         modules = self.modules
         if self.has_sinks:
             modules = (*modules[:-1], modules[-1].of_outputs(rank.even(self.heads)))
-        return replace(self, key_heads=rank.head_count(self.key_heads), modules=modules)
+        scales, own = self.cache_scales, rank.heads(self.key_heads, 1)
+        if len(scales) > 1:
+            scales = tuple(scales[i] for i in (*own, *own + self.key_heads))
+        return replace(self, key_heads=len(own), modules=modules, cache_scales=scales)
 
     def cost(self, load: Load) -> Cost:
         keys, pairs = self.keys_and_pairs([s for s in load.spans if not load.is_expanded(s)])

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 BLOCK_INPUTS = 32  # Integer kernels round their inputs in blocks of this many.
-ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8_e4m3": 1}
+LARGEST_FP8 = 448.0
 
 Columns = NDArray[np.int64]  # Indices, rising. They need not be one run.
 

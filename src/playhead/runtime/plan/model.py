@@ -31,6 +31,7 @@ class ModelSpec:
     quantization: str  # As stored, or to be done at load. Empty for none.
     ranks: int
     rank: int
+    fp8_cache: bool = False
 
     def open_weights(self, show_progress: bool = False) -> Weights:
         """Returns the stored tensors, which it downloads if they are on the hub."""
@@ -40,11 +41,15 @@ class ModelSpec:
     def bind(self, weights: Weights | None) -> Model:
         """Returns this rank's share, with each weight as it is stored, or most likely is."""
         model = self.model
+        if weights and self.fp8_cache:
+            model = model.map_graphs(weights.with_cache_scales)
         if self.ranks > 1:
             model = model.map_graphs(lambda graph: shard(graph, self.rank, self.ranks))
         if weights:
-            whole = self.bind_whole(weights)  # It checks every tensor.
-            model = model.map_graphs(weights.bind) if self.ranks > 1 else whole
+            if self.ranks > 1:
+                self.bind_whole(weights)  # It checks every tensor.
+            model = model.map_graphs(weights.bind)
+            weights.check_all_used(model.spare)
         else:
             model = model.map_graphs(lambda g: expect_weights(g, self.config, self.format))
         if self.quantization in ROUNDED_AT_LOAD:
@@ -84,6 +89,7 @@ def configure_model(name: str, settings: Settings) -> ModelSpec:
         quantization,
         settings.tp_size,
         rank=0,
+        fp8_cache=settings.has_fp8_cache,
     )
 
 
@@ -93,6 +99,7 @@ def configure_draft(target: ModelSpec, settings: Settings) -> ModelSpec | None:
         return None
     draft = configure_model(settings.speculative_draft_model_path or "", Settings())
     draft = replace(draft, model=_looking_ahead(draft.model, speculation.drafts))
+    draft = replace(draft, fp8_cache=target.fp8_cache)
     rounded = target.quantization in ROUNDED_AT_LOAD and not draft.format
     return replace(draft, quantization=target.quantization) if rounded else draft
 

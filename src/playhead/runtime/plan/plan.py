@@ -212,6 +212,8 @@ def _activation_dtype(graph: Graph, settings: Settings, backend: Backend) -> str
 
 def _cache_dtype(activation_dtype: str, settings: Settings, backend: Backend) -> str:
     """Chooses float16 on a CPU, as it rounds float32 least, and elsewhere the activations' type."""
+    if settings.has_fp8_cache:
+        return "fp8_e4m3"
     if settings.kv_cache_dtype != "auto":
         return settings.kv_cache_dtype
     return "float16" if backend.platform.name == "cpu" else activation_dtype

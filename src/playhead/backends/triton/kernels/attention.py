@@ -10,6 +10,7 @@ import triton.language as tl
 
 from playhead import step
 from playhead.backends.triton import tiles
+from playhead.backends.triton.kernels.cache import load_cached, load_scale, product_type
 from playhead.backends.triton.kernels.common import (
     bound,
     has_sm,
@@ -44,6 +45,7 @@ def attend(
     pieces: tl.tensor,
     page_table: tl.tensor,
     table_width: tl.tensor,
+    cache_scales: tl.tensor,
     sinks: tl.tensor,
     Q_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -67,10 +69,12 @@ def attend(
     SLOT: tl.constexpr = DIM + TAIL if TAIL else 2 * VALUES
     if not TAIL:
         cache += key_head * DIM
+    key_scale = load_scale(cache_scales, 0 if TAIL else key_head)
+    value_scale = load_scale(cache_scales, 0 if TAIL else HEADS // GROUP + key_head)
     # fmt: off
     attend_piece(q, q_tail, cache, out, partials, piece, pages, key_head, Q_STRIDE, HEADS, GROUP,
-                 DIM, TAIL, DIM, VALUES, SLOT, GAP, SCALE, WINDOW, FIRST_KEY, BLOCK_ROWS,
-                 BLOCK_KEYS, sinks)
+                 DIM, TAIL, DIM, VALUES, SLOT, GAP, SCALE * key_scale, WINDOW, FIRST_KEY,
+                 BLOCK_ROWS, BLOCK_KEYS, sinks, value_scale)
     # fmt: on
 
 
@@ -93,12 +97,13 @@ def attend_piece(
     VALUES: tl.constexpr,
     SLOT: tl.constexpr,
     GAP: tl.constexpr,
-    SCALE: tl.constexpr,
+    scale: tl.tensor,
     WINDOW: tl.constexpr,
     FIRST_KEY: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     sinks: tl.tensor = None,
+    value_scale: tl.tensor = 1.0,
 ) -> None:
     """Attends over one piece's keys.
 
@@ -114,7 +119,7 @@ def attend_piece(
     row, d = tl.arange(0, BLOCK_ROWS), tl.arange(0, padded(DIM))[None, :]
     offset, head = row // GROUP, key_head * GROUP + row % GROUP
     token, live = (first_token + offset).to(tl.int64), (offset < tokens)[:, None]
-    CACHED: tl.constexpr = cache.dtype.element_ty
+    CACHED: tl.constexpr = product_type(cache.dtype.element_ty, q.dtype.element_ty)
     at = q + (token * Q_STRIDE + head * DIM)[:, None] + d
     queries, tails = _converted(tl.load(at, live & (d < DIM), other=0.0), CACHED), None
     if TAIL:
@@ -138,13 +143,14 @@ def attend_piece(
         for block in range(bound(first), bound(clear)):
             top, weight, total = _fold_block(queries, tails, top, weight, total, cache, pages,
                                              block, None, None, None, DIM, TAIL, VALUE_DIM, VALUES,
-                                             SLOT, GAP, SCALE, WINDOW, BLOCK_KEYS)
+                                             SLOT, GAP, scale, WINDOW, BLOCK_KEYS)
         first = clear
     for block in range(bound(first), bound((end + BLOCK_KEYS - 1) // BLOCK_KEYS)):
         top, weight, total = _fold_block(queries, tails, top, weight, total, cache, pages, block,
                                          begin, end, own, DIM, TAIL, VALUE_DIM, VALUES, SLOT, GAP,
-                                         SCALE, WINDOW, BLOCK_KEYS)
+                                         scale, WINDOW, BLOCK_KEYS)
     # fmt: on
+    total *= value_scale
 
     v, first_partial = tl.arange(0, padded(VALUE_DIM))[None, :], tl.load(piece + 6)
     if partials is None or first_partial < 0:
@@ -182,7 +188,7 @@ def _fold_block(
     VALUES: tl.constexpr,
     SLOT: tl.constexpr,
     GAP: tl.constexpr,
-    SCALE: tl.constexpr,
+    scale: tl.tensor,
     WINDOW: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -197,17 +203,17 @@ def _fold_block(
         page = tl.load(pages + position // _PAGE, stored, other=0)
         slot = page * _PAGE + position % _PAGE
     at = cache + slot_start(slot, SLOT, GAP)[:, None]
-    keys = _load_rows(at, stored, DIM)
+    keys = _load_rows(at, stored, DIM, queries.dtype)
     nothing = tl.zeros((queries.shape[0], BLOCK_KEYS), tl.float32)
     scores = multiply(queries, tl.trans(keys), nothing)
-    factor = SCALE * _LOG2_E
+    factor = scale * _LOG2_E
     if TAIL:
-        rest = tl.trans(_load_rows(at + DIM, stored, TAIL))
+        rest = tl.trans(_load_rows(at + DIM, stored, TAIL, keys.dtype))
         if has_sm(100):  # Each is scaled before the sum, or the compiler would chain the products.
             scores, factor = scores * factor + multiply(tails, rest, nothing) * factor, 1.0
         else:
             scores = multiply(tails, rest, scores)
-    values = _load_rows(at + VALUES, stored, VALUE_DIM) if VALUES else keys
+    values = _load_rows(at + VALUES, stored, VALUE_DIM, keys.dtype) if VALUES else keys
     if own is not None:
         age = own[:, None] - position[None, :]
         seen = (age >= 0) & stored[None, :]
@@ -221,11 +227,13 @@ def _fold_block(
 
 
 @triton.jit
-def _load_rows(starts: tl.tensor, stored: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def _load_rows(
+    starts: tl.tensor, stored: tl.tensor, SIZE: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
     i, live = tl.arange(0, padded(SIZE))[None, :], stored[:, None]
     if padded(SIZE) > SIZE:
         live &= i < SIZE
-    return tl.load(starts + i, live, other=0.0)
+    return load_cached(starts + i, live, DTYPE)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import triton.language as tl
 from playhead import step
 from playhead.backends.triton import tiles
 from playhead.backends.triton.kernels.attention import attend_piece, padded
+from playhead.backends.triton.kernels.cache import load_cached, load_scale
 from playhead.backends.triton.kernels.common import bound, multiply, slot_start, wait_for_inputs
 
 _PAGE = tl.constexpr(step.PAGE_SIZE)
@@ -21,6 +22,7 @@ _BLOCK = tl.constexpr(tiles.EXPANDED_BLOCK)
 @triton.jit(do_not_specialize=["table_width", "round"])
 def expand_latents(
     cache: tl.tensor,
+    cache_scales: tl.tensor,
     key_weights: tl.tensor,
     value_weights: tl.tensor,
     expanded: tl.tensor,
@@ -46,7 +48,7 @@ def expand_latents(
     most, blocks = tl.load(expansion), tl.load(expansion + 1)
     heads = tl.minimum(most, HEADS - round * most)
     ends = tl.load(expanded_spans + tl.arange(0, SPANS) * _SPAN_WORDS + 3)
-    t = tl.arange(0, padded(TAIL))[None, :]
+    t, scale = tl.arange(0, padded(TAIL))[None, :], load_scale(cache_scales, 0)
     for item in range(bound(tl.program_id(0)), bound(heads * blocks), bound(tl.num_programs(0))):
         block, head = item // heads, round * most + item % heads
         span = expanded_spans + tl.sum(((ends > 0) & (ends <= block)).to(tl.int32)) * _SPAN_WORDS
@@ -59,17 +61,18 @@ def expand_latents(
         row = (item % heads * blocks + block) * _BLOCK + tl.arange(0, _BLOCK)[:, None]
         target = expanded + row.to(tl.int64) * (DIM + TAIL + VALUE_DIM)
         weights = key_weights + head * LATENT * DIM
-        _project(source, stored, weights, target, LATENT, DIM, DIM, 1, BLOCK_LATENT)
-        tails = tl.load(source + LATENT + t, stored & (t < TAIL), other=0.0)
-        tl.store(target + DIM + t, tails.to(tl.float32), t < TAIL)
+        _project(source, stored, scale, weights, target, LATENT, DIM, DIM, 1, BLOCK_LATENT)
+        tails = load_cached(source + LATENT + t, stored & (t < TAIL), tl.float32)
+        tl.store(target + DIM + t, tails * scale, t < TAIL)
         weights, target = value_weights + head * VALUE_DIM * LATENT, target + DIM + TAIL
-        _project(source, stored, weights, target, LATENT, VALUE_DIM, 1, LATENT, BLOCK_LATENT)
+        _project(source, stored, scale, weights, target, LATENT, VALUE_DIM, 1, LATENT, BLOCK_LATENT)
 
 
 @triton.jit
 def _project(
     source: tl.tensor,
     stored: tl.tensor,
+    scale: tl.tensor,
     weights: tl.tensor,
     target: tl.tensor,
     LATENT: tl.constexpr,
@@ -82,11 +85,11 @@ def _project(
     n, total = tl.arange(0, padded(SIZE))[None, :], tl.zeros((_BLOCK, padded(SIZE)), tl.float32)
     for first in range(0, LATENT, BLOCK_LATENT):
         k = first + tl.arange(0, BLOCK_LATENT)
-        latents = tl.load(source + k[None, :], stored & (k < LATENT)[None, :], other=0.0)
         at = weights + k[:, None] * LATENT_STRIDE + n * OUTPUT_STRIDE
         some = tl.load(at, (k < LATENT)[:, None] & (n < SIZE), other=0.0)
-        total = multiply(latents.to(some.dtype), some, total)
-    tl.store(target + n, total, n < SIZE)
+        latents = load_cached(source + k[None, :], stored & (k < LATENT)[None, :], some.dtype)
+        total = multiply(latents, some, total)
+    tl.store(target + n, total * scale, n < SIZE)
 
 
 @triton.jit(do_not_specialize=["round"])

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
+from playhead.backends.triton.kernels.cache import load_scale, store_cached
 from playhead.backends.triton.kernels.common import (
     load_floats,
     load_gains,
-    rounded,
     slot_start,
     wait_for_inputs,
 )
@@ -59,6 +59,7 @@ def store_latent(
     k: tl.tensor,
     v: tl.tensor,
     cache: tl.tensor,
+    cache_scales: tl.tensor,
     token_slots: tl.tensor,
     K_STRIDE: tl.constexpr,
     V_STRIDE: tl.constexpr,
@@ -71,8 +72,9 @@ def store_latent(
     wait_for_inputs()
     token, d, t = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM), tl.arange(0, BLOCK_TAIL)
     slot = cache + slot_start(tl.load(token_slots + token), DIM + TAIL, GAP)
-    _store(slot + d, load_floats(k + token * K_STRIDE + d, d < DIM), d < DIM)
-    _store(slot + DIM + t, load_floats(v + token * V_STRIDE + t, t < TAIL), t < TAIL)
+    scale = load_scale(cache_scales, 0)
+    store_cached(slot + d, load_floats(k + token * K_STRIDE + d, d < DIM) / scale, d < DIM)
+    store_cached(slot + DIM + t, load_floats(v + token * V_STRIDE + t, t < TAIL) / scale, t < TAIL)
 
 
 @triton.jit(do_not_specialize=["site"])
@@ -81,6 +83,7 @@ def rope_and_store(
     k: tl.tensor,
     v: tl.tensor,
     cache: tl.tensor,
+    cache_scales: tl.tensor,
     token_positions: tl.tensor,
     token_slots: tl.tensor,
     token_seats: tl.tensor,
@@ -136,18 +139,14 @@ def rope_and_store(
         tl.store(queries, a * cos - b * sin, present)
         tl.store(queries + HALF, b * cos + a * sin, present)
 
-    _store(keys, c, live)
-    _store(keys + HALF, d, live)
-    _store(keys + KEY_HEADS * DIM, low, live)
-    _store(keys + KEY_HEADS * DIM + HALF, high, live)
-
-
-@triton.jit
-def _store(cache: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    if cache.dtype.element_ty == tl.float16:
-        # As an infinity, a key that overflows could score -inf and be left out unnoticed.
-        values = tl.where(tl.abs(values) < 65520.0, values, float("nan"))
-    tl.store(cache, rounded(values, cache.dtype.element_ty), mask)
+    if cache_scales is not None:
+        key_scale = tl.load(cache_scales + head)
+        value_scale = tl.load(cache_scales + KEY_HEADS + head)
+        c, d, low, high = c / key_scale, d / key_scale, low / value_scale, high / value_scale
+    store_cached(keys, c, live)
+    store_cached(keys + HALF, d, live)
+    store_cached(keys + KEY_HEADS * DIM, low, live)
+    store_cached(keys + KEY_HEADS * DIM + HALF, high, live)
 
 
 @triton.jit

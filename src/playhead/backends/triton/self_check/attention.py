@@ -7,7 +7,9 @@ from math import log2, sqrt
 import torch
 from torch import Tensor
 
+from playhead.backends.device.runtime import torch_dtype
 from playhead.backends.torch import adapters, kernels
+from playhead.backends.torch.cache import from_cached, spread
 from playhead.backends.triton.self_check.trial import Comparison, Trial
 from playhead.backends.triton.tiles import ABSORBED_SPAN
 from playhead.graph import ops
@@ -15,6 +17,7 @@ from playhead.step import PAGE_SIZE
 
 _SCORE_DEVIATION = 3  # Flatter attention would hide a lost key.
 _VALUE_SPREAD = 0.25
+_FP8_ERROR, _LEAST_FP8 = 2**-4, 2**-6  # Of rounding, and the least number to which that applies.
 
 
 def compare_rope(trial: Trial, op: ops.FusedRope) -> Iterator[Comparison]:
@@ -39,11 +42,12 @@ def compare_attention(trial: Trial, op: ops.Attention) -> Iterator[Comparison]:
         [found] = trial.run()
         slots = trial.picked(trial.frame.memory.tables(op, trial.frame.buffers)["token_slots"])
         stored = cache[slots // PAGE_SIZE, slots % PAGE_SIZE]
-        held = [_held(trial, cache, seat) for seat in range(len(trial.step.spans))]
+        held = [_held(trial, op, cache, seat) for seat in range(len(trial.step.spans))]
     yield Comparison(trial.picked(q), queries)
-    yield Comparison(stored, torch.cat([keys, values], 1))
+    yield _compare_stored(stored, torch.cat([keys, values], 1), trial.cache_scales(op))
 
-    rounded = _by_head([trial.picked(part).to(cache.dtype) for part in (q, *q_tail)], op.heads)
+    dtype = torch_dtype(trial.frame.attention.product_dtype)
+    rounded = _by_head([trial.picked(part).to(dtype) for part in (q, *q_tail)], op.heads)
     expected = []
     for seat, own in enumerate(held):
         if q_tail:
@@ -51,7 +55,7 @@ def compare_attention(trial: Trial, op: ops.Attention) -> Iterator[Comparison]:
         else:
             keys, values = own.unflatten(1, (2, -1, op.head_dim)).permute(1, 2, 0, 3)
         expected.append(_attend(trial, op, seat, rounded, keys, values))
-    yield Comparison(found, torch.cat(expected), torch.tensor([_VALUE_SPREAD]), cache.dtype)
+    yield Comparison(found, torch.cat(expected), torch.tensor([_VALUE_SPREAD]), dtype)
 
 
 def compare_expanded(trial: Trial, op: ops.ExpandedAttention) -> Iterator[Comparison]:
@@ -64,7 +68,7 @@ def compare_expanded(trial: Trial, op: ops.ExpandedAttention) -> Iterator[Compar
     q *= _sharpening(absorbed.scale * largest)
     with trial.random_cache(absorbed) as cache:
         trial.run()
-        latents, tails = _held(trial, cache, 0).tensor_split([absorbed.head_dim], 1)
+        latents, tails = _held(trial, absorbed, cache, 0).tensor_split([absorbed.head_dim], 1)
 
     if trial.step.spans[0].tokens > ABSORBED_SPAN:
         # Absorbing the weights into a few queries is far cheaper than expanding every key.
@@ -75,8 +79,16 @@ def compare_expanded(trial: Trial, op: ops.ExpandedAttention) -> Iterator[Compar
         mixed = _attend(trial, absorbed, 0, queries, keys, latents[None]).to(q.device)
         heads = zip(mixed.unflatten(1, (op.heads, -1)).unbind(1), value_weights, strict=True)
         expected[: len(mixed)] = torch.cat([x @ w.float().T for x, w in heads], 1)
-    spread = torch.cat([each.float().norm(dim=1) for each in value_weights])
-    yield Comparison(trial.picked(out), expected, spread)
+    norms = torch.cat([each.float().norm(dim=1) for each in value_weights])
+    yield Comparison(trial.picked(out), expected, norms)
+
+
+def _compare_stored(stored: Tensor, expected: Tensor, scales: Tensor | None) -> Comparison:
+    if stored.dtype != torch.uint8:
+        return Comparison(stored, expected)
+    scaled = expected if scales is None else expected / spread(scales, expected)
+    scaled = scaled.clamp(-ops.LARGEST_FP8, ops.LARGEST_FP8)
+    return Comparison(from_cached(stored), scaled, torch.tensor([_LEAST_FP8]), tolerance=_FP8_ERROR)
 
 
 def _sharpening(deviation: float) -> float:
@@ -98,10 +110,11 @@ def _rotated(trial: Trial, op: ops.RotaryAttention, x: Tensor, norm: int) -> Ten
     return kernels.rope(x, _angles(trial, op), op.head_dim, interleaved=False)
 
 
-def _held(trial: Trial, cache: Tensor, seat: int) -> Tensor:
+def _held(trial: Trial, op: ops.Attention, cache: Tensor, seat: int) -> Tensor:
     """Returns a sequence's cache on the host, where no setting can select TF32 for the scores."""
     slots = torch.from_numpy(trial.step.slots(seat)).to(cache.device)
-    return cache[slots // PAGE_SIZE, slots % PAGE_SIZE].cpu().double()
+    held = cache[slots // PAGE_SIZE, slots % PAGE_SIZE]
+    return from_cached(held, trial.cache_scales(op)).cpu().double()
 
 
 def _by_head(parts: list[Tensor], heads: int) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from playhead.backends.device.lists import Run
 from playhead.backends.device.weights import DeviceWeights
 from playhead.backends.torch.adapters import Patch
+from playhead.backends.torch.cache import to_cached
 from playhead.backends.triton.launches import Frame
 from playhead.backends.triton.self_check.step import ADAPTER_SLOT, TrialStep
 from playhead.checkpoint.tensors import Array
@@ -33,6 +34,7 @@ class Comparison:
     # The size of the terms of each sum, which its rounding error follows even where they cancel.
     spread: Tensor | None = None
     rounded_to: torch.dtype | None = None  # A type that it has passed through, besides its own.
+    tolerance: float = 0  # For a type coarser than any of those.
 
     def mismatch(self) -> str | None:
         """Describes the first element that is further off than rounding explains."""
@@ -54,7 +56,7 @@ class Comparison:
             terms = self.spread.to(size.device)
             size = size + terms
         size = size + terms.nan_to_num(0, 0).mean(-1, keepdim=True)  # For those near zero.
-        allowed = max(_TOLERANCES[dtype] for dtype in dtypes) * size + _NEGLIGIBLE
+        allowed = max(self.tolerance, *map(_TOLERANCES.__getitem__, dtypes)) * size + _NEGLIGIBLE
         # Weights that overflow or hold NaN are no fault of a kernel. Requests will report them.
         in_range = size < min(torch.finfo(dtype).max for dtype in dtypes) / 8
         return in_range & ~((self.found - expected).abs() <= allowed)
@@ -118,6 +120,9 @@ class Trial:
                 y = torch.where(own[:, None], rewrite(y, x, scale, patch), y)
         return y
 
+    def cache_scales(self, op: ops.Attention) -> Tensor | None:
+        return self.frame.floats.new_tensor(op.cache_scales) if op.cache_scales else None
+
     @contextmanager
     def random_cache(self, op: ops.Attention) -> Iterator[Tensor]:
         """Yields a layer's cache with random numbers in the step's pages, and then restores it."""
@@ -125,7 +130,11 @@ class Trial:
         used = cache[self.step.first_page :]
         before = used.clone()
         try:
-            self.randomise(used)
+            if used.dtype == torch.uint8:
+                numbers = self.randomise(torch.empty_like(used, dtype=torch.float16))
+                used.copy_(to_cached(numbers, used.dtype, self.cache_scales(op)))
+            else:
+                self.randomise(used)
             yield cache
         finally:
             used.copy_(before)

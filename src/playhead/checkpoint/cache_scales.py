@@ -1,0 +1,49 @@
+"""Reads the scales that a checkpoint has for keys and values in an FP8 KV cache."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from playhead.checkpoint.tensors import FLOAT_DTYPES, Floats, StoredTensor
+from playhead.errors import ModelError
+from playhead.graph.ops import Attention, Graph, LatentAttention, Op
+
+# After a layer's name: compressed-tensors' spelling, Model Optimizer's two, vLLM's, and an old one.
+_SPELLINGS = ("{0}_scale", "{0}_proj.{0}_scale", "qkv_proj.{0}_scale", "attn.{0}_scale", "kv_scale")
+_RANGE = 2.0**-64, 2.0**64
+
+
+def with_cache_scales(graph: Graph, source: str, tensors: Mapping[str, StoredTensor]) -> Graph:
+    """Gives each attention its layer's scales. Where only one kind is stored, it serves both."""
+
+    def scaled(op: Op) -> Op:
+        if not isinstance(op, Attention):
+            return op
+        found = [own for kind in "kv" if (own := _read(source, tensors, op, kind)) is not None]
+        if not found:
+            return op
+        if isinstance(op, LatentAttention):  # Its latent is key and value, for all heads.
+            return replace(op, cache_scales=(float(found[0].max()),))
+        by_head = [np.broadcast_to(own, op.key_heads) for own in (found[0], found[-1])]
+        return replace(op, cache_scales=tuple(np.concatenate(by_head).tolist()))
+
+    return replace(graph, body=tuple(map(scaled, graph.body)))
+
+
+def _read(
+    source: str, tensors: Mapping[str, StoredTensor], op: Attention, kind: str
+) -> Floats | None:
+    names = (f"{op.layer}.{spelling.format(kind)}" for spelling in _SPELLINGS)
+    if not (name := next(filter(tensors.__contains__, names), None)):
+        return None
+    heads = op.heads if isinstance(op, LatentAttention) else op.key_heads
+    stored = tensors[name]
+    if stored.dtype in FLOAT_DTYPES and np.prod(stored.shape) in (1, heads):
+        scales = stored.copy().floats().reshape(-1)
+        if ((scales >= _RANGE[0]) & (scales <= _RANGE[1])).all():
+            return scales
+    raise ModelError(
+        f"{source}: tensor {name!r} must hold one positive scale, or one for each of {heads} "
+        "heads; without --kv-cache-dtype fp8_e4m3 it is not read"
+    )
