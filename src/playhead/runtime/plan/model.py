@@ -31,7 +31,7 @@ class ModelSpec:
     quantization: str  # As stored, or to be done at load. Empty for none.
     ranks: int
     rank: int
-    fp8_cache: bool = False
+    fp8_cache: bool
 
     def open_weights(self, show_progress: bool = False) -> Weights:
         """Returns the stored tensors, which it downloads if they are on the hub."""
