@@ -14,6 +14,18 @@ int64_t checked_reach(std::span<const int64_t> offsets, int width) {
   return std::ranges::max(offsets);
 }
 
+// Whether `multiply_integers` has a kernel for the matrix's groups and what they hold.
+bool has_kernel(const PackedMatrix& shape) {
+  using enum Dtype;
+  const Dtype type = shape.dtype;
+  const bool in_halves = shape.group == kBlockInputs / 2;
+  if (in_halves ? type != int6 && type != fp4 : type == int6 || shape.group % kBlockInputs) {
+    return false;
+  }
+  if (shape.has_zeros) return !shape.has_minimums && (type == int4 || type == int8);
+  return !shape.has_minimums || type == int4 || type == int5;
+}
+
 }  // namespace
 
 size_t dtype_bytes(Dtype dtype) {
@@ -32,10 +44,13 @@ size_t Matrix::bytes(const Device& device, const PackedMatrix& shape) {
   require(is_float(shape.dtype) ? shape.group == 0 : shape.group > 0 && shape.group <= kLargestSide,
           "matrix: the group does not suit the type");
   require(is_integer(shape.dtype)
-              ? shape.depth >= shape.inputs && shape.depth % kBlockInputs == 0 &&
-                    shape.group % kBlockInputs == 0
-              : shape.depth == shape.inputs && !shape.has_zeros,
+              ? shape.depth >= shape.inputs && shape.depth % kBlockInputs == 0 && has_kernel(shape)
+              : shape.depth == shape.inputs && !shape.has_zeros && !shape.has_minimums,
           "matrix: the depth does not suit the type");
+  require(shape.span == 0 || (shape.span > 0 && shape.span <= 2 * kLargestSide &&
+                              shape.scale_type != ScaleType::floats && is_integer(shape.dtype) &&
+                              shape.span % std::max(shape.group, kBlockInputs) == 0),
+          "matrix: the span of the factors does not suit the groups");
   return ceil_div(shape.outputs, device.kernels.panel) * device.kernels.panel_bytes(shape);
 }
 
@@ -69,17 +84,26 @@ void Matrix::pack(std::span<const uint8_t> tensor, bool use_pool) {
 
 void Matrix::pack(const QuantisedTensor& tensor) {
   require(!is_float(packed.dtype), "matrix: the type is not a quantised one");
-  const auto per_group = [&](auto grid) {
-    return grid.rows == packed.outputs && grid.width == ceil_div(packed.depth, packed.group);
+  const auto one_for = [&](int inputs, auto grid, int item = 1) {
+    return grid.rows == packed.outputs && grid.width == item * ceil_div(packed.depth, inputs);
   };
-  require(per_group(tensor.scales) && (!packed.has_zeros || per_group(tensor.zeros)),
+  const int item = packed.scale_type == ScaleType::floats ? sizeof(float) : 1;
+  require(one_for(packed.group, tensor.scales, item) &&
+              (!packed.has_zeros || one_for(packed.group, tensor.zeros)) &&
+              (!packed.has_minimums || one_for(packed.group, tensor.minimums, item)),
           "matrix: the scales or zero points do not match the shape");
+  require(!packed.span || (one_for(packed.span, tensor.factors) &&
+                           (!packed.has_minimums || one_for(packed.span, tensor.minimum_factors))),
+          "matrix: the factors do not match the shape");
+  const int width = packed.dtype == Dtype::int8 || packed.dtype == Dtype::fp8 ? 8 : 4;
+  const int high_width = packed.dtype == Dtype::int5 ? 1 : packed.dtype == Dtype::int6 ? 2 : 0;
   require(std::ssize(tensor.output_bits) == packed.outputs &&
-              std::ssize(tensor.input_bits) == packed.depth,
+              std::ssize(tensor.input_bits) == packed.depth &&
+              std::ssize(tensor.high_bits) == (high_width ? packed.depth : 0),
           "matrix: the offsets do not match the shape");
-  const int width = packed.dtype == Dtype::int4 ? 4 : 8;
-  require(checked_reach(tensor.output_bits, width) + checked_reach(tensor.input_bits, width) <
-              8 * std::ssize(tensor.data),
+  const int64_t reach = std::max(checked_reach(tensor.input_bits, width),
+                                 high_width ? checked_reach(tensor.high_bits, high_width) : 0);
+  require(checked_reach(tensor.output_bits, width) + reach < 8 * std::ssize(tensor.data),
           "matrix: an offset is outside the tensor");
   if (!tensor.order.empty()) {
     require(is_integer(packed.dtype) && std::ssize(tensor.order) == packed.depth,
@@ -87,12 +111,14 @@ void Matrix::pack(const QuantisedTensor& tensor) {
     packed.order = tensor.order.data();
   }
   if (!tensor.input_scales.empty()) {
-    require(is_integer(packed.dtype) && std::ssize(tensor.input_scales) == packed.inputs,
+    require(std::ssize(tensor.input_scales) == packed.inputs,
             "matrix: the input scales do not match the shape");
     packed.input_scales = tensor.input_scales.data();
   }
-  const QuantisedSource source{tensor.data.data(), tensor.output_bits.data(),
-                               tensor.input_bits.data(), tensor.scales.data, tensor.zeros.data};
+  const QuantisedSource source{
+      tensor.data.data(),  tensor.output_bits.data(),   tensor.input_bits.data(),
+      tensor.scales.data,  tensor.zeros.data,           tensor.minimums.data,
+      tensor.factors.data, tensor.minimum_factors.data, tensor.high_bits.data()};
   each_panel(true, [&](int panel) { device->kernels.pack_quantised_panel(source, packed, panel); });
 }
 

@@ -10,9 +10,12 @@ namespace playhead {
 
 size_t dtype_bytes(Dtype dtype);
 
-constexpr bool is_integer(Dtype dtype) { return dtype == Dtype::int4 || dtype == Dtype::int8; }
+constexpr bool is_float(Dtype dtype) {
+  return dtype == Dtype::bfloat16 || dtype == Dtype::float16 || dtype == Dtype::float32;
+}
 
-constexpr bool is_float(Dtype dtype) { return !is_integer(dtype) && dtype != Dtype::fp8; }
+// Whether the integer kernels take it: as it is, or through a table of its codes.
+constexpr bool is_integer(Dtype dtype) { return !is_float(dtype) && dtype != Dtype::fp8; }
 
 // The room that one row of inputs takes once it is rounded for a matrix; 0 if it takes floats.
 size_t rounded_floats(const PackedMatrix& matrix);
@@ -21,8 +24,9 @@ size_t rounded_floats(const PackedMatrix& matrix);
 struct QuantisedTensor {
   std::span<const uint8_t> data;
   std::span<const int64_t> output_bits, input_bits;
-  Grid<const float> scales;
-  Grid<const uint8_t> zeros;
+  std::span<const int64_t> high_bits;
+  Grid<const uint8_t> scales, zeros, minimums;  // Floats are given as their bytes.
+  Grid<const float> factors, minimum_factors;
   std::span<const int32_t> order;
   std::span<const float> input_scales;
 };

@@ -46,8 +46,9 @@ void measure_inputs(Device& device, const Source& from, std::span<float> sizes) 
 void round_weights(Device& device, std::span<const uint8_t> tensor, Dtype from, int inputs,
                    Dtype to, const Rounded& out) {
   const auto& [values, scales, input_scales] = out;
-  require(is_float(from) && is_integer(to) && inputs > 0 && inputs <= 1 << 24 && values.rows > 0 &&
-              values.rows <= 1 << 24 && tensor.size() == values.rows * dtype_bytes(from) * inputs &&
+  require(is_float(from) && (to == Dtype::int4 || to == Dtype::int8) && inputs > 0 &&
+              inputs <= 1 << 24 && values.rows > 0 && values.rows <= 1 << 24 &&
+              tensor.size() == values.rows * dtype_bytes(from) * inputs &&
               scales.rows == values.rows && values.width == round_up(inputs, kBlockInputs) &&
               scales.width == values.width / kBlockInputs &&
               (input_scales.empty() || std::ssize(input_scales) == inputs),

@@ -38,6 +38,13 @@ class Observer {
       for (bool elaborate : {false, true}) quantised(dtype, elaborate);
       rounding(dtype == Dtype::int4 ? 4 : 8);
     }
+    coded(Dtype::int4, kBlockInputs, ScaleType::int8, true);
+    coded(Dtype::int5, kBlockInputs, ScaleType::floats, false);
+    coded(Dtype::int5, kBlockInputs, ScaleType::floats, true);
+    coded(Dtype::int6, kBlockInputs / 2, ScaleType::int8, false);
+    coded(Dtype::nl4, kBlockInputs, ScaleType::floats, false);
+    coded(Dtype::fp4, kBlockInputs, ScaleType::e8m0, false);
+    coded(Dtype::fp4, kBlockInputs / 2, ScaleType::e4m3, false);
     rowwise();
     for (Dtype dtype : {Dtype::bfloat16, Dtype::float16, Dtype::float32, Dtype::fp8}) {
       for (int value_dim : {0, kHeadDim - 6}) attention(dtype, value_dim);
@@ -59,19 +66,19 @@ class Observer {
     const int panels = ceil_div(kOutputs, kernels_.panel), width = panels * kernels_.panel;
     std::vector<float> storage(panels * kernels_.panel_bytes(matrix) / 4), sums(rows_ * width);
     matrix.data = storage.data();
-    if (is_integer(matrix.dtype)) matrix.takes = Inputs::blocks;
     for (int panel = 0; panel < panels; panel++) pack(matrix, panel);
     kernels_.unpack_row(matrix, kOutputs - 2, note("unpack_row", kInputs));
 
     constexpr int kBlocks = kDepth / kBlockInputs;
     std::vector<InputBlock> rounded(rows_ * kBlocks);
     const void* x = x_.data();
-    for (int row = 0; is_integer(matrix.dtype) && row < rows_; row++) {
+    for (int row = 0; matrix.takes != Inputs::floats && row < rows_; row++) {
       kernels_.round_inputs(matrix, &x_[row * kInputs], &rounded[row * kBlocks]);
       x = rounded.data();
     }
     kernels_.matmul(matrix, {0, panels, x, rows_, sums.data(), width, false});
-    float* out = note(is_integer(matrix.dtype) ? "integer matmul" : "matmul", rows_ * kOutputs);
+    float* out =
+        note(matrix.takes == Inputs::blocks ? "integer matmul" : "matmul", rows_ * kOutputs);
     for (int row = 0; row < rows_; row++)
       std::copy_n(&sums[row * width], kOutputs, out + row * kOutputs);
   }
@@ -115,10 +122,45 @@ class Observer {
     const QuantisedSource source{numbers.data(), output_bits.data(), input_bits.data(),
                                  scales.data(), &numbers[7]};
     multiply({nullptr, dtype, kOutputs, kInputs, kGroup, depth, elaborate, elaborate,
-              elaborate ? order.data() : nullptr, elaborate ? scales.data() : nullptr},
+              elaborate ? order.data() : nullptr, elaborate ? scales.data() : nullptr,
+              is_integer(dtype) ? Inputs::blocks : Inputs::floats},
              [&](const PackedMatrix& matrix, int panel) {
                kernels_.pack_quantised_panel(source, matrix, panel);
              });
+  }
+
+  // The types of MXFP4, NVFP4 and GGUF, by rounded inputs and by floats.
+  void coded(Dtype dtype, int group, ScaleType scale_type, bool has_minimums) {
+    std::vector<uint8_t> numbers, codes;
+    for (float x : noise(kOutputs * kDepth, 12)) numbers.push_back(int(x * 128));
+    for (uint8_t number : numbers) {
+      codes.push_back(scale_type == ScaleType::e8m0 ? 124 + number % 4 : number & 0xbf);
+    }
+    std::vector<int64_t> output_bits, input_bits, high_bits;
+    for (int n = 0; n < kOutputs; n++) output_bits.push_back(8 * kDepth * n);
+    for (int k = 0; k < kDepth; k++) {
+      input_bits.push_back(4 * k);
+      high_bits.push_back(4 * kDepth + 2 * k);
+    }
+    const std::vector<float> floats = noise(kOutputs * kDepth, 13);
+    const bool is_plain = scale_type == ScaleType::floats;
+    const auto grid = [&](int start) {
+      return is_plain ? static_cast<const void*>(&floats[start]) : &codes[start];
+    };
+    const QuantisedSource source{
+        numbers.data(), output_bits.data(), input_bits.data(), grid(0),         nullptr,
+        grid(9),        &floats[3],         &floats[5],        high_bits.data()};
+    PackedMatrix matrix{nullptr, dtype, kOutputs, kInputs, group,
+                        kDepth,  false, false,    nullptr, nullptr};
+    matrix.has_minimums = has_minimums;
+    matrix.scale_type = scale_type;
+    matrix.span = is_plain || scale_type == ScaleType::e8m0 ? 0 : 2 * kBlockInputs;
+    for (Inputs takes : {Inputs::blocks, Inputs::floats}) {
+      matrix.takes = takes;
+      multiply(matrix, [&](const PackedMatrix& packed, int panel) {
+        kernels_.pack_quantised_panel(source, packed, panel);
+      });
+    }
   }
 
   // Tables may break a tie between scales differently, so only the error's size is compared.

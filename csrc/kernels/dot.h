@@ -21,6 +21,7 @@ PLAYHEAD_INLINE void keep_in_order(V& sums) {
 
 // A running sum of weights times signed inputs. Weights are unsigned numbers of `Width` bits, one
 // to a byte, and each counts as itself less kCentre. The registers hold a tile of kRows rows.
+// `add` takes four products to a lane, and is told which four of its block they are.
 template <int Width>
 struct Dot;
 
@@ -36,7 +37,7 @@ struct Dot {
   static constexpr int kRows = kTileRows;
   Ints sums;
 
-  PLAYHEAD_INLINE void add(Bits weights, Ints inputs) {
+  PLAYHEAD_INLINE void add(Bits weights, Ints inputs, int = 0) {
     // Assembly, because GCC copies the sum to a new register around each intrinsic.
 #if defined(PLAYHEAD_AVX512)
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
@@ -79,6 +80,24 @@ PLAYHEAD_INLINE Ints add_pairs(Shorts pairs) {
 #endif
 }
 
+// Sums stay in 16 bits for as long as they fit: 8 products of at most 31 * 127, or 4 of 63 * 127.
+template <int Width>
+struct Dot {
+  static constexpr int kCentre = 0;
+  static constexpr int kRows = kAccumulators == 24 ? kTileRows : 4;
+  static constexpr int kRun = 1 << (7 - Width);
+  Ints sums;
+  Shorts recent;
+
+  PLAYHEAD_INLINE void add(Bits weights, Ints inputs, int four) {
+    const Shorts pairs = pair_products<false>(weights, inputs);
+    recent = four % kRun ? recent + pairs : pairs;
+    keep_in_order(recent);
+    if (four % kRun == kRun - 1) sums += add_pairs(recent);
+  }
+  PLAYHEAD_INLINE Ints total() const { return sums; }
+};
+
 // A block's sums stay in 16 bits: 16 products of at most 15 * 127 each.
 template <>
 struct Dot<4> {
@@ -86,7 +105,7 @@ struct Dot<4> {
   static constexpr int kRows = kTileRows;
   Shorts sums;
 
-  PLAYHEAD_INLINE void add(Bits weights, Ints inputs) {
+  PLAYHEAD_INLINE void add(Bits weights, Ints inputs, int = 0) {
     sums += pair_products<false>(weights, inputs);
     keep_in_order(sums);
   }
@@ -100,7 +119,7 @@ struct Dot<8> {
   static constexpr int kRows = kAccumulators == 24 ? kTileRows : 4;
   Ints sums;
 
-  PLAYHEAD_INLINE void add(Bits weights, Ints inputs) {
+  PLAYHEAD_INLINE void add(Bits weights, Ints inputs, int = 0) {
     sums += add_pairs(pair_products<true>(weights ^ 0x80808080, inputs));
     keep_in_order(sums);
   }

@@ -39,15 +39,18 @@ PLAYHEAD_INLINE void round_block(const float* from, const float* scales, InputBl
   const float largest = read<float>(&bits);
   const float inverse = largest > 1e-30f ? 127 / largest : 0;
   Ints values[kBlockVectors];
-  Bits sums{};
+  Bits sums{};  // Of all the values, plus 2^16 times that of their first half.
   PLAYHEAD_UNROLL
   for (int i = 0; i < kBlockVectors; i++) {
     values[i] = Ints(Bits(x[i] * inverse + kRounder) - Bits(splat(kRounder)));
-    sums += Bits(values[i]);
+    sums += Bits(values[i]) * (i < kBlockVectors / 2 ? 0x10001 : 1);
   }
   store_bytes(out.values, values);
   out.scale = largest * (1.f / 127);
-  out.offset = float(-kOffsetZero * int16_t(sum_lanes(sums))) * out.scale;
+  const uint32_t both = sum_lanes(sums);
+  out.minus_sum = -int16_t(both);
+  out.minus_half_sum = -int16_t((both + 0x8000) >> 16);
+  out.offset = float(kOffsetZero * out.minus_sum) * out.scale;
 }
 
 inline void round_to_blocks(const PackedMatrix& matrix, const float* x, InputBlock* out) {

@@ -5,12 +5,13 @@
 #include "kernels/integer.h"
 #include "kernels/low_rank.h"
 #include "kernels/matmul.h"
-#include "kernels/quantised.h"
 #include "kernels/recurrent.h"
+#include "kernels/repacking.h"
 #include "kernels/rounding.h"
 #include "kernels/rowwise.h"
 #include "kernels/sample.h"
 #include "kernels/streams.h"
+#include "kernels/widened.h"
 
 #define PLAYHEAD_QUOTE(name) #name
 #define PLAYHEAD_NAME(name) PLAYHEAD_QUOTE(name)
@@ -28,16 +29,8 @@ void round_inputs(const PackedMatrix& matrix, const float* x, void* out) {
 }
 
 void matmul(const PackedMatrix& matrix, const Product& product) {
-  switch (matrix.dtype) {
-    case Dtype::int4:
-      return multiply_integers<4>(matrix, product);
-    case Dtype::int8:
-      return multiply_integers<8>(matrix, product);
-    case Dtype::fp8:
-      return multiply_fp8(matrix, product);
-    default:
-      return multiply_floats(matrix, product);
-  }
+  if (matrix.takes == Inputs::blocks) return multiply_integers(matrix, product);
+  matrix.group ? multiply_widened(matrix, product) : multiply_floats(matrix, product);
 }
 
 }  // namespace

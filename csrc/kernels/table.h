@@ -15,7 +15,10 @@ constexpr int kMaxLanes = 16;   // Scratch rows are padded to this, so kernels s
 constexpr int kBlockInputs = 32;  // Inputs that share one scale when they are rounded to int8.
 constexpr int kMaxRank = 256;     // Of an adapter's low-rank update.
 
-enum class Dtype { bfloat16, float16, float32, fp8, int8, int4 };
+enum class Dtype { bfloat16, float16, float32, fp8, int8, int4, int5, int6, fp4, nl4 };
+
+// How a quantised matrix holds its scales and minimums. All but the first are bytes.
+enum class ScaleType { floats, int8, e4m3, e8m0 };
 
 // What a row of inputs becomes before a matrix multiplies it.
 enum class Inputs {
@@ -35,10 +38,14 @@ struct PackedMatrix {
   int group;                  // Inputs that share a scale; 0 for plain floats.
   int depth;                  // Inputs as packed: padded, and perhaps in another order.
   bool has_zeros;             // Or every zero point is the middle of the range.
-  bool wide_scales;           // float32, not float16.
+  bool wide_scales;           // Scales, or their factors, are float32 and not float16.
   const int32_t* order;       // The input at each packed place, or -1; null if they are in order.
-  const float* input_scales;  // Multiply each input of an integer matrix; null for none.
+  const float* input_scales;  // Multiply each input of a quantised matrix; null for none.
   Inputs takes = Inputs::floats;
+
+  bool has_minimums = false;  // One for each group, which is added to its scaled numbers.
+  ScaleType scale_type = ScaleType::floats;
+  int span = 0;  // Inputs whose scales, if those are bytes, share a float factor; 0 for none.
 };
 
 // A quantised tensor in any checkpoint's layout: the number for output n at packed place k starts
@@ -46,8 +53,11 @@ struct PackedMatrix {
 struct QuantisedSource {
   const uint8_t* data;
   const int64_t *output_bits, *input_bits;
-  const float* scales;   // [output][group]
+  const void* scales;    // [output][group]: floats, or the bytes of the matrix's ScaleType.
   const uint8_t* zeros;  // The same, or null.
+  const void* minimums = nullptr;
+  const float *factors = nullptr, *minimum_factors = nullptr;  // [output][span]
+  const int64_t* high_bits = nullptr;  // Of int5 and int6: as input_bits, for all but the low four.
 };
 
 constexpr int kOffsetZero = 8;  // The commonest zero point, which so costs no multiplication.
@@ -57,6 +67,7 @@ struct InputBlock {
   int8_t values[kBlockInputs];
   float scale;
   float offset;  // What a zero point of kOffsetZero adds: -kOffsetZero * sum(values) * scale.
+  int32_t minus_sum, minus_half_sum;  // Of all the values, and of the first half of them.
 };
 
 // sums[row][0 .. panels * panel) = x[row] . matrix[the outputs of those panels]

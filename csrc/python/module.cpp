@@ -20,7 +20,17 @@ NB_MODULE(_native, module) {
       .value("float32", Dtype::float32)
       .value("fp8", Dtype::fp8)
       .value("int8", Dtype::int8)
-      .value("int4", Dtype::int4);
+      .value("int4", Dtype::int4)
+      .value("int5", Dtype::int5)
+      .value("int6", Dtype::int6)
+      .value("fp4", Dtype::fp4)
+      .value("nl4", Dtype::nl4);
+
+  nb::enum_<ScaleType>(module, "ScaleType")
+      .value("float", ScaleType::floats)
+      .value("int8", ScaleType::int8)
+      .value("e4m3", ScaleType::e4m3)
+      .value("e8m0", ScaleType::e8m0);
 
   nb::enum_<Inputs>(module, "Inputs")
       .value("floats", Inputs::floats)

@@ -51,12 +51,16 @@ inline void pack_floats(BoundMatrix& self, Handle tensor, bool use_pool) {
 }
 
 inline void pack_quantised(BoundMatrix& self, Handle data, Handle output_bits, Handle input_bits,
-                           Handle scales, Handle zeros, Handle order, Handle input_scales) {
+                           Handle high_bits, Handle scales, Handle zeros, Handle minimums,
+                           Handle factors, Handle minimum_factors, Handle order,
+                           Handle input_scales) {
   Held held;
   const QuantisedTensor tensor{
       held.span<const uint8_t>(data),           held.span<const int64_t>(output_bits),
-      held.span<const int64_t>(input_bits),     held.grid<const float>(scales),
-      held.grid<const uint8_t>(zeros),          self.held.span<const int32_t>(order),
+      held.span<const int64_t>(input_bits),     held.span<const int64_t>(high_bits),
+      held.grid<const uint8_t>(scales),         held.grid<const uint8_t>(zeros),
+      held.grid<const uint8_t>(minimums),       held.grid<const float>(factors),
+      held.grid<const float>(minimum_factors),  self.held.span<const int32_t>(order),
       self.held.span<const float>(input_scales)};
   const nb::gil_scoped_release release;
   self.matrix.pack(tensor);
@@ -89,13 +93,18 @@ inline void bind_weights(nb::module_& module) {
              *self = {nullptr, dtype,     outputs,     inputs,  group,
                       depth,   has_zeros, wide_scales, nullptr, nullptr};
            })
+      .def_rw("has_minimums", &PackedMatrix::has_minimums)
+      .def_rw("scale_type", &PackedMatrix::scale_type)
+      .def_rw("span", &PackedMatrix::span)
       .def_rw("takes", &PackedMatrix::takes);
 
   nb::class_<BoundMatrix>(module, "Matrix")
       .def(nb::init<Device&, const PackedMatrix&, Handle>(), nb::keep_alive<1, 2>())
       .def("pack", pack_floats, "tensor"_a, "use_pool"_a)
-      .def("pack_quantised", pack_quantised, "data"_a, "output_bits"_a, "input_bits"_a, "scales"_a,
-           "zeros"_a.none(), "order"_a.none(), "input_scales"_a.none())
+      .def("pack_quantised", pack_quantised, "data"_a, "output_bits"_a, "input_bits"_a,
+           "high_bits"_a.none(), "scales"_a, "zeros"_a.none(), "minimums"_a.none(),
+           "factors"_a.none(), "minimum_factors"_a.none(), "order"_a.none(),
+           "input_scales"_a.none())
       .def("unpack", unpack);
   module.def("round_weights", round_tensor, "device"_a, "tensor"_a, "source"_a, "inputs"_a,
              "target"_a, "values"_a, "scales"_a, "input_scales"_a.none());

@@ -53,6 +53,16 @@ class Factors(NamedTuple):
         return Factors(self.span, self.scales.take(indices, axis), minimums)
 
 
+class Grids(NamedTuple):
+    """What a matrix has for each output, and for each group or span of its `Arrangement`."""
+
+    scales: Array
+    zeros: Array | None
+    minimums: Array | None
+    factors: Array | None
+    minimum_factors: Array | None
+
+
 @dataclass(frozen=True)
 class Quantised:
     """A quantised matrix, as a description of where its numbers are stored.
@@ -103,6 +113,20 @@ class Quantised:
             return 0
         places = np.bincount(self.arrangement.sources // self.factors.span) * self.arrangement.group
         return _common_run(places)
+
+    def arranged(self) -> Grids:
+        groups, factors = self.arrangement.sources, None
+        if self.factors:
+            step = self.packing.span // self.packing.group
+            factors = self.factors.taken(groups[::step] // self.factors.span, 1)
+        in_order = np.array_equal(groups, np.arange(self.scales.shape[1]))
+        return Grids(
+            self.scales if in_order else self.scales.take(groups, 1),
+            _taken(self.zeros, groups, 1),
+            _taken(self.minimums, groups, 1),
+            factors.scales if factors else None,
+            factors.minimums if factors else None,
+        )
 
     def take(self, indices: Sequence[int], axis: int) -> "Quantised":
         """Selects some outputs, or on axis 1 some inputs, with no copy of the numbers."""

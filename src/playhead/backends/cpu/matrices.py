@@ -6,13 +6,13 @@ from numpy.typing import NDArray
 from playhead.backends.cpu import _native
 from playhead.backends.cpu.memory import aligned
 from playhead.checkpoint.quantised import Quantised, row_major_bits
-from playhead.checkpoint.tensors import Tensor
+from playhead.checkpoint.tensors import Array, Floats, Tensor
 from playhead.graph.ops import BLOCK_INPUTS, Packing, Weight
 
 
 def choose_inputs(device: _native.Device, weight: Weight) -> _native.Inputs:
     """Returns the form in which a weight takes its inputs, which decides its arithmetic."""
-    if weight.dtype in ("int4", "int8"):
+    if weight.packing and weight.dtype != "fp8" and not device.exact:
         return _native.Inputs.blocks
     return _native.Inputs.floats
 
@@ -24,6 +24,8 @@ def native_shape(device: _native.Device, weight: Weight) -> _native.Shape:
     shape = _native.Shape(
         dtype, outputs, inputs, how.group, how.depth, how.has_zeros, how.wide_scales
     )
+    shape.has_minimums, shape.span = how.has_minimums, how.span
+    shape.scale_type = _native.ScaleType[how.scale_type]
     shape.takes = choose_inputs(device, weight)
     return shape
 
@@ -43,18 +45,35 @@ def pack_weight(
             matrix.pack(source.bytes(), use_pool=True)
             return matrix
         source = round_tensor(device, source, weight.dtype)
-    inputs, groups = source.arrangement.inputs, source.arrangement.sources
-    in_order = np.array_equal(inputs[: weight.shape[1]], np.arange(weight.shape[1]))
+    _pack_quantised(matrix, source)
+    return matrix
+
+
+def _pack_quantised(matrix: _native.Matrix, source: Quantised) -> None:
+    inputs, count = source.arrangement.inputs, len(source.input_bits)
+    in_order = np.array_equal(inputs[:count], np.arange(count))
+    held = source.arranged()
+
+    def as_bytes(grid: Array) -> NDArray[np.uint8]:
+        dtype = np.float32 if grid.dtype.kind == "f" else grid.dtype
+        return np.ascontiguousarray(grid, dtype).view(np.uint8)
+
+    def as_floats(grid: Array | None) -> Floats | None:
+        return None if grid is None else np.ascontiguousarray(grid, np.float32)
+
     matrix.pack_quantised(
         source.read_data(),
         source.output_bits,
         source.input_bits[inputs],  # Padding reads any number, and its input is zero.
-        np.ascontiguousarray(source.scales.take(groups, 1)),
-        None if source.zeros is None else np.ascontiguousarray(source.zeros.take(groups, 1)),
+        None if source.high_bits is None else source.high_bits[inputs],
+        as_bytes(held.scales),
+        None if held.zeros is None else as_bytes(held.zeros),
+        None if held.minimums is None else as_bytes(held.minimums),
+        as_floats(held.factors),
+        as_floats(held.minimum_factors),
         None if in_order else inputs,
         source.input_scales,
     )
-    return matrix
 
 
 def pack_beside_steps(device: _native.Device, tensor: Tensor) -> _native.Matrix:
