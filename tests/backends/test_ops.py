@@ -39,6 +39,28 @@ def latent_attention(g, q, latent, k_tail, q_tail):
     return per_head(mixed, rows=range(5, 12), transposed=False)
 
 
+def indexed_attention(g, q, q_tail, latent, k_tail, index_q, weights, index_k):
+    index = g.store_keys([g.layer_norm(index_k, "k_norm", 1e-6)], "index", is_index=True)
+    keys = g.store_keys([latent, k_tail], "layer")
+    return g.sparse_attention([q, q_tail], 3, 0.3, keys, g.select(index_q, weights, index, 5))
+
+
+def indexed_groups(g, q, latent, index_q, weights, index_k, gates):
+    """As in an MTP layer, groups start at position 1. So some straddle two pages."""
+    pooled = g.pool(index_k, gates, "bias", 4, first=1)
+    index = g.store_keys([pooled], "index", 4, first=1, is_index=True)
+    keys = g.store_keys([latent], "layer", first=1)
+    return g.sparse_attention([q], 2, 0.3, keys, g.select(index_q, weights, index, 2), keys)
+
+
+def pooled_attention(g, q, k, wide_k, gates, *index):
+    """A window, sinks and overlapping groups, of which an indexer may select some."""
+    pooled = g.store_keys([g.pool(wide_k, gates, "bias", 3, overlap=True)], "pooled", 3)
+    selection = g.select(*index, pooled, 3) if index else None
+    window = g.store_keys([k], "layer", window=4)
+    return g.sparse_attention([q], 2, 0.3, pooled, selection, window, "sinks")
+
+
 def experts(g, x):
     weights, ids = g.route(x, "gate", 6, 2, Routing(3, 2, sigmoid=True, normalises=True, scale=2))
     return g.combine(g.experts(x, ids, [f"expert.{i}" for i in range(6)], (7, x.width)), weights)
@@ -123,6 +145,10 @@ CASES = {
     ),
     "rotary attention": ([24, 12, 12], rotary_attention),
     "latent attention": ([10, 18, 4, 8], latent_attention),
+    "indexed attention": ([54, 12, 18, 4, 17 * 6, 17, 6], indexed_attention),
+    "indexed groups": ([36, 18, 17 * 6, 17, 6, 6], indexed_groups),
+    "pooled attention": ([14, 7, 14, 14], pooled_attention),
+    "selected pools": ([14, 7, 14, 14, 17 * 7, 17], pooled_attention),
     "previous hidden": ([19, 5], lambda g, x, _: previous_hidden(g, x)),
     "input embeddings": ([WIDTH, 5], lambda g, x, _: g.input_embeddings(x)),
     "collectives": ([19, 5], lambda g, x, _: collectives(g, x)),

@@ -225,10 +225,10 @@ def test_a_row_whose_routing_is_not_finite_fails_alone(tmp_path):
     ("fields", "named"),
     [
         (
-            {"architectures": ["DeepseekV32ForCausalLM"], "index_topk": 2048},
-            "V32.*sparse attention",
+            {"architectures": ["OtherSparseForCausalLM"], "index_topk": 2048},
+            "OtherSparse.*sparse attention",
         ),
-        ({"index_topk": 2048}, "index_topk.*sparse"),
+        ({"index_topk": 2048}, "index_topk.*deepseek_v32"),
         (
             {"architectures": ["KimiLinearForCausalLM"], "layer_types": ["linear_attention"]},
             "Kimi.*linear attention",

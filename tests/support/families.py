@@ -64,10 +64,31 @@ _GEMMA4 = {
 }
 _KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 
+# With 16 heads, few of the indexer's scores tie at zero, where Transformers promises no order.
+_SPARSE = {key: value for key, value in GLM4_MOE.items() if key != "use_qk_norm"} | {
+    "num_key_value_heads": SIZES["num_attention_heads"],
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 14,
+    "kv_lora_rank": 18,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 6,
+    "head_dim": 6,
+    "v_head_dim": 12,
+    "index_n_heads": 16,
+    "index_head_dim": 10,
+    "index_topk": 11,
+}
+
 # name: the class, its text model's fields, and for a multimodal class its own fields
 FAMILIES = {
     "mixtral": ("MixtralForCausalLM", _EXPERTS | {"sliding_window": WINDOW}, None),
     "glm4_moe": ("Glm4MoeForCausalLM", GLM4_MOE, None),
+    "deepseek_v32": ("DeepseekV32ForCausalLM", _SPARSE, None),
+    "glm_moe_dsa": (
+        "GlmMoeDsaForCausalLM",
+        _SPARSE | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
+        None,
+    ),
     "minimax_m2": ("MiniMaxM2ForCausalLM", _EXPERTS | {"rotary_dim": 10}, None),
     "gpt_oss": ("GptOssForCausalLM", _EXPERTS | _GPT_OSS, None),
     "ministral3": ("Ministral3ForCausalLM", _MINISTRAL3, None),

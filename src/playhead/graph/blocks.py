@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from playhead.graph.state import Paged, Recurrent, State
-from playhead.step import PAGE_SIZE, Capacity, round_up
+from playhead.step import Capacity, round_up
 
 _FLOAT_BYTES = 4
 _PIECE_ALIGNMENT = 64  # Bytes in a cache line.
@@ -68,7 +68,7 @@ def lay_out_blocks(states: Mapping[str, State], item_bytes: int) -> Blocks:
     recurrent: dict[str, Recurrent] = {}
     for layer, state in states.items():
         if isinstance(state, Paged):
-            paged.setdefault(state.window, {})[layer] = PAGE_SIZE * state.numbers * item_bytes
+            paged.setdefault(state.window, {})[layer] = state.page_bytes(item_bytes)
         else:
             recurrent[layer] = state
     # The group that a long request holds most pages of comes first, and so wastes least.

@@ -52,6 +52,10 @@ class Recorder:
         ones = Weight(f"rms({x})", (size or x.width,), offset=1, is_stored=False)
         return self._result(ops.RmsNorm((x,), modules=(Module(ones.name, ones),), eps=eps))
 
+    def layer_norm(self, x: Value, module: str, eps: float) -> Value:
+        gains, bias = (Weight(f"{module}.{part}", (x.width,)) for part in ("weight", "bias"))
+        return self._result(ops.LayerNorm((x,), modules=(Module(module, gains, bias),), eps=eps))
+
     def linear(
         self,
         x: Value,
@@ -206,6 +210,60 @@ class Recorder:
     ) -> Value:
         inputs = q, latent, k_tail, q_tail
         op = ops.LatentAttention(inputs, layer=layer, scale=scale, first_key=first_key)
+        return self._result(op)
+
+    def pool(
+        self, k: Value, gates: Value, bias: str, group: int, overlap: bool = False, first: int = 0
+    ) -> Value:
+        """Gives each token that ends a group the group's pooled key. `bias` names a tensor."""
+        module = Module(bias, Weight(bias, (group, k.width), is_plain=True))
+        op = ops.Pool((k, gates), modules=(module,), layer=bias, overlap=overlap, first=first)
+        return self._result(op)
+
+    def store_keys(
+        self,
+        parts: Sequence[Value],
+        layer: str,
+        group: int = 1,
+        first: int = 0,
+        window: int = 0,
+        is_index: bool = False,
+    ) -> ops.StoredKeys:
+        """Caches a key for each `group` of positions, for `select` or `sparse_attention`."""
+        cache = ops.KeyCache(layer, sum(x.width for x in parts), group, first, window, is_index)
+        return ops.StoredKeys(self._result(ops.StoreKeys(tuple(parts), cache=cache)), cache)
+
+    def select(self, q: Value, weights: Value, keys: ops.StoredKeys, count: int) -> ops.Selection:
+        """Picks each token's `count` best keys. `weights` has a number for each head of `q`."""
+        op = ops.Select((q, weights, keys.marker), keys=keys.cache, count=count)
+        return ops.Selection(self._result(op), keys.cache.group)
+
+    def sparse_attention(
+        self,
+        query: Sequence[Value],
+        heads: int,
+        scale: float,
+        keys: ops.StoredKeys | None,
+        selection: ops.Selection | None = None,
+        recent: ops.StoredKeys | None = None,
+        sinks: str = "",
+    ) -> Value:
+        """Attends over the selected `keys`, or all of them, and over the `recent` ones.
+
+        Those are a window's, or else the open group's. The `query` has the part that meets the
+        values, and then perhaps one for the rest of each key. `sinks` names a tensor.
+        """
+        markers = [each.marker for each in (keys, recent) if each]
+        op = ops.SparseAttention(
+            (*query, *([selection.indices] if selection else []), *markers),
+            modules=(Module(sinks, Weight(sinks, (heads,))),) if sinks else (),
+            scale=scale,
+            value_dim=query[0].width // heads,
+            keys=keys.cache if keys else None,
+            count=selection.indices.width // 2 if selection else 0,
+            group=selection.group if selection else keys.cache.group if keys else 1,
+            recent=recent.cache if recent else None,
+        )
         return self._result(op)
 
     def conv(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from playhead.checkpoint.config import Config
 from playhead.models import (
     deepseek,
+    deepseek_v32,
     gemma3,
     gemma4,
     glm4_moe,
@@ -47,6 +48,8 @@ ARCHITECTURES: dict[str, Callable[[Config], Model]] = {
     "Qwen3NextForCausalLM": qwen3_next.build,
     "DeepseekV2ForCausalLM": deepseek.build_v2,
     "DeepseekV3ForCausalLM": deepseek.build_v3,
+    "DeepseekV32ForCausalLM": deepseek_v32.build_v32,
+    "GlmMoeDsaForCausalLM": deepseek_v32.build_glm,
     "Glm4MoeLiteForCausalLM": deepseek.build_glm,
     "Glm4MoeForCausalLM": glm4_moe.build,
     "GptOssForCausalLM": gpt_oss.build,
@@ -76,7 +79,7 @@ def build_model(config: Config) -> Model:
         build = _by_type(config.text("model_type", "")) or build
     if build is None:
         if config.has("index_topk"):
-            config.refuse(field, "is not supported: it has sparse attention")
+            config.refuse(field, "is not supported: it has another kind of sparse attention")
         if any("linear" in kind or "mamba" in kind for kind in config.texts("layer_types")):
             config.refuse(field, "is not supported: it has another kind of linear attention")
         known = ", ".join(ARCHITECTURES)

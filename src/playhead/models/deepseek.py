@@ -7,10 +7,11 @@ from playhead.checkpoint.config import Config
 from playhead.graph.ops import Routing, Value
 from playhead.models.dense import DenseDecoder, Variant
 from playhead.models.experts import count_experts, routed
+from playhead.models.latent import Mla
 from playhead.models.model import Model
 from playhead.models.mtp import MtpModules, record_with_mtp
 
-_LATENT_EPS = 1e-6  # The norms inside attention do not follow rms_norm_eps.
+LATENT_EPS = 1e-6  # The norms inside attention do not follow rms_norm_eps.
 _SHARED = {
     "q_lora_rank": 1536,
     "kv_lora_rank": 512,
@@ -18,7 +19,7 @@ _SHARED = {
     "rope_interleave": True,
 }
 _V2 = _SHARED | {"max_position_embeddings": 2048, "n_shared_experts": 2}
-_V3 = _SHARED | {
+V3 = _SHARED | {
     "max_position_embeddings": 4096,
     "n_shared_experts": 1,
     "first_k_dense_replace": 3,
@@ -28,7 +29,7 @@ _V3 = _SHARED | {
     "routed_scaling_factor": 2.5,
     "num_nextn_predict_layers": 1,
 }
-_GLM = _V3 | {
+_GLM = V3 | {
     "max_position_embeddings": 202752,
     "q_lora_rank": 768,
     "first_k_dense_replace": 1,
@@ -78,46 +79,24 @@ class SharedExperts(DenseDecoder):
         return Model(graph, self.context, (*copies, *spare[1:]), drafting)
 
 
-class _Latent(SharedExperts):
+class LatentDecoder(SharedExperts):
     """A decoder with MLA. Its `head_dim` is the part of a head that RoPE turns."""
 
     def __init__(self, config: Config, routing: Routing) -> None:
-        if config.has("index_topk"):
-            config.refuse("index_topk", "is not supported: it makes attention sparse")
-        config.expect("num_key_value_heads", config.integer("num_attention_heads"))
         config = config.with_fields({"head_dim": config.integer("qk_rope_head_dim")})
-        bias = config.flag("attention_bias")
-        super().__init__(config, Variant(bias, bias, mlp_bias=config.flag("mlp_bias")), routing)
+        super().__init__(config, Variant(mlp_bias=config.flag("mlp_bias")), routing)
+        self.mla = self.read_mla()
+
+    def read_mla(self) -> Mla:
+        if self.config.has("index_topk"):
+            self.config.refuse("index_topk", "needs the model_type deepseek_v32 or glm_moe_dsa")
+        return Mla(self.config, LATENT_EPS, self.rotaries[0])
 
     def attention(self, x: Value, i: int) -> Value:
-        """MLA, with `kv_b_proj` absorbed: its keys meet the queries, and its values the result."""
-        g, config, heads = self.g, self.config, self.heads
-        name = f"{self.layer_name(i)}.self_attn"
-        rotary, bias = self.rotaries[0], self.variant.qkv_bias
-        plain, turned = config.integer("qk_nope_head_dim"), self.head_dim
-        rank, value = config.integer("kv_lora_rank"), config.integer("v_head_dim")
-        if query_rank := config.integer("q_lora_rank", 0, least=0):
-            q = g.linear(x, f"{name}.q_a_proj", query_rank, bias)
-        else:
-            q = g.linear(x, f"{name}.q_proj", heads * (plain + turned))
-        both = g.linear(x, f"{name}.kv_a_proj_with_mqa", rank + turned, bias)
-        latent, k_tail = g.split(both, [rank, turned])
-        latent = g.rms_norm(latent, f"{name}.kv_a_layernorm", _LATENT_EPS)
-        if query_rank:
-            q = g.rms_norm(q, f"{name}.q_a_layernorm", _LATENT_EPS)
-            q = g.linear(q, f"{name}.q_b_proj", heads * (plain + turned))
-        q, q_tail = g.split(q, [plain, turned], heads)
-
+        name, rotary = f"{self.layer_name(i)}.self_attn", self.rotaries[0]
         assert rotary
-        paired, angles = config.flag("rope_interleave"), self.angles[rotary]
-        q_tail, k_tail = (g.rope(tail, angles, turned, paired) for tail in (q_tail, k_tail))
-        per_head = partial(g.per_head, module=f"{name}.kv_b_proj", heads=heads, size=plain + value)
-        q = per_head(q, inputs=rank, rows=range(plain), transposed=True)
-        scale = (plain + turned) ** -0.5 * rotary.score_factor
         # MTP pairs each token with the state before it, so it has nothing at position 0.
-        mixed = g.latent_attention(q, latent, k_tail, q_tail, name, scale, int(i == self.layers))
-        mixed = per_head(mixed, inputs=rank, rows=range(plain, plain + value), transposed=False)
-        return g.linear(mixed, f"{name}.o_proj", self.width, bias)
+        return self.mla.record(self.g, x, name, self.angles[rotary], int(i == self.layers))
 
 
 def build_v2(config: Config) -> Model:
@@ -129,12 +108,12 @@ def build_v2(config: Config) -> Model:
     if config.text("topk_method", "greedy") != "greedy":
         groups, kept = config.integer("n_group"), config.integer("topk_group")
         routing = replace(routing, groups=groups, kept_groups=kept)
-    return _Latent(config, routing).build()
+    return LatentDecoder(config, routing).build()
 
 
 def build_v3(config: Config) -> Model:
-    config = config.with_defaults(_V3)
-    return _Latent(config, v3_routing(config)).build()
+    config = config.with_defaults(V3)
+    return LatentDecoder(config, v3_routing(config)).build()
 
 
 def v3_routing(config: Config) -> Routing:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from playhead.backends.contract import Layout
 from playhead.backends.device.runtime import Runtime, torch_dtype
-from playhead.graph.ops import Attention, Value
+from playhead.graph.ops import Attention, KeyCache, Value
 from playhead.step import PAGE_SIZE
 
 
@@ -23,6 +23,7 @@ class StepMemory:
         runtime.release_spare_memory()  # What loading has left, in pieces too small for these.
         self._places, self.blocks = layout.arena.places, layout.blocks
         self._capacity = layout.capacity
+        self._dtypes = layout.cache_dtype, layout.dtype
         self._by_layer = len(self.blocks.groups) == 1 and not self.blocks.state_blocks
         self.arena = runtime.empty(layout.arena.floats, torch_dtype(layout.dtype))
         dtype = torch_dtype(layout.cache_dtype)
@@ -53,7 +54,17 @@ class StepMemory:
             start, stride = blocks * start, PAGE_SIZE * numbers
         return self.cache.as_strided((blocks, PAGE_SIZE, numbers), (stride, numbers, 1), start)
 
-    def tables(self, op: Attention, buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def keys(self, cache: KeyCache) -> Tensor:
+        """The keys of a `StoreKeys`, as [block, group that ends in it, number]."""
+        dtype, blocks = torch_dtype(cache.dtype(*self._dtypes)), self._capacity.blocks
+        start, stride = self.blocks.pages[cache.layer].offset, self.blocks.size
+        if self._by_layer:
+            start, stride = blocks * start, cache.state.page_bytes(dtype.itemsize)
+        start, stride = start // dtype.itemsize, stride // dtype.itemsize
+        shape = blocks, cache.state.rows, cache.width
+        return self.cache.view(dtype).as_strided(shape, (stride, cache.width, 1), start)
+
+    def tables(self, op: Attention | KeyCache, buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A paged layer's own part of `page_table` and of `token_slots`."""
         table, tables = self.blocks.pages[op.layer].table, self._capacity.tables
         stacked = {name: buffers[name] for name in ("page_table", "token_slots")}

@@ -13,7 +13,7 @@ from torch import Tensor
 from playhead.backends.device.loading import Loading
 from playhead.backends.device.weights import Matrix
 from playhead.backends.op_table import OpTable
-from playhead.backends.torch import adapters, experts, kernels, recurrent, streams
+from playhead.backends.torch import adapters, experts, kernels, recurrent, sparse, streams
 from playhead.backends.torch.elementwise import elementwise
 from playhead.backends.torch.frame import Frame
 from playhead.backends.torch.pieces import Operand, OpWeights, PureForm
@@ -99,6 +99,16 @@ def _rms_norm(op: ops.RmsNorm, on: Loading) -> PureForm:
     return PureForm(rms_norm, _vectors(op, on), [partial(adapters.rms_norm, op.eps)])
 
 
+def _layer_norm(op: ops.LayerNorm, on: Loading) -> PureForm:
+    def layer_norm(x: list[Tensor], of: OpWeights) -> list[Tensor]:
+        normed = torch.layer_norm(x[0].float(), x[0].shape[1:], of.vector(0), of.vector(1), op.eps)
+        return [normed.to(x[0].dtype)]
+
+    [module] = op.modules
+    assert module.bias
+    return PureForm(layer_norm, [*_vectors(op, on), Operand(None, on.weights.vector(module.bias))])
+
+
 def _elementwise(op: ops.Elementwise, on: Loading) -> PureForm:
     inputs, weights, reads_position = len(op.inputs), len(op.modules), op.reads_position
 
@@ -175,6 +185,10 @@ def _run_attention(
     out[:] = kernels.attention(op, frame.step, tensors, cache, frame.inputs(op), sinks, scales)
 
 
+def _sparse_attention(op: ops.SparseAttention, on: Loading) -> StepForm:
+    return partial(sparse.attention, op, on.vectors(op)[0] if op.modules else None)
+
+
 def _conv(op: ops.Conv, on: Loading) -> StepForm:
     weights, bias = recurrent.conv_weights(op, on.weights.vector)
     return partial(_recurrent, op, partial(recurrent.conv, op, weights, bias))
@@ -243,6 +257,11 @@ OPS: OpTable[Loading, PureForm | StepForm] = OpTable(
         ops.Rope: _rope,
         ops.Attention: _attention,
         ops.LatentAttention: _attention,
+        ops.LayerNorm: _layer_norm,
+        ops.StoreKeys: lambda op, on: partial(sparse.store_keys, op),
+        ops.Pool: lambda op, on: partial(sparse.pool, op, on.vectors(op)[0]),
+        ops.Select: lambda op, on: partial(sparse.select, op),
+        ops.SparseAttention: _sparse_attention,
         ops.Conv: _conv,
         ops.DeltaRule: _scan,
         ops.Mamba2: _scan,

@@ -13,7 +13,7 @@ from torch.nn.functional import pad, silu, softplus
 
 from playhead.backends.device.memory import StepMemory
 from playhead.backends.torch.kernels import sequences
-from playhead.graph.ops import Conv, DeltaRule, Mamba2, Weight
+from playhead.graph.ops import Conv, DeltaRule, Mamba2, Pool, Weight
 from playhead.graph.ops.recurrent import Scan
 from playhead.step import StepBuffers
 
@@ -32,7 +32,7 @@ class Pieces:
     floats: int
 
     @classmethod
-    def of(cls, op: Conv | Scan, memory: StepMemory, buffers: Mapping[str, Tensor]) -> Self:
+    def of(cls, op: Conv | Scan | Pool, memory: StepMemory, buffers: Mapping[str, Tensor]) -> Self:
         return cls(memory.states, memory.pieces(op.layer), buffers["state_table"], op.state.floats)
 
     def __getitem__(self, seat: int) -> Tensor:

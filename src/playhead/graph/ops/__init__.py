@@ -20,7 +20,16 @@ from playhead.graph.ops.linear import Embed, GatedLinear, Grouped, Linear, Route
 from playhead.graph.ops.mtp import PreviousHidden, SaveHidden
 from playhead.graph.ops.rank import Rank
 from playhead.graph.ops.recurrent import Conv, DeltaRule, Mamba2
-from playhead.graph.ops.rowwise import Add, Gated, Join, RmsNorm, Split
+from playhead.graph.ops.rowwise import Add, Gated, Join, LayerNorm, RmsNorm, Split
+from playhead.graph.ops.sparse import (
+    KeyCache,
+    Pool,
+    Select,
+    Selection,
+    SparseAttention,
+    StoredKeys,
+    StoreKeys,
+)
 from playhead.graph.ops.streams import MOST_STREAMS, Mixing, ReadStreams, WriteStreams
 from playhead.graph.ops.values import (
     BLOCK_INPUTS,
@@ -61,7 +70,9 @@ __all__ = [
     "Grouped",
     "InputEmbeddings",
     "Join",
+    "KeyCache",
     "LatentAttention",
+    "LayerNorm",
     "Linear",
     "Load",
     "Mamba2",
@@ -69,6 +80,7 @@ __all__ = [
     "Module",
     "Op",
     "Packing",
+    "Pool",
     "PreviousHidden",
     "Rank",
     "ReadStreams",
@@ -80,8 +92,13 @@ __all__ = [
     "Routing",
     "Sample",
     "SaveHidden",
+    "Select",
+    "Selection",
     "Shard",
+    "SparseAttention",
     "Split",
+    "StoreKeys",
+    "StoredKeys",
     "TakeRows",
     "Term",
     "Value",

@@ -7,6 +7,7 @@ from typing import Self
 from playhead.graph.ops.attention import Angles, Attention
 from playhead.graph.ops.base import Op
 from playhead.graph.ops.linear import Embed, Linear
+from playhead.graph.ops.sparse import StoreKeys
 from playhead.graph.ops.values import Module, Weight
 
 
@@ -37,8 +38,8 @@ class Graph:
 
     @property
     def cached_per_token(self) -> int:
-        by_layer = {op.layer: op.state for op in self.body if isinstance(op, Attention)}
-        return sum(state.numbers for state in by_layer.values())
+        paged = {op.layer: op.state for op in self.body if isinstance(op, Attention | StoreKeys)}
+        return sum(state.numbers // state.group for state in paged.values())
 
     @property
     def short_context(self) -> int:

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from playhead.graph.ops.base import Op
+from playhead.graph.ops.base import Op, ReplicatedOp
 from playhead.graph.ops.rank import Claims, Rank
 
 
@@ -39,6 +39,17 @@ class RmsNorm(Op):
 
     def shard(self, rank: Rank) -> Self:
         return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerNorm(ReplicatedOp):
+    """Centres and normalises a row, then applies the module's weight and bias."""
+
+    eps: float
+
+    def output_widths(self) -> tuple[int, ...]:
+        self.require(self.modules[0].weight.size == self.inputs[0].width, "the weight differs")
+        return (self.inputs[0].width,)
 
 
 @dataclass(frozen=True)

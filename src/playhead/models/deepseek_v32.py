@@ -1,0 +1,50 @@
+"""DeepSeek-V3.2 and GLM-5: DeepSeek-V3 with an indexer, which selects the keys to attend to."""
+
+from playhead.checkpoint.config import Config
+from playhead.models import deepseek
+from playhead.models.latent import Mla, SparseMla, read_sharing
+from playhead.models.model import Model
+
+_V32 = deepseek.V3 | {
+    "max_position_embeddings": 163840,
+    "index_topk": 2048,
+    "index_head_dim": 128,
+    "index_n_heads": 64,
+}
+_GLM = _V32 | {
+    "max_position_embeddings": 202752,
+    "q_lora_rank": 2048,
+    "n_group": 1,
+    "topk_group": 1,
+    "rms_norm_eps": 1e-5,
+    "index_n_heads": 32,
+    "indexer_rope_interleave": True,
+}
+
+
+class _Sparse(deepseek.LatentDecoder):
+    def __init__(self, config: Config, sharing: list[bool]) -> None:
+        config.expect("rope_interleave", True)
+        self._sharing = sharing
+        super().__init__(config, deepseek.v3_routing(config))
+
+    def read_mla(self) -> Mla:
+        """An MTP layer always has its own indexer."""
+        shared = (i for i, is_shared in enumerate(self._sharing) if is_shared)
+        sharing = frozenset(f"{self.layer_name(i)}.self_attn" for i in shared)
+        interleaved = self.config.flag("indexer_rope_interleave")
+        return SparseMla(self.config, deepseek.LATENT_EPS, self.rotaries[0], sharing, interleaved)
+
+    def read_windows(self) -> list[int]:
+        kinds = self.config.texts("layer_types")
+        if not set(kinds) <= {"indexed_attention", "deepseek_sparse_attention"}:
+            self.config.refuse("layer_types", "must give each layer indexed_attention")
+        return [0] * self.layers
+
+
+def build_v32(config: Config) -> Model:
+    return _Sparse(config.with_defaults(_V32), []).build()
+
+
+def build_glm(config: Config) -> Model:
+    return _Sparse(config.with_defaults(_GLM), read_sharing(config)).build()
