@@ -49,6 +49,8 @@ class Observer {
     for (Dtype dtype : {Dtype::bfloat16, Dtype::float16, Dtype::float32, Dtype::fp8}) {
       for (int value_dim : {0, kHeadDim - 6}) attention(dtype, value_dim);
     }
+    for (Dtype dtype : {Dtype::bfloat16, Dtype::float16, Dtype::float32}) listed_keys(dtype);
+    pooling();
     convolution();
     for (int value_dim : {kHeadDim, kInputs}) scans(value_dim);
     sampling();
@@ -225,6 +227,40 @@ class Observer {
     for (const float* row = total.data(); row < total.data() + total.size(); row += kStride) {
       for (int d = 0; d < width; d++) *out++ = row[d] / row[kStride - 1];
     }
+  }
+
+  // Seven vectors of AVX-512's heads take every width of tile.
+  void listed_keys(Dtype dtype) {
+    constexpr int kHeads = 100, kPadded = 112, kKeys = 23, kValues = kInputs - 6;
+    constexpr int kStride = 2 * kValueStrip + kMaxLanes;
+    std::vector<float> columns = noise((kInputs + 1) * kPadded, 12);
+    for (size_t i = 0; i < columns.size(); i++) columns[i] *= i % kPadded < kHeads ? 0.3f : 0;
+    std::vector<float> past = noise(kKeys * kInputs, 13), stored(past.size());
+    for (float& x : past) x *= 1.3f;  // So that a narrow cache has to round them.
+    const void* listed[kKeys];
+    for (int i = 0; i < kKeys; i++) {
+      kernels_.store_key(&past[i * kInputs], kInputs, dtype, &stored[i * kInputs]);
+      listed[i * 7 % kKeys] = &stored[i * kInputs];
+    }
+    const HeadQueries q{columns.data(), kHeads, kInputs, kPadded};
+    const KeyList keys{listed, kKeys, dtype, int(dtype_bytes(dtype))};
+    std::vector<float> scratch(kListedKeys * (kPadded + kValueStrip + kInputs));
+    std::vector<float> total(kHeads * kStride);
+    kernels_.score_index(q, &columns[kInputs * kPadded], keys, note("score_index", kKeys),
+                         scratch.data());
+    kernels_.attend_listed(q, keys, kValues, {total.data(), kStride}, scratch.data());
+    float* out = note("attend_listed", kHeads * kValues);
+    for (const float* row = total.data(); row < total.data() + total.size(); row += kStride) {
+      for (int d = 0; d < kValues; d++) *out++ = row[d] / row[kStride - 1];
+    }
+  }
+
+  void pooling() {
+    const std::vector<float> x = noise(5 * kInputs, 14);
+    const auto row = [&](int i) { return &x[i * kInputs]; };
+    const PooledKey group[] = {
+        {row(0), row(1), row(2)}, {row(3), row(4), row(0)}, {row(1), row(2), row(3)}};
+    kernels_.pool_keys(group, 3, kInputs, note("pool_keys", kInputs));
   }
 
   void convolution() {

@@ -10,6 +10,7 @@
 #include "kernels/rounding.h"
 #include "kernels/rowwise.h"
 #include "kernels/sample.h"
+#include "kernels/sparse.h"
 #include "kernels/streams.h"
 #include "kernels/widened.h"
 
@@ -62,6 +63,10 @@ constinit const KernelTable kTable{
     .store_key_value = store_key_value,
     .attend_block = attend_block,
     .merge_partial = merge_partial,
+    .store_key = store_key,
+    .pool_keys = pool_keys,
+    .score_index = score_index,
+    .attend_listed = attend_listed,
     .convolve = convolve,
     .delta_rule = delta_rule,
     .mamba2 = mamba2,

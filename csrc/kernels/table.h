@@ -115,6 +115,28 @@ struct Partial {
 
 constexpr int kStreamLogits = 4;  // Of a hyper-connection, in one pass over the streams.
 
+constexpr int kListedKeys = 21 * kTileRows;  // The most that one call of attend_listed takes.
+constexpr int kValueStrip = 64;              // Its rows of results are padded to this.
+
+// Keys that lie anywhere, each of them contiguous.
+struct KeyList {
+  const void* const* keys;
+  int count;
+  Dtype dtype;
+  int item_bytes;
+};
+
+// One token's queries as [dim][stride], where zeros pad the heads to a multiple of kMaxLanes.
+struct HeadQueries {
+  const float* columns;
+  int heads, dim, stride;
+};
+
+// One position of a group that is pooled.
+struct PooledKey {
+  const float *key, *gates, *bias;
+};
+
 // One step of the op Elementwise.
 struct Arithmetic {
   enum Kind { add, multiply, clamp, sigmoid, silu, gelu, tanh, exp, softplus, sqrt, log, floor };
@@ -233,6 +255,17 @@ struct KernelTable {
   void (*attend_block)(const HeadCache& cache, const QueryTile& tile, int block, Partial out,
                        float* scores);
   void (*merge_partial)(Partial total, Partial next, int rows, int dim);
+
+  void (*store_key)(const float* from, int count, Dtype dtype, void* to);
+  void (*pool_keys)(const PooledKey* group, int count, int width, float* out);
+  // Each key's sum over heads of weight * relu(query . key). `weights` is padded as the heads are,
+  // and `scratch` holds kTileRows rows of dim + kMaxLanes.
+  void (*score_index)(const HeadQueries& q, const float* weights, const KeyList& keys,
+                      float* scores, float* scratch);
+  // Gives a row for each head. `scratch` holds that much too, and kListedKeys rows of
+  // q.stride + kValueStrip.
+  void (*attend_listed)(const HeadQueries& q, const KeyList& keys, int value_dim, Partial out,
+                        float* scratch);
 
   // `rows` has the inputs that each tap takes.
   void (*convolve)(const Filters& filters, const float* const* rows, float* out, int count);

@@ -83,6 +83,52 @@ def _attention(op: ops.Attention, on: Operands) -> NativeLaunch:
     )
 
 
+def _layer_norm(op: ops.LayerNorm, on: Operands) -> NativeLaunch:
+    [module] = op.modules
+    bias = module.bias and on.vector(module.bias)
+    return native("layer_norm", weight=on.vector(module.weight), bias=bias, eps=op.eps)
+
+
+def _key_cache(cache: ops.KeyCache, on: Operands) -> list[object]:
+    """Returns what C++ reads as a `KeyCache`."""
+    place = on.layout.blocks.pages[cache.layer]
+    dtype = _native.Dtype[cache.dtype(on.layout.cache_dtype, on.layout.dtype)]
+    return [*place, dtype, cache.width, cache.group, cache.first, cache.window]
+
+
+def _store_keys(op: ops.StoreKeys, on: Operands) -> NativeLaunch:
+    return native("store_keys", pages=on.blocks.bytes, keys=_key_cache(op.cache, on))
+
+
+def _pool(op: ops.Pool, on: Operands) -> NativeLaunch:
+    return native(
+        "pool",
+        bias=on.vector(op.modules[0].weight),
+        overlap=op.overlap,
+        first=op.first,
+        states=on.blocks.floats,
+        pieces=on.layout.blocks.pieces[op.layer],
+    )
+
+
+def _select(op: ops.Select, on: Operands) -> NativeLaunch:
+    return native("select", pages=on.blocks.bytes, keys=_key_cache(op.keys, on))
+
+
+def _sparse_attention(op: ops.SparseAttention, on: Operands) -> NativeLaunch:
+    return native(
+        "sparse_attention",
+        pages=on.blocks.bytes,
+        keys=op.keys and _key_cache(op.keys, on),
+        recent=op.recent and _key_cache(op.recent, on),
+        sinks=on.vector(op.modules[0].weight) if op.modules else None,
+        scale=op.scale,
+        value_dim=op.value_dim,
+        count=op.count,
+        group=op.group,
+    )
+
+
 def _hidden(name: str, layer: str, on: Operands) -> NativeLaunch:
     return native(name, states=on.blocks.floats, pieces=on.layout.blocks.pieces[layer])
 
@@ -171,6 +217,11 @@ OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
         ops.Rope: _rope,
         ops.Attention: _attention,
         ops.LatentAttention: _attention,
+        ops.LayerNorm: _layer_norm,
+        ops.StoreKeys: _store_keys,
+        ops.Pool: _pool,
+        ops.Select: _select,
+        ops.SparseAttention: _sparse_attention,
         ops.SaveHidden: lambda op, on: _hidden("save_hidden", op.layer, on),
         ops.PreviousHidden: lambda op, on: _hidden("previous_hidden", op.layer, on),
         ops.Conv: _conv,

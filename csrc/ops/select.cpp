@@ -1,0 +1,153 @@
+// The indexer. It scores every key that a token sees, and lists the best in order of position.
+#include <array>
+#include <bit>
+#include <cstring>
+
+#include "ops/key_cache.h"
+#include "ops/ops.h"
+
+namespace playhead {
+namespace {
+
+constexpr int kTaskKeys = 128 * kTileRows;
+
+// Tokens are taken in waves whose scores fit in this many floats, or in the context if that is
+// more.
+constexpr int kWaveFloats = 1 << 20;
+
+// Unsigned numbers in the order of the scores. The two zeros are one.
+uint32_t rank_of(float score) {
+  const uint32_t bits = std::bit_cast<uint32_t>(score + 0.f);
+  return bits ^ (uint32_t(int32_t(bits) >> 31) | 1u << 31);
+}
+
+// The rank of the last score that is kept, and how many with just that rank are.
+struct Threshold {
+  uint32_t rank;
+  int ties;
+};
+
+// Finds the rank by a few bits at a time, from the top.
+Threshold find_threshold(std::span<const float> scores, int wanted) {
+  constexpr int kBits = 11, kDigits = 1 << kBits;
+  uint32_t found = 0, known = 0;
+  for (const int shift : {32 - kBits, 32 - 2 * kBits, 0}) {
+    std::array<int, kDigits> counts{};
+    for (const float score : scores) {
+      const uint32_t rank = rank_of(score);
+      if ((rank & known) == found) counts[rank >> shift & (kDigits - 1)]++;
+    }
+    uint32_t digit = kDigits - 1;
+    for (; counts[digit] < wanted; digit--) wanted -= counts[digit];
+    found |= digit << shift;
+    known |= uint32_t(kDigits - 1) << shift;
+  }
+  return {found, wanted};
+}
+
+// The arena holds floats, so indices go in as bytes.
+void write_index(float* row, int place, int32_t index) { std::memcpy(row + place, &index, 4); }
+
+void list_best(std::span<const float> scores, int wanted, float* out) {
+  auto [threshold, ties] = find_threshold(scores, wanted);
+  for (int index = 0, kept = 0; kept < wanted; index++) {
+    const uint32_t rank = rank_of(scores[index]);
+    write_index(out, kept, index);
+    kept += rank == threshold ? ties-- > 0 : rank > threshold;
+  }
+}
+
+class Select {
+ public:
+  Select(Recording& to, const Arguments& given)
+      : device_(to.device),
+        q_(given.input(0)),
+        weights_(given.input(1)),
+        out_(given.output(0)),
+        keys_(to, given, "keys"),
+        count_(out_.width / 2),
+        stride_(round_up(weights_.width, kMaxLanes)),
+        wave_floats_(std::max(kWaveFloats, to.step.context())),
+        arranged_(to.device.pool.threads()) {
+    for (Rows value : {q_, weights_, out_}) to.expect(value, value.width, "a value is misshapen");
+    require(q_.width == int64_t{weights_.width} * keys_.width, "the queries do not match the keys");
+    require(count_ > 0, "it must select some keys");
+    wave_.reserve(to.step.max_tokens());
+  }
+
+  // The queries, their weights, and a tile of keys.
+  size_t scratch_floats() const {
+    return size_t(keys_.width + 1) * stride_ + kTileRows * (keys_.width + kMaxLanes);
+  }
+  size_t shared_floats() const { return wave_floats_; }
+
+  void operator()(int tokens) {
+    std::ranges::fill(arranged_, -1);
+    int floats = 0, tasks = 0;
+    for (int token = 0; token < tokens; token++) {
+      const int seen = keys_.keys_seen(token);
+      if (seen <= count_) {
+        for (int i = 0; i < seen; i++) write_index(out_[token], i, i);
+        continue;
+      }
+      if (floats + seen > wave_floats_) {
+        run_wave(tasks);
+        floats = tasks = 0;
+      }
+      wave_.push_back({token, tasks, {device_.shared.data() + floats, size_t(seen)}});
+      floats += seen;
+      tasks += ceil_div(seen, kTaskKeys);
+    }
+    if (tasks) run_wave(tasks);
+  }
+
+ private:
+  struct Item {
+    int token, first_task;
+    std::span<float> scores;
+  };
+
+  void run_wave(int tasks) {
+    device_.pool.run(tasks, [&](int task, int thread) {
+      const Item& item = std::ranges::upper_bound(wave_, task, {}, &Item::first_task)[-1];
+      score(item, (task - item.first_task) * kTaskKeys, thread);
+    });
+    device_.pool.run(int(wave_.size()), [&](int task, int) {
+      list_best(wave_[task].scores, count_, out_[wave_[task].token]);
+    });
+    wave_.clear();
+  }
+
+  void score(const Item& item, int first, int thread) {
+    const int heads = weights_.width, dim = keys_.width;
+    float *columns = device_.scratch(thread), *weights = columns + dim * stride_;
+    if (std::exchange(arranged_[thread], item.token) != item.token) {
+      heads_to_columns(q_[item.token], heads, dim, 1, columns, stride_);
+      heads_to_columns(weights_[item.token], heads, 1, 1, weights, stride_);
+    }
+    const void* listed[kTaskKeys];
+    const int count = std::min(kTaskKeys, int(item.scores.size()) - first);
+    for (int i = 0; i < count; i++) listed[i] = keys_.key(item.token, first + i);
+    device_.kernels.score_index({columns, heads, dim, stride_}, weights,
+                                {listed, count, keys_.dtype, keys_.item_bytes}, &item.scores[first],
+                                weights + stride_);
+  }
+
+  Device& device_;
+  Rows q_, weights_, out_;
+  KeyCache keys_;
+  int count_, stride_, wave_floats_;
+  std::vector<Item> wave_;
+  std::vector<int> arranged_;  // For each thread, the token whose queries its scratch holds.
+};
+
+void record_select(Recording& to, const Arguments& given) {
+  Select select(to, given);
+  const size_t scratch = select.scratch_floats(), shared = select.shared_floats();
+  to.append(std::move(select), scratch, shared);
+}
+
+const Registration kSelect("select", record_select);
+
+}  // namespace
+}  // namespace playhead
