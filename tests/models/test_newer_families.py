@@ -23,8 +23,10 @@ from tests.support.speculation import always_draft, speculating
 
 EXACT = {"dtype": "float32", "kv_cache_dtype": "float32", "max_running_requests": 4}
 # Every linear of the text model's layers but the routers, and Gemma 4's for its layers' inputs.
-TEXT_LINEARS = r"model\.(language_model\.)?(layers.*(_proj|w\d)|.*per_layer_\w*(gate|projection))"
-STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+TEXT_LINEARS = (
+    r"model\.(language_model\.)?(layers.*(_proj|_linear|w\d)|.*per_layer_\w*(gate|projection))"
+)
+STACKS = ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -43,9 +45,12 @@ def saved(tmp_path_factory):
 
 def save_lora(folder, base, family):
     model = load_family(base, family)
-    has_experts = any(name.endswith(STACKS[0]) for name, _ in model.named_parameters())
-    stacks = {"target_parameters": STACKS} if has_experts else {}
-    save_adapter(folder, model, strength=0.1, target_modules=TEXT_LINEARS, **stacks)
+    names = [name for name, _ in model.named_parameters()]
+    stacks = [stack for stack in STACKS if any(name.endswith(stack) for name in names)]
+    options = {"target_parameters": stacks} if stacks else {}
+    if family == "nemotron_h":  # PEFT refuses it: Mamba's fused kernels would skip the update.
+        options["exclude_modules"] = ["out_proj"]
+    save_adapter(folder, model, strength=0.1, target_modules=TEXT_LINEARS, **options)
     tensors = load_file(file := folder / "adapter_model.safetensors")
     # As Playhead holds them, so that no near tie between experts goes another way.
     save_file({key: tensor.half() for key, tensor in tensors.items()}, file)
@@ -158,7 +163,7 @@ def one_by_one(tensors):
     for name, tensor in tensors.items():
         block, _, kind = name.rpartition(".")
         for i, own in enumerate(tensor) if name.endswith(tuple(STACKS)) else ():
-            parts = ["gate", "up"] if kind == "gate_up_proj" else ["down"]
+            parts = kind.split("_")[:-1]
             for part, rows in zip(parts, own.chunk(len(parts)), strict=True):
                 yield f"{block}.{i}.{part}_proj.weight", rows.clone()
         if not name.endswith(tuple(STACKS)):

@@ -113,6 +113,43 @@ E2B = {"num_kv_shared_layers": 20, "use_double_wide_mlp": True, "hidden_size_per
 
 LARGE_12B = LARGE | {"kind": "gemma4_unified", "num_global_key_value_heads": 1}
 LARGE_31B = LARGE | {"num_global_key_value_heads": 4}
+NEMOTRON_NANO = sizes("nemotron_h", 52, 2688, 1856, 32, 2, 131072, head_dim=128) | {
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "mamba_num_heads": 64,
+    "mamba_head_dim": 64,
+    "n_groups": 8,
+    "ssm_state_size": 128,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "routed_scaling_factor": 2.5,
+    "sliding_window": None,
+    "max_position_embeddings": 262144,
+}
+NEMOTRON_SUPER = NEMOTRON_NANO | {
+    "hybrid_override_pattern": "MEMEMEM*E" * 3 + "MEMEMEMEM*E" * 4 + "MEMEMEM*EMEMEMEME",
+    "num_hidden_layers": 88,
+    "hidden_size": 4096,
+    "mamba_num_heads": 128,
+    "n_routed_experts": 512,
+    "num_experts_per_tok": 22,
+    "moe_latent_size": 1024,
+    "moe_intermediate_size": 2688,
+    "moe_shared_expert_intermediate_size": 5376,
+    "num_nextn_predict_layers": 1,
+    "mtp_hybrid_override_pattern": "*E",
+}
+GRANITE_TINY = sizes("granitemoehybrid", 40, 1536, 512, 12, 4, 100352, mamba_n_heads=48) | {
+    "layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4,
+    "mamba_d_head": 64,
+    "mamba_d_state": 128,
+    "num_local_experts": 64,
+    "num_experts_per_tok": 6,
+    "shared_intermediate_size": 1024,
+    "position_embedding_type": "nope",
+    "tie_word_embeddings": True,
+}
 
 # FP8 is stored with a scale for each block, and held with one for each row of 128 in it.
 # Each one's config, and the bytes of its text model. MiniMax's and LFM2's are those of their files.

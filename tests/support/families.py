@@ -63,6 +63,39 @@ _GEMMA4 = {
     "pad_token_id": 0,
 }
 _KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_NEMOTRON_H = {
+    "hybrid_override_pattern": "ME*-M",
+    "num_hidden_layers": 5,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 10,
+    "n_groups": 2,
+    "ssm_state_size": 12,
+    "chunk_size": 16,
+    "layer_norm_epsilon": 0.01,
+    "use_bias": True,
+    "mlp_bias": True,
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 22,
+    "moe_shared_expert_intermediate_size": 30,
+    "moe_latent_size": 26,
+    "routed_scaling_factor": 1.5,
+}
+_GRANITE_HYBRID = {
+    "layer_types": ["attention", "mamba"],
+    "head_dim": 12,
+    "shared_intermediate_size": 30,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 12,
+    "mamba_chunk_size": 16,
+    "time_step_limit": [0.3, 1.5],
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 0.8,
+    "tie_word_embeddings": True,
+}
 
 # With 16 heads, few of the indexer's scores tie at zero, where Transformers promises no order.
 _SPARSE = {key: value for key, value in GLM4_MOE.items() if key != "use_qk_norm"} | {
@@ -103,6 +136,8 @@ FAMILIES = {
         | {"block_multiple_of": 16, "block_ffn_dim_multiplier": 1.3},
         None,
     ),
+    "nemotron_h": ("NemotronHForCausalLM", _NEMOTRON_H, None),
+    "granitemoehybrid": ("GraniteMoeHybridForCausalLM", _GRANITE_HYBRID | _EXPERTS, None),
     "muse_glimmer": ("MuseGlimmerForConditionalGeneration", _MUSE, _MUSE_TOWERS),
     "muse_spark": (
         "MuseSparkForConditionalGeneration",

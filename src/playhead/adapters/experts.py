@@ -60,7 +60,9 @@ def stacked_parameter(module: str) -> str | None:
     match = _ONE_EXPERT.search(module)
     if not match:
         return None
-    return f"{module[: match.start()]}.experts.{'down' if match[1] == 'down' else 'gate_up'}_proj"
+    block = module[: match.start()]
+    is_alone = match[1] == "down" or block.endswith(".mixer")  # Nemotron's have no gate.
+    return f"{block}.experts.{match[1] if is_alone else 'gate_up'}_proj"
 
 
 def find_stacked(
@@ -74,6 +76,8 @@ def find_stacked(
         hidden, inner = last.weight.shape
         if (tensors[up_key].shape[:1], stored.shape[1:]) == ((hidden,), (inner,)):
             parameter, kinds, shape = "down_proj", ["down_proj"], (hidden, inner)
+        elif f"{names[0]}.gate_proj" not in sites:
+            parameter, kinds, shape = "up_proj", ["up_proj"], (inner, hidden)
         else:
             parameter, kinds, shape = "gate_up_proj", ["gate_proj", "up_proj"], (2 * inner, hidden)
         experts = [[f"{name}.{kind}" for kind in kinds] for name in names]

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 
 from playhead.adapters.files import WEIGHTS_FILE
 from playhead.adapters.sites import Site
-from playhead.checkpoint.layouts import TOWERS, other_spellings, with_usual_experts
+from playhead.checkpoint.layouts import TOWERS, other_spellings, with_usual_names
 from playhead.checkpoint.spellings import without_forget_gate
 from playhead.checkpoint.tensors import FLOAT_DTYPES, StoredTensor
 from playhead.errors import ModelError
@@ -43,7 +43,7 @@ _LONGEST_KEY = 512
 # Tinker's names, which SGLang reads too.
 OTHER_NAMES = {"unembed_tokens": "lm_head", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
-_RECURRENCE = re.compile(r"\.(conv1d|conv\.conv|A_log|dt_bias)(\.|$)")
+_RECURRENCE = re.compile(r"\.(conv1d|conv\.conv|A_log|dt_bias|D)(\.|$)")
 
 
 def sort_tensors(
@@ -91,7 +91,7 @@ def trained_name(key: str) -> str:
 def module_named(trained: str, modules: Container[str]) -> str | None:
     """Finds the module that a trainer knew by this name."""
     parent, dot, last = trained.rpartition(".")
-    renamed = with_usual_experts(without_forget_gate(parent + dot + OTHER_NAMES.get(last, last)))
+    renamed = with_usual_names(without_forget_gate(parent + dot + OTHER_NAMES.get(last, last)))
     return next((name for name in (trained, *other_spellings(renamed)) if name in modules), None)
 
 

@@ -29,11 +29,12 @@ _OTHER_PART = re.compile(
     rf"{_PREFIXES}((?:{'|'.join(map(re.escape, (*TOWERS, 'encoder.', 'projector.', 'mtp.')))}).+)"
 )
 # Where the text model's modules are: beside vision or audio in Transformers 5 and 4, or alone.
-_TEXT_ROOTS = ("model.language_model.", "language_model.model.", "model.")
+# The last is Nemotron's.
+_TEXT_ROOTS = ("model.language_model.", "language_model.model.", "model.", "backbone.")
 _HEADS = ("lm_head", "language_model.lm_head", "model.lm_head")
 _STACK = re.compile(
-    r"(?P<experts>.+\.experts)\.(?P<projection>gate_up_proj|down_proj)"
-    r"(?P<part>|_scale_inv|_activation_scale)"
+    r"(?P<experts>.+\.experts)\.(?P<projection>gate_up_proj|up_proj|down_proj)"
+    r"(?P<part>|_scale|_scale_inv|_activation_scale)"
 )
 # The stacks of gpt-oss, which alone have biases, and the name that each part has for one expert.
 _BIASED_PARTS = {
@@ -50,6 +51,15 @@ _BIASED_STACK = re.compile(
 _OLD_BLOCK = ".block_sparse_moe."
 _OLD_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 _OLD_EXPERT = re.compile(r"(\.experts\.\d+\.)(w[123])\b")
+# Granite's experts and Nemotron's outer modules, as other families have them.
+_HYBRID_NAMES = (
+    (re.compile(r"(_moe)\.input_linear\.weight"), r"\1.experts.gate_up_proj"),
+    (re.compile(r"(_moe)\.output_linear\.weight"), r"\1.experts.down_proj"),
+    (re.compile(r"(_moe)\.router(\.layer)?\b"), r"\1.gate"),
+    (re.compile(r"^(backbone|model)\.embeddings?\b"), "model.embed_tokens"),
+    (re.compile(r"^(backbone|model)\.norm_f\b"), "model.norm"),
+    (re.compile(r"^backbone\."), "model."),
+)
 _MOST_STACKED = 4096  # Above any count of experts that is served.
 
 
@@ -76,8 +86,10 @@ def other_spellings(module: str) -> list[str]:
     return [other + module.removeprefix(root) for other in _TEXT_ROOTS] if root else [module]
 
 
-def with_usual_experts(name: str) -> str:
-    """Respells the name of a part of Mixtral's or MiniMax's experts as other families have it."""
+def with_usual_names(name: str) -> str:
+    """Respells a name of Mixtral, MiniMax, Granite or Nemotron as other families have it."""
+    for old_name, usual in _HYBRID_NAMES:
+        name = old_name.sub(usual, name)
     if _OLD_BLOCK in name:
         name = name.replace(_OLD_BLOCK, ".mlp.")
         name = _OLD_EXPERT.sub(lambda old: old[1] + _OLD_PROJECTIONS[old[2]], name)
@@ -85,8 +97,8 @@ def with_usual_experts(name: str) -> str:
 
 
 def _renamed(name: str, root: str) -> str:
-    if text := _TEXT_PART.fullmatch(name):
-        return f"{root}model.{with_usual_experts(text[1])}"
+    if text := _TEXT_PART.fullmatch(with_usual_names(name)):
+        return f"{root}model.{text[1]}"
     if head := _HEAD.fullmatch(name):
         return root + head[1]
     other = _OTHER_PART.fullmatch(name)
@@ -127,7 +139,7 @@ def _unstacked(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTen
         return
     count, rows, columns = tensor.shape
     is_joined = stack["projection"] == "gate_up_proj"
-    projections = ["gate_proj", "up_proj"] if is_joined else ["down_proj"]
+    projections = ["gate_proj", "up_proj"] if is_joined else [stack["projection"]]
     # The gate's rows come first. One row of scales serves both halves.
     height = rows // 2 if is_joined and rows % 2 == 0 else rows
     all_rows = replace(tensor, shape=(count * rows, columns))

@@ -8,6 +8,7 @@ from playhead.graph.ops import Routing, Value
 from playhead.models.dense import DenseDecoder, Variant
 from playhead.models.experts import count_experts, routed
 from playhead.models.latent import Mla
+from playhead.models.layer_kinds import read_layer_kinds
 from playhead.models.model import Model
 from playhead.models.mtp import MtpModules, record_with_mtp
 
@@ -64,10 +65,9 @@ class SharedExperts(DenseDecoder):
         return self.g.add(y, self.mlp(x, f"{name}.shared_experts", inner)) if inner else y
 
     def _is_dense(self, i: int) -> bool:
-        if not (kinds := self.config.texts("mlp_layer_types")):
+        kinds = read_layer_kinds(self.config, self.layers, ("dense", "sparse"), "mlp_layer_types")
+        if not kinds:
             return i < self.config.integer("first_k_dense_replace", 0, least=0)
-        if len(kinds) != self.layers or not set(kinds) <= {"dense", "sparse"}:
-            self.config.refuse("mlp_layer_types", "must give each layer one of: dense, sparse")
         return i < self.layers and kinds[i] == "dense"
 
     def _with_mtp(self, spare: tuple[str, ...], drafts: int) -> Model:

@@ -7,6 +7,7 @@ from typing import ClassVar
 from playhead.checkpoint.config import Config
 from playhead.graph.ops import Term, Value
 from playhead.graph.recorder import Recorder
+from playhead.models.layer_kinds import read_layer_kinds
 from playhead.models.model import Model
 from playhead.models.rope import Rotary, read_rotary
 
@@ -168,15 +169,11 @@ class DenseDecoder:
 
     def read_windows(self) -> list[int]:
         """Reads each layer's sliding window, or 0 for full attention."""
-        config, window = self.config, self.variant.window
-        if not config.has("layer_types"):
-            return [window * self.is_windowed(i) for i in range(self.layers)]
+        window = self.variant.window
         known = {"full_attention": 0, **({"sliding_attention": window} if window else {})}
-        listed = config.texts("layer_types")
-        kinds = ["full_attention" if kind == "attention" else kind for kind in listed]
-        if len(kinds) != self.layers or not known.keys() >= set(kinds):
-            config.refuse("layer_types", f"must give each layer one of: {', '.join(known)}")
-        return [known[kind] for kind in kinds]
+        if kinds := read_layer_kinds(self.config, self.layers, known):
+            return [known[kind] for kind in kinds]
+        return [window * self.is_windowed(i) for i in range(self.layers)]
 
     def is_windowed(self, i: int) -> bool:
         """Whether a layer has the sliding window, in a config that lists no layer types."""

@@ -4,6 +4,7 @@ from playhead.checkpoint.config import Config
 from playhead.graph.ops import Value
 from playhead.graph.ops.recurrent import MOST_TAPS
 from playhead.models.dense import DenseDecoder, Variant
+from playhead.models.layer_kinds import read_layer_kinds
 from playhead.models.model import Model
 from playhead.step import round_up
 
@@ -52,13 +53,10 @@ class _Lfm2(DenseDecoder):
 
     def _is_conv(self, i: int) -> bool:
         config = self.config
-        if not config.has("layer_types"):
-            attending = config.numbers("full_attn_idxs", allow_zero=True)
-            return config.has("full_attn_idxs") and i not in attending
-        kinds = config.texts("layer_types")
-        if len(kinds) != self.layers or not set(kinds) <= {"conv", "full_attention", "attention"}:
-            config.refuse("layer_types", "must give each layer one of: conv, full_attention")
-        return kinds[i] == "conv"
+        if kinds := read_layer_kinds(config, self.layers, ("conv", "full_attention")):
+            return kinds[i] == "conv"
+        attending = config.numbers("full_attn_idxs", allow_zero=True)
+        return config.has("full_attn_idxs") and i not in attending
 
     def _mlp_width(self) -> int:
         config = self.config

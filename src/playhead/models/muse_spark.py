@@ -4,6 +4,7 @@ from playhead.checkpoint.config import Config
 from playhead.graph.ops import Routing, Term, Value, Weight
 from playhead.models import muse_glimmer
 from playhead.models.experts import count_experts, route, run_experts
+from playhead.models.layer_kinds import read_layer_kinds
 from playhead.models.model import Model
 
 _DEFAULTS = muse_glimmer.DEFAULTS | {
@@ -61,10 +62,8 @@ class _MuseSpark(muse_glimmer.MuseGlimmer):
         return g.linear(g.combine(each, weights), f"{name}.post_expert_proj", self.width)
 
     def _is_dense(self, i: int) -> bool:
-        kinds = self.config.texts("mlp_layer_types") or ["sparse"] * self.layers
-        if len(kinds) != self.layers or not set(kinds) <= {"dense", "sparse"}:
-            self.config.refuse("mlp_layer_types", "must give each layer one of: dense, sparse")
-        return kinds[i] == "dense"
+        kinds = read_layer_kinds(self.config, self.layers, ("dense", "sparse"), "mlp_layer_types")
+        return bool(kinds) and kinds[i] == "dense"
 
 
 def build(config: Config) -> Model:

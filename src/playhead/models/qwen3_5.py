@@ -6,8 +6,10 @@ from dataclasses import replace
 from playhead.checkpoint.config import Config
 from playhead.graph.ops import Value
 from playhead.models.dense import DenseDecoder, Variant
+from playhead.models.layer_kinds import read_layer_kinds
 from playhead.models.model import Model
 from playhead.models.mtp import MtpModules, record_with_mtp
+from playhead.models.multimodal import text_part
 from playhead.models.rope import Rotary, read_rotary
 
 DEFAULTS = {
@@ -15,12 +17,6 @@ DEFAULTS = {
     "head_dim": 256,
     "partial_rotary_factor": 0.25,
     "max_position_embeddings": 32768,
-}
-_IS_RECURRENT = {
-    "linear_attention": True,
-    "mamba": True,
-    "full_attention": False,
-    "attention": False,
 }
 _MTP = MtpModules("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
 _SPARE = ("visual.", "mtp.")
@@ -35,10 +31,7 @@ class Qwen35(DenseDecoder):
     norm_offset = 1
 
     def __init__(self, config: Config, defaults: Mapping[str, float]) -> None:
-        root = "language_model." if config.has("text_config") else ""
-        if root:
-            tied = {"tie_word_embeddings": True} if config.flag("tie_word_embeddings") else {}
-            config = config.section("text_config").with_fields(tied)
+        config, root = text_part(config)
         config = config.with_defaults(defaults)
         config.expect("attn_output_gate", True)
         config.expect("output_gate_type", "silu", "swish", "sigmoid")
@@ -106,14 +99,11 @@ class Qwen35(DenseDecoder):
 
     def _read_layer_types(self) -> list[bool]:
         """Reads whether each layer is recurrent."""
-        if not self.config.has("layer_types"):
-            interval = self.config.integer("full_attention_interval", 4)
-            return [(i + 1) % interval != 0 for i in range(self.layers)]
-        kinds = self.config.texts("layer_types")
-        if len(kinds) != self.layers or not _IS_RECURRENT.keys() >= set(kinds):
-            problem = "must give each layer one of: linear_attention, full_attention"
-            self.config.refuse("layer_types", problem)
-        return [_IS_RECURRENT[kind] for kind in kinds]
+        known = "linear_attention", "full_attention"
+        if kinds := read_layer_kinds(self.config, self.layers, known):
+            return [kind == "linear_attention" for kind in kinds]
+        interval = self.config.integer("full_attention_interval", 4)
+        return [(i + 1) % interval != 0 for i in range(self.layers)]
 
     def _with_mtp(self, drafts: int) -> Model:
         """Builds the model with its first MTP layer, which makes every draft."""
