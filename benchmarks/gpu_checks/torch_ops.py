@@ -34,8 +34,8 @@ class TorchOps:
             return self._grouped(op, rows)
         if isinstance(op, ops.Conv):
             return self._conv(op)
-        if isinstance(op, ops.DeltaRule):
-            return self._delta_rule(op)
+        if isinstance(op, ops.DeltaRule | ops.Mamba2):
+            return self._scan(op)
         x = [self._random(rows, value.width) for value in op.inputs]
         match op:
             case ops.Linear():
@@ -83,7 +83,7 @@ class TorchOps:
         weight = self._random(channels, 1, op.taps)
         return lambda: functional.silu(functional.conv1d(x, weight, groups=channels))
 
-    def _delta_rule(self, op: ops.DeltaRule) -> Work | None:
+    def _scan(self, op: ops.DeltaRule | ops.Mamba2) -> Work | None:
         """One token's update of states that lie together. PyTorch has no scan for a prompt."""
         if self.load.tokens > 1:
             return None
@@ -91,6 +91,8 @@ class TorchOps:
         state = self._random(count, op.key_dim, op.value_dim).float()
         q, k = self._random(2, count, 1, op.key_dim).float() / op.key_dim
         v, decay = self._random(count, 1, op.value_dim).float(), state.new_full((count, 1, 1), 0.9)
+        if isinstance(op, ops.Mamba2):
+            return lambda: q @ state.mul_(decay).baddbmm_(k.mT, v)
         return lambda: q @ state.mul_(decay).baddbmm_(k.mT, v - k @ state)
 
     def _expanded(self, op: ops.ExpandedAttention, rows: int) -> Work:

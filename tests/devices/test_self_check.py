@@ -30,6 +30,8 @@ DENSE |= {"max_window_layers": 0}
 LATENT = MLA | SMALL | {"num_key_value_heads": 2, "first_k_dense_replace": 0}
 RECURRENT = HYBRID | {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}
 RECURRENT |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+MAMBA = {"hybrid_override_pattern": "M", "num_hidden_layers": 1, "n_groups": 1}
+MAMBA |= {"mamba_num_heads": 2, "mamba_head_dim": 10, "ssm_state_size": 20}
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +52,8 @@ def models(tmp_path_factory):
             return save_checkpoint(folder, "Qwen3", **DENSE)
         if name == "recurrent":
             return save_checkpoint(folder, "Qwen3_5", **RECURRENT)
+        if name == "mamba":
+            return save_checkpoint(folder, "NemotronH", **MAMBA)
         if name == "scaled":
             return save_checkpoint(folder, "Granite", residual_multiplier=0.3, **SMALL)
         if name == "int4":
@@ -149,6 +153,7 @@ FAULTS = {
     "no new state": ("recurrent", 4, "DeltaRule", "scan_steps", changed("state_to", torch.neg)),
     "no log": ("recurrent", 4, "DeltaRule", "scan_log", skipped),
     "another decay": ("recurrent", 24, "DeltaRule", "delta_solve", zeroed("a")),
+    "other steps": ("mamba", 24, "Mamba2", "mamba_chunks", zeroed("a")),
     "nothing kept": ("latent", 4, "SaveHidden", "save_hidden", skipped),
     "nothing recalled": ("latent", 4, "PreviousHidden", "previous_hidden", zeroed("states")),
 }
@@ -319,6 +324,13 @@ def test_recurrent_layers_raise_no_alarm_and_leave_no_trace(tmp_path, monkeypatc
         checks[0].run(False)
         torch.testing.assert_close(state(program), before)
     assert [*(tmp_path / "cache").glob("*/checked/*")]
+
+
+def test_mamba_raises_no_alarm(models, tmp_path, monkeypatch):
+    check_only(monkeypatch, "Mamba2")
+    drafts = speculating("NGRAM", speculative_num_draft_tokens=3)
+    with start(models("mamba"), 32, dtype="bfloat16", **drafts):
+        assert [*(tmp_path / "cache").glob("*/checked/*")]
 
 
 def test_weights_that_overflow_or_hold_nan_are_not_blamed_on_a_kernel():

@@ -27,7 +27,10 @@ NANO = {"moe_latent_size": None, "use_bias": False, "mlp_bias": False, "use_conv
 VARIANTS = {
     "Nemotron 3 Nano": ("nemotron_h", NANO),
     "dense, in groups": ("granitemoehybrid", {"num_local_experts": 0, "mamba_n_groups": 2}),
-    "only Mamba": ("granitemoehybrid", {"layer_types": None, "mamba_proj_bias": True, "use_cache": False}),
+    "only Mamba": (
+        "granitemoehybrid",
+        {"layer_types": None, "mamba_proj_bias": True, "use_cache": False},
+    ),
     "only attention": (
         "granitemoehybrid",
         {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}

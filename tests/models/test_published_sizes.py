@@ -161,6 +161,9 @@ PUBLISHED = {
     "Devstral-Small-2": (wrapped("Mistral3", "mistral3", DEVSTRAL), 2 * 23_572_403_200),
     "gpt-oss-20b-BF16": (GPT_OSS, 2 * 20_914_757_184),
     "LFM2.5-1.2B": (LFM2, 2_340_681_216),
+    "granite-4.0-h-tiny": (GRANITE_TINY, 2 * 6_939_037_248),
+    "Nemotron-3-Nano": (NEMOTRON_NANO, 2 * 31_577_937_344),
+    "Nemotron-3-Super": (NEMOTRON_SUPER, 2 * 120_668_687_360),
     "Muse-Glimmer-30B": (muse("glimmer", 52, 6656, 19968, 32, 2), 2 * 27_854_780_928),
     "Muse-Spark-Open": (muse("spark", 62, 8192, 16384, 128, 16, **SPARK), 2 * 819_990_536_192),
     "gemma-4-E2B": (gemma4(35, 1536, 6144, 8, 1, period=5, **E2B), 2 * 4_628_569_344),
@@ -169,6 +172,7 @@ PUBLISHED = {
     "gemma-4-31B": (gemma4(60, 5376, 21504, 32, 16, **LARGE_31B), 2 * 30_697_345_280),
 }
 MANY_EXPERTS = ("GLM-4.5-Air", "MiniMax-M2.7", "Muse-Spark-Open", "gemma-4-26B-A4B")
+MANY_EXPERTS += ("granite-4.0-h-tiny", "Nemotron-3-Super")
 
 
 def plan(folder, config, *flags):

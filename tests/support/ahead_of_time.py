@@ -78,6 +78,7 @@ QWEN3_5 = {
     "linear_value_head_dim": 128,
 }
 RECURRENT = {"convolve", "scan_steps", "scan_log", "delta_solve", "delta_chunks"}
+NEMOTRON = {"architectures": ["NemotronHForCausalLM"], "hybrid_override_pattern": "M"}
 GEMMA4 = {
     "architectures": ["Gemma4ForCausalLM"],
     "num_hidden_layers": 1,
@@ -120,6 +121,11 @@ CASES = {
     "heads of 512": (GEMMA4, {}, {"attend", "route"}),
     "hybrid": (QWEN3_5, {}, {"scan_steps", "copy_blocks", "attend", "rope_and_store"}),
     "hybrid with drafts": (QWEN3_5, {"speculative_algorithm": "NGRAM"}, RECURRENT),
+    "mamba": (
+        NEMOTRON,
+        {"speculative_algorithm": "NGRAM"},
+        {"scan_steps", "scan_log", "mamba_chunks"},
+    ),
     "speech": (
         {"architectures": ["GraniteSpeechForConditionalGeneration"], "text_config": QWEN2_14B},
         {},
