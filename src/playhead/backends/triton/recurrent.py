@@ -16,8 +16,6 @@ from playhead.step import ceil_div
 _STEPPED_FLOATS = 1024  # Of a state, in one warp's registers.
 _STEPPED_SHARE = 16  # Programs of one warp that take the place of one of `tiles.PROGRAMS`.
 _CHUNKED_COLUMNS = 16  # The fewest that a product takes, so that one prompt fills the GPU.
-_MAMBA_COLUMNS = 32  # Its heads are many, and each strip repeats its head's scores.
-_SOLVED_CHANNELS = 64  # Of a key with a decay for each, that fit in registers together.
 
 
 def _state_arguments(op: ops.Conv | Scan, frame: Frame) -> dict[str, object]:
@@ -75,14 +73,15 @@ def delta_rule_launches(
         "DECAYS": op.decays,
         "SOLVED": solved_width(op),
         "LOWER_BOUND": op.lower_bound,
-        "BLOCK_CHANNELS": min(_SOLVED_CHANNELS, power_of_two(op.key_dim, 16)),
     }
     yield from _stepped_launches(op, common, frame)
     if spans := frame.recurrent.chunked_spans(frame.rows):
         # Four warps would spill registers: in the first before Hopper, in the second after it.
         sm, chunks = frame.table.target.sm, (frame.recurrent.chunks(frame.rows), op.heads)
         if op.decays > 1:
-            yield launch(chunked_channels.channels_solve, chunks, common, num_warps=8, num_stages=1)
+            channels = min(32 if sm >= 90 else 16, power_of_two(op.key_dim, 16))  # More spill too.
+            solve = chunked_channels.channels_solve
+            yield launch(solve, chunks, common, BLOCK_CHANNELS=channels, num_warps=8, num_stages=1)
         else:
             yield launch(chunked.delta_solve, chunks, common, num_warps=4 if sm >= 90 else 8)
         yield launch(
@@ -102,12 +101,15 @@ def mamba2_launches(op: ops.Mamba2, vectors: Sequence[Tensor], frame: Frame) -> 
     common = _scan_arguments(op, vectors, frame) | own
     yield from _stepped_launches(op, common, frame)
     if spans := frame.recurrent.chunked_spans(frame.rows):
+        # Each strip repeats its head's scores, so they are as wide as registers allow.
+        sm = frame.table.target.sm
+        columns = 2 * _CHUNKED_COLUMNS if sm >= 90 else _CHUNKED_COLUMNS
         yield launch(
             chunked_mamba.mamba_chunks,
-            (ceil_div(op.value_dim, _MAMBA_COLUMNS), op.heads, spans),
+            (ceil_div(op.value_dim, columns), op.heads, spans),
             common,
-            BLOCK_VALUE=_MAMBA_COLUMNS,
-            num_warps=4 if frame.table.target.sm == 90 else 8,
+            BLOCK_VALUE=columns,
+            num_warps=4 if sm == 90 else 8,
             num_stages=2,
         )
 
