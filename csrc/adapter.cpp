@@ -45,7 +45,8 @@ void AdapterSlots::set(int slot, const Adapter* adapter) {
 void AdapterSlots::check(const Site& site, const Patch& patch, int vocab) const {
   const bool table = site.kind == Site::embedding;
   const auto fits = [&](const Matrix& matrix, int inputs) {
-    return matrix.device == &device && matrix.packed.group == 0 && matrix.packed.inputs == inputs;
+    return matrix.device == &device && matrix.packed.group == 0 &&
+           matrix.packed.takes == Inputs::floats && matrix.packed.inputs == inputs;
   };
   const auto covers = [&](Floats vector) { return std::ssize(vector) >= site.outputs; };
   if (site.kind == Site::norm) {

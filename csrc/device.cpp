@@ -15,9 +15,11 @@ namespace baseline { extern const KernelTable kTable; }
 namespace avx2 { extern const KernelTable kTable; }
 namespace avx2_vnni { extern const KernelTable kTable; }
 namespace avx512_vnni { extern const KernelTable kTable; }
+namespace avx512_bf16 { extern const KernelTable kTable; }
 namespace avx512 { extern const KernelTable kTable; }
 namespace neon { extern const KernelTable kTable; }
 namespace neon_dotprod { extern const KernelTable kTable; }
+namespace neon_bf16 { extern const KernelTable kTable; }
 // clang-format on
 
 namespace {
@@ -46,7 +48,10 @@ std::vector<const KernelTable*> runnable_tables() {
   if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      if (__builtin_cpu_supports("avx512vnni")) tables.push_back(&avx512_vnni::kTable);
+      if (__builtin_cpu_supports("avx512vnni")) {
+        if (__builtin_cpu_supports("avx512bf16")) tables.push_back(&avx512_bf16::kTable);
+        tables.push_back(&avx512_vnni::kTable);
+      }
       tables.push_back(&avx512::kTable);
     }
     constexpr unsigned kAvxVnni = 1 << 4;
@@ -57,7 +62,11 @@ std::vector<const KernelTable*> runnable_tables() {
   }
 #elif defined(__aarch64__)
 #if defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) tables.push_back(&neon_dotprod::kTable);
+  constexpr unsigned long kBf16 = 1 << 14;
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+    if (getauxval(AT_HWCAP2) & kBf16) tables.push_back(&neon_bf16::kTable);
+    tables.push_back(&neon_dotprod::kTable);
+  }
 #elif defined(__APPLE__)
   tables.push_back(&neon_dotprod::kTable);
 #endif
@@ -89,12 +98,16 @@ double Device::read_only(std::span<const uint8_t> bytes) {
   return double(bytes.size());
 }
 
-double Device::multiply_only(int rounds, bool integers) {
+double Device::multiply_only(int rounds, Dtype type) {
+  const auto loop = type == Dtype::float32    ? kernels.multiply_only
+                    : type == Dtype::bfloat16 ? kernels.bfloat16_only
+                    : type == Dtype::float16  ? kernels.shorts_only
+                                              : kernels.dot_only;
   const std::lock_guard lock(busy);
   std::vector<double> done(pool.threads());
   pool.run(pool.threads(), [&](int task, int) {
     float seed[] = {0.5f, 1.f};
-    done[task] = (integers ? kernels.dot_only : kernels.multiply_only)(rounds, seed);
+    done[task] = loop(rounds, seed);
   });
   return done[0] * pool.threads();
 }

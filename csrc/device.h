@@ -43,9 +43,10 @@ class Device {
   // Scratch that one phase of an op leaves for the next.
   Scratch shared;
 
-  // Keep every thread busy with one kind of work, and return the bytes or operations done.
+  // Keep every thread busy with one kind of work, and return the bytes or operations done. The
+  // type float16 stands for 16-bit integers.
   double read_only(std::span<const uint8_t> bytes);
-  double multiply_only(int rounds, bool integers);
+  double multiply_only(int rounds, Dtype type);
 
  private:
   std::vector<Scratch> scratch_;

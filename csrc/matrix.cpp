@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "round_weights.h"
+
 namespace playhead {
 namespace {
 
@@ -26,15 +28,24 @@ bool has_kernel(const PackedMatrix& shape) {
   return !shape.has_minimums || type == int4 || type == int5;
 }
 
+bool is_compact(const PackedMatrix& shape) {
+  return shape.takes == Inputs::bfloat16 || shape.takes == Inputs::rotated;
+}
+
+bool suits_inputs(const PackedMatrix& shape) {
+  using enum Dtype;
+  const Dtype type = shape.dtype;
+  if (shape.takes == Inputs::blocks) return is_integer(type);
+  if (shape.takes == Inputs::bfloat16) return type == bfloat16;
+  return shape.takes == Inputs::floats ||
+         (shape.inputs <= kMaxRotatedInputs &&
+          (type == bfloat16 || type == float16 || type == int8 || type == int4));
+}
+
 }  // namespace
 
 size_t dtype_bytes(Dtype dtype) {
   return dtype == Dtype::float32 ? 4 : dtype == Dtype::fp8 ? 1 : 2;
-}
-
-size_t rounded_floats(const PackedMatrix& matrix) {
-  if (matrix.takes == Inputs::floats) return 0;
-  return matrix.depth / kBlockInputs * sizeof(InputBlock) / sizeof(float);
 }
 
 size_t Matrix::bytes(const Device& device, const PackedMatrix& shape) {
@@ -51,6 +62,7 @@ size_t Matrix::bytes(const Device& device, const PackedMatrix& shape) {
                               shape.scale_type != ScaleType::floats && is_integer(shape.dtype) &&
                               shape.span % std::max(shape.group, kBlockInputs) == 0),
           "matrix: the span of the factors does not suit the groups");
+  require(suits_inputs(shape), "matrix: the form of the inputs does not suit the type");
   return ceil_div(shape.outputs, device.kernels.panel) * device.kernels.panel_bytes(shape);
 }
 
@@ -75,7 +87,7 @@ void Matrix::each_panel(bool use_pool, const Body& body) {
 }
 
 void Matrix::pack(std::span<const uint8_t> tensor, bool use_pool) {
-  require(is_float(packed.dtype) &&
+  require(is_float(packed.dtype) && !is_compact(packed) &&
               tensor.size() == size_t(packed.outputs) * packed.inputs * dtype_bytes(packed.dtype),
           "matrix: the tensor's size does not match its shape");
   each_panel(use_pool,
@@ -83,7 +95,8 @@ void Matrix::pack(std::span<const uint8_t> tensor, bool use_pool) {
 }
 
 void Matrix::pack(const QuantisedTensor& tensor) {
-  require(!is_float(packed.dtype), "matrix: the type is not a quantised one");
+  require(!is_float(packed.dtype) && !is_compact(packed),
+          "matrix: the type is not a quantised one");
   const auto one_for = [&](int inputs, auto grid, int item = 1) {
     return grid.rows == packed.outputs && grid.width == item * ceil_div(packed.depth, inputs);
   };
@@ -120,6 +133,29 @@ void Matrix::pack(const QuantisedTensor& tensor) {
       tensor.scales.data,  tensor.zeros.data,           tensor.minimums.data,
       tensor.factors.data, tensor.minimum_factors.data, tensor.high_bits.data()};
   each_panel(true, [&](int panel) { device->kernels.pack_quantised_panel(source, packed, panel); });
+}
+
+void Matrix::pack_compact(std::span<const uint8_t> tensor, Dtype from,
+                          std::span<float> input_scales) {
+  const bool rotates = packed.takes == Inputs::rotated;
+  require(is_compact(packed) && is_float(from) && (rotates || from == Dtype::bfloat16) &&
+              tensor.size() == size_t(packed.outputs) * packed.inputs * dtype_bytes(from) &&
+              (input_scales.empty() || (rotates && std::ssize(input_scales) == packed.inputs)),
+          "matrix: the tensor does not match its shape or its type");
+  const KernelTable& kernels = device->kernels;
+  const std::lock_guard lock(device->busy);
+  const FlushSubnormals flush;
+  if (rotates) device->reserve_scratch(size_t(kernels.panel) * (packed.inputs + kCompactPadding));
+  if (!input_scales.empty()) {
+    measure_inputs(*device, {tensor, from, packed.outputs, packed.inputs}, input_scales);
+    packed.input_scales = input_scales.data();
+  }
+  const int panels = ceil_div(packed.outputs, kernels.panel);
+  const int run = ceil_div(panels, device->pool.threads());
+  device->pool.run(ceil_div(panels, run), [&](int task, int thread) {
+    kernels.pack_compact({tensor.data(), from}, packed, task * run,
+                         std::min(panels, (task + 1) * run), device->scratch(thread));
+  });
 }
 
 void Matrix::unpack(int first, Rows out) const {

@@ -17,9 +17,6 @@ constexpr bool is_float(Dtype dtype) {
 // Whether the integer kernels take it: as it is, or through a table of its codes.
 constexpr bool is_integer(Dtype dtype) { return !is_float(dtype) && dtype != Dtype::fp8; }
 
-// The room that one row of inputs takes once it is rounded for a matrix; 0 if it takes floats.
-size_t rounded_floats(const PackedMatrix& matrix);
-
 // A checkpoint's quantised tensor; QuantisedSource and PackedMatrix say what each part means.
 struct QuantisedTensor {
   std::span<const uint8_t> data;
@@ -43,6 +40,9 @@ class Matrix {
   void pack(std::span<const uint8_t> tensor, bool use_pool);
   // `tensor.order` and `tensor.input_scales` must outlive the matrix.
   void pack(const QuantisedTensor& tensor);
+  // Packs floats for a matrix that takes bfloat16 or rotated inputs. If there are `input_scales`,
+  // it fills them, and they must outlive the matrix.
+  void pack_compact(std::span<const uint8_t> tensor, Dtype from, std::span<float> input_scales);
   // Fills `out` with the rows from `first`, exactly as the kernels multiply by them.
   void unpack(int first, Rows out) const;
 

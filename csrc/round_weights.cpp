@@ -4,19 +4,8 @@
 #include <cmath>
 
 namespace playhead {
-namespace {
 
-struct Source {
-  std::span<const uint8_t> bytes;
-  Dtype dtype;
-  int outputs, inputs;
-
-  const uint8_t* row(int output) const { return &bytes[output * dtype_bytes(dtype) * inputs]; }
-};
-
-// The size of each input's weights, once every row is of size one. Training leaves small weights on
-// inputs that run large, and there a block's common step would do the most harm.
-void measure_inputs(Device& device, const Source& from, std::span<float> sizes) {
+void measure_inputs(Device& device, const FloatTensor& from, std::span<float> sizes) {
   const int parts = std::min(from.outputs, 32), inputs = from.inputs;
   std::vector<float> squares(size_t(parts) * inputs);
   device.pool.run(parts, [&](int part, int thread) {
@@ -41,8 +30,6 @@ void measure_inputs(Device& device, const Source& from, std::span<float> sizes) 
   for (float& size : sizes) size = std::max({size, sorted[inputs / 2] / 8, 1e-4f});
 }
 
-}  // namespace
-
 void round_weights(Device& device, std::span<const uint8_t> tensor, Dtype from, int inputs,
                    Dtype to, const Rounded& out) {
   const auto& [values, scales, input_scales] = out;
@@ -54,7 +41,7 @@ void round_weights(Device& device, std::span<const uint8_t> tensor, Dtype from, 
               (input_scales.empty() || std::ssize(input_scales) == inputs),
           "round_weights: the shapes or types do not match");
   constexpr int kRows = kMaxLanes;  // So that a task's blocks fill whole vectors.
-  const Source source{tensor, from, values.rows, inputs};
+  const FloatTensor source{tensor, from, values.rows, inputs};
   const std::lock_guard lock(device.busy);
   device.reserve_scratch(size_t(kRows) * values.width);
   const FlushSubnormals flush;

@@ -5,6 +5,20 @@
 
 namespace playhead {
 
+// A row-major tensor of floats.
+struct FloatTensor {
+  std::span<const uint8_t> bytes;
+  Dtype dtype;
+  int outputs, inputs;
+
+  const uint8_t* row(int output) const { return &bytes[output * dtype_bytes(dtype) * inputs]; }
+};
+
+// The size of each input's weights, once every row is of size one. Training leaves small weights on
+// inputs that run large, and there a block's common step would do the most harm.
+// The caller holds the device, and has reserved a row of scratch.
+void measure_inputs(Device& device, const FloatTensor& from, std::span<float> sizes);
+
 // weight[n][k] = (values[n][k] - middle) * scales[n][k / kBlockInputs] * input_scales[k]
 struct Rounded {
   Grid<uint8_t> values;  // Padded to whole blocks.

@@ -45,6 +45,10 @@ class Observer {
     coded(Dtype::nl4, kBlockInputs, ScaleType::floats, false);
     coded(Dtype::fp4, kBlockInputs, ScaleType::e8m0, false);
     coded(Dtype::fp4, kBlockInputs / 2, ScaleType::e4m3, false);
+    compact(Dtype::bfloat16, Inputs::bfloat16, "bfloat16 matmul");
+    for (Dtype dtype : {Dtype::bfloat16, Dtype::int8, Dtype::int4}) {
+      compact(dtype, Inputs::rotated, "rotated matmul");
+    }
     rowwise();
     for (Dtype dtype : {Dtype::bfloat16, Dtype::float16, Dtype::float32, Dtype::fp8}) {
       for (int value_dim : {0, kHeadDim - 6}) attention(dtype, value_dim);
@@ -162,6 +166,38 @@ class Observer {
       multiply(matrix, [&](const PackedMatrix& packed, int panel) {
         kernels_.pack_quantised_panel(source, packed, panel);
       });
+    }
+  }
+
+  // Its rows take more than one run of steps, and two windows of the rotation. Some weights are 0,
+  // which is too small to be packed.
+  void compact(Dtype dtype, Inputs takes, const char* kernel) {
+    constexpr int kWide = 405, kNarrow = 83;
+    std::vector<uint16_t> weights;
+    for (float w : noise(kNarrow * kWide, 2)) weights.push_back(std::bit_cast<uint32_t>(w) >> 16);
+    std::vector<float> x = noise(size_t(rows_) * kWide, 1), scales = noise(kWide, 4);
+    for (float& value : x) value *= 1.3f;
+    for (float& scale : scales) scale += 2;
+    PackedMatrix matrix{nullptr, dtype, kNarrow, kWide, 0, kWide, false, false, nullptr, nullptr};
+    matrix.takes = takes;
+    if (dtype == Dtype::int4) matrix.input_scales = scales.data();
+
+    const int panels = ceil_div(kNarrow, kernels_.panel), width = panels * kernels_.panel;
+    const size_t stride = kernels_.rounded_floats(matrix);
+    std::vector<float> storage(panels * kernels_.panel_bytes(matrix) / 4), sums(rows_ * width);
+    std::vector<float> scratch(kernels_.panel * (kWide + kCompactPadding)), rounded(rows_ * stride);
+    matrix.data = storage.data();
+    const FloatSource source{reinterpret_cast<const uint8_t*>(weights.data()), Dtype::bfloat16};
+    kernels_.pack_compact(source, matrix, 0, 1, scratch.data());
+    kernels_.pack_compact(source, matrix, 1, panels, scratch.data());
+    kernels_.unpack_row(matrix, kNarrow - 2, note("unpack_row", kWide));
+    for (int row = 0; row < rows_; row++) {
+      kernels_.round_inputs(matrix, &x[row * kWide], &rounded[row * stride]);
+    }
+    kernels_.matmul(matrix, {0, panels, rounded.data(), rows_, sums.data(), width, false});
+    float* out = note(kernel, rows_ * kNarrow);
+    for (int row = 0; row < rows_; row++) {
+      std::copy_n(&sums[row * width], kNarrow, out + row * kNarrow);
     }
   }
 

@@ -115,10 +115,10 @@ class Bench:
             settings |= {"quantization": "int4"}
         elif cell.weights == "4-bit":  # Rounding at load is the native extension's work.
             folder = self.root / f"{cell.model} 4-bit"
-        # Beside 4-bit rounding, float16's would send some near tie to another expert on some CPU.
-        exact = (
-            {} if (backend, cell.weights) == ("cpu", "16-bit") else {"kv_cache_dtype": "float32"}
-        )
+        # Beside other rounding, the cache's would send some near tie to another expert on some CPU.
+        exact = {} if (backend, cell.model) == ("cpu", "dense") else {"kv_cache_dtype": "float32"}
+        if backend == "cpu":
+            settings |= {"dtype": "auto"}
         engine = open_engine(folder, backend=backend, **exact, **settings)
         for name in ADAPTERS[cell.model]:
             engine.load_adapter(name, self.root / f"{cell.model} {name}")
@@ -127,7 +127,7 @@ class Bench:
     def check(self, cell, engine, tokens, adapter, served=True):
         """Scores the tokens, and holds that to Transformers and PEFT over the engine's weights."""
         folder, asked = self.root / cell.model, adapter if served else None
-        if (engine.core.model.backend.name, cell.weights) == ("cpu", "4-bit"):
+        if engine.core.model.backend.name == "cpu":
             with watching_inputs(engine) as inputs:
                 scored = scored_reply(engine, tokens, 0, asked)
             reference = rounding_reference(folder, engine, inputs)

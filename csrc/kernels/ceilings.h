@@ -45,4 +45,21 @@ inline double dot_only(int rounds, float* two_floats) {
   return 8.0 * kLanes * kAccumulators * rounds;
 }
 
+// `Dots` multiplies pairs of 16-bit numbers.
+template <class Dots>
+double pairs_only(int rounds, float* two_floats) {
+  Bits sums[kAccumulators] = {}, inputs = Bits(splat(two_floats[0])), total{};
+  for (int round = 0; round < rounds; round++) {
+    PLAYHEAD_UNROLL
+    for (Bits& sum : sums) {
+      keep_in_order(inputs);
+      Dots::add(sum, Bits{} + 0x3c003c00, inputs);
+    }
+  }
+  PLAYHEAD_UNROLL
+  for (const Bits& sum : sums) total += sum;
+  two_floats[0] = float(sum_lanes(total));
+  return 4.0 * kLanes * kAccumulators * rounds;
+}
+
 }  // namespace playhead::PLAYHEAD_ISA

@@ -10,8 +10,8 @@ constexpr int kPanel = 2 * kLanes;
 // Inputs per pass over a block of rows: 72 rows of them fill about half of a 512 KiB L2 cache.
 constexpr int kDepth = 1024;
 
-// How far ahead a lone tile asks for weights: about one memory latency of its reading.
-constexpr int kPrefetchBytes = 768;
+// How far ahead a tile that streams its weights asks for them: what memory sends in one latency.
+constexpr int kStreamAhead = 3072;
 
 // Where a panel keeps its output `j`. Two bfloat16 outputs a vector apart share a 32-bit word, so
 // a shift and a mask widen both.
@@ -135,7 +135,7 @@ void multiply_few(const T* weights, int inputs, const Product& product) {
     multiply_tile<M, P, T>({from, apart * panel_stride, static_cast<const float*>(product.x),
                             size_t(inputs), inputs, product.sums + panel * kPanel,
                             product.sums_stride, apart * kPanel, product.resume,
-                            uintptr_t(from) + kPrefetchBytes, 2 * kPanel * sizeof(T)});
+                            uintptr_t(from) + kStreamAhead / P, 2 * kPanel * sizeof(T)});
   });
 }
 

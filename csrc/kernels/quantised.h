@@ -16,9 +16,6 @@ namespace playhead::PLAYHEAD_ISA {
 
 constexpr int kHalfBlock = kBlockInputs / 2;
 
-// How far ahead a tile that streams its weights asks for them: what memory sends in one latency.
-constexpr int kStreamAhead = 3072;
-
 // An e4m3 number's bits, moved to their places in a float16, stand for exactly 1/256 of it.
 PLAYHEAD_INLINE Vec widen_fp8_over_256(const uint8_t* from) {
   const LaneShorts halves =

@@ -2,6 +2,7 @@
 #include "kernels/attention.h"
 #include "kernels/ceilings.h"
 #include "kernels/elementwise.h"
+#include "kernels/forms.h"
 #include "kernels/integer.h"
 #include "kernels/low_rank.h"
 #include "kernels/matmul.h"
@@ -21,15 +22,17 @@ namespace playhead::PLAYHEAD_ISA {
 
 namespace {
 
+size_t any_panel_bytes(const PackedMatrix& matrix) {
+  return is_compact(matrix) ? compact_panel_bytes(matrix) : panel_bytes(matrix);
+}
+
 void unpack_row(const PackedMatrix& matrix, int row, float* out) {
+  if (is_compact(matrix)) return unpack_compact_row(matrix, row, out);
   matrix.group ? unpack_quantised_row(matrix, row, out) : unpack_float_row(matrix, row, out);
 }
 
-void round_inputs(const PackedMatrix& matrix, const float* x, void* out) {
-  round_to_blocks(matrix, x, static_cast<InputBlock*>(out));
-}
-
 void matmul(const PackedMatrix& matrix, const Product& product) {
+  if (is_compact(matrix)) return multiply_compact(matrix, product);
   if (matrix.takes == Inputs::blocks) return multiply_integers(matrix, product);
   matrix.group ? multiply_widened(matrix, product) : multiply_floats(matrix, product);
 }
@@ -41,11 +44,16 @@ constinit const KernelTable kTable{
     .name = PLAYHEAD_NAME(PLAYHEAD_ISA),
     .panel = kPanel,
     .strip = kStrip,
-    .panel_bytes = panel_bytes,
+    .dots_bfloat16 = BFloat16Dots::kNative,
+    .dots_shorts = ShortDots::kNative,
+    .dots_bytes = ByteDots::kNative,
+    .panel_bytes = any_panel_bytes,
     .pack_panel = pack_panel,
     .pack_quantised_panel = pack_quantised_panel,
+    .pack_compact = pack_compact,
     .unpack_row = unpack_row,
     .matmul = matmul,
+    .rounded_floats = rounded_floats,
     .round_inputs = round_inputs,
     .round_weights = round_weights,
     .widen = widen_floats,
@@ -74,6 +82,8 @@ constinit const KernelTable kTable{
     .read_only = read_only,
     .multiply_only = multiply_only,
     .dot_only = dot_only,
+    .bfloat16_only = pairs_only<BFloat16Dots>,
+    .shorts_only = pairs_only<ShortDots>,
 };
 
 }  // namespace playhead::PLAYHEAD_ISA

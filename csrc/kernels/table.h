@@ -24,6 +24,9 @@ enum class ScaleType { floats, int8, e4m3, e8m0 };
 enum class Inputs {
   floats,  // It stays as it is.
   blocks,  // InputBlocks, for a matrix of integers.
+  // With these two the weights have a layout of their own, made from floats by `pack_compact`.
+  bfloat16,  // For bfloat16 weights; see bfloat16.h.
+  rotated,   // Integers with one scale, for int4, int8 or 16-bit weights; see rotated.h.
 };
 
 // A weight as panels of `KernelTable::panel` outputs. A panel holds, input by input, the weights of
@@ -46,6 +49,15 @@ struct PackedMatrix {
   bool has_minimums = false;  // One for each group, which is added to its scaled numbers.
   ScaleType scale_type = ScaleType::floats;
   int span = 0;  // Inputs whose scales, if those are bytes, share a float factor; 0 for none.
+};
+
+constexpr int kCompactPadding = 64 + kMaxLanes;
+constexpr int kMaxRotatedInputs = 1 << 16;  // A row is rotated on the stack, and summed in 32 bits.
+
+// A row-major tensor of floats. It need not be aligned.
+struct FloatSource {
+  const uint8_t* data;
+  Dtype dtype;
 };
 
 // A quantised tensor in any checkpoint's layout: the number for output n at packed place k starts
@@ -216,14 +228,22 @@ struct KernelTable {
   const char* name;
   int panel;
   int strip;  // Columns of a recurrent state that are stored together. A multiple of kMaxLanes.
+  // The types for which it has dot-product instructions. It can run the others too, but slowly.
+  bool dots_bfloat16, dots_shorts, dots_bytes;
 
   size_t (*panel_bytes)(const PackedMatrix& matrix);
   void (*pack_panel)(const void* row_major, const PackedMatrix& matrix, int panel);
   void (*pack_quantised_panel)(const QuantisedSource& from, const PackedMatrix& matrix, int panel);
+  // Packs the panels from `first` to `end`. `scratch` holds a panel of rows, each of the inputs
+  // and kCompactPadding floats.
+  void (*pack_compact)(const FloatSource& from, const PackedMatrix& matrix, int first, int end,
+                       float* scratch);
   void (*unpack_row)(const PackedMatrix& matrix, int row, float* out);
   void (*matmul)(const PackedMatrix& matrix, const Product& product);
 
-  // Turns one row of floats into the form that the matrix takes, if that is not floats.
+  // The room that a row takes in the form that the matrix takes; 0 if that is floats.
+  size_t (*rounded_floats)(const PackedMatrix& matrix);
+  // Turns one row of floats into that form.
   void (*round_inputs)(const PackedMatrix& matrix, const float* x, void* out);
   // Rounds `blocks` runs of kBlockInputs weights to unsigned numbers, with a scale for each run.
   void (*round_weights)(const float* weights, int blocks, int bits, uint8_t* values, float* scales);
@@ -280,6 +300,8 @@ struct KernelTable {
   float (*read_only)(const void* data, size_t bytes);
   double (*multiply_only)(int rounds, float* two_floats);
   double (*dot_only)(int rounds, float* two_floats);
+  double (*bfloat16_only)(int rounds, float* two_floats);
+  double (*shorts_only)(int rounds, float* two_floats);
 };
 
 }  // namespace playhead

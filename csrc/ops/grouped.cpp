@@ -32,7 +32,7 @@ class Grouped {
                   (bias.empty() || std::ssize(bias) == outputs_),
               "the weights differ in shape");
       sites_.push_back(to.adapters.add_site({name, Site::linear, inputs_, outputs_}));
-      rounded_ = std::max(rounded_, rounded_floats(weight.packed));
+      rounded_ = std::max(rounded_, kernels_.rounded_floats(weight.packed));
     }
     to.expect(out, uses_ * outputs_, "the output does not match the weights");
     to.expect(x, x.width == inputs_ ? inputs_ : uses_ * inputs_, "the input is misshapen");
@@ -95,7 +95,8 @@ class Grouped {
     const Rows sums{scratch, block.rows, round_up(block.outputs, kernels_.panel)};
     const Rows x{scratch + kBlockFloats, block.rows, inputs_};
     float* shrunk = x[kBlockRows];
-    const Rows rounded{shrunk + kBlockRows * kMaxRank, block.rows, int(rounded_floats(weight))};
+    const Rows rounded{shrunk + kBlockRows * kMaxRank, block.rows,
+                       int(kernels_.rounded_floats(weight))};
     for (int i = 0; i < block.rows; i++) {
       const int run = x_.width == inputs_ ? 0 : items[i] % uses_;
       std::copy_n(x_[items[i] / uses_] + run * inputs_, inputs_, x[i]);

@@ -6,10 +6,11 @@
 namespace playhead {
 namespace {
 
-constexpr int kRowsPerTask = 16;
+constexpr int kShrunkRows = 16, kRoundedRows = 4;  // In one task.
 
 bool round_alike(const PackedMatrix& a, const PackedMatrix& b) {
   if (a.input_scales || b.input_scales) return false;
+  if (a.takes == Inputs::rotated && is_float(a.dtype) != is_float(b.dtype)) return false;
   if (a.takes != b.takes || a.depth != b.depth || !a.order != !b.order) return false;
   return !a.order || std::equal(a.order, a.order + a.depth, b.order);
 }
@@ -38,7 +39,8 @@ Projector::Projector(Recording& to, Rows x, const std::vector<Module>& modules,
         return round_alike(other.module.weight.packed, weight);
       });
       member.rounds = earlier == members_.end();
-      member.rounded_at = member.rounds ? take(rounded_floats(weight)) : earlier->rounded_at;
+      member.rounded_at =
+          member.rounds ? take(kernels_.rounded_floats(weight)) : earlier->rounded_at;
     }
     members_.push_back(member);
   }
@@ -46,7 +48,7 @@ Projector::Projector(Recording& to, Rows x, const std::vector<Module>& modules,
 
 float* Projector::rounded(const Member& member, int row) const {
   return to_.device.shared.data() + member.rounded_at +
-         row * rounded_floats(member.module.weight.packed);
+         row * kernels_.rounded_floats(member.module.weight.packed);
 }
 
 float* Projector::shrunk(const Member& member, const Recording::Run& run, int row, int rank) const {
@@ -57,11 +59,11 @@ float* Projector::shrunk(const Member& member, const Recording::Run& run, int ro
 void Projector::list_shrinks() {
   shrinks_.clear();
   for (const Recording::Run& run : to_.runs()) {
-    for (int row = run.first; row < run.end; row += kRowsPerTask) {
+    for (int row = run.first; row < run.end; row += kShrunkRows) {
       for (const Member& member : members_) {
         const Patch* patch = to_.adapters.patch(run.slot, member.site);
         if (!patch || !patch->rank()) continue;
-        shrinks_.push_back({patch, row, std::min(kRowsPerTask, run.end - row),
+        shrinks_.push_back({patch, row, std::min(kShrunkRows, run.end - row),
                             shrunk(member, run, row, patch->rank())});
       }
     }
@@ -72,15 +74,15 @@ void Projector::prepare(int rows) {
   list_shrinks();
   const int shrinks = int(shrinks_.size());
   const bool rounds = std::ranges::any_of(members_, &Member::rounds);
-  to_.device.pool.run(shrinks + (rounds ? ceil_div(rows, kRowsPerTask) : 0), [&](int task, int) {
+  to_.device.pool.run(shrinks + (rounds ? ceil_div(rows, kRoundedRows) : 0), [&](int task, int) {
     if (task < shrinks) {
       const auto& [patch, first_row, count, out] = shrinks_[task];
       return kernels_.shrink(patch->down.data, patch->rank(), x_.width, patch->scale, x_[first_row],
                              count, out);
     }
-    const int first = (task - shrinks) * kRowsPerTask;
+    const int first = (task - shrinks) * kRoundedRows;
     for (const Member& member : members_) {
-      for (int row = first; member.rounds && row < std::min(rows, first + kRowsPerTask); row++) {
+      for (int row = first; member.rounds && row < std::min(rows, first + kRoundedRows); row++) {
         kernels_.round_inputs(member.module.weight.packed, x_[row], rounded(member, row));
       }
     }

@@ -34,12 +34,19 @@ NB_MODULE(_native, module) {
 
   nb::enum_<Inputs>(module, "Inputs")
       .value("floats", Inputs::floats)
-      .value("blocks", Inputs::blocks);
+      .value("blocks", Inputs::blocks)
+      .value("bfloat16", Inputs::bfloat16)
+      .value("rotated", Inputs::rotated);
+
+  module.attr("MAX_ROTATED_INPUTS") = kMaxRotatedInputs;
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int, bool>(), nb::arg("kernels"), nb::arg("threads"),
            nb::arg("exact") = false)
       .def_ro("exact", &Device::exact)
+      .def_prop_ro("dots_bfloat16", [](const Device& self) { return self.kernels.dots_bfloat16; })
+      .def_prop_ro("dots_shorts", [](const Device& self) { return self.kernels.dots_shorts; })
+      .def_prop_ro("dots_bytes", [](const Device& self) { return self.kernels.dots_bytes; })
       .def("self_check", [](const Device& self) { return self_check(self.kernels); })
       .def("matrix_bytes", &Matrix::bytes)
       .def("read_only",

@@ -66,6 +66,14 @@ inline void pack_quantised(BoundMatrix& self, Handle data, Handle output_bits, H
   self.matrix.pack(tensor);
 }
 
+inline void pack_compact(BoundMatrix& self, Handle tensor, Dtype from, Handle input_scales) {
+  Held held;
+  const auto bytes = held.span<const uint8_t>(tensor);
+  const auto scales = self.held.span<float>(input_scales);
+  const nb::gil_scoped_release release;
+  self.matrix.pack_compact(bytes, from, scales);
+}
+
 inline void unpack(const BoundMatrix& self, int first, Handle out) {
   Held held;
   const Rows rows = held.grid<float>(out);
@@ -105,6 +113,7 @@ inline void bind_weights(nb::module_& module) {
            "high_bits"_a.none(), "scales"_a, "zeros"_a.none(), "minimums"_a.none(),
            "factors"_a.none(), "minimum_factors"_a.none(), "order"_a.none(),
            "input_scales"_a.none())
+      .def("pack_compact", pack_compact, "tensor"_a, "source"_a, "input_scales"_a.none())
       .def("unpack", unpack);
   module.def("round_weights", round_tensor, "device"_a, "tensor"_a, "source"_a, "inputs"_a,
              "target"_a, "values"_a, "scales"_a, "input_scales"_a.none());

@@ -213,7 +213,7 @@ def test_a8_a11_a_trainers_checkpoint_on_an_awq_base_with_the_graph_and_the_cach
     assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
     assert again["choices"] == reply["choices"]
 
-    with open_engine(base) as engine:
+    with open_engine(base, dtype="auto") as engine:
         engine.load_adapter("role", folder)
         alone = scored_reply(engine, PROMPT, 300, adapter="role", temperature=0)
     served = reply["choices"][0]["logprobs"]["token_logprobs"]

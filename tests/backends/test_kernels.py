@@ -44,11 +44,12 @@ def test_each_table_matches_the_reference(shaped, table, cache, tolerance):
 
 
 @pytest.mark.parametrize("table", TABLES)
-def test_no_tile_shape_or_thread_count_changes_a_bit(shaped, table):
+@pytest.mark.parametrize("dtype", ["auto", pytest.param("float32", marks=pytest.mark.slow)])
+def test_no_tile_shape_or_thread_count_changes_a_bit(shaped, table, dtype):
     replies = []
     for chunk, threads in [(512, 1), (1, 2), (2, 1), (3, 2), (4, 1), (5, 7), (13, 2), (100, 64)]:
         with open_engine(
-            shaped, cpu_kernels=table, chunked_prefill_size=chunk, threads=threads
+            shaped, cpu_kernels=table, dtype=dtype, chunked_prefill_size=chunk, threads=threads
         ) as e:
             replies.append(bits(scored_reply(e, PROMPT)))
     assert all(reply == replies[0] for reply in replies)

@@ -92,10 +92,10 @@ def test_each_format_unpacks_to_the_values_of_its_library(root, name, settings):
 @pytest.mark.parametrize("table", TABLES)
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_matches_transformers_and_no_batch_shape_changes_a_bit(root, name, table):
-    replies = []
+    replies, dtype = [], "float32" if "fp8" in name else "auto"
     for chunk, threads in [(512, 2), (1, 1), (2, 2), (3, 1), (7, 5)]:
         settings = {"chunked_prefill_size": chunk, "threads": threads, "cpu_kernels": table}
-        with open_engine(root / name, kv_cache_dtype="float32", **settings) as engine:
+        with open_engine(root / name, kv_cache_dtype="float32", dtype=dtype, **settings) as engine:
             replies.append(scored_reply(engine, PROMPT))
     assert all(bits(reply) == bits(replies[0]) for reply in replies)
     found = errors(dequantised_reference(root / "source", root / name), replies[0])
@@ -122,11 +122,13 @@ def test_a_config_alone_tells_how_weights_are_packed(root, name):
 @pytest.mark.parametrize("table", TABLES)
 @pytest.mark.parametrize(("kind", "noise"), [("int8", 0.006), ("int4", 0.085)])
 def test_a_checkpoint_is_quantised_at_load_whatever_its_sizes(tiny, table, kind, noise):
+    with open_engine(tiny, quantization=kind, cpu_kernels=table, dtype="float32") as engine:
+        in_blocks = held_weights(engine)  # test_arithmetic.py has the errors of rotated weights.
     with open_engine(tiny, quantization=kind, cpu_kernels=table) as engine:
         held, reply = held_weights(engine), scored_reply(engine, PROMPT)
         assert kind in engine.summary["Model"]
     reference = load_reference(tiny)
-    for name, weight in held.items():
+    for name, weight in in_blocks.items():
         exact = reference.state_dict()[name]
         limit = noise if "_proj" in name else 0.006
         assert limit / 2 < (weight - exact).norm() / exact.norm() < limit, name
@@ -140,7 +142,7 @@ def test_quantised_weights_stay_packed(tmp_path):
     for kind in ("auto", "int8", "int4"):
         with open_engine(folder, quantization=kind) as engine:
             held[kind] = engine.core.model.plan.memory.weights
-    assert 16 * held["int8"] / held["auto"] == pytest.approx(8.5, abs=0.2)
+    assert 8 < 16 * held["int8"] / held["auto"] < 8.7  # A scale for each row, or for each block.
     assert 16 * held["int4"] / held["auto"] == pytest.approx(4.5, abs=0.2)
 
 

@@ -43,7 +43,7 @@ TASKS = {
 
 @pytest.fixture(scope="module")
 def smol():
-    with launched(SMOLLM2, "--kv-cache-dtype", "float32") as server:
+    with launched(SMOLLM2, "--dtype", "float32", "--kv-cache-dtype", "float32") as server:
         yield server
 
 

@@ -75,7 +75,7 @@ def test_weights_rounded_at_load_are_those_of_the_cpu_backend(tmp_path, kind):
     folder = save_checkpoint(tmp_path, "Qwen2", tie_word_embeddings=True, **ONE_LAYER)
     with open_engine(folder, quantization=kind, **EXACT) as engine:
         held, reply = held_weights(engine), scored_reply(engine, random_ids(40), max_tokens=2)
-    with open_engine(folder, quantization=kind) as native:
+    with open_engine(folder, quantization=kind, dtype="float32") as native:
         torch.testing.assert_close(held, held_weights(native), rtol=0, atol=0)
     reference = load_reference(folder)
     reference.load_state_dict(held, strict=False)

@@ -207,21 +207,22 @@ def quantised(request, tmp_path_factory):
 @pytest.mark.parametrize("backend", ["cpu", "torch", "triton"])
 def test_quantised_projections_beside_float_ones_match_their_values(quantised, backend):
     form, source, packed = quantised
-    with open_engine(packed, backend=backend, **SMALL) as engine:
+    settings = SMALL | {"dtype": "auto"} if backend == "cpu" and form != "fp8" else SMALL
+    with open_engine(packed, backend=backend, **settings) as engine:
         if backend == "cpu" and form != "fp8":
             held, unpacked = held_weights(engine), unpacked_weights(packed)
             assert all(torch.allclose(held[name], unpacked[name]) for name in unpacked)
-            assert error_beside_rounding(source, engine, at_load=False) < 0.005
+            assert error_beside_rounding(source, engine) < 0.005
         else:
             found = scored_reply(engine, PROMPT[:4] if backend == "triton" else PROMPT, 2)
             assert largest_error(dequantised_reference(source, packed), found) < 0.005
 
 
-def error_beside_rounding(source, engine, at_load):
+def error_beside_rounding(source, engine):
     """The integer kernels round their inputs, so the reference does the same."""
     with watching_inputs(engine) as inputs:
         found = scored_reply(engine, PROMPT, 0)
-    return largest_error(rounding_reference(source, engine, inputs, at_load), found)
+    return largest_error(rounding_reference(source, engine, inputs), found)
 
 
 @pytest.mark.parametrize("kind", ["int4", "int8"])
@@ -229,7 +230,7 @@ def test_weights_rounded_at_load_leave_the_gates_in_floats(tmp_path, kind):
     folder = save_packable(tmp_path)
     with open_engine(folder, quantization=kind, **SMALL) as engine:
         held = held_weights(engine)
-        assert error_beside_rounding(folder, engine, at_load=True) < 0.005
+        assert error_beside_rounding(folder, engine) < 0.005
     stored = load_file(folder / "model.safetensors")
     exact = {name.split(".")[-2] for name in held if torch.equal(held[name], stored[name].float())}
     assert exact == {"in_proj_a", "in_proj_b", "gate", "shared_expert_gate"}

@@ -9,7 +9,7 @@ from tests.support.servers import launched
 def test_each_replica_of_two_ranks_gives_the_reply_of_two_ranks(tiny):
     assert_isolated()
     before = attempts_to_leave()
-    with open_engine(tiny, tp_size=2) as engine:
+    with open_engine(tiny, tp_size=2, dtype="auto") as engine:
         expected = engine.generate("a", SamplingParams(max_tokens=16, seed=1)).text
     sizes = ["--dp-size", 2, "--tp-size", 2, "--load-balance-method", "round_robin"]
     with launched(tiny, *sizes, drained=True) as server:

@@ -10,7 +10,10 @@ from tests.support.hardware import ENGINE_DEFAULTS
 
 
 def open_engine(folder, kind=Engine, **settings):
-    return kind(folder, Settings(**{"max_total_tokens": 8192, **ENGINE_DEFAULTS, **settings}))
+    """It rounds no activation, unless a test gives a `dtype` or has it quantise the weights."""
+    dtype = "auto" if settings.get("quantization") in ("int4", "int8") else "float32"
+    defaults = {"max_total_tokens": 8192, "dtype": dtype, **ENGINE_DEFAULTS}
+    return kind(folder, Settings(**defaults | settings))
 
 
 def metric(engine, name, **labels):

@@ -17,6 +17,7 @@ from playhead.graph.ops import (
     Packing,
     TakeRows,
     Value,
+    Weight,
 )
 
 Uses = Counter[Value]
@@ -38,17 +39,33 @@ def reserve_ids(graph: Graph) -> Graph:
     return Graph(graph.body, tuple(map(widened, graph.head)))
 
 
+def _tables(graph: Graph) -> set[Weight]:
+    embeddings = [op for op in graph.body if isinstance(op, Embed)]
+    last_linear = [op for op in graph.head if isinstance(op, Linear)][-1:]
+    return {module.weight for op in (*embeddings, *last_linear) for module in op.modules}
+
+
+def mark_tables(graph: Graph) -> Graph:
+    """Marks the embedding and the head, whose rows are looked up and compared with adapters'."""
+    tables = _tables(graph)
+
+    def marked(module: Module) -> Module:
+        return replace(module, weight=replace(module.weight, is_table=module.weight in tables))
+
+    return graph.map_modules(marked)
+
+
 def quantise(graph: Graph, dtype: str) -> Graph:
     """Has each matrix rounded at load. The embedding and the head keep 8 bits: they are a small
     part of the weights, and 4 bits there would be a large part of the error."""
-    embeddings = [op for op in graph.body if isinstance(op, Embed)]
-    tables = {module.weight for op in (*embeddings, graph.projection) for module in op.modules}
+    tables = _tables(graph)
 
     def rounded(module: Module) -> Module:
         weight = module.weight
         if not (weight.is_matrix and weight.rounds):
             return module
-        packing = Packing(BLOCK_INPUTS, depth=weight.shape[1] + -weight.shape[1] % BLOCK_INPUTS)
+        depth = weight.shape[1] + -weight.shape[1] % BLOCK_INPUTS
+        packing = Packing(BLOCK_INPUTS, depth, at_load=True)
         weight = replace(weight, dtype="int8" if weight in tables else dtype, packing=packing)
         return replace(module, weight=weight)
 

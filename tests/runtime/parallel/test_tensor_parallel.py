@@ -201,6 +201,7 @@ def test_when_a_rank_on_another_node_dies_requests_fail_and_both_nodes_exit(
         shared = [
             "--tp",
             2,
+            "--dtype=float32",
             "--nnodes",
             2,
             "--dist-init-addr",

@@ -114,6 +114,7 @@ def test_a_cache_that_a_ulimit_has_no_room_for_is_refused_in_one_line(tiny):
 def test_the_kernels_follow_the_cpus_own_flags(engine):
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {
+        "avx512_bf16": {"avx512bw", "avx512dq", "avx512vl", "avx512_vnni", "avx512_bf16"},
         "avx512_vnni": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
         "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
         "avx2_vnni": {"avx2", "fma", "f16c", "avx_vnni"},

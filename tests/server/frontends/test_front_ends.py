@@ -116,7 +116,7 @@ def split(tiny):
 
 @pytest.fixture(scope="module")
 def whole(tiny):
-    with serving(tiny, "key", **SETTINGS) as server:
+    with serving(tiny, "key", dtype="auto", **SETTINGS) as server:
         yield server
 
 
@@ -313,7 +313,7 @@ def test_audio_and_ranks_with_no_pytorch_in_a_front_end_and_a_lost_rank_ends_it(
         assert "libtorch" not in Path(f"/proc/{pid}/maps").read_text()
         os.kill(*children(server, b"follower"), signal.SIGKILL)
         assert (server.process.wait(60), state_of(pid)) == (1, "Z")
-    with serving(speech / "model", tp_size=2) as server:
+    with serving(speech / "model", tp_size=2, dtype="auto") as server:
         assert found == replies(server)
 
 

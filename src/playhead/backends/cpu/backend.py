@@ -12,7 +12,7 @@ from playhead.backends.platforms import PLATFORMS
 from playhead.errors import SettingsError
 from playhead.graph.arena import Arena, plan_arena
 from playhead.graph.ops import Graph, Weight
-from playhead.graph.passes import optimise
+from playhead.graph.passes import mark_tables, optimise
 from playhead.step import Capacity
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class CpuBackend:
         """Does nothing, since a program's memory is unmapped when it is dropped."""
 
     def lower(self, graph: Graph, dtype: str) -> Graph:
-        return optimise(graph)
+        return optimise(mark_tables(graph))
 
     def place(self, graph: Graph, capacity: Capacity) -> Arena:
         return plan_arena(graph, capacity.tokens, capacity.rows)

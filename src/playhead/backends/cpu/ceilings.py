@@ -27,8 +27,8 @@ def measure_ceilings(device: _native.Device) -> Ceilings:
     memory[:] = 1
     return Ceilings(
         _rate(lambda: device.read_only(memory)),
-        _rate(lambda: device.multiply_only(_ROUNDS, False)),
-        _rate(lambda: device.multiply_only(_ROUNDS, True)),
+        _rate(lambda: device.multiply_only(_ROUNDS, _native.Dtype.float32)),
+        _rate(lambda: device.multiply_only(_ROUNDS, _native.Dtype.int4)),
     )
 
 

@@ -12,9 +12,19 @@ from playhead.graph.ops import BLOCK_INPUTS, Packing, Weight
 
 def choose_inputs(device: _native.Device, weight: Weight) -> _native.Inputs:
     """Returns the form in which a weight takes its inputs, which decides its arithmetic."""
-    if weight.packing and weight.dtype != "fp8" and not device.exact:
-        return _native.Inputs.blocks
-    return _native.Inputs.floats
+    forms = _native.Inputs
+    if device.exact or weight.dtype in ("float32", "fp8"):
+        return forms.floats
+    # A rotated row comes back only roughly, and a table's rows are read one by one.
+    can_rotate = not weight.is_table and weight.shape[1] <= _native.MAX_ROTATED_INPUTS
+    if weight.packing:
+        rotates = weight.packing.at_load and can_rotate and device.dots_bytes
+        return forms.rotated if rotates else forms.blocks
+    if not weight.rounds:
+        return forms.floats
+    if weight.dtype == "bfloat16" and device.dots_bfloat16:
+        return forms.bfloat16
+    return forms.rotated if can_rotate and device.dots_shorts else forms.floats
 
 
 def native_shape(device: _native.Device, weight: Weight) -> _native.Shape:
@@ -39,8 +49,13 @@ def weight_bytes(device: _native.Device, weight: Weight) -> int:
 def pack_weight(
     device: _native.Device, weight: Weight, source: Tensor | Quantised, storage: NDArray[np.uint8]
 ) -> _native.Matrix:
-    matrix = _native.Matrix(device, native_shape(device, weight), storage)
+    shape = native_shape(device, weight)
+    matrix = _native.Matrix(device, shape, storage)
     if isinstance(source, Tensor):
+        if shape.takes in (_native.Inputs.bfloat16, _native.Inputs.rotated):
+            input_scales = np.empty(weight.shape[1], np.float32) if weight.packing else None
+            matrix.pack_compact(source.bytes(), _native.Dtype[source.dtype], input_scales)
+            return matrix
         if not weight.packing:
             matrix.pack(source.bytes(), use_pool=True)
             return matrix

@@ -1,6 +1,6 @@
 """What ops take and give: symbolic rows of floats, and weights by name."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Self
 
@@ -36,6 +36,7 @@ class Packing:
     has_minimums: bool = False  # Each group has one, held as its scale is.
     scale_type: str = "float"  # Or bytes: "int8", "e4m3" or "e8m0".
     span: int = 0  # Inputs whose scales, if those are bytes, share a float factor. 0 for none.
+    at_load: bool = False  # It is rounded from floats, so a backend may choose another form.
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Weight:
     rounds: bool = True  # Whether it may be quantised at load.
     is_plain: bool = False  # It is held as a vector is, in float32, even if it has two axes.
     choices: int = 0  # If any, it is a table of integers, and each row has different ones of these.
+    is_table: bool = field(default=False, compare=False)  # See `mark_tables`.
     cut: Cut | None = None
     shard: Shard | None = None
 
