@@ -66,7 +66,12 @@ def _takes_stride(op: Op, index: int) -> bool:
         | ops.Mamba2
         | ops.RmsNorm
         | ops.Rope
+        | ops.LayerNorm
+        | ops.Pool
+        | ops.Select
+        | ops.SparseAttention
         | ops.Split
+        | ops.StoreKeys
         | ops.TakeRows,
     )
 

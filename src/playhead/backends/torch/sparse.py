@@ -85,7 +85,7 @@ def select(op: Select, frame: Frame) -> None:
         indices = torch.arange(total, device=q.device)
         keys = read_keys(frame, cache, seat, indices)
         for tokens in _runs(first, end, op.heads * total):
-            scores = (weights[tokens, None].float() @ (q[tokens].float() @ keys.T).relu())[:, 0]
+            scores = (weights[tokens, :, None] * (q[tokens].float() @ keys.T).relu()).sum(1)
             seen = (frame.tensors["token_positions"][tokens, None] + 1 - cache.first) // cache.group
             scores = scores.masked_fill(indices >= seen, -torch.inf)
             best = scores.sort(dim=1, descending=True, stable=True).indices[:, : op.count]

@@ -10,7 +10,7 @@ from playhead.backends.triton.tiles import Scratch
 from playhead.errors import SettingsError
 from playhead.graph import device_passes
 from playhead.graph.arena import Arena, plan_arena
-from playhead.graph.ops import Attention, Graph, LatentAttention
+from playhead.graph.ops import Attention, Graph, LatentAttention, SparseAttention
 from playhead.step import Capacity
 
 _LARGEST = {"head_dim": 512, "kv_lora_rank": 512}  # Larger tiles do not fit in shared memory.
@@ -50,6 +50,12 @@ class TritonBackend(DeviceBackend):
             if op.head_dim > _LARGEST[field]:
                 raise SettingsError(
                     f"--backend triton takes {field} up to {_LARGEST[field]}; use --backend torch"
+                )
+        for op in graph.body:
+            if isinstance(op, SparseAttention) and op.value_dim > _LARGEST["kv_lora_rank"]:
+                raise SettingsError(
+                    f"--backend triton takes sparse attention's values up to "
+                    f"{_LARGEST['kv_lora_rank']} wide; use --backend torch"
                 )
         return device_passes.fuse(device_passes.cast(graph, dtype), expands=not self.deterministic)
 

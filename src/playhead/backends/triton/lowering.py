@@ -5,7 +5,15 @@ from functools import partial
 from playhead.backends.device.loading import Loading
 from playhead.backends.op_table import OpTable
 from playhead.backends.torch.recurrent import conv_weights
-from playhead.backends.triton import attention, experts, recurrent, rowwise, sampling, streams
+from playhead.backends.triton import (
+    attention,
+    experts,
+    recurrent,
+    rowwise,
+    sampling,
+    sparse,
+    streams,
+)
 from playhead.backends.triton.launches import Lowered
 from playhead.backends.triton.linear import Projection
 from playhead.graph import ops
@@ -38,6 +46,12 @@ def _grouped(op: ops.Grouped, on: Loading) -> Lowered:
 def _expanded_attention(op: ops.ExpandedAttention, on: Loading) -> Lowered:
     keys, values = on.weights.grouped(op.keys), on.weights.grouped(op.values)
     return partial(attention.expanded_launches, op, keys, values, on.cache_scales(op.absorbed))
+
+
+def _layer_norm(op: ops.LayerNorm, on: Loading) -> Lowered:
+    [gains], bias = on.vectors(op), op.modules[0].bias
+    assert bias
+    return partial(sparse.layer_norm_launches, op, gains, on.weights.vector(bias))
 
 
 def _conv(op: ops.Conv, on: Loading) -> Lowered:
@@ -76,6 +90,11 @@ OPS: OpTable[Loading, Lowered] = OpTable(
         ops.LatentAttention: _attention,
         ops.RotaryAttention: _attention,
         ops.ExpandedAttention: _expanded_attention,
+        ops.LayerNorm: _layer_norm,
+        ops.StoreKeys: lambda op, on: partial(sparse.store_launches, op),
+        ops.Pool: lambda op, on: partial(sparse.pool_launches, op, on.vectors(op)[0]),
+        ops.Select: lambda op, on: partial(sparse.select_launches, op),
+        ops.SparseAttention: lambda op, on: partial(sparse.attention_launches, op, on.vectors(op)),
         ops.Conv: _conv,
         ops.DeltaRule: _delta_rule,
         ops.Mamba2: lambda op, on: partial(recurrent.mamba2_launches, op, on.vectors(op)),

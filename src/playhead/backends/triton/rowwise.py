@@ -124,17 +124,19 @@ def take_rows_launches(op: ops.TakeRows, frame: Frame) -> Iterator[Launch]:
 def previous_hidden_launches(op: ops.PreviousHidden, frame: Frame) -> Iterator[Launch]:
     *x, out = frame.views(op)
     given = x[0] if x else None
-    yield by_rows(rowwise.previous_hidden, out, frame, x=given, **_ring(op.layer, frame))
+    yield by_rows(rowwise.previous_hidden, out, frame, x=given, **ring_arguments(op.layer, frame))
 
 
 def save_hidden_launches(op: ops.SaveHidden, frame: Frame) -> Iterator[Launch]:
     [x] = frame.views(op)
     grid, shape = (frame.rows, ceil_div(x.shape[1], 1024)), {"WIDTH": x.shape[1], "BLOCK": 1024}
-    yield launch(rowwise.save_hidden, grid, frame.buffers, shape, _ring(op.layer, frame), x=x)
+    yield launch(
+        rowwise.save_hidden, grid, frame.buffers, shape, ring_arguments(op.layer, frame), x=x
+    )
 
 
-def _ring(layer: str, frame: Frame) -> dict[str, object]:
-    """Returns the arguments by which a kernel finds each seat's saved hidden states."""
+def ring_arguments(layer: str, frame: Frame) -> dict[str, object]:
+    """Returns the arguments by which a kernel finds each seat's ring of positions."""
     states, pieces = frame.memory.states, frame.memory.pieces(layer)
     return {
         "states": states,

@@ -8,6 +8,7 @@ from playhead.backends.contract import Layout
 from playhead.backends.device.sizes import grouping
 from playhead.backends.triton.recurrent_sizes import RecurrentSizes
 from playhead.backends.triton.sampling_sizes import sampling_floats
+from playhead.backends.triton.sparse_sizes import SelectSizes, partial_floats
 from playhead.errors import SettingsError
 from playhead.graph.ops import (
     ITEM_BYTES,
@@ -17,6 +18,8 @@ from playhead.graph.ops import (
     Linear,
     ReadStreams,
     Route,
+    Select,
+    SparseAttention,
 )
 from playhead.step import Capacity, ceil_div, round_up
 
@@ -231,6 +234,10 @@ class Scratch:
                 buckets = (*capacity.buckets, *capacity.row_buckets)
                 parts = max(rows * stream_splits(rows, deterministic) for rows in buckets)
                 floats.append(parts * stream_sums(op.logits))
+            elif isinstance(op, Select):
+                floats.append(SelectSizes.of(op, capacity, PROGRAMS).floats)
+            elif isinstance(op, SparseAttention):
+                floats.append(partial_floats(op, PROGRAMS))
             elif isinstance(op, Linear):
                 rows = max(capacity.tokens, min(PROGRAMS, capacity.tokens) * SHRINK_SPLITS)
                 floats.append(rows * len(op.modules) * MAX_RANK)

@@ -103,7 +103,7 @@ def previous_hidden(
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     seat, position = tl.load(token_seats + token), tl.load(token_positions + token)
     piece = pieces + 2 * ((position + POSITIONS - 1) % POSITIONS)
-    source = states + _piece_start(piece, state_table + seat * COLUMNS, FLOATS)
+    source = states + piece_start(piece, state_table + seat * COLUMNS, FLOATS)
     values = load_floats(source + column, column < tl.where(position > 0, WIDTH, 0))
     if x is not None:  # noqa: SIM102
         if (position > 0) & (tl.load(token_seats + token - 1, token > 0, other=-1) == seat):
@@ -131,13 +131,13 @@ def save_hidden(
     seat, tokens, later = tl.load(token_seats + token), tl.load(counts), token + POSITIONS
     if (token < tokens) & (tl.load(token_seats + later, later < tokens, other=-1) != seat):
         piece = pieces + 2 * (tl.load(token_positions + token) % POSITIONS)
-        target = states + _piece_start(piece, state_table + seat * COLUMNS, FLOATS)
+        target = states + piece_start(piece, state_table + seat * COLUMNS, FLOATS)
         values = load_floats(x + token * WIDTH + column, column < WIDTH)
         tl.store(target + column, values, column < WIDTH)
 
 
 @triton.jit
-def _piece_start(piece: tl.tensor, blocks: tl.tensor, FLOATS: tl.constexpr) -> tl.tensor:
+def piece_start(piece: tl.tensor, blocks: tl.tensor, FLOATS: tl.constexpr) -> tl.tensor:
     """Where a piece of state is in the pool, given its column and offset and a seat's blocks."""
     return tl.load(blocks + tl.load(piece)).to(tl.int64) * FLOATS + tl.load(piece + 1)
 

@@ -13,7 +13,7 @@ from playhead.backends.torch import adapters, experts, kernels
 from playhead.backends.torch.lowering import OPS
 from playhead.backends.torch.pieces import OpWeights, PureForm, token_inputs
 from playhead.backends.torch.sampling import sample
-from playhead.backends.triton.self_check import attention, recurrent, streams
+from playhead.backends.triton.self_check import attention, recurrent, sparse, streams
 from playhead.backends.triton.self_check.trial import Comparison, Trial
 from playhead.graph import ops
 from playhead.graph.ops import Op
@@ -38,6 +38,14 @@ def compare(trial: Trial) -> Iterator[Comparison]:
             return attention.compare_attention(trial, op)
         case ops.ExpandedAttention():
             return attention.compare_expanded(trial, op)
+        case ops.StoreKeys():
+            return sparse.compare_store(trial, op)
+        case ops.Pool():
+            return sparse.compare_pool(trial, op)
+        case ops.Select():
+            return sparse.compare_select(trial, op)
+        case ops.SparseAttention():
+            return sparse.compare_attention(trial, op)
         case ops.Conv():
             return recurrent.compare_conv(trial, op)
         case ops.DeltaRule() | ops.Mamba2():

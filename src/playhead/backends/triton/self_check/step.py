@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from playhead.backends.contract import Layout
+from playhead.backends.triton import sparse_sizes
 from playhead.backends.triton.recurrent_sizes import SHORTEST_CHUNKED
 from playhead.backends.triton.tiles import ABSORBED_SPAN
 from playhead.checkpoint.tensors import Array
@@ -20,6 +21,7 @@ ADAPTER_SLOT = 1
 
 _CACHED_PREFIX = 150  # It ends within a page, and is long enough for its keys to be split.
 _WIDEST_WINDOW = 1024  # Of those that a sequence is made long enough to slide.
+_READ_OR_WRITE_KEYS = ops.StoreKeys, ops.Select, ops.SparseAttention
 _SAMPLERS: list[dict[str, float]] = [
     {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.3, "top_count": 5},
     {"temperature": 0, "repetition_penalty": 4, "top_count": 2},
@@ -74,6 +76,10 @@ class TrialStep:
             to.token_seats[tokens] = seat
             to.token_positions[tokens] = range(span.cached, span.length)
             token_slots[tokens] = self.slots(seat)[span.cached :]
+        if isinstance(op, _READ_OR_WRITE_KEYS):  # They may use any table, or two.
+            for stacked in (to.page_table, to.token_slots):
+                parts = stacked.reshape(capacity.tables, -1)
+                parts[1:] = parts[0]
         rows = self.tokens if in_head else 0
         to.counts[:] = self.tokens, len(self.spans), rows
         to.row_tokens[:rows] = np.arange(rows)[::-1]
@@ -137,6 +143,13 @@ def _wanted_spans(op: Op, bucket: int) -> list[tuple[int, int]]:
         isinstance(op, ops.PreviousHidden) and not op.inputs
     ):  # Drafting has one token for each request.
         return [(1, 21), (1, 0)][:bucket]
+    if isinstance(op, ops.Select | ops.SparseAttention):
+        # Enough keys to select from, and to fill the list of candidates more than once.
+        is_select = isinstance(op, ops.Select)
+        keys = 6 * op.count + 2 * sparse_sizes.CHUNK if is_select else op.count + _CACHED_PREFIX
+        cached = keys * (op.keys.group if isinstance(op, ops.Select) else op.group)
+        short = [(1, 0), (2, 21), (1, _CACHED_PREFIX)][: bucket // 4]
+        return [(min(bucket - sum(tokens for tokens, _ in short), 6), cached), *short]
     window = 0
     if isinstance(op, ops.Attention):
         window, bucket = min(op.window, _WIDEST_WINDOW), min(bucket, ABSORBED_SPAN)

@@ -1,0 +1,183 @@
+"""Attention over each token's own list of keys.
+
+No two tokens share a list, so a program has one token and some of its heads. Keys are the rows of
+its products and heads the columns: a rank may have too few heads for the rows of Hopper's.
+"""
+
+import triton
+import triton.language as tl
+
+from playhead.backends.triton import sparse_sizes
+from playhead.backends.triton.kernels.attention import padded
+from playhead.backends.triton.kernels.common import (
+    bound,
+    load_floats,
+    multiply,
+    rounded,
+    wait_for_inputs,
+)
+from playhead.backends.triton.kernels.keys import key_starts
+
+_PARTIAL_TAIL = tl.constexpr(sparse_sizes.PARTIAL_TAIL)
+_LOG2_E = tl.constexpr(1.4426950408889634)  # So that exp2 stands for exp.
+_LOWEST = tl.constexpr(-1e30)  # Finite, so that a token that has no key gives no NaN.
+
+
+@triton.jit
+def load_keys(
+    starts: tl.tensor, live: tl.tensor, SIZE: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Loads a row for each key, in the queries' type."""
+    i, wanted = tl.arange(0, padded(SIZE))[None, :], live[:, None]
+    if padded(SIZE) > SIZE:
+        wanted &= i < SIZE
+    keys = tl.load(starts[:, None] + i, wanted, other=0.0)
+    return keys if keys.dtype == DTYPE else rounded(keys.to(tl.float32), DTYPE)
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def attend_sparse(
+    q: tl.tensor,
+    q_tail: tl.tensor,
+    selection: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    cache: tl.tensor,
+    page_table: tl.tensor,
+    recent: tl.tensor,
+    recent_table: tl.tensor,
+    table_width: tl.tensor,
+    counts: tl.tensor,
+    token_seats: tl.tensor,
+    token_positions: tl.tensor,
+    Q_STRIDE: tl.constexpr,
+    TAIL_STRIDE: tl.constexpr,
+    SELECTION_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FIRST: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    RECENT_STRIDE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    COUNT: tl.constexpr,
+    INDEX_GROUP: tl.constexpr,
+    SCALE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> None:
+    """With `partials`, it takes one split of the list. The first has the sinks and the recent keys."""
+    BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    token, split = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(1)
+    head = tl.program_id(0) % BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    positions = tl.maximum(tl.load(token_positions + token) + 1 - FIRST, 0)
+    row = tl.load(token_seats + token).to(tl.int64) * table_width
+    is_padding = token >= tl.load(counts)
+    wait_for_inputs()
+    if is_padding:
+        return
+    d, is_head = tl.arange(0, padded(DIM))[:, None], (head < HEADS)[None, :]
+    at = q + token * Q_STRIDE + head[None, :] * DIM + d
+    queries, tails = tl.load(at, is_head & (d < DIM), other=0.0), None
+    if q_tail is not None:
+        t = tl.arange(0, padded(WIDTH - DIM))[:, None]
+        at_tails = q_tail + token * TAIL_STRIDE + head[None, :] * (WIDTH - DIM) + t
+        tails = tl.load(at_tails, is_head & (t < WIDTH - DIM), other=0.0)
+
+    top = tl.full((BLOCK_HEADS,), _LOWEST, tl.float32)
+    weight = tl.zeros((BLOCK_HEADS,), tl.float32)
+    total = tl.zeros((padded(DIM), BLOCK_HEADS), tl.float32)
+    if sinks is not None:
+        top = tl.where(split == 0, load_floats(sinks + head, head < HEADS) * _LOG2_E, top)
+        weight = tl.where(split == 0, 1.0, weight)
+
+    groups, i = positions // INDEX_GROUP, tl.arange(0, BLOCK_KEYS)
+    if cache is not None:
+        EACH: tl.constexpr = INDEX_GROUP // GROUP
+        size = (groups if selection is None else tl.minimum(groups, COUNT)) * EACH
+        share = tl.cdiv(tl.cdiv(size, tl.num_programs(1)), BLOCK_KEYS) * BLOCK_KEYS
+        end = tl.minimum((split + 1) * share, size)
+        for first in range(bound(split * share), bound(end), BLOCK_KEYS):
+            index = first + i
+            live = index < end
+            if selection is not None:
+                chosen = tl.load(
+                    selection + token * SELECTION_STRIDE + index // EACH, live, other=0
+                )
+                # A launch may be run alone, on an arena that holds no selection.
+                index = tl.minimum(tl.maximum(chosen, 0), groups - 1) * EACH + index % EACH
+            starts = key_starts(page_table + row, index, live, FIRST, GROUP, WIDTH, PAGE_STRIDE)
+            top, weight, total = _fold_keys(
+                queries, tails, top, weight, total, cache + starts, live, DIM, WIDTH, SCALE
+            )
+    if recent is not None:
+        oldest = tl.maximum(positions - WINDOW, 0) if WINDOW else groups * INDEX_GROUP
+        for first in range(bound(oldest), bound(tl.where(split == 0, positions, 0)), BLOCK_KEYS):
+            live = first + i < positions
+            starts = key_starts(recent_table + row, first + i, live, FIRST, 1, WIDTH, RECENT_STRIDE)
+            top, weight, total = _fold_keys(
+                queries, tails, top, weight, total, recent + starts, live, DIM, WIDTH, SCALE
+            )
+
+    if partials is None:
+        results = total / tl.where(weight == 0, 1.0, weight)[None, :]
+        tl.store(out + (token * HEADS + head[None, :]) * DIM + d, results, is_head & (d < DIM))
+    else:
+        own = (token * HEADS + head) * tl.num_programs(1) + split
+        partial = partials + own * (DIM + _PARTIAL_TAIL)
+        tl.store(partial[None, :] + d, total, is_head & (d < DIM))
+        tl.store(partial + DIM, top, head < HEADS)
+        tl.store(partial + DIM + 1, weight, head < HEADS)
+
+
+@triton.jit
+def _fold_keys(
+    queries: tl.tensor,
+    tails: tl.tensor,
+    top: tl.tensor,
+    weight: tl.tensor,
+    total: tl.tensor,
+    starts: tl.tensor,
+    live: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SCALE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Adds a block of keys to a running softmax."""
+    values = load_keys(starts, live, DIM, queries.dtype)
+    nothing = tl.zeros((values.shape[0], queries.shape[1]), tl.float32)
+    scores = multiply(values, queries, nothing) * (SCALE * _LOG2_E)
+    if tails is not None:  # Each is scaled before the sum, or the compiler would chain them.
+        rest = load_keys(starts + DIM, live, WIDTH - DIM, queries.dtype)
+        scores += multiply(rest, tails, nothing) * (SCALE * _LOG2_E)
+    scores = tl.where(live[:, None], scores, -float("inf"))
+    higher = tl.maximum(top, tl.max(scores, 0))
+    weights, kept = tl.exp2(scores - higher[None, :]), tl.exp2(top - higher)
+    total = multiply(tl.trans(values), rounded(weights, values.dtype), total * kept[None, :])
+    return higher, weight * kept + tl.sum(weights, 0), total
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits(
+    partials: tl.tensor,
+    out: tl.tensor,
+    counts: tl.tensor,
+    splits: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+) -> None:
+    """Finishes one head of one token."""
+    token, d, i = tl.program_id(1), tl.arange(0, padded(DIM)), tl.arange(0, BLOCK_SPLITS)
+    own = token * HEADS + tl.program_id(0)
+    wait_for_inputs()
+    if token < tl.load(counts):
+        at, live = partials + (own * splits + i) * (DIM + _PARTIAL_TAIL), i < splits
+        tops = tl.load(at + DIM, live, other=_LOWEST)
+        shares = tl.exp2(tops - tl.max(tops))
+        weight = tl.sum(load_floats(at + DIM + 1, live) * shares)
+        parts = load_floats(at[:, None] + d[None, :], live[:, None] & (d < DIM)[None, :])
+        total = tl.sum(parts * shares[:, None], 0)
+        tl.store(out + own * DIM + d, total / tl.where(weight == 0, 1.0, weight), d < DIM)

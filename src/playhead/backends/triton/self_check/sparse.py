@@ -1,0 +1,95 @@
+"""Compares sparse attention's kernels with PyTorch's forms, which run on the same memory."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from playhead.backends.device.lists import StepLists
+from playhead.backends.torch import sparse
+from playhead.backends.torch.frame import Frame
+from playhead.backends.torch.recurrent import Pieces
+from playhead.backends.triton.self_check.trial import Comparison, Trial
+from playhead.graph import ops
+
+
+def compare_store(trial: Trial, op: ops.StoreKeys) -> Iterator[Comparison]:
+    trial.random_inputs()
+    with _random_keys(trial, [op.cache]) as [used]:
+        before = used.clone()
+        trial.run()
+        found = used.clone()
+        used.copy_(before)
+        sparse.store_keys(op, _torch_frame(trial))
+        # Every type holds the inputs exactly.
+        yield Comparison(found.view(torch.uint8), used.clone().view(torch.uint8))
+
+
+def compare_pool(trial: Trial, op: ops.Pool) -> Iterator[Comparison]:
+    pieces = Pieces.of(op, trial.frame.memory, trial.frame.buffers)
+    seats, bias = range(len(trial.step.spans)), trial.weights.vector(op.modules[0].weight)
+    before = torch.stack([pieces[seat] for seat in seats])
+    random = trial.randomise(torch.empty_like(before))
+
+    def exchange(rings: Tensor) -> Tensor:
+        held = torch.stack([pieces[seat] for seat in seats])
+        for seat in seats:
+            pieces[seat] = rings[seat]
+        return held
+
+    trial.random_inputs()
+    try:
+        exchange(random)
+        [found], found_rings = trial.run(), exchange(random)
+        sparse.pool(op, bias, _torch_frame(trial))
+    finally:
+        rings = exchange(before)
+    yield Comparison(found, trial.picked(trial.view(op.outputs[0])), found.new_ones(1))
+    yield Comparison(found_rings, rings)
+
+
+def compare_select(trial: Trial, op: ops.Select) -> Iterator[Comparison]:
+    """Sums of products of quarters are exact, so the selections must be equal, ties included."""
+    trial.random_inputs()
+    with _random_keys(trial, [op.keys]):
+        [found] = trial.run()
+        sparse.select(op, _torch_frame(trial))
+    expected = trial.picked(trial.view(op.outputs[0]))
+    yield Comparison(sparse.indices_in(found), sparse.indices_in(expected))
+
+
+def compare_attention(trial: Trial, op: ops.SparseAttention) -> Iterator[Comparison]:
+    trial.random_inputs()
+    if op.selection:
+        positions = trial.frame.buffers["token_positions"][: trial.frame.rows, None]
+        groups = (positions + 1 - op.caches[0].first).clamp(min=0) // op.group
+        # Every other group, where there are enough.
+        nth = torch.arange(op.count, device=positions.device)
+        skipped = torch.minimum(nth + 1, (groups - op.count).clamp(min=0))
+        sparse.indices_in(trial.view(op.selection))[:] = nth + skipped
+    sinks = trial.weights.vector(op.modules[0].weight) if op.modules else None
+    with _random_keys(trial, op.caches):
+        [found] = trial.run()
+        sparse.attention(op, sinks, _torch_frame(trial))
+    yield Comparison(found, trial.picked(trial.view(op.outputs[0])))
+
+
+def _torch_frame(trial: Trial) -> Frame:
+    own, step = trial.frame, trial.step.buffers
+    lists = StepLists(step, own.capacity, own.pool.vocabs)
+    return Frame(own.rows, "body", step, own.buffers, lists, own.memory, own.pool)
+
+
+@contextmanager
+def _random_keys(trial: Trial, caches: Sequence[ops.KeyCache]) -> Iterator[list[Tensor]]:
+    """Yields the step's pages of each layer with random numbers in them, and then restores them."""
+    used = [trial.frame.memory.keys(cache)[trial.step.first_page :] for cache in caches]
+    before = [pages.clone() for pages in used]
+    try:
+        for pages in used:
+            pages.copy_(trial.randomise(torch.empty_like(pages, dtype=torch.float16)))
+        yield used
+    finally:
+        for pages, held in zip(used, before, strict=True):
+            pages.copy_(held)
