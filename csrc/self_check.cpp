@@ -53,7 +53,9 @@ class Observer {
     for (Dtype dtype : {Dtype::bfloat16, Dtype::float16, Dtype::float32, Dtype::fp8}) {
       for (int value_dim : {0, kHeadDim - 6}) attention(dtype, value_dim);
     }
-    for (Dtype dtype : {Dtype::bfloat16, Dtype::float16, Dtype::float32}) listed_keys(dtype);
+    for (Dtype dtype : {Dtype::bfloat16, Dtype::float16, Dtype::float32, Dtype::fp8}) {
+      listed_keys(dtype);
+    }
     pooling();
     convolution();
     for (int value_dim : {kHeadDim, kInputs}) scans(value_dim);
@@ -275,7 +277,7 @@ class Observer {
     for (float& x : past) x *= 1.3f;  // So that a narrow cache has to round them.
     const void* listed[kKeys];
     for (int i = 0; i < kKeys; i++) {
-      kernels_.store_key(&past[i * kInputs], kInputs, dtype, &stored[i * kInputs]);
+      kernels_.store_key(&past[i * kInputs], kInputs, 0.5f, dtype, &stored[i * kInputs]);
       listed[i * 7 % kKeys] = &stored[i * kInputs];
     }
     const HeadQueries q{columns.data(), kHeads, kInputs, kPadded};

@@ -15,10 +15,10 @@ PLAYHEAD_INLINE void with_key_type(Dtype dtype, Body body) {
   with_cache(typed, body);
 }
 
-inline void store_key(const float* from, int count, Dtype dtype, void* to) {
+inline void store_key(const float* from, int count, float scale, Dtype dtype, void* to) {
   with_key_type(dtype, [&]<class T>(T* type) {
     each_vector(count, [&](int d, auto io) {
-      io.put(static_cast<T*>(to) + d, checked_key(type, io.get(from + d)));
+      io.put(static_cast<T*>(to) + d, checked_key(type, over(type, io.get(from + d), scale)));
     });
   });
 }

@@ -276,7 +276,8 @@ struct KernelTable {
                        float* scores);
   void (*merge_partial)(Partial total, Partial next, int rows, int dim);
 
-  void (*store_key)(const float* from, int count, Dtype dtype, void* to);
+  // Only FP8 is divided by its scale.
+  void (*store_key)(const float* from, int count, float scale, Dtype dtype, void* to);
   void (*pool_keys)(const PooledKey* group, int count, int width, float* out);
   // Each key's sum over heads of weight * relu(query . key). `weights` is padded as the heads are,
   // and `scratch` holds kTileRows rows of dim + kMaxLanes.

@@ -10,12 +10,12 @@ namespace playhead {
 // `KeyCache` of graph/ops/sparse.py, with its place in the pool.
 class KeyCache {
  public:
-  // `name` is of a list: the page table, the offset, the type, then width, group, first and window.
+  // `name` is of a list: page table, offset, type, width, group, first, window and scale.
   KeyCache(Recording& to, const Arguments& given, const std::string& name)
       : step_(to.step), pages_(given.get<Grid<uint8_t>>("pages")) {
     const auto fields = given.get<Argument::List>(name);
     require(to.part == Part::body, "it belongs to the body");
-    require(fields.size() == 7, "a cache of keys has seven fields");
+    require(fields.size() == 8, "a cache of keys has eight fields");
     table = fields[0].as<int>();
     offset_ = fields[1].as<size_t>();
     dtype = fields[2].as<Dtype>();
@@ -23,12 +23,12 @@ class KeyCache {
     group = fields[4].as<int>();
     first = fields[5].as<int>();
     window = fields[6].as<int>();
+    scale = fields[7].as<float>();
     require(table >= 0 && table < to.step.tables(), "there is no such page table");
     require(std::min(width, group) > 0 && std::min(first, window) >= 0 &&
                 std::max({width, group, first, window}) < 1 << 24,
             "a size of the keys is out of range");
-    require(dtype == Dtype::bfloat16 || dtype == Dtype::float16 || dtype == Dtype::float32,
-            "the cache must be bfloat16, float16 or float32");
+    require(is_float(dtype) || dtype == Dtype::fp8, "the cache must hold floats");
     item_bytes = int(dtype_bytes(dtype));
     const size_t block = pages_.width, used = size_t(ceil_div(kPageSize, group)) * key_bytes();
     require(pages_.rows == to.step.pages && offset_ < block && used <= block - offset_ &&
@@ -51,6 +51,7 @@ class KeyCache {
 
   int table, item_bytes, width, group, first, window;
   Dtype dtype;
+  float scale;
 
  private:
   size_t key_bytes() const { return size_t(width) * item_bytes; }

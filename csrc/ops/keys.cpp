@@ -36,7 +36,7 @@ void record_store_keys(Recording& to, const Arguments& given) {
     if (positions == 0 || positions % cache.group || slots[token] < kPageSize) return;
     uint8_t* key = cache.in_slot(slots[token]);
     for (Rows part : parts) {
-      kernels.store_key(part[token], part.width, cache.dtype, key);
+      kernels.store_key(part[token], part.width, cache.scale, cache.dtype, key);
       key += part.width * cache.item_bytes;
     }
   });

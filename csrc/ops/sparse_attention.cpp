@@ -42,8 +42,10 @@ class SparseAttention {
     require(group_ > 0 && count_ >= 0 && (!keys_ || group_ % keys_->group == 0),
             "the selection does not match the keys");
     require(!recent_ || (recent_->group == 1 && recent_->width == any().width &&
-                         recent_->first == any().first && recent_->dtype == any().dtype),
+                         recent_->first == any().first && recent_->dtype == any().dtype &&
+                         recent_->scale == any().scale),
             "the recent keys do not match the others");
+    scale_ *= any().scale;
     heads_ = q_.width / value_dim_;
     stride_ = round_up(value_dim_, kValueStrip) + kMaxLanes;
     for (Rows value : {q_, out_}) to.expect(value, q_.width, "the output is misshapen");
@@ -156,7 +158,7 @@ class SparseAttention {
       device_.kernels.merge_partial(total, sinks, item.heads, value_dim_);
     }
     for (int head = 0; head < item.heads; head++, to += value_dim_) {
-      const float *from = total.data + head * stride_, share = 1.f / from[stride_ - 1];
+      const float *from = total.data + head * stride_, share = any().scale / from[stride_ - 1];
       for (int d = 0; d < value_dim_; d++) to[d] = from[d] * share;
     }
   }

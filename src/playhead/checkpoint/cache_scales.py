@@ -7,7 +7,15 @@ import numpy as np
 
 from playhead.checkpoint.tensors import FLOAT_DTYPES, Floats, StoredTensor
 from playhead.errors import ModelError
-from playhead.graph.ops import Attention, Graph, LatentAttention, Op
+from playhead.graph.ops import (
+    Attention,
+    Graph,
+    KeyCache,
+    LatentAttention,
+    Op,
+    SparseAttention,
+    StoreKeys,
+)
 
 # After a layer's name: compressed-tensors' spelling, Model Optimizer's two, vLLM's, and an old one.
 _SPELLINGS = ("{0}_scale", "{0}_proj.{0}_scale", "qkv_proj.{0}_scale", "attn.{0}_scale", "kv_scale")
@@ -17,10 +25,25 @@ _RANGE = 2.0**-64, 2.0**64
 def with_cache_scales(graph: Graph, source: str, tensors: Mapping[str, StoredTensor]) -> Graph:
     """Gives each attention its layer's scales. Where only one kind is stored, it serves both."""
 
+    heads = max((op.heads for op in graph.body if isinstance(op, SparseAttention)), default=1)
+
+    def scaled_latents(cache: KeyCache | None) -> KeyCache | None:
+        """Keys that share a softmax share a scale, so a window's and pooled ones take none."""
+        if not cache or cache.is_index or cache.window or cache.group > 1:
+            return cache
+        found = (_read(source, tensors, cache.layer, heads, kind) for kind in "kv")
+        return replace(cache, scale=next((float(own.max()) for own in found if own is not None), 1))
+
     def scaled(op: Op) -> Op:
+        if isinstance(op, StoreKeys):
+            return replace(op, cache=scaled_latents(op.cache) or op.cache)
+        if isinstance(op, SparseAttention):
+            return replace(op, keys=scaled_latents(op.keys), recent=scaled_latents(op.recent))
         if not isinstance(op, Attention):
             return op
-        found = [own for kind in "kv" if (own := _read(source, tensors, op, kind)) is not None]
+        count = op.heads if isinstance(op, LatentAttention) else op.key_heads
+        stored = (_read(source, tensors, op.layer, count, kind) for kind in "kv")
+        found = [own for own in stored if own is not None]
         if not found:
             return op
         if isinstance(op, LatentAttention):  # Its latent is key and value, for all heads.
@@ -32,12 +55,11 @@ def with_cache_scales(graph: Graph, source: str, tensors: Mapping[str, StoredTen
 
 
 def _read(
-    source: str, tensors: Mapping[str, StoredTensor], op: Attention, kind: str
+    source: str, tensors: Mapping[str, StoredTensor], layer: str, heads: int, kind: str
 ) -> Floats | None:
-    names = (f"{op.layer}.{spelling.format(kind)}" for spelling in _SPELLINGS)
+    names = (f"{layer}.{spelling.format(kind)}" for spelling in _SPELLINGS)
     if not (name := next(filter(tensors.__contains__, names), None)):
         return None
-    heads = op.heads if isinstance(op, LatentAttention) else op.key_heads
     stored = tensors[name]
     if stored.dtype in FLOAT_DTYPES and np.prod(stored.shape) in (1, heads):
         scales = stored.copy().floats().reshape(-1)

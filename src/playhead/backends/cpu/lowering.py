@@ -93,7 +93,7 @@ def _key_cache(cache: ops.KeyCache, on: Operands) -> list[object]:
     """Returns what C++ reads as a `KeyCache`."""
     place = on.layout.blocks.pages[cache.layer]
     dtype = _native.Dtype[cache.dtype(on.layout.cache_dtype, on.layout.dtype)]
-    return [*place, dtype, cache.width, cache.group, cache.first, cache.window]
+    return [*place, dtype, cache.width, cache.group, cache.first, cache.window, cache.scale]
 
 
 def _store_keys(op: ops.StoreKeys, on: Operands) -> NativeLaunch:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from playhead.backends.device.sizes import FLOATS_AT_A_TIME
+from playhead.backends.torch.cache import from_cached, to_cached
 from playhead.backends.torch.frame import Frame
 from playhead.backends.torch.kernels import sequences
 from playhead.backends.torch.recurrent import Pieces
@@ -21,24 +22,16 @@ def store_keys(op: StoreKeys, frame: Frame) -> None:
     slots = frame.memory.tables(cache, frame.tensors)["token_slots"][: frame.rows]
     counted = frame.tensors["token_positions"][: frame.rows] + 1 - cache.first
     slots = torch.where((counted > 0) & (counted % cache.group == 0), slots, 0)  # The spare page.
-    keys = torch.cat(frame.inputs(op), 1)
-    if held.element_size() == 1:
-        largest = torch.finfo(held.dtype).max
-        keys = keys.clamp(-largest, largest)
-    keys = keys.to(held.dtype)
-    if held.dtype == torch.float16:
-        # As an infinity, a key that overflows could score -inf and be left out unnoticed.
-        keys.nan_to_num_(torch.nan, torch.nan, torch.nan)
-    rows = slots % PAGE_SIZE // cache.group
-    held.view(torch.uint8)[slots // PAGE_SIZE, rows] = keys.view(torch.uint8)
+    keys = to_cached(torch.cat(frame.inputs(op), 1).float() / cache.scale, held.dtype)
+    held[slots // PAGE_SIZE, slots % PAGE_SIZE // cache.group] = keys
 
 
 def read_keys(frame: Frame, cache: KeyCache, seat: int, indices: Tensor) -> Tensor:
     """Returns some of a seat's keys in float32, along one more axis than the indices have."""
     held, table = frame.memory.keys(cache), frame.memory.tables(cache, frame.tensors)["page_table"]
     ends = cache.first + (indices + 1) * cache.group - 1
-    found = held.view(torch.uint8)[table[seat, ends // PAGE_SIZE], ends % PAGE_SIZE // cache.group]
-    return found.view(held.dtype).float()
+    found = held[table[seat, ends // PAGE_SIZE], ends % PAGE_SIZE // cache.group]
+    return from_cached(found) * cache.scale
 
 
 def pool(op: Pool, bias: Tensor, frame: Frame) -> None:

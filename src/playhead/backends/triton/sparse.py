@@ -22,6 +22,7 @@ def _stored(cache: ops.KeyCache, frame: Frame) -> dict[str, object]:
         **frame.memory.tables(cache, frame.buffers),
         "cache": held,
         "table_width": frame.buffers["page_table"].shape[1],
+        "cache_scale": float(cache.scale),
         "WIDTH": cache.width,
         "FIRST": cache.first,
         "GROUP": cache.group,

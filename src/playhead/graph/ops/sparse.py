@@ -26,6 +26,7 @@ class KeyCache:
     first: int = 0
     window: int = 0  # Only the keys of this many last positions are read; 0 for all.
     is_index: bool = False  # An indexer's keys keep 16 bits, even in an 8-bit cache.
+    scale: float = field(default=1.0, compare=False, repr=False)  # Keys are held divided by it.
 
     @property
     def state(self) -> Paged:
@@ -198,8 +199,8 @@ class SparseAttention(Op):
 
     def output_widths(self) -> tuple[int, ...]:
         q, keys, recent = self.inputs[0], self.keys, self.recent
-        alike = len({(cache.width, cache.first) for cache in self.caches}) == 1
-        self.require(alike, "it needs keys, all of one width and from one position on")
+        alike = len({(cache.width, cache.first, cache.scale) for cache in self.caches}) == 1
+        self.require(alike, "it needs keys, all of one width, first position and scale")
         tails = self.tails.width if self.tails else 0
         fits = q.width % self.value_dim == 0 and tails == self.heads * self.tail_dim
         self.require(fits, f"each query, with its tail, must match keys of {self.caches[0].width}")

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from playhead.backends.triton.kernels.cache import store_cached
 from playhead.backends.triton.kernels.common import load_floats, wait_for_inputs
-from playhead.backends.triton.kernels.rotary import _store
 from playhead.backends.triton.kernels.rowwise import piece_start
 from playhead.step import PAGE_SIZE
 
@@ -55,6 +55,7 @@ def store_keys(
     cache: tl.tensor,
     token_slots: tl.tensor,
     token_positions: tl.tensor,
+    cache_scale: tl.tensor,
     STRIDE: tl.constexpr,
     TAIL_STRIDE: tl.constexpr,
     DIM: tl.constexpr,
@@ -69,10 +70,11 @@ def store_keys(
     wait_for_inputs()
     if (positions > 0) & (positions % GROUP == 0):
         key = cache + (slot // _PAGE).to(tl.int64) * PAGE_STRIDE + slot % _PAGE // GROUP * WIDTH
-        _store(key + d, load_floats(x + token * STRIDE + d, d < DIM), d < DIM)
+        store_cached(key + d, load_floats(x + token * STRIDE + d, d < DIM) / cache_scale, d < DIM)
         if tail is not None:
             live = d < WIDTH - DIM
-            _store(key + DIM + d, load_floats(tail + token * TAIL_STRIDE + d, live), live)
+            rest = load_floats(tail + token * TAIL_STRIDE + d, live)
+            store_cached(key + DIM + d, rest / cache_scale, live)
 
 
 @triton.jit

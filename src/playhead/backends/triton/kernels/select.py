@@ -161,7 +161,7 @@ def _rank_of(scores: tl.tensor) -> tl.tensor:
 def _keep_best(
     ranks: tl.tensor, indices: tl.tensor, held: tl.tensor, COUNT: tl.constexpr, ROOM: tl.constexpr
 ) -> tl.tensor:
-    """Moves the best candidates to the list's start, in order. Returns a rank that they all reach."""
+    """Moves the best candidates to the list's start, in order. Returns a rank that all reach."""
     i = tl.arange(0, ROOM)
     rank = tl.load(ranks + i, i < held, other=_NO_RANK)
     # The threshold is found bit by bit, until just the best reach it or the bits run out.

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from playhead.backends.triton import sparse_sizes
 from playhead.backends.triton.kernels.attention import padded
+from playhead.backends.triton.kernels.cache import load_cached
 from playhead.backends.triton.kernels.common import (
     bound,
     load_floats,
@@ -31,8 +32,7 @@ def load_keys(
     i, wanted = tl.arange(0, padded(SIZE))[None, :], live[:, None]
     if padded(SIZE) > SIZE:
         wanted &= i < SIZE
-    keys = tl.load(starts[:, None] + i, wanted, other=0.0)
-    return keys if keys.dtype == DTYPE else rounded(keys.to(tl.float32), DTYPE)
+    return load_cached(starts[:, None] + i, wanted, DTYPE)
 
 
 @triton.jit(do_not_specialize=["table_width"])
@@ -51,6 +51,7 @@ def attend_sparse(
     counts: tl.tensor,
     token_seats: tl.tensor,
     token_positions: tl.tensor,
+    cache_scale: tl.tensor,
     Q_STRIDE: tl.constexpr,
     TAIL_STRIDE: tl.constexpr,
     SELECTION_STRIDE: tl.constexpr,
@@ -68,7 +69,7 @@ def attend_sparse(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """With `partials`, it takes one split of the list. The first has the sinks and the recent keys."""
+    """With `partials` it takes one split of the list. The first has the sinks and recent keys."""
     BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     token, split = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(1)
     head = tl.program_id(0) % BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
@@ -94,6 +95,7 @@ def attend_sparse(
         weight = tl.where(split == 0, 1.0, weight)
 
     groups, i = positions // INDEX_GROUP, tl.arange(0, BLOCK_KEYS)
+    factor = cache_scale * SCALE * _LOG2_E
     if cache is not None:
         EACH: tl.constexpr = INDEX_GROUP // GROUP
         size = (groups if selection is None else tl.minimum(groups, COUNT)) * EACH
@@ -110,7 +112,7 @@ def attend_sparse(
                 index = tl.minimum(tl.maximum(chosen, 0), groups - 1) * EACH + index % EACH
             starts = key_starts(page_table + row, index, live, FIRST, GROUP, WIDTH, PAGE_STRIDE)
             top, weight, total = _fold_keys(
-                queries, tails, top, weight, total, cache + starts, live, DIM, WIDTH, SCALE
+                queries, tails, top, weight, total, cache + starts, live, factor, DIM, WIDTH
             )
     if recent is not None:
         oldest = tl.maximum(positions - WINDOW, 0) if WINDOW else groups * INDEX_GROUP
@@ -118,9 +120,10 @@ def attend_sparse(
             live = first + i < positions
             starts = key_starts(recent_table + row, first + i, live, FIRST, 1, WIDTH, RECENT_STRIDE)
             top, weight, total = _fold_keys(
-                queries, tails, top, weight, total, recent + starts, live, DIM, WIDTH, SCALE
+                queries, tails, top, weight, total, recent + starts, live, factor, DIM, WIDTH
             )
 
+    total *= cache_scale
     if partials is None:
         results = total / tl.where(weight == 0, 1.0, weight)[None, :]
         tl.store(out + (token * HEADS + head[None, :]) * DIM + d, results, is_head & (d < DIM))
@@ -141,17 +144,17 @@ def _fold_keys(
     total: tl.tensor,
     starts: tl.tensor,
     live: tl.tensor,
+    factor: tl.tensor,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
-    SCALE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds a block of keys to a running softmax."""
     values = load_keys(starts, live, DIM, queries.dtype)
     nothing = tl.zeros((values.shape[0], queries.shape[1]), tl.float32)
-    scores = multiply(values, queries, nothing) * (SCALE * _LOG2_E)
+    scores = multiply(values, queries, nothing) * factor
     if tails is not None:  # Each is scaled before the sum, or the compiler would chain them.
         rest = load_keys(starts + DIM, live, WIDTH - DIM, queries.dtype)
-        scores += multiply(rest, tails, nothing) * (SCALE * _LOG2_E)
+        scores += multiply(rest, tails, nothing) * factor
     scores = tl.where(live[:, None], scores, -float("inf"))
     higher = tl.maximum(top, tl.max(scores, 0))
     weights, kept = tl.exp2(scores - higher[None, :]), tl.exp2(top - higher)

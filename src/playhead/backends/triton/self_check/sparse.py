@@ -8,6 +8,7 @@ from torch import Tensor
 
 from playhead.backends.device.lists import StepLists
 from playhead.backends.torch import sparse
+from playhead.backends.torch.cache import from_cached, to_cached
 from playhead.backends.torch.frame import Frame
 from playhead.backends.torch.recurrent import Pieces
 from playhead.backends.triton.self_check.trial import Comparison, Trial
@@ -15,15 +16,15 @@ from playhead.graph import ops
 
 
 def compare_store(trial: Trial, op: ops.StoreKeys) -> Iterator[Comparison]:
-    trial.random_inputs()
+    for x in trial.random_inputs():
+        x *= op.cache.scale
     with _random_keys(trial, [op.cache]) as [used]:
         before = used.clone()
         trial.run()
         found = used.clone()
         used.copy_(before)
         sparse.store_keys(op, _torch_frame(trial))
-        # Every type holds the inputs exactly.
-        yield Comparison(found.view(torch.uint8), used.clone().view(torch.uint8))
+        yield Comparison(from_cached(found), from_cached(used.clone()))
 
 
 def compare_pool(trial: Trial, op: ops.Pool) -> Iterator[Comparison]:
@@ -61,6 +62,8 @@ def compare_select(trial: Trial, op: ops.Select) -> Iterator[Comparison]:
 
 def compare_attention(trial: Trial, op: ops.SparseAttention) -> Iterator[Comparison]:
     trial.random_inputs()
+    for query in filter(None, (op.inputs[0], op.tails)):  # So that no one key takes all the weight.
+        trial.view(query).div_(max(1, op.caches[0].scale))
     if op.selection:
         positions = trial.frame.buffers["token_positions"][: trial.frame.rows, None]
         groups = (positions + 1 - op.caches[0].first).clamp(min=0) // op.group
@@ -88,7 +91,8 @@ def _random_keys(trial: Trial, caches: Sequence[ops.KeyCache]) -> Iterator[list[
     before = [pages.clone() for pages in used]
     try:
         for pages in used:
-            pages.copy_(trial.randomise(torch.empty_like(pages, dtype=torch.float16)))
+            numbers = trial.randomise(torch.empty_like(pages, dtype=torch.float16))
+            pages.copy_(to_cached(numbers, pages.dtype))
         yield used
     finally:
         for pages, held in zip(used, before, strict=True):
