@@ -173,7 +173,7 @@ def test_older_layouts_give_the_same_bits(root, tmp_path, name, file, fields):
         ("gptq", {"bits": 2}),
         ("gptq", {"checkpoint_format": "marlin"}),
         ("gptq", {"dynamic": {".*down_proj": {"bits": 8}}}),
-        ("w4a16", {"format": "nvfp4-pack-quantized"}),
+        ("w4a16", {"format": "mxfp6-pack-quantized"}),
         ("w4a16", {"transform_config": {"config_groups": {}}}),
         ("fp8", {"fmt": "e5m2"}),
         ("fp8", {"weight_block_size": [0, 1]}),

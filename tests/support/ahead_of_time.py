@@ -24,7 +24,7 @@ from playhead.backends.contract import DeviceMemory
 from playhead.backends.device import runtime
 from playhead.backends.triton.blocks import copy_launch
 from playhead.backends.triton.launches import KernelLaunch
-from playhead.checkpoint.quantised import Quantised
+from playhead.checkpoint.quantised import Factors, Quantised
 from playhead.checkpoint.tensors import Tensor
 from playhead.graph.ops import Attention
 from playhead.runtime.plan.host import Host
@@ -99,6 +99,8 @@ GPT_OSS = {
     "num_local_experts": 8,
     "sliding_window": 128,
 }
+MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
+NVFP4 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
 FP8_CACHE = {"kv_cache_dtype": "fp8_e4m3"}
 ROUNDED = {"tiled_linear", "unpack", "embed", "arrange_inputs"}
 
@@ -134,6 +136,8 @@ CASES = {
     "fp8 cache": (WINDOW, FP8_CACHE, {"attend", "rope_and_store"}),
     "fp8 latents": (DEEPSEEK_V3, FP8_CACHE, {"attend", "store_latent", "expand_latents"}),
     "sinks": (GPT_OSS, {}, {"attend", "grouped_linear", "patch_item"}),
+    "mxfp4": (GPT_OSS | MXFP4, {}, {"grouped_linear"}),
+    "nvfp4": (NVFP4, {}, {"tiled_linear", "unpack"}),
     "float32 cache": ({"head_dim": 256}, {"kv_cache_dtype": "float32"}, {"attend"}),
 }
 # Multiprocessors and shared memory. Desktop GPUs take the kernels of sm_80, and have the least.
@@ -144,6 +148,7 @@ def read(weight):
     if not weight.packing:
         return Tensor("float16", np.zeros(weight.shape, np.float16))
     (outputs, inputs), packing = weight.shape, weight.packing
+    factors = Factors(inputs, np.ones((outputs, 1), np.float32)) if packing.span else None
     per_group = np.zeros((outputs, inputs // packing.group), np.uint8)
     return Quantised(
         weight.dtype,
@@ -154,6 +159,8 @@ def read(weight):
         per_group,
         per_group if packing.has_zeros else None,
         np.ones(inputs, np.float32) if weight.dtype == "int8" else None,
+        scale_type=packing.scale_type,
+        factors=factors,
     )
 
 

@@ -34,7 +34,7 @@ _TEXT_ROOTS = ("model.language_model.", "language_model.model.", "model.", "back
 _HEADS = ("lm_head", "language_model.lm_head", "model.lm_head")
 _STACK = re.compile(
     r"(?P<experts>.+\.experts)\.(?P<projection>gate_up_proj|up_proj|down_proj)"
-    r"(?P<part>|_scale|_scale_inv|_activation_scale)"
+    r"(?P<part>|_scale|_scale_inv|_weight_scale|_weight_scale_2|_activation_scale|_input_scale)"
 )
 # The stacks of gpt-oss, which alone have biases, and the name that each part has for one expert.
 _BIASED_PARTS = {
@@ -132,8 +132,10 @@ def _unstacked_biased(name: str, tensor: StoredTensor) -> Iterator[tuple[str, St
 def _unstacked(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
     """Splits a tensor that holds all of a layer's experts. Any other is yielded as it is."""
     stack = _STACK.fullmatch(name)
-    if stack and stack["part"] == "_activation_scale":
-        return  # Activations are not rounded to FP8 here.
+    if stack and stack["part"] in ("_activation_scale", "_input_scale"):
+        return  # Activations are not rounded to FP8 or FP4 here.
+    if stack and stack["part"] == "_weight_scale_2" and len(tensor.shape) in (1, 2):
+        tensor = replace(tensor, shape=tensor.shape + (1,) * (3 - len(tensor.shape)))
     if not (stack and len(tensor.shape) == 3 and tensor.size and tensor.shape[0] <= _MOST_STACKED):
         yield name, tensor
         return
@@ -142,9 +144,10 @@ def _unstacked(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTen
     projections = ["gate_proj", "up_proj"] if is_joined else [stack["projection"]]
     # The gate's rows come first. One row of scales serves both halves.
     height = rows // 2 if is_joined and rows % 2 == 0 else rows
+    part = stack["part"].removeprefix("_weight")
     all_rows = replace(tensor, shape=(count * rows, columns))
     for expert in range(count):
         for half, projection in enumerate(projections):
             first = expert * rows + half * (rows - height)
             piece = all_rows.rows(first, first + height)
-            yield f"{stack['experts']}.{expert}.{projection}.weight{stack['part']}", piece
+            yield f"{stack['experts']}.{expert}.{projection}.weight{part}", piece

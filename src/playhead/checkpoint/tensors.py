@@ -28,6 +28,7 @@ _DTYPES = {
     "F32": "float32",
     "F64": "float64",
     "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
     "I8": "int8",
     "U8": "uint8",
     "I16": "int16",
@@ -35,7 +36,7 @@ _DTYPES = {
     "I64": "int64",
 }
 # NumPy lacks these, and importing ml_dtypes for them would add half a second to each start.
-_HELD_AS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8"}
+_HELD_AS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e8m0fnu": "uint8"}
 _DTYPE_CODE = re.compile(r"[A-Z][A-Z0-9_]{1,15}")
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
 _MOST_DIMENSIONS = 16

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from playhead.adapters.sites import list_sites
 from playhead.backends.contract import Layout
-from playhead.checkpoint.quantised import BITS
+from playhead.checkpoint.quantised import HALF_BLOCK
 from playhead.graph.ops import BLOCK_INPUTS, ITEM_BYTES, Graph, Packing, Weight
 from playhead.step import round_up
 
@@ -19,6 +19,10 @@ PATCH_FIELDS = ("rank", "scale", "down", "up", "output_scale", "bias", "row_map"
 
 DEPTH_UNIT = 128  # A quantised matrix's inputs are padded to a multiple of this.
 CHUNK_WORDS = 8  # See `Matrix`.
+# The kinds of quantised matrix on a device, and the bits of each one's numbers.
+KIND_BITS = {"int4": 4, "int8": 8, "fp8": 8, "mxfp4": 4, "nvfp4": 4, "affine4": 4, "affine8": 8}
+FP4_KINDS = ("mxfp4", "nvfp4")  # Their scales are bytes.
+AFFINE_KINDS = ("affine4", "affine8")  # Their groups have minimums.
 
 
 class Grouping(NamedTuple):
@@ -34,7 +38,27 @@ class Grouping(NamedTuple):
 
 
 def grouping(packing: Packing) -> Grouping:
-    return Grouping(round_up(packing.group, BLOCK_INPUTS), -(-packing.depth // packing.group))
+    group = packing.group if packing.group == HALF_BLOCK else round_up(packing.group, BLOCK_INPUTS)
+    return Grouping(group, -(-packing.depth // packing.group))
+
+
+def held_kind(dtype: str, packing: Packing) -> str:
+    """Returns the kind that holds a type on a device. Types with no kernel are widened to bytes."""
+    if packing.has_minimums:
+        return "affine4" if dtype == "int4" else "affine8"
+    if dtype == "fp4" and packing.group <= BLOCK_INPUTS:
+        if packing.scale_type == "e8m0" and not packing.span:
+            return "mxfp4"
+        if packing.scale_type == "e4m3" and packing.span >= packing.depth:
+            return "nvfp4"
+    return dtype if dtype in ("int4", "fp8") else "int8"
+
+
+def scale_rows(kind: str, groups: Grouping) -> int:
+    """Returns the 32-bit words that each output has in a `Matrix`'s scales."""
+    if kind in FP4_KINDS:
+        return groups.depth // groups.group // 4 + (kind == "nvfp4")
+    return groups.groups * (2 if kind in AFFINE_KINDS else 1)
 
 
 def weight_bytes(weight: Weight) -> int:
@@ -43,7 +67,8 @@ def weight_bytes(weight: Weight) -> int:
     if not (packing := weight.packing):
         return ITEM_BYTES[weight.dtype] * weight.size
     (outputs, inputs), groups = weight.shape, grouping(packing)
-    per_output = groups.depth * BITS[weight.dtype] // 8 + 4 * groups.groups
+    kind = held_kind(weight.dtype, packing)
+    per_output = groups.depth * KIND_BITS[kind] // 8 + 4 * scale_rows(kind, groups)
     if weight.dtype == "fp8" and groups.group == packing.group:  # Its inputs are in order.
         return outputs * per_output
     return outputs * per_output + 4 * (groups.depth + 2 * inputs)  # At most, for reordering.

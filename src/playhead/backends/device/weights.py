@@ -13,9 +13,17 @@ from torch import Tensor
 
 from playhead.backends.contract import ReadWeight
 from playhead.backends.device.runtime import Runtime, torch_dtype
-from playhead.backends.device.sizes import CHUNK_WORDS, Grouping, grouping
+from playhead.backends.device.sizes import (
+    AFFINE_KINDS,
+    CHUNK_WORDS,
+    FP4_KINDS,
+    KIND_BITS,
+    Grouping,
+    grouping,
+    held_kind,
+)
 from playhead.checkpoint import tensors
-from playhead.checkpoint.quantised import BITS, Quantised
+from playhead.checkpoint.quantised import BITS, CODE_TABLES, Quantised
 from playhead.errors import ModelError
 from playhead.graph.ops import Module, Packing, Weight
 
@@ -32,13 +40,17 @@ class Matrix:
     A word has 16 bits, and so 2 or 4 numbers. A chunk of 8 words holds consecutive places: the
     first 8 in their lowest bits, the next 8 above those, and so on. Masking a register of two words
     then gives the two neighbouring places that a tensor core wants in it.
+
+    `scales` is [row, output], in 32 bits, since kernels fetch no less ahead. A row is a group's
+    float32 scales. The affine kinds have a row of minimums after each. The FP4 kinds have four
+    groups' bytes in a row, the first lowest, and NVFP4 has a last row of float32 factors.
     """
 
-    kind: str  # "floats", "int4", "int8" or "fp8".
+    kind: str  # "floats", or one of KIND_BITS.
     data: Tensor
     inputs: int
     group: int = 0  # Places that share a scale.
-    scales: Tensor | None = None  # [group, output], in float32: kernels fetch no less ahead.
+    scales: Tensor | None = None
     has_zeros: bool = False  # In the lowest byte of each scale, which a 16-bit one leaves empty.
     order: Tensor | None = None  # The input at each place, or -1. None if they are in order.
     places: Tensor | None = None  # The place of each input.
@@ -51,11 +63,15 @@ class Matrix:
     @property
     def depth(self) -> int:
         """The places in a row: its inputs, and their padding."""
-        return self.data.shape[-1] * 16 // BITS.get(self.kind, 16)
+        return self.data.shape[-1] * 16 // KIND_BITS.get(self.kind, 16)
 
     @property
     def groups(self) -> int:
-        return 0 if self.scales is None else self.scales.shape[-2]
+        if self.scales is None:
+            return 0
+        if self.kind in FP4_KINDS:
+            return self.depth // self.group
+        return self.scales.shape[-2] // (2 if self.kind in AFFINE_KINDS else 1)
 
     def select(self, outputs: slice | Tensor) -> "Matrix":
         scales = None if self.scales is None else self.scales[:, outputs]
@@ -74,21 +90,34 @@ class Matrix:
         """Returns it as [output, input], in float32."""
         if self.scales is None:
             return self.data.float()
-        bits, chunks = BITS[self.kind], self.data.unflatten(1, (-1, 1, CHUNK_WORDS))
+        bits, chunks = KIND_BITS[self.kind], self.data.unflatten(1, (-1, 1, CHUNK_WORDS))
         fields = [chunks >> shift & (1 << bits) - 1 for shift in range(0, 16, bits)]
         numbers = torch.cat(fields, 2).flatten(1)[:, : self.groups * self.group]
         numbers, scales = numbers.unflatten(1, (-1, self.group)), self.scales.T[..., None]
+        minimums = None
         if self.kind == "fp8":
-            size = ((numbers & 0x7F) << 7).view(torch.float16).float() * 256
-            values = torch.where(numbers < 0x80, size, -size)
+            values = _from_e4m3(numbers)
+        elif self.kind in FP4_KINDS:
+            # An e2m1 number's bits, placed in a float16, stand for it divided by 2^14.
+            size = ((numbers & 7) << 9).view(torch.float16).float() * 2**14
+            values, scales = torch.where(numbers < 8, size, -size), self._fp4_scales(scales)
+        elif self.kind in AFFINE_KINDS:
+            values, scales, minimums = numbers.float(), scales[:, ::2], scales[:, 1::2]
         elif self.has_zeros:
             both = scales.view(torch.int32)
             values, scales = (numbers - (both & 0xFF)).float(), (both & ~0xFF).view(torch.float32)
         else:
             values = numbers.float() - (1 << bits - 1)
-        values = (values * scales).flatten(1)
+        values = (values * scales if minimums is None else values * scales + minimums).flatten(1)
         values = values[:, : self.inputs] if self.places is None else values[:, self.places]
         return values if self.input_scales is None else values * self.input_scales
+
+    def _fp4_scales(self, rows: Tensor) -> Tensor:
+        words = rows[:, : self.groups // 4].view(torch.int32)
+        codes = torch.cat([words >> shift & 0xFF for shift in range(0, 32, 8)], 2).flatten(1)
+        if self.kind == "mxfp4":
+            return (codes << 23).view(torch.float32)[..., None]
+        return _from_e4m3(codes.short())[..., None] * rows[:, -1:]
 
     def with_order(self) -> "Matrix":
         """Returns the matrix with the order of its inputs spelled out, if it is quantised."""
@@ -218,44 +247,83 @@ class DeviceWeights:
         order = _padded_order(source.arrangement.inputs, packing.group, groups)
         in_order = np.array_equal(order[:inputs], np.arange(inputs))
 
-        def by_group(array: tensors.Array) -> Tensor:
-            return self._moved(array.take(source.arrangement.sources, 1)).T.contiguous()
-
-        scales = by_group(source.scales).float()
-        if source.zeros is not None:
-            nearest = scales.view(torch.int32) + 0x80 & ~0xFF
-            scales = (nearest | by_group(source.zeros)).view(torch.float32)
+        kind = held_kind(source.dtype, packing)
+        held = _byte_scales(source, groups) if kind in FP4_KINDS else _float_scales(source)
         return Matrix(
-            source.dtype,
-            self._words(source, order),
+            kind,
+            self._words(source, order, KIND_BITS[kind]),
             inputs,
             groups.group,
-            scales,
+            self._moved(held).T.contiguous().view(torch.float32),
             source.zeros is not None,
             None if in_order else self._moved(order),
             None if in_order else self._moved(order.argsort()[-inputs:].astype(np.int32)),
             None if source.input_scales is None else self._moved(source.input_scales),
         )
 
-    def _words(self, source: Quantised, order: tensors.Array) -> Tensor:
-        width, outputs = BITS[source.dtype], len(source.output_bits)
+    def _words(self, source: Quantised, order: tensors.Array, width: int) -> Tensor:
+        stored_width, outputs = BITS[source.dtype], len(source.output_bits)
         stored, output_bits = self._moved(source.read_data()), self._moved(source.output_bits)
         by_word = order.reshape(-1, 16 // width, CHUNK_WORDS).swapaxes(1, 2).reshape(-1)
         input_bits = self._moved(source.input_bits[by_word])  # Padding has an input of zero.
+        high_bits = None if source.high_bits is None else self._moved(source.high_bits[by_word])
+        widened = None if width == stored_width else self._moved(_as_bytes(source))
+
+        def field(bits: Tensor, size: int) -> Tensor:
+            octets = stored[bits >> 3]
+            return octets if size == 8 else octets >> (bits & 7).to(torch.uint8) & (1 << size) - 1
+
         data = self._runtime.empty(len(order) * width // 8 * outputs, torch.uint8).view(outputs, -1)
         some = max(1, _NUMBERS_AT_A_TIME // len(order))
         for first in range(0, outputs, some):
-            bits = output_bits[first : first + some, None] + input_bits
-            numbers = stored[bits >> 3]
+            starts = output_bits[first : first + some, None]
+            numbers = field(starts + input_bits, 8 if stored_width == 8 else 4)
+            if high_bits is not None:
+                numbers |= field(starts + high_bits, stored_width - 4) << 4
+            if widened is not None:
+                numbers = widened[numbers.int()]
             if width == 4:
-                nibbles = numbers >> (bits & 7).to(torch.uint8) & 15
-                numbers = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+                numbers = numbers[:, ::2] | numbers[:, 1::2] << 4
             data[first : first + some] = numbers
         return data.view(torch.int16)
 
     def _moved(self, array: tensors.Array) -> Tensor:
         with warnings.catch_warnings(action="ignore"):  # That a mapped file is read-only.
             return torch.from_numpy(array).to(self._runtime.device, copy=True)
+
+
+def _from_e4m3(codes: Tensor) -> Tensor:
+    size = ((codes & 0x7F) << 7).view(torch.float16).float() * 256
+    return torch.where(codes < 0x80, size, -size)
+
+
+def _as_bytes(source: Quantised) -> tensors.Array:
+    """Lists the byte that stands for each of a narrower type's numbers. FP4's are doubled."""
+    numbers = np.arange(1 << BITS[source.dtype])
+    if source.minimums is not None:
+        return numbers.astype(np.uint8)
+    values = CODE_TABLES.get(source.dtype, numbers - len(numbers) // 2)
+    return ((2 if source.dtype == "fp4" else 1) * values + 128).astype(np.uint8)
+
+
+def _float_scales(source: Quantised) -> tensors.Array:
+    """Returns the [output, row] words of a matrix whose scales are float32."""
+    held = source.with_float_scales().arranged()
+    scales = held.scales * np.float32(0.5 if source.dtype == "fp4" else 1)
+    if held.minimums is not None:
+        scales = np.stack([scales, held.minimums], 2).reshape(len(scales), -1)
+    words = scales.view(np.int32)
+    return np.asarray(words if held.zeros is None else words + 0x80 & ~0xFF | held.zeros)
+
+
+def _byte_scales(source: Quantised, groups: Grouping) -> tensors.Array:
+    """Returns the [output, row] words of an MXFP4 or NVFP4 matrix."""
+    held = source.arranged()
+    codes = np.zeros((len(held.scales), groups.depth // groups.group), np.uint8)
+    codes[:, : groups.groups] = held.scales
+    if held.factors is None:
+        return codes.view(np.int32)
+    return np.hstack([codes.view(np.int32), held.factors.astype(np.float32).view(np.int32)])
 
 
 def _padded_order(inputs: tensors.Array, group: int, to: Grouping) -> tensors.Array:

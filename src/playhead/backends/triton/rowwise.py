@@ -30,6 +30,7 @@ def embed_launches(op: ops.Embed, table: Matrix, frame: Frame) -> Iterator[Launc
         WIDTH=table.inputs,
         GROUP=table.group,
         DEPTH=table.depth,
+        GROUPS=table.groups,
         HAS_ZEROS=table.has_zeros,
         BLOCK=block,
     )

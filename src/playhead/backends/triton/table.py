@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
+from playhead.backends.device.sizes import AFFINE_KINDS, KIND_BITS
 from playhead.backends.triton.target import Target
 
 # The vendor's library, after unpacking if the matrix is quantised; or its FP8 product.
@@ -61,7 +62,9 @@ class _Architecture(NamedTuple):
     wide: Mapping[int, AttentionTile]
 
 
-_KINDS = "floats", "fp8", "int4", "int8"
+_KINDS = "floats", *KIND_BITS
+_MOST_OWN_ROWS = {kind: 512 if bits == 4 else 256 for kind, bits in KIND_BITS.items()}
+_MOST_OWN_ROWS |= {"floats": 0, "fp8": 128}
 _FLOAT32 = {16: Tile(16, 64, 32, 4, 2, 2), _ANY: Tile(32, 64, 32, 4, 2, 2)}
 _SMALL_TILES = {
     16: Tile(16, 64, 128, 4, 3, 4),
@@ -72,7 +75,7 @@ _SMALL_TILES = {
 _PORTABLE = _Architecture(
     linears=dict.fromkeys(_KINDS, _SMALL_TILES),
     stacks=dict.fromkeys(_KINDS, _SMALL_TILES),
-    most_own_rows={"floats": 0, "fp8": 128, "int4": 512, "int8": 256},
+    most_own_rows=_MOST_OWN_ROWS,
     narrow={
         512: AttentionTile(64, 4, 5),
         1024: AttentionTile(32, 4, 5),
@@ -96,10 +99,17 @@ _HOPPER_QUANTISED = {
     128: Tile(128, 128, 128, 8, 3, 1),
     _ANY: Tile(256, 128, 64, 8, 4, 1),
 }
+# A second float for each chunk of weights leaves no registers for the tallest tile.
+_HOPPER_TWO_TERMS = _HOPPER_QUANTISED | {_ANY: _HOPPER_QUANTISED[128]}
+_HOPPER_TILES = {
+    **dict.fromkeys(_KINDS, _HOPPER_QUANTISED),
+    **dict.fromkeys(("nvfp4", *AFFINE_KINDS), _HOPPER_TWO_TERMS),
+    "floats": _HOPPER_FLOATS,
+}
 _HOPPER = _Architecture(
-    linears=dict.fromkeys(_KINDS, _HOPPER_QUANTISED) | {"floats": _HOPPER_FLOATS},
-    stacks=dict.fromkeys(_KINDS, _HOPPER_QUANTISED) | {"floats": _HOPPER_FLOATS},
-    most_own_rows={"floats": 0, "fp8": 128, "int4": 512, "int8": 256},
+    linears=_HOPPER_TILES,
+    stacks=_HOPPER_TILES,
+    most_own_rows=_MOST_OWN_ROWS,
     narrow={**_PORTABLE.narrow, 1152: AttentionTile(32, 8, 5)},
     wide={1024: AttentionTile(64, 8, 5), _ANY: AttentionTile(32, 8, 5)},
 )

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from playhead.backends.device.runtime import Runtime
-from playhead.backends.device.sizes import grouping
+from playhead.backends.device.sizes import FP4_KINDS, KIND_BITS, grouping, held_kind, scale_rows
 from playhead.backends.device.weights import Matrix
 from playhead.backends.triton.experts import grouped_product
 from playhead.backends.triton.launches import Launch, Workspace
 from playhead.backends.triton.products import Product, problem_of
 from playhead.backends.triton.table import Choice, Problem, Tile
-from playhead.checkpoint.quantised import BITS
 from playhead.graph.ops import Weight
 from playhead.step import ceil_div
 
@@ -41,13 +40,15 @@ def random_matrices(shape: Shape, dtype: torch.dtype, device: torch.device) -> l
     weight, stack = shape.weight, (shape.matrices,) * (shape.matrices > 1)
     outputs, inputs = weight.shape
     if packing := weight.packing:
-        groups = grouping(packing)
-        size = *stack, outputs, groups.depth * BITS[weight.dtype] // 16
+        groups, kind = grouping(packing), held_kind(weight.dtype, packing)
+        size = *stack, outputs, groups.depth * KIND_BITS[kind] // 16
         words = torch.randint(-(1 << 15), 1 << 15, size, dtype=torch.int16, device=device)
         if weight.dtype == "fp8":
             words &= ~0x4040  # Below 2, and so never NaN.
-        scales = torch.full((*stack, groups.groups, outputs), 2.0**-9, device=device)
-        matrix = Matrix(weight.dtype, words, inputs, groups.group, scales, packing.has_zeros)
+        scales = torch.full((*stack, scale_rows(kind, groups), outputs), 2.0**-9, device=device)
+        if kind in FP4_KINDS:  # Bytes that are small scales, in a word that is a small factor.
+            scales.view(torch.int32).fill_(0x38383838 if kind == "nvfp4" else 0x78787878)
+        matrix = Matrix(kind, words, inputs, groups.group, scales, packing.has_zeros)
     else:
         values = torch.randn(*stack, outputs, inputs, dtype=dtype, device=device)
         matrix = Matrix("floats", values.mul_(inputs**-0.5), inputs)

@@ -1,22 +1,25 @@
 """One file per quantised format: a module's tensors go in, a `Quantised` comes out."""
 
-import fnmatch
 from collections.abc import Callable
 
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.formats.awq import Awq
 from playhead.checkpoint.formats.compressed import CompressedTensors
+from playhead.checkpoint.formats.fp4 import Mxfp4
 from playhead.checkpoint.formats.fp8 import Fp8
 from playhead.checkpoint.formats.gptq import Gptq
-from playhead.checkpoint.formats.parts import Format, skipped_modules
+from playhead.checkpoint.formats.modelopt import open_modelopt
+from playhead.checkpoint.formats.parts import Format
 from playhead.errors import ModelError
 
-FORMATS: dict[str, Callable[[Config], Format]] = {
+FORMATS: dict[str, Callable[[Config], Format | None]] = {
     "awq": Awq,
     "gptq": Gptq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
+    "mxfp4": Mxfp4,
+    "modelopt": open_modelopt,
 }
 # Other names for them. Some engines name the kernel that runs a format.
 FORMAT_ALIASES = {
@@ -24,7 +27,12 @@ FORMAT_ALIASES = {
     "gptq_marlin": "gptq",
     "compressed_tensors": "compressed-tensors",
     "fbgemm_fp8": "fp8",
-    "modelopt": "fp8",
+    "gpt_oss_mxfp4": "mxfp4",
+    "modelopt_fp4": "modelopt",
+    "modelopt_fp8": "modelopt",
+    "modelopt_mixed": "modelopt",
+    "modelopt_mxfp8": "modelopt",
+    "nvfp4": "modelopt",
 }
 
 # Files that hold these settings where config.json does not, with the method that each implies.
@@ -42,12 +50,15 @@ def read_format(folder: Folder, config: Config) -> Format | None:
     for section in (config, config.section("text_config")):
         for field in ("quantization_config", "compression_config"):
             if (settings := section.section(field)).fields:
+                settings = settings.with_defaults(
+                    {"expert_dtype": section.fields.get("expert_dtype")}
+                )
                 return _open(folder, settings, "modelopt" if settings.has("quant_algo") else None)
     mlx = config.fields.get("quantization")
     if isinstance(mlx, dict) and "bits" in mlx:
         config.refuse("quantization", "is not supported: it is MLX's format")
     if folder.find(_MODELOPT_FILE):
-        return _open_modelopt(_read_file(folder, _MODELOPT_FILE))
+        return open_modelopt(_read_file(folder, _MODELOPT_FILE))
     for file, method in _OWN_FILES.items():
         if folder.find(file):
             return _open(folder, _read_file(folder, file), method)
@@ -60,32 +71,22 @@ def read_format(folder: Folder, config: Config) -> Format | None:
     return None
 
 
+def is_named(format: Format, name: str) -> bool:
+    """Whether a value of `--quantization` names a checkpoint's quantiser, or its numbers."""
+    return FORMAT_ALIASES.get(name, name) == format.name or name in format.scheme.kinds
+
+
 def _open(folder: Folder, config: Config, default_method: str | None) -> Format | None:
     method = config.text("quant_method", default_method).lower()
-    if method == "modelopt":
-        is_apart = not config.has("quant_algo") and folder.find(_MODELOPT_FILE)
-        return _open_modelopt(_read_file(folder, _MODELOPT_FILE) if is_apart else config)
     reader = FORMATS.get(FORMAT_ALIASES.get(method, method))
     if reader is None:
         config.refuse("quant_method", f"is not supported; the known ones are {', '.join(FORMATS)}")
+    if reader is open_modelopt and folder.find(_MODELOPT_FILE):
+        # config.json may only name the quantiser, or leave out which module has which algorithm.
+        is_mixed = config.fields.get("quant_algo") == "MIXED_PRECISION"
+        if not config.has("quantized_layers" if is_mixed else "quant_algo"):
+            config = _read_file(folder, _MODELOPT_FILE)
     return reader(config)
-
-
-def _open_modelopt(config: Config) -> Format | None:
-    """Opens the FP8 of NVIDIA's Model Optimizer, and refuses its other algorithms."""
-    if config.has("quantization"):
-        config = config.section("quantization")
-    if "quant_algo" not in config.fields:
-        config.refuse("quant_algo", "is required")
-    config.expect("quant_algo", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
-    if config.has("quant_algo"):
-        globs = skipped_modules(config, "exclude_modules", "ignore")
-    elif config.has("kv_cache_quant_algo"):  # No weight is quantised, but the cache has scales.
-        globs = ("*",)
-    else:  # It writes nulls for a model that it has only pruned or distilled.
-        return None
-    patterns = [f"re:{fnmatch.translate(glob)}" for glob in globs]
-    return Fp8(config.with_fields({"ignored_layers": patterns}))
 
 
 def _read_file(folder: Folder, file: str) -> Config:

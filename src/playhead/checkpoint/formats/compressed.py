@@ -6,13 +6,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from playhead.checkpoint.config import Config
-from playhead.checkpoint.formats.fp8 import Block, block_scales, open_fp8, read_block
-from playhead.checkpoint.formats.parts import Parts, Scheme, skipped_modules, split_words
+from playhead.checkpoint.formats.fp4 import GROUP_SIZES, MXFP4, NVFP4, open_fp4
+from playhead.checkpoint.formats.fp8 import MXFP8, Block, block_scales, open_fp8, read_block
+from playhead.checkpoint.formats.parts import (
+    UNQUANTISED,
+    Parts,
+    Scheme,
+    skipped_modules,
+    split_words,
+)
 from playhead.checkpoint.quantised import Quantised, row_major_bits
 from playhead.step import ceil_div
 
 _SIGN = np.uint8(0x80)  # Flipping it adds 128 to a signed byte.
 _LAYOUTS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
+_FLOAT_LAYOUTS = ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized")
 
 
 class CompressedTensors:
@@ -24,35 +32,50 @@ class CompressedTensors:
         self._blocks: list[Block] = []
         self._bits: set[int] = set()
         self._symmetries: set[bool] = set()
-        self.scheme = Scheme("int8", -1, skipped=("lm_head", *skipped_modules(config, "ignore")))
-        schemes = config.section("config_groups")
-        for scheme in map(schemes.section, schemes.fields):
-            if scheme.has("weights"):
-                config.expect("format", *_LAYOUTS, "mixed-precision")
-                scheme.expect("format", *_LAYOUTS)
-                self._add_scheme(scheme.section("weights"))
-        if not self._bits:  # Only the cache or the activations have scales.
-            self.scheme = self.scheme._replace(skipped=("re:.*",))
+        usual, special = UNQUANTISED, []  # Perhaps only the cache or the activations have scales.
+        groups = config.section("config_groups")
+        for group in map(groups.section, groups.fields):
+            if not group.has("weights"):
+                continue
+            config.expect("format", *_LAYOUTS, *_FLOAT_LAYOUTS, "mixed-precision")
+            group.expect("format", *_LAYOUTS, *_FLOAT_LAYOUTS)
+            scheme, targets = self._add_scheme(group.section("weights")), group.texts("targets")
+            if not targets or any(target[:1].isupper() for target in targets):
+                usual = scheme  # It names a class, such as Linear.
+            else:
+                special.append((tuple(targets), scheme))
+        skipped = skipped_modules(config, "ignore")
+        if not any("lm_head" in target for targets, _ in special for target in targets):
+            skipped += ("lm_head",)
+        self.scheme = usual._replace(skipped=skipped, special=tuple(special))
 
-    def _add_scheme(self, weights: Config) -> None:
+    def _add_scheme(self, weights: Config) -> Scheme:
         weights.expect("type", "int", "float")
+        weights.expect("num_bits", 4, 8)
+        bits, is_float = weights.integer("num_bits", 8), weights.text("type", "int") == "float"
+        if is_float and bits == 4:
+            return _fp4_scheme(weights)
         weights.expect("strategy", "tensor", "channel", "group", "block")
-        weights.expect("num_bits", *((8,) if weights.text("type", "int") == "float" else (4, 8)))
-        self._bits.add(weights.integer("num_bits", 8))
-        self._symmetries.add(weights.flag("symmetric", True))
-        self._blocks += read_block(weights, "block_structure")
+        is_symmetric = weights.flag("symmetric", True)
+        self._bits.add(bits)
+        self._symmetries.add(is_symmetric)
+        blocks = read_block(weights, "block_structure")
         if (group := weights.integer("group_size", -1, least=-1)) > 0:
-            self._blocks.append((1, group))
-        self.scheme = self.scheme._replace(
-            dtype="fp8" if weights.text("type", "int") == "float" else f"int{max(self._bits)}",
-            group=self._blocks[0][1] if self._blocks else -1,
-            has_zeros=False in self._symmetries,
-            wide_scales=True,
-        )
+            blocks.append((1, group))
+        self._blocks += blocks
+        if is_float and weights.fields.get("scale_dtype") == "torch.uint8":
+            return MXFP8
+        dtype, group = "fp8" if is_float else f"int{bits}", blocks[0][1] if blocks else -1
+        return Scheme(dtype, group, has_zeros=not is_symmetric, wide_scales=True)
 
     def open(self, parts: Parts) -> Quantised | None:
         parts.accept("input_scale", "input_zero_point", "output_scale", "output_zero_point")
-        if packed := parts.find("weight_packed"):
+        packed = parts.find("weight_packed")
+        if packed and packed.dtype == "uint8":
+            parts.accept("input_global_scale", "weight_shape")
+            names = "weight_packed", "weight_scale", "weight_global_scale"
+            return open_fp4(parts, *names, divides=True)
+        if packed:
             words = {bits: ceil_div(parts.inputs * bits, 32) for bits in self._bits}
             bits = next((bits for bits in words if packed.shape[1:] == (words[bits],)), 0)
             if not bits:
@@ -92,3 +115,12 @@ class CompressedTensors:
             parts.take(part, ["int8"], (parts.outputs, groups))
         unsigned = stored.read().raw.view(np.uint8) + np.uint8(1 << bits - 1)
         return np.broadcast_to(unsigned, (parts.outputs, groups))
+
+
+def _fp4_scheme(weights: Config) -> Scheme:
+    weights.expect("strategy", "group", "tensor_group")
+    weights.expect("group_size", *GROUP_SIZES)
+    weights.expect("symmetric", True)
+    weights.expect("scale_dtype", "torch.float8_e4m3fn", "torch.uint8")
+    group = weights.integer("group_size")
+    return (NVFP4 if weights.text("strategy") == "tensor_group" else MXFP4)._replace(group=group)

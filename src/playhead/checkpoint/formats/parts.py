@@ -12,6 +12,9 @@ from playhead.checkpoint.tensors import FLOAT_DTYPES, Array, Floats, StoredTenso
 from playhead.errors import ModelError
 from playhead.step import ceil_div
 
+E8M0_DTYPES = ("uint8", "float8_e8m0fnu")
+ROUTED_EXPERTS = (r"re:.*\.experts\.[0-9]+\.",)
+
 
 class Parts:
     """The stored tensors of one linear, such as `qweight` and `scales`, and which are used."""
@@ -56,6 +59,14 @@ class Parts:
             self.refuse(part, "holds values that are not finite")
         return scales
 
+    def byte_scales(self, part: str, with_e4m3: bool = False) -> tuple[NDArray[np.uint8], str]:
+        """Reads scales that are bytes, and names their type."""
+        stored = self.take(part, E8M0_DTYPES + ("float8_e4m3fn",) * with_e4m3)
+        codes, is_e8m0 = stored.copy().raw, stored.dtype in E8M0_DTYPES
+        if (codes if is_e8m0 else codes | 0x80).max(initial=0) == 0xFF:
+            self.refuse(part, "holds NaN")
+        return codes, "e8m0" if is_e8m0 else "e4m3"
+
     def groups(self, part: str, size: int) -> NDArray[np.int64]:
         """Finds each input's group: as the tensor lists them if there is one, or else in order."""
         if not self.find(part):
@@ -72,11 +83,23 @@ class Parts:
 class Scheme(NamedTuple):
     """What a config leads one to expect of the linears. Only planning goes by it."""
 
-    dtype: str
+    dtype: str  # Empty for floats.
     group: int  # -1 for all of the inputs.
     has_zeros: bool = False
     wide_scales: bool = False
     skipped: tuple[str, ...] = ("lm_head",)  # Parts of modules' names, or "re:" and a pattern.
+    scale_type: str = "float"  # With "e4m3", the module has a float32 factor too.
+    special: tuple[tuple[tuple[str, ...], "Scheme"], ...] = ()  # Modules that have another scheme.
+
+    @property
+    def kinds(self) -> set[str]:
+        """The number formats in it, as `--quantization` names them."""
+        own = {"e8m0": "mxfp4", "e4m3": "nvfp4"}[self.scale_type] if self.dtype == "fp4" else ""
+        named = {own or self.dtype}.union(*(scheme.kinds for _, scheme in self.special))
+        return named & {"fp8", "mxfp4", "nvfp4"}
+
+
+UNQUANTISED = Scheme("", -1)
 
 
 def skipped_modules(config: Config, *fields: str) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.expected import expect_weights
 from playhead.checkpoint.folder import Folder
-from playhead.checkpoint.formats import FORMAT_ALIASES
+from playhead.checkpoint.formats import is_named
 from playhead.checkpoint.formats.parts import Format
 from playhead.checkpoint.locate import open_folder
 from playhead.checkpoint.shards import list_model_tensors
@@ -109,8 +109,8 @@ def _looking_ahead(model: Model, drafts: int) -> Model:
 
 
 def _quantization(model: str, asked: str, stored: Format | None) -> str:
-    found, asked = stored.name if stored else "", FORMAT_ALIASES.get(asked, asked)
-    if asked in ("auto", found):
+    found = stored.name if stored else ""
+    if asked == "auto" or (stored and is_named(stored, asked)):
         return found
     if asked in ROUNDED_AT_LOAD and not stored:
         return asked

@@ -17,7 +17,14 @@ from playhead.backends.triton.kernels.common import (
     patch_array,
     wait_for_inputs,
 )
-from playhead.backends.triton.kernels.quantised import CHUNK_WORDS, centred, per_word, split_scale
+from playhead.backends.triton.kernels.quantised import (
+    CHUNK_WORDS,
+    centred,
+    group_terms,
+    is_affine,
+    output_factors,
+    per_word,
+)
 
 
 @triton.jit(do_not_specialize=["context", "site"])
@@ -39,6 +46,7 @@ def embed(
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
     DEPTH: tl.constexpr,
     HAS_ZEROS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -60,9 +68,14 @@ def embed(
         word = place // (CHUNK_WORDS * PER) * CHUNK_WORDS + place % CHUNK_WORDS
         words = tl.load(data + id * (DEPTH // PER) + word, held, other=0).to(tl.int32)
         shift = (place // CHUNK_WORDS % PER * (16 // PER)).to(tl.int32)
-        stored = load_floats(scales + place // GROUP * VOCAB + id, held)
-        scale, zero = split_scale(stored, KIND, HAS_ZEROS)
+        row, group = tl.minimum(id, VOCAB - 1), place // GROUP
+        scale, zero, offset = group_terms(scales, 0, row, group, VOCAB, GROUPS, KIND, HAS_ZEROS)
         values = centred(words >> shift & (1 << 16 // PER) - 1, zero, KIND) * scale
+        if is_affine(KIND):
+            values += offset
+        if KIND == "nvfp4":
+            values *= output_factors(scales, 0, row, VOCAB, GROUPS)
+        values = tl.where(held, values, 0.0)
         if input_scales is not None:
             values *= load_floats(input_scales + column, live)
     if pool is not None:

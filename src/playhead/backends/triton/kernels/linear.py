@@ -14,7 +14,12 @@ from playhead.backends.triton.kernels.common import (
     multiply,
     wait_for_inputs,
 )
-from playhead.backends.triton.kernels.quantised import CHUNK_WORDS, load_values, per_word
+from playhead.backends.triton.kernels.quantised import (
+    CHUNK_WORDS,
+    load_values,
+    output_factors,
+    per_word,
+)
 
 _BAND = tl.constexpr(8)  # Tiles of rows that run together, so that their inputs stay in the L2.
 _LARGEST_FP8 = tl.constexpr(448.0)
@@ -166,6 +171,8 @@ def products(
             factors = load_floats(input_scales + member * inputs + place, real)
             given = (given.to(tl.float32) * factors[:, None]).to(given.dtype)
         total = multiply(weights, given, total)
+    if KIND == "nvfp4":
+        total *= output_factors(scales, member, n, outputs, groups)
     return total
 
 
@@ -191,6 +198,8 @@ def unpack(
     values = load_values(data, scales, 0, tl.minimum(n, outputs - 1), first, outputs, depth,
                          groups, KIND, GROUP, HAS_ZEROS, TILE_DEPTH, out.dtype.element_ty)
     # fmt: on
+    if KIND == "nvfp4":
+        values *= output_factors(scales, 0, tl.minimum(n, outputs - 1), outputs, groups)
     wait_for_inputs()
     place = first + tl.arange(0, TILE_DEPTH)[None, :]
     tl.store(out + (n - first_output).to(tl.int64) * depth + place, values, n < outputs)
