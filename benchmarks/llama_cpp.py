@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
-from tokenizers import AddedToken, Tokenizer, decoders, models
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from playhead.cli.bench.workloads import Workload
 from playhead.runtime.plan.host import read_host
@@ -44,7 +44,7 @@ class LlamaCpp:
     def write_tokenizer(self, vocabulary: str) -> None:
         """Gives the model a byte-level tokenizer from llama.cpp's tests, which its converter knows.
 
-        The words are split by the class that goes with the model's type.
+        The words are split by the class that goes with the model's type, or else as GPT-2's are.
         """
         sys.path.append(str(self.tree / "gguf-py"))
         path = self.tree / f"models/ggml-vocab-{vocabulary}.gguf"
@@ -55,6 +55,7 @@ class LlamaCpp:
         )
         vocab = {token: id for id, token in enumerate(tokens) if kinds[id] == _ORDINARY_TOKEN}
         tokenizer = Tokenizer(models.BPE(vocab, [tuple(pair.split(" ")) for pair in merges]))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
         for token, kind in zip(tokens, kinds, strict=True):
             if kind in (_CONTROL_TOKEN, _ADDED_TOKEN):
