@@ -186,6 +186,12 @@ inline void delta_rule(const DeltaHead& head, const ScanRun& run, float* scratch
   });
 }
 
+constexpr int kStateAhead = 1024;  // Floats that memory sends in one latency.
+
+PLAYHEAD_INLINE void prefetch_floats(const float* from, int count) {
+  PLAYHEAD_UNROLL for (int i = 0; i < count; i += kMaxLanes) __builtin_prefetch(from + i);
+}
+
 // What every strip of Mamba-2 needs of a run of tokens.
 struct MambaInputs {
   float steps[kScanTokens], decays[kScanTokens];
@@ -203,6 +209,11 @@ PLAYHEAD_INLINE void advance_mamba(const ScanRun& run, const MambaInputs& inputs
   float* to = tokens->state + columns.first * dim;
   const float *keys[Tokens], *queries[Tokens];
   Vec decays[Tokens], added[Tokens][Vectors], results[Tokens][Vectors];
+  // Tokens' rows are too far apart for the CPU's own prefetcher.
+  for (int j = Tokens; j < min(2 * Tokens, run.count - t); j++) {
+    prefetch_floats(tokens[j].v + columns.first, Vectors * kLanes);
+    if (tokens[j].out) prefetch_floats(tokens[j].out + columns.first, Vectors * kLanes);
+  }
   PLAYHEAD_UNROLL for (int j = 0; j < Tokens; j++) {
     keys[j] = tokens[j].k;
     queries[j] = tokens[j].q;
@@ -214,6 +225,8 @@ PLAYHEAD_INLINE void advance_mamba(const ScanRun& run, const MambaInputs& inputs
     }
   }
   for (int i = 0; i < dim; i++, from += Vectors * kLanes, to += Vectors * kLanes) {
+    // A pass for one token is decoding, which streams the states from memory.
+    if (Tokens == 1) prefetch_floats(from + kStateAhead, Vectors * kLanes);
     Vec row[Vectors];
     PLAYHEAD_UNROLL for (int v = 0; v < Vectors; v++) row[v] = load(from + v * kLanes);
     PLAYHEAD_UNROLL for (int j = 0; j < Tokens; j++) {

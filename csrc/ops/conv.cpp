@@ -67,6 +67,12 @@ class Conv {
                           weights_.width, silu_};
     float* ring = pieces_.at(span.seat, piece);
     const auto kept = [&](int position) { return ring + position % ring_ * piece_channels_; };
+    // The weights and the ring are many short runs, which the CPU would fetch one by one.
+    for (int i = 0; i < count; i += kMaxLanes) {
+      for (int tap = 0; tap < taps; tap++) __builtin_prefetch(weights_[tap] + channel + i);
+      for (int back = 1; back < taps; back++)
+        __builtin_prefetch(kept(span.start + ring_ - back) + i);
+    }
     const float* rows[kMostTaps];
     for (int position = span.start; position < span.end; position++) {
       const int token = span.token(position);
