@@ -9,9 +9,9 @@ constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer i
 
 constexpr int kBlockVectors = kBlockInputs / kLanes;
 
-// The low byte of each lane.
+// The low byte of each lane. On x86, GCC would move them one by one.
 PLAYHEAD_INLINE void store_bytes(int8_t* to, const Ints (&values)[kBlockVectors]) {
-#if defined(PLAYHEAD_AVX2)  // GCC would move them one by one.
+#if defined(PLAYHEAD_AVX2)
   const __m256i bytes =
       _mm256_packs_epi16(_mm256_packs_epi32(__m256i(values[0]), __m256i(values[1])),
                          _mm256_packs_epi32(__m256i(values[2]), __m256i(values[3])));
@@ -19,7 +19,11 @@ PLAYHEAD_INLINE void store_bytes(int8_t* to, const Ints (&values)[kBlockVectors]
   std::memcpy(to, &ordered, sizeof ordered);
 #else
   for (int i = 0; i < kBlockVectors; i++) {
+#if defined(PLAYHEAD_AVX512)
+    const __m128i bytes = _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(values[i]));
+#else
     const LaneBytes bytes = __builtin_convertvector(values[i], LaneBytes);
+#endif
     std::memcpy(to + i * kLanes, &bytes, sizeof bytes);
   }
 #endif
