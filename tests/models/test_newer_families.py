@@ -23,8 +23,10 @@ from tests.support.speculation import always_draft, speculating
 
 EXACT = {"dtype": "float32", "kv_cache_dtype": "float32", "max_running_requests": 4}
 # Every linear of the text model's layers but the routers, and Gemma 4's for its layers' inputs.
+# PEFT cannot adapt DeepSeek-V4's `o_a_proj`, which is a matrix for each group of heads.
 TEXT_LINEARS = (
-    r"model\.(language_model\.)?(layers.*(_proj|_linear|w\d)|.*per_layer_\w*(gate|projection))"
+    r"model\.(language_model\.)?"
+    r"(layers.*((?<!o_a)_proj|_linear|w\d)|.*per_layer_\w*(gate|projection))"
 )
 STACKS = ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]
 

@@ -111,6 +111,43 @@ _SPARSE = {key: value for key, value in GLM4_MOE.items() if key != "use_qk_norm"
     "index_head_dim": 10,
     "index_topk": 11,
 }
+_STREAMS = {"hc_mult": 3, "hc_sinkhorn_iters": 3, "hc_eps": 0.01, "swiglu_limit": 1.1}
+_GLM5_NEXT = {key: value for key, value in _SPARSE.items() if key != "first_k_dense_replace"} | {
+    "num_hidden_layers": 3,
+    "layer_types": ["indexed_attention", "indexed_attention", "linear_attention"],
+    "indexer_types": ["full", "shared", "full"],
+    "mlp_layer_types": ["dense", "dense", "sparse"],
+    "intermediate_size": 38,
+    "qk_rope_head_dim": 0,
+    "index_kpool": 4,
+    "index_topk": 8,
+    "linear_num_heads": 4,
+    "linear_head_dim": 12,
+    "rms_norm_eps": 0.01,
+    "pad_token_id": 0,
+}
+_GLM5_VISION = {"hidden_size": 16, "intermediate_size": 8, "depth": 1, "num_heads": 2}
+_GLM5_VISION |= {"patch_size": 2, "out_hidden_size": 8, "projection_intermediate_size": 8}
+_V4_KINDS = ("heavily_compressed_attention", "compressed_sparse_attention", "sliding_attention")
+_V4 = {
+    "num_hidden_layers": 3,
+    "layer_types": list(_V4_KINDS),
+    "compress_rates": dict(zip(_V4_KINDS, (5, 4), strict=False)),
+    "mlp_layer_types": ["hash_moe", "moe", "moe"],
+    "num_key_value_heads": 1,
+    "partial_rotary_factor": 0.3,
+    "rope_parameters": {"rope_type": "yarn", "factor": 16, "original_max_position_embeddings": 64},
+    "sliding_window": WINDOW,
+    "q_lora_rank": 14,
+    "o_groups": 2,
+    "o_lora_rank": 11,
+    "index_n_heads": 16,
+    "index_head_dim": 10,
+    "index_topk": 2,
+    "n_routed_experts": 5,
+    "num_experts_per_tok": 2,
+    "intermediate_size": 22,
+}
 
 # name: the class, its text model's fields, and for a multimodal class its own fields
 FAMILIES = {
@@ -122,6 +159,12 @@ FAMILIES = {
         _SPARSE | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
         None,
     ),
+    "glm5_next": (
+        "Glm5NextForConditionalGeneration",
+        _GLM5_NEXT | _STREAMS,
+        {"vision_config": _GLM5_VISION},
+    ),
+    "deepseek_v4": ("DeepseekV4ForCausalLM", _V4 | _STREAMS, None),
     "minimax_m2": ("MiniMaxM2ForCausalLM", _EXPERTS | {"rotary_dim": 10}, None),
     "gpt_oss": ("GptOssForCausalLM", _EXPERTS | _GPT_OSS, None),
     "ministral3": ("Ministral3ForCausalLM", _MINISTRAL3, None),
@@ -174,16 +217,36 @@ FAMILIES = {
 }
 
 
-def random_family(name, **changes):
-    """The model in float32, with every parameter and stored buffer perturbed."""
+def random_family(name, replace=None, **changes):
+    """The model in float32, with every parameter and stored buffer perturbed.
+
+    `replace` is a whole config, in place of the family's.
+    """
     architecture, text, outer = copy.deepcopy(FAMILIES[name])
     kind, text = getattr(transformers, architecture), text | changes
     fields = SIZES | text if outer is None else outer | {"text_config": SIZES | text}
+    fields = copy.deepcopy(replace) or fields
     model = randomise(kind(kind.config_class(**fields, experts_implementation="eager")))
     scalars = (buffer for key, buffer in model.named_buffers() if key.endswith("layer_scalar"))
     for i, scalar in enumerate(scalars):
         scalar.fill_(0.6 + 0.3 * i)
+    _sharpen_streams(model)
     return model
+
+
+def _sharpen_streams(model):
+    """Makes the streams differ, GLM's decay remember, and each token have its own experts."""
+    generator = torch.Generator().manual_seed(0)
+    for key, tensor in model.state_dict().items():
+        if key.endswith(("_hc.base", "_hc.scale", ".hc_base", ".hc_scale")):
+            tensor *= 3
+        elif key.endswith("forget_gate.A_log"):
+            tensor.add_(3).mul_(0.3)
+        elif key.endswith("forget_gate.dt_bias"):
+            tensor -= 4
+        elif key.endswith("tid2eid"):
+            merits = torch.rand(len(tensor), model.config.n_routed_experts, generator=generator)
+            tensor.copy_(merits.topk(tensor.shape[1]).indices)
 
 
 def save_family(folder, name, **options):

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from playhead.checkpoint.config import Config
 from playhead.models import (
     deepseek,
+    deepseek_v4,
     deepseek_v32,
     gemma3,
     gemma4,
     glm4_moe,
+    glm5_next,
     gpt_oss,
     granite,
     granite_speech,
@@ -55,6 +57,8 @@ ARCHITECTURES: dict[str, Callable[[Config], Model]] = {
     "Glm4MoeLiteForCausalLM": deepseek.build_glm,
     "Glm4MoeForCausalLM": glm4_moe.build,
     "GptOssForCausalLM": gpt_oss.build,
+    "Glm5NextForConditionalGeneration": glm5_next.build,
+    "DeepseekV4ForCausalLM": deepseek_v4.build,
     "MiniMaxM2ForCausalLM": minimax_m2.build,
     "Gemma3ForCausalLM": gemma3.build,
     "Gemma3ForConditionalGeneration": gemma3.build,
