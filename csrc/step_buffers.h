@@ -52,6 +52,10 @@ struct StepBuffers {
   }
 
   int32_t token_id(int token) const { return history[token_seats[token]][token_positions[token]]; }
+  // While drafting, how many drafts come before this one.
+  int earlier_drafts(int token) const {
+    return token_positions[token] - state_from[token_seats[token]];
+  }
   // Whether the token after this one was given, and is to be scored rather than drawn.
   bool is_scored(int token) const {
     return token_positions[token] + 1 < prompt_length[token_seats[token]];

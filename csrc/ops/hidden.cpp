@@ -1,5 +1,7 @@
 // MTP's hidden states. Each seat saves its last few in a ring, and a token reads the one before it.
+// The drafts of a round may share a selection of keys in the same way.
 #include <algorithm>
+#include <cstring>
 
 #include "ops/ops.h"
 #include "ops/pieces.h"
@@ -34,6 +36,20 @@ void record_save_hidden(Recording& to, const Arguments& given) {
   });
 }
 
+// A selection's first half has its indices, as the bits of int32s.
+void record_keep_selection(Recording& to, const Arguments& given) {
+  const Rows x = given.input(0), out = given.output(0);
+  for (Rows value : {x, out}) to.expect(value, x.width, "a value is misshapen");
+  const int count = x.width / 2;
+  record_rows(to, x.width, [=, kept = Pieces(to, given, count), &step = to.step](int token) {
+    const int seat = step.token_seats[token], first = token - step.earlier_drafts(token);
+    const bool in_step = first >= 0 && step.token_seats[first] == seat;
+    std::memcpy(out[token], in_step ? x[first] : kept.at(seat, 0), count * sizeof(int32_t));
+    if (first == token) std::memcpy(kept.at(seat, 0), x[token], count * sizeof(int32_t));
+  });
+}
+
+const Registration kKeepSelection("keep_selection", record_keep_selection);
 const Registration kPreviousHidden("previous_hidden", record_previous_hidden);
 const Registration kSaveHidden("save_hidden", record_save_hidden);
 

@@ -61,6 +61,8 @@ class Select {
  public:
   Select(Recording& to, const Arguments& given)
       : device_(to.device),
+        step_(to.step),
+        as_first_draft_(given.get<bool>("as_first_draft")),
         q_(given.input(0)),
         weights_(given.input(1)),
         out_(given.output(0)),
@@ -85,6 +87,7 @@ class Select {
     std::ranges::fill(arranged_, -1);
     int floats = 0, tasks = 0;
     for (int token = 0; token < tokens; token++) {
+      if (as_first_draft_ && step_.earlier_drafts(token)) continue;
       const int seen = keys_.keys_seen(token);
       if (seen <= count_) {
         for (int i = 0; i < seen; i++) write_index(out_[token], i, i);
@@ -134,6 +137,8 @@ class Select {
   }
 
   Device& device_;
+  const StepBuffers& step_;
+  bool as_first_draft_;
   Rows q_, weights_, out_;
   KeyCache keys_;
   int count_, stride_, wave_floats_;

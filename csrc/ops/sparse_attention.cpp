@@ -26,6 +26,8 @@ class SparseAttention {
  public:
   SparseAttention(Recording& to, const Arguments& given)
       : device_(to.device),
+        step_(to.step),
+        as_first_draft_(given.get<bool>("as_first_draft")),
         q_(given.input(0)),
         out_(given.output(0)),
         keys_(optional_cache(to, given, "keys")),
@@ -101,7 +103,9 @@ class SparseAttention {
   }
 
   List list_of(int token) const {
-    const int positions = any().positions_to(token), groups = positions / group_;
+    const int unseen = as_first_draft_ ? step_.earlier_drafts(token) : 0;
+    const int positions = std::max(0, any().positions_to(token) - unseen),
+              groups = positions / group_;
     const int indices = count_ ? std::min(count_, groups) : groups;
     const int distant = keys_ ? indices * (group_ / keys_->group) : 0;
     if (!recent_) return {groups, distant, 0, distant};
@@ -205,6 +209,8 @@ class SparseAttention {
   }
 
   Device& device_;
+  const StepBuffers& step_;
+  bool as_first_draft_;
   Rows q_, tails_, selection_, out_;
   std::optional<KeyCache> keys_, recent_;
   Floats sinks_;

@@ -13,6 +13,7 @@ from playhead.checkpoint.tensors import Tensor
 from playhead.graph import ops
 from playhead.graph.ops import Routing, Weight
 from playhead.graph.recorder import Recorder
+from playhead.graph.shared_selection import share_selection
 from playhead.models.model import Model
 from playhead.runtime.plan.plan import lay_out
 from playhead.runtime.runner import Runner
@@ -110,6 +111,10 @@ def spread(x, by_head, by_row, gains, scalar, position):
 
 VECTORS = Weight("gains", (450,)), Weight("scalar", (1,))
 
+SHARED = (
+    "shared selection"  # Its state stays behind some spans, so its result depends on the steps.
+)
+
 # name: the widths of the inputs, and what records the ops on them
 CASES = {
     "linear": ([19], lambda g, x: g.linear(x, "projection", 37, bias=True)),
@@ -135,6 +140,7 @@ CASES = {
         [30],
         lambda g, x: g.rope(x, g.angles(FREQUENCIES, 1.1, shift=-3), 10, True, at_end=True),
     ),
+    SHARED: ([12, 6, 12, 12, 18, 3], pooled_attention),
     "streams": ([3 * 75, 75], streams),
     "rope": ([30], lambda g, x: rope(g, x, head_dim=10, interleaved=True)),
     "attention": ([24, 12, 12], lambda g, *qkv: g.attention(*qkv, "layer", 2, 0.4, window=7)),
@@ -170,7 +176,8 @@ def graph_of(case):
     g = Recorder()
     x = g.embed("embedding", VOCAB, WIDTH)
     result = record(g, *[g.linear(x, f"input.{i}", width) for i, width in enumerate(widths)])
-    return g.sample(g.linear(g.take_rows(result), "head", VOCAB))
+    graph = g.sample(g.linear(g.take_rows(result), "head", VOCAB))
+    return share_selection(graph) if case == SHARED else graph
 
 
 def random_floats(name, shape):
@@ -213,6 +220,8 @@ def run(case, backend, steps):
     done, found = [0] * len(LENGTHS), {}
     for step in steps:
         spans = [span_of(seat, done[seat], count, layout.capacity) for seat, count in step.items()]
+        if case == SHARED:
+            spans = [s._replace(state=s.state._replace(before=min(s.start, 18))) for s in spans]
         tokens = iter(runner.run(spans)())
         for span in spans:
             done[span.seat] = span.end
@@ -237,7 +246,7 @@ def expected(case):
     """The PyTorch forms of the ops as they were recorded, on one whole sequence at a time."""
     backend = backend_named("torch")
     backend.lower = lambda graph, dtype: graph
-    return run(case, backend, ALONE)
+    return run(case, backend, RAGGED if case == SHARED else ALONE)
 
 
 @pytest.fixture(autouse=True)
@@ -253,7 +262,7 @@ def test_an_op_matches_its_pytorch_form_in_ragged_batches_and_in_chunks(case, ba
         request.getfixturevalue("small_device")
     found = run(case, backend_named(backend), RAGGED)
     np.testing.assert_allclose(found, expected(case), atol=5e-5, rtol=1e-5, equal_nan=False)
-    if backend == "cpu":
+    if backend == "cpu" and case != SHARED:
         for steps in (ALONE, ONE_BY_ONE):
             np.testing.assert_array_equal(run(case, backend_named(backend), steps), found)
 

@@ -15,6 +15,7 @@ from playhead.checkpoint.tensors import Floats, Tensor
 from playhead.graph.arena import Arena
 from playhead.graph.blocks import Blocks, lay_out_blocks
 from playhead.graph.ops import ITEM_BYTES, Graph, Module, Op, Weight
+from playhead.graph.state import State
 from playhead.step import Capacity, Draws, StepBuffers
 
 # A weight that has a packing and is read as floats is for the backend to round.
@@ -53,7 +54,10 @@ class Layout:
     @cached_property
     def blocks(self) -> Blocks:
         """Where each layer's state is in the pool. `capacity` must have been `fit` to it."""
-        states = {op.layer: op.state for op in self.graph.body if op.state}  # type: ignore[attr-defined]
+        states: dict[str, State] = {}
+        for op in self.ops:
+            if op.state:
+                states.setdefault(op.layer, op.state)  # type: ignore[attr-defined]
         return lay_out_blocks(states, ITEM_BYTES[self.cache_dtype])
 
     def weights(self) -> list[Weight]:

@@ -5,6 +5,7 @@ from functools import partial
 
 from playhead.checkpoint.config import Config
 from playhead.graph.ops import Routing, Value
+from playhead.graph.shared_selection import share_selection
 from playhead.models.dense import DenseDecoder, Variant
 from playhead.models.experts import count_experts, routed
 from playhead.models.latent import Mla
@@ -75,6 +76,8 @@ class SharedExperts(DenseDecoder):
         parts = ("enorm", "hnorm", "eh_proj", "shared_head.norm")
         modules = MtpModules(*(f"{name}.{part}" for part in parts))
         graph, drafting = record_with_mtp(self, modules, drafts)
+        if self.config.flag("index_share_for_mtp_iteration"):
+            drafting = share_selection(drafting)
         copies = f"{name}.embed_tokens.", f"{name}.shared_head.head."
         return Model(graph, self.context, (*copies, *spare[1:]), drafting)
 

@@ -112,7 +112,8 @@ def _pool(op: ops.Pool, on: Operands) -> NativeLaunch:
 
 
 def _select(op: ops.Select, on: Operands) -> NativeLaunch:
-    return native("select", pages=on.blocks.bytes, keys=_key_cache(op.keys, on))
+    keys = _key_cache(op.keys, on)
+    return native("select", pages=on.blocks.bytes, keys=keys, as_first_draft=op.as_first_draft)
 
 
 def _sparse_attention(op: ops.SparseAttention, on: Operands) -> NativeLaunch:
@@ -126,6 +127,7 @@ def _sparse_attention(op: ops.SparseAttention, on: Operands) -> NativeLaunch:
         value_dim=op.value_dim,
         count=op.count,
         group=op.group,
+        as_first_draft=op.as_first_draft,
     )
 
 
@@ -222,6 +224,7 @@ OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
         ops.Pool: _pool,
         ops.Select: _select,
         ops.SparseAttention: _sparse_attention,
+        ops.KeepSelection: lambda op, on: _hidden("keep_selection", op.layer, on),
         ops.SaveHidden: lambda op, on: _hidden("save_hidden", op.layer, on),
         ops.PreviousHidden: lambda op, on: _hidden("previous_hidden", op.layer, on),
         ops.Conv: _conv,

@@ -265,6 +265,7 @@ OPS: OpTable[Loading, PureForm | StepForm] = OpTable(
         ops.Conv: _conv,
         ops.DeltaRule: _scan,
         ops.Mamba2: _scan,
+        ops.KeepSelection: lambda op, on: partial(sparse.keep_selection, op),
         ops.SaveHidden: lambda op, on: partial(_save_hidden, op),
         ops.PreviousHidden: lambda op, on: partial(_previous_hidden, op),
         ops.InputEmbeddings: lambda op, on: partial(_input_embeddings, op),

@@ -13,7 +13,7 @@ from playhead.backends.torch.cache import from_cached, to_cached
 from playhead.backends.torch.frame import Frame
 from playhead.backends.torch.kernels import sequences
 from playhead.backends.torch.recurrent import Pieces
-from playhead.graph.ops import KeyCache, Pool, Select, SparseAttention, StoreKeys
+from playhead.graph.ops import KeepSelection, KeyCache, Pool, Select, SparseAttention, StoreKeys
 from playhead.step import PAGE_SIZE
 
 
@@ -73,6 +73,8 @@ def select(op: Select, frame: Frame) -> None:
     q, cache = q.unflatten(1, (op.heads, -1)), op.keys
     out[:] = torch.arange(op.count, device=q.device)
     for first, end, seat, start in sequences(frame.step):
+        if op.as_first_draft:
+            end = first + int(start == frame.step.state_from[seat])
         if (total := (start + end - first - cache.first) // cache.group) <= op.count:
             continue
         indices = torch.arange(total, device=q.device)
@@ -83,6 +85,17 @@ def select(op: Select, frame: Frame) -> None:
             scores = scores.masked_fill(indices >= seen, -torch.inf)
             best = scores.sort(dim=1, descending=True, stable=True).indices[:, : op.count]
             out[tokens] = best.sort(dim=1).values
+
+
+def keep_selection(op: KeepSelection, frame: Frame) -> None:
+    x, out = indices_in(frame.inputs(op)[0]), indices_in(frame.outputs(op)[0])
+    [[column, offset]] = frame.memory.blocks.pieces[op.layer].tolist()
+    for first, end, seat, start in sequences(frame.step):
+        block = frame.memory.states[int(frame.step.state_table[seat, column])]
+        kept = block.view(torch.int32)[offset : offset + x.shape[1]]
+        if start == frame.step.state_from[seat]:
+            kept[:] = x[first]
+        out[first:end] = kept
 
 
 def attention(op: SparseAttention, sinks: Tensor | None, frame: Frame) -> None:
@@ -112,7 +125,10 @@ def _keys_read(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yields keys as [token, key, number], and which of them each token reads."""
     first = op.caches[0].first
-    counted = (frame.tensors["token_positions"][tokens, None] + 1 - first).clamp(min=0)
+    positions = frame.tensors["token_positions"][tokens, None]
+    if op.as_first_draft:
+        positions = torch.full_like(positions, int(frame.step.state_from[seat]))
+    counted = (positions + 1 - first).clamp(min=0)
     groups, device = counted // op.group, counted.device
     if op.keys and (most := min((length - first) // op.group, op.count or length)):
         each = op.keys_per_index

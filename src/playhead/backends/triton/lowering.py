@@ -98,6 +98,7 @@ OPS: OpTable[Loading, Lowered] = OpTable(
         ops.Conv: _conv,
         ops.DeltaRule: _delta_rule,
         ops.Mamba2: lambda op, on: partial(recurrent.mamba2_launches, op, on.vectors(op)),
+        ops.KeepSelection: lambda op, on: partial(rowwise.keep_selection_launches, op),
         ops.SaveHidden: lambda op, on: partial(rowwise.save_hidden_launches, op),
         ops.PreviousHidden: lambda op, on: partial(rowwise.previous_hidden_launches, op),
         ops.InputEmbeddings: lambda op, on: partial(rowwise.input_embeddings_launches, op),

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from playhead.backends.contract import Exchange
@@ -134,6 +135,15 @@ def save_hidden_launches(op: ops.SaveHidden, frame: Frame) -> Iterator[Launch]:
     yield launch(
         rowwise.save_hidden, grid, frame.buffers, shape, ring_arguments(op.layer, frame), x=x
     )
+
+
+def keep_selection_launches(op: ops.KeepSelection, frame: Frame) -> Iterator[Launch]:
+    x, out = (rows.view(torch.int32) for rows in frame.views(op))
+    ring = ring_arguments(op.layer, frame) | {"states": frame.memory.states.view(torch.int32)}
+    count = op.state.floats
+    shape = {"STRIDE": x.stride(0), "WIDTH": count, "BLOCK": 1024}
+    grid = frame.rows, ceil_div(count, 1024)
+    yield launch(rowwise.keep_selection, grid, frame.buffers, ring, shape, x=x, out=out)
 
 
 def ring_arguments(layer: str, frame: Frame) -> dict[str, object]:

@@ -90,6 +90,7 @@ def select_launches(op: ops.Select, frame: Frame) -> Iterator[Launch]:
         **_stored(op.keys, frame),
         "q": q,
         "weights": weights,
+        "first_drafts": frame.buffers["state_from"] if op.as_first_draft else None,
         "scores": frame.floats[sizes.candidate_words :],
         "row_floats": sizes.keys,
         "Q_STRIDE": q.stride(0),
@@ -130,6 +131,7 @@ def attention_launches(
     common = {
         **frame.buffers,
         "out": view(op.outputs[0]),
+        "first_drafts": frame.buffers["state_from"] if op.as_first_draft else None,
         "partials": frame.floats if splits > 1 else None,
         "HEADS": op.heads,
         "DIM": op.value_dim,

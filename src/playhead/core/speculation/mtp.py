@@ -6,7 +6,7 @@ from playhead.core.scheduler.running import Running
 from playhead.core.scheduler.scheduler import Scheduler
 from playhead.core.speculation.drafter import Drafts, Offer, run_ahead
 from playhead.runtime.runner import Runner
-from playhead.step import Span
+from playhead.step import Span, StateMove
 
 
 class MtpDrafter:
@@ -25,6 +25,7 @@ class MtpDrafter:
         for running, offer in offers.items():
             if self._scheduler.reserve(running, offer.most):
                 known, changes = running.known, running.table.take_changes()
-                adapter = running.request.adapter
-                first[running] = Span(running.seat, known - 1, known, 1, *changes, adapter=adapter)
+                span = Span(running.seat, known - 1, known, 1, *changes)
+                staying = StateMove(span.start, span.start)  # It tells the first draft from others.
+                first[running] = span._replace(adapter=running.request.adapter, state=staying)
         return run_ahead(self._runner.draft, first, offers)

@@ -17,7 +17,7 @@ from playhead.graph.ops.elementwise import Elementwise, ElementwiseStep, Term
 from playhead.graph.ops.experts import ID_BASE, Combine, Route, Routing
 from playhead.graph.ops.graph import Graph
 from playhead.graph.ops.linear import Embed, GatedLinear, Grouped, Linear, RouterLinear
-from playhead.graph.ops.mtp import PreviousHidden, SaveHidden
+from playhead.graph.ops.mtp import KeepSelection, PreviousHidden, SaveHidden
 from playhead.graph.ops.rank import Rank
 from playhead.graph.ops.recurrent import Conv, DeltaRule, Mamba2
 from playhead.graph.ops.rowwise import Add, Gated, Join, LayerNorm, RmsNorm, Split
@@ -70,6 +70,7 @@ __all__ = [
     "Grouped",
     "InputEmbeddings",
     "Join",
+    "KeepSelection",
     "KeyCache",
     "LatentAttention",
     "LayerNorm",

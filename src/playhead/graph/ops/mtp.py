@@ -1,4 +1,4 @@
-"""The ops that carry hidden states from one step to the next, for an MTP layer."""
+"""The ops that carry hidden states and selections from one step to the next, for an MTP layer."""
 
 from dataclasses import dataclass, field
 
@@ -37,3 +37,20 @@ class PreviousHidden(ReplicatedOp):
     @property
     def needs_body(self) -> bool:
         return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeepSelection(ReplicatedOp):
+    """Gives each token the first draft's row of a `Select`, which it saves for the next steps.
+
+    The first draft is the token at its seat's `state_from`, where drafts leave the state.
+    """
+
+    layer: str = field(compare=False)
+
+    def output_widths(self) -> tuple[int, ...]:
+        return (self.common_width(),)
+
+    @property
+    def state(self) -> Recurrent:
+        return Recurrent(1, self.inputs[0].width // 2)

@@ -128,6 +128,7 @@ class Select(ReplicatedOp):
 
     keys: KeyCache
     count: int
+    as_first_draft: bool = False  # It skips every token but that, for `KeepSelection`.
 
     @property
     def heads(self) -> int:
@@ -166,6 +167,7 @@ class SparseAttention(Op):
     group: int = 1  # The positions that an index stands for.
     # The keys of its window. Without one, those of the positions whose group is still open.
     recent: KeyCache | None = None
+    as_first_draft: bool = False  # Each token counts its keys from its seat's `state_from`.
 
     @property
     def heads(self) -> int:

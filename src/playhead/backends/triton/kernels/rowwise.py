@@ -143,6 +143,37 @@ def piece_start(piece: tl.tensor, blocks: tl.tensor, FLOATS: tl.constexpr) -> tl
 
 
 @triton.jit
+def keep_selection(
+    x: tl.tensor,
+    out: tl.tensor,
+    states: tl.tensor,
+    pieces: tl.tensor,
+    state_table: tl.tensor,
+    state_from: tl.tensor,
+    counts: tl.tensor,
+    token_seats: tl.tensor,
+    token_positions: tl.tensor,
+    COLUMNS: tl.constexpr,
+    FLOATS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    wait_for_inputs()
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    if token < tl.load(counts):
+        seat, live = tl.load(token_seats + token), column < WIDTH
+        first = token - (tl.load(token_positions + token) - tl.load(state_from + seat))
+        kept = states + piece_start(pieces, state_table + seat * COLUMNS, FLOATS) + column
+        if tl.load(token_seats + first, first >= 0, other=-1) == seat:
+            indices = tl.load(x + first * STRIDE + column, live)
+        else:
+            indices = tl.load(kept, live)
+        tl.store(out + token * STRIDE + column, indices, live)
+        tl.store(kept, indices, live & (first == token))
+
+
+@triton.jit
 def input_embeddings(
     x: tl.tensor,
     token_supplies: tl.tensor,

@@ -28,6 +28,7 @@ def score_keys(
     counts: tl.tensor,
     token_seats: tl.tensor,
     token_positions: tl.tensor,
+    first_drafts: tl.tensor,
     Q_STRIDE: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -40,7 +41,7 @@ def score_keys(
 ) -> None:
     """Scores a share of one token's keys, for a bucket whose tokens alone would not fill a GPU."""
     token = tl.program_id(1).to(tl.int64)
-    seen = (tl.load(token_positions + token) + 1 - FIRST) // GROUP
+    seen = _keys_seen(token, token_seats, token_positions, first_drafts, FIRST, GROUP)
     share = tl.cdiv(tl.cdiv(seen, tl.num_programs(0)), BLOCK_KEYS) * BLOCK_KEYS
     begin = tl.program_id(0) * share
     wait_for_inputs()
@@ -51,6 +52,23 @@ def score_keys(
                scores + token * row_floats, begin, tl.minimum(begin + share, seen), HEADS, WIDTH,
                FIRST, GROUP, PAGE_STRIDE, BLOCK_KEYS)
         # fmt: on
+
+
+@triton.jit
+def _keys_seen(
+    token: tl.tensor,
+    token_seats: tl.tensor,
+    token_positions: tl.tensor,
+    first_drafts: tl.tensor,
+    FIRST: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """With `first_drafts`, a token that is not at its seat's position there has none to score."""
+    position = tl.load(token_positions + token)
+    seen = (position + 1 - FIRST) // GROUP
+    if first_drafts is not None:
+        seen = tl.where(position == tl.load(first_drafts + tl.load(token_seats + token)), seen, 0)
+    return seen
 
 
 @triton.jit
@@ -95,6 +113,7 @@ def select(
     counts: tl.tensor,
     token_seats: tl.tensor,
     token_positions: tl.tensor,
+    first_drafts: tl.tensor,
     Q_STRIDE: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
@@ -115,7 +134,7 @@ def select(
     wait_for_inputs()
     for row in range(bound(program), bound(tl.load(counts)), bound(tl.num_programs(0))):
         token = tl.cast(row, tl.int64)
-        seen = (tl.load(token_positions + token) + 1 - FIRST) // GROUP
+        seen = _keys_seen(token, token_seats, token_positions, first_drafts, FIRST, GROUP)
         sifted = tl.where(seen > COUNT, seen, 0)
         if ROOM:
             pages = page_table + tl.load(token_seats + token).to(tl.int64) * table_width

@@ -51,6 +51,7 @@ def attend_sparse(
     counts: tl.tensor,
     token_seats: tl.tensor,
     token_positions: tl.tensor,
+    first_drafts: tl.tensor,
     cache_scale: tl.tensor,
     Q_STRIDE: tl.constexpr,
     TAIL_STRIDE: tl.constexpr,
@@ -73,7 +74,10 @@ def attend_sparse(
     BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     token, split = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(1)
     head = tl.program_id(0) % BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    positions = tl.maximum(tl.load(token_positions + token) + 1 - FIRST, 0)
+    position = tl.load(token_positions + token)
+    if first_drafts is not None:
+        position = tl.load(first_drafts + tl.load(token_seats + token))
+    positions = tl.maximum(position + 1 - FIRST, 0)
     row = tl.load(token_seats + token).to(tl.int64) * table_width
     is_padding = token >= tl.load(counts)
     wait_for_inputs()

@@ -42,6 +42,8 @@ def compare(trial: Trial) -> Iterator[Comparison]:
             return sparse.compare_store(trial, op)
         case ops.Pool():
             return sparse.compare_pool(trial, op)
+        case ops.KeepSelection():
+            return sparse.compare_kept(trial, op)
         case ops.Select():
             return sparse.compare_select(trial, op)
         case ops.SparseAttention():

@@ -60,6 +60,23 @@ def compare_select(trial: Trial, op: ops.Select) -> Iterator[Comparison]:
     yield Comparison(sparse.indices_in(found), sparse.indices_in(expected))
 
 
+def compare_kept(trial: Trial, op: ops.KeepSelection) -> Iterator[Comparison]:
+    """Compares what is handed on and what is saved, and leaves the pool as it was."""
+    [[column, offset]], count = trial.frame.memory.blocks.pieces[op.layer].tolist(), op.state.floats
+    saved = trial.frame.memory.states.view(torch.int32)[:, offset : offset + count]
+    blocks = trial.frame.buffers["state_table"][: len(trial.step.spans), column]
+    sparse.indices_in(trial.view(op.inputs[0])).random_(1 << 20, generator=trial.generator)
+    before = saved[blocks]
+    saved[blocks] = random = torch.empty_like(before).random_(1 << 20, generator=trial.generator)
+    [found], found_saved = trial.run(), saved[blocks]
+    saved[blocks] = random
+    sparse.keep_selection(op, _torch_frame(trial))
+    expected, expected_saved = trial.picked(trial.view(op.outputs[0])), saved[blocks]
+    saved[blocks] = before
+    yield Comparison(sparse.indices_in(found), sparse.indices_in(expected))
+    yield Comparison(found_saved, expected_saved)
+
+
 def compare_attention(trial: Trial, op: ops.SparseAttention) -> Iterator[Comparison]:
     trial.random_inputs()
     for query in filter(None, (op.inputs[0], op.tails)):  # So that no one key takes all the weight.

@@ -89,6 +89,9 @@ class TrialStep:
         to.supplied[0] = random.standard_normal(to.supplied.shape[1])
         if has_state:
             self._place_states(capacity, getattr(op, "lookahead", 0), random)
+        if isinstance(op, ops.KeepSelection) or getattr(op, "as_first_draft", False):
+            for seat, span in enumerate(self.spans):  # Every other one starts with a later draft.
+                to.state_from[seat] = max(0, span.cached - seat % 2)
         if isinstance(op, ops.Sample):
             self._choose_samplers(layout.graph.vocab, random)
 
