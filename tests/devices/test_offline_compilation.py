@@ -12,6 +12,7 @@ from playhead.backends.triton import kernels
 from tests.support.ahead_of_time import GPUS
 
 PRODUCTS = {"tiled_linear", "grouped_linear", "attend", "attend_expanded", "expand_latents"}
+PRODUCTS |= {"score_keys", "attend_sparse"}
 SCANS = {"delta_solve", "delta_chunks", "channels_solve", "channels_chunks", "mamba_chunks"}
 
 
@@ -47,7 +48,7 @@ def faults(kernel, sm):
         yield f"spills {kernel['spilled']} bytes"
     if name in PRODUCTS | SCANS | {"shrink", "expand"} and not kernel["products"]:
         yield "leaves the tensor cores idle"
-    is_wide = "attend" not in name or rows >= 64
+    is_wide = name not in ("attend", "attend_expanded") or rows >= 64
     if name in PRODUCTS | SCANS and is_wide and sm == 90 and "wgmma.mma" not in kernel["products"]:
         yield "takes Ampere's instruction on Hopper"
     if name in PRODUCTS and kernel["buffers"] < 2 and (sm >= 90 or rows == 16):

@@ -68,6 +68,8 @@ LATENT = {
 LATENT |= {"previous_hidden", "save_hidden"}
 LATENT |= {"route", "list_items", "grouped_linear", "patch_item", "combine"}
 LATENT |= {"expand_latents", "attend_expanded"}
+DEEPSEEK_V32 = DEEPSEEK_V3 | {"architectures": ["DeepseekV32ForCausalLM"]}
+SPARSE = {"layer_norm", "store_keys", "score_keys", "select", "attend_sparse", "merge_splits"}
 QWEN3_5 = {
     "architectures": ["Qwen3_5ForCausalLM"],
     "layer_types": ["linear_attention", "full_attention"],
@@ -135,6 +137,8 @@ CASES = {
     ),
     "fp8 cache": (WINDOW, FP8_CACHE, {"attend", "rope_and_store"}),
     "fp8 latents": (DEEPSEEK_V3, FP8_CACHE, {"attend", "store_latent", "expand_latents"}),
+    "sparse": (DEEPSEEK_V32, {}, SPARSE),
+    "sparse fp8": (DEEPSEEK_V32, FP8_CACHE, {"attend_sparse"}),
     "sinks": (GPT_OSS, {}, {"attend", "grouped_linear", "patch_item"}),
     "mxfp4": (GPT_OSS | MXFP4, {}, {"grouped_linear"}),
     "nvfp4": (NVFP4, {}, {"tiled_linear", "unpack"}),
@@ -238,6 +242,7 @@ def compile_all():
             # One shape of each kind: the others differ only in their sizes.
             rows = given.get("TILE_ROWS") or given.get("BLOCK_ROWS")
             kind = case, name, rows, given.get("KIND"), given.get("pool") is None
+            kind += (given.get("IS_SCORED"),)
             if kind not in seen and (wanted is None or name in wanted):
                 seen.add(kind)
                 built.append({"case": case, "name": name, "rows": rows} | describe(build(launch)))

@@ -15,6 +15,9 @@ from playhead.graph import ops
 from playhead.step import ceil_div
 
 
+_ASYNCHRONOUS = 90, 100, 103  # The architectures whose products read shared memory themselves.
+
+
 def _stored(cache: ops.KeyCache, frame: Frame) -> dict[str, object]:
     """Returns the arguments by which kernels find a layer's keys."""
     held = frame.memory.keys(cache)
@@ -28,6 +31,29 @@ def _stored(cache: ops.KeyCache, frame: Frame) -> dict[str, object]:
         "GROUP": cache.group,
         "PAGE_STRIDE": held.stride(0),
     }
+
+
+def _score_stages(q: Tensor, sm: int) -> int:
+    """Returns the stages that give keys two buffers.
+
+    Triton shares them between the dependent loads, and adds a buffer for asynchronous products.
+    """
+    if q.element_size() > 2:  # Wider tiles would not fit in shared memory twice.
+        return 1
+    return 3 if sm in _ASYNCHRONOUS else 5
+
+
+def _attention_tile(op: ops.SparseAttention, q: Tensor, frame: Frame) -> dict[str, int]:
+    """Returns the most keys of which two buffers fit in shared memory, and the stages for that."""
+    sm, loads = frame.table.target.sm, 3 if op.selection else 2
+    is_converted = frame.memory.keys(op.caches[0]).dtype != q.dtype
+    if q.element_size() > 2:
+        count, stages = 16, 1
+    elif sm == 90 and not is_converted:
+        count, stages = 64, 1 + loads
+    else:
+        count, stages = 32 if sm in _ASYNCHRONOUS else 16, 1 + 2 * loads
+    return {"BLOCK_KEYS": count, "num_stages": stages, "num_warps": 8}
 
 
 def layer_norm_launches(
@@ -99,8 +125,7 @@ def select_launches(op: ops.Select, frame: Frame) -> Iterator[Launch]:
         "COUNT": op.count,
         "BLOCK_KEYS": block,
     }
-    # Triton shares the stages between the load of page numbers and the load that they address.
-    stages = 5 if q.element_size() == 2 else 1
+    stages = _score_stages(q, frame.table.target.sm)
     if is_spread:
         shares = min(ceil_div(tiles.PROGRAMS, frame.rows), ceil_div(sizes.keys, block))
         yield launch(select.score_keys, (shares, frame.rows), common, num_stages=stages)
@@ -136,8 +161,6 @@ def attention_launches(
         "HEADS": op.heads,
         "DIM": op.value_dim,
     }
-    # A large tile needs the shared memory of Hopper or Blackwell, and 16-bit queries.
-    is_roomy = frame.table.target.sm in (90, 100, 103) and q.element_size() == 2
     yield launch(
         sparse.attend_sparse,
         (frame.rows * ceil_div(op.heads, heads), splits),
@@ -159,10 +182,7 @@ def attention_launches(
         INDEX_GROUP=op.group,
         SCALE=op.scale,
         BLOCK_HEADS=heads,
-        BLOCK_KEYS=64 if is_roomy else 16,
-        num_warps=8,
-        # The stages are shared between the loads of indices, of page numbers and of keys.
-        num_stages=(7 if op.selection else 5) if q.element_size() == 2 else 1,
+        **_attention_tile(op, q, frame),
     )
     if splits > 1:
         grid, most = (op.heads, frame.rows), sparse_sizes.MOST_SPLITS

@@ -158,7 +158,7 @@ def select(
                 held += tl.sum(joins.to(tl.int32))
                 tl.debug_barrier()
                 if (held > ROOM - CHUNK) | (end == seen):
-                    floor = _keep_best(ranks, indices, held, COUNT, ROOM)
+                    floor = _keep_best(ranks, indices, held, COUNT, CHUNK, ROOM)
                     held = tl.full((), COUNT, tl.int32)
         for first in range(0, COUNT, CHUNK):
             place = first + i
@@ -178,7 +178,12 @@ def _rank_of(scores: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _keep_best(
-    ranks: tl.tensor, indices: tl.tensor, held: tl.tensor, COUNT: tl.constexpr, ROOM: tl.constexpr
+    ranks: tl.tensor,
+    indices: tl.tensor,
+    held: tl.tensor,
+    COUNT: tl.constexpr,
+    CHUNK: tl.constexpr,
+    ROOM: tl.constexpr,
 ) -> tl.tensor:
     """Moves the best candidates to the list's start, in order. Returns a rank that all reach."""
     i = tl.arange(0, ROOM)
@@ -191,14 +196,19 @@ def _keep_best(
         reaching = tl.sum((rank >= threshold + bit).to(tl.int32))
         threshold += tl.where(reaching >= COUNT, bit, 0)
         bit = tl.where(reaching == COUNT, 0, bit >> 1)
-    # One scan counts, up to each place, those above it in the high half and the ties in the low.
-    kind = tl.where(rank > threshold, 1 << 16, (rank == threshold).to(tl.int32))
-    counted, ties = tl.cumsum(kind), COUNT - (tl.sum(kind) >> 16)
-    is_kept = (rank > threshold) | ((rank == threshold) & (counted & 0xFFFF <= ties))
-    place = (counted >> 16) + tl.minimum(counted & 0xFFFF, ties) - 1
-    index = tl.load(indices + i, is_kept)
-    tl.debug_barrier()
-    tl.store(ranks + place, rank, is_kept)
-    tl.store(indices + place, index, is_kept)
+    ties, kept = COUNT - tl.sum((rank > threshold).to(tl.int32)), tl.zeros((), tl.int32)
+    for first in range(0, bound(held), CHUNK):
+        at = first + tl.arange(0, CHUNK)
+        own, index = tl.load(ranks + at, at < held, other=_NO_RANK), tl.load(indices + at)
+        # One scan counts those above the threshold in its high half, and the ties in its low.
+        kind = tl.where(own > threshold, 1 << 16, (own == threshold).to(tl.int32))
+        counted, total = tl.cumsum(kind), tl.sum(kind)
+        is_kept = (own > threshold) | ((own == threshold) & (counted & 0xFFFF <= ties))
+        place = kept + (counted >> 16) + tl.minimum(counted & 0xFFFF, ties) - 1
+        tl.debug_barrier()
+        tl.store(ranks + place, own, is_kept)
+        tl.store(indices + place, index, is_kept)
+        tied = tl.minimum(total & 0xFFFF, ties)
+        ties, kept = ties - tied, kept + (total >> 16) + tied
     tl.debug_barrier()
     return threshold
