@@ -15,8 +15,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from playhead import SamplingParams
+from playhead.settings import TRAINED_DRAFTERS
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import HYBRID, random_ids, save_checkpoint
+from tests.support.drafters import specforge_eagle3, zlab_dflash2
 from tests.support.engines import assert_nothing_held, gated, metric, open_engine
 from tests.support.hardware import HAS_NATIVE, ON_GPU, is_interpreted
 from tests.support.mtp import save_with_mtp
@@ -41,7 +43,7 @@ AXES = Cell(
     ("base", "mixed adapters"),
     ("cold", "cached", "preempted"),
     ("free", "grammar"),
-    ("none", "NGRAM", "STANDALONE", "NEXTN"),
+    ("none", "NGRAM", "STANDALONE", "NEXTN", "EAGLE3", "DFLASH"),
 )
 WITH_MTP = ("MLA + experts", "hybrid")
 EVERY = [
@@ -64,8 +66,12 @@ CELLS = {"cpu": EVERY, "torch": pairwise(EVERY), "triton": pairwise(EVERY[::-1])
 if not find_spec("llguidance"):  # A bare GPU image still meets every other pair.
     FREE = [cell for cell in EVERY if cell.output == "free"]
     CELLS |= {"torch": pairwise(FREE), "triton": pairwise(FREE[::-1])}
-# `make test` runs enough of these models' cells that every two values meet, and leaves the rest.
-SAMPLED = {m: pairwise([cell for cell in EVERY if cell.model == m]) for m in ("window", "hybrid")}
+TRAINED = [cell for cell in EVERY if cell.speculation in TRAINED_DRAFTERS]
+OTHERS = [cell for cell in EVERY if cell not in TRAINED]
+# Of the trained drafters' cells and two models', `make test` runs so many that all values pair up.
+QUICK = {*pairwise(TRAINED), *(cell for cell in OTHERS if cell.model in AXES.model[:2])}.union(
+    *(pairwise([cell for cell in OTHERS if cell.model == model]) for model in AXES.model[2:])
+)
 FEW = dict.fromkeys(range(40, 42), 9.0)  # So that n-grams recur, and some drafts are right.
 # Those two ids are G and H. Some drafts break it, and it never ends.
 PATTERN, SO_FAR = "([GH]{3}[0-9]){99}", "([GH]{3}[0-9])+[GH]{0,3}"
@@ -95,6 +101,8 @@ class Bench:
         save_checkpoint(
             root / "hybrid draft", "Qwen3_5", **HYBRID | RECURRENT | {"hidden_size": 24}
         )
+        specforge_eagle3(range(layers)).save(root / "EAGLE3")
+        zlab_dflash2(range(layers), windows=(11, None)[:layers]).save(root / "DFLASH")
         save_checkpoint(root / "window", "Ministral", **WINDOW)
         save_with_mtp(root / "hybrid", "Qwen3_5", **RECURRENT)
         save_checkpoint(root / "dense", "Qwen3", **sizes)
@@ -165,7 +173,7 @@ def benches(tmp_path_factory):
 
 
 def case(backend, cell):
-    is_slow = backend == "cpu" and cell not in SAMPLED.get(cell.model, EVERY)
+    is_slow = backend == "cpu" and cell not in QUICK
     marks = [pytest.mark.slow] * is_slow
     return pytest.param(backend, cell, id="-".join((backend, *cell)), marks=marks)
 
@@ -201,6 +209,8 @@ def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
     settings = {"max_total_tokens": 16 * (too_few if cell.cache == "preempted" else 99)}
     if cell.speculation != "none":
         draft = bench.root / ("hybrid draft" if cell.model == "hybrid" else "draft")
+        if cell.speculation in TRAINED_DRAFTERS:
+            draft = bench.root / cell.speculation
         settings |= speculating(cell.speculation, draft, speculative_num_steps=2)
 
     with bench.open(cell, backend, **settings) as engine:

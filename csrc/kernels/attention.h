@@ -242,7 +242,8 @@ inline void attend_block(const HeadCache& cache, const QueryTile& tile, int bloc
         const int end = tile.first_position + (first + m) / tile.group + 1 - block * kKeyBlock;
         const int begin =
             max(tile.window ? end - tile.window : 0, tile.first_key - block * kKeyBlock);
-        keys[m] = {min(max(begin, 0), kKeyBlock), min(max(end, 0), kKeyBlock)};
+        const int reach = max(end, tile.span_end - block * kKeyBlock);
+        keys[m] = {min(max(begin, 0), kKeyBlock), min(max(reach, 0), kKeyBlock)};
       }
       BlockPages<T> pages{data, tile.pages + block * (kKeyBlock / kPageSize), cache.dim,
                           cache.page_stride, cache.value_dim};

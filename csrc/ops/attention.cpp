@@ -34,6 +34,7 @@ struct Scoring {
   float scale;
   int window, first_key;
   Floats sinks;  // For each query head, a score with no value. Empty for none.
+  bool sees_span;
 };
 
 // Consecutive tokens of one sequence, and the blocks of keys that they see.
@@ -41,6 +42,7 @@ struct Item {
   int first_token, tokens;
   int first_block, blocks;
   int blocks_before;  // Summed over the earlier items.
+  int span_end;       // As in QueryTile.
 };
 
 class Attention {
@@ -67,16 +69,18 @@ class Attention {
   // Scores, then three tiles: the queries, the total so far and the next block.
   size_t scratch_floats() const { return kTileRows * kKeyBlock + 3 * tile_floats(item_tokens_); }
 
+  void store_all(int tokens) const {
+    each_row(device_, tokens, 4 * k_.width, [&](int token) {
+      for (int head = 0; head < k_.width / value_dim_; head++) store(token, head);
+    });
+  }
+
   void operator()(int tokens) {
     list_items();
     // Where no other task needs them, as in decode, a task stores the keys that it is about to
     // read.
     tasks_store_ = std::ssize(items_) == step_.sequences() && !cache_.value_dim;
-    if (!tasks_store_) {
-      each_row(device_, tokens, 4 * k_.width, [&](int token) {
-        for (int head = 0; head < k_.width / value_dim_; head++) store(token, head);
-      });
-    }
+    if (!tasks_store_) store_all(tokens);
     const int items = int(items_.size()), threads = device_.pool.threads();
     const int blocks = items_.back().blocks_before + items_.back().blocks;
     const size_t floats = tile_floats(std::min(tokens, item_tokens_));
@@ -145,13 +149,16 @@ class Attention {
     int blocks = 0;
     for (int sequence = step_.sequences() - 1; sequence >= 0; sequence--) {
       const int start = step_.sequence_offsets[sequence];
-      for (int end = step_.sequence_offsets[sequence + 1]; end > start; end -= item_tokens_) {
+      const int last = step_.sequence_offsets[sequence + 1] - 1;
+      const int span_end = scoring_.sees_span ? step_.token_positions[last] + 1 : 0;
+      for (int end = last + 1; end > start; end -= item_tokens_) {
         const int first = std::max(start, end - item_tokens_);
         const int window = scoring_.window;
         const int first_key = window ? std::max(0, step_.token_positions[first] + 1 - window) : 0;
         const int first_block = first_key / kKeyBlock;
-        const int count = step_.token_positions[end - 1] / kKeyBlock + 1 - first_block;
-        items_.push_back({first, end - first, first_block, count, blocks});
+        const int last_key = step_.token_positions[span_end ? last : end - 1];
+        const int count = last_key / kKeyBlock + 1 - first_block;
+        items_.push_back({first, end - first, first_block, count, blocks, span_end});
         blocks += count;
       }
     }
@@ -175,7 +182,8 @@ class Attention {
             step_.token_positions[item.first_token],
             scoring_.window,
             step_.pages_of(cache_.table, step_.token_seats[item.first_token]),
-            scoring_.first_key};
+            scoring_.first_key,
+            item.span_end};
   }
 
   void write_output(const Item& item, int head, Partial total) const {
@@ -255,7 +263,7 @@ int latent_groups(int heads) {
 
 // With a latent cache, `k` is the latent, `v` the rest of the key and `q_tail` the rest of the
 // query.
-void record_attention(Recording& to, const Arguments& given) {
+Attention checked_attention(Recording& to, const Arguments& given) {
   const Rows q = given.input(0), k = given.input(1), v = given.input(2), out = given.output(0);
   const std::optional<Rows> q_tail = given.optional_input(3);
   LayerCache cache{given.get<Grid<uint8_t>>("pages"), given.get<int>("table"),
@@ -263,7 +271,8 @@ void record_attention(Recording& to, const Arguments& given) {
                    given.get<int>("key_heads"),       given.get<int>("head_dim"),
                    given.get<Floats>("cache_scales")};
   const Scoring scoring{given.get<float>("scale"), given.get<int>("window"),
-                        given.get<int>("first_key"), given.get<Floats>("sinks")};
+                        given.get<int>("first_key"), given.get<Floats>("sinks"),
+                        given.get<bool>("sees_span")};
   require(to.part == Part::body, "it belongs to the body");
   require(cache.heads > 0 && cache.dim > 0 && int64_t{cache.heads} * cache.dim == k.width,
           "the keys do not match the cache");
@@ -295,12 +304,24 @@ void record_attention(Recording& to, const Arguments& given) {
               used <= width - cache.offset &&
               (reinterpret_cast<uintptr_t>(cache.pages.data) | cache.offset | width) % 4 == 0,
           "the cache does not match the page count");
-  Attention attention(to, q, k, v, q_tail.value_or(Rows{}), cache, scoring, out);
+  return {to, q, k, v, q_tail.value_or(Rows{}), cache, scoring, out};
+}
+
+void record_attention(Recording& to, const Arguments& given) {
+  Attention attention = checked_attention(to, given);
   const size_t scratch = attention.scratch_floats();
   to.append(std::move(attention), scratch, kSharedFloats);
 }
 
+// Takes attention's arguments, but only keys and values, which stand in for the other rows.
+void record_fill_pages(Recording& to, const Arguments& given) {
+  const Rows k = given.input(0), v = given.input(1);
+  const Attention attention = checked_attention(to, {{k, k, v}, {k}, given.named});
+  to.append([attention](int tokens) { attention.store_all(tokens); });
+}
+
 const Registration kAttention("attention", record_attention);
+const Registration kFillPages("fill_pages", record_fill_pages);
 
 }  // namespace
 }  // namespace playhead

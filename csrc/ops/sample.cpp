@@ -1,16 +1,9 @@
 // The last op of the head: scores or draws a token for each row.
+#include "ops/noise.h"
 #include "ops/ops.h"
 
 namespace playhead {
 namespace {
-
-// SplitMix64's output at step `position` from `seed`.
-uint64_t noise_key(uint64_t seed, int position) {
-  uint64_t x = seed + (uint64_t(position) + 1) * 0x9e3779b97f4a7c15;
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-  x = (x ^ x >> 27) * 0x94d049bb133111eb;
-  return x ^ x >> 31;
-}
 
 SampleRow describe(const Recording& of, Rows logits, int row) {
   const StepBuffers& step = of.step;

@@ -24,23 +24,25 @@ from playhead.options import (
     options_of,
     switch,
 )
-from playhead.step import MAX_TOP_LOGPROBS
+from playhead.step import LONGEST_BLOCK, MAX_TOP_LOGPROBS, MOST_DRAFTS
 
 ROUNDED_AT_LOAD = ("int8", "int4")
+TRAINED_DRAFTERS = ("EAGLE3", "DFLASH")  # The algorithms whose drafter reads hidden states.
 SERVER_QUEUE_LIMIT = 1024  # `playhead serve`'s default. An engine alone has no limit.
 
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
 _FP8 = ("fp8_e4m3", "fp8")
 _DECODE_SIZE = Integer(1, 1 << 14)
 _PREFILL_SIZE = Integer(1, 1 << 20)
-_DRAFTS = {"NGRAM": 16, "STANDALONE": 8, "NEXTN": 3}  # The most in a step, by default.
+# The most in a step, by default. DFlash's config has its own number.
+_DRAFTS = {"NGRAM": 16, "STANDALONE": 8, "NEXTN": 3, "EAGLE3": 3, "DFLASH": 0}
 
 
 class Speculation(NamedTuple):
     """The speculative decoding that the `speculative_*` settings ask for, with defaults applied."""
 
     method: str
-    drafts: int
+    drafts: int  # 0 leaves it to the drafter's config.
     matches: tuple[int, int]  # The shortest and the longest n-gram.
 
 
@@ -148,18 +150,23 @@ class Settings:
     disable_cuda_graph_padding: bool = switch(Section.BUCKETS, "cut steps to fit instead")
 
     speculative_algorithm: str | None = option(
-        Section.SPECULATION, Text("NAME"), "NGRAM, STANDALONE or NEXTN", usual=True
+        Section.SPECULATION, Text("NAME"), "NGRAM, STANDALONE, NEXTN, EAGLE3 or DFLASH", usual=True
     )
     speculative_draft_model_path: str | None = option(
-        Section.SPECULATION, Text("MODEL"), "for STANDALONE", usual=True
+        Section.SPECULATION, Text("MODEL"), "for STANDALONE, EAGLE3 and DFLASH", usual=True
     )
     speculative_num_steps: int | None = option(
-        Section.SPECULATION, Integer(1, 64), "the most drafts for a request in a step"
+        Section.SPECULATION, Integer(1, MOST_DRAFTS), "the most drafts for a request in a step"
     )
     speculative_num_draft_tokens: int | None = option(
-        Section.SPECULATION, Integer(2, 65), "that number, plus one"
+        Section.SPECULATION, Integer(2, 1 << 16), "that number, plus one"
     )
-    speculative_eagle_topk: int | None = option(Section.SPECULATION, Integer(0, 1 << 16), "only 1")
+    speculative_dflash_block_size: int | None = option(
+        Section.SPECULATION, Integer(2, LONGEST_BLOCK), "the same, for DFLASH (default: its own)"
+    )
+    speculative_eagle_topk: int | None = option(
+        Section.SPECULATION, Integer(0, 1 << 16), "drafts are a chain whatever it is"
+    )
     speculative_ngram_min_match_window_size: int | None = option(
         Section.SPECULATION, Integer(1, 256), "tokens that must match (default: 1)"
     )
@@ -264,14 +271,18 @@ class Settings:
             method = "NEXTN"
         if method not in _DRAFTS:
             return None
-        limits = []
-        if self.speculative_num_steps:
-            limits.append(self.speculative_num_steps)
-        if self.speculative_num_draft_tokens:  # SGLang counts the token that is not a draft.
-            limits.append(self.speculative_num_draft_tokens - 1)
         shortest = self.speculative_ngram_min_match_window_size or 1
         longest = self.speculative_ngram_max_match_window_size or max(16, shortest)
-        return Speculation(method, min(limits, default=_DRAFTS[method]), (shortest, longest))
+        return Speculation(method, self._most_drafts(method), (shortest, longest))
+
+    def _most_drafts(self, method: str) -> int:
+        steps, tokens = self.speculative_num_steps, self.speculative_num_draft_tokens
+        if method == "DFLASH" and (block := self.speculative_dflash_block_size or tokens):
+            steps, tokens = None, block  # SGLang takes a block for one step.
+        elif (self.speculative_eagle_topk or 1) > 1:  # The tokens are a tree's, and not its depth.
+            steps = steps or _DRAFTS[method]
+        limits = [steps, tokens and tokens - 1]  # SGLang counts the token that is not a draft.
+        return min(min(filter(None, limits), default=_DRAFTS[method]), MOST_DRAFTS)
 
     def _check_speculation(self) -> None:
         speculation, path = self.speculation, self.speculative_draft_model_path
@@ -280,11 +291,9 @@ class Settings:
             if self.speculative_algorithm:
                 raise SettingsError(f"{flag}: must be one of {', '.join(_DRAFTS)}, EAGLE")
             return
-        if self.speculative_eagle_topk not in (None, 1):
-            raise SettingsError(
-                "--speculative-eagle-topk: must be 1; drafts are a chain, not a tree"
-            )
-        if speculation.method == "STANDALONE" and not (path and isinstance(path, str)):
+        if speculation.method in ("STANDALONE", *TRAINED_DRAFTERS) and not (
+            path and isinstance(path, str)
+        ):
             raise SettingsError(f"{flag} needs --speculative-draft-model-path")
         if speculation.matches[0] > speculation.matches[1]:
             raise SettingsError("--speculative-ngram-min-match-window-size is above the largest")

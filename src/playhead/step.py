@@ -18,6 +18,8 @@ SPARE_BLOCK = 0  # Never given to a request: padding writes here.
 BASE_SLOT = 0  # The adapter slot of requests that have no adapter.
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
+MOST_DRAFTS = 64  # For a request in a step.
+LONGEST_BLOCK = MOST_DRAFTS + 1  # Of tokens that a drafter takes in one pass.
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -72,6 +74,13 @@ class Admission:
     sampling: Sampling
     supplied: Sequence[Supplied] = ()
     long_rope: bool = False  # Every position takes LongRoPE's long frequencies.
+
+
+class DraftBlock(NamedTuple):
+    """What a drafter that drafts in one pass takes: the last token, and then masks."""
+
+    size: int
+    mask_id: int
 
 
 class StateMove(NamedTuple):

@@ -1,6 +1,7 @@
 """Every op on every backend, against its PyTorch form. A new op needs one row in `CASES`."""
 
 import zlib
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -31,6 +32,12 @@ def rope(g, x, head_dim=6, interleaved=False):
 def rotary_attention(g, q, k, v):
     q, k = g.rms_norm(q, "q_norm", 1e-5, 6), g.rms_norm(k, "k_norm", 1e-5, 6)
     return g.attention(rope(g, q), rope(g, k), v, "layer", 2, 0.4)
+
+
+def span_attention(g, q, k, v):
+    y = g.attention(q, k, v, "layer", 2, 0.4, window=18, sees_span=True)
+    g.fill_pages(v, k, "layer", 2, window=18)  # Later steps see these in place of the span's own.
+    return y
 
 
 def latent_attention(g, q, latent, k_tail, q_tail):
@@ -163,6 +170,12 @@ CASES = {
     "mamba2": ([2 * 7 + 2 * 5, 2], lambda g, *x: g.mamba2(*x, "layer", 1, 7, (0.1, 1))),
 }
 
+# The ops of a drafter's block, whose results depend on where spans end.
+SPAN_CASES = {
+    "shift": ([19, 5], lambda g, x, y: g.join(g.shift(x, 2), g.shift(y, -1))),
+    "span attention": ([24, 12, 12], span_attention),
+}
+
 LENGTHS = 21, 5, 2
 # Each step gives some of the sequences so many more tokens.
 ALONE = [{seat: length} for seat, length in enumerate(LENGTHS)]
@@ -170,9 +183,20 @@ RAGGED = [{1: 2, 0: 1}, {2: 1, 0: 17, 1: 1}, {0: 1, 1: 2, 2: 1}, {0: 2}]
 ONE_BY_ONE = [{seat: 1 for seat, n in enumerate(LENGTHS) if i < n} for i in range(max(LENGTHS))]
 
 
+def selector():
+    """A head with fewer ids, and DFlash2's selector in place of the sampler."""
+    g = Recorder()
+    x = g.take_rows(g.embed("embedding", VOCAB, WIDTH))
+    hidden = g.linear(x, "projection", 7)
+    logits = g.widen_logits(g.linear(x, "head", 14), "columns", VOCAB)
+    return g.choose_path(logits, hidden, "selector", VOCAB, candidates=5)
+
+
 def graph_of(case):
     """The inputs come from sibling linears, so on Triton they are columns of one matrix."""
-    widths, record = CASES[case]
+    if case == "selector":
+        return selector()
+    widths, record = (CASES | SPAN_CASES)[case]
     g = Recorder()
     x = g.embed("embedding", VOCAB, WIDTH)
     result = record(g, *[g.linear(x, f"input.{i}", width) for i, width in enumerate(widths)])
@@ -185,6 +209,8 @@ def random_floats(name, shape):
 
 
 def read(weight):
+    if weight.name == "columns":
+        return Tensor("float32", (random_floats("columns", VOCAB).argsort() - 6.0).clip(-1))
     if weight.choices:
         order = random_floats(weight.name, (weight.shape[0], weight.choices)).argsort()
         return Tensor("int64", order[:, : weight.shape[1]])
@@ -267,6 +293,37 @@ def test_an_op_matches_its_pytorch_form_in_ragged_batches_and_in_chunks(case, ba
             np.testing.assert_array_equal(run(case, backend_named(backend), steps), found)
 
 
+@pytest.mark.on_device
+@pytest.mark.usefixtures("small_device")
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "torch"])
+@pytest.mark.parametrize("case", SPAN_CASES)
+def test_an_op_over_a_span_matches_its_pytorch_form_in_the_same_steps(case, backend):
+    found, wanted = (run(case, backend_named(name), RAGGED) for name in (backend, "torch"))
+    np.testing.assert_allclose(found, wanted, atol=5e-5, rtol=1e-5, equal_nan=False)
+
+
+@pytest.mark.on_device
+@pytest.mark.usefixtures("small_device")
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "torch"])
+def test_the_selector_walks_a_span_as_pytorch_does_though_the_head_is_replayed(
+    backend, monkeypatch
+):
+    for module in ("drafting", "sampling_sizes") if backend == "triton" else ():
+        monkeypatch.setattr(f"playhead.backends.triton.{module}.BLOCK", 8)
+    spans = [
+        Span(seat, 0, rows + 1, rows, 0, (), Admission([3] * 9, 1, Sampling(heat, seed=seat)))
+        for seat, (rows, heat) in enumerate([(3, 0), (6, 1.5), (1, 0.5)])
+    ]
+    drawn = []
+    for each in map(backend_named, (backend, "torch")):
+        layout = layout_of(selector(), each)
+        layout = replace(layout, capacity=replace(layout.capacity, rows=4, row_buckets=(4,)))
+        drawn.append(Runner(each.record(layout, read), layout).run(spans)())
+    assert drawn[0].ids.tolist() == drawn[1].ids.tolist()
+    assert len(set(drawn[0].ids)) > 3
+    np.testing.assert_allclose(drawn[0].logprobs, drawn[1].logprobs, atol=5e-5, equal_nan=False)
+
+
 def table_of(backend):
     return pytest.importorskip(f"playhead.backends.{backend}.lowering").OPS
 
@@ -275,7 +332,9 @@ def test_every_op_is_in_the_cpu_torch_or_triton_table_and_every_row_has_a_case()
     in_tables = set()
     for name in BACKENDS:
         backend = backend_named(name)
-        lowered = (backend.lower(graph_of(case), "float32") for case in CASES)
+        lowered = (
+            backend.lower(graph_of(case), "float32") for case in (*CASES, *SPAN_CASES, "selector")
+        )
         assert {type(op) for graph in lowered for op in graph.ops} == set(table_of(name).rows), name
         in_tables |= set(table_of(name).rows)
     classes = (each for each in vars(ops).values() if isinstance(each, type))

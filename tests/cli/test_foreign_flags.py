@@ -135,7 +135,7 @@ def test_the_table_names_each_flag_once_and_none_of_ours(capsys):
         ("--grammar-backend none", "is not supported"),
         ("--enable-deterministic-inference --backend torch", "by the torch backend"),
         ("--structured-outputs-config.disable_any_whitespace true", "is not supported"),
-        ("-sc.method eagle3", "'eagle3' is not supported"),
+        ("-sc.method medusa", "'medusa' is not supported"),
         ("-sc.method ngram -sc.rejection_sample_method synthetic", "'synthetic' is not supported"),
     ],
 )
@@ -215,6 +215,7 @@ def test_another_spelling_means_what_it_does_in_its_engine(theirs, ours):
         ("--no-enable-lora", "is not supported, and is ignored: it is always on"),
         ("--no-enable-sleep-mode", "is not needed"),
         ("--max-logprobs 21", "--max-logprobs 21 is not supported"),
+        ("--speculative-algorithm EAGLE --speculative-eagle-topk 4", "drafts are a chain"),
         ("-sc.method ngram -sc.max_model_len 9", "max_model_len is not needed"),
         ("--gpu 1", "--gpu is read as --gpu-memory-utilization"),
     ],

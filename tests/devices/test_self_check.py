@@ -15,6 +15,7 @@ from playhead.backends.triton.self_check.run import SelfCheck
 from playhead.backends.triton.self_check.trial import Comparison
 from tests.support.checkpoints import HYBRID, MLA, random_ids, save_checkpoint
 from tests.support.devices import Peak
+from tests.support.drafters import specforge_eagle3, zlab_dflash2
 from tests.support.engines import open_engine
 from tests.support.hardware import ON_GPU
 from tests.support.mtp import save_with_mtp
@@ -154,13 +155,16 @@ FAULTS = {
     "no log": ("recurrent", 4, "DeltaRule", "scan_log", skipped),
     "another decay": ("recurrent", 24, "DeltaRule", "delta_solve", zeroed("a")),
     "other steps": ("mamba", 24, "Mamba2", "mamba_chunks", zeroed("a")),
+    "no drafter's keys": ("dense", 4, "FillPages", "rope_and_store", skipped),
+    "another shift": ("dense", 4, "Shift", "shift", changed("BY", lambda was: -was)),
+    "no predecessor": ("dense", 4, "ChoosePath", "walk_path", zeroed("predecessors")),
     "nothing kept": ("latent", 4, "SaveHidden", "save_hidden", skipped),
     "nothing recalled": ("latent", 4, "PreviousHidden", "previous_hidden", zeroed("states")),
 }
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_stops_the_start_and_names_its_op(models, monkeypatch, name):
+def test_a_fault_stops_the_start_and_names_its_op(models, monkeypatch, tmp_path, name):
     model, tokens, op, kernel, fault = FAULTS[name]
     check_only(monkeypatch, op)
     plant(monkeypatch, kernel, fault)
@@ -169,6 +173,8 @@ def test_a_fault_stops_the_start_and_names_its_op(models, monkeypatch, name):
         if op in ("SaveHidden", "PreviousHidden")
         else {}
     )
+    if op in ("FillPages", "Shift", "ChoosePath"):
+        drafts = speculating("DFLASH", zlab_dflash2([0], windows=[11]).save(tmp_path / "drafter"))
     if kernel == "scan_log":
         drafts = speculating("NGRAM", speculative_num_draft_tokens=3)
     with pytest.raises(SettingsError, match=rf"^Triton's {op}\b.*; use --backend torch$"):
@@ -237,6 +243,17 @@ def test_the_smallest_limits_leave_room_for_it(models):
 @pytest.mark.slow
 def test_a_model_that_drafts_passes(models, tmp_path):
     start(models("latent"), dtype="bfloat16", **speculating("NEXTN")).close()
+    assert [*(tmp_path / "cache").glob("*/checked/*")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["EAGLE3", "DFLASH"])
+def test_a_trained_drafters_ops_pass(models, monkeypatch, tmp_path, method):
+    own = ("FillPages", "Shift", "WidenLogits", "ChoosePath")
+    check_only(monkeypatch, *own, *["RotaryAttention"] * (method == "DFLASH"))
+    drafter = specforge_eagle3([0]) if method == "EAGLE3" else zlab_dflash2([0], windows=[11])
+    settings = speculating(method, drafter.save(tmp_path / "drafter"))
+    start(models("scaled"), 8, dtype="bfloat16", **settings).close()
     assert [*(tmp_path / "cache").glob("*/checked/*")]
 
 

@@ -104,6 +104,15 @@ GPT_OSS = {
 MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
 NVFP4 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
 FP8_CACHE = {"kv_cache_dtype": "fp8_e4m3"}
+BLOCKS = {"shift", "list_candidates", "walk_path", "attend"}
+DRAFTERS = {
+    "EAGLE3": {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": 32000},
+    "DFLASH": {
+        "architectures": ["DFlash2DraftModel"],
+        "dflash_config": {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256}
+        | {"selector_top_k": 16, "mask_token_id": 0, "block_size": 8},
+    },
+}
 ROUNDED = {"tiled_linear", "unpack", "embed", "arrange_inputs"}
 
 # The config, the settings, and the kernels that the earlier cases have not shown.
@@ -142,6 +151,8 @@ CASES = {
     "sinks": (GPT_OSS, {}, {"attend", "grouped_linear", "patch_item"}),
     "mxfp4": (GPT_OSS | MXFP4, {}, {"grouped_linear"}),
     "nvfp4": (NVFP4, {}, {"tiled_linear", "unpack"}),
+    "eagle3": ({}, {"speculative_algorithm": "EAGLE3"}, {"widen_logits", "rope_and_store"}),
+    "dflash": ({}, {"speculative_algorithm": "DFLASH"}, BLOCKS),
     "float32 cache": ({"head_dim": 256}, {"kv_cache_dtype": "float32"}, {"attend"}),
 }
 # Multiprocessors and shared memory. Desktop GPUs take the kernels of sm_80, and have the least.
@@ -169,8 +180,12 @@ def read(weight):
 
 
 def launches(fields, chosen):
-    settings = Settings(device="cuda", **chosen)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as beside:
+        if drafter := DRAFTERS.get(chosen.get("speculative_algorithm")):
+            own = {"num_hidden_layers": 1, "target_layer_ids": [0, 1]}
+            (Path(beside) / "config.json").write_text(json.dumps(QWEN2_14B | drafter | own))
+            chosen = chosen | {"speculative_draft_model_path": beside}
+        settings = Settings(device="cuda", **chosen)
         (Path(folder) / "config.json").write_text(json.dumps(QWEN2_14B | fields))
         configured = configure_model(folder, settings)
     backend = choose_backend(settings, Host(1, 1 << 30))
@@ -243,6 +258,7 @@ def compile_all():
             rows = given.get("TILE_ROWS") or given.get("BLOCK_ROWS")
             kind = case, name, rows, given.get("KIND"), given.get("pool") is None
             kind += (given.get("IS_SCORED"),)
+            kind += given.get("SEES_SPAN"), given.get("ids") is None
             if kind not in seen and (wanted is None or name in wanted):
                 seen.add(kind)
                 built.append({"case": case, "name": name, "rows": rows} | describe(build(launch)))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from playhead.checkpoint.drafters import PREFIX
 from playhead.graph import ops
 from playhead.graph.ops import Graph, Module
 
@@ -31,6 +32,8 @@ def list_sites(graph: Graph) -> dict[str, Site]:
     head = graph.projection
     for op in graph.ops:
         for module in op.modules if op.takes_adapters else ():
+            if module.name.startswith(PREFIX):  # No adapter was trained with a drafter's.
+                continue
             others = [name for name in sharers[module.weight.name] if name != module.name]
             names, rows = [module.name, *others], module.weight.shape[0]
             if cut := module.weight.cut:

@@ -16,7 +16,7 @@ from playhead.graph.arena import Arena
 from playhead.graph.blocks import Blocks, lay_out_blocks
 from playhead.graph.ops import ITEM_BYTES, Graph, Module, Op, Weight
 from playhead.graph.state import State
-from playhead.step import Capacity, Draws, StepBuffers
+from playhead.step import Capacity, DraftBlock, Draws, StepBuffers
 
 # A weight that has a packing and is read as floats is for the backend to round.
 ReadWeight = Callable[[Weight], Tensor | Quantised]
@@ -42,6 +42,7 @@ class Layout:
     cache_dtype: str
     dtype: str = "float32"  # Of the arena.
     drafting: Graph | None = None  # Shares the graph's weights, arena, cache and step buffers.
+    block: DraftBlock | None = None  # If that takes a block, and not a token, of a request.
 
     @property
     def graphs(self) -> tuple[Graph, ...]:

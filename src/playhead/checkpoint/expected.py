@@ -73,9 +73,7 @@ def _matcher(listed: tuple[str, ...]) -> Callable[[str], bool]:
     hundreds of names, for models that have 70,000 modules, so those are looked up in a set.
     """
     names = {
-        with_usual_names(entry + ".").strip(".")
-        for entry in listed
-        if not entry.startswith("re:")
+        with_usual_names(entry + ".").strip(".") for entry in listed if not entry.startswith("re:")
     }
     patterns = []
     for entry in listed:

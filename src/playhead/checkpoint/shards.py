@@ -20,13 +20,18 @@ def list_model_tensors(
     folder: Folder, show_progress: bool = False, root: str = ""
 ) -> Mapping[str, StoredTensor]:
     """Lists all shards' tensors, the text model's under `root`. From the hub, this downloads."""
+    return in_published_layout(folder.name, list_stored_tensors(folder, show_progress), root)
+
+
+def list_stored_tensors(folder: Folder, show_progress: bool) -> dict[str, StoredTensor]:
+    """Lists all shards' tensors by the names that they are stored under."""
     tensors: dict[str, StoredTensor] = {}
     for path in folder.require_weights(weight_files(folder), show_progress):
         for name, tensor in list_tensors(path).items():
             if name in tensors:
                 raise ModelError(f"{folder.name}: tensor {name!r} is stored in two files")
             tensors[name] = tensor
-    return in_published_layout(folder.name, tensors, root)
+    return tensors
 
 
 def weight_files(folder: Folder) -> list[str]:

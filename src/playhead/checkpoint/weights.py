@@ -38,7 +38,9 @@ class Weights:
         """Returns the graph with each weight named and typed as it is stored."""
         sharers: dict[str, list[str]] = {}
         for module in graph.modules():
-            sharers.setdefault(module.weight.name, []).append(f"{module.name}.weight")
+            sharers.setdefault(module.weight.name, [module.weight.name]).append(
+                f"{module.name}.weight"
+            )
 
         def bound(module: Module) -> Module:
             weight = module.weight
@@ -116,14 +118,14 @@ class Weights:
         if stored and stored.dtype in FLOAT_DTYPES and not stored.read().floats().any():
             self._used.add(name)
 
-    def _stores(self, name: str) -> bool:
+    def stores(self, name: str) -> bool:
         spellings = (name, f"{name}_packed", f"{name.removesuffix('weight')}qweight")
         return any(spelling in self._tensors for spelling in spellings)
 
     def _pick(self, own: str, sharers: list[str]) -> str:
         """Names a tied module's tensor: the first copy that is stored, unless its own differs."""
-        first = next(filter(self._stores, sharers), sharers[0])
-        if own == first or not self._stores(own):
+        first = next(filter(self.stores, sharers), sharers[0])
+        if own == first or not self.stores(own):
             return first
         if own not in self._tensors or first not in self._tensors:
             return own

@@ -5,7 +5,7 @@ import json
 import os
 import re
 
-from playhead.cli.speculation import passed_over_keys
+from playhead.cli.speculation import algorithm_for, passed_over_keys
 from playhead.errors import SettingsError
 from playhead.step import MAX_TOP_LOGPROBS
 
@@ -29,7 +29,8 @@ def settle(args: argparse.Namespace) -> list[str]:
     if args.master_addr and not args.dist_init_addr:
         args.dist_init_addr = f"{args.master_addr}:{args.master_port}"
     if args.speculative_algorithm:
-        args.speculative_algorithm = args.speculative_algorithm.upper()
+        named = args.speculative_algorithm
+        args.speculative_algorithm = algorithm_for(named) or named.upper()
     if args.speculative_draft_model_path == "[ngram]":  # As vLLM once named the method.
         args.speculative_algorithm, args.speculative_draft_model_path = "NGRAM", None
     if getattr(args, "allow_credentials", False) and not args.allowed_origins:
@@ -43,7 +44,17 @@ def settle(args: argparse.Namespace) -> list[str]:
         *_logprob_limit(args),
         *_media_limit(args),
         *_structured_outputs(args),
+        *_draft_tree(args),
         *passed_over_keys(args.speculative_config),
+    ]
+
+
+def _draft_tree(args: argparse.Namespace) -> list[str]:
+    if (args.speculative_eagle_topk or 1) == 1:
+        return []
+    return [
+        f"--speculative-eagle-topk {args.speculative_eagle_topk} is taken as 1: drafts are a chain "
+        "and not a tree, which changes no reply"
     ]
 
 

@@ -59,7 +59,6 @@ VALUES = {
     ),
     "--log-level": _LEVELS,
     "--log-level-http": _LEVELS,
-    "--speculative-algorithm": {"draft_model": "STANDALONE", "mtp": "NEXTN", "ngram_gpu": "NGRAM"},
     "--state-dir": dict.fromkeys(("false", "off", "no"), "none"),
     "--sampling-defaults": {"auto": "model", "vllm": "openai"},
 }

@@ -78,7 +78,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def weights_at_hand(configured: ModelSpec) -> Weights | None:
-    is_local = not configured.folder.commit and has_weights(configured)
+    folders = [each.folder for each in (configured, configured.drafter) if each]
+    is_local = all(not folder.commit and has_weights(folder) for folder in folders)
     return configured.open_weights() if is_local else None
 
 

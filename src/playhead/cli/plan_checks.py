@@ -6,6 +6,7 @@ from pathlib import Path
 
 from playhead.adapters.files import open_adapter
 from playhead.adapters.peft import read_peft
+from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.shards import weight_files
 from playhead.cli.launch_adapters import LaunchAdapter, read_adapters
 from playhead.core.adapter_store import check_targets
@@ -23,9 +24,9 @@ from playhead.settings import Settings
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.gguf", "*.pth")
 
 
-def has_weights(configured: ModelSpec) -> bool:
-    """Whether its folder is a whole model, in any format, and not only its config."""
-    return any(fnmatch(name, each) for name in configured.folder.names() for each in _WEIGHTS)
+def has_weights(folder: Folder) -> bool:
+    """Whether it is a whole model, in any format, and not only its config."""
+    return any(fnmatch(name, each) for name in folder.names() for each in _WEIGHTS)
 
 
 def check_as_serve(
@@ -34,9 +35,10 @@ def check_as_serve(
     """Downloads no weights, and no adapter."""
     adapters = read_adapters(args, args.served_model_name or [model.folder.name])
     check_parsers(settings)
-    for each in filter(None, (model, draft)):
-        _check_shards(each)
-    is_whole, served = has_weights(model), None
+    for each in (model, draft, model.drafter):
+        if each:
+            _check_shards(each.folder)
+    is_whole, served = has_weights(model.folder), None
     if is_whole or settings.tokenizer_path or "tokenizer.json" in model.folder.names():
         served = read_served_model(model.folder, model.config, model.model.graph, settings)
         if draft:
@@ -50,9 +52,8 @@ def check_as_serve(
             _check_adapter(adapter, model, served, settings)
 
 
-def _check_shards(configured: ModelSpec) -> None:
-    folder = configured.folder
-    if folder.commit and has_weights(configured):
+def _check_shards(folder: Folder) -> None:
+    if folder.commit and has_weights(folder):
         for file in sorted(set(weight_files(folder)) - folder.names()):
             folder.require(file)
 

@@ -6,7 +6,14 @@ from typing import Any
 
 from playhead.errors import SettingsError
 
-_METHODS = {"ngram": "NGRAM", "ngram_gpu": "NGRAM", "draft_model": "STANDALONE", "mtp": "NEXTN"}
+_METHODS = {
+    "ngram": "NGRAM",
+    "ngram_gpu": "NGRAM",
+    "draft_model": "STANDALONE",
+    "mtp": "NEXTN",
+    "eagle3": "EAGLE3",
+    "dflash": "DFLASH",
+}
 _FIELDS = {
     "model": "speculative_draft_model_path",
     "num_speculative_tokens": "speculative_num_steps",
@@ -37,11 +44,12 @@ def read_speculative_config(text: str | None) -> dict[str, Any]:
     if given.get("model") in ("ngram", "[ngram]"):
         del given["model"]
         given["method"] = "ngram"
-    method = str(given.pop("method", "draft_model" if "model" in given else "")).lower()
-    algorithm = _METHODS.get("mtp" if method.endswith("_mtp") else method)
+    method = str(given.pop("method", "") or _implied_method(given.get("model"))).lower()
+    algorithm = algorithm_for(method)
     if not algorithm:
         problem = f"method {method!r:.100} is not supported" if method else "it names no method"
-        raise SettingsError(f"--speculative-config: {problem}; use ngram, draft_model or mtp")
+        known = "ngram, draft_model, mtp, eagle3 or dflash"
+        raise SettingsError(f"--speculative-config: {problem}; use {known}")
     fields: dict[str, Any] = {"speculative_algorithm": algorithm}
     for key, value in given.items():
         if key in _FIELDS:
@@ -52,6 +60,17 @@ def read_speculative_config(text: str | None) -> dict[str, Any]:
                 f"Playhead reads method, {', '.join(_FIELDS)}"
             )
     return fields
+
+
+def algorithm_for(method: str) -> str | None:
+    """Returns the `--speculative-algorithm` for a method of vLLM's. Each family names its MTP."""
+    return _METHODS.get("mtp" if method.lower().endswith("_mtp") else method.lower())
+
+
+def _implied_method(model: object) -> str:
+    """Goes by the draft model's name, as vLLM does."""
+    named = (method for method in ("eagle3", "dflash") if method in str(model).lower())
+    return next(named, "draft_model") if model else ""
 
 
 def passed_over_keys(text: str | None) -> list[str]:

@@ -29,7 +29,8 @@ SPARE_IDS = 1024
 def reserve_ids(graph: Graph) -> Graph:
     """Widens the logits, so that an adapter can add tokens with no new recording."""
     first = graph.head.index(graph.projection)
-    logits = [value for op in graph.head[first:] for value in op.outputs]
+    # A drafter's head may have fewer ids. It widens its logits itself.
+    logits = [v for op in graph.head[first:] for v in op.outputs if v.width == graph.vocab]
     wide = {value: replace(value, width=graph.vocab + SPARE_IDS) for value in logits}
 
     def widened(op: Op) -> Op:
@@ -62,7 +63,7 @@ def quantise(graph: Graph, dtype: str) -> Graph:
 
     def rounded(module: Module) -> Module:
         weight = module.weight
-        if not (weight.is_matrix and weight.rounds):
+        if weight.packing or not (weight.is_matrix and weight.rounds):
             return module
         depth = weight.shape[1] + -weight.shape[1] % BLOCK_INPUTS
         packing = Packing(BLOCK_INPUTS, depth, at_load=True)

@@ -183,6 +183,7 @@ class Recorder:
         window: int = 0,
         first_key: int = 0,
         sinks: str = "",
+        sees_span: bool = False,
     ) -> Value:
         """Records attention. `sinks` names a tensor with a further score for each query head."""
         heads = q.width * key_heads // k.width
@@ -195,8 +196,12 @@ class Recorder:
             scale=scale,
             window=window,
             first_key=first_key,
+            sees_span=sees_span,
         )
         return self._result(op)
+
+    def fill_pages(self, k: Value, v: Value, layer: str, key_heads: int, window: int = 0) -> None:
+        self.record(ops.FillPages((k, v), layer=layer, key_heads=key_heads, window=window))
 
     def latent_attention(
         self,
@@ -411,6 +416,15 @@ class Recorder:
     def save_hidden(self, x: Value, positions: int) -> None:
         self.record(ops.SaveHidden((x,), positions=positions))
 
+    def shift(self, x: Value, by: int) -> Value:
+        """Returns `x` at the token `by` places earlier in each span, or zeros."""
+        return self._result(ops.Shift((x,), by=by)) if by else x
+
+    def widen_logits(self, x: Value, columns: str, vocab: int) -> Value:
+        """Returns logits for `vocab` ids. `columns` names a tensor with each id's place in `x`."""
+        module = Module(columns, Weight(columns, (vocab,)))
+        return self._result(ops.WidenLogits((x,), modules=(module,)))
+
     def take_rows(self, x: Value) -> Value:
         """Ends the body and starts the head."""
         return self._result(ops.TakeRows((x,)))
@@ -418,6 +432,16 @@ class Recorder:
     def sample(self, logits: Value) -> Graph:
         """Ends the head, and returns the graph."""
         return Graph(tuple(self._body), (*self._head, ops.Sample((logits,)))).pruned()
+
+    def choose_path(
+        self, logits: Value, hidden: Value, module: str, vocab: int, candidates: int
+    ) -> Graph:
+        """Ends the head with DFlash2's selector in place of `sample`, and returns the graph."""
+        names = f"{module}.predecessor_codebook", f"{module}.successor_codebook"
+        shape = vocab, hidden.width
+        codebooks = tuple(Module(n, Weight(f"{n}.weight", shape, rounds=False)) for n in names)
+        self.record(ops.ChoosePath((logits, hidden), modules=codebooks, candidates=candidates))
+        return Graph(tuple(self._body), tuple(self._head)).pruned()
 
     def _result(self, op: Op) -> Value:
         [output] = self.record(op)

@@ -146,7 +146,7 @@ class _Sharder:
     def _divides_vocab(self, head: Op) -> bool:
         """Whether the head is untied, and the last rank has real ids and all the spare ones."""
         share, left = divmod(head.outputs[0].width, self._rank.count)
-        is_tied = head.modules[0].weight.name == self._whole.body[0].modules[0].weight.name
+        is_tied = head.modules[0].weight.name != f"{head.modules[0].name}.weight"
         return not (is_tied or left) and share * (self._rank.count - 1) < self._whole.vocab
 
     def _narrowed(self, values: tuple[Value, ...]) -> tuple[Value, ...]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from playhead.checkpoint.config import Config
-from playhead.graph.ops import Term, Value
+from playhead.graph.ops import Graph, Term, Value
 from playhead.graph.recorder import Recorder
 from playhead.models.layer_kinds import read_layer_kinds
-from playhead.models.model import Model
+from playhead.models.model import Model, Taps
 from playhead.models.rope import Rotary, read_rotary
 
 _MOST_LAYERS = 1024
@@ -63,11 +63,23 @@ class DenseDecoder:
         self.g = Recorder()
 
     def build(self) -> Model:
-        x = self.start()
-        for i in range(self.layers):
-            x = self.layer(x, i)
-        x = self.final_norm(self.g.take_rows(x))
-        return Model(self.g.sample(self.logits(x)), self.context)
+        return Model(self.record(), self.context, layers=self.layers, with_taps=self.record)
+
+    def record(self, taps: Taps | None = None) -> Graph:
+        g = self.g = Recorder()
+        x, tapped = self.start(), {}
+        for i in range(self.layers + 1):
+            if taps and i in taps.layers:
+                tapped[i] = self.hidden_state(x)
+                if i == max(taps.layers):
+                    taps.read(g, [tapped[layer] for layer in taps.layers])
+            if i < self.layers:
+                x = self.layer(x, i)
+        return g.sample(self.logits(self.final_norm(g.take_rows(x))))
+
+    def hidden_state(self, x: Value) -> Value:
+        """Returns what a drafter takes of the residual between two layers."""
+        return x
 
     @property
     def context(self) -> int:

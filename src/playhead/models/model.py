@@ -1,9 +1,12 @@
 """What an architecture's file returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from playhead.graph.ops import Graph
+from playhead.graph.ops import Graph, Value
+from playhead.graph.recorder import Recorder
+from playhead.step import DraftBlock
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,13 @@ class Media:
     placeholder: int  # The token whose places the encoder's embeddings take.
     has_adapter: bool  # In the model's own folder, for the requests that have media and no others.
     to_transcribe: str  # The words that it was trained with.
+
+
+class Taps(NamedTuple):
+    """The hidden states that a drafter takes from a model's step."""
+
+    layers: Sequence[int]  # Those whose inputs it reads. The number of layers is for the output.
+    read: Callable[[Recorder, list[Value]], None]  # Records its ops, once all of them exist.
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,9 @@ class Model:
     drafting: Graph | None = None  # Guesses the next token, with the graph's weights and cache.
     media: Media | None = None
     with_mtp: "Callable[[int], Model] | None" = None  # The model for so many drafts a step.
+    layers: int = 0
+    with_taps: Callable[[Taps], Graph] | None = None  # Records the graph again, for a drafter.
+    block: DraftBlock | None = None  # If `drafting` takes a block, and not a token, of a request.
 
     @property
     def root(self) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from playhead.backends.contract import Backend, DeviceMemory, Layout, Program, ReadWeight
+from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.shards import list_model_tensors
 from playhead.checkpoint.tensors import Tensor
@@ -71,8 +72,10 @@ def record_model(
         f"{capacity.tokens:,} tokens a step",
     }
     if speculation := settings.speculation:
-        source = f" from {draft.folder.name}" if draft else ""
-        summary["Drafts"] = f"{speculation.method}{source}, up to {speculation.drafts} a step"
+        trained = draft or configured.drafter
+        source = f" from {trained.folder.name}" if trained else ""
+        most = layout.block.size - 1 if layout.block else speculation.drafts
+        summary["Drafts"] = f"{speculation.method}{source}, up to {most} a step"
     if notes := unneeded_flags(settings, backend):
         summary["Unneeded"] = "; ".join(notes)
     identity = _identity(configured, layout, settings, backend)
@@ -81,16 +84,18 @@ def record_model(
 
 def _identity(spec: ModelSpec, layout: Layout, settings: Settings, backend: Backend) -> str:
     """Returns a digest of all that a block's bytes depend on, besides the request."""
-    files = sorted({stored.path for stored in list_model_tensors(spec.folder).values()})
-    stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
     facts = (
-        spec.config.fields,
-        spec.folder.commit or stamps,
+        [(each.config.fields, _version(each.folder)) for each in (spec, spec.drafter) if each],
         (backend.kernels, settings.enable_deterministic_inference, spec.ranks),
         (layout.dtype, layout.cache_dtype, spec.quantization),
         (layout.blocks.size, layout.blocks.groups),
     )
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def _version(folder: Folder) -> object:
+    files = sorted({stored.path for stored in list_model_tensors(folder).values()})
+    return folder.commit or [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
 
 
 def _record(

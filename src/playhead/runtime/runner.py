@@ -44,18 +44,23 @@ class Runner:
 
     def run(self, step: Step, masking: Masking | None = None) -> Pending:
         """Starts one replay of the body, then one of the head for each block of rows."""
-        return self._start(step, self.program.body, self.program.head, masking)
+        rows = self._write_tokens(step)
+        return self._start(step, rows, self.program.body, self.program.head, masking)
 
     def draft(self, step: Step) -> Pending:
-        """Runs a step with the model's graph for drafting."""
+        """Runs a step with the model's graph for drafting, whose rows are each span's first."""
         body, head = self.program.drafting
-        return self._start(step, body, head, None)
+        return self._start(step, self._write_tokens(step, first_rows=True), body, head, None)
 
     def _start(
-        self, step: Step, body: Recording, head: Recording, masking: Masking | None
+        self,
+        step: Step,
+        rows: NDArray[np.intp],
+        body: Recording,
+        head: Recording,
+        masking: Masking | None,
     ) -> Pending:
         program, of, block = self.program, self._buffers, self._capacity.rows
-        rows = self._write_tokens(step)
         self._write_rows(rows[:block])
         program.link.send()
         moves = [span for span in step if span.state] if self._capacity.state_blocks else ()
@@ -82,7 +87,7 @@ class Runner:
         """Lets go of the weights, the adapters and the cache."""
         del self.program, self.slots
 
-    def _write_tokens(self, step: Step) -> NDArray[np.intp]:
+    def _write_tokens(self, step: Step, first_rows: bool = False) -> NDArray[np.intp]:
         """Writes the spans, and returns the indices of the tokens that need logits."""
         to, tables, seat_count = self._buffers, self._capacity.tables, self._capacity.seats
         *numbers, _, pages, admissions, drafts, adapters, repeats, moves = zip(*step, strict=True)
@@ -128,7 +133,7 @@ class Runner:
         if (padded := self._capacity.padded(count)) > count:
             to.token_positions[count:padded] = to.token_seats[count:padded] = 0
             slots[:, count:padded] = SPARE_BLOCK * PAGE_SIZE
-        return ranges(offsets[1:] - rows, rows)
+        return ranges(offsets[1:] - (lengths if first_rows else rows), rows)
 
     def _copy_states(self, spans: Sequence[Span], saving: bool) -> None:
         """Copies seats' recurrent states to the spans' snapshots, or else from them."""

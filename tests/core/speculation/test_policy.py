@@ -17,8 +17,8 @@ def seconds(tokens):
     return max(1.0, tokens / 6) + 0.01 * tokens
 
 
-def speed_up(clients, chance, draft_cost, seed):
-    rng, policy, tally, most = random.Random(seed), Policy(144), Tally(), 16
+def speed_up(clients, chance, draft_cost, seed, by_block=False):
+    rng, policy, tally, most = random.Random(seed), Policy(144, by_block), Tally(), 16
     policy.note_step(144, seconds(144))
     made = spent = 0
     for _ in range(400):
@@ -27,9 +27,10 @@ def speed_up(clients, chance, draft_cost, seed):
         )
         tokens = clients + sum(lengths)
         policy.note_step(tokens, seconds(tokens) * rng.lognormvariate(0, 0.1))
-        spent += seconds(tokens) + draft_cost * max(lengths)
+        drafting = draft_cost * (sum(map(bool, lengths)) if by_block else max(lengths))
+        spent += seconds(tokens) + drafting
         if any(lengths):
-            policy.note_drafting(max(lengths), draft_cost * max(lengths))
+            policy.note_drafting(lengths, drafting)
         for length in lengths:
             right = next((i for i in range(length) if rng.random() > chance), length)
             made += 1 + right
@@ -47,6 +48,17 @@ def test_it_gains_where_it_can_and_loses_little_where_it_cannot(
     clients, chance, draft_cost, least, seed
 ):
     assert speed_up(clients, chance, draft_cost, seed) > least
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("clients", "chance", "block_cost", "least"),
+    [(1, 0.85, 0.8, 2), (1, 0.3, 0.8, 0.9), (2, 0.9, 0.3, 1.6), (16, 0.9, 0.3, 0.93)],
+)
+def test_a_block_is_drafted_only_if_its_drafts_repay_all_of_it(
+    clients, chance, block_cost, least, seed
+):
+    assert speed_up(clients, chance, block_cost, seed, by_block=True) > least
 
 
 @given(st.lists(st.sampled_from([1, 2, 0xD800, 200_000]), min_size=1, max_size=40))

@@ -107,6 +107,9 @@ def test_a_real_server_speculates_on_a_text_that_it_copies():
         ),
         ('{"model": "small", "num_speculative_tokens": 5}', ("STANDALONE", 5, (1, 16))),
         ('{"method": "deepseek_mtp", "num_speculative_tokens": 1}', ("NEXTN", 1, (1, 16))),
+        ('{"method": "glm5_next_mtp"}', ("NEXTN", 3, (1, 16))),
+        ('{"method": "eagle3", "model": "d", "num_speculative_tokens": 2}', ("EAGLE3", 2, (1, 16))),
+        ('{"model": "z-lab/Qwen3-8B-DFlash", "num_speculative_tokens": 7}', ("DFLASH", 7, (1, 16))),
     ],
 )
 def test_vllms_json_means_the_same_as_the_flags(config, expected):
@@ -123,12 +126,27 @@ def test_eagle_with_a_top_k_of_one_is_the_mtp_layer():
 
 
 @pytest.mark.parametrize(
+    ("method", "flags", "drafts"),
+    [
+        ("EAGLE3", {"num_steps": 5, "eagle_topk": 8, "num_draft_tokens": 128}, 5),
+        ("EAGLE3", {"eagle_topk": 8, "num_draft_tokens": 32}, 3),
+        ("DFLASH", {"num_steps": 1, "num_draft_tokens": 8}, 7),
+        ("DFLASH", {"dflash_block_size": 16}, 15),
+    ],
+)
+def test_sglangs_trees_and_blocks_give_a_number_of_drafts(method, flags, drafts):
+    named = {f"speculative_{name}": value for name, value in flags.items()}
+    assert Settings(**speculating(method, "drafter", **named)).speculation.drafts == drafts
+
+
+@pytest.mark.parametrize(
     ("settings", "said"),
     [
         ({"speculative_algorithm": "NEXTN"}, "has no MTP layer"),
-        ({"speculative_algorithm": "EAGLE3"}, "must be one of NGRAM"),
+        ({"speculative_algorithm": "MEDUSA"}, "must be one of NGRAM"),
         ({"speculative_algorithm": "STANDALONE"}, "needs --speculative-draft-model-path"),
-        ({"speculative_algorithm": "EAGLE", "speculative_eagle_topk": 4}, "eagle-topk: must be 1"),
+        ({"speculative_algorithm": "DFLASH"}, "needs --speculative-draft-model-path"),
+        ({"speculative_algorithm": "EAGLE", "speculative_draft_model_path": "x"}, "use EAGLE3"),
         ({"speculative_draft_model_path": SMOLLM2}, "its tokenizer is not"),
     ],
 )

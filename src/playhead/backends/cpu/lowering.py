@@ -10,6 +10,7 @@ from playhead.backends.cpu import _native
 from playhead.backends.cpu.operands import Operands
 from playhead.backends.op_table import OpTable
 from playhead.graph import ops
+from playhead.graph.ops.drafting import ABSENT_LOGIT
 from playhead.graph.ops.recurrent import Scan
 
 
@@ -79,6 +80,7 @@ def _attention(op: ops.Attention, on: Operands) -> NativeLaunch:
         scale=op.scale,
         window=op.window,
         first_key=op.first_key,
+        sees_span=op.sees_span,
         sinks=op.sinks and on.vector(op.sinks),
     )
 
@@ -191,6 +193,15 @@ def _read_streams(op: ops.ReadStreams, on: Operands) -> NativeLaunch:
     )
 
 
+def _widen_logits(op: ops.WidenLogits, on: Operands) -> NativeLaunch:
+    return native("widen_logits", columns=on.vector(op.modules[0].weight), absent=ABSENT_LOGIT)
+
+
+def _choose_path(op: ops.ChoosePath, on: Operands) -> NativeLaunch:
+    before, after = map(on.module, op.modules)
+    return native("choose_path", predecessors=before, successors=after, candidates=op.candidates)
+
+
 def _collective(op: ops.Collective, on: Operands) -> Pause:
     x, out, exchange = on.view(op.inputs[0]), on.view(op.outputs[0]), on.exchange
     assert exchange
@@ -227,6 +238,10 @@ OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
         ops.KeepSelection: lambda op, on: _hidden("keep_selection", op.layer, on),
         ops.SaveHidden: lambda op, on: _hidden("save_hidden", op.layer, on),
         ops.PreviousHidden: lambda op, on: _hidden("previous_hidden", op.layer, on),
+        ops.FillPages: lambda op, on: _attention(op.reader, on)._replace(name="fill_pages"),
+        ops.Shift: lambda op, on: native("shift", by=op.by),
+        ops.WidenLogits: _widen_logits,
+        ops.ChoosePath: _choose_path,
         ops.Conv: _conv,
         ops.DeltaRule: _delta_rule,
         ops.Mamba2: _mamba2,

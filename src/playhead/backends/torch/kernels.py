@@ -99,6 +99,11 @@ def sequences(step: StepBuffers) -> Iterator[tuple[int, int, int, int]]:
         yield first, end, int(step.token_seats[first]), int(step.token_positions[first])
 
 
+def store(cache: Tensor, slots: Tensor, k: Tensor, v: Tensor, scales: Tensor | None) -> None:
+    slots, stored = slots[: len(k)], to_cached(torch.cat([k, v], 1), cache.dtype, scales)
+    cache[slots // PAGE_SIZE, slots % PAGE_SIZE] = stored
+
+
 def attention(
     op: Attention,
     step: StepBuffers,
@@ -113,9 +118,7 @@ def attention(
     Lengths come from the host's buffers, so that nothing waits for the device.
     """
     (q, k, v, *q_tail), window, dim = operands, op.window, op.head_dim
-    stored = to_cached(torch.cat([k, v], 1), cache.dtype, scales)
-    slots = on_device["token_slots"][: len(q)]
-    cache[slots // PAGE_SIZE, slots % PAGE_SIZE] = stored
+    store(cache, on_device["token_slots"], k, v, scales)
     out, heads = torch.zeros_like(q), op.heads
     q = torch.cat([part.unflatten(1, (heads, -1)) for part in (q, *q_tail)], 2).flatten(1)
 
@@ -132,7 +135,7 @@ def attention(
         some = max(1, FLOATS_AT_A_TIME // heads // length)
         for tokens in (slice(i, min(end, i + some)) for i in range(first, end, some)):
             age = on_device["token_positions"][tokens, None] - past
-            hidden = (age < 0) | (age >= window) if window else age < 0
+            hidden = ((age < 0) & (not op.sees_span)) | (age >= (window or length))
             out[tokens] = attend(q[tokens].float() * op.scale, keys, values, hidden, sinks)
     return out
 

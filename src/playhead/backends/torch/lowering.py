@@ -13,7 +13,7 @@ from torch import Tensor
 from playhead.backends.device.loading import Loading
 from playhead.backends.device.weights import Matrix
 from playhead.backends.op_table import OpTable
-from playhead.backends.torch import adapters, experts, kernels, recurrent, sparse, streams
+from playhead.backends.torch import adapters, drafting, experts, kernels, recurrent, sparse, streams
 from playhead.backends.torch.elementwise import elementwise
 from playhead.backends.torch.frame import Frame
 from playhead.backends.torch.pieces import Operand, OpWeights, PureForm
@@ -214,6 +214,25 @@ def _previous_hidden(op: ops.PreviousHidden, frame: Frame) -> None:
     kernels.previous_hidden(frame.step, frame.memory.states, pieces, x[0] if x else None, out)
 
 
+def _fill_pages(op: ops.FillPages, frame: Frame) -> None:
+    (k, v), slots = frame.inputs(op), frame.memory.tables(op.reader, frame.tensors)["token_slots"]
+    kernels.store(frame.memory.layer(op.reader), slots, k, v, None)
+
+
+def _shift(op: ops.Shift, frame: Frame) -> None:
+    frame.outputs(op)[0][:] = drafting.shift(frame.step, frame.inputs(op)[0], op.by)
+
+
+def _widen_logits(op: ops.WidenLogits, on: Loading) -> PureForm:
+    return PureForm(lambda x, of: [drafting.widen_logits(x[0], of.vector(0))], _vectors(op, on))
+
+
+def _choose_path(op: ops.ChoosePath, on: Loading) -> StepForm:
+    predecessors, successors = (on.weights.matrix(module.weight) for module in op.modules)
+    choose = partial(drafting.choose_path, op.candidates, (predecessors, successors))
+    return lambda frame: choose(frame.step, frame.lists.arrays, frame.tensors, frame.inputs(op))
+
+
 def _input_embeddings(op: ops.InputEmbeddings, frame: Frame) -> None:
     [x], [out], own = frame.inputs(op), frame.outputs(op), frame.tensors["token_supplies"]
     own = own[: frame.rows]
@@ -268,6 +287,10 @@ OPS: OpTable[Loading, PureForm | StepForm] = OpTable(
         ops.KeepSelection: lambda op, on: partial(sparse.keep_selection, op),
         ops.SaveHidden: lambda op, on: partial(_save_hidden, op),
         ops.PreviousHidden: lambda op, on: partial(_previous_hidden, op),
+        ops.FillPages: lambda op, on: partial(_fill_pages, op),
+        ops.Shift: lambda op, on: partial(_shift, op),
+        ops.WidenLogits: _widen_logits,
+        ops.ChoosePath: _choose_path,
         ops.InputEmbeddings: lambda op, on: partial(_input_embeddings, op),
         ops.TakeRows: lambda op, on: partial(_take_rows, op),
         ops.Collective: _collective,

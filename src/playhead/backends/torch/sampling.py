@@ -78,10 +78,10 @@ def _draw(step: StepBuffers, seat: int, key: Array, logits: Tensor) -> Tensor:
         mass = falling.cumsum(0)
         odds = odds * (odds >= torch.where(mass >= top_p * mass[-1], falling, 0).max())
     odds = odds * (odds >= float(step.min_p[seat]))
-    return (odds / _noise(key, torch.arange(len(logits), device=logits.device))).argmax()
+    return (odds / noise(key, torch.arange(len(logits), device=logits.device))).argmax()
 
 
-def _noise(key: Array, ids: Tensor) -> Tensor:
+def noise(key: Array, ids: Tensor) -> Tensor:
     """Returns exponential noise by seed, position and token id. Dividing by it is Gumbel-max."""
     low, high = key.view(np.uint32).tolist()
     bits = _scramble(_scramble(ids + low & _MASK_32) ^ high)

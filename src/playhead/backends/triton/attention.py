@@ -1,7 +1,7 @@
 """The launches of RoPE and attention."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 from torch import Tensor
@@ -127,6 +127,7 @@ def attention_launches(op: ops.Attention, constants: Constants, frame: Frame) ->
             SCALE=op.scale,
             WINDOW=op.window,
             FIRST_KEY=op.first_key,
+            SEES_SPAN=op.sees_span,
             BLOCK_ROWS=rows,
             BLOCK_KEYS=tile.keys,
             num_warps=tile.warps,
@@ -134,6 +135,13 @@ def attention_launches(op: ops.Attention, constants: Constants, frame: Frame) ->
         )
     if merges := min(frame.attention.merges(frame.rows), ceil_div(2 * tiles.PROGRAMS, heads)):
         yield launch(attention.merge_pieces, (heads, merges), common, BLOCK_PIECES=16)
+
+
+def store_launches(op: ops.FillPages, frame: Frame) -> Iterator[Launch]:
+    """Yields the first launch of an attention that has no RoPE, which only writes the cache."""
+    reader = replace(op.reader, outputs=op.inputs[:1])
+    plain = Constants(**dict.fromkeys(field.name for field in fields(Constants)))
+    yield next(attention_launches(reader, plain, replace(frame, adapted=False)))
 
 
 def expanded_launches(

@@ -7,6 +7,7 @@ from playhead.backends.op_table import OpTable
 from playhead.backends.torch.recurrent import conv_weights
 from playhead.backends.triton import (
     attention,
+    drafting,
     experts,
     recurrent,
     rowwise,
@@ -63,6 +64,11 @@ def _delta_rule(op: ops.DeltaRule, on: Loading) -> Lowered:
     return partial(recurrent.delta_rule_launches, op, on.vectors(op))
 
 
+def _choose_path(op: ops.ChoosePath, on: Loading) -> Lowered:
+    predecessors, successors = (on.weights.matrix(module.weight) for module in op.modules)
+    return partial(drafting.path_launches, op, predecessors, successors)
+
+
 def _collective(op: ops.Collective, on: Loading) -> Lowered:
     assert on.exchange
     return partial(rowwise.collective_launches, op, on.exchange)
@@ -101,6 +107,10 @@ OPS: OpTable[Loading, Lowered] = OpTable(
         ops.KeepSelection: lambda op, on: partial(rowwise.keep_selection_launches, op),
         ops.SaveHidden: lambda op, on: partial(rowwise.save_hidden_launches, op),
         ops.PreviousHidden: lambda op, on: partial(rowwise.previous_hidden_launches, op),
+        ops.FillPages: lambda op, on: partial(attention.store_launches, op),
+        ops.Shift: lambda op, on: partial(drafting.shift_launches, op),
+        ops.WidenLogits: lambda op, on: partial(drafting.widen_launches, op, on.vectors(op)[0]),
+        ops.ChoosePath: _choose_path,
         ops.InputEmbeddings: lambda op, on: partial(rowwise.input_embeddings_launches, op),
         ops.TakeRows: lambda op, on: partial(rowwise.take_rows_launches, op),
         ops.Collective: _collective,

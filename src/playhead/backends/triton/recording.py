@@ -95,10 +95,9 @@ def record(
         routes=runtime.zeros(scratch.routes, torch.int32),
     )
     parts = []
-    # A step of drafting has one token for each request.
-    for graph, largest in zip(
-        layout.graphs, (layout.capacity.tokens, layout.capacity.seats), strict=False
-    ):
+    # A step of drafting has one token for each request, or one block.
+    drafted = layout.capacity.seats * (layout.block.size if layout.block else 1)
+    for graph, largest in zip(layout.graphs, (layout.capacity.tokens, drafted), strict=False):
         for part, listed in (("body", graph.body), ("head", graph.head)):
             own = [lowered[id(op)] for op in listed]
             framed = replace(frame, part=part)

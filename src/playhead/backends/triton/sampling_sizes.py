@@ -24,3 +24,10 @@ def scratch_parts(rows: int, width: int) -> dict[str, int]:
 
 def sampling_floats(rows: int, width: int) -> int:
     return sum(scratch_parts(rows, width).values())
+
+
+def candidate_parts(rows: int, vocab: int, candidates: int) -> list[int]:
+    """Returns the words of `ChoosePath`'s logits and ids: of each block, and then of each row."""
+    of_rows = round_up(rows * candidates, 4)
+    of_blocks = of_rows * ceil_div(vocab, BLOCK)
+    return [of_blocks, of_blocks, of_rows, of_rows]

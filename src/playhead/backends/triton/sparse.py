@@ -14,7 +14,6 @@ from playhead.backends.triton.tiles import power_of_two
 from playhead.graph import ops
 from playhead.step import ceil_div
 
-
 _ASYNCHRONOUS = 90, 100, 103  # The architectures whose products read shared memory themselves.
 
 

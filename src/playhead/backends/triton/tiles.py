@@ -7,12 +7,13 @@ from playhead.adapters.config import MAX_RANK
 from playhead.backends.contract import Layout
 from playhead.backends.device.sizes import grouping
 from playhead.backends.triton.recurrent_sizes import RecurrentSizes
-from playhead.backends.triton.sampling_sizes import sampling_floats
+from playhead.backends.triton.sampling_sizes import candidate_parts, sampling_floats
 from playhead.backends.triton.sparse_sizes import SelectSizes, partial_floats
 from playhead.errors import SettingsError
 from playhead.graph.ops import (
     ITEM_BYTES,
     Attention,
+    ChoosePath,
     ExpandedAttention,
     LatentAttention,
     Linear,
@@ -145,7 +146,7 @@ class AttentionTiles:
 
     @classmethod
     def of(cls, layout: Layout, deterministic: bool) -> Self:
-        layers = [op for op in layout.graph.body if isinstance(op, Attention)]
+        layers = [op for op in layout.ops if isinstance(op, Attention)]
         plain = (op.head_dim for op in layers if not isinstance(op, LatentAttention))
         dtype = layout.dtype if layout.cache_dtype == "fp8_e4m3" else layout.cache_dtype
         if dtype == "float32" and max(plain, default=0) > _LARGEST_FLOAT32_HEAD:
@@ -238,6 +239,8 @@ class Scratch:
                 floats.append(SelectSizes.of(op, capacity, PROGRAMS).floats)
             elif isinstance(op, SparseAttention):
                 floats.append(partial_floats(op, PROGRAMS))
+            elif isinstance(op, ChoosePath):
+                floats.append(sum(candidate_parts(capacity.rows, op.vocab, op.candidates)))
             elif isinstance(op, Linear):
                 rows = max(capacity.tokens, min(PROGRAMS, capacity.tokens) * SHRINK_SPLITS)
                 floats.append(rows * len(op.modules) * MAX_RANK)

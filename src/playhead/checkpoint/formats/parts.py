@@ -26,10 +26,10 @@ class Parts:
         self.used: set[str] = set()
         self._source = source
         self._tensors = tensors
-        self._module = module
+        self.module = module
 
     def find(self, part: str) -> StoredTensor | None:
-        return self._tensors.get(f"{self._module}.{part}")
+        return self._tensors.get(f"{self.module}.{part}")
 
     def take(
         self, part: str, dtypes: Iterable[str], shape: tuple[int, ...] | None = None
@@ -46,7 +46,7 @@ class Parts:
 
     def accept(self, *parts: str) -> None:
         """Marks tensors that have no bearing on the weight."""
-        self.used.update(f"{self._module}.{part}" for part in parts)
+        self.used.update(f"{self.module}.{part}" for part in parts)
 
     def words(self, part: str, shape: tuple[int, ...]) -> Callable[[], NDArray[np.uint8]]:
         """Reads the bytes of a tensor of 32-bit words when called."""
@@ -77,7 +77,7 @@ class Parts:
         return listed
 
     def refuse(self, part: str, problem: str) -> NoReturn:
-        raise ModelError(f"{self._source}: tensor '{self._module}.{part}' {problem}")
+        raise ModelError(f"{self._source}: tensor '{self.module}.{part}' {problem}")
 
 
 class Scheme(NamedTuple):

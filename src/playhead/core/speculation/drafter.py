@@ -1,4 +1,4 @@
-"""What every drafter does, and the loop that the two with a model share."""
+"""What every drafter does, and the loop that those that draft a token a pass share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile

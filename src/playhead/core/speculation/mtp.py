@@ -1,4 +1,4 @@
-"""Drafts with the checkpoint's own MTP layer, in the request's own seat and pages."""
+"""Drafts a token a pass, with an MTP or an EAGLE-3 layer, in the request's own seat and pages."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from playhead.step import Span, StateMove
 
 
 class MtpDrafter:
-    """The drafter for multi-token prediction."""
+    """The drafter whose layer takes a token and the hidden state before it."""
 
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self._runner = runner

@@ -35,19 +35,24 @@ class Tally:
 class Policy:
     """Times steps and drafting, and chooses the drafts' lengths from those times."""
 
-    def __init__(self, step_tokens: int) -> None:
+    def __init__(self, step_tokens: int, by_block: bool = False) -> None:
+        """A drafter takes a pass for each draft, or `by_block` a block's work for each request."""
         self.step = 0
-        self._step_tokens = step_tokens
+        self.step_tokens = step_tokens
+        self._by_block = by_block
         self._timings: dict[int, deque[tuple[int, int, float]]] = {}  # Step, tokens, seconds.
-        self._drafting: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)
+        # The step and the seconds of a pass: by the number of its blocks, or all under 1.
+        self._drafting: dict[int, deque[tuple[int, float]]] = {}
 
     def note_step(self, tokens: int, seconds: float) -> None:
         self.step += 1
         timings = self._timings.setdefault(_size_class(tokens), deque(maxlen=_SAMPLES))
         timings.append((self.step, tokens, seconds))
 
-    def note_drafting(self, depth: int, seconds: float) -> None:
-        self._drafting.append((self.step, seconds / depth))
+    def note_drafting(self, lengths: Sequence[int], seconds: float) -> None:
+        blocks, passes = (sum(map(bool, lengths)), 1) if self._by_block else (1, max(lengths))
+        timings = self._drafting.setdefault(_size_class(blocks), deque(maxlen=_SAMPLES))
+        timings.append((self.step, seconds / passes))
 
     def choose(self, tokens: int, chances: Sequence[float], most: Sequence[int]) -> list[int]:
         """Returns each request's drafts, beside `tokens` others. Its nth is worth chance^n."""
@@ -56,12 +61,15 @@ class Policy:
             return [0] * len(most)
         depths = np.arange(1, max(most) + 1)
         gains = np.where(depths <= np.array(most)[:, None], np.array(chances)[:, None] ** depths, 0)
-        room = max(0, min(sum(most), self._step_tokens - tokens))
+        room = max(0, min(sum(most), self.step_tokens - tokens))
         best = np.argsort(-gains, axis=None, kind="stable")[:room]
         owners, depth = np.divmod(best, len(depths))
 
         seconds = self._seconds(tokens + np.arange(room + 1))
-        seconds[1:] += self._seconds_to_draft() * np.maximum.accumulate(depth + 1)
+        if self._by_block:  # A request's first draft pays for its whole block.
+            seconds[1:] += self._seconds_to_draft(np.cumsum(depth == 0))
+        else:
+            seconds[1:] += self._seconds_to_draft(1) * np.maximum.accumulate(depth + 1)
         rates = (tokens + np.append(0, gains.flat[best].cumsum())) / seconds
         rates[0] *= _MARGIN
         return [*np.bincount(owners[: rates.argmax()], minlength=len(most)).tolist()]
@@ -74,9 +82,15 @@ class Policy:
         rising = np.minimum.accumulate(seconds[::-1])[::-1]  # A slow small step was bad luck.
         return np.asarray(np.interp(sizes, known, rising.clip(1e-9)))
 
-    def _seconds_to_draft(self) -> float:
-        """Returns the least time, fading, because longer ones also caught up with a prompt."""
-        return min((s * 0.995 ** (self.step - at) for at, s in self._drafting), default=0)
+    def _seconds_to_draft(self, blocks: np.ndarray | int) -> np.ndarray:
+        """Returns a pass's least time, fading, because longer ones also caught up with a prompt."""
+        known = sorted(self._drafting)
+        least = [
+            min(seconds * 0.995 ** (self.step - at) for at, seconds in self._drafting[size])
+            for size in known
+        ]
+        # Fewer blocks than have been timed may cost less in proportion, so they get tried.
+        return np.asarray(np.interp(blocks, [0, *known], np.maximum.accumulate([0, *least])))
 
 
 def _size_class(tokens: int) -> int:

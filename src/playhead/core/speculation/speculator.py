@@ -26,12 +26,11 @@ class _Record:
 class Speculator:
     """Asks a drafter for as many drafts as the policy finds worth their time."""
 
-    def __init__(self, drafter: Drafter, scheduler: Scheduler, step_tokens: int, most: int) -> None:
+    def __init__(self, drafter: Drafter, scheduler: Scheduler, policy: Policy, most: int) -> None:
         self.drafter = drafter
-        self.policy = Policy(step_tokens)
+        self.policy = policy
         self.wants_drafts = False  # Then no step should start before those in flight have ended.
         self._scheduler = scheduler
-        self._step_tokens = step_tokens
         self._most = most
         self._drafting_seconds = 0.0
         self._records: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
@@ -63,7 +62,7 @@ class Speculator:
                 running.request.drafts = drafts
                 self._note_guess(running.request, offers[running], offers[running].tokens or drafts)
             self._drafting_seconds = time.monotonic() - started
-            policy.note_drafting(max(lengths), self._drafting_seconds)
+            policy.note_drafting(lengths, self._drafting_seconds)
 
     def _choose(self, offers: dict[Running, Offer]) -> list[int]:
         step, chances = self.policy.step, []
@@ -74,7 +73,7 @@ class Speculator:
         able = (
             each for each in self._scheduler.running.values() if each.request.adapter in scheduled
         )
-        tokens = min(self._step_tokens, sum(max(1, running.gap) for running in able))
+        tokens = min(self.policy.step_tokens, sum(max(1, running.gap) for running in able))
         return self.policy.choose(tokens, chances, [offer.most for offer in offers.values()])
 
     def _note_guess(self, request: Request, offer: Offer, guess: Sequence[int]) -> None:

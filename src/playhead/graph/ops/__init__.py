@@ -12,6 +12,7 @@ from playhead.graph.ops.attention import (
 )
 from playhead.graph.ops.base import Op, signature
 from playhead.graph.ops.cost import Cost, Load
+from playhead.graph.ops.drafting import ChoosePath, FillPages, Shift, WidenLogits
 from playhead.graph.ops.edges import Collective, InputEmbeddings, Sample, TakeRows
 from playhead.graph.ops.elementwise import Elementwise, ElementwiseStep, Term
 from playhead.graph.ops.experts import ID_BASE, Combine, Route, Routing
@@ -52,6 +53,7 @@ __all__ = [
     "Add",
     "Angles",
     "Attention",
+    "ChoosePath",
     "Collective",
     "Combine",
     "Conv",
@@ -62,6 +64,7 @@ __all__ = [
     "ElementwiseStep",
     "Embed",
     "ExpandedAttention",
+    "FillPages",
     "FrequencySets",
     "FusedRope",
     "Gated",
@@ -96,6 +99,7 @@ __all__ = [
     "Select",
     "Selection",
     "Shard",
+    "Shift",
     "SparseAttention",
     "Split",
     "StoreKeys",
@@ -104,6 +108,7 @@ __all__ = [
     "Term",
     "Value",
     "Weight",
+    "WidenLogits",
     "WriteStreams",
     "signature",
 ]

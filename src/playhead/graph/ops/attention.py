@@ -90,6 +90,7 @@ class Attention(Op):
     # An FP8 cache holds each number over its scale. They are each key head's for keys and then for
     # values, or one for a latent and its tail. Empty for ones.
     cache_scales: tuple[float, ...] = field(default=(), compare=False, repr=False)
+    sees_span: bool = False  # A token sees its span's later keys too. It has up to LONGEST_BLOCK.
 
     @property
     def sinks(self) -> Weight | None:

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, replace
 
 from playhead.checkpoint.config import Config
+from playhead.checkpoint.drafters import JointFormat
 from playhead.checkpoint.expected import expect_weights
 from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.formats import is_named
@@ -13,11 +14,14 @@ from playhead.checkpoint.shards import list_model_tensors
 from playhead.checkpoint.weights import Weights
 from playhead.errors import SettingsError
 from playhead.graph.lookahead import with_lookahead
+from playhead.graph.ops import Graph
 from playhead.graph.passes import quantise, reserve_ids
 from playhead.graph.sharding import check_ranks, shard
+from playhead.models.drafters import drafter_method, with_drafter
 from playhead.models.folders import read_model_folder
 from playhead.models.model import Model
-from playhead.settings import ROUNDED_AT_LOAD, Settings
+from playhead.runtime.plan.drafter import DrafterSpec, read_drafter
+from playhead.settings import ROUNDED_AT_LOAD, TRAINED_DRAFTERS, Settings
 
 
 @dataclass(frozen=True)
@@ -32,15 +36,20 @@ class ModelSpec:
     ranks: int
     rank: int
     fp8_cache: bool
+    drafter: DrafterSpec | None  # One that is part of `model`.
 
     def open_weights(self, show_progress: bool = False) -> Weights:
         """Returns the stored tensors, which it downloads if they are on the hub."""
         tensors = list_model_tensors(self.folder, show_progress, self.model.root)
-        return Weights(self.folder.name, tensors, self.format)
+        if not (drafter := self.drafter):
+            return Weights(self.folder.name, tensors, self.format)
+        tensors = drafter.tensors_beside(tensors, self.model.graph, show_progress)
+        format = JointFormat(self.format, drafter.format) if self.format or drafter.format else None
+        return Weights(f"{self.folder.name} with {drafter.folder.name}", tensors, format)
 
     def bind(self, weights: Weights | None) -> Model:
         """Returns this rank's share, with each weight as it is stored, or most likely is."""
-        model = self.model
+        model = self._as_stored(weights)
         if weights and self.fp8_cache:
             model = model.map_graphs(weights.with_cache_scales)
         if self.ranks > 1:
@@ -51,36 +60,40 @@ class ModelSpec:
             model = model.map_graphs(weights.bind)
             weights.check_all_used(model.spare)
         else:
-            model = model.map_graphs(lambda g: expect_weights(g, self.config, self.format))
+            model = model.map_graphs(self._expect_weights)
         if self.quantization in ROUNDED_AT_LOAD:
             model = model.map_graphs(lambda graph: quantise(graph, self.quantization))
         return model
 
     def bind_whole(self, weights: Weights) -> Model:
-        model = self.model.map_graphs(weights.bind)
+        model = self._as_stored(weights).map_graphs(weights.bind)
         weights.check_all_used(model.spare)
         return model
+
+    def _as_stored(self, weights: Weights | None) -> Model:
+        if not self.drafter:
+            return self.model
+        return self.drafter.borrowing(self.model, weights.stores if weights else None)
+
+    def _expect_weights(self, graph: Graph) -> Graph:
+        typed = expect_weights(graph, self.config, self.format)
+        return self.drafter.expect_weights(graph, typed) if self.drafter else typed
 
 
 def configure_model(name: str, settings: Settings) -> ModelSpec:
     folder = open_folder(name, settings.revision)
     config, model, format = read_model_folder(folder, json.loads(settings.hf_overrides or "{}"))
-    if (speculation := settings.speculation) and speculation.method == "NEXTN":
-        if not model.with_mtp:
-            raise SettingsError(
-                f"--speculative-algorithm {settings.speculative_algorithm}: {name} has no MTP "
-                "layer; NGRAM and STANDALONE need none"
-            )
-        if settings.speculative_draft_model_path not in (None, name):
-            raise SettingsError(
-                f"--speculative-algorithm {settings.speculative_algorithm} drafts with the model's "
-                "own MTP layer; leave out --speculative-draft-model-path, or use STANDALONE"
-            )
-        model = model.with_mtp(speculation.drafts)
-    if speculation:
-        model = _looking_ahead(model, speculation.drafts)
+    drafter = None
+    if speculation := settings.speculation:
+        if speculation.method == "NEXTN":
+            model = _with_mtp(name, model, settings, speculation.drafts)
+        elif speculation.method in TRAINED_DRAFTERS:
+            drafter = read_drafter(settings.speculative_draft_model_path or "")
+            model = with_drafter(model, drafter.config, speculation.method, speculation.drafts)
+        model = _looking_ahead(model, model.block.size - 1 if model.block else speculation.drafts)
     quantization = _quantization(name, settings.quantization, format)
-    check_ranks(model.graph, settings.tp_size)
+    for graph in filter(None, (model.graph, model.drafting)):
+        check_ranks(graph, settings.tp_size)
     return ModelSpec(
         folder,
         config,
@@ -90,6 +103,7 @@ def configure_model(name: str, settings: Settings) -> ModelSpec:
         settings.tp_size,
         rank=0,
         fp8_cache=settings.has_fp8_cache,
+        drafter=drafter,
     )
 
 
@@ -97,11 +111,30 @@ def configure_draft(target: ModelSpec, settings: Settings) -> ModelSpec | None:
     """Returns any draft model. It is rounded at load if the target is, unless it is quantised."""
     if not (speculation := settings.speculation) or speculation.method != "STANDALONE":
         return None
-    draft = configure_model(settings.speculative_draft_model_path or "", Settings())
+    path = settings.speculative_draft_model_path or ""
+    if method := drafter_method(read_drafter(path).config):
+        raise SettingsError(
+            f"--speculative-draft-model-path {path} is no model of its own, but a drafter; use "
+            f"--speculative-algorithm {method}"
+        )
+    draft = configure_model(path, Settings())
     draft = replace(draft, model=_looking_ahead(draft.model, speculation.drafts))
     draft = replace(draft, fp8_cache=target.fp8_cache)
     rounded = target.quantization in ROUNDED_AT_LOAD and not draft.format
     return replace(draft, quantization=target.quantization) if rounded else draft
+
+
+def _with_mtp(name: str, model: Model, settings: Settings, drafts: int) -> Model:
+    flag = f"--speculative-algorithm {settings.speculative_algorithm}"
+    if settings.speculative_draft_model_path not in (None, name):
+        raise SettingsError(
+            f"{flag} drafts with the model's own MTP layer, and the first EAGLE's heads and Gemma "
+            "4's assistants are not supported; leave out --speculative-draft-model-path, or use "
+            "EAGLE3, DFLASH or STANDALONE with a draft model of that kind"
+        )
+    if not model.with_mtp:
+        raise SettingsError(f"{flag}: {name} has no MTP layer; the other algorithms need none")
+    return model.with_mtp(drafts)
 
 
 def _looking_ahead(model: Model, drafts: int) -> Model:

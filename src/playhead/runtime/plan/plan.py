@@ -180,7 +180,7 @@ def lay_out(
     if model.drafting:  # The two graphs never run at once.
         other = backend.place(model.drafting, capacity)
         arena = Arena(max(arena.floats, other.floats), {**arena.places, **other.places})
-    layout = Layout(model.graph, capacity, arena, cache_dtype, dtype, model.drafting)
+    layout = Layout(model.graph, capacity, arena, cache_dtype, dtype, model.drafting, model.block)
     capacity, cached = layout.blocks.fit(capacity), layout.blocks.size
     layout = replace(layout, capacity=capacity)
     weights, page = sum(map(backend.weight_bytes, layout.weights())), backend.block_bytes(cached)

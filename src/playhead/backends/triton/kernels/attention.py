@@ -25,6 +25,7 @@ _PAGE = tl.constexpr(step.PAGE_SIZE)
 _PIECE_WORDS = tl.constexpr(tiles.PIECE_WORDS)
 _MERGE_WORDS = tl.constexpr(tiles.MERGE_WORDS)
 _PARTIAL_TAIL = tl.constexpr(tiles.PARTIAL_TAIL)
+_BLOCK_TOKENS = tl.constexpr(tiles.power_of_two(step.LONGEST_BLOCK))
 _LOG2_E = tl.constexpr(1.4426950408889634)  # So that exp2 stands for exp.
 _LOWEST = tl.constexpr(-1e30)  # Finite, so that a row that sees no key gives no NaN.
 
@@ -45,6 +46,8 @@ def attend(
     pieces: tl.tensor,
     page_table: tl.tensor,
     table_width: tl.tensor,
+    counts: tl.tensor,
+    token_seats: tl.tensor,
     cache_scales: tl.tensor,
     sinks: tl.tensor,
     Q_STRIDE: tl.constexpr,
@@ -58,6 +61,7 @@ def attend(
     FIRST_KEY: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    SEES_SPAN: tl.constexpr,
 ) -> None:
     key_head, piece = tl.program_id(0), pieces + tl.program_id(1) * _PIECE_WORDS
     is_idle = tl.load(piece + 1) == 0
@@ -71,10 +75,15 @@ def attend(
         cache += key_head * DIM
     key_scale = load_scale(cache_scales, 0 if TAIL else key_head)
     value_scale = load_scale(cache_scales, 0 if TAIL else HEADS // GROUP + key_head)
+    span_end = None
+    if SEES_SPAN:
+        token = tl.load(piece) + tl.arange(0, _BLOCK_TOKENS)
+        seats = tl.load(token_seats + token, token < tl.load(counts), other=-1)
+        span_end = tl.load(piece + 3) + tl.sum((seats == tl.load(piece + 2)).to(tl.int32))
     # fmt: off
     attend_piece(q, q_tail, cache, out, partials, piece, pages, key_head, Q_STRIDE, HEADS, GROUP,
                  DIM, TAIL, DIM, VALUES, SLOT, GAP, SCALE * key_scale, WINDOW, FIRST_KEY,
-                 BLOCK_ROWS, BLOCK_KEYS, sinks, value_scale)
+                 BLOCK_ROWS, BLOCK_KEYS, sinks, value_scale, span_end)
     # fmt: on
 
 
@@ -104,18 +113,21 @@ def attend_piece(
     BLOCK_KEYS: tl.constexpr,
     sinks: tl.tensor = None,
     value_scale: tl.tensor = 1.0,
+    span_end: tl.tensor = None,
 ) -> None:
     """Attends over one piece's keys.
 
     The queries that share a key head are the rows of one tile, so they share each load.
 
     A position takes `SLOT` numbers of the cache: its key, the key's tail, and from `VALUES` on its
-    value. Without `pages`, positions follow each other.
+    value. Without `pages`, positions follow each other. With `span_end`, rows see up to that.
     """
     first_token, tokens, first_position = tl.load(piece), tl.load(piece + 1), tl.load(piece + 3)
     begin, end = tl.maximum(tl.load(piece + 4), FIRST_KEY), tl.load(piece + 5)
     if WINDOW:
         begin = tl.maximum(begin, first_position + 1 - WINDOW)
+    if span_end is not None:  # The piece that has the tile's own last key takes the later ones too.
+        end = tl.where(end == first_position + tokens, span_end, end)
     row, d = tl.arange(0, BLOCK_ROWS), tl.arange(0, padded(DIM))[None, :]
     offset, head = row // GROUP, key_head * GROUP + row % GROUP
     token, live = (first_token + offset).to(tl.int64), (offset < tokens)[:, None]
@@ -148,7 +160,7 @@ def attend_piece(
     for block in range(bound(first), bound((end + BLOCK_KEYS - 1) // BLOCK_KEYS)):
         top, weight, total = _fold_block(queries, tails, top, weight, total, cache, pages, block,
                                          begin, end, own, DIM, TAIL, VALUE_DIM, VALUES, SLOT, GAP,
-                                         scale, WINDOW, BLOCK_KEYS)
+                                         scale, WINDOW, BLOCK_KEYS, span_end)
     # fmt: on
     total *= value_scale
 
@@ -191,6 +203,7 @@ def _fold_block(
     scale: tl.tensor,
     WINDOW: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    span_end: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds a block of keys to a running softmax. Without `own` positions, rows see them all."""
     position = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
@@ -216,9 +229,9 @@ def _fold_block(
     values = _load_rows(at + VALUES, stored, VALUE_DIM, keys.dtype) if VALUES else keys
     if own is not None:
         age = own[:, None] - position[None, :]
-        seen = (age >= 0) & stored[None, :]
+        seen = stored[None, :] if span_end is not None else (age >= 0) & stored[None, :]
         if WINDOW:
-            seen &= age < WINDOW
+            seen = seen & (age < WINDOW)
         scores = tl.where(seen, scores, -float("inf"))
     higher = tl.maximum(top, tl.max(scores, 1) * factor)
     weights, kept = tl.exp2(scores * factor - higher[:, None]), tl.exp2(top - higher)

@@ -237,7 +237,7 @@ def race_block(
         own = logits + row * WIDTH, scores + row * WIDTH, tl.load(adjusted + row) != 0, vocab
         values = load_values(own, id, WIDTH)
         odds = tl.exp((values - best) / tl.load(temperature + tl.load(row_seats + row)))
-        entries = tl.where(values >= cut, odds / _noise(row_keys + 2 * row, id), 0.0)
+        entries = tl.where(values >= cut, odds / noise(row_keys + 2 * row, id), 0.0)
         entry, winner = largest(entries, id)
         tl.store(summary + _BEST_ID, winner.to(tl.float32, bitcast=True))
     tl.store(summary + _BEST, entry)
@@ -334,7 +334,7 @@ def _row_groups(
 
 
 @triton.jit
-def _noise(key: tl.tensor, id: tl.tensor) -> tl.tensor:
+def noise(key: tl.tensor, id: tl.tensor) -> tl.tensor:
     low_key, high_key = tl.load(key).to(tl.uint32), tl.load(key + 1).to(tl.uint32)
     bits = _scramble(_scramble(id.to(tl.uint32) + low_key) ^ high_key)
     uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)

@@ -13,7 +13,7 @@ from playhead.backends.torch import adapters, experts, kernels
 from playhead.backends.torch.lowering import OPS
 from playhead.backends.torch.pieces import OpWeights, PureForm, token_inputs
 from playhead.backends.torch.sampling import sample
-from playhead.backends.triton.self_check import attention, recurrent, sparse, streams
+from playhead.backends.triton.self_check import attention, drafting, recurrent, sparse, streams
 from playhead.backends.triton.self_check.trial import Comparison, Trial
 from playhead.graph import ops
 from playhead.graph.ops import Op
@@ -64,6 +64,12 @@ def compare(trial: Trial) -> Iterator[Comparison]:
             return _take_rows(trial)
         case ops.SaveHidden() | ops.PreviousHidden():
             return _hidden(trial, op)
+        case ops.FillPages():
+            return drafting.compare_store(trial, op)
+        case ops.Shift():
+            return drafting.compare_shift(trial, op)
+        case ops.ChoosePath():
+            return drafting.compare_path(trial, op)
         case ops.Sample():
             return _sample(trial)
     return _rowwise(trial, op)

@@ -22,6 +22,7 @@ from playhead.backends.triton.self_check.references import compare
 from playhead.backends.triton.self_check.step import ADAPTER_SLOT, TrialStep
 from playhead.backends.triton.self_check.trial import Trial
 from playhead.backends.triton.target import RELEASE
+from playhead.checkpoint.drafters import PREFIX
 from playhead.checkpoint.tensors import Floats
 from playhead.errors import SettingsError
 from playhead.graph import ops
@@ -176,6 +177,8 @@ def _random_adapter(op: Op, vocab: int) -> Adapter:
         return 2 * random.random(shape, np.float32) - 1
 
     for module in modules:
+        if module.name.startswith(PREFIX):  # No adapter changes a drafter's.
+            continue
         outputs, *rest = module.weight.shape
         if not rest:
             patches[module.name] = Patch(output_scale=1 + uniform(outputs))

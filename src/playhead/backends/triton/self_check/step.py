@@ -15,7 +15,7 @@ from playhead.checkpoint.tensors import Array
 from playhead.graph import ops
 from playhead.graph.ops import Op
 from playhead.graph.state import Recurrent
-from playhead.step import PAGE_SIZE, Capacity, StepBuffers, pages_for
+from playhead.step import LONGEST_BLOCK, PAGE_SIZE, Capacity, StepBuffers, pages_for
 
 ADAPTER_SLOT = 1
 
@@ -62,7 +62,11 @@ class TrialStep:
         self.buffers = to = StepBuffers(capacity)
         self._columns = 2 + max(span.length for span in self.spans)  # That the tables use.
         # Only the op's own page table is filled.
-        table = layout.blocks.pages[op.layer].table if isinstance(op, ops.Attention) else 0
+        table = (
+            layout.blocks.pages[op.layer].table
+            if isinstance(op, ops.Attention | ops.FillPages)
+            else 0
+        )
         self._page_table = to.page_table[table * capacity.seats :]
         token_slots = to.token_slots.reshape(max(1, capacity.tables), -1)[table]
 
@@ -82,7 +86,7 @@ class TrialStep:
                 parts[1:] = parts[0]
         rows = self.tokens if in_head else 0
         to.counts[:] = self.tokens, len(self.spans), rows
-        to.row_tokens[:rows] = np.arange(rows)[::-1]
+        to.row_tokens[:rows] = np.arange(rows)[:: 1 if isinstance(op, ops.ChoosePath) else -1]
         to.adapter_slot[0] = ADAPTER_SLOT if adapted else 0
         to.long_rope[0] = capacity.short_context > 0
         to.token_supplies[: self.tokens : 2] = isinstance(op, ops.InputEmbeddings)
@@ -140,6 +144,8 @@ class TrialStep:
 
 def _wanted_spans(op: Op, bucket: int) -> list[tuple[int, int]]:
     """Returns the tokens and the cached positions of a prompt's chunk, and of decode beside it."""
+    if isinstance(op, ops.ChoosePath):
+        return [(min(bucket, 3), 20), (2, 20)][: 1 + (bucket >= 5)]
     if isinstance(op, ops.Sample):
         return [(1, 20)] * min(bucket, len(_SAMPLERS))
     if (
@@ -156,6 +162,8 @@ def _wanted_spans(op: Op, bucket: int) -> list[tuple[int, int]]:
     window = 0
     if isinstance(op, ops.Attention):
         window, bucket = min(op.window, _WIDEST_WINDOW), min(bucket, ABSORBED_SPAN)
+        if op.sees_span:
+            bucket = min(bucket, LONGEST_BLOCK)
     short = [(1, 2 * _CACHED_PREFIX + window), (1, 0), (2, 21)][: bucket // 8]
     return [(bucket - sum(tokens for tokens, _ in short), _CACHED_PREFIX), *short]
 
