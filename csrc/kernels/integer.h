@@ -180,6 +180,11 @@ void multiply_integers_few(const PackedMatrix& matrix, const Product& product) {
   const size_t step = ceil_div(int(panel_bytes(matrix)), blocks);
   in_streams<integer_panels(M)>(0, product.panels, [&]<int P>(Size<P>, int panel, int apart) {
     const PackedBlocks<Type, Has> packed{start_of(matrix, product.first_panel + panel, apart)};
+    // A stream's later panels have their start fetched by the one before.
+    for (int line = 0; panel == 0 && line < kStreamAhead; line += 64) {
+      for (int p = 0; p < P; p++)
+        __builtin_prefetch(packed.at.weights + p * packed.at.stride + line);
+    }
     const IntegerPass pass{.x = static_cast<const InputBlock*>(product.x),
                            .x_stride = size_t(blocks),
                            .blocks = blocks,

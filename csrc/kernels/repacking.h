@@ -13,7 +13,13 @@ class Repacker {
         matrix_(matrix),
         at_(start_of(matrix, panel)),
         first_output_(size_t(panel) * kPanel),
-        outputs_(min(kPanel, matrix.outputs - panel * kPanel)) {}
+        outputs_(min(kPanel, matrix.outputs - panel * kPanel)) {
+    // Outputs past the last repeat its numbers, under a scale of zero.
+    for (int j = 0; j < kPanel; j++) {
+      output_bits_[j] = from.output_bits[first_output_ + min(j, outputs_ - 1)];
+      rows_are_bytes_ &= output_bits_[j] % 8 == 0;
+    }
+  }
 
   void run() {
     if (outputs_ < kPanel) std::memset(at_.weights, 0, panel_bytes(matrix_));
@@ -67,7 +73,7 @@ class Repacker {
     constexpr int kRun = 64;  // Inputs at a time, so that the scattered writes stay in L1.
     for (int start = 0; start < count; start += kRun) {
       for (int j = 0; j < outputs_; j++) {
-        const int64_t bit = from_.output_bits[first_output_ + j];
+        const uint64_t bit = output_bits_[j];
         for (int k = start; k < min(count, start + kRun); k++) {
           at_.weights[size_t(k) * kPanel + j] = from_.data[(bit + from_.input_bits[first + k]) / 8];
         }
@@ -75,36 +81,49 @@ class Repacker {
     }
   }
 
-  // Adds four inputs' fields of `width` bits to a row of words, `shift` bits up in their bytes.
-  // Most formats keep the four in neighbouring bytes or nibbles, which one load reads.
-  void add_four(const int64_t* input_bits, int width, int shift, uint32_t* row) const {
+  // Reads a word for each output, with four inputs' fields at the bottom of its bytes. Most formats
+  // keep the four in neighbouring bytes or nibbles, which one load reads.
+  void read_four(const int64_t* input_bits, uint32_t (&words)[kPanel]) const {
     const int64_t first = input_bits[0], step = input_bits[1] - first;
-    const bool is_even = input_bits[2] == first + 2 * step && input_bits[3] == first + 3 * step;
-    const uint32_t mask = 0x01010101u * ((1 << width) - 1);
-    for (int j = 0; j < outputs_; j++) {
-      const int64_t output_bit = from_.output_bits[first_output_ + j];
-      const uint64_t start = output_bit + first;
-      uint32_t word = 0;
-      if (is_even && step == 8) {
-        word = read<uint32_t>(from_.data + start / 8) >> start % 8;
-      } else if (is_even && step == 4 && start % 8 == 0) {
-        word = read<uint16_t>(from_.data + start / 8);
+    const bool is_regular =
+        rows_are_bytes_ && input_bits[2] == first + 2 * step && input_bits[3] == first + 3 * step;
+    const uint8_t* start = from_.data + first / 8;
+    if (is_regular && step == 8) {
+      for (int j = 0; j < kPanel; j++) words[j] = read<uint32_t>(start + output_bits_[j] / 8);
+      for (uint32_t& word : words) word >>= first % 8;
+    } else if (is_regular && step == 4 && first % 8 == 0) {
+      for (int j = 0; j < kPanel; j++) words[j] = read<uint16_t>(start + output_bits_[j] / 8);
+      for (uint32_t& word : words) {
         word = (word | word << 8) & 0x00ff00ff;
         word |= word << 4;
-      } else {
+      }
+    } else {
+      for (int j = 0; j < kPanel; j++) {
+        words[j] = 0;
         for (int i = 0; i < 4; i++) {
-          const uint64_t bit = output_bit + input_bits[i];
-          word |= uint32_t(from_.data[bit / 8] >> bit % 8) << 8 * i;
+          const uint64_t bit = output_bits_[j] + input_bits[i];
+          words[j] |= uint32_t(from_.data[bit / 8] >> bit % 8) << 8 * i;
         }
       }
-      row[j] |= (word & mask) << shift;
     }
+  }
+
+  // Adds four inputs' fields of `width` bits to a row of words, `shift` bits up in their bytes.
+  void add_four(const int64_t* input_bits, int width, int shift, uint32_t* row) const {
+    const uint32_t mask = 0x01010101u * ((1 << width) - 1);
+    uint32_t words[kPanel];
+    read_four(input_bits, words);
+    for (int j = 0; j < kPanel; j++) row[j] |= (words[j] & mask) << shift;
   }
 
   void write_block(int first) const {
     const int bits = at_.layout.bits, low = bits == 8 ? 8 : 4, high = bits - low;
     uint32_t rows[8][kPanel];
     std::memset(rows, 0, bits * sizeof rows[0]);
+    // The rows of a panel are too many streams for the CPU to foresee.
+    for (int j = 0; first % (4 * kBlockInputs) == 0 && j < kPanel; j++) {
+      __builtin_prefetch(from_.data + (output_bits_[j] + from_.input_bits[first]) / 8 + 128);
+    }
     for (int four = 0; four < kFours; four++) {
       const int k = first + 4 * four;
       add_four(from_.input_bits + k, low, four * low % 8, rows[four * low / 8]);
@@ -118,6 +137,8 @@ class Repacker {
   PanelCursor at_;
   const size_t first_output_;
   const int outputs_;
+  uint64_t output_bits_[kPanel];
+  bool rows_are_bytes_ = true;
 };
 
 inline void pack_quantised_panel(const QuantisedSource& from, const PackedMatrix& matrix,
