@@ -4,28 +4,15 @@ import argparse
 import json
 import subprocess
 import sys
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-import torch
-from launch import Server, launch, playhead
+from launch import launch, playhead
 from llama_cpp import LlamaCpp
-from rich.console import Console
-from safetensors.torch import save_file
+from random_models import COMPARED, report_speed, write_model
 
-from playhead import Settings
-from playhead.backends.cpu.backend import CpuBackend
-from playhead.backends.cpu.ceilings import measure_ceilings
-from playhead.cli.bench.measure import compare
-from playhead.cli.bench.report import as_table
 from playhead.cli.bench.workloads import WORKLOADS, Workload
-from playhead.graph.ops import Weight
-from playhead.progress import progress_bar
-from playhead.runtime.plan.host import read_host
-from playhead.runtime.plan.model import configure_model
 
 QWEN3_5_08B = {
     "architectures": ["Qwen3_5ForCausalLM"],
@@ -106,7 +93,6 @@ SHAPES = {
 ONLY_RECURRENT = {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 4}
 # Playhead's name for each precision, its flag, and llama.cpp's types to compare it with.
 PRECISIONS = {"bf16": ("auto", ["BF16", "F16"]), "int4": ("int4", ["Q4_0"])}
-COMPARED = ("prefill", "single", "batch")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -122,71 +108,21 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def write_model(llama: LlamaCpp, config: dict[str, Any], vocabulary: str) -> str:
-    """Writes a checkpoint in `llama.model`, unless one is there, and returns that folder's name."""
-    folder = llama.model
-    if not (folder / "model.safetensors").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(config))
-        llama.write_tokenizer(vocabulary)
-        torch.manual_seed(0)
-        weights = configure_model(str(folder), Settings()).model.graph.weights()
-        save_file({each.name: _random(each) for each in weights}, folder / "model.safetensors")
-    return str(folder)
-
-
-def _random(weight: Weight) -> torch.Tensor:
-    noise = torch.randn(weight.shape)
-    if len(weight.shape) > 1:
-        noise /= weight.shape[-1] ** 0.5
-    elif weight.name.endswith("A_log"):
-        noise -= 3  # So that states fade over tens of tokens, and not at once.
-    else:
-        noise = 0.1 * noise + 1 - weight.offset
-    return noise.bfloat16()
-
-
-def decoded_bytes(model: str, *flags: str) -> tuple[int, int]:
+def decoded_bytes(model: str, *flags: str) -> dict[str, int]:
     """Returns the bytes of the weights and of the recurrent state, which each token reads once."""
     command = [sys.executable, "-m", "playhead", "plan", model, "--json", *flags]
     plan = json.loads(subprocess.check_output(command))
     [state] = (group for group in plan["cache_groups"] if group["kind"] == "recurrent")
-    return plan["memory"]["weights"], state["used_bytes"]
+    return {"weights": plan["memory"]["weights"], "state": state["used_bytes"]}
 
 
-def report_bandwidth(server: Server, weights: int, state: int, runs: int) -> None:
-    """Measures the bandwidth before each run, since a shared machine's keeps changing."""
-    device = CpuBackend(read_host().cores, None).device
-    pairs = [
-        (measure_ceilings(device).bytes_per_second, server.rate(WORKLOADS["single"]))
-        for _ in range(runs)
-    ]
-    bandwidth, rate = map(median, zip(*pairs, strict=True))
-    share = median(tokens * (weights + state) / ceiling for ceiling, tokens in pairs)
-    print(
-        f"decode reads {weights / 1e6:,.0f} MB of weights and {state / 1e6:,.0f} MB of state "
-        f"{rate:.1f} times a second: {share:.0%} of the read bandwidth, {bandwidth / 1e9:.1f} GB/s"
-    )
-
-
-def report_speed(
+def report_precision(
     llama: LlamaCpp, precision: str, workloads: list[Workload], runs: int, words: int
 ) -> None:
     model, (flag, kinds) = str(llama.model), PRECISIONS[precision]
     commands = {f"Playhead {precision}": playhead(model, "--quantization", flag)}
     commands |= {f"llama.cpp {kind}": llama.server(kind, [], workloads) for kind in kinds}
-    requests = len(commands) * runs * sum(workload.requests for workload in workloads)
-    with ExitStack() as stack:
-        servers = [stack.enter_context(launch(*named)) for named in commands.items()]
-        with progress_bar(precision, requests) as advance:
-            results = compare([each.target for each in servers], workloads, runs, words, advance)
-        Console(width=110).print(as_table(results))
-        report_bandwidth(servers[0], *decoded_bytes(model, "--quantization", flag), runs)
-    rates = {(result.server, result.workload): result.tokens_per_second for result in results}
-    ours, *peers = commands
-    for peer in peers:
-        ratios = (f"{w.name} {rates[ours, w.name] / rates[peer, w.name]:.2f}x" for w in workloads)
-        print(f"{ours} against {peer}: {', '.join(ratios)}")
+    report_speed(commands, workloads, runs, words, decoded_bytes(model, "--quantization", flag))
 
 
 def report_memory(model: str, context: int) -> None:
@@ -210,7 +146,7 @@ def main() -> None:
     )
     write_model(hybrid, shape.first_layers(layers), shape.vocabulary)
     for precision in args.precision:
-        report_speed(hybrid, precision, workloads, args.runs, shape.words)
+        report_precision(hybrid, precision, workloads, args.runs, shape.words)
     if args.context:
         model = write_model(recurrent, shape.config | ONLY_RECURRENT, shape.vocabulary)
         report_memory(model, args.context)
