@@ -232,12 +232,14 @@ def test_smollm2_in_awq_form_with_an_adapter_matches_peft(tmp_path):
     pack_with_auto_round([(source, base, AWQ | {"group_size": 64})])
     folder = save_adapter(tmp_path / "a", dequantised_reference(source, base), strength=0.2, r=16)
     question = "The history of the printing press begins in the fifteenth century, when"
-    with open_engine(base) as engine:
-        engine.load_adapter("a", folder)
-        reply = scored_reply(engine, question, 200, adapter="a", temperature=0.8)
-    error = errors(adapted_reference(dequantised_reference(source, base), folder), reply).mean()
-    print(f"mean logprob error: {error:.4f}")
-    assert error < 0.08
+    reference = adapted_reference(dequantised_reference(source, base), folder)
+    for dtype, limit in (("auto", 0.08), ("float32", 0.005)):
+        with open_engine(base, dtype=dtype) as engine:
+            engine.load_adapter("a", folder)
+            reply = scored_reply(engine, question, 200, adapter="a", temperature=0.8)
+        error = errors(reference, reply).mean()
+        print(f"mean logprob error with --dtype {dtype}: {error:.4f}")
+        assert error < limit
     assert errors(dequantised_reference(source, base), reply).mean() > 0.2
 
 

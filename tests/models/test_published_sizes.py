@@ -193,3 +193,12 @@ def test_the_plan_has_the_published_size(tmp_path, capsys, name):
 def test_triton_is_refused_a_float32_cache_for_heads_of_512(tmp_path, capsys):
     assert plan(tmp_path, PUBLISHED["gemma-4-E2B"][0], "--kv-cache-dtype", "float32") != 0
     assert "head_dim up to 256 with a float32 KV cache" in capsys.readouterr().err
+
+
+def test_gpt_oss_in_mxfp4_takes_the_size_of_its_files(tmp_path, capsys):
+    config = GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}
+    # A device pads rows of 2,880 inputs to 2,944.
+    for device, padding in (("cpu", 0.002), ("cuda", 0.025)):
+        assert plan(tmp_path, config, "--json", "--device", device) == 0
+        planned = json.loads(capsys.readouterr().out)["memory"]["weights"]
+        assert 1 <= planned / 13_761_264_768 < 1 + padding
