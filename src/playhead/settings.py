@@ -57,7 +57,7 @@ class Settings:
     tokenizer_path: str | None = option(Section.MODEL, Text("MODEL"), "default: the model's")
     quantization: str = option(
         Section.MODEL,
-        Choice(("auto", *ROUNDED_AT_LOAD, *FORMATS, *FORMAT_ALIASES), "KIND"),
+        Choice(("auto", *ROUNDED_AT_LOAD, *FORMATS, *FORMAT_ALIASES, "gguf"), "KIND"),
         "int8 or int4 quantise at load (default: as stored)",
         default="auto",
         usual=True,

@@ -15,6 +15,7 @@ from huggingface_hub import constants
 from safetensors.numpy import save_file
 
 from playhead import ModelError
+from playhead.adapters.files import open_adapter
 from playhead.checkpoint import downloads
 from playhead.checkpoint.locate import open_folder
 from playhead.checkpoint.shards import list_model_tensors
@@ -70,7 +71,7 @@ def publish_adapter(hub, version):
 
 
 def adapter_version(stale=False):
-    folder = open_folder(NAME, first_file="adapter_config.json", latest=True)
+    folder = open_adapter(NAME)
     assert folder.may_be_stale == stale
     files = ("adapter_config.json", WEIGHTS, "tokenizer.json")
     [version] = {folder.read_text(file).split()[0] for file in files}
@@ -188,7 +189,7 @@ def test_an_adapter_that_was_cached_without_a_file_opens_offline_until_that_is_n
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert adapter_version() == 1
     with pytest.raises(ModelError, match=r"cannot download 'added_tokens\.json'"):
-        open_folder(NAME, first_file="adapter_config.json", latest=True).find("added_tokens.json")
+        open_adapter(NAME).find("added_tokens.json")
 
 
 def test_a_cached_model_runs_without_the_tokenizer_files_that_go_unread(hub, tiny, tmp_path):

@@ -9,7 +9,8 @@ import numpy as np
 
 from playhead.adapters.config import MAX_RANK, LoraConfig
 from playhead.adapters.experts import Stacked, find_stacked, split_by_expert, unstack
-from playhead.adapters.files import CONFIG_FILE, WEIGHTS_FILE, steady_files
+from playhead.adapters.files import CONFIG_FILE, WEIGHTS_FILE, is_gguf_adapter, steady_files
+from playhead.adapters.gguf import read_gguf_adapter
 from playhead.adapters.keys import sort_tensors, trained_name
 from playhead.adapters.sites import Site, drafting_modules, list_sites
 from playhead.adapters.targets import check_against_config
@@ -55,12 +56,17 @@ class PeftAdapter:
 
 def read_peft(folder: Folder, graph: Graph) -> PeftAdapter:
     with steady_files(folder, (CONFIG_FILE, WEIGHTS_FILE)):
-        config = LoraConfig(Config(folder.read_json(CONFIG_FILE), f"{folder.name}: {CONFIG_FILE}"))
         try:
-            tensors = list_tensors(folder.require(WEIGHTS_FILE))
-            return _Reader(folder.name, config, tensors, graph).adapter()
+            read = read_gguf_adapter if is_gguf_adapter(folder) else _read_files
+            config, tensors = read(folder, graph)
+            return _Reader(folder.name, LoraConfig(config), tensors, graph).adapter()
         except OSError as error:
-            raise ModelError(f"{folder.name}: cannot read {WEIGHTS_FILE}: {error}") from error
+            raise ModelError(f"{folder.name}: cannot read its weights: {error}") from error
+
+
+def _read_files(folder: Folder, graph: Graph) -> tuple[Config, Mapping[str, StoredTensor]]:
+    config = Config(folder.read_json(CONFIG_FILE), f"{folder.name}: {CONFIG_FILE}")
+    return config, list_tensors(folder.require(WEIGHTS_FILE))
 
 
 class _Reader:

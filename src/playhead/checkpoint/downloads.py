@@ -12,7 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, get_session, hf_hub_download, hf_hub_url, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from playhead.progress import progress_bar
@@ -82,6 +83,25 @@ def download(
                     raise TimeoutError(f"the hub sent nothing for {patience:.0f} s")
         finally:
             waiting.clear()
+
+
+def read_range(repository: str, commit: str, file: str, start: int, count: int) -> bytes:
+    """Reads some of a file's bytes, and caches none."""
+    url = hf_hub_url(repository, file, revision=commit)
+    headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+    headers["Range"] = f"bytes={start}-{start + count - 1}"
+    with get_session().stream(
+        "GET", url, headers=headers, follow_redirects=True, timeout=ANSWER_SECONDS
+    ) as response:
+        hf_raise_for_status(response)
+        skipped = 0 if response.status_code == 206 else start  # A mirror may send the whole file.
+        content = bytearray()
+        for chunk in response.iter_bytes():
+            content += chunk[skipped:]
+            skipped = max(0, skipped - len(chunk))
+            if len(content) >= count:
+                break
+    return bytes(content[:count])
 
 
 def _patience(sizes: Mapping[str, int]) -> float:

@@ -38,6 +38,21 @@ class Folder:
         """Finds the files that are needed last. From the hub they are downloaded in parallel."""
         return [self.require(file) for file in files]
 
+    def size(self, file: str) -> int:
+        try:
+            return self.require(file).stat().st_size
+        except OSError as error:
+            raise ModelError(f"{self.name}: cannot read {file}: {error}") from error
+
+    def read_range(self, file: str, start: int, count: int) -> bytes:
+        """Reads up to `count` bytes of a file. From the hub, that downloads no others."""
+        try:
+            with self.require(file).open("rb") as opened:
+                opened.seek(start)
+                return opened.read(count)
+        except OSError as error:
+            raise ModelError(f"{self.name}: cannot read {file}: {error}") from error
+
     def read_bytes(self, file: str) -> bytes:
         try:
             return self.require(file).read_bytes()

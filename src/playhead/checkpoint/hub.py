@@ -11,7 +11,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, HfHubHTTPError
 
-from playhead.checkpoint.downloads import SilentBar, ask, download
+from playhead.checkpoint.downloads import SilentBar, ask, download, read_range
 from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.shards import weight_files
 from playhead.errors import ModelError
@@ -71,7 +71,8 @@ class _Repository:
             raise ValueError(f"the hub gave {commit!r:.80} as the commit")
         cached_sizes = self._cached_sizes(commit)
         folder = HubFolder(self, commit, cached_sizes or ask(lambda: self._hub_sizes(commit)))
-        if folder.find(first_file) and not cached_sizes:
+        has_gguf = any(file.endswith(".gguf") for file in folder.sizes)
+        if (folder.find(first_file) or has_gguf) and not cached_sizes:
             # The one public call that caches the listing. It hides the errors of getting it.
             ask(
                 lambda: hub.snapshot_download(
@@ -119,8 +120,24 @@ class HubFolder(Folder):
         self._repository.mark_whole(self.commit)
         return paths
 
+    def size(self, file: str) -> int:
+        return self.sizes[file] if self._is_only_on_hub(file) else super().size(file)
+
+    def read_range(self, file: str, start: int, count: int) -> bytes:
+        if not self._is_only_on_hub(file):
+            return super().read_range(file, start, count)
+        try:
+            return read_range(self.name, self.commit, file, start, count)
+        except Exception as error:
+            raise ModelError(
+                f"{self.name}: cannot download {file!r}: {_one_line(error)}"
+            ) from error
+
     def is_whole(self, first_file: str) -> bool:
         """Whether the cache has its weights and text files, found without a download."""
+        has_safetensors = any(file.endswith(".safetensors") for file in self.names())
+        if not has_safetensors and any(self.path.rglob("*.gguf")):
+            return True
         cached = Folder(self.name, self.path)
         needed = [first_file, *(file for file in _TEXT_FILES if file in self.sizes)]
         if first_file == "adapter_config.json":
@@ -136,13 +153,15 @@ class HubFolder(Folder):
         texts = [file for file in _TEXT_FILES + _RARER_TEXT_FILES if file in self.sizes]
         return [_ADAPTER_WEIGHTS, *texts]
 
+    def _is_only_on_hub(self, file: str) -> bool:
+        return file in self.sizes and not (self.path / file).is_file()
+
     def _fetch(self, file: str) -> Path | None:
         self._download([file], show_progress=False)
         return super()._fetch(file)
 
     def _download(self, files: Collection[str], show_progress: bool) -> None:
-        listed = [file for file in files if file in self.sizes]
-        missing = {file: self.sizes[file] for file in listed if not (self.path / file).is_file()}
+        missing = {file: self.sizes[file] for file in files if self._is_only_on_hub(file)}
         if not missing:
             return
         blobs = self._repository.path / "blobs"

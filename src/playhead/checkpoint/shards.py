@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import Folder
+from playhead.checkpoint.gguf.folder import GgufFolder
 from playhead.checkpoint.layouts import in_published_layout
 from playhead.checkpoint.tensors import StoredTensor, list_tensors
 from playhead.errors import ModelError
@@ -20,11 +22,15 @@ def list_model_tensors(
     folder: Folder, show_progress: bool = False, root: str = ""
 ) -> Mapping[str, StoredTensor]:
     """Lists all shards' tensors, the text model's under `root`. From the hub, this downloads."""
+    if isinstance(folder, GgufFolder):
+        return folder.tensors(show_progress)
     return in_published_layout(folder.name, list_stored_tensors(folder, show_progress), root)
 
 
 def list_stored_tensors(folder: Folder, show_progress: bool) -> dict[str, StoredTensor]:
     """Lists all shards' tensors by the names that they are stored under."""
+    if isinstance(folder, GgufFolder):
+        raise ModelError(f"{folder.name}: only a language model or an adapter may be GGUF")
     tensors: dict[str, StoredTensor] = {}
     for path in folder.require_weights(weight_files(folder), show_progress):
         for name, tensor in list_tensors(path).items():
@@ -34,8 +40,18 @@ def list_stored_tensors(folder: Folder, show_progress: bool) -> dict[str, Stored
     return tensors
 
 
+def list_extents(folder: Folder) -> list[tuple[Path, int, int]]:
+    """Lists each tensor's file, start and size, as it is stored and in that order."""
+    if isinstance(folder, GgufFolder):
+        return folder.extents()
+    paths = {stored.path for stored in list_model_tensors(folder).values()}
+    return sorted((path, t.start, t.size) for path in paths for t in list_tensors(path).values())
+
+
 def weight_files(folder: Folder) -> list[str]:
     """Names the files that hold a model's weights."""
+    if isinstance(folder, GgufFolder):
+        return folder.files
     first = _first_weight_file(folder)
     if not first.endswith(".json"):
         return [first]
@@ -62,7 +78,7 @@ def _first_weight_file(folder: Folder) -> str:
         )
     if not variants:
         raise ModelError(
-            f"{folder.name}: model.safetensors is missing. Only safetensors weights are read; "
+            f"{folder.name}: model.safetensors is missing. Only safetensors and GGUF are read; "
             "Transformers converts others with from_pretrained() and then save_pretrained()"
         )
     return variants[0]

@@ -24,6 +24,8 @@ UNPACKED = "float16"  # The type of the cuts of a quantised matrix.
 class Weights:
     """A checkpoint's tensors, and which of them the graphs have used."""
 
+    described_by = "config.json"
+
     def __init__(
         self, name: str, tensors: Mapping[str, StoredTensor], format: Format | None = None
     ) -> None:
@@ -68,8 +70,8 @@ class Weights:
         if unused:
             more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise ModelError(
-                f"{self._name}: tensor {min(unused)!r}{more} would go unused; "
-                "config.json does not describe these weights"
+                f"{self._name}: tensor {self._stored_name(min(unused))!r}{more} would go unused; "
+                f"{self.described_by} does not describe these weights"
             )
 
     def read(self, weight: Weight) -> Tensor | Quantised:
@@ -103,7 +105,8 @@ class Weights:
             self._whole = whole, found
         return self._whole[1]
 
-    def _open_quantised(self, weight: Weight) -> Quantised | None:
+    def _open_quantised(self, weight: Weight, outline: bool = False) -> Quantised | None:
+        """Describes a weight if it is quantised. Of an `outline`, only the packing is used."""
         if not self._format or not weight.is_matrix:
             return None
         part, module = weight.shard, weight.name.removesuffix(".weight")
@@ -117,6 +120,10 @@ class Weights:
         stored = self._tensors.get(name)
         if stored and stored.dtype in FLOAT_DTYPES and not stored.read().floats().any():
             self._used.add(name)
+
+    def _stored_name(self, name: str) -> str:
+        """Returns what errors call a tensor."""
+        return name
 
     def stores(self, name: str) -> bool:
         spellings = (name, f"{name}_packed", f"{name.removesuffix('weight')}qweight")
@@ -142,16 +149,16 @@ class Weights:
             whole = self._wholes[cut.whole]
             return replace(weight, dtype=UNPACKED if whole.packing else whole.dtype)
         self._used.add(weight.name)
-        if quantised := self._open_quantised(weight):
+        if quantised := self._open_quantised(weight, outline=True):
             return replace(weight, dtype=quantised.dtype, packing=quantised.packing)
         stored = self._tensors.get(weight.name)
-        where = f"{self._name}: tensor {weight.name!r}"
+        where = f"{self._name}: tensor {self._stored_name(weight.name)!r}"
         if stored is None:
             raise ModelError(f"{where} is missing")
         shape = weight.shard.whole if weight.shard else weight.shape
         shape = (shape[0] // weight.repeats, *shape[1:])
         if stored.shape != shape:
-            raise ModelError(f"{where} is {stored.shape}, but config.json implies {shape}")
+            raise ModelError(f"{where} is {stored.shape}, but {self.described_by} implies {shape}")
         if weight.choices:
             _check_choices(where, stored, weight.choices)
             return weight

@@ -232,8 +232,9 @@ REFUSED = {
     "there are no traces; /metrics has the statistics": "--otlp-traces-endpoint= --enable-trace",
     "layers are not split over devices; --tp-size splits the model": "--pp-size=1",
     "the server calls no tool; have the client run them": "--tool-server=",
-    "only safetensors weights are read": """
-        --load-format=auto,safetensors,fastsafetensors,runai_streamer --config-format=auto,hf""",
+    "only safetensors and GGUF weights are read": """
+        --load-format=auto,safetensors,fastsafetensors,runai_streamer,gguf
+        --config-format=auto,hf""",
     "only tokenizer.json is read": """
         --tokenizer-mode=auto,hf --skip-tokenizer-init --tokenizer-revision=""",
     "give the fields of config.json to --hf-overrides": """

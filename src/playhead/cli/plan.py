@@ -6,6 +6,8 @@ import textwrap
 from typing import Any
 
 from playhead.backends.contract import Backend, DeviceMemory
+from playhead.checkpoint.gguf.folder import GgufFolder
+from playhead.checkpoint.gguf.weights import GgufWeights
 from playhead.checkpoint.weights import Weights
 from playhead.cli.bench.costs import decode_cost
 from playhead.cli.flags import Commands, add_flag, read_model, read_settings
@@ -78,6 +80,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def weights_at_hand(configured: ModelSpec) -> Weights | None:
+    if isinstance(gguf := configured.folder, GgufFolder) and not configured.drafter:
+        return GgufWeights(gguf, gguf.name, gguf.tensors(download=False))  # The header is enough.
     folders = [each.folder for each in (configured, configured.drafter) if each]
     is_local = all(not folder.commit and has_weights(folder) for folder in folders)
     return configured.open_weights() if is_local else None

@@ -4,6 +4,8 @@ from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.formats import read_format
 from playhead.checkpoint.formats.parts import Format
+from playhead.checkpoint.gguf.folder import GgufFolder
+from playhead.checkpoint.gguf.weights import GgufFormat
 from playhead.checkpoint.overrides import Fields, overridden
 from playhead.errors import ModelError
 from playhead.models import build_model
@@ -21,8 +23,8 @@ def read_model_folder(
             f"adapter; serve its base model, with --lora-paths {folder.name}"
         )
     fields = overridden(folder.read_json("config.json"), overrides or {})
-    source = "config.json with --hf-overrides" if overrides else "config.json"
-    config = Config(fields, f"{folder.name}: {source}")
+    source = "its metadata, as config.json" if isinstance(folder, GgufFolder) else "config.json"
+    config = Config(fields, f"{folder.name}: {source}{' with --hf-overrides' * bool(overrides)}")
     model = build_model(config)
     # Transformers applies such an adapter, other engines skip it, and it may be merged already.
     if has_adapter and not (model.media and model.media.has_adapter):
@@ -31,4 +33,6 @@ def read_model_folder(
             "which weights are meant. Serve a folder without the adapter_* files, and unless "
             "they are merged into the model, load them from another with --lora-paths"
         )
+    if isinstance(folder, GgufFolder):
+        return config, model, GgufFormat() if folder.is_quantised else None
     return config, model, read_format(folder, config)

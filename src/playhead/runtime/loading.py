@@ -95,7 +95,9 @@ def _identity(spec: ModelSpec, layout: Layout, settings: Settings, backend: Back
 
 def _version(folder: Folder) -> object:
     files = sorted({stored.path for stored in list_model_tensors(folder).values()})
-    return folder.commit or [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
+    if folder.commit:  # It may hold several GGUF models.
+        return folder.commit, [file.name for file in files]
+    return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
 
 
 def _record(

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import partial
 
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.drafters import JointFormat
@@ -9,6 +10,8 @@ from playhead.checkpoint.expected import expect_weights
 from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.formats import is_named
 from playhead.checkpoint.formats.parts import Format
+from playhead.checkpoint.gguf.folder import GgufFolder
+from playhead.checkpoint.gguf.weights import GgufWeights
 from playhead.checkpoint.locate import open_folder
 from playhead.checkpoint.shards import list_model_tensors
 from playhead.checkpoint.weights import Weights
@@ -41,11 +44,12 @@ class ModelSpec:
     def open_weights(self, show_progress: bool = False) -> Weights:
         """Returns the stored tensors, which it downloads if they are on the hub."""
         tensors = list_model_tensors(self.folder, show_progress, self.model.root)
+        kind = partial(GgufWeights, self.folder) if isinstance(self.folder, GgufFolder) else Weights
         if not (drafter := self.drafter):
-            return Weights(self.folder.name, tensors, self.format)
+            return kind(self.folder.name, tensors, self.format)
         tensors = drafter.tensors_beside(tensors, self.model.graph, show_progress)
         format = JointFormat(self.format, drafter.format) if self.format or drafter.format else None
-        return Weights(f"{self.folder.name} with {drafter.folder.name}", tensors, format)
+        return kind(f"{self.folder.name} with {drafter.folder.name}", tensors, format)
 
     def bind(self, weights: Weights | None) -> Model:
         """Returns this rank's share, with each weight as it is stored, or most likely is."""
@@ -91,7 +95,8 @@ def configure_model(name: str, settings: Settings) -> ModelSpec:
             drafter = read_drafter(settings.speculative_draft_model_path or "")
             model = with_drafter(model, drafter.config, speculation.method, speculation.drafts)
         model = _looking_ahead(model, model.block.size - 1 if model.block else speculation.drafts)
-    quantization = _quantization(name, settings.quantization, format)
+    is_gguf = settings.quantization == "gguf" and isinstance(folder, GgufFolder)  # Even of floats.
+    quantization = _quantization(name, "auto" if is_gguf else settings.quantization, format)
     for graph in filter(None, (model.graph, model.drafting)):
         check_ranks(graph, settings.tp_size)
     return ModelSpec(

@@ -5,10 +5,10 @@ It is stored in each record, so the same files must give the same digest in ever
 
 import hashlib
 from collections.abc import Collection, Iterator
+from itertools import groupby
 
 from playhead.checkpoint.folder import Folder
-from playhead.checkpoint.shards import list_model_tensors
-from playhead.checkpoint.tensors import list_tensors
+from playhead.checkpoint.shards import list_extents
 from playhead.engine.engine import AsyncEngine
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.tokenizer_files import files_in_use
@@ -61,14 +61,14 @@ def _text_files(served_model: ServedModel) -> Iterator[bytes]:
 
 
 def _files(folder: Folder, names: Collection[str]) -> Iterator[bytes]:
-    for path in map(folder.find, names):
-        yield path.read_bytes() if path else b""
+    for name in names:
+        yield folder.read_bytes(name) if folder.find(name) else b""
 
 
 def _weight_samples(folder: Folder) -> Iterator[bytes]:
-    for path in sorted({stored.path for stored in list_model_tensors(folder).values()}):
+    for path, extents in groupby(list_extents(folder), key=lambda extent: extent[0]):
         with path.open("rb", buffering=0) as file:
-            for start, size in sorted((t.start, t.size) for t in list_tensors(path).values()):
+            for _, start, size in extents:
                 for place in (start, start + max(0, size - _SAMPLED_BYTES)):
                     file.seek(place)
                     yield file.read(min(size, _SAMPLED_BYTES))

@@ -117,7 +117,7 @@ class Access:
             ):
                 return str(folder)
         except (OSError, ValueError, RuntimeError):
-            raise RequestError("lora_path", "is not a folder under --lora-root") from None
+            raise RequestError("lora_path", "is not a folder or file under --lora-root") from None
         raise ApiError(403, "lora_path: leads out of --lora-root", "lora_path")
 
 
@@ -130,6 +130,8 @@ def _came_through_proxy(scope: Scope, headers: Headers) -> bool:
 
 def _files(folder: Path) -> list[Path]:
     """Resolves a folder's entries, and those of the one subfolder that is read."""
+    if folder.is_file():  # A GGUF adapter.
+        return []
     templates = folder / "additional_chat_templates"
     return [each.resolve() for each in (*folder.iterdir(), *templates.glob("*"))]
 
