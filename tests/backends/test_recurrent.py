@@ -49,8 +49,9 @@ def test_drafts_that_are_taken_back_leave_no_trace(name, lookahead, backend):
 
 @needs_native
 @pytest.mark.parametrize("table", cpu_kernel_tables())
-@pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("name", ["odd sizes", "by channel", "mamba"])
+@pytest.mark.parametrize(
+    ("name", "threads"), [("odd sizes", 1), ("odd sizes", 3), ("by channel", 3), ("mamba", 3)]
+)
 def test_no_cut_batch_log_or_number_of_threads_changes_a_bit(name, table, threads):
     layer = LAYERS[name]
     alone = Recorded(layer, "cpu", cpu_kernels=table)

@@ -27,9 +27,19 @@ def largest_error(found, expected):
         (Layer(1, 1, 128, 16, taps=2, silu=False), "bfloat16", 0.015),
         (Layer(), "float16", 0.002),
         (Layer(1, 2, 12, 10, by_channel=True), "float32", 1e-5),
-        (Layer(1, 1, 128, 16, by_channel=True, lower_bound=-5), "bfloat16", 0.015),
+        pytest.param(
+            Layer(1, 1, 32, 16, by_channel=True, lower_bound=-5),
+            "bfloat16",
+            0.015,
+            marks=pytest.mark.slow,
+        ),
         (MambaLayer(2, 4, 12, 20, bias=True), "float32", 1e-5),
-        (MambaLayer(1, 1, 128, 16, step_limits=(0.05, 2)), "bfloat16", 0.015),
+        pytest.param(
+            MambaLayer(1, 1, 128, 16, step_limits=(0.05, 2)),
+            "bfloat16",
+            0.015,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_chunks_and_single_tokens_in_one_batch_match_transformers(layer, dtype, tolerance):

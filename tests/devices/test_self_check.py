@@ -17,6 +17,7 @@ from tests.support.checkpoints import HYBRID, MLA, random_ids, save_checkpoint
 from tests.support.devices import Peak
 from tests.support.drafters import specforge_eagle3, zlab_dflash2
 from tests.support.engines import open_engine
+from tests.support.families import save_family
 from tests.support.hardware import ON_GPU
 from tests.support.mtp import save_with_mtp
 from tests.support.quantised import save_quantised
@@ -53,6 +54,8 @@ def models(tmp_path_factory):
             return save_checkpoint(folder, "Qwen3", **DENSE)
         if name == "recurrent":
             return save_checkpoint(folder, "Qwen3_5", **RECURRENT)
+        if name == "glm5_next":
+            return save_family(folder, name)
         if name == "mamba":
             return save_checkpoint(folder, "NemotronH", **MAMBA)
         if name == "scaled":
@@ -343,10 +346,11 @@ def test_recurrent_layers_raise_no_alarm_and_leave_no_trace(tmp_path, monkeypatc
     assert [*(tmp_path / "cache").glob("*/checked/*")]
 
 
-def test_mamba_raises_no_alarm(models, tmp_path, monkeypatch):
-    check_only(monkeypatch, "Mamba2")
+@pytest.mark.parametrize("model", ["mamba", pytest.param("glm5_next", marks=pytest.mark.slow)])
+def test_the_other_scans_raise_no_alarm(models, tmp_path, monkeypatch, model):
+    check_only(monkeypatch, "Mamba2", "DeltaRule")
     drafts = speculating("NGRAM", speculative_num_draft_tokens=3)
-    with start(models("mamba"), 32, dtype="bfloat16", **drafts):
+    with start(models(model), 32, dtype="bfloat16", **drafts):
         assert [*(tmp_path / "cache").glob("*/checked/*")]
 
 

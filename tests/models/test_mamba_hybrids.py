@@ -11,7 +11,7 @@ from torch import nn
 
 from playhead import ModelError
 from playhead.checkpoint.config import Config
-from playhead.graph.ops import Mamba2
+from playhead.graph.ops import Attention, Mamba2
 from playhead.graph.sharding import shard
 from playhead.models import build_model
 from tests.core.speculation.test_mtp import PROMPT, assert_drafts_match
@@ -111,6 +111,19 @@ def test_the_limits_of_a_step_are_read_in_each_spelling(fields, limits):
 def test_what_is_not_applied_is_refused_by_name(family, field, value):
     with pytest.raises(ModelError, match=field):
         model_of(family, **{field: value})
+
+
+def test_an_fp8_cache_finds_nemotrons_scales(tmp_path):
+    save(tmp_path, "nemotron_h")
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    for kind, scale in ("k", 0.5), ("v", 0.25):
+        tensors[f"backbone.layers.2.mixer.{kind}_proj.{kind}_scale"] = torch.tensor(scale)
+    save_file(tensors, file)
+    fields = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(fields))
+    with open_engine(tmp_path, **EXACT | {"kv_cache_dtype": "fp8"}) as engine:
+        [op] = (op for op in engine.core.model.plan.layout.ops if isinstance(op, Attention))
+    assert op.cache_scales == (0.5, 0.5, 0.25, 0.25)
 
 
 def test_an_adapter_with_nemotrons_published_names_is_read(tmp_path):

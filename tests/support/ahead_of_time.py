@@ -80,6 +80,14 @@ QWEN3_5 = {
     "linear_value_head_dim": 128,
 }
 RECURRENT = {"convolve", "scan_steps", "scan_log", "delta_solve", "delta_chunks"}
+BY_CHANNEL = {
+    "architectures": ["Glm5NextForConditionalGeneration"],
+    "num_hidden_layers": 1,
+    "num_key_value_heads": 40,
+    "qk_nope_head_dim": 256,
+    "v_head_dim": 256,
+    "n_routed_experts": 0,
+}
 NEMOTRON = {"architectures": ["NemotronHForCausalLM"], "hybrid_override_pattern": "M"}
 GEMMA4 = {
     "architectures": ["Gemma4ForCausalLM"],
@@ -134,6 +142,7 @@ CASES = {
     "heads of 512": (GEMMA4, {}, {"attend", "route"}),
     "hybrid": (QWEN3_5, {}, {"scan_steps", "copy_blocks", "attend", "rope_and_store"}),
     "hybrid with drafts": (QWEN3_5, {"speculative_algorithm": "NGRAM"}, RECURRENT),
+    "decays by channel": (BY_CHANNEL, {}, {"scan_steps", "channels_solve", "channels_chunks"}),
     "mamba": (
         NEMOTRON,
         {"speculative_algorithm": "NGRAM"},

@@ -3,6 +3,7 @@
 from playhead.checkpoint.config import Config
 from playhead.models import deepseek
 from playhead.models.latent import Mla, SparseMla, read_sharing
+from playhead.models.layer_kinds import read_layer_kinds
 from playhead.models.model import Model
 
 _V32 = deepseek.V3 | {
@@ -36,9 +37,7 @@ class _Sparse(deepseek.LatentDecoder):
         return SparseMla(self.config, deepseek.LATENT_EPS, self.rotaries[0], sharing, interleaved)
 
     def read_windows(self) -> list[int]:
-        kinds = self.config.texts("layer_types")
-        if not set(kinds) <= {"indexed_attention", "deepseek_sparse_attention"}:
-            self.config.refuse("layer_types", "must give each layer indexed_attention")
+        read_layer_kinds(self.config, self.layers, ("indexed_attention",))
         return [0] * self.layers
 
 

@@ -72,7 +72,10 @@ class _NemotronH(DenseDecoder):
                 y = self.mamba.record(g, x, mixer, self.eps)
             case "full_attention":
                 q, k, v = self.project_heads(x, mixer)
-                y = g.linear(self.attend(q, k, v, i), f"{mixer}.o_proj", self.width)
+                # It has the module's name, by which an FP8 cache finds its scales.
+                scale, first_key = self.score_scale(), int(i == self.layers)
+                y = g.attention(q, k, v, mixer, self.key_heads, scale, first_key=first_key)
+                y = g.linear(y, f"{mixer}.o_proj", self.width)
             case "mlp":
                 y = self.mlp(x, mixer, self.config.integer("intermediate_size"))
             case _:
@@ -101,10 +104,10 @@ class _NemotronH(DenseDecoder):
         return g.add(y, self.mlp(x, f"{name}.shared_experts", shared))
 
     def read_rotaries(self) -> list[Rotary | None]:
-        return [None] * (self.layers + 1)
+        return []
 
     def read_windows(self) -> list[int]:
-        return [0] * (self.layers + 1)
+        return []
 
     def _squared_relu(self, x: Value) -> Value:
         return self.g.elementwise(lambda x: x.relu() * x, x, in_mlp=True)
