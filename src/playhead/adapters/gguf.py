@@ -13,7 +13,7 @@ from playhead.checkpoint.gguf.layout import Heads, Layout, Name
 from playhead.checkpoint.gguf.tensors import Recipe, StoredFile, is_readable, stored_tensor
 from playhead.checkpoint.tensors import Array, Stamp, StoredTensor
 from playhead.errors import ModelError
-from playhead.graph.ops import DeltaRule, Graph, Rope
+from playhead.graph.ops import Attention, DeltaRule, Graph
 
 _KEY = re.compile(r"(.+\.weight)\.lora_([ab])")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
@@ -67,7 +67,7 @@ def _recipes(layout: Layout, entry: Entry) -> Iterator[tuple[str, Recipe]]:
 
 
 def _heads(graph: Graph) -> Heads:
-    dim = next((op.head_dim for op in graph.ops if isinstance(op, Rope)), 0)
+    dim = next((op.head_dim for op in graph.ops if isinstance(op, Attention)), 0)
     for op in graph.ops:
         if isinstance(op, DeltaRule):
             return Heads(dim, op.key_heads, op.heads, op.key_dim, op.value_dim)

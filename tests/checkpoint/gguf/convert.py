@@ -15,8 +15,9 @@ from unittest.mock import patch
 
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
+from tests.models.test_mamba_hybrids import NemotronMtp
 from tests.support.adapters import LINEARS, adapted_reference, save_adapter
 from tests.support.checkpoints import SIZES, VOCAB, edit_json, randomise, save_tokenizer
 from tests.support.families import FAMILIES
@@ -46,6 +47,13 @@ _GEMMA3["rope_parameters"] = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3},
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
 }
+_SPARSE = _MLA | {"index_n_heads": 16, "index_head_dim": 6, "index_topk": 11}
+_GRANITE = {"head_dim": 4, "attention_multiplier": 0.9, "embedding_multiplier": 3.0}
+_GRANITE |= {"residual_multiplier": 0.7, "logits_scaling": 2.0}
+_GRANITE4 = _GRANITE | {"mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 6}
+_GRANITE4 |= {"shared_intermediate_size": 12, "num_local_experts": 0, "num_experts_per_tok": 0}
+_NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 6}
+_NEMOTRON |= {"num_hidden_layers": 3, "tie_word_embeddings": False, "layer_norm_epsilon": 0.01}
 _FUSED = ("--fuse-qkv", "--fuse-gate-up-exps")
 
 
@@ -70,11 +78,7 @@ MODELS = {
     "mixtral": ("Mixtral", {"num_local_experts": 3, "num_experts_per_tok": 2}),
     "ministral3": ("Ministral3", _family("ministral3", sliding_window=None)),
     "smollm3": ("SmolLM3", {"num_hidden_layers": 4, "pad_token_id": 0}),
-    "granite": (
-        "Granite",
-        {"head_dim": 4, "attention_multiplier": 0.9, "embedding_multiplier": 3.0}
-        | {"residual_multiplier": 0.7, "logits_scaling": 2.0},
-    ),
+    "granite": ("Granite", _GRANITE),
     "phi3": (
         "Phi3",
         {"hidden_size": 32, "pad_token_id": 0, "original_max_position_embeddings": 16}
@@ -103,10 +107,30 @@ MODELS = {
         "MiniMaxM2",
         {"num_local_experts": 3, "num_experts_per_tok": 2, "rotary_dim": 4},
     ),
+    "deepseek-v32": ("DeepseekV32", _SPARSE, "--no-mtp"),
+    "glm-dsa": ("GlmMoeDsa", _SPARSE | {"indexer_types": ["full", "shared"]}, "--no-mtp"),
+    "granite4": (
+        "GraniteMoeHybrid",
+        _GRANITE4 | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
+    ),
+    "granitehybrid": (
+        "GraniteMoeHybrid",
+        _GRANITE4
+        | {"layer_types": ["attention", "mamba"], "hidden_size": 32, "head_dim": 8}
+        | {"mamba_d_head": 16, "num_local_experts": 3, "num_experts_per_tok": 2},
+    ),
+    "nemotron-h": ("NemotronH", _NEMOTRON | {"hybrid_override_pattern": "*-M"}),
+    "nemotron-h-moe": (
+        "NemotronH",
+        _NEMOTRON
+        | _GROUPS
+        | {"hybrid_override_pattern": "ME*", "moe_latent_size": 10}
+        | {"moe_shared_expert_intermediate_size": 12},
+    ),
     "lfm2": ("Lfm2", _family("lfm2", conv_bias=False)),
     "gpt-oss": ("GptOss", {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 9}),
 }
-WITH_MTP = ("qwen35", "qwen35moe", "glm4moe")
+WITH_MTP = ("qwen35", "qwen35moe", "glm4moe", "nemotron-h-moe")
 _DELTA = ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]
 ADAPTERS = {
     "llama": {
@@ -123,12 +147,35 @@ def _run(tree, script, *arguments):
 
     architecture = json.loads((arguments[-1] / "config.json").read_text())["architectures"][0]
     kind = conversion.get_model_class(architecture)
+    configs = conversion.base.AutoConfig
+    # Nemotron's releases bring their own config class, so the converter reads the plain file.
+    read = OSError if "Nemotron" in architecture else configs.from_pretrained
     with (
+        patch.object(configs, "from_pretrained", side_effect=read),
         patch.object(sys, "argv", [script, *map(str, arguments)]),
         patch.object(kind, "set_vocab", conversion.TextModel._set_vocab_gpt2),
         patch.object(conversion.TextModel, "get_vocab_base_pre", lambda *_: "gpt-2"),
     ):
         runpy.run_path(str(tree / script), run_name="__main__")
+
+
+def _as_published(folder, fields):
+    """Brings a config's layer kinds back to the spelling that the converter knows."""
+    if "mamba_n_heads" in fields:
+        edit_json(folder / "config.json", layer_types=fields["layer_types"])
+    if pattern := fields.get("hybrid_override_pattern"):
+        unused = ["layers_block_type", *([] if "E" in pattern else ["num_experts_per_tok"])]
+        own = {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+        edit_json(folder / "config.json", unused, **own)
+
+
+def _nemotron_mtp(model):
+    tensors = randomise(NemotronMtp(model), seed=1).bfloat16().state_dict(prefix="mtp.")
+    experts = "mtp.layers.1.mixer.experts"
+    for kind in ("up_proj", "down_proj"):
+        for i, weight in enumerate(tensors.pop(f"{experts}.{kind}")):
+            tensors[f"{experts}.{i}.{kind}.weight"] = weight.clone()
+    return tensors
 
 
 def _scores(model):
@@ -150,9 +197,14 @@ def convert(tree, name, folder):
     expected = {"logprobs": _scores(model)}
     if name in WITH_MTP:
         own = load_file(folder / "model.safetensors")
-        add_mtp(folder, model, randomise(Mtp(model), seed=1).bfloat16())
+        if prefix == "NemotronH":
+            save_file(own | _nemotron_mtp(model), folder / "model.safetensors")
+            edit_json(folder / "config.json", num_nextn_predict_layers=1)
+        else:
+            add_mtp(folder, model, randomise(Mtp(model), seed=1).bfloat16())
         added = load_file(folder / "model.safetensors").items()
         expected["mtp"] = {n: checksum(t.float().numpy()) for n, t in added if n not in own}
+    _as_published(folder, fields)
     if "gemma" in name:  # Its converter cuts the embedding to the size that this file implies.
         tokenizer = json.loads((folder / "tokenizer.json").read_text())
         vocab = tokenizer["model"]["vocab"]

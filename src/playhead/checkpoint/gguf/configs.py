@@ -1,17 +1,47 @@
 """Writes the config.json of each family of models, from a GGUF file's keys."""
 
+from playhead.checkpoint.gguf.decoder import (
+    fraction,
+    read_decoder,
+    read_rope,
+    read_sizes,
+    read_windows,
+)
 from playhead.checkpoint.gguf.keys import Fields, Keys
 
 _SOFTMAX, _SIGMOID = 1, 2  # The values of expert_gating_func.
-_YARN = {
-    "rope.scaling.yarn_beta_fast": "beta_fast",
-    "rope.scaling.yarn_beta_slow": "beta_slow",
-    "rope.scaling.yarn_truncate": "truncate",
-}
 _EXPERTS = {
     "expert_count": "num_local_experts",
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
+}
+_GEMMA4 = {
+    "expert_count": "num_experts",
+    "expert_used_count": "top_k_experts",
+    "attention.shared_kv_layers": "num_kv_shared_layers",
+    "final_logit_softcapping": "final_logit_softcapping",
+}
+_INDEXER = {
+    "attention.indexer.head_count": "index_n_heads",
+    "attention.indexer.key_length": "index_head_dim",
+    "attention.indexer.top_k": "index_topk",
+}
+_NEMOTRON = {
+    "ssm.time_step_rank": "mamba_num_heads",
+    "ssm.group_count": "n_groups",
+    "ssm.state_size": "ssm_state_size",
+    "ssm.conv_kernel": "conv_kernel",
+    "expert_shared_feed_forward_length": "moe_shared_expert_intermediate_size",
+    "moe_latent_size": "moe_latent_size",
+}
+# A Nemotron layer's kind, by a tensor that only it has. Any other layer attends.
+_NEMOTRON_LETTERS = {"ssm_in.weight": "M", "ffn_gate_inp.weight": "E", "ffn_up.weight": "-"}
+_GRANITE_MAMBA = {
+    "ssm.time_step_rank": "mamba_n_heads",
+    "ssm.group_count": "mamba_n_groups",
+    "ssm.state_size": "mamba_d_state",
+    "ssm.conv_kernel": "mamba_d_conv",
+    "expert_shared_feed_forward_length": "shared_intermediate_size",
 }
 _MULTIPLIERS = {
     "attention.scale": "attention_multiplier",
@@ -24,14 +54,14 @@ _MULTIPLIERS = {
 def llama(keys: Keys) -> Fields:
     """Also Mistral, whose sliding window the converter drops, and Mixtral."""
     if keys.integer("expert_count", 0, least=0):
-        return _decoder(keys, "MixtralForCausalLM") | keys.renamed(_EXPERTS)
-    return _decoder(keys, "LlamaForCausalLM")
+        return read_decoder(keys, "MixtralForCausalLM") | keys.renamed(_EXPERTS)
+    return read_decoder(keys, "LlamaForCausalLM")
 
 
 def mistral3(keys: Keys) -> Fields:
     if not keys.has("attention.temperature_scale"):
         return llama(keys)
-    fields = _decoder(keys, "Ministral3ForCausalLM")
+    fields = read_decoder(keys, "Ministral3ForCausalLM")
     fields["rope_parameters"] |= {
         "llama_4_scaling_beta": keys.number("attention.temperature_scale", allow_zero=True),
         "mscale": 1.0,
@@ -41,22 +71,51 @@ def mistral3(keys: Keys) -> Fields:
 
 
 def smollm3(keys: Keys) -> Fields:
-    fields = _decoder(keys, "SmolLM3ForCausalLM")
+    fields = read_decoder(keys, "SmolLM3ForCausalLM")
     if keys.has("attention.rope_pattern"):
         fields["no_rope_layers"] = keys.by_layer("attention.rope_pattern")
     return fields
 
 
 def granite(keys: Keys) -> Fields:
-    fields = _decoder(keys, "GraniteForCausalLM")
     keys.expect("rope.scaling.finetuned", True)  # Here it says whether there is RoPE.
-    return (
-        fields | {"attention_multiplier": fields["head_dim"] ** -0.5} | keys.renamed(_MULTIPLIERS)
-    )
+    return _multiplied(keys, "GraniteForCausalLM")
+
+
+def granite_hybrid(keys: Keys) -> Fields:
+    fields = _multiplied(keys, "GraniteMoeHybridForCausalLM") | {"num_local_experts": 0}
+    key_heads = keys.by_layer("attention.head_count_kv")
+    return fields | {
+        **keys.renamed(_EXPERTS | _GRANITE_MAMBA),
+        "layer_types": ["full_attention" if heads else "linear_attention" for heads in key_heads],
+        "position_embedding_type": "rope" if keys.flag("rope.scaling.finetuned", True) else "nope",
+        "mamba_expand": keys.integer("ssm.inner_size") // fields["hidden_size"],
+        "mamba_conv_bias": keys.stores("ssm_conv1d.bias"),
+        "mamba_proj_bias": keys.stores("ssm_in.bias"),
+    }
+
+
+def nemotron_h(keys: Keys) -> Fields:
+    def letter(i: int) -> str:
+        return next((own for name, own in _NEMOTRON_LETTERS.items() if keys.stores(name, i)), "*")
+
+    keys.expect("rope.scaling.finetuned", False)
+    keys.expect("expert_gating_func", _SIGMOID)
+    keys.ignore("attention.layer_norm_epsilon")  # Some files have the one number twice.
+    fields = read_decoder(keys, "NemotronHForCausalLM", partial=True) | _shared_experts(keys)
+    return fields | {
+        **keys.renamed(_NEMOTRON),
+        "hybrid_override_pattern": "".join(map(letter, range(keys.layers))),
+        "layer_norm_epsilon": fields["rms_norm_eps"],
+        "mamba_head_dim": keys.integer("ssm.inner_size") // keys.integer("ssm.time_step_rank"),
+        "use_conv_bias": keys.stores("ssm_conv1d.bias"),
+        "use_bias": keys.stores("ssm_in.bias"),
+        "mlp_bias": keys.stores("ffn_up.bias") or keys.stores("ffn_up_shexp.bias"),
+    }
 
 
 def phi3(keys: Keys) -> Fields:
-    fields = _decoder(keys, "Phi3ForCausalLM", partial=True)
+    fields = read_decoder(keys, "Phi3ForCausalLM", partial=True)
     if long := keys.factors("rope_factors_long.weight"):
         fields["rope_parameters"] |= {
             "rope_type": "longrope",
@@ -68,15 +127,15 @@ def phi3(keys: Keys) -> Fields:
 
 
 def qwen2(keys: Keys) -> Fields:
-    return _decoder(keys, "Qwen2ForCausalLM")
+    return read_decoder(keys, "Qwen2ForCausalLM")
 
 
 def qwen3(keys: Keys) -> Fields:
-    return _decoder(keys, "Qwen3ForCausalLM")
+    return read_decoder(keys, "Qwen3ForCausalLM")
 
 
 def qwen3_moe(keys: Keys) -> Fields:
-    return _decoder(keys, "Qwen3MoeForCausalLM") | _qwen_experts(keys)
+    return read_decoder(keys, "Qwen3MoeForCausalLM") | _qwen_experts(keys)
 
 
 def qwen35(keys: Keys, architecture: str = "Qwen3_5ForCausalLM") -> Fields:
@@ -84,7 +143,7 @@ def qwen35(keys: Keys, architecture: str = "Qwen3_5ForCausalLM") -> Fields:
     recurrent = [int((i + 1) % interval != 0) for i in range(keys.layers)]
     if keys.has("attention.recurrent_layers"):
         recurrent = keys.by_layer("attention.recurrent_layers")
-    return _decoder(keys, architecture, partial=True) | {
+    return read_decoder(keys, architecture, partial=True) | {
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
         "linear_conv_kernel_dim": keys.integer("ssm.conv_kernel"),
         "linear_key_head_dim": keys.integer("ssm.state_size"),
@@ -104,11 +163,11 @@ def qwen3_next(keys: Keys) -> Fields:
 
 
 def gemma3(keys: Keys) -> Fields:
-    fields = _decoder(keys, "Gemma3ForCausalLM", theta=1e6)
+    fields = read_decoder(keys, "Gemma3ForCausalLM", theta=1e6)
     # No key has the scores' scale. Only the 27B model, of 62 layers, does not go by a head's size.
     scalar = fields["hidden_size"] // fields["num_attention_heads"]
     return fields | {
-        **_windows(keys, period=6),
+        **read_windows(keys, period=6),
         "query_pre_attn_scalar": scalar if keys.layers == 62 else fields["head_dim"],
         "rope_parameters": {
             "full_attention": fields["rope_parameters"],
@@ -119,35 +178,30 @@ def gemma3(keys: Keys) -> Fields:
 
 
 def gemma4(keys: Keys) -> Fields:
-    windows, wide = _windows(keys, period=6), keys.integer("attention.key_length")
-    dim, key_heads = (
-        keys.integer("attention.key_length_swa"),
-        keys.by_layer("attention.head_count_kv"),
-    )
+    fields = read_sizes(keys, "Gemma4ForCausalLM") | read_windows(keys, period=6)
+    wide, narrow = keys.integer("attention.key_length"), keys.integer("attention.key_length_swa")
     for key in ("attention.value_length", "rope.dimension_count"):
         keys.expect(key, wide)
-        keys.expect(f"{key}_swa", dim)
-    full = [i for i, kind in enumerate(windows["layer_types"]) if kind == "full_attention"]
+        keys.expect(f"{key}_swa", narrow)
     # The converter stops a pair of a head's numbers from turning by slowing it 1e30 times.
-    factors = keys.factors("rope_freqs.weight") or [1] * (wide // 2)
+    factors = keys.factors("rope_freqs.weight")
     turning = sum(factor < 1e20 for factor in factors)
     if factors[:turning] != [1] * turning or len(factors) != wide // 2:
         keys.refuse("rope.dimension_count", "does not fit tensor 'rope_freqs.weight'")
-    inner = keys.by_layer("feed_forward_length")
-    fields = _sizes(keys, "Gemma4ForCausalLM") | windows
+    full = [i for i, kind in enumerate(fields["layer_types"]) if kind == "full_attention"]
+    has_values = any(keys.stores(f"attn_{part}.weight", i) for i in full for part in ("v", "qkv"))
+    inner, key_heads = map(keys.by_layer, ("feed_forward_length", "attention.head_count_kv"))
     return fields | {
+        **keys.renamed(_EXPERTS | _GEMMA4),
         "intermediate_size": inner[0],
         "use_double_wide_mlp": inner[-1] != inner[0],
         "num_key_value_heads": key_heads[0],
-        "head_dim": dim,
+        "head_dim": narrow,
         "per_layer_config": {
-            str(i): {"num_key_value_heads": key_heads[i], "head_dim": wide if i in full else dim}
-            for i in range(keys.layers)
+            str(i): {"num_key_value_heads": heads, "head_dim": wide if i in full else narrow}
+            for i, heads in enumerate(key_heads)
         },
-        "attention_k_eq_v": bool(full)
-        and not keys.stores("attn_v.weight", full[0])
-        and not keys.stores("attn_qkv.weight", full[0]),
-        "num_kv_shared_layers": keys.integer("attention.shared_kv_layers", 0, least=0),
+        "attention_k_eq_v": not has_values,
         "hidden_size_per_layer_input": keys.integer("embedding_length_per_layer_input", 0, least=0),
         "vocab_size_per_layer_input": (*keys.shape("per_layer_token_embd.weight"), None)[0],
         "enable_moe_block": keys.stores("ffn_gate_inp.weight"),
@@ -156,13 +210,9 @@ def gemma4(keys: Keys) -> Fields:
             "full_attention": {
                 "rope_type": "proportional",
                 "rope_theta": keys.number("rope.freq_base", 1e6),
-                "partial_rotary_factor": _fraction(2 * turning, wide),
+                "partial_rotary_factor": fraction(2 * turning, wide),
             },
         },
-        **keys.renamed(
-            _EXPERTS | {"expert_count": "num_experts", "expert_used_count": "top_k_experts"}
-        ),
-        **keys.renamed({"final_logit_softcapping": "final_logit_softcapping"}),
     }
 
 
@@ -171,13 +221,13 @@ def deepseek2(keys: Keys) -> Fields:
     usual = _SIGMOID if keys.stores("exp_probs_b.bias") else _SOFTMAX
     keys.expect("expert_gating_func", _SOFTMAX, _SIGMOID)
     is_v3 = keys.integer("expert_gating_func", usual) == _SIGMOID
-    fields = _sizes(keys, f"DeepseekV{3 if is_v3 else 2}ForCausalLM") | _shared_experts(keys)
+    fields = read_sizes(keys, f"DeepseekV{3 if is_v3 else 2}ForCausalLM") | _shared_experts(keys)
     if not is_v3 and fields["n_group"] > 1:
         fields["topk_method"] = "group_limited_greedy"
     # Newer files describe the cache with the usual keys, and the heads with keys of their own.
     keys.ignore("attention.head_count_kv", "attention.key_length", "attention.value_length")
     own = "_mla" if keys.has("attention.key_length_mla") else ""
-    turned, rope = keys.integer("rope.dimension_count"), _rope(keys)
+    turned, rope = keys.integer("rope.dimension_count"), read_rope(keys)
     if weight := keys.number("rope.scaling.yarn_log_multiplier", 0, allow_zero=True):
         rope |= dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * weight, 6))
     return fields | {
@@ -192,19 +242,34 @@ def deepseek2(keys: Keys) -> Fields:
     }
 
 
+def deepseek32(keys: Keys) -> Fields:
+    return deepseek2(keys) | keys.renamed(_INDEXER) | {"architectures": ["DeepseekV32ForCausalLM"]}
+
+
+def glm_dsa(keys: Keys) -> Fields:
+    key = "attention.indexer.types"
+    if not keys.has(key) and keys.integer("context_length") >= 1 << 20:
+        keys.refuse(key, "is missing, and GLM-5.2 shares indexers; convert the model again")
+    kinds = ["full" if own else "shared" for own in keys.by_layer(key, 1)]
+    return deepseek32(keys) | {"architectures": ["GlmMoeDsaForCausalLM"], "indexer_types": kinds}
+
+
 def glm4_moe(keys: Keys) -> Fields:
     keys.expect("expert_gating_func", _SIGMOID)
-    fields = _decoder(keys, "Glm4MoeForCausalLM", partial=True) | _shared_experts(keys)
+    fields = read_decoder(keys, "Glm4MoeForCausalLM", partial=True) | _shared_experts(keys)
     return fields | {"use_qk_norm": keys.stores("attn_q_norm.weight")}
 
 
 def minimax_m2(keys: Keys) -> Fields:
     keys.expect("expert_gating_func", _SIGMOID)
-    return _decoder(keys, "MiniMaxM2ForCausalLM", partial=True) | keys.renamed(_EXPERTS)
+    return read_decoder(keys, "MiniMaxM2ForCausalLM", partial=True) | keys.renamed(_EXPERTS)
 
 
 def lfm2(keys: Keys) -> Fields:
-    fields, key_heads = _decoder(keys, "Lfm2ForCausalLM"), keys.by_layer("attention.head_count_kv")
+    fields, key_heads = (
+        read_decoder(keys, "Lfm2ForCausalLM"),
+        keys.by_layer("attention.head_count_kv"),
+    )
     return fields | {
         "layer_types": ["full_attention" if heads else "conv" for heads in key_heads],
         "norm_eps": fields["rms_norm_eps"],
@@ -215,87 +280,15 @@ def lfm2(keys: Keys) -> Fields:
 
 
 def gpt_oss(keys: Keys) -> Fields:
-    fields = _decoder(keys, "GptOssForCausalLM") | keys.renamed(_EXPERTS)
+    fields = read_decoder(keys, "GptOssForCausalLM") | keys.renamed(_EXPERTS)
     fields["rope_parameters"].setdefault("truncate", False)  # Older files lack the key.
-    return fields | _windows(keys, period=2)
+    return fields | read_windows(keys, period=2)
 
 
-def _sizes(keys: Keys, architecture: str) -> Fields:
-    """Returns the fields that every family has."""
-    return {
-        "architectures": [architecture],
-        "vocab_size": keys.shape("token_embd.weight")[0],
-        "num_hidden_layers": keys.layers,
-        "hidden_size": keys.integer("embedding_length"),
-        "num_attention_heads": keys.common("attention.head_count"),
-        "max_position_embeddings": keys.integer("context_length"),
-        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon", allow_zero=True),
-        "tie_word_embeddings": not keys.shape("output.weight"),
-        "attention_bias": keys.stores("attn_q.bias") or keys.stores("attn_qkv.bias"),
-        "mlp_bias": keys.stores("ffn_up.bias"),
-    }
-
-
-def _decoder(keys: Keys, architecture: str, partial: bool = False, theta: float = 1e4) -> Fields:
-    """Returns the fields of a decoder whose heads are alike. RoPE may turn a `partial` head."""
-    fields, rope = _sizes(keys, architecture), _rope(keys, theta)
-    heads = fields["num_attention_heads"]
-    dim = keys.integer("attention.key_length", fields["hidden_size"] // heads)
-    keys.expect("attention.value_length", dim)
-    if partial:
-        fields["partial_rotary_factor"] = _fraction(keys.integer("rope.dimension_count", dim), dim)
-    else:
-        keys.expect("rope.dimension_count", dim)
-    if factors := keys.factors("rope_freqs.weight"):
-        # Llama 3's scaling is stored as its effect, which LongRoPE can express.
-        keys.expect("rope.scaling.type", "none", "linear")
-        factors = [factor * rope.get("factor", 1) for factor in factors]
-        rope = {"rope_type": "longrope", "rope_theta": rope["rope_theta"], "attention_factor": 1}
-        rope |= {"short_factor": factors, "long_factor": factors}
-    if keys.has("feed_forward_length") and any(keys.by_layer("feed_forward_length")):
-        fields["intermediate_size"] = keys.common("feed_forward_length")
-    key_heads = keys.common("attention.head_count_kv", heads)
-    return fields | {"num_key_value_heads": key_heads, "head_dim": dim, "rope_parameters": rope}
-
-
-def _rope(keys: Keys, theta: float = 1e4) -> Fields:
-    keys.expect("rope.scaling.type", "none", "linear", "yarn", "longrope")
-    keys.ignore("rope.scaling.finetuned")
-    kind = keys.text("rope.scaling.type", "linear")
-    older = keys.number("rope.scale_linear", 0, allow_zero=True)
-    factor = keys.number("rope.scaling.factor", older, allow_zero=True)
-    rope: Fields = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base", theta)}
-    rope |= keys.renamed(
-        {"rope.scaling.original_context_length": "original_max_position_embeddings"}
-    )
-    if kind in ("linear", "yarn") and factor:
-        rope |= {"rope_type": kind, "factor": factor}
-    if kind == "yarn":
-        rope |= keys.renamed(_YARN)
-        # The key holds either of two fields. Below 1 it is `attn_factor`, which Transformers skips.
-        if (scale := keys.number("rope.scaling.yarn_attn_factor", 0.5)) >= 1:
-            rope["attention_factor"] = scale
-    return rope
-
-
-def _fraction(part: int, whole: int) -> float:
-    """Returns a quotient that loses no dimension when it is multiplied and rounded down."""
-    return 1 if part == whole else (part + 0.5) / whole
-
-
-def _windows(keys: Keys, period: int) -> Fields:
-    """Reads which layers have the sliding window. By default all but each period's last do."""
-    window, key = (
-        keys.integer("attention.sliding_window", 0, least=0),
-        "attention.sliding_window_pattern",
-    )
-    if isinstance(keys.fields.get(key), list):
-        slides = keys.by_layer(key)
-    else:
-        period = keys.integer(key, period)
-        slides = [(i + 1) % period for i in range(keys.layers)]
-    kinds = ["sliding_attention" if window and each else "full_attention" for each in slides]
-    return {"sliding_window": window or 1, "layer_types": kinds}
+def _multiplied(keys: Keys, architecture: str) -> Fields:
+    fields = read_decoder(keys, architecture)
+    usual = {"attention_multiplier": fields["head_dim"] ** -0.5}
+    return fields | usual | keys.renamed(_MULTIPLIERS)
 
 
 def _qwen_experts(keys: Keys) -> Fields:

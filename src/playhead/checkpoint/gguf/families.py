@@ -1,5 +1,6 @@
 """A row for each of llama.cpp's architectures: its config, its names, and what was changed."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -76,6 +77,44 @@ _MLA = {
     **{f"attn_{part}_norm": f"self_attn.{part}_layernorm" for part in ("q_a", "kv_a")},
     "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
 }
+_SPARSE_MLA = _MLA | {
+    "indexer.k_norm": "self_attn.indexer.k_norm",
+    "indexer.proj": "self_attn.indexer.weights_proj",
+    "indexer.attn_k": "self_attn.indexer.wk",
+    "indexer.attn_q_b": "self_attn.indexer.wq_b",
+}
+_KV_B = {"attn_k_b": ("attn_v_b", "attn_kv_b")}
+_MAMBA = {
+    "ssm_in": "in_proj",
+    "ssm_conv1d": "conv1d",
+    "ssm_dt.bias": "dt_bias",
+    "ssm_a": "A_log",
+    "ssm_d": "D",
+    "ssm_norm": "norm",
+    "ssm_out": "out_proj",
+}
+_GRANITE_HYBRID = {
+    **{name: f"mamba.{own}" for name, own in _MAMBA.items()},
+    "ffn_gate_up": "shared_mlp.input_linear",
+    **dict.fromkeys(("ffn_down", "ffn_down_shexp"), "shared_mlp.output_linear"),
+}
+_SHARED_MLP = {f"ffn_gate{end}": (f"ffn_up{end}", "ffn_gate_up") for end in ("", "_shexp")}
+_NEMOTRON = {
+    **{name: re.sub(r"^(self_attn|mlp)\.", "mixer.", own) for name, own in _IN_LAYERS.items()},
+    **{name: f"mixer.{own}" for name, own in _MAMBA.items()},
+    "attn_norm": "norm",
+    "ffn_latent_down": "mixer.fc1_latent_proj",
+    "ffn_latent_up": "mixer.fc2_latent_proj",
+}
+# Its MTP block is two of the original's layers: one of attention, and one of experts.
+_NEMOTRON_MTP = {
+    **{
+        name: f"mtp.layers.{int(name.startswith(('ffn', 'exp')))}.{own}"
+        for name, own in _NEMOTRON.items()
+    },
+    "post_attention_norm": "mtp.layers.1.norm",
+    "nextn.shared_head_norm": "mtp.layers.1.final_layernorm",
+}
 _LFM2 = {
     "attn_norm": "operator_norm",
     "ffn_norm": "ffn_norm",
@@ -120,6 +159,11 @@ FAMILIES = {
     "mistral3": Family(configs.mistral3, pairs_rope=True),
     "smollm3": Family(configs.smollm3, pairs_rope=True),
     "granite": Family(configs.granite, pairs_rope=True),
+    "granitehybrid": Family(
+        configs.granite_hybrid, _GRANITE_HYBRID, pairs_rope=True, splits=_SHARED_MLP
+    ),
+    "nemotron_h": Family(configs.nemotron_h, _NEMOTRON, pairs_rope=True),
+    "nemotron_h_moe": Family(configs.nemotron_h, _NEMOTRON, {}, _NEMOTRON_MTP, pairs_rope=True),
     "phi3": Family(configs.phi3, _PHI3),
     "qwen2": Family(configs.qwen2),
     "qwen3": Family(configs.qwen3),
@@ -134,7 +178,9 @@ FAMILIES = {
     ),
     "gemma3": Family(configs.gemma3, _GEMMA3, shifts_norms=True),
     "gemma4": Family(configs.gemma4, _GEMMA4, _GEMMA4_OUTSIDE),
-    "deepseek2": Family(configs.deepseek2, _MLA, splits={"attn_k_b": ("attn_v_b", "attn_kv_b")}),
+    "deepseek2": Family(configs.deepseek2, _MLA, splits=_KV_B),
+    "deepseek32": Family(configs.deepseek32, _SPARSE_MLA, splits=_KV_B),
+    "glm-dsa": Family(configs.glm_dsa, _SPARSE_MLA, splits=_KV_B),
     "glm4moe": Family(configs.glm4_moe),
     "minimax-m2": Family(configs.minimax_m2),
     "lfm2": Family(configs.lfm2, _LFM2, _LFM2_OUTSIDE),
@@ -144,6 +190,8 @@ FAMILIES = {
 
 def read_family(metadata: Config) -> Family:
     key = "general.architecture"
+    if metadata.has("granite.ssm.conv_kernel"):  # A Granite 4.0 in which every layer attends.
+        return FAMILIES["granitehybrid"]
     if metadata.text(key) == "clip":
         metadata.refuse(key, "is a vision or audio encoder; give the language model's file")
     if metadata.text(key) not in FAMILIES:

@@ -77,7 +77,8 @@ class Keys(Config):
         values = self._get(name, default)
         if not isinstance(values, list):
             values = [values] * self.blocks
-        if len(values) != self.blocks or not all(isinstance(value, int) for value in values):
+        has_all = len(values) in (self.layers, self.blocks)
+        if not has_all or not all(isinstance(value, int) for value in values):
             self.refuse(name, "must be a whole number, or have one for each layer")
         return [int(value) for value in values[: self.layers]]
 

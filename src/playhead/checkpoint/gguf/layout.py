@@ -149,7 +149,7 @@ class Layout:
             table, prefix = family.layer_names, f"model.layers.{name.layer}."
             if family.around_mtp and name.layer >= self._layers:
                 prefix = f"mtp.layers.{name.layer - self._layers}."
-                if name.module in family.around_mtp:
+                if family.around_mtp.keys() & {name.module, name.module + name.suffix}:
                     table, prefix = family.around_mtp, ""
         if whole := table.get(name.module + name.suffix):
             return prefix + whole
