@@ -17,12 +17,13 @@ from tests.support.checkpoints import HYBRID, MLA, random_ids, save_checkpoint
 from tests.support.devices import Peak
 from tests.support.drafters import specforge_eagle3, zlab_dflash2
 from tests.support.engines import open_engine
-from tests.support.families import save_family
+from tests.support.families import load_family, save_family
 from tests.support.hardware import ON_GPU
 from tests.support.mtp import save_with_mtp
 from tests.support.quantised import save_quantised
 from tests.support.reference import largest_error, load_reference, scored_reply
 from tests.support.speculation import speculating
+from tests.support.streams import GlmMtp, edit_text_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -58,6 +59,12 @@ def models(tmp_path_factory):
             return save_family(folder, name)
         if name == "mamba":
             return save_checkpoint(folder, "NemotronH", **MAMBA)
+        if name == "streams":
+            GlmMtp(load_family(save_family(folder, "glm5_next"), "glm5_next"), True).add_to(folder)
+            edit_text_config(folder, num_nextn_predict_layers=1, index_share_for_mtp_iteration=True)
+            return folder
+        if name == "by token":
+            return save_family(folder, "deepseek_v4")
         if name == "scaled":
             return save_checkpoint(folder, "Granite", residual_multiplier=0.3, **SMALL)
         if name == "int4":
@@ -161,6 +168,16 @@ FAULTS = {
     "no drafter's keys": ("dense", 4, "FillPages", "rope_and_store", skipped),
     "another shift": ("dense", 4, "Shift", "shift", changed("BY", lambda was: -was)),
     "no predecessor": ("dense", 4, "ChoosePath", "walk_path", zeroed("predecessors")),
+    "no Sinkhorn": (
+        "streams",
+        4,
+        "ReadStreams",
+        "read_streams",
+        changed("ITERATIONS", lambda _: 1),
+    ),
+    "no gates": ("streams", 4, "WriteStreams", "mix_streams", zeroed("gates")),
+    "no selection": ("streams", 4, "KeepSelection", "keep_selection", zeroed("states")),
+    "another token": ("by token", 4, "Route", "route", zeroed("history")),
     "nothing kept": ("latent", 4, "SaveHidden", "save_hidden", skipped),
     "nothing recalled": ("latent", 4, "PreviousHidden", "previous_hidden", zeroed("states")),
 }
@@ -173,7 +190,7 @@ def test_a_fault_stops_the_start_and_names_its_op(models, monkeypatch, tmp_path,
     plant(monkeypatch, kernel, fault)
     drafts = (
         speculating("NEXTN", speculative_num_steps=1)
-        if op in ("SaveHidden", "PreviousHidden")
+        if op in ("SaveHidden", "PreviousHidden", "KeepSelection")
         else {}
     )
     if op in ("FillPages", "Shift", "ChoosePath"):
@@ -234,6 +251,24 @@ def test_only_a_pass_is_remembered_and_only_for_the_same_shapes_and_types(models
 def test_an_op_with_no_case_of_its_own_passes_by_its_pytorch_form(models, monkeypatch, tmp_path):
     check_only(monkeypatch, "Elementwise")
     start(models("scaled"), dtype="bfloat16").close()
+    assert [*(tmp_path / "cache").glob("*/checked/*")]
+
+
+@pytest.mark.slow
+@pytest.mark.on_device
+@pytest.mark.parametrize(
+    ("model", "kinds"),
+    [
+        ("streams", ["ReadStreams", "WriteStreams", "KeepSelection", "Select", "SparseAttention"]),
+        ("by token", ["ReadStreams", "Route", "FusedRope"]),
+    ],
+)
+def test_the_ops_of_hyper_connected_models_pass_in_16_bits(
+    models, monkeypatch, tmp_path, model, kinds
+):
+    check_only(monkeypatch, *kinds)
+    drafts = speculating("NEXTN", speculative_num_steps=1) if model == "streams" else {}
+    start(models(model), dtype="bfloat16", **drafts).close()
     assert [*(tmp_path / "cache").glob("*/checked/*")]
 
 

@@ -11,17 +11,19 @@ from playhead import ModelError, SettingsError
 from playhead.checkpoint.config import Config
 from playhead.graph.sharding import shard
 from playhead.models import build_model
-from tests.core.speculation.test_mtp import PROMPT, assert_drafts_match
-from tests.models.test_newer_families import EXACT
+from tests.core.speculation.test_mtp import PROMPT, assert_drafts_match, params
+from tests.models.test_newer_families import EXACT, save_lora
 from tests.support.checkpoints import SIZES, edit_json, random_ids, save_tokenizer
-from tests.support.engines import open_engine
+from tests.support.drafters import zlab_dflash2
+from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
 from tests.support.families import load_family, random_family, save_family
 from tests.support.reference import largest_error, scored_reply
 from tests.support.releases import DEEPSEEK_V4_FLASH, GLM_5_3_FLASH, GLM_TEXT
 from tests.support.speculation import always_draft, speculating
-from tests.support.streams import GlmMtp, V4Mtp
+from tests.support.streams import GlmMtp, V4Mtp, edit_text_config
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+MTP_KINDS = ("glm with a shared selection", "deepseek_v4")
 SMALL_V4 = {
     "num_hidden_layers": 3,
     "compress_ratios": [0, 128, 4, 0],
@@ -41,12 +43,6 @@ SMALL_V4 = {
     "o_groups": 2,
     "o_lora_rank": 16,
 }
-
-
-def edit_text_config(folder, remove=(), **fields):
-    text = json.loads((folder / "config.json").read_text())["text_config"]
-    kept = {name: value for name, value in text.items() if name not in remove}
-    edit_json(folder / "config.json", text_config=kept | fields)
 
 
 def error_of(folder, model, prompt=PROMPT, **settings):
@@ -72,7 +68,7 @@ def in_fp4(weight):
     return (low | high << 4).view(torch.int8), scales[..., 0], (FP4[codes] * scales).flatten(1)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=pytest.mark.slow)])
 def test_glm_is_read_as_its_release_stores_it(tmp_path, backend):
     tensors = load_file(file := save_family(tmp_path, "glm5_next") / "model.safetensors")
     layer = "model.language_model.layers"
@@ -112,7 +108,7 @@ def test_glms_variants_match_transformers(tmp_path, fields):
     assert error_of(tmp_path, model, [*range(10, 80)]) < 0.002
 
 
-@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=pytest.mark.slow)])
 def test_deepseek_v4_is_read_as_its_release_stores_it(tmp_path, backend):
     """With its own config's fields, no prefix, FP4 experts, and scales that are powers of two."""
     fields = DEEPSEEK_V4_FLASH | SMALL_V4
@@ -142,12 +138,18 @@ def test_deepseek_v4_is_read_as_its_release_stores_it(tmp_path, backend):
 
 @pytest.mark.usefixtures("small_device")
 @pytest.mark.parametrize(
-    "backend", ["cpu", "torch", pytest.param("triton", marks=pytest.mark.slow)]
+    ("kind", "backend"),
+    [
+        ("glm", "cpu"),
+        *((kind, "cpu") for kind in MTP_KINDS),
+        *(
+            pytest.param(k, b, marks=pytest.mark.slow)
+            for k in MTP_KINDS
+            for b in ("torch", "triton")
+        ),
+    ],
 )
-@pytest.mark.parametrize("kind", ["glm", "glm with a shared selection", "deepseek_v4"])
 def test_mtp_drafts_match_plain_pytorch_cold_and_cached(tmp_path, monkeypatch, kind, backend):
-    if (kind, backend) == ("glm", "triton"):
-        pytest.skip("the shared selection runs all of its kernels")
     always_draft(monkeypatch)
     family, shares = "deepseek_v4" if kind == "deepseek_v4" else "glm5_next", "shared" in kind
     model = load_family(save_family(tmp_path, family), family)
@@ -155,10 +157,43 @@ def test_mtp_drafts_match_plain_pytorch_cold_and_cached(tmp_path, monkeypatch, k
     mtp.add_to(tmp_path)
     if family == "glm5_next":
         edit_text_config(tmp_path, num_nextn_predict_layers=1, index_share_for_mtp_iteration=shares)
-    prompt, count = (PROMPT[:17], 4) if backend == "triton" else (PROMPT, 9)
+    prompt, count = (PROMPT[:17], 5) if backend == "triton" else (PROMPT, 9)
     settings = speculating("NEXTN", speculative_num_steps=2, chunked_prefill_size=12)
     with open_engine(tmp_path, backend=backend, **settings, **EXACT) as engine:
         assert_drafts_match(engine, mtp.target, mtp, prompt, count)
+
+
+@pytest.mark.parametrize("method", ["NEXTN", "DFLASH"])
+def test_glms_own_drafters_compose_with_int4_an_adapter_a_crowd_the_cache_and_preemption(
+    tmp_path, monkeypatch, method
+):
+    always_draft(monkeypatch)
+    folder = save_family(tmp_path / "model", "glm5_next")
+    save_lora(tmp_path / "x", folder, "glm5_next")
+    GlmMtp(load_family(folder, "glm5_next"), shares=True).add_to(folder)
+    edit_text_config(folder, num_nextn_predict_layers=1, index_share_for_mtp_iteration=True)
+    lengths = zip([5, 6, 7, 19], [None, "x"] * 2, strict=True)
+    jobs = [(random_ids(length, length), params(36), name) for length, name in lengths]
+    with open_engine(folder, quantization="int4", disable_radix_cache=True) as engine:
+        engine.load_adapter("x", tmp_path / "x")
+        alone = [bits(engine.generate(prompt, own, adapter=name)) for prompt, own, name in jobs]
+
+    settings = speculating(method, zlab_dflash2([0, 1]).save(tmp_path / "drafter"))
+    settings |= {"quantization": "int4", "max_total_tokens": 96, "chunked_prefill_size": 11}
+    with open_engine(folder, **settings) as engine:
+        engine.load_adapter("x", tmp_path / "x")
+        with gated(engine) as gate:
+            streams = [engine.stream(prompt, own, adapter=name) for prompt, own, name in jobs]
+            gate.open()
+            crowded = [[token for out in stream for token in out.tokens] for stream in streams]
+        assert crowded == [list(choice.tokens) for [choice] in alone]
+        prompt, own, name = jobs[-1]
+        cold, cached = (engine.generate(prompt, own, adapter=name) for _ in range(2))
+        assert (bits(cold), bits(cached), cached.cached_tokens) == (alone[-1], alone[-1], 16)
+        assert_nothing_held(engine)
+    assert metric(engine, "preemptions_total") > 0
+    assert metric(engine, "spec_accepted_tokens_total") > 0
+    assert metric(engine, "eager_steps_total") == 0
 
 
 @pytest.mark.parametrize(("row", "problem"), [([1, 1], "different"), ([0, 5], "from 0 to 4")])

@@ -31,6 +31,7 @@ from playhead.runtime.plan.host import Host
 from playhead.runtime.plan.machine import choose_backend
 from playhead.runtime.plan.model import configure_model
 from playhead.runtime.plan.plan import make_plan
+from tests.support.releases import DEEPSEEK_V4_FLASH, GLM_TEXT
 
 QWEN2_14B = {
     "architectures": ["Qwen2ForCausalLM"],
@@ -121,6 +122,13 @@ DRAFTERS = {
         | {"selector_top_k": 16, "mask_token_id": 0, "block_size": 8},
     },
 }
+FEW_EXPERTS = {"n_routed_experts": 8, "moe_intermediate_size": 128, "quantization_config": None}
+GLM = (
+    GLM_TEXT | FEW_EXPERTS | {"architectures": [], "num_hidden_layers": 1, "intermediate_size": 128}
+)
+GLM |= dict.fromkeys(("layer_types", "mlp_layer_types", "indexer_types"))
+V4 = DEEPSEEK_V4_FLASH | FEW_EXPERTS | {"num_hidden_layers": 1}
+STREAMS = {"mix_streams", "read_streams"}
 ROUNDED = {"tiled_linear", "unpack", "embed", "arrange_inputs"}
 
 # The config, the settings, and the kernels that the earlier cases have not shown.
@@ -148,6 +156,8 @@ CASES = {
         {"speculative_algorithm": "NGRAM"},
         {"scan_steps", "scan_log", "mamba_chunks"},
     ),
+    "streams": (GLM, {"speculative_algorithm": "NEXTN"}, STREAMS | {"keep_selection", "gated"}),
+    "experts by token": (V4, {}, {"route", "rope"}),
     "speech": (
         {"architectures": ["GraniteSpeechForConditionalGeneration"], "text_config": QWEN2_14B},
         {},
@@ -268,6 +278,7 @@ def compile_all():
             kind = case, name, rows, given.get("KIND"), given.get("pool") is None
             kind += (given.get("IS_SCORED"),)
             kind += given.get("SEES_SPAN"), given.get("ids") is None
+            kind += (given.get("written") is None, given.get("matrix") is None)
             if kind not in seen and (wanted is None or name in wanted):
                 seen.add(kind)
                 built.append({"case": case, "name": name, "rows": rows} | describe(build(launch)))

@@ -4,6 +4,7 @@ Transformers has neither. Each is as `tests.support.mtp.draft_logprobs` takes it
 """
 
 import copy
+import json
 import re
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.masking_utils import create_compression_mask
 
-from tests.support.checkpoints import randomise
+from tests.support.checkpoints import edit_json, randomise
 
 
 def _causal(length, window=None):
@@ -119,6 +120,12 @@ def _published(name):
     for held, published in _V4_NAMES.items():
         name = re.sub(held, published, name)
     return name
+
+
+def edit_text_config(folder, remove=(), **fields):
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    kept = {name: value for name, value in text.items() if name not in remove}
+    edit_json(folder / "config.json", text_config=kept | fields)
 
 
 def _add(folder, tensors):

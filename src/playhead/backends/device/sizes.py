@@ -69,7 +69,8 @@ def weight_bytes(weight: Weight) -> int:
     (outputs, inputs), groups = weight.shape, grouping(packing)
     kind = held_kind(weight.dtype, packing)
     per_output = groups.depth * KIND_BITS[kind] // 8 + 4 * scale_rows(kind, groups)
-    if weight.dtype == "fp8" and groups.group == packing.group:  # Its inputs are in order.
+    is_plain = weight.dtype == "fp8" or packing.scale_type == "e8m0"
+    if is_plain and groups.group == packing.group:  # Its inputs are in order, and not scaled.
         return outputs * per_output
     return outputs * per_output + 4 * (groups.depth + 2 * inputs)  # At most, for reordering.
 

@@ -92,6 +92,6 @@ def _mix(
         TILE_ROWS=tiles.STREAM_ROWS,
         BLOCK=block,
         num_warps=8,
-        num_stages=2,
+        num_stages=3,
     )
     return mixing, splits

@@ -37,10 +37,8 @@ def mix_streams(
     factors = ()
     if added is not None:
         count: tl.constexpr = STREAMS * (STREAMS + 1)
-        parts, has_gate = (
-            gates + own * 2 * count + stream * (STREAMS + 1),
-            has_row & (stream < STREAMS),
-        )
+        parts = gates + own * 2 * count + stream * (STREAMS + 1)
+        has_gate = has_row & (stream < STREAMS)
         for i in tl.static_range(STREAMS + 1):
             gate = load_floats(parts + i, has_gate) + load_floats(parts + count + i, has_gate)
             factors += (gate,)
@@ -61,8 +59,8 @@ def mix_streams(
             tl.store(written + start + stream * WIDTH, x, has_column & (stream < STREAMS))
         if matrix is not None:
             flat = tl.reshape(x, (TILE_ROWS, BLOCK_STREAMS * BLOCK)).to(tl.float32)
-            i = tl.arange(0, BLOCK_STREAMS * BLOCK)[:, None]
-            at, of = first + i % BLOCK, i // BLOCK
+            inputs = tl.arange(0, BLOCK_STREAMS * BLOCK)[:, None]
+            at, of = first + inputs % BLOCK, inputs // BLOCK
             has_weight = (at < WIDTH) & (of < STREAMS) & (logit[None, :] < LOGITS)
             weights = load_floats(matrix + (logit[None, :] * STREAMS + of) * WIDTH + at, has_weight)
             # TF32 holds any 16-bit number exactly.
