@@ -23,6 +23,7 @@ from playhead.progress import progress_bar
 # Playhead's name for each precision, its flag, and llama.cpp's name.
 PRECISIONS = {"bf16": ("auto", "F16"), "int4": ("int4", "Q4_0")}
 # Its figure is the time between tokens.
+COMPARED = ["single", "prefill", "batch", "tenants"]
 LONG = Workload("long", clients=1, requests=1, input_tokens=4096, output_tokens=64)
 
 
@@ -31,7 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("llama_cpp", type=Path, help="its source tree, built in build/")
     parser.add_argument("--openvino", metavar="PYTHON", help="one that has openvino-genai")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--workload", nargs="+", choices=[*WORKLOADS, "long"], default=WORKLOADS)
+    parser.add_argument("--workload", nargs="+", choices=[*WORKLOADS, "long"], default=COMPARED)
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--work", type=Path, default="build/peers", help="keeps converted files")

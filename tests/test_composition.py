@@ -3,6 +3,7 @@
 `python -m tests.test_composition` prints the table that docs/composition.md holds.
 """
 
+import copy
 import re
 from dataclasses import replace
 from importlib.util import find_spec
@@ -95,6 +96,8 @@ RECURRENT = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_a
 class Bench:
     """The checkpoints, and each one's solo replies once they are checked against the reference."""
 
+    fp8_cache = False  # Then tests/backends/test_fp8_cache.py has the reference.
+
     def __init__(self, root, layers):
         self.root, self._solo, sizes = root, {}, {"num_hidden_layers": layers}
         save_checkpoint(root / "draft", num_hidden_layers=1)
@@ -127,6 +130,7 @@ class Bench:
         exact = {} if (backend, cell.model) == ("cpu", "dense") else {"kv_cache_dtype": "float32"}
         if backend == "cpu":
             settings |= {"dtype": "auto"}
+        exact |= {"kv_cache_dtype": "fp8_e4m3"} if self.fp8_cache else {}
         engine = open_engine(folder, backend=backend, **exact, **settings)
         for name in ADAPTERS[cell.model]:
             engine.load_adapter(name, self.root / f"{cell.model} {name}")
@@ -135,6 +139,8 @@ class Bench:
     def check(self, cell, engine, tokens, adapter, served=True):
         """Scores the tokens, and holds that to Transformers and PEFT over the engine's weights."""
         folder, asked = self.root / cell.model, adapter if served else None
+        if self.fp8_cache:
+            return scored_reply(engine, tokens, 0, asked)
         if engine.core.model.backend.name == "cpu":
             with watching_inputs(engine) as inputs:
                 scored = scored_reply(engine, tokens, 0, asked)
@@ -241,6 +247,13 @@ def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
     assert max(len({span.adapter for span in step}) for step in gate.steps) == len(
         set(names[:count])
     )
+
+
+@pytest.mark.parametrize("cell", pairwise(EVERY), ids="-".join)
+def test_every_two_values_meet_with_an_fp8_cache(benches, monkeypatch, cell):
+    bench = copy.copy(benches["cpu"])
+    bench.fp8_cache, bench._solo = True, {}
+    test_each_cell_gives_the_solo_reply({"cpu": bench}, monkeypatch, "cpu", cell)
 
 
 @pytest.mark.parametrize("weights", AXES.weights)

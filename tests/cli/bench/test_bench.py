@@ -22,7 +22,7 @@ def bench(*arguments):
     return main(["bench", *map(str, arguments), "--vocab", "300"])
 
 
-def test_two_servers_do_the_four_workloads_and_are_compared(tmp_path, capsys):
+def test_two_servers_do_every_workload_and_are_compared(tmp_path, capsys):
     folder = save_checkpoint(tmp_path / "model", max_position_embeddings=4096)
     adapters = [save_adapter(tmp_path / str(i), folder, seed=i) for i in range(8)]
     results, chart = tmp_path / "results.json", tmp_path / "chart.svg"
@@ -34,7 +34,8 @@ def test_two_servers_do_the_four_workloads_and_are_compared(tmp_path, capsys):
             bench(f"<a&[b]>={a.url}/v1", b.url, "--runs", 2, "--json", results, "--chart", chart)
             == 0
         )
-        assert metric(a.engine, "generation_tokens_total") == 4 + 2 * (96 + 1 + 16 * 64 + 32 * 32)
+        tokens = 96 + 1 + 16 * 64 + 32 * 32 + 16 * (1 + 64)
+        assert metric(a.engine, "generation_tokens_total") == 4 + 2 * tokens
         assert metric(b.engine, "adapter_requests_total", adapter="7") == 2 * 4
 
     found = json.loads(results.read_text())["results"]
@@ -43,12 +44,11 @@ def test_two_servers_do_the_four_workloads_and_are_compared(tmp_path, capsys):
     ]
     for first, last in zip(found[::2], found[1::2], strict=True):
         assert first["ratio"] == first["tokens_per_second"] / last["tokens_per_second"]
-        assert first["cached_share"] == (
-            24 * 256 / (32 * 272) if first["workload"] == "tenants" else 0
-        )
+        cached = {"tenants": 24 * 256 / (32 * 272), "shared": 2048 / 2064}
+        assert first["cached_share"] == cached.get(first["workload"], 0)
     assert "<a&[b]>" in capsys.readouterr().out
     texts = ["".join(node.itertext()) for node in ElementTree.parse(chart).iterfind(".//{*}text")]
-    assert texts.count("<a&[b]>") == 4
+    assert texts.count("<a&[b]>") == len(WORKLOADS)
     assert f"{found[0]['tokens_per_second']:,.0f}" in texts
 
 

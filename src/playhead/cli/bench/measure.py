@@ -58,9 +58,17 @@ def compare(
         for run in range(runs):
             calls = make_calls(workload, vocab, f"{seed}/{run}")
             for target, so_far in zip(targets, timed, strict=True):
+                if workload.warm:
+                    _drive(target, _prefixes(workload, calls), workload.clients, lambda done: None)
                 so_far.append(_drive(target, calls, workload.clients, advance))
         results += [_reduce(workload, t.name, each) for t, each in zip(targets, timed, strict=True)]
     return results
+
+
+def _prefixes(workload: Workload, calls: list[Call]) -> list[Call]:
+    """Returns a call for each client, since some servers cache a prefix for each of their slots."""
+    end = workload.prefix_tokens + 1  # A prompt's last token is not always cached.
+    return [Call(call.prompt[:end], 1, call.adapter) for call in calls[: workload.clients]]
 
 
 def _drive(target: Target, calls: list[Call], clients: int, advance: Advance) -> list[Timing]:

@@ -15,6 +15,7 @@ class Workload:
     output_tokens: int
     prefix_tokens: int = 0  # Come before the input, and are shared by one adapter's requests.
     adapters: int = 0
+    warm: bool = False  # Each client sends its prefix once before the clock starts.
 
     @property
     def counts_prompts(self) -> bool:
@@ -29,6 +30,7 @@ WORKLOADS = {
         Workload("prefill", clients=1, requests=1, input_tokens=2048, output_tokens=1),
         Workload("batch", clients=16, requests=16, input_tokens=64, output_tokens=64),
         Workload("tenants", 16, 32, 16, 32, prefix_tokens=256, adapters=8),
+        Workload("shared", 16, 16, 16, 64, prefix_tokens=2048, warm=True),
     )
 }
 WARM_UP = Workload("warm-up", clients=1, requests=1, input_tokens=16, output_tokens=4)
