@@ -58,7 +58,7 @@ inline void store_key_value(const HeadCache& cache, int slot, const float* key,
 }
 
 // How many pages' keys or values are on their way from memory while the current ones are used.
-constexpr int kPagesAhead = 2;
+constexpr int kPagesAhead = 4;
 
 // A block's keys and values, by position within the block.
 template <class T>
@@ -233,29 +233,38 @@ void attend_rows(const BlockPages<T>& block, const float* queries, const KeyRang
   for (int m = 0; m < M; m++) add_alone(m, {shared.end, keys[m].end});
 }
 
+// Calls body(Size<rows>, pages, first row, each row's keys) for each register tile of the queries.
+template <class T, class Body>
+PLAYHEAD_INLINE void in_query_tiles(const BlockPages<T>& block_pages, const QueryTile& tile,
+                                    int block, Body body) {
+  in_row_tiles(tile.rows, [&](int first, int count) {
+    KeyRange keys[kTileRows];
+    for (int m = 0; m < count; m++) {
+      const int end = tile.first_position + (first + m) / tile.group + 1 - block * kKeyBlock;
+      const int begin =
+          max(tile.window ? end - tile.window : 0, tile.first_key - block * kKeyBlock);
+      const int reach = max(end, tile.span_end - block * kKeyBlock);
+      keys[m] = {min(max(begin, 0), kKeyBlock), min(max(reach, 0), kKeyBlock)};
+    }
+    BlockPages<T> pages = block_pages;
+    if (first == 0 && !pages.value_dim) {  // Later rows find the pages in the cache.
+      pages.first_cold = keys[0].begin / kPageSize;
+      pages.end_cold = ceil_div(keys[count - 1].end, kPageSize);
+    }
+    with_rows(count, [&]<int M>(Size<M> rows) { body(rows, pages, first, keys); });
+  });
+}
+
 inline void attend_block(const HeadCache& cache, const QueryTile& tile, int block, Partial out,
                          float* scores) {
   with_cache<ReducedFloat8>(cache, [&]<class T>(const T* data) {
-    in_row_tiles(tile.rows, [&](int first, int count) {
-      KeyRange keys[kTileRows];
-      for (int m = 0; m < count; m++) {
-        const int end = tile.first_position + (first + m) / tile.group + 1 - block * kKeyBlock;
-        const int begin =
-            max(tile.window ? end - tile.window : 0, tile.first_key - block * kKeyBlock);
-        const int reach = max(end, tile.span_end - block * kKeyBlock);
-        keys[m] = {min(max(begin, 0), kKeyBlock), min(max(reach, 0), kKeyBlock)};
-      }
-      BlockPages<T> pages{data, tile.pages + block * (kKeyBlock / kPageSize), cache.dim,
-                          cache.page_stride, cache.value_dim};
-      if (first == 0 && !cache.value_dim) {  // Later rows find the pages in the cache.
-        pages.first_cold = keys[0].begin / kPageSize;
-        pages.end_cold = ceil_div(keys[count - 1].end, kPageSize);
-      }
-      with_rows(count, [&]<int M>(Size<M>) {
-        attend_rows<M>(pages, tile.queries + first * cache.dim, keys,
-                       {out.data + first * out.stride, out.stride}, scores);
-      });
-    });
+    const BlockPages<T> pages{data, tile.pages + block * (kKeyBlock / kPageSize), cache.dim,
+                              cache.page_stride, cache.value_dim};
+    in_query_tiles(pages, tile, block,
+                   [&]<int M>(Size<M>, const BlockPages<T>& own, int first, const KeyRange* keys) {
+                     attend_rows<M>(own, tile.queries + first * cache.dim, keys,
+                                    {out.data + first * out.stride, out.stride}, scores);
+                   });
   });
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/attention_items.h"
 #include "ops/ops.h"
 
 namespace playhead {
@@ -11,8 +12,11 @@ namespace {
 // Query rows that reuse a block of keys while it is in the cache.
 constexpr int kQueryRows = 8 * kTileRows;
 
-// With fewer tasks than this for each thread, a sequence's blocks are shared out as well.
+// A task should be at most one part in so many of a thread's work.
 constexpr int kTasksPerThread = 4;
+
+// Reading a block from memory takes about as long as attending to it with so many rows.
+constexpr int kRowsPerRead = 8;
 
 // Room for the partial results of blocks that were shared out: 4 MiB.
 constexpr size_t kSharedFloats = 1 << 20;
@@ -37,14 +41,6 @@ struct Scoring {
   bool sees_span;
 };
 
-// Consecutive tokens of one sequence, and the blocks of keys that they see.
-struct Item {
-  int first_token, tokens;
-  int first_block, blocks;
-  int blocks_before;  // Summed over the earlier items.
-  int span_end;       // As in QueryTile.
-};
-
 class Attention {
  public:
   Attention(Recording& to, Rows q, Rows k, Rows v, Rows q_tail, LayerCache cache, Scoring scoring,
@@ -62,9 +58,8 @@ class Attention {
         value_dim_(cache.value_dim ? cache.value_dim : cache.dim),
         group_(q.width / value_dim_ / cache.heads),
         item_tokens_(std::max(1, kQueryRows / group_)),
-        stride_(round_up(cache.dim, kMaxLanes) + kMaxLanes) {
-    items_.reserve(step_.sequence_offsets.size() + step_.max_tokens() / item_tokens_);
-  }
+        stride_(round_up(cache.dim, kMaxLanes) + kMaxLanes),
+        items_(to.step, cache.table, scoring.window, scoring.sees_span, item_tokens_) {}
 
   // Scores, then three tiles: the queries, the total so far and the next block.
   size_t scratch_floats() const { return kTileRows * kKeyBlock + 3 * tile_floats(item_tokens_); }
@@ -76,20 +71,20 @@ class Attention {
   }
 
   void operator()(int tokens) {
-    list_items();
+    items_.list();
     // Where no other task needs them, as in decode, a task stores the keys that it is about to
     // read.
-    tasks_store_ = std::ssize(items_) == step_.sequences() && !cache_.value_dim;
+    tasks_store_ = items_.cuts_no_sequence() && !cache_.value_dim;
     if (!tasks_store_) store_all(tokens);
-    const int items = int(items_.size()), threads = device_.pool.threads();
-    const int blocks = items_.back().blocks_before + items_.back().blocks;
-    const size_t floats = tile_floats(std::min(tokens, item_tokens_));
-    if (threads > 1 && items * cache_.heads < kTasksPerThread * threads && blocks > items &&
-        floats * blocks * cache_.heads <= kSharedFloats) {
-      attend_by_block(blocks, floats);
-    } else {
-      attend_by_item();
+    // Items that would leave threads idle are cut by block, or failing that, made smaller.
+    for (int joined = items_.join(item_tokens_); !is_balanced(); joined = items_.join(joined / 2)) {
+      if (items_.blocks() > std::ssize(items_.all()) &&
+          tile_floats(items_.token_blocks()) * cache_.heads <= kSharedFloats) {
+        return attend_by_block();
+      }
+      if (!joined) break;
     }
+    attend_by_item();
   }
 
  private:
@@ -134,110 +129,131 @@ class Attention {
     device_.kernels.store_key_value(head_cache(head), slots_[token], key, value);
   }
 
-  void attend(const Item& item, int head, const QueryTile& tile, int block, Partial out,
-              float* scores) const {
-    for (int token = item.first_token; tasks_store_ && token < item.first_token + item.tokens;
+  bool is_balanced() const {
+    size_t largest = 0, total = 0;
+    for (const AttentionItem& item : items_.all()) {
+      const size_t cost = size_t(item.blocks()) * (item.tokens * group_ + kRowsPerRead);
+      largest = std::max(largest, cost);
+      total += cost;
+    }
+    const int threads = device_.pool.threads();
+    return threads == 1 || largest * kTasksPerThread * threads <= total * cache_.heads;
+  }
+
+  Partial from_row(Partial rows, int row) const { return {rows.data + row * stride_, stride_}; }
+
+  // Calls body(row, token, query head) for each of an item's rows.
+  template <class Body>
+  void each_query(const AttentionItem& item, int head, const Body& body) const {
+    int row = 0;
+    for (const Queries& own : item.members) {
+      for (int token = own.first_token; token < own.first_token + own.tokens; token++) {
+        for (int i = 0; i < group_; i++) body(row++, token, head * group_ + i);
+      }
+    }
+  }
+
+  // Calls body(first member, first row, rows) for each run of members that read the same pages of
+  // a block. A row's result is the same whichever rows are in its run.
+  template <class Body>
+  void each_run(const AttentionItem& item, int block, const Body& body) const {
+    int row = 0;
+    for (auto next = item.members.begin(); next != item.members.end();) {
+      const Queries& first = *next;
+      int tokens = first.tokens;
+      while (++next != item.members.end() && next->shares(first, block)) tokens += next->tokens;
+      if (block < first.end_block) body(first, row, tokens * group_);
+      row += tokens * group_;
+    }
+  }
+
+  void gather_queries(const AttentionItem& item, int head, float* to) const {
+    const auto append = [&, scale = scoring_.scale * factor(head)](const float* from, int size) {
+      to = std::transform(from, from + size, to, [scale](float x) { return x * scale; });
+    };
+    const int tail = cache_.dim - value_dim_;
+    each_query(item, head, [&](int, int token, int query_head) {
+      append(q_[token] + query_head * value_dim_, value_dim_);
+      if (tail) append(q_tail_[token] + query_head * tail, tail);
+    });
+  }
+
+  // Attends with one run of rows, whose first are `own`.
+  void attend(const Queries& own, int row, int rows, int head, int block, const Workspace& space,
+              Partial out) const {
+    for (int token = own.first_token; tasks_store_ && token < own.first_token + own.tokens;
          token++) {
       if (step_.token_positions[token] / kKeyBlock == block) store(token, head);
     }
-    device_.kernels.attend_block(head_cache(head), tile, block, out, scores);
+    const QueryTile tile{space.queries + row * cache_.dim,
+                         rows,
+                         group_,
+                         step_.token_positions[own.first_token],
+                         scoring_.window,
+                         own.pages,
+                         scoring_.first_key,
+                         own.span_end};
+    device_.kernels.attend_block(head_cache(head), tile, block, from_row(out, row), space.scores);
   }
 
-  // Later tokens see more keys, so they are listed first and short tasks end the op.
-  void list_items() {
-    items_.clear();
-    int blocks = 0;
-    for (int sequence = step_.sequences() - 1; sequence >= 0; sequence--) {
-      const int start = step_.sequence_offsets[sequence];
-      const int last = step_.sequence_offsets[sequence + 1] - 1;
-      const int span_end = scoring_.sees_span ? step_.token_positions[last] + 1 : 0;
-      for (int end = last + 1; end > start; end -= item_tokens_) {
-        const int first = std::max(start, end - item_tokens_);
-        const int window = scoring_.window;
-        const int first_key = window ? std::max(0, step_.token_positions[first] + 1 - window) : 0;
-        const int first_block = first_key / kKeyBlock;
-        const int last_key = step_.token_positions[span_end ? last : end - 1];
-        const int count = last_key / kKeyBlock + 1 - first_block;
-        items_.push_back({first, end - first, first_block, count, blocks, span_end});
-        blocks += count;
-      }
-    }
+  void merge(Partial total, Partial next, int row, int rows) const {
+    device_.kernels.merge_partial(from_row(total, row), from_row(next, row), rows, value_dim_);
   }
 
-  QueryTile gather_queries(const Item& item, int head, float* queries) const {
-    float* to = queries;
-    const auto append = [&](Rows from, int row, int size) {
-      const float* part =
-          from[item.first_token + row / group_] + (head * group_ + row % group_) * size;
-      to = std::transform(part, part + size, to,
-                          [scale = scoring_.scale * factor(head)](float x) { return x * scale; });
-    };
-    for (int row = 0; row < item.tokens * group_; row++) {
-      append(q_, row, value_dim_);
-      if (cache_.value_dim) append(q_tail_, row, cache_.dim - value_dim_);
-    }
-    return {queries,
-            item.tokens * group_,
-            group_,
-            step_.token_positions[item.first_token],
-            scoring_.window,
-            step_.pages_of(cache_.table, step_.token_seats[item.first_token]),
-            scoring_.first_key,
-            item.span_end};
-  }
-
-  void write_output(const Item& item, int head, Partial total) const {
-    for (int row = 0; row < item.tokens * group_; row++) {
-      const float* from = total.data + row * stride_;
-      float* to =
-          out_[item.first_token + row / group_] + (head * group_ + row % group_) * value_dim_;
+  void write_output(const AttentionItem& item, int head, Partial total) const {
+    each_query(item, head, [&](int row, int token, int query_head) {
+      const float* from = from_row(total, row).data;
       float sum = from[stride_ - 1];
-      if (!scoring_.sinks.empty()) {
-        sum += std::exp(scoring_.sinks[head * group_ + row % group_] - from[stride_ - 2]);
-      }
+      if (!scoring_.sinks.empty()) sum += std::exp(scoring_.sinks[query_head] - from[stride_ - 2]);
       const float share = factor(cache_.heads + head) / sum;
-      for (int d = 0; d < value_dim_; d++) to[d] = from[d] * share;
-    }
+      std::transform(from, from + value_dim_, out_[token] + query_head * value_dim_,
+                     [share](float x) { return x * share; });
+    });
   }
 
   void attend_by_item() const {
-    const KernelTable& kernels = device_.kernels;
-    const int items = int(items_.size());
+    const int items = int(items_.all().size());
     device_.pool.run(items * cache_.heads, [&](int task, int thread) {
-      const Item& item = items_[task % items];
+      const AttentionItem& item = items_.all()[task % items];
       const int head = task / items;
       const Workspace space = workspace(thread);
-      const QueryTile tile = gather_queries(item, head, space.queries);
-      attend(item, head, tile, item.first_block, space.total, space.scores);
-      for (int i = 1; i < item.blocks; i++) {
-        attend(item, head, tile, item.first_block + i, space.next, space.scores);
-        kernels.merge_partial(space.total, space.next, tile.rows, value_dim_);
+      gather_queries(item, head, space.queries);
+      for (int block = item.first_block; block < item.end_block; block++) {
+        const bool is_first = block == item.first_block;
+        each_run(item, block, [&](const Queries& own, int row, int rows) {
+          attend(own, row, rows, head, block, space, is_first ? space.total : space.next);
+          if (!is_first) merge(space.total, space.next, row, rows);
+        });
       }
       write_output(item, head, space.total);
     });
   }
 
-  void attend_by_block(int blocks, size_t floats) const {
-    const auto partial = [&](int head, int block) {
-      return Partial{device_.shared.data() + (head * blocks + block) * floats, stride_};
+  void attend_by_block() const {
+    const auto partial = [&](const AttentionItem& item, int head, int block) {
+      const int tokens = head * items_.token_blocks() + item.token_blocks_before +
+                         (block - item.first_block) * item.tokens;
+      return Partial{device_.shared.data() + tile_floats(tokens), stride_};
     };
+    const int blocks = items_.blocks(), items = int(items_.all().size());
     device_.pool.run(blocks * cache_.heads, [&](int task, int thread) {
-      const int head = task / blocks, block = task % blocks;
-      const Item& item = *std::find_if(items_.begin(), items_.end(), [&](const Item& candidate) {
-        return block < candidate.blocks_before + candidate.blocks;
-      });
+      const AttentionItem& item = items_.with_block(task % blocks);
+      const int head = task / blocks, block = item.first_block + task % blocks - item.blocks_before;
       const Workspace space = workspace(thread);
-      attend(item, head, gather_queries(item, head, space.queries),
-             item.first_block + block - item.blocks_before, partial(head, block), space.scores);
+      gather_queries(item, head, space.queries);
+      each_run(item, block, [&](const Queries& own, int row, int rows) {
+        attend(own, row, rows, head, block, space, partial(item, head, block));
+      });
     });
-    const int items = int(items_.size());
-    each_row(device_, items * cache_.heads, int(floats) * blocks / items, [&](int task) {
-      const Item& item = items_[task % items];
+    const int floats = int(tile_floats(items_.token_blocks())) / items;
+    each_row(device_, items * cache_.heads, floats, [&](int task) {
+      const AttentionItem& item = items_.all()[task % items];
       const int head = task / items;
-      const Partial total = partial(head, item.blocks_before);
-      for (int i = 1; i < item.blocks; i++) {
-        device_.kernels.merge_partial(total, partial(head, item.blocks_before + i),
-                                      item.tokens * group_, value_dim_);
+      const Partial total = partial(item, head, item.first_block);
+      for (int block = item.first_block + 1; block < item.end_block; block++) {
+        each_run(item, block, [&](const Queries&, int row, int rows) {
+          merge(total, partial(item, head, block), row, rows);
+        });
       }
       write_output(item, head, total);
     });
@@ -250,7 +266,7 @@ class Attention {
   LayerCache cache_;
   Scoring scoring_;
   int value_dim_, group_, item_tokens_, stride_;
-  std::vector<Item> items_;
+  AttentionItems items_;
   bool tasks_store_ = false;
 };
 
