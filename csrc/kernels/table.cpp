@@ -6,6 +6,7 @@
 #include "kernels/integer.h"
 #include "kernels/low_rank.h"
 #include "kernels/matmul.h"
+#include "kernels/paired_attention.h"
 #include "kernels/recurrent.h"
 #include "kernels/repacking.h"
 #include "kernels/rounding.h"
@@ -70,6 +71,8 @@ constinit const KernelTable kTable{
     .weighted_sum = weighted_sum,
     .store_key_value = store_key_value,
     .attend_block = attend_block,
+    .store_paired = store_paired,
+    .attend_paired = attend_paired,
     .merge_partial = merge_partial,
     .store_key = store_key,
     .pool_keys = pool_keys,

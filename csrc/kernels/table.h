@@ -276,6 +276,10 @@ struct KernelTable {
   // `scores` is scratch for kTileRows * kKeyBlock floats.
   void (*attend_block)(const HeadCache& cache, const QueryTile& tile, int block, Partial out,
                        float* scores);
+  // The same two by bfloat16 dot products, for a bfloat16 cache with an even `dim` and no latent.
+  // Its pages then have a layout of their own; see paired_attention.h.
+  decltype(store_key_value) store_paired;
+  decltype(attend_block) attend_paired;
   void (*merge_partial)(Partial total, Partial next, int rows, int dim);
 
   // Only FP8 is divided by its scale.

@@ -59,6 +59,8 @@ class Attention {
         group_(q.width / value_dim_ / cache.heads),
         item_tokens_(std::max(1, kQueryRows / group_)),
         stride_(round_up(cache.dim, kMaxLanes) + kMaxLanes),
+        is_paired_(device_.kernels.dots_bfloat16 && !device_.exact &&
+                   cache.dtype == Dtype::bfloat16 && !cache.value_dim && cache.dim % 2 == 0),
         items_(to.step, cache.table, scoring.window, scoring.sees_span, item_tokens_) {}
 
   // Scores, then three tiles: the queries, the total so far and the next block.
@@ -126,7 +128,9 @@ class Attention {
     if (slots_[token] < kPageSize) return;  // The spare page, which many tokens may name.
     const float *key = k_[token] + head * cache_.dim, *value = v_[token] + head * cache_.dim;
     if (cache_.value_dim) std::swap(key, value);
-    device_.kernels.store_key_value(head_cache(head), slots_[token], key, value);
+    const KernelTable& kernels = device_.kernels;
+    (is_paired_ ? kernels.store_paired : kernels.store_key_value)(head_cache(head), slots_[token],
+                                                                  key, value);
   }
 
   bool is_balanced() const {
@@ -193,7 +197,9 @@ class Attention {
                          own.pages,
                          scoring_.first_key,
                          own.span_end};
-    device_.kernels.attend_block(head_cache(head), tile, block, from_row(out, row), space.scores);
+    const KernelTable& kernels = device_.kernels;
+    (is_paired_ ? kernels.attend_paired : kernels.attend_block)(head_cache(head), tile, block,
+                                                                from_row(out, row), space.scores);
   }
 
   void merge(Partial total, Partial next, int row, int rows) const {
@@ -266,6 +272,7 @@ class Attention {
   LayerCache cache_;
   Scoring scoring_;
   int value_dim_, group_, item_tokens_, stride_;
+  bool is_paired_;
   AttentionItems items_;
   bool tasks_store_ = false;
 };

@@ -88,6 +88,39 @@ def test_a_key_that_overflows_float16_is_not_just_skipped(tmp_path, settings):
         assert bits(engine.generate([4, 5], params)) == before  # In a page that still has the NaN.
 
 
+paired = pytest.mark.skipif(
+    not any("bf16" in table for table in cpu_kernel_tables()), reason="needs bfloat16 dot products"
+)
+
+
+@paired
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"head_dim": 144, "num_key_value_heads": 6, "sliding_window": 37}],
+    ids=["full", "window"],
+)
+def test_bfloat16_dot_products_are_the_default_and_give_the_same_bits_in_any_chunks(
+    tmp_path, fields
+):
+    """They take positions two at a time, and the unwritten one of two may hold NaN."""
+    save_checkpoint(tmp_path, "Mistral", **{"sliding_window": None} | fields)
+    replies = []
+    for chunk, threads in ((300, 1), (7, 3), (1, 1)):
+        settings = {"chunked_prefill_size": chunk, "threads": threads, "max_running_requests": 1}
+        with open_engine(tmp_path, dtype="auto", **settings) as engine:
+            assert engine.core.model.plan.layout.cache_dtype == "bfloat16"
+            engine.core.model.runner.program.cache[:] = 0x7FC0
+            replies.append(scored_reply(engine, PROMPT, 3))
+    assert bits(replies[0]) == bits(replies[1]) == bits(replies[2])
+    assert errors(load_reference(tmp_path), replies[0]).mean() < 0.006
+
+
+@paired
+def test_latents_stay_in_float16_since_no_dot_product_reads_them(large):
+    with open_engine(large["latents"], dtype="auto") as engine:
+        assert engine.core.model.plan.layout.cache_dtype == "float16"
+
+
 def test_no_chunk_cache_hit_or_mtp_draft_changes_a_bit_with_bfloat16(large, monkeypatch):
     always_draft(monkeypatch)
     params = SamplingParams(max_tokens=30, seed=1, logit_bias={40: 8, 41: 8}, top_logprobs=3)
@@ -102,7 +135,8 @@ def test_no_chunk_cache_hit_or_mtp_draft_changes_a_bit_with_bfloat16(large, monk
 @pytest.mark.parametrize(
     ("stored", "settings", "expected"),
     [
-        (torch.bfloat16, {"device": "cpu"}, "float16"),
+        (torch.bfloat16, {"device": "cpu", "dtype": "float32"}, "float16"),
+        (torch.bfloat16, {"device": "cpu", "cpu_kernels": "baseline"}, "float16"),
         (torch.bfloat16, {"device": "cuda"}, "bfloat16"),
         (torch.float16, {"device": "cuda"}, "float16"),
         (torch.float16, {"device": "mps", "dtype": "bfloat16"}, "bfloat16"),

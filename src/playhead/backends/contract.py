@@ -175,6 +175,9 @@ class Backend(Protocol):
     def lower(self, graph: Graph, dtype: str) -> Graph:
         """Fuses ops into the ones that it has kernels for."""
 
+    def cache_dtype(self, graph: Graph, dtype: str) -> str:
+        """Returns what `--kv-cache-dtype auto` stands for, with activations of type `dtype`."""
+
     def place(self, graph: Graph, capacity: Capacity) -> Arena: ...
 
     def weight_bytes(self, weight: Weight) -> int: ...

@@ -11,7 +11,7 @@ from playhead.backends.contract import DeviceMemory, Exchange, Layout, Program, 
 from playhead.backends.device import sizes
 from playhead.backends.platforms import Platform
 from playhead.errors import SettingsError
-from playhead.graph.ops import Weight
+from playhead.graph.ops import Graph, Weight
 
 if TYPE_CHECKING:
     from playhead.backends.device.runtime import Runtime
@@ -68,6 +68,10 @@ class DeviceBackend(ABC):
 
     def weight_bytes(self, weight: Weight) -> int:
         return sizes.weight_bytes(weight)
+
+    def cache_dtype(self, graph: Graph, dtype: str) -> str:
+        """Chooses float16 on a CPU, as it rounds float32 least, and else the activations' type."""
+        return "float16" if self.platform.name == "cpu" else dtype
 
     def block_bytes(self, size: int) -> int:
         return size

@@ -174,7 +174,7 @@ def lay_out(
 ) -> tuple[Layout, Memory]:
     """Returns a model's layout, and its memory with a cache of one block, the spare one."""
     dtype = _activation_dtype(model.graph, settings, backend)
-    cache_dtype = _cache_dtype(dtype, settings, backend)
+    cache_dtype = _cache_dtype(model.graph, dtype, settings, backend)
     model = model.map_graphs(lambda graph: backend.lower(graph, dtype))
     arena = backend.place(model.graph, capacity)
     if model.drafting:  # The two graphs never run at once.
@@ -210,13 +210,12 @@ def _activation_dtype(graph: Graph, settings: Settings, backend: Backend) -> str
     return stored.most_common(1)[0][0]
 
 
-def _cache_dtype(activation_dtype: str, settings: Settings, backend: Backend) -> str:
-    """Chooses float16 on a CPU, as it rounds float32 least, and elsewhere the activations' type."""
+def _cache_dtype(graph: Graph, dtype: str, settings: Settings, backend: Backend) -> str:
     if settings.has_fp8_cache:
         return "fp8_e4m3"
     if settings.kv_cache_dtype != "auto":
         return settings.kv_cache_dtype
-    return "float16" if backend.platform.name == "cpu" else activation_dtype
+    return backend.cache_dtype(graph, dtype)
 
 
 def _adapter_pool(layout: Layout, settings: Settings, room: int) -> Ruled:
