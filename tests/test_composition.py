@@ -96,7 +96,7 @@ RECURRENT = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_a
 class Bench:
     """The checkpoints, and each one's solo replies once they are checked against the reference."""
 
-    fp8_cache = False  # Then tests/backends/test_fp8_cache.py has the reference.
+    coarse_cache = None  # Its type. The tests of tests/backends/ hold those to their references.
 
     def __init__(self, root, layers):
         self.root, self._solo, sizes = root, {}, {"num_hidden_layers": layers}
@@ -127,10 +127,10 @@ class Bench:
         elif cell.weights == "4-bit":  # Rounding at load is the native extension's work.
             folder = self.root / f"{cell.model} 4-bit"
         # Beside other rounding, the cache's would send some near tie to another expert on some CPU.
-        exact = {} if (backend, cell.model) == ("cpu", "dense") else {"kv_cache_dtype": "float32"}
+        fine = "float16" if (backend, cell.model) == ("cpu", "dense") else "float32"
+        exact = {"kv_cache_dtype": self.coarse_cache or fine}
         if backend == "cpu":
             settings |= {"dtype": "auto"}
-        exact |= {"kv_cache_dtype": "fp8_e4m3"} if self.fp8_cache else {}
         engine = open_engine(folder, backend=backend, **exact, **settings)
         for name in ADAPTERS[cell.model]:
             engine.load_adapter(name, self.root / f"{cell.model} {name}")
@@ -139,7 +139,7 @@ class Bench:
     def check(self, cell, engine, tokens, adapter, served=True):
         """Scores the tokens, and holds that to Transformers and PEFT over the engine's weights."""
         folder, asked = self.root / cell.model, adapter if served else None
-        if self.fp8_cache:
+        if self.coarse_cache:
             return scored_reply(engine, tokens, 0, asked)
         if engine.core.model.backend.name == "cpu":
             with watching_inputs(engine) as inputs:
@@ -250,9 +250,10 @@ def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
 
 
 @pytest.mark.parametrize("cell", pairwise(EVERY), ids="-".join)
-def test_every_two_values_meet_with_an_fp8_cache(benches, monkeypatch, cell):
+@pytest.mark.parametrize("cache", ["bfloat16", pytest.param("fp8_e4m3", marks=pytest.mark.slow)])
+def test_every_two_values_meet_with_a_coarser_cache(benches, monkeypatch, cache, cell):
     bench = copy.copy(benches["cpu"])
-    bench.fp8_cache, bench._solo = True, {}
+    bench.coarse_cache, bench._solo = cache, {}
     test_each_cell_gives_the_solo_reply({"cpu": bench}, monkeypatch, "cpu", cell)
 
 

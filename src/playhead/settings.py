@@ -104,7 +104,7 @@ class Settings:
     kv_cache_dtype: str = option(
         Section.ENGINE,
         Choice((*_DTYPES, *_FP8)),
-        "auto: float16 on a CPU, --dtype on a device",
+        "auto: 16 bits on a CPU, --dtype on a device",
         default="auto",
     )
     threads: int | None = option(

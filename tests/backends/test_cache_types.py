@@ -14,7 +14,7 @@ from tests.support.checkpoints import VOCAB, random_ids, save_checkpoint
 from tests.support.engines import bits, metric, open_engine
 from tests.support.hardware import cpu_kernel_tables, is_interpreted
 from tests.support.mtp import save_with_mtp
-from tests.support.reference import errors, load_reference, scored_reply
+from tests.support.reference import errors, load_reference, reference_logprobs, scored_reply
 from tests.support.speculation import always_draft, speculating
 
 PROMPT = random_ids(300)
@@ -112,7 +112,10 @@ def test_bfloat16_dot_products_are_the_default_and_give_the_same_bits_in_any_chu
             engine.core.model.runner.program.cache[:] = 0x7FC0
             replies.append(scored_reply(engine, PROMPT, 3))
     assert bits(replies[0]) == bits(replies[1]) == bits(replies[2])
-    assert errors(load_reference(tmp_path), replies[0]).mean() < 0.006
+    model = load_reference(tmp_path)
+    found, exact = errors(model, replies[0]), reference_logprobs(model, PROMPT)
+    narrow = model.bfloat16()(torch.tensor([PROMPT])).logits[0].float().log_softmax(-1)
+    assert found.mean() < (narrow - exact).abs().mean()
 
 
 @paired

@@ -98,7 +98,7 @@ def under_ulimit(flag, size):
 def test_under_a_ulimit_the_cache_fits_and_the_server_answers(tiny, flag):
     many_threads = {"RAYON_NUM_THREADS": "32", "OPENBLAS_NUM_THREADS": "1"}
     with launched(tiny, program=under_ulimit(flag, 4 * GIB), env=many_threads) as server:
-        assert re.search(r"up to 1\.\d GiB of float16 cache", server.log)
+        assert re.search(r"up to 1\.\d GiB of b?float16 cache", server.log)
         reply = server.post("/v1/completions", prompt="the fox", max_tokens=3, ignore_eos=True)
         assert reply.json()["usage"]["completion_tokens"] == 3
 
