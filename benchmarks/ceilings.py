@@ -37,14 +37,14 @@ def main() -> None:
     launched = time.perf_counter()
     with launch("playhead", playhead(args.model, *flags)) as server:
         first_token = server.target.complete(Call([1000] * 16, 1, None)).arrivals[0] - launched
-        ceilings = measure_ceilings(backend.device)
+        ceilings = measure_ceilings(backend.device, plan.layout.weights())
         workloads = [WORKLOADS["single"], WORKLOADS["prefill"]]
         single, prefill = compare([server.target], workloads, 3, VOCAB, lambda done: None)
         touched = server.metric("cache_touched_tokens") / plan.cache_tokens * plan.memory.cache
         resident = server.memory("VmHWM")
 
     tokens = WORKLOADS["prefill"].input_tokens
-    read = single.tokens_per_second * plan.memory.weights
+    read = single.tokens_per_second * sum(map(backend.bytes_read, plan.layout.weights()))
     flops = prefill.tokens_per_second / tokens * prefill_flops(plan.layout.graph, tokens)
     print(f"{args.model} on {backend.description}")
     print(f"launch to first token  {first_token:.2f} s")

@@ -58,7 +58,7 @@ def main() -> None:
     backend, graph = engine.core.model.backend, engine.core.model.plan.layout.graph
     assert isinstance(backend, CpuBackend)
     active = sum(
-        backend.weight_bytes(module.weight)
+        backend.bytes_read(module.weight)
         * (op.uses / len(op.modules) if isinstance(op, Grouped) else 1)
         for op in graph.ops
         for module in op.modules

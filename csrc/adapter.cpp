@@ -21,6 +21,15 @@ int AdapterSlots::add_site(Site site) {
   return int(sites_.size()) - 1;
 }
 
+std::pair<int, int> AdapterSlots::next_linears(int site) const {
+  const int count = int(sites_.size());
+  int first = site + 1;
+  while (first < count && (sites_[first].joins || sites_[first].kind != Site::linear)) first++;
+  int end = std::min(first + 1, count);
+  while (end < count && sites_[end].joins) end++;
+  return {first, end};
+}
+
 void AdapterSlots::set(int slot, const Adapter* adapter) {
   require(slot > kBaseSlot && slot < std::ssize(vocabs_), "adapter: the slot is out of range");
   std::vector<const Patch*> table(sites_.size());

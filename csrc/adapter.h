@@ -38,6 +38,7 @@ struct Site {
   std::string module;
   enum Kind { linear, embedding, norm } kind;
   int inputs, outputs;
+  bool joins = false;  // It is in the same op as the site before it.
 };
 
 class AdapterSlots {
@@ -53,6 +54,9 @@ class AdapterSlots {
   // Checks the adapter against every site. It must live until the slot is next set; null empties
   // it.
   void set(int slot, const Adapter* adapter);
+
+  // The first site, and the end of the sites, of the next linear op after the one that has `site`.
+  std::pair<int, int> next_linears(int site) const;
 
   std::span<const int> vocabs() const { return vocabs_; }
   const Patch* patch(int slot, int site) const {

@@ -91,10 +91,13 @@ __attribute__((noinline)) void stream_panels(const PackedMatrix& matrix, int pan
   tile.save(pass, apart);
 }
 
-// Memory that a tile asks for as it works: a place in each panel, which moves on at every step.
+// Memory that a tile asks for as it works: a place in each panel, and one in what the product
+// wants. They move on at every step.
 struct Lookahead {
   const uint8_t* at[2];
   size_t step;
+  const uint8_t* wanted;
+  size_t wanted_step;
 };
 
 // `weights` is [step][vector].
@@ -104,7 +107,8 @@ __attribute__((noinline)) void multiply_decoded(const Bits* weights, int steps, 
   WordTile<Dots, M, 2 * P> tile;
   if (resume) tile.resume(pass);
   const size_t stride = pass.x_stride, step = ahead.step, apart = ahead.at[P - 1] - ahead.at[0];
-  const uint8_t* prefetch = ahead.at[0];
+  const size_t wanted_step = ahead.wanted_step;
+  const uint8_t *prefetch = ahead.at[0], *wanted = ahead.wanted;
   const uint32_t *x = pass.x, *end = x + steps;
   do {
     Bits vectors[2 * P];
@@ -112,7 +116,9 @@ __attribute__((noinline)) void multiply_decoded(const Bits* weights, int steps, 
     for (int n = 0; n < 2 * P; n++) vectors[n] = *weights++;
     PLAYHEAD_UNROLL
     for (int p = 0; p < P; p++) __builtin_prefetch(prefetch + p * apart, 0, 2);
+    __builtin_prefetch(wanted, 0, 2);
     prefetch += step;
+    wanted += wanted_step;
     PLAYHEAD_UNROLL
     for (int m = 0; m < M; m++) {
       const Bits inputs = read<uint32_t>(x + m * stride) - Bits{};
@@ -136,10 +142,35 @@ __attribute__((noinline)) void decode_units(Code& from, int first_unit, int unit
   from = code;
 }
 
+// Deals the wanted memory out to the tiles, in about even parts.
+struct WantedParts {
+  Wanted left;
+  size_t part = 0, done = 0;
+
+  WantedParts(Wanted wanted, int tiles) : left(wanted) {
+    for (int i = 0; i < wanted.count; i++) part += wanted.ranges[i].size;
+    part /= max(tiles - wanted.count, ceil_div(tiles, 2));  // A range's last part may be short.
+  }
+
+  // Gives a tile of `steps` the next part, of at most a cache line for each step.
+  PLAYHEAD_INLINE void deal(int steps, Lookahead& to) {
+    to.wanted_step = 0;
+    if (left.count == 0) return;
+    const auto [data, size] = *left.ranges;
+    const size_t most = size - done < part ? size - done : part;
+    to.wanted = data + done;
+    to.wanted_step = most < size_t(steps) * 64 ? most / steps + 1 : 64;
+    done += to.wanted_step * steps;
+    if (done < size) return;
+    left = {left.ranges + 1, left.count - 1};
+    done = 0;
+  }
+};
+
 // More rows: every tile reuses a run of decoded steps, and fetches its share of the next run.
 template <class Code, int P>
 void multiply_in_runs(const PackedMatrix& matrix, int panel, int units, int rows,
-                      const CompactPass& all) {
+                      const CompactPass& all, WantedParts& wanted) {
   const int run = ceil_div(units, ceil_div(units, kDecodedSteps / Code::kSteps));
   const int last_panel = (matrix.outputs - 1) / kPanel;
   Bits decoded[kDecodedSteps * 2 * P];
@@ -147,8 +178,11 @@ void multiply_in_runs(const PackedMatrix& matrix, int panel, int units, int rows
   for (int p = 0; p < P; p++) codes[p] = Code(matrix, panel + p);
   for (int first = 0; first < units; first += run) {
     const int count = min(run, units - first), steps = count * Code::kSteps;
-    const int wanted = first + run < units ? min(run, units - first - run) : run + 1;
-    Lookahead ahead{{}, size_t(ceil_div(wanted * Code::kBytes, steps * ceil_div(rows, kTileRows)))};
+    const int next = first + run < units ? min(run, units - first - run) : run + 1;
+    Lookahead ahead{{},
+                    size_t(ceil_div(next * Code::kBytes, steps * ceil_div(rows, kTileRows))),
+                    reinterpret_cast<const uint8_t*>(decoded),
+                    0};
     for (int p = 0; p < P; p++) {
       decode_units(codes[p], first, count, decoded + 2 * p, 2 * P);
       ahead.at[p] =
@@ -157,6 +191,7 @@ void multiply_in_runs(const PackedMatrix& matrix, int panel, int units, int rows
     in_row_tiles(rows, [&](int row, int tile_rows) {
       const CompactPass pass{all.x + row * all.x_stride + first * Code::kSteps, all.x_stride,
                              all.sums + row * all.sums_stride, all.sums_stride};
+      wanted.deal(steps, ahead);
       with_rows(tile_rows, [&]<int M>(Size<M>) {
         multiply_decoded<typename Code::Dots, M, P>(decoded, steps, first > 0, pass, ahead);
       });
@@ -188,9 +223,13 @@ void sum_products(const PackedMatrix& matrix, const Product& product, int steps,
       });
     });
   } else {
-    in_strips<widest(kTileRows) / 2>(0, product.panels, [&]<int P>(Size<P>, int panel) {
+    constexpr int kWidth = widest(kTileRows) / 2;
+    WantedParts wanted(product.wanted, ceil_div(product.panels, kWidth) *
+                                           ceil_div(steps, kDecodedSteps) *
+                                           ceil_div(product.rows, kTileRows));
+    in_strips<kWidth>(0, product.panels, [&]<int P>(Size<P>, int panel) {
       multiply_in_runs<Code, P>(matrix, product.first_panel + panel, units, product.rows,
-                                pass(0, panel));
+                                pass(0, panel), wanted);
     });
   }
 }

@@ -82,6 +82,17 @@ struct InputBlock {
   int32_t minus_sum, minus_half_sum;  // Of all the values, and of the first half of them.
 };
 
+struct ByteRange {
+  const uint8_t* data;
+  size_t size;
+};
+
+// Memory that is read soon after a product. One that is bound by arithmetic fetches it as it works.
+struct Wanted {
+  const ByteRange* ranges;
+  int count;
+};
+
 // sums[row][0 .. panels * panel) = x[row] . matrix[the outputs of those panels]
 struct Product {
   int first_panel, panels;
@@ -90,6 +101,7 @@ struct Product {
   float* sums;
   int sums_stride;
   bool resume;  // Adds to what `sums` holds. For plain floats only.
+  Wanted wanted = {};
 };
 
 // One key head's pages. A page holds values as [position][dim], then keys as [dim][position].

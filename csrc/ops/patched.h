@@ -10,12 +10,12 @@ namespace playhead {
 
 // `x` is at the block's first row. Outputs past the weight's last are zero.
 inline void multiply_block(const KernelTable& kernels, const PackedMatrix& weight, const void* x,
-                           Block block, Rows sums) {
+                           Block block, Rows sums, Wanted wanted = {}) {
   const int panel = kernels.panel;
   const int held = std::clamp(round_up(weight.outputs, panel) - block.first_output, 0, sums.width);
   if (held > 0) {
     kernels.matmul(weight, {block.first_output / panel, held / panel, x, block.rows, sums.data,
-                            sums.width, false});
+                            sums.width, false, wanted});
   }
   for (int row = 0; held < sums.width && row < block.rows; row++) {
     std::fill(sums[row] + held, sums[row + 1], 0.f);

@@ -7,6 +7,7 @@ namespace playhead {
 namespace {
 
 constexpr int kShrunkRows = 16, kRoundedRows = 4;  // In one task.
+constexpr int kMostWanted = 64;  // Ranges of a block. More would push each other out of the cache.
 
 bool round_alike(const PackedMatrix& a, const PackedMatrix& b) {
   if (a.input_scales || b.input_scales) return false;
@@ -32,8 +33,9 @@ Projector::Projector(Recording& to, Rows x, const std::vector<Module>& modules,
     require(module.bias.empty() || std::ssize(module.bias) == weight.outputs,
             "the bias does not match the weight");
 
-    Member member{module, to.adapters.add_site({module.name, Site::linear, x.width, width}),
-                  take(kMaxRank), 0, false};
+    const Site site{module.name, Site::linear, x.width, width, !members_.empty()};
+    Member member{module, to.adapters.add_site(site), outputs_, take(kMaxRank), 0, false};
+    outputs_ += width;
     if (weight.takes != Inputs::floats) {
       const auto earlier = std::ranges::find_if(members_, [&](const Member& other) {
         return round_alike(other.module.weight.packed, weight);
@@ -89,13 +91,47 @@ void Projector::prepare(int rows) {
   });
 }
 
+// A batch over several adapters reads about as many bytes of theirs as of 4-bit weights, and does
+// little with them. So a block fetches its own second halves of the updates while it multiplies by
+// the base, and its share of the next op's first halves.
+Wanted Projector::list_wanted(const Member& member, Block block, std::span<ByteRange> room) const {
+  int count = 0;
+  const auto want = [&](const void* data, size_t first, size_t end) {
+    if (count < std::ssize(room))
+      room[count++] = {static_cast<const uint8_t*>(data) + first, end - first};
+  };
+  const auto has_rows = [&](const Recording::Run& run) {
+    return run.first < block.first_row + block.rows && run.end > block.first_row;
+  };
+  for (const Recording::Run& run : to_.runs()) {
+    const Patch* patch = has_rows(run) ? to_.adapters.patch(run.slot, member.site) : nullptr;
+    if (!patch || !patch->rank()) continue;
+    const size_t each = patch->rank() * dtype_bytes(patch->up->packed.dtype);
+    want(patch->up->packed.data, block.first_output * each,
+         (block.first_output + block.outputs) * each);
+  }
+  if (block.first_row > 0 || to_.runs().empty()) return {room.data(), count};
+  const auto [first_site, end_site] = to_.adapters.next_linears(member.site);
+  const size_t before = member.outputs_before + block.first_output;
+  for (const Recording::Run& run : to_.runs()) {
+    for (int site = first_site; site < end_site; site++) {
+      const Patch* patch = to_.adapters.patch(run.slot, site);
+      if (!patch || !patch->rank()) continue;
+      const size_t size = sizeof(uint16_t) * patch->rank() * patch->down.width;
+      want(patch->down.data, size * before / outputs_, size * (before + block.outputs) / outputs_);
+    }
+  }
+  return {room.data(), count};
+}
+
 Rows Projector::project(int module, Block block, float* scratch) const {
   const Member& member = members_[module];
   const PackedMatrix& weight = member.module.weight.packed;
   const Rows sums{scratch, block.rows, round_up(block.outputs, kernels_.panel)};
+  ByteRange room[kMostWanted];
   const bool rounds = weight.takes != Inputs::floats;
   multiply_block(kernels_, weight, rounds ? rounded(member, block.first_row) : x_[block.first_row],
-                 block, sums);
+                 block, sums, list_wanted(member, block, room));
 
   // Rows before `biased` have had their bias: the base's, or the one that their adapter brings.
   int biased = 0;

@@ -23,6 +23,7 @@ class Projector {
   struct Member {
     Module module;
     int site;
+    int outputs_before;            // Those of the earlier members.
     size_t shrunk_at, rounded_at;  // In the shared scratch.
     bool rounds;                   // Or it reads floats, or what an earlier member has rounded.
   };
@@ -35,6 +36,7 @@ class Projector {
   float* rounded(const Member& member, int row) const;
   float* shrunk(const Member& member, const Recording::Run& run, int row, int rank) const;
   void list_shrinks();
+  Wanted list_wanted(const Member& member, Block block, std::span<ByteRange> room) const;
 
   const Recording& to_;
   const KernelTable& kernels_;
@@ -42,6 +44,7 @@ class Projector {
   std::vector<Member> members_;
   std::vector<Shrink> shrinks_;
   size_t shared_floats_ = 0;
+  int outputs_ = 0;
 };
 
 }  // namespace playhead

@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     loaded = load(read_model(args), replace(settings, backend="cpu"), host, show_progress=True)
     shapes = _shapes(args, loaded.plan)
     assert isinstance(loaded.backend, CpuBackend)
-    ceilings = measure_ceilings(loaded.backend.device)
+    ceilings = measure_ceilings(loaded.backend.device, loaded.plan.layout.weights())
     print_summary(loaded.summary)
 
     console = Console(highlight=False)
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         f"{ceilings.flops_per_second / 1e9:.0f} GFLOP/s, "
         f"{ceilings.integer_ops_per_second / 1e9:.0f} GOP/s on integers"
     )
-    profiler = Profiler(loaded.runner.program, loaded.plan.layout, loaded.backend.weight_bytes)
+    profiler = Profiler(loaded.runner.program, loaded.plan.layout, loaded.backend.bytes_read)
     profiles = {}
     for shape in shapes:
         profiles[shape] = profiler.run(shape, args.repeats)

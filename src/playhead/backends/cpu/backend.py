@@ -5,7 +5,7 @@ from functools import cache
 
 from playhead.backends.contract import Exchange, Layout, Program, ReadWeight
 from playhead.backends.cpu import _native
-from playhead.backends.cpu.matrices import weight_bytes
+from playhead.backends.cpu.matrices import bytes_read, weight_bytes
 from playhead.backends.cpu.memory import block_bytes
 from playhead.backends.cpu.recording import record
 from playhead.backends.platforms import PLATFORMS
@@ -76,6 +76,9 @@ class CpuBackend:
 
     def weight_bytes(self, weight: Weight) -> int:
         return weight_bytes(self.device, weight)
+
+    def bytes_read(self, weight: Weight) -> int:
+        return bytes_read(self.device, weight)
 
     def block_bytes(self, size: int) -> int:
         return block_bytes(size)

@@ -46,6 +46,13 @@ def weight_bytes(device: _native.Device, weight: Weight) -> int:
     return aligned(device.matrix_bytes(native_shape(device, weight)))
 
 
+def bytes_read(device: _native.Device, weight: Weight) -> int:
+    """Returns what a step reads of a weight. Packed bfloat16 has room that it seldom needs."""
+    is_packed = weight.is_matrix and choose_inputs(device, weight) is _native.Inputs.bfloat16
+    size = weight_bytes(device, weight)
+    return size * 3 // 4 if is_packed else size
+
+
 def pack_weight(
     device: _native.Device, weight: Weight, source: Tensor | Quantised, storage: NDArray[np.uint8]
 ) -> _native.Matrix:
@@ -91,10 +98,16 @@ def _pack_quantised(matrix: _native.Matrix, source: Quantised) -> None:
     )
 
 
-def pack_beside_steps(device: _native.Device, tensor: Tensor) -> _native.Matrix:
+def plain_shape(device: _native.Device, tensor: Tensor) -> _native.Shape:
+    """Returns the shape of an adapter's matrix, which takes its inputs as floats."""
+    return native_shape(device, Weight("", tensor.raw.shape, tensor.dtype, rounds=False))
+
+
+def pack_beside_steps(
+    device: _native.Device, tensor: Tensor, storage: NDArray[np.uint8]
+) -> _native.Matrix:
     """Packs on the calling thread alone, so that it neither waits for a step nor delays one."""
-    shape = native_shape(device, Weight("", tensor.raw.shape, tensor.dtype, rounds=False))
-    matrix = _native.Matrix(device, shape, np.empty(device.matrix_bytes(shape), np.uint8))
+    matrix = _native.Matrix(device, plain_shape(device, tensor), storage)
     matrix.pack(tensor.bytes(), use_pool=False)
     return matrix
 

@@ -29,11 +29,13 @@ class Region:
     def __init__(self, size: int) -> None:
         mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         advice = getattr(mmap, "MADV_HUGEPAGE", None)
-        if advice is not None:
-            with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
-                mapping.madvise(advice)
         whole = np.frombuffer(mapping, np.uint8)
         start = -whole.ctypes.data % _HUGE_PAGE
+        if (
+            advice is not None and size >= _HUGE_PAGE
+        ):  # Not for its last part, which would waste one.
+            with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
+                mapping.madvise(advice, start, size - size % _HUGE_PAGE)
         self.bytes = whole[start : start + size]
         self._used = 0
 
