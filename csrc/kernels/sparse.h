@@ -61,7 +61,7 @@ template <int N>
 __attribute__((noinline)) void add_index_scores(const HeadQueries& q, int head,
                                                 const float* weights, const float* keys,
                                                 const KeyList& list, int upcoming, Vec* scores) {
-  const Tile<kTileRows, N> tile = multiply_keys<N>(q, head, keys, list, upcoming);
+  Tile<kTileRows, N> tile = multiply_keys<N>(q, head, keys, list, upcoming);
   PLAYHEAD_UNROLL
   for (int m = 0; m < kTileRows; m++) {
     PLAYHEAD_UNROLL
