@@ -55,8 +55,9 @@ class Observer {
     }
     attention(Dtype::bfloat16, 0, true);
     for (Dtype dtype : {Dtype::bfloat16, Dtype::float16, Dtype::float32, Dtype::fp8}) {
-      listed_keys(dtype);
+      listed_keys(dtype, false);
     }
+    listed_keys(Dtype::bfloat16, true);
     pooling();
     convolution();
     for (int value_dim : {kHeadDim, kInputs}) scans(value_dim);
@@ -272,23 +273,28 @@ class Observer {
   }
 
   // Seven vectors of AVX-512's heads take every width of tile.
-  void listed_keys(Dtype dtype) {
-    constexpr int kHeads = 100, kPadded = 112, kKeys = 23, kValues = kInputs - 6;
+  void listed_keys(Dtype dtype, bool paired) {
+    constexpr int kHeads = 100, kPadded = 112, kKeys = 23, kDim = kInputs + 1, kValues = kDim - 6;
     constexpr int kStride = 2 * kValueStrip + kMaxLanes;
-    std::vector<float> columns = noise((kInputs + 1) * kPadded, 12);
+    std::vector<float> columns = noise((kDim + 1) * kPadded, 12);
     for (size_t i = 0; i < columns.size(); i++) columns[i] *= i % kPadded < kHeads ? 0.3f : 0;
-    std::vector<float> past = noise(kKeys * kInputs, 13), stored(past.size());
+    std::vector<float> past = noise(kKeys * kDim, 13), stored(past.size());
     for (float& x : past) x *= 1.3f;  // So that a narrow cache has to round them.
+    if (paired) {  // Scores take few values, so that no weight lies where tables could round apart.
+      for (float& x : columns) x = std::round(x * 4) / 2;
+      for (float& x : past) x = std::round(x) / 2;
+      kernels_.pair_rows(columns.data(), kDim, kPadded);
+    }
     const void* listed[kKeys];
     for (int i = 0; i < kKeys; i++) {
-      kernels_.store_key(&past[i * kInputs], kInputs, 0.5f, dtype, &stored[i * kInputs]);
-      listed[i * 7 % kKeys] = &stored[i * kInputs];
+      kernels_.store_key(&past[i * kDim], kDim, 0.5f, dtype, &stored[i * kDim]);
+      listed[i * 7 % kKeys] = &stored[i * kDim];
     }
-    const HeadQueries q{columns.data(), kHeads, kInputs, kPadded};
+    const HeadQueries q{columns.data(), kHeads, kDim, kPadded, paired};
     const KeyList keys{listed, kKeys, dtype, int(dtype_bytes(dtype))};
-    std::vector<float> scratch(kListedKeys * (kPadded + kValueStrip + kInputs));
+    std::vector<float> scratch(kListedKeys * (kPadded + kValueStrip + kDim));
     std::vector<float> total(kHeads * kStride);
-    kernels_.score_index(q, &columns[kInputs * kPadded], keys, note("score_index", kKeys),
+    kernels_.score_index(q, &columns[kDim * kPadded], keys, note("score_index", kKeys),
                          scratch.data());
     kernels_.attend_listed(q, keys, kValues, {total.data(), kStride}, scratch.data());
     float* out = note("attend_listed", kHeads * kValues);

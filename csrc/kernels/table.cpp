@@ -76,6 +76,7 @@ constinit const KernelTable kTable{
     .merge_partial = merge_partial,
     .store_key = store_key,
     .pool_keys = pool_keys,
+    .pair_rows = pair_rows,
     .score_index = score_index,
     .attend_listed = attend_listed,
     .convolve = convolve,

@@ -156,6 +156,7 @@ struct KeyList {
 struct HeadQueries {
   const float* columns;
   int heads, dim, stride;
+  bool is_paired;  // By pair_rows. The keys must then be bfloat16, and `dim` even.
 };
 
 // One position of a group that is pooled.
@@ -297,6 +298,8 @@ struct KernelTable {
   // Only FP8 is divided by its scale.
   void (*store_key)(const float* from, int count, float scale, Dtype dtype, void* to);
   void (*pool_keys)(const PooledKey* group, int count, int width, float* out);
+  // Rounds to bfloat16, and puts rows 2i and 2i + 1 into the halves of row i.
+  void (*pair_rows)(float* rows, int count, int stride);
   // Each key's sum over heads of weight * relu(query . key). `weights` is padded as the heads are,
   // and `scratch` holds kTileRows rows of dim + kMaxLanes.
   void (*score_index)(const HeadQueries& q, const float* weights, const KeyList& keys,

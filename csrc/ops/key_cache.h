@@ -29,6 +29,8 @@ class KeyCache {
                 std::max({width, group, first, window}) < 1 << 24,
             "a size of the keys is out of range");
     require(is_float(dtype) || dtype == Dtype::fp8, "the cache must hold floats");
+    is_paired = to.device.kernels.dots_bfloat16 && !to.device.exact && dtype == Dtype::bfloat16 &&
+                width % 2 == 0;
     item_bytes = int(dtype_bytes(dtype));
     const size_t block = pages_.width, used = size_t(ceil_div(kPageSize, group)) * key_bytes();
     require(pages_.rows == to.step.pages && offset_ < block && used <= block - offset_ &&
@@ -52,6 +54,7 @@ class KeyCache {
   int table, item_bytes, width, group, first, window;
   Dtype dtype;
   float scale;
+  bool is_paired;  // Whether queries and weights are rounded to bfloat16, for dot products.
 
  private:
   size_t key_bytes() const { return size_t(width) * item_bytes; }

@@ -126,12 +126,13 @@ class Select {
     float *columns = device_.scratch(thread), *weights = columns + dim * stride_;
     if (std::exchange(arranged_[thread], item.token) != item.token) {
       heads_to_columns(q_[item.token], heads, dim, 1, columns, stride_);
+      if (keys_.is_paired) device_.kernels.pair_rows(columns, dim, stride_);
       heads_to_columns(weights_[item.token], heads, 1, 1, weights, stride_);
     }
     const void* listed[kTaskKeys];
     const int count = std::min(kTaskKeys, int(item.scores.size()) - first);
     for (int i = 0; i < count; i++) listed[i] = keys_.key(item.token, first + i);
-    device_.kernels.score_index({columns, heads, dim, stride_}, weights,
+    device_.kernels.score_index({columns, heads, dim, stride_, keys_.is_paired}, weights,
                                 {listed, count, keys_.dtype, keys_.item_bytes}, &item.scores[first],
                                 weights + stride_);
   }

@@ -135,12 +135,13 @@ class SparseAttention {
         heads_to_columns(tails_[token] + first_head * tail, heads, tail, scale_,
                          columns + value_dim_ * stride, stride);
       }
+      if (any().is_paired) device_.kernels.pair_rows(columns, dim, stride);
     }
     const List list = list_of(token);
     const void* listed[kListedKeys];
     const int first = part * kListedKeys, count = std::min(kListedKeys, list.size - first);
     for (int i = 0; i < count; i++) listed[i] = key_at(token, list, first + i);
-    device_.kernels.attend_listed({columns, heads, dim, stride},
+    device_.kernels.attend_listed({columns, heads, dim, stride, any().is_paired},
                                   {listed, count, any().dtype, any().item_bytes}, value_dim_, out,
                                   columns + query_floats() + 2 * partial_floats());
   }
