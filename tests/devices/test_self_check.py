@@ -13,11 +13,11 @@ from playhead.backends.triton import recording
 from playhead.backends.triton.launches import KernelLaunch
 from playhead.backends.triton.self_check.run import SelfCheck
 from playhead.backends.triton.self_check.trial import Comparison
-from tests.support.checkpoints import HYBRID, MLA, random_ids, save_checkpoint
+from tests.support.checkpoints import HYBRID, MLA, random_ids, save_checkpoint, save_tokenizer
 from tests.support.devices import Peak
 from tests.support.drafters import specforge_eagle3, zlab_dflash2
 from tests.support.engines import open_engine
-from tests.support.families import load_family, save_family
+from tests.support.families import load_family, random_family, save_family
 from tests.support.hardware import ON_GPU
 from tests.support.mtp import save_with_mtp
 from tests.support.quantised import save_quantised
@@ -65,6 +65,15 @@ def models(tmp_path_factory):
             return folder
         if name == "by token":
             return save_family(folder, "deepseek_v4")
+        if name == "sparse":
+            layer = {"num_hidden_layers": 1, "layer_types": ["compressed_sparse_attention"]}
+            random_family("deepseek_v4", mlp_layer_types=["moe"], **layer).save_pretrained(folder)
+            save_tokenizer(folder)
+            return folder
+        if name == "indexed":
+            random_family("deepseek_v32", num_hidden_layers=1).save_pretrained(folder)
+            save_tokenizer(folder)
+            return folder
         if name == "scaled":
             return save_checkpoint(folder, "Granite", residual_multiplier=0.3, **SMALL)
         if name == "int4":
@@ -178,6 +187,13 @@ FAULTS = {
     "no gates": ("streams", 4, "WriteStreams", "mix_streams", zeroed("gates")),
     "no selection": ("streams", 4, "KeepSelection", "keep_selection", zeroed("states")),
     "another token": ("by token", 4, "Route", "route", zeroed("history")),
+    "no shift": ("indexed", 4, "LayerNorm", "layer_norm", zeroed("bias")),
+    "no tail": ("indexed", 4, "StoreKeys", "store_keys", zeroed("tail")),
+    "no bias by place": ("sparse", 4, "Pool", "pool", zeroed("bias")),
+    "no open group": ("sparse", 4, "Pool", "save_open_group", skipped),
+    "no scores": ("indexed", 4, "Select", "score_keys", zeroed("weights")),
+    "other keys": ("indexed", 4, "SparseAttention", "attend_sparse", zeroed("selection")),
+    "no sinks": ("sparse", 4, "SparseAttention", "attend_sparse", zeroed("sinks")),
     "nothing kept": ("latent", 4, "SaveHidden", "save_hidden", skipped),
     "nothing recalled": ("latent", 4, "PreviousHidden", "previous_hidden", zeroed("states")),
 }
@@ -276,6 +292,14 @@ def test_the_smallest_limits_leave_room_for_it(models):
     limits = {"max_running_requests": 1, "context_length": 2, "max_total_tokens": 16}
     with start(models("dense"), 1, **limits) as engine:
         assert engine.core.model.plan.layout.capacity.blocks == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "cache"), [("sparse", "auto"), ("indexed", "fp8_e4m3")])
+def test_sparse_attention_passes(models, monkeypatch, tmp_path, model, cache):
+    check_only(monkeypatch, "LayerNorm", "StoreKeys", "Pool", "Select", "SparseAttention")
+    start(models(model), 16, dtype="bfloat16", kv_cache_dtype=cache).close()
+    assert [*(tmp_path / "cache").glob("*/checked/*")]
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from playhead.cli.main import main
+from tests.support.releases import DEEPSEEK_V32, GLM_5_2
 
 
 def sizes(model_type, layers, width, inner, heads, key_heads, vocab, **fields):
@@ -150,6 +151,7 @@ GRANITE_TINY = sizes("granitemoehybrid", 40, 1536, 512, 12, 4, 100352, mamba_n_h
     "position_embedding_type": "nope",
     "tie_word_embeddings": True,
 }
+DEEPSEEK_V32_BF16 = {k: v for k, v in DEEPSEEK_V32.items() if k != "quantization_config"}
 
 # FP8 is stored with a scale for each block, and held with one for each row of 128 in it.
 # Each one's config, and the bytes of its text model. MiniMax's and LFM2's are those of their files.
@@ -158,6 +160,8 @@ PUBLISHED = {
     "Mixtral-8x7B": (MIXTRAL, 2 * 46_702_792_704),
     "GLM-4.5-Air": (GLM_AIR, 2 * 106_852_245_504),
     "MiniMax-M2.7": (MINIMAX, 214.32 * 2**30 * (1 + 4 / 128)),
+    "DeepSeek-V3.2-BF16": (DEEPSEEK_V32_BF16, 2 * 671_877_929_216),
+    "GLM-5.2": (GLM_5_2, 2 * 743_377_000_704),
     "Devstral-Small-2": (wrapped("Mistral3", "mistral3", DEVSTRAL), 2 * 23_572_403_200),
     "gpt-oss-20b-BF16": (GPT_OSS, 2 * 20_914_757_184),
     "LFM2.5-1.2B": (LFM2, 2_340_681_216),
@@ -172,6 +176,7 @@ PUBLISHED = {
     "gemma-4-31B": (gemma4(60, 5376, 21504, 32, 16, **LARGE_31B), 2 * 30_697_345_280),
 }
 MANY_EXPERTS = ("GLM-4.5-Air", "MiniMax-M2.7", "Muse-Spark-Open", "gemma-4-26B-A4B")
+MANY_EXPERTS += ("DeepSeek-V3.2-BF16", "GLM-5.2")
 MANY_EXPERTS += ("granite-4.0-h-tiny", "Nemotron-3-Super")
 
 

@@ -1,4 +1,4 @@
-"""The released configs of GLM-5.3-Flash and DeepSeek-V4-Flash, without the first's vision tower."""
+"""Released configs of the families with sparse attention, without any vision tower."""
 
 _FP8 = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8"}
 _FP8 |= {"weight_block_size": [128, 128]}
@@ -67,7 +67,7 @@ GLM_TEXT = _STREAMS | {
 # The release lists 1,509 modules that stay in bfloat16. These are the matrices among them.
 _KEPT = [f"model.layers.{i}.self_attn" for i in _KDA]
 _KEPT += ["indexer", "kv_b_proj", "eh_proj", "lm_head"]
-GLM_5_3_FLASH = {
+GLM_5_2_FLASH = {
     "architectures": ["Glm5NextForConditionalGeneration"],
     "model_type": "glm5_next",
     "tie_word_embeddings": False,
@@ -115,4 +115,73 @@ DEEPSEEK_V4_FLASH = _STREAMS | {
     "topk_method": "noaux_tc",
     "torch_dtype": "bfloat16",
     "vocab_size": 129280,
+}
+
+_SPARSE_MLA = {
+    "first_k_dense_replace": 3,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+    "kv_lora_rank": 512,
+    "moe_intermediate_size": 2048,
+    "moe_layer_freq": 1,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "num_experts_per_tok": 8,
+    "num_nextn_predict_layers": 1,
+    "qk_rope_head_dim": 64,
+    "routed_scaling_factor": 2.5,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+}
+DEEPSEEK_V32 = _SPARSE_MLA | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "hidden_size": 7168,
+    "index_n_heads": 64,
+    "intermediate_size": 18432,
+    "max_position_embeddings": 163840,
+    "n_group": 8,
+    "num_attention_heads": 128,
+    "num_hidden_layers": 61,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "quantization_config": _FP8 | {"scale_fmt": "ue8m0"},
+    "rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
+    | {"beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0},
+    "rope_theta": 10000,
+    "topk_group": 4,
+    "torch_dtype": "bfloat16",
+    "v_head_dim": 128,
+    "vocab_size": 129280,
+}
+GLM_5_2 = _SPARSE_MLA | {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "model_type": "glm_moe_dsa",
+    "dtype": "bfloat16",
+    "head_dim": 192,
+    "hidden_size": 6144,
+    "index_n_heads": 32,
+    "index_share_for_mtp_iteration": True,
+    "index_skip_topk_offset": 3,
+    "index_topk_freq": 4,
+    "index_topk_pattern": None,
+    "indexer_rope_interleave": True,
+    "intermediate_size": 12288,
+    "max_position_embeddings": 1048576,
+    "moe_router_dtype": "float32",
+    "n_group": 1,
+    "num_attention_heads": 64,
+    "num_hidden_layers": 78,
+    "num_key_value_heads": 64,
+    "q_lora_rank": 2048,
+    "qk_head_dim": 256,
+    "qk_nope_head_dim": 192,
+    "rms_norm_eps": 1e-5,
+    "rope_interleave": True,
+    "rope_parameters": {"rope_theta": 8000000, "rope_type": "default"},
+    "topk_group": 1,
+    "v_head_dim": 256,
+    "vocab_size": 154880,
 }

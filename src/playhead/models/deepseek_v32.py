@@ -26,6 +26,7 @@ _GLM = _V32 | {
 class _Sparse(deepseek.LatentDecoder):
     def __init__(self, config: Config, sharing: list[bool]) -> None:
         config.expect("rope_interleave", True)
+        config.expect("index_kpool", 1)
         self._sharing = sharing
         super().__init__(config, deepseek.v3_routing(config))
 

@@ -94,7 +94,7 @@ def _layer_norm(op: ops.LayerNorm, on: Operands) -> NativeLaunch:
 def _key_cache(cache: ops.KeyCache, on: Operands) -> list[object]:
     """Returns what C++ reads as a `KeyCache`."""
     place = on.layout.blocks.pages[cache.layer]
-    dtype = _native.Dtype[cache.dtype(on.layout.cache_dtype, on.layout.dtype)]
+    dtype = cache_type(cache.dtype(on.layout.cache_dtype, on.layout.dtype))
     return [*place, dtype, cache.width, cache.group, cache.first, cache.window, cache.scale]
 
 

@@ -10,10 +10,10 @@ from playhead.step import Capacity, ceil_div, round_up
 CHUNK = 2048  # The keys that a program sifts at a time.
 _MOST_SELECTED = 4096  # The candidates for more would not fit in registers.
 _SCORE_FLOATS = 32 << 20
-_MOST_SPREAD_ROWS = 256  # More fill a GPU with a program each.
+MOST_SPREAD_ROWS = 256  # More fill a GPU with a program each.
 _MOST_HEADS = 32  # Whose sums over values of 512 fit in a program's registers.
 MOST_SPLITS = 16
-LEAST_KEYS = 128  # In a split. Fewer would cost more to merge than to attend to.
+_LEAST_KEYS = 128  # In a split. Fewer would cost more to merge than to attend to.
 PARTIAL_TAIL = 4  # After the weighted values: the top score, the sum of weights, and padding.
 
 
@@ -41,7 +41,7 @@ class SelectSizes:
                 "use --backend torch"
             )
         keys, room = round_up(keys, 16), 1 << (2 * op.count + CHUNK - 1).bit_length()
-        rows = min(_MOST_SPREAD_ROWS, capacity.tokens, _SCORE_FLOATS // keys)
+        rows = min(MOST_SPREAD_ROWS, capacity.tokens, _SCORE_FLOATS // keys)
         return cls(keys, rows, room, min(programs, capacity.tokens))
 
     @property
@@ -61,7 +61,7 @@ def block_heads(op: SparseAttention) -> int:
 def key_splits(op: SparseAttention, capacity: Capacity, rows: int, programs: int) -> int:
     """Returns how many programs share each token's keys, so that a small bucket fills the GPU."""
     whole = rows * ceil_div(op.heads, block_heads(op))
-    most = min(MOST_SPLITS, op.most_keys(capacity.context) // LEAST_KEYS)
+    most = min(MOST_SPLITS, op.most_keys(capacity.context) // _LEAST_KEYS)
     return max(1, min(programs // 2 // whole, most))
 
 
