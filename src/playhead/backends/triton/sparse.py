@@ -108,7 +108,8 @@ def pool_launches(op: ops.Pool, bias: Tensor, frame: Frame) -> Iterator[Launch]:
 def select_launches(op: ops.Select, frame: Frame) -> Iterator[Launch]:
     q, weights, _, out = frame.views(op)
     sizes, out = SelectSizes.of(op, frame.capacity, tiles.PROGRAMS), out.view(torch.int32)
-    is_spread = frame.rows <= sizes.spread_rows
+    # The two kernels may add up a score in different orders.
+    is_spread = frame.rows <= sizes.spread_rows and not frame.table.deterministic
     block = min(sparse_sizes.CHUNK, 256 // q.element_size())
     common = {
         **frame.buffers,
