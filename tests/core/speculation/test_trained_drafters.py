@@ -249,8 +249,14 @@ def test_muses_assistant_matches_transformers(target, tmp_path):
 
 
 @pytest.mark.slow
-@either_method
-@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_5"])
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        *((family, "DFLASH") for family in (*FAMILIES, "qwen3_5")),
+        # EAGLE-3's ring of hidden states joins each other kind of state.
+        *((family, "EAGLE3") for family in ("glm5_next", "deepseek_v4", "gemma4", "qwen3_5")),
+    ],
+)
 def test_any_family_gives_a_drafter_its_hidden_states(tmp_path, family, method):
     if family in FAMILIES:
         model = load_family(folder := save_family(tmp_path / "target", family), family)
