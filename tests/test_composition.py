@@ -63,12 +63,20 @@ def pairwise(cells):
     return chosen
 
 
-CELLS = {"cpu": EVERY, "torch": pairwise(EVERY), "triton": pairwise(EVERY[::-1])}
-if not find_spec("llguidance"):  # A bare GPU image still meets every other pair.
-    FREE = [cell for cell in EVERY if cell.output == "free"]
-    CELLS |= {"torch": pairwise(FREE), "triton": pairwise(FREE[::-1])}
 TRAINED = [cell for cell in EVERY if cell.speculation in TRAINED_DRAFTERS]
 OTHERS = [cell for cell in EVERY if cell not in TRAINED]
+# A bare GPU image has no grammars, and still meets every other pair.
+OUTPUTS = AXES.output if find_spec("llguidance") else ("free",)
+RUNNABLE = [cell for cell in OTHERS if cell.output in OUTPUTS]
+CROWDED = [
+    Cell("hybrid", "4-bit", "mixed adapters", "cached", OUTPUTS[-1], "EAGLE3"),
+    Cell("MLA + experts", "4-bit", "mixed adapters", "preempted", OUTPUTS[-1], "DFLASH"),
+]
+CELLS = {
+    "cpu": EVERY,
+    "torch": pairwise(RUNNABLE) + CROWDED,
+    "triton": pairwise(RUNNABLE[::-1]) + CROWDED,
+}
 # Of the trained drafters' cells and two models', `make test` runs so many that all values pair up.
 QUICK = {*pairwise(TRAINED), *(cell for cell in OTHERS if cell.model in AXES.model[:2])}.union(
     *(pairwise([cell for cell in OTHERS if cell.model == model]) for model in AXES.model[2:])
@@ -105,7 +113,7 @@ class Bench:
             root / "hybrid draft", "Qwen3_5", **HYBRID | RECURRENT | {"hidden_size": 24}
         )
         specforge_eagle3(range(layers)).save(root / "EAGLE3")
-        zlab_dflash2(range(layers), windows=(11, None)[:layers]).save(root / "DFLASH")
+        zlab_dflash2(range(layers), windows=(200, None)[:layers]).save(root / "DFLASH")
         save_checkpoint(root / "window", "Ministral", **WINDOW)
         save_with_mtp(root / "hybrid", "Qwen3_5", **RECURRENT)
         save_checkpoint(root / "dense", "Qwen3", **sizes)
