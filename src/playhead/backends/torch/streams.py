@@ -42,10 +42,10 @@ def read(
 
 
 def whole_gates(parts: Tensor) -> Tensor:
-    return parts.float().unflatten(1, (2, -1)).sum(1)
+    return torch.add(*parts.float().chunk(2, 1))
 
 
 def write(streams: Tensor, added: Tensor, gates: Tensor) -> Tensor:
     terms = torch.cat([streams, added], 1).float().unflatten(1, (-1, added.shape[1]))
     factors = whole_gates(gates).unflatten(1, (-1, terms.shape[1]))
-    return (factors @ terms).flatten(1).to(streams.dtype)
+    return torch.bmm(factors, terms).flatten(1).to(streams.dtype)

@@ -34,7 +34,7 @@ def mix_streams(
     stream = tl.arange(0, BLOCK_STREAMS)[None, :, None]
     own, has_row = row[:, None, None], row[:, None, None] < rows
     wait_for_inputs()
-    factors = ()
+    factors = ()  # type: tuple[tl.tensor, ...]
     if added is not None:
         count: tl.constexpr = STREAMS * (STREAMS + 1)
         parts = gates + own * 2 * count + stream * (STREAMS + 1)
