@@ -67,7 +67,7 @@ GLM_TEXT = _STREAMS | {
 # The release lists 1,509 modules that stay in bfloat16. These are the matrices among them.
 _KEPT = [f"model.layers.{i}.self_attn" for i in _KDA]
 _KEPT += ["indexer", "kv_b_proj", "eh_proj", "lm_head"]
-GLM_5_2_FLASH = {
+GLM_5_3_FLASH = {
     "architectures": ["Glm5NextForConditionalGeneration"],
     "model_type": "glm5_next",
     "tie_word_embeddings": False,

@@ -120,8 +120,8 @@ UNNEEDED = {
         --kda-decode-backend= --mamba-backend= --mamba-prefill-backend= --mamba-ssu-algorithm=
         --fp4-gemm-runner-backend= --fp4-gemm-backend= --fp8-gemm-backend= --bf16-gemm-backend=
         --flashinfer-mxfp4-moe-precision= --flashinfer-allreduce-fusion-backend=
-        --enable-aiter-allreduce-fusion --enable-fused-qk-norm-rope --enforce-shared-experts-fusion
-        --enforce-disable-flashinfer-allreduce-fusion --triton-attention-reduce-in-fp32
+        --enable-aiter-allreduce-fusion --enable-fused-qk-norm-rope
+        --triton-attention-reduce-in-fp32
         --speculative-dsa-topk-backend= --speculative-moe-a2a-backend=""",
     "pages, windows and recurrent states share one pool, and prefixes are cached for all": """
         --mamba-full-memory-ratio= --max-mamba-cache-size= --mamba-radix-cache-strategy=
