@@ -6,6 +6,7 @@ and the error in the logprob of the token that comes next.
 
 import argparse
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -17,9 +18,16 @@ from playhead.backends.contract import Recording
 PIECE = 256
 
 
+def pretrained(kind: type, model: str, **options: object) -> Any:
+    """Transformers dequantises a GGUF file as it loads it."""
+    if model.endswith(".gguf"):
+        model, options = str(Path(model).parent), options | {"gguf_file": Path(model).name}
+    return kind.from_pretrained(model, **options)
+
+
 @torch.no_grad()
 def transformers_logits(model: str, dtype: torch.dtype, pieces: list[list[int]]) -> torch.Tensor:
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+    loaded = pretrained(AutoModelForCausalLM, model, dtype=dtype).eval()
     return torch.cat([loaded(torch.tensor([ids])).logits[0, :-1].float() for ids in pieces])
 
 
@@ -59,7 +67,7 @@ def main() -> None:
     parser.add_argument("--quantization", nargs="+", default=["auto"])
     args = parser.parse_args()
     text = args.text.read_text("utf-8-sig")[: 16 * PIECE * args.pieces]
-    ids = AutoTokenizer.from_pretrained(args.model)(text).input_ids
+    ids = pretrained(AutoTokenizer, args.model)(text).input_ids
     pieces = [ids[i : i + PIECE] for i in range(0, len(ids) - PIECE + 1, PIECE)][: args.pieces]
     targets = torch.tensor([token for piece in pieces for token in piece[1:]])
 

@@ -22,6 +22,7 @@ from playhead.progress import progress_bar
 
 # Playhead's name for each precision, its flag, and llama.cpp's name.
 PRECISIONS = {"bf16": ("auto", "F16"), "int4": ("int4", "Q4_0")}
+GGUF_TYPES = ("Q4_K_M", "Q8_0")  # With these precisions, both servers read the same file.
 # Its figure is the time between tokens.
 COMPARED = ["single", "prefill", "batch", "tenants"]
 LONG = Workload("long", clients=1, requests=1, input_tokens=4096, output_tokens=64)
@@ -33,7 +34,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--openvino", metavar="PYTHON", help="one that has openvino-genai")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--workload", nargs="+", choices=[*WORKLOADS, "long"], default=COMPARED)
-    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    parser.add_argument(
+        "--precision", nargs="+", choices=[*PRECISIONS, *GGUF_TYPES], default=PRECISIONS
+    )
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--work", type=Path, default="build/peers", help="keeps converted files")
     parser.add_argument("--chart", type=Path)
@@ -70,10 +73,11 @@ def main() -> None:
 
     everything: list[Result] = []
     for precision in args.precision:
-        flag, kind = PRECISIONS[precision]
+        flag, kind = PRECISIONS.get(precision, ("gguf", precision))
+        model = str(llama.weights(kind)) if precision in GGUF_TYPES else args.model
         flags = ["--quantization", flag, *(lora_flags(adapters) if adapters else [])]
         commands = {
-            f"Playhead {precision}": playhead(args.model, *flags),
+            f"Playhead {precision}": playhead(model, *flags),
             f"llama.cpp {kind}": llama.server(kind, adapters, workloads),
         }
         requests = len(commands) * args.runs * sum(workload.requests for workload in workloads)
