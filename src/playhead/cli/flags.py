@@ -150,7 +150,9 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "--config", "flags in YAML; the command line wins", metavar="FILE")
 
     model = parser.add_argument_group(Section.MODEL.value)
-    model.add_argument("model", nargs="?", metavar="MODEL", help="a folder, or a name on the hub")
+    model.add_argument(
+        "model", nargs="?", metavar="MODEL", help="a folder, a GGUF file, or a name on the hub"
+    )
     add_flag(model, "--model-path", "MODEL, as a flag", metavar="MODEL", rare=True)
     add_settings(model, Section.MODEL)
 

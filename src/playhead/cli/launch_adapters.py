@@ -31,7 +31,7 @@ def add_adapter_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(
         group,
         "--lora-paths",
-        "LoRA adapters in PEFT's format: folders, or names on the hub",
+        "LoRA adapters: PEFT's folders, GGUF files, or names on the hub",
         nargs="+",
         action="extend",
         metavar="[NAME=]PATH",

@@ -40,7 +40,7 @@ class Engine:
         *,
         show_progress: bool = False,
     ) -> None:
-        """Loads `model`, a folder or a name on the Hugging Face hub, and records its step."""
+        """Loads `model`, a folder, a GGUF file or a name on the hub, and records its step."""
         self.model = os.fspath(model)
         self.settings = settings
         self.core = EngineCore(self.model, settings, show_progress)
@@ -138,7 +138,7 @@ class AsyncEngine(Frontend):
         *,
         show_progress: bool = False,
     ) -> None:
-        """Loads `model`, a folder or a name on the Hugging Face hub, and records its step."""
+        """Loads `model`, a folder, a GGUF file or a name on the hub, and records its step."""
         self.core = EngineCore(os.fspath(model), settings, show_progress)
         super().__init__(self.core, _local_dispatcher(self.core))
         self.summary = self.core.summary

@@ -127,6 +127,10 @@ MODELS = {
         | {"hybrid_override_pattern": "ME*", "moe_latent_size": 10}
         | {"moe_shared_expert_intermediate_size": 12},
     ),
+    "muse-glimmer": (
+        "MuseGlimmerForConditionalGeneration",
+        _family("muse_glimmer", num_hidden_layers=4, post_norm_eps=1e-8, attention_bias=False),
+    ),
     "lfm2": ("Lfm2", _family("lfm2", conv_bias=False)),
     "gpt-oss": ("GptOss", {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 9}),
 }
@@ -185,15 +189,20 @@ def _scores(model):
 
 def convert(tree, name, folder):
     prefix, fields, *flags = MODELS[name]
-    kind = getattr(transformers, f"{prefix}ForCausalLM")
-    config = kind.config_class(**json.loads(json.dumps(_SIZES | fields)))
+    kind = getattr(transformers, prefix if "For" in prefix else f"{prefix}ForCausalLM")
+    given = json.loads(json.dumps(_SIZES | fields))
+    config = (
+        kind.config_class(**FAMILIES["muse_glimmer"][2], text_config=given)
+        if "For" in prefix
+        else kind.config_class(**given)
+    )
     model = randomise(kind(config))
     for i, (key, buffer) in enumerate(model.named_buffers()):
         if key.endswith("layer_scalar"):
             buffer.fill_(0.5 + 0.125 * (i % 5))
     model.to(torch.bfloat16).save_pretrained(folder)
     save_tokenizer(folder)
-    model = load_reference(folder)
+    model = kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager").eval()
     expected = {"logprobs": _scores(model)}
     if name in WITH_MTP:
         own = load_file(folder / "model.safetensors")

@@ -6,11 +6,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from playhead import ModelError, SettingsError
+from playhead import ModelError, SamplingParams, SettingsError
 from playhead.checkpoint.gguf import blocks
 from playhead.checkpoint.gguf.header import BlockType
 from tests.support.adapters import adapted_reference, save_adapter
-from tests.support.engines import open_engine
+from tests.support.drafters import WIDTH, specforge_eagle3
+from tests.support.engines import bits, metric, open_engine
 from tests.support.gguf import (
     CONVERTED,
     PROMPT,
@@ -21,6 +22,7 @@ from tests.support.gguf import (
     write_gguf,
 )
 from tests.support.reference import reference_logprobs
+from tests.support.speculation import speculating
 
 EXACT = {"dtype": "float32", "kv_cache_dtype": "float32", "max_total_tokens": 256}
 # Neighbours differ in type, as they do in llama.cpp's mixtures.
@@ -149,6 +151,23 @@ def test_a_damaged_scale_is_refused_by_its_tensors_name(llama, tmp_path, kind):
     tensors[name][0][3, :2] = 0xFF
     with pytest.raises(ModelError, match=f"is damaged .tensor '{name}' has"):
         open_engine(write_gguf(tmp_path / "model.gguf", keys, tensors))
+
+
+def test_a_trained_drafter_stands_beside_a_gguf_model(tmp_path):
+    keys, tensors = read_gguf(CONVERTED / "qwen3.gguf")
+    random = np.random.default_rng(0)
+    for name, stored in tensors.items():
+        shape = [{16: WIDTH}.get(size, size) for size in gguf.dequantize(*stored).shape]
+        shape[0] = 16 if "attn_k." in name or "attn_v." in name else shape[0]
+        floats = random.normal(0, 0.2, shape).astype(np.float32), Type.F32
+        tensors[name] = random_blocks(Type.Q5_0, shape, random) if "attn_output" in name else floats
+    path = write_gguf(tmp_path / "a.gguf", keys | {"qwen3.embedding_length": WIDTH}, tensors)
+    params, replies = SamplingParams(max_tokens=9, seed=1, ignore_eos=True), []
+    for settings in ({}, speculating("EAGLE3", specforge_eagle3().save(tmp_path / "drafter"))):
+        with open_engine(path, **settings) as engine:
+            replies.append(bits(engine.generate(PROMPT, params)))
+    assert replies[0] == replies[1]
+    assert metric(engine, "spec_draft_tokens_total") > 0
 
 
 def test_only_a_file_of_floats_is_quantised_at_load(llama):

@@ -132,6 +132,14 @@ def test_a_model_on_the_hub_is_planned_and_refused_before_any_download(hub, tmp_
     assert not downloaded(tmp_path)
 
 
+def test_a_header_that_the_hub_withholds_is_a_clear_error(tmp_path, monkeypatch):
+    split(tmp_path / "repository")
+    with hub_serving(tmp_path / "repository", lambda _, path: ".gguf" in path and 403) as url:
+        use_hub(monkeypatch, url, tmp_path / "cache")
+        with pytest.raises(ModelError, match=r"cannot download 'm-F16-00001-of-00003.gguf': .*403"):
+            open_folder("team/m-GGUF")
+
+
 def test_an_adapter_comes_from_the_hub(tmp_path, monkeypatch):
     (tmp_path / "repository").mkdir()
     adapter = shutil.copy(CONVERTED / "llama-adapter.gguf", tmp_path / "repository" / "a-f32.gguf")

@@ -8,7 +8,8 @@ from playhead import ModelError, Settings
 from playhead.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from playhead.engine.loading import describe_model
 from playhead.frontend.text.template import Chat
-from tests.support.gguf import CONVERTED, with_vocabulary
+from tests.support.checkpoints import byte_level_tokenizer
+from tests.support.gguf import CONVERTED, edited, with_vocabulary
 
 RECORDED = json.loads((CONVERTED / "vocabularies.json").read_text())
 BPE = RECORDED["vocabularies"]["bpe"] | {"model": "gpt2", "pre": "qwen2"}
@@ -43,6 +44,12 @@ def test_ids_are_llama_cpps_and_spell_the_text(tmp_path, vocabulary, keys, expec
 def test_each_way_of_cutting_words_is_recorded():
     recorded = {PRE_TOKENIZERS.get(keys.get("pre")) for _, keys, _ in RECORDED["cases"]}
     assert recorded >= set(PRE_TOKENIZERS.values())
+
+
+def test_the_originals_tokenizer_stands_in_for_one_that_is_refused(tmp_path, tiny):
+    path = edited(tmp_path / "a.gguf", keys={"tokenizer.ggml.pre": "falcon"})
+    model = describe_model(str(path), Settings(tokenizer_path=str(tiny))).served_model
+    assert model.tokenizer.encode("the fox", True) == byte_level_tokenizer().encode("the fox").ids
 
 
 def test_added_tokens_keep_their_ids_and_text_before_padding(tmp_path):

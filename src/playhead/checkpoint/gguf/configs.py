@@ -187,7 +187,7 @@ def gemma4(keys: Keys) -> Fields:
     factors = keys.factors("rope_freqs.weight")
     turning = sum(factor < 1e20 for factor in factors)
     if factors[:turning] != [1] * turning or len(factors) != wide // 2:
-        keys.refuse("rope.dimension_count", "does not fit tensor 'rope_freqs.weight'")
+        keys.refuse_tensor("rope_freqs.weight", "must turn a head's first pairs, and stop the rest")
     full = [i for i, kind in enumerate(fields["layer_types"]) if kind == "full_attention"]
     has_values = any(keys.stores(f"attn_{part}.weight", i) for i in full for part in ("v", "qkv"))
     inner, key_heads = map(keys.by_layer, ("feed_forward_length", "attention.head_count_kv"))
@@ -276,6 +276,26 @@ def lfm2(keys: Keys) -> Fields:
         "conv_L_cache": keys.integer("shortconv.l_cache"),
         "conv_bias": keys.stores("shortconv.conv.bias"),
         "block_auto_adjust_ff_dim": False,
+    }
+
+
+def muse_glimmer(keys: Keys) -> Fields:
+    fields = read_decoder(keys, "MuseGlimmerForConditionalGeneration") | read_windows(
+        keys, period=4
+    )
+    # Its heads' norms have no weights. The converter makes some, to hold the scores' scale.
+    gains = [
+        {gain for i in range(keys.blocks) for gain in keys.factors(f"blk.{i}.{norm}.weight")}
+        for norm in ("attn_q_norm", "attn_k_norm")
+    ]
+    if [len(each) for each in gains] != [1, 1]:
+        keys.refuse_tensor("blk.0.attn_q_norm.weight", "and all like it must repeat one number")
+    theta = fields["rope_parameters"]["rope_theta"]
+    return fields | {
+        "qk_scale_factor": gains[0].pop() * gains[1].pop(),
+        "output_multiplier": keys.number("logit_scale"),
+        "final_logit_softcapping": keys.number("final_logit_softcapping"),
+        "layer_rope_theta": [theta * ("sliding" in kind) for kind in fields["layer_types"]],
     }
 
 

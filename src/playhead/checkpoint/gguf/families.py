@@ -126,6 +126,7 @@ _LFM2 = {
     "ffn_up": "feed_forward.w3",
 }
 _LFM2_OUTSIDE = dict.fromkeys(("token_embd_norm", "output_norm"), "model.embedding_norm")
+_MUSE = _GEMMA3 | {"attn_gate": "self_attn.gate_proj"}
 _GPT_OSS = {"attn_sinks.weight": "self_attn.sinks", "ffn_gate_inp": "mlp.router"}
 
 
@@ -139,9 +140,13 @@ class Family:
     around_mtp: Mapping[str, str] | None = None  # If MTP's modules are under `mtp.`.
     pairs_rope: bool = False  # The two numbers that RoPE turns together are made neighbours.
     shifts_norms: bool = False  # 1 is added to the weights of norms.
+    unshifted: str = "ssm_norm"  # But not to this one's.
     tiles_heads: bool = False  # The delta rule's value heads take their key heads in turn.
     # For a module that is the first part of one that was cut in two: the second, and the whole.
     splits: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+
+    def shifts(self, norm: str) -> bool:
+        return self.shifts_norms and norm != self.unshifted
 
     @cached_property
     def layer_names(self) -> Mapping[str, str]:
@@ -184,6 +189,9 @@ FAMILIES = {
     "glm4moe": Family(configs.glm4_moe),
     "minimax-m2": Family(configs.minimax_m2),
     "lfm2": Family(configs.lfm2, _LFM2, _LFM2_OUTSIDE),
+    "muse-glimmer": Family(
+        configs.muse_glimmer, _MUSE, pairs_rope=True, shifts_norms=True, unshifted="output_norm"
+    ),
     "gpt-oss": Family(configs.gpt_oss, _GPT_OSS),
 }
 

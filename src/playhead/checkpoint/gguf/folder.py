@@ -56,6 +56,7 @@ class GgufFolder(Folder):
             raise ModelError(
                 f"{name}: this is an adapter; serve its model with --lora-paths {name}"
             )
+        self._in_config: set[str] = set()
         self._is_reported = False
 
     def names(self) -> set[str]:
@@ -87,7 +88,8 @@ class GgufFolder(Folder):
     @cached_property
     def recipes(self) -> Mapping[str, Recipe]:
         """How each of the original's tensors is made, by its name."""
-        return self.layout.recipes(self.entries)
+        layout = self.layout
+        return layout.recipes({n: e for n, e in self.entries.items() if n not in self._in_config})
 
     def tensors(
         self, show_progress: bool = False, download: bool = True
@@ -127,6 +129,7 @@ class GgufFolder(Folder):
             raise ModelError(f"{self.name}: tensor 'token_embd.weight' {problem}")
         fields = family.config(keys)
         keys.refuse_unread()
+        self._in_config = keys.in_config
         return fields
 
     @cached_property

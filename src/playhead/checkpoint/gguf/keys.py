@@ -1,7 +1,7 @@
 """The metadata of a file's architecture. Each key is read, known to be inert, or refused."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -53,6 +53,7 @@ class Keys(Config):
         self._entries = entries
         self._folder = folder
         self._asked: set[str] = set()
+        self.in_config: set[str] = set()  # The tensors that `factors` has read.
         self.blocks = self.integer("block_count")
         if self.blocks > _MOST_LAYERS:
             self.refuse("block_count", f"must be at most {_MOST_LAYERS}")
@@ -99,15 +100,19 @@ class Keys(Config):
         return self._entries[tensor].shape if tensor in self._entries else ()
 
     def factors(self, tensor: str) -> list[float]:
-        """Reads a tensor that slows each of RoPE's frequencies, if there is one."""
+        """Reads a small tensor that stands for a config's field, such as RoPE's scaling."""
         if not (entry := self._entries.get(tensor)):
             return []
+        self.in_config.add(tensor)
         if entry.type.name == "F32" and entry.size <= 4 * _MOST_FACTORS:
             stored = self._folder.read_range(entry.file, entry.start, entry.size)
             values = np.frombuffer(stored.ljust(entry.size, b"\0"), "<f4")
             if ((values > 0) & (values < 1e38)).all():
                 return [float(value) for value in values]
-        raise ModelError(f"{self._source}: tensor {tensor!r} must be a few positive F32 numbers")
+        return self.refuse_tensor(tensor, "must be a few positive F32 numbers")
+
+    def refuse_tensor(self, tensor: str, problem: str) -> NoReturn:
+        raise ModelError(f"{self._source}: tensor {tensor!r} {problem}")
 
     def refuse_unread(self) -> None:
         for name in sorted(self.fields.keys() - self._asked - _INERT):

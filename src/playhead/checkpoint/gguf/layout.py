@@ -15,10 +15,10 @@ from playhead.checkpoint.tensors import Array
 from playhead.errors import ModelError
 
 _NAME = re.compile(r"(?:blk\.([0-9]{1,4})\.)?(.*?)(\.weight|\.bias|)", re.DOTALL)
-_IN_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 _CONVOLUTIONS = ("ssm_conv1d", "shortconv.conv")
 _VECTORS = ("ssm_a", "ssm_d", "ssm_norm")
 _MOST_EXPERTS = 4096
+_MOST_TENSORS = 1 << 19  # With each expert apart. The largest models have about 70,000.
 
 
 class Heads(NamedTuple):
@@ -65,7 +65,7 @@ class Layout:
         for entry in entries.values():
             if not is_readable(entry.type) or (len(entry.shape) == 1 and entry.type.numbers > 1):
                 self.refuse(entry, f"is {entry.type.name}, which is not supported")
-        stored = {Name.of(name): entry for name, entry in entries.items() if name not in _IN_CONFIG}
+        stored = {Name.of(name): entry for name, entry in entries.items()}
         for name in list(stored):
             self._unfuse(name, stored)
         whole = [self._join(name, stored) for name in list(stored) if name in stored]
@@ -76,6 +76,8 @@ class Layout:
                 if original in recipes:
                     self.refuse(recipe.pieces[0], "is stored twice, under two names")
                 recipes[original] = own
+            if len(recipes) > _MOST_TENSORS:
+                self.refuse(recipe.pieces[0], f"takes the model past {_MOST_TENSORS:,} tensors")
         return recipes
 
     def originals(self, name: Name, recipe: Recipe) -> Iterator[tuple[str, Recipe]]:
@@ -166,7 +168,7 @@ class Layout:
             shape = (1, math.prod(shape))
         if module == "ssm_a":
             restore = _log_of_rate
-        elif self._family.shifts_norms and module.endswith("norm") and module != "ssm_norm":
+        elif module.endswith("norm") and self._family.shifts(module):
             restore = _less_one
         return Recipe((entry,), shape, self.order(name, entry, shape), restore)
 
@@ -182,7 +184,7 @@ class Layout:
         if module == "attn_qkv" and "self_attn" not in names.get(module, ""):
             if not (queries := inputs_of("attn_output")):
                 return
-            queries *= 2 if "attn_gate" in names else 1  # Qwen's hybrids have a gate beside each.
+            queries *= 2 if "ssm_beta" in names else 1  # Qwen's hybrids have a gate beside each.
             parts = {"attn_q": queries, "attn_k": (rows + queries) // 2, "attn_v": rows}
         elif module == "attn_qkv_gate":
             parts = {"attn_qkv": rows - inputs_of("ssm_out"), "attn_gate": rows}

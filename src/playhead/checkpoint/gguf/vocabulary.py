@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from enum import IntEnum
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -33,6 +34,7 @@ _NEUTRAL = {
     "normalizer.lowercase": False,
     "normalizer.strip_accents": False,
 }
+_WAY_OUT = "give the original model as --tokenizer-path"
 _LONGEST_PIECE = 256  # Finding a piece's merges takes the square of its length.
 
 
@@ -56,13 +58,7 @@ class Vocabulary:
         own = {key.removeprefix(prefix): fields[key] for key in fields if key.startswith(prefix)}
         self._keys = keys = Config(own, source, prefix)
         self._metadata = metadata
-        keys.expect("model", "gpt2", "llama", "gemma4")
         self._model = keys.text("model")
-        for name, value in _NEUTRAL.items():
-            keys.expect(name, value)
-        if self._model != "llama":
-            keys.expect("metaspace.prepend_scheme", "never")
-        self._pre = self._read_pre_tokenizer()
         self.tokens = [text or f"[EMPTY_{id}]" for id, text in enumerate(keys.texts("tokens"))]
         self._ids = {text: id for id, text in enumerate(self.tokens)}
         if not self.tokens or len(self._ids) < len(self.tokens):
@@ -74,6 +70,7 @@ class Vocabulary:
 
     def tokenizer(self) -> Fields:
         """Returns the contents of tokenizer.json."""
+        takes_whole_words = self._pre.takes_whole_words
         added = [id for id, kind in enumerate(self._kinds) if kind in _ADDED]
         is_bytes = self._model == "gpt2"
         merges = self._merges_by_score() if self._model == "llama" else self._keys.texts("merges")
@@ -82,7 +79,7 @@ class Vocabulary:
             "vocab": dict(zip(self.tokens, range(self._model_size()), strict=False)),
             "merges": merges,
             "byte_fallback": not is_bytes,
-            "ignore_merges": self._pre.takes_whole_words,
+            "ignore_merges": takes_whole_words,
         }
         return {
             "version": "1.0",
@@ -126,14 +123,22 @@ class Vocabulary:
                 fields[names.get(key, key)] = self._metadata.fields[f"general.sampling.{key}"]
         return fields
 
-    def _read_pre_tokenizer(self) -> PreTokenizer:
+    @cached_property
+    def _pre(self) -> PreTokenizer:
+        """Checks how text is encoded. With `--tokenizer-path`, nothing asks for it."""
         keys = self._keys
+        keys.expect("model", "gpt2", "llama", "gemma4")
+        for name, value in _NEUTRAL.items():
+            keys.expect(name, value)
+        if self._model != "llama":
+            keys.expect("metaspace.prepend_scheme", "never")
         if self._model != "gpt2":
             return PreTokenizer((r"\n+",) if self._model == "gemma4" else (), adds_bos=True)
         if not keys.has("pre"):
-            keys.refuse("pre", "is missing, so words would be cut wrongly; convert the model again")
+            keys.refuse("pre", f"is missing, so words would be cut wrongly; {_WAY_OUT}")
         if keys.text("pre") not in PRE_TOKENIZERS:
-            keys.refuse("pre", f"is not supported; the known ones are {', '.join(PRE_TOKENIZERS)}")
+            known = ", ".join(PRE_TOKENIZERS)
+            keys.refuse("pre", f"is not supported; the known ones are {known}; {_WAY_OUT}")
         return PRE_TOKENIZERS[keys.text("pre")]
 
     def _by_token(self, key: str, default: float) -> list[Any]:
@@ -173,17 +178,18 @@ class Vocabulary:
         """Lists BPE's merges for SentencePiece, which joins the pair whose piece scores highest.
 
         Of equal pairs it joins the leftmost, so a run of spaces grows from its start. Preferring
-        the longest left part has that effect.
+        the longest left part has that effect. Other pieces tie only if the converter had no scores,
+        and then their ids are the original's order.
         """
         ids, scores = self._ids, self._by_token("scores", 0)
         found = [
-            (-scores[id], -cut, piece[:cut], piece[cut:])
+            (-scores[id], id if piece.strip(_SPACE) else len(ids), -cut, piece[:cut], piece[cut:])
             for id, piece in enumerate(self.tokens)
             if self._kinds[id] == _Kind.NORMAL and len(piece) <= _LONGEST_PIECE
             for cut in range(1, len(piece))
             if piece[:cut] in ids and piece[cut:] in ids
         ]
-        return [(left, right) for _, _, left, right in sorted(found)]
+        return [(left, right) for *_, left, right in sorted(found)]
 
     def _byte_level_steps(self) -> Fields:
         flags = dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False)
