@@ -1,6 +1,7 @@
 """Code tables, odd widths, minimums and two-level scales, as devices hold and multiply them."""
 
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from playhead.backends.device.runtime import Runtime
 from playhead.backends.device.sizes import weight_bytes
 from playhead.backends.device.weights import DeviceWeights
 from playhead.backends.platforms import PLATFORMS
+from playhead.backends.triton import trials
 from playhead.backends.triton.kernels.quantised import _two_at_a_time
 from playhead.backends.triton.products import problem_of
+from playhead.backends.triton.rowwise import embed_launches
 from playhead.backends.triton.table import TileTable
 from playhead.backends.triton.target import current_target
 from playhead.graph.ops import Weight
@@ -56,6 +59,36 @@ def test_tiles_and_the_library_agree_with_the_weights(name):
                 found = multiply(x.to(DEVICE), matrix, None, choice).numpy()
                 error = abs(found - expected).max() / abs(expected).max()
                 assert error < 2 * torch.finfo(dtype).eps, (rows, choice)
+
+
+@pytest.mark.on_device
+@pytest.mark.parametrize("name", ["MXFP4", "NVFP4", "Q4_K", "Q5_K", "Q6_K"])
+def test_an_embedding_looks_up_its_rows(name):
+    quantised, values = random_coded(name, 7, 288)
+    table, ids = on_device(quantised), [6, 2, 7]  # The last is one that only an adapter has.
+    step = {"history": ids, "token_seats": [0] * 3, "token_positions": [0, 1, 2], "counts": [3]}
+    out = torch.full((3, 288), torch.nan, device=DEVICE)
+    frame = SimpleNamespace(
+        rows=3,
+        buffers={key: torch.tensor(own, device=DEVICE).int() for key, own in step.items()},
+        memory=SimpleNamespace(view=lambda value: out),
+        adapters=lambda op: {"pool": None, "adapters": None, "site": 0},
+        capacity=SimpleNamespace(context=3),
+    )
+    for launch in embed_launches(SimpleNamespace(outputs=[None]), table, frame):
+        launch()
+    np.testing.assert_allclose(out.cpu(), [*values[ids[:2]], np.zeros(288)], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["MXFP4", "NVFP4", "Q4_K", "Q6_K"])
+def test_tuning_makes_matrices_that_are_held_as_real_ones_are(name, monkeypatch):
+    monkeypatch.setattr(trials, "_MOST_LAUNCHES", 1)
+    quantised, _ = random_coded(name, 8, 288)
+    shape = trials.Shape(Weight("", (8, 288), quantised.dtype, quantised.packing))
+    [made], real = trials.random_matrices(shape, torch.float16, "cpu"), on_device(quantised)
+    forms = [(m.kind, m.group, m.data.shape, m.scales.shape) for m in (made, real)]
+    assert forms[0] == forms[1]
+    assert 0 < made.floats().abs().max() < 1
 
 
 def run_ptx(ptx, dtype, *operands):
