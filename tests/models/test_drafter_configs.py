@@ -1,6 +1,7 @@
 """Published drafters' configs are planned for, and what does not fit is refused by name."""
 
 import json
+from math import prod
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from playhead.runtime.plan.plan import make_plan
 from tests.support.checkpoints import VOCAB
 from tests.support.drafters import DRAFT_VOCAB, specforge_eagle3, zlab_dflash2
 from tests.support.engines import open_engine
+from tests.support.releases import GLM_5_2_FLASH
 from tests.support.speculation import speculating
 
 _QWEN3_8B = {
@@ -50,6 +52,25 @@ DFLASH = _QWEN3_8B | {
     "block_size": 16,
     "dflash_config": {"mask_token_id": 151669},
 }
+GLM_DFLASH2 = {
+    "architectures": ["DFlash2DraftModel"],
+    "is_causal": False,
+    "use_sliding_window": True,
+    "sliding_window": 2048,
+    "layer_types": ["sliding_attention"] * 5,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "vocab_size": 154880,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "num_hidden_layers": 5,
+    "num_target_layers": 45,
+    "rope_parameters": {"rope_theta": 10000.0, "rope_type": "default"},
+    "dflash_config": {"block_size": 8, "conv_group_size": 16, "conv_kernel_size": 2}
+    | {"mask_token_id": 154856, "selector_rank": 256, "selector_top_k": 16}
+    | {"target_layer_ids": [5, 14, 24, 33, 42]},
+}
 _MLP, _KEYS, _SQUARE = 3 * 4096 * 12288, 2 * 4096 * 1024, 4096 * 4096
 
 
@@ -59,11 +80,11 @@ def write_config(folder, config):
     return str(folder)
 
 
-def plan_of(folder, **settings):
+def plan_of(folder, memory=80 << 30, **settings):
     chosen = Settings(device="cuda", **settings)
     backend = choose_backend(chosen, Host(1, 1 << 30))
     model = configure_model(folder, chosen).bind(None)
-    return make_plan(model, chosen, backend, DeviceMemory(80 << 30, 80 << 30))
+    return make_plan(model, chosen, backend, DeviceMemory(memory, memory))
 
 
 @pytest.mark.parametrize(
@@ -81,6 +102,18 @@ def test_a_plan_adds_the_drafters_weights_and_its_layers_of_each_page(
     plan = plan_of(target, **speculating(method, write_config(tmp_path / "drafter", config)))
     assert plan.memory.weights - alone.memory.weights == pytest.approx(2 * matrices, rel=0.002)
     assert plan.layout.blocks.groups[0].used_bytes == alone.layout.blocks.size // 36 * (36 + layers)
+
+
+@pytest.mark.slow
+def test_glm_flash_with_dflash2_is_planned_for_four_ranks_with_every_step_recorded(tmp_path):
+    target = write_config(tmp_path / "target", GLM_5_2_FLASH)
+    settings = speculating("DFLASH", write_config(tmp_path / "drafter", GLM_DFLASH2), tp_size=4)
+    plan = plan_of(target, 140 << 30, chunked_prefill_size=16384, **settings)
+    own = [weight for weight in plan.layout.weights() if weight.name.startswith("drafter.")]
+    stored = sum(2 * prod(weight.shard.whole if weight.shard else weight.shape) for weight in own)
+    assert stored == pytest.approx(2.3e9, rel=0.03)  # Its published size.
+    assert (plan.layout.block.size, plan.layout.capacity.buckets[-1]) == (8, 16384)
+    assert 2048 in plan.layout.capacity.windows
 
 
 def test_a_quantised_targets_plan_does_not_take_its_drafter_for_quantised(tmp_path):

@@ -67,7 +67,10 @@ def with_vocabulary(path, vocabulary, keys=()):
 # Where a block has its float16 scales, if not in its first two bytes.
 _HALVES = {
     **dict.fromkeys((Type.Q4_1, Type.Q5_1, Type.Q4_K, Type.Q5_K), (0, 2)),
-    Type.Q2_K: (80, 82), Type.Q3_K: (108,), Type.Q6_K: (208,), Type.TQ2_0: (64,),
+    Type.Q2_K: (80, 82),
+    Type.Q3_K: (108,),
+    Type.Q6_K: (208,),
+    Type.TQ2_0: (64,),
 }
 
 

@@ -362,3 +362,18 @@ def test_a_quantised_target_takes_a_drafter_of_floats(target, tmp_path):
             replies.append(bits(engine.generate(PROMPT, params(9))))
     assert replies[0] == replies[1]
     assert metric(engine, "spec_draft_tokens_total") > 0
+
+
+def test_a_drafter_in_fp8_is_read_in_its_own_format(target, tmp_path):
+    (folder, model), drafter = target(2), zlab_dflash2()
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    file = drafter.save(tmp_path, quantization_config=scheme) / "model.safetensors"
+    stored = dict(drafter.tensors)
+    for name in [name for name in stored if name.endswith("_proj.weight")]:
+        stored[name] = (stored[name] * 64).to(torch.float8_e4m3fn)
+        stored[f"{name}_scale_inv"] = torch.tensor([[1 / 64]])
+        drafter.tensors[name] = stored[name].float() / 64
+    save_file(stored, file)
+    with open_engine(folder, **EXACT, **speculating("DFLASH", tmp_path)) as engine:
+        assert "fp8" in {weight.dtype for weight in engine.core.model.plan.layout.weights()}
+        assert_drafts_match(engine, model, drafter.logprobs, count=6)
