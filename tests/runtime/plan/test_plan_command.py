@@ -266,13 +266,17 @@ def with_an_adapter(folder):
     save_adapter(folder.parent / "adapter", folder)
 
 
-NVFP4 = '{"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}'
+SVDQUANT = '{"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4_SVD"}}'
 
 
 @pytest.mark.parametrize(
     ("change", "flags", "said"),
     [
-        (write("hf_quant_config.json", NVFP4), "", "hf_quant_config.json: quantization.quant_algo"),
+        (
+            write("hf_quant_config.json", SVDQUANT),
+            "",
+            "hf_quant_config.json: quantization.quant_algo",
+        ),
         (write("quantize_config.json", '{"bits": 3}'), "", "quantize_config.json: bits"),
         (write("quant_config.json", '{"version": "GEMV"}'), "", "quant_config.json: version"),
         (write("quantization_config.json", '{"quant_method": "exl3"}'), "", "exl3"),
