@@ -203,6 +203,21 @@ def test_each_way_to_share_selections_is_read(fields, indexed):
     assert [int(op.keys.layer.split(".")[2]) for op in selects] == indexed
 
 
+def test_deepseek_shares_selections_if_its_config_says_so():
+    model = graph_of(DEEPSEEK_V32, index_topk_freq=4)
+    selects = (op for op in model.graph.body if isinstance(op, ops.Select))
+    assert [int(op.keys.layer.split(".")[2]) for op in selects] == [0, 1, 5]
+    assert "model.layers.2.self_attn.indexer." in model.with_mtp(1).spare
+
+
+def test_a_layer_that_shares_may_store_an_indexer(tmp_path):
+    saved(tmp_path, random_family("glm_moe_dsa", indexer_types=["full"] * 3))
+    edit_json(tmp_path / "config.json", indexer_types=["full", "shared", "full"])
+    with open_engine(tmp_path, **EXACT) as engine:
+        reply = scored_reply(engine, PROMPT, 1)
+    assert largest_error(load_family(tmp_path, "glm_moe_dsa"), reply) < 0.002
+
+
 @pytest.mark.parametrize(
     ("field", "value"),
     [

@@ -1,5 +1,7 @@
 """DeepSeek-V3.2 and GLM-5: DeepSeek-V3 with an indexer, which selects the keys to attend to."""
 
+from dataclasses import replace
+
 from playhead.checkpoint.config import Config
 from playhead.models import deepseek
 from playhead.models.latent import Mla, SparseMla, read_sharing
@@ -24,16 +26,28 @@ _GLM = _V32 | {
 
 
 class _Sparse(deepseek.LatentDecoder):
-    def __init__(self, config: Config, sharing: list[bool]) -> None:
+    def __init__(self, config: Config) -> None:
         config.expect("rope_interleave", True)
         config.expect("index_kpool", 1)
-        self._sharing = sharing
         super().__init__(config, deepseek.v3_routing(config))
+        # A layer that shares may still store the indexer that it was trained with.
+        self._idle = tuple(f"{name}.indexer." for name in self._sharing())
+
+    def build(self) -> Model:
+        model = super().build()
+        return replace(model, spare=(*model.spare, *self._idle))
+
+    def _with_mtp(self, spare: tuple[str, ...], drafts: int) -> Model:
+        return super()._with_mtp((*spare, *self._idle), drafts)
+
+    def _sharing(self) -> list[str]:
+        """Names the attention modules that take an earlier one's selection."""
+        shared = (i for i, is_shared in enumerate(read_sharing(self.config)) if is_shared)
+        return [f"{self.layer_name(i)}.self_attn" for i in shared]
 
     def read_mla(self) -> Mla:
         """An MTP layer always has its own indexer."""
-        shared = (i for i, is_shared in enumerate(self._sharing) if is_shared)
-        sharing = frozenset(f"{self.layer_name(i)}.self_attn" for i in shared)
+        sharing = frozenset(self._sharing())
         interleaved = self.config.flag("indexer_rope_interleave")
         return SparseMla(self.config, deepseek.LATENT_EPS, self.rotaries[0], sharing, interleaved)
 
@@ -43,8 +57,8 @@ class _Sparse(deepseek.LatentDecoder):
 
 
 def build_v32(config: Config) -> Model:
-    return _Sparse(config.with_defaults(_V32), []).build()
+    return _Sparse(config.with_defaults(_V32)).build()
 
 
 def build_glm(config: Config) -> Model:
-    return _Sparse(config.with_defaults(_GLM), read_sharing(config)).build()
+    return _Sparse(config.with_defaults(_GLM)).build()
