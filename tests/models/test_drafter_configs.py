@@ -144,6 +144,8 @@ def test_a_quantised_targets_plan_does_not_take_its_drafter_for_quantised(tmp_pa
         ("DFLASH", {"dflash_config": {"block_size": 4, "mask_token_id": VOCAB}}, "not among"),
         ("DFLASH", {"sliding_window": 3}, "sliding_window = 3 must be at least the block's 5"),
         ("DFLASH", {"sample_from_anchor": True}, "sample_from_anchor = True is not supported"),
+        ("DFLASH", {"use_gemma_norm": True}, "use_gemma_norm = True is not supported"),
+        ("DFLASH", {"rope_is_neox_style": False}, "rope_is_neox_style = False is not supported"),
         ("DFLASH", {"architectures": ["DFlashDraftModel"]}, "candidate_selector.* would go unused"),
     ],
 )

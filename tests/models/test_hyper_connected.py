@@ -226,6 +226,8 @@ def test_deepseek_v4_is_refused_ranks_that_would_cut_a_group_of_heads():
         (DEEPSEEK_V4_FLASH, "scoring_func", "softmax"),
         (DEEPSEEK_V4_FLASH, "compress_ratios", [8] * 43),
         (DEEPSEEK_V4_FLASH, "o_groups", 7),
+        (DEEPSEEK_V4_FLASH, "q_head_norm", False),
+        (DEEPSEEK_V4_FLASH, "hc_pre_from_prev_sublayer", True),
         (DEEPSEEK_V4_FLASH, "n_shared_experts", 2),
         (DEEPSEEK_V4_FLASH, "index_head_dim", 32),
         (DEEPSEEK_V4_FLASH, "mlp_layer_types", ["dense"] * 43),

@@ -51,6 +51,9 @@ class _DeepseekV4(HyperConnected):
         config.expect("topk_method", "noaux_tc")
         config.expect("norm_topk_prob", True)
         config.expect("attention_bias", False)
+        # These two are V4.1's.
+        config.expect("q_head_norm", True)
+        config.expect("hc_pre_from_prev_sublayer", False)
         self.kinds = [*_read_kinds(config), _SLIDING]
         routing = Routing(
             softplus=True, normalises=True, scale=config.number("routed_scaling_factor")
