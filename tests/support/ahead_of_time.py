@@ -166,6 +166,12 @@ CASES = {
     "fp8 cache": (WINDOW, FP8_CACHE, {"attend", "rope_and_store"}),
     "fp8 latents": (DEEPSEEK_V3, FP8_CACHE, {"attend", "store_latent", "expand_latents"}),
     "sparse": (DEEPSEEK_V32, {}, SPARSE),
+    "pooled index": (GLM, {"speculative_algorithm": "NEXTN"}, {"attend_sparse"}),
+    "pooled keys": (
+        V4 | {"compress_ratios": [4]},
+        {},
+        {"attend_sparse", "pool", "save_open_group"},
+    ),
     "sparse fp8": (DEEPSEEK_V32, FP8_CACHE, {"attend_sparse"}),
     "sinks": (GPT_OSS, {}, {"attend", "grouped_linear", "patch_item"}),
     "mxfp4": (GPT_OSS | MXFP4, {}, {"grouped_linear"}),

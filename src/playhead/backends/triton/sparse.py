@@ -110,7 +110,8 @@ def select_launches(op: ops.Select, frame: Frame) -> Iterator[Launch]:
     sizes, out = SelectSizes.of(op, frame.capacity, tiles.PROGRAMS), out.view(torch.int32)
     # The two kernels may add up a score in different orders.
     is_spread = frame.rows <= sizes.spread_rows and not frame.table.deterministic
-    block = min(sparse_sizes.CHUNK, 256 // q.element_size())
+    is_tall = frame.table.target.sm in _ASYNCHRONOUS and q.element_size() == 2
+    block = min(sparse_sizes.CHUNK, 128 if is_tall else 64)
     common = {
         **frame.buffers,
         **_stored(op.keys, frame),
@@ -141,14 +142,16 @@ def select_launches(op: ops.Select, frame: Frame) -> Iterator[Launch]:
         ROOM=sizes.room,
         num_warps=8,
         num_stages=1 if is_spread else stages,
+        **({"maxnreg": 255} if frame.table.target.sm else {}),  # Or ptxas may spill to save a few.
     )
 
 
 def attention_launches(
     op: ops.SparseAttention, sinks: list[Tensor], frame: Frame
 ) -> Iterator[Launch]:
-    view, heads = frame.memory.view, sparse_sizes.block_heads(op)
+    view = frame.memory.view
     q, tails = view(op.inputs[0]), view(op.tails) if op.tails else None
+    heads = sparse_sizes.block_heads(op) if q.element_size() == 2 else 16
     selection = view(op.selection).view(torch.int32) if op.selection else None
     stored, recent = _stored(op.caches[0], frame), _stored(op.caches[-1], frame)
     splits = sparse_sizes.key_splits(op, frame.capacity, frame.rows, tiles.PROGRAMS)

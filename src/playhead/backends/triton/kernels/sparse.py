@@ -70,7 +70,7 @@ def attend_sparse(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """With `partials` it takes one split of the list. The first has the sinks and recent keys."""
+    """With `partials` it takes one split of the list. The first has the sinks."""
     BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     token, split = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(1)
     head = tl.program_id(0) % BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
@@ -98,34 +98,35 @@ def attend_sparse(
         top = tl.where(split == 0, load_floats(sinks + head, head < HEADS) * _LOG2_E, top)
         weight = tl.where(split == 0, 1.0, weight)
 
-    groups, i = positions // INDEX_GROUP, tl.arange(0, BLOCK_KEYS)
-    factor = cache_scale * SCALE * _LOG2_E
-    if cache is not None:
-        EACH: tl.constexpr = INDEX_GROUP // GROUP
-        size = (groups if selection is None else tl.minimum(groups, COUNT)) * EACH
-        share = tl.cdiv(tl.cdiv(size, tl.num_programs(1)), BLOCK_KEYS) * BLOCK_KEYS
-        end = tl.minimum((split + 1) * share, size)
-        for first in range(bound(split * share), bound(end), BLOCK_KEYS):
-            index = first + i
-            live = index < end
+    # The list has `distant` selected keys, and then the recent ones from the index `oldest`.
+    EACH: tl.constexpr = 0 if cache is None else INDEX_GROUP // GROUP
+    groups, factor = positions // INDEX_GROUP, cache_scale * SCALE * _LOG2_E
+    distant = (groups if selection is None else tl.minimum(groups, COUNT)) * EACH
+    oldest = tl.maximum(positions - WINDOW, 0) if WINDOW else groups * INDEX_GROUP
+    size = distant if recent is None else distant + positions - oldest
+    share = tl.cdiv(tl.cdiv(size, tl.num_programs(1)), BLOCK_KEYS) * BLOCK_KEYS
+    end = tl.minimum((split + 1) * share, size)
+    for first in range(bound(split * share), bound(end), BLOCK_KEYS):
+        place = first + tl.arange(0, BLOCK_KEYS)
+        live, is_distant = place < end, place < distant
+        if cache is not None:
+            index = place
             if selection is not None:
-                chosen = tl.load(
-                    selection + token * SELECTION_STRIDE + index // EACH, live, other=0
-                )
+                chosen = tl.load(selection + token * SELECTION_STRIDE + place // EACH, is_distant)
                 # A launch may be run alone, on an arena that holds no selection.
-                index = tl.minimum(tl.maximum(chosen, 0), groups - 1) * EACH + index % EACH
-            starts = key_starts(page_table + row, index, live, FIRST, GROUP, WIDTH, PAGE_STRIDE)
-            top, weight, total = _fold_keys(
-                queries, tails, top, weight, total, cache + starts, live, factor, DIM, WIDTH
+                index = tl.minimum(tl.maximum(chosen, 0), groups - 1) * EACH + place % EACH
+            starts = cache + key_starts(
+                page_table + row, index, is_distant, FIRST, GROUP, WIDTH, PAGE_STRIDE
             )
-    if recent is not None:
-        oldest = tl.maximum(positions - WINDOW, 0) if WINDOW else groups * INDEX_GROUP
-        for first in range(bound(oldest), bound(tl.where(split == 0, positions, 0)), BLOCK_KEYS):
-            live = first + i < positions
-            starts = key_starts(recent_table + row, first + i, live, FIRST, 1, WIDTH, RECENT_STRIDE)
-            top, weight, total = _fold_keys(
-                queries, tails, top, weight, total, recent + starts, live, factor, DIM, WIDTH
+        if recent is not None:
+            later, is_recent = oldest + place - distant, live & ~is_distant
+            near = recent + key_starts(
+                recent_table + row, later, is_recent, FIRST, 1, WIDTH, RECENT_STRIDE
             )
+            starts = near if cache is None else tl.where(is_distant, starts, near)
+        top, weight, total = _fold_keys(
+            queries, tails, top, weight, total, starts, live, factor, DIM, WIDTH
+        )
 
     total *= cache_scale
     if partials is None:
