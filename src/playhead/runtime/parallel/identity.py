@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from playhead.backends.contract import Backend
+from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.shards import list_model_tensors
 from playhead.runtime.plan.model import ModelSpec
 
@@ -13,16 +14,26 @@ _SAMPLED_BYTES = 256  # Of each tensor: enough to tell a model from its fine-tun
 
 def identity(spec: ModelSpec, backend: Backend) -> dict[str, str]:
     """Returns this rank's sources, checkpoint and kernels, by the names that errors give them."""
-    digest = hashlib.sha256(json.dumps(spec.config.fields, sort_keys=True).encode())
-    for name, stored in sorted(list_model_tensors(spec.folder).items()):
-        with stored.path.open("rb") as file:
-            file.seek(stored.start)
-            digest.update(name.encode() + file.read(min(stored.size, _SAMPLED_BYTES)))
+    digest = hashlib.sha256()
+    for each in (spec, spec.drafter):
+        if each:
+            digest.update(json.dumps(each.config.fields, sort_keys=True).encode())
+            digest.update(_samples(each.folder))
     return {
         "release of Playhead": _source_digest(),
         "checkpoint": digest.hexdigest()[:16],
         "kernels": backend.kernels,
     }
+
+
+def _samples(folder: Folder) -> bytes:
+    """Returns a digest of each tensor's name and first bytes."""
+    digest = hashlib.sha256()
+    for name, stored in sorted(list_model_tensors(folder).items()):
+        with stored.path.open("rb") as file:
+            file.seek(stored.start)
+            digest.update(name.encode() + file.read(min(stored.size, _SAMPLED_BYTES)))
+    return digest.digest()
 
 
 def _source_digest() -> str:
