@@ -18,7 +18,7 @@ from playhead.backends.contract import Recording
 PIECE = 256
 
 
-def pretrained(kind: type, model: str, **options: object) -> Any:
+def pretrained(kind: Any, model: str, **options: object) -> Any:
     """Transformers dequantises a GGUF file as it loads it."""
     if model.endswith(".gguf"):
         model, options = str(Path(model).parent), options | {"gguf_file": Path(model).name}

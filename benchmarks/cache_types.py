@@ -45,8 +45,9 @@ def main() -> None:
     print(f"{f'{len(targets):,} positions':<44}{'Mean KL':>10}{'Logprob error':>15}  Perplexity")
     report("Transformers in bfloat16", transformers_logits(args.model, torch.bfloat16, pieces))
     for cache, dtype in CASES:
-        types = {"kv_cache_dtype": cache, "dtype": dtype}
-        settings = Settings(backend="cpu", max_total_tokens=2 * args.tokens, **types)
+        settings = Settings(
+            backend="cpu", max_total_tokens=2 * args.tokens, kv_cache_dtype=cache, dtype=dtype
+        )
         logits = playhead_logits(args.model, settings, pieces)
         report(f"--kv-cache-dtype {cache} --dtype {dtype}", logits)
 

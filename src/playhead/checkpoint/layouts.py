@@ -118,7 +118,7 @@ def _unstacked_biased(name: str, tensor: StoredTensor) -> Iterator[tuple[str, St
         return
     count, rows, *rest = tensor.shape
     shape = (rows, math.prod(rest)) if rest else (rows,)
-    outputs = shape[0] if part else shape[1]
+    outputs = rows if part else math.prod(rest)
     projections = ["down_proj"] if stack["projection"] == "down_proj" else ["gate_proj", "up_proj"]
     for expert in range(count):
         own = replace(tensor.rows(expert, expert + 1), shape=shape)

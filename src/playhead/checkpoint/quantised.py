@@ -184,7 +184,7 @@ class Quantised:
 
         if self.high_bits is None:
             return field(self.input_bits, width)
-        return field(self.input_bits, 4) | field(self.high_bits, width - 4) << 4
+        return np.asarray(field(self.input_bits, 4) | field(self.high_bits, width - 4) << 4)
 
     def floats(self) -> Floats:
         plain, numbers = self.with_float_scales(), self.numbers()

@@ -86,6 +86,8 @@ class LatentDecoder(SharedExperts):
     """A decoder with MLA. Its `head_dim` is the part of a head that RoPE turns."""
 
     def __init__(self, config: Config, routing: Routing) -> None:
+        if config.has("llama_4_scaling"):
+            config.refuse("llama_4_scaling", "is not supported with latent attention")
         config = config.with_fields({"head_dim": config.integer("qk_rope_head_dim")})
         super().__init__(config, Variant(mlp_bias=config.flag("mlp_bias")), routing)
         self.mla = self.read_mla()

@@ -51,8 +51,8 @@ class TritonBackend(DeviceBackend):
                 raise SettingsError(
                     f"--backend triton takes {field} up to {_LARGEST[field]}; use --backend torch"
                 )
-        for op in graph.body:
-            if isinstance(op, SparseAttention) and op.value_dim > _LARGEST["kv_lora_rank"]:
+        for sparse in graph.body:
+            if isinstance(sparse, SparseAttention) and sparse.value_dim > _LARGEST["kv_lora_rank"]:
                 raise SettingsError(
                     f"--backend triton takes sparse attention's values up to "
                     f"{_LARGEST['kv_lora_rank']} wide; use --backend torch"

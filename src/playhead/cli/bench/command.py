@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
@@ -122,7 +123,7 @@ def _connect(name: str, url: str, key: str, args: argparse.Namespace) -> Target:
 def _workloads(args: argparse.Namespace, targets: Sequence[Target]) -> list[Workload]:
     chosen = [WORKLOADS[name] for name in dict.fromkeys(args.workload or [])]
     if given := {name: getattr(args, name) for name in _CUSTOM if getattr(args, name) is not None}:
-        defaults = {
+        defaults: dict[str, Any] = {
             "clients": 1,
             "requests": args.clients or 1,
             "input_tokens": 64,

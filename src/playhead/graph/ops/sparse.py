@@ -40,7 +40,7 @@ class KeyCache:
     def seen(self, span: range) -> NDArray[np.int64]:
         """Returns how many keys each position of a span may read."""
         whole = (np.arange(span.start, span.stop) + 1 - self.first).clip(0) // self.group
-        return whole.clip(max=self.window or span.stop)
+        return np.asarray(whole.clip(max=self.window or span.stop))
 
     def bytes(self, keys: int, load: Load) -> int:
         return keys * self.width * ITEM_BYTES[self.dtype(load.cache_dtype, "float16")]
