@@ -88,6 +88,7 @@ class Quantised:
     minimums: Array | None = None  # Of int4 and int5, held as the scales are.
     scale_type: str = "float"  # Or bytes: "int8", "e4m3" or "e8m0".
     factors: Factors | None = None
+    wide_scales: bool = False  # Its scales are held in float32, whether or not float16 would do.
 
     @cached_property
     def arrangement(self) -> Arrangement:
@@ -98,11 +99,12 @@ class Quantised:
         floats: Sequence[Array | None] = self.factors[1:] if self.factors else ()
         if self.scale_type == "float":
             floats = self.scales, self.minimums
+        wide = self.wide_scales or not all(each is None or _fits_float16(each) for each in floats)
         return Packing(
             self.arrangement.group,
             len(self.arrangement.inputs),
             has_zeros=self.zeros is not None,
-            wide_scales=not all(_fits_float16(each) for each in floats if each is not None),
+            wide_scales=wide,
             has_minimums=self.minimums is not None,
             scale_type=self.scale_type,
             span=self._span(),
@@ -141,7 +143,8 @@ class Quantised:
                 _, counts = np.unique(kept // factors.span, return_counts=True)
                 span = _common_run(counts)
                 if span % 2 and len(counts) > 1:  # A factor must not change within a block.
-                    return self.with_float_scales().take(indices, axis)
+                    # An outline's scales are zeros, and it must have the real ones' packing.
+                    return replace(self.with_float_scales(), wide_scales=True).take(indices, axis)
                 factors = factors.taken(kept[::span] // factors.span, 1)._replace(span=span)
             part = replace(
                 self,

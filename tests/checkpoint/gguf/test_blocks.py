@@ -81,7 +81,11 @@ def test_a_block_type_is_described_without_loss(name):
     stored, _ = random_blocks(Type[name], shape, np.random.default_rng(0))
     matrix = blocks.describe(kind, shape, lambda: stored.reshape(5, -1, kind.size))
     assert np.array_equal(matrix.floats(), gguf.dequantize(stored, Type[name]))
-    assert blocks.describe(kind, shape, None).packing == matrix.packing
+    outline = blocks.describe(kind, shape, None)
+    assert outline.packing == matrix.packing
+    for first in (96, 144):  # A rank's share may start anywhere in a block.
+        share = range(first, 768)
+        assert outline.take(share, 1).packing == matrix.take(share, 1).packing
 
 
 @pytest.mark.parametrize(
