@@ -91,6 +91,12 @@ def test_templates_and_sampling_defaults_come_from_the_metadata(tmp_path):
     assert model.generation.suppressed == {7}
 
 
+def test_deepseek_v32_gets_the_template_that_its_original_does(tmp_path):
+    path = edited(tmp_path / "model.gguf", "deepseek-v32", {"tokenizer.chat_template": None})
+    template = describe_model(str(path), Settings()).served_model.template
+    assert "<\uff5cUser\uff5c>a" in template.render(Chat([{"role": "user", "content": "a"}]))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -243,7 +243,9 @@ def deepseek2(keys: Keys) -> Fields:
 
 
 def deepseek32(keys: Keys) -> Fields:
-    return deepseek2(keys) | keys.renamed(_INDEXER) | {"architectures": ["DeepseekV32ForCausalLM"]}
+    # It is released with no chat template, and the type finds Playhead's own.
+    names = {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
+    return deepseek2(keys) | keys.renamed(_INDEXER) | names
 
 
 def glm_dsa(keys: Keys) -> Fields:
@@ -251,7 +253,8 @@ def glm_dsa(keys: Keys) -> Fields:
     if not keys.has(key) and keys.integer("context_length") >= 1 << 20:
         keys.refuse(key, "is missing, and GLM-5.2 shares indexers; convert the model again")
     kinds = ["full" if own else "shared" for own in keys.by_layer(key, 1)]
-    return deepseek32(keys) | {"architectures": ["GlmMoeDsaForCausalLM"], "indexer_types": kinds}
+    own = {"architectures": ["GlmMoeDsaForCausalLM"], "indexer_types": kinds}
+    return deepseek2(keys) | keys.renamed(_INDEXER) | own
 
 
 def glm4_moe(keys: Keys) -> Fields:
