@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from huggingface_hub import constants
 
 from playhead import ModelError, SamplingParams
 from playhead.checkpoint.gguf import header
+from playhead.checkpoint.gguf.families import FAMILIES
 from playhead.checkpoint.gguf.files import choose_file
 from playhead.checkpoint.locate import open_folder
 from playhead.cli.main import main
@@ -161,14 +163,20 @@ def test_a_draft_model_may_be_gguf():
     assert replies[0].tokens == replies[1].tokens
 
 
-def test_generate_resumes_only_with_the_same_file(tmp_path, capsys):
+def test_generate_resumes_only_with_the_same_file(tmp_path, monkeypatch):
     (tmp_path / "in.jsonl").write_text('{"prompt": "the fox", "max_tokens": 3}\n')
     model = edited(tmp_path / "model.gguf")
     files = ["--input", str(tmp_path / "in.jsonl"), "--output", str(tmp_path / "out.jsonl")]
     assert main(["generate", str(model), *files, "--load-format", "gguf"]) == 0
     written = (tmp_path / "out.jsonl").read_text()
     assert json.loads(written)["response"]["body"]["usage"]["prompt_tokens"] == 3
+    # As a later release might, this writes the same config in other words.
+    llama = FAMILIES["llama"]
+    later = replace(llama, config=lambda keys: llama.config(keys) | {"hidden_act": "silu"})
+    monkeypatch.setitem(FAMILIES, "llama", later)
     assert main(["generate", str(model), *files]) == 0
+    edited(model, keys={"llama.rope.freq_base": 123.0})
+    assert main(["generate", str(model), *files]) == 1
     edited(model, tensors={"output_norm.weight": (np.ones(16, np.float32), Type.F32)})
     assert main(["generate", str(model), *files]) == 1
     assert (tmp_path / "out.jsonl").read_text() == written

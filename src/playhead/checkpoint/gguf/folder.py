@@ -112,6 +112,12 @@ class GgufFolder(Folder):
         entries = self.entries.values()
         return [(self._holder.path / entry.file, entry.start, entry.size) for entry in entries]
 
+    def read_header_bytes(self) -> bytes:
+        """Returns all that precedes the tensors in the first file, which has the metadata."""
+        first = self.files[0]
+        starts = [entry.start for entry in self.entries.values() if entry.file == first]
+        return self._holder.read_range(first, 0, min(starts, default=self._holder.size(first)))
+
     def _fetch(self, file: str) -> Path | None:
         return self.path if file == "config.json" or file in _TEXT_FILES else None
 

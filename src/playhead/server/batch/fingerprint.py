@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from itertools import groupby
 
 from playhead.checkpoint.folder import Folder
+from playhead.checkpoint.gguf.folder import GgufFolder
 from playhead.checkpoint.shards import list_extents
 from playhead.engine.engine import AsyncEngine
 from playhead.frontend.served_model import ServedModel
@@ -61,6 +62,9 @@ def _text_files(served_model: ServedModel) -> Iterator[bytes]:
 
 
 def _files(folder: Folder, names: Collection[str]) -> Iterator[bytes]:
+    if isinstance(folder, GgufFolder):  # A later release may make other files of its metadata.
+        yield folder.read_header_bytes()
+        return
     for name in names:
         yield folder.read_bytes(name) if folder.find(name) else b""
 
