@@ -5,11 +5,13 @@ and the error in the logprob of the token that comes next.
 """
 
 import argparse
+import gc
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from playhead import Engine, SamplingParams, Settings
@@ -25,15 +27,31 @@ def pretrained(kind: Any, model: str, **options: object) -> Any:
     return kind.from_pretrained(model, **options)
 
 
+class Cast(torch.nn.Module):
+    """Gives a weight another type each time that it is used, so that no wide copy is kept."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.to(self.dtype)
+
+
 @torch.no_grad()
 def transformers_logits(model: str, dtype: torch.dtype, pieces: list[list[int]]) -> torch.Tensor:
-    loaded = pretrained(AutoModelForCausalLM, model, dtype=dtype).eval()
+    stored = torch.float32 if model.endswith(".gguf") else "auto"
+    loaded = pretrained(AutoModelForCausalLM, model, dtype=stored).eval()
+    for module in [*loaded.modules()]:
+        for name, _ in [*module.named_parameters(recurse=False)]:
+            register_parametrization(module, name, Cast(dtype), unsafe=True)
     return torch.cat([loaded(torch.tensor([ids])).logits[0, :-1].float() for ids in pieces])
 
 
 def playhead_logits(model: str, settings: Settings, pieces: list[list[int]]) -> torch.Tensor:
     """Copies the logits out of the arena after each replay of the head: no API returns them all."""
     rows = []
+    gc.collect()  # The last model's weights.
     with Engine(model, settings) as engine:
         program, layout = engine.core.model.runner.program, engine.core.model.plan.layout
         place = layout.arena.places[layout.graph.head[-1].inputs[0]]

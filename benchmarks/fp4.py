@@ -11,7 +11,7 @@ from random_models import COMPARED, Tensors, random_tensors, report_speed, write
 
 from playhead import Settings
 from playhead.backends.cpu.backend import CpuBackend
-from playhead.backends.cpu.matrices import weight_bytes
+from playhead.backends.cpu.matrices import bytes_read
 from playhead.cli.bench.workloads import WORKLOADS
 from playhead.graph.ops import Weight
 from playhead.runtime.plan.model import configure_model
@@ -81,9 +81,9 @@ def token_bytes(model: str) -> dict[str, int]:
     experts = others = 0
     for weight in configure_model(model, Settings()).bind(None).graph.weights():
         if ".experts." in weight.name:
-            experts += weight_bytes(device, weight)
+            experts += bytes_read(device, weight)
         elif "embed_tokens" not in weight.name:
-            others += weight_bytes(device, weight)
+            others += bytes_read(device, weight)
     return {"experts": experts * USED // EXPERTS, "other weights": others}
 
 

@@ -111,9 +111,11 @@ def parse_arguments() -> argparse.Namespace:
 def decoded_bytes(model: str, *flags: str) -> dict[str, int]:
     """Returns the bytes of the weights and of the recurrent state, which each token reads once."""
     command = [sys.executable, "-m", "playhead", "plan", model, "--json", *flags]
+    command += ["--context-length", "16"]  # So that keys and values count for next to nothing.
     plan = json.loads(subprocess.check_output(command))
     [state] = (group for group in plan["cache_groups"] if group["kind"] == "recurrent")
-    return {"weights": plan["memory"]["weights"], "state": state["used_bytes"]}
+    weights = plan["decode_cost"]["bytes"] - 2 * state["used_bytes"]  # That is read and written.
+    return {"weights": weights, "state": state["used_bytes"]}
 
 
 def report_precision(

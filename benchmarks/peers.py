@@ -23,8 +23,8 @@ from playhead.progress import progress_bar
 # Playhead's name for each precision, its flag, and llama.cpp's name.
 PRECISIONS = {"bf16": ("auto", "F16"), "int4": ("int4", "Q4_0")}
 GGUF_TYPES = ("Q4_K_M", "Q8_0")  # With these precisions, both servers read the same file.
-# Its figure is the time between tokens.
 COMPARED = ["single", "prefill", "batch", "tenants"]
+# Its figure is the time between tokens.
 LONG = Workload("long", clients=1, requests=1, input_tokens=4096, output_tokens=64)
 
 

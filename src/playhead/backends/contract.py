@@ -182,6 +182,9 @@ class Backend(Protocol):
 
     def weight_bytes(self, weight: Weight) -> int: ...
 
+    def bytes_read(self, weight: Weight) -> int:
+        """Returns how many of those a step reads if it uses the whole weight."""
+
     def block_bytes(self, size: int) -> int:
         """Returns what a block of `size` bytes takes in the pool, with any padding."""
 

@@ -122,7 +122,7 @@ def _figures(plan: Plan) -> dict[str, Any]:
 
 def _decode_figures(plan: Plan, backend: Backend) -> dict[str, int]:
     length = min(_LENGTHS[0], plan.layout.capacity.context)
-    cost = decode_cost(plan.layout, length, backend.weight_bytes)
+    cost = decode_cost(plan.layout, length, backend.bytes_read)
     operations = cost.flops + cost.integer_ops
     return {"length": length, "bytes": round(cost.bytes), "operations": round(operations)}
 

@@ -69,6 +69,9 @@ class DeviceBackend(ABC):
     def weight_bytes(self, weight: Weight) -> int:
         return sizes.weight_bytes(weight)
 
+    def bytes_read(self, weight: Weight) -> int:
+        return self.weight_bytes(weight)
+
     def cache_dtype(self, graph: Graph, dtype: str) -> str:
         """Chooses float16 on a CPU, as it rounds float32 least, and else the activations' type."""
         return "float16" if self.platform.name == "cpu" else dtype
