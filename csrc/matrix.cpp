@@ -147,8 +147,14 @@ void Matrix::pack_compact(std::span<const uint8_t> tensor, Dtype from,
   const FlushSubnormals flush;
   if (rotates) device->reserve_scratch(size_t(kernels.panel) * (packed.inputs + kCompactPadding));
   if (!input_scales.empty()) {
-    measure_inputs(*device, {tensor, from, packed.outputs, packed.inputs}, input_scales);
-    packed.input_scales = input_scales.data();
+    const FloatTensor source{tensor, from, packed.outputs, packed.inputs};
+    const bool is_wide = is_float(packed.dtype);
+    measure_inputs(*device, source, input_scales, is_wide ? 1.f / 4096 : 1.f / 8);
+    // Rotation would drown the small weights of a large input. With none such, 12 bits need no
+    // scales, and sibling linears can share their rounded inputs.
+    if (!is_wide || std::ranges::min(input_scales) < 1.f / 16) {
+      packed.input_scales = input_scales.data();
+    }
   }
   const int panels = ceil_div(packed.outputs, kernels.panel);
   const int run = ceil_div(panels, device->pool.threads());

@@ -5,7 +5,7 @@
 
 namespace playhead {
 
-void measure_inputs(Device& device, const FloatTensor& from, std::span<float> sizes) {
+void measure_inputs(Device& device, const FloatTensor& from, std::span<float> sizes, float least) {
   const int parts = std::min(from.outputs, 32), inputs = from.inputs;
   std::vector<float> squares(size_t(parts) * inputs);
   device.pool.run(parts, [&](int part, int thread) {
@@ -27,7 +27,7 @@ void measure_inputs(Device& device, const FloatTensor& from, std::span<float> si
   // An input that is all but unused must not vanish when inputs are rounded.
   std::vector<float> sorted(sizes.begin(), sizes.end());
   std::ranges::nth_element(sorted, sorted.begin() + inputs / 2);
-  for (float& size : sizes) size = std::max({size, sorted[inputs / 2] / 8, 1e-4f});
+  for (float& size : sizes) size = std::max({size, sorted[inputs / 2] * least, 1e-4f});
 }
 
 void round_weights(Device& device, std::span<const uint8_t> tensor, Dtype from, int inputs,

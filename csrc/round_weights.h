@@ -17,7 +17,9 @@ struct FloatTensor {
 // The size of each input's weights, once every row is of size one. Training leaves small weights on
 // inputs that run large, and there a block's common step would do the most harm.
 // The caller holds the device, and has reserved a row of scratch.
-void measure_inputs(Device& device, const FloatTensor& from, std::span<float> sizes);
+// None is under `least` times the median.
+void measure_inputs(Device& device, const FloatTensor& from, std::span<float> sizes,
+                    float least = 1.f / 8);
 
 // weight[n][k] = (values[n][k] - middle) * scales[n][k / kBlockInputs] * input_scales[k]
 struct Rounded {

@@ -61,6 +61,20 @@ def noise(*shape, seed=0):
 
 
 @pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize("factor", [1, 10, 100, 1000])
+def test_large_inputs_with_small_weights_cost_no_more_than_bfloat16_would(table, factor):
+    device, weights, x = _native.Device(table, 1), noise(64, 1024), noise(8, 1024, seed=1)
+    weights[:, 5::256] /= factor
+    x[:, 5::256] *= factor
+    weights = weights.half()
+    weight = Weight("w", (64, 1024), "float16")
+    storage = np.empty(weight_bytes(device, weight), np.uint8)
+    matrix = pack_weight(device, weight, Tensor("float16", weights.numpy()), storage)
+    exact = x.double() @ weights.double().T
+    assert (multiply(device, matrix, 64, x) - exact).norm() / exact.norm() < 0.002
+
+
+@pytest.mark.parametrize("table", TABLES)
 @pytest.mark.parametrize("threads", [1, 3])
 def test_packing_bfloat16_loses_no_bit_of_any_number(table, threads):
     every = torch.arange(2**16).to(torch.uint16).view(torch.bfloat16)

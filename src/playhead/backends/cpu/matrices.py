@@ -60,7 +60,8 @@ def pack_weight(
     matrix = _native.Matrix(device, shape, storage)
     if isinstance(source, Tensor):
         if shape.takes in (_native.Inputs.bfloat16, _native.Inputs.rotated):
-            input_scales = np.empty(weight.shape[1], np.float32) if weight.packing else None
+            rotates = shape.takes is _native.Inputs.rotated
+            input_scales = np.empty(weight.shape[1], np.float32) if rotates else None
             matrix.pack_compact(source.bytes(), _native.Dtype[source.dtype], input_scales)
             return matrix
         if not weight.packing:
