@@ -31,7 +31,7 @@ TRAINED_DRAFTERS = ("EAGLE3", "DFLASH")  # The algorithms whose drafter reads hi
 SERVER_QUEUE_LIMIT = 1024  # `playhead serve`'s default. An engine alone has no limit.
 
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
-_FP8 = ("fp8_e4m3", "fp8")
+_FP8 = ("fp8", "fp8_e4m3")
 _DECODE_SIZE = Integer(1, 1 << 14)
 _PREFILL_SIZE = Integer(1, 1 << 20)
 # The most in a step, by default. DFlash's config has its own number.

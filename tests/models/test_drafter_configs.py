@@ -16,7 +16,7 @@ from playhead.runtime.plan.plan import make_plan
 from tests.support.checkpoints import VOCAB
 from tests.support.drafters import DRAFT_VOCAB, specforge_eagle3, zlab_dflash2
 from tests.support.engines import open_engine
-from tests.support.releases import GLM_5_2_FLASH
+from tests.support.releases import GLM_5_3_FLASH
 from tests.support.speculation import speculating
 
 _QWEN3_8B = {
@@ -106,7 +106,7 @@ def test_a_plan_adds_the_drafters_weights_and_its_layers_of_each_page(
 
 @pytest.mark.slow
 def test_glm_flash_with_dflash2_is_planned_for_four_ranks_with_every_step_recorded(tmp_path):
-    target = write_config(tmp_path / "target", GLM_5_2_FLASH)
+    target = write_config(tmp_path / "target", GLM_5_3_FLASH)
     settings = speculating("DFLASH", write_config(tmp_path / "drafter", GLM_DFLASH2), tp_size=4)
     plan = plan_of(target, 140 << 30, chunked_prefill_size=16384, **settings)
     own = [weight for weight in plan.layout.weights() if weight.name.startswith("drafter.")]

@@ -136,9 +136,9 @@ class StandIn(TorchFunctionMode):
         engine = open_engine(folder, device=self.name, **settings)
         start = engine.core.model.runner._start
 
-        def start_later(step, body, head, masking):
+        def start_later(step, rows, body, head, masking):
             with self._launching(self.queue):
-                return start(step, body, head, masking and partial(self._waiting, masking))
+                return start(step, rows, body, head, masking and partial(self._waiting, masking))
 
         engine.core.model.runner._start = start_later
         return engine

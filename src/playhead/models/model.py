@@ -1,7 +1,7 @@
 """What an architecture's file returns."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from playhead.graph.ops import Graph, Value
@@ -36,7 +36,8 @@ class Model:
     media: Media | None = None
     with_mtp: "Callable[[int], Model] | None" = None  # The model for so many drafts a step.
     layers: int = 0
-    with_taps: Callable[[Taps], Graph] | None = None  # Records the graph again, for a drafter.
+    # Records the graph again, for a drafter.
+    with_taps: Callable[[Taps], Graph] | None = field(default=None, repr=False)
     block: DraftBlock | None = None  # If `drafting` takes a block, and not a token, of a request.
 
     @property

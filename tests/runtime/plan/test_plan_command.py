@@ -337,7 +337,7 @@ def test_a_flag_that_changes_nothing_is_named(plan, flags, said):
 @pytest.mark.parametrize("source", ["the tensors", "config.json"])
 def test_serve_runs_on_the_same_plan(folder, capsys, backend, source):
     settings = {"backend": backend, "device_memory": GIB, "max_total_tokens": None}
-    with open_engine(folder, **settings) as engine:
+    with open_engine(folder, dtype="auto", **settings) as engine:
         served = engine.core.model.plan
     if source == "config.json":
         (folder / "model.safetensors").unlink()
