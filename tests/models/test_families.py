@@ -238,6 +238,7 @@ def test_a_row_whose_routing_is_not_finite_fails_alone(tmp_path):
         ({"num_experts_per_tok": 5}, "num_experts_per_tok"),
         ({"moe_layer_freq": 2}, "moe_layer_freq"),
         ({"n_shared_experts": 0}, "shared_experts.*unused"),
+        ({"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
     ],
 )
 def test_what_cannot_be_applied_is_refused_by_name(tmp_path, fields, named):
