@@ -203,7 +203,8 @@ def test_triton_is_refused_a_float32_cache_for_heads_of_512(tmp_path, capsys):
 def test_gpt_oss_in_mxfp4_takes_the_size_of_its_files(tmp_path, capsys):
     config = GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}
     # A device pads rows of 2,880 inputs to 2,944.
-    for device, padding in (("cpu", 0.002), ("cuda", 0.025)):
-        assert plan(tmp_path, config, "--json", "--device", device) == 0
+    # Under `auto`, some CPUs hold the 16-bit weights in 12.
+    for device, dtype, padding in (("cpu", "float32", 0.002), ("cuda", "auto", 0.025)):
+        assert plan(tmp_path, config, "--json", "--device", device, "--dtype", dtype) == 0
         planned = json.loads(capsys.readouterr().out)["memory"]["weights"]
         assert 1 <= planned / 13_761_264_768 < 1 + padding
