@@ -15,7 +15,12 @@ from tests.core.speculation.test_mtp import PROMPT, assert_drafts_match, params
 from tests.models.test_newer_families import EXACT, save_lora
 from tests.support.checkpoints import SIZES, edit_json, random_ids, save_tokenizer
 from tests.support.drafters import zlab_dflash2
-from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
+from tests.support.engines import (
+    assert_same_bits_crowded_and_cached,
+    bits,
+    metric,
+    open_engine,
+)
 from tests.support.families import load_family, random_family, save_family
 from tests.support.reference import largest_error, scored_reply
 from tests.support.releases import DEEPSEEK_V4_FLASH, GLM_5_3_FLASH, GLM_TEXT
@@ -181,15 +186,7 @@ def test_glms_own_drafters_compose_with_int4_an_adapter_a_crowd_the_cache_and_pr
     settings |= {"quantization": "int4", "max_total_tokens": 96, "chunked_prefill_size": 11}
     with open_engine(folder, **settings) as engine:
         engine.load_adapter("x", tmp_path / "x")
-        with gated(engine) as gate:
-            streams = [engine.stream(prompt, own, adapter=name) for prompt, own, name in jobs]
-            gate.open()
-            crowded = [[token for out in stream for token in out.tokens] for stream in streams]
-        assert crowded == [list(choice.tokens) for [choice] in alone]
-        prompt, own, name = jobs[-1]
-        cold, cached = (engine.generate(prompt, own, adapter=name) for _ in range(2))
-        assert (bits(cold), bits(cached), cached.cached_tokens) == (alone[-1], alone[-1], 16)
-        assert_nothing_held(engine)
+        assert_same_bits_crowded_and_cached(engine, jobs, alone)
     assert metric(engine, "preemptions_total") > 0
     assert metric(engine, "spec_accepted_tokens_total") > 0
     assert metric(engine, "eager_steps_total") == 0

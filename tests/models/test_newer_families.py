@@ -15,7 +15,12 @@ from playhead.models import build_model
 from tests.core.speculation.test_mtp import PROMPT, assert_drafts_match, params
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import VOCAB, edit_json, random_ids, randomise, save_tokenizer
-from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
+from tests.support.engines import (
+    assert_same_bits_crowded_and_cached,
+    bits,
+    metric,
+    open_engine,
+)
 from tests.support.families import FAMILIES, WINDOW, load_family, random_family, save_family
 from tests.support.mtp import Mtp, add_mtp
 from tests.support.reference import errors, largest_error, scored_reply
@@ -113,16 +118,8 @@ def test_in_int4_the_bits_survive_a_crowd_the_cache_preemption_drafts_and_an_ada
     settings = speculating("NGRAM", speculative_num_steps=3, chunked_prefill_size=11)
     with open_engine(folder, quantization="int4", max_total_tokens=80, **settings) as engine:
         engine.load_adapter("x", tmp_path)
-        with gated(engine) as gate:
-            streams = [engine.stream(prompt, own, adapter=name) for prompt, own, name in jobs]
-            gate.open()
-            crowded = [[token for out in stream for token in out.tokens] for stream in streams]
-        assert crowded == [list(choice.tokens) for [choice] in alone]
-        prompt, own, name = jobs[-1]
-        cold, cached = (engine.generate(prompt, own, adapter=name) for _ in range(2))
-        assert (bits(cold), bits(cached), cached.cached_tokens) == (alone[-1], alone[-1], 16)
-        assert_nothing_held(engine)
-    assert max(len({span.adapter for span in step}) for step in gate.steps) == 2
+        steps = assert_same_bits_crowded_and_cached(engine, jobs, alone)
+    assert max(len({span.adapter for span in step}) for step in steps) == 2
     assert metric(engine, "preemptions_total") > 0
     assert (
         0 < metric(engine, "spec_accepted_tokens_total") < metric(engine, "spec_draft_tokens_total")

@@ -78,3 +78,17 @@ def gated(engine):
     finally:
         gate.open()
         runner.run = run
+
+
+def assert_same_bits_crowded_and_cached(engine, jobs, alone):
+    """Runs the jobs at once, and then the last one twice. Returns the crowd's steps."""
+    with gated(engine) as gate:
+        streams = [engine.stream(prompt, own, adapter=name) for prompt, own, name in jobs]
+        gate.open()
+        crowded = [[token for out in stream for token in out.tokens] for stream in streams]
+    assert crowded == [list(choice.tokens) for [choice] in alone]
+    prompt, own, name = jobs[-1]
+    cold, cached = (engine.generate(prompt, own, adapter=name) for _ in range(2))
+    assert (bits(cold), bits(cached), cached.cached_tokens) == (alone[-1], alone[-1], 16)
+    assert_nothing_held(engine)
+    return gate.steps
