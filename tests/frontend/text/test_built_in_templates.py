@@ -6,10 +6,14 @@ from types import SimpleNamespace
 
 import deepseek_recipe
 import pytest
+from tokenizers import Tokenizer
 
-from playhead import Chat
+from playhead import Chat, SamplingParams
 from playhead.frontend.text.format_choice import choose_formats
 from playhead.frontend.text.template import built_in_chat_template
+from tests.support.checkpoints import edit_json
+from tests.support.engines import bits, open_engine
+from tests.support.families import save_family
 
 TOOL = {"name": "brew", "description": "Makes thé.", "parameters": {"type": "object"}}
 TOOLS = [{"type": "function", "function": TOOL | {"name": name}} for name in ("brew", "rest")]
@@ -90,3 +94,22 @@ def test_the_tool_format_is_found_and_a_reply_can_be_continued(family):
     messages = [{"role": "user", "content": "Tea?"}, {"role": "assistant", "content": "Yes, with"}]
     text = template(family).render(Chat(messages, continue_final_message=True))
     assert text.endswith("</think>Yes, with")
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+def test_a_folder_with_no_template_chats_with_its_familys(tmp_path, family):
+    folder = save_family(tmp_path, family)
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    chat = Chat([{"role": "user", "content": "Tea?"}], chat_template_kwargs={"thinking": False})
+    with open_engine(folder) as engine:
+        chatted, plain = (
+            engine.generate(prompt, SamplingParams(temperature=0, max_tokens=4))
+            for prompt in (chat, encoded(folder, template(family).render(chat)))
+        )
+    assert bits(chatted) == bits(plain)
+
+
+def encoded(folder, text):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return tokenizer.encode(text, add_special_tokens=False).ids
