@@ -241,7 +241,7 @@ REFUSED = {
         --rope-scaling= --rope-theta= --disable-sliding-window --hf-config-path=""",
     "edit generation_config.json in a copy of the folder": """
         --override-generation-config={} --preferred-sampling-params={}""",
-    "a prompt that is too long gets 400": "--allow-auto-truncate",
+    "a prompt that is too long gets 400 without truncate_prompt_tokens": "--allow-auto-truncate",
     "only text is generated": """
         --is-embedding --task=auto,generate --runner=auto,generate --convert=auto,none
         --enable-return-hidden-states""",

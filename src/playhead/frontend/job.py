@@ -20,6 +20,7 @@ from playhead.frontend.text.grammar import Grammar, read_grammar
 from playhead.frontend.text.reply_grammar import reply_grammar
 from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.template import Chat
+from playhead.frontend.truncation import Cut, encode_truncated
 from playhead.messages import CoreRequest, Handle, MediaRef
 from playhead.step import ScoredToken
 
@@ -36,6 +37,7 @@ class Job:
     params: SamplingParams
     arrived: float = field(default_factory=time.monotonic)
     prompts: list[list[int]] = field(default_factory=list)
+    cuts: list[Cut] = field(default_factory=list)  # What truncation took from each prompt.
     shapes: list[ReplyShape] = field(default_factory=list)  # One for each prompt.
     marker_tokens: list[SpecialTokens] = field(default_factory=list)  # One for each choice.
     requests: list[CoreRequest] = field(default_factory=list)
@@ -47,6 +49,14 @@ class Job:
         """The number of tokens that its choices have got so far."""
         return sum(choice.generated for choice in self.choices)
 
+    @property
+    def truncated(self) -> dict[str, int]:
+        """How much was cut from its prompts, in a reply's words. Empty unless that was allowed."""
+        if not self.params.truncates:
+            return {}
+        tokens, messages = map(sum, zip(*self.cuts, strict=True))
+        return {"truncated_tokens": tokens, "truncated_messages": messages}
+
     def digest(self, prompt: int = 0) -> str | None:
         """Returns the digest of the adapter that writes a prompt's replies."""
         adapter = self.requests[prompt * self.params.n].adapter
@@ -57,7 +67,7 @@ class Job:
         n = self.params.n
         ordered = [output._replace(choice=output.choice % n) for output in sorted(outputs)]
         return [
-            Completion(ids, ordered[i * n : (i + 1) * n], self.digest(i))
+            Completion(ids, ordered[i * n : (i + 1) * n], self.digest(i), *self.cuts[i])
             for i, ids in enumerate(self.prompts)
         ]
 
@@ -108,7 +118,7 @@ class RequestBuilder:
         core, model, params, generation = self._core, self._model, self._params, self._generation
         tokenizer = model.tokenizer
 
-        ids, placed = self._encode(prompt)
+        ids, placed, cut = encode_truncated(prompt, params, core.info, tokenizer, self._encode)
         field = prompt_field(prompt)
         max_tokens = resolve_max_tokens(params, generation, len(ids), field, core.info)
         min_tokens = resolve_min_tokens(params, generation, len(ids))
@@ -118,6 +128,7 @@ class RequestBuilder:
         if self._budget:
             max_tokens = self._budget.take(params, len(ids), max_tokens)
         job.prompts.append(ids)
+        job.cuts.append(cut)
         job.shapes.append(shape)
 
         adapter = self._adapter.weights if self._adapter else None
@@ -157,10 +168,10 @@ class RequestBuilder:
             job.choices.append(choice)
             job.marker_tokens.append(SpecialTokens(in_markers, detokenizer.kept_ends))
 
-    def _encode(self, prompt: Prompt) -> tuple[list[int], list[PlacedMedia]]:
+    def _encode(self, prompt: Prompt, context: int) -> tuple[list[int], list[PlacedMedia]]:
         if self._core.info.media:
-            return encode_with_media(prompt, self._model, self._core)
-        return self._model.encode(prompt, self._core.info.context), []
+            return encode_with_media(prompt, self._model, self._core, context)
+        return self._model.encode(prompt, context), []
 
     def _make_matchers(self, grammar: Grammar | None) -> Sequence[Handle | None]:
         """Returns a matcher for each choice, or None for each if there is no grammar."""

@@ -26,7 +26,7 @@ def has_media(prompt: Prompt, part_types: Container[str]) -> bool:
 
 
 def encode_with_media(
-    prompt: Prompt, model: ServedModel, core: CoreClient
+    prompt: Prompt, model: ServedModel, core: CoreClient, context: int
 ) -> tuple[list[int], list[PlacedMedia]]:
     """Returns the prompt's token ids, and where its parts lie among them. No encoder runs yet."""
     info = core.info
@@ -40,7 +40,7 @@ def encode_with_media(
         messages = [_with_marks(message, mark, info.part_types) for message in prompt.messages]
         prompt = replace(prompt, messages=messages)
 
-    marked_ids = model.encode(prompt, info.context)
+    marked_ids = model.encode(prompt, context)
     marks = marked_ids.count(placeholder)
     if marks != len(parts):
         problem = f"its text has {mark} {marks} times, for {len(parts)} parts of audio"

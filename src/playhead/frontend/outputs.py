@@ -29,6 +29,8 @@ class Completion:
     prompt_ids: Sequence[int]
     choices: Sequence[Output]
     system_fingerprint: str | None = None  # The digest of the adapter that wrote it.
+    truncated_tokens: int = 0  # Of the prompt as it was given.
+    truncated_messages: int = 0
 
     @property
     def text(self) -> str:

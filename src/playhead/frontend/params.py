@@ -28,6 +28,7 @@ _WHOLE = {
     "top_k": (-1, 2**63),
     "seed": (-(2**63), 2**64 - 1),
     "top_logprobs": (0, MAX_TOP_LOGPROBS),
+    "truncate_prompt_tokens": (-1, 2**63),
 }
 _REAL = {
     "temperature": (0, 100),
@@ -37,7 +38,8 @@ _REAL = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
 }
-_MAY_BE_NONE = {"max_tokens", "min_tokens", "seed", *MODEL_DEFAULTS}
+_MAY_BE_NONE = {"max_tokens", "min_tokens", "seed", "truncate_prompt_tokens", *MODEL_DEFAULTS}
+_WORDS = {"truncation": ("disabled", "auto"), "truncation_side": ("left", "right")}
 _FLAGS = ("ignore_eos", "skip_special_tokens", "score_prompt", "include_stop_str_in_output")
 _LISTS = {
     "stop": "a string or a list of strings",
@@ -74,6 +76,9 @@ class SamplingParams:
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None  # In Lark or GBNF.
+    truncate_prompt_tokens: int | None = None  # -1: as many as leave room for the reply.
+    truncation_side: str = "left"
+    truncation: str = "disabled"  # "auto" drops the oldest turns of a chat that does not fit.
 
     def __post_init__(self) -> None:
         self._normalise()
@@ -85,6 +90,11 @@ class SamplingParams:
         for name in _FLAGS:
             if getattr(self, name) not in (True, False, None):
                 raise RequestError(name, "must be True or False")
+        for name, words in _WORDS.items():
+            if getattr(self, name) not in words:
+                raise RequestError(name, f"must be {' or '.join(words)}")
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError("truncate_prompt_tokens", "must be positive, or -1 for all that fit")
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise RequestError("min_tokens", f"is more than the {self.max_tokens} tokens allowed")
         if not isinstance(self.logit_bias, Mapping):
@@ -126,6 +136,11 @@ class SamplingParams:
     def constraints(self) -> list[str]:
         """The names of the structured output fields that are set."""
         return [name for name in CONSTRAINTS if getattr(self, name) is not None]
+
+    @property
+    def truncates(self) -> bool:
+        """Whether a prompt that is too long is cut, and not refused."""
+        return self.truncation == "auto" or self.truncate_prompt_tokens is not None
 
     @property
     def stops(self) -> tuple[str, ...]:

@@ -96,9 +96,10 @@ class _ChoiceWriter:
 
     def _prompt_text(self, index: int) -> str:
         prompt = self._request.prompts()[index]
-        if isinstance(prompt, str):
+        job = self._job
+        if isinstance(prompt, str) and not job.cuts[index].tokens:
             return prompt
-        return detokenize(self._tokenizer, prompt, self._job.params.skip_special_tokens)
+        return detokenize(self._tokenizer, job.prompts[index], job.params.skip_special_tokens)
 
     def _logprobs(self, choice: int, first: int | None, tokens: Sequence[ScoredToken]) -> Json:
         """Returns a choice's `logprobs`. `first` is an echoed prompt's first id, which has none."""

@@ -200,6 +200,7 @@ class _ChoiceReply:
         self._tokens: list[ScoredToken] = []
         self._scores: list[ScoredToken] = []
         self._meta: dict[str, Any] = {"id": row.id, "prompt_tokens": len(job.prompts[0])}
+        self._meta |= job.truncated
 
     def add(self, output: Output) -> None:
         self._text += output.text

@@ -158,6 +158,7 @@ class _Usage:
     def __init__(self, job: Job) -> None:
         self._n = job.params.n
         self._prompt = sum(map(len, job.prompts))
+        self._truncated = job.truncated
         self._completion = 0
         self._cached: dict[int, int] = {}
 
@@ -171,5 +172,8 @@ class _Usage:
             "prompt_tokens": self._prompt,
             "completion_tokens": self._completion,
             "total_tokens": self._prompt + self._completion,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+            "prompt_tokens_details": {
+                "cached_tokens": sum(self._cached.values()),
+                **self._truncated,
+            },
         }

@@ -38,6 +38,9 @@ class SamplingFields(Constrained):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     no_stop_trim: bool = False
+    truncate_prompt_tokens: int | None = None
+    truncation_side: str = "left"
+    truncation: str = "disabled"
 
     def own_field(self, field: str) -> str:
         """Returns the name under which this request gave one of the engine's fields."""
@@ -79,6 +82,9 @@ class SamplingFields(Constrained):
             top_logprobs=top_logprobs,
             score_prompt=score_prompt,
             cache_salt=salt,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
+            truncation=self.truncation,
             **({constraint.field: constraint.value} if constraint else {}),
         )
 
