@@ -261,7 +261,9 @@ class Observer {
             &past[i * kHeadDim + 11]);
     }
     std::vector<float> total(rows_ * kStride), next(rows_ * kStride);
-    const QueryTile tile{x_.data(), rows_, 1, kFirst, 100, pages.data(), 1};
+    std::vector<int32_t> ahead(rows_);
+    for (int row = rows_ / 2; row < rows_; row++) ahead[row] = rows_ - 1 - row;
+    const QueryTile tile{x_.data(), rows_, 1, kFirst, 100, pages.data(), 1, ahead.data()};
     attend(cache, tile, 0, {total.data(), kStride}, scores.data());
     attend(cache, tile, 1, {next.data(), kStride}, scores.data());
     kernels_.merge_partial({total.data(), kStride}, {next.data(), kStride}, rows_, width);

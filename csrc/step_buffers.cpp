@@ -20,7 +20,7 @@ void StepBuffers::check_shapes() const {
               !sequence_offsets.empty() && seats > 0 && page_table.rows >= seats &&
               below(context(), 1 << 30),
           "step buffers: a size is out of range");
-  require(all_sized(token_positions.size(), token_seats, token_supplies) &&
+  require(all_sized(token_positions.size(), token_seats, token_ahead, token_supplies) &&
               slots_in(0).size() >= token_positions.size(),
           "step buffers: the token arrays differ in length");
   require(all_sized(row_tokens.size(), row_masks, sampled_ids, sampled_logprobs) &&
@@ -67,6 +67,11 @@ void StepBuffers::check_body(Vocabs vocabs) const {
       require(token_seats[token] == token_seats[first] &&
                   token_positions[token] == token_positions[token - 1] + 1,
               "step: a sequence's tokens are not consecutive");
+    }
+    for (int token = first; token < end; token++) {
+      require(below(token_ahead[token], end - token) &&
+                  (token == first || token_ahead[token] + 1 >= token_ahead[token - 1]),
+              "step: a token looks past its span, or less far than the one before");
     }
     check_blocks(token_seats[first], token_positions[first], token_positions[end - 1] + 1);
   }

@@ -16,7 +16,7 @@ struct StepBuffers {
   int pages;  // The blocks in the pool.
 
   std::span<int32_t> counts;
-  std::span<int32_t> token_positions, token_slots, token_seats, token_supplies;
+  std::span<int32_t> token_positions, token_slots, token_seats, token_ahead, token_supplies;
   Grid<float> supplied;
   std::span<int32_t> sequence_offsets;
   std::span<int32_t> row_tokens, row_masks;

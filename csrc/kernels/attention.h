@@ -240,10 +240,11 @@ PLAYHEAD_INLINE void in_query_tiles(const BlockPages<T>& block_pages, const Quer
   in_row_tiles(tile.rows, [&](int first, int count) {
     KeyRange keys[kTileRows];
     for (int m = 0; m < count; m++) {
-      const int end = tile.first_position + (first + m) / tile.group + 1 - block * kKeyBlock;
+      const int token = (first + m) / tile.group;
+      const int end = tile.first_position + token + 1 - block * kKeyBlock;
       const int begin =
           max(tile.window ? end - tile.window : 0, tile.first_key - block * kKeyBlock);
-      const int reach = max(end, tile.span_end - block * kKeyBlock);
+      const int reach = tile.ahead ? end + tile.ahead[token] : end;
       keys[m] = {min(max(begin, 0), kKeyBlock), min(max(reach, 0), kKeyBlock)};
     }
     BlockPages<T> pages = block_pages;

@@ -128,8 +128,8 @@ struct QueryTile {
   int window;  // Keys that a token sees, its own included; 0 for all.
   const int32_t* pages;
   int first_key;  // Those before it are never seen.
-  int span_end =
-      0;  // If not 0, every row sees the keys before this position, and not only its past.
+  // For each token, the keys after its own that it sees. Null for none.
+  const int32_t* ahead = nullptr;
 };
 
 // Attention over some keys, before the division. Each row is `stride` floats: the weighted values,

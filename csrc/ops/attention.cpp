@@ -38,7 +38,7 @@ struct Scoring {
   float scale;
   int window, first_key;
   Floats sinks;  // For each query head, a score with no value. Empty for none.
-  bool sees_span;
+  bool two_way;
 };
 
 class Attention {
@@ -61,7 +61,7 @@ class Attention {
         stride_(round_up(cache.dim, kMaxLanes) + kMaxLanes),
         is_paired_(device_.kernels.dots_bfloat16 && !device_.exact &&
                    cache.dtype == Dtype::bfloat16 && !cache.value_dim && cache.dim % 2 == 0),
-        items_(to.step, cache.table, scoring.window, scoring.sees_span, item_tokens_) {}
+        items_(to.step, cache.table, scoring.window, scoring.two_way, item_tokens_) {}
 
   // Scores, then three tiles: the queries, the total so far and the next block.
   size_t scratch_floats() const { return kTileRows * kKeyBlock + 3 * tile_floats(item_tokens_); }
@@ -189,6 +189,8 @@ class Attention {
          token++) {
       if (step_.token_positions[token] / kKeyBlock == block) store(token, head);
     }
+    // Only a past block has a run of several sequences, and every row sees all of it.
+    const bool looks_ahead = scoring_.two_way && block >= own.past_blocks;
     const QueryTile tile{space.queries + row * cache_.dim,
                          rows,
                          group_,
@@ -196,7 +198,7 @@ class Attention {
                          scoring_.window,
                          own.pages,
                          scoring_.first_key,
-                         own.span_end};
+                         looks_ahead ? &step_.token_ahead[own.first_token] : nullptr};
     const KernelTable& kernels = device_.kernels;
     (is_paired_ ? kernels.attend_paired : kernels.attend_block)(head_cache(head), tile, block,
                                                                 from_row(out, row), space.scores);
@@ -295,7 +297,7 @@ Attention checked_attention(Recording& to, const Arguments& given) {
                    given.get<Floats>("cache_scales")};
   const Scoring scoring{given.get<float>("scale"), given.get<int>("window"),
                         given.get<int>("first_key"), given.get<Floats>("sinks"),
-                        given.get<bool>("sees_span")};
+                        given.get<bool>("two_way")};
   require(to.part == Part::body, "it belongs to the body");
   require(cache.heads > 0 && cache.dim > 0 && int64_t{cache.heads} * cache.dim == k.width,
           "the keys do not match the cache");

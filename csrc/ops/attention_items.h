@@ -15,7 +15,6 @@ struct Queries {
   int first_token, tokens;
   int first_block, end_block;
   int past_blocks;  // Each token sees all of so many first blocks, and none of them is written now.
-  int span_end;     // As in QueryTile.
   const int32_t* pages;
 
   bool shares(const Queries& other, int block) const {
@@ -39,12 +38,8 @@ struct AttentionItem {
 class AttentionItems {
  public:
   // An item has up to `most_tokens`.
-  AttentionItems(const StepBuffers& step, int table, int window, bool sees_span, int most_tokens)
-      : step_(step),
-        table_(table),
-        window_(window),
-        sees_span_(sees_span),
-        most_tokens_(most_tokens) {
+  AttentionItems(const StepBuffers& step, int table, int window, bool two_way, int most_tokens)
+      : step_(step), table_(table), window_(window), two_way_(two_way), most_tokens_(most_tokens) {
     queries_.reserve(step.sequence_offsets.size() + step.max_tokens() / most_tokens);
     items_.reserve(queries_.capacity());
   }
@@ -114,22 +109,20 @@ class AttentionItems {
 
   void add(int sequence) {
     const int start = step_.sequence_offsets[sequence];
-    const int last = step_.sequence_offsets[sequence + 1] - 1;
     const auto positions = step_.token_positions;
-    const int span_end = sees_span_ ? positions[last] + 1 : 0;
-    for (int end = last + 1; end > start; end -= most_tokens_) {
+    for (int end = step_.sequence_offsets[sequence + 1]; end > start; end -= most_tokens_) {
       const int first = std::max(start, end - most_tokens_);
       const int first_key = window_ ? std::max(0, positions[first] + 1 - window_) : 0;
-      queries_.push_back({first, end - first, first_key / kKeyBlock,
-                          positions[sees_span_ ? last : end - 1] / kKeyBlock + 1,
-                          window_ ? 0 : positions[start] / kKeyBlock, span_end,
+      const int last_key = positions[end - 1] + (two_way_ ? step_.token_ahead[end - 1] : 0);
+      queries_.push_back({first, end - first, first_key / kKeyBlock, last_key / kKeyBlock + 1,
+                          window_ ? 0 : positions[start] / kKeyBlock,
                           step_.pages_of(table_, step_.token_seats[first])});
     }
   }
 
   const StepBuffers& step_;
   int table_, window_;
-  bool sees_span_;
+  bool two_way_;
   int most_tokens_;
   std::vector<Queries> queries_;
   std::vector<AttentionItem> items_;

@@ -21,6 +21,7 @@ inline StepBuffers view_step(Held& held, nb::handle buffers, int pages) {
   span(step.token_positions, "token_positions");
   span(step.token_slots, "token_slots");
   span(step.token_seats, "token_seats");
+  span(step.token_ahead, "token_ahead");
   span(step.token_supplies, "token_supplies");
   grid(step.supplied, "supplied");
   span(step.sequence_offsets, "sequence_offsets");

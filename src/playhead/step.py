@@ -74,6 +74,7 @@ class Admission:
     sampling: Sampling
     supplied: Sequence[Supplied] = ()
     long_rope: bool = False  # Every position takes LongRoPE's long frequencies.
+    two_way: Sequence[range] = ()  # Positions that see each other, in the layers that look ahead.
 
 
 class DraftBlock(NamedTuple):
@@ -280,6 +281,7 @@ class StepBuffers:
         self.token_positions = np.zeros(tokens, np.int32)
         self.token_slots = np.zeros(tables * round_up(tokens, unit), np.int32)
         self.token_seats = np.zeros(tokens, np.int32)
+        self.token_ahead = np.zeros(tokens, np.int32)  # The later tokens that it may attend to.
         self.sequence_offsets = np.zeros(seats + 1, np.int32)
         self.token_supplies = np.zeros(tokens, np.int32)
         self.supplied = np.zeros((tokens, capacity.supplied_width or 1), np.float32)

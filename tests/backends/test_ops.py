@@ -35,7 +35,7 @@ def rotary_attention(g, q, k, v):
 
 
 def span_attention(g, q, k, v):
-    y = g.attention(q, k, v, "layer", 2, 0.4, window=18, sees_span=True)
+    y = g.attention(q, k, v, "layer", 2, 0.4, window=18, two_way=True)
     g.fill_pages(v, k, "layer", 2, window=18)  # Later steps see these in place of the span's own.
     return y
 
@@ -170,13 +170,15 @@ CASES = {
     "mamba2": ([2 * 7 + 2 * 5, 2], lambda g, *x: g.mamba2(*x, "layer", 1, 7, (0.1, 1))),
 }
 
-# The ops of a drafter's block, whose results depend on where spans end.
+# The ops whose results depend on where spans end.
 SPAN_CASES = {
     "shift": ([19, 5], lambda g, x, y: g.join(g.shift(x, 2), g.shift(y, -1))),
     "span attention": ([24, 12, 12], span_attention),
+    "two-way attention": ([24, 12, 12], lambda g, *x: g.attention(*x, "a", 2, 0.4, two_way=True)),
 }
 
 LENGTHS = 21, 5, 2
+TWO_WAY = range(2), range(3, 6), range(6, 9), range(11, 21)  # Each as far as its span goes.
 # Each step gives some of the sequences so many more tokens.
 ALONE = [{seat: length} for seat, length in enumerate(LENGTHS)]
 RAGGED = [{1: 2, 0: 1}, {2: 1, 0: 17, 1: 1}, {0: 1, 1: 2, 2: 1}, {0: 2}]
@@ -262,7 +264,7 @@ def span_of(seat, start, count, capacity):
     pages, state = own[: 2 * capacity.tables], own[2 * capacity.tables :][: capacity.state_blocks]
     ids = np.random.default_rng(seat).integers(VOCAB, size=LENGTHS[seat] + 1).tolist()
     supplied = [Supplied(1, "", random_floats("supplied", (2, WIDTH)))] if seat < 2 else []
-    admission = Admission(ids, len(ids), Sampling(top_logprobs=VOCAB), supplied)
+    admission = Admission(ids, len(ids), Sampling(top_logprobs=VOCAB), supplied, two_way=TWO_WAY)
     move = StateMove(start, end, state) if state else None
     return Span(seat, start, end, count, 0, pages, None if start else admission, state=move)
 

@@ -283,7 +283,7 @@ def compile_all():
             rows = given.get("TILE_ROWS") or given.get("BLOCK_ROWS")
             kind = case, name, rows, given.get("KIND"), given.get("pool") is None
             kind += (given.get("IS_SCORED"),)
-            kind += given.get("SEES_SPAN"), given.get("ids") is None
+            kind += given.get("TWO_WAY"), given.get("ids") is None
             kind += (given.get("written") is None, given.get("matrix") is None)
             if kind not in seen and (wanted is None or name in wanted):
                 seen.add(kind)

@@ -183,9 +183,13 @@ class Recorder:
         window: int = 0,
         first_key: int = 0,
         sinks: str = "",
-        sees_span: bool = False,
+        two_way: bool = False,
     ) -> Value:
-        """Records attention. `sinks` names a tensor with a further score for each query head."""
+        """Records attention. `sinks` names a tensor with a further score for each query head.
+
+        If it is `two_way`, the tokens of a range that the step marks, such as an image, see each
+        other. All others still see only their past.
+        """
         heads = q.width * key_heads // k.width
         op = ops.Attention(
             (q, k, v),
@@ -196,7 +200,7 @@ class Recorder:
             scale=scale,
             window=window,
             first_key=first_key,
-            sees_span=sees_span,
+            two_way=two_way,
         )
         return self._result(op)
 

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import compress
+from itertools import compress, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +41,8 @@ class Runner:
         self._vocab = layout.graph.vocab
         self._largest_vocab = layout.graph.largest_vocab
         self._supplied: dict[int, Sequence[Supplied]] = {}  # By seat, until they have been read.
+        self._two_way: dict[int, Sequence[range]] = {}  # The same.
+        self._countdown = np.arange(layout.capacity.tokens, dtype=np.int32)[::-1]
 
     def run(self, step: Step, masking: Masking | None = None) -> Pending:
         """Starts one replay of the body, then one of the head for each block of rows."""
@@ -48,9 +50,16 @@ class Runner:
         return self._start(step, rows, self.program.body, self.program.head, masking)
 
     def draft(self, step: Step) -> Pending:
-        """Runs a step with the model's graph for drafting, whose rows are each span's first."""
+        """Runs a step with the model's graph for drafting, whose rows are each span's first.
+
+        In its two-way layers, each token sees its whole span.
+        """
+        rows, offsets = self._write_tokens(step, first_rows=True), self._buffers.sequence_offsets
+        if self._buffers.counts[0] > len(step):
+            for first, end in pairwise(offsets[: len(step) + 1].tolist()):
+                self._look_ahead(first, end - first)
         body, head = self.program.drafting
-        return self._start(step, self._write_tokens(step, first_rows=True), body, head, None)
+        return self._start(step, rows, body, head, None)
 
     def _start(
         self,
@@ -68,6 +77,7 @@ class Runner:
         play(body, self.eager)
         self._copy_states(moves, saving=True)
         of.token_supplies.fill(0)
+        of.token_ahead.fill(0)
         masks, fetched = masking() if masking else None, []
         for first in range(0, len(rows), block):
             if first:
@@ -119,6 +129,10 @@ class Runner:
             for span, first_token in zip(step, offsets.tolist(), strict=False):
                 if span.seat in self._supplied:
                     self._supply(span, first_token)
+        if self._two_way:
+            for span, first_token in zip(step, offsets.tolist(), strict=False):
+                if span.seat in self._two_way:
+                    self._mark_two_way(span, first_token)
 
         to.counts[:2] = count, len(step)
         to.token_positions[:count] = ranges(starts, lengths)
@@ -157,11 +171,26 @@ class Runner:
         if span.end >= to.prompt_length[span.seat]:
             del self._supplied[span.seat]
 
+    def _mark_two_way(self, span: Span, first_token: int) -> None:
+        for each in self._two_way[span.seat]:
+            start, end = max(each.start, span.start), min(each.stop, span.end)
+            if start < end:
+                self._look_ahead(first_token + start - span.start, end - start)
+        if span.end >= self._buffers.prompt_length[span.seat]:
+            del self._two_way[span.seat]
+
+    def _look_ahead(self, first_token: int, count: int) -> None:
+        """Lets so many consecutive tokens of the step see each other."""
+        self._buffers.token_ahead[first_token : first_token + count] = self._countdown[-count:]
+
     def _take_seat(self, seat: int, admission: Admission) -> None:
         to, sampling = self._buffers, admission.sampling
         self._supplied.pop(seat, None)
         if admission.supplied:
             self._supplied[seat] = admission.supplied
+        self._two_way.pop(seat, None)
+        if admission.two_way:
+            self._two_way[seat] = admission.two_way
         to.edit("history", seat, 0, admission.tokens)
         to.prompt_length[seat] = admission.prompt_length
         to.long_rope[seat] = admission.long_rope

@@ -80,7 +80,7 @@ def _attention(op: ops.Attention, on: Operands) -> NativeLaunch:
         scale=op.scale,
         window=op.window,
         first_key=op.first_key,
-        sees_span=op.sees_span,
+        two_way=op.two_way,
         sinks=op.sinks and on.vector(op.sinks),
     )
 

@@ -135,7 +135,8 @@ def attention(
         some = max(1, FLOATS_AT_A_TIME // heads // length)
         for tokens in (slice(i, min(end, i + some)) for i in range(first, end, some)):
             age = on_device["token_positions"][tokens, None] - past
-            hidden = ((age < 0) & (not op.sees_span)) | (age >= (window or length))
+            ahead = on_device["token_ahead"][tokens, None] if op.two_way else 0
+            hidden = (age < -ahead) | (age >= (window or length))
             out[tokens] = attend(q[tokens].float() * op.scale, keys, values, hidden, sinks)
     return out
 

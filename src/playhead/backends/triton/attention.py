@@ -127,7 +127,7 @@ def attention_launches(op: ops.Attention, constants: Constants, frame: Frame) ->
             SCALE=op.scale,
             WINDOW=op.window,
             FIRST_KEY=op.first_key,
-            SEES_SPAN=op.sees_span,
+            TWO_WAY=op.two_way,
             BLOCK_ROWS=rows,
             BLOCK_KEYS=tile.keys,
             num_warps=tile.warps,

@@ -90,7 +90,8 @@ class Attention(Op):
     # An FP8 cache holds each number over its scale. They are each key head's for keys and then for
     # values, or one for a latent and its tail. Empty for ones.
     cache_scales: tuple[float, ...] = field(default=(), compare=False, repr=False)
-    sees_span: bool = False  # A token sees its span's later keys too. It has up to LONGEST_BLOCK.
+    # A token also sees the `token_ahead` keys after its own. A window bounds only its past.
+    two_way: bool = False
 
     @property
     def sinks(self) -> Weight | None:

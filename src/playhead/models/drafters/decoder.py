@@ -109,16 +109,14 @@ class DrafterDecoder(DenseDecoder):
         name = f"{self.layer_name(i)}.self_attn"
         self.g.fill_pages(*self._keys_and_values(x, i), name, self.key_heads, self.windows[i])
 
-    def mix(self, x: Value, i: int, first_key: int = 0, sees_span: bool = False) -> Value:
+    def mix(self, x: Value, i: int, first_key: int = 0, two_way: bool = False) -> Value:
         """Records a layer's attention, over what `store` has written and the span's own keys."""
         g, name = self.g, f"{self.layer_name(i)}.self_attn"
         # The queries come apart, so that a device joins the same two matrices in both graphs.
         k, v = self._keys_and_values(x, i)
         q = g.linear(x, f"{name}.q_proj", self.heads * self.head_dim, self.variant.qkv_bias)
         q, scale, window = self._turned(q, i, "q_norm"), self.score_scale(), self.windows[i]
-        y = g.attention(
-            q, k, v, name, self.key_heads, scale, window, first_key, sees_span=sees_span
-        )
+        y = g.attention(q, k, v, name, self.key_heads, scale, window, first_key, two_way=two_way)
         return g.linear(y, f"{name}.o_proj", self.width, self.variant.output_bias)
 
     def _keys_and_values(self, x: Value, i: int) -> tuple[Value, Value]:

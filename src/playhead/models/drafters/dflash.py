@@ -135,7 +135,7 @@ class _DFlash(DrafterDecoder):
 
     def layer(self, x: Value, i: int) -> Value:
         g, name = self.g, self.layer_name(i)
-        attend = partial(self.mix, i=i, sees_span=not self.is_causal(i))
+        attend = partial(self.mix, i=i, two_way=not self.is_causal(i))
         y = self.norm(x, f"{name}.input_layernorm")
         x = g.add(x, self._between_convs(attend, y, f"{name}.attention_conv"))
         y = self.norm(x, f"{name}.post_attention_layernorm")

@@ -25,7 +25,6 @@ _PAGE = tl.constexpr(step.PAGE_SIZE)
 _PIECE_WORDS = tl.constexpr(tiles.PIECE_WORDS)
 _MERGE_WORDS = tl.constexpr(tiles.MERGE_WORDS)
 _PARTIAL_TAIL = tl.constexpr(tiles.PARTIAL_TAIL)
-_BLOCK_TOKENS = tl.constexpr(tiles.power_of_two(step.LONGEST_BLOCK))
 _LOG2_E = tl.constexpr(1.4426950408889634)  # So that exp2 stands for exp.
 _LOWEST = tl.constexpr(-1e30)  # Finite, so that a row that sees no key gives no NaN.
 
@@ -46,8 +45,7 @@ def attend(
     pieces: tl.tensor,
     page_table: tl.tensor,
     table_width: tl.tensor,
-    counts: tl.tensor,
-    token_seats: tl.tensor,
+    token_ahead: tl.tensor,
     cache_scales: tl.tensor,
     sinks: tl.tensor,
     Q_STRIDE: tl.constexpr,
@@ -61,7 +59,7 @@ def attend(
     FIRST_KEY: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    SEES_SPAN: tl.constexpr,
+    TWO_WAY: tl.constexpr,
 ) -> None:
     key_head, piece = tl.program_id(0), pieces + tl.program_id(1) * _PIECE_WORDS
     is_idle = tl.load(piece + 1) == 0
@@ -75,15 +73,10 @@ def attend(
         cache += key_head * DIM
     key_scale = load_scale(cache_scales, 0 if TAIL else key_head)
     value_scale = load_scale(cache_scales, 0 if TAIL else HEADS // GROUP + key_head)
-    span_end = None
-    if SEES_SPAN:
-        token = tl.load(piece) + tl.arange(0, _BLOCK_TOKENS)
-        seats = tl.load(token_seats + token, token < tl.load(counts), other=-1)
-        span_end = tl.load(piece + 3) + tl.sum((seats == tl.load(piece + 2)).to(tl.int32))
     # fmt: off
     attend_piece(q, q_tail, cache, out, partials, piece, pages, key_head, Q_STRIDE, HEADS, GROUP,
                  DIM, TAIL, DIM, VALUES, SLOT, GAP, SCALE * key_scale, WINDOW, FIRST_KEY,
-                 BLOCK_ROWS, BLOCK_KEYS, sinks, value_scale, span_end)
+                 BLOCK_ROWS, BLOCK_KEYS, sinks, value_scale, token_ahead if TWO_WAY else None)
     # fmt: on
 
 
@@ -113,21 +106,25 @@ def attend_piece(
     BLOCK_KEYS: tl.constexpr,
     sinks: tl.tensor = None,
     value_scale: tl.tensor = 1.0,
-    span_end: tl.tensor = None,
+    token_ahead: tl.tensor = None,
 ) -> None:
     """Attends over one piece's keys.
 
     The queries that share a key head are the rows of one tile, so they share each load.
 
     A position takes `SLOT` numbers of the cache: its key, the key's tail, and from `VALUES` on its
-    value. Without `pages`, positions follow each other. With `span_end`, rows see up to that.
+    value. Without `pages`, positions follow each other. With `token_ahead`, rows see later keys.
     """
     first_token, tokens, first_position = tl.load(piece), tl.load(piece + 1), tl.load(piece + 3)
     begin, end = tl.maximum(tl.load(piece + 4), FIRST_KEY), tl.load(piece + 5)
     if WINDOW:
         begin = tl.maximum(begin, first_position + 1 - WINDOW)
-    if span_end is not None:  # The piece that has the tile's own last key takes the later ones too.
-        end = tl.where(end == first_position + tokens, span_end, end)
+    common_end = first_position + 1  # Of the keys that no row is too early to see.
+    if token_ahead is not None:
+        common_end += tl.load(token_ahead + first_token)
+        # The piece that has the tile's own last key takes the later ones too.
+        later = tl.load(token_ahead + first_token + tokens - 1)
+        end = tl.where(end == first_position + tokens, end + later, end)
     row, d = tl.arange(0, BLOCK_ROWS), tl.arange(0, padded(DIM))[None, :]
     offset, head = row // GROUP, key_head * GROUP + row % GROUP
     token, live = (first_token + offset).to(tl.int64), (offset < tokens)[:, None]
@@ -144,13 +141,16 @@ def attend_piece(
     total = tl.zeros((BLOCK_ROWS, padded(VALUE_DIM)), tl.float32)
     # Blocks start at the same positions however a sequence is cut, so they round the same way.
     first, own = begin // BLOCK_KEYS, first_position + offset
+    ahead = None
+    if token_ahead is not None:
+        ahead = tl.load(token_ahead + token, offset < tokens, other=0)
     if sinks is not None:  # A row's sink joins the one piece that has the row's own key.
         has_sink = (own >= begin) & (own < end)
         top = tl.where(has_sink, tl.load(sinks + head) * _LOG2_E, top)
         weight = tl.where(has_sink, 1.0, weight)
     # fmt: off
     if BLOCK_ROWS >= 64 and not WINDOW:  # Most of a prompt's blocks need no mask.
-        clear = tl.minimum(first_position + 1, end) // BLOCK_KEYS
+        clear = tl.minimum(common_end, end) // BLOCK_KEYS
         clear = tl.where(begin % BLOCK_KEYS == 0, tl.maximum(first, clear), first)
         for block in range(bound(first), bound(clear)):
             top, weight, total = _fold_block(queries, tails, top, weight, total, cache, pages,
@@ -160,7 +160,7 @@ def attend_piece(
     for block in range(bound(first), bound((end + BLOCK_KEYS - 1) // BLOCK_KEYS)):
         top, weight, total = _fold_block(queries, tails, top, weight, total, cache, pages, block,
                                          begin, end, own, DIM, TAIL, VALUE_DIM, VALUES, SLOT, GAP,
-                                         scale, WINDOW, BLOCK_KEYS, span_end)
+                                         scale, WINDOW, BLOCK_KEYS, ahead)
     # fmt: on
     total *= value_scale
 
@@ -203,7 +203,7 @@ def _fold_block(
     scale: tl.tensor,
     WINDOW: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    span_end: tl.tensor = None,
+    ahead: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds a block of keys to a running softmax. Without `own` positions, rows see them all."""
     position = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
@@ -229,7 +229,7 @@ def _fold_block(
     values = _load_rows(at + VALUES, stored, VALUE_DIM, keys.dtype) if VALUES else keys
     if own is not None:
         age = own[:, None] - position[None, :]
-        seen = stored[None, :] if span_end is not None else (age >= 0) & stored[None, :]
+        seen = (age >= (0 if ahead is None else -ahead[:, None])) & stored[None, :]
         if WINDOW:
             seen = seen & (age < WINDOW)
         scores = tl.where(seen, scores, -float("inf"))

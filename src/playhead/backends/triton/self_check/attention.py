@@ -132,9 +132,8 @@ def _attend(
         return values.new_empty(0, op.heads * values.shape[2]).float()
     past = torch.arange(keys.shape[1], device=keys.device)
     age = torch.from_numpy(step.token_positions[trial.rows[own]])[:, None] - past
-    hidden = (age >= (op.window or len(past))) | (past < op.first_key)
-    if not op.sees_span:
-        hidden |= age < 0
+    ahead = torch.from_numpy(step.token_ahead[trial.rows[own]])[:, None] * op.two_way
+    hidden = (age < -ahead) | (age >= (op.window or len(past))) | (past < op.first_key)
     sinks = trial.weights.vector(op.sinks) if op.sinks else None
     scaled = queries[torch.from_numpy(own)] * op.scale
     return kernels.attend(scaled, keys, values, hidden, sinks).float()

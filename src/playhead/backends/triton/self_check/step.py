@@ -15,7 +15,7 @@ from playhead.checkpoint.tensors import Array
 from playhead.graph import ops
 from playhead.graph.ops import Op
 from playhead.graph.state import Recurrent
-from playhead.step import LONGEST_BLOCK, PAGE_SIZE, Capacity, StepBuffers, pages_for
+from playhead.step import PAGE_SIZE, Capacity, StepBuffers, pages_for
 
 ADAPTER_SLOT = 1
 
@@ -79,6 +79,9 @@ class TrialStep:
             to.sequence_offsets[seat + 1] = tokens.stop
             to.token_seats[tokens] = seat
             to.token_positions[tokens] = range(span.cached, span.length)
+            # The middle half of a span looks both ways, in the layers that do.
+            two_way = to.token_ahead[tokens][span.tokens // 4 : span.tokens - span.tokens // 4]
+            two_way[:] = np.arange(len(two_way))[::-1]
             token_slots[tokens] = self.slots(seat)[span.cached :]
         if isinstance(op, _READ_OR_WRITE_KEYS):  # They may use any table, or two.
             for stacked in (to.page_table, to.token_slots):
@@ -162,8 +165,6 @@ def _wanted_spans(op: Op, bucket: int) -> list[tuple[int, int]]:
     window = 0
     if isinstance(op, ops.Attention):
         window, bucket = min(op.window, _WIDEST_WINDOW), min(bucket, ABSORBED_SPAN)
-        if op.sees_span:
-            bucket = min(bucket, LONGEST_BLOCK)
     short = [(1, 2 * _CACHED_PREFIX + window), (1, 0), (2, 21)][: bucket // 8]
     return [(bucket - sum(tokens for tokens, _ in short), _CACHED_PREFIX), *short]
 
