@@ -9,7 +9,8 @@ find_package(Threads REQUIRED)
 
 # The compiler may neither fuse nor reorder float arithmetic: the same request must give the same
 # bits whichever tile shape it lands in. Kernels ask for FMA by name.
-set(PLAYHEAD_FLAGS -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+set(OPTIMISE -O3 CACHE STRING "A lower level compiles sooner, and gives the same bits")
+set(PLAYHEAD_FLAGS ${OPTIMISE} -ffp-contract=off -fno-math-errno -Wall -Wextra)
 if(SANITIZE)
   list(APPEND PLAYHEAD_FLAGS -O1 -g1)
   add_compile_options(-fsanitize=${SANITIZE} -fno-sanitize-recover=all)

@@ -10,15 +10,19 @@ NATIVE := $(shell find csrc -type f)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
 
 MAKEFLAGS += --no-print-directory
-PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+unexport PYTHONDONTWRITEBYTECODE
+PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: serve test test-all test-slow test-install test-arm test-clients test-ray test-sanitizers
+.PHONY: serve test test-quick test-all test-slow test-install test-arm test-clients test-ray test-sanitizers
 .PHONY: soak lint format bench gpu-check
 
 serve: $(VENV)/.installed
 	$(BIN)/playhead serve $(MODEL) $(FLAGS)
 
-test: lint
+test: $(VENV)/.installed-dev
+	@$(MAKE) --jobs 2 lint test-quick
+
+test-quick: $(VENV)/.installed-dev
 	$(PYTEST) -m 'not slow'
 
 # All that CI runs besides `make test`. It skips only what this machine cannot run.
@@ -39,10 +43,10 @@ test-install: $(VENV)/.installed-dev
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user. The A53 has no dot-product instructions.
 test-arm: $(VENV)/.installed-dev
-	$(BIN)/cmake -B build/host --log-level=WARNING
+	$(BIN)/cmake -B build/host --log-level=WARNING -DCMAKE_BUILD_TYPE=Release
 	$(BIN)/cmake -B build/arm --log-level=WARNING -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
-		-DCMAKE_EXE_LINKER_FLAGS=-static
+		-DCMAKE_EXE_LINKER_FLAGS=-static -DOPTIMISE=-O1
 	$(BIN)/cmake --build build/host --parallel $(shell nproc) -- -s
 	$(BIN)/cmake --build build/arm --parallel $(shell nproc) -- -s
 	build/host/check_kernels write build/observed
@@ -105,8 +109,9 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# The tests import a small part of these packages, which is compiled as they do.
 $(VENV)/.installed-dev: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ $(VENV)/.installed
 
 $(CLIENTS)/.installed: tests/clients/requirements.txt
@@ -115,5 +120,5 @@ $(CLIENTS)/.installed: tests/clients/requirements.txt
 	touch $@
 
 $(VENV)/.installed-ray: $(VENV)/.installed-dev
-	$(BIN)/pip install --quiet --requirement tests/on_ray/requirements.txt
+	$(BIN)/pip install --quiet --no-compile --requirement tests/on_ray/requirements.txt
 	touch $@

@@ -1,7 +1,9 @@
+import gc
 import importlib.util
 import os
 import shutil
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import hypothesis
@@ -10,10 +12,19 @@ import pytest
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["OMP_WAIT_POLICY"] = "passive"  # Several workers share the cores.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Tests start hundreds of processes, and each would compile every module that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+gc.disable()  # Until the tests are collected.
 pytest.register_assert_rewrite("tests.support")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# Workers take whole files in order. These are the longest, and none should be left to run alone.
+FIRST = ("tests/test_", "tests/devices/", "tests/server/", "tests/cli/", "tests/adapters/")
 
 
 def pytest_addoption(parser):
@@ -71,6 +82,13 @@ def pytest_collection_modifyitems(config, items):
         case = item.name.partition("[")[2]
         if ("triton" in case or "compiled" in case) and item.path.parent.name != "devices":
             item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: not item.nodeid.startswith(FIRST))
+
+
+def pytest_collection_finish():
+    """The libraries are millions of objects, and closing an engine on a device collects garbage."""
+    gc.freeze()
+    gc.enable()
 
 
 def _is_for_devices(item):
@@ -105,14 +123,15 @@ def compile_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def state_home(tmp_path_factory, monkeypatch):
+def state_home(shared_state_home, monkeypatch):
     """No server finds the adapters of another test's, or of the user's own."""
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+    monkeypatch.setenv("XDG_STATE_HOME", tempfile.mkdtemp(dir=shared_state_home))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_state_home(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+    return os.environ["XDG_STATE_HOME"]
 
 
 @pytest.fixture(scope="session")
@@ -160,6 +179,6 @@ def small_device(monkeypatch):
         return
     monkeypatch.setattr("playhead.backends.triton.tiles.PROGRAMS", 16)
     monkeypatch.setattr("playhead.backends.triton.tiles.LEAST_KEYS", 16)
-    from tests.support.devices import hasten_interpreter
+    from tests.support.interpreter import hasten_interpreter
 
-    hasten_interpreter(monkeypatch)
+    hasten_interpreter()

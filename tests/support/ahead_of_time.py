@@ -1,14 +1,16 @@
-"""Runs without Triton's interpreter and without a GPU: `python -m ... compile 80`, or `count`.
+"""Runs with neither the interpreter nor a GPU: `python -m ... compile 80 [CASE...]`, or `count`.
 
 It records models of a real size on PyTorch's meta device, and gives each launch to Triton's own
 JIT, which is told that there is a GPU of that architecture.
 """
 
+import gc
+import io
 import json
 import re
-import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +19,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
+from triton.backends.nvidia.compiler import CUDABackend
 
 from playhead import Settings
 from playhead.backends.contract import DeviceMemory
@@ -248,15 +250,16 @@ def sum_of_dots(x):
     tl.store(at, tl.dot(a, b) + tl.dot(b, a))
 
 
-def spilled_bytes(kernel):
-    ptx = kernel.asm["ptx"]
-    arch = re.search(r"\.target (\w+)", ptx)[1]
-    ptxas = get_ptxas(kernel.metadata.target.arch).path
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "kernel.ptx").write_text(ptx)
-        command = [ptxas, "-v", f"--gpu-name={arch}", "kernel.ptx"]
-        log = subprocess.check_output(command, cwd=folder, stderr=subprocess.STDOUT, text=True)
-    return int(re.search(r"(\d+) bytes spill stores", log)[1])
+def noting_spills(make_cubin):
+    """Keeps what ptxas reports in the kernel's metadata, which Triton caches with it."""
+
+    def make(backend, ptx, metadata, *options):
+        with redirect_stdout(io.StringIO()) as log:
+            cubin = make_cubin(backend, ptx, metadata, *options)
+        metadata["spilled"] = int(re.search(r"(\d+) bytes spill stores", log.getvalue())[1])
+        return cubin
+
+    return make
 
 
 def describe(kernel):
@@ -265,7 +268,7 @@ def describe(kernel):
     rings = re.findall(r"ttg.local_alloc\s*: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x", ir)
     return {
         "shared": kernel.metadata.shared,
-        "spilled": spilled_bytes(kernel),
+        "spilled": kernel.metadata.spilled,
         "products": [name for name in ("mma.sync", "wgmma.mma", "tcgen05.mma") if name in ptx],
         "buffers": max(map(int, rings), default=0) if "cp.async" in ptx else 0,
         "chains_dots": chains_dots(kernel),
@@ -273,10 +276,11 @@ def describe(kernel):
     }
 
 
-def compile_all():
+def compile_all(cases):
     assert chains_dots(sum_of_dots.warmup(torch.float16, grid=(1,)))
     built, seen = [], set()
-    for case, (fields, settings, wanted) in CASES.items():
+    for case in cases:
+        fields, settings, wanted = CASES[case]
         for launch in launches(fields, settings):
             name, given = launch.kernel.__name__, launch.arguments
             # One shape of each kind: the others differ only in their sizes.
@@ -323,4 +327,9 @@ if __name__ == "__main__":
     runtime.Runtime.release_spare_memory = lambda self: None
     runtime.Runtime.description = f"sm_{sm}"
     runtime.device_of = lambda platform: torch.device("meta")
-    print(json.dumps(compile_all() if sys.argv[1] == "compile" else count_compilations()))
+    triton.knobs.cache.dir = str(Path(__file__).parents[2] / "build" / "triton")
+    triton.knobs.compilation.disable_line_info = triton.knobs.nvidia.dump_ptxas_log = True
+    CUDABackend.make_cubin = noting_spills(CUDABackend.make_cubin)
+    gc.freeze()
+    is_count = sys.argv[1] == "count"
+    print(json.dumps(count_compilations() if is_count else compile_all(sys.argv[3:] or CASES)))

@@ -10,7 +10,6 @@ import threading
 import weakref
 from collections import deque
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 
@@ -18,7 +17,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from triton.runtime import interpreter
 
 from playhead.backends.device import runtime
 from playhead.backends.triton.launches import KernelLaunch
@@ -29,25 +27,6 @@ QUEUED = {"mm", "addmm", "add", "copy_", "index_put_"}
 HARMLESS = {"__get__", "__len__", "__getitem__", "split", "view", "narrow", "as_strided", "stride"}
 HARMLESS |= {"empty", "element_size", "new_empty", "flatten", "unflatten", "transpose"}
 HARMLESS |= {"contiguous", "is_contiguous"}
-
-
-def hasten_interpreter(monkeypatch):
-    """Halves its time. It works out overflow checks that it then ignores, and sets itself up again
-    at every call of one kernel from another."""
-    builder, set_up, done = interpreter.interpreter_builder, interpreter._patch_lang, set()
-    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
-    launch = interpreter.GridExecutor.__call__
-
-    def once(function):
-        if function.__module__ in done:
-            return None
-        done.add(function.__module__)
-        return set_up(function)
-
-    monkeypatch.setattr(interpreter, "_patch_lang", once)
-    monkeypatch.setattr(
-        interpreter.GridExecutor, "__call__", lambda *a, **k: (done.clear(), launch(*a, **k))[1]
-    )
 
 
 class Peak(TorchDispatchMode):

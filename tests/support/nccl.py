@@ -17,8 +17,9 @@ import torch
 
 from playhead.backends.triton import recording
 from playhead.runtime.parallel import follower, processes
-from tests.support.devices import StandIn, hasten_interpreter
+from tests.support.devices import StandIn
 from tests.support.engines import wait_until
+from tests.support.interpreter import hasten_interpreter
 
 
 class Nccl:
@@ -90,7 +91,7 @@ def use_nccl(monkeypatch, gpu):
 
 if __name__ == "__main__":
     patch = pytest.MonkeyPatch()
-    hasten_interpreter(patch)
+    hasten_interpreter()
     patch.setattr("playhead.backends.triton.tiles.PROGRAMS", 16)
     use_nccl(patch, StandIn(patch, "cuda"))
     follower.main()
