@@ -1,9 +1,8 @@
 """Access control: API keys, the admin routes, allowed hosts and origins, and adapter paths."""
 
-import hmac
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from starlette.types import Scope
 from playhead.errors import RequestError
 from playhead.server.http.errors import ApiError
 from playhead.server.http.hosts import as_address, host_name, is_loopback, matches
+from playhead.server.http.keys import ADMIN, ANYONE, Key, KeyFile, KeyTable, digest
 
 PROBES = ("/health", "/health_generate", "/ready", "/ping")
 SCHEMA_PATH = "/openapi.json"
@@ -29,6 +29,7 @@ class Caller(NamedTuple):
 
     tenant: str = ""  # Requests share cached prefixes only if this is equal.
     sees_names: bool = True  # Of the model and the adapters.
+    key: Key = ANYONE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,7 @@ class Access:
     """The server's access policy, as its flags and environment set it."""
 
     api_keys: Sequence[str] = ()
+    key_file: KeyFile | None = None
     admin_key: str | None = None
     share_cache: bool = False
     on_loopback: bool = True
@@ -49,28 +51,48 @@ class Access:
     page_credentials: bool = False
 
     @property
+    def needs_key(self) -> bool:
+        return bool(self.api_keys or self.key_file)
+
+    @cached_property
+    def fixed_keys(self) -> KeyTable:
+        """The keys that flags and the environment give. They have no limits."""
+        table = {digest(key): Key(f"key-{i}") for i, key in enumerate(self.api_keys, 1)}
+        return table | ({digest(self.admin_key): ADMIN} if self.admin_key else {})
+
+    @property
     def admin_rule(self) -> str:
         """Says who may call the admin routes, for the summary at start and for errors."""
         if self.admin_key:
             return "the adapter, cache and abort routes need --admin-api-key"
-        if self.api_keys or not self.on_loopback:
+        if self.needs_key or not self.on_loopback:
             return "the adapter, cache and abort routes are closed; --admin-api-key opens them"
         return "the adapter, cache and abort routes are open to programs on this machine"
 
     def admit(self, path: str, headers: Headers) -> Caller:
         """Checks the `Host` header and the API key, and returns the caller."""
         # A page that has pointed its own name at this server passes for local, but has no key.
-        if self.allowed_hosts or not self.api_keys:
+        if self.allowed_hosts or not self.needs_key:
             for host in headers.getlist("host"):
                 self._check_host(host)
-        held = _key_held(headers, [self.admin_key, *self.api_keys])
-        is_known = held is not None or not self.api_keys
+        key = self._key_held(headers)
+        is_known = key is not None or not self.needs_key
         if not (is_known or path in _OPEN_PATHS):
             raise _wrong_key("the server's key")
         if path == SCHEMA_PATH and not self.shows_schema:
             raise ApiError(404, "Not Found")
-        tenant = "" if held is None or self.share_cache else f"key {held}"
-        return Caller(tenant, sees_names=is_known)
+        key = key or ANYONE
+        return Caller("" if self.share_cache else key.name, is_known, key)
+
+    def _key_held(self, headers: Headers) -> Key | None:
+        """Returns the key that a request sends in OpenAI's way, or else in Anthropic's."""
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        listed = self.key_file.table if self.key_file else {}
+        for secret in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            sent = digest(secret.strip().encode("latin-1"))
+            if secret.strip() and (key := self.fixed_keys.get(sent) or listed.get(sent)):
+                return key
+        return None
 
     def _check_host(self, header: str) -> None:
         name = host_name(header)
@@ -88,9 +110,9 @@ class Access:
         if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
             raise ApiError(403, "a web page may not call this route")
         if self.admin_key:
-            if _key_held(headers, [self.admin_key]) is None:
+            if self._key_held(headers) != ADMIN:
                 raise _wrong_key("the server's --admin-api-key")
-        elif self.api_keys or not self.on_loopback:
+        elif self.needs_key or not self.on_loopback:
             raise ApiError(403, self.admin_rule)
         elif not is_loopback(host_name(headers.get("host", ""))):
             raise ApiError(403, "without --admin-api-key, call this route as localhost")
@@ -134,21 +156,6 @@ def _files(folder: Path) -> list[Path]:
         return []
     templates = folder / "additional_chat_templates"
     return [each.resolve() for each in (*folder.iterdir(), *templates.glob("*"))]
-
-
-def _key_held(headers: Headers, keys: Sequence[str | None]) -> int | None:
-    """Returns the index of the key that the request holds, or None.
-
-    Every key is compared, by digest, so the time tells nothing of a key or of its length.
-    """
-    scheme, _, given = headers.get("authorization", "").partition(" ")
-    sent = hmac.digest(b"", given.strip().encode("latin-1"), "sha256")
-    held = [
-        index
-        for index, key in enumerate(keys)
-        if key and hmac.compare_digest(sent, hmac.digest(b"", os.fsencode(key), "sha256"))
-    ]
-    return held[0] if held and scheme.lower() == "bearer" else None
 
 
 def _wrong_key(which: str) -> ApiError:

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from playhead.server.http.access import PROBES, Access
 from playhead.server.http.errors import ApiError, as_api_error
+from playhead.server.http.keys import ANYONE, Key
 from playhead.server.http.limits import check_length, check_structure
 
 log = logging.getLogger("playhead.requests")
@@ -29,6 +30,7 @@ class Call:
     outcome: str = ""
     tenant: str = ""  # Requests share cached prefixes only if this is equal.
     sees_names: bool = False  # Of the model and the adapters.
+    key: Key = ANYONE
 
 
 @dataclass
@@ -75,7 +77,7 @@ class Guard:
         try:
             # A replica is told who is calling by the ingress, which keeps the keys.
             caller = scope.get("caller") or self._access.admit(scope["path"], headers)
-            call.tenant, call.sees_names = caller
+            call.tenant, call.sees_names, call.key = caller
             self._check(scope["path"], headers, is_work)
             if (body := await _read_body(receive)) is not None:
                 if body and is_work:

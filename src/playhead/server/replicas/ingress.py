@@ -108,7 +108,7 @@ class Ingress:
         headers = [pair for pair in http.headers.raw if pair[0] == b"content-type"]
         headers += [(b"x-request-id", call.id.encode())]
         body, version = await http.body(), self._adapters.version
-        caller = Caller(call.tenant, call.sees_names)
+        caller = Caller(call.tenant, call.sees_names, call.key)
         return Forwarded(http.method, http.scope["path"], headers, body, caller, version, keys)
 
     async def _pieces(self, request: Forwarded) -> AsyncGenerator[Head | bytes, None]:
