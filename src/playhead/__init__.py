@@ -18,6 +18,7 @@ from playhead.errors import (
 from playhead.frontend.media.audio import Audio
 from playhead.frontend.outputs import AdapterInfo, Completion, Output
 from playhead.frontend.params import SamplingParams
+from playhead.frontend.prompts import Infill
 from playhead.frontend.text.template import Chat
 from playhead.settings import Settings
 from playhead.step import ScoredToken
@@ -43,6 +44,7 @@ __all__ = [
     "Completion",
     "Engine",
     "EngineError",
+    "Infill",
     "ModelError",
     "Output",
     "OverloadedError",

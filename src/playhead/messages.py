@@ -49,6 +49,11 @@ class MediaRef(NamedTuple):
     handle: Handle
 
 
+# For each way in which a healed reply may have begun, the tokens that may come next. A reply
+# whose tokens are not listed is free.
+Spellings = Mapping[tuple[int, ...], NDArray[np.uint32]]
+
+
 class Ban(NamedTuple):
     """Tokens that may not be among the first `length` of a reply."""
 
@@ -72,6 +77,7 @@ class CoreRequest:
     adapter: AdapterRef | None
     media: Sequence[MediaRef]
     matcher: Handle | None  # Of its grammar, for this request alone.
+    spellings: Spellings | None = None  # Of the prompt's end, if token healing has taken that off.
 
 
 class Submission(NamedTuple):

@@ -8,19 +8,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from playhead.core.healing import Healer, Mask
 from playhead.core.matchers import MaskMaker, MaskRequest, Matcher
 from playhead.core.scheduler.request import Request
 from playhead.core.scheduler.scheduler import Scheduler
-from playhead.messages import Ban
+from playhead.messages import Ban, Spellings
 from playhead.runtime.runner import Masking, Pending
 from playhead.step import Masks, Span, Step
 
 StepInFlight = tuple[Step, Pending]
-Mask = NDArray[np.int32]
 
 
 class _Draw(NamedTuple):
-    """The rows of a step in which one request with a grammar draws tokens."""
+    """The rows of a step in which one request draws tokens."""
 
     request: Request
     span: Span
@@ -38,8 +38,17 @@ class Masker:
         self._bans: dict[Request, Sequence[Ban]] = {}  # Of those that have a grammar too.
         # Of the others: each mask with the position that it holds up to, the earliest first.
         self._stages: dict[Request, list[tuple[int, Mask]]] = {}
+        self._healers: dict[Request, Healer] = {}
 
-    def add(self, request: Request, matcher: Matcher | None, bans: Sequence[Ban]) -> None:
+    def add(
+        self,
+        request: Request,
+        matcher: Matcher | None,
+        bans: Sequence[Ban],
+        spellings: Spellings | None = None,
+    ) -> None:
+        if spellings:
+            self._healers[request] = Healer(request, spellings, self._words, bool(matcher))
         if matcher:
             self._matchers[request] = matcher
             self._bans[request] = bans
@@ -54,15 +63,17 @@ class Masker:
         self._matchers.pop(request, None)
         self._bans.pop(request, None)
         self._stages.pop(request, None)
+        self._healers.pop(request, None)
 
     def masking(self, step: Step, in_flight: Iterable[StepInFlight]) -> Masking | None:
         """Returns a function that makes a step's masks, or None if no row needs one.
 
         The runner calls it once the body has started, so that a device is busy meanwhile.
         """
-        if not (self._matchers or self._stages):
+        if not (self._matchers or self._stages or self._healers):
             return None
         draws: list[_Draw] = []
+        healed: list[_Draw] = []
         by_row: dict[int, Mask] = {}
         for span, end in _with_row_ends(step):
             request = self._scheduler.seated[span.seat].request
@@ -71,16 +82,22 @@ class Masker:
             drafts = len(span.drafts)
             if request in self._matchers:
                 draws.append(_Draw(request, span, end - 1 - drafts))
+            if request in self._healers and self._healers[request].binds(span):
+                healed.append(_Draw(request, span, end - 1 - drafts))
             for until, mask in self._stages.get(request, ()):
                 for back in range(drafts + 1):
                     if span.end - back < until:
                         by_row.setdefault(end - 1 - back, mask)
-        if not (draws or by_row):
+        if not (draws or healed or by_row):
             return None
-        return partial(self._masks, by_row, draws, partial(_drawn, in_flight))
+        return partial(self._masks, by_row, draws, healed, partial(_drawn, in_flight))
 
     def _masks(
-        self, by_row: dict[int, Mask], draws: list[_Draw], wait: Callable[[], dict[int, int]]
+        self,
+        by_row: dict[int, Mask],
+        draws: list[_Draw],
+        healed: list[_Draw],
+        wait: Callable[[], dict[int, int]],
     ) -> Masks:
         """Adds the grammars' masks to `by_row`. Requests that ban the same tokens share a mask."""
         grammar_masks = iter(self._grammar_masks(draws, wait))
@@ -92,6 +109,8 @@ class Masker:
                     if generated + depth < ban.length:
                         mask = _without(mask, ban.ids)
                 by_row[first_row + depth] = mask
+        for request, span, first_row in healed:
+            self._healers[request].narrow(span, first_row, by_row, wait)
         rows = sorted(by_row)
         distinct = {id(mask): mask for mask in by_row.values()}
         places = {key: place for place, key in enumerate(distinct)}

@@ -115,7 +115,7 @@ class RequestTracker:
                 self._settle(entry)
             else:
                 self._scheduler.add(request)
-                self._masker.add(request, entry.matcher, message.bans)
+                self._masker.add(request, entry.matcher, message.bans, message.spellings)
 
     def apply(self, client: Client, control: Control) -> None:
         match control:

@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from playhead.errors import RequestError
 from playhead.frontend.choice import Choice, resolve_bans, resolve_stops
 from playhead.frontend.core_client import CoreClient
 from playhead.frontend.generation import GenerationConfig
+from playhead.frontend.healing import heal
 from playhead.frontend.limits import LogprobBudget, resolve_max_tokens, resolve_min_tokens
 from playhead.frontend.media_prompts import PlacedMedia, encode_with_media
 from playhead.frontend.outputs import Completion, Output
 from playhead.frontend.params import SamplingParams, resolve_sampling
-from playhead.frontend.prompts import Prompt, naming_row, prompt_field
+from playhead.frontend.prompts import Infill, Prompt, naming_row, prompt_field
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.cursor import SpecialTokens
 from playhead.frontend.text.detokenizer import Detokenizer
@@ -38,6 +39,7 @@ class Job:
     arrived: float = field(default_factory=time.monotonic)
     prompts: list[list[int]] = field(default_factory=list)
     cuts: list[Cut] = field(default_factory=list)  # What truncation took from each prompt.
+    healed: list[str] = field(default_factory=list)  # The end of each that its replies repeat.
     shapes: list[ReplyShape] = field(default_factory=list)  # One for each prompt.
     marker_tokens: list[SpecialTokens] = field(default_factory=list)  # One for each choice.
     requests: list[CoreRequest] = field(default_factory=list)
@@ -118,17 +120,21 @@ class RequestBuilder:
         core, model, params, generation = self._core, self._model, self._params, self._generation
         tokenizer = model.tokenizer
 
-        ids, placed, cut = encode_truncated(prompt, params, core.info, tokenizer, self._encode)
+        ids, placed, cut = encode_truncated(prompt, params, core.info, model, self._encode)
         field = prompt_field(prompt)
         max_tokens = resolve_max_tokens(params, generation, len(ids), field, core.info)
         min_tokens = resolve_min_tokens(params, generation, len(ids))
         shape = model.reply_shape(prompt, ids)
-        grammar = reply_grammar(shape, constraint, tokenizer)
+        healing = heal(prompt, ids, params, model)
+        ids, grammar = healing.ids, healing.before(reply_grammar(shape, constraint, tokenizer))
+        if isinstance(prompt, Infill):
+            generation = replace(generation, end_ids=generation.end_ids | model.infill_format.marks)
         matchers = self._make_matchers(grammar)
         if self._budget:
             max_tokens = self._budget.take(params, len(ids), max_tokens)
         job.prompts.append(ids)
         job.cuts.append(cut)
+        job.healed.append(healing.taken)
         job.shapes.append(shape)
 
         adapter = self._adapter.weights if self._adapter else None
@@ -160,8 +166,11 @@ class RequestBuilder:
                 adapter=adapter,
                 media=media,
                 matcher=matcher,
+                spellings=healing.spellings,
             )
-            detokenizer = Detokenizer(tokenizer, starts_text, params.skip_special_tokens, shown_ids)
+            detokenizer = Detokenizer(
+                tokenizer, starts_text, params.skip_special_tokens, shown_ids, healing.taken
+            )
             scanner = stops.scanner(shape, min_tokens)
             choice = Choice(len(job.choices), tokenizer, detokenizer, stops, scanner, prompt_scores)
             job.requests.append(request)

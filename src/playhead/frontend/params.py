@@ -40,7 +40,13 @@ _REAL = {
 }
 _MAY_BE_NONE = {"max_tokens", "min_tokens", "seed", "truncate_prompt_tokens", *MODEL_DEFAULTS}
 _WORDS = {"truncation": ("disabled", "auto"), "truncation_side": ("left", "right")}
-_FLAGS = ("ignore_eos", "skip_special_tokens", "score_prompt", "include_stop_str_in_output")
+_FLAGS = (
+    "ignore_eos",
+    "skip_special_tokens",
+    "score_prompt",
+    "include_stop_str_in_output",
+    "token_healing",
+)
 _LISTS = {
     "stop": "a string or a list of strings",
     "stop_token_ids": "a list of token ids",
@@ -79,6 +85,7 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None  # -1: as many as leave room for the reply.
     truncation_side: str = "left"
     truncation: str = "disabled"  # "auto" drops the oldest turns of a chat that does not fit.
+    token_healing: bool = False
 
     def __post_init__(self) -> None:
         self._normalise()

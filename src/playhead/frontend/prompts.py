@@ -6,13 +6,26 @@ would be answered without a word, though not as the caller meant, so each is ref
 
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from playhead.errors import RequestError
 from playhead.frontend.text.template import Chat
 
-Prompt = str | Sequence[int] | Chat
+
+@dataclass(frozen=True)
+class Infill:
+    """A prompt with a gap to fill in: the reply is what belongs between `prefix` and `suffix`."""
+
+    prefix: str
+    suffix: str
+    files: Sequence[
+        tuple[str, str]
+    ] = ()  # Others for context, by name and text. The last matter most.
+    filename: str = "file"  # Of the one with the gap. It is written only after other files.
+
+
+Prompt = str | Sequence[int] | Chat | Infill
 
 _PROMPT_KINDS = "a string, token ids or a Chat"
 
@@ -38,7 +51,7 @@ def as_list(field: str, given: Any, expected: str) -> list[Any]:
 
 def check_prompts(given: object) -> list[Prompt]:
     """Returns each prompt as a string, a list of ids or a Chat of lists."""
-    if isinstance(given, str | Chat):
+    if isinstance(given, str | Chat | Infill):
         raise RequestError("prompt", "give a list of prompts, or call generate() with this one")
     rows = as_list("prompt", given, "a list of prompts")
     for i, row in enumerate(rows):
@@ -67,6 +80,8 @@ def _check_prompt(given: object) -> Prompt:
             messages=_mappings("messages", given.messages),
             tools=() if given.tools is None else _mappings("tools", given.tools),
         )
+    if isinstance(given, Infill):
+        return _check_infill(given)
     if isinstance(given, bytes | Mapping | Set):
         raise RequestError(
             "prompt",
@@ -74,6 +89,20 @@ def _check_prompt(given: object) -> Prompt:
             "prompts, and chat() a list of messages",
         )
     return given if isinstance(given, list) else as_list("prompt", given, _PROMPT_KINDS)
+
+
+def _check_infill(given: Infill) -> Infill:
+    for name in ("prefix", "suffix", "filename"):
+        if not isinstance(value := getattr(given, name), str):
+            raise RequestError(name, f"must be a string, not {_kind(value)}")
+    files = as_list("files", given.files, "a list of pairs of a name and a text")
+    for i, file in enumerate(files):
+        if (
+            not isinstance(file, tuple | list)
+            or [isinstance(each, str) for each in file] != [True] * 2
+        ):
+            raise RequestError("files", f"item {i} must be a pair of strings: a name and a text")
+    return replace(given, files=files)
 
 
 def _mappings(field: str, given: object) -> list[Any]:

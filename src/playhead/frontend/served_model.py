@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
 from numbers import Integral
 from weakref import WeakValueDictionary
 
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.locate import open_folder
-from playhead.errors import ContextLengthError, RequestError, SettingsError
+from playhead.errors import ContextLengthError, RequestError, SettingsError, UnsupportedFieldError
 from playhead.frontend.generation import GenerationConfig, adapter_generation, read_generation
-from playhead.frontend.prompts import Prompt, prompt_field
+from playhead.frontend.infill import InfillFormat, find_infill_format
+from playhead.frontend.prompts import Infill, Prompt, prompt_field
 from playhead.frontend.text.control import ChatEncoder
 from playhead.frontend.text.format_choice import ReplyFormats, choose_formats
 from playhead.frontend.text.messages import with_numbered_calls
@@ -70,6 +72,22 @@ class ServedModel:
         return encoder
 
     @cached_property
+    def infill_format(self) -> InfillFormat:
+        """The model's tokens for filling in the middle. Raises if it has none."""
+        if found := find_infill_format(self.tokenizer):
+            return found
+        raise UnsupportedFieldError(
+            "suffix",
+            "this model has no fill-in-the-middle tokens, such as <|fim_prefix|>; serve a code "
+            "model that has them, such as Qwen2.5-Coder, or send only the text before the gap",
+        )
+
+    @cached_property
+    def _infill_encoder(self) -> ChatEncoder:
+        marks = self.infill_format.marks
+        return ChatEncoder(self.tokenizer, self.template, self.end_ids, None, marks)
+
+    @cached_property
     def _formats(self) -> ReplyFormats:
         settings = self.settings
         return choose_formats(settings.tool_call_parser, settings.reasoning_parser, self.template)
@@ -95,7 +113,9 @@ class ServedModel:
     def encode(self, prompt: Prompt, context: int) -> list[int]:
         """Returns the checked token ids of any kind of prompt."""
         field = prompt_field(prompt)
-        if isinstance(prompt, str | Chat):
+        if isinstance(prompt, Infill):
+            prompt = self.encode_infill(prompt, context)
+        elif isinstance(prompt, str | Chat):
             # A template writes its own special tokens.
             prompt = self.tokenize(prompt, context, add_special_tokens=isinstance(prompt, str))
         if not _could_be_ids(prompt):
@@ -121,6 +141,18 @@ class ServedModel:
         if self.settings.trust_special_tokens:
             return self.tokenizer.encode(rendering.text, add_special_tokens)
         return self.chat_encoder.encode(rendering, add_special_tokens)
+
+    def encode_infill(self, prompt: Infill, context: int, keep: int | None = None) -> list[int]:
+        """Returns the token ids of a prompt with a gap, cut down to `keep` if that is given."""
+        texts = (prompt.prefix, prompt.suffix, prompt.filename, *chain(*prompt.files))
+        _check_text("prompt", context, "".join(texts))
+
+        def encode(text: str) -> list[int]:
+            ids = self.tokenize(text, context, add_special_tokens=False)
+            trusted = self.settings.trust_special_tokens
+            return ids if trusted else self._infill_encoder.as_text(text, ids)
+
+        return self.infill_format.encode(prompt, encode, keep)
 
     def check_ids(self, field: str, ids: Iterable[int]) -> list[int]:
         """Returns `ids` as plain integers, or raises if one is not in the vocabulary."""

@@ -15,9 +15,9 @@ from typing import NamedTuple, TypeVar
 from playhead.errors import ContextLengthError
 from playhead.frontend.core_client import ModelInfo
 from playhead.frontend.params import SamplingParams
-from playhead.frontend.prompts import Prompt
+from playhead.frontend.prompts import Infill, Prompt
+from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.template import Chat, Message
-from playhead.frontend.text.tokenizer import Tokenizer
 
 Media = TypeVar("Media")
 # Takes a prompt and the most tokens that it may have. Gives its ids, and the media among them.
@@ -41,7 +41,7 @@ def encode_truncated(
     prompt: Prompt,
     params: SamplingParams,
     info: ModelInfo,
-    tokenizer: Tokenizer,
+    model: ServedModel,
     encode: Encode[Media],
 ) -> tuple[list[int], list[Media], Cut]:
     """Encodes as much of a prompt as `params` asks. Usually that is all of it."""
@@ -61,9 +61,11 @@ def encode_truncated(
         if 0 < (params.truncate_prompt_tokens or 0) < len(ids):
             problem = f"the last turn cannot be cut below {len(ids)} tokens; allow at least those"
             raise ContextLengthError("truncate_prompt_tokens", problem)
+    elif isinstance(prompt, Infill):
+        ids = model.encode_infill(prompt, most, keep)
     else:
         is_text = isinstance(prompt, str | Chat)
-        added = tokenizer.encode("", add_special_tokens=True) if is_text else []
+        added = model.tokenizer.encode("", add_special_tokens=True) if is_text else []
         ids = cut_ids(ids, keep, params.truncation_side, added)
     return ids, media, Cut(whole - len(ids), dropped)
 
@@ -77,8 +79,8 @@ def cut_ids(ids: list[int], keep: int, side: str, added: Sequence[int] = ()) -> 
         return ids
     head = tail = 0
     if len(added) < keep:
-        head = _common_start(ids, added)
-        tail = _common_start(ids[::-1], added[head:][::-1])
+        head = common_start(ids, added)
+        tail = common_start(ids[::-1], added[head:][::-1])
     start = head if side == "left" else keep - tail
     return ids[:start] + ids[start + len(ids) - keep :]
 
@@ -148,9 +150,10 @@ def _cut_within(ids: list[int], around: Sequence[int], keep: int) -> list[int]:
     """Cuts the start of the text by which `ids` is longer than `around`, if that is enough."""
     if len(around) > keep:
         return ids
-    start = _common_start(ids, around)
+    start = common_start(ids, around)
     return ids[:start] + ids[start + len(ids) - keep :]
 
 
-def _common_start(ids: Sequence[int], others: Sequence[int]) -> int:
+def common_start(ids: Sequence[int], others: Sequence[int]) -> int:
+    """Counts the tokens with which two lists both start."""
     return sum(takewhile(bool, map(eq, ids, others)))

@@ -13,6 +13,7 @@ from playhead.server.apis.control import Abort, control_routes
 from playhead.server.apis.generate import generate_routes
 from playhead.server.apis.health import health_routes
 from playhead.server.apis.info import info_routes
+from playhead.server.apis.llama_cpp import llama_cpp_routes
 from playhead.server.apis.tokens import token_routes
 from playhead.server.apis.transcriptions import transcription_routes
 from playhead.server.http.access import SCHEMA_PATH, Access
@@ -24,6 +25,7 @@ _FOR_CLIENTS = (
     chat_routes,
     completion_routes,
     generate_routes,
+    llama_cpp_routes,
     token_routes,
     transcription_routes,
     info_routes,

@@ -12,6 +12,10 @@ from playhead.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 
 _SPACE = "▁"
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+# The keys of the fill-in-the-middle tokens, in older files and in newer ones.
+_INFILL = {"prefix": "prefix", "suffix": "suffix", "middle": "middle"}
+_INFILL |= {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
+_INFILL |= {"fim_rep": "repository", "fim_sep": "separator", "fim_pad": "padding"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 # The file names one or two tokens that end a reply. llama.cpp knows the others by their text.
 _ENDS = (
@@ -106,6 +110,9 @@ class Vocabulary:
             n: self._metadata.text(k) for n, k in keys.items() if self._metadata.has(k)
         }:
             config["chat_template"] = [{"name": n, "template": t} for n, t in templates.items()]
+        for key, part in _INFILL.items():
+            if (id := self._id(key)) is not None:
+                config.setdefault("infill_tokens", {})[part] = self.tokens[id]
         return config | {"added_tokens_decoder": {}}
 
     def generation_config(self) -> Fields:

@@ -33,9 +33,10 @@ class ChatEncoder:
         template: ChatTemplate,
         end_ids: Collection[int],
         placeholder: int | None,
+        more_control: Collection[int] = (),
     ) -> None:
         self._tokenizer = tokenizer
-        control = _control_ids(tokenizer, template, end_ids) - {placeholder}
+        control = _control_ids(tokenizer, template, end_ids).union(more_control) - {placeholder}
         self._texts = {id: tokenizer.token_name(id) for id in control}
         self._marker = Marker(self._texts.values())
 
@@ -47,6 +48,10 @@ class ChatEncoder:
             if len(own) != sum(id in self._texts for id in ids):
                 ids = self._encode_apart(text, own)
         return self._with_special_tokens(ids) if add_special_tokens else ids
+
+    def as_text(self, text: str, ids: list[int]) -> list[int]:
+        """Returns a text's `ids`, or others if those hold a control token."""
+        return ids if self._texts.keys().isdisjoint(ids) else self._encode_apart(text, [])
 
     def _are_all_written(
         self, text: str, ids: Sequence[int], written: Sequence[WrittenToken]

@@ -26,8 +26,13 @@ class Detokenizer:
         starts_text: bool,
         skip_special: bool,
         kept: Collection[int] = (),
+        repeated: str = "",
     ) -> None:
-        """The special tokens that are `kept` are never skipped."""
+        """The special tokens that are `kept` are never skipped.
+
+        The text that a healed reply has `repeated` from its prompt is left out.
+        """
+        self._repeated = len(repeated.encode())
         self.kept_ends: set[int] = set()  # Where in the text one of those has ended.
         self._length = 0
         self._token_bytes = tokenizer.token_bytes
@@ -43,6 +48,8 @@ class Detokenizer:
         piece = self._token_bytes(id)
         if self._first_token_bytes and piece:
             piece, self._first_token_bytes = self._first_token_bytes(id), None
+        if self._repeated:
+            piece, self._repeated = piece[self._repeated :], max(0, self._repeated - len(piece))
         text = self._utf8.decode(piece)
         self._length += len(text)
         if id in self._kept:

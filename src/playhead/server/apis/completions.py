@@ -10,6 +10,7 @@ from playhead.errors import RequestError
 from playhead.frontend.job import Job
 from playhead.frontend.outputs import Output
 from playhead.frontend.params import SamplingParams
+from playhead.frontend.prompts import Infill, Prompt
 from playhead.frontend.text.detokenizer import Detokenizer, detokenize
 from playhead.server.apis.fields import IdLists, Ids, Texts, described
 from playhead.server.apis.openai_base import GenerationRequest, WriteChoice, start_reply
@@ -20,6 +21,18 @@ from playhead.step import MAX_TOP_LOGPROBS, ScoredToken
 _DEFAULT_MAX_TOKENS = 16  # As OpenAI has it.
 MAX_ECHOED = 1 << 25  # Characters or token ids, over all prompts and choices.
 
+PromptField = Annotated[
+    str | Ids | Texts | IdLists, described("a string, a list of token ids, or a list of either")
+]
+
+
+def listed_prompts(field: PromptField) -> Sequence[str | list[int]]:
+    """Returns the one or more prompts that a request's `prompt` holds."""
+    if not isinstance(field, str) and not field:
+        raise RequestError("prompt", "must not be empty")
+    single = isinstance(field, str) or isinstance(field[0], int)
+    return cast(Sequence[str | list[int]], [field] if single else field)
+
 
 class CompletionRequest(GenerationRequest):
     id_prefix = "cmpl"
@@ -27,23 +40,27 @@ class CompletionRequest(GenerationRequest):
     chunk_object = "text_completion"
     inert: ClassVar[dict[str, list[Any]]] = {"add_special_tokens": [True]}
 
-    prompt: Annotated[
-        str | Ids | Texts | IdLists, described("a string, a list of token ids, or a list of either")
-    ]
+    prompt: PromptField
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     echo: bool = False
+    suffix: str = ""
 
-    def prompts(self, template_defaults: object = None) -> Sequence[str | list[int]]:
-        if not isinstance(self.prompt, str) and not self.prompt:
-            raise RequestError("prompt", "must not be empty")
-        single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
-        return cast(Sequence[str | list[int]], [self.prompt] if single else self.prompt)
+    def prompts(self, template_defaults: object = None) -> Sequence[Prompt]:
+        given = listed_prompts(self.prompt)
+        if not self.suffix:
+            return given
+        if self.echo:
+            raise RequestError("echo", "cannot be combined with suffix; leave one of them out")
+        texts = [each for each in given if isinstance(each, str)]
+        if len(texts) < len(given):
+            raise RequestError("suffix", "needs a prompt that is text, and not token ids")
+        return [Infill(text, self.suffix) for text in texts]
 
     def params(self) -> SamplingParams:
         longest = self.longest_reply(_DEFAULT_MAX_TOKENS)
         scored = self.echo and self.logprobs is not None
         params = self.sampling_params(longest, self.logprobs or 0, scored, self.salt)
-        if self.echo and params.n * sum(map(len, self.prompts())) > MAX_ECHOED:
+        if self.echo and params.n * sum(map(len, listed_prompts(self.prompt))) > MAX_ECHOED:
             problem = f"would repeat more than {MAX_ECHOED:,} characters or tokens; lower n"
             raise RequestError("echo", problem)
         return params
@@ -79,13 +96,15 @@ class _ChoiceWriter:
         text, tokens, first = output.text, output.tokens, None
         if output.choice not in self._offsets:
             echoed, echoed_tokens = "", 0
+            index = output.choice // self._job.params.n
             if self._request.echo:
-                index = output.choice // self._job.params.n
                 ids = self._job.prompts[index]
                 echoed, echoed_tokens, first = self._prompt_text(index), len(ids), ids[0]
                 text = echoed + text
                 tokens = output.prompt_scores + tokens
-            self._offsets[output.choice] = _TextOffsets(self._job, echoed, echoed_tokens)
+            self._offsets[output.choice] = _TextOffsets(
+                self._job, self._job.healed[index], echoed, echoed_tokens
+            )
         wanted = self._request.logprobs is not None
         yield {
             "index": output.choice,
@@ -95,11 +114,12 @@ class _ChoiceWriter:
         }
 
     def _prompt_text(self, index: int) -> str:
-        prompt = self._request.prompts()[index]
+        prompt = listed_prompts(self._request.prompt)[index]
         job = self._job
         if isinstance(prompt, str) and not job.cuts[index].tokens:
             return prompt
-        return detokenize(self._tokenizer, job.prompts[index], job.params.skip_special_tokens)
+        kept = detokenize(self._tokenizer, job.prompts[index], job.params.skip_special_tokens)
+        return kept + job.healed[index]
 
     def _logprobs(self, choice: int, first: int | None, tokens: Sequence[ScoredToken]) -> Json:
         """Returns a choice's `logprobs`. `first` is an echoed prompt's first id, which has none."""
@@ -124,11 +144,13 @@ class _ChoiceWriter:
 class _TextOffsets:
     """Finds where each token starts in a choice's text."""
 
-    def __init__(self, job: Job, echoed: str, echoed_tokens: int) -> None:
+    def __init__(self, job: Job, healed: str, echoed: str, echoed_tokens: int) -> None:
         tokenizer = job.served_model.tokenizer
         self._prompt = Detokenizer(tokenizer, starts_text=True, skip_special=False)
-        self._reply = Detokenizer(tokenizer, False, job.params.skip_special_tokens)
-        self._echoed = echoed
+        # An echo ends with the text that a healed reply repeats, so its tokens start in there.
+        repeated = "" if echoed else healed
+        self._reply = Detokenizer(tokenizer, False, job.params.skip_special_tokens, (), repeated)
+        self._echoed = echoed.removesuffix(healed)
         self._echoed_tokens = echoed_tokens
         self._length = 0
 

@@ -41,6 +41,7 @@ class SamplingFields(Constrained):
     truncate_prompt_tokens: int | None = None
     truncation_side: str = "left"
     truncation: str = "disabled"
+    token_healing: bool = False
 
     def own_field(self, field: str) -> str:
         """Returns the name under which this request gave one of the engine's fields."""
@@ -85,6 +86,7 @@ class SamplingFields(Constrained):
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             truncation_side=self.truncation_side,
             truncation=self.truncation,
+            token_healing=self.token_healing,
             **({constraint.field: constraint.value} if constraint else {}),
         )
 

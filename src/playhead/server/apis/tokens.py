@@ -1,4 +1,4 @@
-"""POST /tokenize and /detokenize, with the fields of both SGLang and vLLM."""
+"""POST /tokenize, /detokenize and /apply-template, with SGLang's, vLLM's and llama.cpp's fields."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -28,6 +28,12 @@ class TokenizeRequest(Conversation):
     ] = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
+    content: str | None = None  # With the next, llama.cpp's spelling.
+    add_special: bool = False
+
+
+class TemplateRequest(Conversation):
+    model: str | None = None
 
 
 class DetokenizeRequest(Wire):
@@ -54,12 +60,25 @@ def token_routes(service: Service) -> APIRouter:
     async def detokenize_ids(request: DetokenizeRequest) -> Response:
         return await off_the_loop(request, lambda: _detokenize(service, request))
 
+    @router.post("/apply-template")
+    async def apply_template(request: TemplateRequest) -> Response:
+        def render() -> Json:
+            chat = request.chat(service.template_defaults)
+            model = service.served_model(request.model)
+            ids = model.tokenize(chat, service.engine.info.longest_request, False)
+            return {"prompt": detokenize(model.tokenizer, ids, skip_special=False)}
+
+        return await off_the_loop(request, render)
+
     return router
 
 
 def _tokenize(service: Service, request: TokenizeRequest) -> Json:
     served_model = service.served_model(request.model)
     longest = service.engine.info.longest_request
+    if request.prompt is None and request.content is not None:
+        spelt = {"prompt": request.content, "add_special_tokens": request.add_special}
+        request = request.model_copy(update=spelt)
     if (request.prompt is None) == (not request.messages):
         raise RequestError("prompt", "give either prompt or messages")
     prompts: Sequence[str | Chat]
