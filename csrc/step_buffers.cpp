@@ -21,7 +21,7 @@ void StepBuffers::check_shapes() const {
               below(context(), 1 << 30),
           "step buffers: a size is out of range");
   require(all_sized(token_positions.size(), token_seats, token_ahead, token_supplies) &&
-              slots_in(0).size() >= token_positions.size(),
+              slots_in(0).size() >= token_positions.size() && rope_offsets.rows == max_tokens(),
           "step buffers: the token arrays differ in length");
   require(all_sized(row_tokens.size(), row_masks, sampled_ids, sampled_logprobs) &&
               top_ids.rows == max_rows() && top_logprobs.rows == max_rows() &&

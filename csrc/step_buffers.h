@@ -17,6 +17,7 @@ struct StepBuffers {
 
   std::span<int32_t> counts;
   std::span<int32_t> token_positions, token_slots, token_seats, token_ahead, token_supplies;
+  Grid<int32_t> rope_offsets;
   Grid<float> supplied;
   std::span<int32_t> sequence_offsets;
   std::span<int32_t> row_tokens, row_masks;

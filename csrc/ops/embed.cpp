@@ -22,6 +22,8 @@ void look_up(const KernelTable& kernels, const Matrix& base, const Patch& patch,
 void record_embed(Recording& to, const Arguments& given) {
   const Rows out = given.output(0);
   const auto table = given.get<Module>("table");
+  const auto alias = given.get<int>("alias"), meant = given.get<int>("meant");
+  require(meant >= 0 && meant <= alias, "an alias must stand for a lower id");
   require(to.part == Part::body, "it belongs to the body");
   require(table.weight.device == &to.device, "the table is packed for another device");
   to.expect(out, table.weight.packed.inputs, "the output does not match the table");
@@ -37,7 +39,7 @@ void record_embed(Recording& to, const Arguments& given) {
         static const Patch kUnchanged;
         const Patch* found = to.adapters.patch(to.adapter_slot(row), site);
         const Patch& patch = found ? *found : kUnchanged;
-        const int id = to.step.token_id(row);
+        const int given_id = to.step.token_id(row), id = given_id == alias ? meant : given_id;
         look_up(kernels, table.weight, patch, id, sums);
         if (const int rank = patch.rank()) {
           kernels.widen(patch.down[id], Dtype::float16, rank, shrunk);

@@ -109,12 +109,16 @@ void record_angles(Recording& to, const Arguments& given) {
   const auto shift = given.get<int>("shift");
   require(frequencies.rows == 1 || frequencies.rows == 2, "takes one or two sets");
   const int half = frequencies.width;
+  const auto axes = given.get<std::vector<int>>("axes");
+  require(axes.empty() || int(axes.size()) == half, "each frequency has an axis, or none has");
+  for (int axis : axes) require(axis >= 0 && axis < to.step.rope_offsets.width, "no such axis");
   to.expect(out, 2 * half, "the output does not match the frequencies");
   record_rows(to, out.width * 16, [=, &step = to.step](int row) {
     const bool is_long = frequencies.rows == 2 && step.long_rope[step.token_seats[row]];
     const float* chosen = frequencies[is_long];
     for (int i = 0; i < half; i++) {
-      const float angle = float(step.token_positions[row] + shift) * chosen[i];
+      const int64_t offset = axes.empty() ? 0 : step.rope_offsets[row][axes[i]];
+      const float angle = float(step.token_positions[row] + shift + offset) * chosen[i];
       out[row][i] = std::cos(angle) * scale;
       out[row][half + i] = std::sin(angle) * scale;
     }

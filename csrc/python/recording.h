@@ -23,6 +23,7 @@ inline StepBuffers view_step(Held& held, nb::handle buffers, int pages) {
   span(step.token_seats, "token_seats");
   span(step.token_ahead, "token_ahead");
   span(step.token_supplies, "token_supplies");
+  grid(step.rope_offsets, "rope_offsets");
   grid(step.supplied, "supplied");
   span(step.sequence_offsets, "sequence_offsets");
   span(step.row_tokens, "row_tokens");

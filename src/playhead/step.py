@@ -18,6 +18,7 @@ SPARE_BLOCK = 0  # Never given to a request: padding writes here.
 BASE_SLOT = 0  # The adapter slot of requests that have no adapter.
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
+ROPE_AXES = 3  # With multi-axis RoPE: time, height and width.
 MOST_DRAFTS = 64  # For a request in a step.
 LONGEST_BLOCK = MOST_DRAFTS + 1  # Of tokens that a drafter takes in one pass.
 
@@ -63,6 +64,8 @@ class Supplied:
     start: int
     digest: str  # Of what they were made from.
     rows: NDArray[np.float32]
+    # [row, axis]: RoPE's positions, from 0, if they do not simply count the rows.
+    positions: NDArray[np.int32] | None = None
 
 
 @dataclass(frozen=True)
@@ -198,6 +201,7 @@ class Capacity:
     recalls: bool = False  # Its only recurrent state is had by computing the last token again.
     mask_words: int = 1  # Enough for the largest vocabulary, if rows are ever masked.
     supplied_width: int = 0  # Of an embedding, if the model takes any.
+    rope_axes: int = 1  # The positions that a token has for RoPE.
     short_context: int = 0  # With LongRoPE, the longest sequence that takes its short frequencies.
     windows: tuple[int, ...] = (0,)  # Of each page table. 0 keeps every page.
     state_blocks: int = 0  # In one sequence's recurrent state.
@@ -282,6 +286,7 @@ class StepBuffers:
         self.token_slots = np.zeros(tables * round_up(tokens, unit), np.int32)
         self.token_seats = np.zeros(tokens, np.int32)
         self.token_ahead = np.zeros(tokens, np.int32)  # The later tokens that it may attend to.
+        self.rope_offsets = np.zeros((tokens, capacity.rope_axes), np.int32)  # From its position.
         self.sequence_offsets = np.zeros(seats + 1, np.int32)
         self.token_supplies = np.zeros(tokens, np.int32)
         self.supplied = np.zeros((tokens, capacity.supplied_width or 1), np.float32)

@@ -149,6 +149,11 @@ CASES = {
     ),
     SHARED: ([12, 6, 12, 12, 18, 3], pooled_attention),
     "streams": ([3 * 75, 75], streams),
+    "rope with axes": (
+        [30],
+        lambda g, x: g.rope(x, g.angles(FREQUENCIES, 1.1, axes=(2, 0, 1)), 10),
+    ),
+    "aliased embedding": ([9], lambda g, x: g.add(x, g.embed("second", VOCAB, 9, alias=(17, 3)))),
     "rope": ([30], lambda g, x: rope(g, x, head_dim=10, interleaved=True)),
     "attention": ([24, 12, 12], lambda g, *qkv: g.attention(*qkv, "layer", 2, 0.4, window=7)),
     "sinks": ([24, 12, 12], lambda g, *qkv: g.attention(*qkv, "layer", 2, 0.4, sinks="sinks")),
@@ -236,7 +241,9 @@ def backend_named(name):
 
 def layout_of(graph, backend):
     buckets = {"buckets": (4, 24), "row_buckets": (4, 24)} if backend.pads_steps else {}
-    capacity = Capacity(24, 24, seats=3, context=32, blocks=256, supplied_width=WIDTH, **buckets)
+    capacity = Capacity(
+        24, 24, seats=3, context=32, blocks=256, supplied_width=WIDTH, rope_axes=3, **buckets
+    )
     settings = Settings(dtype="float32", kv_cache_dtype="float32")
     return lay_out(Model(graph, 32), capacity, settings, backend)[0]
 
@@ -263,7 +270,8 @@ def span_of(seat, start, count, capacity):
     end, own = start + count, range(capacity.blocks - 1 - seat, 0, -len(LENGTHS))
     pages, state = own[: 2 * capacity.tables], own[2 * capacity.tables :][: capacity.state_blocks]
     ids = np.random.default_rng(seat).integers(VOCAB, size=LENGTHS[seat] + 1).tolist()
-    supplied = [Supplied(1, "", random_floats("supplied", (2, WIDTH)))] if seat < 2 else []
+    rows, positions = random_floats("supplied", (2, WIDTH)), np.array([[0, 0, 0], [0, 4, 2]])
+    supplied = [Supplied(1, "", rows, positions)] if seat < 2 else []
     admission = Admission(ids, len(ids), Sampling(top_logprobs=VOCAB), supplied, two_way=TWO_WAY)
     move = StateMove(start, end, state) if state else None
     return Span(seat, start, end, count, 0, pages, None if start else admission, state=move)

@@ -133,7 +133,11 @@ def _merge_rotations(graph: Graph) -> Graph:
         assert isinstance(angles, ops.Angles)
         fields: dict[str, Any] = vars(rope) | {"inputs": rope.inputs[:1]}
         return ops.FusedRope(
-            **fields, frequencies=angles.frequencies, magnitude=angles.scale, shift=angles.shift
+            **fields,
+            frequencies=angles.frequencies,
+            magnitude=angles.scale,
+            shift=angles.shift,
+            axes=angles.axes,
         )
 
     def merged(op: Op) -> Op:
@@ -142,7 +146,8 @@ def _merge_rotations(graph: Graph) -> Graph:
         ropes = [fused(rope) for rope in map(sole, op.inputs[:2]) if isinstance(rope, ops.Rope)]
         if type(op) is not ops.Attention or len(ropes) < 2:
             return op
-        if ropes[0].interleaved or ropes[0].shift or 2 * len(ropes[0].frequencies[0]) < op.head_dim:
+        is_partial = 2 * len(ropes[0].frequencies[0]) < op.head_dim
+        if ropes[0].interleaved or ropes[0].shift or ropes[0].axes or is_partial:
             return op
         sources: list[Op] = [*ropes]
         norms = [norm for each in ropes if isinstance(norm := sole(each.inputs[0]), ops.RmsNorm)]

@@ -32,9 +32,11 @@ class Recorder:
         (self._head if in_head else self._body).append(replace(op, outputs=outputs))
         return outputs
 
-    def embed(self, module: str, vocab: int, width: int) -> Value:
+    def embed(
+        self, module: str, vocab: int, width: int, alias: tuple[int, int] | None = None
+    ) -> Value:
         table = Module(module, Weight(f"{module}.weight", (vocab, width)))
-        return self._result(ops.Embed((), modules=(table,)))
+        return self._result(ops.Embed((), modules=(table,), alias=alias))
 
     def input_embeddings(self, x: Value) -> Value:
         """Lets a request replace the embeddings of some of its tokens."""
@@ -156,9 +158,12 @@ class Recorder:
         long_frequencies: Sequence[float] = (),
         short_context: int = 0,
         shift: int = 0,
+        axes: tuple[int, ...] = (),
     ) -> Value:
         sets = tuple(tuple(each) for each in (frequencies, long_frequencies) if each)
-        op = ops.Angles((), frequencies=sets, scale=scale, short_context=short_context, shift=shift)
+        op = ops.Angles(
+            (), frequencies=sets, scale=scale, short_context=short_context, shift=shift, axes=axes
+        )
         return self._result(op)
 
     def rope(

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from playhead.backends.contract import Layout, Program, Recording
+from playhead.runtime.rope_offsets import RopeOffsets
 from playhead.runtime.slots import SlotTable
 from playhead.step import (
     BASE_SLOT,
@@ -42,6 +43,7 @@ class Runner:
         self._largest_vocab = layout.graph.largest_vocab
         self._supplied: dict[int, Sequence[Supplied]] = {}  # By seat, until they have been read.
         self._two_way: dict[int, Sequence[range]] = {}  # The same.
+        self._rope = RopeOffsets(layout.capacity) if layout.capacity.rope_axes > 1 else None
         self._countdown = np.arange(layout.capacity.tokens, dtype=np.int32)[::-1]
 
     def run(self, step: Step, masking: Masking | None = None) -> Pending:
@@ -137,6 +139,8 @@ class Runner:
         to.counts[:2] = count, len(step)
         to.token_positions[:count] = ranges(starts, lengths)
         to.token_seats[:count] = seats.repeat(lengths)
+        if self._rope:
+            self._rope.write(step, to.token_seats[:count], to.rope_offsets)
         page, within = divmod(to.token_positions[:count], PAGE_SIZE)
         slots = to.token_slots.reshape(max(1, tables), -1)
         for table in range(tables):
@@ -191,6 +195,8 @@ class Runner:
         self._two_way.pop(seat, None)
         if admission.two_way:
             self._two_way[seat] = admission.two_way
+        if self._rope:
+            self._rope.seat(seat, admission.supplied)
         to.edit("history", seat, 0, admission.tokens)
         to.prompt_length[seat] = admission.prompt_length
         to.long_rope[seat] = admission.long_rope

@@ -54,9 +54,15 @@ def _route(op: ops.Route, on: Operands) -> NativeLaunch:
     return native("route", bias=bias, scales=scales, table=table, **asdict(op.routing))
 
 
+def _embed(op: ops.Embed, on: Operands) -> NativeLaunch:
+    alias, meant = op.alias or (0, 0)
+    return native("embed", table=on.module(op.modules[0]), alias=alias, meant=meant)
+
+
 def _angles(op: ops.Angles, on: Operands) -> NativeLaunch:
     frequencies = np.array(op.frequencies, np.float32)
-    return native("angles", frequencies=frequencies, scale=op.scale, shift=op.shift)
+    axes = list(op.axes)
+    return native("angles", frequencies=frequencies, scale=op.scale, shift=op.shift, axes=axes)
 
 
 def _rope(op: ops.Rope, on: Operands) -> NativeLaunch:
@@ -211,7 +217,7 @@ def _collective(op: ops.Collective, on: Operands) -> Pause:
 OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
     "cpu",
     {
-        ops.Embed: lambda op, on: native("embed", table=on.module(op.modules[0])),
+        ops.Embed: _embed,
         ops.Linear: _linear,
         ops.RouterLinear: _linear,
         ops.GatedLinear: _gated_linear,

@@ -32,5 +32,8 @@ class Loading:
         """Returns the scales of an attention's FP8 cache, if it has any."""
         return self.constant([op.cache_scales])[0] if op.cache_scales else None
 
+    def indices(self, numbers: Sequence[int]) -> Tensor | None:
+        return torch.tensor(numbers, dtype=torch.int32, device=self.device) if numbers else None
+
     def constant(self, numbers: Sequence[Sequence[float]]) -> Tensor:
         return torch.tensor(numbers, dtype=torch.float32, device=self.device)

@@ -15,6 +15,10 @@ from playhead.graph.ops import Attention, Gated, GatedLinear
 from playhead.step import PAGE_SIZE, StepBuffers
 
 
+def unaliased(ids: Tensor, alias: tuple[int, int] | None) -> Tensor:
+    return ids.masked_fill(ids == alias[0], alias[1]) if alias else ids
+
+
 def embed(ids: Tensor, table: Matrix) -> Tensor:
     """Looks up rows of the table. Ids that only an adapter has give zeros."""
     rows = table.select(ids.clamp(max=table.outputs - 1)).floats()
@@ -50,8 +54,13 @@ def split(x: Tensor, sizes: tuple[int, ...], heads: int) -> list[Tensor]:
     return [part.flatten(1).contiguous() for part in parts]
 
 
+def rope_positions(positions: Tensor, offsets: Tensor, axes: Tensor | None) -> Tensor:
+    """Returns each token's position for each frequency, or one column if they have no `axes`."""
+    return positions[:, None] if axes is None else positions[:, None] + offsets[:, axes]
+
+
 def angles(positions: Tensor, long_rope: Tensor, sets: Tensor, scale: float) -> Tensor:
-    radians = positions[:, None] * (sets[long_rope] if len(sets) > 1 else sets)
+    radians = positions * (sets[long_rope] if len(sets) > 1 else sets)
     return torch.cat([radians.cos(), radians.sin()], -1) * scale
 
 

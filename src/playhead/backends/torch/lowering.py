@@ -39,7 +39,7 @@ def _embed(op: ops.Embed, on: Loading) -> PureForm:
     dtype = on.dtype
 
     def embed(x: list[Tensor], of: OpWeights) -> list[Tensor]:
-        ids, _, _ = x
+        ids = kernels.unaliased(x[0], op.alias)
         return [of.patched(0, kernels.embed(ids, of.matrix(0)).to(dtype), ids)]
 
     table = Operand(_matrix(on, op.modules[0].weight), None)
@@ -132,10 +132,13 @@ def _angles(op: ops.Angles, on: Loading) -> PureForm:
     dtype = on.dtype
 
     def angles(x: list[Tensor], of: OpWeights) -> list[Tensor]:
-        _, positions, long_rope = x
-        return [kernels.angles(positions + op.shift, long_rope, of.vector(0), op.scale).to(dtype)]
+        _, positions, long_rope, offsets = x
+        axes = of.vector(1) if op.axes else None
+        positions = kernels.rope_positions(positions + op.shift, offsets, axes)
+        return [kernels.angles(positions, long_rope, of.vector(0), op.scale).to(dtype)]
 
-    return PureForm(angles, [Operand(None, on.constant(op.frequencies))], reads_tokens=True)
+    constants = on.constant(op.frequencies), on.indices(op.axes)
+    return PureForm(angles, [Operand(None, each) for each in constants], reads_tokens=True)
 
 
 def _split(op: ops.Split, on: Loading) -> PureForm:

@@ -30,7 +30,7 @@ Function = Callable[[list[Tensor], list[Operand]], list[Tensor]]
 # One of `adapters.py`'s functions: from a result, its input, a scale and a patch to a new result.
 Rewrite = Callable[[Tensor, Tensor, float, Patch], Tensor]
 
-_TOKEN_INPUTS = [0, 1, 2]  # Their places among a function's arguments.
+_TOKEN_INPUTS = [0, 1, 2, 3]  # Their places among a function's arguments.
 
 patcher: ContextVar[Patcher | None] = ContextVar("patcher", default=None)
 
@@ -115,9 +115,10 @@ def make_function(
 
 
 def token_inputs(buffers: Mapping[str, Tensor], rows: int) -> list[Tensor]:
-    """Returns the tokens' ids, positions and sets of frequencies."""
+    """Returns the tokens' ids, positions, sets of frequencies and offsets for RoPE."""
     seats, positions = buffers["token_seats"][:rows], buffers["token_positions"][:rows]
-    return [buffers["history"][seats, positions], positions, buffers["long_rope"][seats]]
+    ids, offsets = buffers["history"][seats, positions], buffers["rope_offsets"][:rows]
+    return [ids, positions, buffers["long_rope"][seats], offsets]
 
 
 def compile_function(function: Function) -> Function:

@@ -16,7 +16,9 @@ from playhead.graph import ops
 from playhead.step import PAGE_SIZE, ceil_div
 
 
-def rope_launches(op: ops.FusedRope, frequencies: Tensor, frame: Frame) -> Iterator[Launch]:
+def rope_launches(
+    op: ops.FusedRope, frequencies: Tensor, axes: Tensor | None, frame: Frame
+) -> Iterator[Launch]:
     x, out = map(frame.memory.view, (*op.inputs, *op.outputs))
     heads = x.shape[1] // op.head_dim
     yield launch(
@@ -26,6 +28,8 @@ def rope_launches(op: ops.FusedRope, frequencies: Tensor, frame: Frame) -> Itera
         x=x,
         out=out,
         frequencies=frequencies,
+        axes=axes,
+        AXES=frame.capacity.rope_axes,
         STRIDE=x.stride(0),
         HEADS=heads,
         DIM=op.head_dim,

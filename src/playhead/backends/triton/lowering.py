@@ -33,7 +33,7 @@ def _route(op: ops.Route, on: Loading) -> Lowered:
 
 
 def _rope(op: ops.FusedRope, on: Loading) -> Lowered:
-    return partial(attention.rope_launches, op, on.constant(op.frequencies))
+    return partial(attention.rope_launches, op, on.constant(op.frequencies), on.indices(op.axes))
 
 
 def _attention(op: ops.Attention, on: Loading) -> Lowered:

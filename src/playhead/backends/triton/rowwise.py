@@ -18,6 +18,7 @@ from playhead.step import ceil_div
 
 def embed_launches(op: ops.Embed, table: Matrix, frame: Frame) -> Iterator[Launch]:
     out, block = frame.memory.view(op.outputs[0]), 256
+    alias, meant = op.alias or (0, 0)
     yield launch(
         embed.embed,
         (frame.rows, ceil_div(table.inputs, block)),
@@ -26,6 +27,8 @@ def embed_launches(op: ops.Embed, table: Matrix, frame: Frame) -> Iterator[Launc
         vars(table),
         context=frame.capacity.context,
         out=out,
+        ALIAS=alias,
+        MEANT=meant,
         KIND=table.kind,
         VOCAB=table.outputs,
         WIDTH=table.inputs,

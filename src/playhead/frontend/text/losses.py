@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from playhead.frontend.text.messages import Message, joined
+from playhead.frontend.text.messages import IMAGE_PART, Message, joined
 
 # Digits come through every filter unchanged.
 _NONCE = str(10**15 + secrets.randbelow(10**15))
@@ -100,7 +100,10 @@ def _tagged(
         message, content, calls = dict(given), given.get("content"), given.get("tool_calls")
         if isinstance(content, list):
             parts = content or [{"type": "text"}]
-            parts = [{**part, part["type"]: next_tag(index, "parts")} for part in parts]
+            parts = [  # An image has no text to tag, and is counted among the prompt's ids.
+                part if part is IMAGE_PART else {**part, part["type"]: next_tag(index, "parts")}
+                for part in parts
+            ]
             message["content"] = parts if content or not gently else []
         elif (content or "").strip() or not (calls or given["role"] == "system"):
             # Even a blank turn tells the model something, unless it is the system's.

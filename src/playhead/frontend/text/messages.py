@@ -13,6 +13,9 @@ from playhead.frontend.text.reply_syntax import ToolFormat
 
 Message = Mapping[str, Any]
 
+# What a template gets in place of an image. It is known by identity, so no request can forge it.
+IMAGE_PART: Mapping[str, Any] = {"type": "image", "image": ""}
+
 _ROLES = ("system", "user", "assistant", "tool")
 _ADDRESS = {"role", "name", "tool_call_id"}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -65,10 +68,12 @@ def _read_role(role: str, source: str) -> str:
 def _read_part(part: object) -> Mapping[str, Any]:
     if not isinstance(part, Mapping) or not isinstance(kind := part.get("type"), str):
         raise _not_text()
-    if "image" in kind or "video" in kind:
-        raise RequestError(
-            "messages", "images and video are not served, even if the model has a vision tower"
-        )
+    if part is IMAGE_PART:
+        return part
+    if "video" in kind:
+        raise RequestError("messages", "video is not served; send its frames as images")
+    if "image" in kind:
+        raise RequestError("messages", "an image is a part of the type image_url")
     if kind in _TEXT_PARTS:
         part = {"type": "text", "text": part.get(_TEXT_PARTS[kind])}
     if part["type"] not in ("text", "thinking") or not isinstance(part.get(part["type"]), str):

@@ -23,9 +23,13 @@ class Angles(ReplicatedOp):
     scale: float
     short_context: int = 0  # With two sets, the longest sequence that takes the first.
     shift: int = 0  # Is added to each position.
+    # For each frequency, which of the token's `rope_offsets` is added too. Empty for none.
+    axes: tuple[int, ...] = ()
 
     def output_widths(self) -> tuple[int, ...]:
-        return (2 * len(self.frequencies[0]),)
+        pairs = len(self.frequencies[0])
+        self.require(len(self.axes) in (0, pairs), "each frequency has an axis, or none has")
+        return (2 * pairs,)
 
     @property
     def needs_body(self) -> bool:
@@ -65,6 +69,7 @@ class FusedRope(Rope):
     frequencies: FrequencySets
     magnitude: float
     shift: int = 0
+    axes: tuple[int, ...] = ()
 
     @property
     def needs_body(self) -> bool:

@@ -46,6 +46,10 @@ class Graph:
         """LongRoPE's original length, or 0. Only a graph that is not yet lowered knows it."""
         return max((op.short_context for op in self.body if isinstance(op, Angles)), default=0)
 
+    @property
+    def has_rope_axes(self) -> bool:
+        return any(op.axes for op in self.body if isinstance(op, Angles))
+
     def modules(self) -> Iterator[Module]:
         for op in self.ops:
             yield from op.modules

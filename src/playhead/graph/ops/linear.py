@@ -9,9 +9,11 @@ from playhead.graph.ops.cost import Cost, Load
 from playhead.graph.ops.rank import Claims, Rank
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Embed(Op):
     """Looks up each token's row of the module's [vocabulary, width] table."""
+
+    alias: tuple[int, int] | None = None  # An id, and the one whose row it takes.
 
     takes_adapters = True
 

@@ -11,7 +11,7 @@ from playhead.models.model import Model
 from playhead.progress import format_bytes
 from playhead.runtime.plan import buckets
 from playhead.settings import Settings
-from playhead.step import Capacity, ceil_div
+from playhead.step import ROPE_AXES, Capacity, ceil_div
 
 # docs/performance.md has both sides of this choice. It is two of the kernels' blocks of rows.
 _CPU = buckets.Tier(0, tokens=144, requests=64)
@@ -90,6 +90,7 @@ def choose_limits(model: Model, settings: Settings, backend: Backend, memory: in
             (op.outputs[0].width for op in model.graph.body if isinstance(op, InputEmbeddings)), 0
         ),
         mask_words=ceil_div(model.graph.largest_vocab, 32),
+        rope_axes=ROPE_AXES if model.graph.has_rope_axes else 1,
         short_context=model.graph.short_context,
     )
     rules = {

@@ -42,6 +42,8 @@ def embed(
     pool: tl.tensor,
     adapters: tl.tensor,
     site: tl.tensor,
+    ALIAS: tl.constexpr,
+    MEANT: tl.constexpr,
     KIND: tl.constexpr,
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -56,6 +58,8 @@ def embed(
     seat = tl.load(token_seats + token).to(tl.int64)
     at = seat * context + tl.load(token_positions + token)
     id = tl.load(history + at, token < tl.load(counts), other=0).to(tl.int64)
+    if ALIAS != MEANT:
+        id = tl.where(id == ALIAS, MEANT, id)
     live = column < WIDTH
     held = column < tl.where(id < VOCAB, WIDTH, 0)
     if scales is None:

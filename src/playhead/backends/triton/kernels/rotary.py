@@ -19,7 +19,10 @@ def rope(
     token_positions: tl.tensor,
     token_seats: tl.tensor,
     long_rope: tl.tensor,
+    rope_offsets: tl.tensor,
     frequencies: tl.tensor,
+    axes: tl.tensor,
+    AXES: tl.constexpr,
     SETS: tl.constexpr,
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -41,7 +44,10 @@ def rope(
         pair, rotated = tl.maximum(d - start, 0) // 2 % PAIRS, d >= start
     if SETS > 1:
         frequencies += PAIRS * tl.load(long_rope + tl.load(token_seats + token))
-    angles = (tl.load(token_positions + token) + SHIFT).to(tl.float32) * tl.load(frequencies + pair)
+    position = tl.load(token_positions + token) + SHIFT
+    if axes is not None:
+        position = position + tl.load(rope_offsets + token * AXES + tl.load(axes + pair))
+    angles = position.to(tl.float32) * tl.load(frequencies + pair)
     cos, sin = tl.cos(angles) * MAGNITUDE, tl.sin(angles) * MAGNITUDE
     at = x + token * STRIDE + head * DIM
     if AT_END:

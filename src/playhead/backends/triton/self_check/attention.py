@@ -22,7 +22,7 @@ _FP8_ERROR, _LEAST_FP8 = 2**-4, 2**-6  # Of rounding, and the least number to wh
 
 def compare_rope(trial: Trial, op: ops.FusedRope) -> Iterator[Comparison]:
     [x] = map(trial.picked, trial.random_inputs())
-    angles = _angles(trial, op, op.shift)
+    angles = _angles(trial, op, op.shift, op.axes)
     expected = kernels.rope(x.float(), angles, op.head_dim, op.interleaved, op.at_end)
     yield Comparison(trial.run()[0], expected)
 
@@ -96,11 +96,19 @@ def _sharpening(deviation: float) -> float:
     return 2.0 ** min(10, round(log2(_SCORE_DEVIATION / (deviation or 1))))
 
 
-def _angles(trial: Trial, op: ops.FusedRope | ops.RotaryAttention, shift: int = 0) -> Tensor:
+def _angles(
+    trial: Trial,
+    op: ops.FusedRope | ops.RotaryAttention,
+    shift: int = 0,
+    axes: tuple[int, ...] = (),
+) -> Tensor:
     buffers = trial.frame.buffers
     positions, seats = (trial.picked(buffers[f"token_{name}"]) for name in ("positions", "seats"))
     sets = torch.tensor(op.frequencies, dtype=torch.float32, device=positions.device)
-    return kernels.angles(positions + shift, buffers["long_rope"][seats], sets, op.magnitude)
+    chosen = torch.tensor(axes, device=positions.device) if axes else None
+    offsets = trial.picked(buffers["rope_offsets"])
+    positions = kernels.rope_positions(positions + shift, offsets, chosen)
+    return kernels.angles(positions, buffers["long_rope"][seats], sets, op.magnitude)
 
 
 def _rotated(trial: Trial, op: ops.RotaryAttention, x: Tensor, norm: int) -> Tensor:

@@ -92,6 +92,7 @@ def _pure_form(trial: Trial, given: list[Tensor]) -> list[Tensor]:
 def _embed(trial: Trial, op: ops.Embed) -> Iterator[Comparison]:
     [module], buffers = op.modules, trial.frame.buffers
     ids = trial.picked(buffers["history"][buffers["token_seats"], buffers["token_positions"]])
+    ids = kernels.unaliased(ids, op.alias)
     rows = kernels.embed(ids, trial.weights.matrix(module.weight))
     yield Comparison(trial.run()[0], trial.patched(module, rows, ids, adapters.embed))
 

@@ -71,6 +71,8 @@ class TrialStep:
         token_slots = to.token_slots.reshape(max(1, capacity.tables), -1)[table]
 
         ids = random.integers(layout.graph.vocab, size=min(self._columns, capacity.context))
+        if isinstance(op, ops.Embed) and op.alias:
+            ids[::2] = op.alias[0]
         for seat, span in enumerate(self.spans):
             pages, tokens = pages_for(span.length), slice(span.first, span.first + span.tokens)
             self.first_page -= pages
@@ -92,6 +94,7 @@ class TrialStep:
         to.row_tokens[:rows] = np.arange(rows)[:: 1 if isinstance(op, ops.ChoosePath) else -1]
         to.adapter_slot[0] = ADAPTER_SLOT if adapted else 0
         to.long_rope[0] = capacity.short_context > 0
+        to.rope_offsets[: self.tokens] = -random.integers(9, size=(self.tokens, capacity.rope_axes))
         to.token_supplies[: self.tokens : 2] = isinstance(op, ops.InputEmbeddings)
         to.supplied[0] = random.standard_normal(to.supplied.shape[1])
         if has_state:
