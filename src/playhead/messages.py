@@ -78,6 +78,10 @@ class CoreRequest:
     media: Sequence[MediaRef]
     matcher: Handle | None  # Of its grammar, for this request alone.
     spellings: Spellings | None = None  # Of the prompt's end, if token healing has taken that off.
+    # Ranges of the prompt, rising, that are computed in one step. None may be longer than a step.
+    uncut: Sequence[tuple[int, int]] = ()
+    tenant: str = ""  # Tenants get equal shares of the engine.
+    priority: int | None = None  # As the client gave it.
 
 
 class Submission(NamedTuple):

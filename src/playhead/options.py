@@ -18,6 +18,7 @@ class Section(Enum):
     LIMITS = "limits"
     ENGINE = "engine"
     SCALING = "scaling"
+    PRIORITY = "priority"
     BUCKETS = "buckets: the sizes of step that triton and torch record"
     SPECULATION = "speculation: never changes a reply"
     ADAPTERS = "adapters"

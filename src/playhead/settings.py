@@ -30,6 +30,8 @@ ROUNDED_AT_LOAD = ("int8", "int4")
 TRAINED_DRAFTERS = ("EAGLE3", "DFLASH")  # The algorithms whose drafter reads hidden states.
 SERVER_QUEUE_LIMIT = 1024  # `playhead serve`'s default. An engine alone has no limit.
 
+PRIORITIES = -(1 << 63), (1 << 63) - 1
+
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
 _FP8 = ("fp8", "fp8_e4m3")
 _DECODE_SIZE = Integer(1, 1 << 14)
@@ -136,6 +138,27 @@ class Settings:
     dist_init_addr: str | None = option(
         Section.SCALING, Text("HOST:PORT"), "where node 0 meets the others"
     )
+
+    enable_priority_scheduling: bool = switch(
+        Section.PRIORITY, "a request with a higher `priority` goes first, as in SGLang"
+    )
+    schedule_low_priority_values_first: bool = switch(Section.PRIORITY, "with that, a lower one")
+    scheduling_policy: str = option(
+        Section.PRIORITY,
+        Choice(("fcfs", "priority")),
+        "priority: a lower one goes first, as in vLLM",
+        default="fcfs",
+    )
+    default_priority_value: int = option(
+        Section.PRIORITY, Integer(*PRIORITIES), "for a request with none (default: 0)", default=0
+    )
+    priority_scheduling_preemption_threshold: int = option(
+        Section.PRIORITY,
+        Integer(0, PRIORITIES[1]),
+        "the lead that takes a running request's seat (default: {default})",
+        default=10,
+    )
+    disable_priority_preemption: bool = switch(Section.PRIORITY, "no lead does")
 
     cuda_graph_max_bs: int | None = option(Section.BUCKETS, _DECODE_SIZE, "the largest for decode")
     cuda_graph_bs: tuple[int, ...] | None = option(
@@ -248,6 +271,12 @@ class Settings:
         if self.max_loaded_loras and self.max_loaded_loras < (self.max_loras_per_batch or 0):
             raise SettingsError("--max-loaded-loras must be at least --max-loras-per-batch")
         self._check_speculation()
+        higher_first = self.enable_priority_scheduling > self.schedule_low_priority_values_first
+        if higher_first and self.scheduling_policy == "priority":
+            raise SettingsError(
+                "--enable-priority-scheduling runs higher priorities first, and "
+                "--scheduling-policy priority lower ones; give one of them"
+            )
         if self.tp_size % self.nnodes or self.node_rank >= self.nnodes:
             raise SettingsError("--nnodes must divide --tp-size, and be more than --node-rank")
         if self.nnodes > 1 and not self.dist_init_addr:
@@ -274,6 +303,13 @@ class Settings:
         shortest = self.speculative_ngram_min_match_window_size or 1
         longest = self.speculative_ngram_max_match_window_size or max(16, shortest)
         return Speculation(method, self._most_drafts(method), (shortest, longest))
+
+    def urgency(self, priority: int | None) -> int:
+        """Returns a request's `priority` as a number of which lower always goes first."""
+        value = self.default_priority_value if priority is None else priority
+        if self.enable_priority_scheduling:
+            return value if self.schedule_low_priority_values_first else -value
+        return value if self.scheduling_policy == "priority" else 0
 
     def _most_drafts(self, method: str) -> int:
         steps, tokens = self.speculative_num_steps, self.speculative_num_draft_tokens

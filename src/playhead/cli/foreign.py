@@ -192,7 +192,7 @@ ALWAYS_ON = {
 IGNORED = {
     "prompts and replies are never logged": """
         --log-requests --log-requests-level= --enable-log-requests --enable-log-outputs""",
-    "requests start in order of arrival": "--schedule-policy=fcfs",
+    "requests start in order of arrival, within fair shares": "--schedule-policy=fcfs",
     "a preempted request is computed again, not swapped out": "--swap-space=0",
     "each step's tokens are sent at once": "--stream-interval=1",
     "no page of docs is served": "--enable-offline-docs",
@@ -221,7 +221,7 @@ IGNORED = {
 
 # Features that Playhead lacks, without which a reply, a safeguard or the deployment would differ.
 REFUSED = {
-    "requests run in order of arrival": "--enable-priority-scheduling --scheduling-policy=fcfs",
+    "a priority is ignored unless it is turned on": "--abort-on-priority-when-disabled",
     "structured output cannot be turned off": "--grammar-backend=xgrammar,outlines,llguidance",
     "only playhead serve runs replicas": "--dp-size=1",
     "a request's tokens are not split over devices; --tp-size splits the model": """

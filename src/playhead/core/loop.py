@@ -56,6 +56,9 @@ class StepLoop:
             cache,
             lambda digest: self.adapter_cache.ready(digest),
             lambda digest: self.adapter_cache.size(digest),
+            None
+            if settings.disable_priority_preemption
+            else settings.priority_scheduling_preemption_threshold,
         )
         self.metrics = Metrics(self.scheduler, model.runner.slots.resident)
         self.adapter_cache: AdapterCache = AdapterCache(
@@ -88,6 +91,7 @@ class StepLoop:
             self.metrics,
             self.admission,
             self.handles,
+            settings.urgency,
         )
         self._thread = threading.Thread(target=self._run, name="playhead-steps", daemon=True)
         self._thread.start()

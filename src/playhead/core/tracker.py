@@ -4,6 +4,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import count
 
 from playhead.core.adapter_cache import AdapterCache, CountedAdapter
 from playhead.core.admission import AdmissionQueue
@@ -75,7 +76,11 @@ class RequestTracker:
         metrics: Metrics,
         admission: AdmissionQueue,
         handles: HandleTable,
+        urgency: Callable[[int | None], int],
     ) -> None:
+        """`urgency` turns a client's priority into the scheduler's."""
+        self._urgency = urgency
+        self._jobs = count()
         self._scheduler = scheduler
         self._masker = masker
         self._adapter_cache = adapter_cache
@@ -95,8 +100,9 @@ class RequestTracker:
         self._clients.remove(client)
 
     def start(self, client: Client, submission: Submission) -> None:
+        job = next(self._jobs)
         for id, message in zip(submission.request_ids, submission.requests, strict=True):
-            request = self._make_request(message)
+            request = self._make_request(message, job)
             entry = _Entry(
                 request=request,
                 client=client,
@@ -177,7 +183,7 @@ class RequestTracker:
         for client in self._clients:
             client.send(Report(failure=self._admission.error()))
 
-    def _make_request(self, message: CoreRequest) -> Request:
+    def _make_request(self, message: CoreRequest, job: int) -> Request:
         supplied = [
             Supplied(start, digest, self._handles[handle])
             for start, digest, handle in message.media
@@ -192,6 +198,10 @@ class RequestTracker:
             message.adapter.digest if message.adapter else None,
             message.vocab,
             supplied,
+            message.uncut,
+            message.tenant,
+            self._urgency(message.priority),
+            job,
         )
 
     def _by_client(

@@ -167,6 +167,7 @@ class RequestBuilder:
                 media=media,
                 matcher=matcher,
                 spellings=healing.spellings,
+                priority=params.priority,
             )
             detokenizer = Detokenizer(
                 tokenizer, starts_text, params.skip_special_tokens, shown_ids, healing.taken

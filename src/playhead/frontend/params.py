@@ -8,6 +8,7 @@ from typing import Any
 
 from playhead.errors import RequestError
 from playhead.frontend.prompts import as_list
+from playhead.settings import PRIORITIES
 from playhead.step import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Sampling
 
 MAX_CHOICES = 128
@@ -27,6 +28,7 @@ _WHOLE = {
     "n": (1, MAX_CHOICES),
     "top_k": (-1, 2**63),
     "seed": (-(2**63), 2**64 - 1),
+    "priority": PRIORITIES,
     "top_logprobs": (0, MAX_TOP_LOGPROBS),
     "truncate_prompt_tokens": (-1, 2**63),
 }
@@ -38,7 +40,14 @@ _REAL = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
 }
-_MAY_BE_NONE = {"max_tokens", "min_tokens", "seed", "truncate_prompt_tokens", *MODEL_DEFAULTS}
+_MAY_BE_NONE = {
+    "max_tokens",
+    "min_tokens",
+    "seed",
+    "priority",
+    "truncate_prompt_tokens",
+    *MODEL_DEFAULTS,
+}
 _WORDS = {"truncation": ("disabled", "auto"), "truncation_side": ("left", "right")}
 _FLAGS = (
     "ignore_eos",
@@ -82,6 +91,7 @@ class SamplingParams:
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None  # In Lark or GBNF.
+    priority: int | None = None  # Ignored unless a setting turns priorities on.
     truncate_prompt_tokens: int | None = None  # -1: as many as leave room for the reply.
     truncation_side: str = "left"
     truncation: str = "disabled"  # "auto" drops the oldest turns of a chat that does not fit.

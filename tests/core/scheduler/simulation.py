@@ -28,10 +28,11 @@ def score(state, token=None):
     return ScoredToken(state % VOCAB if token is None else token, -(state % 1000))
 
 
-def make_request(prompt, max_tokens, salt=0, stop_ids=(), score_prompt=False, adapter=None):
+def make_request(prompt, max_tokens, salt=0, stop_ids=(), score_prompt=False, adapter=None, **more):
     # The seed carries the salt to the simulation.
     sampling = Sampling(seed=salt)
-    return Request(prompt, max_tokens, sampling, frozenset(stop_ids), salt, score_prompt, adapter)
+    stops = frozenset(stop_ids)
+    return Request(prompt, max_tokens, sampling, stops, salt, score_prompt, adapter, **more)
 
 
 def continuation(request, tokens, count, short_context=0):
@@ -66,6 +67,7 @@ class Model:
         self.computed = self.saves = self.restores = self.folds = 0
         self._blocks = {}  # A page is a dict by position in it.
         self._seats = {}
+        self.uncut = {}  # By seat.
 
     def run(self, step, in_tree=frozenset()):
         """Does each phase for all spans before the next, as a backend does."""
@@ -114,7 +116,7 @@ class Model:
             self._blocks[target] = self._blocks[source]
 
     def _write_pages(self, span, in_tree):
-        written, pages = self._hashes(span), self._seats[span.seat].pages
+        written, pages = self._keys(span), self._seats[span.seat].pages
         for table in range(self.capacity.tables):
             for position in range(span.start + span.repeats, span.end):
                 block = pages[table, position // PAGE_SIZE]
@@ -147,12 +149,22 @@ class Model:
         for table, window in enumerate(self.capacity.windows):
             seen = range(max(0, span.start + 1 - window) if window else 0, span.end)
             read = [self._blocks[pages[table, i // PAGE_SIZE]][i % PAGE_SIZE] for i in seen]
-            assert read == [(table, each) for each in true[seen.start :]]
+            assert read == [(table, each) for each in self._keys(span)[seen.start :]]
         for position in range(span.end - span.rows, span.end):
             given = position + 1 < admission.prompt_length
             row = score(true[position], history[position + 1] if given else None)
             history[position + 1] = row.id
             yield row
+
+    def _keys(self, span):
+        """In a range that attends both ways, each depends on the range's last token."""
+        keys = self._hashes(span)
+        for start, end in self.uncut.get(span.seat, ()):
+            assert not start < span.start < end
+            assert not start < span.end < end
+            if end <= span.end:
+                keys[start:end] = [(i, keys[end - 1]) for i in range(end - start)]
+        return keys
 
     def _hashes(self, span):
         admission, history, *_ = self._seats[span.seat]
@@ -202,7 +214,7 @@ class Simulation:
             tokens, tokens, seats, 8192, blocks + 1, adapters=adapters, **device
         )
         self.cache = BlockCache(self.capacity, share_prefixes)
-        self.scheduler = Scheduler(self.capacity, self.cache, self._ready, self._size)
+        self.scheduler = Scheduler(self.capacity, self.cache, self._ready, self._size, 10)
         self.model = Model(self.capacity)
         self.evicted = {}  # Adapters, and how many more times each must be asked for.
         self.in_flight = in_flight
@@ -258,7 +270,11 @@ class Simulation:
     def _run(self, step):
         tokens = sum(span.end - span.start for span in step)
         assert tokens <= self.capacity.tokens
-        assert self.capacity.pads or tokens in self.capacity.buckets
+        self.model.uncut = {
+            s.seat: self.scheduler.seated[s.seat].request.uncut.ranges for s in step
+        }
+        may_pad = self.capacity.pads or any(self.model.uncut.values())
+        assert may_pad or tokens in self.capacity.buckets
         assert len({span.seat for span in step}) == len(step)
         runs = [adapter for adapter, _ in groupby(span.adapter for span in step) if adapter]
         assert len(runs) == len(set(runs)) <= self.capacity.adapters

@@ -30,13 +30,28 @@ def expected_rows(request, scored, short_context=0):
     return rows
 
 
-def random_request(rng, room, adapters):
+def random_ranges(rng, length, longest):
+    """One of a few layouts, so that some requests have both a prefix and its ranges in common."""
+    pairs = rng.choice([[(14, 17), (17, 32), (40, 70)]] * 3 + [[(0, length)], [(2, 5), (30, 33)]])
+    return [(start, end) for start, end in pairs if start < end <= min(length, start + longest)]
+
+
+def random_owner(rng):
+    priority = rng.choice([0, 0, 0, -3, -50, 20])
+    return {"tenant": rng.choice("aab"), "priority": priority, "job": rng.choice([None, 1, 1, 2])}
+
+
+def random_request(rng, room, adapters, step_tokens, is_shared, has_ranges):
     prompt = tokens(rng.randint(0, 70), seed=rng.randrange(3))
     prompt = (prompt + tokens(rng.choice([1, 1, 16, 30]), seed=rng.randrange(4)))[: room - 1]
     max_tokens = rng.randint(0, min(60, room - len(prompt)))
     stop_ids, scored = [0] * (rng.random() < 0.3), rng.random() < 0.15
     adapter = rng.choice([None, *adapters])
-    return make_request(prompt, max_tokens, rng.randrange(2), stop_ids, scored, adapter), scored
+    more = random_owner(rng) if is_shared else {}
+    if has_ranges and rng.random() < 0.9:
+        more["uncut"] = random_ranges(rng, len(prompt) - (not max_tokens), step_tokens)
+    salt = rng.randrange(2)
+    return make_request(prompt, max_tokens, salt, stop_ids, scored, adapter, **more), scored
 
 
 def next_turn(last, room):
@@ -81,7 +96,9 @@ def run_random_load(seed, seen, grouped):
     )  # When they are rare, more find an earlier one's prefix.
     while len(requests) < 25 or not world.scheduler.idle:
         if len(requests) < 25 and rng.random() < arrivals:
-            request, scored = random_request(rng, longest, adapters)
+            request, scored = random_request(
+                rng, longest, adapters, step_tokens, seed % 2, seed % 3 == 0
+            )
             if (ended := [each for each in requests if each.finish]) and rng.random() < 0.4:
                 request, scored = next_turn(rng.choice(ended[-3:]), longest), False
             requests[world.add(request)] = scored
@@ -105,6 +122,7 @@ def run_random_load(seed, seen, grouped):
         assert rows == (expected[: len(rows)] if request.finish == "cancelled" else expected)
         seen[request.finish] += 1
         seen["crossings"] += request.prompt_length <= limit < request.next_row
+        seen["uncut"] += bool(request.uncut.ranges and request.cached_tokens)
         seen["hits"] += bool(request.cached_tokens)
     seen["preemptions"] += world.scheduler.preemptions
     seen.update(saves=world.model.saves, restores=world.model.restores, folds=world.model.folds)
@@ -119,7 +137,7 @@ def test_under_random_load_every_request_ends_with_its_own_answer_and_no_block_i
     for seed in range(160 * batch, 160 * batch + 160):
         run_random_load(seed, seen, grouped)
     events = "drafted", "late", "hits", "preemptions", "crossings", "stop", "length", "cancelled"
-    for event in events + ("saves", "restores", "folds") * grouped:
+    for event in (*events, "uncut") + ("saves", "restores", "folds") * grouped:
         assert seen[event] > 10, event
 
 

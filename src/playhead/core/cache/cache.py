@@ -9,8 +9,11 @@ from playhead.core.cache.pool import BlockPool
 from playhead.core.cache.radix import Node, RadixTree
 from playhead.core.cache.states import UNSURE_TOKENS, StateGroup
 from playhead.core.cache.table import BlockTable, Save
+from playhead.core.cache.uncut import Uncut
 from playhead.core.cache.windows import WindowGroup
 from playhead.step import PAGE_SIZE, Capacity, StateMove, pages_for
+
+_ANYWHERE = Uncut()
 
 
 class BlockCache:
@@ -64,16 +67,16 @@ class BlockCache:
     def touched_tokens(self) -> int:
         return self._capacity.tokens_in(self.pool.touched)
 
-    def open(self, chain: DigestChain, limit: int) -> BlockTable:
+    def open(self, chain: DigestChain, limit: int, uncut: Uncut = _ANYWHERE) -> BlockTable:
         """Returns a table that starts with the longest cached prefix of at most `limit` tokens."""
         path: list[Node] = []
         while len(path) < limit // PAGE_SIZE and (node := self.tree.nodes.get(chain[len(path)])):
             path.append(node)
         matched = len(path)
-        if self._has_stops:
-            del path[self._resumable(path, len(chain.tokens)) :]
+        del path[self._resumable(path, len(chain.tokens), uncut) :]
         self.tree.hold(path)
-        table = BlockTable(chain, path, matched, [block for node in path for block in node.page])
+        blocks = [block for node in path for block in node.page]
+        table = BlockTable(chain, uncut, path, matched, blocks)
         table.windows = [group.open(path) for group in self._windows]
         table.state = self._states.open(path) if self._states else None
         self._measure(table)
@@ -82,8 +85,7 @@ class BlockCache:
             # Where it forks from a known prefix, and where its own prompt is likely to come again.
             last = len(chain.tokens) - 1
             for pages in (matched, last // PAGE_SIZE, (last - UNSURE_TOKENS) // PAGE_SIZE):
-                if pages > len(path):
-                    table.add_stop(pages * PAGE_SIZE)
+                table.add_stop(max(0, pages))
         return table
 
     def extend(self, table: BlockTable, positions: int, start: int, spare: int = 0) -> bool:
@@ -171,7 +173,7 @@ class BlockCache:
     def expect_fork(self, table: BlockTable, other: DigestChain, limit: int) -> None:
         """Has a table leave what `other` needs to resume where they part, within `limit` tokens."""
         if self._has_stops:
-            table.add_stop(table.chain.common_pages(other, limit) * PAGE_SIZE)
+            table.add_stop(table.chain.common_pages(other, limit))
 
     def _share(self, table: BlockTable, end: int) -> list[int]:
         """Puts a table's pages up to `end` into the tree, and returns the blocks displaced."""
@@ -190,7 +192,7 @@ class BlockCache:
             table.reported = min(table.reported, first)
         return displaced
 
-    def _resumable(self, path: Sequence[Node], length: int) -> int:
+    def _resumable(self, path: Sequence[Node], length: int, uncut: Uncut) -> int:
         """Returns the most pages of `path` after which every group can resume."""
         groups: list[WindowGroup | StateGroup] = [*self._windows]
         if self._states and self._states.needs_snapshots:
@@ -198,9 +200,11 @@ class BlockCache:
                 return 0  # It would wait for ever for room beside the snapshot.
             groups.append(self._states)
         pages = len(path)
-        while (fewer := min(group.resumable(path, pages) for group in groups)) < pages:
+        while True:
+            fewer = min([uncut.resumable(pages), *(each.resumable(path, pages) for each in groups)])
+            if fewer == pages:
+                return pages
             pages = fewer
-        return pages
 
     def _room_for_pages(self, state_blocks: int = 0) -> int:
         """Returns the blocks that pages may take, after states have taken so many more."""

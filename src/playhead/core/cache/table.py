@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from playhead.core.cache.digests import DigestChain
 from playhead.core.cache.radix import Entry, Node
+from playhead.core.cache.uncut import Uncut
+from playhead.step import PAGE_SIZE
 
 
 @dataclass(eq=False, slots=True)
@@ -46,6 +48,7 @@ class BlockTable:
     """One request's blocks. Its first pages belong to the tree, and are never written again."""
 
     chain: DigestChain
+    uncut: Uncut
     shared: list[Node]
     matched: int  # The pages that the tree knew when it was opened. It may resume from fewer.
     pages: list[int]  # Of the full group, if there is one.
@@ -58,8 +61,10 @@ class BlockTable:
     length: int = 0  # The same in pages, or 0 if no group has pages.
     reported: int = 0  # How many of those the seat's page tables have.
 
-    def add_stop(self, position: int) -> None:
-        if position not in self.stops:
+    def add_stop(self, pages: int) -> None:
+        """Adds the last stop that is possible within so many pages, if that is still to come."""
+        position = self.uncut.resumable(pages) * PAGE_SIZE
+        if position > len(self.shared) * PAGE_SIZE and position not in self.stops:
             insort(self.stops, position)
 
     def next_stop(self, start: int) -> int:

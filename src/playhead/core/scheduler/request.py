@@ -1,12 +1,17 @@
 """A request as the scheduler sees it: tokens known, and tokens computed."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 from playhead.core.cache.digests import DigestChain, root_digest
+from playhead.core.cache.uncut import Uncut
 from playhead.messages import Finish
 from playhead.step import PAGE_SIZE, Sampling, Supplied
 
 NO_TOKEN = -1  # In the place of the id of a row that could draw none.
+_YIELDS = 4  # How often a request may be preempted before its priority no longer counts against it.
+
+Branch = tuple[Any, ...]  # A tenant, or the path from one down to a priority, an adapter or a job.
 
 
 class Request:
@@ -23,7 +28,12 @@ class Request:
         adapter: str | None = None,
         vocab: int = 1 << 31,
         supplied: Sequence[Supplied] = (),
+        uncut: Sequence[tuple[int, int]] = (),
+        tenant: str = "",
+        priority: int = 0,
+        job: Hashable = None,
     ) -> None:
+        """A lower `priority` is more urgent. Requests with one `job` have one share together."""
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.sampling = sampling
@@ -36,6 +46,14 @@ class Request:
         for each in supplied:
             page = each.start // PAGE_SIZE
             self.marks[page] = (*self.marks.get(page, ()), each.start, each.digest)
+        self.uncut = Uncut(uncut)
+        for start, end in uncut:  # Each of a range's positions depends on all of its tokens.
+            page = start // PAGE_SIZE
+            self.marks[page] = (*self.marks.get(page, ()), start, self.tokens[start:end])
+        self.priority = priority
+        path = tenant, priority, adapter, id(self) if job is None else job
+        self.branches: tuple[Branch, ...] = path[:1], path[:2], path[:3], path
+        self.yields = _YIELDS
         # Positions to compute in all. Nothing follows the last token, so it is never computed.
         self.end = len(prompt) + max_tokens - 1
         # The first position whose logits are still needed. It outlasts a preemption.

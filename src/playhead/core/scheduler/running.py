@@ -18,6 +18,7 @@ class Running:
     known: int  # Its tokens, counting those that the steps in flight will draw.
     end: int  # Positions to compute in this seat: the request's, or as far as they stay valid.
     admission: Admission | None
+    is_first_seat: bool = True
     gap: int = field(init=False)  # Positions that could be scheduled now.
 
     def __post_init__(self) -> None:
@@ -29,7 +30,14 @@ class Running:
 
     def next_tokens(self, room: int) -> int:
         """Returns how much of its gap one span may close, in a step that has `room` tokens left."""
-        return min(self.gap, room, self.table.next_stop(self.scheduled) - self.scheduled)
+        start = self.scheduled
+        end = min(start + min(self.gap, room), self.table.next_stop(start))
+        return self.request.uncut.last_cut(end) - start
+
+    @property
+    def fewest_tokens(self) -> int:
+        """The length of the shortest span that it could have next."""
+        return self.request.uncut.next_cut(self.scheduled) - self.scheduled
 
     def take_span(self, tokens: int, drafts: tuple[int, ...]) -> Span:
         """Schedules its next `tokens` positions, the last of which hold `drafts`."""

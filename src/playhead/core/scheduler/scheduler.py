@@ -3,22 +3,25 @@
 `schedule` and `commit` are separate calls, so a step can be scheduled while others are in flight.
 """
 
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 
 from playhead.core.cache.cache import BlockCache
-from playhead.core.cache.table import BlockTable
-from playhead.core.scheduler.request import NO_TOKEN, Request
+from playhead.core.scheduler.prompts import PromptQueue
+from playhead.core.scheduler.request import NO_TOKEN, Branch, Request
 from playhead.core.scheduler.rotation import AdapterRotation
 from playhead.core.scheduler.running import Running
+from playhead.core.scheduler.seating import Seating
+from playhead.core.scheduler.seats import JOB
 from playhead.messages import Finish
-from playhead.step import PAGE_SIZE, Admission, Capacity, Span, Step
+from playhead.step import PAGE_SIZE, Capacity, Span, Step
 
-# How far into the queue a step looks for requests that can start, past those that must wait.
-_LOOK_AHEAD = 128
+# A stream gets one token a step, so a prompt that needs over this many steps runs beside other
+# jobs' streams in steps that are this many times shorter, but not under `_SHORTEST_STEP` tokens.
+_LONG = 4
+_SHORTEST_STEP = 32  # A shorter one would spend most of its time on reading the weights.
 
 
 @dataclass(slots=True)
@@ -59,7 +62,7 @@ class _Flight:
 
 
 class Scheduler:
-    """Chooses each step's spans, and admits and preempts requests."""
+    """Chooses each step's spans, and takes in their results."""
 
     def __init__(
         self,
@@ -67,22 +70,26 @@ class Scheduler:
         cache: BlockCache,
         adapter_ready: Callable[[str], bool],
         adapter_size: Callable[[str], int] = lambda adapter: 0,
+        preemption_threshold: int | None = None,
     ) -> None:
         self.cache = cache
         self.rotation = AdapterRotation(capacity, adapter_ready, adapter_size)
-        self.waiting: OrderedDict[Request, None] = OrderedDict()
-        self.running: dict[Request, Running] = {}  # Oldest first.
-        self.seated: dict[int, Running] = {}  # By seat, until no step in flight uses it.
-        self.preemptions = 0
+        self._seating = seating = Seating(capacity, cache, preemption_threshold)
+        self.waiting, self.running, self.seated = seating.waiting, seating.running, seating.seated
+        self._prompts = PromptQueue(capacity.tokens)
+        self._paused_streams = False  # In the last step, for a range that could not be cut.
         self._capacity = capacity
         # A device scans token by token in a span that starts by folding in a snapshot's log.
         self._folds_slowly = capacity.takes_snapshots and bool(capacity.buckets)
-        self._free_seats = list(reversed(range(capacity.seats)))
         self._flights: deque[_Flight] = deque()
 
     @property
     def idle(self) -> bool:
         return not (self.waiting or self.running or self._flights)
+
+    @property
+    def preemptions(self) -> int:
+        return self._seating.preemptions
 
     @property
     def in_flight(self) -> int:
@@ -94,38 +101,47 @@ class Scheduler:
         return self.cache.extend(running.table, positions, positions, len(self.running) - 1)
 
     def add(self, request: Request) -> None:
-        """Queues a request. It must fit the context, and the pool when it is alone."""
-        self.waiting[request] = None
+        """Queues a request. It must fit the context, and the pool when it is alone.
+
+        Each range that may not be cut must fit in a step, and in the positions that it computes.
+        """
+        self._seating.add(request)
 
     def finish(self, request: Request, reason: Finish) -> None:
         request.finish = request.finish or reason
-        self.waiting.pop(request, None)
-        if running := self.running.pop(request, None):
-            self._after_flights(partial(self._release, running))
+        if release := self._seating.leave(request):
+            self._after_flights(release)
 
     def schedule(self) -> Step:
         """Returns the next step, which is empty if all wait for a commit or for an adapter."""
-        if not self._make_room():
+        if not (self._make_room() and self._seating.admit(may_preempt=not self._flights)):
             return ()
-        # Streams go first, so that a long prompt never stalls them.
-        streams, others = [], []
+        decoding, prompts = [], []
         for running in self._runnable():
-            if running.gap == 1 and not (running.admission or running.request.drafts):
-                streams.append(running.take_token())
+            if running.gap == 1:
+                decoding.append(running)
             elif running.gap:
+                prompts.append(running)
+        prompts = self._prompts.order(prompts, self._tokens_left(prompts))
+        # Streams go first, so that a long prompt never stalls them.
+        decoding = self._leave_room(decoding, prompts)
+        streams, others = [], []
+        for running in decoding:
+            if running.admission or running.request.drafts:
                 others.append(running)
+            else:
+                streams.append(running.take_token())
         flight = _Flight(streams, len(streams))
-        decoding = [running for running in others if running.gap == 1]
-        for place, running in enumerate(decoding, 1):
-            self._claim(flight, running, keep=len(decoding) - place)
-        for running in others:
-            if running.gap > 1:
-                self._claim(flight, running)
-        if self.waiting:
-            self._admit(flight)
+        needed = prompts[0].fewest_tokens if prompts else 0
+        for place, running in enumerate(others, 1):
+            self._claim(flight, running, self._capacity.tokens - len(others) + place - needed)
+        if prompts:
+            self._claim_prompts(flight, prompts, decoding)
         if not flight.tokens:
             return ()
         self._cut(flight.claims, flight.tokens - self._capacity.landed(flight.tokens))
+        if prompts:
+            self._prompts.charge({claim.running: claim.tokens for claim in flight.claims})
         flight.spans += [each.running.take_span(each.tokens, each.drafts) for each in flight.claims]
         if self._capacity.state_blocks:
             flight.spans = [self._with_state(span) for span in flight.spans]
@@ -190,7 +206,7 @@ class Scheduler:
             self.finish(request, request.finish)
         elif request.next_row == running.end:
             # LongRoPE's long frequencies now apply to every position, the past ones included.
-            self._start_again(request)
+            self._seating.start_again(request)
 
     def _runnable(self) -> Iterable[Running]:
         """Returns the running requests whose adapters may be in the next step."""
@@ -202,7 +218,7 @@ class Scheduler:
         return [each for each in self.running.values() if each.request.adapter not in waiting]
 
     def _make_room(self) -> bool:
-        """Gives each running request the pages for its gap, preempting the youngest if need be."""
+        """Gives each running request the pages for its gap, preempting others if need be."""
         all_running = self.running.values()
         short = [r for r in all_running if r.scheduled + r.gap > r.table.covered]
         for running in short:
@@ -211,109 +227,71 @@ class Scheduler:
             while request in self.running and not self.cache.extend(table, positions, start):
                 if self._flights:
                     return False  # They may free pages, and a victim must be in none of them.
-                self._preempt()
+                self._seating.preempt()
         return True
 
-    def _preempt(self) -> None:
-        self._start_again(next(reversed(self.running)))
-        self.preemptions += 1
+    def _tokens_left(self, prompts: list[Running]) -> Counter[Branch]:
+        """Returns about how many tokens each job lacks, or fewer for one that another awaits."""
+        left: Counter[Branch] = Counter()
+        for running in prompts:
+            request = running.request
+            job = request.branches[JOB]
+            if job not in left:
+                left[job] = self.waiting.waiting_in(job) * request.prompt_length
+            left[job] += running.gap
+        for job, tokens in self._seating.awaited.items():
+            left[job] = min(left[job], tokens)
+        return left
 
-    def _start_again(self, request: Request) -> None:
-        """Sends a request that is in no step in flight back to the head of the queue."""
-        self._release(self.running.pop(request))
-        self.waiting[request] = None
-        self.waiting.move_to_end(request, last=False)
+    def _leave_room(self, decoding: list[Running], prompts: list[Running]) -> list[Running]:
+        """Returns the streams for this step. Some miss every other step if a range needs it all."""
+        needed = prompts[0].fewest_tokens if prompts else 0
+        room = self._capacity.tokens - needed
+        self._paused_streams = needed > 1 and room < len(decoding) and not self._paused_streams
+        return decoding[:room] if self._paused_streams else decoding
 
-    def _admit(self, flight: _Flight) -> None:
-        if not self._has_room(flight):
-            return
-        cache = self.cache
-        on_the_way = {  # By the digest of the next page that each will share.
-            cache.next_to_share(r.table, r.scheduled + r.gap): r for r in self.running.values()
-        }
-        for request in list(islice(self.waiting, _LOOK_AHEAD)):
-            long_rope = self._capacity.takes_long_rope(len(request.tokens))
-            table = cache.open(request.chain(cache.version, long_rope), request.next_row)
-            if ahead := self._computing_prefix(table, request.next_row, on_the_way):
-                cache.close(table)  # It waits for that prefix.
-                cache.expect_fork(ahead.table, table.chain, request.next_row)
-                self._end_at_stop(flight, ahead)
-                continue
-            # A page to spare for each running request keeps this one from being preempted at once.
-            positions, cached = min(len(request.tokens), request.end), len(table.shared) * PAGE_SIZE
-            if not cache.extend(table, positions, cached, spare=len(self.running)):
-                cache.close(table)
+    def _claim_prompts(
+        self, flight: _Flight, prompts: list[Running], decoding: list[Running]
+    ) -> None:
+        most = self._capacity.tokens
+        short_step = min(most, max(_SHORTEST_STEP, most // _LONG, _LONG * flight.tokens))
+        streaming = {running.request.branches[JOB] for running in decoding}
+        for running in prompts:
+            if flight.tokens == most:
                 return
-            # It takes its seat even if its adapter must wait, so that none can overtake it.
-            running = self._seat(request, table)
-            if self.rotation.may_run(request.adapter):
-                self._claim(flight, running)
-            on_the_way[cache.next_to_share(table, positions)] = running
-            if not self._has_room(flight):
-                return
+            limit = most
+            if running.gap > _LONG * most and streaming - {running.request.branches[JOB]}:
+                limit = short_step
+                if running is prompts[0]:
+                    limit = min(most, max(limit, flight.tokens + running.fewest_tokens))
+            self._claim(flight, running, limit)
 
-    @staticmethod
-    def _computing_prefix(
-        table: BlockTable, limit: int, on_the_way: Mapping[bytes | None, Running]
-    ) -> Running | None:
-        """Returns a request that is computing more of a new table's prefix than is cached."""
-        for page in range(len(table.shared), min(table.matched + 1, limit // PAGE_SIZE)):
-            if running := on_the_way.get(table.chain[page]):
-                return running
-        return None
-
-    @staticmethod
-    def _end_at_stop(flight: _Flight, running: Running) -> None:
-        """Shortens a request's claim to a stop that it has been given since."""
-        for claim in flight.claims:
-            if claim.running is running and not claim.drafts:
-                tokens = running.next_tokens(claim.tokens)
-                flight.tokens -= claim.tokens - tokens
-                claim.tokens = tokens
-
-    def _has_room(self, flight: _Flight) -> bool:
-        return bool(self._free_seats) and flight.tokens < self._capacity.tokens
-
-    def _seat(self, request: Request, table: BlockTable) -> Running:
-        cached = len(table.shared) * PAGE_SIZE
-        if request.cached_tokens is None:
-            request.cached_tokens = cached
-        capacity, known = self._capacity, len(request.tokens)
-        admission = Admission(
-            tuple(request.tokens),
-            request.prompt_length,
-            request.sampling,
-            request.supplied,
-            capacity.takes_long_rope(known),
-        )
-        start, end = max(0, cached - capacity.recalls), min(request.end, capacity.reach(known))
-        running = Running(request, self._free_seats.pop(), table, start, known, end, admission)
-        del self.waiting[request]
-        self.running[request] = running
-        self.seated[running.seat] = running
-        return running
-
-    def _claim(self, flight: _Flight, running: Running, keep: int = 0) -> None:
-        """Claims as much of the request's gap as fits, leaving `keep` tokens for other requests."""
-        room = self._capacity.tokens - flight.tokens - keep
+    def _claim(self, flight: _Flight, running: Running, limit: int) -> None:
+        """Claims as much of a request's gap as keeps the step within `limit` tokens."""
+        room = max(limit - flight.tokens, running.gap == 1)
         state = running.table.state
         if state and self._folds_slowly and state.position < running.scheduled and running.gap > 1:
-            room = min(room, PAGE_SIZE)
-        if room > 0:
+            room = min(room, max(PAGE_SIZE, running.fewest_tokens))
+        if tokens := running.next_tokens(room):
             drafts = self._take_drafts(running, room - 1) if running.request.drafts else ()
-            flight.claims.append(_Claim(running, running.next_tokens(room) + len(drafts), drafts))
+            flight.claims.append(_Claim(running, tokens + len(drafts), drafts))
             flight.tokens += flight.claims[-1].tokens
 
     @staticmethod
     def _cut(claims: list[_Claim], excess: int) -> None:
-        """Cuts `excess` tokens from the youngest prompts, then drafts. Each claim keeps one."""
+        """Cuts `excess` tokens from the last prompts, then drafts. Each claim keeps one.
+
+        A claim with a range that may not be cut stays whole, and the step is then padded.
+        """
         for claim in reversed(claims):
             if not excess:
                 return
-            cut = min(excess, claim.tokens - 1)
-            claim.tokens -= cut
-            claim.drafts = claim.drafts[: claim.tokens - 1]
-            excess -= cut
+            start, cut = claim.running.scheduled, min(excess, claim.tokens - 1)
+            end = start + claim.tokens - cut
+            if claim.running.request.uncut.last_cut(end) == end:
+                claim.tokens -= cut
+                claim.drafts = claim.drafts[: claim.tokens - 1]
+                excess -= cut
 
     def _take_drafts(self, running: Running, room: int) -> tuple[int, ...]:
         """Returns the request's drafts that fit, if they follow its last committed token."""
@@ -327,8 +305,3 @@ class Scheduler:
             self._flights[-1].afterwards.append(release)
         else:
             release()
-
-    def _release(self, running: Running) -> None:
-        self.cache.close(running.table)
-        del self.seated[running.seat]
-        self._free_seats.append(running.seat)

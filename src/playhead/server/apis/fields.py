@@ -26,7 +26,7 @@ RequestId = Annotated[str, Field(pattern=f"^{REQUEST_ID.pattern}$")]
 _IGNORED = {
     *("user", "metadata", "store", "safety_identifier", "conversation_id", "session_id"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-    *("service_tier", "priority", "routing_key", "prediction", "guided_decoding_backend"),
+    *("service_tier", "routing_key", "prediction", "guided_decoding_backend"),
     *("stream_interval", "include_obfuscation", "keep_alive", "custom_labels"),
     *("data_parallel_rank", "routed_dp_rank"),  # Routers add these.
     "no_logs",  # No prompt or reply is ever logged.

@@ -64,6 +64,7 @@ class GenerateRequest(Salted):
     logprob_start_len: PerPrompt[int] = -1
     top_logprobs_num: PerPrompt[int] = 0
     return_text_in_logprobs: bool = False
+    priority: int | None = None
     stream: bool = False
     model: str | None = None
 
@@ -122,6 +123,8 @@ class _Row:
         request = self.request
         fields: GenerateParams = request.sampling_params
         tops = request.top_logprobs_num if request.return_logprob else 0
+        if request.priority is not None:
+            fields = fields.model_copy(update={"priority": request.priority})
         return fields.sampling_params(
             fields.max_new_tokens, tops, self.first_scored >= 0, request.salt
         )

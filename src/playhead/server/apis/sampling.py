@@ -38,6 +38,7 @@ class SamplingFields(Constrained):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     no_stop_trim: bool = False
+    priority: int | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: str = "left"
     truncation: str = "disabled"
@@ -83,6 +84,7 @@ class SamplingFields(Constrained):
             top_logprobs=top_logprobs,
             score_prompt=score_prompt,
             cache_salt=salt,
+            priority=self.priority,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             truncation_side=self.truncation_side,
             truncation=self.truncation,

@@ -1,0 +1,224 @@
+"""Gives waiting requests seats and pages, and takes them back from those that must give way."""
+
+from collections import Counter
+from collections.abc import Callable
+from enum import Enum, auto
+
+from playhead.core.cache.cache import BlockCache
+from playhead.core.cache.table import BlockTable
+from playhead.core.scheduler.request import Branch, Request
+from playhead.core.scheduler.running import Running
+from playhead.core.scheduler.seats import ADAPTER, JOB, SeatQueue
+from playhead.step import PAGE_SIZE, Admission, Capacity
+
+# How many requests a step may find unable to start before it stops looking.
+_LOOK_AHEAD = 128
+# How many may start ahead of a request that lacks only pages, or fail after it in one step.
+PATIENCE = 16
+
+
+class _Outcome(Enum):
+    """What has come of an attempt to start a request."""
+
+    SEATED = auto()
+    AWAITS_PREFIX = auto()
+    LACKS_SEAT = auto()
+    LACKS_PAGES = auto()
+
+
+class Seating:
+    """Moves requests between the queue and the seats."""
+
+    def __init__(
+        self, capacity: Capacity, cache: BlockCache, preemption_threshold: int | None
+    ) -> None:
+        self.waiting = SeatQueue(capacity.seats, preemption_threshold)
+        self.running: dict[Request, Running] = {}  # Oldest first.
+        self.seated: dict[int, Running] = {}  # By seat, until no step in flight uses it.
+        self.preemptions = 0
+        # For a job whose prefix others wait for, the fewest tokens that one of those needs.
+        self.awaited: dict[Branch, int] = {}
+        self._capacity = capacity
+        self._cache = cache
+        self._free_seats = list(reversed(range(capacity.seats)))
+        self._arrivals: dict[Branch, None] = {}  # The flows that may yet take a seat from another.
+        self._starved: Request | None = None  # The first that could not start for lack of pages.
+        self._overtakes = 0  # Of that one.
+        # While requests are admitted: who computes each next page, and each job's seated prompts.
+        self._on_the_way: dict[bytes | None, Running] = {}
+        self._backlog: Counter[Branch] = Counter()
+
+    def add(self, request: Request) -> None:
+        self.waiting.add(request)
+        self._arrivals[request.branches[ADAPTER]] = None
+
+    def leave(self, request: Request) -> Callable[[], None] | None:
+        """Takes a request out. If it has a seat, returns the call that frees that and its pages."""
+        if request in self.waiting:
+            self.waiting.remove(request)
+        running = self.running.pop(request, None)
+        if not running:
+            return None
+        self.waiting.unseat(request)
+
+        def release() -> None:
+            self._cache.close(running.table)
+            del self.seated[running.seat]
+            self._free_seats.append(running.seat)
+
+        return release
+
+    def start_again(self, request: Request) -> None:
+        """Sends a running request that is in no step in flight back to the head of its queue."""
+        release = self.leave(request)
+        assert release
+        release()
+        self.waiting.add(request, first=True)
+
+    def preempt(self, request: Request | None = None) -> None:
+        """Takes the seat and pages of a request, by default of the one that should give way."""
+        request = request or self.waiting.richest(self.running)
+        assert request
+        running = self.running[request]
+        if running.is_first_seat and running.admission:
+            request.cached_tokens = None  # It has computed nothing, so it starts afresh.
+        else:
+            self.preemptions += 1
+            request.yields = max(0, request.yields - 1)
+        self.start_again(request)
+
+    def admit(self, may_preempt: bool) -> bool:
+        """Starts what can start. Returns false if it would preempt a request, and may not yet."""
+        self.awaited.clear()
+        if not (self.waiting and (self._free_seats or self._arrivals)):
+            return True
+        self._survey()
+        self._fill_seats()
+        return all(self._take_share(flow, may_preempt) for flow in list(self._arrivals))
+
+    def _survey(self) -> None:
+        self._on_the_way, self._backlog = {}, Counter()
+        for running in self.running.values():
+            if running.scheduled + 1 < running.request.prompt_length or running.admission:
+                self._backlog[running.request.branches[JOB]] += running.gap
+            digest = self._cache.next_to_share(running.table, running.scheduled + running.gap)
+            self._on_the_way[digest] = running
+
+    def _fill_seats(self) -> None:
+        """Gives the free seats out in turn, past the requests that must wait."""
+        waiting, passed = self.waiting, Counter[Branch]()
+        if self._starved and self._starved not in waiting:
+            self._starved = None
+        looks = lacks = 0
+        while self._free_seats and looks < _LOOK_AHEAD and lacks < PATIENCE:
+            if self._starved and self._overtakes >= PATIENCE:
+                if self._start(self._starved) is not _Outcome.SEATED:
+                    return
+                passed.clear()
+                continue
+            if not (request := waiting.next(passed)):
+                return
+            job = request.branches[JOB]
+            outcome = None if self._has_enough(job) else self._start(request)
+            if outcome is _Outcome.SEATED:
+                continue
+            looks += 1
+            if outcome is _Outcome.LACKS_PAGES:
+                lacks += 1
+                if not self._starved:
+                    self._starved, self._overtakes = request, 0
+            rest = waiting.waiting_in(job) - passed[job]
+            for branch in ((), *request.branches):
+                passed[branch] += 1 if outcome is _Outcome.AWAITS_PREFIX else rest
+
+    def _take_share(self, flow: Branch, may_preempt: bool) -> bool:
+        """Lets a flow that has new work take seats from those that hold more than their share.
+
+        Only arrivals do that, so no two requests take a seat from each other over and over.
+        """
+        waiting = self.waiting
+        while (request := waiting.next({}, flow)) and not self._has_enough(request.branches[JOB]):
+            if not any(waiting.outranks(request, each) for each in self.running):
+                break
+            outcome = self._start(request)
+            while victim := self._victim(request, outcome):
+                if not may_preempt:
+                    return False
+                self.preempt(victim)
+                self._survey()
+                outcome = self._start(request)
+            if outcome is _Outcome.AWAITS_PREFIX:
+                return True
+            if outcome is not _Outcome.SEATED:
+                self._fill_seats()  # With whatever it has freed in vain.
+                break
+        del self._arrivals[flow]
+        return True
+
+    def _victim(self, request: Request, outcome: _Outcome) -> Request | None:
+        """Returns the running request that should give way to one that could not start."""
+        if outcome in (_Outcome.SEATED, _Outcome.AWAITS_PREFIX):
+            return None
+        # Many short requests do not give up their pages for a long one.
+        shortest = len(request.tokens) if outcome is _Outcome.LACKS_PAGES else 0
+        rivals = (each for each in self.running if len(each.tokens) >= shortest)
+        return self.waiting.richest(each for each in rivals if self.waiting.outranks(request, each))
+
+    def _has_enough(self, job: Branch) -> bool:
+        """Whether a job's seated prompts fill a step, so that more would only hold pages idle."""
+        return self._backlog[job] >= self._capacity.tokens
+
+    def _start(self, request: Request) -> _Outcome:
+        cache = self._cache
+        long_rope = self._capacity.takes_long_rope(len(request.tokens))
+        limit = request.uncut.resumable(request.next_row // PAGE_SIZE) * PAGE_SIZE
+        table = cache.open(request.chain(cache.version, long_rope), limit, request.uncut)
+        positions, cached = min(len(request.tokens), request.end), len(table.shared) * PAGE_SIZE
+        if ahead := self._computing_prefix(table, limit):
+            cache.expect_fork(ahead.table, table.chain, limit)
+            job, needed = ahead.request.branches[JOB], positions - cached
+            self.awaited[job] = min(needed, self.awaited.get(job, needed))
+            outcome = _Outcome.AWAITS_PREFIX
+        elif not self._free_seats:
+            outcome = _Outcome.LACKS_SEAT
+        # A page to spare for each running request keeps this one from being preempted at once.
+        elif not cache.extend(table, positions, cached, spare=len(self.running)):
+            outcome = _Outcome.LACKS_PAGES
+        else:
+            # It takes its seat even if its adapter must wait, so that none can overtake it.
+            running = self._seat(request, table)
+            self._on_the_way[cache.next_to_share(table, positions)] = running
+            self._backlog[request.branches[JOB]] += running.gap
+            return _Outcome.SEATED
+        cache.close(table)
+        return outcome
+
+    def _computing_prefix(self, table: BlockTable, limit: int) -> Running | None:
+        """Returns a request that is computing more of a new table's prefix than is cached."""
+        for page in range(len(table.shared), min(table.matched + 1, limit // PAGE_SIZE)):
+            if running := self._on_the_way.get(table.chain[page]):
+                return running
+        return None
+
+    def _seat(self, request: Request, table: BlockTable) -> Running:
+        capacity, known = self._capacity, len(request.tokens)
+        cached, is_first = len(table.shared) * PAGE_SIZE, request.cached_tokens is None
+        if is_first:
+            request.cached_tokens = cached
+        admission = Admission(
+            tuple(request.tokens),
+            request.prompt_length,
+            request.sampling,
+            request.supplied,
+            capacity.takes_long_rope(known),
+            [range(start, end) for start, end in request.uncut.ranges],
+        )
+        start, end = max(0, cached - capacity.recalls), min(request.end, capacity.reach(known))
+        seat = self._free_seats.pop()
+        running = Running(request, seat, table, start, known, end, admission, is_first)
+        self.waiting.seat(request)
+        self.running[request] = self.seated[seat] = running
+        self._overtakes += 1
+        if request is self._starved:
+            self._starved = None
+        return running
