@@ -229,15 +229,21 @@ class AsyncEngine(Frontend):
 def _local_dispatcher(core: EngineCore) -> Dispatcher:
     """Connects a dispatcher in the core's own process. It detokenises on a thread beside the steps.
 
-    Where the steps take the host's own cores, it works between them instead: a thread would gain
-    nothing there, and a stop that was found late would cost a whole step.
+    That thread gets the GIL when the next replay starts, so text and HTTP do not delay the replay.
+    Where steps do not overlap, the loop waits for a check of stop strings: a stop that was found
+    late would cost a whole step.
     """
     loop = core.loop  # The thread must not keep the core, which closes when it is collected.
-    if not loop.overlaps_steps:
-        inline: Dispatcher = Dispatcher(core.connect(lambda report: inline.receive(report)))
-        return inline
     reports: SimpleQueue[Report] = SimpleQueue()
-    dispatcher = Dispatcher(core.connect(reports.put))
+    checked = threading.Semaphore(0)
+    waits = not loop.overlaps_steps
+
+    def send(report: Report) -> None:
+        reports.put(report)
+        if waits and report.needs_check:
+            checked.acquire()
+
+    dispatcher = Dispatcher(core.connect(send))
 
     def receive_all() -> None:
         report = Report()
@@ -248,6 +254,8 @@ def _local_dispatcher(core: EngineCore) -> Dispatcher:
             except Exception:  # The loop's last report then fails the requests.
                 log.exception("a step's tokens could not be made into text")
                 loop.halt("making text has failed; see the log")
+            if waits and report.needs_check:
+                checked.release()
 
     threading.Thread(target=receive_all, name="playhead-text", daemon=True).start()
     return dispatcher
