@@ -44,6 +44,7 @@ class Runner:
         self._supplied: dict[int, Sequence[Supplied]] = {}  # By seat, until they have been read.
         self._two_way: dict[int, Sequence[range]] = {}  # The same.
         self._rope = RopeOffsets(layout.capacity) if layout.capacity.rope_axes > 1 else None
+        self._indices = np.arange(layout.capacity.tokens + 1)
         self._countdown = np.arange(layout.capacity.tokens, dtype=np.int32)[::-1]
 
     def run(self, step: Step, masking: Masking | None = None) -> Pending:
@@ -106,8 +107,11 @@ class Runner:
         seats, starts, ends, rows = np.array(numbers, np.intp)
         lengths = ends - starts
         offsets = to.sequence_offsets[: len(step) + 1]
-        lengths.cumsum(out=offsets[1:])
-        count = int(offsets[-1])
+        # Most steps have one token in each span. They need no running sum and no repeat, for which
+        # NumPy would let go of the GIL, so that the replay would wait for other threads.
+        count = sum(numbers[2]) - sum(numbers[1])
+        is_flat = count == len(step) and all(numbers[3])
+        offsets[1:] = self._indices[1 : count + 1] if is_flat else lengths.cumsum()
 
         to.adapter_slot[seats] = self.slots.fill(adapters) if any(adapters) else BASE_SLOT
         for span in compress(step, admissions):
@@ -137,8 +141,8 @@ class Runner:
                     self._mark_two_way(span, first_token)
 
         to.counts[:2] = count, len(step)
-        to.token_positions[:count] = ranges(starts, lengths)
-        to.token_seats[:count] = seats.repeat(lengths)
+        to.token_positions[:count] = starts if is_flat else ranges(starts, lengths)
+        to.token_seats[:count] = seats if is_flat else seats.repeat(lengths)
         if self._rope:
             self._rope.write(step, to.token_seats[:count], to.rope_offsets)
         page, within = divmod(to.token_positions[:count], PAGE_SIZE)
@@ -151,6 +155,8 @@ class Runner:
         if (padded := self._capacity.padded(count)) > count:
             to.token_positions[count:padded] = to.token_seats[count:padded] = 0
             slots[:, count:padded] = SPARE_BLOCK * PAGE_SIZE
+        if is_flat:
+            return self._indices[:count]
         return ranges(offsets[1:] - (lengths if first_rows else rows), rows)
 
     def _copy_states(self, spans: Sequence[Span], saving: bool) -> None:
