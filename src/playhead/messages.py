@@ -90,6 +90,7 @@ class Submission(NamedTuple):
     request_ids: range
     arrived: float  # By `time.monotonic`, which the processes of one machine share.
     requests: Sequence[CoreRequest]
+    share: int  # The submissions of one call have the same, and get one fair share together.
 
 
 class Cancel(NamedTuple):

@@ -4,7 +4,6 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import count
 
 from playhead.core.adapter_cache import AdapterCache, CountedAdapter
 from playhead.core.admission import AdmissionQueue
@@ -80,7 +79,6 @@ class RequestTracker:
     ) -> None:
         """`urgency` turns a client's priority into the scheduler's."""
         self._urgency = urgency
-        self._jobs = count()
         self._scheduler = scheduler
         self._masker = masker
         self._adapter_cache = adapter_cache
@@ -100,9 +98,8 @@ class RequestTracker:
         self._clients.remove(client)
 
     def start(self, client: Client, submission: Submission) -> None:
-        job = next(self._jobs)
         for id, message in zip(submission.request_ids, submission.requests, strict=True):
-            request = self._make_request(message, job)
+            request = self._make_request(message, submission.share)
             entry = _Entry(
                 request=request,
                 client=client,

@@ -56,7 +56,8 @@ class Dispatcher:
         for id, choice in zip(job.request_ids, job.choices, strict=True):
             self._routes[id] = _Route(choice, sink, streamed)
         try:
-            self._connection.submit(Submission(job.request_ids, job.arrived, job.requests))
+            submission = Submission(job.request_ids, job.arrived, job.requests, job.share)
+            self._connection.submit(submission)
         except Exception:
             for id in job.request_ids:
                 self._routes.pop(id, None)

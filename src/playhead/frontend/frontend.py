@@ -57,10 +57,12 @@ class Frontend:
         adapter: str | None,
         budget: LogprobBudget | None,
         model_defaults: bool = True,
+        share: int | None = None,
     ) -> Callable[[], AsyncStream]:
         """Checks and encodes a job off the event loop, and returns a function that starts it.
 
-        The caller keeps the job's places in the queue meanwhile, with `reserve`.
+        The caller keeps the job's places in the queue meanwhile, with `reserve`. Jobs with one
+        `share` count as one when the engine is divided fairly.
         """
 
         def build(only_cached_grammars: bool) -> Job:
@@ -76,6 +78,7 @@ class Frontend:
             job = await loop.run_in_executor(self._media_threads if is_slow else None, build, True)
         except UncompiledError:
             job = await loop.run_in_executor(self._grammar_threads, build, False)
+        job.share = share or job.share
         return partial(AsyncStream, job, streamed, self.dispatcher, self)
 
     def reserve(self, requests: int) -> AbstractAsyncContextManager[None]:

@@ -1,5 +1,6 @@
 """Checks and encodes one call to an engine, making a request for each prompt and choice."""
 
+import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,11 @@ class UncompiledError(Exception):
     """A job's grammar is new, so the job must be built again on a thread that can wait."""
 
 
+def new_share() -> int:
+    """Returns a name for a fair share of the engine, which no other front end will draw."""
+    return secrets.randbits(64)
+
+
 @dataclass(eq=False)
 class Job:
     """One call to an engine: its encoded prompts, and a request for each choice of each."""
@@ -37,6 +43,7 @@ class Job:
     served_model: ServedModel
     params: SamplingParams
     arrived: float = field(default_factory=time.monotonic)
+    share: int = field(default_factory=new_share)
     prompts: list[list[int]] = field(default_factory=list)
     cuts: list[Cut] = field(default_factory=list)  # What truncation took from each prompt.
     healed: list[str] = field(default_factory=list)  # The end of each that its replies repeat.

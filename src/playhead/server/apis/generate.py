@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from playhead.errors import RequestError
 from playhead.frontend.dispatcher import AsyncStream
-from playhead.frontend.job import Job
+from playhead.frontend.job import Job, new_share
 from playhead.frontend.limits import LogprobBudget
 from playhead.frontend.outputs import Output
 from playhead.frontend.params import MAX_CHOICES, SamplingParams
@@ -130,7 +130,7 @@ class _Row:
         )
 
     async def prepare(
-        self, service: Service, tenant: str, budget: LogprobBudget
+        self, service: Service, tenant: str, budget: LogprobBudget, share: int
     ) -> Callable[[], AsyncStream]:
         """Checks and encodes the prompt, and returns the function that starts it."""
         request = self.request
@@ -146,6 +146,7 @@ class _Row:
                 adapter=service.pick_adapter(model, request.lora_path),
                 model_defaults=False,
                 budget=budget,
+                share=share,
             )
         except RequestError as error:
             names = {
@@ -161,10 +162,10 @@ class _Row:
 async def _start_all(service: Service, rows: Sequence[_Row], tenant: str) -> list[AsyncStream]:
     """Starts every prompt, or none if any is invalid."""
     budget = LogprobBudget(len(rows), holds_generated=True)
-    starts = []
+    starts, share = [], new_share()
     for number, row in enumerate(rows):
         with naming_row(number, len(rows)):
-            starts.append(await row.prepare(service, tenant, budget))
+            starts.append(await row.prepare(service, tenant, budget, share))
     return [start() for start in starts]
 
 
