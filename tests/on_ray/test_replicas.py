@@ -18,6 +18,7 @@ from playhead.cli.bench.client import Target
 from playhead.cli.bench.measure import compare
 from playhead.cli.bench.workloads import WORKLOADS
 from tests.support.adapters import save_adapter
+from tests.support.apis import named_events
 from tests.support.checkpoints import random_ids
 from tests.support.engines import wait_until
 from tests.support.loopback import assert_isolated, attempts_to_leave
@@ -128,6 +129,24 @@ def test_ray_listens_only_on_loopback(replicas):
     )
     addresses = {row[1].partition(":")[0] for row in rows if row[3] == "0A"}
     assert {address[-8:] for address in addresses} == {"0100007F"}
+
+
+def test_a_stored_response_is_found_from_every_replica_and_goes_on_in_its_own(replicas):
+    responses, brief = replicas.client.responses, {"model": "tiny", "max_output_tokens": 2}
+    for opening in "abc":
+        first = responses.create(input=opening * 99, **brief)
+        second = responses.create(input="more", previous_response_id=first.id, **brief)
+        assert second.usage.input_tokens_details.cached_tokens > first.usage.input_tokens - 16
+    assert [responses.retrieve(first.id) for _ in range(4)] == 4 * [first]
+    assert len(responses.input_items.list(second.id, limit=2).data) == 2
+    other = {"Authorization": "Bearer other-key"}
+    assert replicas.http.get(f"/v1/responses/{first.id}", headers=other).status_code == 404
+    responses.delete(first.id)
+    assert {replicas.http.get(f"/v1/responses/{first.id}").status_code for _ in range(4)} == {404}
+    hello = [{"role": "user", "content": "a"}]
+    events = named_events(replicas, "/v1/messages", messages=hello, max_tokens=2)
+    assert events[-1] == {"type": "message_stop"}
+    assert replicas.post("/v1/messages?beta=true").json()["type"] == "error"
 
 
 def is_running(pid):

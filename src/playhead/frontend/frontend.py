@@ -81,6 +81,16 @@ class Frontend:
         job.share = share or job.share
         return partial(AsyncStream, job, streamed, self.dispatcher, self)
 
+    async def count_tokens(
+        self, prompt: Prompt, params: SamplingParams, adapter: str | None
+    ) -> int:
+        """Returns a prompt's length, with its media. It is encoded off the event loop."""
+        if adapter is not None:
+            self.find_adapter(adapter)  # Raises unless the caller may use it.
+        builder = RequestBuilder(self._core, params, adapter)
+        async with self.reserve(1):
+            return await asyncio.to_thread(builder.count_tokens, prompt)
+
     def reserve(self, requests: int) -> AbstractAsyncContextManager[None]:
         """Keeps places in the queue while requests are prepared, or raises if it is full."""
         return self._core.reserve(requests)

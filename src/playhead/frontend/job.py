@@ -22,7 +22,7 @@ from playhead.frontend.text.grammar import Grammar, read_grammar
 from playhead.frontend.text.reply_grammar import reply_grammar
 from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.template import Chat
-from playhead.frontend.truncation import Cut, encode_truncated
+from playhead.frontend.truncation import Cut, encode_truncated, most_uncut_tokens
 from playhead.messages import CoreRequest, Handle, MediaRef
 from playhead.step import ScoredToken
 
@@ -122,6 +122,14 @@ class RequestBuilder:
             with naming_row(row, len(prompts)):
                 self._add_prompt(job, prompt, constraint)
         return job
+
+    def count_tokens(self, prompt: Prompt) -> int:
+        """Returns the length that a prompt would have in a job, even if that is too long."""
+        info = self._core.info
+        if not self._params.truncates:
+            return len(self._encode(prompt, most_uncut_tokens(info))[0])
+        tokenizer = self._model.tokenizer
+        return len(encode_truncated(prompt, self._params, info, tokenizer, self._encode)[0])
 
     def _add_prompt(self, job: Job, prompt: Prompt, constraint: Grammar | None) -> None:
         core, model, params, generation = self._core, self._model, self._params, self._generation

@@ -37,13 +37,15 @@ def resolve_max_tokens(
     room = limit - prompt
     least = params.min_tokens or 0
     asked = max(1, least) if params.max_tokens is None else params.max_tokens
+    if params.clamp_max_tokens and params.max_tokens is not None:
+        asked = min(asked, max(room, least, 1))
     if room < min(1, asked):
         raise too_long(field, asked, f"shorten the {field}")
     if room < asked:
         name = "min_tokens" if params.max_tokens is None else "max_tokens"
         raise too_long(name, asked, f"shorten the {field}, or ask for at most {room} tokens")
     if params.max_tokens is not None:
-        return params.max_tokens
+        return asked
     return min(room, max(least, generation.max_new_tokens or room))
 
 

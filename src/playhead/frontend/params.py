@@ -68,6 +68,7 @@ class SamplingParams:
     """How to generate. Fields mean what they do in the HTTP API; None is the model's default."""
 
     max_tokens: int | None = None  # Without a default either: until the context is full.
+    clamp_max_tokens: bool = False  # Lower `max_tokens` to what fits, and do not refuse it.
     min_tokens: int | None = None
     n: int = 1
     temperature: float | None = None
@@ -104,7 +105,7 @@ class SamplingParams:
                 value = getattr(self, name)
                 if value is not None or name not in _MAY_BE_NONE:
                     _check_range(name, value, kind, least, most)
-        for name in _FLAGS:
+        for name in (*_FLAGS, "clamp_max_tokens"):
             if getattr(self, name) not in (True, False, None):
                 raise RequestError(name, "must be True or False")
         for name, words in _WORDS.items():

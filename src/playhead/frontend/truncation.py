@@ -47,7 +47,7 @@ def encode_truncated(
     """Encodes as much of a prompt as `params` asks. Usually that is all of it."""
     if not params.truncates:
         return *encode(prompt, info.context), Cut()
-    most = max(MAX_UNCUT_TOKENS, 2 * info.context)
+    most = most_uncut_tokens(info)
     ids, media = encode(prompt, most)
     whole, keep, dropped = len(ids), _tokens_to_keep(params, info.longest_request), 0
     if whole <= keep or keep < 1:  # If the reply alone is too long, the usual error says so.
@@ -68,6 +68,10 @@ def encode_truncated(
         added = model.tokenizer.encode("", add_special_tokens=True) if is_text else []
         ids = cut_ids(ids, keep, params.truncation_side, added)
     return ids, media, Cut(whole - len(ids), dropped)
+
+
+def most_uncut_tokens(info: ModelInfo) -> int:
+    return max(MAX_UNCUT_TOKENS, 2 * info.context)
 
 
 def cut_ids(ids: list[int], keep: int, side: str, added: Sequence[int] = ()) -> list[int]:

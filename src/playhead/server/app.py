@@ -14,6 +14,8 @@ from playhead.server.apis.generate import generate_routes
 from playhead.server.apis.health import health_routes
 from playhead.server.apis.info import info_routes
 from playhead.server.apis.llama_cpp import llama_cpp_routes
+from playhead.server.apis.messages.routes import message_routes
+from playhead.server.apis.responses.routes import response_routes
 from playhead.server.apis.tokens import token_routes
 from playhead.server.apis.transcriptions import transcription_routes
 from playhead.server.http.access import SCHEMA_PATH, Access
@@ -23,6 +25,8 @@ from playhead.server.service import Service
 
 _FOR_CLIENTS = (
     chat_routes,
+    response_routes,
+    message_routes,
     completion_routes,
     generate_routes,
     llama_cpp_routes,

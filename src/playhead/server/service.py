@@ -11,6 +11,7 @@ from playhead.frontend.frontend import Frontend
 from playhead.frontend.served_model import ServedModel
 from playhead.server.http.access import Access
 from playhead.server.http.errors import ApiError
+from playhead.server.response_store import MemoryStore, ResponseStore
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Service:
     access: Access = field(default_factory=Access)
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
     replicas: int = 1  # How many the server has, this one included.
+    responses: ResponseStore = field(default_factory=MemoryStore)
     # Each running request, with the ids by which it may be aborted.
     running: WeakKeyDictionary[AsyncStream, Sequence[str]] = field(
         default_factory=WeakKeyDictionary

@@ -16,6 +16,7 @@ from playhead.frontend.text.lark_text import LarkText
 from playhead.frontend.text.reply_grammar import reply_grammar
 from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.server.apis.chat import Conversation
+from tests.support.apis import script
 from tests.support.checkpoints import byte_level_tokenizer, save_tokenizer
 from tests.support.families import save_family
 from tests.support.replies import FAMILIES, THOUGHTS
@@ -40,16 +41,6 @@ def family(request, tiny, tmp_path_factory):
 
 
 hermes_only = pytest.mark.parametrize("family", ["hermes"], indirect=True)
-
-
-def script(monkeypatch, text):
-    """Makes the random model write this."""
-
-    def forced(shape, asked, tokenizer):
-        lark = LarkText(tokenizer.special_within((text,)), str).literal(text)
-        return Grammar("", [{"lark_grammar": f"start: {lark}"}])
-
-    monkeypatch.setattr(job, "reply_grammar", forced)
 
 
 def ask(server, **fields):

@@ -293,6 +293,19 @@ def test_adapters_that_no_line_picks_are_refused(tiny, files, tmp_path, capsys):
     assert records(output)[0]["response"]["body"]["system_fingerprint"]
 
 
+def test_responses_and_messages_are_answered_in_their_own_shapes(tiny, files):
+    source, output = files
+    as_response = {"input": CHAT["messages"], "max_output_tokens": 5, "seed": 2}
+    bodies = {"chat/completions": CHAT, "responses": as_response, "messages": CHAT}
+    source.write_text(
+        "\n".join(json.dumps({"url": f"/v1/{k}", "body": v}) for k, v in bodies.items())
+    )
+    assert main(generate(tiny, source, output)) == 0
+    chat, response, message = (record["response"]["body"] for record in records(output))
+    text = chat["choices"][0]["message"]["content"]
+    assert response["output"][0]["content"][0]["text"] == message["content"][0]["text"] == text
+
+
 def test_other_providers_lines_read_as_openais_do(tiny, files):
     source, output = files
     lines = [

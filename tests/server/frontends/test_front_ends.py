@@ -130,6 +130,19 @@ def adapter(tiny, tmp_path_factory):
     return folder
 
 
+def test_a_stored_response_is_found_from_every_front_end(split):
+    one, other = (each.client.responses for each in through_each(split))
+    greedy = {"model": "tiny", "temperature": 0, "max_output_tokens": 4}
+    first = one.create(input=HELLO, **greedy)
+    assert other.retrieve(first.id) == first
+    by_id = other.create(input=HELLO, previous_response_id=first.id, **greedy)
+    by_item = other.create(input=[*HELLO, {"id": first.output[0].id}, *HELLO], **greedy)
+    assert by_id.usage.input_tokens == by_item.usage.input_tokens > 2 * first.usage.input_tokens
+    other.delete(first.id)
+    with pytest.raises(openai.NotFoundError):
+        one.retrieve(first.id)
+
+
 def test_replies_equal_those_of_one_process(split, whole):
     def chat(server, **fields):
         reply = server.client.chat.completions.create(model="tiny", messages=HELLO, **fields)

@@ -1,6 +1,5 @@
 """POST /v1/chat/completions: OpenAI's Chat Completions API."""
 
-import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -15,6 +14,8 @@ from playhead.frontend.text.cursor import SpecialTokens
 from playhead.frontend.text.reply_parser import Piece, ReplyParser
 from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.template import Chat
+from playhead.frontend.text.tokenizer import Tokenizer
+from playhead.server.apis.blocks import new_call_id
 from playhead.server.apis.fields import Wire, described
 from playhead.server.apis.legacy_functions import with_tool_calls
 from playhead.server.apis.openai_base import GenerationRequest, WriteChoice, start_reply
@@ -176,8 +177,7 @@ class _MessageBuilder:
         calls: list[dict[str, Any]] = []
         for kind, text in pieces:
             if kind == "name":
-                # Mistral's templates refuse an id that is not nine letters and digits.
-                call = {"id": f"c{secrets.token_hex(4)}", "type": "function"}
+                call = {"id": new_call_id(), "type": "function"}
                 place = {"index": self.calls} if self._request.stream else {}
                 calls.append({**place, **call, "function": {"name": text, "arguments": ""}})
                 self.calls += 1
@@ -211,16 +211,20 @@ class _ChoiceWriter:
         finish = message.finish_reason(output.finish_reason)
         choice: dict[str, object] = {**blank, "finish_reason": finish}
         if self._request.logprobs:
-            choice["logprobs"] = {"content": [*map(self._scored, output.tokens)]}
+            scores = [scored_token(self._tokenizer, token) for token in output.tokens]
+            choice["logprobs"] = {"content": scores}
         if self._request.stream:
             yield {**choice, "delta": fields}
         else:
             yield {**choice, "message": {"role": "assistant", **fields}}
 
-    def _scored(self, token: ScoredToken) -> Json:
-        tops = [self._entry(id, logprob) for id, logprob in token.top]
-        return {**self._entry(token.id, token.logprob), "top_logprobs": tops}
 
-    def _entry(self, id: int, logprob: float) -> Json:
-        piece = self._tokenizer.token_bytes(id)
-        return {"token": self._tokenizer.token_text(id), "logprob": logprob, "bytes": list(piece)}
+def scored_token(tokenizer: Tokenizer, token: ScoredToken) -> Json:
+    """Returns a token's entry in `logprobs`."""
+
+    def entry(id: int, logprob: float) -> Json:
+        piece = tokenizer.token_bytes(id)
+        return {"token": tokenizer.token_text(id), "logprob": logprob, "bytes": list(piece)}
+
+    tops = [entry(id, logprob) for id, logprob in token.top]
+    return {**entry(token.id, token.logprob), "top_logprobs": tops}

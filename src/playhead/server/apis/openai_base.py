@@ -1,4 +1,4 @@
-"""What OpenAI's chat and completion routes share: their fields, and the reply's envelope."""
+"""What the routes that generate share: their fields and submission, and OpenAI's envelope."""
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
@@ -32,7 +32,7 @@ class StreamOptions(Wire):
 
 
 class GenerationRequest(SamplingFields, Salted):
-    """A request to either route. A subclass gives its prompts, and writes its choices."""
+    """A request for a reply. A subclass gives its prompts, and writes its choices."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -73,7 +73,24 @@ class GenerationRequest(SamplingFields, Salted):
 async def start_reply(
     service: Service, request: GenerationRequest, call: Call, *, default_seed: int | None = None
 ) -> "Reply":
-    """Submits a request to the engine. `default_seed` is used if the request has no seed."""
+    """Starts a chat's or a completion's reply."""
+    stream = await submit(service, request, call, default_seed)
+    id = request.rid or f"{request.id_prefix}-{call.id}"
+    service.running[stream] = call.id, id
+    return Reply(stream, request, id, request.model or service.names[0])
+
+
+async def submit(
+    service: Service,
+    request: GenerationRequest,
+    call: Call,
+    default_seed: int | None,
+    holds_reply: bool = False,
+) -> AsyncStream:
+    """Submits a request to the engine. `default_seed` is used if the request has no seed.
+
+    A route that `holds_reply` keeps the logprobs that it has streamed.
+    """
     call.id = request.rid or request.request_id or call.id
     try:
         params = for_tenant(request.params(), call.tenant)
@@ -81,18 +98,15 @@ async def start_reply(
             params = replace(params, seed=default_seed)
         prompts = request.prompts(service.template_defaults)
         request.stream_options.refuse_unknown("stream_options.")
-        stream = await service.engine.submit(
+        return await service.engine.submit(
             prompts,
             params,
             request.stream,
             adapter=service.pick_adapter(request.model, request.lora_path),
-            budget=LogprobBudget(len(prompts), holds_generated=not request.stream),
+            budget=LogprobBudget(len(prompts), holds_generated=holds_reply or not request.stream),
         )
     except RequestError as error:
         raise error.about(request.own_field(error.field)) from None
-    id = request.rid or f"{request.id_prefix}-{call.id}"
-    service.running[stream] = call.id, id
-    return Reply(stream, request, id, request.model or service.names[0])
 
 
 class Reply:

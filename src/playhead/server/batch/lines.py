@@ -12,13 +12,21 @@ from pydantic import ValidationError
 from playhead.errors import RequestError, SettingsError
 from playhead.server.apis.chat import ChatRequest
 from playhead.server.apis.completions import CompletionRequest
+from playhead.server.apis.messages.request import MessageRequest
 from playhead.server.apis.openai_base import GenerationRequest
+from playhead.server.apis.responses.request import ResponseRequest
 from playhead.server.http.errors import ApiError, invalid_body
 from playhead.server.http.limits import MAX_BODY_BYTES, check_length, check_structure
 
 # As OpenAI, Anthropic and Bedrock name them.
 _ID_KEYS = ("custom_id", "id", "recordId")
 _BODY_KEYS = ("body", "params", "modelInput")
+_ROUTES: dict[str, type[GenerationRequest]] = {
+    "/chat/completions": ChatRequest,
+    "/completions": CompletionRequest,
+    "/responses": ResponseRequest,
+    "/messages": MessageRequest,
+}
 
 
 class Line(NamedTuple):
@@ -108,9 +116,10 @@ def _request_type(url: object, body: Mapping[str, Any]) -> type[GenerationReques
         return ChatRequest if "messages" in body else CompletionRequest
     # Providers differ on what comes before the route. Nothing is sent to a host named there.
     path = "/" + str(url).partition("?")[0].strip("/")
-    if not path.endswith("/completions"):
-        raise RequestError("url", "must be /v1/chat/completions or /v1/completions")
-    return ChatRequest if path.endswith("/chat/completions") else CompletionRequest
+    for route, request_type in _ROUTES.items():
+        if path.endswith(route):
+            return request_type
+    raise RequestError("url", f"must be one of {', '.join(f'/v1{route}' for route in _ROUTES)}")
 
 
 @contextmanager

@@ -8,7 +8,12 @@ from typing import Any
 
 from playhead.errors import PlayheadError
 from playhead.progress import Advance
-from playhead.server.apis.openai_base import start_reply
+from playhead.server.apis.messages.request import MessageRequest
+from playhead.server.apis.messages.routes import MessageReply, start_message
+from playhead.server.apis.openai_base import GenerationRequest, Reply, start_reply
+from playhead.server.apis.responses.reply import ResponseReply
+from playhead.server.apis.responses.request import ResponseRequest
+from playhead.server.apis.responses.routes import start_response
 from playhead.server.batch.lines import Line, parse_line, read_request
 from playhead.server.batch.output import OutputFile
 from playhead.server.http.errors import as_api_error
@@ -37,7 +42,7 @@ async def _record(service: Service, line: Line, defaults: Mapping[str, Any]) -> 
         own_id, fields = parse_line(line)
         custom_id, request = _as_utf8(own_id), read_request(fields, defaults)
         seed = _line_seed(service.engine.settings.random_seed, line)
-        reply = await start_reply(service, request, call, default_seed=seed)
+        reply = await _start(service, request, call, seed)
         with reply.stream:
             response = {"status_code": 200, "request_id": call.id, "body": await reply.whole()}
     except PlayheadError as error:
@@ -52,6 +57,17 @@ async def _record(service: Service, line: Line, defaults: Mapping[str, Any]) -> 
         }
         return {"custom_id": custom_id, "response": None, "error": _as_utf8(said)}
     return {"custom_id": custom_id, "response": response, "error": None}
+
+
+async def _start(
+    service: Service, request: GenerationRequest, call: Call, seed: int | None
+) -> Reply | ResponseReply | MessageReply:
+    if isinstance(request, ResponseRequest):
+        request.store = False  # No line could know its id.
+        return await start_response(service, request, call, default_seed=seed)
+    if isinstance(request, MessageRequest):
+        return await start_message(service, request, call, default_seed=seed)
+    return await start_reply(service, request, call, default_seed=seed)
 
 
 def _line_seed(run_seed: int | None, line: Line) -> int | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import AsyncIterator, Set
+from collections.abc import AsyncIterator, Sequence, Set
 from contextlib import asynccontextmanager
 from copy import copy
 from itertools import count
@@ -17,6 +17,26 @@ from playhead.messages import AdapterRef, Control, Handle, MetricFamily, Status,
 from playhead.server.frontends.channel import Channel, ChannelClosedError
 from playhead.server.frontends.session import Session
 from playhead.server.http.errors import ApiError
+from playhead.server.response_store import StoredResponse
+
+
+class RemoteStore:
+    """A `ResponseStore` that calls the one in the core's process."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    async def put(self, owner: str, id: str, response: StoredResponse) -> None:
+        await self._channel.ask(Session.put_response, owner, id, response)
+
+    async def get(self, owner: str, id: str) -> StoredResponse | None:
+        return await self._channel.ask(Session.get_response, owner, id)
+
+    async def items(self, owner: str, ids: Sequence[str]) -> dict[str, bytes]:
+        return await self._channel.ask(Session.get_items, owner, ids)
+
+    async def delete(self, owner: str, id: str) -> bool:
+        return await self._channel.ask(Session.delete_response, owner, id)
 
 
 class RemoteCore:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -14,6 +14,7 @@ from playhead.frontend.media.encoder import Part
 from playhead.frontend.outputs import AdapterInfo
 from playhead.frontend.text.grammar import Grammar
 from playhead.messages import AdapterRef, Control, Handle, MetricFamily, Report, Status, Submission
+from playhead.server.response_store import ResponseStore, StoredResponse
 
 if TYPE_CHECKING:  # A front end imports this module to name its methods, and needs no core.
     from playhead.engine.core import EngineCore
@@ -21,6 +22,8 @@ if TYPE_CHECKING:  # A front end imports this module to name its methods, and ne
 
 class Broadcaster(Protocol):
     """The calls that concern every front end. Each returns when they have all taken it in."""
+
+    responses: ResponseStore
 
     async def load_adapter(
         self, name: str, path: str, pinned: bool | None, load_inplace: bool
@@ -96,6 +99,18 @@ class Session:
 
     async def abort(self, ids: Set[str] | None) -> int:
         return await self._broadcaster.abort(ids)
+
+    async def put_response(self, owner: str, id: str, response: StoredResponse) -> None:
+        await self._broadcaster.responses.put(owner, id, response)
+
+    async def get_response(self, owner: str, id: str) -> StoredResponse | None:
+        return await self._broadcaster.responses.get(owner, id)
+
+    async def get_items(self, owner: str, ids: Sequence[str]) -> dict[str, bytes]:
+        return await self._broadcaster.responses.items(owner, ids)
+
+    async def delete_response(self, owner: str, id: str) -> bool:
+        return await self._broadcaster.responses.delete(owner, id)
 
     async def make_matchers(
         self,

@@ -22,6 +22,7 @@ from playhead.server.frontends.session import Session, Threads
 from playhead.server.frontends.texts import PackedAdapter, pack, pack_adapter
 from playhead.server.frontends.worker import AdapterChanges, Worker, WorkerConfig
 from playhead.server.http.shutdown import GOODBYE_SECONDS, drain
+from playhead.server.response_store import MemoryStore, ResponseStore
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Supervisor:
     """Starts the front ends, replaces one that dies or is stuck, and drains them on a signal."""
 
     def __init__(self, count: int, listener: socket.socket, config: WorkerConfig) -> None:
+        self.responses: ResponseStore = MemoryStore()
         self._config = config
         self._counts = make_counts(count)
         self._shares = [Share(listener, self._counts.fileno(), place) for place in range(count)]

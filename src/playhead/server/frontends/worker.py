@@ -23,7 +23,7 @@ from playhead.server.app import create_app
 from playhead.server.config import ServerConfig
 from playhead.server.frontends.accepting import Share, SharingServer
 from playhead.server.frontends.channel import Channel
-from playhead.server.frontends.remote import RemoteCore
+from playhead.server.frontends.remote import RemoteCore, RemoteStore
 from playhead.server.frontends.texts import PackedAdapter, Unpacker
 from playhead.server.http.access import Access
 from playhead.server.http.guard import Traffic
@@ -67,7 +67,7 @@ class Worker:
         self._dispatcher = Dispatcher(self._core)
         await self.update_adapters(adapters)
         engine = Frontend(self._core, self._dispatcher)
-        self._service = config.server.service(engine, config.access)
+        self._service = config.server.service(engine, config.access, RemoteStore(self._channel))
         app = create_app(self._service, self._traffic, abort=self._core.abort)
         self._server = SharingServer(app, config.tls, self._share)
         gc.freeze()  # Or each full collection would pause the streams to walk all of this.

@@ -9,8 +9,9 @@ from starlette.types import Message, Receive, Scope, Send
 
 from playhead.errors import EngineError, PlayheadError
 from playhead.frontend.dispatcher import AsyncStream
-from playhead.server.http.encoding import DONE, EVENT_STREAM, Json, encode, event, json_response
+from playhead.server.http.encoding import EVENT_STREAM, Json, json_response
 from playhead.server.http.errors import as_api_error
+from playhead.server.http.framing import ending, frame
 
 # For a stream whose socket is full. A chunk counts once, and once more for each top logprob.
 MAX_UNREAD = 65_536
@@ -104,7 +105,7 @@ class WholeResponse(_EngineResponse):
 
 
 class EventStreamResponse(_EngineResponse):
-    """A reply as server-sent events. An error becomes the last event before `[DONE]`."""
+    """A reply as server-sent events. An error becomes its last event."""
 
     def __init__(self, streams: Sequence[AsyncStream], events: AsyncIterator[Json]) -> None:
         super().__init__(streams)
@@ -119,19 +120,19 @@ class EventStreamResponse(_EngineResponse):
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def emit(data: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": event(data), "more_body": more})
+            await send({"type": "http.response.body", "body": data, "more_body": more})
 
         headers = [(b"content-type", EVENT_STREAM), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
+        path, sent, failure = scope["path"], 0, None
         try:
             async for each in self._events:
-                await emit(encode(each))
+                await emit(frame(path, each))
+                sent += 1
         except PlayheadError as error:
             self._failure = _cause(error)
             failure = as_api_error(error)
-            # The response's own status has been sent already.
-            await emit(encode({"error": {**failure.body["error"], "status": failure.status}}))
-        await emit(DONE, more=False)
+        await emit(ending(path, failure, sent), more=False)
 
 
 def _cause(error: PlayheadError) -> str:

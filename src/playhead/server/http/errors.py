@@ -1,4 +1,4 @@
-"""Turns every failure into an error in OpenAI's shape, with the field at fault as `param`."""
+"""Turns every failure into an error in OpenAI's shape, or on its routes in Anthropic's."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from playhead.errors import (
     ContextLengthError,
@@ -21,12 +22,15 @@ from playhead.errors import (
     UnsupportedFieldError,
 )
 
+MESSAGES_PATH = "/v1/messages"
+
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
     429: "rate_limit_error",
 }
+_ANTHROPIC_TYPES = {**_TYPES, 413: "request_too_large", 503: "overloaded_error"}
 _CODES = {
     401: "invalid_api_key",
     413: "request_too_large",
@@ -54,9 +58,30 @@ class ApiError(PlayheadError):
         self.status = status
         self.headers = headers
 
+    def anthropic_body(self) -> dict[str, Any]:
+        other = "invalid_request_error" if self.status < 500 else "api_error"
+        error = {"type": _ANTHROPIC_TYPES.get(self.status, other), "message": str(self)}
+        if self.body["error"]["code"] == "context_length_exceeded":
+            error["message"] = f"prompt is too long: {self}"  # The words that its clients know.
+        return {"type": "error", "error": error}
+
     def response(self) -> Response:
+        return _ErrorResponse(self)
+
+
+class _ErrorResponse(Response):
+    """Sends an error in the shape of the API that was called."""
+
+    def __init__(self, error: ApiError) -> None:
+        super().__init__(status_code=error.status)
+        self._error = error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        error = self._error
+        body = error.anthropic_body() if scope["path"].startswith(MESSAGES_PATH) else error.body
         # Escaped to ASCII, because a message may quote input that is not valid Unicode.
-        return Response(json.dumps(self.body), self.status, self.headers, "application/json")
+        response = Response(json.dumps(body), error.status, error.headers, "application/json")
+        await response(scope, receive, send)
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -7,24 +7,40 @@ from typing import Generic, TypeVar
 
 from cachetools import LRUCache
 
+from playhead.server.response_store import conversation_tag
+
 Replica = TypeVar("Replica", bound=Hashable)
 
 _BLOCK = 128  # Characters: a page or two of text.
 _MOST_BLOCKS = 256
 _MODEL_FIELD = re.compile(rb'name="model"\r\n\r\n([^\r]{1,1024})\r\n')
+_PROMPT_FIELDS = (
+    *("tools", "system", "instructions", "messages", "input"),
+    *("prompt", "text", "input_ids"),
+)
 _KEPT_KEYS = 200_000
 _SLACK = 12  # A replica is overloaded with this many requests more than twice the idlest one's.
 
 
-def prefix_keys(body: bytes, base_names: Sequence[str], tenant: str = "") -> list[int]:
+def prefix_keys(
+    body: bytes, base_names: Sequence[str], tenant: str = "", request_id: str | None = None
+) -> list[int]:
     """Returns a request's routing keys: its adapter's, then one for each longer prompt prefix.
 
     Tenants share no prefix, or where a guess was sent would tell whether it was right.
+    A request for a response gives its `request_id`, and gets a key for its conversation too.
     """
     try:
-        return _keys(json.loads(body), base_names, tenant)
+        fields = json.loads(body)
+        keys = _keys(fields, base_names, tenant)
     except (ValueError, AttributeError, RecursionError):
         return []  # The replica will say what is wrong.
+    if request_id is None:
+        return keys
+    previous = str(fields.get("previous_response_id") or "")
+    conversation = hash((tenant, conversation_tag(previous, request_id)))
+    # A stored conversation is not in the body, and is worth more than any prefix that is.
+    return [conversation] if previous else [*keys, conversation]
 
 
 def form_keys(body: bytes, base_names: Sequence[str]) -> list[int]:
@@ -39,7 +55,7 @@ def _keys(fields: Mapping[str, object], base_names: Sequence[str], tenant: str =
         adapter = "" if adapter == base else adapter.removeprefix(f"{base}:")
     key = hash((adapter, tenant, str(fields.get("cache_salt")), str(fields.get("extra_key"))))
     keys = [hash(adapter)] if adapter else []
-    parts = (fields.get(name) for name in ("tools", "messages", "prompt", "text", "input_ids"))
+    parts = (fields.get(name) for name in _PROMPT_FIELDS)
     text = json.dumps([part for part in parts if part])
     for end in range(_BLOCK, min(len(text), _BLOCK * _MOST_BLOCKS) + 1, _BLOCK):
         key = hash((key, text[end - _BLOCK : end]))

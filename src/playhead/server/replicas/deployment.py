@@ -16,13 +16,14 @@ from playhead.server.replicas.adapters import SharedAdapters
 from playhead.server.replicas.directory import AdapterDirectory
 from playhead.server.replicas.replica import Replica
 from playhead.server.replicas.router import Router
+from playhead.server.response_store import MemoryStore
 
 _ANY_NUMBER = 1 << 20  # Of requests in a replica: its own queue refuses the excess, at once.
 _CHECK_SECONDS = 2
 
 
 class Deployment:
-    """The running replicas, as one Ray Serve application, with their `AdapterDirectory`."""
+    """The running replicas, as one Ray Serve application, with the actors that they share."""
 
     def __init__(
         self, config: ServerConfig, home: str | None, resources: dict[str, int], round_robin: bool
@@ -35,6 +36,7 @@ class Deployment:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options = {"num_cpus": 0, "max_concurrency": _ANY_NUMBER, "scheduling_strategy": here}
         directory = ray.remote(AdapterDirectory).options(**options).remote()
+        self._responses = ray.remote(MemoryStore).options(**options, max_restarts=-1).remote()
         self.has_failed: Callable[[], bool] = directory.outlive.remote().future().done
         deployment = serve.deployment(
             Replica,
@@ -52,7 +54,9 @@ class Deployment:
         )
         try:
             self.handle: Any = serve.run(
-                deployment.bind(config, directory, home), name=self._name, route_prefix=None
+                deployment.bind(config, directory, self._responses, home),
+                name=self._name,
+                route_prefix=None,
             )
         except BaseException as error:
             self.close()

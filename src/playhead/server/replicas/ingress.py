@@ -17,6 +17,7 @@ from playhead.server.app import assemble
 from playhead.server.http.access import PROBES, Access, Caller
 from playhead.server.http.encoding import encode, json_response
 from playhead.server.http.errors import ApiError
+from playhead.server.http.framing import RESPONSES_PATH
 from playhead.server.http.guard import Traffic, is_form
 from playhead.server.replicas.adapters import SharedAdapters
 from playhead.server.replicas.affinity import form_keys, prefix_keys
@@ -28,6 +29,7 @@ from playhead.server.replicas.relay import Relay
 _WAIT_SECONDS = 30  # For a replica to take a request.
 _ASK_SECONDS = 5
 _SMALL_BODY = 1 << 16
+_METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 
 
 class Ingress:
@@ -53,7 +55,7 @@ class Ingress:
             shared.add_api_route(path, self._loads)
         for path in CONTROL_PATHS:
             admin.add_api_route(path, self._control, methods=["GET", "POST"])
-        rest.add_api_route("/{path:path}", self._forward, methods=["GET", "POST", "PUT"])
+        rest.add_api_route("/{path:path}", self._forward, methods=_METHODS)
         host = adapters or self._adapters
         for_admins = [adapter_routes(host, self._names, self._access), admin]
         return assemble(for_admins, [shared, rest], self._access, traffic, openapi_url=None)
@@ -94,12 +96,13 @@ class Ingress:
         if http.scope["path"].startswith("/v1/audio/"):
             self._access.check_form(http.headers)
         body, tenant = await http.body(), http.scope["call"].tenant
+        new_id = http.scope["call"].id if http.scope["path"] == RESPONSES_PATH else None
         if is_form(http.headers):
             keys = form_keys(body, self._names)
         elif len(body) < _SMALL_BODY:
-            keys = prefix_keys(body, self._names, tenant)
+            keys = prefix_keys(body, self._names, tenant, new_id)
         else:
-            keys = await asyncio.to_thread(prefix_keys, body, self._names, tenant)
+            keys = await asyncio.to_thread(prefix_keys, body, self._names, tenant, new_id)
         return Relay(self._pieces(await self._read(http, keys)))
 
     async def _read(self, http: Request, keys: Sequence[int] = ()) -> Forwarded:
@@ -109,7 +112,8 @@ class Ingress:
         headers += [(b"x-request-id", call.id.encode())]
         body, version = await http.body(), self._adapters.version
         caller = Caller(call.tenant, call.sees_names, call.key)
-        return Forwarded(http.method, http.scope["path"], headers, body, caller, version, keys)
+        path, query = http.scope["path"], http.scope["query_string"]
+        return Forwarded(http.method, path, query, headers, body, caller, version, keys)
 
     async def _pieces(self, request: Forwarded) -> AsyncGenerator[Head | bytes, None]:
         """Yields a replica's reply. A request that a dying replica has not taken is sent again."""

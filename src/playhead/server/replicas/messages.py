@@ -13,6 +13,7 @@ class Forwarded:
 
     method: str
     path: str
+    query: bytes
     headers: Sequence[tuple[bytes, bytes]]
     body: bytes
     caller: Caller

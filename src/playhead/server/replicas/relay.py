@@ -7,8 +7,8 @@ from contextlib import aclosing
 from starlette.types import Receive, Scope, Send
 
 from playhead.server.http.delivery import TOO_SLOW, CancellableResponse
-from playhead.server.http.encoding import DONE, encode, event
 from playhead.server.http.errors import ApiError
+from playhead.server.http.framing import ending
 from playhead.server.replicas.messages import Head
 
 MAX_UNREAD_BYTES = 16 << 20
@@ -55,11 +55,13 @@ class Relay(CancellableResponse):
         await send(
             {"type": "http.response.start", "status": head.status, "headers": headers.items()}
         )
+        events = 0
         while isinstance(piece := await self._unread.get(), bytes):
             self._unread_bytes -= len(piece)
+            events += piece.count(b"\n\n")
             await send({"type": "http.response.body", "body": piece, "more_body": True})
-        ending = b""
+        last = b""
         is_stream = headers.get(b"content-type", b"").startswith(b"text/event-stream")
         if isinstance(piece, ApiError) and is_stream:
-            ending = event(encode(piece.body)) + event(DONE)
-        await send({"type": "http.response.body", "body": ending})
+            last = ending(scope["path"], piece, events)
+        await send({"type": "http.response.body", "body": last})

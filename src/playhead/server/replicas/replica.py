@@ -22,12 +22,15 @@ from playhead.server.http.access import Access
 from playhead.server.http.guard import Traffic
 from playhead.server.replicas.messages import Answer, Entry, Forwarded, Head
 from playhead.server.replicas.ray_internals import keep_replica_on_loopback
+from playhead.server.replicas.responses import ActorStore
 
 
 class Replica:
     """The class that Ray Serve deploys. Ray calls its public methods."""
 
-    async def __init__(self, config: ServerConfig, directory: Any, home: str | None) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, config: ServerConfig, directory: Any, responses: Any, home: str | None
+    ) -> None:
         """Loads the model. Ray awaits this, and sends no request before it has ended."""
         if home:  # The cluster is a private one.
             os.environ["HOME"] = home
@@ -44,7 +47,8 @@ class Replica:
             await directory.note_failure.remote(str(error))
             raise
         self._engine.prepare_grammars()
-        self._app = create_app(config.service(self._engine, Access()), Traffic())
+        service = config.service(self._engine, Access(), ActorStore(responses))
+        self._app = create_app(service, Traffic())
         await self._catch_up(0)
         for failure in self._failures.values():
             raise failure
@@ -118,7 +122,7 @@ class Replica:
             "type": "http",
             "method": request.method,
             "path": request.path,
-            "query_string": b"",
+            "query_string": request.query,
             "headers": request.headers,
             "caller": request.caller,
         }

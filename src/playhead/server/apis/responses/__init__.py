@@ -1,0 +1,1 @@
+"""OpenAI's Responses API: its items become a chat, and the reply becomes items."""
