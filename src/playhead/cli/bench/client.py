@@ -3,31 +3,17 @@
 import json
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from http.client import HTTPResponse
 from typing import Any
-from urllib.parse import SplitResult, urlsplit
 
 from playhead.cli.bench.workloads import Call
-from playhead.errors import PlayheadError
-
-_TIMEOUT_SECONDS = 1800
+from playhead.cli.connection import ServerError, request, split_url
 
 
-class BenchError(PlayheadError):
-    """A server cannot be reached, or did not do the work that it was asked for."""
-
-
-class KeyRefusedError(BenchError):
+class KeyRefusedError(ServerError):
     """A server wants a key, or another key."""
-
-
-def split_url(url: str) -> SplitResult:
-    try:
-        return urlsplit(url if "://" in url else f"http://{url}")
-    except ValueError as error:
-        raise BenchError(f"{url}: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -47,14 +33,12 @@ class Target:
     def __init__(self, name: str, url: str, model: str | None, api_key: str | None) -> None:
         self.name = name
         self._url = split_url(url)
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key.strip()}"
+        self._api_key = api_key
 
         cards = self._get("/v1/models")["data"]
         bases = [card for card in cards if not card.get("parent")]
         if not bases:
-            raise BenchError(f"{name}: /v1/models lists no model")
+            raise ServerError(f"{name}: /v1/models lists no model")
         self._base = {"model": model or bases[0]["id"]}
         # The fields that pick each adapter.
         self.adapters: list[dict[str, Any]]
@@ -89,7 +73,9 @@ class Target:
         written = usage.get("completion_tokens", len(arrivals))
         if written != call.output_tokens or not arrivals:
             last = events[-1][1].get("error", "it may not support ignore_eos") if events else ""
-            raise BenchError(f"{self.name}: wrote {written} of {call.output_tokens} tokens: {last}")
+            raise ServerError(
+                f"{self.name}: wrote {written} of {call.output_tokens} tokens: {last}"
+            )
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         return Timing(sent, arrivals, len(call.prompt), written, cached)
 
@@ -99,21 +85,11 @@ class Target:
 
     @contextmanager
     def _request(self, path: str, body: object = None) -> Iterator[HTTPResponse]:
-        connect = HTTPSConnection if self._url.scheme == "https" else HTTPConnection
-        route = self._url.path.rstrip("/").removesuffix("/v1") + path
-        try:
-            with closing(connect(self._url.netloc, timeout=_TIMEOUT_SECONDS)) as connection:
-                method, content = ("POST", json.dumps(body).encode()) if body else ("GET", None)
-                connection.request(method, route, content, self._headers)
-                response = connection.getresponse()
-                if response.status == 401:
-                    raise KeyRefusedError(
-                        f"{self.name}: {path}: 401; give its key as --api-key {self.name}=KEY"
-                    )
-                if response.status != 200:  # A redirect too, which could lead the key elsewhere.
-                    raise BenchError(
-                        f"{self.name}: {path}: {response.status} {response.read(500)!r}"
-                    )
-                yield response
-        except (OSError, HTTPException, ValueError) as error:
-            raise BenchError(f"{self.name}: {path}: {error}") from error
+        with request(self.name, self._url, path, self._api_key, body) as response:
+            if response.status == 401:
+                raise KeyRefusedError(
+                    f"{self.name}: {path}: 401; give its key as --api-key {self.name}=KEY"
+                )
+            if response.status != 200:  # A redirect too, which could lead the key elsewhere.
+                raise ServerError(f"{self.name}: {path}: {response.status} {response.read(500)!r}")
+            yield response

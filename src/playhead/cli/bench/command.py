@@ -10,10 +10,11 @@ from typing import Any
 from rich.console import Console
 
 from playhead.cli.bench.chart import as_svg
-from playhead.cli.bench.client import KeyRefusedError, Target, split_url
+from playhead.cli.bench.client import KeyRefusedError, Target
 from playhead.cli.bench.measure import compare
 from playhead.cli.bench.report import as_json, as_table
 from playhead.cli.bench.workloads import WORKLOADS, Workload
+from playhead.cli.connection import split_url
 from playhead.cli.flags import Commands, add_flag, at_least, output_file
 from playhead.errors import SettingsError
 from playhead.progress import progress_bar

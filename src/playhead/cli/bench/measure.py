@@ -9,8 +9,9 @@ from statistics import median
 
 import numpy as np
 
-from playhead.cli.bench.client import BenchError, Target, Timing
+from playhead.cli.bench.client import Target, Timing
 from playhead.cli.bench.workloads import WARM_UP, Call, Workload, make_calls
+from playhead.cli.connection import ServerError
 from playhead.progress import Advance
 
 PERCENTILES = (50, 90, 99)
@@ -44,7 +45,7 @@ def compare(
     for target in targets:
         for workload in workloads:
             if len(target.adapters) < workload.adapters:
-                raise BenchError(
+                raise ServerError(
                     f"{target.name}: {workload.name} needs {workload.adapters} adapters, "
                     f"but {len(target.adapters)} are loaded"
                 )
