@@ -156,6 +156,13 @@ class Sample(NamedTuple):
     value: float
 
 
+class Table(NamedTuple):
+    """Series of one metric, by columns. Thousands are quick to collect and to pickle this way."""
+
+    labels: Mapping[str, Sequence[str]]
+    values: Sequence[float]
+
+
 class MetricFamily(NamedTuple):
     """A Prometheus metric with its present samples."""
 
@@ -163,3 +170,4 @@ class MetricFamily(NamedTuple):
     meaning: str
     kind: str
     samples: list[Sample]
+    table: Table | None = None  # More of them.

@@ -24,7 +24,9 @@ def printable(text: str, *, keep_lines: bool = False) -> str:
     return text if keep_lines else text.replace("\n", "\\n")
 
 
-class _PrintableFormatter(logging.Formatter):
+class PrintableFormatter(logging.Formatter):
+    """Writes a message on one line, with nothing in it that a terminal would act on."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
         return printable(super().formatMessage(record))
 
@@ -36,7 +38,7 @@ class _PrintableFormatter(logging.Formatter):
 def log_handler(line_format: str) -> logging.Handler:
     """A handler for standard error that writes each message on one printable line."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_PrintableFormatter(line_format))
+    handler.setFormatter(PrintableFormatter(line_format))
     return handler
 
 

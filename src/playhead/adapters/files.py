@@ -62,14 +62,14 @@ def steady_files(folder: Folder, names: Iterable[str]) -> Iterator[dict[str, Pat
             f"{folder.name}: {CONFIG_FILE} is missing; give the folder that PEFT saved"
         )
     paths = {name: path for name in names if (path := folder.find(name))}
-    before = {name: _stamp(path) for name, path in paths.items()}
+    before = {name: stamp(path) for name, path in paths.items()}
     yield paths
     for name, path in paths.items():
-        if _stamp(path) != before[name]:
+        if stamp(path) != before[name]:
             raise ModelError(f"{folder.name}: {name} changed while it was read; load it again")
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
+def stamp(path: Path) -> tuple[int, ...] | None:
     try:
         status = path.stat()
     except OSError:

@@ -18,6 +18,8 @@ def read_access(args: argparse.Namespace, address: str) -> Access:
     root = Path(args.lora_root).expanduser() if args.lora_root is not None else None
     if root and not (args.lora_root and root.is_dir()):
         raise SettingsError(f"--lora-root {args.lora_root}: no such folder")
+    if args.lora_autoload and not root:
+        raise SettingsError("--lora-autoload needs --lora-root, the folder to load from")
     own_names = [] if as_address(args.host) else [args.host]
     if not is_loopback(address):
         own_names.append(socket.gethostname())

@@ -15,10 +15,9 @@ from pathlib import Path
 
 from playhead.adapters.records import LaunchFlag, Load
 from playhead.adapters.state import AdapterState
-from playhead.cli.launch_adapters import LaunchAdapter, load_launch_adapter, some_names
+from playhead.cli.launch_adapters import AdapterLauncher, LaunchAdapter, some_names
 from playhead.errors import EngineError, ModelError, PlayheadError, RequestError, SettingsError
 from playhead.progress import progress_bar
-from playhead.server.apis.adapters import AdapterHost
 from playhead.server.durable_adapters import DurableAdapters
 
 log = logging.getLogger(__name__)
@@ -46,7 +45,7 @@ def launch_flags(adapters: Sequence[LaunchAdapter]) -> dict[str, LaunchFlag]:
 
 
 def restore_adapters(
-    host: AdapterHost,
+    launcher: AdapterLauncher,
     durable: DurableAdapters,
     adapters: Sequence[LaunchAdapter],
     model_names: Container[str],
@@ -62,20 +61,19 @@ def restore_adapters(
     outdated = [name for name in state.records if name not in records]
     loaded: list[str] = []
     unloaded: list[str] = []
-    missing: list[str] = []
     names = list({**listed, **records})
     with progress_bar("Loading adapters", len(names), shown=bool(names)) as advance:
         for name in names:
             if name not in records:
                 if state.is_damaged(name):  # It may have been withdrawn or replaced.
-                    missing.append(name)
+                    launcher.missing.append(name)
                 else:
-                    load_launch_adapter(host, listed[name])
+                    launcher.load(listed[name])
             elif load := records[name].load:
                 if _restore(durable, name, load, model_names):
                     loaded.append(name)
                 else:
-                    missing.append(name)
+                    launcher.missing.append(name)
             else:
                 unloaded.append(name)
             advance(1)
@@ -84,13 +82,11 @@ def restore_adapters(
     for problem in state.damaged.values():
         log.warning("%s; its adapter is not served. Load it again, or delete that file", problem)
 
-    rows = {"Adapters": some_names(list(host.adapters)), "State": _describe(state)}
+    rows = launcher.summary() | {"State": _describe(state)}
     restored = {"loaded": loaded, "unloaded": unloaded}
     rows["Restored"] = "; ".join(f"{verb} {some_names(n)}" for verb, n in restored.items() if n)
     if outdated:
         rows["Dropped"] = f"the changes to {some_names(outdated)}: --lora-paths has changed"
-    if missing:
-        rows["Missing"] = f"{some_names(missing)}: not served, for the reasons logged above"
     return {label: text for label, text in rows.items() if text}
 
 

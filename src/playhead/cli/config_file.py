@@ -51,7 +51,7 @@ def read_config(path: str) -> dict[Any, Any]:
             raise SettingsError(f"--config {path}: larger than {MAX_CONFIG_BYTES >> 20} MiB")
         config = yaml.load(content, _Loader)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise SettingsError(f"--config {path}: {_problem(error)}") from error
+        raise SettingsError(f"--config {path}: {describe_problem(error)}") from error
     if not isinstance(config, dict | None) or "config" in (config or {}):
         raise SettingsError(
             f"--config {path}: must map flags to values, as in 'port: 8000', and name no other file"
@@ -77,7 +77,7 @@ def _keep_values_as_written(flags: yaml.MappingNode) -> None:
             each.tag = re.sub("(int|float|bool|timestamp)$", "str", each.tag)
 
 
-def _problem(error: Exception) -> str:
+def describe_problem(error: Exception) -> str:
     """Says what is wrong, and where. PyYAML's message quotes the line, which may hold a key."""
     if isinstance(error, yaml.reader.ReaderError):
         return f"at position {error.position}: {error.reason}; save the file as UTF-8 text"

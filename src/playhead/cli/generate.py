@@ -19,7 +19,7 @@ from playhead.cli.flags import (
     read_model,
     read_settings,
 )
-from playhead.cli.launch_adapters import add_adapter_flags, load_adapters, read_adapters
+from playhead.cli.launch_adapters import AdapterLauncher, add_adapter_flags, read_adapters
 from playhead.engine.engine import AsyncEngine
 from playhead.errors import PlayheadError, SettingsError
 from playhead.frontend.params import SamplingParams
@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
             if adapters and not output.done:
                 _check_an_adapter_is_picked(source, names, [each.name for each in adapters])
             with AsyncEngine(model, settings, show_progress=True) as engine:
-                print_summary(engine.summary | load_adapters(engine, adapters))
+                print_summary(engine.summary | AdapterLauncher(engine).load_all(adapters))
                 output.check_run(run_fingerprint(engine), adapter_digests(engine))
                 service = Service(
                     engine, names, template_defaults=args.default_chat_template_kwargs

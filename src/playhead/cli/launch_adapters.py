@@ -3,17 +3,21 @@
 import argparse
 import asyncio
 import json
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from playhead.cli.flags import add_flag, add_settings
 from playhead.errors import ModelError, RequestError, SettingsError
+from playhead.messages import MetricFamily, Sample, Table
 from playhead.options import Section
-from playhead.progress import progress_bar
+from playhead.progress import printable, progress_bar
 
 if TYPE_CHECKING:
     from playhead.server.apis.adapters import AdapterHost
+
+log = logging.getLogger(__name__)
 
 _NAMES_IN_SUMMARY = 8
 
@@ -51,23 +55,50 @@ def read_adapters(args: argparse.Namespace, model_names: Sequence[str]) -> list[
     return adapters
 
 
-def load_adapters(host: "AdapterHost", adapters: Sequence[LaunchAdapter]) -> dict[str, str]:
-    """Loads the adapters in order, and returns the rows to add to the summary."""
-    if not adapters:
-        return {}
-    with progress_bar("Loading adapters", len(adapters)) as advance:
-        for each in adapters:
-            load_launch_adapter(host, each)
-            advance(1)
-    return {"Adapters": some_names([each.name for each in adapters])}
+class AdapterLauncher:
+    """Loads `--lora-paths`, and keeps the names of the adapters that the start went without."""
 
+    def __init__(self, host: "AdapterHost", skips_bad: bool = False) -> None:
+        self.host = host
+        self.skipped: list[str] = []
+        self.missing: list[str] = []  # Those of `--state-dir` that could not be restored.
+        self._skips_bad = skips_bad
 
-def load_launch_adapter(host: "AdapterHost", adapter: LaunchAdapter) -> None:
-    name, path, pinned = adapter
-    try:
-        asyncio.run(host.load_adapter(name, path, pinned=pinned, load_inplace=False))
-    except (ModelError, RequestError) as error:
-        raise ModelError(f"adapter {name!r}: {error}") from error
+    def load_all(self, adapters: Sequence[LaunchAdapter]) -> dict[str, str]:
+        """Loads the adapters in order, and returns the rows to add to the summary."""
+        with progress_bar("Loading adapters", len(adapters), shown=bool(adapters)) as advance:
+            for each in adapters:
+                self.load(each)
+                advance(1)
+        return self.summary()
+
+    def load(self, adapter: LaunchAdapter) -> None:
+        name, path, pinned = adapter
+        try:
+            asyncio.run(self.host.load_adapter(name, path, pinned=pinned, load_inplace=False))
+        except (ModelError, RequestError) as error:
+            if not self._skips_bad:
+                raise ModelError(f"adapter {name!r}: {error}") from error
+            log.warning("adapter %r is skipped: %s", name, error)
+            self.skipped.append(name)
+
+    def summary(self) -> dict[str, str]:
+        rows = {"Adapters": some_names(list(self.host.adapters))}
+        for label, names in (("Skipped", self.skipped), ("Missing", self.missing)):
+            if names:
+                rows[label] = f"{some_names(names)}: not served, for the reasons logged above"
+        return {label: text for label, text in rows.items() if text}
+
+    def metrics(self, is_served: Callable[[str], object]) -> list[MetricFamily]:
+        """Reports the adapters that were left out, until they are loaded."""
+        names = [printable(name) for name in (*self.skipped, *self.missing) if not is_served(name)]
+        count = Sample("playhead_adapters_skipped", {}, len(names))
+        each = Table({"adapter": names}, [1] * len(names))
+        meaning = "Adapters that were refused at start, and are not served."
+        return [
+            MetricFamily(count.name, meaning, "gauge", [count]),
+            MetricFamily("playhead_adapter_skipped", "1 for each of those.", "gauge", [], each),
+        ]
 
 
 def some_names(names: Sequence[str]) -> str:

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, redirect_stderr
 from importlib.metadata import version
 
 from playhead.cli import adapter, chat, generate, plan, profile, serve, tune
@@ -14,18 +15,21 @@ from playhead.cli.flags import Parser
 from playhead.cli.translate import suggestion, translate
 from playhead.errors import PlayheadError, SettingsError
 from playhead.progress import log_handler, print_summary, printable
+from playhead.server.http.logs import JsonLines
 
 
 def main(argv: Sequence[str] | None = None, default_port: int = 8000) -> int:
     """Runs a command, and returns its exit code."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     logging.basicConfig(level=logging.WARNING, handlers=[log_handler("%(levelname)s: %(message)s")])
+    args = argparse.Namespace()
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
         args.default_port = default_port
         return int(args.run(args))
     except PlayheadError as error:
-        print(f"playhead: {printable(str(error))}", file=sys.stderr)
+        with _in_log_format(args, logging.CRITICAL):
+            print(f"playhead: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -55,6 +59,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         command.error(f"unrecognized arguments: {' '.join(unknown)}")
     if loads_model:
         notices += settle(args)
-    for notice in notices:
-        print_summary({"Notice": notice})
+    with _in_log_format(args, logging.INFO):
+        for notice in notices:
+            print_summary({"Notice": notice})
     return args
+
+
+def _in_log_format(args: argparse.Namespace, level: int) -> AbstractContextManager[object]:
+    """Applies `--log-format json` to what is printed before or after the server's log runs."""
+    if getattr(args, "log_format", None) != "json":
+        return nullcontext()
+    return redirect_stderr(JsonLines(sys.stderr, level))

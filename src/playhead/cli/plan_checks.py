@@ -1,6 +1,7 @@
 """The checks that `serve` makes at start, for `plan`, as far as the files at hand allow."""
 
 import argparse
+import logging
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from playhead.frontend.served_model import (
 )
 from playhead.runtime.plan.model import ModelSpec
 from playhead.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.gguf", "*.pth")
 
@@ -49,7 +52,12 @@ def check_as_serve(
     for adapter in adapters:
         # Beside a bare config, a path that is missing may be another machine's.
         if Path(adapter.path).exists() or (is_whole and adapter.path.startswith(("/", ".", "~"))):
-            _check_adapter(adapter, model, served, settings)
+            try:
+                _check_adapter(adapter, model, served, settings)
+            except ModelError as error:
+                if not args.skip_bad_adapters:
+                    raise ModelError(f"adapter {adapter.name!r}: {error}") from error
+                log.warning("adapter %r would be skipped: %s", adapter.name, error)
 
 
 def _check_shards(folder: Folder) -> None:
@@ -61,11 +69,8 @@ def _check_shards(folder: Folder) -> None:
 def _check_adapter(
     adapter: LaunchAdapter, model: ModelSpec, served: ServedModel | None, settings: Settings
 ) -> None:
-    try:
-        folder = open_adapter(adapter.path)
-        peft = read_peft(folder, model.model.graph)
-        check_targets(folder.name, peft, settings.lora_target_modules)
-        if served:
-            AdapterTexts(served).read(folder, peft.vocab)
-    except ModelError as error:
-        raise ModelError(f"adapter {adapter.name!r}: {error}") from error
+    folder = open_adapter(adapter.path)
+    peft = read_peft(folder, model.model.graph)
+    check_targets(folder.name, peft, settings.lora_target_modules)
+    if served:
+        AdapterTexts(served).read(folder, peft.vocab)

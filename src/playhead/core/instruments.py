@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import ClassVar, NamedTuple, TypeVar
 
-from playhead.messages import MetricFamily, Sample
+from playhead.messages import MetricFamily, Sample, Table
 
 
 @dataclass
@@ -77,6 +77,15 @@ class LabelledCounter:
             yield from counter.samples(name, {**labels, self.label: str(value)})
 
 
+class CounterTable(LabelledCounter):
+    """A `LabelledCounter` whose label is text, and may have thousands of values."""
+
+    def table(self) -> Table:
+        counters = self.counters.copy()
+        values = [counter.value for counter in counters.values()]
+        return Table({self.label: list(map(str, counters))}, values)
+
+
 Instrument = Counter | Gauge | Histogram | LabelledCounter
 _Kind = TypeVar("_Kind", bound=Instrument)
 
@@ -91,6 +100,12 @@ class Family(NamedTuple):
     def samples(self) -> Iterator[Sample]:
         return self.instrument.samples(self.name, {})
 
+    def collect(self) -> MetricFamily:
+        name, meaning, instrument = self
+        if isinstance(instrument, CounterTable):
+            return MetricFamily(name, meaning, instrument.kind, [], instrument.table())
+        return MetricFamily(name, meaning, instrument.kind, [*self.samples()])
+
 
 class MetricRegistry:
     """Instruments under their names, in the order in which they are exported."""
@@ -104,10 +119,7 @@ class MetricRegistry:
 
     def collect(self) -> list[MetricFamily]:
         """Returns every instrument's present samples, as plain data."""
-        return [
-            MetricFamily(family.name, family.meaning, family.instrument.kind, [*family.samples()])
-            for family in self.families
-        ]
+        return [family.collect() for family in self.families]
 
     def get_sample_value(self, name: str, labels: dict[str, str] | None = None) -> float | None:
         for family in self.families:

@@ -3,7 +3,14 @@
 from collections.abc import Callable, Sized
 from typing import NamedTuple
 
-from playhead.core.instruments import Counter, Gauge, Histogram, LabelledCounter, MetricRegistry
+from playhead.core.instruments import (
+    Counter,
+    CounterTable,
+    Gauge,
+    Histogram,
+    LabelledCounter,
+    MetricRegistry,
+)
 from playhead.core.scheduler.request import Request
 from playhead.core.scheduler.scheduler import Scheduler
 
@@ -49,8 +56,9 @@ class Metrics:
         self.finished = labelled("requests", "Requests that have ended.", "finish_reason")
 
         self.adapter_reloads = counter("adapter_reloads", "Adapters read back after eviction.")
+        meaning = "Of the requests that have ended, by adapter."
         self._by_adapter = [
-            labelled(f"adapter_{name}", "Of the requests that have ended, by adapter.", "adapter")
+            self.registry.add(f"playhead_adapter_{name}", meaning, CounterTable("adapter"))
             for name in AdapterCounters._fields
         ]
         self._adapters: set[str] = set()

@@ -1,5 +1,6 @@
 """The text side of one request: its tokens become text, which a stop token or string may end."""
 
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -105,6 +106,7 @@ class Choice:
         """A prompt's choices share `prompt_scores`, which whichever is furthest on extends."""
         self.generated = 0
         self.cached_tokens = 0
+        self.first_token_time: float | None = None
         self.stopped = False  # By a stop token or a stop string.
         self._index = index
         self._tokenizer = tokenizer
@@ -131,6 +133,8 @@ class Choice:
         """Adds the next token and its text, unless it comes after a stop."""
         if self.stopped:
             return
+        if not self.generated:
+            self.first_token_time = time.monotonic()
         self.generated += 1
         self._tokens.append(token)
         id = token.id

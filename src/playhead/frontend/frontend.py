@@ -5,10 +5,9 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
-from functools import partial
 
 from playhead.errors import RequestError
-from playhead.frontend.core_client import CoreClient
+from playhead.frontend.core_client import AdapterEntry, CoreClient, not_loaded
 from playhead.frontend.dispatcher import AsyncStream, Dispatcher
 from playhead.frontend.job import Job, RequestBuilder, UncompiledError
 from playhead.frontend.limits import LogprobBudget
@@ -17,11 +16,15 @@ from playhead.frontend.outputs import AdapterInfo
 from playhead.frontend.params import SamplingParams
 from playhead.frontend.prompts import Prompt, check_prompts
 from playhead.frontend.served_model import ServedModel
+from playhead.frontend.tenant import current_tenant
 from playhead.messages import MetricFamily, Status
 
 
 class Frontend:
-    """Checks, encodes and starts requests. It is all that the HTTP routes know of an engine."""
+    """Checks, encodes and starts requests. It is all that the HTTP routes know of an engine.
+
+    It works for `current_tenant`, to which an adapter that it may not use does not exist.
+    """
 
     def __init__(self, core: CoreClient, dispatcher: Dispatcher) -> None:
         self.info = core.info
@@ -64,10 +67,21 @@ class Frontend:
         The caller keeps the job's places in the queue meanwhile, with `reserve`. Jobs with one
         `share` count as one when the engine is divided fairly.
         """
+        tenant = current_tenant.get()
+        if adapter is None:
+            tenant.check_base_model()
+        elif isinstance(adapter, str):  # The builder refuses anything else.
+            self._find(adapter)
 
         def build(only_cached_grammars: bool) -> Job:
             builder = RequestBuilder(
-                self._core, params, adapter, budget, model_defaults, only_cached_grammars
+                self._core,
+                params,
+                adapter,
+                budget,
+                model_defaults,
+                only_cached_grammars,
+                tenant.name,
             )
             return builder.build(prompts)
 
@@ -79,7 +93,14 @@ class Frontend:
         except UncompiledError:
             job = await loop.run_in_executor(self._grammar_threads, build, False)
         job.share = share or job.share
-        return partial(AsyncStream, job, streamed, self.dispatcher, self)
+        await tenant.admit(job)
+
+        def start() -> AsyncStream:
+            stream = AsyncStream(job, streamed, self.dispatcher, self)
+            tenant.note_start(stream, adapter)
+            return stream
+
+        return start
 
     async def count_tokens(
         self, prompt: Prompt, params: SamplingParams, adapter: str | None
@@ -99,19 +120,26 @@ class Frontend:
         """Returns the tokenizer, template and defaults of an adapter, or of the base model."""
         if adapter is None:
             return self._core.served_model
-        return self._core.registry.find(adapter).served_model
+        return self._find(adapter).served_model
 
     @property
     def adapters(self) -> Mapping[str, AdapterInfo]:
         """The adapters that are loaded now, by name."""
-        return self._core.registry.listed()
+        allows = current_tenant.get().allows
+        return {name: info for name, info in self._core.registry.listed().items() if allows(name)}
 
     def has_adapter(self, name: str) -> bool:
-        return name in self._core.registry
+        return name in self._core.registry and current_tenant.get().allows(name)
 
     def find_adapter(self, name: str) -> AdapterInfo:
         """Returns a loaded adapter's description, or raises `UnknownAdapterError`."""
-        return self._core.registry.find(name).info
+        return self._find(name).info
+
+    def _find(self, name: str) -> AdapterEntry:
+        if not self.has_adapter(name):
+            current_tenant.get().note_missing([name])
+            raise not_loaded(name)
+        return self._core.registry.find(name)
 
     async def load_adapter(
         self,

@@ -92,6 +92,7 @@ class RequestBuilder:
         budget: LogprobBudget | None = None,
         model_defaults: bool = True,
         only_cached_grammars: bool = False,
+        tenant: str = "",
     ) -> None:
         """Without `model_defaults`, only the end tokens of the generation config apply."""
         if not isinstance(adapter, str | None):
@@ -99,6 +100,7 @@ class RequestBuilder:
         self._core = core
         self._params = params
         self._budget = budget
+        self._tenant = tenant
         self._only_cached_grammars = only_cached_grammars
         # Looked up once, so that the whole job has one version of the adapter.
         self._adapter = None if adapter is None else core.registry.find(adapter)
@@ -181,6 +183,7 @@ class RequestBuilder:
                 adapter=adapter,
                 media=media,
                 matcher=matcher,
+                tenant=self._tenant,
                 spellings=healing.spellings,
                 priority=params.priority,
             )

@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 
 from playhead.server.apis.adapters import AdapterHost, adapter_routes
 from playhead.server.apis.chat import chat_routes
@@ -19,8 +20,11 @@ from playhead.server.apis.responses.routes import response_routes
 from playhead.server.apis.tokens import token_routes
 from playhead.server.apis.transcriptions import transcription_routes
 from playhead.server.http.access import SCHEMA_PATH, Access
+from playhead.server.http.autoloading import Autoloading
 from playhead.server.http.errors import handle_errors
 from playhead.server.http.guard import Guard, Traffic
+from playhead.server.http.routes import RouteNames
+from playhead.server.http.tenancy import Tenancy
 from playhead.server.service import Service
 
 _FOR_CLIENTS = (
@@ -52,7 +56,8 @@ def create_app(
         adapter_routes(adapters or service.engine, service.names, access),
         control_routes(service.engine, abort or service.abort),
     ]
-    return assemble(for_admins, [routes(service) for routes in _FOR_CLIENTS], access, traffic)
+    for_clients = [routes(service) for routes in _FOR_CLIENTS]
+    return assemble(for_admins, for_clients, access, traffic, service.tenancy, service.names[0])
 
 
 def assemble(
@@ -60,9 +65,14 @@ def assemble(
     for_clients: Sequence[APIRouter],
     access: Access,
     traffic: Traffic,
-    openapi_url: str | None = SCHEMA_PATH,
+    tenancy: Tenancy,
+    model: str,
+    forwarded: RouteNames | None = None,
 ) -> FastAPI:
-    """Returns an app with these routes behind the guard, and the admins' behind their check."""
+    """Returns an app with these routes behind the guard, and the admins' behind their check.
+
+    `forwarded` are the routes of the replicas, if this app only passes requests on to those.
+    """
 
     async def check_admin(request: Request) -> None:
         access.check_admin(request.scope)
@@ -71,7 +81,7 @@ def assemble(
     app = FastAPI(
         title="Playhead",
         version=version("playhead"),
-        openapi_url=openapi_url,
+        openapi_url=None if forwarded else SCHEMA_PATH,
         docs_url=None,
         redoc_url=None,
     )
@@ -80,7 +90,12 @@ def assemble(
     for router in for_clients:
         app.include_router(router)
     handle_errors(app)
-    app.add_middleware(Guard, access=access, traffic=traffic)
+    routes = (route for router in (*for_admins, *for_clients) for route in router.routes)
+    paths = [SCHEMA_PATH, *(route.path for route in routes if isinstance(route, Route))]
+    app.state.routes = forwarded or RouteNames(paths)
+    if tenancy.autoload:
+        app.add_middleware(Autoloading, tenancy.autoload)
+    app.add_middleware(Guard, access, traffic, tenancy.ledger, app.state.routes, model)
     if access.origins:
         app.add_middleware(
             CORSMiddleware,
@@ -88,6 +103,6 @@ def assemble(
             allow_methods=access.page_methods,
             allow_headers=access.page_headers,
             allow_credentials=access.page_credentials,
-            expose_headers=["x-request-id"],
+            expose_headers=["x-request-id", "retry-after"],
         )
     return app

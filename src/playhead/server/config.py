@@ -6,6 +6,7 @@ from typing import Any
 
 from playhead.frontend.frontend import Frontend
 from playhead.server.http.access import Access
+from playhead.server.http.tenancy import Tenancy
 from playhead.server.response_store import MemoryStore, ResponseStore
 from playhead.server.service import Service
 from playhead.settings import Settings
@@ -22,8 +23,14 @@ class ServerConfig:
     replicas: int
 
     def service(
-        self, engine: Frontend, access: Access, responses: ResponseStore | None = None
+        self,
+        engine: Frontend,
+        access: Access,
+        tenancy: Tenancy,
+        responses: ResponseStore | None = None,
     ) -> Service:
         """Returns the routes' state. Where several processes serve, they share `responses`."""
         responses = responses or MemoryStore()
-        return Service(engine, self.names, access, self.template_defaults, self.replicas, responses)
+        return Service(
+            engine, self.names, access, self.template_defaults, self.replicas, tenancy, responses
+        )

@@ -9,8 +9,10 @@ from playhead.errors import RequestError
 from playhead.frontend.dispatcher import AsyncStream
 from playhead.frontend.frontend import Frontend
 from playhead.frontend.served_model import ServedModel
+from playhead.frontend.tenant import current_tenant
 from playhead.server.http.access import Access
 from playhead.server.http.errors import ApiError
+from playhead.server.http.tenancy import Tenancy
 from playhead.server.response_store import MemoryStore, ResponseStore
 
 
@@ -23,6 +25,7 @@ class Service:
     access: Access = field(default_factory=Access)
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
     replicas: int = 1  # How many the server has, this one included.
+    tenancy: Tenancy = field(default_factory=Tenancy)
     responses: ResponseStore = field(default_factory=MemoryStore)
     # Each running request, with the ids by which it may be aborted.
     running: WeakKeyDictionary[AsyncStream, Sequence[str]] = field(
@@ -33,10 +36,13 @@ class Service:
         """Returns the adapter that `model` picks, or None for the base. Whole names come first."""
         if not model or model in self.names:
             return None
-        after_base = (model.removeprefix(f"{base}:") for base in self.names)
-        for name in (model, *after_base):
+        tenant = current_tenant.get()
+        assert tenant.name or not self.access.key_file, "this thread lacks the request's context"
+        names = [*dict.fromkeys([model, *(model.removeprefix(f"{base}:") for base in self.names)])]
+        for name in names:
             if self.engine.has_adapter(name):
                 return name
+        tenant.note_missing(names)
         message = f"model {model[:200]!r} is not served here; /v1/models lists those that are"
         raise ApiError(404, message, "model", "model_not_found")
 
@@ -45,7 +51,7 @@ class Service:
         named = self.adapter_named(model)
         if named and lora_path and named != lora_path:
             raise RequestError("lora_path", "names another adapter than model does")
-        return named or lora_path or None
+        return self.engine.find_adapter(lora_path).name if lora_path else named
 
     def served_model(self, model: str | None) -> ServedModel:
         """Returns the tokenizer and the chat template that go with a request's `model`."""

@@ -16,6 +16,7 @@ from playhead.cli.main import parse
 from playhead.server.app import assemble
 from playhead.server.http.access import Access
 from playhead.server.http.guard import Traffic
+from playhead.server.http.tenancy import Tenancy
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import random_ids
 from tests.support.servers import serving
@@ -191,7 +192,7 @@ def client_for(*flags, host="127.0.0.1"):
 
     router = APIRouter()
     router.add_api_route("/{path:path}", anything, methods=["GET", "POST"], include_in_schema=False)
-    app = assemble([], [router], access_for(*flags, host=host), Traffic())
+    app = assemble([], [router], access_for(*flags, host=host), Traffic(), Tenancy(), "tiny")
     return TestClient(app, "http://localhost", headers=bearer("k"))
 
 

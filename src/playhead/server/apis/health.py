@@ -6,13 +6,13 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST
 
 from playhead.errors import PlayheadError
 from playhead.frontend.params import SamplingParams
-from playhead.server.apis.peer_metrics import PeerMetrics, exposition
+from playhead.server.apis.peer_metrics import PeerMetrics
 from playhead.server.http.encoding import Json
 from playhead.server.http.errors import ApiError
+from playhead.server.http.exposition import metrics_response
 from playhead.server.service import Service
 
 
@@ -20,9 +20,7 @@ def health_routes(service: Service) -> APIRouter:
     router = APIRouter()
     engine = service.engine
     release = version("playhead")
-    peers = PeerMetrics()
-    # A name that was chosen for clients is no secret. The default is a path, or a repository.
-    public_name = None if service.names[0] == engine.model else service.names[0]
+    peers = PeerMetrics(service)
 
     @router.api_route("/health", methods=["HEAD"], include_in_schema=False)
     @router.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
@@ -49,10 +47,9 @@ def health_routes(service: Service) -> APIRouter:
 
     @router.get("/metrics")
     async def metrics(http: Request) -> Response:
-        sees_names = http.scope["call"].sees_names
-        model = service.names[0] if sees_names else public_name
-        families = peers.read(await engine.metrics(), model, sees_names)
-        return Response(exposition(families), media_type=CONTENT_TYPE_LATEST)
+        call = http.scope["call"]
+        families = [*await peers.read(call.sees_names), *await service.tenancy.metrics()]
+        return await metrics_response(families, call)
 
     async def load() -> dict[str, Any]:
         status = await engine.status()

@@ -3,7 +3,7 @@
 import time
 from importlib.metadata import version
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 
 from playhead.frontend.outputs import AdapterInfo
 from playhead.server.http.encoding import Json
@@ -29,9 +29,10 @@ def info_routes(service: Service) -> APIRouter:
         }
 
     @router.get("/v1/models")
-    async def list_models() -> Json:
+    async def list_models(http: Request) -> Json:
         adapters = (card(name, adapter) for name, adapter in engine.adapters.items())
-        return {"object": "list", "data": [*map(card, service.names), *adapters]}
+        bases = service.names if http.scope["call"].key.base_model else ()
+        return {"object": "list", "data": [*map(card, bases), *adapters]}
 
     @router.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Json:

@@ -2,14 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
-from types import SimpleNamespace
-from typing import Any
 
-from prometheus_client import generate_latest
-from prometheus_client.metrics_core import Metric
-
-from playhead.messages import MetricFamily
+from playhead.messages import MetricFamily, Sample
+from playhead.server.service import Service
 
 _SAME_IN_BOTH = (
     *("prompt_tokens", "generation_tokens", "time_to_first_token_seconds"),
@@ -70,23 +65,21 @@ _WINDOW_SECONDS = 10
 class PeerMetrics:
     """Renames the engine's metrics, and keeps the readings that SGLang's rates are made from."""
 
-    def __init__(self) -> None:
+    def __init__(self, service: Service) -> None:
+        self._service = service
         self._readings: deque[dict[str, float]] = deque([{"seconds": time.monotonic()}])
 
-    def read(
-        self, families: Iterable[MetricFamily], model: str | None, with_adapters: bool
-    ) -> Iterator[Metric]:
-        """Yields every family. `model` is the copies' label `model_name`, if they get one."""
-        own = {
-            family.name.removeprefix("playhead_"): _exported(family, with_adapters)
-            for family in families
-        }
-        yield from own.values()
+    async def read(self, sees_names: bool) -> list[MetricFamily]:
+        """Returns the engine's families, and then the copies."""
+        engine, name = self._service.engine, self._service.names[0]
+        # A name that was chosen for clients is no secret. The default is a path, or a repository.
+        model = name if sees_names or name != engine.model else None
+        families = await engine.metrics()
+        own = {family.name.removeprefix("playhead_"): family for family in families}
         own |= self._rates(own)
-        for theirs, ours in _NAMES.items():
-            yield _renamed(own[ours], theirs, model)
+        return [*families, *(_renamed(own[ours], theirs, model) for theirs, ours in _NAMES.items())]
 
-    def _rates(self, own: dict[str, Metric]) -> dict[str, Metric]:
+    def _rates(self, own: dict[str, MetricFamily]) -> dict[str, MetricFamily]:
         """Computes the ratios. Counters are compared with a scrape at least ten seconds old."""
         now = {name: family.samples[0].value for name, family in own.items() if family.samples}
         now["seconds"] = time.monotonic()
@@ -97,34 +90,20 @@ class PeerMetrics:
             readings.append(now)
         rates = {}
         for name, (part, whole, meaning) in _RATES.items():
-            then = {} if own[part].type == "gauge" else readings[0]
+            then = {} if own[part].kind == "gauge" else readings[0]
             over, under = (now[each] - then.get(each, 0) for each in (part, whole))
-            rates[name] = Metric(name, meaning, "gauge")
-            rates[name].add_sample(name, {}, over / under if under else 0)
+            rate = Sample(name, {}, over / under if under else 0)
+            rates[name] = MetricFamily(name, meaning, "gauge", [rate])
         return rates
 
 
-def exposition(families: Iterable[Metric]) -> bytes:
-    """Writes metrics in Prometheus's text format."""
-    collector: Any = SimpleNamespace(collect=lambda: families)
-    return generate_latest(collector)
-
-
-def _exported(family: MetricFamily, with_adapters: bool) -> Metric:
-    metric = Metric(family.name, family.meaning, family.kind)
-    for sample in family.samples:
-        if with_adapters or "adapter" not in sample.labels:
-            metric.add_sample(*sample)
-    return metric
-
-
-def _renamed(family: Metric, name: str, model: str | None) -> Metric:
-    renamed = Metric(name, family.documentation, family.type)
+def _renamed(family: MetricFamily, name: str, model: str | None) -> MetricFamily:
+    samples = []
     for sample in family.samples:
         labels = {**sample.labels, "model_name": model} if model else {**sample.labels}
         if name.startswith("vllm"):
             labels["engine"] = "0"
             if reason := labels.pop("finish_reason", None):
                 labels["finished_reason"] = reason
-        renamed.add_sample(name + sample.name.removeprefix(family.name), labels, sample.value)
-    return renamed
+        samples.append(Sample(name + sample.name.removeprefix(family.name), labels, sample.value))
+    return MetricFamily(name, family.meaning, family.kind, samples)

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import AsyncIterator, Sequence, Set
+from collections.abc import AsyncIterator, Mapping, Sequence, Set
 from contextlib import asynccontextmanager
 from copy import copy
 from itertools import count
@@ -17,6 +17,8 @@ from playhead.messages import AdapterRef, Control, Handle, MetricFamily, Status,
 from playhead.server.frontends.channel import Channel, ChannelClosedError
 from playhead.server.frontends.session import Session
 from playhead.server.http.errors import ApiError
+from playhead.server.http.keys import Key, Limit
+from playhead.server.http.ledger import Usage
 from playhead.server.response_store import StoredResponse
 
 
@@ -122,3 +124,22 @@ class RemoteCore:
         if self.info.settings.random_seed is None:
             return random.getrandbits(64)
         return self._channel.wait_for(Session.draw_seed)
+
+
+class RemoteLedger:
+    """The `Ledger` in the core's process, which all the front ends share."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    async def take(self, key: Key, limit: Limit, amount: int, force: bool) -> float:
+        return await self._channel.ask(Session.take, key, limit, amount, force)
+
+    def settle(self, key: Key, held: int, usage: Mapping[str, Usage]) -> None:
+        self._channel.tell(Session.settle, key, held, usage)
+
+    def count_reply(self, route: str, status: int) -> None:
+        self._channel.tell(Session.count_reply, route, status)
+
+    async def metrics(self) -> list[MetricFamily]:
+        return await self._channel.ask(Session.server_metrics)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -14,6 +14,9 @@ from playhead.frontend.media.encoder import Part
 from playhead.frontend.outputs import AdapterInfo
 from playhead.frontend.text.grammar import Grammar
 from playhead.messages import AdapterRef, Control, Handle, MetricFamily, Report, Status, Submission
+from playhead.server.http.keys import Key, Limit
+from playhead.server.http.ledger import Usage
+from playhead.server.http.tenancy import Tenancy
 from playhead.server.response_store import ResponseStore, StoredResponse
 
 if TYPE_CHECKING:  # A front end imports this module to name its methods, and needs no core.
@@ -30,6 +33,8 @@ class Broadcaster(Protocol):
     ) -> AdapterInfo: ...
 
     async def unload_adapter(self, name: str) -> None: ...
+
+    async def autoload(self, names: Sequence[str]) -> bool: ...
 
     async def abort(self, ids: Set[str] | None) -> int: ...
 
@@ -48,11 +53,13 @@ class Session:
         self,
         core: EngineCore,
         broadcaster: Broadcaster,
+        tenancy: Tenancy,
         threads: Threads,
         send: Callable[[Report], None],
     ) -> None:
         self._core = core
         self._broadcaster = broadcaster
+        self._tenancy = tenancy
         self._threads = threads
         self._connection = core.connect(send)
         self._reservations: dict[int, ExitStack] = {}
@@ -96,6 +103,21 @@ class Session:
 
     async def unload_adapter(self, name: str) -> None:
         await self._broadcaster.unload_adapter(name)
+
+    async def autoload(self, names: Sequence[str]) -> bool:
+        return await self._broadcaster.autoload(names)
+
+    async def take(self, key: Key, limit: Limit, amount: int, force: bool) -> float:
+        return await self._tenancy.ledger.take(key, limit, amount, force)
+
+    def settle(self, key: Key, held: int, usage: Mapping[str, Usage]) -> None:
+        self._tenancy.ledger.settle(key, held, usage)
+
+    def count_reply(self, route: str, status: int) -> None:
+        self._tenancy.ledger.count_reply(route, status)
+
+    async def server_metrics(self) -> list[MetricFamily]:
+        return await self._tenancy.metrics()
 
     async def abort(self, ids: Set[str] | None) -> int:
         return await self._broadcaster.abort(ids)

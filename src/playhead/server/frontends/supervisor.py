@@ -4,7 +4,7 @@ import asyncio
 import logging
 import signal
 import socket
-from collections.abc import Awaitable, Callable, Iterable, Set
+from collections.abc import Awaitable, Callable, Iterable, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import TypeVar
@@ -21,7 +21,9 @@ from playhead.server.frontends.process import WorkerProcess
 from playhead.server.frontends.session import Session, Threads
 from playhead.server.frontends.texts import PackedAdapter, pack, pack_adapter
 from playhead.server.frontends.worker import AdapterChanges, Worker, WorkerConfig
+from playhead.server.http.keys import KeyTable
 from playhead.server.http.shutdown import GOODBYE_SECONDS, drain
+from playhead.server.http.tenancy import Tenancy
 from playhead.server.response_store import MemoryStore, ResponseStore
 
 log = logging.getLogger(__name__)
@@ -47,6 +49,7 @@ class Supervisor:
         self._threads = Threads(
             ThreadPoolExecutor(2, "playhead-grammars"), ThreadPoolExecutor(2, "playhead-media")
         )
+        self._keys_sent: dict[Channel, KeyTable] = {}
         self._started = 0
         self._stopping = False
         self._interrupted = False
@@ -67,6 +70,7 @@ class Supervisor:
         self,
         core: EngineCore,
         adapters: AdapterHost,
+        tenancy: Tenancy,
         drain_seconds: float,
         on_ready: Callable[[], None],
     ) -> int:
@@ -76,6 +80,7 @@ class Supervisor:
         """
         self._core = core
         self._adapters = adapters
+        self._tenancy = tenancy
         for each in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(each, self._on_signal, each)
         keepers = [asyncio.create_task(self._keep_running(i)) for i in range(len(self._processes))]
@@ -88,6 +93,7 @@ class Supervisor:
         if goes_on():
             on_ready()
         while goes_on():
+            self._share_keys()
             await asyncio.sleep(_POLL_SECONDS)
 
         self._stopping = True
@@ -111,8 +117,23 @@ class Supervisor:
         await self._adapters.unload_adapter(name)
         await self._publish(name)
 
+    async def autoload(self, names: Sequence[str]) -> bool:
+        assert self._tenancy.autoload
+        if found := await self._tenancy.autoload(names):
+            await self._publish(*names)
+        return found
+
     async def abort(self, ids: Set[str] | None) -> int:
         return sum(await self._ask_all(lambda channel: channel.ask(Worker.abort, ids)))
+
+    def _share_keys(self) -> None:
+        """Sends the keys of `--api-key-file` to each front end that has older ones."""
+        if key_file := self._config.access.key_file:
+            table = key_file.table
+            for channel in self._channels:
+                if self._keys_sent.get(channel) is not table:
+                    channel.tell(Worker.replace_keys, table)
+                    self._keys_sent[channel] = table
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGINT:
@@ -147,9 +168,10 @@ class Supervisor:
         def send(report: Report) -> None:
             channel.tell(Worker.receive, report)
 
-        with closing(Session(core, self, self._threads, send)) as session:
+        with closing(Session(core, self, self._tenancy, self._threads, send)) as session:
             await channel.open(session)
             self._channels.add(channel)
+            self._share_keys()  # They may have changed since the process was started.
             try:
                 async with asyncio.timeout(_START_SECONDS):
                     await channel.ask(Worker.start, core.info, self._pack(core.adapters))
@@ -167,6 +189,7 @@ class Supervisor:
                 pass
             finally:
                 self._channels.remove(channel)
+                self._keys_sent.pop(channel, None)
                 channel.close()
                 await channel.closed.wait()  # For its last calls, which may start requests.
         return has_started
@@ -179,8 +202,8 @@ class Supervisor:
             changes[name] = pack_adapter(entry, self._core.served_model) if entry else None
         return changes
 
-    async def _publish(self, name: str) -> None:
-        await self._ask_all(lambda channel: channel.ask(Worker.update_adapters, self._pack([name])))
+    async def _publish(self, *names: str) -> None:
+        await self._ask_all(lambda channel: channel.ask(Worker.update_adapters, self._pack(names)))
 
     async def _count_active(self) -> int:
         try:

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 from playhead.errors import EngineError
@@ -23,13 +24,16 @@ from playhead.server.app import create_app
 from playhead.server.config import ServerConfig
 from playhead.server.frontends.accepting import Share, SharingServer
 from playhead.server.frontends.channel import Channel
-from playhead.server.frontends.remote import RemoteCore, RemoteStore
+from playhead.server.frontends.remote import RemoteCore, RemoteLedger, RemoteStore
+from playhead.server.frontends.session import Session
 from playhead.server.frontends.texts import PackedAdapter, Unpacker
 from playhead.server.http.access import Access
 from playhead.server.http.guard import Traffic
+from playhead.server.http.keys import KeyTable
 from playhead.server.http.listening import Tls
-from playhead.server.http.logs import start_logging
+from playhead.server.http.logs import LogSettings, start_logging
 from playhead.server.http.shutdown import GOODBYE_SECONDS
+from playhead.server.http.tenancy import Tenancy
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +45,8 @@ class WorkerConfig:
     server: ServerConfig
     access: Access
     tls: Tls | None
-    log_level: str
-    http_log_level: str | None
+    log: LogSettings
+    autoloads: bool
 
 
 AdapterChanges = Mapping[str, PackedAdapter | None]  # None: it has been unloaded.
@@ -67,7 +71,10 @@ class Worker:
         self._dispatcher = Dispatcher(self._core)
         await self.update_adapters(adapters)
         engine = Frontend(self._core, self._dispatcher)
-        self._service = config.server.service(engine, config.access, RemoteStore(self._channel))
+        autoload = partial(self._channel.ask, Session.autoload) if config.autoloads else None
+        tenancy = Tenancy(RemoteLedger(self._channel), autoload)
+        responses = RemoteStore(self._channel)
+        self._service = config.server.service(engine, config.access, tenancy, responses)
         app = create_app(self._service, self._traffic, abort=self._core.abort)
         self._server = SharingServer(app, config.tls, self._share)
         gc.freeze()  # Or each full collection would pause the streams to walk all of this.
@@ -82,6 +89,10 @@ class Worker:
         for name, packed in changes.items():
             entry = self._texts.unpack_adapter(packed) if packed else None
             self._core.registry.assign(name, entry)
+
+    def replace_keys(self, table: KeyTable) -> None:
+        assert self._config.access.key_file
+        self._config.access.key_file.table = table
 
     async def abort(self, ids: Set[str] | None) -> int:
         return await self._service.abort(ids)
@@ -117,7 +128,7 @@ def main() -> NoReturn:
     except (EOFError, pickle.UnpicklingError):  # The server has failed to start, and says why.
         os._exit(1)
     threading.Thread(target=_exit_with_supervisor, daemon=True).start()
-    start_logging(config.log_level, config.http_log_level)
+    start_logging(config.log)
     texts = Unpacker(text, config.server.settings)
 
     async def run() -> NoReturn:
@@ -129,10 +140,16 @@ def main() -> NoReturn:
             await worker.finish()
         except Exception:
             log.exception("front-end process %d has failed", os.getpid())
-            os._exit(1)
-        os._exit(0)  # Its threads may be waiting for answers that will not come.
+            _exit(1)
+        _exit(0)
 
     asyncio.run(run())
+
+
+def _exit(status: int) -> NoReturn:
+    """Exits without its threads, which may be waiting for answers that will not come."""
+    logging.shutdown()
+    os._exit(status)
 
 
 def _exit_with_supervisor() -> NoReturn:

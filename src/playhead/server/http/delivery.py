@@ -71,18 +71,9 @@ class _EngineResponse(CancellableResponse):
         self._failure = ""
 
     def _end(self, scope: Scope, written: bool) -> None:
-        scope["call"].outcome = self._outcome(written)
+        scope["call"].outcome = self._failure or ("" if written else "the client left")
         for stream in self._streams:
             stream.close()
-
-    def _outcome(self, written: bool) -> str:
-        """Describes the request's end for the log."""
-        prompt = sum(len(ids) for stream in self._streams for ids in stream.job.prompts)
-        reply = sum(stream.job.generated for stream in self._streams)
-        counts = f"{prompt} tokens in, {reply} out"
-        if self._failure:
-            return f"{counts}, {self._failure}"
-        return counts if written else f"{counts}, the client left"
 
 
 class WholeResponse(_EngineResponse):

@@ -1,5 +1,6 @@
-"""The middleware that gives each request an id, checks it before any parsing, and logs it."""
+"""The middleware that gives each request an id, checks it before any parsing, and counts it."""
 
+import asyncio
 import logging
 import re
 import time
@@ -9,12 +10,15 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from playhead.frontend.tenant import current_tenant
 from playhead.server.http.access import PROBES, Access
 from playhead.server.http.errors import ApiError, as_api_error
 from playhead.server.http.keys import ANYONE, Key
+from playhead.server.http.ledger import Ledger, LocalLedger
 from playhead.server.http.limits import check_length, check_structure
-
-log = logging.getLogger("playhead.requests")
+from playhead.server.http.meter import Meter, Work
+from playhead.server.http.request_log import log, log_request, work_fields
+from playhead.server.http.routes import RouteNames
 
 REQUEST_ID = re.compile(r"[!-~]{1,128}")
 _JSON_TYPE = re.compile(r"application/([\w.+-]+\+)?json")
@@ -31,6 +35,8 @@ class Call:
     tenant: str = ""  # Requests share cached prefixes only if this is equal.
     sees_names: bool = False  # Of the model and the adapters.
     key: Key = ANYONE
+    meter: Meter = field(default_factory=lambda: Meter(ANYONE, LocalLedger()))
+    work: Work | None = None  # Set before the reply's end is sent.
 
 
 @dataclass
@@ -47,15 +53,28 @@ class Traffic:
 
 
 class Guard:
-    """Checks a request's key, size and content type, and passes it on with its body read.
+    """Checks a request's key, rate, size and content type, and passes it on with its body read.
 
     This is plain ASGI, since a middleware that wraps responses would hide a client's hanging up.
     """
 
-    def __init__(self, app: ASGIApp, access: Access, traffic: Traffic) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        access: Access,
+        traffic: Traffic,
+        ledger: Ledger,
+        routes: RouteNames,
+        model: str,
+    ) -> None:
+        """`model` is the base model's name, for the log."""
         self._app = app
         self._access = access
         self._traffic = traffic
+        self._ledger = ledger
+        self._routes = routes
+        self._model = model
+        self._settling: set[asyncio.Task[None]] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -64,27 +83,44 @@ class Guard:
         given = headers.get("x-request-id", "")
         call = scope["call"] = Call(given) if REQUEST_ID.fullmatch(given) else Call()
         is_work = scope["method"] in ("POST", "PUT")
-        begun = False
+        # A replica is told who is calling by the ingress, which also counts requests and replies.
+        is_forwarded = "caller" in scope
+        begun = ended = False
+
+        def end() -> None:
+            nonlocal ended
+            if not ended:
+                ended = True
+                call.work = call.work or call.meter.work(started)
+                self._settle(call.meter)
+                if not is_forwarded:
+                    self._ledger.count_reply(self._routes.of(scope["path"]), call.status)
 
         async def send_with_id(message: Message) -> None:
             nonlocal begun
             if message["type"] == "http.response.start":
                 call.status, begun = message["status"], True
                 message["headers"] = [*message["headers"], (b"x-request-id", call.id.encode())]
+            elif not message.get("more_body"):
+                end()  # First, so that a client which has its reply finds it counted.
             await send(message)
 
         self._traffic.active += is_work
         try:
-            # A replica is told who is calling by the ingress, which keeps the keys.
             caller = scope.get("caller") or self._access.admit(scope["path"], headers)
             call.tenant, call.sees_names, call.key = caller
             self._check(scope["path"], headers, is_work)
+            if scope["path"] not in PROBES:
+                call.meter = Meter(call.key, self._ledger)
+            current_tenant.set(call.meter)  # Each request has a task, and so a context, of its own.
+            if is_work and not is_forwarded:
+                await call.meter.count_request()
             if (body := await _read_body(receive)) is not None:
                 if body and is_work:
                     _check_type(scope["path"], headers)
                 if not is_form(headers):
                     check_structure(body)
-                await self._app(scope, _rewound(body, receive), send_with_id)
+                await self._app(scope, rewound(body, receive), send_with_id)
         except Exception as error:
             if not isinstance(error, ApiError):
                 log.exception("%s has failed", call.id)
@@ -92,7 +128,30 @@ class Guard:
                 await as_api_error(error).response()(scope, receive, send_with_id)
         finally:
             self._traffic.active -= is_work
-            _log(scope, call, is_work, time.monotonic() - started)
+            end()
+            self._log(scope, call, is_work, time.monotonic() - started)
+
+    def _settle(self, meter: Meter) -> None:
+        if meter.is_running:
+            task = asyncio.create_task(meter.settle_later())
+            self._settling.add(task)
+            task.add_done_callback(self._settling.discard)
+        else:
+            meter.settle()
+
+    def _log(self, scope: Scope, call: Call, is_work: bool, seconds: float) -> None:
+        level = logging.INFO if is_work or call.status >= 400 else logging.DEBUG
+        fields = {
+            "request_id": call.id,
+            "method": scope["method"],
+            "path": scope["path"][:100].encode("unicode_escape").decode(),
+            "status": call.status,
+            "seconds": round(seconds, 4),
+            "key": call.key.name or None,
+            **work_fields(call.work, self._model),
+            "outcome": call.outcome or None,
+        }
+        log_request(logging.WARNING if call.status == 500 else level, fields)
 
     def _check(self, path: str, headers: Headers, is_work: bool) -> None:
         if self._traffic.draining and (path in PROBES or (is_work and "abort" not in path)):
@@ -132,25 +191,11 @@ async def _read_body(receive: Receive) -> bytes | None:
     return bytes(body)
 
 
-def _rewound(body: bytes, receive: Receive) -> Receive:
+def rewound(body: bytes, receive: Receive) -> Receive:
     """Returns a `receive` that gives the body once more, and then the client's next messages."""
     unread = [{"type": "http.request", "body": body}]
 
-    async def rewound() -> Message:
+    async def again() -> Message:
         return unread.pop() if unread else await receive()
 
-    return rewound
-
-
-def _log(scope: Scope, call: Call, is_work: bool, seconds: float) -> None:
-    level = logging.INFO if is_work or call.status >= 400 else logging.DEBUG
-    log.log(
-        logging.WARNING if call.status == 500 else level,
-        "%s %s %s %d %.3f s%s",
-        call.id,
-        scope["method"],
-        scope["path"][:100].encode("unicode_escape").decode(),
-        call.status,
-        seconds,
-        call.outcome and f", {call.outcome}",
-    )
+    return again

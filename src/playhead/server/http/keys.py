@@ -4,6 +4,9 @@ import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
+
+Limit = Literal["requests", "tokens"]
 
 
 @dataclass(frozen=True)
@@ -17,9 +20,8 @@ class Key:
     tokens_per_minute: int | None = None
     sees_all_usage: bool = True
 
-    @property
-    def has_rates(self) -> bool:
-        return bool(self.requests_per_minute or self.tokens_per_minute)
+    def per_minute(self, limit: Limit) -> int | None:
+        return self.requests_per_minute if limit == "requests" else self.tokens_per_minute
 
     def allows(self, adapter: str) -> bool:
         if self.adapters is None or adapter in self.adapters:

@@ -36,4 +36,5 @@ async def drain(
 
 def _give_up() -> None:
     log.error("the last step has not ended after %d s; exiting without it", _LAST_STEP_SECONDS)
+    logging.shutdown()
     os._exit(1)

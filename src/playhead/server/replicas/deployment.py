@@ -12,8 +12,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from playhead.errors import SettingsError
 from playhead.server.config import ServerConfig
+from playhead.server.http.routes import RouteNames
 from playhead.server.replicas.adapters import SharedAdapters
-from playhead.server.replicas.directory import AdapterDirectory
+from playhead.server.replicas.directory import AdapterDirectory, DirectoryLedger
 from playhead.server.replicas.replica import Replica
 from playhead.server.replicas.router import Router
 from playhead.server.response_store import MemoryStore
@@ -65,6 +66,8 @@ class Deployment:
             cause = ray.get(directory.failure.remote()) or str(error).strip().splitlines()[-1]
             raise SettingsError(f"a replica cannot start: {cause}") from error
         self.adapters = SharedAdapters(self.handle, directory)
+        self.ledger = DirectoryLedger(directory)
+        self.routes: RouteNames = self.handle.broadcast("routes").results()[0]
 
     def summary(self) -> dict[str, str]:
         return dict(self.handle.broadcast("summary").results()[0])

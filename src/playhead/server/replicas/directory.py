@@ -1,14 +1,20 @@
-"""The list of adapters that the ingress writes and the replicas read."""
+"""What the ingress and the replicas share: the list of adapters, and the ledger."""
 
 import asyncio
+from collections.abc import Mapping
+from typing import Any
 
+from playhead.messages import MetricFamily
+from playhead.server.http.keys import Key, Limit
+from playhead.server.http.ledger import LocalLedger, Usage
 from playhead.server.replicas.messages import Entry
 
 
-class AdapterDirectory:
-    """A Ray actor that keeps each adapter's last change. It dies with the ingress."""
+class AdapterDirectory(LocalLedger):
+    """A Ray actor with each adapter's last change, and the ledger. It dies with the ingress."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._version = 0
         # Each name's last change, with its version, oldest first. None is an unload.
         self._changes: dict[str, tuple[int, Entry | None]] = {}
@@ -38,3 +44,22 @@ class AdapterDirectory:
     async def outlive(self) -> None:
         """Never returns, so its caller gets an error as soon as this actor has died."""
         await asyncio.Future()
+
+
+class DirectoryLedger:
+    """The `Ledger` in an `AdapterDirectory`, so that a key's rates hold across all replicas."""
+
+    def __init__(self, directory: Any) -> None:
+        self._directory = directory
+
+    async def take(self, key: Key, limit: Limit, amount: int, force: bool) -> float:
+        return float(await self._directory.take.remote(key, limit, amount, force))
+
+    def settle(self, key: Key, held: int, usage: Mapping[str, Usage]) -> None:
+        self._directory.settle.remote(key, held, usage)
+
+    def count_reply(self, route: str, status: int) -> None:
+        self._directory.count_reply.remote(route, status)
+
+    async def metrics(self) -> list[MetricFamily]:
+        return list(await self._directory.metrics.remote())

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST
 from ray.exceptions import RayError
 
 from playhead.server.apis.adapters import AdapterHost, adapter_routes
@@ -17,8 +16,12 @@ from playhead.server.app import assemble
 from playhead.server.http.access import PROBES, Access, Caller
 from playhead.server.http.encoding import encode, json_response
 from playhead.server.http.errors import ApiError
+from playhead.server.http.exposition import metrics_response
 from playhead.server.http.framing import RESPONSES_PATH
-from playhead.server.http.guard import Traffic, is_form
+from playhead.server.http.guard import Call, Traffic, is_form
+from playhead.server.http.meter import Work
+from playhead.server.http.routes import RouteNames
+from playhead.server.http.tenancy import Tenancy
 from playhead.server.replicas.adapters import SharedAdapters
 from playhead.server.replicas.affinity import form_keys, prefix_keys
 from playhead.server.replicas.broadcast import ask_all
@@ -36,17 +39,25 @@ class Ingress:
     """The routes of a server with replicas. Most go to one replica, and a few to all."""
 
     def __init__(
-        self, handle: Any, adapters: SharedAdapters, names: Sequence[str], access: Access
+        self,
+        handle: Any,
+        adapters: SharedAdapters,
+        routes: RouteNames,
+        names: Sequence[str],
+        access: Access,
     ) -> None:
         self._handle = handle
         self._streaming = handle.options(stream=True, method_name="stream")
         self._adapters = adapters
+        self._routes = routes
         self._names = names
         self._access = access
         self._traffic = Traffic()
+        self._tenancy = Tenancy()
 
-    def app(self, traffic: Traffic, adapters: AdapterHost | None = None) -> FastAPI:
+    def app(self, traffic: Traffic, adapters: AdapterHost, tenancy: Tenancy) -> FastAPI:
         self._traffic = traffic
+        self._tenancy = tenancy
         shared, admin, rest = APIRouter(), APIRouter(), APIRouter()
         for path in {*PROBES} - {"/health_generate"}:
             shared.add_api_route(path, self._health, methods=["GET", "HEAD", "POST"])
@@ -56,9 +67,10 @@ class Ingress:
         for path in CONTROL_PATHS:
             admin.add_api_route(path, self._control, methods=["GET", "POST"])
         rest.add_api_route("/{path:path}", self._forward, methods=_METHODS)
-        host = adapters or self._adapters
-        for_admins = [adapter_routes(host, self._names, self._access), admin]
-        return assemble(for_admins, [shared, rest], self._access, traffic, openapi_url=None)
+        for_admins = [adapter_routes(adapters, self._names, self._access), admin]
+        return assemble(
+            for_admins, [shared, rest], self._access, traffic, tenancy, self._names[0], self._routes
+        )
 
     async def _health(self) -> Response:
         if None not in await ask_all(self._handle, "check_health", seconds=_ASK_SECONDS):
@@ -66,7 +78,10 @@ class Ingress:
         return Response()
 
     async def _metrics(self, http: Request) -> Response:
-        return Response(merge_metrics(await self._answers(http)), media_type=CONTENT_TYPE_LATEST)
+        call = http.scope["call"]
+        answers = await ask_all(self._handle, "metrics", call.sees_names, seconds=_ASK_SECONDS)
+        families = merge_metrics(sorted(each for each in answers if isinstance(each, tuple)))
+        return await metrics_response([*families, *await self._tenancy.metrics()], call)
 
     async def _loads(self, http: Request) -> Response:
         return json_response(merge_loads(await self._answers(http)))
@@ -103,7 +118,7 @@ class Ingress:
             keys = prefix_keys(body, self._names, tenant, new_id)
         else:
             keys = await asyncio.to_thread(prefix_keys, body, self._names, tenant, new_id)
-        return Relay(self._pieces(await self._read(http, keys)))
+        return Relay(self._pieces(await self._read(http, keys), http.scope["call"]))
 
     async def _read(self, http: Request, keys: Sequence[int] = ()) -> Forwarded:
         """Packs a request for a replica, with its caller's rights in place of the API key."""
@@ -115,7 +130,7 @@ class Ingress:
         path, query = http.scope["path"], http.scope["query_string"]
         return Forwarded(http.method, path, query, headers, body, caller, version, keys)
 
-    async def _pieces(self, request: Forwarded) -> AsyncGenerator[Head | bytes, None]:
+    async def _pieces(self, request: Forwarded, call: Call) -> AsyncGenerator[Head | bytes, None]:
         """Yields a replica's reply. A request that a dying replica has not taken is sent again."""
         deadline, taken = time.monotonic() + _WAIT_SECONDS, False
         while not taken and time.monotonic() < deadline:
@@ -124,7 +139,12 @@ class Ingress:
                 await asyncio.wait_for(anext(response), deadline - time.monotonic())
                 taken = True
                 async for piece in response:
-                    yield piece
+                    if isinstance(piece, Head):
+                        call.meter.missing = piece.missing
+                    if isinstance(piece, Work):
+                        call.work = piece
+                    else:
+                        yield piece
                 return
             except (RayError, TimeoutError):
                 await asyncio.sleep(0 if taken else 0.1)

@@ -1,28 +1,31 @@
 """Merges the replicas' metrics and loads into one reply."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 
-from prometheus_client.metrics_core import Metric
-from prometheus_client.parser import text_string_to_metric_families
-
-from playhead.server.apis.peer_metrics import exposition
+from playhead.messages import MetricFamily, Sample, Table
 from playhead.server.replicas.messages import Answer
 
 
-def merge_metrics(answers: Sequence[Answer]) -> bytes:
-    """Joins the replicas' Prometheus metrics, and gives each sample the label `replica`."""
-    merged: dict[str, Metric] = {}
-    for answer in answers:
-        for family in text_string_to_metric_families(answer.body.decode()):
-            into = merged.setdefault(
-                family.name, Metric(family.name, family.documentation, family.type)
-            )
-            for sample in family.samples:
-                into.add_sample(
-                    sample.name, {**sample.labels, "replica": str(answer.replica)}, sample.value
-                )
-    return exposition(merged.values())
+def merge_metrics(replicas: Sequence[tuple[int, list[MetricFamily]]]) -> list[MetricFamily]:
+    """Joins the replicas' metrics, and gives each series the label `replica`."""
+    numbers = [str(number) for number, _ in replicas]
+    merged = []
+    for families in zip(*(families for _, families in replicas), strict=True):
+        samples = []
+        labels: defaultdict[str, list[str]] = defaultdict(list)
+        values: list[float] = []
+        for number, family in zip(numbers, families, strict=True):
+            for name, own, value in family.samples:
+                samples.append(Sample(name, {**own, "replica": number}, value))
+            if family.table:
+                values += family.table.values
+                labels["replica"] += [number] * len(family.table.values)
+                for label, column in family.table.labels.items():
+                    labels[label] += column
+        merged.append(families[0]._replace(samples=samples, table=Table(labels, values)))
+    return merged
 
 
 def merge_loads(answers: Sequence[Answer]) -> object:

@@ -26,6 +26,7 @@ class Head(NamedTuple):
 
     status: int
     headers: Sequence[tuple[bytes, bytes]]
+    missing: Sequence[str] = ()  # The adapters that the ingress may load, to try again.
 
 
 class Answer(NamedTuple):

@@ -16,10 +16,16 @@ from starlette.types import Message
 from playhead.checkpoint.folder import Folder
 from playhead.engine.engine import AsyncEngine
 from playhead.errors import EngineError, PlayheadError
+from playhead.messages import MetricFamily
+from playhead.server.apis.peer_metrics import PeerMetrics
 from playhead.server.app import create_app
 from playhead.server.config import ServerConfig
 from playhead.server.http.access import Access
-from playhead.server.http.guard import Traffic
+from playhead.server.http.guard import Call, Traffic
+from playhead.server.http.meter import Work
+from playhead.server.http.routes import RouteNames
+from playhead.server.http.tenancy import Tenancy
+from playhead.server.replicas.directory import DirectoryLedger
 from playhead.server.replicas.messages import Answer, Entry, Forwarded, Head
 from playhead.server.replicas.ray_internals import keep_replica_on_loopback
 from playhead.server.replicas.responses import ActorStore
@@ -47,8 +53,10 @@ class Replica:
             await directory.note_failure.remote(str(error))
             raise
         self._engine.prepare_grammars()
-        service = config.service(self._engine, Access(), ActorStore(responses))
+        tenancy = Tenancy(DirectoryLedger(directory))
+        service = config.service(self._engine, Access(), tenancy, ActorStore(responses))
         self._app = create_app(service, Traffic())
+        self._peers = PeerMetrics(service)
         await self._catch_up(0)
         for failure in self._failures.values():
             raise failure
@@ -66,6 +74,14 @@ class Replica:
 
     async def summary(self) -> dict[str, str]:
         return self._engine.summary
+
+    async def routes(self) -> RouteNames:
+        routes: RouteNames = self._app.state.routes
+        return routes
+
+    async def metrics(self, sees_names: bool) -> tuple[int, list[MetricFamily]]:
+        """Returns this replica's number, and its engine's metrics."""
+        return serve.get_replica_context().rank.rank, await self._peers.read(sees_names)
 
     async def sync(self, version: int, name: str) -> PlayheadError | str:
         """Returns why `name` could not be loaded, or else its digest if it has one."""
@@ -102,7 +118,7 @@ class Replica:
         body = b"".join(piece for piece in pieces if isinstance(piece, bytes))
         return Answer(serve.get_replica_context().rank.rank, os.getpid(), head.status, body)
 
-    async def stream(self, request: Forwarded) -> AsyncIterator[Head | bytes | None]:
+    async def stream(self, request: Forwarded) -> AsyncIterator[Head | Work | bytes | None]:
         """Yields None to say that it has the request, then the reply's head and its body.
 
         Chunks that are ready together go as one.
@@ -118,7 +134,7 @@ class Replica:
         async def receive() -> Message:
             return unread.pop() if unread else await asyncio.Future[Message]()
 
-        scope = {
+        scope: dict[str, Any] = {
             "type": "http",
             "method": request.method,
             "path": request.path,
@@ -133,7 +149,7 @@ class Replica:
                 messages = [await sent.get()]
                 while not sent.empty():
                     messages.append(sent.get_nowait())
-                for piece in _pieces([message for message in messages if message]):
+                for piece in _pieces([message for message in messages if message], scope["call"]):
                     yield piece
                 if messages[-1] is None:
                     return
@@ -154,8 +170,10 @@ class Replica:
             await asyncio.to_thread(self._engine.close)
 
 
-def _pieces(messages: list[Message]) -> Iterator[Head | bytes]:
+def _pieces(messages: list[Message], call: Call) -> Iterator[Head | Work | bytes]:
     if messages and "status" in messages[0]:
-        yield Head(messages[0]["status"], messages[0]["headers"])
+        yield Head(messages[0]["status"], messages[0]["headers"], call.meter.missing)
+    if call.work:  # Before the last of the body, after which the client may hang up.
+        yield call.work
     if body := b"".join(message.get("body", b"") for message in messages):
         yield body
