@@ -285,8 +285,8 @@ def test_only_a_grammar_needs_llguidance(tiny):
 
 def test_a_compiled_grammar_is_known_only_under_its_salt(engine):
     compiler, grammar = engine.core.compiler, read_grammar("regex", "secret")
-    assert compiler.compile(grammar, salt="a") is compiler.cached(grammar, salt="a")
-    assert compiler.cached(grammar, salt="b") is None
+    assert compiler.compile(grammar, salt="a") is compiler.compile(grammar, salt="a")
+    assert compiler.compile(grammar, salt="b") is not compiler.compile(grammar, salt="a")
 
 
 def test_a_wrapped_schema_binds_in_python_too(engine):
@@ -304,7 +304,7 @@ def say(engine, word):
     print(engine.generate("a", SamplingParams(n=2, regex=word)).text, flush=True)
 
 def sandboxes(engine):
-    return [child._process.pid for child in engine.core.compiler._sandbox._idle]
+    return [child._process.pid for child in engine.core.compiler._shared.sandbox._idle]
 
 engine = Engine(sys.argv[1], Settings(threads=2))
 say(engine, "before")

@@ -5,14 +5,14 @@ import gc
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
 
 from playhead.frontend.dispatcher import Dispatcher
 from playhead.frontend.frontend import Frontend
+from playhead.frontend.workers import Workers
 from playhead.server.frontends.channel import Channel
 from playhead.server.frontends.remote import RemoteCore
-from playhead.server.frontends.session import Session, Threads
+from playhead.server.frontends.session import Session
 from playhead.server.frontends.texts import Unpacker, pack
 
 
@@ -65,8 +65,7 @@ async def front_end_process(core, root):
 
     with (
         child,
-        ThreadPoolExecutor(1) as pool,
-        closing(Session(core, None, Threads(pool, pool), send)) as session,
+        closing(Session(core, None, Workers(), send)) as session,
     ):
         await channel.open(session)
         try:

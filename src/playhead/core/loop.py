@@ -70,7 +70,7 @@ class StepLoop:
             on_lost=lambda digest: self.tracker.fail_adapter(digest),
         )
         self.speculator = make_speculator(model, settings, self.scheduler)
-        self._masker = Masker(self.scheduler, capacity.mask_words, threads)
+        self._masker = Masker(self.scheduler, capacity, threads, self._wake)
         self._runner = model.runner
         self._draft_runner = model.draft_runner
         self._backend = model.backend
@@ -142,7 +142,11 @@ class StepLoop:
     def halt(self, reason: str) -> None:
         """Stops the steps. Requests fail with `reason` from now on."""
         self.admission.close(reason)
-        self.call(lambda: None)  # Wakes a loop that is waiting for work.
+        self._wake()
+
+    def _wake(self) -> None:
+        """Ends the loop's wait for work, if it is waiting."""
+        self.call(lambda: None)
 
     def _run(self) -> None:
         try:
@@ -168,7 +172,7 @@ class StepLoop:
         preemptions = self.scheduler.preemptions
         # Drafts follow from the last step's tokens, so that step must end first.
         awaits_drafts = self.speculator and self.speculator.wants_drafts and self._in_flight
-        step = () if awaits_drafts else self.scheduler.schedule()
+        step = () if awaits_drafts else self.scheduler.schedule(self._masker.prepare())
         if self.scheduler.preemptions > preemptions:
             self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
         if step:

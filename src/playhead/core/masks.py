@@ -1,6 +1,7 @@
 """Makes the masks of a step's rows, for requests that have a grammar or banned tokens."""
 
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence, Set
 from functools import lru_cache, partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -9,14 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from playhead.core.healing import Healer, Mask
+from playhead.core.mask_threads import PATIENCE_SECONDS, MaskTask, MaskThreads
 from playhead.core.matchers import MaskMaker, MaskRequest, Matcher
 from playhead.core.scheduler.request import Request
 from playhead.core.scheduler.scheduler import Scheduler
 from playhead.messages import Ban, Spellings
 from playhead.runtime.runner import Masking, Pending
-from playhead.step import Masks, Span, Step
+from playhead.step import Capacity, Masks, Span, Step
 
 StepInFlight = tuple[Step, Pending]
+
+_SLOW_BATCH_SECONDS = 3 * PATIENCE_SECONDS
 
 
 class _Draw(NamedTuple):
@@ -30,9 +34,14 @@ class _Draw(NamedTuple):
 class Masker:
     """Makes each step's token masks, from requests' grammars and banned tokens."""
 
-    def __init__(self, scheduler: Scheduler, words: int, threads: int) -> None:
+    def __init__(
+        self, scheduler: Scheduler, capacity: Capacity, threads: int, wake: Callable[[], None]
+    ) -> None:
+        """`wake` is called, from any thread, when a request that was held can run again."""
         self._scheduler = scheduler
-        self._words = words
+        self._words = words = capacity.mask_words
+        self._threads = MaskThreads(words, threads, capacity.seats, wake)
+        self._tasks: dict[Request, MaskTask] = {}  # Each request's latest.
         self._maker = MaskMaker(words, threads)
         self._matchers: dict[Request, Matcher] = {}
         self._bans: dict[Request, Sequence[Ban]] = {}  # Of those that have a grammar too.
@@ -64,6 +73,31 @@ class Masker:
         self._bans.pop(request, None)
         self._stages.pop(request, None)
         self._healers.pop(request, None)
+        if task := self._tasks.pop(request, None):
+            task.is_cancelled = True
+
+    def prepare(self) -> Set[Request]:
+        """Makes the grammars' masks for the next step. Returns the requests that must sit it out.
+
+        A request whose last token is still on a device gets its mask during the step instead,
+        unless its masks have been slow.
+        """
+        held, started = set(), []
+        for request, matcher in self._matchers.items():
+            running, position = self._scheduler.running.get(request), len(request.tokens)
+            if running and running.known > position:
+                if matcher.pace.is_slow:
+                    held.add(request)
+            elif position > request.prompt_length + matcher.followed and not request.finish:
+                task = self._tasks.get(request)
+                if not task or task.position < position:
+                    tokens = request.tokens[request.prompt_length + matcher.followed :]
+                    task = MaskTask(matcher, tokens, position, tuple(request.drafts))
+                    self._tasks[request] = task
+                    started.append(task)
+        if started:
+            self._threads.run(started)
+        return held | {request for request, task in self._tasks.items() if task.outcome is None}
 
     def masking(self, step: Step, in_flight: Iterable[StepInFlight]) -> Masking | None:
         """Returns a function that makes a step's masks, or None if no row needs one.
@@ -100,11 +134,13 @@ class Masker:
         wait: Callable[[], dict[int, int]],
     ) -> Masks:
         """Adds the grammars' masks to `by_row`. Requests that ban the same tokens share a mask."""
-        grammar_masks = iter(self._grammar_masks(draws, wait))
-        for request, span, first_row in draws:
+        prepared = [self._prepared(request, span) for request, span, _ in draws]
+        missing = [draw for draw, masks in zip(draws, prepared, strict=True) if masks is None]
+        made = iter(self._grammar_masks(missing, wait))
+        for (request, span, first_row), masks in zip(draws, prepared, strict=True):
             generated = span.end - len(span.drafts) - request.prompt_length
             for depth in range(1 + len(span.drafts)):
-                mask = next(grammar_masks)
+                mask = next(made) if masks is None else masks[depth]
                 for ban in self._bans[request]:
                     if generated + depth < ban.length:
                         mask = _without(mask, ban.ids)
@@ -115,6 +151,15 @@ class Masker:
         distinct = {id(mask): mask for mask in by_row.values()}
         places = {key: place for place, key in enumerate(distinct)}
         return Masks(rows, [places[id(by_row[row])] for row in rows], list(distinct.values()))
+
+    def _prepared(self, request: Request, span: Span) -> NDArray[np.int32] | None:
+        """Returns the masks of a span's rows, if they have been made."""
+        position, task = span.end - len(span.drafts), self._tasks.get(request)
+        if position == request.prompt_length and not span.drafts:
+            return self._matchers[request].first_mask[None, : self._words]
+        if task and task.position == position and task.drafts[: len(span.drafts)] == span.drafts:
+            return task.masks()
+        return None
 
     def _grammar_masks(
         self, draws: list[_Draw], wait: Callable[[], dict[int, int]]
@@ -129,7 +174,14 @@ class Masker:
                 tokens.append(drawn[span.seat])
             matcher.follow(tokens)
             wanted.append(MaskRequest(matcher, span.drafts))
-        return self._maker.make(wanted) if wanted else np.empty((0, self._words), np.int32)
+        if not wanted:
+            return np.empty((0, self._words), np.int32)
+        started = time.monotonic()
+        masks = self._maker.make(wanted)
+        if time.monotonic() - started > _SLOW_BATCH_SECONDS:
+            for matcher, _ in wanted:  # Each one's next mask is made apart, and timed.
+                matcher.pace.is_slow = True
+        return masks
 
 
 def _without(mask: Mask, ids: NDArray[np.uint32]) -> Mask:

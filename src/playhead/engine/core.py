@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, asynccontextmanager
 from random import Random
 
 from playhead.core.loop import Connection, StepLoop
+from playhead.core.matchers import Pace
 from playhead.engine.adapters import AdapterRegistry
 from playhead.engine.grammars import CompilerCache, GrammarCompiler
 from playhead.engine.loading import LoadedModel, load
@@ -15,6 +16,7 @@ from playhead.frontend.media.encoder import Part
 from playhead.frontend.outputs import AdapterInfo
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.grammar import Grammar
+from playhead.frontend.workers import yield_point
 from playhead.messages import AdapterRef, Handle, MetricFamily, Report, Status
 from playhead.runtime.plan.host import read_host
 from playhead.runtime.plan.machine import thread_count
@@ -39,8 +41,8 @@ class EngineCore:
         self.info = _model_info(model, settings, self.model)
         self.loop = StepLoop(self.model, self.model.leader, settings, thread_count(settings, host))
         self._stop = weakref.finalize(self, self.loop.stop)
-        compilers = CompilerCache()
-        self.compiler = compilers.get(self.served_model)
+        compilers = CompilerCache(self.served_model, self.model.plan.resident_adapters)
+        self.compiler = compilers.base
         self.registry = AdapterRegistry(self.model, self.loop, compilers)
         self._handles = self.loop.handles
         self._seeds = Random(settings.random_seed)
@@ -54,7 +56,7 @@ class EngineCore:
 
     def prepare_grammars(self) -> None:
         """Does now what the first request with a grammar would make every stream wait for."""
-        self.compiler.index_vocabulary()
+        self.compiler.prepare()
 
     def has_lost_rank(self) -> bool:
         leader = self.model.leader
@@ -93,18 +95,15 @@ class EngineCore:
         self.loop.flush_cache()
 
     def make_matchers(
-        self,
-        compiler: Handle | None,
-        grammar: Grammar,
-        count: int,
-        only_cached: bool,
-        salt: str | None,
-    ) -> list[Handle] | None:
+        self, compiler: Handle | None, grammar: Grammar, count: int, salt: str | None
+    ) -> list[Handle]:
         chosen: GrammarCompiler = self._handles[compiler] if compiler else self.compiler
-        shared = chosen.cached(grammar, salt) if only_cached else chosen.compile(grammar, salt)
-        if shared is None:
-            return None
-        return [self._handles.add(shared.copy()) for _ in range(count)]
+        shared = chosen.compile(grammar, salt)
+        handles, pace = [], Pace()
+        for _ in range(count):
+            yield_point()
+            handles.append(self._handles.add(shared.copy(pace)))
+        return handles
 
     def open_media(self, parts: list[Part]) -> list[OpenedMedia]:
         assert self.model.encoder

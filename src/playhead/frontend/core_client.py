@@ -132,17 +132,9 @@ class CoreClient(Protocol):
     # The rest may block, and so are not for an event loop.
 
     def make_matchers(
-        self,
-        compiler: Handle | None,
-        grammar: Grammar,
-        count: int,
-        only_cached: bool,
-        salt: str | None,
-    ) -> list[Handle] | None:
-        """Makes a matcher for each choice, with an adapter's compiler or else the model's.
-
-        With `only_cached`, returns None for a grammar that has not been compiled yet.
-        """
+        self, compiler: Handle | None, grammar: Grammar, count: int, salt: str | None
+    ) -> list[Handle]:
+        """Makes a matcher for each choice, with an adapter's compiler or else the model's."""
 
     def open_media(self, parts: list[Part]) -> list[OpenedMedia]:
         """Reads and checks all the parts of one prompt."""

@@ -1,15 +1,15 @@
 """The front end: the half of an engine that takes prompts and gives back text."""
 
-import asyncio
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
+from typing import TypeVar
 
 from playhead.errors import RequestError
 from playhead.frontend.core_client import AdapterEntry, CoreClient, not_loaded
 from playhead.frontend.dispatcher import AsyncStream, Dispatcher
-from playhead.frontend.job import Job, RequestBuilder, UncompiledError
+from playhead.frontend.job import Job, RequestBuilder
 from playhead.frontend.limits import LogprobBudget
 from playhead.frontend.media_prompts import has_media
 from playhead.frontend.outputs import AdapterInfo
@@ -17,7 +17,10 @@ from playhead.frontend.params import SamplingParams
 from playhead.frontend.prompts import Prompt, check_prompts
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.tenant import current_tenant
+from playhead.frontend.workers import Lane, Owner, Workers, in_lane
 from playhead.messages import MetricFamily, Status
+
+T = TypeVar("T")
 
 
 class Frontend:
@@ -32,9 +35,7 @@ class Frontend:
         self.settings = core.info.settings
         self.dispatcher = dispatcher
         self._core = core
-        # Slow work has threads of its own, so that it cannot take those that encode every prompt.
-        self._grammar_threads = ThreadPoolExecutor(2, "playhead-grammars")
-        self._media_threads = ThreadPoolExecutor(2, "playhead-media")
+        self._workers = Workers()
 
     async def submit(
         self,
@@ -73,25 +74,16 @@ class Frontend:
         elif isinstance(adapter, str):  # The builder refuses anything else.
             self._find(adapter)
 
-        def build(only_cached_grammars: bool) -> Job:
+        def build() -> Job:
+            part_types = self.info.part_types
+            is_slow = part_types and any(has_media(prompt, part_types) for prompt in prompts)
             builder = RequestBuilder(
-                self._core,
-                params,
-                adapter,
-                budget,
-                model_defaults,
-                only_cached_grammars,
-                tenant.name,
+                self._core, params, adapter, budget, model_defaults, tenant.name
             )
-            return builder.build(prompts)
+            with in_lane(Lane.MEDIA) if is_slow else nullcontext():
+                return builder.build(prompts)
 
-        part_types = self.info.part_types
-        is_slow = part_types and any(has_media(prompt, part_types) for prompt in prompts)
-        loop = asyncio.get_running_loop()
-        try:
-            job = await loop.run_in_executor(self._media_threads if is_slow else None, build, True)
-        except UncompiledError:
-            job = await loop.run_in_executor(self._grammar_threads, build, False)
+        job = await self.off_loop(build, adapter)
         job.share = share or job.share
         await tenant.admit(job)
 
@@ -110,7 +102,11 @@ class Frontend:
             self.find_adapter(adapter)  # Raises unless the caller may use it.
         builder = RequestBuilder(self._core, params, adapter)
         async with self.reserve(1):
-            return await asyncio.to_thread(builder.count_tokens, prompt)
+            return await self.off_loop(partial(builder.count_tokens, prompt), adapter)
+
+    async def off_loop(self, work: Callable[[], T], adapter: str | None = None) -> T:
+        """Runs blocking work for a request, in its tenant's turn. Cancelling this stops it."""
+        return await self._workers.run(Owner(current_tenant.get().name, adapter), work)
 
     def reserve(self, requests: int) -> AbstractAsyncContextManager[None]:
         """Keeps places in the queue while requests are prepared, or raises if it is full."""
@@ -158,7 +154,9 @@ class Frontend:
         await self._core.unload_adapter(name)
 
     async def status(self) -> Status:
-        return await self._core.status()
+        status = await self._core.status()
+        fault = status.fault or self._workers.fault(self.settings.watchdog_timeout)
+        return status._replace(fault=fault)
 
     async def metrics(self) -> list[MetricFamily]:
         return await self._core.metrics()

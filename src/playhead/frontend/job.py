@@ -23,12 +23,9 @@ from playhead.frontend.text.reply_grammar import reply_grammar
 from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.template import Chat
 from playhead.frontend.truncation import Cut, encode_truncated, most_uncut_tokens
+from playhead.frontend.workers import yield_point
 from playhead.messages import CoreRequest, Handle, MediaRef
 from playhead.step import ScoredToken
-
-
-class UncompiledError(Exception):
-    """A job's grammar is new, so the job must be built again on a thread that can wait."""
 
 
 def new_share() -> int:
@@ -91,7 +88,6 @@ class RequestBuilder:
         adapter: str | None,
         budget: LogprobBudget | None = None,
         model_defaults: bool = True,
-        only_cached_grammars: bool = False,
         tenant: str = "",
     ) -> None:
         """Without `model_defaults`, only the end tokens of the generation config apply."""
@@ -101,7 +97,6 @@ class RequestBuilder:
         self._params = params
         self._budget = budget
         self._tenant = tenant
-        self._only_cached_grammars = only_cached_grammars
         # Looked up once, so that the whole job has one version of the adapter.
         self._adapter = None if adapter is None else core.registry.find(adapter)
         self._model = self._adapter.served_model if self._adapter else core.served_model
@@ -121,6 +116,7 @@ class RequestBuilder:
         for name in params.constraints:  # There is at most one.
             constraint = read_grammar(name, getattr(params, name))
         for row, prompt in enumerate(prompts):
+            yield_point()
             with naming_row(row, len(prompts)):
                 self._add_prompt(job, prompt, constraint)
         return job
@@ -207,9 +203,4 @@ class RequestBuilder:
         if not grammar:
             return [None] * params.n
         compiler = self._adapter.compiler if self._adapter else None
-        matchers = self._core.make_matchers(
-            compiler, grammar, params.n, self._only_cached_grammars, params.cache_salt
-        )
-        if matchers is None:
-            raise UncompiledError
-        return matchers
+        return self._core.make_matchers(compiler, grammar, params.n, params.cache_salt)

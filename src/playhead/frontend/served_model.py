@@ -16,10 +16,12 @@ from playhead.frontend.infill import InfillFormat, find_infill_format
 from playhead.frontend.prompts import Infill, Prompt, prompt_field
 from playhead.frontend.text.control import ChatEncoder
 from playhead.frontend.text.format_choice import ReplyFormats, choose_formats
+from playhead.frontend.text.lengths import TooManyTokensError
 from playhead.frontend.text.messages import with_numbered_calls
 from playhead.frontend.text.reply_formats import THINKING, TOOL_FORMATS
 from playhead.frontend.text.reply_shape import ReplyShape, shape_reply
 from playhead.frontend.text.reply_syntax import ToolFormat
+from playhead.frontend.text.sandbox import template_limits
 from playhead.frontend.text.template import (
     Chat,
     ChatTemplate,
@@ -129,18 +131,33 @@ class ServedModel:
         return self.check_ids(field, prompt)
 
     def tokenize(self, prompt: str | Chat, context: int, add_special_tokens: bool) -> list[int]:
-        """Returns the token ids of a text, or of a chat as its template renders it."""
+        """Returns the token ids of a text, or of a chat as its template renders it.
+
+        One that is far longer than `context` is refused, without encoding all of it.
+        """
+        try:
+            with template_limits():
+                return self._tokenize(prompt, context, add_special_tokens)
+        except TooManyTokensError as error:
+            field = prompt_field(prompt)
+            raise ContextLengthError(
+                field,
+                f"This model's maximum context length is {context} tokens. However, you requested "
+                f"at least {error.count} tokens. Please shorten the {field}",
+            ) from None
+
+    def _tokenize(self, prompt: str | Chat, context: int, add_special_tokens: bool) -> list[int]:
         check = partial(_check_text, prompt_field(prompt), context)
         if isinstance(prompt, str):
             check(prompt)
-            return self.tokenizer.encode(prompt, add_special_tokens)
+            return self.tokenizer.encode(prompt, add_special_tokens, most=context)
         if self.tool_format and self.tool_format.numbers_calls:
             prompt = replace(prompt, messages=with_numbered_calls(prompt.messages))
         joins_parts = self.settings.chat_template_content_format == "string"
         rendering = self.template.fit(prompt, check, joins_parts, self._textual_tool_format)
         if self.settings.trust_special_tokens:
-            return self.tokenizer.encode(rendering.text, add_special_tokens)
-        return self.chat_encoder.encode(rendering, add_special_tokens)
+            return self.tokenizer.encode(rendering.text, add_special_tokens, most=context)
+        return self.chat_encoder.encode(rendering, add_special_tokens, most=context)
 
     def encode_infill(self, prompt: Infill, context: int, keep: int | None = None) -> list[int]:
         """Returns the token ids of a prompt with a gap, cut down to `keep` if that is given."""

@@ -4,7 +4,7 @@
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -112,12 +112,12 @@ class Scheduler:
         if release := self._seating.leave(request):
             self._after_flights(release)
 
-    def schedule(self) -> Step:
-        """Returns the next step, which is empty if all wait for a commit or for an adapter."""
+    def schedule(self, held: Collection[Request] = ()) -> Step:
+        """Returns the next step, without the `held` requests. It is empty if none can run yet."""
         if not (self._make_room() and self._seating.admit(may_preempt=not self._flights)):
             return ()
         decoding, prompts = [], []
-        for running in self._runnable():
+        for running in self._runnable(held):
             if running.gap == 1:
                 decoding.append(running)
             elif running.gap:
@@ -208,14 +208,18 @@ class Scheduler:
             # LongRoPE's long frequencies now apply to every position, the past ones included.
             self._seating.start_again(request)
 
-    def _runnable(self) -> Iterable[Running]:
-        """Returns the running requests whose adapters may be in the next step."""
+    def _runnable(self, held: Collection[Request]) -> Iterable[Running]:
+        """Returns the running requests that are not held, and whose adapters may be in the step."""
         adapters = dict.fromkeys([request.adapter for request in self.running])
         self.rotation.rotate(adapters)
         waiting = {adapter for adapter in adapters if not self.rotation.may_run(adapter)}
-        if not waiting:
+        if not (waiting or held):
             return self.running.values()
-        return [each for each in self.running.values() if each.request.adapter not in waiting]
+        return [
+            running
+            for request, running in self.running.items()
+            if request.adapter not in waiting and request not in held
+        ]
 
     def _make_room(self) -> bool:
         """Gives each running request the pages for its gap, preempting others if need be."""

@@ -13,9 +13,11 @@ from functools import cached_property
 import tokenizers
 
 from playhead.errors import RequestError
+from playhead.frontend.text.lengths import check_length
 from playhead.frontend.text.marks import Marker, WrittenToken
 from playhead.frontend.text.template import Chat, ChatTemplate, Rendering
 from playhead.frontend.text.tokenizer import Tokenizer
+from playhead.frontend.workers import yield_point
 
 # Clients send back the tags of reasoning and of calls, and begin replies with them.
 _WRITTEN_BY_CLIENTS = re.compile("think|thought|reason|call", re.IGNORECASE)
@@ -40,13 +42,14 @@ class ChatEncoder:
         self._texts = {id: tokenizer.token_name(id) for id in control}
         self._marker = Marker(self._texts.values())
 
-    def encode(self, rendering: Rendering, add_special_tokens: bool) -> list[int]:
+    def encode(self, rendering: Rendering, add_special_tokens: bool, most: int) -> list[int]:
+        """Returns the chat's ids. Raises `TooManyTokensError` if they are well over `most`."""
         text, written = rendering.text, self._marker.written(rendering)
-        ids = self._tokenizer.encode(text, False)
+        ids = self._tokenizer.encode(text, False, most)
         if not self._are_all_written(text, ids, written):
             own = self._matched(text, written)
             if len(own) != sum(id in self._texts for id in ids):
-                ids = self._encode_apart(text, own)
+                ids = self._encode_apart(text, own, most)
         return self._with_special_tokens(ids) if add_special_tokens else ids
 
     def as_text(self, text: str, ids: list[int]) -> list[int]:
@@ -65,7 +68,7 @@ class ChatEncoder:
             return False
         return all(text.count(token) == count for token, count in Counter(tokens).items())
 
-    def _encode_apart(self, text: str, own: Sequence[WrittenToken]) -> list[int]:
+    def _encode_apart(self, text: str, own: Sequence[WrittenToken], most: int) -> list[int]:
         """Gives the template's tokens their aliases, and encodes with a tokenizer of aliases."""
         aliased = self._aliased
         pieces, end = [], 0
@@ -74,12 +77,14 @@ class ChatEncoder:
             end = start + len(token)
         text = "".join([*pieces, text[end:]])
 
+        check_length(aliased.pipeline, text, most)  # As text, a control token is several.
         [encoding] = aliased.pipeline.encode_batch([text], add_special_tokens=False)
         ids: list[int] = []
         for place, id in enumerate(encoding.ids):
             if id in aliased.original_ids:
                 ids.append(aliased.original_ids[id])
             elif id in self._texts:  # The model's own vocabulary has it too.
+                yield_point()
                 start, end = _span(encoding, place)
                 ids += self._spelled(id, text[start:end])
             else:
@@ -95,6 +100,7 @@ class ChatEncoder:
         matched, by_start = [], dict(written)
         for place, id in enumerate(encoding.ids):
             if token := self._texts.get(id):
+                yield_point()
                 start = text.find(token, *_span(encoding, place))
                 if by_start.get(start) == token:
                     matched.append(WrittenToken(start, token))

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from playhead.errors import RequestError
@@ -33,8 +34,9 @@ def schema_part(schema: Mapping[str, Any], strict: bool | None, is_object: bool 
 def read_grammar(field: str, value: Any) -> Grammar:
     """Reads the value of the `SamplingParams` field that has this name."""
     try:
-        check_length(field, value if isinstance(value, str) else json.dumps(value))
-        return Grammar(field, [_part(field, value)])
+        part = _part(field, value)
+        check_length(field, part.get("schema", value))
+        return Grammar(field, [part])
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise RequestError(field, f"is not valid: {error!s:.300}") from error
 
@@ -56,6 +58,9 @@ def _part(field: str, value: Any) -> Part:
     raise RequestError(field, f"must be {kinds.get(field, 'a string')}")
 
 
-def check_length(field: str, source: str) -> None:
-    if len(source) > MAX_GRAMMAR_LENGTH:
+def check_length(field: str, *values: object) -> None:
+    """Refuses texts that are too long together. Any other value counts as its shortest JSON."""
+    shortest = partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
+    length = sum(len(value if isinstance(value, str) else shortest(value)) for value in values)
+    if length > MAX_GRAMMAR_LENGTH:
         raise RequestError(field, f"is longer than {MAX_GRAMMAR_LENGTH:,} characters")

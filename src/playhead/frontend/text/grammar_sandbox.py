@@ -6,6 +6,7 @@ its time. In the server, either would cost every other request.
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import weakref
@@ -14,7 +15,11 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import NamedTuple
 
-MAX_SECONDS = 10
+from playhead.frontend.workers import POLL_SECONDS, yield_point
+
+MAX_SECONDS = 10  # Of CPU time, so a busy or paused machine refuses no grammar.
+
+_MOST_IDLE = 2
 
 # The package's own __init__ is skipped, since it imports far more than the child needs.
 _START = """
@@ -32,6 +37,7 @@ class Verdict(NamedTuple):
     source: str  # With every part in Lark.
     problem: str  # Empty if it compiles.
     part: int | None = None  # The one at fault, where that is known.
+    is_late: bool = False  # It has run out of time.
 
 
 class GrammarSandbox:
@@ -41,18 +47,27 @@ class GrammarSandbox:
         self._idle: list[_Child] = []
         weakref.finalize(self, _end_all, self._idle)
 
-    def run(self, source: str, special: Mapping[int, str], ids: int) -> Verdict:
+    def run(
+        self, source: str, special: Mapping[int, str], ids: int, seconds: float | None = None
+    ) -> Verdict:
         """Translates and tries a grammar, for a vocabulary of `ids` with these special tokens."""
-        child = self._take()
+        child, seconds = self._take(), seconds or MAX_SECONDS
         try:
-            child.pipe.send_bytes(json.dumps([source, special, ids, MAX_SECONDS]).encode())
+            child.pipe.send_bytes(json.dumps([source, special, ids, seconds]).encode())
+            while not child.pipe.poll(POLL_SECONDS):
+                yield_point()
             answer = child.pipe.recv_bytes()
         except (OSError, EOFError):
+            child.pipe.close()
+            problem = f"it is nested too deeply, or takes more than {seconds:g} s or 2 GiB"
+            return Verdict("", problem, is_late=child.has_run_out_of_time())
+        except BaseException:
             child.end()
-            return Verdict(
-                "", f"it is nested too deeply, or takes more than {MAX_SECONDS} s or 2 GiB"
-            )
-        self._idle.append(child)
+            raise
+        if len(self._idle) < _MOST_IDLE:
+            self._idle.append(child)
+        else:
+            child.end()
         return Verdict(*json.loads(answer))
 
     def _take(self) -> "_Child":
@@ -84,6 +99,10 @@ class _Child:
 
     def is_usable(self) -> bool:
         return not self.pipe.closed and self._process.poll() is None
+
+    def has_run_out_of_time(self) -> bool:
+        """Waits for a child that has closed its pipe, and says whether its timer ended it."""
+        return self._process.wait() == -signal.SIGPROF
 
     def end(self) -> None:
         self.pipe.close()

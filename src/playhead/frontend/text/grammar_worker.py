@@ -30,6 +30,7 @@ def main() -> None:
     for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, _MAX_BYTES)):
         with suppress(OSError, ValueError):
             resource.setrlimit(limit, (most, most))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     sys.setrecursionlimit(_MAX_CALL_DEPTH)
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=_answer, args=[Connection(sys.stdin.fileno())]).start()
@@ -52,16 +53,16 @@ class _Bytes:
 
 
 def _answer(pipe: "Connection[Any, Any]") -> None:
-    """Answers the parent's calls until the pipe is closed, or the alarm ends the process."""
+    """Answers the parent's calls until the pipe is closed, or the timer ends the process."""
     known: Any = None
     while True:
         source, *vocabulary, seconds = json.loads(pipe.recv_bytes())
         if vocabulary != known:
             index = LLTokenizer(TokenizerWrapper(_Bytes(*vocabulary)), slices=[])
             known = vocabulary
-        signal.alarm(seconds)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
         verdict = _try(json.loads(source), index)
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         pipe.send_bytes(json.dumps(verdict).encode())
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from playhead.checkpoint.folder import Folder
 from playhead.errors import ModelError
+from playhead.frontend.text.lengths import check_length
 from playhead.frontend.text.tokenizer_files import (
     TokenizerFiles,
     build_pipeline,
@@ -56,7 +57,10 @@ class Tokenizer:
         text = self.named_tokens.get("eos_token")
         return self.token_id(text) if text else None
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool, most: int | None = None) -> list[int]:
+        """Returns a text's ids. Raises `TooManyTokensError` if they are well over `most`."""
+        if most is not None:
+            check_length(self.pipeline, text, most)
         # The batch call is the one that lets go of the GIL.
         encoded = self.pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoded[0].ids
@@ -75,8 +79,8 @@ class Tokenizer:
             return piece
         return self._decode([self.pipeline.id_to_token(id) or ""]).encode()
 
-    def all_token_bytes(self, ids: int) -> list[bytes]:
-        return [self._bytes.get(id) or self._look_up(id) for id in range(ids)]
+    def all_token_bytes(self, ids: range) -> list[bytes]:
+        return [self._bytes.get(id) or self._look_up(id) for id in ids]
 
     def special_among(self, texts: Iterable[str]) -> dict[str, int]:
         """Returns the id of each of the texts that is a special token."""

@@ -1,21 +1,23 @@
 """POST /tokenize, /detokenize and /apply-template, with SGLang's, vLLM's and llama.cpp's fields."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from playhead.errors import RequestError
+from playhead.errors import ContextLengthError, RequestError
+from playhead.frontend.prompts import prompt_field
 from playhead.frontend.text.detokenizer import detokenize
 from playhead.frontend.text.template import Chat
+from playhead.frontend.workers import yield_point
 from playhead.server.apis.chat import Conversation
 from playhead.server.apis.fields import IdLists, Ids, Texts, Wire, described
 from playhead.server.http.encoding import Json, json_response
 from playhead.server.service import Service
 
 MAX_TEXTS = 4096
+MAX_TOKENS = 1 << 18  # In one request, unless the context is longer.
 
 _NO_CONVERSATION = Conversation()
 
@@ -48,7 +50,7 @@ def token_routes(service: Service) -> APIRouter:
     async def off_the_loop(request: Wire, work: Callable[[], Json]) -> Response:
         request.refuse_unknown()
         async with service.engine.reserve(1):
-            return json_response(await asyncio.to_thread(work))
+            return await service.engine.off_loop(lambda: json_response(work()))
 
     @router.post("/tokenize")
     @router.post("/v1/tokenize")
@@ -91,7 +93,17 @@ def _tokenize(service: Service, request: TokenizeRequest) -> Json:
     if special is None:
         special = request.prompt is not None  # A chat template writes its own.
 
-    tokens = [served_model.tokenize(prompt, longest, special) for prompt in prompts]
+    most, total, tokens = max(longest, MAX_TOKENS), 0, []
+    for prompt in prompts:
+        yield_point()
+        try:
+            tokens.append(served_model.tokenize(prompt, most, special))
+            total += len(tokens[-1])
+        except ContextLengthError:
+            total = most + 1
+        if total > most:
+            problem = f"may have at most {most:,} tokens in all; send it in parts"
+            raise ContextLengthError(prompt_field(prompt), problem)
     columns: dict[str, Any] = {"tokens": tokens, "count": [len(ids) for ids in tokens]}
     if request.return_token_strs:
         name = served_model.tokenizer.token_name
@@ -111,7 +123,7 @@ def _detokenize(service: Service, request: DetokenizeRequest) -> Json:
     served_model = service.served_model(request.model)
     is_batch = bool(request.tokens) and isinstance(request.tokens[0], list)
     lists: Any = request.tokens if is_batch else [request.tokens]
-    most = max(service.engine.info.longest_request, 1 << 18)
+    most = max(service.engine.info.longest_request, MAX_TOKENS)
     if sum(map(len, lists)) > most:
         raise RequestError("tokens", f"may hold at most {most:,} ids")
     lists = [served_model.check_ids("tokens", ids) for ids in lists]

@@ -12,12 +12,14 @@ import socket
 import struct
 import weakref
 from collections.abc import Awaitable, Callable
+from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 from playhead.errors import EngineError, PlayheadError
+from playhead.frontend.workers import POLL_SECONDS, yield_point
 from playhead.messages import Handle
 
 log = logging.getLogger(__name__)
@@ -50,10 +52,19 @@ class _Answer(NamedTuple):
     error: PlayheadError | None = None
 
 
+class _Withdrawal(NamedTuple):
+    """Cancels a call whose answer nobody waits for any more."""
+
+    number: int
+
+
 class _Release(NamedTuple):
     """Says that a copy of a handle has been dropped."""
 
     key: int
+
+
+_Message = _Call | _Answer | _Withdrawal | _Release
 
 
 class _Unpickler(pickle.Unpickler):
@@ -82,7 +93,7 @@ class Channel(asyncio.Protocol):
         self._unread = bytearray()
         self._numbers = count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
-        self._answering: set[asyncio.Task[None]] = set()
+        self._answering: dict[int, asyncio.Task[None]] = {}
         self._lent: dict[int, list[Handle]] = {}  # By key, once for each copy that is out.
 
     async def open(self, target: object) -> None:
@@ -103,7 +114,12 @@ class Channel(asyncio.Protocol):
     async def ask(
         self, method: Callable[Concatenate[Any, P], Awaitable[T]], *arguments: P.args, **_: P.kwargs
     ) -> T:
-        """Calls a coroutine method, and returns or raises what it does."""
+        """Calls a coroutine method, and returns or raises what it does. It runs to its end."""
+        return await self._ask(method, arguments, withdraws=False)
+
+    async def _ask(
+        self, method: Callable[..., Awaitable[T]], arguments: tuple[object, ...], withdraws: bool
+    ) -> T:
         if self.closed.is_set():
             raise _gone()
         number = next(self._numbers)
@@ -114,13 +130,21 @@ class Channel(asyncio.Protocol):
             return await answer
         finally:
             del self._waiting[number]
+            if withdraws and answer.cancelled():
+                self._send(_Withdrawal(number))
 
     def wait_for(
         self, method: Callable[Concatenate[Any, P], Awaitable[T]], *arguments: P.args, **_: P.kwargs
     ) -> T:
-        """Does what `ask` does, for a thread other than the event loop's, and blocks."""
-        asking = self.ask(method, *arguments, **_)
-        return asyncio.run_coroutine_threadsafe(asking, self._loop).result()
+        """Does what `ask` does, for a worker's thread. If that is abandoned, so is the call."""
+        asking = self._ask(method, arguments, withdraws=True)
+        answer = asyncio.run_coroutine_threadsafe(asking, self._loop)
+        try:
+            while not wait([answer], POLL_SECONDS).done:
+                yield_point()
+            return answer.result()
+        finally:
+            answer.cancel()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -144,7 +168,7 @@ class Channel(asyncio.Protocol):
             del unread[:end]
             self._take(message)
 
-    def _take(self, message: _Call | _Answer | _Release) -> None:
+    def _take(self, message: _Message) -> None:
         match message:
             case _Call(method, arguments, None):
                 # Not at once, or it would overtake a task that an earlier call has just made.
@@ -152,8 +176,10 @@ class Channel(asyncio.Protocol):
             case _Call(method, arguments, int(number)):
                 work = partial(method, self._target, *arguments)
                 task = self._loop.create_task(self._answer(number, work))
-                self._answering.add(task)
-                task.add_done_callback(self._answering.discard)
+                self._answering[number] = task
+                task.add_done_callback(lambda _: self._answering.pop(number))
+            case _Withdrawal(number) if number in self._answering:
+                self._answering[number].cancel()
             case _Answer(number, value, error):
                 answer = self._waiting.get(number)
                 if answer is None or answer.done():  # Its caller was cancelled.
@@ -195,7 +221,7 @@ class Channel(asyncio.Protocol):
         weakref.finalize(handle, self._send, _Release(key))
         return handle
 
-    def _send(self, message: _Call | _Answer | _Release) -> None:
+    def _send(self, message: _Message) -> None:
         file = io.BytesIO()
         pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
         if self._owns_handles:

@@ -13,6 +13,7 @@ from playhead.frontend.media.encoder import Part
 from playhead.frontend.outputs import AdapterInfo
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.grammar import Grammar
+from playhead.frontend.workers import Lane, current_owner, in_lane
 from playhead.messages import AdapterRef, Control, Handle, MetricFamily, Status, Submission
 from playhead.server.frontends.channel import Channel, ChannelClosedError
 from playhead.server.frontends.session import Session
@@ -99,25 +100,21 @@ class RemoteCore:
         return await self._channel.ask(Session.abort, ids)
 
     def make_matchers(
-        self,
-        compiler: Handle | None,
-        grammar: Grammar,
-        count: int,
-        only_cached: bool,
-        salt: str | None,
-    ) -> list[Handle] | None:
-        return self._channel.wait_for(
-            Session.make_matchers, compiler, grammar, count, only_cached, salt
-        )
+        self, compiler: Handle | None, grammar: Grammar, count: int, salt: str | None
+    ) -> list[Handle]:
+        with in_lane(Lane.IDLE):  # The core's process has the lanes for grammars.
+            return self._channel.wait_for(
+                Session.make_matchers, current_owner(), compiler, grammar, count, salt
+            )
 
     def open_media(self, parts: list[Part]) -> list[OpenedMedia]:
-        return self._channel.wait_for(Session.open_media, parts)
+        return self._channel.wait_for(Session.open_media, current_owner(), parts)
 
     def encode_media(self, opened: Handle, salt: str | None) -> Handle:
-        return self._channel.wait_for(Session.encode_media, opened, salt)
+        return self._channel.wait_for(Session.encode_media, current_owner(), opened, salt)
 
     def adapter_for_media(self, named: AdapterRef | None) -> AdapterRef | None:
-        return self._channel.wait_for(Session.adapter_for_media, named)
+        return self._channel.wait_for(Session.adapter_for_media, current_owner(), named)
 
     def draw_seed(self) -> int:
         """Returns a seed. With `--random-seed`, all front ends draw from the core's sequence."""

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable, Mapping, Sequence, Set
-from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Protocol
 
 from playhead.errors import EngineError
 from playhead.frontend.core_client import OpenedMedia
 from playhead.frontend.media.encoder import Part
 from playhead.frontend.outputs import AdapterInfo
 from playhead.frontend.text.grammar import Grammar
+from playhead.frontend.workers import Lane, Owner, Workers
 from playhead.messages import AdapterRef, Control, Handle, MetricFamily, Report, Status, Submission
 from playhead.server.http.keys import Key, Limit
 from playhead.server.http.ledger import Usage
@@ -39,13 +39,6 @@ class Broadcaster(Protocol):
     async def abort(self, ids: Set[str] | None) -> int: ...
 
 
-class Threads(NamedTuple):
-    """The pools for slow calls. All sessions share them, which bounds the memory that they take."""
-
-    grammars: Executor
-    media: Executor
-
-
 class Session:
     """The other end of a `RemoteCore`. Its methods run on the main thread's event loop."""
 
@@ -54,13 +47,14 @@ class Session:
         core: EngineCore,
         broadcaster: Broadcaster,
         tenancy: Tenancy,
-        threads: Threads,
+        workers: Workers,
         send: Callable[[Report], None],
     ) -> None:
+        """All sessions share `workers`, which bounds the memory that their slow calls take."""
         self._core = core
         self._broadcaster = broadcaster
         self._tenancy = tenancy
-        self._threads = threads
+        self._workers = workers
         self._connection = core.connect(send)
         self._reservations: dict[int, ExitStack] = {}
 
@@ -85,7 +79,9 @@ class Session:
         self._reservations.pop(ticket).close()
 
     async def status(self) -> Status:
-        return await self._core.status()
+        status = await self._core.status()
+        fault = status.fault or self._workers.fault(self._core.info.settings.watchdog_timeout)
+        return status._replace(fault=fault)
 
     async def metrics(self) -> list[MetricFamily]:
         return await self._core.metrics()
@@ -135,27 +131,18 @@ class Session:
         return await self._broadcaster.responses.delete(owner, id)
 
     async def make_matchers(
-        self,
-        compiler: Handle | None,
-        grammar: Grammar,
-        count: int,
-        only_cached: bool,
-        salt: str | None,
-    ) -> list[Handle] | None:
-        threads = None if only_cached else self._threads.grammars
-        return await asyncio.get_running_loop().run_in_executor(
-            threads, self._core.make_matchers, compiler, grammar, count, only_cached, salt
-        )
+        self, owner: Owner, compiler: Handle | None, grammar: Grammar, count: int, salt: str | None
+    ) -> list[Handle]:
+        work = partial(self._core.make_matchers, compiler, grammar, count, salt)
+        return await self._workers.run(owner, work)
 
-    async def open_media(self, parts: list[Part]) -> list[OpenedMedia]:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads.media, self._core.open_media, parts)
+    async def open_media(self, owner: Owner, parts: list[Part]) -> list[OpenedMedia]:
+        return await self._workers.run(owner, partial(self._core.open_media, parts), Lane.MEDIA)
 
-    async def encode_media(self, opened: Handle, salt: str | None) -> Handle:
-        loop = asyncio.get_running_loop()
-        encode = self._core.encode_media
-        return await loop.run_in_executor(self._threads.media, encode, opened, salt)
+    async def encode_media(self, owner: Owner, opened: Handle, salt: str | None) -> Handle:
+        work = partial(self._core.encode_media, opened, salt)
+        return await self._workers.run(owner, work, Lane.MEDIA)
 
-    async def adapter_for_media(self, named: AdapterRef | None) -> AdapterRef | None:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads.media, self._core.adapter_for_media, named)
+    async def adapter_for_media(self, owner: Owner, named: AdapterRef | None) -> AdapterRef | None:
+        work = partial(self._core.adapter_for_media, named)
+        return await self._workers.run(owner, work, Lane.MEDIA)

@@ -5,7 +5,6 @@ import logging
 import signal
 import socket
 from collections.abc import Awaitable, Callable, Iterable, Sequence, Set
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import TypeVar
 
@@ -13,12 +12,13 @@ from playhead.engine.core import EngineCore
 from playhead.errors import EngineError, PlayheadError
 from playhead.frontend.outputs import AdapterInfo
 from playhead.frontend.served_model import ServedModel
+from playhead.frontend.workers import Workers
 from playhead.messages import Report
 from playhead.server.apis.adapters import AdapterHost
 from playhead.server.frontends.accepting import Share, make_counts
 from playhead.server.frontends.channel import Channel, ChannelClosedError
 from playhead.server.frontends.process import WorkerProcess
-from playhead.server.frontends.session import Session, Threads
+from playhead.server.frontends.session import Session
 from playhead.server.frontends.texts import PackedAdapter, pack, pack_adapter
 from playhead.server.frontends.worker import AdapterChanges, Worker, WorkerConfig
 from playhead.server.http.keys import KeyTable
@@ -46,9 +46,7 @@ class Supervisor:
         self._shares = [Share(listener, self._counts.fileno(), place) for place in range(count)]
         self._processes = [WorkerProcess(share) for share in self._shares]
         self._channels: set[Channel] = set()
-        self._threads = Threads(
-            ThreadPoolExecutor(2, "playhead-grammars"), ThreadPoolExecutor(2, "playhead-media")
-        )
+        self._workers = Workers()
         self._keys_sent: dict[Channel, KeyTable] = {}
         self._started = 0
         self._stopping = False
@@ -168,7 +166,7 @@ class Supervisor:
         def send(report: Report) -> None:
             channel.tell(Worker.receive, report)
 
-        with closing(Session(core, self, self._tenancy, self._threads, send)) as session:
+        with closing(Session(core, self, self._tenancy, self._workers, send)) as session:
             await channel.open(session)
             self._channels.add(channel)
             self._share_keys()  # They may have changed since the process was started.
