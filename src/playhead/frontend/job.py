@@ -126,8 +126,7 @@ class RequestBuilder:
         info = self._core.info
         if not self._params.truncates:
             return len(self._encode(prompt, most_uncut_tokens(info))[0])
-        tokenizer = self._model.tokenizer
-        return len(encode_truncated(prompt, self._params, info, tokenizer, self._encode)[0])
+        return len(encode_truncated(prompt, self._params, info, self._model, self._encode)[0])
 
     def _add_prompt(self, job: Job, prompt: Prompt, constraint: Grammar | None) -> None:
         core, model, params, generation = self._core, self._model, self._params, self._generation
