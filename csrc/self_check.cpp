@@ -236,6 +236,7 @@ class Observer {
                            note("elementwise", kInputs), kInputs);
     }
     kernels_.rms_norm(a, b, 1e-5f, note("rms_norm", kInputs), kInputs);
+    kernels_.layer_norm(a, b, positive.data(), 1e-5f, note("layer_norm", kInputs), kInputs);
     kernels_.rotate(a, b, note("rotate", kHeadDim), kHeadDim);
     const std::vector<float> three = noise(3 * kInputs, 7);
     kernels_.stream_logits(a, rows_, three.data(), 3, kInputs, note("stream_logits", 3 * rows_), 3);

@@ -29,7 +29,7 @@ void StepBuffers::check_shapes() const {
           "step buffers: the row arrays differ in shape");
   require(all_sized(seats, adapter_slot, bias_count, prompt_length, long_rope, top_k, top_count,
                     temperature, top_p, min_p, presence_penalty, frequency_penalty,
-                    repetition_penalty, seed, state_from, state_to) &&
+                    repetition_penalty, seed, state_from, state_to, second_text, pool_from) &&
               page_table.rows % seats == 0 && state_table.rows == seats && bias_ids.rows == seats &&
               bias_values.rows == seats && bias_ids.width == bias_values.width,
           "step buffers: the seat arrays differ in shape");
@@ -97,6 +97,7 @@ void StepBuffers::check_head(Vocabs vocabs) const {
     const int token = row_tokens[row];
     require(below(token, tokens()) && token < max_tokens(), "step: a row's token is out of range");
     const int vocab = check_place(token, vocabs);
+    if (vectors.rows) continue;  // Nothing is drawn.
     const int seat = token_seats[token], next = token_positions[token] + 1;
     require(next < context(), "step: a row's next position is outside the context");
     require(!is_scored(token) || below(history[seat][next], vocab),

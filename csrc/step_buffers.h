@@ -24,7 +24,7 @@ struct StepBuffers {
   Grid<int32_t> masks;
 
   Grid<int32_t> page_table, state_table, history, bias_ids;
-  std::span<int32_t> state_from, state_to;
+  std::span<int32_t> state_from, state_to, second_text, pool_from;
   Grid<float> bias_values;
   std::span<int32_t> adapter_slot, bias_count, prompt_length, long_rope, top_k, top_count;
   std::span<float> temperature, top_p, min_p;
@@ -34,7 +34,7 @@ struct StepBuffers {
   std::span<int32_t> sampled_ids;
   std::span<float> sampled_logprobs;
   Grid<int32_t> top_ids;
-  Grid<float> top_logprobs;
+  Grid<float> top_logprobs, vectors;
 
   int tokens() const { return counts[0]; }
   int sequences() const { return counts[1]; }

@@ -3,6 +3,7 @@
 `python -m tests.test_composition` prints the table that docs/composition.md holds.
 """
 
+import asyncio
 import copy
 import re
 from dataclasses import replace
@@ -15,11 +16,12 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-from playhead import SamplingParams
+from playhead import AsyncEngine, SamplingParams
 from playhead.settings import TRAINED_DRAFTERS
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import HYBRID, random_ids, save_checkpoint
 from tests.support.drafters import specforge_eagle3, zlab_dflash2
+from tests.support.encoders import load_encoder, mean_vectors, save_encoder
 from tests.support.engines import assert_nothing_held, gated, metric, open_engine
 from tests.support.hardware import HAS_NATIVE, ON_GPU, is_interpreted
 from tests.support.mtp import save_with_mtp
@@ -273,6 +275,57 @@ def test_a_cell_fails_when_its_adapter_is_left_out(benches, model, weights, adap
         bench.check(cell, engine, random_ids(80), adapter)
         with pytest.raises(AssertionError, match="far from the reference"):
             bench.check(cell, engine, random_ids(80), adapter, served=False)
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("encoder")
+    folder = save_encoder(root / "model")
+    for name, options in {"x": {}, "y": {"r": 3, "use_dora": True}}.items():
+        save_adapter(root / name, load_encoder(folder), target_modules="all-linear", **options)
+    return folder
+
+
+@pytest.mark.on_device
+@pytest.mark.usefixtures("small_device")
+@pytest.mark.parametrize(
+    ("backend", "settings"),
+    [
+        ("cpu", {}),
+        ("cpu", {"dtype": "auto"}),
+        ("cpu", {"quantization": "int8", "kv_cache_dtype": "fp8_e4m3"}),
+        pytest.param("cpu", {"tp_size": 2, "dtype": "auto"}, marks=pytest.mark.slow),
+        ("torch", {}),
+        ("triton", {}),
+    ],
+    ids=str,
+)
+def test_an_encoder_gives_the_solo_vectors_with_mixed_adapters(encoder, backend, settings):
+    """Its texts do not all fit in a step, or in the cache."""
+    lengths = (5, 14) if is_interpreted(backend) else (5, 40, 17, 64, 1, 33)
+    texts = [random_ids(length, length) for length in lengths]
+    limits = {"chunked_prefill_size": 64, "max_total_tokens": 160}
+    with open_engine(encoder, AsyncEngine, backend=backend, **limits, **settings) as engine:
+
+        async def run():
+            for name in "xy":
+                await engine.load_adapter(name, encoder.parent / name)
+            names = None, "x", "y"
+            crowd = await asyncio.gather(*(engine.embed(texts, adapter=name) for name in names))
+            for name, vectors in zip(names, crowd, strict=True) if backend == "cpu" else ():
+                alone = [await engine.embed([text], adapter=name) for text in texts]
+                np.testing.assert_array_equal(vectors, np.concatenate(alone))
+            return dict(zip(names, crowd, strict=True))
+
+        found = asyncio.run(run())
+        assert_nothing_held(engine)
+        assert metric(engine, "eager_steps_total") == metric(engine, "generation_tokens_total") == 0
+    error = 0.04 if "quantization" in settings else 0.005 if settings else 0.001
+    for name, vectors in found.items():
+        model = load_encoder(encoder)
+        model = adapted_reference(model, encoder.parent / name) if name else model
+        np.testing.assert_allclose(vectors, mean_vectors(model, texts), atol=error)
+        assert not name or np.abs(vectors - found[None]).max() > 0.15
 
 
 def table():

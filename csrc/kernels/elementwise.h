@@ -28,6 +28,8 @@ inline void elementwise(const Arithmetic& step, const float* a, const float* b, 
       return unary([](Vec x) { return silu(x); });
     case Arithmetic::gelu:
       return unary([](Vec x) { return gelu(x); });
+    case Arithmetic::exact_gelu:
+      return unary([](Vec x) { return exact_gelu(x); });
     case Arithmetic::tanh:
       return unary([](Vec x) { return tanh(x); });
     case Arithmetic::exp:

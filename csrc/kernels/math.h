@@ -64,6 +64,16 @@ PLAYHEAD_INLINE Vec gelu(Vec x) {
   return x / (1.f + exp(-(x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)))));
 }
 
+// x times the normal distribution's integral, whose tail is Abramowitz and Stegun's 26.2.17.
+PLAYHEAD_INLINE Vec exact_gelu(Vec x) {
+  const Vec size = max(x, -x), t = 1.f / fma(size, splat(0.2316419f), splat(1.f));
+  Vec series = fma(splat(0.530702715f), t, splat(-0.726576014f));
+  series = fma(series, t, splat(0.710706871f));
+  series = fma(series, t, splat(-0.142248368f));
+  series = fma(series, t, splat(0.127414796f));
+  return max(Vec{}, x) - size * t * series * exp(-0.5f * x * x);
+}
+
 // Near zero the quotient would cancel, so a series stands in.
 PLAYHEAD_INLINE Vec tanh(Vec x) {
   const Vec decayed = exp(-2.f * max(x, -x)), size = (1.f - decayed) / (1.f + decayed), x2 = x * x;

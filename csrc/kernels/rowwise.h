@@ -35,6 +35,18 @@ inline void rms_norm(const float* x, const float* weight, float eps, float* out,
               [&](int i, auto io) { io.put(out + i, io.get(x + i) * scale * io.get(weight + i)); });
 }
 
+inline void layer_norm(const float* x, const float* weight, const float* bias, float eps,
+                       float* out, int count) {
+  Vec sums{};
+  each_vector(count, [&](int i, auto io) { sums += io.get(x + i); });
+  const float mean = sum_lanes(sums) / count;
+  each_vector(count, [&](int i, auto io) { io.put(out + i, io.get(x + i) - mean); });
+  const float scale = 1.f / __builtin_sqrtf(dot(out, out, count) / count + eps);
+  each_vector(count, [&](int i, auto io) {
+    io.put(out + i, fma(io.get(out + i) * scale, io.get(weight + i), io.get(bias + i)));
+  });
+}
+
 // Rotates each pair (i, i + dim / 2) of one head.
 inline void rotate(const float* x, const float* cos_sin, float* out, int dim) {
   const int half = dim / 2;

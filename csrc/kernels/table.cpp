@@ -66,6 +66,7 @@ constinit const KernelTable kTable{
     .gelu_gate = gated<gelu>,
     .elementwise = elementwise,
     .rms_norm = rms_norm,
+    .layer_norm = layer_norm,
     .rotate = rotate,
     .stream_logits = stream_logits,
     .weighted_sum = weighted_sum,

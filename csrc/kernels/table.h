@@ -166,7 +166,21 @@ struct PooledKey {
 
 // One step of the op Elementwise.
 struct Arithmetic {
-  enum Kind { add, multiply, clamp, sigmoid, silu, gelu, tanh, exp, softplus, sqrt, log, floor };
+  enum Kind {
+    add,
+    multiply,
+    clamp,
+    sigmoid,
+    silu,
+    gelu,
+    exact_gelu,
+    tanh,
+    exp,
+    softplus,
+    sqrt,
+    log,
+    floor
+  };
 
   Kind kind;
   float low, high;  // Of a clamp.
@@ -277,6 +291,8 @@ struct KernelTable {
   void (*elementwise)(const Arithmetic& step, const float* a, const float* b, float* out,
                       int count);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int count);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, float* out,
+                     int count);
   void (*rotate)(const float* x, const float* cos_sin, float* out, int dim);
   // out[row * stride + i] = x[row] . weights[i], for up to kStreamLogits weights of `width`.
   void (*stream_logits)(const float* x, int rows, const float* weights, int count, int width,

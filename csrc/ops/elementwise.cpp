@@ -19,12 +19,19 @@ struct Step {
 
 Arithmetic::Kind arithmetic_kind(const std::string& name) {
   static const std::map<std::string, Arithmetic::Kind> kinds{
-      {"add", Arithmetic::add},           {"multiply", Arithmetic::multiply},
-      {"clamp", Arithmetic::clamp},       {"sigmoid", Arithmetic::sigmoid},
-      {"silu", Arithmetic::silu},         {"gelu", Arithmetic::gelu},
-      {"tanh", Arithmetic::tanh},         {"exp", Arithmetic::exp},
-      {"softplus", Arithmetic::softplus}, {"sqrt", Arithmetic::sqrt},
-      {"log", Arithmetic::log},           {"floor", Arithmetic::floor}};
+      {"add", Arithmetic::add},
+      {"multiply", Arithmetic::multiply},
+      {"clamp", Arithmetic::clamp},
+      {"sigmoid", Arithmetic::sigmoid},
+      {"silu", Arithmetic::silu},
+      {"gelu", Arithmetic::gelu},
+      {"tanh", Arithmetic::tanh},
+      {"exp", Arithmetic::exp},
+      {"softplus", Arithmetic::softplus},
+      {"sqrt", Arithmetic::sqrt},
+      {"log", Arithmetic::log},
+      {"floor", Arithmetic::floor},
+      {"exact_gelu", Arithmetic::exact_gelu}};
   require(kinds.contains(name), "a step is unknown");
   return kinds.at(name);
 }

@@ -13,11 +13,7 @@ void record_layer_norm(Recording& to, const Arguments& given) {
   for (Rows value : {x, out}) to.expect(value, int(gains.size()), "the operands differ in shape");
   require(bias.size() == gains.size(), "the bias does not match the weight");
   record_rows(to, 2 * x.width, [=, &kernels = to.device.kernels](int row) {
-    float sum = 0;
-    for (int i = 0; i < x.width; i++) sum += x[row][i];
-    for (int i = 0; i < x.width; i++) out[row][i] = x[row][i] - sum / float(x.width);
-    kernels.rms_norm(out[row], gains.data(), eps, out[row], x.width);
-    kernels.add(out[row], bias.data(), out[row], x.width);
+    kernels.layer_norm(x[row], gains.data(), bias.data(), eps, out[row], x.width);
   });
 }
 

@@ -8,6 +8,7 @@ namespace {
 
 // Several projections of one input, each to its own output; a residual needs just one. An
 // output may be wider than its weight, to leave room for the tokens that adapters add.
+template <bool Gelu>
 void record_linear(Recording& to, const Arguments& given) {
   const Rows x = given.input(0);
   const std::optional<Rows> residual = given.optional_input(1);
@@ -35,6 +36,9 @@ void record_linear(Recording& to, const Arguments& given) {
         if (residual) {
           const float* skipped = (*residual)[block.first_row + row] + block.first_output;
           device.kernels.add(skipped, sums[row], out, block.outputs);
+        } else if (Gelu) {
+          device.kernels.elementwise({Arithmetic::exact_gelu, 0, 0}, sums[row], nullptr, out,
+                                     block.outputs);
         } else {
           std::copy_n(sums[row], block.outputs, out);
         }
@@ -70,7 +74,8 @@ void record_gated_linear(Recording& to, const Arguments& given) {
   to.append(launch, 2 * kBlockFloats, projector.shared_floats());
 }
 
-const Registration kLinear("linear", record_linear);
+const Registration kLinear("linear", record_linear<false>);
+const Registration kGeluLinear("gelu_linear", record_linear<true>);
 const Registration kGatedLinear("gated_linear", record_gated_linear);
 
 }  // namespace

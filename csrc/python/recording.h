@@ -33,6 +33,8 @@ inline StepBuffers view_step(Held& held, nb::handle buffers, int pages) {
   grid(step.state_table, "state_table");
   span(step.state_from, "state_from");
   span(step.state_to, "state_to");
+  span(step.second_text, "second_text");
+  span(step.pool_from, "pool_from");
   grid(step.history, "history");
   grid(step.bias_ids, "bias_ids");
   grid(step.bias_values, "bias_values");
@@ -53,6 +55,7 @@ inline StepBuffers view_step(Held& held, nb::handle buffers, int pages) {
   span(step.sampled_logprobs, "sampled_logprobs");
   grid(step.top_ids, "top_ids");
   grid(step.top_logprobs, "top_logprobs");
+  grid(step.vectors, "vectors");
   return step;
 }
 

@@ -18,6 +18,7 @@ from playhead.errors import (
 from playhead.frontend.media.audio import Audio
 from playhead.frontend.outputs import AdapterInfo, Completion, Output
 from playhead.frontend.params import SamplingParams
+from playhead.frontend.pooling import PoolingParams
 from playhead.frontend.prompts import Infill
 from playhead.frontend.text.template import Chat
 from playhead.settings import Settings
@@ -49,6 +50,7 @@ __all__ = [
     "Output",
     "OverloadedError",
     "PlayheadError",
+    "PoolingParams",
     "RequestError",
     "SamplingParams",
     "ScoredToken",

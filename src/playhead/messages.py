@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from playhead.errors import EngineError
-from playhead.step import Sampling, ScoredTokens
+from playhead.step import Sampling, ScoredTokens, TextParts
 
 Finish = Literal["stop", "length", "abort", "cancelled", "error"]
 
@@ -82,6 +82,7 @@ class CoreRequest:
     uncut: Sequence[tuple[int, int]] = ()
     tenant: str = ""  # Tenants get equal shares of the engine.
     priority: int | None = None  # As the client gave it.
+    parts: TextParts | None = None  # If it is pooled: its one row then gives a vector, not a token.
 
 
 class Submission(NamedTuple):
@@ -127,6 +128,7 @@ class Report:
 
     cached_tokens: dict[int, int] = field(default_factory=dict)  # Of requests that have started.
     prompt_scores: dict[int, ScoredTokens] = field(default_factory=dict)
+    vectors: dict[int, NDArray[np.float32]] = field(default_factory=dict)
     request_ids: Sequence[int] = ()  # The request of each of `tokens`.
     tokens: ScoredTokens | None = None
     needs_check: bool = False

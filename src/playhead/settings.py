@@ -64,6 +64,21 @@ class Settings:
         default="auto",
         usual=True,
     )
+    runner: str = option(
+        Section.MODEL,
+        Choice(("auto", "generate", "pooling")),
+        "pooling serves embeddings or scores (default: by the model's files)",
+        default="auto",
+    )
+    convert: str = option(
+        Section.MODEL,
+        Choice(("auto", "none", "embed", "classify")),
+        "embed pools its hidden states; classify makes it a reranker",
+        default="auto",
+    )
+    pooler_config: str | None = option(
+        Section.MODEL, JsonObject(), "pooling_type (CLS, MEAN or LAST) and use_activation"
+    )
 
     context_length: int | None = option(
         Section.LIMITS, Tokens(2, 1 << 24), "prompt plus reply (default: the model's)", usual=True

@@ -68,6 +68,13 @@ class Supplied:
     positions: NDArray[np.int32] | None = None
 
 
+class TextParts(NamedTuple):
+    """Two positions in a text that is embedded or scored. 0 is for none."""
+
+    second_text: int = 0  # Where the second of a pair starts.
+    pool_from: int = 0  # Where its prompt ends, if the pooling leaves that out.
+
+
 @dataclass(frozen=True)
 class Admission:
     """What is written to a seat when a request takes it."""
@@ -78,6 +85,7 @@ class Admission:
     supplied: Sequence[Supplied] = ()
     long_rope: bool = False  # Every position takes LongRoPE's long frequencies.
     two_way: Sequence[range] = ()  # Positions that see each other, in the layers that look ahead.
+    parts: TextParts | None = None
 
 
 class DraftBlock(NamedTuple):
@@ -144,6 +152,7 @@ class ScoredTokens:
     top_counts: NDArray[np.int32]  # How much of its row of the next two each token has.
     top_ids: NDArray[np.int32]
     top_logprobs: NDArray[np.float32]
+    vectors: NDArray[np.float32] | None = None  # All that a pooling model's step has to say.
 
     @staticmethod
     def join(parts: Sequence["ScoredTokens"]) -> "ScoredTokens":
@@ -202,6 +211,8 @@ class Capacity:
     mask_words: int = 1  # Enough for the largest vocabulary, if rows are ever masked.
     supplied_width: int = 0  # Of an embedding, if the model takes any.
     rope_axes: int = 1  # The positions that a token has for RoPE.
+    vector_width: int = 0  # Of a row's result, if the model pools and draws no tokens.
+    whole_texts: bool = False  # No text is cut into steps, or shares a page with another.
     short_context: int = 0  # With LongRoPE, the longest sequence that takes its short frequencies.
     windows: tuple[int, ...] = (0,)  # Of each page table. 0 keeps every page.
     state_blocks: int = 0  # In one sequence's recurrent state.
@@ -264,6 +275,7 @@ class Draws(NamedTuple):
     sampled_logprobs: NDArray[np.float32]
     top_ids: NDArray[np.int32]
     top_logprobs: NDArray[np.float32]
+    vectors: NDArray[np.float32]
 
 
 class StepBuffers:
@@ -304,6 +316,8 @@ class StepBuffers:
         self.adapter_slot = np.zeros(seats, np.int32)
         self.prompt_length = np.zeros(seats, np.int32)  # Rows inside the prompt score its tokens.
         self.long_rope = np.zeros(seats, np.int32)  # 1 for LongRoPE's long frequencies, or 0.
+        self.second_text = np.zeros(seats, np.int32)  # As in `TextParts`.
+        self.pool_from = np.zeros(seats, np.int32)
         self.temperature = np.zeros(seats, np.float32)
         self.top_p = np.ones(seats, np.float32)
         self.top_k = np.zeros(seats, np.int32)
@@ -322,6 +336,8 @@ class StepBuffers:
         self.sampled_logprobs = np.zeros(rows, np.float32)
         self.top_ids = np.zeros((rows, MAX_TOP_LOGPROBS), np.int32)
         self.top_logprobs = np.zeros((rows, MAX_TOP_LOGPROBS), np.float32)
+        width = capacity.vector_width
+        self.vectors = np.zeros((rows, width) if width else (0, 1), np.float32)
 
         self.arrays: dict[str, NDArray[Any]] = dict(vars(self))
         self.edits: list[Edit] = []

@@ -3,6 +3,7 @@
 import zlib
 from dataclasses import replace
 from functools import cache, partial
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from playhead.graph.shared_selection import share_selection
 from playhead.models.model import Model
 from playhead.runtime.plan.plan import lay_out
 from playhead.runtime.runner import Runner
-from playhead.step import Admission, Capacity, Sampling, Span, StateMove, Supplied
+from playhead.step import Admission, Capacity, Sampling, Span, StateMove, Supplied, TextParts
 from tests.support.hardware import BACKENDS, DEVICE, is_interpreted
 
 VOCAB, WIDTH = 20, 24  # Twenty top logprobs are all of them.
@@ -107,13 +108,23 @@ def collectives(g, x):
 
 
 def activations(x):
-    return x.silu() + x.gelu() * x.tanh() - x.relu().sqrt() + x.softplus().log() * (0.3 * x).exp()
+    return (
+        x.silu()
+        + x.gelu() * x.tanh()
+        - x.relu().sqrt()
+        + x.softplus().log() * (0.3 * x).exp()
+        + (3 * x).exact_gelu()
+    )
 
 
 def spread(x, by_head, by_row, gains, scalar, position):
     return (
         x.clamp(-0.5, 0.7) * by_head.sigmoid() * gains + by_row * (position * 0.25).floor() * scalar
     )
+
+
+def places(g, x):
+    return g.add_places(x, {"positions": 35, "types": 2}, shift=3)
 
 
 VECTORS = Weight("gains", (450,)), Weight("scalar", (1,))
@@ -127,6 +138,7 @@ CASES = {
     "linear": ([19], lambda g, x: g.linear(x, "projection", 37, bias=True)),
     "residual": ([19, 37], lambda g, x, y: g.add(y, g.linear(x, "projection", 37))),
     "gated linear": ([19], lambda g, x: g.gated(g.linear(x, "gate", 37), g.linear(x, "up", 37))),
+    "gelu linear": ([19], lambda g, x: g.elementwise(ops.Term.exact_gelu, g.linear(x, "up", 37))),
     "gated": ([37, 37, 5], lambda g, gate, up, _: g.gated(gate, up, gelu=True)),
     "clamped linear": (
         [19],
@@ -169,6 +181,7 @@ CASES = {
     "selected pools": ([14, 7, 14, 14, 17 * 7, 17], pooled_attention),
     "previous hidden": ([19, 5], lambda g, x, _: previous_hidden(g, x)),
     "input embeddings": ([WIDTH, 5], lambda g, x, _: g.input_embeddings(x)),
+    "places": ([37, 5], lambda g, x, _: places(g, x)),
     "collectives": ([19, 5], lambda g, x, _: collectives(g, x)),
     "conv": ([19, 5], lambda g, *parts: g.conv(parts, "conv", taps=4, bias=True)),
     "delta rule": ([2 * 2 * 5 + 4 * 7, 4, 4], lambda g, *x: g.delta_rule(*x, "layer", 2, 7)),
@@ -199,10 +212,22 @@ def selector():
     return g.choose_path(logits, hidden, "selector", VOCAB, candidates=5)
 
 
+def pooling():
+    """A head that pools in every mode, and gives vectors."""
+    g = Recorder()
+    x = g.embed("embedding", VOCAB, WIDTH)
+    x = g.linear(x, "up", 70, rounds=False)
+    return g.emit(
+        g.join(*(g.pool_rows(x, mode) for mode in get_args(ops.PoolMode)), g.take_rows(x))
+    )
+
+
 def graph_of(case):
     """The inputs come from sibling linears, so on Triton they are columns of one matrix."""
     if case == "selector":
         return selector()
+    if case == "pooling":
+        return pooling()
     widths, record = (CASES | SPAN_CASES)[case]
     g = Recorder()
     x = g.embed("embedding", VOCAB, WIDTH)
@@ -334,6 +359,47 @@ def test_the_selector_walks_a_span_as_pytorch_does_though_the_head_is_replayed(
     np.testing.assert_allclose(drawn[0].logprobs, drawn[1].logprobs, atol=5e-5, equal_nan=False)
 
 
+@pytest.mark.on_device
+@pytest.mark.usefixtures("small_device")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_pooling_gives_numpys_vectors_though_the_head_is_replayed(backend, monkeypatch):
+    if backend == "triton":
+        monkeypatch.setattr("playhead.backends.triton.pooling._TOKENS", 4)
+    backend, texts = (
+        backend_named(backend),
+        [([3, 1, 4, 1, 5, 9, 2, 6, 5, 3], 3), ([7], 0), ([2, 8], 5)],
+    )
+    layout = layout_of(pooling(), backend)
+    sizes = {"rows": 2, "row_buckets": (2,) * backend.pads_steps, "vector_width": 6 * 70}
+    layout = replace(layout, capacity=replace(layout.capacity, **sizes))
+    spans = [
+        Span(
+            seat,
+            0,
+            len(ids),
+            1,
+            0,
+            (),
+            Admission(ids, len(ids), Sampling(), parts=TextParts(0, skip)),
+        )
+        for seat, (ids, skip) in enumerate(texts)
+    ]
+    found = Runner(backend.record(layout, read), layout).run(spans)().vectors
+    table, up = (read(m.weight).floats() for m in pooling().modules())
+    for vector, (ids, skip) in zip(found, texts, strict=True):
+        skip = min(skip, len(ids) - 1)
+        x, weights = (table[ids] @ up.T)[skip:], range(skip + 1, len(ids) + 1)
+        modes = (
+            x[0],
+            x.max(0),
+            x.mean(0),
+            x.sum(0) / len(x) ** 0.5,
+            np.average(x, 0, weights),
+            x[-1],
+        )
+        np.testing.assert_allclose(vector, np.concatenate(modes), atol=1e-5)
+
+
 def table_of(backend):
     return pytest.importorskip(f"playhead.backends.{backend}.lowering").OPS
 
@@ -343,7 +409,8 @@ def test_every_op_is_in_the_cpu_torch_or_triton_table_and_every_row_has_a_case()
     for name in BACKENDS:
         backend = backend_named(name)
         lowered = (
-            backend.lower(graph_of(case), "float32") for case in (*CASES, *SPAN_CASES, "selector")
+            backend.lower(graph_of(case), "float32")
+            for case in (*CASES, *SPAN_CASES, "selector", "pooling")
         )
         assert {type(op) for graph in lowered for op in graph.ops} == set(table_of(name).rows), name
         in_tables |= set(table_of(name).rows)

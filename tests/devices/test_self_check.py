@@ -16,6 +16,7 @@ from playhead.backends.triton.self_check.trial import Comparison
 from tests.support.checkpoints import HYBRID, MLA, random_ids, save_checkpoint, save_tokenizer
 from tests.support.devices import Peak
 from tests.support.drafters import specforge_eagle3, zlab_dflash2
+from tests.support.encoders import save_encoder, save_modules
 from tests.support.engines import open_engine
 from tests.support.families import load_family, random_family, save_family
 from tests.support.hardware import ON_GPU
@@ -285,6 +286,16 @@ def test_the_ops_of_hyper_connected_models_pass_in_16_bits(
     check_only(monkeypatch, *kinds)
     drafts = speculating("NEXTN", speculative_num_steps=1) if model == "streams" else {}
     start(models(model), dtype="bfloat16", **drafts).close()
+    assert [*(tmp_path / "cache").glob("*/checked/*")]
+
+
+@pytest.mark.slow
+@pytest.mark.on_device
+def test_an_encoders_ops_pass_in_16_bits(monkeypatch, tmp_path):
+    check_only(monkeypatch, "AddPlaces", "Attention", "Elementwise", "PoolRows", "Emit")
+    folder = save_encoder(tmp_path / "encoder", num_hidden_layers=1)
+    save_modules(folder, {"pooling_mode": ["cls", "max", "weightedmean"]})
+    start(folder, 16, dtype="bfloat16").close()
     assert [*(tmp_path / "cache").glob("*/checked/*")]
 
 

@@ -20,16 +20,15 @@ def folder(tmp_path_factory):
 def order_of_starts(server, calls):
     """Sends calls while a step is held, and returns the length of each prompt as it started."""
     admission = server.engine.core.loop.admission
-    with ThreadPoolExecutor(len(calls)) as pool:
-        with gated(server.engine) as gate:
-            replies = []
-            for path, body in calls:
-                before = admission.unfinished
-                replies.append(pool.submit(server.post, path, **body))
-                wait_until(lambda before=before: admission.unfinished > before)
-                assert gate.waiting.wait(30)
-            gate.open()
-            assert [reply.result().status_code for reply in replies] == [200] * len(calls)
+    with ThreadPoolExecutor(len(calls)) as pool, gated(server.engine) as gate:
+        replies = []
+        for path, body in calls:
+            before = admission.unfinished
+            replies.append(pool.submit(server.post, path, **body))
+            wait_until(lambda before=before: admission.unfinished > before)
+            assert gate.waiting.wait(30)
+        gate.open()
+        assert [reply.result().status_code for reply in replies] == [200] * len(calls)
     spans = [span for step in gate.steps for span in step]
     return [span.admission.prompt_length for span in spans if span.admission]
 

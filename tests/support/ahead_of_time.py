@@ -180,6 +180,12 @@ CASES = {
     "nvfp4": (NVFP4, {}, {"tiled_linear", "unpack"}),
     "eagle3": ({}, {"speculative_algorithm": "EAGLE3"}, {"widen_logits", "rope_and_store"}),
     "dflash": ({}, {"speculative_algorithm": "DFLASH"}, BLOCKS),
+    "encoder": (
+        {"model_type": "xlm-roberta", "hidden_act": "gelu", "hidden_size": 1024}
+        | {"num_attention_heads": 16, "max_position_embeddings": 514},
+        {},
+        {"add_places", "pool_rows", "attend", "elementwise"},
+    ),
     "float32 cache": ({"head_dim": 256}, {"kv_cache_dtype": "float32"}, {"attend"}),
 }
 # Multiprocessors and shared memory. Desktop GPUs take the kernels of sm_80, and have the least.

@@ -5,7 +5,12 @@ from collections.abc import Container, Mapping
 
 from playhead.adapters.files import WEIGHTS_FILE
 from playhead.adapters.sites import Site
-from playhead.checkpoint.layouts import TOWERS, other_spellings, with_usual_names
+from playhead.checkpoint.layouts import (
+    TOWERS,
+    other_spellings,
+    with_usual_names,
+    without_head_class,
+)
 from playhead.checkpoint.spellings import without_forget_gate
 from playhead.checkpoint.tensors import FLOAT_DTYPES, StoredTensor
 from playhead.errors import ModelError
@@ -43,6 +48,7 @@ _LONGEST_KEY = 512
 # Tinker's names, which SGLang reads too.
 OTHER_NAMES = {"unembed_tokens": "lm_head", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
+_HEADS_OF_OTHER_TASKS = ("pooler.dense", "lm_head")  # That no embedding passes through.
 _RECURRENCE = re.compile(r"\.(conv1d|conv\.conv|A_log|dt_bias|D)(\.|$)")
 
 
@@ -67,6 +73,8 @@ def sort_tensors(
         if not module:
             if "lm_head" not in sites and trained.removeprefix("model.").startswith(TOWERS):
                 continue  # No text passes through it.
+            if without_head_class(trained) in _HEADS_OF_OTHER_TASKS and _pools(sites):
+                continue
             raise ModelError(
                 f"{source}: tensor {key!r} is for a module that this model lacks; "
                 "was the adapter trained on another model?"
@@ -92,7 +100,14 @@ def module_named(trained: str, modules: Container[str]) -> str | None:
     """Finds the module that a trainer knew by this name."""
     parent, dot, last = trained.rpartition(".")
     renamed = with_usual_names(without_forget_gate(parent + dot + OTHER_NAMES.get(last, last)))
-    return next((name for name in (trained, *other_spellings(renamed)) if name in modules), None)
+    # The last is for a decoder that was trained with no head, as embedding models are.
+    names = (trained, without_head_class(trained), *other_spellings(renamed))
+    names += (*other_spellings(f"model.{renamed}"),)
+    return next((name for name in names if name in modules), None)
+
+
+def _pools(sites: Mapping[str, Site]) -> bool:
+    return all(site.kind != "head" for site in sites.values())
 
 
 def same_tensor(a: StoredTensor, b: StoredTensor) -> bool:

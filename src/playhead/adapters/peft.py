@@ -98,7 +98,7 @@ class _Reader:
             if site.has_vocab_rows:
                 own = every[name].rows(site)
                 rows[site.kind] = min(own, rows.get(site.kind, own))
-        if rows["head"] > rows["embedding"]:
+        if rows.get("head", 0) > rows["embedding"]:
             raise ModelError(
                 f"{self._source}: its head writes {rows['head']} ids, but its embedding reads only "
                 f"{rows['embedding']}; save both, with save_embedding_layers=True"

@@ -29,7 +29,7 @@ def list_sites(graph: Graph) -> dict[str, Site]:
         sharers.setdefault(module.weight.name, []).append(module.name)
 
     sites: dict[str, Site] = {}
-    head = graph.projection
+    head = None if graph.vector_width else graph.projection
     for op in graph.ops:
         for module in op.modules if op.takes_adapters else ():
             if module.name.startswith(PREFIX):  # No adapter was trained with a drafter's.

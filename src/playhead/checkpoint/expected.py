@@ -21,7 +21,8 @@ def expect_weights(graph: Graph, config: Config, format: Format | None) -> Graph
     """Types the weights as `Weights.bind` would, if the config tells all that the tensors do."""
     sections = (config, config.section("text_config"))
     named = (each.fields.get(field) for each in sections for field in ("dtype", "torch_dtype"))
-    dtype = next((name for name in named if name in FLOAT_DTYPES), "bfloat16")
+    usual = "float32" if graph.vector_width else "bfloat16"  # Encoders predate the field.
+    dtype = next((name for name in named if name in FLOAT_DTYPES), usual)
     tables = {op.modules[0].weight.name for op in graph.body if isinstance(op, Embed)}
     scheme_of = _chooser(format.scheme if format else UNQUANTISED)
 

@@ -60,6 +60,9 @@ _HYBRID_NAMES = (
     (re.compile(r"^(backbone|model)\.norm_f\b"), "model.norm"),
     (re.compile(r"^backbone\."), "model."),
 )
+# A class with a head has its encoder under a prefix, and early checkpoints have TensorFlow's names.
+_ENCODER_ROOT = re.compile(r"^(?:bert|roberta)\.")
+_OLD_NORM = re.compile(r"(?<=\.LayerNorm\.)(gamma|beta)$")
 _MOST_STACKED = 4096  # Above any count of experts that is served.
 
 
@@ -96,7 +99,14 @@ def with_usual_names(name: str) -> str:
     return name.replace(".mlp.e_score_correction_bias", ".mlp.gate.e_score_correction_bias")
 
 
+def without_head_class(name: str) -> str:
+    """Names a tensor or a module as the class without a head does, if that is an encoder."""
+    name = _ENCODER_ROOT.sub("", name)
+    return _OLD_NORM.sub(lambda old: "weight" if old[1] == "gamma" else "bias", name)
+
+
 def _renamed(name: str, root: str) -> str:
+    name = without_head_class(name)
     if text := _TEXT_PART.fullmatch(with_usual_names(name)):
         return f"{root}model.{text[1]}"
     if head := _HEAD.fullmatch(name):

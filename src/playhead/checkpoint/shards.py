@@ -1,7 +1,7 @@
 """Finds a model's safetensors files, whole or sharded, and lists the tensors in them all."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from playhead.checkpoint.config import Config
@@ -38,6 +38,15 @@ def list_stored_tensors(folder: Folder, show_progress: bool) -> dict[str, Stored
                 raise ModelError(f"{folder.name}: tensor {name!r} is stored in two files")
             tensors[name] = tensor
     return tensors
+
+
+def list_module_tensors(folder: Folder, modules: Iterable[str]) -> dict[str, StoredTensor]:
+    """Lists the tensors of sentence-transformers' modules, each under the name of its subfolder."""
+    return {
+        f"{module}.{name}": tensor
+        for module in modules
+        for name, tensor in list_tensors(folder.require(f"{module}/model.safetensors")).items()
+    }
 
 
 def list_extents(folder: Folder) -> list[tuple[Path, int, int]]:

@@ -5,6 +5,8 @@ ALIASES = {
     "--model-path": "--model",
     "--tokenizer-path": "--tokenizer",
     "--hf-overrides": "--json-model-override-args",
+    "--convert": "--task",
+    "--pooler-config": "--override-pooler-config",
     "--context-length": "--max-model-len",
     "--max-running-requests": "--max-num-seqs",
     "--max-queued-requests": "--max-num-queued-reqs",
@@ -52,6 +54,7 @@ _LEVELS = {"trace": "debug", "warn": "warning"}
 
 # Other spellings of a flag's values, in lower case.
 VALUES = {
+    "--convert": {"generate": "none", "embedding": "embed", "score": "classify"},
     "--dtype": _DTYPES,
     "--kv-cache-dtype": _DTYPES | dict.fromkeys(("fp8", "fp8_inc", "fp8_ds_mla"), "fp8_e4m3"),
     "--load-balance-method": dict.fromkeys(
@@ -90,6 +93,7 @@ ENVIRONMENT = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
 
 # Switches that give one of our flags a value, unless that flag is given too.
 IMPLIED = {
+    "--is-embedding": "--runner=pooling",
     "--disable-uvicorn-access-log": "--log-level-http=warning",
     "--disable-frontend-multiprocessing": "--api-server-count=0",
     "--language-model-only": "--max-audio-seconds=0",
@@ -242,9 +246,7 @@ REFUSED = {
     "edit generation_config.json in a copy of the folder": """
         --override-generation-config={} --preferred-sampling-params={}""",
     "a prompt that is too long gets 400 without truncate_prompt_tokens": "--allow-auto-truncate",
-    "only text is generated": """
-        --is-embedding --task=auto,generate --runner=auto,generate --convert=auto,none
-        --enable-return-hidden-states""",
+    "hidden states come only pooled, with --runner pooling": "--enable-return-hidden-states",
     "logprobs are the model's own": "--logprobs-mode=raw_logprobs --return-tokens-as-token-ids",
     "no code from outside is ever run": """
         --enable-custom-logit-processor --logits-processors+ --middleware= --tool-parser-plugin=

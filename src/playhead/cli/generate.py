@@ -105,9 +105,9 @@ def _check_an_adapter_is_picked(source: Path, bases: list[str], adapters: list[s
     from playhead.server.batch.lines import parse_line, read_lines, read_request
 
     spellings = {*adapters, *(f"{base}:{name}" for base in bases for name in adapters)}
-    for line in read_lines(source):
+    for line, pools in ((line, pools) for line in read_lines(source) for pools in (False, True)):
         with suppress(PlayheadError):  # The line's own record will say what is wrong with it.
-            request = read_request(parse_line(line)[1], {})
+            request = read_request(parse_line(line)[1], {}, pools)
             if request.model in spellings or request.lora_path in adapters:
                 return
     raise SettingsError(

@@ -10,16 +10,17 @@ from playhead.errors import EngineClosedError, EngineError, OverloadedError, Req
 from playhead.settings import Settings
 
 CLOSED = "the engine is closed"
+_TEXTS_A_PLACE = 16  # Texts to embed come by the thousand, and each is gone after one step.
 
 
 class AdmissionQueue:
     """Counts the requests that have been let in and have not ended. Any thread may call it."""
 
-    def __init__(self, settings: Settings, seats: int) -> None:
+    def __init__(self, settings: Settings, seats: int, pools: bool = False) -> None:
         self.closed: str | None = None  # The reason, once it has closed.
         self.unfinished = 0
         self._reserved = 0
-        queued = settings.max_queued_requests
+        queued = (settings.max_queued_requests or 0) * (_TEXTS_A_PLACE if pools else 1)
         self._limit = queued + seats if queued else None
         self._timeout = settings.watchdog_timeout
         self._progress_at = time.monotonic()

@@ -50,7 +50,8 @@ class StepLoop:
         self, model: RecordedModel, leader: Leader | None, settings: Settings, threads: int
     ) -> None:
         capacity = model.plan.layout.capacity
-        cache = BlockCache(capacity, not settings.disable_radix_cache, model.identity)
+        shares_prefixes = not (settings.disable_radix_cache or capacity.whole_texts)
+        cache = BlockCache(capacity, shares_prefixes, model.identity)
         self.scheduler: Scheduler = Scheduler(
             capacity,
             cache,
@@ -81,7 +82,7 @@ class StepLoop:
 
         # Other threads change only these three.
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self.admission = AdmissionQueue(settings, capacity.seats)
+        self.admission = AdmissionQueue(settings, capacity.seats, bool(capacity.vector_width))
         self.handles = HandleTable()
 
         self.tracker: RequestTracker = RequestTracker(

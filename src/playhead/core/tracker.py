@@ -152,7 +152,10 @@ class RequestTracker:
         """Adds a step to the reports, which must be sent before the next one is added."""
         for request, rows in progress.scored:
             entry = self._entries[request]
-            entry.client.report.prompt_scores[entry.id] = result.pick(rows)
+            if result.vectors is None:
+                entry.client.report.prompt_scores[entry.id] = result.pick(rows)
+            else:
+                entry.client.report.vectors[entry.id] = result.vectors[rows[0]]
 
         drawn = [self._entries[request] for request in progress.requests]
         for client, entries, own_rows in self._by_client(drawn, progress.rows):
@@ -199,6 +202,7 @@ class RequestTracker:
             message.tenant,
             self._urgency(message.priority),
             job,
+            message.parts,
         )
 
     def _by_client(

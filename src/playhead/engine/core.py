@@ -138,4 +138,7 @@ def _model_info(name: str, settings: Settings, model: LoadedModel) -> ModelInfo:
         max_running_requests=capacity.seats,
         max_step_tokens=capacity.tokens,
         max_step_adapters=capacity.adapters,
+        pooling=model.spec.model.pooling,
+        vector_width=capacity.vector_width,
+        whole_texts=capacity.whole_texts,
     )

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import os
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Self
@@ -19,6 +20,8 @@ from playhead.frontend.frontend import Frontend, count_choices
 from playhead.frontend.job import RequestBuilder
 from playhead.frontend.outputs import AdapterInfo, Completion, Output
 from playhead.frontend.params import SamplingParams
+from playhead.frontend.pooled_texts import Text
+from playhead.frontend.pooling import Floats, PoolingBuilder, PoolingJob, PoolingParams, as_texts
 from playhead.frontend.prompts import Prompt, check_prompts
 from playhead.frontend.text.template import Chat, Message
 from playhead.messages import Report
@@ -28,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_SETTINGS = Settings()
 _DEFAULT_PARAMS = SamplingParams()
+_DEFAULT_POOLING = PoolingParams()
 
 
 class Engine:
@@ -88,6 +92,29 @@ class Engine:
         """Starts the request at once. Closing or dropping the iterator cancels it."""
         return self._submit([prompt], params, streamed=True, adapter=adapter)
 
+    def embed(
+        self,
+        texts: str | Iterable[Text],
+        params: PoolingParams = _DEFAULT_POOLING,
+        *,
+        adapter: str | None = None,
+    ) -> Floats:
+        """Returns a row for each text, or one vector for one string."""
+        vectors = self._pool(as_texts("input", texts), None, params, adapter)
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def score(
+        self,
+        query: str | Iterable[Text],
+        documents: str | Iterable[Text],
+        params: PoolingParams = _DEFAULT_POOLING,
+        *,
+        adapter: str | None = None,
+    ) -> Floats:
+        """Returns how well each document answers the query, or its own one of several."""
+        pairs = as_texts("query", query), as_texts("documents", documents)
+        return self._pool(*pairs, params, adapter)
+
     @property
     def adapters(self) -> Mapping[str, AdapterInfo]:
         """The adapters that are loaded now, by name."""
@@ -126,6 +153,21 @@ class Engine:
         with self.core.reserve_now(count_choices(prompts, params)):
             job = RequestBuilder(self.core, params, adapter).build(prompts)
             return Stream(job, streamed, self.dispatcher, self)
+
+    def _pool(
+        self,
+        texts: list[Text],
+        documents: list[Text] | None,
+        params: PoolingParams,
+        adapter: str | None,
+    ) -> Floats:
+        builder = PoolingBuilder(self.core, params, adapter)
+        with self.core.reserve_now(len(documents or texts)):
+            job = builder.build(texts, documents)
+            stream = Stream(job, False, self.dispatcher, self)
+        with stream:
+            deque(stream, maxlen=0)
+        return job.result()
 
 
 class AsyncEngine(Frontend):
@@ -187,6 +229,29 @@ class AsyncEngine(Frontend):
             async for output in stream:
                 yield output
 
+    async def embed(
+        self,
+        texts: str | Iterable[Text],
+        params: PoolingParams = _DEFAULT_POOLING,
+        *,
+        adapter: str | None = None,
+    ) -> Floats:
+        """Returns a row for each text, or one vector for one string."""
+        vectors = await self._pool(as_texts("input", texts), None, params, adapter)
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    async def score(
+        self,
+        query: str | Iterable[Text],
+        documents: str | Iterable[Text],
+        params: PoolingParams = _DEFAULT_POOLING,
+        *,
+        adapter: str | None = None,
+    ) -> Floats:
+        """Returns how well each document answers the query, or its own one of several."""
+        pairs = as_texts("query", query), as_texts("documents", documents)
+        return await self._pool(*pairs, params, adapter)
+
     def close(self) -> None:
         """Frees the model. Requests that have not ended raise `EngineError`."""
         self.core.close()
@@ -202,6 +267,19 @@ class AsyncEngine(Frontend):
 
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.close)
+
+    async def _pool(
+        self,
+        texts: list[Text],
+        documents: list[Text] | None,
+        params: PoolingParams,
+        adapter: str | None,
+    ) -> Floats:
+        with await self.submit_pooling(texts, documents, params, adapter=adapter) as stream:
+            async for _ in stream:
+                pass
+        assert isinstance(stream.job, PoolingJob)
+        return stream.job.result()
 
     # The rest is for the server that owns the engine.
 

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from playhead.backends.platforms import Platform
 from playhead.errors import SettingsError
 from playhead.frontend.media.encoder import Encoder
+from playhead.frontend.pooled_texts import with_pair_template
 from playhead.frontend.served_model import ServedModel, read_served_model
 from playhead.frontend.text.tokenizer import Tokenizer
 from playhead.progress import format_bytes
@@ -93,6 +94,9 @@ def describe_model(name: str, settings: Settings) -> ModelDescription:
     model = spec.model
     placeholder = model.media.placeholder if model.media else None
     served_model = read_served_model(spec.folder, spec.config, model.graph, settings, placeholder)
+    if model.pooling:
+        model_type = spec.config.text("model_type", "")
+        served_model = with_pair_template(served_model, model.pooling, model_type)
     return ModelDescription(**vars(spec), served_model=served_model)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from playhead.frontend.generation import GenerationConfig
 from playhead.frontend.outputs import Output
@@ -107,6 +108,7 @@ class Choice:
         self.generated = 0
         self.cached_tokens = 0
         self.first_token_time: float | None = None
+        self.vector: NDArray[np.float32] | None = None  # In place of tokens, if it is pooled.
         self.stopped = False  # By a stop token or a stop string.
         self._index = index
         self._tokenizer = tokenizer

@@ -15,7 +15,7 @@ from playhead.frontend.outputs import AdapterInfo
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.grammar import Grammar
 from playhead.messages import AdapterRef, Control, Handle, MetricFamily, Status, Submission
-from playhead.models.model import Media
+from playhead.models.model import Media, Pooling
 from playhead.settings import Settings
 
 
@@ -36,6 +36,9 @@ class ModelInfo:
     max_running_requests: int
     max_step_tokens: int
     max_step_adapters: int
+    pooling: Pooling | None = None  # If it embeds or scores texts, and generates none.
+    vector_width: int = 0
+    whole_texts: bool = False  # Each of its texts must be computed in one step.
 
 
 class OpenedMedia(NamedTuple):

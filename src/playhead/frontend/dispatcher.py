@@ -78,6 +78,8 @@ class Dispatcher:
             routes[id].choice.cached_tokens = cached
         for id, scores in report.prompt_scores.items():
             routes[id].choice.add_scores(scores)
+        for id, vector in report.vectors.items():
+            routes[id].choice.vector = vector
         if report.tokens:
             for id, token in zip(report.request_ids, report.tokens, strict=True):
                 routes[id].choice.add(token)

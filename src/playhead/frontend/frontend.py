@@ -14,9 +14,11 @@ from playhead.frontend.limits import LogprobBudget
 from playhead.frontend.media_prompts import has_media
 from playhead.frontend.outputs import AdapterInfo
 from playhead.frontend.params import SamplingParams
+from playhead.frontend.pooled_texts import Text
+from playhead.frontend.pooling import PoolingBuilder, PoolingParams
 from playhead.frontend.prompts import Prompt, check_prompts
 from playhead.frontend.served_model import ServedModel
-from playhead.frontend.tenant import current_tenant
+from playhead.frontend.tenant import Tenant, current_tenant
 from playhead.frontend.workers import Lane, Owner, Workers, in_lane
 from playhead.messages import MetricFamily, Status
 
@@ -68,11 +70,7 @@ class Frontend:
         The caller keeps the job's places in the queue meanwhile, with `reserve`. Jobs with one
         `share` count as one when the engine is divided fairly.
         """
-        tenant = current_tenant.get()
-        if adapter is None:
-            tenant.check_base_model()
-        elif isinstance(adapter, str):  # The builder refuses anything else.
-            self._find(adapter)
+        tenant = self._tenant_of(adapter)
 
         def build() -> Job:
             part_types = self.info.part_types
@@ -107,6 +105,36 @@ class Frontend:
     async def off_loop(self, work: Callable[[], T], adapter: str | None = None) -> T:
         """Runs blocking work for a request, in its tenant's turn. Cancelling this stops it."""
         return await self._workers.run(Owner(current_tenant.get().name, adapter), work)
+
+    async def submit_pooling(
+        self,
+        texts: Sequence[Text],
+        documents: Sequence[Text] | None,
+        params: PoolingParams,
+        *,
+        adapter: str | None = None,
+    ) -> AsyncStream:
+        """Starts a job that embeds the texts, or scores `documents` against them.
+
+        Once the stream has ended, its `PoolingJob` has the result.
+        """
+        tenant = self._tenant_of(adapter)
+        builder = PoolingBuilder(self._core, params, adapter, tenant.name)
+        async with self.reserve(len(documents or texts)):
+            job = await self.off_loop(partial(builder.build, texts, documents), adapter)
+            await tenant.admit(job)
+            stream = AsyncStream(job, False, self.dispatcher, self)
+            tenant.note_start(stream, adapter)
+            return stream
+
+    def _tenant_of(self, adapter: str | None) -> Tenant:
+        """Returns the caller, or raises unless it may use that adapter, or the base for None."""
+        tenant = current_tenant.get()
+        if adapter is None:
+            tenant.check_base_model()
+        elif isinstance(adapter, str):  # The builder refuses anything else.
+            self._find(adapter)
+        return tenant
 
     def reserve(self, requests: int) -> AbstractAsyncContextManager[None]:
         """Keeps places in the queue while requests are prepared, or raises if it is full."""

@@ -93,6 +93,9 @@ class RequestBuilder:
         """Without `model_defaults`, only the end tokens of the generation config apply."""
         if not isinstance(adapter, str | None):
             raise RequestError("adapter", f"must be one name, not {type(adapter).__name__}")
+        if pooling := core.info.pooling:
+            routes = "/v1/rerank or /v1/score" if pooling.task == "score" else "/v1/embeddings"
+            raise RequestError("model", f"generates no text; it is for {routes}")
         self._core = core
         self._params = params
         self._budget = budget

@@ -55,6 +55,8 @@ def _takes_stride(op: Op, index: int) -> bool:
     """Whether the kernel reads that input with any stride. A new op is safe until it is listed."""
     if isinstance(op, ops.Attention):
         return index < 3
+    if isinstance(op, ops.PoolRows):
+        return False
     return isinstance(
         op,
         ops.Add

@@ -7,9 +7,11 @@ from dataclasses import replace
 from playhead.graph.ops import (
     BLOCK_INPUTS,
     Add,
+    Elementwise,
     Embed,
     Gated,
     GatedLinear,
+    GeluLinear,
     Graph,
     Linear,
     Module,
@@ -28,6 +30,8 @@ SPARE_IDS = 1024
 
 def reserve_ids(graph: Graph) -> Graph:
     """Widens the logits, so that an adapter can add tokens with no new recording."""
+    if graph.vector_width:
+        return graph
     first = graph.head.index(graph.projection)
     # A drafter's head may have fewer ids. It widens its logits itself.
     logits = [v for op in graph.head[first:] for v in op.outputs if v.width == graph.vocab]
@@ -79,7 +83,7 @@ def optimise(graph: Graph) -> Graph:
 
 def fuse(graph: Graph) -> Graph:
     """Merges neighbours into linears, so that threads meet less often and sums stay in cache."""
-    return _merged(graph, _merge_siblings, _merge_gate, _merge_residual)
+    return _merged(graph, _merge_siblings, _merge_gate, _merge_gelu, _merge_residual)
 
 
 def merge_siblings(graph: Graph) -> Graph:
@@ -91,11 +95,14 @@ def take_rows_early(graph: Graph) -> Graph:
     cut = 1 + max(i for i, op in enumerate(graph.body) if op.needs_body)
     body, moved = graph.body[:cut], graph.body[cut:]
     take, *head = graph.head
+    assert isinstance(take, TakeRows)
+    if not take.picks or any(isinstance(op, TakeRows) for op in head):
+        return graph
     made_in_body = {value for op in body for value in op.outputs}
     needed = dict.fromkeys(v for op in (*moved, take) for v in op.inputs if v in made_in_body)
     unused = 1 + max(value.index for op in graph.ops for value in op.outputs)
     rows = {value: Value(unused + i, value.width) for i, value in enumerate(needed)}
-    takes = [TakeRows((value,), (row,)) for value, row in rows.items()]
+    takes = [replace(take, inputs=(value,), outputs=(row,)) for value, row in rows.items()]
     rows[take.outputs[0]] = rows.get(take.inputs[0], take.inputs[0])
     rest = [replace(op, inputs=tuple(rows.get(v, v) for v in op.inputs)) for op in (*moved, *head)]
     return Graph(body, (*takes, *rest))
@@ -128,6 +135,13 @@ def _merge_siblings(linear: Linear, op: Op, uses: Uses) -> Op | None:
 def _merge_gate(linear: Linear, op: Op, uses: Uses) -> Op | None:
     if isinstance(op, Gated) and op.inputs == linear.outputs and _used_once(linear, uses):
         return GatedLinear(linear.inputs, op.outputs, linear.modules, gelu=op.gelu, limit=op.limit)
+    return None
+
+
+def _merge_gelu(linear: Linear, op: Op, uses: Uses) -> Op | None:
+    is_gelu = isinstance(op, Elementwise) and [s.kind for s in op.steps] == ["input", "exact_gelu"]
+    if is_gelu and op.inputs == linear.outputs and _used_once(linear, uses):
+        return GeluLinear(linear.inputs, op.outputs, linear.modules)
     return None
 
 

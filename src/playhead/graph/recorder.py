@@ -1,7 +1,7 @@
 """What a model file calls. Each method records one op and returns its symbolic result."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Literal
@@ -19,6 +19,13 @@ class Recorder:
         self._body: list[Op] = []
         self._head: list[Op] = []
         self._indices = count(first_index)
+
+    @classmethod
+    def after(cls, body: Sequence[Op], head: Sequence[Op] = ()) -> "Recorder":
+        """Returns a recorder that goes on from some of a graph's ops, to end it another way."""
+        recorder = cls(1 + max(value.index for op in (*body, *head) for value in op.outputs))
+        recorder._body, recorder._head = list(body), list(head)
+        return recorder
 
     def sibling(self) -> "Recorder":
         """Returns the recorder of a second graph that shares this one's arena."""
@@ -41,6 +48,14 @@ class Recorder:
     def input_embeddings(self, x: Value) -> Value:
         """Lets a request replace the embeddings of some of its tokens."""
         return self._result(ops.InputEmbeddings((x,)))
+
+    def add_places(self, x: Value, tables: Mapping[str, int], shift: int = 0) -> Value:
+        """Adds the embeddings of positions and of types. `tables` has each one's name and rows."""
+        modules = tuple(
+            Module(name, Weight(f"{name}.weight", (rows, x.width), is_plain=True))
+            for name, rows in tables.items()
+        )
+        return self._result(ops.AddPlaces((x,), modules=modules, shift=shift))
 
     def rms_norm(
         self, x: Value, module: str, eps: float, size: int | None = None, offset: float = 0
@@ -437,6 +452,14 @@ class Recorder:
     def take_rows(self, x: Value) -> Value:
         """Ends the body and starts the head."""
         return self._result(ops.TakeRows((x,)))
+
+    def pool_rows(self, x: Value, mode: ops.PoolMode) -> Value:
+        """Starts the head as `take_rows` does, with a row for each whole text."""
+        return self._result(ops.PoolRows((x,), mode=mode))
+
+    def emit(self, vectors: Value) -> Graph:
+        """Ends the head of a model that draws no tokens, and returns the graph."""
+        return Graph(tuple(self._body), (*self._head, ops.Emit((vectors,)))).pruned()
 
     def sample(self, logits: Value) -> Graph:
         """Ends the head, and returns the graph."""

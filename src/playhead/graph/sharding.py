@@ -72,7 +72,7 @@ class _Sharder:
 
     def __init__(self, graph: Graph, rank: Rank) -> None:
         self._whole = graph
-        self._projection = graph.projection
+        self._projection = None if graph.vector_width else graph.projection
         self._rank = rank
         self._indices = count(graph.body[0].outputs[0].index + _NEW_INDICES)
         self._sums: dict[Value, Value] = {}

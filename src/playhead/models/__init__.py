@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from playhead.checkpoint.config import Config
 from playhead.models import (
+    bert,
     deepseek,
     deepseek_v4,
     deepseek_v32,
@@ -76,9 +77,18 @@ ARCHITECTURES: dict[str, Callable[[Config], Model]] = {
     "Phi3ForCausalLM": phi3.build,
     "SmolLM3ForCausalLM": smollm3.build,
 }
+# By `model_type`, whatever head their class has.
+ENCODERS: dict[str, Callable[[Config], Model]] = {
+    "bert": bert.build,
+    "roberta": bert.build_roberta,
+    "xlm-roberta": bert.build_roberta,
+    "camembert": bert.build_roberta,
+}
 
 
 def build_model(config: Config) -> Model:
+    if encoder := ENCODERS.get(config.text("model_type", "")):
+        return encoder(config)
     names = config.texts("architectures")
     field = "architectures" if names else "model_type"
     build = _by_class(names[0]) if names else _by_type(config.text(field))
@@ -90,7 +100,7 @@ def build_model(config: Config) -> Model:
             config.refuse(field, "is not supported: it has another kind of sparse attention")
         if any("linear" in kind or "mamba" in kind for kind in config.texts("layer_types")):
             config.refuse(field, "is not supported: it has another kind of linear attention")
-        known = ", ".join(ARCHITECTURES)
+        known = ", ".join([*ARCHITECTURES, *ENCODERS])
         config.refuse(field, f"is not supported; the known architectures are {known}")
     return build(config)
 
@@ -98,8 +108,9 @@ def build_model(config: Config) -> Model:
 def _by_class(name: str) -> Callable[[Config], Model] | None:
     """Finds a class's builder. FSDP prefixes its name, and one without a head is an `XModel`."""
     name = _plain(name).removeprefix("fsdp")
-    if name.endswith("model"):
-        return _by_type(name.removesuffix("model"))
+    for head in ("model", "forsequenceclassification"):
+        if name.endswith(head):
+            return _by_type(name.removesuffix(head))
     return next((build for known, build in ARCHITECTURES.items() if _plain(known) == name), None)
 
 

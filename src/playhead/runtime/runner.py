@@ -93,6 +93,8 @@ class Runner:
             fetched.append(program.link.fetch())
         if not fetched:  # Or with nothing to wait for, a prompt's chunks would all be queued.
             fetched.append(program.link.fetch())
+        if self._capacity.vector_width:
+            return partial(_read_vectors, fetched, len(rows))
         top_counts = of.top_count[of.token_seats[rows]]
         return partial(_read_rows, fetched, top_counts, block)
 
@@ -206,6 +208,9 @@ class Runner:
         to.edit("history", seat, 0, admission.tokens)
         to.prompt_length[seat] = admission.prompt_length
         to.long_rope[seat] = admission.long_rope
+        if admission.parts:  # It draws nothing.
+            to.second_text[seat], to.pool_from[seat] = admission.parts
+            return
         to.temperature[seat] = sampling.temperature
         to.top_p[seat] = sampling.top_p
         to.top_k[seat] = min(sampling.top_k, self._largest_vocab)
@@ -243,13 +248,21 @@ def play(recording: Recording, eager: bool) -> None:
         recording.replay()
 
 
+def _read_vectors(fetched: Sequence[Callable[[], Draws]], rows: int) -> ScoredTokens:
+    """Returns a pooling model's rows. As for a token, a logprob of NaN marks one that failed."""
+    vectors = np.concatenate([wait().vectors for wait in fetched])[:rows]
+    logprobs = np.where(np.isfinite(vectors).all(1), np.float32(0), np.float32("nan"))
+    zeros = np.zeros(rows, np.int32)
+    return ScoredTokens(zeros, logprobs, zeros, zeros[:, None], logprobs[:, None], vectors)
+
+
 def _read_rows(
     fetched: Sequence[Callable[[], Draws]], top_counts: NDArray[np.int32], block: int
 ) -> ScoredTokens:
     blocks, most = [], top_counts.max(initial=0)
     for index, wait in enumerate(fetched):
         counts = top_counts[index * block : (index + 1) * block]
-        (ids, logprobs, top_ids, top_logprobs), rows = wait(), len(counts)
+        (ids, logprobs, top_ids, top_logprobs, _), rows = wait(), len(counts)
         tops = top_ids[:rows, :most], top_logprobs[:rows, :most]
         blocks.append(ScoredTokens(ids[:rows], logprobs[:rows], counts, *tops))
     return ScoredTokens.join(blocks)

@@ -16,6 +16,7 @@ from playhead.server.apis.health import health_routes
 from playhead.server.apis.info import info_routes
 from playhead.server.apis.llama_cpp import llama_cpp_routes
 from playhead.server.apis.messages.routes import message_routes
+from playhead.server.apis.pooling import pooling_routes
 from playhead.server.apis.responses.routes import response_routes
 from playhead.server.apis.tokens import token_routes
 from playhead.server.apis.transcriptions import transcription_routes
@@ -34,6 +35,7 @@ _FOR_CLIENTS = (
     completion_routes,
     generate_routes,
     llama_cpp_routes,
+    pooling_routes,
     token_routes,
     transcription_routes,
     info_routes,

@@ -1,11 +1,11 @@
 """Chooses the native kernels, and sizes a model for them."""
 
 import logging
-from functools import cache
+from functools import cache, partial
 
 from playhead.backends.contract import Exchange, Layout, Program, ReadWeight
 from playhead.backends.cpu import _native
-from playhead.backends.cpu.matrices import bytes_read, weight_bytes
+from playhead.backends.cpu.matrices import as_16_bits, bytes_read, weight_bytes
 from playhead.backends.cpu.memory import block_bytes
 from playhead.backends.cpu.recording import record
 from playhead.backends.platforms import PLATFORMS
@@ -56,7 +56,10 @@ class CpuBackend:
         """Does nothing, since a program's memory is unmapped when it is dropped."""
 
     def lower(self, graph: Graph, dtype: str) -> Graph:
-        return optimise(mark_tables(graph))
+        graph = mark_tables(graph)
+        if graph.vector_width and self.device.dots_shorts and not self.device.exact:
+            graph = graph.map_modules(partial(as_16_bits, self.device))
+        return optimise(graph)
 
     def cache_dtype(self, graph: Graph, dtype: str) -> str:
         """Chooses bfloat16 if attention can multiply it as it is, and else the finer float16."""

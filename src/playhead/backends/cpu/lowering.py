@@ -97,6 +97,11 @@ def _layer_norm(op: ops.LayerNorm, on: Operands) -> NativeLaunch:
     return native("layer_norm", weight=on.vector(module.weight), bias=bias, eps=op.eps)
 
 
+def _add_places(op: ops.AddPlaces, on: Operands) -> NativeLaunch:
+    positions, types = (on.vector(module.weight) for module in op.modules)
+    return native("add_places", positions=positions, types=types, shift=op.shift)
+
+
 def _key_cache(cache: ops.KeyCache, on: Operands) -> list[object]:
     """Returns what C++ reads as a `KeyCache`."""
     place = on.layout.blocks.pages[cache.layer]
@@ -221,6 +226,7 @@ OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
         ops.Linear: _linear,
         ops.RouterLinear: _linear,
         ops.GatedLinear: _gated_linear,
+        ops.GeluLinear: lambda op, on: native("gelu_linear", modules=[on.module(op.modules[0])]),
         ops.Grouped: lambda op, on: native("grouped", modules=[*map(on.module, op.modules)]),
         ops.RmsNorm: _rms_norm,
         ops.Add: lambda op, on: native("add"),
@@ -253,6 +259,9 @@ OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
         ops.Mamba2: _mamba2,
         ops.InputEmbeddings: lambda op, on: native("input_embeddings"),
         ops.TakeRows: lambda op, on: native("take_rows"),
+        ops.AddPlaces: _add_places,
+        ops.PoolRows: lambda op, on: native("pool_rows", mode=op.mode),
+        ops.Emit: lambda op, on: native("emit"),
         ops.Collective: _collective,
         ops.Sample: lambda op, on: native("sample"),
     },

@@ -1,5 +1,7 @@
 """Packs weights for the native kernels."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,7 +9,7 @@ from playhead.backends.cpu import _native
 from playhead.backends.cpu.memory import aligned
 from playhead.checkpoint.quantised import Quantised, row_major_bits
 from playhead.checkpoint.tensors import Array, Floats, Tensor
-from playhead.graph.ops import BLOCK_INPUTS, Packing, Weight
+from playhead.graph.ops import BLOCK_INPUTS, Module, Packing, Weight
 
 
 def choose_inputs(device: _native.Device, weight: Weight) -> _native.Inputs:
@@ -25,6 +27,18 @@ def choose_inputs(device: _native.Device, weight: Weight) -> _native.Inputs:
     if weight.dtype == "bfloat16" and device.dots_bfloat16:
         return forms.bfloat16
     return forms.rotated if can_rotate and device.dots_shorts else forms.floats
+
+
+def as_16_bits(device: _native.Device, module: Module) -> Module:
+    """Has a float32 matrix multiplied as 16-bit ones are, if that rotates it.
+
+    Embedding models are published in float32, whose products take twice as long.
+    """
+    narrow = replace(module.weight, dtype="float16")
+    if module.weight.dtype != "float32" or not narrow.is_matrix:
+        return module
+    rotates = choose_inputs(device, narrow) is _native.Inputs.rotated
+    return replace(module, weight=narrow) if rotates else module
 
 
 def native_shape(device: _native.Device, weight: Weight) -> _native.Shape:

@@ -14,6 +14,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
+    "exact_gelu": functional.gelu,
     "tanh": torch.tanh,
     "exp": torch.exp,
     "softplus": functional.softplus,

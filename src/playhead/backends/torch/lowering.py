@@ -9,11 +9,21 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu
 
 from playhead.backends.device.loading import Loading
 from playhead.backends.device.weights import Matrix
 from playhead.backends.op_table import OpTable
-from playhead.backends.torch import adapters, drafting, experts, kernels, recurrent, sparse, streams
+from playhead.backends.torch import (
+    adapters,
+    drafting,
+    experts,
+    kernels,
+    pooling,
+    recurrent,
+    sparse,
+    streams,
+)
 from playhead.backends.torch.elementwise import elementwise
 from playhead.backends.torch.frame import Frame
 from playhead.backends.torch.pieces import Operand, OpWeights, PureForm
@@ -86,6 +96,11 @@ def _gated_linear(op: ops.GatedLinear, on: Loading) -> PureForm:
         return [kernels.gated(op, gate, up)]
 
     return _projecting(op, on, gated_linear)
+
+
+def _gelu_linear(op: ops.GeluLinear, on: Loading) -> PureForm:
+    width = op.outputs[0].width
+    return _projecting(op, on, lambda x, of: [gelu(_project(x[0], of, 0, width))])
 
 
 def _vectors(op: Op, on: Loading) -> list[Operand]:
@@ -264,6 +279,7 @@ OPS: OpTable[Loading, PureForm | StepForm] = OpTable(
         ops.Linear: _linear,
         ops.RouterLinear: _router_linear,
         ops.GatedLinear: _gated_linear,
+        ops.GeluLinear: _gelu_linear,
         ops.Grouped: _grouped,
         ops.RmsNorm: _rms_norm,
         ops.Add: lambda op, on: PureForm(lambda x, of: [x[0] + x[1]]),
@@ -296,6 +312,9 @@ OPS: OpTable[Loading, PureForm | StepForm] = OpTable(
         ops.ChoosePath: _choose_path,
         ops.InputEmbeddings: lambda op, on: partial(_input_embeddings, op),
         ops.TakeRows: lambda op, on: partial(_take_rows, op),
+        ops.AddPlaces: lambda op, on: partial(pooling.add_places, op, on.vectors(op)),
+        ops.PoolRows: lambda op, on: partial(pooling.pool_rows, op),
+        ops.Emit: lambda op, on: partial(pooling.emit, op),
         ops.Collective: _collective,
         ops.Sample: lambda op, on: partial(_sample, op),
     },

@@ -72,7 +72,7 @@ def gated_launches(op: ops.Gated, frame: Frame) -> Iterator[Launch]:
 
 def add_launches(op: ops.Add, frame: Frame) -> Iterator[Launch]:
     a, b, out = frame.views(op)
-    yield _gather(a, out, frame, added=b, ADDED_STRIDE=b.stride(0))
+    yield copy_launch(a, out, frame, added=b, ADDED_STRIDE=b.stride(0))
 
 
 def elementwise_launches(
@@ -100,17 +100,17 @@ def split_launches(op: ops.Split, frame: Frame) -> Iterator[Launch]:
     x, *parts = frame.views(op)
     start = 0
     for part, size in zip(parts, op.sizes, strict=True):
-        yield _gather(x[:, start:], part, frame, SIZE=size, APART=sum(op.sizes))
+        yield copy_launch(x[:, start:], part, frame, SIZE=size, APART=sum(op.sizes))
         start += size
 
 
 def join_launches(op: ops.Join, frame: Frame) -> Iterator[Launch]:
     *parts, out = frame.views(op)
     for part, columns in zip(parts, out.split([x.shape[1] for x in parts], 1), strict=True):
-        yield _gather(part, columns, frame)
+        yield copy_launch(part, columns, frame)
 
 
-def _gather(source: Tensor, target: Tensor, frame: Frame, **named: object) -> Launch:
+def copy_launch(source: Tensor, target: Tensor, frame: Frame, **named: object) -> Launch:
     plain = {"added": None, "ADDED_STRIDE": 0, "SIZE": target.shape[1], "APART": 0}
     strides = {"X_STRIDE": source.stride(0), "OUT_STRIDE": target.stride(0)}
     return by_rows(rowwise.gather_columns, target, frame, x=source, **plain | strides | named)

@@ -221,9 +221,10 @@ class Scratch:
     @classmethod
     def of(cls, layout: Layout, deterministic: bool) -> Self:
         graph, capacity = layout.graph, layout.capacity
-        logits = capacity.rows * graph.largest_vocab
+        vocab = 1 if graph.vector_width else graph.largest_vocab  # That is sampled from.
+        logits = capacity.rows * vocab
         attention = AttentionTiles.of(layout, deterministic)
-        floats = [sampling_floats(capacity.rows, graph.largest_vocab)]
+        floats = [sampling_floats(capacity.rows, vocab)]
         arranged, unpacked = [0], [attention.expansion.numbers if attention.expansion else 0]
         if recurrent := RecurrentSizes.of(layout, deterministic):
             floats.append(recurrent.factors(capacity.tokens))

@@ -6,7 +6,7 @@ from typing import Any
 from playhead.core.cache.digests import DigestChain, root_digest
 from playhead.core.cache.uncut import Uncut
 from playhead.messages import Finish
-from playhead.step import PAGE_SIZE, Sampling, Supplied
+from playhead.step import PAGE_SIZE, Sampling, Supplied, TextParts
 
 NO_TOKEN = -1  # In the place of the id of a row that could draw none.
 _YIELDS = 4  # How often a request may be preempted before its priority no longer counts against it.
@@ -32,6 +32,7 @@ class Request:
         tenant: str = "",
         priority: int = 0,
         job: Hashable = None,
+        parts: TextParts | None = None,
     ) -> None:
         """A lower `priority` is more urgent. Requests with one `job` have one share together."""
         self.tokens = list(prompt)
@@ -42,6 +43,7 @@ class Request:
         self.adapter = adapter  # By digest.
         self.namespace = (adapter, salt)  # Requests share prefixes only within one.
         self.supplied = supplied
+        self.parts = parts  # With any it is pooled, and its row counts as scored.
         self.marks: dict[int, tuple[object, ...]] = {}  # For each page in which any of those start.
         for each in supplied:
             page = each.start // PAGE_SIZE
@@ -84,7 +86,7 @@ class Request:
                 self.finish = "error"
                 break
             self.next_row += 1
-            if self.next_row < self.prompt_length:
+            if self.next_row < self.prompt_length or self.parts:
                 scored += 1
                 continue
             drawn += 1

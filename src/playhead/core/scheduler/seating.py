@@ -212,6 +212,7 @@ class Seating:
             request.supplied,
             capacity.takes_long_rope(known),
             [range(start, end) for start, end in request.uncut.ranges],
+            request.parts,
         )
         start, end = max(0, cached - capacity.recalls), min(request.end, capacity.reach(known))
         seat = self._free_seats.pop()

@@ -44,7 +44,8 @@ __all__ = [
 
 TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
 
-_BUILT_IN = ("deepseek_v32", "deepseek_v4")  # Released with a program in place of a template.
+# Released with a program in place of a template.
+_BUILT_IN = ("deepseek_v32", "deepseek_v4", "qwen3_reranker")
 
 _OPEN_END = tag(99_999_999)
 _MOST_REPAIRS = 2  # Parts are joined first, and then texts are moved.

@@ -17,8 +17,9 @@ from playhead.graph.ops.edges import Collective, InputEmbeddings, Sample, TakeRo
 from playhead.graph.ops.elementwise import Elementwise, ElementwiseStep, Term
 from playhead.graph.ops.experts import ID_BASE, Combine, Route, Routing
 from playhead.graph.ops.graph import Graph
-from playhead.graph.ops.linear import Embed, GatedLinear, Grouped, Linear, RouterLinear
+from playhead.graph.ops.linear import Embed, GatedLinear, GeluLinear, Grouped, Linear, RouterLinear
 from playhead.graph.ops.mtp import KeepSelection, PreviousHidden, SaveHidden
+from playhead.graph.ops.pooling import AddPlaces, Emit, PoolMode, PoolRows
 from playhead.graph.ops.rank import Rank
 from playhead.graph.ops.recurrent import Conv, DeltaRule, Mamba2
 from playhead.graph.ops.rowwise import Add, Gated, Join, LayerNorm, RmsNorm, Split
@@ -51,6 +52,7 @@ __all__ = [
     "LARGEST_FP8",
     "MOST_STREAMS",
     "Add",
+    "AddPlaces",
     "Angles",
     "Attention",
     "ChoosePath",
@@ -63,12 +65,14 @@ __all__ = [
     "Elementwise",
     "ElementwiseStep",
     "Embed",
+    "Emit",
     "ExpandedAttention",
     "FillPages",
     "FrequencySets",
     "FusedRope",
     "Gated",
     "GatedLinear",
+    "GeluLinear",
     "Graph",
     "Grouped",
     "InputEmbeddings",
@@ -85,6 +89,8 @@ __all__ = [
     "Op",
     "Packing",
     "Pool",
+    "PoolMode",
+    "PoolRows",
     "PreviousHidden",
     "Rank",
     "ReadStreams",

@@ -24,6 +24,11 @@ class TakeRows(ReplicatedOp):
     def output_widths(self) -> tuple[int, ...]:
         return (self.common_width(),)
 
+    @property
+    def picks(self) -> bool:
+        """Whether a row is one token's, so that the ops before it may as well come after it."""
+        return True
+
 
 @dataclass(frozen=True, kw_only=True)
 class Collective(Op):

@@ -15,7 +15,7 @@ MOST_STEPS = 32
 Kind = Literal[
     "input", "weight", "position", "constant",
     "add", "multiply", "clamp",
-    "sigmoid", "silu", "gelu", "tanh", "exp", "softplus", "sqrt", "log", "floor",
+    "sigmoid", "silu", "gelu", "exact_gelu", "tanh", "exp", "softplus", "sqrt", "log", "floor",
 ]  # fmt: skip
 
 
@@ -144,6 +144,9 @@ class Term:
     def gelu(self) -> "Term":
         """The tanh form of GELU."""
         return self._unary("gelu")
+
+    def exact_gelu(self) -> "Term":
+        return self._unary("exact_gelu")
 
     def tanh(self) -> "Term":
         return self._unary("tanh")

@@ -7,6 +7,7 @@ from typing import Self
 from playhead.graph.ops.attention import Angles, Attention
 from playhead.graph.ops.base import Op
 from playhead.graph.ops.linear import Embed, Linear
+from playhead.graph.ops.pooling import AddPlaces, Emit, PoolRows
 from playhead.graph.ops.sparse import StoreKeys
 from playhead.graph.ops.values import Module, Weight
 
@@ -28,8 +29,20 @@ class Graph:
 
     @property
     def largest_vocab(self) -> int:
-        """The width of the logits."""
-        return self.head[-1].inputs[0].width
+        """The ids that an adapter may have, which is the width of any logits."""
+        return self.vocab if self.vector_width else self.head[-1].inputs[0].width
+
+    @property
+    def vector_width(self) -> int:
+        """The width of its results if those are vectors, or 0 if it draws tokens."""
+        last = self.head[-1]
+        return last.inputs[0].width if isinstance(last, Emit) else 0
+
+    @property
+    def takes_whole_texts(self) -> bool:
+        """Whether a text must be in one step, since it is pooled or its tokens see each other."""
+        is_encoder = any(isinstance(op, AddPlaces) for op in self.body)
+        return is_encoder or any(isinstance(op, PoolRows) for op in self.head)
 
     @property
     def projection(self) -> Op:

@@ -96,6 +96,14 @@ class GatedLinear(MatrixOp):
 
 
 @dataclass(frozen=True)
+class GeluLinear(MatrixOp):
+    """The exact GELU of the input's projection by one module."""
+
+    def output_widths(self) -> tuple[int, ...]:
+        return self.matrix_outputs()
+
+
+@dataclass(frozen=True)
 class Grouped(MatrixOp):
     """Projects a row by several of the modules, and lays the results side by side.
 

@@ -57,7 +57,9 @@ class Mirror:
     def send(self) -> None:
         buffers = self._own.buffers
         edits, sparse = buffers.edits, buffers.sparse_rows()
-        words = np.concatenate([buffers.arrays[name].view(np.int32) for name in buffers.small])
+        words = np.concatenate(
+            [buffers.arrays[name].ravel().view(np.int32) for name in buffers.small]
+        )
         values = [buffers.arrays[table][seat, first:end] for table, seat, first, end in edits]
         self._tell({"edits": edits, "sparse": [*sparse]}, [words, *sparse.values(), *values])
         self._own.link.send()
@@ -131,7 +133,7 @@ def apply_step(
     """Writes what `Mirror.send` has sent into another rank's buffers."""
     left, start = iter(arrays), 0
     words = next(left)
-    for target in (buffers.arrays[name].view(np.int32) for name in buffers.small):
+    for target in (buffers.arrays[name].ravel().view(np.int32) for name in buffers.small):
         target[:] = words[start : (start := start + len(target))]
     for name, rows in zip(sparse, left, strict=False):
         buffers.arrays[name][: len(rows)] = rows

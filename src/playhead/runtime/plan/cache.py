@@ -43,6 +43,11 @@ class CacheSizer:
             states = self._states_within(wanted, room, own_memory)
             return Ruled(self._flagged_blocks(capacity, states), "--max-total-tokens")
         blocks = self.within(room)
+        if capacity.whole_texts:  # Two steps may be in flight, while a third is seated.
+            pages = pages_for(3 * capacity.tokens) + 2 * capacity.seats
+            used = pages * capacity.tables + capacity.seats * capacity.state_blocks
+            if used < blocks // 2:
+                return Ruled(used, "three steps' worth, since no text outlasts its step")
         if own_memory:
             return Ruled(max(least, min(blocks, _MOST_BLOCKS)), "all that is left")
         # The machine's memory is not ours alone.

@@ -15,6 +15,7 @@ from playhead.step import ROPE_AXES, Capacity, ceil_div
 
 # docs/performance.md has both sides of this choice. It is two of the kernels' blocks of rows.
 _CPU = buckets.Tier(0, tokens=144, requests=64)
+_CPU_POOLING = buckets.Tier(0, tokens=576, requests=64)  # No stream waits for its next token.
 _HEAD_ROWS = 64
 _MOST_HEAD_ROWS = 256  # On a device, where reading the head twice costs more than their logits.
 _LATENT_CEILING = 8192  # Absorbed queries make the arena of such a model several times larger.
@@ -38,8 +39,11 @@ class Limits:
 
 
 def choose_limits(model: Model, settings: Settings, backend: Backend, memory: int) -> Limits:
+    trained = model.pooling.max_length if model.pooling else None
     context = _first(
-        (settings.context_length, "--context-length"), (min(model.context, 1 << 24), "the model's")
+        (settings.context_length, "--context-length"),
+        (min(trained or 0, model.context), "the model's max_seq_length"),
+        (min(model.context, 1 << 24), "the model's"),
     )
     if context.value > model.context:
         raise SettingsError(
@@ -47,7 +51,7 @@ def choose_limits(model: Model, settings: Settings, backend: Backend, memory: in
             f"{model.context} tokens"
         )
     on_cpu = backend.platform.name == "cpu"
-    tier = _CPU if on_cpu else buckets.tier_for(memory)
+    tier = (_CPU_POOLING if model.pooling else _CPU) if on_cpu else buckets.tier_for(memory)
     default = f"the default for {'a CPU' if on_cpu else format_bytes(memory)}"
     asked = settings if backend.pads_steps else settings.without_buckets()
 
@@ -55,7 +59,10 @@ def choose_limits(model: Model, settings: Settings, backend: Backend, memory: in
     seats = _first(
         (asked.max_running_requests, "--max-running-requests"), decode, (tier.requests, default)
     )
-    tokens = _step_tokens(asked, decode, Ruled(tier.tokens, default), seats.value)
+    usual, whole_texts = Ruled(tier.tokens, default), model.graph.takes_whole_texts
+    if whole_texts:
+        usual = max(usual, Ruled(context.value, "room for the longest text"))
+    tokens = _step_tokens(asked, decode, usual, seats.value)
     chunk = asked.chunked_prefill_size or max(tokens.value, tier.tokens)
     is_latent = any(isinstance(op, LatentAttention) for op in model.graph.body)
     if (
@@ -70,6 +77,8 @@ def choose_limits(model: Model, settings: Settings, backend: Backend, memory: in
         )
     if backend.pads_steps and tokens.value > (asked.max_total_tokens or tokens.value):
         tokens = Ruled(asked.max_total_tokens or 0, "capped by --max-total-tokens")
+    if whole_texts and context.value > tokens.value:
+        context = Ruled(tokens.value, "capped by the tokens in a step, which holds whole texts")
     if seats.value > tokens.value:  # Or some would wait for ever behind the others.
         seats = Ruled(tokens.value, "capped by the tokens in a step")
 
@@ -89,7 +98,9 @@ def choose_limits(model: Model, settings: Settings, backend: Backend, memory: in
         supplied_width=next(
             (op.outputs[0].width for op in model.graph.body if isinstance(op, InputEmbeddings)), 0
         ),
-        mask_words=ceil_div(model.graph.largest_vocab, 32),
+        vector_width=model.graph.vector_width,
+        whole_texts=whole_texts,
+        mask_words=1 if model.graph.vector_width else ceil_div(model.graph.largest_vocab, 32),
         rope_axes=ROPE_AXES if model.graph.has_rope_axes else 1,
         short_context=model.graph.short_context,
     )

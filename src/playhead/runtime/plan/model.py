@@ -13,7 +13,7 @@ from playhead.checkpoint.formats.parts import Format
 from playhead.checkpoint.gguf.folder import GgufFolder
 from playhead.checkpoint.gguf.weights import GgufWeights
 from playhead.checkpoint.locate import open_folder
-from playhead.checkpoint.shards import list_model_tensors
+from playhead.checkpoint.shards import list_model_tensors, list_module_tensors
 from playhead.checkpoint.weights import Weights
 from playhead.errors import SettingsError
 from playhead.graph.lookahead import with_lookahead
@@ -23,6 +23,7 @@ from playhead.graph.sharding import check_ranks, shard
 from playhead.models.drafters import drafter_method, with_drafter
 from playhead.models.folders import read_model_folder
 from playhead.models.model import Model
+from playhead.models.pooling import PoolingFlags, with_pooling
 from playhead.runtime.plan.drafter import DrafterSpec, read_drafter
 from playhead.settings import ROUNDED_AT_LOAD, TRAINED_DRAFTERS, Settings
 
@@ -44,6 +45,8 @@ class ModelSpec:
     def open_weights(self, show_progress: bool = False) -> Weights:
         """Returns the stored tensors, which it downloads if they are on the hub."""
         tensors = list_model_tensors(self.folder, show_progress, self.model.root)
+        if self.model.pooling:
+            tensors = {**tensors, **list_module_tensors(self.folder, self.model.pooling.folders)}
         kind = partial(GgufWeights, self.folder) if isinstance(self.folder, GgufFolder) else Weights
         if not (drafter := self.drafter):
             return kind(self.folder.name, tensors, self.format)
@@ -87,8 +90,17 @@ class ModelSpec:
 def configure_model(name: str, settings: Settings) -> ModelSpec:
     folder = open_folder(name, settings.revision)
     config, model, format = read_model_folder(folder, json.loads(settings.hf_overrides or "{}"))
+    pooler = Config(json.loads(settings.pooler_config or "{}"), "--pooler-config")
+    model = with_pooling(
+        model, folder, config, PoolingFlags(settings.runner, settings.convert, pooler)
+    )
     drafter = None
     if speculation := settings.speculation:
+        if model.pooling:
+            raise SettingsError(
+                f"--speculative-algorithm: {name} embeds or scores texts, so it has no tokens to "
+                "draft; leave the flag out"
+            )
         if speculation.method == "NEXTN":
             model = _with_mtp(name, model, settings, speculation.drafts)
         elif speculation.method in TRAINED_DRAFTERS:

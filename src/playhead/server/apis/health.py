@@ -8,7 +8,10 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from playhead.errors import PlayheadError
+from playhead.frontend.dispatcher import AsyncStream
+from playhead.frontend.frontend import Frontend
 from playhead.frontend.params import SamplingParams
+from playhead.frontend.pooling import PoolingParams
 from playhead.server.apis.peer_metrics import PeerMetrics
 from playhead.server.http.encoding import Json
 from playhead.server.http.errors import ApiError
@@ -38,7 +41,7 @@ def health_routes(service: Service) -> APIRouter:
         if not (status.unfinished or status.closed):
             try:
                 async with asyncio.timeout(engine.settings.watchdog_timeout):
-                    with await engine.submit([[0]], SamplingParams(max_tokens=1, seed=0)) as stream:
+                    with await _start_probe(engine) as stream:
                         await anext(stream)
             except (PlayheadError, TimeoutError) as error:
                 if isinstance(error, TimeoutError) or not (await engine.status()).unfinished:
@@ -80,3 +83,10 @@ def health_routes(service: Service) -> APIRouter:
         return {"server_load": (await engine.status()).unfinished}
 
     return router
+
+
+async def _start_probe(engine: Frontend) -> AsyncStream:
+    """Starts the least request that the model can answer."""
+    if engine.info.pooling:
+        return await engine.submit_pooling(["a"], ["b"], PoolingParams(truncate_prompt_tokens=-1))
+    return await engine.submit([[0]], SamplingParams(max_tokens=1, seed=0))

@@ -20,6 +20,11 @@ from playhead.settings import Settings
 _SETTINGS = (
     *("trust_special_tokens", "chat_template_content_format"),
     *("kv_cache_dtype", "reasoning_parser", "hf_overrides"),
+    *("runner", "convert", "pooler_config"),
+)
+_POOLING_FILES = (
+    *("modules.json", "1_Pooling/config.json"),
+    *("sentence_bert_config.json", "config_sentence_transformers.json"),
 )
 _SAMPLED_BYTES = 1024  # From each end of each tensor: enough to tell a model from its fine-tune.
 
@@ -47,6 +52,8 @@ def _parts(engine: AsyncEngine) -> Iterator[bytes]:
         if (value := getattr(engine.settings, name)) != getattr(Settings, name):
             yield f"{name}={value}".encode()
     yield from _files(model, ("config.json", "generation_config.json"))
+    if engine.info.pooling:
+        yield from _files(model, _POOLING_FILES)
     yield from _weight_samples(model)
     yield from _text_files(engine.served_model())
     for name, info in sorted(engine.adapters.items()):

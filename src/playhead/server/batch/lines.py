@@ -14,6 +14,12 @@ from playhead.server.apis.chat import ChatRequest
 from playhead.server.apis.completions import CompletionRequest
 from playhead.server.apis.messages.request import MessageRequest
 from playhead.server.apis.openai_base import GenerationRequest
+from playhead.server.apis.pooling import (
+    EmbeddingRequest,
+    PoolingRequest,
+    RerankRequest,
+    ScoreRequest,
+)
 from playhead.server.apis.responses.request import ResponseRequest
 from playhead.server.http.errors import ApiError, invalid_body
 from playhead.server.http.limits import MAX_BODY_BYTES, check_length, check_structure
@@ -21,11 +27,14 @@ from playhead.server.http.limits import MAX_BODY_BYTES, check_length, check_stru
 # As OpenAI, Anthropic and Bedrock name them.
 _ID_KEYS = ("custom_id", "id", "recordId")
 _BODY_KEYS = ("body", "params", "modelInput")
-_ROUTES: dict[str, type[GenerationRequest]] = {
+_ROUTES: dict[str, type[GenerationRequest | PoolingRequest]] = {
     "/chat/completions": ChatRequest,
     "/completions": CompletionRequest,
     "/responses": ResponseRequest,
     "/messages": MessageRequest,
+    "/embeddings": EmbeddingRequest,
+    "/rerank": RerankRequest,
+    "/score": ScoreRequest,
 }
 
 
@@ -81,13 +90,19 @@ def parse_line(line: Line) -> tuple[Any, dict[str, Any]]:
     return (ids[0] if ids else None), fields
 
 
-def read_request(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> GenerationRequest:
+def read_request(
+    fields: Mapping[str, Any], defaults: Mapping[str, Any], pools: bool = False
+) -> GenerationRequest | PoolingRequest:
     """Makes a request of a line's fields.
 
-    A provider's batch line means what its body would over HTTP, so it takes no `defaults`.
+    A provider's batch line means what its body would over HTTP, so it takes no `defaults`. For a
+    model that `pools`, a line with no URL is texts to embed, or a query with its documents.
     """
     body = next((fields[key] for key in _BODY_KEYS if key in fields), None)
-    if body is None and "url" not in fields:
+    if body is None and "url" not in fields and pools:
+        body = {"input" if name == "prompt" else name: value for name, value in fields.items()}
+        fields = {"url": "/rerank" if "documents" in body else "/embeddings"}
+    elif body is None and "url" not in fields:
         body = {**defaults, **{name: value for name, value in fields.items() if value is not None}}
     if not isinstance(body, dict):
         raise RequestError("body", "must be an object")
@@ -111,7 +126,7 @@ def _from_anthropic(body: Mapping[str, Any]) -> dict[str, Any]:
     return chat
 
 
-def _request_type(url: object, body: Mapping[str, Any]) -> type[GenerationRequest]:
+def _request_type(url: object, body: Mapping[str, Any]) -> type[GenerationRequest | PoolingRequest]:
     if url is None:
         return ChatRequest if "messages" in body else CompletionRequest
     # Providers differ on what comes before the route. Nothing is sent to a host named there.

@@ -11,6 +11,7 @@ from playhead.progress import Advance
 from playhead.server.apis.messages.request import MessageRequest
 from playhead.server.apis.messages.routes import MessageReply, start_message
 from playhead.server.apis.openai_base import GenerationRequest, Reply, start_reply
+from playhead.server.apis.pooling import PoolingReply, PoolingRequest, start_pooling
 from playhead.server.apis.responses.reply import ResponseReply
 from playhead.server.apis.responses.request import ResponseRequest
 from playhead.server.apis.responses.routes import start_response
@@ -37,10 +38,10 @@ async def run_lines(
 
 
 async def _record(service: Service, line: Line, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    custom_id, call = None, Call()
+    custom_id, call, pools = None, Call(), bool(service.engine.info.pooling)
     try:
         own_id, fields = parse_line(line)
-        custom_id, request = _as_utf8(own_id), read_request(fields, defaults)
+        custom_id, request = _as_utf8(own_id), read_request(fields, defaults, pools)
         seed = _line_seed(service.engine.settings.random_seed, line)
         reply = await _start(service, request, call, seed)
         with reply.stream:
@@ -60,8 +61,10 @@ async def _record(service: Service, line: Line, defaults: Mapping[str, Any]) -> 
 
 
 async def _start(
-    service: Service, request: GenerationRequest, call: Call, seed: int | None
-) -> Reply | ResponseReply | MessageReply:
+    service: Service, request: GenerationRequest | PoolingRequest, call: Call, seed: int | None
+) -> Reply | ResponseReply | MessageReply | PoolingReply:
+    if isinstance(request, PoolingRequest):
+        return await start_pooling(service, request, call)
     if isinstance(request, ResponseRequest):
         request.store = False  # No line could know its id.
         return await start_response(service, request, call, default_seed=seed)

@@ -21,6 +21,8 @@ def _apply(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         y = x / (1.0 + tl.exp(-x))
     elif KIND == "gelu":
         y = x / (1.0 + tl.exp(-x * (1.59576912 + 0.0713548163 * x * x)))
+    elif KIND == "exact_gelu":
+        y = 0.5 * x * (1.0 + tl.erf(x * 0.707106781))
     elif KIND == "tanh":  # Near zero the quotient would cancel, so a series stands in.
         decayed, square = tl.exp(-2.0 * tl.abs(x)), x * x
         size = (1.0 - decayed) / (1.0 + decayed)

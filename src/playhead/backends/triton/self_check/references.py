@@ -13,7 +13,14 @@ from playhead.backends.torch import adapters, experts, kernels
 from playhead.backends.torch.lowering import OPS
 from playhead.backends.torch.pieces import OpWeights, PureForm, token_inputs
 from playhead.backends.torch.sampling import sample
-from playhead.backends.triton.self_check import attention, drafting, recurrent, sparse, streams
+from playhead.backends.triton.self_check import (
+    attention,
+    drafting,
+    pooling,
+    recurrent,
+    sparse,
+    streams,
+)
 from playhead.backends.triton.self_check.trial import Comparison, Trial
 from playhead.graph import ops
 from playhead.graph.ops import Op
@@ -60,6 +67,12 @@ def compare(trial: Trial) -> Iterator[Comparison]:
             return _grouped(trial, op)
         case ops.InputEmbeddings():
             return _input_embeddings(trial)
+        case ops.AddPlaces():
+            return pooling.compare_places(trial, op)
+        case ops.PoolRows():
+            return pooling.compare_pooled(trial, op)
+        case ops.Emit():
+            return pooling.compare_emitted(trial)
         case ops.TakeRows():
             return _take_rows(trial)
         case ops.SaveHidden() | ops.PreviousHidden():

@@ -109,7 +109,7 @@ class SelfCheck:
         )
 
     def _trial(self, part: Bucketed, op: Op, variant: Variant, seed: int) -> Trial:
-        (bucket, adapted), in_head = variant, isinstance(part.ops[-1], ops.Sample)
+        (bucket, adapted), in_head = variant, isinstance(part.ops[-1], ops.Sample | ops.Emit)
         frame = replace(self.frame, rows=bucket, adapted=adapted)
         step = TrialStep(self.layout, op, bucket, in_head, adapted, seed)
         lists = self.make_lists(step.buffers)

@@ -95,6 +95,8 @@ class TrialStep:
         to.adapter_slot[0] = ADAPTER_SLOT if adapted else 0
         to.long_rope[0] = capacity.short_context > 0
         to.rope_offsets[: self.tokens] = -random.integers(9, size=(self.tokens, capacity.rope_axes))
+        to.second_text[0] = self.spans[0].length - self.spans[0].tokens // 2
+        to.pool_from[0] = 2
         to.token_supplies[: self.tokens : 2] = isinstance(op, ops.InputEmbeddings)
         to.supplied[0] = random.standard_normal(to.supplied.shape[1])
         if has_state:
@@ -150,6 +152,8 @@ class TrialStep:
 
 def _wanted_spans(op: Op, bucket: int) -> list[tuple[int, int]]:
     """Returns the tokens and the cached positions of a prompt's chunk, and of decode beside it."""
+    if isinstance(op, ops.PoolRows):  # Whole texts.
+        return [(bucket - bucket // 4, 0), (bucket // 4, 0)][: 1 + (bucket >= 4)]
     if isinstance(op, ops.ChoosePath):
         return [(min(bucket, 3), 20), (2, 20)][: 1 + (bucket >= 5)]
     if isinstance(op, ops.Sample):
