@@ -117,7 +117,8 @@ def serve(args: argparse.Namespace, model: str, settings: Settings) -> int:
             sources.append(autoloader.metrics.collect)
 
         url = start_listening(listener, tls)
-        summary = engines.summary | rows | {"Access": access.admin_rule, "Ready": f"{url}/v1"}
+        summary = engines.summary | rows | {"Access": access.admin_rule}
+        summary |= {"Try it": f"{url}/", "Ready": f"{url}/v1"}
         tenancy = Tenancy(engines.ledger, autoload, sources)
         return engines.run(host, tenancy, partial(print_summary, summary))
 

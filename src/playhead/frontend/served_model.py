@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import chain
 from numbers import Integral
 from weakref import WeakValueDictionary
 
@@ -35,6 +34,7 @@ from playhead.frontend.text.tokenizer_files import (
     TokenizerFiles,
     read_tokenizer_files,
 )
+from playhead.frontend.workers import yield_point
 from playhead.graph.ops import Graph
 from playhead.settings import Settings
 
@@ -139,12 +139,7 @@ class ServedModel:
             with template_limits():
                 return self._tokenize(prompt, context, add_special_tokens)
         except TooManyTokensError as error:
-            field = prompt_field(prompt)
-            raise ContextLengthError(
-                field,
-                f"This model's maximum context length is {context} tokens. However, you requested "
-                f"at least {error.count} tokens. Please shorten the {field}",
-            ) from None
+            raise _far_too_long(prompt_field(prompt), context, error.count) from None
 
     def _tokenize(self, prompt: str | Chat, context: int, add_special_tokens: bool) -> list[int]:
         check = partial(_check_text, prompt_field(prompt), context)
@@ -161,11 +156,15 @@ class ServedModel:
 
     def encode_infill(self, prompt: Infill, context: int, keep: int | None = None) -> list[int]:
         """Returns the token ids of a prompt with a gap, cut down to `keep` if that is given."""
-        texts = (prompt.prefix, prompt.suffix, prompt.filename, *chain(*prompt.files))
-        _check_text("prompt", context, "".join(texts))
+        total = 0
 
         def encode(text: str) -> list[int]:
+            nonlocal total
+            yield_point()
+            if total > context:  # Each of its texts may fit alone.
+                raise _far_too_long("prompt", context, total)
             ids = self.tokenize(text, context, add_special_tokens=False)
+            total += len(ids)
             trusted = self.settings.trust_special_tokens
             return ids if trusted else self._infill_encoder.as_text(text, ids)
 
@@ -192,6 +191,14 @@ def _could_be_ids(prompt: object) -> bool:
         return False
     first = next(iter(prompt), 0)
     return not isinstance(first, str | Mapping)
+
+
+def _far_too_long(field: str, context: int, count: int) -> ContextLengthError:
+    return ContextLengthError(
+        field,
+        f"This model's maximum context length is {context} tokens. However, you requested "
+        f"at least {count} tokens. Please shorten the {field}",
+    )
 
 
 def _check_text(field: str, context: int, text: str) -> None:

@@ -16,6 +16,7 @@ from playhead.server.apis.health import health_routes
 from playhead.server.apis.info import info_routes
 from playhead.server.apis.llama_cpp import llama_cpp_routes
 from playhead.server.apis.messages.routes import message_routes
+from playhead.server.apis.page import page_routes
 from playhead.server.apis.pooling import pooling_routes
 from playhead.server.apis.responses.routes import response_routes
 from playhead.server.apis.tokens import token_routes
@@ -24,6 +25,7 @@ from playhead.server.http.access import SCHEMA_PATH, Access
 from playhead.server.http.autoloading import Autoloading
 from playhead.server.http.errors import handle_errors
 from playhead.server.http.guard import Guard, Traffic
+from playhead.server.http.not_found import suggest_routes
 from playhead.server.http.routes import RouteNames
 from playhead.server.http.tenancy import Tenancy
 from playhead.server.service import Service
@@ -40,6 +42,7 @@ _FOR_CLIENTS = (
     transcription_routes,
     info_routes,
     health_routes,
+    page_routes,
 )
 
 
@@ -92,6 +95,7 @@ def assemble(
     for router in for_clients:
         app.include_router(router)
     handle_errors(app)
+    suggest_routes(app, [*for_clients, *for_admins])
     routes = (route for router in (*for_admins, *for_clients) for route in router.routes)
     paths = [SCHEMA_PATH, *(route.path for route in routes if isinstance(route, Route))]
     app.state.routes = forwarded or RouteNames(paths)

@@ -89,7 +89,7 @@ def test_a_stream_adds_up_to_the_whole_reply(server):
     asked = {"prompt": "the fox", "n_predict": 5, "n_probs": 2, "temperature": 0, "seed": -1}
     whole = server.post("/completion", **asked).json()
     assert whole["content"] == continued(server, "the fox", max_tokens=5).choices[0].text
-    lines = server.post("/completion", stream=True, **asked).text.split("\n\n")[:-2]
+    lines = server.post("/completion", stream=True, **asked).text.split("\n\n")[:-1]
     *chunks, last = (json.loads(line.removeprefix("data: ")) for line in lines)
     assert "".join(chunk["content"] for chunk in chunks) == whole["content"]
     probabilities = [each for chunk in chunks for each in chunk["completion_probabilities"]]

@@ -9,16 +9,14 @@ from typing import Annotated, Any, ClassVar
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from playhead.errors import RequestError
 from playhead.frontend.dispatcher import AsyncStream
 from playhead.frontend.job import Job
-from playhead.frontend.limits import LogprobBudget
 from playhead.frontend.outputs import Output
 from playhead.frontend.params import SamplingParams
 from playhead.frontend.prompts import Infill, Prompt
 from playhead.server.apis.completions import PromptField, listed_prompts
 from playhead.server.apis.fields import Texts, Wire, described
-from playhead.server.apis.sampling import Salted, SamplingFields, for_tenant
+from playhead.server.apis.openai_base import GenerationRequest, submit
 from playhead.server.http.delivery import EventStreamResponse, WholeResponse
 from playhead.server.http.encoding import Json
 from playhead.server.http.guard import Call
@@ -30,7 +28,6 @@ MAX_FILES = 1024
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 # llama.cpp's names for the engine's fields.
 _OWN_NAMES = {
-    "adapter": "model",
     "max_tokens": "n_predict",
     "n": "n_cmpl",
     "repetition_penalty": "repeat_penalty",
@@ -39,7 +36,7 @@ _OWN_NAMES = {
 }
 
 
-class _LlamaRequest(SamplingFields, Salted):
+class _LlamaRequest(GenerationRequest):
     """The fields that /completion and /infill share."""
 
     inert: ClassVar[dict[str, list[Any]]] = {
@@ -50,10 +47,7 @@ class _LlamaRequest(SamplingFields, Salted):
         "post_sampling_probs": [False],
     }
 
-    model: str | None = None
-    stream: bool = False
     n_predict: int = -1
-    max_tokens: int | None = None
     n_cmpl: int | None = None
     n_probs: int = 0
     n_indent: Annotated[int, Field(ge=0, le=1024)] = 0
@@ -71,9 +65,6 @@ class _LlamaRequest(SamplingFields, Salted):
     n_keep: int = 0
     t_max_prompt_ms: float = 0
 
-    def prompts(self) -> Sequence[Prompt]:
-        raise NotImplementedError
-
     def params(self) -> SamplingParams:
         changes = {
             "n": self.n_cmpl,
@@ -87,7 +78,7 @@ class _LlamaRequest(SamplingFields, Salted):
         seed = None if self.seed in _RANDOM_SEEDS else self.seed
         fields = self.model_copy(update={**given, "seed": seed})
         # For no token the engine computes nothing, and plug-ins ask for none to fill the cache.
-        longest = max(1, self.n_predict) if self.n_predict >= 0 else self.max_tokens
+        longest = max(1, self.n_predict) if self.n_predict >= 0 else self.longest_reply(None)
         return fields.sampling_params(longest, self.n_probs, False, self.salt)
 
     def own_field(self, field: str) -> str:
@@ -97,7 +88,7 @@ class _LlamaRequest(SamplingFields, Salted):
 class LlamaCompletionRequest(_LlamaRequest):
     prompt: PromptField
 
-    def prompts(self) -> Sequence[Prompt]:
+    def prompts(self, template_defaults: object = None) -> Sequence[Prompt]:
         return listed_prompts(self.prompt)
 
 
@@ -113,7 +104,7 @@ class InfillRequest(_LlamaRequest):
     prompt: str = ""  # The cursor's line, up to the cursor.
     truncation: str = "auto"  # Plug-ins send all that they have, and read `truncated`.
 
-    def prompts(self) -> Sequence[Prompt]:
+    def prompts(self, template_defaults: object = None) -> Sequence[Prompt]:
         files = [(each.filename, each.text) for each in self.input_extra]
         return [Infill(self.input_prefix + self.prompt, self.input_suffix, files)]
 
@@ -154,16 +145,8 @@ def llama_cpp_routes(service: Service) -> APIRouter:
 
 
 async def _respond(service: Service, request: _LlamaRequest, call: Call) -> Response:
-    try:
-        prompts = request.prompts()
-        stream = await service.engine.submit(  # Streamed always, to watch its lines as they come.
-            prompts,
-            for_tenant(request.params(), call.tenant),
-            adapter=service.adapter_named(request.model),
-            budget=LogprobBudget(len(prompts), holds_generated=not request.stream),
-        )
-    except RequestError as error:
-        raise error.about(request.own_field(error.field)) from None
+    streamed = request.model_copy(update={"stream": True})  # To watch its lines as they come.
+    stream = await submit(service, streamed, call, None, holds_reply=not request.stream)
     service.running[stream] = (call.id,)
     results = _results(stream, request, request.model or service.names[0])
     if request.stream:

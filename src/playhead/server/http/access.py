@@ -16,7 +16,8 @@ from playhead.server.http.keys import ADMIN, ANYONE, Key, KeyFile, KeyTable, dig
 
 PROBES = ("/health", "/health_generate", "/ready", "/ping")
 SCHEMA_PATH = "/openapi.json"
-_OPEN_PATHS = (*PROBES, "/metrics")
+PAGE_PATH = "/"
+_OPEN_PATHS = (*PROBES, "/metrics", PAGE_PATH)
 # The starts of the headers that proxies and tunnels add.
 _PROXY_HEADERS = (
     *("forwarded", "via", "x-forwarded", "x-original-", "x-real-ip", "x-client-ip"),
@@ -106,7 +107,7 @@ class Access:
     def check_admin(self, scope: Scope) -> None:
         """Raises `ApiError` unless the request may call an admin route."""
         headers = Headers(scope=scope)
-        # The server has no pages, so whatever a page sends comes from another origin.
+        # The server's own page calls none of these, so no page may.
         if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
             raise ApiError(403, "a web page may not call this route")
         if self.admin_key:

@@ -6,6 +6,7 @@ from playhead.server.http.errors import MESSAGES_PATH, ApiError
 RESPONSES_PATH = "/v1/responses"
 
 _NAMING_EVENTS = (RESPONSES_PATH, MESSAGES_PATH)
+_WITHOUT_DONE = (*_NAMING_EVENTS, "/completion", "/infill")
 
 
 def frame(path: str, body: Json) -> bytes:
@@ -17,7 +18,7 @@ def frame(path: str, body: Json) -> bytes:
 def ending(path: str, failure: ApiError | None, sent: int) -> bytes:
     """Returns what ends a route's stream after `sent` events: its error, or nothing, or [DONE]."""
     last = frame(path, _error_event(path, failure, sent)) if failure else b""
-    return last if path in _NAMING_EVENTS else last + event(DONE)
+    return last if path in _WITHOUT_DONE else last + event(DONE)
 
 
 def _error_event(path: str, failure: ApiError, sent: int) -> Json:
