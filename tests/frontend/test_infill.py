@@ -49,6 +49,12 @@ def test_markers_in_a_file_stay_text(tmp_path, layout):
     assert spelt(model, ids).count(text) == 5
 
 
+def test_files_that_each_fit_are_bounded_together(tmp_path):
+    model = served(save_chat_tokenizer(tmp_path / "model", "", plain=QWEN))
+    with pytest.raises(RequestError, match=r"at least 1\d\d tokens"):
+        model.encode(Infill("a", "b", [("x", "y" * 60)] * 1000), 99)
+
+
 def test_files_go_first_and_then_the_text_furthest_from_the_gap(tmp_path):
     model = served(save_chat_tokenizer(tmp_path / "model", "", plain=QWEN))
     prompt = Infill("0123456789", "ABCDEFGHIJ", [("x", "old"), ("y", "new")], "z")

@@ -161,14 +161,20 @@ class ServedModel:
         def encode(text: str) -> list[int]:
             nonlocal total
             yield_point()
+            _check_text("prompt", context, text)
             if total > context:  # Each of its texts may fit alone.
                 raise _far_too_long("prompt", context, total)
-            ids = self.tokenize(text, context, add_special_tokens=False)
+            if self.settings.trust_special_tokens:
+                ids = self.tokenizer.encode(text, False, most=context)
+            else:
+                ids = self._infill_encoder.encode_text(text, most=context)
             total += len(ids)
-            trusted = self.settings.trust_special_tokens
-            return ids if trusted else self._infill_encoder.as_text(text, ids)
+            return ids
 
-        return self.infill_format.encode(prompt, encode, keep)
+        try:
+            return self.infill_format.encode(prompt, encode, keep)
+        except TooManyTokensError as error:
+            raise _far_too_long("prompt", context, total + error.count) from None
 
     def check_ids(self, field: str, ids: Iterable[int]) -> list[int]:
         """Returns `ids` as plain integers, or raises if one is not in the vocabulary."""

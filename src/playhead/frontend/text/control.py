@@ -52,9 +52,10 @@ class ChatEncoder:
                 ids = self._encode_apart(text, own, most)
         return self._with_special_tokens(ids) if add_special_tokens else ids
 
-    def as_text(self, text: str, ids: list[int]) -> list[int]:
-        """Returns a text's `ids`, or others if those hold a control token."""
-        return ids if self._texts.keys().isdisjoint(ids) else self._encode_apart(text, [])
+    def encode_text(self, text: str, most: int) -> list[int]:
+        """Returns the ids of a text that no template wrote, with no control token among them."""
+        ids = self._tokenizer.encode(text, False, most)
+        return ids if self._texts.keys().isdisjoint(ids) else self._encode_apart(text, [], most)
 
     def _are_all_written(
         self, text: str, ids: Sequence[int], written: Sequence[WrittenToken]
