@@ -10,7 +10,7 @@ try {
   byId("models").hidden = false;
   addEventListener("focus", () => listModels().catch(() => {})); // The next request shows any error.
   if (info.is_generation) startChat(Boolean(properties.chat_template), info.max_logprobs);
-  else startRanking(true);
+  else startRanking(info.pooling_task === "embed");
 } catch (error) {
   byId("problem").textContent = `${error.message} Reload to try again.`;
   byId("problem").hidden = false;
