@@ -14,6 +14,7 @@ from playhead.server.frontends.channel import Channel
 from playhead.server.frontends.remote import RemoteCore
 from playhead.server.frontends.session import Session
 from playhead.server.frontends.texts import Unpacker, pack
+from playhead.server.http.tenancy import Tenancy
 
 
 class FrontEndProcess:
@@ -65,7 +66,7 @@ async def front_end_process(core, root):
 
     with (
         child,
-        closing(Session(core, None, Workers(), send)) as session,
+        closing(Session(core, None, Tenancy(), Workers(), send)) as session,
     ):
         await channel.open(session)
         try:

@@ -66,6 +66,20 @@ def _add_process_flags(group: Group) -> None:
         metavar="SECONDS",
         default=10,
     )
+    add_rare(
+        "--max-connections",
+        "for each process that serves HTTP (default: 4096)",
+        type=at_least(1),
+        metavar="N",
+        default=4096,
+    )
+    add_rare(
+        "--read-timeout",
+        "for a client to send a request (default: 60)",
+        type=at_least(1),
+        metavar="SECONDS",
+        default=60,
+    )
     add_level = partial(add_rare, type=str.lower, choices=_LEVELS, metavar="LEVEL")
     add_level("--log-level", "default: info", default="info")
     add_level("--log-level-http", "for each request's line")

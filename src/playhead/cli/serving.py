@@ -31,6 +31,7 @@ from playhead.server.durable_adapters import AdapterTable, DurableAdapters
 from playhead.server.frontends.supervisor import Supervisor
 from playhead.server.frontends.worker import WorkerConfig
 from playhead.server.http.access import Access
+from playhead.server.http.connections import ConnectionLimits, fit_open_files
 from playhead.server.http.guard import Traffic
 from playhead.server.http.ledger import Ledger, LocalLedger
 from playhead.server.http.listening import Tls, reserve_address, start_listening
@@ -50,6 +51,7 @@ class _Launch:
     config: ServerConfig
     access: Access
     tls: Tls | None
+    connections: ConnectionLimits
     listener: socket.socket
     log: LogSettings
 
@@ -96,7 +98,9 @@ def serve(args: argparse.Namespace, model: str, settings: Settings) -> int:
             access = replace(access, key_file=reader.keys)
             sources.append(reader.metrics.collect)
         state = stack.enter_context(open_state(args.state_dir, model, args.host, port))
-        engines = stack.enter_context(_start(_Launch(args, config, access, tls, listener, log)))
+        connections = fit_open_files(ConnectionLimits(args.max_connections, args.read_timeout))
+        launch = _Launch(args, config, access, tls, connections, listener, log)
+        engines = stack.enter_context(_start(launch))
 
         host = engines.host
         launcher = AdapterLauncher(host, args.skip_bad_adapters)
@@ -156,7 +160,9 @@ def _one_process(launch: _Launch) -> Iterator[_Engines]:
 def _with_front_ends(launch: _Launch) -> Iterator[_Engines]:
     args, config = launch.args, launch.config
     count = config.settings.api_server_count
-    workers = WorkerConfig(config, launch.access, launch.tls, launch.log, args.lora_autoload)
+    workers = WorkerConfig(
+        config, launch.access, launch.tls, launch.connections, launch.log, args.lora_autoload
+    )
     with (
         closing(Supervisor(count, launch.listener, workers)) as supervisor,
         closing(EngineCore(config.model, config.settings, True, supervisor.share_text)) as core,
@@ -210,7 +216,9 @@ def _run_here(
     """Serves HTTP from this process, and returns the exit code."""
     traffic = Traffic()
     app = make_app(traffic, adapters, tenancy)
-    server = DrainingServer(app, traffic, close, launch.args.drain_timeout, launch.tls, has_failed)
+    server = DrainingServer(
+        app, traffic, close, launch.args.drain_timeout, launch.tls, has_failed, launch.connections
+    )
     server.catch_sigterm()
     gc.freeze()  # Or each full collection would pause a step to walk all of this.
     on_ready()

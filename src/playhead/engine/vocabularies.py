@@ -1,12 +1,7 @@
 """A tokenizer's vocabulary as llguidance takes it, and whether another tokenizer can share it."""
 
-from collections.abc import Iterator
-
 from playhead.core.matchers import Endings
 from playhead.frontend.text.tokenizer import Tokenizer
-from playhead.frontend.workers import yield_point
-
-_TOKENS_AT_ONCE = 256
 
 
 class Vocabulary:
@@ -18,7 +13,7 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self.end_ids = end_ids
         self.eos_token_id = min(end_ids)
-        pieces = list(_pieces(tokenizer, size))
+        pieces = tokenizer.all_token_bytes(size)
         # An id with no token is special too, so that an adapter may give it one.
         unused = {id for id, piece in enumerate(pieces) if not piece}
         self._special = tokenizer.special_ids | end_ids | unused
@@ -58,7 +53,7 @@ class Vocabulary:
         Returns None if the two differ in a token of text, and so cannot share an index.
         """
         names = set()
-        for id, piece in enumerate(_pieces(tokenizer, len(self.tokens))):
+        for id, piece in enumerate(tokenizer.all_token_bytes(len(self.tokens))):
             is_text = piece and id not in tokenizer.special_ids
             if id not in self._special:
                 if not is_text or piece != self.tokens[id]:
@@ -68,9 +63,3 @@ class Vocabulary:
             elif piece and piece != self.tokens[id]:
                 names |= {tokenizer.token_name(id), self._tokenizer.token_name(id)}
         return names - {""}
-
-
-def _pieces(tokenizer: Tokenizer, size: int) -> Iterator[bytes]:
-    for start in range(0, size, _TOKENS_AT_ONCE):
-        yield_point()
-        yield from tokenizer.all_token_bytes(range(start, min(size, start + _TOKENS_AT_ONCE)))

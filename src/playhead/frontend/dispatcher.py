@@ -18,6 +18,8 @@ from playhead.messages import Abort, Cancel, End, Report, StopsChecked, Submissi
 
 _Item = Output | EngineError | None  # None: the job was cancelled.
 
+_LONGEST_BURST = 16
+
 
 @dataclass(frozen=True)
 class _Sink:
@@ -191,6 +193,7 @@ class AsyncStream(_StreamBase):
 
     def __init__(self, job: Job, streamed: bool, dispatcher: Dispatcher, engine: object) -> None:
         self._items: asyncio.Queue[_Item] = asyncio.Queue()
+        self._burst = 0  # Outputs that were read without a wait.
         sink = _Sink(self._items.put_nowait, asyncio.get_running_loop())
         super().__init__(job, streamed, dispatcher, engine, sink)
 
@@ -219,4 +222,10 @@ class AsyncStream(_StreamBase):
     async def __anext__(self) -> Output:
         if not self._open_choices:
             raise StopAsyncIteration
+        if self._items.empty():
+            self._burst = 0
+        else:  # A reader that has fallen behind would keep the event loop until it had caught up.
+            self._burst += 1
+            if not self._burst % _LONGEST_BURST:
+                await asyncio.sleep(0)
         return self._output_or_raise(await self._items.get(), StopAsyncIteration)

@@ -78,7 +78,7 @@ class _Speller:
             id for id, t in added if t.content.strip("▁ \t\r\n")
         }
         size = min(vocab, tokenizer.pipeline.get_vocab_size())
-        pieces = tokenizer.all_token_bytes(range(size))
+        pieces = tokenizer.all_token_bytes(size)
         ids = sorted((id for id in range(size) if id not in self._markup), key=pieces.__getitem__)
         self._pieces = [pieces[id] for id in ids]
         self._ids = np.array(ids, np.uint32)

@@ -135,6 +135,7 @@ class ServedModel:
 
         One that is far longer than `context` is refused, without encoding all of it.
         """
+        yield_point()
         try:
             with template_limits():
                 return self._tokenize(prompt, context, add_special_tokens)

@@ -62,7 +62,9 @@ def create_app(
         control_routes(service.engine, abort or service.abort),
     ]
     for_clients = [routes(service) for routes in _FOR_CLIENTS]
-    return assemble(for_admins, for_clients, access, traffic, service.tenancy, service.names[0])
+    app = assemble(for_admins, for_clients, access, traffic, service.tenancy, service.names[0])
+    app.state.off_loop = service.engine.off_loop
+    return app
 
 
 def assemble(

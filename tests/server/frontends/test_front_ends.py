@@ -24,6 +24,7 @@ from playhead.errors import RequestError
 from playhead.server.frontends import channel as channels
 from playhead.server.frontends.accepting import Share, SharingServer, make_counts
 from playhead.server.frontends.channel import Channel, ChannelClosedError
+from playhead.server.http.connections import ConnectionLimits
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import byte_level_tokenizer, save_tokenizer
 from tests.support.engines import wait_until
@@ -366,6 +367,7 @@ def test_a_burst_of_connections_is_spread_evenly_even_if_a_front_end_is_absent(a
             SharingServer(
                 PlainTextResponse(str(place)),
                 None,
+                ConnectionLimits(),
                 Share(listener.dup(), counts.fileno(), place),
             )
             for place in range(3)

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import socket
-from contextlib import contextmanager
 
 import pytest
 import uvicorn
@@ -13,16 +12,17 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from playhead.server.http import uvicorn_server
 from playhead.server.http.guard import Traffic
 from playhead.server.http.limits import MAX_HEAD_BYTES
-from playhead.server.http.uvicorn_server import AdoptingServer, DrainingServer
+from playhead.server.http.uvicorn_server import DrainingServer, FrontEndServer
 
 APP = PlainTextResponse("!")
 OVERRIDES = {
     (DrainingServer, uvicorn.Server): {"on_tick", "shutdown"},
-    (AdoptingServer, uvicorn.Server): {"handle_exit", "main_loop", "on_tick"},
-    (uvicorn_server._Server, uvicorn.Server): set(),
-    (uvicorn_server._BoundedHeadProtocol, HttpToolsProtocol): {
+    (FrontEndServer, uvicorn.Server): {"handle_exit"},
+    (uvicorn_server._Server, uvicorn.Server): {"startup", "on_tick", "shutdown"},
+    (uvicorn_server._BoundedProtocol, HttpToolsProtocol): {
         "on_message_begin",
         "on_headers_complete",
+        "on_message_complete",
         "data_received",
     },
 }
@@ -67,36 +67,3 @@ def test_a_failure_stops_the_server_which_still_answers_while_it_closes_the_engi
     with socket.create_server(("127.0.0.1", 0)) as listener:
         asyncio.run(run(listener))
     assert while_closing == [(True, b"!")]
-
-
-def test_an_adopted_connection_is_served_and_counted():
-    events = []
-
-    class Server(AdoptingServer):
-        @contextmanager
-        def accepting(self):
-            events.append("started")
-            yield
-            events.append("stopped")
-
-        def poll(self):
-            polled.set()
-
-    async def run():
-        server = Server(APP, None)
-        serving = asyncio.create_task(server.serve_until_stopped())
-        await asyncio.wait_for(polled.wait(), 30)
-        ours, theirs = socket.socketpair()
-        await server.adopt(theirs)
-        reader, writer = await asyncio.open_connection(sock=ours)
-        writer.write(b"GET / HTTP/1.1\r\n\r\n")
-        await reader.readuntil(b"\r\n\r\n!")
-        assert server.open_connections == 1
-        server.stop()
-        await asyncio.wait_for(serving, 30)
-        assert (await reader.read(), server.open_connections) == (b"", 0)
-        writer.close()
-
-    polled = asyncio.Event()
-    asyncio.run(run())
-    assert events == ["started", "stopped"]

@@ -13,6 +13,7 @@ from playhead.frontend.text.tokenizer_files import (
     listed_special_tokens,
     read_tokenizer_files,
 )
+from playhead.frontend.workers import yield_point
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -79,8 +80,12 @@ class Tokenizer:
             return piece
         return self._decode([self.pipeline.id_to_token(id) or ""]).encode()
 
-    def all_token_bytes(self, ids: range) -> list[bytes]:
-        return [self._bytes.get(id) or self._look_up(id) for id in ids]
+    def all_token_bytes(self, ids: int) -> list[bytes]:
+        pieces = []
+        for id in range(ids):
+            yield_point()
+            pieces.append(self._bytes.get(id) or self._look_up(id))
+        return pieces
 
     def special_among(self, texts: Iterable[str]) -> dict[str, int]:
         """Returns the id of each of the texts that is a special token."""

@@ -1,6 +1,7 @@
 """POST /v1/chat/completions: OpenAI's Chat Completions API."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -19,7 +20,8 @@ from playhead.server.apis.blocks import new_call_id
 from playhead.server.apis.fields import Wire, described
 from playhead.server.apis.legacy_functions import with_tool_calls
 from playhead.server.apis.openai_base import GenerationRequest, WriteChoice, start_reply
-from playhead.server.http.encoding import Json
+from playhead.server.http.client_routes import client_router
+from playhead.server.http.encoding import Json, mapped
 from playhead.server.service import Service
 from playhead.step import ScoredToken
 
@@ -125,7 +127,7 @@ class ChatRequest(GenerationRequest, Conversation):
 
 
 def chat_routes(service: Service) -> APIRouter:
-    router = APIRouter()
+    router = client_router()
 
     @router.post("/v1/chat/completions")
     async def create_chat_completion(request: ChatRequest, http: Request) -> Response:
@@ -211,7 +213,7 @@ class _ChoiceWriter:
         finish = message.finish_reason(output.finish_reason)
         choice: dict[str, object] = {**blank, "finish_reason": finish}
         if self._request.logprobs:
-            scores = [scored_token(self._tokenizer, token) for token in output.tokens]
+            scores = mapped(partial(scored_token, self._tokenizer), output.tokens)
             choice["logprobs"] = {"content": scores}
         if self._request.stream:
             yield {**choice, "delta": fields}

@@ -12,9 +12,11 @@ from playhead.frontend.outputs import Output
 from playhead.frontend.params import SamplingParams
 from playhead.frontend.prompts import Infill, Prompt
 from playhead.frontend.text.detokenizer import Detokenizer, detokenize
+from playhead.frontend.workers import yield_point
 from playhead.server.apis.fields import IdLists, Ids, Texts, described
 from playhead.server.apis.openai_base import GenerationRequest, WriteChoice, start_reply
-from playhead.server.http.encoding import Json
+from playhead.server.http.client_routes import client_router
+from playhead.server.http.encoding import Json, mapped
 from playhead.server.service import Service
 from playhead.step import MAX_TOP_LOGPROBS, ScoredToken
 
@@ -65,6 +67,10 @@ class CompletionRequest(GenerationRequest):
             raise RequestError("echo", problem)
         return params
 
+    @property
+    def echoes(self) -> bool:
+        return self.echo
+
     def own_field(self, field: str) -> str:
         return "logprobs" if field == "top_logprobs" else super().own_field(field)
 
@@ -73,7 +79,7 @@ class CompletionRequest(GenerationRequest):
 
 
 def completion_routes(service: Service) -> APIRouter:
-    router = APIRouter()
+    router = client_router()
 
     @router.post("/v1/completions")
     async def create_completion(request: CompletionRequest, http: Request) -> Response:
@@ -129,14 +135,19 @@ class _ChoiceWriter:
         if first is not None:
             ids.insert(0, first)
             unscored.append(None)
-        tops: list[dict[str, float]] = [{} for _ in tokens]
-        for top, token in zip(tops, tokens, strict=True):
+
+        def tops(token: ScoredToken | None) -> Json | None:
+            if token is None:
+                return None
+            found: dict[str, float] = {}
             for id, logprob in (*token.top, (token.id, token.logprob)):
-                top.setdefault(name(id), logprob)  # Two ids can have one text.
+                found.setdefault(name(id), logprob)  # Two ids can have one text.
+            return found
+
         return {
             "tokens": [*map(name, ids)],
             "token_logprobs": [*unscored, *(token.logprob for token in tokens)],
-            "top_logprobs": [*unscored, *tops],
+            "top_logprobs": mapped(tops, [*unscored, *tokens]),
             "text_offset": [*map(self._offsets[choice].next, ids)],
         }
 
@@ -155,6 +166,7 @@ class _TextOffsets:
         self._length = 0
 
     def next(self, id: int) -> int:
+        yield_point()
         start = self._length
         if not self._echoed_tokens:
             self._length += len(self._reply.add(id))

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from functools import partial
 from typing import Annotated, Any, Self, TypeVar
 
 from fastapi import APIRouter, Request, Response
@@ -17,8 +18,17 @@ from playhead.frontend.params import MAX_CHOICES, SamplingParams
 from playhead.frontend.prompts import naming_row
 from playhead.server.apis.fields import IdLists, Ids, RequestId, Texts, described
 from playhead.server.apis.sampling import Salted, SamplingFields, for_tenant
+from playhead.server.http.client_routes import client_router
 from playhead.server.http.delivery import EventStreamResponse, WholeResponse
-from playhead.server.http.encoding import Json, encode, json_list, json_response
+from playhead.server.http.encoding import (
+    FEW_TOKENS,
+    Json,
+    OffLoop,
+    encode,
+    json_list,
+    json_response,
+    mapped,
+)
 from playhead.server.service import Service
 from playhead.step import ScoredToken
 
@@ -28,6 +38,7 @@ PerPrompt = Annotated[
     described("one valid value, or a list of one for each prompt"),
 ]
 _DEFAULT_MAX_TOKENS = 128  # As SGLang has it.
+_LARGE_CHUNK = 1 << 18  # In bytes. One that is larger is skipped if the next is due already.
 _NO_MODEL = "unknown"  # What SGLang's router writes as `model` when its client gave none.
 
 
@@ -170,7 +181,7 @@ async def _start_all(service: Service, rows: Sequence[_Row], tenant: str) -> lis
 
 
 def generate_routes(service: Service) -> APIRouter:
-    router = APIRouter()
+    router = client_router()
 
     @router.post("/generate")
     @router.put("/generate", include_in_schema=False)
@@ -187,83 +198,113 @@ def generate_routes(service: Service) -> APIRouter:
         for row, stream in zip(rows, streams, strict=True):
             service.running[stream] = call.id, row.id
         listed = request.is_batch or len(streams[0].job.choices) > 1
+        off_loop = service.engine.off_loop
         if request.stream:
-            return EventStreamResponse(streams, _chunks(rows, streams, listed))
-        return WholeResponse(streams, lambda: _whole(rows, streams, listed))
+            return EventStreamResponse(streams, _chunks(rows, streams, listed, off_loop))
+        return WholeResponse(streams, lambda: _whole(rows, streams, listed, off_loop))
 
     return router
 
 
 class _ChoiceReply:
-    """Collects a choice's outputs. Each chunk of a stream holds all of them so far."""
+    """Collects a choice's outputs. A chunk holds all of them so far, but each is encoded once."""
 
     def __init__(self, row: _Row, job: Job) -> None:
         self._row = row
         self._job = job
-        self._text = ""
-        self._tokens: list[ScoredToken] = []
-        self._scores: list[ScoredToken] = []
+        self._generated = 0
+        self._last_id: int | None = None
+        self._text = bytearray()
+        self._ids = bytearray()
         self._meta: dict[str, Any] = {"id": row.id, "prompt_tokens": len(job.prompts[0])}
         self._meta |= job.truncated
+        self._lists: dict[str, bytearray] = {}  # Those of `meta_info`, without their brackets.
+        if row.request.return_logprob:
+            start = row.first_scored
+            self._add_logprobs("output", ())
+            self._add_logprobs("input", (), job.prompts[0][start : start + 1] if start >= 0 else ())
 
-    def add(self, output: Output) -> None:
-        self._text += output.text
-        self._tokens += output.tokens
-        self._scores += output.prompt_scores
+    @property
+    def size(self) -> int:
+        return sum(map(len, [self._text, self._ids, *self._lists.values()]))
+
+    async def add(self, output: Output, off_loop: OffLoop) -> None:
+        if len(output.tokens) + len(output.prompt_scores) > FEW_TOKENS:
+            await off_loop(partial(self._add, output))
+        else:
+            self._add(output)
+
+    def encoded(self, index: int | None = None) -> bytes:
+        pieces: list[bytes | bytearray]
+        pieces = [b'{"text":"', self._text, b'","output_ids":[', self._ids, b'],"meta_info":']
+        pieces.append(encode(self._meta).removesuffix(b"}"))
+        for name, items in self._lists.items():
+            pieces += [b',"%b":[' % name.encode(), items, b"]"]
+        return b"".join([*pieces, b"}}" if index is None else b'},"index":%d}' % index])
+
+    def _add(self, output: Output) -> None:
+        self._generated += len(output.tokens)
+        self._text += encode(output.text)[1:-1]
+        _extend(self._ids, output.token_ids)
+        if self._lists:
+            self._add_logprobs("input", output.prompt_scores[max(0, self._row.first_scored) :])
+            self._add_logprobs("output", output.tokens)
+        self._last_id = output.tokens[-1].id if output.tokens else self._last_id
         self._meta |= {
             "finish_reason": output.finish_reason and self._ending(output),
-            "completion_tokens": len(self._tokens),
+            "completion_tokens": self._generated,
             "cached_tokens": output.cached_tokens,
         }
         if output.finish_reason:
             self._meta["e2e_latency"] = time.monotonic() - self._job.arrived
 
-    def json(self) -> Json:
-        meta = self._meta | (self._logprobs() if self._row.request.return_logprob else {})
-        return {"text": self._text, "output_ids": [t.id for t in self._tokens], "meta_info": meta}
-
     def _ending(self, output: Output) -> Json:
         if output.finish_reason == "stop":
             stop = self._job.choices[output.choice].stop_string
-            return {"type": "stop", "matched": stop or self._tokens[-1].id}
+            return {"type": "stop", "matched": stop or self._last_id}
         if output.finish_reason == "length":
-            return {"type": "length", "length": len(self._tokens)}
+            return {"type": "length", "length": self._generated}
         return {"type": "abort", "message": "Aborted"}
 
-    def _logprobs(self) -> dict[str, Any]:
-        start, request = self._row.first_scored, self._row.request
-        unscored = self._job.prompts[0][start : start + 1] if start >= 0 else []
-        scores, found = self._scores[max(0, start) :], {}
-        for side, first, tokens in (("input", unscored, scores), ("output", [], self._tokens)):
-            pairs = [*((id, None) for id in first), *(token[:2] for token in tokens)]
-            found[f"{side}_token_logprobs"] = self._entries(pairs)
-            if request.top_logprobs_num:
-                tops: list[Any] = [self._entries(token.top) for token in tokens]
-                found[f"{side}_top_logprobs"] = [None for _ in first] + tops
-        return found
+    def _add_logprobs(
+        self, side: str, tokens: Sequence[ScoredToken], unscored: Sequence[int] = ()
+    ) -> None:
+        own = self._lists.setdefault(f"{side}_token_logprobs", bytearray())
+        _extend(own, [self._entry(id, None) for id in unscored])
+        _extend(own, mapped(lambda token: self._entry(token.id, token.logprob), tokens))
+        if self._row.request.top_logprobs_num:
+            tops = self._lists.setdefault(f"{side}_top_logprobs", bytearray())
+            _extend(tops, [None for _ in unscored])
+            _extend(tops, mapped(lambda token: [self._entry(*each) for each in token.top], tokens))
 
-    def _entries(self, pairs: Sequence[tuple[int, float | None]]) -> list[Any]:
+    def _entry(self, id: int, logprob: float | None) -> object:
         named = self._row.request.return_text_in_logprobs
-        name = self._job.served_model.tokenizer.token_text
-        return [(logprob, id, name(id) if named else None) for id, logprob in pairs]
+        return logprob, id, self._job.served_model.tokenizer.token_text(id) if named else None
 
 
-async def _whole(rows: Sequence[_Row], streams: Sequence[AsyncStream], listed: bool) -> Response:
-    """Encodes each choice as it ends, since objects take many times the room of JSON."""
+def _extend(encoded: bytearray, items: Iterable[object]) -> None:
+    """Adds to the JSON of a list's items."""
+    if items:
+        encoded += b"," * bool(encoded) + encode(items)[1:-1]
+
+
+async def _whole(
+    rows: Sequence[_Row], streams: Sequence[AsyncStream], listed: bool, off_loop: OffLoop
+) -> Response:
     bodies = {}
     for place, (row, stream) in enumerate(zip(rows, streams, strict=True)):
         async for output in stream:
             reply = _ChoiceReply(row, stream.job)
-            reply.add(output)
+            await reply.add(output, off_loop)
             if not listed:
-                return json_response(reply.json())
-            bodies[place, output.choice] = encode(reply.json())
+                return json_response(reply.encoded())
+            bodies[place, output.choice] = reply.encoded()
     return json_list(bodies[key] for key in sorted(bodies))
 
 
 async def _chunks(
-    rows: Sequence[_Row], streams: Sequence[AsyncStream], indexed: bool
-) -> AsyncIterator[Json]:
+    rows: Sequence[_Row], streams: Sequence[AsyncStream], indexed: bool, off_loop: OffLoop
+) -> AsyncIterator[bytes]:
     replies = [
         [_ChoiceReply(row, stream.job) for _ in stream.job.choices]
         for row, stream in zip(rows, streams, strict=True)
@@ -271,8 +312,10 @@ async def _chunks(
     index = {reply: i for i, reply in enumerate(each for choices in replies for each in choices)}
     async for place, output in _merged(streams):
         reply = replies[place][output.choice]
-        reply.add(output)
-        yield {**reply.json(), "index": index[reply]} if indexed else reply.json()
+        await reply.add(output, off_loop)
+        is_behind = streams[place].unread >= len(replies[place]) and reply.size > _LARGE_CHUNK
+        if output.finish_reason or not is_behind:
+            yield reply.encoded(index[reply] if indexed else None)
 
 
 async def _merged(streams: Sequence[AsyncStream]) -> AsyncIterator[tuple[int, Output]]:

@@ -17,8 +17,9 @@ from playhead.frontend.prompts import Infill, Prompt
 from playhead.server.apis.completions import PromptField, listed_prompts
 from playhead.server.apis.fields import Texts, Wire, described
 from playhead.server.apis.openai_base import GenerationRequest, submit
+from playhead.server.http.client_routes import client_router
 from playhead.server.http.delivery import EventStreamResponse, WholeResponse
-from playhead.server.http.encoding import Json
+from playhead.server.http.encoding import Json, mapped
 from playhead.server.http.guard import Call
 from playhead.server.service import Service
 from playhead.step import ScoredToken
@@ -110,7 +111,7 @@ class InfillRequest(_LlamaRequest):
 
 
 def llama_cpp_routes(service: Service) -> APIRouter:
-    router = APIRouter()
+    router = client_router()
 
     @router.post("/infill")
     async def infill(request: InfillRequest, http: Request) -> Response:
@@ -253,12 +254,13 @@ class _Choice:
             "tokens_evaluated": len(self._job.prompts[self._row]),
         }
         if request.n_probs and self.tokens:
-            result["completion_probabilities"] = [
-                {**self._entry(id, logprob), "top_logprobs": [self._entry(*each) for each in top]}
-                for id, logprob, top in self.tokens
-            ]
+            result["completion_probabilities"] = mapped(self._scored, self.tokens)
         self.text, self.tokens = "", []
         return result
+
+    def _scored(self, token: ScoredToken) -> Json:
+        tops = [self._entry(*each) for each in token.top]
+        return {**self._entry(token.id, token.logprob), "top_logprobs": tops}
 
     def _entry(self, id: int, logprob: float) -> Json:
         tokenizer = self._job.served_model.tokenizer

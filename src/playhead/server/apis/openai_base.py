@@ -3,8 +3,9 @@
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
+from pydantic_core import from_json
 from starlette.responses import Response
 
 from playhead.errors import RequestError
@@ -17,11 +18,17 @@ from playhead.frontend.prompts import Prompt
 from playhead.server.apis.fields import RequestId, Wire
 from playhead.server.apis.sampling import Salted, SamplingFields, for_tenant
 from playhead.server.http.delivery import EventStreamResponse, WholeResponse
-from playhead.server.http.encoding import Json, encode, json_list
+from playhead.server.http.encoding import (
+    FEW_TOKENS,
+    Json,
+    OffLoop,
+    encode,
+    encode_smoothly,
+    json_list,
+)
 from playhead.server.http.guard import Call
 from playhead.server.service import Service
 
-T = TypeVar("T")
 # Writes an output as an element of `choices`; in a stream, as one for each of some chunks.
 WriteChoice = Callable[[Output], Iterable[Json]]
 
@@ -57,6 +64,11 @@ class GenerationRequest(SamplingFields, Salted):
         """Returns the function that turns the job's outputs into elements of `choices`."""
         raise NotImplementedError
 
+    @property
+    def echoes(self) -> bool:
+        """Whether each choice starts with its prompt."""
+        return False
+
     def longest_reply(self, default: int | None) -> int | None:
         if self.max_completion_tokens is not None:
             return self.max_completion_tokens
@@ -77,7 +89,7 @@ async def start_reply(
     stream = await submit(service, request, call, default_seed)
     id = request.rid or f"{request.id_prefix}-{call.id}"
     service.running[stream] = call.id, id
-    return Reply(stream, request, id, request.model or service.names[0])
+    return Reply(stream, request, id, request.model or service.names[0], service.engine.off_loop)
 
 
 async def submit(
@@ -113,11 +125,18 @@ class Reply:
     """A running request's reply: its choices, wrapped with an id, the model and the usage."""
 
     def __init__(
-        self, stream: AsyncStream, request: GenerationRequest, id: str, model: str
+        self,
+        stream: AsyncStream,
+        request: GenerationRequest,
+        id: str,
+        model: str,
+        off_loop: OffLoop,
     ) -> None:
         self.stream = stream
         self._request = request
-        self._write = request.writer(stream.job)
+        self._off_loop = off_loop
+        self._writer = request.writer(stream.job)
+        self._begun: set[int] = set()  # The choices that have had an output.
         self._usage = _Usage(stream.job)
         self._envelope = {
             "id": id,
@@ -134,28 +153,37 @@ class Reply:
 
     async def whole(self) -> Json:
         """Waits for the reply, and returns it as JSON values."""
-        choices = await self._choices(lambda choice: choice)
-        return {**self._envelope, "choices": choices, "usage": self._usage.json()}
+        body: Json = from_json(bytes((await self._encoded()).body))
+        return body
 
     async def _encoded(self) -> Response:
         """Encodes each choice as it ends, since objects take many times the room of JSON."""
-        choices = await self._choices(encode)
+        choices = await self._choices()
         before = encode(self._envelope).removesuffix(b"}") + b',"choices":'
         return json_list(choices, before, b',"usage":%b}' % encode(self._usage.json()))
 
-    async def _choices(self, convert: Callable[[Json], T]) -> list[T]:
+    async def _write(self, output: Output) -> Iterable[Json]:
+        tokens = len(output.tokens)
+        if self._request.echoes and output.choice not in self._begun:
+            self._begun.add(output.choice)
+            tokens += len(self.stream.job.prompts[output.choice // self.stream.job.params.n])
+        if tokens > FEW_TOKENS:
+            return await self._off_loop(lambda: list(self._writer(output)))
+        return self._writer(output)
+
+    async def _choices(self) -> list[bytes]:
         choices = {}
         async for output in self.stream:
             self._usage.add(output)
-            [choice] = self._write(output)  # Without a stream, an output is a whole choice.
-            choices[output.choice] = convert(choice)
+            [choice] = await self._write(output)  # Without a stream, an output is a whole choice.
+            choices[output.choice] = await encode_smoothly(choice, self._off_loop)
         return [choices[i] for i in sorted(choices)]
 
     async def _chunks(self) -> AsyncIterator[Json]:
         usage, options = self._usage, self._request.stream_options
         async for output in self.stream:
             usage.add(output)
-            for choice in self._write(output):
+            for choice in await self._write(output):
                 chunk = {**self._envelope, "choices": [choice]}
                 if options.continuous_usage_stats:
                     chunk["usage"] = usage.json()

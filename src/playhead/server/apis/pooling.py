@@ -18,6 +18,7 @@ from playhead.frontend.pooling import Floats, PoolingJob, PoolingParams
 from playhead.frontend.workers import yield_point
 from playhead.server.apis.fields import IdLists, Ids, RequestId, Texts, Wire, described
 from playhead.server.apis.sampling import Salted, for_tenant
+from playhead.server.http.client_routes import client_router
 from playhead.server.http.delivery import WholeResponse
 from playhead.server.http.encoding import Json, encode, json_list
 from playhead.server.http.guard import Call
@@ -149,7 +150,7 @@ class ScoreRequest(PoolingRequest):
 
 
 def pooling_routes(service: Service) -> APIRouter:
-    router = APIRouter()
+    router = client_router()
 
     async def respond(request: PoolingRequest, http: Request) -> Response:
         reply = await start_pooling(service, request, http.scope["call"])

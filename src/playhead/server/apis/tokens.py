@@ -13,6 +13,7 @@ from playhead.frontend.text.template import Chat
 from playhead.frontend.workers import yield_point
 from playhead.server.apis.chat import Conversation
 from playhead.server.apis.fields import IdLists, Ids, Texts, Wire, described
+from playhead.server.http.client_routes import client_router
 from playhead.server.http.encoding import Json, json_response
 from playhead.server.service import Service
 
@@ -45,7 +46,7 @@ class DetokenizeRequest(Wire):
 
 
 def token_routes(service: Service) -> APIRouter:
-    router = APIRouter()
+    router = client_router()
 
     async def off_the_loop(request: Wire, work: Callable[[], Json]) -> Response:
         request.refuse_unknown()

@@ -14,6 +14,7 @@ from playhead.frontend.outputs import Output
 from playhead.frontend.params import SamplingParams
 from playhead.server.apis.chat import ChatRequest
 from playhead.server.apis.openai_base import start_reply
+from playhead.server.http.client_routes import client_router
 from playhead.server.http.delivery import EventStreamResponse, WholeResponse
 from playhead.server.http.encoding import Json
 from playhead.server.http.errors import invalid_body
@@ -46,7 +47,7 @@ class TranscriptionFields(BaseModel, extra="forbid"):
 
 
 def transcription_routes(service: Service) -> APIRouter:
-    router = APIRouter()
+    router = client_router()
     schema = TranscriptionFields.model_json_schema()
     schema["properties"]["file"] = {"type": "string", "format": "binary"}
     body = {"content": {"multipart/form-data": {"schema": {**schema, "required": ["file"]}}}}

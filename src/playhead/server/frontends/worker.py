@@ -28,6 +28,7 @@ from playhead.server.frontends.remote import RemoteCore, RemoteLedger, RemoteSto
 from playhead.server.frontends.session import Session
 from playhead.server.frontends.texts import PackedAdapter, Unpacker
 from playhead.server.http.access import Access
+from playhead.server.http.connections import ConnectionLimits
 from playhead.server.http.guard import Traffic
 from playhead.server.http.keys import KeyTable
 from playhead.server.http.listening import Tls
@@ -45,6 +46,7 @@ class WorkerConfig:
     server: ServerConfig
     access: Access
     tls: Tls | None
+    connections: ConnectionLimits
     log: LogSettings
     autoloads: bool
 
@@ -76,7 +78,7 @@ class Worker:
         responses = RemoteStore(self._channel)
         self._service = config.server.service(engine, config.access, tenancy, responses)
         app = create_app(self._service, self._traffic, abort=self._core.abort)
-        self._server = SharingServer(app, config.tls, self._share)
+        self._server = SharingServer(app, config.tls, config.connections, self._share)
         gc.freeze()  # Or each full collection would pause the streams to walk all of this.
         self._serving = asyncio.create_task(self._server.serve_until_stopped())
         self._serving.add_done_callback(lambda task: self._channel.close())

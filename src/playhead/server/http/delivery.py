@@ -9,7 +9,13 @@ from starlette.types import Message, Receive, Scope, Send
 
 from playhead.errors import EngineError, PlayheadError
 from playhead.frontend.dispatcher import AsyncStream
-from playhead.server.http.encoding import EVENT_STREAM, Json, json_response
+from playhead.server.http.encoding import (
+    EVENT_STREAM,
+    Json,
+    OffLoop,
+    encode_smoothly,
+    json_response,
+)
 from playhead.server.http.errors import as_api_error
 from playhead.server.http.framing import ending, frame
 
@@ -17,6 +23,7 @@ from playhead.server.http.framing import ending, frame
 MAX_UNREAD = 65_536
 MAX_BLOCKED_SECONDS = 60
 TOO_SLOW = "the client has read too slowly"
+CLIENT_LEFT = "the client left"
 
 _POLL_SECONDS = 0.25
 
@@ -35,7 +42,7 @@ class CancellableResponse(Response):
             self._sending_since = None
 
         writing = asyncio.ensure_future(self._write(scope, receive, timed_send))
-        watching = asyncio.ensure_future(_wait_for_disconnect(receive))
+        watching = asyncio.ensure_future(wait_for_disconnect(receive))
         try:
             while not (writing.done() or watching.done()):
                 await asyncio.wait(
@@ -71,7 +78,7 @@ class _EngineResponse(CancellableResponse):
         self._failure = ""
 
     def _end(self, scope: Scope, written: bool) -> None:
-        scope["call"].outcome = self._failure or ("" if written else "the client left")
+        scope["call"].outcome = self._failure or ("" if written else CLIENT_LEFT)
         for stream in self._streams:
             stream.close()
 
@@ -88,7 +95,10 @@ class WholeResponse(_EngineResponse):
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             body = await self._body()
-            response = body if isinstance(body, Response) else json_response(body)
+            if isinstance(body, Response):
+                response = body
+            else:
+                response = json_response(await encode_smoothly(body, off_loop_of(scope)))
         except PlayheadError as error:
             self._failure = _cause(error)
             response = as_api_error(error).response()
@@ -98,7 +108,8 @@ class WholeResponse(_EngineResponse):
 class EventStreamResponse(_EngineResponse):
     """A reply as server-sent events. An error becomes its last event."""
 
-    def __init__(self, streams: Sequence[AsyncStream], events: AsyncIterator[Json]) -> None:
+    def __init__(self, streams: Sequence[AsyncStream], events: AsyncIterator[Json | bytes]) -> None:
+        """An event that needs no name may have been encoded already."""
         super().__init__(streams)
         self._events = events
 
@@ -115,10 +126,11 @@ class EventStreamResponse(_EngineResponse):
 
         headers = [(b"content-type", EVENT_STREAM), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        path, sent, failure = scope["path"], 0, None
+        path, off_loop, sent, failure = scope["path"], off_loop_of(scope), 0, None
         try:
             async for each in self._events:
-                await emit(frame(path, each))
+                data = each if isinstance(each, bytes) else await encode_smoothly(each, off_loop)
+                await emit(frame(path, each, data))
                 sent += 1
         except PlayheadError as error:
             self._failure = _cause(error)
@@ -131,6 +143,12 @@ def _cause(error: PlayheadError) -> str:
     return str(error).partition(":")[0]
 
 
-async def _wait_for_disconnect(receive: Receive) -> None:
+def off_loop_of(scope: Scope) -> OffLoop:
+    """Returns the `off_loop` of the engine that a request has reached."""
+    off_loop: OffLoop = scope["app"].state.off_loop
+    return off_loop
+
+
+async def wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

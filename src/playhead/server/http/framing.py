@@ -9,9 +9,11 @@ _NAMING_EVENTS = (RESPONSES_PATH, MESSAGES_PATH)
 _WITHOUT_DONE = (*_NAMING_EVENTS, "/completion", "/infill")
 
 
-def frame(path: str, body: Json) -> bytes:
-    """Returns one event of the route at `path`."""
-    data = event(encode(body))
+def frame(path: str, body: Json | bytes, encoded: bytes | None = None) -> bytes:
+    """Returns one event of the route at `path`. `encoded` is the body's JSON, if it is at hand."""
+    if isinstance(body, bytes):
+        return event(body)
+    data = event(encoded or encode(body))
     return b"event: %b\n%b" % (body["type"].encode(), data) if path in _NAMING_EVENTS else data
 
 

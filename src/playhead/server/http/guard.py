@@ -15,7 +15,7 @@ from playhead.server.http.access import PROBES, Access
 from playhead.server.http.errors import ApiError, as_api_error
 from playhead.server.http.keys import ANYONE, Key
 from playhead.server.http.ledger import Ledger, LocalLedger
-from playhead.server.http.limits import check_length, check_structure
+from playhead.server.http.limits import SMALL_BODY_BYTES, check_length, check_structure
 from playhead.server.http.meter import Meter, Work
 from playhead.server.http.request_log import log, log_request, work_fields
 from playhead.server.http.routes import RouteNames
@@ -119,7 +119,7 @@ class Guard:
                 if body and is_work:
                     _check_type(scope["path"], headers)
                 if not is_form(headers):
-                    check_structure(body)
+                    await _check_json(body)
                 await self._app(scope, rewound(body, receive), send_with_id)
         except Exception as error:
             if not isinstance(error, ApiError):
@@ -176,6 +176,13 @@ def _check_type(path: str, headers: Headers) -> None:
             raise ApiError(400, "file: must be a file, sent as multipart/form-data", "file")
     elif not (_JSON_TYPE.fullmatch(_media_type(headers)) or path in _IGNORING_BODIES):
         raise ApiError(400, "the body must be a JSON object, sent as application/json")
+
+
+async def _check_json(body: bytes) -> None:
+    if len(body) > SMALL_BODY_BYTES:
+        await asyncio.to_thread(check_structure, body)
+    else:
+        check_structure(body)
 
 
 async def _read_body(receive: Receive) -> bytes | None:

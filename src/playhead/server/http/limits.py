@@ -8,8 +8,12 @@ MAX_HEAD_BYTES = 1 << 20
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
 MAX_CONTAINERS = 100_000
+MAX_KEYS = 300_000
+MAX_VALUES = 3_000_000  # More token ids than the largest body holds.
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+SMALL_BODY_BYTES = 1 << 16  # Checking and parsing one takes the event loop a millisecond or two.
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[[*b"[{]}"]] = 1, 1, -1, -1
 
@@ -20,17 +24,22 @@ def check_length(length: int) -> None:
 
 
 def check_structure(body: bytes) -> None:
-    """Refuses JSON that is nested too deep or has too many objects and lists.
+    """Refuses JSON that is nested too deep or has too many objects, lists, keys or values.
 
     Parsing holds the GIL, for a time that grows with their number.
     """
-    if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
+    if len(body) <= MAX_KEYS and body.count(b"[") + body.count(b"{") <= MAX_NESTING:
         return
     plain = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     marks = np.frombuffer(plain, np.uint8)
     quotes = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    colons, commas = marks == ord(":"), marks == ord(",")
+    brackets = marks[~(colons | commas)]
     if _DEPTH_CHANGE[brackets[: 2 * MAX_CONTAINERS]].cumsum().max(initial=0) > MAX_NESTING:
         raise ApiError(400, f"the body's JSON is nested more than {MAX_NESTING} deep")
     if len(brackets) > 2 * MAX_CONTAINERS:
         raise ApiError(400, f"the body's JSON has more than {MAX_CONTAINERS:,} objects and lists")
+    for found, most, name in ((colons, MAX_KEYS, "keys"), (commas, MAX_VALUES, "values")):
+        if np.count_nonzero(found) > most:
+            raise ApiError(400, f"the body's JSON has more than {most:,} {name}")

@@ -19,6 +19,7 @@ from playhead.server.http.errors import ApiError
 from playhead.server.http.exposition import metrics_response
 from playhead.server.http.framing import RESPONSES_PATH
 from playhead.server.http.guard import Call, Traffic, is_form
+from playhead.server.http.limits import SMALL_BODY_BYTES
 from playhead.server.http.meter import Work
 from playhead.server.http.routes import RouteNames
 from playhead.server.http.tenancy import Tenancy
@@ -31,7 +32,6 @@ from playhead.server.replicas.relay import Relay
 
 _WAIT_SECONDS = 30  # For a replica to take a request.
 _ASK_SECONDS = 5
-_SMALL_BODY = 1 << 16
 _METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 
 
@@ -114,7 +114,7 @@ class Ingress:
         new_id = http.scope["call"].id if http.scope["path"] == RESPONSES_PATH else None
         if is_form(http.headers):
             keys = form_keys(body, self._names)
-        elif len(body) < _SMALL_BODY:
+        elif len(body) < SMALL_BODY_BYTES:
             keys = prefix_keys(body, self._names, tenant, new_id)
         else:
             keys = await asyncio.to_thread(prefix_keys, body, self._names, tenant, new_id)

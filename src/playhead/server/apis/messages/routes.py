@@ -11,6 +11,7 @@ from playhead.server.apis.blocks import Block, BlockReader, Change
 from playhead.server.apis.messages.request import CountRequest, MessageRequest
 from playhead.server.apis.openai_base import submit
 from playhead.server.apis.translation import count_tokens, pack_reasoning
+from playhead.server.http.client_routes import client_router
 from playhead.server.http.delivery import EventStreamResponse, WholeResponse
 from playhead.server.http.encoding import Json, json_response
 from playhead.server.http.errors import MESSAGES_PATH
@@ -26,7 +27,7 @@ _DELTAS = {
 
 
 def message_routes(service: Service) -> APIRouter:
-    router = APIRouter(prefix=MESSAGES_PATH)
+    router = client_router(MESSAGES_PATH)
 
     @router.post("")
     async def create_message(request: MessageRequest, http: Request) -> Response:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from functools import partial
 from itertools import count
 
 from starlette.responses import Response
@@ -14,7 +15,7 @@ from playhead.server.apis.responses.items import Item, as_tools
 from playhead.server.apis.responses.request import PACKED_REASONING, ResponseRequest
 from playhead.server.apis.translation import pack_reasoning
 from playhead.server.http.delivery import EventStreamResponse, WholeResponse
-from playhead.server.http.encoding import Json
+from playhead.server.http.encoding import Json, mapped
 from playhead.step import ScoredToken
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
@@ -168,7 +169,7 @@ class ResponseReply:
             return {}
         tokenizer = self.stream.job.served_model.tokenizer
         wanted = tokens if self._request.wants_logprobs else ()
-        return {"logprobs": [scored_token(tokenizer, token) for token in wanted]}
+        return {"logprobs": mapped(partial(scored_token, tokenizer), wanted)}
 
     async def _finish(self) -> Json:
         reader = self._reader

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
@@ -12,11 +13,12 @@ from playhead.server.apis.responses.items import as_listed, referred_id
 from playhead.server.apis.responses.reply import ResponseReply, echoed_fields
 from playhead.server.apis.responses.request import ResponseRequest
 from playhead.server.apis.translation import count_tokens
-from playhead.server.http.encoding import Json, encode, json_response
+from playhead.server.http.client_routes import client_router, parse_json
+from playhead.server.http.encoding import Json, encode, encode_smoothly, json_response
 from playhead.server.http.errors import ApiError
 from playhead.server.http.framing import RESPONSES_PATH
 from playhead.server.http.guard import Call
-from playhead.server.http.limits import MAX_BODY_BYTES, check_structure
+from playhead.server.http.limits import MAX_BODY_BYTES
 from playhead.server.response_store import StoredResponse, conversation_tag
 from playhead.server.service import Service
 
@@ -24,7 +26,7 @@ _WHY_ABSENT = "may have been deleted, made with store: false or another key, or 
 
 
 def response_routes(service: Service) -> APIRouter:
-    router = APIRouter(prefix=RESPONSES_PATH)
+    router = client_router(RESPONSES_PATH)
 
     async def find(id: str, http: Request) -> StoredResponse:
         if stored := await service.responses.get(http.scope["call"].key.name, id):
@@ -93,8 +95,9 @@ async def start_response(
 
     async def keep(response: Json) -> None:
         if request.store:
-            output = {item["id"]: encode(item) for item in response["output"]}
-            stored = StoredResponse(encode(response), items, output)
+            encoded = partial(encode_smoothly, off_loop=service.engine.off_loop)
+            output = {item["id"]: await encoded(item) for item in response["output"]}
+            stored = StoredResponse(await encoded(response), items, output)
             await service.responses.put(call.key.name, id, stored)
 
     stream = await submit(service, request, call, default_seed, holds_reply=True)
@@ -122,8 +125,7 @@ async def _recall(service: Service, request: ResponseRequest, owner: str) -> Non
         problem = f"the stored items that it needs are over {MAX_BODY_BYTES >> 20} MiB"
         raise ApiError(413, f"input: {problem}; send a shorter conversation in full", "input")
     recalled = b"[%b]" % b",".join([earlier, *output])
-    check_structure(recalled)
-    items, *others = json.loads(recalled)
+    items, *others = await parse_json(recalled, service.engine.off_loop)
     referred = dict(zip(ids, others[len(others) - len(ids) :], strict=True))
     items += others[: len(others) - len(ids)]
     request.recall(items + [referred.get(i, item) for i, item in enumerate(request.items)])
