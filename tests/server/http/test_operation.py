@@ -82,10 +82,10 @@ def test_a_reader_that_stops_is_dropped(server, monkeypatch, limit, value):
 
 
 def test_a_long_prompt_is_encoded_while_the_server_answers_others(server, monkeypatch):
-    def encode(self, text, special, encode=Tokenizer.encode, most):
+    def encode(self, text, special, most=None, encode=Tokenizer.encode):
         if text == "long":
             statuses.append(httpx.post(server.url + COMPLETE, json={"prompt": "a"}).status_code)
-        return encode(self, text, special)
+        return encode(self, text, special, most)
 
     statuses = []
     monkeypatch.setattr(Tokenizer, "encode", encode)
