@@ -86,6 +86,15 @@ def test_stops_grammars_and_streams_see_only_the_new_text(engine):
     assert engine.generate(Chat(begun, continue_final_message=True), biased).text[:8] == "ps jumps"
 
 
+def test_a_token_that_is_still_on_a_device_counts(tiny, engine):
+    """There, the next step is scheduled before this one's token has reached the host."""
+    params = replace(HEALED, temperature=1, seed=1, n=8, max_tokens=5)
+    with open_engine(tiny, backend="torch") as overlapping:
+        for own in (params, replace(params, regex="[a-z ]+")):
+            expected = [choice.token_ids for choice in engine.generate(CUT, own).choices]
+            assert [each.token_ids for each in overlapping.generate(CUT, own).choices] == expected
+
+
 def test_drafts_change_nothing(tiny, engine, monkeypatch):
     always_draft(monkeypatch)
     prompts = [f"{CUT}x {CUT}x {CUT}", "the do", f"{CUT}ps {CUT}"]

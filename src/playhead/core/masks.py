@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence, Set
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -124,7 +124,8 @@ class Masker:
                         by_row.setdefault(end - 1 - back, mask)
         if not (draws or healed or by_row):
             return None
-        return partial(self._masks, by_row, draws, healed, partial(_drawn, in_flight))
+        wait = cache(partial(_drawn, in_flight))  # `in_flight` can be read only once.
+        return partial(self._masks, by_row, draws, healed, wait)
 
     def _masks(
         self,

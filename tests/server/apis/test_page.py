@@ -12,6 +12,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.adapters import save_adapter
+from tests.support.encoders import save_encoder
 from tests.support.engines import assert_nothing_held, gated
 from tests.support.servers import serving
 
@@ -150,6 +151,23 @@ def test_on_a_phone_a_reply_stays_text_and_can_be_stopped(page, server):
         press(page, "Stop")
         expect(page.locator(".stats")).to_contain_text("Stopped")
     assert_nothing_held(server.engine)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "fields"), [("BertModel", {}), ("BertForSequenceClassification", {"num_labels": 1})]
+)
+def test_a_model_that_writes_no_text_ranks_documents(page, tmp_path, kind, fields):
+    documents = ["the lazy dog", MARKUP, "the quick brown fox"]
+    with serving(save_encoder(tmp_path, kind, **fields)) as server:
+        page.goto(server.url)
+        page.locator("#query").fill("the fox")
+        page.locator("#documents").fill("\n\n".join(documents))
+        press(page, "Rank")
+        expect(page.locator("#ranked li")).to_have_count(3)
+        results = server.post("/v1/rerank", query="the fox", documents=documents).json()["results"]
+    expected = [f"{documents[each['index']]}{each['relevance_score']:.3f}" for each in results]
+    assert page.locator("#ranked li").all_text_contents() == expected
 
 
 @pytest.mark.slow

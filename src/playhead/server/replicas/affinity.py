@@ -16,7 +16,7 @@ _MOST_BLOCKS = 256
 _MODEL_FIELD = re.compile(rb'name="model"\r\n\r\n([^\r]{1,1024})\r\n')
 _PROMPT_FIELDS = (
     *("tools", "system", "instructions", "messages", "input"),
-    *("prompt", "text", "input_ids"),
+    *("input_extra", "input_prefix", "prompt", "text", "input_ids"),
 )
 _KEPT_KEYS = 200_000
 _SLACK = 12  # A replica is overloaded with this many requests more than twice the idlest one's.
