@@ -16,6 +16,7 @@ from playhead.errors import (
     UnknownAdapterError,
 )
 from playhead.frontend.media.audio import Audio
+from playhead.frontend.media.image import Image
 from playhead.frontend.outputs import AdapterInfo, Completion, Output
 from playhead.frontend.params import SamplingParams
 from playhead.frontend.pooling import PoolingParams
@@ -45,6 +46,7 @@ __all__ = [
     "Completion",
     "Engine",
     "EngineError",
+    "Image",
     "Infill",
     "ModelError",
     "Output",

@@ -42,10 +42,9 @@ class AdapterRef(NamedTuple):
 
 
 class MediaRef(NamedTuple):
-    """Embeddings that replace those of a prompt's tokens, from position `start` on."""
+    """An encoded image or clip, whose tokens begin at position `start` of a prompt."""
 
     start: int
-    digest: str  # Of what they were made from.
     handle: Handle
 
 

@@ -258,6 +258,24 @@ class Settings:
         "in a request (default: {default}); 0 takes no audio",
         default=300,
     )
+    max_images: int = option(
+        Section.REQUESTS,
+        Integer(0, 1 << 12),
+        "in a request (default: {default}); 0 takes no images",
+        default=32,
+    )
+    max_image_pixels: int = option(
+        Section.REQUESTS,
+        Integer(1, 1 << 27),
+        "in an image's file (default: {default})",
+        default=1 << 26,
+    )
+    mm_processor_kwargs: str | None = option(
+        Section.REQUESTS, JsonObject(), "replaces fields of the image processor's config"
+    )
+    allowed_media_domains: Sequence[str] | None = option(
+        Section.REQUESTS, Names(), "hosts that images may be fetched from (default: none)"
+    )
     random_seed: int | None = option(
         Section.REQUESTS, Integer(-(1 << 63), 1 << 64), "seeds the requests that have no seed"
     )

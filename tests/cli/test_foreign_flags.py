@@ -181,9 +181,12 @@ def test_a_flag_that_cannot_be_honoured_is_refused_in_one_line(
             "--structured-outputs-config.backend auto",
             "--reasoning-parser qwen3",
         ),
-        ("--language-model-only", "--max-audio-seconds 0"),
-        ("--limit-mm-per-prompt.image 0 --limit-mm-per-prompt.audio 0", "--max-audio-seconds 0"),
-        ("--limit-mm-per-prompt image=0,audio=10", ""),
+        ("--language-model-only", "--max-audio-seconds 0 --max-images 0"),
+        (
+            "--limit-mm-per-prompt.image 0 --limit-mm-per-prompt.audio 0",
+            "--max-audio-seconds 0 --max-images 0",
+        ),
+        ("--limit-mm-per-prompt image=4,audio=10", "--max-images 4"),
         ("--max-logprobs 1000", "--max-logprobs 20"),
         ("--max-logprobs -1", "--max-logprobs 20"),
         # The last of a switch and its opposite wins.

@@ -77,7 +77,7 @@ def test_an_image_is_refused_and_says_why(tiny, tmp_path):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
     with (
         open_engine(saved(with_vision("Qwen3_5"), tmp_path, tiny), **SMALL) as engine,
-        pytest.raises(RequestError, match="images and video are not served"),
+        pytest.raises(RequestError, match=r"preprocessor_config\.json is missing"),
     ):
         engine.generate(Chat([{"role": "user", "content": [image]}]))
 

@@ -65,14 +65,14 @@ def sort_tensors(
                 f"{source}: tensor {key!r:.200} changes a recurrent layer's {found_in[1]}, which "
                 "no adapter may; train the layer's projections only, or merge it into the model"
             )
-        if len(key) > _LONGEST_KEY or not (parts := _split(key)):
+        if len(key) > _LONGEST_KEY or not (parts := split_key(key)):
             raise ModelError(f"{source}: tensor {key!r:.200} is not a part of LoRA that is known")
         trained, role = parts
         # A saved copy of a parent module puts its marker in the middle of the name.
         module = module_named(trained.replace(".modules_to_save.", "."), sites)
         if not module:
             if "lm_head" not in sites and trained.removeprefix("model.").startswith(TOWERS):
-                continue  # No text passes through it.
+                continue  # No text passes through it, and `tower.py` reads it for images.
             if without_head_class(trained) in _HEADS_OF_OTHER_TASKS and _pools(sites):
                 continue
             raise ModelError(
@@ -91,7 +91,7 @@ def sort_tensors(
 
 def trained_name(key: str) -> str:
     """Names the module of a key that `sort_tensors` has accepted, as PEFT's patterns saw it."""
-    parts = _split(key)
+    parts = split_key(key)
     assert parts
     return parts[0]
 
@@ -115,6 +115,7 @@ def same_tensor(a: StoredTensor, b: StoredTensor) -> bool:
     return alike and bool((a.copy().raw == b.copy().raw).all())
 
 
-def _split(key: str) -> tuple[str, str] | None:
+def split_key(key: str) -> tuple[str, str] | None:
+    """Returns the module that a key is for, as it was trained, and the tensor's role in it."""
     match = _KEY.fullmatch(_LEFT_IN.sub("", key))
     return (match[1], _ROLES[match[2]]) if match else None

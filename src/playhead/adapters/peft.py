@@ -14,6 +14,7 @@ from playhead.adapters.gguf import read_gguf_adapter
 from playhead.adapters.keys import sort_tensors, trained_name
 from playhead.adapters.sites import Site, drafting_modules, list_sites
 from playhead.adapters.targets import check_against_config
+from playhead.adapters.tower import TowerAdapter, read_tower
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.tensors import FLOAT_DTYPES, StoredTensor, Tensor, list_tensors
@@ -51,7 +52,8 @@ class PeftAdapter:
 
     modules: Mapping[str, Trained]
     vocab: int
-    digest: str
+    digest: str  # Of its part in the language model.
+    tower: TowerAdapter | None = None
 
 
 def read_peft(folder: Folder, graph: Graph) -> PeftAdapter:
@@ -59,7 +61,9 @@ def read_peft(folder: Folder, graph: Graph) -> PeftAdapter:
         try:
             read = read_gguf_adapter if is_gguf_adapter(folder) else _read_files
             config, tensors = read(folder, graph)
-            return _Reader(folder.name, LoraConfig(config), tensors, graph).adapter()
+            lora = LoraConfig(config)
+            adapter = _Reader(folder.name, lora, tensors, graph).adapter()
+            return replace(adapter, tower=read_tower(lora, tensors))
         except OSError as error:
             raise ModelError(f"{folder.name}: cannot read its weights: {error}") from error
 

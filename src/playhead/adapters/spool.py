@@ -7,16 +7,16 @@ import threading
 import weakref
 from collections import deque
 from itertools import accumulate
-from typing import IO
+from typing import IO, Generic, TypeVar
 
 import numpy as np
 
-from playhead.adapters.patch import Adapter
 from playhead.checkpoint.tensors import read_into
 from playhead.errors import EngineError
 
 _ALIGNMENT = 64
 
+Adapter = TypeVar("Adapter")  # Its patches, or its part in a vision tower.
 Extent = tuple[int, int]  # Start and end.
 
 
@@ -30,7 +30,7 @@ class Spool:
         self._returned: deque[Extent] = deque()  # By finalisers, which may not take a lock.
         self.size = 0
 
-    def store(self, adapter: Adapter) -> "Spooled":
+    def store(self, adapter: Adapter) -> "Spooled[Adapter]":
         """Writes an adapter to the file. Its space is reused once the result is dropped."""
         buffers: list[pickle.PickleBuffer] = []
         # Only the arrays go to disk: what is unpickled never leaves this process's memory.
@@ -40,7 +40,7 @@ class Spool:
         try:
             file, start = self._reserve(size)
             pieces = [(at, at + len(view)) for at, view in zip(starts, views, strict=True)]
-            spooled = Spooled(file, start, outline, pieces)
+            spooled = Spooled[Adapter](file, start, outline, pieces)
             weakref.finalize(spooled, self._returned.append, (start, start + size))
             for view, at in zip(views, starts, strict=True):
                 done = 0
@@ -68,7 +68,7 @@ class Spool:
             return self._file, start
 
 
-class Spooled:
+class Spooled(Generic[Adapter]):
     """One adapter's place in the spool."""
 
     def __init__(self, file: IO[bytes], start: int, outline: bytes, pieces: list[Extent]) -> None:

@@ -14,13 +14,14 @@ from playhead.checkpoint.views import StridedTensor
 from playhead.errors import ModelError
 
 # The parts of a multimodal checkpoint that no text passes through.
-TOWERS = (
+VISION_TOWERS = (
     *("visual.", "vision_tower.", "vision_adapter.", "vision_projection.", "vision_embedder."),
-    *("multi_modal_projector.", "audio_tower.", "embed_vision.", "embed_audio."),
+    *("multi_modal_projector.", "embed_vision.", "vision_model.", "connector."),
 )
+TOWERS = (*VISION_TOWERS, "audio_tower.", "embed_audio.")
 
 # Releases and classes of Transformers differ in which of these come before a name, and how often.
-_PREFIXES = r"(?:model\.|language_model\.)*"
+_PREFIXES = r"(?:model\.|language_model\.|text_model\.)*"
 _TEXT_PART = re.compile(
     rf"{_PREFIXES}((?:layers|embed_tokens\w*|norm|embedding_norm|per_layer_\w+|rotary_emb)\..+)"
 )
@@ -28,9 +29,15 @@ _HEAD = re.compile(rf"{_PREFIXES}(lm_head\..+)")
 _OTHER_PART = re.compile(
     rf"{_PREFIXES}((?:{'|'.join(map(re.escape, (*TOWERS, 'encoder.', 'projector.', 'mtp.')))}).+)"
 )
-# Where the text model's modules are: beside vision or audio in Transformers 5 and 4, or alone.
-# The last is Nemotron's.
-_TEXT_ROOTS = ("model.language_model.", "language_model.model.", "model.", "backbone.")
+# Where the text model's modules are: beside vision or audio in Transformers 5 and 4, in SmolVLM, or
+# alone. The last is Nemotron's.
+_TEXT_ROOTS = (
+    "model.language_model.",
+    "language_model.model.",
+    "model.text_model.",
+    "model.",
+    "backbone.",
+)
 _HEADS = ("lm_head", "language_model.lm_head", "model.lm_head")
 _STACK = re.compile(
     r"(?P<experts>.+\.experts)\.(?P<projection>gate_up_proj|up_proj|down_proj)"

@@ -10,7 +10,7 @@ from playhead.errors import SettingsError
 from playhead.step import MAX_TOP_LOGPROBS
 
 _VLLM_MASTER_PORT = 29501
-_NO_AUDIO = re.compile(r'audio"?\s*[=:]\s*(\{[^}]*"count"\s*:\s*)?0\b')
+_MEDIA_COUNT = re.compile(r'(audio|image)"?\s*[=:]\s*(?:\{[^}]*"count"\s*:\s*)?(\d+)')
 
 
 def add_dependent_flags(parser: argparse.ArgumentParser) -> None:
@@ -113,15 +113,16 @@ def _logprob_limit(args: argparse.Namespace) -> list[str]:
 
 
 def _media_limit(args: argparse.Namespace) -> list[str]:
-    if not args.limit_mm_per_prompt:
-        return []
-    if _NO_AUDIO.search(args.limit_mm_per_prompt):
+    counts = {kind: int(n) for kind, n in _MEDIA_COUNT.findall(args.limit_mm_per_prompt or "")}
+    if "image" in counts and getattr(args, "max_images", None) is None:
+        args.max_images = counts["image"]
+    if counts.get("audio") == 0:
         args.max_audio_seconds = 0
-        return []
-    return [
-        "--limit-mm-per-prompt is not supported, and is ignored: images and video get 400, and "
-        "--max-audio-seconds limits audio"
-    ]
+    elif "audio" in counts:
+        return [
+            "--limit-mm-per-prompt's count of clips is ignored: --max-audio-seconds limits audio"
+        ]
+    return []
 
 
 def _structured_outputs(args: argparse.Namespace) -> list[str]:

@@ -91,13 +91,13 @@ IGNORED_VALUES = {
 # Flags that only set a variable in the environment.
 ENVIRONMENT = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
 
-# Switches that give one of our flags a value, unless that flag is given too.
+# Switches that give some of our flags a value, unless those flags are given too.
 IMPLIED = {
     "--is-embedding": "--runner=pooling",
     "--disable-uvicorn-access-log": "--log-level-http=warning",
     "--disable-frontend-multiprocessing": "--api-server-count=0",
-    "--language-model-only": "--max-audio-seconds=0",
-    "--disable-multimodal": "--max-audio-seconds=0",
+    "--language-model-only": "--max-audio-seconds=0 --max-images=0",
+    "--disable-multimodal": "--max-audio-seconds=0 --max-images=0",
 }
 
 # Below, each reason has its flags. A flag that ends in = takes one value, and one that ends in +
@@ -135,8 +135,8 @@ UNNEEDED = {
     "a recurrent state is always float32": """
         --mamba-ssm-dtype= --mamba-ssm-cache-dtype= --mamba-cache-dtype=
         --enable-mamba-cache-stochastic-rounding --mamba-cache-philox-rounds=""",
-    "images and video get 400": """
-        --mm-processor-kwargs= --media-io-kwargs= --mm-process-config= --mm-feature-transport=
+    "video gets 400, and --mm-processor-kwargs sets how images are scaled": """
+        --media-io-kwargs= --mm-process-config= --mm-feature-transport=
         --mm-enable-dp-encoder --disable-chunked-mm-input --disable-fast-image-processor
         --video-pruning-rate= --interleave-mm-strings""",
     "grammars always go through llguidance": """
@@ -180,7 +180,6 @@ UNNEEDED = {
         --nccl-port= --distributed-executor-backend= --all2all-backend= --moe-a2a-backend=
         --mm-encoder-tp-mode= --enable-torch-symm-mem --pre-warm-nccl --deepep-mode=
         --deepep-config=""",
-    "no address or path in a request is ever opened": "--allowed-media-domains+",
 }
 
 # Switches that cannot be turned off.
@@ -218,7 +217,7 @@ IGNORED = {
     "the ranks' time-outs are fixed": "--dist-timeout= --distributed-timeout-seconds=",
     "JSON has at most 40 characters of white space in a row": """
         --constrained-json-max-whitespace-cnt=40""",
-    "the cache of encoded audio has a fixed size": """
+    "the cache of encoded images or audio has a fixed size": """
         --mm-processor-cache-gb= --mm-processor-cache-type= --disable-mm-preprocessor-cache""",
     "a draft model is loaded as the model is": "--speculative-draft-model-quantization=",
 }
@@ -232,7 +231,8 @@ REFUSED = {
         --decode-context-parallel-size=1 -dcp=1 --dcp-size=1 --dcp-comm-backend=
         --dcp-replicate-q-proj --prefill-context-parallel-size=1 -pcp=1""",
     "download that revision, and give its folder": "--speculative-draft-model-revision=main",
-    "media come only in a request's body": "--allowed-local-media-path= --enable-prompt-embeds",
+    "media come in a request's body, or from --allowed-media-domains": """
+        --allowed-local-media-path= --enable-prompt-embeds""",
     "there are no traces; /metrics has the statistics": "--otlp-traces-endpoint= --enable-trace",
     "layers are not split over devices; --tp-size splits the model": "--pp-size=1",
     "the server calls no tool; have the client run them": "--tool-server=",

@@ -36,6 +36,7 @@ _MEANINGS = {
     "step": "buffers and scratch",
     "graphs": "an allowance for the device graphs, which share the arena",
     "reserve": "left for everything else",
+    "vision_tower": "while it encodes the largest image; --max-images 0 leaves it out",
 }
 
 
@@ -139,7 +140,7 @@ def _as_text(report: dict[str, Any]) -> str:
     name = printable(report["model"])
     lines = [f"{name} on {report['device']}, with the {report['backend']} backend", ""]
     for part, size in report["memory"].items():
-        if size or part not in ("graphs", "draft_model"):
+        if size or part not in ("graphs", "draft_model", "vision_tower"):
             lines.append(
                 _row(part.replace("_", " ").capitalize(), format_bytes(size), meanings[part])
             )

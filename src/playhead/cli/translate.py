@@ -100,7 +100,7 @@ def translate(arguments: Sequence[str], own: Flags) -> Translation:
         elif flag in IMPLIED:
             leading += words
             if IMPLIED[flag].partition("=")[0] in own:
-                implied.append(IMPLIED[flag])  # First, so that the flag itself wins.
+                implied += IMPLIED[flag].split()  # First, so that the flag itself wins.
             else:
                 notices.append(f"{each.spelling} is not needed by this command")
         elif flag in ENVIRONMENT:

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from playhead.adapters.patch import Adapter
 from playhead.adapters.spool import Spooled
+from playhead.adapters.tower import TowerAdapter
 from playhead.core.metrics import AdapterCounters, Metrics
 from playhead.runtime.slots import SlotTable
 
@@ -20,7 +22,7 @@ class AdapterVersion:
     """One adapter's weights, under any number of names. They stay on disk while this is held."""
 
     digest: str
-    spooled: Spooled
+    spooled: Spooled[Adapter]
     size: int  # In the backend's pool.
 
 
@@ -29,6 +31,7 @@ class CountedAdapter(NamedTuple):
 
     version: AdapterVersion
     counters: AdapterCounters | None
+    tower: Spooled[TowerAdapter] | None = None
 
 
 class AdapterCache:

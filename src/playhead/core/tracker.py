@@ -3,7 +3,7 @@
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from playhead.core.adapter_cache import AdapterCache, CountedAdapter
 from playhead.core.admission import AdmissionQueue
@@ -25,7 +25,7 @@ from playhead.messages import (
     StopsChecked,
     Submission,
 )
-from playhead.step import ScoredTokens, Supplied
+from playhead.step import ScoredTokens
 
 _NOT_FINITE = (
     "the model's output for this request is not finite; "
@@ -185,8 +185,9 @@ class RequestTracker:
 
     def _make_request(self, message: CoreRequest, job: int) -> Request:
         supplied = [
-            Supplied(start, digest, self._handles[handle])
-            for start, digest, handle in message.media
+            replace(each, start=start + each.start)
+            for start, handle in message.media
+            for each in self._handles[handle].supplied
         ]
         return Request(
             message.prompt,
@@ -272,7 +273,7 @@ class RequestTracker:
         times = entry.arrived, entry.started_at, entry.first_token_at, time.monotonic()
         self._metrics.note_end(request, request.finish, *times)
         if entry.adapter:
-            version, counters = entry.adapter
+            version, counters, _ = entry.adapter
             self._adapter_cache.release(version)
             if counters:
                 counters.add(request)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from playhead.adapters.files import CONFIG_FILE, WEIGHTS_FILE, open_adapter
+from playhead.adapters.tower import TowerAdapter
 from playhead.checkpoint.folder import Folder
 from playhead.core.adapter_cache import AdapterVersion, CountedAdapter
 from playhead.core.adapter_store import AdapterStore, check_targets
@@ -68,6 +69,7 @@ class AdapterRegistry(AdapterNames):
             check_targets(folder.name, peft, self._target_modules)
             served_model = self._texts.read(folder, peft.vocab)
             version, packed = self.store.add(folder.name, peft)
+            tower = self.store.spool.store(peft.tower) if peft.tower else None
 
         info = AdapterInfo(name, folder.name, version.digest, pinned)
         with self._lock:
@@ -76,7 +78,8 @@ class AdapterRegistry(AdapterNames):
                 confirm(info)
             old = self.get(name)
             self.store.hold(version, pinned, packed)  # Before any request can find the name.
-            weights = self._refer_to(CountedAdapter(version, self._loop.metrics.add_adapter(name)))
+            counters = self._loop.metrics.add_adapter(name)
+            weights = self._refer_to(CountedAdapter(version, counters, tower))
             compiler = self._loop.handles.add(self._compilers.get(served_model))
             self.assign(name, AdapterEntry(info, served_model, weights, compiler))
             if old:
@@ -104,9 +107,17 @@ class AdapterRegistry(AdapterNames):
         adapter: CountedAdapter = self._loop.handles[weights.handle]
         return adapter.version
 
+    def tower(self, weights: AdapterRef) -> TowerAdapter | None:
+        """Returns an adapter's part in the vision tower, or raises if images cannot have it."""
+        adapter: CountedAdapter = self._loop.handles[weights.handle]
+        tower = adapter.tower.read() if adapter.tower else None
+        if tower and tower.problem:
+            raise RequestError("adapter", f"{tower.problem}; for images, merge it into the model")
+        return tower
+
     def for_media(self, named: AdapterRef | None) -> AdapterRef | None:
         """Returns what a request with media runs with. Its tokens count under `named`."""
-        version, counters = self._loop.handles[named.handle] if named else (None, None)
+        version, counters, _ = self._loop.handles[named.handle] if named else (None, None, None)
         version = self.store.with_built_in(version)
         return self._refer_to(CountedAdapter(version, counters)) if version else None
 

@@ -13,6 +13,7 @@ from playhead.engine.grammars import CompilerCache, GrammarCompiler
 from playhead.engine.loading import LoadedModel, load
 from playhead.frontend.core_client import ModelInfo, OpenedMedia
 from playhead.frontend.media.encoder import Part
+from playhead.frontend.media.encoding_queue import EncodingQueue
 from playhead.frontend.outputs import AdapterInfo
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.grammar import Grammar
@@ -40,7 +41,8 @@ class EngineCore:
         self.summary = self.model.summary
         self.info = _model_info(model, settings, self.model)
         self.loop = StepLoop(self.model, self.model.leader, settings, thread_count(settings, host))
-        self._stop = weakref.finalize(self, self.loop.stop)
+        self._encoding = EncodingQueue(self.model.encoder) if self.model.encoder else None
+        self._stop = weakref.finalize(self, _stop, self.loop, self._encoding)
         compilers = CompilerCache(self.served_model, self.model.plan.resident_adapters)
         self.compiler = compilers.base
         self.registry = AdapterRegistry(self.model, self.loop, compilers)
@@ -105,21 +107,26 @@ class EngineCore:
             handles.append(self._handles.add(shared.copy(pace)))
         return handles
 
-    def open_media(self, parts: list[Part]) -> list[OpenedMedia]:
+    def open_media(self, parts: list[Part], adapter: AdapterRef | None) -> list[OpenedMedia]:
         assert self.model.encoder
-        return [
-            OpenedMedia(part.digest, part.tokens, self._handles.add(part))
-            for part in self.model.encoder.open(parts)
-        ]
+        opened = self.model.encoder.open(parts, self.registry.tower(adapter) if adapter else None)
+        return [OpenedMedia(part.ids, part.uncut, self._handles.add(part)) for part in opened]
 
-    def encode_media(self, opened: Handle, salt: str | None) -> Handle:
-        return self._handles.add(self._handles[opened].encode(salt))
+    def encode_media(self, opened: Handle, salt: str | None) -> None:
+        assert self._encoding
+        self._encoding.encode(self._handles[opened], salt)
 
     def adapter_for_media(self, named: AdapterRef | None) -> AdapterRef | None:
         return self.registry.for_media(named)
 
     def draw_seed(self) -> int:
         return self._seeds.getrandbits(64)
+
+
+def _stop(loop: StepLoop, encoding: EncodingQueue | None) -> None:
+    if encoding:
+        encoding.close()
+    loop.stop()
 
 
 def _model_info(name: str, settings: Settings, model: LoadedModel) -> ModelInfo:
@@ -129,7 +136,7 @@ def _model_info(name: str, settings: Settings, model: LoadedModel) -> ModelInfo:
         settings=settings,
         config=model.spec.config.fields,
         media=model.spec.model.media,
-        part_types=model.encoder.part_types if model.encoder else (),
+        why_no_images=model.spec.why_no_images,
         device=model.backend.platform.name,
         backend=model.backend.name,
         context=capacity.context,

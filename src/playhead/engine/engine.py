@@ -152,6 +152,8 @@ class Engine:
         prompts = check_prompts(prompts)
         with self.core.reserve_now(count_choices(prompts, params)):
             job = RequestBuilder(self.core, params, adapter).build(prompts)
+            for handle in job.media:
+                self.core.encode_media(handle, params.cache_salt)
             return Stream(job, streamed, self.dispatcher, self)
 
     def _pool(

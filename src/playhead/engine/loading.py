@@ -6,15 +6,22 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from playhead.backends.platforms import Platform
+from playhead.checkpoint.layouts import VISION_TOWERS
+from playhead.checkpoint.shards import list_model_tensors
 from playhead.errors import SettingsError
 from playhead.frontend.media.encoder import Encoder
+from playhead.frontend.media.image_encoder import ImageEncoder, TowerRunner
+from playhead.frontend.media.tower_process import TowerProcess
+from playhead.frontend.media.tower_spec import TowerSpec
 from playhead.frontend.pooled_texts import with_pair_template
 from playhead.frontend.served_model import ServedModel, read_served_model
+from playhead.frontend.text.control import ImageMark
 from playhead.frontend.text.tokenizer import Tokenizer
 from playhead.progress import format_bytes
 from playhead.runtime.loading import RecordedModel, record_model
 from playhead.runtime.parallel.leader import Leader
 from playhead.runtime.plan.host import Host, read_host
+from playhead.runtime.plan.images import tower_dtype
 from playhead.runtime.plan.machine import choose_backend, thread_count, usable_memory
 from playhead.runtime.plan.model import ModelSpec, configure_draft, configure_model
 from playhead.settings import Settings
@@ -59,7 +66,7 @@ def load(
     if draft := configure_draft(description, settings):
         check_vocabulary(description.served_model, draft)
     threads = thread_count(settings, host)
-    if encoder := _load_encoder(description, settings, backend.platform, threads):
+    if encoder := _load_audio_encoder(description, settings, backend.platform, threads):
         found, host = backend.open(), read_host()  # The plan has what the encoder leaves.
     memory = usable_memory(found, settings, host)
     leader = None
@@ -80,6 +87,14 @@ def load(
         recorded.summary["Ranks"] = (
             f"{settings.tp_size}, with {shares} of weights; the lines above are for one"
         )
+    if description.model.vision:
+        encoder = _image_encoder(description, settings, recorded, threads)
+        recorded.summary["Images"] = (
+            f"up to {settings.max_images} in a request, with "
+            f"{format_bytes(recorded.plan.memory.vision_tower)} planned for the vision tower"
+        )
+    elif description.model.with_vision:
+        recorded.summary["Images"] = f"none: {description.why_no_images}"
     return LoadedModel(
         **vars(recorded),
         spec=description,
@@ -93,7 +108,10 @@ def describe_model(name: str, settings: Settings) -> ModelDescription:
     spec = configure_model(name, settings)
     model = spec.model
     placeholder = model.media.placeholder if model.media else None
-    served_model = read_served_model(spec.folder, spec.config, model.graph, settings, placeholder)
+    mark = ImageMark(model.vision.mark, model.vision.margin) if model.vision else None
+    served_model = read_served_model(
+        spec.folder, spec.config, model.graph, settings, placeholder, mark
+    )
     if model.pooling:
         model_type = spec.config.text("model_type", "")
         served_model = with_pair_template(served_model, model.pooling, model_type)
@@ -112,7 +130,27 @@ def check_vocabulary(target: ServedModel, draft: ModelSpec) -> None:
             )
 
 
-def _load_encoder(
+def _image_encoder(
+    model: ModelDescription, settings: Settings, recorded: RecordedModel, threads: int
+) -> ImageEncoder:
+    """Reads no weight and imports no model, so that a server starts as fast as one for text."""
+    vision, backend = model.model.vision, recorded.backend
+    assert vision
+    stored = list_model_tensors(model.folder)
+    tensors = {name: each for name, each in stored.items() if name.startswith(VISION_TOWERS)}
+    dtype = tower_dtype(recorded.plan.layout.dtype)
+    spec = TowerSpec(model.folder.name, vision, tensors, dtype, threads)
+    if backend.name == "cpu":
+        tower: TowerRunner = TowerProcess(spec)
+    else:  # It has imported PyTorch already, and a second process would need a context of its own.
+        from playhead.backends.device.runtime import Runtime
+        from playhead.frontend.media.local_tower import LocalTower
+
+        tower = LocalTower(spec, Runtime(backend.platform))
+    return ImageEncoder(vision, model.served_model.tokenizer, settings, tower)
+
+
+def _load_audio_encoder(
     spec: ModelSpec, settings: Settings, platform: Platform, threads: int
 ) -> Encoder | None:
     if not spec.model.media:

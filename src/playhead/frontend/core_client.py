@@ -4,7 +4,7 @@ Every argument and result is plain data. Requests and their outputs go through a
 and all other calls through a `CoreClient`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -26,8 +26,8 @@ class ModelInfo:
     name: str
     settings: Settings
     config: Mapping[str, Any]
-    media: Media | None
-    part_types: tuple[str, ...]  # The kinds of message part that its encoder reads.
+    media: Media | None  # If it takes audio.
+    why_no_images: str  # Empty if it takes them.
     device: str
     backend: str
     context: int
@@ -44,8 +44,8 @@ class ModelInfo:
 class OpenedMedia(NamedTuple):
     """A message's part that has been read and checked, but not yet encoded."""
 
-    digest: str
-    tokens: int
+    ids: Sequence[int]
+    uncut: Sequence[tuple[int, int]]  # Counted from its first token.
     handle: Handle
 
 
@@ -139,11 +139,11 @@ class CoreClient(Protocol):
     ) -> list[Handle]:
         """Makes a matcher for each choice, with an adapter's compiler or else the model's."""
 
-    def open_media(self, parts: list[Part]) -> list[OpenedMedia]:
+    def open_media(self, parts: list[Part], adapter: AdapterRef | None) -> list[OpenedMedia]:
         """Reads and checks all the parts of one prompt."""
 
-    def encode_media(self, opened: Handle, salt: str | None) -> Handle:
-        """Runs the encoder on one part, and returns the handle of its embeddings."""
+    def encode_media(self, opened: Handle, salt: str | None) -> None:
+        """Runs the encoder on one part, which a request may then hold."""
 
     def adapter_for_media(self, named: AdapterRef | None) -> AdapterRef | None:
         """Returns what a request with media runs with: the model's own adapter, plus `named`."""

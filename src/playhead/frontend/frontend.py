@@ -11,7 +11,7 @@ from playhead.frontend.core_client import AdapterEntry, CoreClient, not_loaded
 from playhead.frontend.dispatcher import AsyncStream, Dispatcher
 from playhead.frontend.job import Job, RequestBuilder
 from playhead.frontend.limits import LogprobBudget
-from playhead.frontend.media_prompts import has_media
+from playhead.frontend.media_prompts import MediaPrompts, has_media
 from playhead.frontend.outputs import AdapterInfo
 from playhead.frontend.params import SamplingParams
 from playhead.frontend.pooled_texts import Text
@@ -19,6 +19,7 @@ from playhead.frontend.pooling import PoolingBuilder, PoolingParams
 from playhead.frontend.prompts import Prompt, check_prompts
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.tenant import Tenant, current_tenant
+from playhead.frontend.text.template import Chat
 from playhead.frontend.workers import Lane, Owner, Workers, in_lane
 from playhead.messages import MetricFamily, Status
 
@@ -73,8 +74,7 @@ class Frontend:
         tenant = self._tenant_of(adapter)
 
         def build() -> Job:
-            part_types = self.info.part_types
-            is_slow = part_types and any(has_media(prompt, part_types) for prompt in prompts)
+            is_slow = any(map(has_media, prompts))
             builder = RequestBuilder(
                 self._core, params, adapter, budget, model_defaults, tenant.name
             )
@@ -84,6 +84,10 @@ class Frontend:
         job = await self.off_loop(build, adapter)
         job.share = share or job.share
         await tenant.admit(job)
+        for handle in job.media:
+            await self.off_loop(
+                partial(self._core.encode_media, handle, params.cache_salt), adapter
+            )
 
         def start() -> AsyncStream:
             stream = AsyncStream(job, streamed, self.dispatcher, self)
@@ -101,6 +105,15 @@ class Frontend:
         builder = RequestBuilder(self._core, params, adapter)
         async with self.reserve(1):
             return await self.off_loop(partial(builder.count_tokens, prompt), adapter)
+
+    def tokenize(
+        self, model: ServedModel, prompt: str | Chat, most: int, special: bool
+    ) -> list[int]:
+        """Returns a prompt's ids, with those of its images or audio. It is for `off_loop`."""
+        if not has_media(prompt):
+            return model.tokenize(prompt, most, special)
+        with in_lane(Lane.MEDIA):
+            return MediaPrompts(self._core, model, None).encode(prompt, most)[0]
 
     async def off_loop(self, work: Callable[[], T], adapter: str | None = None) -> T:
         """Runs blocking work for a request, in its tenant's turn. Cancelling this stops it."""

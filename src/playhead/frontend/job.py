@@ -11,7 +11,7 @@ from playhead.frontend.core_client import CoreClient
 from playhead.frontend.generation import GenerationConfig
 from playhead.frontend.healing import heal
 from playhead.frontend.limits import LogprobBudget, resolve_max_tokens, resolve_min_tokens
-from playhead.frontend.media_prompts import PlacedMedia, encode_with_media
+from playhead.frontend.media_prompts import MediaPrompts
 from playhead.frontend.outputs import Completion, Output
 from playhead.frontend.params import SamplingParams, resolve_sampling
 from playhead.frontend.prompts import Infill, Prompt, naming_row, prompt_field
@@ -63,6 +63,11 @@ class Job:
         tokens, messages = map(sum, zip(*self.cuts, strict=True))
         return {"truncated_tokens": tokens, "truncated_messages": messages}
 
+    @property
+    def media(self) -> list[Handle]:
+        """Its images and clips, which must be encoded before it starts."""
+        return list(dict.fromkeys(ref.handle for each in self.requests for ref in each.media))
+
     def digest(self, prompt: int = 0) -> str | None:
         """Returns the digest of the adapter that writes a prompt's replies."""
         adapter = self.requests[prompt * self.params.n].adapter
@@ -103,6 +108,8 @@ class RequestBuilder:
         # Looked up once, so that the whole job has one version of the adapter.
         self._adapter = None if adapter is None else core.registry.find(adapter)
         self._model = self._adapter.served_model if self._adapter else core.served_model
+        weights = self._adapter.weights if self._adapter else None
+        self._encode = MediaPrompts(core, self._model, weights).encode
         self._generation = self._model.generation
         if not model_defaults:
             self._generation = GenerationConfig(self._model.end_ids)
@@ -153,12 +160,10 @@ class RequestBuilder:
         job.shapes.append(shape)
 
         adapter = self._adapter.weights if self._adapter else None
-        if placed:
+        if placed and core.info.media:
             adapter = core.adapter_for_media(adapter)
-        media = [
-            MediaRef(start, part.digest, core.encode_media(part.handle, params.cache_salt))
-            for start, part in placed
-        ]
+        media = [MediaRef(start, part.handle) for start, part in placed]
+        uncut = [(at + start, at + end) for at, part in placed for start, end in part.uncut]
 
         stops = resolve_stops(params, generation, tokenizer, shape, bool(grammar))
         bans = resolve_bans(generation, stops, min_tokens, max_tokens, model.vocab)
@@ -180,6 +185,7 @@ class RequestBuilder:
                 watched=bool(stops.strings or stops.answer_ids),
                 adapter=adapter,
                 media=media,
+                uncut=uncut,
                 matcher=matcher,
                 tenant=self._tenant,
                 spellings=healing.spellings,
@@ -193,11 +199,6 @@ class RequestBuilder:
             job.requests.append(request)
             job.choices.append(choice)
             job.marker_tokens.append(SpecialTokens(in_markers, detokenizer.kept_ends))
-
-    def _encode(self, prompt: Prompt, context: int) -> tuple[list[int], list[PlacedMedia]]:
-        if self._core.info.media:
-            return encode_with_media(prompt, self._model, self._core, context)
-        return self._model.encode(prompt, context), []
 
     def _make_matchers(self, grammar: Grammar | None) -> Sequence[Handle | None]:
         """Returns a matcher for each choice, or None for each if there is no grammar."""

@@ -1,4 +1,4 @@
-"""Encodes a prompt that may hold audio, with a placeholder token for each embedding to come."""
+"""Encodes a prompt that may hold images or audio, with a placeholder for each embedding to come."""
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
@@ -6,10 +6,14 @@ from typing import NamedTuple
 
 from playhead.errors import RequestError
 from playhead.frontend.core_client import CoreClient, OpenedMedia
+from playhead.frontend.media.audio import AUDIO_PARTS
 from playhead.frontend.media.encoder import Part
+from playhead.frontend.media.image import IMAGE_PARTS
 from playhead.frontend.prompts import Prompt, prompt_field
 from playhead.frontend.served_model import ServedModel
+from playhead.frontend.text.messages import IMAGE_PART
 from playhead.frontend.text.template import Chat, Message
+from playhead.messages import AdapterRef
 
 
 class PlacedMedia(NamedTuple):
@@ -19,50 +23,85 @@ class PlacedMedia(NamedTuple):
     part: OpenedMedia
 
 
-def has_media(prompt: Prompt, part_types: Container[str]) -> bool:
-    if not isinstance(prompt, Chat):
-        return False
-    return any(_media_of(message, part_types) for message in prompt.messages)
+def has_media(prompt: Prompt) -> bool:
+    return bool(_parts_of(prompt, (*AUDIO_PARTS, *IMAGE_PARTS)))
 
 
-def encode_with_media(
-    prompt: Prompt, model: ServedModel, core: CoreClient, context: int
-) -> tuple[list[int], list[PlacedMedia]]:
-    """Returns the prompt's token ids, and where its parts lie among them. No encoder runs yet."""
-    info = core.info
-    assert info.media
-    placeholder = info.media.placeholder
-    mark = model.tokenizer.token_name(placeholder)
-    parts: list[Part] = []
-    if isinstance(prompt, Chat):
-        for message in prompt.messages:
-            parts += _media_of(message, info.part_types)
-        messages = [_with_marks(message, mark, info.part_types) for message in prompt.messages]
-        prompt = replace(prompt, messages=messages)
+class MediaPrompts:
+    """Lays out a job's prompts. No encoder runs, and each part is read once, however often."""
 
-    marked_ids = model.encode(prompt, context)
-    marks = marked_ids.count(placeholder)
-    if marks != len(parts):
-        problem = f"its text has {mark} {marks} times, for {len(parts)} parts of audio"
-        raise RequestError(prompt_field(prompt), problem)
-    if not parts:
-        return marked_ids, []
+    def __init__(self, core: CoreClient, model: ServedModel, adapter: AdapterRef | None) -> None:
+        self._core = core
+        self._model = model
+        self._adapter = adapter
+        self._opened: dict[int, OpenedMedia] = {}  # By the part's `id`, which the job keeps alive.
 
-    ids: list[int] = []
-    placed = []
-    opened = iter(core.open_media(parts))
-    for id in marked_ids:
-        if id == placeholder:
-            part = next(opened)
-            placed.append(PlacedMedia(len(ids), part))
-            ids += [id] * part.tokens
-        else:
-            ids.append(id)
-    return ids, placed
+    def encode(self, prompt: Prompt, context: int) -> tuple[list[int], list[PlacedMedia]]:
+        """Returns the prompt's token ids, and where its parts lie among them."""
+        if images := _parts_of(prompt, IMAGE_PARTS):
+            assert isinstance(prompt, Chat)
+            return self._with_images(prompt, images, context)
+        if audio := self._core.info.media:
+            return self._with_audio(prompt, audio.placeholder, context)
+        return self._model.encode(prompt, context), []
+
+    def _with_images(
+        self, chat: Chat, images: list[Part], context: int
+    ) -> tuple[list[int], list[PlacedMedia]]:
+        info, mark = self._core.info, self._model.image_mark
+        if not mark:
+            raise RequestError("messages", info.why_no_images)
+        if len(images) > (most := info.settings.max_images):
+            raise RequestError("messages", f"hold {len(images)} images; --max-images allows {most}")
+        messages = [_with_image_parts(message) for message in chat.messages]
+        marked = self._model.encode(replace(chat, messages=messages), context)
+        if (marks := marked.count(mark.id)) != len(images):
+            raise RequestError(
+                "messages",
+                f"the chat template gives {marks} places for {len(images)} images; send them in "
+                "messages of the role 'user', or start the server with --chat-template",
+            )
+        return self._expanded(marked, mark.id, images)
+
+    def _with_audio(
+        self, prompt: Prompt, placeholder: int, context: int
+    ) -> tuple[list[int], list[PlacedMedia]]:
+        mark, clips = self._model.tokenizer.token_name(placeholder), _parts_of(prompt, AUDIO_PARTS)
+        if isinstance(prompt, Chat):
+            messages = [_with_audio_marks(message, mark) for message in prompt.messages]
+            prompt = replace(prompt, messages=messages)
+        marked = self._model.encode(prompt, context)
+        if (marks := marked.count(placeholder)) != len(clips):
+            problem = f"its text has {mark} {marks} times, for {len(clips)} parts of audio"
+            raise RequestError(prompt_field(prompt), problem)
+        return self._expanded(marked, placeholder, clips) if clips else (marked, [])
+
+    def _expanded(
+        self, marked: list[int], mark: int, parts: list[Part]
+    ) -> tuple[list[int], list[PlacedMedia]]:
+        """Puts each part's own tokens in the place of its mark."""
+        if any(id(part) not in self._opened for part in parts):
+            opened = self._core.open_media(parts, self._adapter)
+            self._opened.update(zip(map(id, parts), opened, strict=True))
+        ids: list[int] = []
+        placed: list[PlacedMedia] = []
+        for token in marked:
+            if token == mark:
+                part = self._opened[id(parts[len(placed)])]
+                placed.append(PlacedMedia(len(ids), part))
+                ids += part.ids
+            else:
+                ids.append(token)
+        return ids, placed
 
 
 def _is_media(part: object, part_types: Container[str]) -> bool:
     return isinstance(part, Mapping) and part.get("type") in part_types
+
+
+def _parts_of(prompt: Prompt, part_types: Container[str]) -> list[Part]:
+    messages = prompt.messages if isinstance(prompt, Chat) else ()
+    return [part for message in messages for part in _media_of(message, part_types)]
 
 
 def _media_of(message: Message, part_types: Container[str]) -> list[Part]:
@@ -72,9 +111,16 @@ def _media_of(message: Message, part_types: Container[str]) -> list[Part]:
     return [part for part in content if _is_media(part, part_types)]
 
 
-def _with_marks(message: Message, mark: str, part_types: Container[str]) -> Message:
-    """Puts `mark` where each part of media was, unless the message's own text has the marks."""
-    if not _media_of(message, part_types):
+def _with_image_parts(message: Message) -> Message:
+    if not _media_of(message, IMAGE_PARTS):
+        return message
+    parts = [IMAGE_PART if _is_media(part, IMAGE_PARTS) else part for part in message["content"]]
+    return {**message, "content": parts}
+
+
+def _with_audio_marks(message: Message, mark: str) -> Message:
+    """Puts `mark` where each clip was, unless the message's own text has the marks."""
+    if not _media_of(message, AUDIO_PARTS):
         return message
     parts = message["content"]
     texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
@@ -82,7 +128,7 @@ def _with_marks(message: Message, mark: str, part_types: Container[str]) -> Mess
     content = ""
     after_text = False
     for part, text in zip(parts, texts, strict=True):
-        if _is_media(part, part_types):
+        if _is_media(part, AUDIO_PARTS):
             content += "" if has_own_marks else mark
             after_text = False
         elif isinstance(text, str) and part.get("type") == "text":

@@ -13,7 +13,7 @@ from playhead.errors import ContextLengthError, RequestError, SettingsError, Uns
 from playhead.frontend.generation import GenerationConfig, adapter_generation, read_generation
 from playhead.frontend.infill import InfillFormat, find_infill_format
 from playhead.frontend.prompts import Infill, Prompt, prompt_field
-from playhead.frontend.text.control import ChatEncoder
+from playhead.frontend.text.control import ChatEncoder, ImageMark
 from playhead.frontend.text.format_choice import ReplyFormats, choose_formats
 from playhead.frontend.text.lengths import TooManyTokensError
 from playhead.frontend.text.messages import with_numbered_calls
@@ -54,7 +54,8 @@ class ServedModel:
     largest_vocab: int
     settings: Settings
     base_files: TokenizerFiles  # Of the model's tokenizer, for adapters to inherit from.
-    placeholder: int | None  # The token that a message may hold to say where its media stand.
+    placeholder: int | None  # The token that a message may hold to say where its audio stands.
+    image_mark: ImageMark | None  # None if it takes no images.
     # Shared with the adapters, most of which can use the model's.
     chat_encoders: WeakValueDictionary[object, ChatEncoder] = field(
         default_factory=WeakValueDictionary
@@ -69,7 +70,13 @@ class ServedModel:
         key = (self.tokenizer, self.template.source, self.template.for_tools, self.end_ids)
         encoder = self.chat_encoders.get(key)
         if encoder is None:
-            encoder = ChatEncoder(self.tokenizer, self.template, self.end_ids, self.placeholder)
+            encoder = ChatEncoder(
+                self.tokenizer,
+                self.template,
+                self.end_ids,
+                self.placeholder,
+                image_mark=self.image_mark,
+            )
             self.chat_encoders[key] = encoder
         return encoder
 
@@ -152,7 +159,8 @@ class ServedModel:
         joins_parts = self.settings.chat_template_content_format == "string"
         rendering = self.template.fit(prompt, check, joins_parts, self._textual_tool_format)
         if self.settings.trust_special_tokens:
-            return self.tokenizer.encode(rendering.text, add_special_tokens, most=context)
+            text = self.chat_encoder.with_margins(rendering.text)
+            return self.tokenizer.encode(text, add_special_tokens, most=context)
         return self.chat_encoder.encode(rendering, add_special_tokens, most=context)
 
     def encode_infill(self, prompt: Infill, context: int, keep: int | None = None) -> list[int]:
@@ -230,7 +238,12 @@ def check_parsers(settings: Settings) -> None:
 
 
 def read_served_model(
-    folder: Folder, config: Config, graph: Graph, settings: Settings, placeholder: int | None = None
+    folder: Folder,
+    config: Config,
+    graph: Graph,
+    settings: Settings,
+    placeholder: int | None = None,
+    image_mark: ImageMark | None = None,
 ) -> ServedModel:
     """Reads a model's text side from its folder, or from where the settings say."""
     check_parsers(settings)
@@ -256,6 +269,7 @@ def read_served_model(
         settings,
         files,
         placeholder,
+        image_mark,
     )
 
 

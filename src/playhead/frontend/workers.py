@@ -38,6 +38,7 @@ class Lane(Enum):
     GRAMMARS = "new grammars", 2
     SLOW_GRAMMARS = "slow grammars", 1
     MEDIA = "media", 2
+    ENCODER = "the encoder of images or audio", 1
     IDLE = "another process", _MOST_THREADS
 
     def __init__(self, label: str, width: int) -> None:

@@ -27,6 +27,7 @@ class Variant:
     first_windowed_layer: int = 0
     root: str = ""  # What its modules' names start with.
     takes_embeddings: bool = False
+    two_way: bool = False  # The tokens of an image attend to each other.
 
 
 class DenseDecoder:
@@ -98,16 +99,24 @@ class DenseDecoder:
         distinct = dict.fromkeys(filter(None, self.rotaries))
         self.angles = {
             each: self.g.angles(
-                each.frequencies, each.scale, each.long_frequencies, each.short_context
+                each.frequencies,
+                each.scale,
+                each.long_frequencies,
+                each.short_context,
+                axes=each.axes,
             )
             for each in distinct
         }
         return x
 
     def embed(self) -> Value:
-        name = f"{self.variant.root}model.embed_tokens"
-        x = self.g.embed(name, self.config.integer("vocab_size"), self.width)
+        x = self.look_up()
         return self.g.input_embeddings(x) if self.variant.takes_embeddings else x
+
+    def look_up(self) -> Value:
+        """Records the tokens' own embeddings, which an image's or a clip's may replace."""
+        name = f"{self.variant.root}model.embed_tokens"
+        return self.g.embed(name, self.config.integer("vocab_size"), self.width)
 
     def final_norm(self, x: Value) -> Value:
         return self.norm(x, f"{self.variant.root}model.norm")
@@ -153,7 +162,17 @@ class DenseDecoder:
             q, k = g.rope(q, self.angles[rotary], dim), g.rope(k, self.angles[rotary], dim)
         # MTP pairs each token with the state before it, so it has nothing at position 0.
         scale, first_key = self.score_scale(), int(i == self.layers)
-        return g.attention(q, k, v, name, self.key_heads, scale, self.windows[i], first_key)
+        return g.attention(
+            q,
+            k,
+            v,
+            name,
+            self.key_heads,
+            scale,
+            self.windows[i],
+            first_key,
+            two_way=self.variant.two_way,
+        )
 
     def project_heads(self, x: Value, name: str) -> list[Value]:
         heads = {"q": self.heads, "k": self.key_heads, "v": self.key_heads}

@@ -1,4 +1,4 @@
-"""Gemma 3's text: norms on both sides of each block, GELU, and two RoPE bases."""
+"""Gemma 3: norms on both sides of each block, GELU, and two RoPE bases."""
 
 from dataclasses import replace
 
@@ -6,7 +6,10 @@ from playhead.checkpoint.config import Config
 from playhead.graph.ops import Value
 from playhead.models.dense import DenseDecoder, Variant
 from playhead.models.model import Model
+from playhead.models.multimodal import seeing
 from playhead.models.rope import Rotary, read_rotary
+from playhead.models.vision.base import Vision
+from playhead.models.vision.gemma3 import Gemma3Vision
 
 # Transformers 4 leaves out of a text_config every field that has its default.
 _DEFAULTS = {
@@ -27,8 +30,8 @@ class _Gemma3(DenseDecoder):
     gelu = True
     norm_offset = 1
 
-    def embed(self) -> Value:
-        return self.g.scale(super().embed(), self.width**0.5)
+    def look_up(self) -> Value:
+        return self.g.scale(super().look_up(), self.width**0.5)
 
     def layer(self, x: Value, i: int) -> Value:
         g, name = self.g, self.layer_name(i)
@@ -66,14 +69,17 @@ class _Gemma3(DenseDecoder):
 
 
 def build(config: Config) -> Model:
-    """Builds the text model, alone or from beside a vision tower that is not loaded."""
     if not config.has("text_config"):
-        return _build_text(config, root="")
-    model = _build_text(config.section("text_config"), root="language_model.")
-    return replace(model, spare=("vision_tower.", "multi_modal_projector."))
+        return _build_text(config, root="", sees=False)
+
+    def build_text(vision: Vision | None) -> Model:
+        model = _build_text(config.section("text_config"), "language_model.", sees=bool(vision))
+        return replace(model, spare=("vision_tower.", "multi_modal_projector."))
+
+    return seeing(config, Gemma3Vision, build_text)
 
 
-def _build_text(config: Config, root: str) -> Model:
+def _build_text(config: Config, root: str, sees: bool) -> Model:
     config = config.with_defaults(_DEFAULTS)
     config.expect("hidden_activation", "gelu_pytorch_tanh", "gelu_new")
     config.expect("use_bidirectional_attention", False)
@@ -81,4 +87,4 @@ def _build_text(config: Config, root: str) -> Model:
         config.expect(field)
     bias, window = config.flag("attention_bias"), config.integer("sliding_window")
     variant = Variant(qkv_bias=bias, output_bias=bias, head_norms=True, window=window, root=root)
-    return _Gemma3(config, variant).build()
+    return _Gemma3(config, replace(variant, takes_embeddings=sees, two_way=sees)).build()

@@ -1,4 +1,4 @@
-"""Gemma 4's text: wider heads in the full layers, shared keys, inputs for each layer, experts."""
+"""Gemma 4: wider heads in the full layers, shared keys, inputs for each layer, experts."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,8 +9,10 @@ from playhead.graph.ops import Routing, Value, Weight
 from playhead.models.dense import DenseDecoder, Variant
 from playhead.models.experts import count_experts, run_experts
 from playhead.models.model import Model
-from playhead.models.multimodal import text_part
+from playhead.models.multimodal import seeing, text_part
 from playhead.models.rope import Rotary, read_proportional_rotary, read_rotary
+from playhead.models.vision.base import Vision
+from playhead.models.vision.gemma4 import Gemma4UnifiedVision, Gemma4Vision
 
 _DEFAULTS = {
     "num_key_value_heads": 4,
@@ -38,7 +40,9 @@ _DEFAULT_ROPE = {
 class _Gemma4(DenseDecoder):
     gelu = True
 
-    def __init__(self, config: Config, defaults: Mapping[str, float]) -> None:
+    def __init__(
+        self, config: Config, defaults: Mapping[str, float], vision: Vision | None
+    ) -> None:
         config, root = text_part(config)
         config = config.with_defaults(defaults)
         config.expect("hidden_activation", "gelu_pytorch_tanh", "gelu_new")
@@ -49,6 +53,9 @@ class _Gemma4(DenseDecoder):
         )
         bias, window = config.flag("attention_bias"), config.integer("sliding_window")
         variant = Variant(qkv_bias=bias, output_bias=bias, window=window, root=root)
+        if vision:
+            variant = replace(variant, takes_embeddings=True, two_way=vision.two_way)
+        self.vision = vision
         super().__init__(config.with_fields({"per_layer_config": None}), variant)
         self.first_sharer = self.layers - config.integer("num_kv_shared_layers", 0, least=0)
         if set(self.windows[: max(0, self.first_sharer)]) != set(self.windows):
@@ -60,8 +67,11 @@ class _Gemma4(DenseDecoder):
         unread = [f"{name}.self_attn.{part}_" for name in sharers for part in "kv"]
         return replace(super().build(), spare=(*TOWERS, *unread))
 
+    def look_up(self) -> Value:
+        return self.g.scale(super().look_up(), self.width**0.5)
+
     def embed(self) -> Value:
-        x = self.g.scale(super().embed(), self.width**0.5)
+        x = super().embed()
         size = self.config.integer("hidden_size_per_layer_input", 0, least=0)
         self.layer_inputs = self.embed_for_layers(x, size) if size else []
         return x
@@ -72,7 +82,12 @@ class _Gemma4(DenseDecoder):
         rows = self.config.integer("vocab_size_per_layer_input", 262144)
         if rows < vocab:
             self.config.refuse("vocab_size_per_layer_input", "must not be below vocab_size")
-        looked_up = g.embed(f"{name}.embed_tokens_per_layer", rows, self.layers * size)
+        alias = None
+        if self.vision:  # An image's tokens take the padding's row of this table.
+            alias = self.vision.placeholder, self.config.integer("pad_token_id", 0, least=0)
+            if alias[1] > alias[0]:
+                self.config.refuse("pad_token_id", "must not be above image_token_id")
+        looked_up = g.embed(f"{name}.embed_tokens_per_layer", rows, self.layers * size, alias)
         y = g.linear(x, f"{name}.per_layer_model_projection", self.layers * size)
         y = self.norm(g.scale(y, self.width**-0.5), f"{name}.per_layer_projection_norm", size)
         both = g.elementwise(lambda y, own: (y + own * size**0.5) * 0.5**0.5, y, looked_up)
@@ -109,7 +124,8 @@ class _Gemma4(DenseDecoder):
             self.latest[window] = name, k, g.rms(v, self.eps, dim)
         q = g.rope(self.norm(q, f"{name}.q_norm", dim), self.angles[rotary], dim)
         owner, k, v = self.latest[window]
-        y = g.attention(q, k, v, owner, key_heads, scale=1.0, window=window)
+        two_way = self.variant.two_way and window > 0  # The full layers stay causal.
+        y = g.attention(q, k, v, owner, key_heads, scale=1.0, window=window, two_way=two_way)
         return g.linear(y, f"{name}.o_proj", self.width, bias)
 
     def feed_forward(self, x: Value, i: int) -> Value:
@@ -185,8 +201,11 @@ class _Gemma4(DenseDecoder):
 
 
 def build(config: Config) -> Model:
-    return _Gemma4(config, _DEFAULTS).build()
+    return seeing(config, Gemma4Vision, lambda vision: _Gemma4(config, _DEFAULTS, vision).build())
 
 
 def build_unified(config: Config) -> Model:
-    return _Gemma4(config, _UNIFIED_DEFAULTS).build()
+    def build_text(vision: Vision | None) -> Model:
+        return _Gemma4(config, _UNIFIED_DEFAULTS, vision).build()
+
+    return seeing(config, Gemma4UnifiedVision, build_text)

@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from playhead.checkpoint.config import Config
 from playhead.graph.ops import Graph, Value
 from playhead.graph.recorder import Recorder
+from playhead.models.vision.base import Vision
 from playhead.step import DraftBlock
 
 Task = Literal["embed", "score"]  # A vector for each text, or a number for each pair.
@@ -13,7 +15,7 @@ Task = Literal["embed", "score"]  # A vector for each text, or a number for each
 
 @dataclass(frozen=True)
 class Media:
-    """How a model takes input other than text. Its encoder's tensors are among the spare ones."""
+    """How a model takes audio. Its encoder's tensors are among the spare ones."""
 
     placeholder: int  # The token whose places the encoder's embeddings take.
     has_adapter: bool  # In the model's own folder, for the requests that have media and no others.
@@ -55,6 +57,9 @@ class Model:
     spare: tuple[str, ...] = ()  # Tensors whose names start so have no part in its text.
     drafting: Graph | None = None  # Guesses the next token, with the graph's weights and cache.
     media: Media | None = None
+    vision: Vision | None = None  # If its graph takes images.
+    # The model that does, given its image processor's config.
+    with_vision: "Callable[[Config], Model] | None" = field(default=None, repr=False)
     with_mtp: "Callable[[int], Model] | None" = None  # The model for so many drafts a step.
     layers: int = 0
     # Records the graph again, for a drafter.

@@ -1,4 +1,4 @@
-"""Qwen3.5's text: layers of the gated delta rule, with gated attention in every fourth."""
+"""Qwen3.5: layers of the gated delta rule, with gated attention in every fourth."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,8 +9,9 @@ from playhead.models.dense import DenseDecoder, Variant
 from playhead.models.layer_kinds import read_layer_kinds
 from playhead.models.model import Model
 from playhead.models.mtp import MtpModules, record_with_mtp
-from playhead.models.multimodal import text_part
-from playhead.models.rope import Rotary, read_rotary
+from playhead.models.multimodal import seeing, text_part
+from playhead.models.rope import Rotary, read_rotary, with_axes
+from playhead.models.vision.qwen3_5 import Qwen35Vision
 
 DEFAULTS = {
     "num_key_value_heads": 4,
@@ -30,14 +31,15 @@ class Qwen35(DenseDecoder):
 
     norm_offset = 1
 
-    def __init__(self, config: Config, defaults: Mapping[str, float]) -> None:
+    def __init__(self, config: Config, defaults: Mapping[str, float], sees: bool = False) -> None:
         config, root = text_part(config)
         config = config.with_defaults(defaults)
         config.expect("attn_output_gate", True)
         config.expect("output_gate_type", "silu", "swish", "sigmoid")
         config.expect("use_sliding_window", False)
         bias = config.flag("attention_bias")
-        super().__init__(config, Variant(qkv_bias=bias, output_bias=bias, root=root))
+        variant = Variant(qkv_bias=bias, output_bias=bias, root=root, takes_embeddings=sees)
+        super().__init__(config, variant)
         self.delta_key_heads = config.integer("linear_num_key_heads", 16)
         self.delta_heads = config.integer("linear_num_value_heads", 32)
         self.key_dim = config.integer("linear_key_head_dim", 128)
@@ -92,7 +94,10 @@ class Qwen35(DenseDecoder):
         return "mtp.layers.0" if i == self.layers else super().layer_name(i)
 
     def read_rotaries(self) -> list[Rotary | None]:
-        return [read_rotary(self.config, self.head_dim, partial=True)] * (self.layers + 1)
+        rotary = read_rotary(self.config, self.head_dim, partial=True)
+        if self.variant.takes_embeddings:
+            rotary = with_axes(rotary, self.config)
+        return [rotary] * (self.layers + 1)
 
     def read_windows(self) -> list[int]:
         return [0] * (self.layers + 1)
@@ -115,4 +120,6 @@ class Qwen35(DenseDecoder):
 
 
 def build(config: Config) -> Model:
-    return Qwen35(config, DEFAULTS).build()
+    return seeing(
+        config, Qwen35Vision, lambda vision: Qwen35(config, DEFAULTS, bool(vision)).build()
+    )

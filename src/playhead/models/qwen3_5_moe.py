@@ -5,6 +5,8 @@ from playhead.graph.ops import Routing, Value
 from playhead.models import qwen3_5
 from playhead.models.experts import COUNT_FIELDS, count_experts, routed
 from playhead.models.model import Model
+from playhead.models.multimodal import seeing
+from playhead.models.vision.qwen3_5 import Qwen35Vision
 
 DEFAULTS = qwen3_5.DEFAULTS | {"num_key_value_heads": 2}
 
@@ -26,7 +28,11 @@ class Qwen35Moe(qwen3_5.Qwen35):
 
 
 def build(config: Config) -> Model:
-    model = Qwen35Moe(config, DEFAULTS)
+    return seeing(config, Qwen35Vision, lambda vision: _build_text(config, bool(vision)))
+
+
+def _build_text(config: Config, sees: bool) -> Model:
+    model = Qwen35Moe(config, DEFAULTS, sees)
     # Transformers skips these in this family, and other engines apply them.
     model.config.expect("norm_topk_prob", True)
     model.config.expect("mlp_only_layers", [])

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from playhead.checkpoint.config import Config
+from playhead.step import ROPE_AXES
 
 Frequencies = NDArray[np.float64]
 
@@ -18,7 +19,7 @@ _FIELDS = {
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "attention_factor"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     *("finetuned", "attn_factor"),  # Published configs have these, and Transformers skips them.
-    # Left in a text model that was cut from a multimodal one. Text has one position on all axes.
+    # Only `with_axes` reads these. Text has one position on all axes.
     *("mrope_section", "mrope_interleaved"),
 }
 # Other engines' fields, with the value at which each changes nothing.
@@ -36,6 +37,7 @@ class Rotary:
     # With LongRoPE, a sequence of more than `short_context` tokens takes these at every position.
     long_frequencies: tuple[float, ...] = ()
     short_context: int = 0
+    axes: tuple[int, ...] = ()  # For each frequency, which of a token's positions turns it.
 
 
 def read_rotary(config: Config, head_dim: int, partial: bool = False) -> Rotary:
@@ -108,6 +110,18 @@ def read_proportional_rotary(config: Config, head_dim: int) -> Rotary:
     frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim) / rope.number("factor", 1)
     frequencies[int(rope.number(_PART, 1) * head_dim // 2) :] = 0
     return Rotary(_float32s(frequencies), 1.0, config.integer("max_position_embeddings"))
+
+
+def with_axes(rotary: Rotary, config: Config) -> Rotary:
+    """Deals the frequencies out to time, height and width in turn, as Qwen3.5 does for images.
+
+    Time keeps those that are left once height and width have had their `mrope_section`.
+    """
+    rope = rope_section(config)[0].with_defaults({"mrope_section": [11, 11, 10]})
+    rope.expect("mrope_interleaved", True)
+    shares = rope.numbers("mrope_section", ROPE_AXES, allow_zero=True)
+    dealt = (divmod(pair, ROPE_AXES) for pair in range(len(rotary.frequencies)))
+    return replace(rotary, axes=tuple(axis if turn < shares[axis] else 0 for turn, axis in dealt))
 
 
 def _turned_size(config: Config, rope: Config, head_dim: int) -> int:

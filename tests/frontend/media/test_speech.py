@@ -181,7 +181,7 @@ def test_chat_and_transcriptions_give_what_the_python_api_does(hearing, speech, 
         ),
         ([{"type": "audio", "audio": __file__}], "base64"),
         ([{"type": "text", "text": MARK}], "for 0 parts"),
-        ([part(as_file(tone(0))), {"type": "image_url"}], "text and audio"),
+        ([part(as_file(tone(0))), {"type": "file"}], "text and audio"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

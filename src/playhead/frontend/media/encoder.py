@@ -1,28 +1,38 @@
 """What the engine asks of an encoder, which turns media into embeddings."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-from playhead.checkpoint.tensors import Floats
+from playhead.adapters.tower import TowerAdapter
+from playhead.step import Supplied
 
 Part = Mapping[str, Any]  # Of a message's content.
+IsUnwanted = Callable[[], bool]
 
 
-class OpenedPart(NamedTuple):
-    """A part that has been read and checked. Only `encode` is slow."""
+class UnwantedError(Exception):
+    """An encoder has stopped, since nobody waits for its result."""
 
-    digest: str
-    tokens: int
-    # Gives a row for each token. Results are reused only under an equal cache salt, so that no
-    # tenant can learn from timing what another has sent.
-    encode: Callable[[str | None], Floats]
+
+@dataclass(eq=False)
+class OpenedPart:
+    """A part that has been read and checked. Its positions count from its first token."""
+
+    digest: str  # Of all that its embeddings depend on, besides the model.
+    ids: Sequence[int]  # What stands for it in the prompt.
+    uncut: Sequence[tuple[int, int]]  # The ranges whose tokens attend to each other.
+    # The slow work, and None once it is done. It may raise `UnwantedError`.
+    encode: Callable[[IsUnwanted], Sequence[Supplied]] | None
+    supplied: Sequence[Supplied] = ()
 
 
 class Encoder(Protocol):
     """A model that makes embeddings from some kinds of message part. It runs beside the core."""
 
-    @property
-    def part_types(self) -> tuple[str, ...]: ...
+    cache_bytes: int  # Of embeddings to keep, for the later turns of a conversation.
 
-    def open(self, parts: list[Part]) -> list[OpenedPart]:
+    def open(self, parts: list[Part], adapter: TowerAdapter | None) -> list[OpenedPart]:
         """Reads all the parts of one prompt. A bad one raises `RequestError`."""
+
+    def close(self) -> None: ...

@@ -2,29 +2,26 @@
 
 import hashlib
 import math
-import threading
 from functools import partial
 from typing import Any
 
 import torch
-from cachetools import LRUCache
 from torch import Tensor
 from transformers import GraniteSpeechConfig
 from transformers.models.granite_speech import modeling_granite_speech as modeling
 
+from playhead.adapters.tower import TowerAdapter
 from playhead.backends.device.runtime import Runtime
 from playhead.backends.platforms import Platform
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.shards import list_model_tensors
 from playhead.checkpoint.tensors import FLOAT_DTYPES, Floats
 from playhead.errors import ModelError, RequestError
-from playhead.frontend.media.audio import AUDIO_PARTS, FIELD, read_part
-from playhead.frontend.media.encoder import OpenedPart, Part
+from playhead.frontend.media.audio import FIELD, read_part
+from playhead.frontend.media.encoder import IsUnwanted, OpenedPart, Part
 from playhead.runtime.plan.model import ModelSpec
 from playhead.settings import Settings
-from playhead.step import ceil_div
-
-_CACHE_BYTES = 64 << 20  # Of embeddings, for the later turns of a conversation.
+from playhead.step import Supplied, ceil_div
 
 
 class LogMel:
@@ -64,7 +61,7 @@ class LogMel:
 class GraniteSpeech:
     """The `Encoder` of granite-speech models."""
 
-    part_types = AUDIO_PARTS
+    cache_bytes = 64 << 20
 
     def __init__(
         self, spec: ModelSpec, settings: Settings, platform: Platform, threads: int
@@ -81,12 +78,10 @@ class GraniteSpeech:
                 f"{folder.name}: encoder_config.input_dim is not twice {file}'s n_mels"
             )
         self._threads = threads
-        self._lock = threading.Lock()  # One clip at a time bounds the memory that it takes.
-        self._cache: LRUCache[tuple[str, str | None], Floats] = LRUCache(
-            _CACHE_BYTES, getsizeof=lambda rows: rows.nbytes
-        )
+        assert spec.model.media
+        self._placeholder = spec.model.media.placeholder
 
-    def open(self, parts: list[Part]) -> list[OpenedPart]:
+    def open(self, parts: list[Part], adapter: TowerAdapter | None) -> list[OpenedPart]:
         features, projector = self._features, self._modules["projector"]
         seconds_left = self._seconds
         opened = []
@@ -98,22 +93,19 @@ class GraniteSpeech:
             windows = ceil_div(features.frames(len(samples)), projector.window_size)
             digest = hashlib.sha256(samples.data).hexdigest()
             encode = partial(self._encode, digest, samples)
-            opened.append(OpenedPart(digest, windows * projector.num_queries, encode))
+            ids = [self._placeholder] * windows * projector.num_queries
+            opened.append(OpenedPart(digest, ids, (), encode))
         return opened
 
-    def _encode(self, digest: str, samples: Floats, salt: str | None) -> Floats:
-        """Returns a clip's embeddings. Clips are never batched, so none affects another's bits."""
-        with self._lock:
-            rows = self._cache.get((digest, salt))
-            if rows is None:
-                torch.set_num_threads(self._threads)
-                with torch.inference_mode(), self._runtime.beside_steps():
-                    features = self._features(samples)[None].to(self._runtime.device)
-                    hidden = self._modules["encoder"](features).last_hidden_state
-                    rows = self._modules["projector"](hidden)[0].cpu().numpy()
-                if rows.nbytes <= _CACHE_BYTES:
-                    self._cache[digest, salt] = rows
-            return rows
+    def close(self) -> None:
+        """Its weights go when it does."""
+
+    def _encode(self, digest: str, samples: Floats, is_unwanted: IsUnwanted) -> list[Supplied]:
+        torch.set_num_threads(self._threads)
+        with torch.inference_mode(), self._runtime.beside_steps():
+            features = self._features(samples)[None].to(self._runtime.device)
+            hidden = self._modules["encoder"](features).last_hidden_state
+            return [Supplied(0, digest, self._modules["projector"](hidden)[0].cpu().numpy())]
 
 
 def _load(spec: ModelSpec) -> Any:

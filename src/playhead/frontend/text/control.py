@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
+from typing import NamedTuple
 
 import tokenizers
 
@@ -26,6 +27,13 @@ _BARRED = re.compile("<[|\uff5c].+[|\uff5c]>")
 _EXCHANGES = (("user", "assistant", "user"), ("system", "user"))
 
 
+class ImageMark(NamedTuple):
+    """The control token that a chat template writes for an image."""
+
+    id: int
+    margin: str  # Text for both its sides, which is encoded with the text around it.
+
+
 class ChatEncoder:
     """Turns one template's renderings into one tokenizer's ids. Any thread may call it."""
 
@@ -36,21 +44,44 @@ class ChatEncoder:
         end_ids: Collection[int],
         placeholder: int | None,
         more_control: Collection[int] = (),
+        image_mark: ImageMark | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         control = _control_ids(tokenizer, template, end_ids).union(more_control) - {placeholder}
+        self._mark, self._margin = "", ""
+        if image_mark and image_mark.id in tokenizer.added_tokens:
+            control.add(image_mark.id)
+            self._mark, self._margin = tokenizer.token_name(image_mark.id), image_mark.margin
         self._texts = {id: tokenizer.token_name(id) for id in control}
         self._marker = Marker(self._texts.values())
 
     def encode(self, rendering: Rendering, add_special_tokens: bool, most: int) -> list[int]:
         """Returns the chat's ids. Raises `TooManyTokensError` if they are well over `most`."""
         text, written = rendering.text, self._marker.written(rendering)
+        if self._margin:
+            text, written = self._with_written_margins(text, written)
         ids = self._tokenizer.encode(text, False, most)
         if not self._are_all_written(text, ids, written):
             own = self._matched(text, written)
             if len(own) != sum(id in self._texts for id in ids):
                 ids = self._encode_apart(text, own, most)
         return self._with_special_tokens(ids) if add_special_tokens else ids
+
+    def with_margins(self, text: str) -> str:
+        """Gives every image's mark its margins, in a text whose control tokens are all trusted."""
+        return text.replace(self._mark, self._margin + self._mark + self._margin)
+
+    def _with_written_margins(
+        self, text: str, written: Sequence[WrittenToken]
+    ) -> tuple[str, list[WrittenToken]]:
+        """Gives margins to the marks that the template wrote, and moves its tokens along."""
+        pieces, moved, end, added = [], [], 0, 0
+        for start, token in written:
+            margin = self._margin if token == self._mark else ""
+            pieces += [text[end:start], margin, token, margin]
+            moved.append(WrittenToken(start + added + len(margin), token))
+            end, added = start + len(token), added + 2 * len(margin)
+        return "".join([*pieces, text[end:]]), moved
 
     def encode_text(self, text: str, most: int) -> list[int]:
         """Returns the ids of a text that no template wrote, with no control token among them."""

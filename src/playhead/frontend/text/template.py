@@ -279,6 +279,8 @@ def read_chat_template(folder: Folder, tokenizer: Tokenizer) -> ChatTemplate:
         folder.read_text(file) if folder.find(file) else None for file in TEMPLATE_FILES
     )
     source = source if own is None else own
+    if source is None:  # Where Transformers 4 saved the template of a model with images.
+        source = folder.read_json("chat_template.json", optional=True).get("chat_template")
     with _valid(folder.name):
         if isinstance(source, list):
             named = {entry["name"]: entry["template"] for entry in source}

@@ -66,6 +66,8 @@ class Leader:
         shared = replace(settings, device=self._backend.platform.name, backend=self._backend.name)
         if shared.speculation and shared.speculation.method == "NEXTN":
             shared = replace(shared, speculative_draft_model_path=None)
+        if not self._spec.model.vision:
+            shared = replace(shared, max_images=0)
         self._tell({"settings": vars(shared)})
         replies = self._replies()
         for rank, reply in enumerate(replies, 1):

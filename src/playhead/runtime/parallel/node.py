@@ -13,7 +13,7 @@ def run_node(model: str, settings: Settings) -> bool:
     secret = shared_secret(settings)
     address = meeting_point(settings)
     host = read_host()
-    spec = configure_model(model, settings)
+    spec = configure_model(model, settings, runs_tower=False)
     spec.open_weights(show_progress=True)  # Any download happens once, here.
     processes = FollowerProcesses(choose_backend(settings, host).platform, settings)
     first = settings.node_rank * settings.local_ranks

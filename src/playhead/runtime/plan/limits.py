@@ -82,6 +82,10 @@ def choose_limits(model: Model, settings: Settings, backend: Backend, memory: in
     if seats.value > tokens.value:  # Or some would wait for ever behind the others.
         seats = Ruled(tokens.value, "capped by the tokens in a step")
 
+    if model.vision and model.vision.two_way and model.vision.most_tokens > tokens.value:
+        size = model.vision.most_tokens + seats.value
+        tokens = Ruled(size, "room for a whole image beside every running request")
+
     rows = _HEAD_ROWS if on_cpu else min(max(_HEAD_ROWS, seats.value), _MOST_HEAD_ROWS)
     # Half of the resident adapters, which leaves the other half to pin.
     half = (asked.max_loaded_loras or 2 * STEP_ADAPTERS) // 2

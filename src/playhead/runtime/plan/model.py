@@ -25,6 +25,7 @@ from playhead.models.folders import read_model_folder
 from playhead.models.model import Model
 from playhead.models.pooling import PoolingFlags, with_pooling
 from playhead.runtime.plan.drafter import DrafterSpec, read_drafter
+from playhead.runtime.plan.images import with_images
 from playhead.settings import ROUNDED_AT_LOAD, TRAINED_DRAFTERS, Settings
 
 
@@ -41,6 +42,7 @@ class ModelSpec:
     rank: int
     fp8_cache: bool
     drafter: DrafterSpec | None  # One that is part of `model`.
+    why_no_images: str  # Empty if `model` takes them.
 
     def open_weights(self, show_progress: bool = False) -> Weights:
         """Returns the stored tensors, which it downloads if they are on the hub."""
@@ -87,14 +89,16 @@ class ModelSpec:
         return self.drafter.expect_weights(graph, typed) if self.drafter else typed
 
 
-def configure_model(name: str, settings: Settings) -> ModelSpec:
+def configure_model(name: str, settings: Settings, runs_tower: bool = True) -> ModelSpec:
+    """Only rank 0 `runs_tower`, so the others take images without the `vision` extra."""
     folder = open_folder(name, settings.revision)
     config, model, format = read_model_folder(folder, json.loads(settings.hf_overrides or "{}"))
     pooler = Config(json.loads(settings.pooler_config or "{}"), "--pooler-config")
     model = with_pooling(
         model, folder, config, PoolingFlags(settings.runner, settings.convert, pooler)
     )
-    drafter = None
+    model, why_no_images = with_images(model, folder, settings, runs_tower)
+    vision, drafter = model.vision, None
     if speculation := settings.speculation:
         if model.pooling:
             raise SettingsError(
@@ -114,13 +118,14 @@ def configure_model(name: str, settings: Settings) -> ModelSpec:
     return ModelSpec(
         folder,
         config,
-        model.map_graphs(reserve_ids),
+        replace(model.map_graphs(reserve_ids), vision=vision),
         format,
         quantization,
         settings.tp_size,
         rank=0,
         fp8_cache=settings.has_fp8_cache,
         drafter=drafter,
+        why_no_images=why_no_images,
     )
 
 
@@ -134,7 +139,7 @@ def configure_draft(target: ModelSpec, settings: Settings) -> ModelSpec | None:
             f"--speculative-draft-model-path {path} is no model of its own, but a drafter; use "
             f"--speculative-algorithm {method}"
         )
-    draft = configure_model(path, Settings())
+    draft = configure_model(path, Settings(max_images=0))
     draft = replace(draft, model=_looking_ahead(draft.model, speculation.drafts))
     draft = replace(draft, fp8_cache=target.fp8_cache)
     rounded = target.quantization in ROUNDED_AT_LOAD and not draft.format

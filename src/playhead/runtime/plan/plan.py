@@ -15,6 +15,7 @@ from playhead.graph.ops import ITEM_BYTES, Graph
 from playhead.models.model import Model
 from playhead.progress import format_bytes
 from playhead.runtime.plan.cache import CacheSizer, Pool, concurrency, longest_request
+from playhead.runtime.plan.images import tower_bytes
 from playhead.runtime.plan.limits import STEP_ADAPTERS, Ruled, choose_limits
 from playhead.settings import Settings
 from playhead.step import PAGE_SIZE, Capacity, StepBuffers, round_up
@@ -38,6 +39,7 @@ class Memory:
     graphs: int  # Device graphs, such as CUDA graphs.
     draft_model: int  # All of the above, for it.
     reserve: int
+    vision_tower: int = 0  # Its weights, and what it takes while it encodes the largest image.
 
     @property
     def total(self) -> int:
@@ -98,6 +100,9 @@ def make_plan(
     if not own:  # Each front-end process has a tokenizer, a server and requests of its own.
         reserve += settings.api_server_count * _HOST_RESERVE // settings.local_ranks
     memory = replace(memory, reserve=reserve)
+    if model.vision:
+        tower = tower_bytes(model.vision, settings, capacity.context, layout.dtype, on_host=not own)
+        memory = replace(memory, vision_tower=tower)
     pool = Ruled(0, "outside the plan: each takes its own size when it is loaded")
     if backend.name != "cpu":
         pool = _adapter_pool(layout, settings, available.free - memory.total)
@@ -126,6 +131,7 @@ def make_plan(
             f"not enough memory: {memory} = {format_bytes(memory.total)}, but only "
             f"{format_bytes(available.free)} is free{where}. Lower --max-total-tokens, "
             "--chunked-prefill-size or --max-lora-rank, or serve a smaller or a quantised model"
+            + ("; --max-images 0 leaves out the vision tower" if model.vision else "")
         )
     capacity = replace(sizer.sized(blocks.value), adapter_bytes=pool.value)
     resident = settings.max_loaded_loras or 2 * max(STEP_ADAPTERS, capacity.adapters)

@@ -55,7 +55,7 @@ def info_routes(service: Service) -> APIRouter:
             "pooling_task": info.pooling and info.pooling.task,
             "model_type": config.get("model_type"),
             "architectures": config.get("architectures"),
-            "has_image_understanding": False,
+            "has_image_understanding": not info.why_no_images,
             "has_audio_understanding": bool(info.media),
             "weight_version": "default",
             "tool_call_parser": served_model.tool_format and served_model.tool_format.name,

@@ -136,8 +136,8 @@ def llama_cpp_routes(service: Service) -> APIRouter:
             "bos_token": model.tokenizer.named_tokens.get("bos_token", ""),
             "eos_token": model.tokenizer.named_tokens.get("eos_token", ""),
             "modalities": {
-                "vision": any("image" in kind for kind in info.part_types),
-                "audio": any("audio" in kind for kind in info.part_types),
+                "vision": not info.why_no_images,
+                "audio": bool(info.media),
             },
             "build_info": f"playhead {version('playhead')}",
         }

@@ -68,7 +68,7 @@ def token_routes(service: Service) -> APIRouter:
         def render() -> Json:
             chat = request.chat(service.template_defaults)
             model = service.served_model(request.model)
-            ids = model.tokenize(chat, service.engine.info.longest_request, False)
+            ids = service.engine.tokenize(model, chat, service.engine.info.longest_request, False)
             return {"prompt": detokenize(model.tokenizer, ids, skip_special=False)}
 
         return await off_the_loop(request, render)
@@ -98,7 +98,7 @@ def _tokenize(service: Service, request: TokenizeRequest) -> Json:
     for prompt in prompts:
         yield_point()
         try:
-            tokens.append(served_model.tokenize(prompt, most, special))
+            tokens.append(service.engine.tokenize(served_model, prompt, most, special))
             total += len(tokens[-1])
         except ContextLengthError:
             total = most + 1

@@ -107,11 +107,12 @@ class RemoteCore:
                 Session.make_matchers, current_owner(), compiler, grammar, count, salt
             )
 
-    def open_media(self, parts: list[Part]) -> list[OpenedMedia]:
-        return self._channel.wait_for(Session.open_media, current_owner(), parts)
+    def open_media(self, parts: list[Part], adapter: AdapterRef | None) -> list[OpenedMedia]:
+        return self._channel.wait_for(Session.open_media, current_owner(), parts, adapter)
 
-    def encode_media(self, opened: Handle, salt: str | None) -> Handle:
-        return self._channel.wait_for(Session.encode_media, current_owner(), opened, salt)
+    def encode_media(self, opened: Handle, salt: str | None) -> None:
+        with in_lane(Lane.IDLE):
+            self._channel.wait_for(Session.encode_media, current_owner(), opened, salt)
 
     def adapter_for_media(self, named: AdapterRef | None) -> AdapterRef | None:
         return self._channel.wait_for(Session.adapter_for_media, current_owner(), named)

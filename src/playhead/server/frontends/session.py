@@ -136,12 +136,14 @@ class Session:
         work = partial(self._core.make_matchers, compiler, grammar, count, salt)
         return await self._workers.run(owner, work)
 
-    async def open_media(self, owner: Owner, parts: list[Part]) -> list[OpenedMedia]:
-        return await self._workers.run(owner, partial(self._core.open_media, parts), Lane.MEDIA)
-
-    async def encode_media(self, owner: Owner, opened: Handle, salt: str | None) -> Handle:
-        work = partial(self._core.encode_media, opened, salt)
+    async def open_media(
+        self, owner: Owner, parts: list[Part], adapter: AdapterRef | None
+    ) -> list[OpenedMedia]:
+        work = partial(self._core.open_media, parts, adapter)
         return await self._workers.run(owner, work, Lane.MEDIA)
+
+    async def encode_media(self, owner: Owner, opened: Handle, salt: str | None) -> None:
+        await self._workers.run(owner, partial(self._core.encode_media, opened, salt))
 
     async def adapter_for_media(self, owner: Owner, named: AdapterRef | None) -> AdapterRef | None:
         work = partial(self._core.adapter_for_media, named)

@@ -8,7 +8,7 @@ from playhead.frontend.core_client import AdapterEntry
 from playhead.frontend.generation import GenerationConfig
 from playhead.frontend.outputs import AdapterInfo
 from playhead.frontend.served_model import ServedModel
-from playhead.frontend.text.control import ChatEncoder
+from playhead.frontend.text.control import ChatEncoder, ImageMark
 from playhead.frontend.text.template import ChatTemplate
 from playhead.frontend.text.tokenizer import Tokenizer
 from playhead.frontend.text.tokenizer_files import TokenizerFiles
@@ -27,6 +27,7 @@ class PackedText(NamedTuple):
     generation: GenerationConfig
     largest_vocab: int
     placeholder: int | None
+    image_mark: ImageMark | None
 
 
 class PackedAdapter(NamedTuple):
@@ -50,6 +51,7 @@ def pack(model: ServedModel, base: ServedModel | None = None) -> PackedText:
         model.generation,
         model.largest_vocab,
         model.placeholder,
+        model.image_mark,
     )
 
 
@@ -82,6 +84,7 @@ class Unpacker:
             self._settings,
             self._base_files,
             packed.placeholder,
+            packed.image_mark,
             chat_encoders=self._chat_encoders,
         )
 
