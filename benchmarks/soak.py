@@ -1,4 +1,4 @@
-"""Mixed load on a small pool, with hang-ups, bad requests and adapter swaps. Exits 1 on a fault."""
+"""Mixed load on a small pool, with hostile neighbours and adapter swaps. Exits 1 on a fault."""
 
 import argparse
 import json
@@ -9,11 +9,13 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import httpx
+import neighbours
 from launch import VOCAB, Server, launch, playhead
 from random_adapters import lora_flags, write_adapters
 
@@ -115,6 +117,16 @@ class Soak:
             self.resident.append(sum(each.memory("VmRSS") for each in self._processes))
             time.sleep(2)
 
+    def be_hostile(self) -> None:
+        for neighbour in cycle(neighbours.REFUSED):
+            if time.monotonic() > self._deadline:
+                return
+            for status in neighbour.visit(self._server, neighbour.requests()):
+                self.events.append(f"hostile {status or 'hung up'}")
+                if status not in {*neighbour.statuses, 429}:
+                    self._fault(f"{neighbour.name} got {status}")
+            time.sleep(3)
+
     def audit(self, names: list[str]) -> None:
         """Every page, seat and adapter slot must be there to be used."""
         metric = self._server.metric
@@ -191,18 +203,29 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--api-server-count", type=int, default=0)
-    args = parser.parse_args()
-    seconds, flags = (
-        60 * args.minutes,
-        [*FLAGS.split(), f"--api-server-count={args.api_server_count}"],
+    parser.add_argument(
+        "--pauses",
+        action="store_true",
+        help="instead, print the longest pause of a quiet stream beside each hostile neighbour",
     )
+    args = parser.parse_args()
+    neighbours.allow_connections()
+    processes = f"--api-server-count={args.api_server_count}"
+    if args.pauses:
+        with launch("pauses", playhead(MODEL, *neighbours.FLAGS, processes)) as server:
+            faults = neighbours.report_pauses(server)
+        print(*faults or ["no faults"], sep="\n")
+        return bool(faults)
+
+    seconds, flags = 60 * args.minutes, [*FLAGS.split(), neighbours.TEMPLATE_FLAG, processes]
     with tempfile.TemporaryDirectory() as root:
         folders = write_adapters(MODEL, Path(root), 5)
         with launch("soak", playhead(MODEL, *flags, *lora_flags(folders[:3]))) as server:
             soak = Soak(server, seconds)
-            with ThreadPoolExecutor(CLIENTS + 1) as pool:
+            with ThreadPoolExecutor(CLIENTS + 2) as pool:
                 operator = pool.submit(soak.be_the_operator, folders[2:])
-                [*pool.map(soak.be_a_client, range(CLIENTS)), operator.result()]
+                hostile = pool.submit(soak.be_hostile)
+                [*pool.map(soak.be_a_client, range(CLIENTS)), operator.result(), hostile.result()]
             soak.audit(["swapped", *(folder.name for folder in folders[:3])])
             counted = ("preemptions", "cached_tokens", "adapter_reloads", "spec_draft_tokens")
             print({name: int(server.metric(f"{name}_total")) for name in counted})
