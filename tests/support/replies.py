@@ -189,7 +189,7 @@ class Vocabulary:
     def matcher(self, shape, asked=None):
         """The matcher of a reply's grammar, or None if a schema in it is refused."""
         parts = json.loads(json.dumps(reply_grammar(shape, asked, self).parts))
-        source, problem, part = _try(parts, self._index)
+        source, problem, part, *_ = _try(parts, self._index)
         if part is not None:
             return None
         assert not problem, problem

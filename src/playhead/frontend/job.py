@@ -148,7 +148,11 @@ class RequestBuilder:
         min_tokens = resolve_min_tokens(params, generation, len(ids))
         shape = model.reply_shape(prompt, ids)
         healing = heal(prompt, ids, params, model)
-        ids, grammar = healing.ids, healing.before(reply_grammar(shape, constraint, tokenizer))
+        binds_text = bool(constraint or shape.must_call)
+        # A reply that has a grammar ends at an end token.
+        is_unbound = params.ignore_eos and not (constraint or shape.holds_to_schemas)
+        grammar = None if is_unbound else reply_grammar(shape, constraint, tokenizer)
+        ids, grammar = healing.ids, healing.before(grammar)
         if isinstance(prompt, Infill):
             generation = replace(generation, end_ids=generation.end_ids | model.infill_format.marks)
         matchers = self._make_matchers(grammar)
@@ -170,7 +174,7 @@ class RequestBuilder:
         seed = core.draw_seed() if params.seed is None else params.seed
         in_markers = tokenizer.special_within(shape.markers)
         shown_ids = stops.special_ids.union(in_markers.values())
-        starts_text = isinstance(prompt, Chat) and not (prompt.continue_final_message or grammar)
+        starts_text = isinstance(prompt, Chat) and not (prompt.continue_final_message or binds_text)
         prompt_scores: list[ScoredToken] = []
         for i, matcher in enumerate(matchers):
             request = CoreRequest(

@@ -13,13 +13,13 @@ from playhead.errors import ContextLengthError, RequestError, SettingsError, Uns
 from playhead.frontend.generation import GenerationConfig, adapter_generation, read_generation
 from playhead.frontend.infill import InfillFormat, find_infill_format
 from playhead.frontend.prompts import Infill, Prompt, prompt_field
+from playhead.frontend.text.chat_renderer import ChatRenderer
 from playhead.frontend.text.control import ChatEncoder, ImageMark
-from playhead.frontend.text.format_choice import ReplyFormats, choose_formats
+from playhead.frontend.text.format_choice import choose_formats
 from playhead.frontend.text.lengths import TooManyTokensError
-from playhead.frontend.text.messages import with_numbered_calls
 from playhead.frontend.text.reply_formats import THINKING, TOOL_FORMATS
 from playhead.frontend.text.reply_shape import ReplyShape, shape_reply
-from playhead.frontend.text.reply_syntax import ToolFormat
+from playhead.frontend.text.reply_syntax import ReplyFormats, ToolFormat
 from playhead.frontend.text.sandbox import template_limits
 from playhead.frontend.text.template import (
     Chat,
@@ -99,25 +99,31 @@ class ServedModel:
     @cached_property
     def _formats(self) -> ReplyFormats:
         settings = self.settings
-        return choose_formats(settings.tool_call_parser, settings.reasoning_parser, self.template)
+        return choose_formats(
+            settings.tool_call_parser,
+            settings.reasoning_parser,
+            self.template,
+            lambda format: bool(self.tokenizer.special_within(format.markers)),
+        )
+
+    @cached_property
+    def _renderer(self) -> ChatRenderer:
+        joins_parts = self.settings.chat_template_content_format == "string"
+        return ChatRenderer(self.template, self._formats, joins_parts)
+
+    @cached_property
+    def _special_ids(self) -> list[int]:
+        return sorted(id for id in self.tokenizer.special_ids if id < self.vocab)
 
     @property
     def tool_format(self) -> ToolFormat | None:
         return self._formats.tools
 
-    @cached_property
-    def _textual_tool_format(self) -> ToolFormat | None:
-        """The tool format, if it has no special token, so that a message's text can hold it."""
-        format = self.tool_format
-        if not format or format.headers or self.tokenizer.special_within(format.markers):
-            return None
-        return format
-
     def reply_shape(self, prompt: Prompt, ids: Sequence[int]) -> ReplyShape:
         """Returns what the reply to an encoded prompt may hold: reasoning, tool calls, text."""
         if not isinstance(prompt, Chat):
             return ReplyShape()
-        return shape_reply(prompt, ids, self.tokenizer, self._formats.thinking, self.tool_format)
+        return shape_reply(prompt, ids, self.tokenizer, self._formats, self._special_ids)
 
     def encode(self, prompt: Prompt, context: int) -> list[int]:
         """Returns the checked token ids of any kind of prompt."""
@@ -154,10 +160,7 @@ class ServedModel:
         if isinstance(prompt, str):
             check(prompt)
             return self.tokenizer.encode(prompt, add_special_tokens, most=context)
-        if self.tool_format and self.tool_format.numbers_calls:
-            prompt = replace(prompt, messages=with_numbered_calls(prompt.messages))
-        joins_parts = self.settings.chat_template_content_format == "string"
-        rendering = self.template.fit(prompt, check, joins_parts, self._textual_tool_format)
+        rendering = self._renderer.render(prompt, check)
         if self.settings.trust_special_tokens:
             text = self.chat_encoder.with_margins(rendering.text)
             return self.tokenizer.encode(text, add_special_tokens, most=context)

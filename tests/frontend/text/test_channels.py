@@ -96,7 +96,7 @@ def test_minimaxs_thoughts_can_stay_in_the_content_with_both_tags():
     ids=lambda value: "",
 )
 def test_channels_frame_both_calls_and_reasoning_and_need_no_flag(source, flags, expected):
-    assert choose_formats(*flags, ChatTemplate(source, {})) == expected
+    assert choose_formats(*flags, ChatTemplate(source, {}))[:2] == expected
 
 
 def test_a_reply_with_reasoning_a_preamble_and_a_call_can_be_sent_back():

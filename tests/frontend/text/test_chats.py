@@ -226,7 +226,7 @@ def test_a_template_may_compute_on_a_messages_text(tmp_path, expression):
     expected = theirs.apply_chat_template(messages)["input_ids"]
     assert ours.encode(Chat(messages), CONTEXT) == expected
     with pytest.raises(RequestError, match="would leave out a message of the role 'tool'"):
-        ours.encode(Chat([*messages, {"role": "tool", "content": "a"}]), CONTEXT)
+        ours.template.render(Chat([*messages, {"role": "tool", "content": "a"}]))
 
 
 def test_named_tokens_and_those_of_turns_are_guarded_though_not_marked_special(tmp_path):

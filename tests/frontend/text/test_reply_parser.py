@@ -13,7 +13,7 @@ from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.template import ChatTemplate
 from tests.support.tools import CALLS, JSON_CALL, NAME, TOJSON, WRITTEN, template
 
-FUNCTIONS = {"get_weather": {}, "get": {}}
+FUNCTIONS = {"get_weather": {}, "get": {"parameters": {"type": "object"}}}
 THINK = THINKING["qwen3"]
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import jsonschema
 import openai
@@ -176,9 +177,18 @@ def test_a_conversation_with_calls_is_encoded_as_transformers_does(family, goes_
     assert found["tokens"] == expected
 
 
-def test_a_model_that_knows_no_tools_refuses_a_choice_and_can_be_forced(server):
-    with pytest.raises(openai.BadRequestError, match="--chat-template"):
-        ask(server, tools=TOOLS)
+def test_with_no_tools_in_the_template_a_call_is_held_to_its_schema(server, monkeypatch):
+    def begun(*arguments):
+        """Keeps the request's grammar, in which the model has just chosen to call."""
+        grammar = reply_grammar(*arguments)
+        start = grammar.parts[0]["lark_grammar"].replace("/(?s:.*)/", "/[a-z]{3}/")
+        return replace(grammar, parts=[{"lark_grammar": start}, *grammar.parts[1:]])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(job, "reply_grammar", begun)
+        replies = ask(server, tools=TOOLS, n=8, logit_bias={1: -20}, parallel_tool_calls=False)
+    assert {len(calls) for _, _, calls, _ in replies} == {1}
+    check_calls(call for reply in replies for call in reply[2])
     [(_, _, calls, _)] = ask(server, tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
     assert len(calls) == 1
     check_calls(calls)

@@ -2,19 +2,26 @@
 
 import json
 import re
-from typing import NamedTuple
+from collections.abc import Callable
 
 from playhead.errors import RequestError
 from playhead.frontend.text.messages import with_numbered_calls
-from playhead.frontend.text.reply_formats import EVERY_FORMAT, THINKING, TOOL_FORMATS
+from playhead.frontend.text.reply_formats import (
+    DESCRIBED_FORMATS,
+    EVERY_FORMAT,
+    HERMES,
+    THINKING,
+    TOOL_FORMATS,
+)
 from playhead.frontend.text.reply_parser import ReplyParser
 from playhead.frontend.text.reply_shape import ReplyShape
-from playhead.frontend.text.reply_syntax import Thinking, ToolFormat
+from playhead.frontend.text.reply_syntax import ReplyFormats, ToolFormat
 from playhead.frontend.text.template import Chat, ChatTemplate, Message
 from playhead.frontend.text.tool_calls import CALL_ID
 
 # A conversation from which a template's way of writing calls is learnt.
 _ID, _NAME, _ARGUMENTS = "c12345678", "look_up_tide", {"port": "Brest"}
+_SYSTEM = {"role": "system", "content": "Be brief."}
 _QUESTION = {"role": "user", "content": "When is high water?"}
 _CALL = {
     "id": _ID,
@@ -36,15 +43,11 @@ _TOOL = {
 }
 
 
-class ReplyFormats(NamedTuple):
-    """How one model writes its tool calls, and the reasoning that is to be split out."""
-
-    tools: ToolFormat | None
-    thinking: Thinking | None
-
-
 def choose_formats(
-    tool_call_parser: str | None, reasoning_parser: str | None, template: ChatTemplate
+    tool_call_parser: str | None,
+    reasoning_parser: str | None,
+    template: ChatTemplate,
+    has_special_token: Callable[[ToolFormat], bool] = lambda format: False,
 ) -> ReplyFormats:
     """Applies the two flags. Channels frame both calls and reasoning, so either flag sets both."""
     thinking = THINKING.get(reasoning_parser or "")
@@ -56,7 +59,23 @@ def choose_formats(
     format = choose_tool_format(tool_call_parser, template)
     if format and (format.headers or not thinking):
         thinking = format.thinking
-    return ReplyFormats(format, thinking)
+    if format and format.headers:
+        return ReplyFormats(format, thinking)
+
+    plain = next((each for each in DESCRIBED_FORMATS if not has_special_token(each)), None)
+    own = format if format and not has_special_token(format) else None
+    if tool_call_parser == "described":
+        return ReplyFormats(plain, thinking, plain, bool(plain), rewrites_rounds=True)
+    if template.source is None or _shows_tools(template):
+        return ReplyFormats(format, thinking, own if format else plain)
+    if _format_of(template):  # DeepSeek-V3's writes calls and results, and lists no tools.
+        return ReplyFormats(format, thinking, own, describes_tools=True)
+    asked = own if own and own is not HERMES else plain
+    return ReplyFormats(asked, thinking, asked, bool(asked), rewrites_rounds=True)
+
+
+def _shows_tools(template: ChatTemplate) -> bool:
+    return _NAME in _render(template, _QUESTION) or _NAME in _render(template, _SYSTEM, _QUESTION)
 
 
 def choose_tool_format(name: str | None, template: ChatTemplate) -> ToolFormat | None:
@@ -88,8 +107,7 @@ def _format_of(template: ChatTemplate) -> ToolFormat | None:
         return _holds_the_call(answered, format) or _holds_the_call(from_last, format)
 
     def likeness(format: ToolFormat) -> tuple[bool, bool]:
-        write = format.arguments.write if format.arguments else json.dumps
-        is_exact = format.write([(_NAME, write(_ARGUMENTS))]) in answered
+        is_exact = format.write([(_NAME, format.write_arguments(_ARGUMENTS))]) in answered
         return is_exact, _shows(answered, format, _NAME)
 
     # A family's variants can read each other's calls.

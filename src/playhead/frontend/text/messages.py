@@ -18,7 +18,7 @@ IMAGE_PART: Mapping[str, Any] = {"type": "image", "image": ""}
 
 _ROLES = ("system", "user", "assistant", "tool")
 _ADDRESS = {"role", "name", "tool_call_id"}
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # Other APIs' kinds of text part, and where each has its text.
 _TEXT_PARTS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
 _TESTS_FOR_NO_CONTENT = re.compile(r"""content['"]?\]? is (not )?none""")
@@ -51,14 +51,18 @@ def _read_message(given: Message, source: str) -> Message:
         if not isinstance(calls, list | tuple) or not all(isinstance(c, Mapping) for c in calls):
             raise RequestError("messages", "tool_calls must be a list of objects")
         message["tool_calls"] = list(calls)
-    for name in _REASONING:
+    for name in REASONING_KEYS:
         if name in message:
             return {"thinking": message[name], **message, "reasoning_content": message[name]}
     return message
 
 
+def names_role(source: str, role: str) -> bool:
+    return f"'{role}'" in source or f'"{role}"' in source
+
+
 def _read_role(role: str, source: str) -> str:
-    if role in _ROLES or f"'{role}'" in source or f'"{role}"' in source:
+    if role in _ROLES or names_role(source, role):
         return role
     if role == "developer":  # OpenAI's newer name for it.
         return "system"
@@ -178,13 +182,13 @@ def with_calls_as_text(message: Message, format: ToolFormat) -> Message:
     text = joined(message).get("content") or ""
     if not message.get("tool_calls") or not isinstance(text, str):
         return message
-    calls, syntax = [], format.arguments
+    calls = []
     for call in message["tool_calls"]:
-        match _with_arguments(call, parsed=bool(syntax)):
-            case {"function": {"name": str(name), "arguments": dict(values)}} if syntax:
-                calls.append((name, syntax.write(values)))
-            case {"function": {"name": str(name), "arguments": str(arguments)}} if not syntax:
-                calls.append((name, arguments or "{}"))
+        match _with_arguments(call, parsed=True):
+            case {"function": {"name": str(name), "arguments": dict(values)}}:
+                calls.append((name, format.write_arguments(values)))
+            case {"function": {"name": str(name), "arguments": other}} if not format.arguments:
+                calls.append((name, str(other or "{}")))  # A model once wrote no JSON object.
             case _:
                 return message
     written = format.write(calls)

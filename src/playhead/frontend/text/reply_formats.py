@@ -26,6 +26,16 @@ HERMES = ToolFormat(
     again=(",",),
 )
 HERMES_LIST = replace(HERMES, call=_JSON_CALL, separator=", ", first="[", closer="]</tool_call>")
+# For a tokenizer in which Hermes's tags are special tokens, which no message's text can hold.
+_OTHER_TAGS = replace(
+    HERMES_LIST,
+    name="described",
+    opener="<function_call>",
+    closer="]</function_call>",
+    after=("]", "```", "</function_call>"),
+)
+# What a model whose template has no tools is asked to write: the first that is plain text.
+DESCRIBED_FORMATS = (replace(HERMES_LIST, name="described"), _OTHER_TAGS)
 LLAMA3 = ToolFormat(
     "llama3",
     "<|python_tag|>",
@@ -245,6 +255,7 @@ TOOL_FORMATS = {
     "kimi_k2": KIMI_K2,
     "lfm2": LFM2,
     **dict.fromkeys(("muse", "muse_glimmer"), MUSE),
+    "described": DESCRIBED_FORMATS[0],
 }
 _THINK_TAGS = Thinking("<think>", "</think>")
 _WITH_THINK_TAGS = (

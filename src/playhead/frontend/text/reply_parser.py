@@ -1,5 +1,6 @@
 """Splits a reply into reasoning, content and tool calls as it comes."""
 
+import json
 import re
 from functools import partial
 from typing import Literal, NamedTuple
@@ -8,6 +9,7 @@ from playhead.frontend.text.channels import ChannelReader
 from playhead.frontend.text.cursor import Cursor, Emit, Reading, SpecialTokens, discard
 from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.reply_syntax import Thinking, ToolFormat
+from playhead.frontend.text.schema.argument_types import argument_names
 from playhead.frontend.text.tool_calls import CallReader
 
 Kind = Literal["reasoning", "content", "name", "arguments"]
@@ -86,8 +88,8 @@ class ReplyParser:
         think = partial(self._emit, "reasoning") if self._separates_reasoning else content
         tag = discard if self._separates_reasoning else content
         tag(text.text[: text.at] or (thinking.opener if thinking.stays_in_content else ""))
-        # A grammar binds no call within a thought.
-        openers = [format.opener] if format and not self._shape.binds_calls else []
+        # A grammar binds no call within a thought, so one that must fit its schema is not there.
+        openers = [format.opener] if format and not self._shape.holds_to_schemas else []
         while True:
             end = yield from text.through((thinking.closer, *openers), think)
             if end not in openers:
@@ -106,17 +108,23 @@ class ReplyParser:
 
         A thought may also just draft a call, so what follows is held back until that is known.
         """
-        text, start, names = self._in, self._in.at, list[str]()
+        text, start, calls = self._in, self._in.at, list[tuple[str, str]]()
 
         def note(name: str) -> Emit:
-            names.append(name)
-            return discard
+            return lambda arguments: calls.append((name, arguments))
 
         if not ((yield from text.through((thinking.closer,), discard)) or text.is_cut):
             text.at = start - len(format.opener)
             yield from CallReader(text, format, self._shape.functions, note, False).read(discard)
         text.at = start
-        return bool(names)
+        return bool(calls) and all(self._is_offered(*call) for call in calls)
+
+    def _is_offered(self, name: str, arguments: str) -> bool:
+        """Returns whether a call has only names that a grammar would have allowed."""
+        if name not in self._shape.functions:
+            return False
+        names = argument_names(self._shape.functions[name].get("parameters"))
+        return names is None or json.loads(arguments, parse_int=str).keys() <= {*names}
 
     def _begin(self, name: str) -> Emit:
         self._calls += 1

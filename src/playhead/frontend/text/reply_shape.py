@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from playhead.errors import RequestError
 from playhead.frontend.text.reply_formats import LLAMA3
-from playhead.frontend.text.reply_syntax import BODY, Channels, Thinking, ToolFormat
+from playhead.frontend.text.reply_syntax import BODY, Channels, ReplyFormats, Thinking, ToolFormat
 from playhead.frontend.text.template import Chat
 from playhead.frontend.text.tokenizer import Tokenizer
 from playhead.frontend.text.tool_calls import TOOL_NAME
@@ -26,8 +26,9 @@ class ReplyShape:
     functions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By name.
     must_call: bool = False
     parallel: bool = True
-    has_barred_tools: bool = False  # The prompt offers more than the functions.
+    is_described: bool = False  # The format is one that Playhead has asked for.
     starts_in_answer: bool = False  # With channels: the prompt has the answer's header.
+    special_ids: Sequence[int] = ()  # That free text may hold, in rising order.
 
     @property
     def channels(self) -> Channels | None:
@@ -38,20 +39,21 @@ class ReplyShape:
         return tuple(m for each in (self.thinking, self.format) if each for m in each.markers)
 
     @property
-    def binds_calls(self) -> bool:
-        """Whether a grammar holds calls to the functions' names and schemas."""
+    def holds_to_schemas(self) -> bool:
+        """Whether calls are held to their whole schemas, and not only to the names in them."""
         is_strict = any(each.get("strict") for each in self.functions.values())
-        return self.must_call or self.has_barred_tools or is_strict
+        return self.must_call or self.is_described or is_strict
 
 
 def shape_reply(
     chat: Chat,
     prompt: Sequence[int],
     tokenizer: Tokenizer,
-    thinking: Thinking | None,
-    format: ToolFormat | None,
+    formats: ReplyFormats,
+    special_ids: Sequence[int],
 ) -> ReplyShape:
     """Works out a reply's shape from the chat's tools, and from how its prompt ends."""
+    thinking, format = formats.thinking, formats.tools
     tail = b"".join(map(tokenizer.token_bytes, prompt[-_TAIL_TOKENS:])).rstrip()
     in_thought = bool(thinking and tail.endswith(thinking.opener.rstrip().encode()))
     in_answer = False
@@ -63,24 +65,38 @@ def shape_reply(
         begun = str(chat.messages[-1].get("content"))
         in_thought = begun.rfind(thinking.opener) > begun.rfind(thinking.closer)
         thinking = thinking if in_thought else None
-    offered = _functions(chat.tools)
+    offered = read_functions(chat.tools)
     choice = _read_tool_choice(chat.tool_choice, offered)
     functions, must_call = {name: offered[name] for name in choice.names}, choice.must_call
     if functions and not (format or must_call):
         raise RequestError(
             "tools",
             "this model's chat template shows no known way to call them; name one in tool_choice, "
-            "or start the server with --chat-template and --tool-call-parser",
+            "or start the server with --tool-call-parser, set to its format or to described",
         )
     format = (format or LLAMA3) if functions else None
     parallel = chat.parallel_tool_calls and not choice.only_once
-    has_barred = 0 < len(functions) < len(offered)
+    is_described = formats.describes_tools and bool(functions)
     return ReplyShape(
-        thinking, in_thought, format, functions, must_call, parallel, has_barred, in_answer
+        thinking,
+        in_thought,
+        format,
+        functions,
+        must_call,
+        parallel,
+        is_described,
+        in_answer,
+        special_ids,
     )
 
 
-def _functions(tools: Sequence[Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:
+def may_call(chat: Chat) -> bool:
+    """Returns whether a chat's reply may call any tool."""
+    return bool(_read_tool_choice(chat.tool_choice, read_functions(chat.tools)).names)
+
+
+def read_functions(tools: Sequence[Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:
+    """Checks a chat's tools, and returns their functions by name."""
     if len(tools) > MAX_TOOLS:
         raise RequestError("tools", f"may hold at most {MAX_TOOLS}")
     functions: dict[str, Mapping[str, Any]] = {}

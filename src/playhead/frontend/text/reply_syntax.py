@@ -174,6 +174,11 @@ class ToolFormat:
     def numbers_calls(self) -> bool:
         return "INDEX" in self.call
 
+    def write_arguments(self, arguments: Mapping[str, Any]) -> str:
+        if self.arguments:
+            return self.arguments.write(arguments)
+        return json.dumps(arguments, ensure_ascii=False, default=str)
+
     def write(self, calls: Sequence[tuple[str, str]]) -> str:
         """Writes calls as the model does, given each one's name and written arguments."""
         form = self.headers[0] + BODY + self.opener + self.call if self.headers else self.call
@@ -183,6 +188,16 @@ class ToolFormat:
         )
         opener = "" if self.headers else self.opener
         return opener + self.first + (self.separator or "").join(written) + self.closer
+
+
+class ReplyFormats(NamedTuple):
+    """How one model writes its tool calls, and the reasoning that is to be split out."""
+
+    tools: ToolFormat | None
+    thinking: Thinking | None
+    as_text: ToolFormat | None = None  # For earlier calls that the template has no place for.
+    describes_tools: bool = False  # In the system message, since the template does not.
+    rewrites_rounds: bool = False  # Calls and results are then text too, whatever the template.
 
 
 def fill(form: str, **values: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import lru_cache
 from importlib.resources import files
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from playhead.frontend.text.messages import (
     forms,
     joined,
     last_text,
+    names_role,
     read_messages,
     with_calls_as_text,
     with_ending,
@@ -30,6 +32,7 @@ from playhead.frontend.text.messages import (
 from playhead.frontend.text.reply_syntax import ToolFormat
 from playhead.frontend.text.sandbox import TemplateRefusalError, TemplateSandbox
 from playhead.frontend.text.tokenizer import Tokenizer
+from playhead.frontend.text.tool_text import with_alternating_turns, with_rounds_as_text
 
 __all__ = [
     "TEMPLATE_FILES",
@@ -115,12 +118,14 @@ class ChatTemplate:
         check: Callable[[str], None] | None = None,
         joins_parts: bool = False,
         call_format: ToolFormat | None = None,
+        merges_turns: bool = False,
     ) -> Rendering:
         """Renders the chat in the first form that the template takes whole.
 
         `check` sees each text as soon as it is rendered, and may refuse it. With `joins_parts`
-        the template gets strings even if it could read parts. Earlier calls that it has no place
-        for become text in the `call_format`.
+        the template gets strings even if it could read parts. Earlier calls and results that it
+        has no place for become text in the `call_format`. With `merges_turns`, messages are merged
+        if it refuses their order.
         """
         source = self.for_tools if chat.tools and self.for_tools else self.source
         if source is None:
@@ -138,7 +143,7 @@ class ChatTemplate:
             datetime.now(),
         )
         errors: list[RequestError] = []
-        for variant in self._variants(start, messages, call_format):
+        for variant in self._variants(start, messages, call_format, merges_turns):
             for form in forms(variant, source):
                 result = self._try(start, form, variant, check)
                 if isinstance(result, Rendering):
@@ -149,18 +154,21 @@ class ChatTemplate:
         raise max(reversed(errors), key=_clarity)
 
     def _variants(
-        self, start: Rendering, messages: list[Message], call_format: ToolFormat | None
+        self,
+        start: Rendering,
+        messages: list[Message],
+        call_format: ToolFormat | None,
+        merges_turns: bool,
     ) -> Iterator[list[Message]]:
         """Yields the messages, and then rewritings of them for templates that take no form."""
         yield messages
-        if self._reads_only_parts(start):
-            messages = [with_parts(message) for message in messages]
-            yield messages
-        for rewritten in (with_one_text_a_turn(messages), with_preambles_apart(messages)):
-            if rewritten != messages:
-                yield rewritten
-        if call_format and any(message.get("tool_calls") for message in messages):
-            yield [with_calls_as_text(message, call_format) for message in messages]
+        tried, only_parts = [messages], self._reads_only_parts(start)
+        for variant in _rewritings(messages, start.source, call_format, merges_turns):
+            if only_parts:
+                variant = [with_parts(message) for message in variant]
+            if variant not in tried:
+                tried.append(variant)
+                yield variant
 
     def _reads_only_parts(self, start: Rendering) -> bool:
         question = {"role": "user", "content": tag(0)}
@@ -230,8 +238,8 @@ class ChatTemplate:
             return
         raise RequestError(
             "tools",
-            "this model's chat template has no place for them; name one in tool_choice, or "
-            "start the server with --chat-template",
+            "this model's chat template has no place for them in this conversation; start the "
+            "server with --tool-call-parser described, or with --chat-template",
         )
 
     def _trace(self, rendering: Rendering, **changed: object) -> str | None:
@@ -240,6 +248,22 @@ class ChatTemplate:
             return rendering.run(self._compiled[rendering.source], **changed)
         except Exception:
             return None
+
+
+def _rewritings(
+    messages: list[Message], source: str, call_format: ToolFormat | None, merges_turns: bool
+) -> Iterator[list[Message]]:
+    """Yields ways to say the same, from the one that changes least."""
+    yield from (messages, with_one_text_a_turn(messages), with_preambles_apart(messages))
+    whole = [messages]
+    if call_format:
+        if names_role(source, "tool"):  # Some write any role, though the model knows only three.
+            whole.append([with_calls_as_text(message, call_format) for message in messages])
+        whole.append(with_rounds_as_text(messages, call_format))
+        yield from whole
+    if merges_turns:
+        for has_system, each in product((True, False), whole):
+            yield with_alternating_turns(each, has_system)
 
 
 def _variables(chat: Chat) -> dict[str, Any]:

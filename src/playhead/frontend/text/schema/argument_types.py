@@ -1,26 +1,23 @@
-"""The JSON types that a tool's schema allows each argument, for formats that write strings bare."""
+"""The names that a tool's schema gives its arguments, and the JSON types that it allows each."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from playhead.frontend.text.schema.keywords import TYPES
-from playhead.frontend.text.schema.reading import ANYTHING, Node, SchemaReader, unwrap
+from playhead.frontend.text.schema.reading import ANYTHING, NOTHING, Node, SchemaReader, unwrap
 from playhead.frontend.text.schema.values import cases
 
 Types = frozenset[str]
 
 _EVERY_TYPE: Types = frozenset(TYPES) - {"integer"}
+_ON_OTHER_KEYS = {"patternProperties", "propertyNames", "minProperties"}
 
 
 class ArgumentTypes:
     """Reads a schema leniently, in time that is linear in its size. Integers count as numbers."""
 
     def __init__(self, parameters: Mapping[str, Any]) -> None:
-        try:
-            schema, _ = unwrap(dict(parameters), strict=False)
-            self._root = SchemaReader(schema, strict=False, exact_one_of=False).read()
-        except (ValueError, RecursionError):
-            self._root = ANYTHING
+        self._root = _read(parameters)
 
     def of(self, name: str | None) -> Types:
         """Lists an argument's types, or with None those of one that the schema does not name."""
@@ -36,6 +33,33 @@ class ArgumentTypes:
             return _combined(self._root, of_member, {}) or _EVERY_TYPE
         except RecursionError:
             return _EVERY_TYPE
+
+
+def argument_names(parameters: Mapping[str, Any] | None) -> list[str] | None:
+    """Lists a function's arguments, or returns None if its schema invites others or lists none."""
+    if not parameters:
+        return []
+    names: dict[str, None] = {}
+    pending, seen, is_closed = [_read(parameters)], set[Node](), False
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        pending += node.all_of + (node.any_of or [])
+        own = node.keywords
+        if own.keys() & _ON_OTHER_KEYS or own.get("additionalProperties", NOTHING) is not NOTHING:
+            return None
+        is_closed |= "properties" in own or "additionalProperties" in own
+        names |= dict.fromkeys([*own.get("properties", ()), *own.get("required", ())])
+    return [*names] if is_closed else None
+
+
+def _read(parameters: Mapping[str, Any]) -> Node:
+    try:
+        schema, _ = unwrap(dict(parameters), strict=False)
+        return SchemaReader(schema, strict=False, exact_one_of=False).read()
+    except (ValueError, RecursionError):
+        return ANYTHING
 
 
 def _combined(node: Node, own: Callable[[Node], Types], known: dict[Node, Types]) -> Types:
