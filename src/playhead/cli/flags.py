@@ -156,7 +156,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(model, "--model-path", "MODEL, as a flag", metavar="MODEL", rare=True)
     add_settings(model, Section.MODEL)
 
-    for section in (Section.LIMITS, Section.ENGINE, Section.SCALING, Section.BUCKETS):
+    whole = Section.LIMITS, Section.ENGINE, Section.SCALING, Section.PRIORITY, Section.BUCKETS
+    for section in whole:
         add_settings(parser.add_argument_group(section.value), section)
 
     speculation = parser.add_argument_group(Section.SPECULATION.value)
