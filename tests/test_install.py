@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -10,14 +11,19 @@ from tests.support.servers import launched
 
 
 @pytest.mark.slow
-def test_a_wheel_built_from_a_git_url_is_small_and_serves(request, tmp_path, monkeypatch):
+def test_a_wheel_built_from_a_git_url_is_small_and_serves_with_no_compiler(
+    request, tmp_path, monkeypatch
+):
     root, venv = request.config.rootpath, tmp_path / "venv"
     source = f"git+{root.as_uri()}" if (root / ".git").exists() else root
     monkeypatch.chdir(tmp_path)
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     pip = [venv / "bin/pip", "--quiet"]
     subprocess.run([*pip, "wheel", "--no-deps", source], check=True)
-    subprocess.run([*pip, "install", *tmp_path.glob("playhead-*.whl")], check=True)
+    [wheel] = tmp_path.glob("playhead-*-cp311-abi3-*.whl")
+    assert "playhead/backends/cpu/_native.abi3.so" in zipfile.ZipFile(wheel).namelist()
+    monkeypatch.setenv("PATH", str(venv / "bin"))  # From here on there is no compiler.
+    subprocess.run([*pip, "install", "--only-binary=:all:", wheel], check=True)
 
     installed = {path.name for path in venv.glob("lib/*/site-packages/*")}
     assert "tokenizers" in installed
