@@ -15,6 +15,8 @@ from playhead.server.http.hosts import as_address, host_name, host_pattern, is_l
 def read_access(args: argparse.Namespace, address: str) -> Access:
     """Makes the access policy of a server that is bound to `address`."""
     keys, admin = _read_keys(args)
+    if args.require_api_key and not keys and args.api_key_file is None:
+        raise SettingsError("--require-api-key: set PLAYHEAD_API_KEY, or give --api-key-file")
     root = Path(args.lora_root).expanduser() if args.lora_root is not None else None
     if root and not (args.lora_root and root.is_dir()):
         raise SettingsError(f"--lora-root {args.lora_root}: no such folder")

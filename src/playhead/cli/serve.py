@@ -98,6 +98,7 @@ def _add_access_flags(group: Group) -> None:
     add_rare("--ssl-keyfile", "if the key is in a file of its own", metavar="FILE")
     add("--api-key", "also from PLAYHEAD_API_KEY", nargs="+", action="extend", metavar="KEY")
     add("--api-key-file", "named keys with limits; read again when it changes", metavar="FILE")
+    add_rare("--require-api-key", "do not start without one", action="store_true")
     add("--admin-api-key", "also from PLAYHEAD_ADMIN_API_KEY", metavar="KEY")
     add_rare("--share-cache-across-keys", "one prefix cache for all keys", action="store_true")
     add("--lora-root", "holds the adapters that HTTP may load", metavar="DIR")
