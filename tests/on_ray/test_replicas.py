@@ -23,6 +23,7 @@ from tests.support.checkpoints import random_ids
 from tests.support.engines import wait_until
 from tests.support.loopback import assert_isolated, attempts_to_leave
 from tests.support.servers import launched
+from tests.support.tenants import bearer, series, write_keys
 
 COMPLETE, MARK = "/v1/completions", "PLAYHEAD_TEST_MARK"
 LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True}
@@ -67,9 +68,12 @@ def marked_processes():
 
 
 @pytest.fixture(scope="module")
-def replicas(flags):
+def replicas(flags, tmp_path_factory):
     before = attempts_to_leave()
     more = ["--dp-size", 2, "--api-key", "unused", "other-key", "--drain-timeout", 0]
+    root = tmp_path_factory.getbasetemp()
+    keys = write_keys(root / "keys", limited={"adapters": ["own/*"], "tokens_per_minute": 100})
+    more += ["--api-key-file", keys, "--lora-autoload", "--lora-root", root]
     env = {MARK: "1", "PLAYHEAD_ADMIN_API_KEY": "unused"}
     with launched(*flags, *more, env=env, drained=True) as server:
         yield server
@@ -235,6 +239,27 @@ def test_keys_are_kept_apart_and_stay_in_the_ingress(replicas):
     assert "adapter=" not in public
     for each in loads(replicas):
         assert b"API_KEY" not in Path(f"/proc/{each['pid']}/environ").read_bytes()
+
+
+def test_a_keys_adapters_rate_and_usage_are_those_of_the_whole_server(
+    replicas, tiny, tmp_path_factory
+):
+    save_adapter(tmp_path_factory.getbasetemp() / "own/new", tiny, seed=99)
+
+    def post(model, length, seed=0):
+        body = {"model": model, "prompt": random_ids(length, seed), "max_tokens": 1}
+        return replicas.http.post(COMPLETE, json=body, headers=bearer("limited"))
+
+    assert post("t3", 1).status_code == 404
+    assert post("own/new", 899).status_code == 200
+    wait_until(lambda: series(replicas, "limited", "key_prompt_tokens_total"))
+    assert series(replicas, "limited", "key_prompt_tokens_total") == {("own/new", "limited"): 899}
+    refused = [post("own/new", 40, seed) for seed in range(8)]
+    assert {reply.status_code for reply in refused} == {429}
+    assert int(refused[0].headers["retry-after"]) > 60
+    assert series(replicas, "unused", "adapter_autoloads_total") == {("loaded",): 1}
+    wait_until(lambda: series(replicas, "unused", "http_replies_total")[COMPLETE, "429"] == 8)
+    assert replicas.post("/unload_lora_adapter", lora_name="own/new").status_code == 200
 
 
 def test_a_killed_replica_loses_only_its_own_and_comes_back_with_its_adapters(

@@ -17,7 +17,7 @@ from playhead.server.http.keys import Key, KeyFile, KeyTable, digest
 
 log = logging.getLogger(__name__)
 
-MAX_FILE_BYTES = 4 << 20
+MAX_FILE_BYTES = 1 << 20
 POLL_SECONDS = 0.25
 
 _RATES = ("requests_per_minute", "tokens_per_minute")
@@ -85,7 +85,8 @@ class KeyFileReader:
         try:
             return _table(yaml.compose(content, yaml.BaseLoader), self._fixed)
         except (ValueError, RecursionError, yaml.YAMLError) as error:
-            problem = describe_problem(error)
+            # PyYAML quotes an alias or a tag, which is what a secret that starts with * or ! is.
+            problem = re.sub(r" '[^' ]{3,}'", "", describe_problem(error))
             raise SettingsError(f"--api-key-file {self._path}: {problem}") from None
 
 

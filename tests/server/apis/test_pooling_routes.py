@@ -11,6 +11,7 @@ from tests.support.adapters import save_adapter
 from tests.support.encoders import TEXTS, ids_of, load_encoder, save_encoder
 from tests.support.engines import open_engine
 from tests.support.servers import launched, serving
+from tests.support.tenants import series
 
 LONG = "the quick brown fox " * 200
 
@@ -169,3 +170,9 @@ def test_front_ends_in_other_processes_give_the_same_bits(bert, expected):
     with launched(bert, *flags, f"--lora-paths=tuned={bert.parent / 'lora'}") as server:
         for model, wanted in expected.items():
             np.testing.assert_array_equal(vectors(server, model, input=TEXTS), wanted)
+
+
+def test_embeddings_count_as_their_keys_usage(embedder):
+    before = series(embedder, "key", "key_prompt_tokens_total").get(("tuned", "admin"), 0)
+    used = embedder.client.embeddings.create(model="tuned", input=TEXTS).usage.prompt_tokens
+    assert series(embedder, "key", "key_prompt_tokens_total")["tuned", "admin"] == before + used

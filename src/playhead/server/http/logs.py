@@ -76,6 +76,9 @@ class JsonLines(io.TextIOBase):
         self._level = level
         self._unended = ""
 
+    def fileno(self) -> int:
+        return self._stream.fileno()
+
     def write(self, text: str) -> int:
         *lines, self._unended = (self._unended + text).split("\n")
         for line in filter(str.strip, lines):
