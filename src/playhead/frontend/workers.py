@@ -35,6 +35,7 @@ class Lane(Enum):
 
     QUICK = "quick work", 4
     LONG = "long work", 2
+    LONG_TEXTS = "long texts", 1
     GRAMMARS = "new grammars", 2
     SLOW_GRAMMARS = "slow grammars", 1
     MEDIA = "media", 2
@@ -126,7 +127,13 @@ class _Task:
         self._slice_end = 0.0
         self._next_look = 0.0
 
-    def run(self, work: Callable[[], T], result: Future[T]) -> None:
+    def run(self, work: Callable[[], T], holder: list[Future[T]]) -> None:
+        """Takes the future out of `holder`, and sets it.
+
+        An error's traceback holds every frame of this thread. If one of those held the future too,
+        the cycle would keep the whole request until the next full collection.
+        """
+        result = holder.pop()
         _current.set(self)
         self._slice_end = time.thread_time() + _SLICE_SECONDS
         self._next_look = time.monotonic() + _GIL_SECONDS
@@ -137,7 +144,7 @@ class _Task:
             result.set_exception(error)
         finally:
             self._queues[self.lane].leave(self)
-            del result  # The error's traceback holds this frame, and with it the whole request.
+            del result
 
     def abandon(self) -> None:
         self._is_abandoned = True
@@ -183,13 +190,13 @@ class Workers:
     async def run(self, owner: Owner, work: Callable[[], T], lane: Lane = Lane.QUICK) -> T:
         """Returns what `work` does. If this is cancelled, it stops at its next yield point."""
         task, result = _Task(self._queues, owner, lane), Future[T]()
-        start = partial(self._threads.submit, copy_context().run, task.run, work, result)
+        start = partial(self._threads.submit, copy_context().run, task.run, work, [result])
         self._queues[lane].join(task, start)
         try:
             return await asyncio.wrap_future(result)
         finally:
             task.abandon()
-            del result, start  # As in `_Task.run`.
+            del result  # As in `_Task.run`.
 
     def fault(self, timeout: float) -> str | None:
         """Says if a lane is full of tasks of which none has reached a yield point for too long."""

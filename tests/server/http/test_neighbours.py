@@ -118,7 +118,8 @@ def test_a_large_body_gets_the_answer_of_a_small_one(shared, fields):
 def test_too_many_keys_or_values_are_refused_unparsed_but_not_in_a_string(shared):
     for value, words in (
         ([0] * (limits.MAX_VALUES + 2), "values"),
-        (dict.fromkeys(range(limits.MAX_KEYS), 0), "keys"),
+        (dict.fromkeys(range(limits.MAX_KEYS), 0), "300,000 keys"),
+        (dict.fromkeys(range(limits.MAX_KEYS_OF_OBJECT + 1), 0), "an object of over"),
     ):
         assert words in shared.post(COMPLETE, prompt="a", metadata=value).json()["error"]["message"]
     assert shared.post(COMPLETE, prompt="a", user=":," * limits.MAX_VALUES).status_code == 200

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import tokenizers
 
 from playhead.errors import RequestError
-from playhead.frontend.text.lengths import check_length
+from playhead.frontend.text.lengths import check_length, lane_for
 from playhead.frontend.text.marks import Marker, WrittenToken
 from playhead.frontend.text.template import Chat, ChatTemplate, Rendering
 from playhead.frontend.text.tokenizer import Tokenizer
@@ -57,10 +57,11 @@ class ChatEncoder:
 
     def encode(self, rendering: Rendering, add_special_tokens: bool, most: int) -> list[int]:
         """Returns the chat's ids. Raises `TooManyTokensError` if they are well over `most`."""
+        check_length(self._tokenizer.pipeline, rendering.text, most)
         text, written = rendering.text, self._marker.written(rendering)
         if self._margin:
             text, written = self._with_written_margins(text, written)
-        ids = self._tokenizer.encode(text, False, most)
+        ids = self._tokenizer.encode(text, False)
         if not self._are_all_written(text, ids, written):
             own = self._matched(text, written)
             if len(own) != sum(id in self._texts for id in ids):
@@ -110,7 +111,8 @@ class ChatEncoder:
         text = "".join([*pieces, text[end:]])
 
         check_length(aliased.pipeline, text, most)  # As text, a control token is several.
-        [encoding] = aliased.pipeline.encode_batch([text], add_special_tokens=False)
+        with lane_for(text):
+            [encoding] = aliased.pipeline.encode_batch([text], add_special_tokens=False)
         ids: list[int] = []
         for place, id in enumerate(encoding.ids):
             if id in aliased.original_ids:
@@ -128,7 +130,8 @@ class ChatEncoder:
 
     def _matched(self, text: str, written: Sequence[WrittenToken]) -> list[WrittenToken]:
         """Returns the written tokens that the tokenizer matches, which may depend on context."""
-        [encoding] = self._tokenizer.pipeline.encode_batch([text], add_special_tokens=False)
+        with lane_for(text):
+            [encoding] = self._tokenizer.pipeline.encode_batch([text], add_special_tokens=False)
         matched, by_start = [], dict(written)
         for place, id in enumerate(encoding.ids):
             if token := self._texts.get(id):

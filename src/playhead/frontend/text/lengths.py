@@ -5,10 +5,11 @@ is first counted in pieces. The count only ever refuses: ids always come from th
 """
 
 import re
+from contextlib import AbstractContextManager, nullcontext
 
 import tokenizers
 
-from playhead.frontend.workers import yield_point
+from playhead.frontend.workers import Lane, in_lane, yield_point
 
 _PIECE = 1 << 15  # In characters.
 _SEAM = 256  # The characters on each side of a cut that show how many tokens it adds.
@@ -49,6 +50,11 @@ def check_length(pipeline: tokenizers.Tokenizer, text: str, most: int) -> None:
         if count > bound:
             raise TooManyTokensError(count)
     yield_point()
+
+
+def lane_for(text: str) -> AbstractContextManager[None]:
+    """Returns the context in which to encode a whole text. Long ones go one at a time."""
+    return in_lane(Lane.LONG_TEXTS) if len(text) > _CHEAP_CHARACTERS else nullcontext()
 
 
 def _without_swallowed_spaces(pipeline: tokenizers.Tokenizer, text: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from playhead.checkpoint.folder import Folder
 from playhead.errors import ModelError
-from playhead.frontend.text.lengths import check_length
+from playhead.frontend.text.lengths import check_length, lane_for
 from playhead.frontend.text.tokenizer_files import (
     TokenizerFiles,
     build_pipeline,
@@ -62,8 +62,8 @@ class Tokenizer:
         """Returns a text's ids. Raises `TooManyTokensError` if they are well over `most`."""
         if most is not None:
             check_length(self.pipeline, text, most)
-        # The batch call is the one that lets go of the GIL.
-        encoded = self.pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        with lane_for(text):  # The batch call is the one that lets go of the GIL.
+            encoded = self.pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoded[0].ids
         return ids
 

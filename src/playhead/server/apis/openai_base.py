@@ -104,11 +104,14 @@ async def submit(
     A route that `holds_reply` keeps the logprobs that it has streamed.
     """
     call.id = request.rid or request.request_id or call.id
+
+    def read() -> tuple[SamplingParams, Sequence[Prompt]]:
+        return for_tenant(request.params(), call.tenant), request.prompts(service.template_defaults)
+
     try:
-        params = for_tenant(request.params(), call.tenant)
+        params, prompts = await service.engine.off_loop(read) if call.is_large else read()
         if params.seed is None and default_seed is not None:
             params = replace(params, seed=default_seed)
-        prompts = request.prompts(service.template_defaults)
         request.stream_options.refuse_unknown("stream_options.")
         return await service.engine.submit(
             prompts,

@@ -17,7 +17,7 @@ from playhead.frontend.workers import yield_point
 from playhead.server.http.delivery import CLIENT_LEFT, off_loop_of, wait_for_disconnect
 from playhead.server.http.encoding import OffLoop
 from playhead.server.http.errors import ApiError, invalid_body
-from playhead.server.http.limits import SMALL_BODY_BYTES, check_structure
+from playhead.server.http.limits import MAX_KEYS_OF_OBJECT, SMALL_BODY_BYTES, check_structure
 
 T = TypeVar("T")
 
@@ -35,6 +35,7 @@ class ClientRoute(APIRoute):
 
         async def handle(request: Request, body: bytes) -> Response:
             if model and len(body) > SMALL_BODY_BYTES:
+                request.scope["call"].is_large = True
                 parsed = await off_loop_of(request.scope)(partial(_parse, model, body))
                 request = _ParsedRequest(request, parsed)
             return await handler(request)
@@ -106,8 +107,15 @@ def _loads(text: bytes) -> Any:
         text,
         parse_int=partial(_after_yield, int),
         parse_float=partial(_after_yield, float),
-        object_hook=partial(_after_yield, dict),
+        object_hook=_checked_object,
     )
+
+
+def _checked_object(fields: dict[str, Any]) -> dict[str, Any]:
+    yield_point()
+    if len(fields) > MAX_KEYS_OF_OBJECT:
+        raise ApiError(400, f"the body's JSON has an object of over {MAX_KEYS_OF_OBJECT:,} keys")
+    return fields
 
 
 def _after_yield(convert: Callable[[Any], T], value: object) -> T:

@@ -34,6 +34,7 @@ class Call:
     outcome: str = ""
     tenant: str = ""  # Requests share cached prefixes only if this is equal.
     sees_names: bool = False  # Of the model and the adapters.
+    is_large: bool = False  # Its body is read off the event loop.
     key: Key = ANYONE
     meter: Meter = field(default_factory=lambda: Meter(ANYONE, LocalLedger()))
     work: Work | None = None  # Set before the reply's end is sent.

@@ -1,4 +1,6 @@
-"""Limits on a request, checked before it is parsed."""
+"""Limits on a request, checked before it is parsed, and on the memory that it leaves behind."""
+
+import ctypes
 
 import numpy as np
 
@@ -9,13 +11,24 @@ MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
 MAX_CONTAINERS = 100_000
 MAX_KEYS = 300_000
+MAX_KEYS_OF_OBJECT = 32_768  # Checked as it is parsed. Each key could give an error of its own.
 MAX_VALUES = 3_000_000  # More token ids than the largest body holds.
 
 SMALL_BODY_BYTES = 1 << 16  # Checking and parsing one takes the event loop a millisecond or two.
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
+_LARGE_BLOCK_BYTES = 6 << 20  # More than a step's masks, which are made anew each time.
+
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[[*b"[{]}"]] = 1, 1, -1, -1
+
+
+def give_back_large_blocks() -> None:
+    """Has glibc unmap a large block once it is free. It would keep some for every thread."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, _LARGE_BLOCK_BYTES)
 
 
 def check_length(length: int) -> None:

@@ -24,7 +24,7 @@ from playhead.server.http.connections import ConnectionLimits, raw_error, serve_
 from playhead.server.http.delivery import MAX_BLOCKED_SECONDS
 from playhead.server.http.errors import ApiError
 from playhead.server.http.guard import Traffic
-from playhead.server.http.limits import MAX_HEAD_BYTES
+from playhead.server.http.limits import MAX_HEAD_BYTES, give_back_large_blocks
 from playhead.server.http.listening import Tls
 from playhead.server.http.shutdown import GOODBYE_SECONDS, drain
 
@@ -116,6 +116,7 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         [listener] = sockets or []
+        give_back_large_blocks()
         await super().startup(sockets=[])
         self._acceptor = self.make_acceptor(listener)
         self._acceptor.start(self._adopt, self._connections)
