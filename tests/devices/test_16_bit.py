@@ -47,7 +47,6 @@ BUCKETS = {"cuda_graph_bs": (4, 64), "cuda_graph_bs_prefill": (512,)}
 
 @pytest.mark.slow
 @pytest.mark.on_device
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 @pytest.mark.parametrize("name", CASES)
 def test_each_size_of_step_matches_transformers_among_nan(tmp_path, name, backend):

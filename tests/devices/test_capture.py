@@ -113,7 +113,6 @@ def test_the_stand_in_fails_a_staging_buffer_that_is_used_again_too_soon(
     assert StagingError in [record.exc_info[0] for record in caplog.records if record.exc_info]
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.slow
 def test_g3_nan_in_the_arena_and_in_free_pages_reaches_no_reply(gpu, model, adapter, solo):
     limits = {"max_total_tokens": 240, "disable_radix_cache": True, "cuda_graph_bs": (2, 4, 8)}

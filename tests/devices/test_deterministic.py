@@ -37,7 +37,6 @@ def replies(folder, adapter, dtype, **settings):
     return found
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"][: 1 + ON_GPU])
 @pytest.mark.parametrize("model", MODELS)
 def test_a_request_has_the_same_bits_in_any_company(tmp_path, model, dtype):
@@ -48,7 +47,6 @@ def test_a_request_has_the_same_bits_in_any_company(tmp_path, model, dtype):
     assert others == [alone, alone]
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_without_the_flag_the_bits_differ(tmp_path):
     architecture, fields = MODELS["dense"]
     folder = save_checkpoint(tmp_path / "model", architecture, **fields)

@@ -42,7 +42,7 @@ def faults(kernel, sm):
         yield "starts early, and must wait for its inputs"
     if sm == 100 and kernel["chains_dots"]:
         yield "chains dots, which Triton miscompiles for Blackwell"
-    if kernel["case"] == "float32 cache":  # It is for comparisons, and has no tensor cores.
+    if kernel["case"].startswith("float32"):  # It is for comparisons, and has no tensor cores.
         return
     if kernel["spilled"]:
         yield f"spills {kernel['spilled']} bytes"
@@ -53,6 +53,8 @@ def faults(kernel, sm):
         yield "takes Ampere's instruction on Hopper"
     if name in PRODUCTS and kernel["buffers"] < 2 and (sm >= 90 or rows == 16):
         yield "does not copy ahead"
+    if name in ("attend", "attend_sparse") and kernel["waited_load"] > 64:
+        yield "copies only some of its keys ahead"
 
 
 @pytest.mark.slow

@@ -47,7 +47,6 @@ def test_each_form_is_held_without_loss(name):
 @pytest.mark.on_device
 @pytest.mark.usefixtures("small_device")
 @pytest.mark.parametrize("name", ["MXFP4", "NVFP4", "Q4_K", "Q5_K", "Q6_K"])
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_tiles_and_the_library_agree_with_the_weights(name):
     quantised, values = random_coded(name, OUTPUTS, INPUTS)
     matrix, table = on_device(quantised), TileTable(current_target())

@@ -62,7 +62,6 @@ def multiply(x, matrix, bias, choice):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16][: 1 + ON_GPU])
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_tiles_splits_and_the_library_agree_with_the_weights(form, dtype):
     matrix, values = random_matrix(form, dtype)
     table, bias = TileTable(current_target()), torch.randn(OUTPUTS).to(dtype)
@@ -85,7 +84,6 @@ def scaled_mm(x, weights, x_scales, weight_scales, out_dtype, out):
 
 
 @pytest.mark.parametrize("form", ["fp8 by blocks", "fp8 by rows"])
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_fp8_inputs_are_rounded_each_row_by_itself(form, monkeypatch):
     matrix, values = random_matrix(form, torch.bfloat16)
     x = (torch.randn(12, INPUTS) * 10.0 ** torch.arange(-6, 6)[:, None]).bfloat16().to(DEVICE)

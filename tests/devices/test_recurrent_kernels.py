@@ -12,8 +12,6 @@ from playhead.backends.triton.recurrent_sizes import CHUNK, RecurrentSizes
 from playhead.step import Capacity, StepBuffers, ranges
 from tests.support.recurrent import Layer, MambaLayer, Recorded, some_ids, with_drafts
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
 
 def largest_error(found, expected):
     return ((found - expected).abs().max() / expected.abs().max()).item()

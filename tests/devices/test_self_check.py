@@ -26,8 +26,6 @@ from tests.support.reference import largest_error, load_reference, scored_reply
 from tests.support.speculation import speculating
 from tests.support.streams import GlmMtp, edit_text_config
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 DENSE = SMALL | {"attention_bias": True, "use_sliding_window": True, "sliding_window": 200}
 DENSE |= {"max_window_layers": 0}
@@ -191,11 +189,11 @@ FAULTS = {
     "no shift": ("indexed", 4, "LayerNorm", "layer_norm", zeroed("bias")),
     "no tail": ("indexed", 4, "StoreKeys", "store_keys", zeroed("tail")),
     "no bias by place": ("sparse", 4, "Pool", "pool", zeroed("bias")),
-    "no open group": ("sparse", 4, "Pool", "save_open_group", skipped),
+    "no open group": ("sparse", 4, "Pool", "save_in_ring", skipped),
     "no scores": ("indexed", 4, "Select", "score_keys", zeroed("weights")),
     "other keys": ("indexed", 4, "SparseAttention", "attend_sparse", zeroed("selection")),
     "no sinks": ("sparse", 4, "SparseAttention", "attend_sparse", zeroed("sinks")),
-    "nothing kept": ("latent", 4, "SaveHidden", "save_hidden", skipped),
+    "nothing kept": ("latent", 4, "SaveHidden", "save_in_ring", skipped),
     "nothing recalled": ("latent", 4, "PreviousHidden", "previous_hidden", zeroed("states")),
 }
 

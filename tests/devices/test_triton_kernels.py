@@ -50,7 +50,6 @@ def test_16_bit_activations_match_transformers(tiny, tmp_path, dtype, tolerance)
 
 
 @pytest.mark.on_device
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
     "targets", [["o_proj"], pytest.param(["kv_b_proj"], marks=pytest.mark.slow)]
 )
@@ -152,7 +151,6 @@ def test_it_draws_the_cpu_backends_tokens(tmp_path):
 
 
 @pytest.mark.on_device
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 def test_output_that_is_not_finite_fails_only_its_own_request(tiny, tmp_path, backend):
     adapter = save_adapter(tmp_path, tiny, target_modules=["k_proj"], lora_alpha=1e9)

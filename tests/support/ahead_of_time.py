@@ -7,6 +7,7 @@ JIT, which is told that there is a GPU of that architecture.
 import gc
 import io
 import json
+import math
 import re
 import sys
 import tempfile
@@ -68,7 +69,7 @@ LATENT = {
     "merge_pieces",
     "gather_columns",
 }
-LATENT |= {"previous_hidden", "save_hidden"}
+LATENT |= {"previous_hidden", "save_in_ring"}
 LATENT |= {"route", "list_items", "grouped_linear", "patch_item", "combine"}
 LATENT |= {"expand_latents", "attend_expanded"}
 DEEPSEEK_V32 = DEEPSEEK_V3 | {"architectures": ["DeepseekV32ForCausalLM"]}
@@ -172,7 +173,7 @@ CASES = {
     "pooled keys": (
         V4 | {"compress_ratios": [4]},
         {},
-        {"attend_sparse", "pool", "save_open_group"},
+        {"attend_sparse", "pool", "save_in_ring"},
     ),
     "sparse fp8": (DEEPSEEK_V32, FP8_CACHE, {"attend_sparse"}),
     "sinks": (GPT_OSS, {}, {"attend", "grouped_linear", "patch_item"}),
@@ -187,6 +188,11 @@ CASES = {
         {"add_places", "pool_rows", "attend", "elementwise"},
     ),
     "float32 cache": ({"head_dim": 256}, {"kv_cache_dtype": "float32"}, {"attend"}),
+    "float32 sparse": (
+        DEEPSEEK_V32,
+        {"dtype": "float32"},
+        {"attend_sparse", "score_keys"},
+    ),
 }
 # Multiprocessors and shared memory. Desktop GPUs take the kernels of sm_80, and have the least.
 GPUS = {80: (108, 99 << 10), 90: (132, 227 << 10), 100: (148, 227 << 10)}
@@ -268,6 +274,14 @@ def noting_spills(make_cubin):
     return make
 
 
+def largest_waited_load(ir):
+    """The most numbers that a loop with a product loads in the turn that uses them."""
+    loops = re.findall(r"^( +)\S.*scf\.for .*\n((?:\1 .*\n)+)", ir, re.MULTILINE)
+    bodies = [body for _, body in loops if re.search("tt.dot|warp_group_dot|tc_gen5_mma", body)]
+    shapes = re.findall(r"= tt\.load .*: tensor<([\dx]+)x!tt\.ptr", "".join(bodies))
+    return max((math.prod(map(int, shape.split("x"))) for shape in shapes), default=0)
+
+
 def describe(kernel):
     ptx, ir = kernel.asm["ptx"], kernel.asm["ttgir"]
     # A pipelined load has a ring of buffers, whose count is the first of three sizes.
@@ -277,6 +291,7 @@ def describe(kernel):
         "spilled": kernel.metadata.spilled,
         "products": [name for name in ("mma.sync", "wgmma.mma", "tcgen05.mma") if name in ptx],
         "buffers": max(map(int, rings), default=0) if "cp.async" in ptx else 0,
+        "waited_load": largest_waited_load(ir),
         "chains_dots": chains_dots(kernel),
         "waits": "griddepcontrol.wait" in ptx,
     }

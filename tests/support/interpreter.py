@@ -8,6 +8,7 @@ are recorded the first time and replayed from then on.
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
@@ -118,6 +119,9 @@ def hasten_interpreter():
     interpreter._get_np_dtype = lambda kind: (
         known.get(kind.name) or known.setdefault(kind.name, numpy_type(kind))
     )
+    # Padding rows are computed from whatever the arena holds, which may overflow.
+    launch = interpreter.GridExecutor.__call__
+    interpreter.GridExecutor.__call__ = np.errstate(all="ignore")(launch)
     # It copies the arguments to the host, where they are already, and back.
     interpreter.GridExecutor._init_args_hst = lambda self, *given: given
     interpreter.GridExecutor._restore_args_dev = lambda *given: None

@@ -106,7 +106,7 @@ OPS: OpTable[Loading, Lowered] = OpTable(
         ops.DeltaRule: _delta_rule,
         ops.Mamba2: lambda op, on: partial(recurrent.mamba2_launches, op, on.vectors(op)),
         ops.KeepSelection: lambda op, on: partial(rowwise.keep_selection_launches, op),
-        ops.SaveHidden: lambda op, on: partial(rowwise.save_hidden_launches, op),
+        ops.SaveHidden: lambda op, on: partial(rowwise.ring_launches, op),
         ops.PreviousHidden: lambda op, on: partial(rowwise.previous_hidden_launches, op),
         ops.FillPages: lambda op, on: partial(attention.store_launches, op),
         ops.Shift: lambda op, on: partial(drafting.shift_launches, op),

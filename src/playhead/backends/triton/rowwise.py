@@ -132,11 +132,20 @@ def previous_hidden_launches(op: ops.PreviousHidden, frame: Frame) -> Iterator[L
     yield by_rows(rowwise.previous_hidden, out, frame, x=given, **ring_arguments(op.layer, frame))
 
 
-def save_hidden_launches(op: ops.SaveHidden, frame: Frame) -> Iterator[Launch]:
-    [x] = frame.views(op)
-    grid, shape = (frame.rows, ceil_div(x.shape[1], 1024)), {"WIDTH": x.shape[1], "BLOCK": 1024}
+def ring_launches(op: ops.SaveHidden | ops.Pool, frame: Frame) -> Iterator[Launch]:
+    """Saves an op's inputs, which are one or two of the same width."""
+    x, *beside = map(frame.memory.view, op.inputs)
     yield launch(
-        rowwise.save_hidden, grid, frame.buffers, shape, ring_arguments(op.layer, frame), x=x
+        rowwise.save_in_ring,
+        (frame.rows, ceil_div(x.shape[1], 1024)),
+        frame.buffers,
+        ring_arguments(op.layer, frame),
+        x=x,
+        beside=beside[0] if beside else None,
+        STRIDE=x.stride(0),
+        BESIDE_STRIDE=beside[0].stride(0) if beside else 0,
+        WIDTH=x.shape[1],
+        BLOCK=1024,
     )
 
 

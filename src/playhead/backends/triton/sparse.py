@@ -8,7 +8,7 @@ from torch import Tensor
 from playhead.backends.triton import sparse_sizes, tiles
 from playhead.backends.triton.kernels import keys, select, sparse
 from playhead.backends.triton.launches import Frame, Launch, launch
-from playhead.backends.triton.rowwise import ring_arguments
+from playhead.backends.triton.rowwise import ring_arguments, ring_launches
 from playhead.backends.triton.sparse_sizes import SelectSizes
 from playhead.backends.triton.tiles import power_of_two
 from playhead.graph import ops
@@ -52,7 +52,13 @@ def _attention_tile(op: ops.SparseAttention, q: Tensor, frame: Frame) -> dict[st
         count, stages = 64, 1 + loads
     else:
         count, stages = 32 if sm in _ASYNCHRONOUS else 16, 1 + 2 * loads
-    return {"BLOCK_KEYS": count, "num_stages": stages, "num_warps": 8}
+    tile = {"BLOCK_KEYS": count, "KEY_AXIS": int(sm not in _ASYNCHRONOUS)}
+    return tile | {"num_stages": stages, "num_warps": 8} | _all_registers(frame)
+
+
+def _all_registers(frame: Frame) -> dict[str, int]:
+    """Returns the option without which ptxas may spill to save a few registers."""
+    return {"maxnreg": 255} if frame.table.target.sm else {}
 
 
 def layer_norm_launches(
@@ -82,16 +88,19 @@ def store_launches(op: ops.StoreKeys, frame: Frame) -> Iterator[Launch]:
 
 def pool_launches(op: ops.Pool, bias: Tensor, frame: Frame) -> Iterator[Launch]:
     k, gates, out = frame.views(op)
-    common = {**frame.buffers, **ring_arguments(op.layer, frame), "k": k, "gates": gates}
-    common |= {"K_STRIDE": k.stride(0), "GATE_STRIDE": gates.stride(0)}
     back = power_of_two((1 + op.overlap) * op.group)
     block = max(16, min(power_of_two(out.shape[1]), 2048 // back))
     yield launch(
         keys.pool,
         (frame.rows, ceil_div(out.shape[1], block)),
-        common,
+        frame.buffers,
+        ring_arguments(op.layer, frame),
+        k=k,
+        gates=gates,
         bias=bias,
         out=out,
+        K_STRIDE=k.stride(0),
+        GATE_STRIDE=gates.stride(0),
         WIDTH=out.shape[1],
         PARTS=1 + op.overlap,
         FIRST=op.first,
@@ -99,10 +108,7 @@ def pool_launches(op: ops.Pool, bias: Tensor, frame: Frame) -> Iterator[Launch]:
         BLOCK_BACK=back,
         BLOCK=block,
     )
-    width = k.shape[1]
-    yield launch(
-        keys.save_open_group, (frame.rows,), common, WIDTH=width, BLOCK=power_of_two(width)
-    )
+    yield from ring_launches(op, frame)  # Once what was there has been read.
 
 
 def select_launches(op: ops.Select, frame: Frame) -> Iterator[Launch]:
@@ -142,7 +148,7 @@ def select_launches(op: ops.Select, frame: Frame) -> Iterator[Launch]:
         ROOM=sizes.room,
         num_warps=8,
         num_stages=1 if is_spread else stages,
-        **({"maxnreg": 255} if frame.table.target.sm else {}),  # Or ptxas may spill to save a few.
+        **_all_registers(frame),
     )
 
 

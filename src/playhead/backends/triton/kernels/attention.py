@@ -226,7 +226,9 @@ def _fold_block(
             scores, factor = scores * factor + multiply(tails, rest, nothing) * factor, 1.0
         else:
             scores = multiply(tails, rest, scores)
-    values = _load_rows(at + VALUES, stored, VALUE_DIM, keys.dtype) if VALUES else keys
+    values = keys
+    if VALUES or cache.dtype.element_ty == tl.uint8:
+        values = _load_rows(at + VALUES, stored, VALUE_DIM, keys.dtype, AGAIN=not VALUES)
     if own is not None:
         age = own[:, None] - position[None, :]
         seen = (age >= (0 if ahead is None else -ahead[:, None])) & stored[None, :]
@@ -241,12 +243,16 @@ def _fold_block(
 
 @triton.jit
 def _load_rows(
-    starts: tl.tensor, stored: tl.tensor, SIZE: tl.constexpr, DTYPE: tl.constexpr
+    starts: tl.tensor,
+    stored: tl.tensor,
+    SIZE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    AGAIN: tl.constexpr = False,
 ) -> tl.tensor:
     i, live = tl.arange(0, padded(SIZE))[None, :], stored[:, None]
     if padded(SIZE) > SIZE:
         live &= i < SIZE
-    return load_cached(starts + i, live, DTYPE)
+    return load_cached(starts + i, live, DTYPE, AGAIN)
 
 
 @triton.jit

@@ -19,9 +19,15 @@ def product_type(cached: tl.dtype, activations: tl.dtype) -> tl.dtype:
 
 
 @triton.jit
-def load_cached(pointers: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Loads numbers as `DTYPE`, with zeros outside the mask."""
-    held = tl.load(pointers, mask, other=0)
+def load_cached(
+    pointers: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr, AGAIN: tl.constexpr = False
+) -> tl.tensor:
+    """Loads numbers as `DTYPE`, with zeros outside the mask.
+
+    Triton converts FP8 in the layout of each product, and copies ahead only what has one layout. So
+    keys that are values too are loaded `AGAIN`, with a hint that keeps the two loads apart.
+    """
+    held = tl.load(pointers, mask, other=0, cache_modifier=".cg" if AGAIN else "")
     if held.dtype != tl.uint8:
         numbers = held
     elif has_sm(89):

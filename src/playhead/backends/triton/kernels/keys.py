@@ -123,32 +123,3 @@ def pool(
         weights = tl.exp(scores - tl.max(scores, 0, keep_dims=True))
         pooled = tl.sum(weights * keys, 0) / tl.sum(weights, 0)
     tl.store(out + token * WIDTH + c, pooled, c < WIDTH)
-
-
-@triton.jit
-def save_open_group(
-    k: tl.tensor,
-    gates: tl.tensor,
-    states: tl.tensor,
-    pieces: tl.tensor,
-    state_table: tl.tensor,
-    counts: tl.tensor,
-    token_seats: tl.tensor,
-    token_positions: tl.tensor,
-    K_STRIDE: tl.constexpr,
-    GATE_STRIDE: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    FLOATS: tl.constexpr,
-    POSITIONS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Writes each span's last keys and gates to its ring, once `pool` has read what was there."""
-    wait_for_inputs()
-    token, c = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    seat, tokens, later = tl.load(token_seats + token), tl.load(counts), token + POSITIONS
-    if (token < tokens) & (tl.load(token_seats + later, later < tokens, other=-1) != seat):
-        piece = pieces + 2 * (tl.load(token_positions + token) % POSITIONS)
-        saved, live = states + piece_start(piece, state_table + seat * COLUMNS, FLOATS), c < WIDTH
-        tl.store(saved + c, load_floats(k + token * K_STRIDE + c, live), live)
-        tl.store(saved + WIDTH + c, load_floats(gates + token * GATE_STRIDE + c, live), live)

@@ -112,8 +112,9 @@ def previous_hidden(
 
 
 @triton.jit
-def save_hidden(
+def save_in_ring(
     x: tl.tensor,
+    beside: tl.tensor,
     states: tl.tensor,
     pieces: tl.tensor,
     state_table: tl.tensor,
@@ -123,17 +124,23 @@ def save_hidden(
     COLUMNS: tl.constexpr,
     FLOATS: tl.constexpr,
     POSITIONS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BESIDE_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Writes each span's last rows of `x`, and then of any value `beside` it, to its ring."""
     wait_for_inputs()
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     seat, tokens, later = tl.load(token_seats + token), tl.load(counts), token + POSITIONS
     if (token < tokens) & (tl.load(token_seats + later, later < tokens, other=-1) != seat):
         piece = pieces + 2 * (tl.load(token_positions + token) % POSITIONS)
-        target = states + piece_start(piece, state_table + seat * COLUMNS, FLOATS)
-        values = load_floats(x + token * WIDTH + column, column < WIDTH)
-        tl.store(target + column, values, column < WIDTH)
+        target = states + piece_start(piece, state_table + seat * COLUMNS, FLOATS) + column
+        live = column < WIDTH
+        tl.store(target, load_floats(x + token * STRIDE + column, live), live)
+        if beside is not None:
+            rest = load_floats(beside + token * BESIDE_STRIDE + column, live)
+            tl.store(target + WIDTH, rest, live)
 
 
 @triton.jit

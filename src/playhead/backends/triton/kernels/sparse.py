@@ -1,7 +1,8 @@
 """Attention over each token's own list of keys.
 
-No two tokens share a list, so a program has one token and some of its heads. Keys are the rows of
-its products and heads the columns: a rank may have too few heads for the rows of Hopper's.
+No two tokens share a list, so a program has one token and some of its heads. Either is the rows
+of its products, by `KEY_AXIS`. A rank may have too few heads for the rows of Hopper's instruction.
+With Ampere's, Triton copies keys ahead only if they are the columns.
 """
 
 import triton
@@ -26,13 +27,18 @@ _LOWEST = tl.constexpr(-1e30)  # Finite, so that a token that has no key gives n
 
 @triton.jit
 def load_keys(
-    starts: tl.tensor, live: tl.tensor, SIZE: tl.constexpr, DTYPE: tl.constexpr
+    starts: tl.tensor,
+    live: tl.tensor,
+    SIZE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    AXIS: tl.constexpr = 0,
+    AGAIN: tl.constexpr = False,
 ) -> tl.tensor:
-    """Loads a row for each key, in the queries' type."""
-    i, wanted = tl.arange(0, padded(SIZE))[None, :], live[:, None]
+    """Loads a row for each key, or along `AXIS` 1 a column, in the queries' type."""
+    i, wanted = tl.expand_dims(tl.arange(0, padded(SIZE)), AXIS), tl.expand_dims(live, 1 - AXIS)
     if padded(SIZE) > SIZE:
         wanted &= i < SIZE
-    return load_cached(starts[:, None] + i, wanted, DTYPE)
+    return load_cached(tl.expand_dims(starts, 1 - AXIS) + i, wanted, DTYPE, AGAIN)
 
 
 @triton.jit(do_not_specialize=["table_width"])
@@ -69,6 +75,7 @@ def attend_sparse(
     SCALE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    KEY_AXIS: tl.constexpr,
 ) -> None:
     """With `partials` it takes one split of the list. The first has the sinks."""
     BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
@@ -83,17 +90,18 @@ def attend_sparse(
     wait_for_inputs()
     if is_padding:
         return
-    d, is_head = tl.arange(0, padded(DIM))[:, None], (head < HEADS)[None, :]
-    at = q + token * Q_STRIDE + head[None, :] * DIM + d
+    heads = tl.expand_dims(head, KEY_AXIS)
+    d, is_head = tl.expand_dims(tl.arange(0, padded(DIM)), 1 - KEY_AXIS), heads < HEADS
+    at = q + token * Q_STRIDE + heads * DIM + d
     queries, tails = tl.load(at, is_head & (d < DIM), other=0.0), None
     if q_tail is not None:
-        t = tl.arange(0, padded(WIDTH - DIM))[:, None]
-        at_tails = q_tail + token * TAIL_STRIDE + head[None, :] * (WIDTH - DIM) + t
+        t = tl.expand_dims(tl.arange(0, padded(WIDTH - DIM)), 1 - KEY_AXIS)
+        at_tails = q_tail + token * TAIL_STRIDE + heads * (WIDTH - DIM) + t
         tails = tl.load(at_tails, is_head & (t < WIDTH - DIM), other=0.0)
 
     top = tl.full((BLOCK_HEADS,), _LOWEST, tl.float32)
     weight = tl.zeros((BLOCK_HEADS,), tl.float32)
-    total = tl.zeros((padded(DIM), BLOCK_HEADS), tl.float32)
+    total = tl.zeros(queries.shape, tl.float32)
     if sinks is not None:
         top = tl.where(split == 0, load_floats(sinks + head, head < HEADS) * _LOG2_E, top)
         weight = tl.where(split == 0, 1.0, weight)
@@ -125,17 +133,17 @@ def attend_sparse(
             )
             starts = near if cache is None else tl.where(is_distant, starts, near)
         top, weight, total = _fold_keys(
-            queries, tails, top, weight, total, starts, live, factor, DIM, WIDTH
+            queries, tails, top, weight, total, starts, live, factor, DIM, WIDTH, KEY_AXIS
         )
 
     total *= cache_scale
     if partials is None:
-        results = total / tl.where(weight == 0, 1.0, weight)[None, :]
-        tl.store(out + (token * HEADS + head[None, :]) * DIM + d, results, is_head & (d < DIM))
+        results = total / tl.expand_dims(tl.where(weight == 0, 1.0, weight), KEY_AXIS)
+        tl.store(out + (token * HEADS + heads) * DIM + d, results, is_head & (d < DIM))
     else:
         own = (token * HEADS + head) * tl.num_programs(1) + split
         partial = partials + own * (DIM + _PARTIAL_TAIL)
-        tl.store(partial[None, :] + d, total, is_head & (d < DIM))
+        tl.store(tl.expand_dims(partial, KEY_AXIS) + d, total, is_head & (d < DIM))
         tl.store(partial + DIM, top, head < HEADS)
         tl.store(partial + DIM + 1, weight, head < HEADS)
 
@@ -152,19 +160,33 @@ def _fold_keys(
     factor: tl.tensor,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
+    KEY_AXIS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds a block of keys to a running softmax."""
     values = load_keys(starts, live, DIM, queries.dtype)
-    nothing = tl.zeros((values.shape[0], queries.shape[1]), tl.float32)
-    scores = multiply(values, queries, nothing) * factor
+    scores = _scores(values, queries, KEY_AXIS) * factor
     if tails is not None:  # Each is scaled before the sum, or the compiler would chain them.
         rest = load_keys(starts + DIM, live, WIDTH - DIM, queries.dtype)
-        scores += multiply(rest, tails, nothing) * factor
-    scores = tl.where(live[:, None], scores, -float("inf"))
-    higher = tl.maximum(top, tl.max(scores, 0))
-    weights, kept = tl.exp2(scores - higher[None, :]), tl.exp2(top - higher)
-    total = multiply(tl.trans(values), rounded(weights, values.dtype), total * kept[None, :])
-    return higher, weight * kept + tl.sum(weights, 0), total
+        scores += _scores(rest, tails, KEY_AXIS) * factor
+    scores = tl.where(tl.expand_dims(live, 1 - KEY_AXIS), scores, -float("inf"))
+    higher = tl.maximum(top, tl.max(scores, KEY_AXIS))
+    weights, kept = tl.exp2(scores - tl.expand_dims(higher, KEY_AXIS)), tl.exp2(top - higher)
+    if starts.dtype.element_ty == tl.uint8:
+        values = load_keys(starts, live, DIM, queries.dtype, 1 - KEY_AXIS, AGAIN=True)
+    elif not KEY_AXIS:
+        values = tl.trans(values)
+    total, narrow = total * tl.expand_dims(kept, KEY_AXIS), rounded(weights, values.dtype)
+    total = multiply(narrow, values, total) if KEY_AXIS else multiply(values, narrow, total)
+    return higher, weight * kept + tl.sum(weights, KEY_AXIS), total
+
+
+@triton.jit
+def _scores(keys: tl.tensor, queries: tl.tensor, KEY_AXIS: tl.constexpr) -> tl.tensor:
+    if KEY_AXIS:
+        a, b = queries, tl.trans(keys)
+    else:
+        a, b = keys, queries
+    return multiply(a, b, tl.zeros((a.shape[0], b.shape[1]), tl.float32))
 
 
 @triton.jit(do_not_specialize=["splits"])
