@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from gpu_checks.forms import CHECKED_FORMS, CHECKS, FORMS, LOADS, MEASURED_FORMS, Case
+from gpu_checks.forms import CHECKED_FORMS, CHECKS, FORMS, KERNEL_FORMS, LOADS, MEASURED_FORMS, Case
 from gpu_checks.results import Report
 from gpu_checks.workers import Worker, supervise
 
@@ -26,12 +26,14 @@ _TASKS = {
     "kernels": "gpu_checks.kernels:measure_kernels",
     "speed": "gpu_checks.speed:measure_speed",
 }
+_FORMS = {"check": CHECKED_FORMS, "kernels": KERNEL_FORMS, "speed": MEASURED_FORMS}
 _PEER = "gpu_checks.peer:measure_transformers"
 _PEER_FORM = "8b-bf16"
 
 _CHECKED_LAYERS = 2
 _MEMORY_PER_JOB = 7 << 30  # On average, by estimate.
 _MEMORY_BESIDES = 12 << 30  # For the largest cases, which take twice as much.
+WAVE = 6  # Cases that are measured hold their memory as they wait, and so many fit in 80 GB.
 _SECONDS_TO_STOP = 5  # Of the time allowed, for killing the cases and removing their files.
 _SHARE_TO_GET_READY = 0.6  # So that a case that is slow to compile leaves the others their turns.
 
@@ -146,13 +148,26 @@ def _case(args: argparse.Namespace, form: str, device: str) -> Case:
     )
 
 
+def _measure_in_waves(
+    work: Sequence[tuple[Worker, Case]], report: Report, jobs: int, deadline: float
+) -> bool:
+    """Gives each wave an equal share of the time that is left. Returns whether all have passed."""
+    firsts, passed = range(0, len(work), WAVE), True
+    for done, first in enumerate(firsts):
+        now = time.monotonic()
+        share = (deadline - now) / (len(firsts) - done)
+        ready_by = now + share * _SHARE_TO_GET_READY
+        passed &= supervise(work[first : first + WAVE], report, jobs, ready_by, now + share)
+    return passed
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     started, args = time.monotonic(), _parse(argv)
     if args.device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # It would round the reference.
     os.environ.setdefault("OMP_NUM_THREADS", "2")  # Or each case would spin on every core.
-    forms = args.forms or (CHECKED_FORMS if args.run == "check" else MEASURED_FORMS)
+    forms = args.forms or _FORMS[args.run]
     tasks = [(_TASKS[args.run], form) for form in forms]
     if args.peer:
         tasks.append((_PEER, _PEER_FORM))
@@ -163,10 +178,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         device, machine, jobs = _find_device(args.device)
         print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
         work = [(worker, _case(args, form, device)) for worker, form in workers]
-        allowed = 60 * args.minutes - _SECONDS_TO_STOP
-        ready_by = started + allowed * (1 if args.run == "check" else _SHARE_TO_GET_READY)
+        deadline = started + 60 * args.minutes - _SECONDS_TO_STOP
         report = Report(args.out, machine | {"settings": dict(args.set)}, started)
-        passed = supervise(work, report, args.jobs or jobs, ready_by, started + allowed)
+        if args.run == "check":
+            passed = supervise(work, report, args.jobs or jobs, deadline, deadline)
+        else:
+            passed = _measure_in_waves(work, report, args.jobs or jobs, deadline)
     for worker, form in workers:  # Again, since the first failure of a form explains its others.
         for line in worker.failures[:1]:
             print(f"{form} has {len(worker.failures)} failed, first {line:.300}")

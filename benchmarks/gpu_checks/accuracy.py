@@ -15,7 +15,7 @@ from gpu_checks.checkpoints import Lora
 from gpu_checks.determinism import check_same_bits
 from gpu_checks.forms import Case
 from gpu_checks.models import merged, random_model, random_prompt, save_adapter, save_model
-from gpu_checks.reference import computed_ids, logprobs_of, narrowed, op_errors
+from gpu_checks.reference import computed_ids, logprobs_of, narrowed, op_errors, round_cache
 from gpu_checks.results import Findings, Result, attempted
 from gpu_checks.start import release_memory
 from gpu_checks.taps import Taps, tapped
@@ -25,6 +25,7 @@ from playhead import Completion, Engine
 # Limits on the worst element, in epsilons of the 16-bit type times the largest value of its row.
 _LINEAR_LIMIT = 3
 _BETWEEN_LINEARS_LIMIT = 12  # Attention rounds several times: that of Transformers reaches 4.
+_BETWEEN = "input", "selection"
 # An FP8 linear of many rows may round its inputs to e4m3, each by up to 1/16. Its outputs are then
 # allowed that share of their row's largest value besides. Random inputs use up to 0.045 of it.
 _FP8_ALLOWANCE = 1 / 16
@@ -34,6 +35,8 @@ def check_accuracy(case: Case, folder: Path) -> Iterator[Result]:
     model, workload = random_model(case), workload_for(case)
     save_model(case, model, folder)
     lora = save_adapter(model, folder / ADAPTER)
+    if case.has_fp8_cache:
+        round_cache(model, getattr(torch, case.dtype))
 
     def judged(checks: Callable[[_Judge], Iterator[Result]], **settings: Any) -> Iterator[Result]:
         release_memory(case)
@@ -144,7 +147,7 @@ class _Judge:
                 may_round = torch.from_numpy(launched_rows > self.workload.few_rows)
                 by_point[" ".join(tap)].sub_(_FP8_ALLOWANCE * may_round).clamp_(min=0)
         for point, errors in by_point.items():
-            limit = _BETWEEN_LINEARS_LIMIT if point.endswith("input") else _LINEAR_LIMIT
+            limit = _BETWEEN_LINEARS_LIMIT if point.endswith(_BETWEEN) else _LINEAR_LIMIT
             yield point, errors / torch.finfo(getattr(torch, self.case.dtype)).eps, limit
 
     @property

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -27,13 +29,17 @@ def save_weights(case: Case, weights: Iterable[tuple[str, Tensor]], folder: Path
     tensors: dict[str, Tensor] = {}
     quantization = case.form.quantization
     for name, weight in weights:
-        if quantization and name.endswith(_PROJECTION):
+        if quantization and name.endswith(_PROJECTION) and not _is_kept(name, quantization):
             module = name.removesuffix("weight")
             parts = {module + part: each for part, each in pack(weight, quantization).items()}
         else:
             parts = {name: weight.to(getattr(torch, case.dtype))}
         tensors |= {name: part.contiguous().cpu() for name, part in parts.items()}
     save_file(tensors, folder / WEIGHTS_FILE)
+
+
+def _is_kept(name: str, quantization: Mapping[str, Any]) -> bool:
+    return any(fnmatch(name, each) for each in quantization.get("exclude_modules", ()))
 
 
 def save_tokenizer(words: int, folder: Path) -> None:

@@ -192,7 +192,8 @@ def _label(op: Op) -> str:
     """Names an op by its kind and its sizes: a matrix's outputs by its inputs, or else widths."""
     kind, matrices = type(op).__name__, [m.weight for m in op.modules if len(m.weight.shape) == 2]
     if not matrices or isinstance(op, ops.Attention):
-        return f"{kind} {'+'.join(str(value.width) for value in op.inputs)}"
+        window = f" in {op.window}" if isinstance(op, ops.Attention) and op.window else ""
+        return f"{kind} {'+'.join(str(value.width) for value in op.inputs)}{window}"
     first = matrices[0]
     stored = f" {first.dtype}" if first.packing else ""
     if isinstance(op, ops.Grouped):

@@ -46,7 +46,7 @@ def settings_for(case: Case) -> Settings:
     if not case.all_buckets:
         decode = tuple(load.streams for load in loads)
         settings = replace(settings, cuda_graph_bs=decode, cuda_graph_bs_prefill=(tokens,))
-    return replace(settings, **case.settings)
+    return replace(settings, **case.overrides)
 
 
 @dataclass(frozen=True)
@@ -254,4 +254,8 @@ def _put_in_prefix_cache(engine: Engine, requests: Sequence[tuple[list[int], str
 
 
 def fill_cache(engine: Engine) -> None:
-    engine.core.model.runner.program.cache.normal_()
+    cache = engine.core.model.runner.program.cache
+    if cache.is_floating_point():
+        cache.normal_()
+    else:  # These bytes are finite as FP8, and as parts of the wider numbers beside it.
+        cache.random_(0x3C)

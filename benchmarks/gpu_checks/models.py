@@ -15,9 +15,28 @@ from gpu_checks.checkpoints import Lora, random_lora, save_lora, save_tokenizer,
 from gpu_checks.forms import Case
 
 # Plain random weights spread attention and routing so thin that a lost key or expert barely shows.
-_SHARPENED = ("q_proj.weight", "q_norm.weight", "mlp.gate.weight", "experts.down_proj")
+_SHARPENED = (
+    *("q_proj.weight", "q_b_proj.weight", "q_norm.weight"),
+    *("mlp.gate.weight", "mlp.router.weight", "experts.down_proj"),
+    *("_hc.base", "_hc.scale"),  # So that the streams differ.
+)
 _SHARPNESS = 3
 _ADAPTER_SCALE = 0.5
+CACHE_SCALES = {"k": 3 / 128, "v": 5 / 128}  # Of an FP8 cache. Latents take the first.
+
+
+class _TextModel(torch.nn.Module):
+    """A decoder with its head, for a family that Transformers has only beside a vision tower."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config = config
+        self.model = transformers.AutoModel.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
+        self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.lm_head.weight.device
 
 
 def random_model(case: Case) -> Any:
@@ -26,16 +45,23 @@ def random_model(case: Case) -> Any:
     torch.backends.cuda.enable_cudnn_sdp(False)  # It would plan anew for each length of prompt.
     config = transformers.AutoConfig.for_model(case.form.model_type, **case.config())
     with torch.device(case.device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
+        if case.form.model_type == "glm5_next_text":
+            model = _TextModel(config)
+        else:
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
     for name, parameter in model.requires_grad_(False).named_parameters():
         noise = torch.randn_like(parameter)
         is_norm = "norm" in name
-        values = noise / parameter.shape[-1] ** 0.5 if noise.dim() > 1 else 0.3 * noise + is_norm
+        is_matrix = noise.dim() > 1 and not name.endswith("bias")
+        values = noise / parameter.shape[-1] ** 0.5 if is_matrix else 0.3 * noise + is_norm
         if name.endswith(_SHARPENED):
             values *= _SHARPNESS
         if is_norm and _adds_one(case, name):
             values -= 1
-        if name.endswith("A_log"):  # So that a state lasts long enough for a lost token to show.
+        # So that a state lasts long enough for a lost token to show.
+        if name.endswith("forget_gate.dt_bias"):
+            values -= 4
+        elif name.endswith("A_log") and "forget_gate" not in name:
             values = noise - 3
         parameter.copy_(values.to(getattr(torch, case.dtype)))
     return model.eval()
@@ -52,12 +78,13 @@ def random_prompt(model: Any, length: int) -> list[int]:
 
 def save_model(case: Case, model: Any, folder: Path) -> None:
     """Writes a checkpoint. The model is left with the values that were saved."""
-    save_weights(case, _stored_weights(model).items(), folder)
-    config = model.config.to_dict() | {
-        "architectures": [type(model).__name__],
-        "dtype": case.dtype,
-        "quantization_config": case.form.quantization,
-    }
+    weights, quantization = _stored_weights(model), case.form.quantization
+    if case.has_fp8_cache:
+        quantization = quantization or {"quant_method": "fp8"}
+        for layer in (name for name, each in model.named_modules() if hasattr(each, "scaling")):
+            weights |= {f"{layer}.{k}_scale": torch.tensor(x) for k, x in CACHE_SCALES.items()}
+    save_weights(case, weights.items(), folder)
+    config = model.config.to_dict() | {"dtype": case.dtype, "quantization_config": quantization}
     (folder / "config.json").write_text(json.dumps(config, default=str))
     save_tokenizer(1, folder)
 
@@ -94,8 +121,12 @@ def _stored_weights(model: Any) -> dict[str, Tensor]:
             weights[name] = parameter
             continue
         experts, _, stacked = name.rpartition(".")
+        stacked, is_bias, _ = stacked.partition("_bias")
         kinds = ("gate_proj", "up_proj") if stacked == "gate_up_proj" else (stacked,)
         for index, expert in enumerate(parameter):
-            for kind, part in zip(kinds, expert.chunk(len(kinds)), strict=True):
-                weights[f"{experts}.{index}.{kind}.weight"] = part
+            parts = expert.chunk(len(kinds))
+            if model.config.model_type == "gpt_oss":  # Its outputs are columns, and take turns.
+                parts = [expert.t()[i :: len(kinds)] for i in range(len(kinds))]
+            for kind, part in zip(kinds, parts, strict=True):
+                weights[f"{experts}.{index}.{kind}.{'bias' if is_bias else 'weight'}"] = part
     return weights

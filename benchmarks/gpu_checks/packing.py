@@ -8,11 +8,14 @@ from torch import Tensor
 from gpu_checks.forms import GROUP
 
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # Of eight outputs, in the nibbles of a word.
+_FP4 = 0, 0.5, 1, 1.5, 2, 3, 4, 6  # By code. The fourth bit is the sign.
 
 
 def pack(weight: Tensor, quantization: dict[str, Any]) -> dict[str, Tensor]:
     if quantization["quant_method"] == "fp8":
         return _fp8(weight, *quantization.get("weight_block_size", (1, weight.shape[1])))
+    if quantization["quant_method"] == "modelopt":
+        return _nvfp4(weight) if quantization["quant_algo"] == "NVFP4" else _mxfp4(weight)
     groups = weight.unflatten(1, (-1, GROUP))
     if quantization["quant_method"] == "gptq":
         return _gptq(groups, quantization["bits"])
@@ -56,6 +59,29 @@ def _fp8(weight: Tensor, block_outputs: int, block_inputs: int) -> dict[str, Ten
     numbers = (groups / scales).to(torch.float8_e4m3fn)
     groups.copy_(numbers.float() * scales)
     return {"weight": numbers.flatten(1), "weight_scale_inv": by_block}
+
+
+def _nvfp4(weight: Tensor) -> dict[str, Tensor]:
+    groups = weight.unflatten(1, (-1, 16))
+    whole = weight.abs().max() / (_FP4[-1] * 448)
+    scales = (groups.abs().amax(2) / (_FP4[-1] * whole)).to(torch.float8_e4m3fn)
+    numbers = _fp4(groups, scales.float() * whole)
+    return {"weight": numbers, "weight_scale": scales, "weight_scale_2": whole}
+
+
+def _mxfp4(weight: Tensor) -> dict[str, Tensor]:
+    groups = weight.unflatten(1, (-1, 32))
+    exponents = (groups.abs().amax(2) / _FP4[-1]).log2().round()
+    exponents += torch.randint_like(exponents, 2)  # So that a wrong one shows.
+    return {"weight": _fp4(groups, exponents.exp2()), "weight_scale": (exponents + 127).byte()}
+
+
+def _fp4(groups: Tensor, scales: Tensor) -> Tensor:
+    sizes, scales = groups.new_tensor(_FP4), scales[..., None]
+    codes = torch.bucketize((groups / scales).abs().contiguous(), (sizes[1:] + sizes[:-1]) / 2)
+    numbers = codes + 8 * (groups < 0)
+    groups.copy_(sizes[codes] * groups.sign() * scales)
+    return _words(numbers.flatten(1), 4).view(torch.uint8)
 
 
 def _words(numbers: Tensor, bits: int) -> Tensor:

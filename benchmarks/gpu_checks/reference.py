@@ -3,20 +3,26 @@
 Rounding errors grow from layer to layer until they would hide a fault. So at each norm and each
 linear, Transformers' value is compared with the engine's and then replaced by it. Every op is thus
 judged on the very inputs that it had, and its worst element can be held to a few roundings.
+So is each indexer's selection, since a near tie may put either of two keys in it.
 """
 
 import copy
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
+import transformers
 from torch import Tensor
 
 from gpu_checks.forms import GROUP
+from gpu_checks.models import CACHE_SCALES
 from gpu_checks.taps import Point, Tapped
 from playhead import Completion
+from playhead.checkpoint.spellings import without_forget_gate
 
 _LARGEST_FP8 = 448
 _ROWS_AT_A_TIME = 256  # Of logits.
@@ -51,24 +57,76 @@ def op_errors(model: Any, reply: Completion, values: dict[Point, Tapped]) -> dic
         compare(point, output)
 
     def note_ties(router: Any, inputs: tuple[Tensor, ...]) -> None:
-        logits = inputs[0].reshape(len(ids), -1) @ router.weight.T
+        x, bias = inputs[0].reshape(len(ids), -1), getattr(router, "bias", None)
+        logits = torch.nn.functional.linear(x, router.weight, bias)
         best = logits.topk(model.config.num_experts_per_tok + 1).values
         tied.copy_(best[:, -2] - best[:, -1] < _ROUTING_TIE)
 
+    def select(scores: Tensor, count: int) -> Tensor:
+        point = next(selections)
+        errors[" ".join(point)], chosen = _judge_selection(scores[0], values[point].values)
+        return chosen[None]
+
+    modules = {
+        without_forget_gate(name).replace("norm_f", "norm"): module  # As the graph names them.
+        for name, module in model.named_modules()
+    }
+    selections = (point for point in values if point.side == "selection")
     with ExitStack() as hooks:
         for point in values:
-            module = model.get_submodule(point.module)
-            if point.side == "input":
+            module = modules[point.module]
+            if point.side == "selection":
+                source = sys.modules[type(module).__module__]
+                hooks.enter_context(patch.object(source, "select_topk_indices", select))
+            elif point.side == "input":
                 hooks.enter_context(module.register_forward_pre_hook(partial(before, point)))
             else:
                 hooks.enter_context(module.register_forward_hook(partial(after, point)))
-        for name, module in model.named_modules():
-            if name.endswith("mlp.gate"):
+        for name, module in modules.items():
+            if name.endswith(("mlp.gate", "mlp.router")):
                 hooks.enter_context(module.register_forward_pre_hook(note_ties))
         hidden = _hidden_states(model, reply)
     assert len(errors) == len(values), "Transformers has not called every module"
     errors["logprobs"] = torch.cat(list(_logprob_errors(model, hidden, reply)))
     return dict(zip(errors, torch.stack([*errors.values()]).cpu(), strict=True))
+
+
+def _judge_selection(scores: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns how far each row's worst chosen key is from the best ones, as a share of its largest
+    score, and the choice with -1 past its end. A key that is hidden or repeated is infinitely far.
+    """
+    best = scores.topk(min(chosen.shape[1], scores.shape[1])).values
+    chosen, is_key = chosen[:, : best.shape[1]], best.isfinite()
+    if not best.numel():
+        return best.sum(1), chosen
+    inside = chosen.clamp(0, scores.shape[1] - 1)
+    is_valid = (inside == chosen) & (chosen.diff(prepend=chosen[:, :1] - 1) > 0)
+    own = scores.gather(1, inside).where(is_valid, -torch.inf)
+    least = best.where(is_key, torch.inf).amin(1, keepdim=True)
+    shortfall = (least - own).where(is_key, 0).amax(1).clamp(min=0)
+    size = scores.nan_to_num(neginf=0).abs().amax(1).clamp(min=1e-30)
+    return shortfall / size, inside.where(is_key, -1)
+
+
+def round_cache(model: Any, dtype: torch.dtype) -> None:
+    """Has the model keep its keys and values in FP8. Latents reach that by way of `dtype`."""
+    is_latent = hasattr(model.config, "kv_lora_rank")
+    scales = [CACHE_SCALES[kind] for kind in ("kk" if is_latent else "kv")]
+
+    def rounded(x: Tensor, scale: float) -> Tensor:
+        scaled = (x.to(dtype) if is_latent else x).float() / scale
+        numbers = scaled.clamp(-_LARGEST_FP8, _LARGEST_FP8).to(torch.float8_e4m3fn)
+        return (numbers.float() * scale).to(x.dtype)
+
+    def with_cache(module: Any, given: Any, named: dict[str, Any]) -> Any:
+        cache: Any = transformers.DynamicCache(config=module.config)
+        update = cache.update
+        cache.update = lambda *parts, **rest: update(
+            *map(rounded, parts, scales), *parts[2:], **rest
+        )
+        return given, named | {"cache": cache}
+
+    model.model.register_forward_pre_hook(with_cache, with_kwargs=True)
 
 
 def narrowed(model: Any, dtype: torch.dtype, fp8_inputs: bool) -> Any:

@@ -44,10 +44,10 @@ class RepeatedModel:
         self._folder = folder
         self._adapters: list[Path] = []
         torch.manual_seed(0)
-        distinct = {_first_of_kind(weight.name): weight for weight in self._configure(case.layers)}
-        save_weights(
-            case, ((name, _random(w, case.device)) for name, w in distinct.items()), folder
-        )
+        distinct = {_kind(weight): weight for weight in self._configure(case.layers)}
+        self._prefixes = {kind: f"{i}:" for i, kind in enumerate(distinct)}
+        named = ((self._prefixes[kind] + w.name, w) for kind, w in distinct.items())
+        save_weights(case, ((name, _random(w, case.device)) for name, w in named), folder)
         save_tokenizer(case.config()["vocab_size"], folder)
 
     def write_adapters(self) -> None:
@@ -67,12 +67,10 @@ class RepeatedModel:
     def open(self, settings: Settings, layers: int | None, show_progress: bool = False) -> Engine:
         parts: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
         for name, tensor in list_tensors(self._folder / WEIGHTS_FILE).items():
-            module, _, part = name.rpartition(".")
-            parts[module][part] = tensor
+            parts[name[: name.index(":") + 1]][name.rpartition(".")[2]] = tensor
         tensors: dict[str, StoredTensor] = {}
         for weight in self._configure(layers):
-            module = weight.name.rpartition(".")[0]
-            stored = parts[_first_of_kind(weight.name).rpartition(".")[0]]
+            module, stored = weight.name.rpartition(".")[0], parts[self._prefixes[_kind(weight)]]
             tensors |= {f"{module}.{part}": tensor for part, tensor in stored.items()}
         # A safetensors header may not give two names the same bytes, so the list is given instead.
         with patch("playhead.runtime.plan.model.list_model_tensors", return_value=tensors):
@@ -80,20 +78,26 @@ class RepeatedModel:
 
     def _configure(self, layers: int | None) -> list[Weight]:
         """Writes the config for this depth, and returns the weights that a checkpoint must hold."""
-        case = replace(self._case, layers=layers)
-        config = case.config() | {
-            "model_type": case.form.model_type,
-            "dtype": case.dtype,
-            "quantization_config": case.form.quantization,
-            "tie_word_embeddings": False,
-        }
-        (self._folder / "config.json").write_text(json.dumps(config))
+        write_config(replace(self._case, layers=layers), self._folder)
         weights = configure_model(str(self._folder), Settings()).model.graph.weights()
-        return [weight.cut.whole if weight.cut else weight for weight in weights]
+        return [
+            weight.cut.whole if weight.cut else weight for weight in weights if weight.is_stored
+        ]
 
 
-def _first_of_kind(name: str) -> str:
-    return _NUMBER.sub(".0", name)
+def write_config(case: Case, folder: Path) -> None:
+    config = case.config() | {
+        "model_type": case.form.model_type,
+        "dtype": case.dtype,
+        "quantization_config": case.form.quantization,
+        "tie_word_embeddings": False,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _kind(weight: Weight) -> tuple[str, tuple[int, ...]]:
+    """Layers of two kinds may have weights of one name and different shapes."""
+    return _NUMBER.sub("", weight.name), weight.shape
 
 
 def _random(weight: Weight, device: str) -> Tensor:

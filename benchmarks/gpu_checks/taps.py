@@ -1,4 +1,4 @@
-"""Runs an engine's steps op by op, and keeps what each norm and each linear reads and writes."""
+"""Runs an engine's steps op by op, and keeps the values of norms, linears and indexers."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -23,13 +23,13 @@ from playhead.graph import ops
 from playhead.graph.ops import Op
 
 # These are judged by the logprobs, by the experts' results, and by what `out_proj` reads. In
-# Transformers the delta rule's norm includes the gate after it.
-_UNTAPPED = ("lm_head", "mlp.gate", "linear_attn.norm")
+# Transformers the delta rule's norm includes the gate after it, and the last is no module.
+_UNTAPPED = ("lm_head", "mlp.gate", "mlp.router", "linear_attn.norm", "o_norm", "compress_gate")
 
 
 class Point(NamedTuple):
-    module: str  # As Transformers names it.
-    side: Literal["input", "output"]
+    module: str  # As the graph names it.
+    side: Literal["input", "output", "selection"]
 
 
 class Tapped(NamedTuple):
@@ -93,6 +93,11 @@ class Taps:
                 continue
             if not _is_tapped(op):
                 recording.launch(index)
+                if isinstance(op, ops.Select):
+                    chosen = self._view(op.outputs[0], len(tokens)).view(torch.int32)
+                    part.values[Point(op.keys.layer, "selection")].append(
+                        chosen[:, : op.count].long()
+                    )
                 continue
             # A norm that has two inputs adds them first.
             first, *residual = (self._view(value, len(tokens)) for value in op.inputs)
@@ -103,7 +108,8 @@ class Taps:
             for module in op.modules:
                 is_norm = isinstance(op, ops.RmsNorm)  # Its weight may be one head's.
                 width = op.outputs[0].width if is_norm else module.weight.shape[0]
-                part.values[Point(module.name, "output")].append(written[:, :width].clone())
+                if not module.name.endswith(_UNTAPPED):
+                    part.values[Point(module.name, "output")].append(written[:, :width].clone())
                 written = written[:, width:]
 
     def _check_draws(self, recording: Recording, index: int, logits: Tensor, rows: Array) -> None:
@@ -141,4 +147,6 @@ def tapped(engine: Engine, checks_draws: bool = False) -> Iterator[Taps]:
 
 
 def _is_tapped(op: Op) -> bool:
-    return isinstance(op, ops.Linear | ops.RmsNorm) and not op.modules[0].name.endswith(_UNTAPPED)
+    if not isinstance(op, ops.Linear | ops.RmsNorm):
+        return False
+    return op.modules[0].weight.is_stored and not op.modules[0].name.endswith(_UNTAPPED)

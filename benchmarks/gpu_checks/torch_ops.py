@@ -16,6 +16,8 @@ from playhead.graph import ops
 from playhead.graph.ops import Op
 from playhead.step import ceil_div
 
+_TOKENS_AT_A_TIME = 256
+
 
 @dataclass(frozen=True)
 class TorchOps:
@@ -27,7 +29,8 @@ class TorchOps:
     def work_for(self, op: Op, rows: int) -> Work | None:
         """Returns None for an op that PyTorch has no like of."""
         if isinstance(op, ops.Attention):
-            return self._attention(op)
+            # A window over a prompt needs a mask, and so a slower kernel than a fair one.
+            return None if op.window and self.load.tokens > 1 else self._attention(op)
         if isinstance(op, ops.ExpandedAttention):
             return self._expanded(op, rows)
         if isinstance(op, ops.Grouped):
@@ -36,6 +39,10 @@ class TorchOps:
             return self._conv(op)
         if isinstance(op, ops.DeltaRule | ops.Mamba2):
             return self._scan(op)
+        if isinstance(op, ops.Select):
+            return self._select(op)
+        if isinstance(op, ops.SparseAttention):
+            return self._sparse(op)
         x = [self._random(rows, value.width) for value in op.inputs]
         match op:
             case ops.Linear():
@@ -47,6 +54,15 @@ class TorchOps:
                 return partial(_gated, *x)
             case ops.RmsNorm():
                 return partial(_norm, self._random(op.modules[0].weight.size), *x)
+            case ops.LayerNorm():
+                return partial(functional.layer_norm, x[0], x[0].shape[1:], x[0][0], x[0][0])
+            case ops.ReadStreams():
+                matrix = self._random(*op.modules[0].weight.shape).float()
+                return partial(_read_streams, x[0], matrix, op.mixing)
+            case ops.WriteStreams():
+                gates = self._random(rows, op.streams, op.streams + 1)
+                streams, added = x[0].unflatten(1, (op.streams, -1)), x[1][:, None]
+                return lambda: (gates[..., :1] * added).baddbmm_(gates[..., 1:], streams)
             case ops.Rope():
                 heads = x[0].unflatten(1, (-1, op.head_dim))
                 return partial(_rope, heads, *self._random(2, rows, 1, op.head_dim))
@@ -90,10 +106,43 @@ class TorchOps:
         count = self.load.streams * op.heads
         state = self._random(count, op.key_dim, op.value_dim).float()
         q, k = self._random(2, count, 1, op.key_dim).float() / op.key_dim
-        v, decay = self._random(count, 1, op.value_dim).float(), state.new_full((count, 1, 1), 0.9)
+        v = self._random(count, 1, op.value_dim).float()
+        decay = state.new_full((count, op.decays if isinstance(op, ops.DeltaRule) else 1, 1), 0.9)
         if isinstance(op, ops.Mamba2):
             return lambda: q @ state.mul_(decay).baddbmm_(k.mT, v)
         return lambda: q @ state.mul_(decay).baddbmm_(k.mT, v - k @ state)
+
+    def _select(self, op: ops.Select) -> Work:
+        """A prompt's tokens go some at a time, each part over the keys up to its end."""
+        streams, tokens, cached = self.load.streams, self.load.tokens, self.load.cached
+        keys = self._random(streams, (cached + tokens) // op.keys.group, op.keys.width)
+        q = self._random(streams, min(tokens, _TOKENS_AT_A_TIME) * op.heads, op.keys.width)
+        weights = self._random(streams, min(tokens, _TOKENS_AT_A_TIME), 1, op.heads)
+
+        def select(end: int) -> object:
+            seen = keys[:, : (cached + end) // op.keys.group]
+            scores = weights @ (q @ seen.mT).relu_().unflatten(1, (-1, op.heads))
+            return scores.topk(min(op.count, seen.shape[1]), sorted=False).indices
+
+        return lambda: [select(end) for end in self._ends()]
+
+    def _sparse(self, op: ops.SparseAttention) -> Work:
+        """Gathers each token's keys. It leaves out the mask and the sinks."""
+        streams, tokens, cached = self.load.streams, self.load.tokens, self.load.cached
+        stored = max(1, (cached + tokens) // op.caches[0].group)
+        keys, rows = self._random(streams * stored, op.caches[0].width), streams * self._ends()[0]
+        q = self._random(rows, op.heads, keys.shape[1])
+        chosen = torch.randint(len(keys), (rows, op.most_keys(cached + tokens)), device=keys.device)
+
+        def attend(end: int) -> None:
+            own = keys[chosen[:, : op.most_keys(cached + end)]]
+            torch.bmm((q @ own.mT).softmax(2), own[..., : op.value_dim])
+
+        return lambda: [*map(attend, self._ends())]
+
+    def _ends(self) -> range:
+        step = min(self.load.tokens, _TOKENS_AT_A_TIME)
+        return range(step, self.load.tokens + 1, step)
 
     def _expanded(self, op: ops.ExpandedAttention, rows: int) -> Work:
         """One product expands the latents. It leaves out joining the keys to their tails."""
@@ -106,6 +155,7 @@ class TorchOps:
         """It leaves out RoPE and the writing of the cache, which the engine's op includes."""
         streams, tokens = self.load.streams, self.load.tokens
         keys, is_prompt = self.load.cached + tokens, tokens > 1
+        keys = min(keys, op.window or keys)
         heads, key_heads, key_dim, value_dim = op.heads, op.key_heads, op.head_dim, op.head_dim
         config = self.case.config()
         if "kv_lora_rank" in config and is_prompt:  # With the latents expanded.
@@ -136,6 +186,18 @@ def _gated(gate: Tensor, up: Tensor) -> Tensor:
 def _norm(gains: Tensor, x: Tensor, residual: Tensor | None = None) -> Tensor:
     total = x if residual is None else x + residual
     return functional.rms_norm(total.view(-1, len(gains)), gains.shape, gains)
+
+
+def _read_streams(streams: Tensor, matrix: Tensor, mixing: ops.Mixing) -> object:
+    n = mixing.streams
+    logits = functional.rms_norm(streams.float(), streams.shape[1:]) @ matrix.T
+    x = logits[:, None, :n].sigmoid().to(streams.dtype) @ streams.unflatten(1, (n, -1))
+    if len(matrix) == n:
+        return x
+    shares = logits[:, 2 * n :].unflatten(1, (n, n)).softmax(2)
+    for turn in range(2 * mixing.iterations - 1):
+        shares = shares / (shares.sum(1 + turn % 2, keepdim=True) + mixing.eps)
+    return x, logits[:, n : 2 * n].sigmoid(), shares
 
 
 def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

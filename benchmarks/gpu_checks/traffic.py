@@ -75,7 +75,7 @@ _TINY = Workload(
 def workload_for(case: Case) -> Workload:
     workload = _TINY if case.tiny else _REAL
     settings = replace(workload.settings, device=case.device, dtype=case.dtype)
-    return replace(workload, settings=replace(settings, **case.settings))
+    return replace(workload, settings=replace(settings, **case.overrides))
 
 
 def serve_together(engine: Engine, requests: list[Request]) -> Replies:

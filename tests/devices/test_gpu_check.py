@@ -6,28 +6,37 @@ import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from playhead import Engine
+from playhead.backends.contract import DeviceMemory
 from playhead.backends.triton.launches import KernelLaunch
 from playhead.backends.triton.lists import WorkLists
 from playhead.backends.triton.self_check.run import SelfCheck
 from playhead.backends.triton.table import Problem
 from playhead.backends.triton.tuned import tuned_path, write_tuned
 from playhead.graph.ops import RmsNorm
+from playhead.runtime.plan.host import Host
+from playhead.runtime.plan.machine import choose_backend
+from playhead.runtime.plan.model import configure_model
+from playhead.runtime.plan.plan import make_plan
 from tests.support.devices import StandIn
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
 import gpu_check
 from gpu_checks.accuracy import check_accuracy
-from gpu_checks.forms import CHECKED_FORMS, TINY_TILES, Case
+from gpu_checks.forms import CHECKED_FORMS, FORMS, KERNEL_FORMS, MEASURED_FORMS, TINY_TILES, Case
 from gpu_checks.kernels import measure_kernels
+from gpu_checks.loads import settings_for
 from gpu_checks.reference import through_fp8
+from gpu_checks.repeated import FEW_LAYERS, write_config
 from gpu_checks.results import Findings, Report, Result, attempted
 from gpu_checks.self_check import self_check_reported
 from gpu_checks.speed import measure_speed
+from gpu_checks.traffic import workload_for
 from gpu_checks.workers import Worker, supervise
 
 slow = pytest.mark.slow
@@ -39,10 +48,15 @@ def _tiny_tiles(monkeypatch, small_device):
         monkeypatch.setattr(f"playhead.backends.triton.tiles.{name}", value)
 
 
+def layers_of(form):
+    return 2 if FORMS[form].by_layer or "hybrid" in form else 1
+
+
 def result_of(form, folder, check):
     """Runs the checks up to the one that is named."""
     checks = ("determinism" if "differ" in check else "accuracy",)
-    with closing(check_accuracy(Case(form, "cpu", tiny=True, checks=checks), folder)) as results:
+    case = Case(form, "cpu", layers_of(form), tiny=True, checks=checks)
+    with closing(check_accuracy(case, folder)) as results:
         return next(result for result in results if result.name.startswith(check))
 
 
@@ -55,11 +69,11 @@ def assert_fails(form, folder, check, where=""):
 @slow
 @pytest.mark.parametrize("form", CHECKED_FORMS)
 def test_the_kernels_pass(form, tmp_path):
-    case = Case(
-        form, "cpu", layers=1 + (form in ("window", "hybrid")), tiny=True, checks=("accuracy",)
-    )
+    case = Case(form, "cpu", layers_of(form), tiny=True, checks=("accuracy",))
     results = list(check_accuracy(case, tmp_path))
-    assert [result.passed for result in results] == [True] * 13, results
+    assert [result.passed for result in results] == [True] * 13, [
+        (result.name, result.summary) for result in results if not result.passed
+    ]
 
 
 @slow
@@ -137,6 +151,55 @@ FAULTS = {
         change("blocks", lambda blocks: blocks * 0),
         "worst element in decode",
         "out_proj input",
+    ),
+    "other keys selected": (
+        "sparse",
+        "score_keys",
+        change("HEADS", lambda heads: heads - 4),
+        PREFILL,
+        "indexer selection",
+    ),
+    "sparse scores": (
+        "sparse",
+        "attend_sparse",
+        change("SCALE", lambda scale: scale * 1.1),
+        PREFILL,
+        "o_proj input",
+    ),
+    "no Sinkhorn": (
+        "streams",
+        "read_streams",
+        change("ITERATIONS", lambda _: 1),
+        PREFILL,
+        "norm input",
+    ),
+    "decays by channel": (
+        "streams",
+        "scan_steps",
+        change("dt_bias", lambda bias: bias.flip(-1)),
+        PREFILL,
+        "o_proj input",
+    ),
+    "Mamba's steps": (
+        "mamba",
+        "scan_steps",
+        change("a_log", lambda a_log: a_log + 1),
+        PREFILL,
+        "out_proj input",
+    ),
+    "FP4 scales": (
+        "mxfp4",
+        "grouped_linear",
+        change("scales", lambda scales: scales.roll(1, 0)),
+        PREFILL,
+        "norm input",
+    ),
+    "the cache's scales": (
+        "fp8-cache",
+        "attend",
+        change("cache_scales", lambda scales: scales.flip(0)),
+        PREFILL,
+        "o_proj input",
     ),
     "top-k": ("bf16", "find_cut", change("top_k", lambda k: k * 0), "tokens drawn wrongly"),
     "no adapter": ("bf16", "expand", change("tiles", lambda x: x * 0), f"{PREFILL}, adapter"),
@@ -371,10 +434,81 @@ def test_a_hybrid_is_measured_whole_and_op_by_op(tmp_path):
         assert scan["bytes"] > 2 * 2 * 16 * 16 * 4  # Two heads' states, read and written.
 
 
+# The kinds of op that only this form has, or has in a shape of its own.
+OPS = {
+    "8b-nvfp4": {"Linear", "RotaryAttention"},
+    "gpt-oss": {"Grouped"},
+    "nemotron": {"Mamba2"},
+    "v3.2": {"LayerNorm", "Select", "SparseAttention"},
+    "glm-flash": {"DeltaRule", "ReadStreams", "WriteStreams"},
+    "v4-flash": {"Select", "SparseAttention"},
+}
+
+
+@slow
+@pytest.mark.parametrize("form", [name for name in KERNEL_FORMS if name not in MEASURED_FORMS])
+def test_the_newer_ops_are_timed_against_their_rooflines_and_pytorch(tmp_path, monkeypatch, form):
+    monkeypatch.setattr("gpu_checks.kernels._SAMPLERS", {})
+    case = Case(form, "cpu", layers_of(form), tiny=True, loads=("decode-64", "prefill"))
+    results = [each for each in measure_kernels(case, tmp_path) if isinstance(each, Result)]
+    assert not [each.summary for each in results if each.passed is False]
+    rows = [each.details for each in results if "op" in each.details]
+    assert not [row["torch_error"] for row in rows if "torch_error" in row]
+    compared = {row["op"].split()[0] for row in rows if row["torch_seconds"] and row["bytes"]}
+    assert compared >= OPS[form]
+
+
+def planned_bytes(case, settings, folder):
+    write_config(case, folder)
+    model, memory = configure_model(str(folder), settings), DeviceMemory(79 << 30, 79 << 30)
+    plan = make_plan(model.bind(None), settings, choose_backend(settings, Host(1, 1 << 30)), memory)
+    return plan.memory.total - plan.memory.reserve
+
+
+@pytest.mark.parametrize("form", CHECKED_FORMS)
+def test_a_checked_form_leaves_room_for_its_reference_at_its_real_size(tmp_path, form):
+    case = Case(form, "cuda", layers=2)
+    assert planned_bytes(case, workload_for(case).settings, tmp_path) < 5 << 30
+
+
+def test_each_wave_of_the_kernels_run_fits_one_card_at_its_real_size(tmp_path):
+    depths = {name: form.sizes["num_hidden_layers"] for name, form in KERNEL_FORMS.items()}
+    cases = [Case(name, "cuda", min(FEW_LAYERS, depth)) for name, depth in depths.items()]
+    sizes = [planned_bytes(case, settings_for(case), tmp_path) for case in cases]
+    for first in range(0, len(sizes), gpu_check.WAVE):
+        assert sum(sizes[first : first + gpu_check.WAVE]) < 60 << 30
+
+
+def test_each_wave_gets_an_equal_share_of_the_time_that_is_left(monkeypatch):
+    now, waves = [0], []
+
+    def supervise(work, report, jobs, ready_by, deadline):
+        waves.append((work, deadline))
+        now[0] += 60
+        return work != [6]
+
+    monkeypatch.setattr(gpu_check, "supervise", supervise)
+    monkeypatch.setattr(gpu_check, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    assert not gpu_check._measure_in_waves([*range(7)], None, 1, deadline=500)
+    assert waves == [([0, 1, 2, 3, 4, 5], 250), ([6], 500)]
+
+
+HASTENED = """
+from gpu_checks.kernels import measure_kernels as kernels
+from gpu_checks.speed import measure_speed as speed
+from tests.support.interpreter import hasten_interpreter
+hasten_interpreter()
+"""
+
+
 def run(flags, folder, monkeypatch):
     """Runs the command at toy size, and returns the lines of its JSON."""
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    (folder / "hastened.py").write_text(HASTENED)
+    monkeypatch.syspath_prepend(folder)
+    for name in ("kernels", "speed"):
+        monkeypatch.setitem(gpu_check._TASKS, name, f"hastened:{name}")
     out = folder / "results.jsonl"
     assert gpu_check.main([*flags.split(), "--tiny", "--device", "cpu", "--out", str(out)]) == 0
     return [json.loads(line) for line in out.read_text().splitlines()]
