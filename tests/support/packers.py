@@ -1,7 +1,7 @@
 """Writes AWQ and GPTQ checkpoints with auto-round's packers, and what they unpack to.
 
-Importing auto-round patches Transformers, so this is a program of its own. It takes a JSON list of
-[source folder, target folder, quantization_config].
+Importing auto-round patches Transformers, so this is a program of its own. Each line of its
+input is a JSON list of [source folder, target folder, quantization_config].
 """
 
 import json
@@ -76,7 +76,9 @@ def write(source, target, config):
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    with torch.no_grad():
-        for source, target, config in json.loads(sys.argv[1]):
+    torch.set_grad_enabled(False)
+    for line in sys.stdin:
+        torch.manual_seed(0)
+        for source, target, config in json.loads(line):
             write(Path(source), Path(target), config)
+        print("packed", flush=True)

@@ -1,10 +1,14 @@
 """Quantised checkpoints from each format's own library, beside the values that it unpacks."""
 
+import atexit
 import json
 import re
 import shutil
 import subprocess
 import sys
+from functools import cache
+from pathlib import Path
+from subprocess import PIPE
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -27,9 +31,20 @@ def save_packable(folder):
     return save_checkpoint(folder, "Qwen2", torch.float16, **sizes)
 
 
+@cache
+def _packer():
+    """One process serves every call, since it takes seconds to start."""
+    command = [sys.executable, "-m", "tests.support.packers"]
+    root = Path(__file__).parents[2]
+    process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, cwd=root)
+    atexit.register(process.communicate)
+    return process
+
+
 def pack_with_auto_round(jobs):
     listed = json.dumps([[str(source), str(target), config] for source, target, config in jobs])
-    subprocess.run([sys.executable, "-m", "tests.support.packers", listed], check=True)
+    print(listed, file=_packer().stdin, flush=True)
+    assert "packed\n" in iter(_packer().stdout.readline, ""), "the packer has failed"
 
 
 def pack_with_compressed_tensors(source, target, layout, **weights):
