@@ -20,7 +20,7 @@ from playhead import (
     UnknownAdapterError,
 )
 from playhead.cli.adapter_state import launch_flags, open_state, restore_adapters
-from playhead.cli.launch_adapters import LaunchAdapter
+from playhead.cli.launch_adapters import AdapterLauncher, LaunchAdapter
 from playhead.server.durable_adapters import DurableAdapters
 from tests.support.checkpoints import edit_json, random_ids
 from tests.support.engines import open_engine
@@ -72,7 +72,11 @@ def start(shared_engine, state_dir):
         try:
             with open_state(folder and str(folder), MODEL, "127.0.0.1", 8000) as state:
                 durable = DurableAdapters(engine.core.registry, state, launch_flags(listed), root)
-                yield Run(engine, durable, restore_adapters(engine, durable, listed, names))
+                yield Run(
+                    engine,
+                    durable,
+                    restore_adapters(AdapterLauncher(engine), durable, listed, names),
+                )
         finally:
             for name in engine.adapters:
                 engine.core.registry.unload(name)

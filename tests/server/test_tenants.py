@@ -63,7 +63,12 @@ def fleet(request, tiny, original, tmp_path_factory):
         *("serve", tiny, "--port=0", "--served-model-name=tiny", "--max-total-tokens=4096"),
         *(f"--api-server-count={request.param}", "--log-format=json", "--enable-lora"),
         *(f"--api-key-file={keys}", "--admin-api-key=root", "--max-loaded-loras=2"),
-        *(f"--lora-root={root}", "--lora-autoload", "--skip-bad-adapters"),
+        *(
+            f"--lora-root={root}",
+            "--lora-autoload",
+            "--skip-bad-adapters",
+            f"--state-dir={home}/state",
+        ),
         *("--lora-paths", f"broken={home}", f"given={original}"),
     )
     lines = []

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tests.support.servers import launched
+
 FLOOD = """
 import logging, sys
 from playhead.server.http import logs
@@ -46,3 +48,13 @@ def test_a_full_pipe_does_not_keep_the_process_from_ending():
     with flood("text") as process:
         process.stdin.close()
         assert process.wait(60) == 0
+
+
+@pytest.mark.slow
+def test_a_server_whose_log_is_not_read_answers_and_stops(tiny):
+    with launched(tiny, level="info") as server:
+        for _ in range(300):  # Twice what a pipe holds.
+            assert server.http.get("/" + "é" * 99, timeout=30).status_code == 404
+        assert server.post("/v1/completions", prompt="a", max_tokens=1).status_code == 200
+        server.process.terminate()
+        assert server.process.wait(60) == 0

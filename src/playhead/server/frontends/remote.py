@@ -99,6 +99,9 @@ class RemoteCore:
         """Aborts in every front end, since any of them may have the request."""
         return await self._channel.ask(Session.abort, ids)
 
+    async def autoload(self, names: Sequence[str]) -> bool:
+        return await self._channel.ask(Session.autoload, names)
+
     def make_matchers(
         self, compiler: Handle | None, grammar: Grammar, count: int, salt: str | None
     ) -> list[Handle]:

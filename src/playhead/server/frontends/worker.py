@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
-from functools import partial
 from typing import NoReturn
 
 from playhead.errors import EngineError
@@ -25,7 +24,6 @@ from playhead.server.config import ServerConfig
 from playhead.server.frontends.accepting import Share, SharingServer
 from playhead.server.frontends.channel import Channel
 from playhead.server.frontends.remote import RemoteCore, RemoteLedger, RemoteStore
-from playhead.server.frontends.session import Session
 from playhead.server.frontends.texts import PackedAdapter, Unpacker
 from playhead.server.http.access import Access
 from playhead.server.http.connections import ConnectionLimits
@@ -73,7 +71,7 @@ class Worker:
         self._dispatcher = Dispatcher(self._core)
         await self.update_adapters(adapters)
         engine = Frontend(self._core, self._dispatcher)
-        autoload = partial(self._channel.ask, Session.autoload) if config.autoloads else None
+        autoload = self._core.autoload if config.autoloads else None
         tenancy = Tenancy(RemoteLedger(self._channel), autoload)
         responses = RemoteStore(self._channel)
         self._service = config.server.service(engine, config.access, tenancy, responses)
