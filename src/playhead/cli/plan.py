@@ -67,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
     report = {
         "model": name,
         "weights_from": "the tensors" if weights else "config.json",
+        "pooling_task": model.pooling and model.pooling.task,
         "device": backend.platform.name,
         "backend": backend.name,
         "available_memory": available.free,
@@ -157,7 +158,8 @@ def _as_text(report: dict[str, Any]) -> str:
     lines += [_group_row(Group(**group), block) for group in report["cache_groups"]]
     length, read, operations = report["decode_cost"].values()
     meaning = f"with {operations / 1e9:,.2f} G operations, for one request of {length:,} tokens"
-    lines.append(_row("Read for each token", format_bytes(read), meaning))
+    if not report["pooling_task"]:
+        lines.append(_row("Read for each token", format_bytes(read), meaning))
     lines.append(_row("Buckets", len(report["buckets"]) or "none", rules["buckets"]))
     sizes = " ".join(map(str, report["buckets"]))
     lines += textwrap.wrap(sizes, 80, initial_indent="  ", subsequent_indent="  ")

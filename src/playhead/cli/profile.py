@@ -81,7 +81,14 @@ def _shapes(args: argparse.Namespace, plan: Plan) -> list[Shape]:
     shapes = [
         Shape(args.requests or 1, args.tokens or 1, 64 if args.cached is None else args.cached)
     ]
-    if (args.requests, args.tokens, args.cached) == (None, None, None):
+    if capacity.whole_texts:
+        if args.cached:
+            raise SettingsError("--cached: this model takes each text whole, and caches none")
+        tokens = args.tokens or min(64, capacity.context - 1)
+        shapes = [
+            Shape(args.requests or min(capacity.seats, capacity.tokens // tokens) or 1, tokens, 0)
+        ]
+    elif (args.requests, args.tokens, args.cached) == (None, None, None):
         prefill = Shape(1, min(capacity.tokens, plan.longest_request - 1), 0)
         shapes += [replace(shapes[0], requests=min(16, capacity.seats)), prefill]
     for shape in shapes:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import cycle, groupby
 from typing import NamedTuple
@@ -21,6 +22,7 @@ Text = str | Sequence[int]
 
 _PAIR_ROLE = re.compile(r"""["']document["']""")
 _STAND_IN = "\N{HORIZONTAL ELLIPSIS}"
+_ADVICE = "Please shorten the text, or set truncate_prompt_tokens to -1 to have it cut"
 _BATCH_TEXTS = 64  # That are encoded in one call, on the tokenizer's own threads.
 _BATCHED_LENGTH = 1 << 12  # In characters. A longer text is encoded alone, within its limit.
 
@@ -57,7 +59,25 @@ class TextEncoder:
         self._adds_special, self._side = add_special_tokens, params.truncation_side
         asked = params.truncate_prompt_tokens
         self._keep = asked and (self._limit if asked < 0 else min(asked, self._limit))
-        self._most = max(MAX_UNCUT_TOKENS, 2 * self._limit) if asked else self._limit
+        self._most_uncut = max(MAX_UNCUT_TOKENS, 2 * self._limit)
+        self._most = self._most_uncut if asked else self._limit
+
+    def shortened(self, documents: Sequence[Text], keep: int) -> tuple[list[Text], list[int]]:
+        """Returns the first `keep` tokens of each document, and how many more it had."""
+        kept, lost = [], []
+        for row, text in enumerate(documents):
+            yield_point()
+            ids = self._encode_one("documents", documents, row, False, self._most_uncut)
+            if len(ids) > keep and isinstance(text, str):
+                [encoding] = self._model.tokenizer.pipeline.encode_batch(
+                    [text], add_special_tokens=False
+                )
+                text = text[: encoding.offsets[keep][0]]
+            elif len(ids) > keep:
+                text = ids[:keep]
+            kept.append(text)
+            lost.append(max(0, len(ids) - keep))
+        return kept, lost
 
     def texts(self, field: str, texts: Sequence[Text], prompt: str) -> list[Encoded]:
         if prompt and not all(isinstance(text, str) for text in texts):
@@ -75,7 +95,7 @@ class TextEncoder:
         prompted = [prompt + text if isinstance(text, str) else text for text in texts]
         encoded = []
         for row, whole in enumerate(self._encode(field, prompted, self._adds_special)):
-            ids = cut_ids(whole, self._keep, self._side, added) if self._keep else whole
+            ids = self._cut(whole, added)
             self._check_length(field, ids, row, len(texts))
             encoded.append(Encoded(ids, TextParts(0, skipped), len(whole) - len(ids)))
         return encoded
@@ -88,12 +108,11 @@ class TextEncoder:
             chats = [{"query": q, "document": d} for q, d in zip(cycle(queries), documents)]
             return self._chats("documents", chats, prompt)
         before, between, after, second = self._pair_frame()
-        room = max(0, self._keep - len(before + between + after)) if self._keep else None
+        room = self._room_beside(before + between + after) if self._keep else None
         prompted = [prompt + text if isinstance(text, str) else text for text in queries]
         firsts, encoded = [*self._encode("query", prompted, False)], []
-        for row, (a, b) in enumerate(
-            zip(cycle(firsts), self._encode("documents", documents, False))
-        ):
+        seconds = self._encode("documents", documents, False)
+        for row, (a, b) in enumerate(zip(cycle(firsts), seconds)):
             cut = len(a) + len(b)
             if room is not None and cut > room:
                 kept = _longest_first(len(a), len(b), room)
@@ -133,10 +152,8 @@ class TextEncoder:
         """Encodes texts by their roles. A cut spares the template, and if it can the query."""
 
         def encode(texts: dict[str, Text]) -> list[int]:
-            try:
+            with self._about(field):
                 return self._model.tokenize(self._chat(texts, prompt), self._most, False)
-            except RequestError as error:
-                raise error.about(field) from None
 
         encoded = []
         for row, texts in enumerate(chats):
@@ -147,10 +164,26 @@ class TextEncoder:
                     around = encode(texts | {[*texts][-1]: _STAND_IN})
                     if len(around) >= self._keep:
                         around = encode(dict.fromkeys(texts, _STAND_IN))
-                    ids = cut_ids(whole, self._keep, self._side, around)
+                    ids = self._cut(whole, around)
             self._check_length(field, ids, row, len(chats))
             encoded.append(Encoded(ids, TextParts(), len(whole) - len(ids)))
         return encoded
+
+    def _cut(self, ids: list[int], around: Sequence[int]) -> list[int]:
+        """Cuts the text within the tokens `around` it, if that is asked for."""
+        if not self._keep or len(ids) <= self._keep:
+            return ids
+        self._room_beside(around)
+        return cut_ids(ids, self._keep, self._side, around)
+
+    def _room_beside(self, around: Sequence[int]) -> int:
+        """Returns how many tokens a cut leaves of the text, or raises if it leaves none."""
+        if (room := (self._keep or 0) - len(around)) < 1:
+            problem = (
+                f"leaves no text beside the {len(around)} tokens that the model puts around it"
+            )
+            raise RequestError("truncate_prompt_tokens", problem)
+        return room
 
     def _chat(self, texts: dict[str, Text], prompt: str) -> Chat:
         by_role = {"system": prompt, **texts} if prompt else texts
@@ -172,17 +205,27 @@ class TextEncoder:
                     )
                     yield from (encoding.ids for encoding in batch)
                 else:
-                    yield from (self._encode_one(field, texts, row, adds_special) for row in run)
+                    yield from (
+                        self._encode_one(field, texts, row, adds_special, self._most) for row in run
+                    )
 
     def _encode_one(
-        self, field: str, texts: Sequence[Text], row: int, adds_special: bool
+        self, field: str, texts: Sequence[Text], row: int, adds_special: bool, most: int
     ) -> list[int]:
         text = texts[row]
+        with naming_row(row, len(texts)), self._about(field):
+            if isinstance(text, str):
+                return self._model.tokenize(text, most, adds_special)
+            return self._model.check_ids(field, text)
+
+    @contextmanager
+    def _about(self, field: str) -> Iterator[None]:
+        """Gives the tokenizer's errors the caller's field, and says how a text can be cut."""
         try:
-            with naming_row(row, len(texts)):
-                if isinstance(text, str):
-                    return self._model.tokenize(text, self._most, adds_special)
-                return self._model.check_ids(field, text)
+            yield
+        except ContextLengthError as error:
+            advice = "" if self._keep else f". {_ADVICE}"
+            raise ContextLengthError(field, error.problem + advice) from None
         except RequestError as error:
             raise error.about(field) from None
 
@@ -196,8 +239,7 @@ class TextEncoder:
             raise ContextLengthError(
                 field,
                 f"This model's maximum context length is {self._limit} tokens. However, you "
-                f"requested {len(ids)} tokens. Please shorten the text, or set "
-                "truncate_prompt_tokens to -1 to have it cut",
+                f"requested {len(ids)} tokens. {_ADVICE}",
             )
 
 

@@ -24,6 +24,7 @@ from playhead.step import Sampling
 Floats = NDArray[np.float32]
 
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")  # As sentence-transformers tries them.
+_LONGEST_INSTRUCTION = 1 << 14  # It is copied for each text.
 _GREEDY = Sampling()
 
 
@@ -38,22 +39,25 @@ class PoolingParams:
     add_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None  # -1: as many as fit.
     truncation_side: str = "right"
+    max_tokens_per_doc: int | None = None  # Cuts each document that is scored.
     cache_salt: str | None = None
     priority: int | None = None
 
     def __post_init__(self) -> None:
         self.as_sampling()
-        size = self.dimensions
-        if size is not None and (
-            isinstance(size, bool) or not isinstance(size, Integral) or size < 1
-        ):
-            raise RequestError("dimensions", "must be a whole number from 1")
+        for name in ("dimensions", "max_tokens_per_doc"):
+            size = getattr(self, name)
+            is_whole = isinstance(size, Integral) and not isinstance(size, bool)
+            if size is not None and not (is_whole and size >= 1):
+                raise RequestError(name, "must be a whole number from 1")
         for name in ("use_activation", "add_special_tokens"):
             if getattr(self, name) not in (True, False, None):
                 raise RequestError(name, "must be True or False")
         for name in ("prompt_name", "instruction"):
             if not isinstance(getattr(self, name), str | None):
                 raise RequestError(name, "must be a string")
+        if len(self.instruction or "") > _LONGEST_INSTRUCTION:
+            raise RequestError("instruction", f"may have {_LONGEST_INSTRUCTION:,} characters")
         if self.prompt_name is not None and self.instruction is not None:
             raise RequestError("prompt_name", "give either this or an instruction")
 
@@ -131,18 +135,20 @@ class PoolingBuilder:
         """Pairs each document with its own query, or with the only one."""
         if len(queries) not in (1, len(documents)):
             raise RequestError("query", f"give one, or one for each of {len(documents)} documents")
+        lost = [0] * len(documents)
+        if keep := self._params.max_tokens_per_doc:
+            documents, lost = self._encoder.shortened(documents, keep)
         if self._pooling.task == "score":
             if self._params.dimensions:
                 raise RequestError("dimensions", "a reranker's score has none; leave it out")
-            return self._job(self._encoder.pairs(queries, documents, self._prompt()))
-        # An embedding model compares their vectors.
-        pooling = self._pooling
-        for_documents = self._first_prompt(_DOCUMENT_PROMPTS)
-        job = self._job(
-            self._encoder.texts("query", queries, self._prompt(("query",)))
-            + self._encoder.texts("documents", documents, for_documents)
-        )
-        job.similarity, job.queries = pooling.similarity, len(queries)
+            job = self._job(self._encoder.pairs(queries, documents, self._prompt()))
+        else:  # An embedding model compares their vectors.
+            job = self._job(
+                self._encoder.texts("query", queries, self._prompt(("query",)))
+                + self._encoder.texts("documents", documents, self._first_prompt(_DOCUMENT_PROMPTS))
+            )
+            job.similarity, job.queries = self._pooling.similarity, len(queries)
+        job.cuts += map(Cut, lost)
         return job
 
     def _prompt(self, usual: Sequence[str] = ()) -> str:

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from playhead.cli.main import main
+from tests.support.encoders import save_encoder
 
 
 def test_every_launch_of_a_replay_is_timed_and_costed(tiny, engine, tmp_path, capsys):
@@ -34,3 +35,11 @@ def test_every_launch_of_a_replay_is_timed_and_costed(tiny, engine, tmp_path, ca
 def test_a_step_that_cannot_be_timed_is_refused(tiny, capsys, step, flag):
     assert main(["profile", str(tiny), *step.split()]) == 1
     assert flag in capsys.readouterr().err
+
+
+def test_an_encoder_is_timed_on_whole_texts(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("playhead.backends.cpu.ceilings._rate", lambda work: 1e9)
+    monkeypatch.setattr("playhead.backends.cpu.ceilings._READ_BYTES", 1 << 20)
+    assert main(["profile", str(save_encoder(tmp_path)), "--repeats", "1"]) == 0
+    out = capsys.readouterr().out
+    assert all(text in out for text in ("GeluLinear", "PoolRows", "64 tokens, 9 requests"))

@@ -76,6 +76,19 @@ def test_a_text_is_cut_only_when_asked_and_the_reply_says_by_how_much(embedder, 
         assert reply["usage"]["prompt_tokens_details"]["truncated_tokens"] == len(ids) - len(kept)
 
 
+def test_documents_are_cut_to_their_own_limit(embedder, bert):
+    lost = len(ids_of(bert, LONG)) - len(ids_of(bert, "the quick"))
+    keep = len(ids_of(bert, "the quick")) - 2
+    cut = embedder.post(
+        "/v1/score", query="a", documents=[LONG, "b"], max_tokens_per_doc=keep
+    ).json()
+    assert (
+        cut["data"]
+        == embedder.post("/v1/score", query="a", documents=["the quick", "b"]).json()["data"]
+    )
+    assert cut["usage"]["prompt_tokens_details"]["truncated_tokens"] == lost
+
+
 def test_an_embedding_model_ranks_by_cosine(embedder, expected):
     cosines = expected["tiny"][1:] @ expected["tiny"][0]
     for names in [("text_1", "text_2"), ("queries", "documents"), ("query", "items")]:
@@ -110,6 +123,13 @@ def test_an_embedding_model_ranks_by_cosine(embedder, expected):
         ("/v1/embeddings", {"input": "a", "encoding_format": "int8"}, "encoding_format"),
         ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
         ("/v1/embeddings", {"input": "a", "prompt_name": "query"}, "prompt_name"),
+        (
+            "/v1/embeddings",
+            {"input": "a b c", "truncate_prompt_tokens": 2},
+            "truncate_prompt_tokens",
+        ),
+        ("/v1/embeddings", {"input": "a", "instruction": "a" * 20_000}, "instruction"),
+        ("/v1/rerank", {"query": "a" * 9000, "documents": ["b"] * 2000}, "query"),
         ("/v1/rerank", {"query": "a", "documents": [{"image": "b"}]}, "documents"),
         ("/v1/score", {"queries": ["a", "b"], "documents": ["a", "b", "c"]}, "queries"),
         ("/v1/completions", {"prompt": "a"}, "model"),

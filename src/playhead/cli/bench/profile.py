@@ -97,7 +97,8 @@ class Profiler:
             pages = range(first, first + paged)
             state = range(pages.stop, pages.stop + capacity.state_blocks)
             ids = rng.choices(range(self._layout.graph.vocab), k=end)
-            span = Span(seat, shape.context, end, 1, 0, pages, Admission(ids, end, Sampling()))
+            admission = Admission(ids, end, Sampling(), two_way=[range(end)] * capacity.whole_texts)
+            span = Span(seat, shape.context, end, 1, 0, pages, admission)
             for start in range(0, shape.context, chunk):
                 stop = min(start + chunk, shape.context)
                 move = StateMove(start, stop, state)

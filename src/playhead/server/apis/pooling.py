@@ -25,6 +25,7 @@ from playhead.server.http.guard import Call
 from playhead.server.service import Service
 
 MAX_INPUTS = 2048  # As OpenAI allows.
+_MOST_REPEATED = 1 << 24  # Characters of a query, which is copied for each document.
 _SMALL_REPLY = 1 << 14  # In numbers. A larger one is written off the event loop.
 
 _Inputs = Annotated[
@@ -59,6 +60,7 @@ class PoolingRequest(Salted):
     add_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "right"
+    max_tokens_per_doc: int | None = None
 
     def texts(self) -> tuple[list[Text], list[Text] | None]:
         """Returns what to embed and None, or the queries and the documents to score."""
@@ -82,6 +84,7 @@ class PoolingRequest(Salted):
             add_special_tokens=self.add_special_tokens,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             truncation_side=self.truncation_side,
+            max_tokens_per_doc=self.max_tokens_per_doc or None,  # vLLM's default is 0.
             priority=self.priority,
             cache_salt=for_tenant(SamplingParams(cache_salt=self.salt), tenant).cache_salt,
         )
@@ -180,7 +183,11 @@ async def start_pooling(service: Service, request: PoolingRequest, call: Call) -
     try:
         params = request.params(call.tenant)
         adapter = service.pick_adapter(request.model, request.lora_path)
-        stream = await service.engine.submit_pooling(*request.texts(), params, adapter=adapter)
+        texts, documents = request.texts()
+        if documents and len(texts) == 1 and len(texts[0]) * len(documents) > _MOST_REPEATED:
+            problem = f"its length times the documents is over {_MOST_REPEATED:,}; send fewer"
+            raise RequestError("query", problem)
+        stream = await service.engine.submit_pooling(texts, documents, params, adapter=adapter)
     except RequestError as error:
         raise error.about(request.own_field(error.field)) from None
     id = request.rid or f"{request.id_prefix}-{call.id}"
@@ -221,7 +228,7 @@ class PoolingReply:
         cached = sum([output.cached_tokens async for output in self.stream])
         tokens = sum(map(len, self._job.prompts))
         details = {"cached_tokens": cached}
-        if self._job.params.truncates:
+        if self._job.params.truncates or self._request.max_tokens_per_doc:
             details["truncated_tokens"] = sum(cut.tokens for cut in self._job.cuts)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens, "prompt_tokens_details": details}
         return {**self._envelope, "system_fingerprint": self._job.digest(), "usage": usage}

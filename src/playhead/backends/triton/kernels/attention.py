@@ -141,9 +141,9 @@ def attend_piece(
     total = tl.zeros((BLOCK_ROWS, padded(VALUE_DIM)), tl.float32)
     # Blocks start at the same positions however a sequence is cut, so they round the same way.
     first, own = begin // BLOCK_KEYS, first_position + offset
-    ahead = None
+    last_seen = own
     if token_ahead is not None:
-        ahead = tl.load(token_ahead + token, offset < tokens, other=0)
+        last_seen += tl.load(token_ahead + first_token + offset, offset < tokens, other=0)
     if sinks is not None:  # A row's sink joins the one piece that has the row's own key.
         has_sink = (own >= begin) & (own < end)
         top = tl.where(has_sink, tl.load(sinks + head) * _LOG2_E, top)
@@ -160,7 +160,7 @@ def attend_piece(
     for block in range(bound(first), bound((end + BLOCK_KEYS - 1) // BLOCK_KEYS)):
         top, weight, total = _fold_block(queries, tails, top, weight, total, cache, pages, block,
                                          begin, end, own, DIM, TAIL, VALUE_DIM, VALUES, SLOT, GAP,
-                                         scale, WINDOW, BLOCK_KEYS, ahead)
+                                         scale, WINDOW, BLOCK_KEYS, last_seen)
     # fmt: on
     total *= value_scale
 
@@ -203,7 +203,7 @@ def _fold_block(
     scale: tl.tensor,
     WINDOW: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    ahead: tl.tensor = None,
+    last_seen: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds a block of keys to a running softmax. Without `own` positions, rows see them all."""
     position = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
@@ -230,10 +230,9 @@ def _fold_block(
     if VALUES or cache.dtype.element_ty == tl.uint8:
         values = _load_rows(at + VALUES, stored, VALUE_DIM, keys.dtype, AGAIN=not VALUES)
     if own is not None:
-        age = own[:, None] - position[None, :]
-        seen = (age >= (0 if ahead is None else -ahead[:, None])) & stored[None, :]
+        seen = (last_seen[:, None] - position[None, :] >= 0) & stored[None, :]
         if WINDOW:
-            seen = seen & (age < WINDOW)
+            seen = seen & (own[:, None] - position[None, :] < WINDOW)
         scores = tl.where(seen, scores, -float("inf"))
     higher = tl.maximum(top, tl.max(scores, 1) * factor)
     weights, kept = tl.exp2(scores * factor - higher[:, None]), tl.exp2(top - higher)
