@@ -155,6 +155,11 @@ class ServedModel:
         except TooManyTokensError as error:
             raise _far_too_long(prompt_field(prompt), context, error.count) from None
 
+    def render(self, chat: Chat, context: int) -> str:
+        """Returns the text that `tokenize` encodes for a chat."""
+        with template_limits():
+            return self._renderer.render(chat, partial(_check_text, "messages", context)).text
+
     def _tokenize(self, prompt: str | Chat, context: int, add_special_tokens: bool) -> list[int]:
         check = partial(_check_text, prompt_field(prompt), context)
         if isinstance(prompt, str):

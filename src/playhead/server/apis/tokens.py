@@ -7,6 +7,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from playhead.errors import ContextLengthError, RequestError
+from playhead.frontend.media_prompts import has_media
 from playhead.frontend.prompts import prompt_field
 from playhead.frontend.text.detokenizer import detokenize
 from playhead.frontend.text.template import Chat
@@ -68,8 +69,9 @@ def token_routes(service: Service) -> APIRouter:
         def render() -> Json:
             chat = request.chat(service.template_defaults)
             model = service.served_model(request.model)
-            ids = service.engine.tokenize(model, chat, service.engine.info.longest_request, False)
-            return {"prompt": detokenize(model.tokenizer, ids, skip_special=False)}
+            if has_media(chat):
+                raise RequestError("messages", "only text can be shown; /tokenize takes media too")
+            return {"prompt": model.render(chat, service.engine.info.longest_request)}
 
         return await off_the_loop(request, render)
 
