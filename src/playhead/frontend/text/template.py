@@ -316,7 +316,8 @@ def built_in_chat_template(model_type: str, tokenizer: Tokenizer) -> ChatTemplat
     """Returns Playhead's own template for a family that is released without one."""
     if model_type not in _BUILT_IN:
         return None
-    source = (files(__package__) / "templates" / f"{model_type}.jinja").read_text("utf-8")
+    folder, names = files(__package__) / "templates", ("deepseek_macros", model_type)
+    source = "".join((folder / f"{name}.jinja").read_text("utf-8") for name in names)
     return ChatTemplate(source, tokenizer.named_tokens)
 
 
