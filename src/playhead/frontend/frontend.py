@@ -100,11 +100,14 @@ class Frontend:
         self, prompt: Prompt, params: SamplingParams, adapter: str | None
     ) -> int:
         """Returns a prompt's length, with its media. It is encoded off the event loop."""
-        if adapter is not None:
-            self.find_adapter(adapter)  # Raises unless the caller may use it.
-        builder = RequestBuilder(self._core, params, adapter)
+        builder = RequestBuilder(self._core, params, adapter, tenant=self._tenant_of(adapter).name)
+
+        def count() -> int:
+            with in_lane(Lane.MEDIA) if has_media(prompt) else nullcontext():
+                return builder.count_tokens(prompt)
+
         async with self.reserve(1):
-            return await self.off_loop(partial(builder.count_tokens, prompt), adapter)
+            return await self.off_loop(count, adapter)
 
     def tokenize(
         self, model: ServedModel, prompt: str | Chat, most: int, special: bool

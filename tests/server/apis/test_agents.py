@@ -62,6 +62,21 @@ def test_openai_agents(server, get_weather, monkeypatch, streams, chains):
 
 
 @each_way
+def test_anthropics_tool_runner(server, get_weather, streams):
+    import anthropic
+
+    runner = anthropic.Anthropic(base_url=server.url, api_key=server.key).beta.messages.tool_runner(
+        model="tiny",
+        max_tokens=4096,
+        system="Be brief.",
+        messages=[{"role": "user", "content": "Oslo?"}],
+        tools=[anthropic.beta_tool(get_weather)],
+        stream=streams,
+    )
+    assert runner.until_done().content[0].text == "Take a coat."
+
+
+@each_way
 @pytest.mark.parametrize("api", ["responses", "messages"])
 def test_pydantic_ai(server, get_weather, streams, api):
     from pydantic_ai import Agent

@@ -121,7 +121,11 @@ def test_what_a_coding_agent_sends_is_the_same_chat(agent, monkeypatch):
         agent,
         monkeypatch,
         {"messages": messages, "tools": TOOLS[:1], "reasoning_effort": "high"},
-        system=[text("One."), text("Two.", **CACHED)],
+        system=[
+            text("x-anthropic-billing-header: cc_version=2.1; cch=a5145;"),
+            text("One."),
+            text("Two.", **CACHED),
+        ],
         messages=[
             ASK,
             {"role": "assistant", "content": first["content"]},

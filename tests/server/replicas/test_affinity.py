@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from playhead.server.replicas.affinity import Affinity, form_keys, prefix_keys
+from playhead.server.response_store import conversation_tag
 
 
 def keys(**fields):
@@ -26,6 +27,18 @@ def test_every_spelling_of_an_adapter_has_one_key_and_salts_share_no_prefix():
 @pytest.mark.parametrize("body", [b"", b"[]", b"\xff", b"[" * 9999])
 def test_a_body_that_is_no_request_has_no_keys(body):
     assert prefix_keys(body, ["base"]) == []
+
+
+def test_a_stored_conversation_keeps_the_key_of_its_first_request():
+    def keys_of(request_id, **fields):
+        return prefix_keys(json.dumps(fields).encode(), ["base"], "", request_id)
+
+    first = keys_of("a", input="a" * 999)
+    previous = f"resp_{conversation_tag(None, 'a')}1234"
+    assert len(first) > 1
+    assert keys_of("b", input="b", previous_response_id=previous) == first[-1:]
+    assert conversation_tag(previous, "b") == conversation_tag(None, "a")
+    assert keys_of("c", input="a" * 999)[-1] != first[-1]
 
 
 def test_a_form_has_the_key_of_its_adapter():

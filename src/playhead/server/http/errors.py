@@ -60,7 +60,12 @@ class ApiError(PlayheadError):
 
     def anthropic_body(self) -> dict[str, Any]:
         other = "invalid_request_error" if self.status < 500 else "api_error"
-        error = {"type": _ANTHROPIC_TYPES.get(self.status, other), "message": str(self)}
+        error: dict[str, Any] = {
+            "type": _ANTHROPIC_TYPES.get(self.status, other),
+            "message": str(self),
+        }
+        if self.body["error"]["param"] == "thread":  # So that its SDK goes on without one.
+            error["details"] = {"error_code": "thread_unsupported_request"}
         if self.body["error"]["code"] == "context_length_exceeded":
             error["message"] = f"prompt is too long: {self}"  # The words that its clients know.
         return {"type": "error", "error": error}

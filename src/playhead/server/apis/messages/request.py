@@ -1,6 +1,7 @@
 """The body of a request to `/v1/messages`, and the chat that it stands for."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -22,6 +23,9 @@ from playhead.server.apis.translation import (
 )
 
 Content = Annotated[str | Objects, described("a string or a list of blocks")]
+
+# Claude Code's first system block. It differs in each request, so no prefix would ever be cached.
+_BILLING = re.compile(r"x-anthropic-billing-header:( ?\w+=[^;\s]*;)+\s*")
 
 
 class Turn(Wire):
@@ -97,7 +101,8 @@ class CountRequest(TranslatedRequest):
         is_begun = last["role"] == "assistant" and "tool_calls" not in last
         if is_begun and not last["content"] and "reasoning_content" not in last:
             messages, is_begun = messages[:-1], False
-        if system := as_content(as_parts(self.system, "system")):
+        parts = as_parts(self.system, "system")
+        if system := as_content([p for p in parts if not _BILLING.fullmatch(p.get("text", ""))]):
             messages.insert(0, {"role": "system", "content": system})
         choice = self.tool_choice
         return {

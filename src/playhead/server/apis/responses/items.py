@@ -84,8 +84,9 @@ def _join(last: Message, new: Message) -> bool:
     if not last["role"] == new["role"] == "assistant" or not isinstance(calls, list):
         return False
     if new.keys() == {"role", "tool_calls"}:
-        calls += new["tool_calls"]
-        last["tool_calls"] = calls
+        last["tool_calls"] = calls + new["tool_calls"]
+    elif last.keys() == new.keys() == {"role", "reasoning_content"}:
+        last["reasoning_content"] += f"\n\n{new['reasoning_content']}"
     elif last.keys() & new.keys() == {"role"} and "content" not in last:
         last.update(new)
     elif calls and new.keys() == {"role", "content"}:  # Text on both sides of a call.

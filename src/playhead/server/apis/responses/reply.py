@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from functools import partial
 from itertools import count
 
+from pydantic_core import from_json
 from starlette.responses import Response
 
 from playhead.errors import PlayheadError
@@ -15,7 +16,7 @@ from playhead.server.apis.responses.items import Item, as_tools
 from playhead.server.apis.responses.request import PACKED_REASONING, ResponseRequest
 from playhead.server.apis.translation import pack_reasoning
 from playhead.server.http.delivery import EventStreamResponse, WholeResponse
-from playhead.server.http.encoding import Json, mapped
+from playhead.server.http.encoding import Json, encode, mapped
 from playhead.step import ScoredToken
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
@@ -87,10 +88,14 @@ class ResponseReply:
     def response(self) -> Response:
         if self._request.stream:
             return EventStreamResponse([self.stream], self._numbered_events())
-        return WholeResponse([self.stream], self.whole)
+        return WholeResponse([self.stream], self._body)
 
     async def whole(self) -> Json:
         """Waits for the reply, and returns it as JSON values."""
+        body: Json = from_json(encode(await self._body()))
+        return body
+
+    async def _body(self) -> Json:
         await self._reader.read_all()
         self._output = [self._item(block, is_done=True) for block in self._reader.blocks]
         return await self._finish()
