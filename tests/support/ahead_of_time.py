@@ -104,6 +104,12 @@ GEMMA4 = {
     "top_k_experts": 2,
     "moe_intermediate_size": 128,
 }
+GEMMA3_12B = {
+    "vocab_size": 262208,
+    "head_dim": 256,
+    "num_attention_heads": 16,
+    "layer_types": ["full_attention", "sliding_attention"],
+}
 GPT_OSS = {
     "architectures": ["GptOssForCausalLM"],
     "hidden_size": 2880,
@@ -187,12 +193,20 @@ CASES = {
         {},
         {"add_places", "pool_rows", "attend", "elementwise"},
     ),
-    "float32 cache": ({"head_dim": 256}, {"kv_cache_dtype": "float32"}, {"attend"}),
-    "float32 sparse": (
-        DEEPSEEK_V32,
-        {"dtype": "float32"},
-        {"attend_sparse", "score_keys"},
+    "images": (
+        {"model_type": "gemma3", "architectures": [], "vision_config": {}}
+        | {"text_config": QWEN2_14B | GEMMA3_12B},
+        {},
+        {"attend"},
     ),
+    "positions on axes": (
+        {"model_type": "qwen3_5", "architectures": [], "vision_config": {}}
+        | {"text_config": QWEN2_14B | QWEN3_5 | {"vocab_size": 248320}},
+        {},
+        {"rope"},
+    ),
+    "float32 cache": ({"head_dim": 256}, {"kv_cache_dtype": "float32"}, {"attend"}),
+    "float32 sparse": (DEEPSEEK_V32, {"dtype": "float32"}, {"attend_sparse", "score_keys"}),
 }
 # Multiprocessors and shared memory. Desktop GPUs take the kernels of sm_80, and have the least.
 GPUS = {80: (108, 99 << 10), 90: (132, 227 << 10), 100: (148, 227 << 10)}
@@ -226,6 +240,8 @@ def launches(fields, chosen):
             chosen = chosen | {"speculative_draft_model_path": beside}
         settings = Settings(device="cuda", **chosen)
         (Path(folder) / "config.json").write_text(json.dumps(QWEN2_14B | fields))
+        if "vision_config" in fields:
+            (Path(folder) / "preprocessor_config.json").write_text("{}")
         configured = configure_model(folder, settings)
     backend = choose_backend(settings, Host(1, 1 << 30))
     plan = make_plan(configured.bind(None), settings, backend, DeviceMemory(80 << 30, 80 << 30))
