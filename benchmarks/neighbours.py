@@ -205,7 +205,9 @@ def _measure(server: Server, neighbour: Neighbour | None) -> tuple[str, list[str
 def report_pauses(server: Server) -> list[str]:
     """Prints a table with a row for each neighbour, and returns the faults."""
     send(server, request(CHAT, messages=QUESTION, max_tokens=4, regex="[a-z]+"))  # To warm up.
-    print("| Neighbour | Its time | Longest pause | Slowest short request | Memory added, at its peak |")
+    print(
+        "| Neighbour | Its time | Longest pause | Slowest short request | Memory added, at its peak |"
+    )
     print("|---|---|---|---|---|")
     faults = []
     for neighbour in (None, *REFUSED, *HEAVY):

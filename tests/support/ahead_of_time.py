@@ -208,6 +208,11 @@ CASES = {
     "float32 cache": ({"head_dim": 256}, {"kv_cache_dtype": "float32"}, {"attend"}),
     "float32 sparse": (DEEPSEEK_V32, {"dtype": "float32"}, {"attend_sparse", "score_keys"}),
 }
+# Tiles change only at powers of two.
+EACH_TILE = {
+    "cuda_graph_bs": tuple(1 << i for i in range(9)),
+    "cuda_graph_bs_prefill": tuple(1 << i for i in range(9, 14)),
+}
 # Multiprocessors and shared memory. Desktop GPUs take the kernels of sm_80, and have the least.
 GPUS = {80: (108, 99 << 10), 90: (132, 227 << 10), 100: (148, 227 << 10)}
 
@@ -318,7 +323,7 @@ def compile_all(cases):
     built, seen = [], set()
     for case in cases:
         fields, settings, wanted = CASES[case]
-        for launch in launches(fields, settings):
+        for launch in launches(fields, EACH_TILE | settings):
             name, given = launch.kernel.__name__, launch.arguments
             # One shape of each kind: the others differ only in their sizes.
             rows = given.get("TILE_ROWS") or given.get("BLOCK_ROWS")

@@ -136,6 +136,7 @@ def attention_launches(op: ops.Attention, constants: Constants, frame: Frame) ->
             BLOCK_KEYS=tile.keys,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            **(frame.all_registers if op.two_way else {}),
         )
     if merges := min(frame.attention.merges(frame.rows), ceil_div(2 * tiles.PROGRAMS, heads)):
         yield launch(attention.merge_pieces, (heads, merges), common, BLOCK_PIECES=16)

@@ -108,6 +108,11 @@ class Frame:
     seen: Tensor
     routes: Tensor
 
+    @property
+    def all_registers(self) -> dict[str, int]:
+        """The option for a kernel that ptxas would otherwise spill, to save a few registers."""
+        return {"maxnreg": 255} if self.table.target.sm else {}
+
     def views(self, op: Op) -> list[Tensor]:
         """Returns an op's inputs and then its outputs, in the arena."""
         return [self.memory.view(value) for value in (*op.inputs, *op.outputs)]

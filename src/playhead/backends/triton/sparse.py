@@ -53,12 +53,7 @@ def _attention_tile(op: ops.SparseAttention, q: Tensor, frame: Frame) -> dict[st
     else:
         count, stages = 32 if sm in _ASYNCHRONOUS else 16, 1 + 2 * loads
     tile = {"BLOCK_KEYS": count, "KEY_AXIS": int(sm not in _ASYNCHRONOUS)}
-    return tile | {"num_stages": stages, "num_warps": 8} | _all_registers(frame)
-
-
-def _all_registers(frame: Frame) -> dict[str, int]:
-    """Returns the option without which ptxas may spill to save a few registers."""
-    return {"maxnreg": 255} if frame.table.target.sm else {}
+    return tile | {"num_stages": stages, "num_warps": 8} | frame.all_registers
 
 
 def layer_norm_launches(
@@ -148,7 +143,7 @@ def select_launches(op: ops.Select, frame: Frame) -> Iterator[Launch]:
         ROOM=sizes.room,
         num_warps=8,
         num_stages=1 if is_spread else stages,
-        **_all_registers(frame),
+        **frame.all_registers,
     )
 
 
