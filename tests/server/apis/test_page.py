@@ -80,6 +80,7 @@ def test_the_page_needs_no_key_and_tells_nothing(keyed):
     assert "unsafe" not in policy
 
 
+@pytest.mark.slow
 def test_two_replies_side_by_side_with_probabilities_and_snippets(page, keyed):
     page.goto(keyed.url)
     page.get_by_label("API key").fill("wrong")
