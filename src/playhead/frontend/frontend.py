@@ -85,9 +85,8 @@ class Frontend:
         job.share = share or job.share
         await tenant.admit(job)
         for handle in job.media:
-            await self.off_loop(
-                partial(self._core.encode_media, handle, params.cache_salt), adapter
-            )
+            encode = partial(self._core.encode_media, handle, params.cache_salt)
+            await self.off_loop(encode, adapter)
 
         def start() -> AsyncStream:
             stream = AsyncStream(job, streamed, self.dispatcher, self)

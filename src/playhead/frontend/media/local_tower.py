@@ -61,7 +61,19 @@ def _load(spec: TowerSpec, device: torch.device) -> Tower:
     except Exception as error:  # Transformers checks a config with errors of many kinds.
         problem = " ".join(str(error).split())
         raise ModelError(f"{spec.name}: its vision tower: {problem:.400}") from error
+    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+        for linear in _linears(tower):
+            linear.forward = partial(_through_onednn, linear)  # type: ignore[method-assign]
     return tower.to(device).eval()
+
+
+def _linears(tower: Tower) -> list[nn.Linear]:
+    return [module for module in tower.modules() if isinstance(module, nn.Linear)]
+
+
+def _through_onednn(linear: nn.Linear, x: Tensor) -> Tensor:
+    """PyTorch would call MKL for float32, which runs at half this speed on AMD's CPUs."""
+    return nn.functional.linear(x.to_mkldnn(), linear.weight, linear.bias).to_dense()
 
 
 def _in_tower(tower: Tower, name: str) -> str:
@@ -80,9 +92,8 @@ def _stopping(tower: Tower, is_unwanted: IsUnwanted) -> Iterator[None]:
             raise UnwantedError
 
     with ExitStack() as hooks:
-        for module in tower.modules():
-            if isinstance(module, nn.Linear):
-                hooks.enter_context(module.register_forward_pre_hook(check))
+        for linear in _linears(tower):
+            hooks.enter_context(linear.register_forward_pre_hook(check))
         yield
 
 

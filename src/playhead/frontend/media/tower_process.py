@@ -20,7 +20,7 @@ from playhead.frontend.media.tower_spec import TowerSpec
 from playhead.frontend.workers import POLL_SECONDS
 from playhead.models.vision.base import ImageLayout
 
-_NICENESS = 5  # A quarter of a core that the steps want too.
+_NICENESS = 3  # A third of a core that the steps want too.
 _STOP = None
 
 
