@@ -39,7 +39,7 @@ test-slow: $(VENV)/.installed-dev
 # Resolves against PyPI, whose PyTorch pins a Triton. A build for the CPU alone would hide a clash.
 test-install: $(VENV)/.installed-dev
 	$(BIN)/uv pip compile --quiet --extra dev pyproject.toml >/dev/null
-	$(BIN)/uv pip compile --quiet --extra cuda --extra speech --extra ray pyproject.toml >/dev/null
+	$(BIN)/uv pip compile --quiet --extra cuda --extra speech --extra vision --extra ray pyproject.toml >/dev/null
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user. The A53 has no dot-product instructions.
 test-arm: $(VENV)/.installed-dev

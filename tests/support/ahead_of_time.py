@@ -141,6 +141,16 @@ STREAMS = {"mix_streams", "read_streams"}
 ROUNDED = {"tiled_linear", "unpack", "embed", "arrange_inputs"}
 
 # The config, the settings, and the kernels that the earlier cases have not shown.
+
+TWO_WAY = {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 256}
+
+
+def with_tower(text, family):
+    text = QWEN2_14B | text | {"vocab_size": 262144}
+    architectures = [f"{family}ForConditionalGeneration"]
+    return {"architectures": architectures, "text_config": text, "vision_config": {"depth": 1}}
+
+
 CASES = {
     "awq": (AWQ, {}, None),
     "fp8": (
@@ -158,6 +168,8 @@ CASES = {
     ),
     "heads of 512": (GEMMA4, {}, {"attend", "route"}),
     "hybrid": (QWEN3_5, {}, {"scan_steps", "copy_blocks", "attend", "rope_and_store"}),
+    "images with axes": (with_tower(QWEN3_5, "Qwen3_5"), {}, {"rope", "input_embeddings"}),
+    "images in Gemma 4": (with_tower(GEMMA4 | TWO_WAY, "Gemma4"), {}, {"embed", "attend"}),
     "hybrid with drafts": (QWEN3_5, {"speculative_algorithm": "NGRAM"}, RECURRENT),
     "decays by channel": (BY_CHANNEL, {}, {"scan_steps", "channels_solve", "channels_chunks"}),
     "mamba": (

@@ -17,15 +17,15 @@ from playhead import Chat
 from playhead.backends.device.runtime import Runtime
 from playhead.backends.platforms import PLATFORMS
 from playhead.frontend.media.local_tower import LocalTower
-from tests.support.checkpoints import HYBRIDS, SIZES, byte_level_tokenizer, randomise
+from tests.support.checkpoints import HYBRIDS, SIZES, VOCAB, byte_level_tokenizer, randomise
 
 AROUND = ["<fake_token_around_image>", "<global-img>"]
-TILES = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
+TILES = [f"<row_1_col_{column}>" for column in (1, 2, 3)]  # Idefics3 spells its own as text.
 SOFT, START, END = "<image>", "<start_of_image>", "<end_of_image>"
 BREAKS = ["\n\n", "\n\n\n"]  # As in Gemma's vocabulary, an image's margin joins a line's end.
 SOFT_ID, START_ID, END_ID = 320, 321, 322
 
-_TEXT = SIZES | {"vocab_size": 341, "pad_token_id": 0}
+_TEXT = SIZES | {"pad_token_id": 0}
 _TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
 _TOWER |= {"num_attention_heads": 2, "patch_size": 4}
 _GEMMA = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
@@ -88,7 +88,7 @@ FAMILIES = {
     "qwen3_5_moe": _qwen("Qwen3_5Moe"),
     "gemma4": _gemma4(
         "Gemma4",
-        {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": 341},
+        {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": VOCAB},
         _GEMMA4_TOWER | {"use_clipped_linears": True},
     ),
     "gemma4 two-way": _gemma4(

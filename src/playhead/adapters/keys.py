@@ -7,6 +7,7 @@ from playhead.adapters.files import WEIGHTS_FILE
 from playhead.adapters.sites import Site
 from playhead.checkpoint.layouts import (
     TOWERS,
+    VISION_TOWERS,
     other_spellings,
     with_usual_names,
     without_head_class,
@@ -84,9 +85,14 @@ def sort_tensors(
         first = found.setdefault(module, {}).setdefault(role, key)
         if first != key and not same_tensor(tensors[first], tensors[key]):
             raise ModelError(f"{source}: tensors {first!r} and {key!r} disagree")
-    if not found:
+    if not found and not any(in_vision_tower(key) for key in tensors):
         raise ModelError(f"{source}: {WEIGHTS_FILE} holds no tensor")
     return found
+
+
+def in_vision_tower(key: str) -> bool:
+    parts = split_key(key)
+    return bool(parts and parts[0].removeprefix("model.").startswith(VISION_TOWERS))
 
 
 def trained_name(key: str) -> str:

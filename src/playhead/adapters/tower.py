@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from playhead.adapters.config import LoraConfig
-from playhead.adapters.keys import split_key
-from playhead.checkpoint.layouts import VISION_TOWERS
+from playhead.adapters.keys import in_vision_tower, split_key
 from playhead.checkpoint.tensors import FLOAT_DTYPES, StoredTensor, Tensor
 
 
@@ -32,10 +31,9 @@ class TowerAdapter:
 def read_tower(config: LoraConfig, tensors: Mapping[str, StoredTensor]) -> TowerAdapter | None:
     """Returns None if the adapter leaves the vision tower as it is."""
     keys: dict[str, dict[str, str]] = {}  # By module, then by role.
-    for key in tensors:
+    for key in filter(in_vision_tower, tensors):
         module, role = split_key(key) or ("", "")
-        if module.removeprefix("model.").startswith(VISION_TOWERS):
-            keys.setdefault(module, {})[role] = key
+        keys.setdefault(module, {})[role] = key
     roles = ("down", "up", "magnitude") if config.dora else ("down", "up")
     updates, digest = {}, hashlib.sha256()
     for module, (rank, scale) in config.updates(sorted(keys)).items():

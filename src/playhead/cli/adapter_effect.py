@@ -62,7 +62,7 @@ def _stem(name: str) -> str:
 def is_all_zeros(adapter: PeftAdapter) -> bool:
     """Says whether the adapter has low-rank updates and each is zero, as before any training."""
     updates = [trained for trained in adapter.modules.values() if trained.rank]
-    return bool(updates) and all(map(_is_zero, updates))
+    return bool(updates) and not adapter.tower and all(map(_is_zero, updates))
 
 
 def _is_zero(trained: Trained) -> bool:

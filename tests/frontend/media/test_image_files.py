@@ -116,6 +116,13 @@ def test_a_damaged_file_is_read_or_refused_and_a_cut_one_is_refused(format):
     check()
 
 
+def test_a_jpeg_that_repeats_its_scans_is_refused():
+    file = as_file(PICTURE, "JPEG", progressive=True)
+    assert seen(file).shape == PIXELS.shape
+    with pytest.raises(RequestError, match="more than 1,000 scans"):
+        measure(file[:-2] + file[file.rindex(b"\xff\xda") : -2] * 1000 + file[-2:], MOST)
+
+
 def test_base64_is_read_as_encoders_write_it():
     plain = base64.b64encode(PNG).decode()
     wrapped = base64.encodebytes(PNG).decode().replace("\n", "\r\n")

@@ -14,10 +14,12 @@ from playhead.runtime.plan.model import configure_model
 from tests.support import vision
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import edit_json, randomise
+from tests.support.drafters import specforge_eagle3, zlab_dflash2
 from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
 from tests.support.hardware import BACKENDS, is_interpreted
 from tests.support.mtp import Mtp, add_mtp
 from tests.support.reference import largest_error, load_reference, scored_reply
+from tests.support.speculation import speculating
 from tests.support.vision import FAMILIES, SOFT_ID, chat, picture
 
 WIDE, TALL = picture(0), picture(1, 19, 42)
@@ -99,14 +101,16 @@ def test_the_same_bits_chunked_crowded_preempted_speculated_and_cached(saved, na
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("drafter", ["NEXTN", "STANDALONE"])
+@pytest.mark.parametrize("drafter", ["NEXTN", "STANDALONE", "EAGLE3", "DFLASH"])
 def test_a_trained_drafter_changes_no_bit(saved, tmp_path, drafter):
     folder = shutil.copytree(saved("qwen3_5"), tmp_path / "model")
     text_model = load_reference(folder)
     add_mtp(folder, text_model, randomise(Mtp(text_model), seed=1))
-    drafts = {"speculative_algorithm": drafter, "speculative_draft_model_path": str(folder)}
+    trained = {"EAGLE3": specforge_eagle3, "DFLASH": zlab_dflash2}.get(drafter)
+    drafts = speculating(drafter, trained().save(tmp_path / "drafter") if trained else folder)
     with open_engine(folder) as plain, open_engine(folder, **drafts) as drafting:
         replies = [bits(engine.generate(chat(*TURN), GREEDY)) for engine in (plain, drafting)]
+        assert metric(drafting, "spec_draft_tokens_total")
     assert replies[0] == replies[1]
 
 
@@ -122,6 +126,7 @@ def test_two_ranks_match_transformers(saved, name):
     [
         ("smolvlm", {"use_dora": True}),
         pytest.param("gemma3", {}, marks=pytest.mark.slow),
+        pytest.param("gemma3", {"target_modules": ["fc1", "fc2"]}, marks=pytest.mark.slow),
         pytest.param("qwen3_5", {"target_modules": "all-linear"}, marks=pytest.mark.slow),
         pytest.param("gemma4", {"target_modules": "all-linear"}, marks=pytest.mark.slow),
     ],
@@ -180,6 +185,13 @@ def test_caches_are_keyed_by_content(gemma, runs):
     as_webp = ask(vision.as_file(first, "WEBP", lossless=True))
     assert (bits(as_webp), as_webp.cached_tokens) == (bits(cold), again.cached_tokens)
     assert (ask(first, cache_salt="another").cached_tokens, len(runs)) == (0, 4)
+
+
+def test_the_least_recently_used_embeddings_are_forgotten(gemma, runs, monkeypatch):
+    monkeypatch.setattr(gemma.core.model.encoder, "cache_bytes", 2 * 25 * 72 * 4)
+    for seed in (40, 41, 40, 42, 40, 41):
+        gemma.generate(chat(picture(seed)), GREEDY)
+    assert runs == [vision.as_file(picture(seed)) for seed in (40, 41, 42, 41)]
 
 
 def test_an_image_is_one_step_even_where_a_chunk_is_smaller(saved):

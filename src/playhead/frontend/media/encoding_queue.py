@@ -1,10 +1,9 @@
 """Runs an encoder on one part at a time, and remembers the embeddings of recent ones."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-
-from cachetools import LRUCache
 
 from playhead.errors import EngineClosedError
 from playhead.frontend.media.encoder import Encoder, IsUnwanted, OpenedPart, UnwantedError
@@ -24,9 +23,9 @@ class EncodingQueue:
         self._thread = ThreadPoolExecutor(1, "playhead-encoder")
         self._closed = threading.Event()
         self._lock = threading.Lock()
-        self._cache: LRUCache[tuple[str, str | None], Sequence[Supplied]] = LRUCache(
-            encoder.cache_bytes, getsizeof=_size
-        )
+        # Oldest first. It is not one of cachetools', which a bare GPU image lacks.
+        self._cache: OrderedDict[tuple[str, str | None], Sequence[Supplied]] = OrderedDict()
+        self._cached_bytes = 0
 
     def encode(self, part: OpenedPart, salt: str | None) -> None:
         """Sets `part.supplied`. The work stops if the caller is abandoned or interrupted."""
@@ -58,13 +57,17 @@ class EncodingQueue:
             part.supplied, part.encode = part.encode(is_unwanted), None
         except UnwantedError:
             raise EngineClosedError("the engine has closed") from None  # Or else nobody sees this.
-        if _size(part.supplied) <= self._cache.maxsize:
-            with self._lock:
-                self._cache[part.digest, salt] = part.supplied
+        with self._lock:
+            self._cache[part.digest, salt] = part.supplied
+            self._cached_bytes += _size(part.supplied)
+            # The newest stays even if it is too large, or each turn would encode it again.
+            while self._cached_bytes > self._encoder.cache_bytes and len(self._cache) > 1:
+                self._cached_bytes -= _size(self._cache.popitem(last=False)[1])
 
     def _recall(self, part: OpenedPart, salt: str | None) -> bool:
         with self._lock:
             if supplied := self._cache.get((part.digest, salt)):
+                self._cache.move_to_end((part.digest, salt))
                 part.supplied, part.encode = supplied, None
         return bool(part.supplied)
 

@@ -22,6 +22,8 @@ from playhead.models.vision.base import Size
 
 # Pillow knows many more, and runs another program for one of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
+# Each is a pass over all the pixels, and may take a few bytes. An encoder writes about ten.
+_SCAN, _MOST_SCANS = b"\xff\xda", 1000
 # What sets an image upright, by its EXIF orientation. From 5 on, its sides change places.
 _UPRIGHT = {
     2: Transpose.FLIP_LEFT_RIGHT,
@@ -50,6 +52,8 @@ def measure(file: bytes, most_pixels: int) -> Size:
     """Returns an image's size once it is upright, and decodes nothing."""
     with _as_request_errors(), _open(file) as picture:
         _check_pixels(picture, most_pixels)
+        if picture.info.get("progressive") and file.count(_SCAN) > _MOST_SCANS:
+            raise RequestError(FIELD, f"is a JPEG of more than {_MOST_SCANS:,} scans")
         return Size(*picture.size[:: -1 if _orientation(picture) >= 5 else 1])
 
 

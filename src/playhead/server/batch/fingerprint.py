@@ -19,7 +19,7 @@ from playhead.settings import Settings
 # is not at its default, so adding one leaves the digests of earlier runs as they were.
 _SETTINGS = (
     *("trust_special_tokens", "chat_template_content_format"),
-    *("kv_cache_dtype", "reasoning_parser", "hf_overrides"),
+    *("kv_cache_dtype", "reasoning_parser", "hf_overrides", "mm_processor_kwargs"),
     *("runner", "convert", "pooler_config"),
 )
 _POOLING_FILES = (
