@@ -1,6 +1,7 @@
 """Images through each vision family, against Transformers and PEFT, and beside other features."""
 
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -109,7 +110,8 @@ def test_a_trained_drafter_changes_no_bit(saved, tmp_path, drafter):
     trained = {"EAGLE3": specforge_eagle3, "DFLASH": zlab_dflash2}.get(drafter)
     drafts = speculating(drafter, trained().save(tmp_path / "drafter") if trained else folder)
     with open_engine(folder) as plain, open_engine(folder, **drafts) as drafting:
-        replies = [bits(engine.generate(chat(*TURN), GREEDY)) for engine in (plain, drafting)]
+        params = replace(GREEDY, max_tokens=30)
+        replies = [bits(engine.generate(chat(*TURN), params)) for engine in (plain, drafting)]
         assert metric(drafting, "spec_draft_tokens_total")
     assert replies[0] == replies[1]
 
@@ -141,7 +143,7 @@ def test_an_adapter_applies_in_the_tower_too_and_only_to_its_requests(
         engine.load_adapter("tuned", tmp_path)
         reference = adapted_reference(vision.load_vision(folder, name), tmp_path)
         assert error_of(engine, reference, name, adapter="tuned") < 0.02  # Its weights are 16-bit.
-        salted = SamplingParams(**vars(GREEDY) | {"cache_salt": "anew"})
+        salted = replace(GREEDY, cache_salt="anew")
         assert bits(engine.generate(chat(*TURN), salted)) == before
 
 
@@ -175,7 +177,7 @@ def test_caches_are_keyed_by_content(gemma, runs):
     first, second, words = picture(10), picture(11), "the quick brown fox jumps over it " * 3
 
     def ask(image, **fields):
-        return gemma.generate(chat(image, words), SamplingParams(**vars(GREEDY) | fields))
+        return gemma.generate(chat(image, words), replace(GREEDY, **fields))
 
     cold, other, again = ask(first), ask(second), ask(first)
     assert cold.prompt_ids == other.prompt_ids
@@ -238,7 +240,7 @@ def test_limits_are_checked_before_any_image_is_decoded(gemma, runs):
 def test_truncation_encodes_only_the_images_that_it_keeps(gemma, runs):
     turns = [*vision.messages(picture(30)), {"role": "assistant", "content": "a"}]
     last = vision.messages(picture(31))
-    params = SamplingParams(**vars(GREEDY) | {"truncate_prompt_tokens": 50})
+    params = replace(GREEDY, truncate_prompt_tokens=50)
     assert bits(gemma.chat([*turns, *last], params)) == bits(gemma.chat(last, GREEDY))
     assert runs == [vision.as_file(picture(31))]
 

@@ -16,7 +16,7 @@ MAX_SECONDS = 15
 MAX_BYTES = 64 << 20
 MAX_REDIRECTS = 3
 
-_CONNECTIONS = {"http": HTTPConnection, "https": HTTPSConnection}
+_CONNECTIONS: dict[str, type[HTTPConnection]] = {"http": HTTPConnection, "https": HTTPSConnection}
 _REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {"User-Agent": "playhead", "Accept": "image/*"}
 

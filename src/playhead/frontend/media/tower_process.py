@@ -101,8 +101,9 @@ def main() -> None:
         tower = LocalTower(spec, Runtime(PLATFORMS["cpu"]))
         while True:
             if (work := pipe.recv()) is not _STOP:
-                try:
-                    pipe.send(tower.run(*work, pipe.poll))  # Only `_STOP` can come meanwhile.
+                file, layout, adapter = work
+                try:  # Only `_STOP` can come meanwhile.
+                    pipe.send(tower.run(file, layout, adapter, pipe.poll))
                 except (PlayheadError, UnwantedError) as error:
                     pipe.send(error)
     except (EOFError, ConnectionError):
