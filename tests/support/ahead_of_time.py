@@ -141,16 +141,6 @@ STREAMS = {"mix_streams", "read_streams"}
 ROUNDED = {"tiled_linear", "unpack", "embed", "arrange_inputs"}
 
 # The config, the settings, and the kernels that the earlier cases have not shown.
-
-TWO_WAY = {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 256}
-
-
-def with_tower(text, family):
-    text = QWEN2_14B | text | {"vocab_size": 262144}
-    architectures = [f"{family}ForConditionalGeneration"]
-    return {"architectures": architectures, "text_config": text, "vision_config": {"depth": 1}}
-
-
 CASES = {
     "awq": (AWQ, {}, None),
     "fp8": (
@@ -168,8 +158,6 @@ CASES = {
     ),
     "heads of 512": (GEMMA4, {}, {"attend", "route"}),
     "hybrid": (QWEN3_5, {}, {"scan_steps", "copy_blocks", "attend", "rope_and_store"}),
-    "images with axes": (with_tower(QWEN3_5, "Qwen3_5"), {}, {"rope", "input_embeddings"}),
-    "images in Gemma 4": (with_tower(GEMMA4 | TWO_WAY, "Gemma4"), {}, {"embed", "attend"}),
     "hybrid with drafts": (QWEN3_5, {"speculative_algorithm": "NGRAM"}, RECURRENT),
     "decays by channel": (BY_CHANNEL, {}, {"scan_steps", "channels_solve", "channels_chunks"}),
     "mamba": (
@@ -204,6 +192,13 @@ CASES = {
         | {"num_attention_heads": 16, "max_position_embeddings": 514},
         {},
         {"add_places", "pool_rows", "attend", "elementwise"},
+    ),
+    "an image's row of a table": (
+        {"model_type": "gemma4", "architectures": [], "vision_config": {"hidden_size": 768}}
+        | {"image_token_id": 9, "boi_token_id": 7, "eoi_token_id": 8}
+        | {"text_config": QWEN2_14B | GEMMA4 | {"hidden_size_per_layer_input": 256}},
+        {},
+        {"embed"},
     ),
     "images": (
         {"model_type": "gemma3", "architectures": [], "vision_config": {}}

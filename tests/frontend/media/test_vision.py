@@ -20,7 +20,7 @@ from tests.support.engines import assert_nothing_held, bits, gated, metric, open
 from tests.support.hardware import BACKENDS, is_interpreted
 from tests.support.mtp import Mtp, add_mtp
 from tests.support.reference import largest_error, load_reference, scored_reply
-from tests.support.speculation import speculating
+from tests.support.speculation import always_draft, speculating
 from tests.support.vision import FAMILIES, SOFT_ID, chat, picture
 
 WIDE, TALL = picture(0), picture(1, 19, 42)
@@ -86,7 +86,10 @@ def test_any_size_is_laid_out_as_transformers_does(saved, name):
 
 
 @pytest.mark.parametrize(("name", "room"), [("gemma3", 208), ("qwen3_5", 256)])
-def test_the_same_bits_chunked_crowded_preempted_speculated_and_cached(saved, name, room):
+def test_the_same_bits_chunked_crowded_preempted_speculated_and_cached(
+    saved, name, room, monkeypatch
+):
+    always_draft(monkeypatch)
     prompts = [chat(*TURN), "the quick brown fox", chat("and", TALL, WIDE), chat(TALL, "so")]
     params = SamplingParams(max_tokens=110, temperature=0, top_logprobs=2, ignore_eos=True)
     with open_engine(saved(name), disable_radix_cache=True) as engine:
@@ -94,7 +97,7 @@ def test_the_same_bits_chunked_crowded_preempted_speculated_and_cached(saved, na
     tight = {"chunked_prefill_size": 7, "max_total_tokens": room, "speculative_algorithm": "NGRAM"}
     with open_engine(saved(name), **tight) as engine:
         assert list(map(bits, engine.generate_many(prompts, params))) == alone
-        assert metric(engine, "preemptions_total")
+        assert metric(engine, "preemptions_total") > 0 < metric(engine, "spec_draft_tokens_total")
         cold, cached = (engine.generate(prompts[0], params) for _ in range(2))
         assert bits(cold) == bits(cached) == alone[0]
         assert cached.cached_tokens > cached.prompt_ids.index(SOFT_ID)
@@ -103,15 +106,15 @@ def test_the_same_bits_chunked_crowded_preempted_speculated_and_cached(saved, na
 
 @pytest.mark.slow
 @pytest.mark.parametrize("drafter", ["NEXTN", "STANDALONE", "EAGLE3", "DFLASH"])
-def test_a_trained_drafter_changes_no_bit(saved, tmp_path, drafter):
+def test_a_trained_drafter_changes_no_bit(saved, tmp_path, drafter, monkeypatch):
+    always_draft(monkeypatch)
     folder = shutil.copytree(saved("qwen3_5"), tmp_path / "model")
     text_model = load_reference(folder)
     add_mtp(folder, text_model, randomise(Mtp(text_model), seed=1))
     trained = {"EAGLE3": specforge_eagle3, "DFLASH": zlab_dflash2}.get(drafter)
     drafts = speculating(drafter, trained().save(tmp_path / "drafter") if trained else folder)
     with open_engine(folder) as plain, open_engine(folder, **drafts) as drafting:
-        params = replace(GREEDY, max_tokens=30)
-        replies = [bits(engine.generate(chat(*TURN), params)) for engine in (plain, drafting)]
+        replies = [bits(engine.generate(chat(*TURN), GREEDY)) for engine in (plain, drafting)]
         assert metric(drafting, "spec_draft_tokens_total")
     assert replies[0] == replies[1]
 
