@@ -17,6 +17,7 @@ import numpy as np
 from playhead.core.adapter_cache import AdapterCache
 from playhead.core.admission import CLOSED, AdmissionQueue
 from playhead.core.cache.cache import BlockCache
+from playhead.core.cache.transfer import Transfers
 from playhead.core.handles import HandleTable
 from playhead.core.masks import Masker
 from playhead.core.metrics import Metrics
@@ -52,6 +53,8 @@ class StepLoop:
         capacity = model.plan.layout.capacity
         shares_prefixes = not (settings.disable_radix_cache or capacity.whole_texts)
         cache = BlockCache(capacity, shares_prefixes, model.identity)
+        block_bytes = model.plan.layout.blocks.size * settings.tp_size
+        self.transfers = Transfers(cache, model.runner.program.blocks, block_bytes)
         self.scheduler: Scheduler = Scheduler(
             capacity,
             cache,
@@ -60,6 +63,7 @@ class StepLoop:
             None
             if settings.disable_priority_preemption
             else settings.priority_scheduling_preemption_threshold,
+            self.transfers,
         )
         self.metrics = Metrics(self.scheduler, model.runner.slots.resident)
         self.adapter_cache: AdapterCache = AdapterCache(
@@ -133,6 +137,7 @@ class StepLoop:
         if threading.current_thread() is not self._thread:
             self._thread.join()
             self.adapter_cache.close()
+            del self.transfers.store
             self._runner.close()
             if self._draft_runner:
                 self._draft_runner.close()

@@ -5,18 +5,23 @@ token follows from that hash. Each block of a recurrent state holds such a hash 
 a block that is lost, stale, wrongly shared or resumed from the wrong place is caught as it is read.
 """
 
+import pickle
 import zlib
 from collections import Counter, deque
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
+
 from playhead.core.cache.cache import BlockCache
+from playhead.core.cache.transfer import Transfers
 from playhead.core.scheduler.request import Request
 from playhead.core.scheduler.scheduler import Scheduler
 from playhead.step import PAGE_SIZE, SPARE_BLOCK, Capacity, Sampling, ScoredToken, StateMove
 
 VOCAB = 5
 LOOKAHEAD = 20
+BLOCK_BYTES = 1024
 
 
 def states(namespace, tokens, long_rope=False):
@@ -80,6 +85,14 @@ class Model:
         rows = [row for span in step for row in self._read(span)]
         self._copy([(self._seats[s.seat].state, s.state.save) for s in step if s.state], in_tree)
         return rows
+
+    def read(self, blocks):
+        pickled = b"".join(pickle.dumps(self._blocks.get(b)).ljust(BLOCK_BYTES) for b in blocks)
+        return lambda: np.frombuffer(pickled, np.uint8).reshape(len(blocks), BLOCK_BYTES)
+
+    def write(self, blocks, contents):
+        assert SPARE_BLOCK not in blocks
+        self._blocks.update(zip(blocks, map(pickle.loads, contents), strict=True))
 
     def check_snapshots(self, path):
         """Each is of its node's own position, whether or not anything ever resumes from it."""
@@ -214,8 +227,12 @@ class Simulation:
             tokens, tokens, seats, 8192, blocks + 1, adapters=adapters, **device
         )
         self.cache = BlockCache(self.capacity, share_prefixes)
-        self.scheduler = Scheduler(self.capacity, self.cache, self._ready, self._size, 10)
         self.model = Model(self.capacity)
+        self.transfers = Transfers(self.cache, self.model, 1 << 20)  # As if a batch were 4 blocks.
+        self.scheduler = Scheduler(
+            self.capacity, self.cache, self._ready, self._size, 10, self.transfers
+        )
+        self.exports = []
         self.evicted = {}  # Adapters, and how many more times each must be asked for.
         self.in_flight = in_flight
         self.steps = deque()
@@ -244,7 +261,8 @@ class Simulation:
         if step:
             self.steps.append(step)
         else:
-            assert self.steps or self._reading or self.scheduler.idle, "stuck"
+            waits = self.steps or self._reading or self.transfers.imports or self.exports
+            assert waits or self.scheduler.idle, "stuck"
         if self.steps and (not step or len(self.steps) == self.in_flight):
             result = self._run(self.steps.popleft())
             progress = self.scheduler.commit([token.id for token in result])
@@ -253,7 +271,7 @@ class Simulation:
             for request, row in zip(progress.requests, progress.rows, strict=True):
                 self.rows[request].append(result[row])
         tables = [running.table for running in self.scheduler.seated.values()]
-        audit(self.cache, tables, settled=not self.steps)
+        audit(self.cache, tables, not (self.steps or self.transfers.imports or self.exports))
         for table in tables if self.capacity.takes_snapshots else ():
             self.model.check_snapshots(table.shared)
         return step

@@ -13,6 +13,8 @@ from playhead.core.cache.uncut import Uncut
 from playhead.core.cache.windows import WindowGroup
 from playhead.step import PAGE_SIZE, Capacity, StateMove, pages_for
 
+FULL = -1  # The group of full attention. The others are numbered as a node's entries are.
+
 _ANYWHERE = Uncut()
 
 
@@ -28,9 +30,9 @@ class BlockCache:
         """`identity` names the weights and all that fixes the arithmetic."""
         self.size = capacity.blocks - 1
         self.version = identity, 0  # What the root of every new prefix covers. A flush changes it.
-        self._capacity = capacity
+        self.capacity = capacity
         self._share_prefixes = share_prefixes
-        self._has_full = 0 in capacity.windows
+        self.has_full = 0 in capacity.windows
         windows = [(size, len([*tables])) for size, tables in groupby(capacity.windows) if size]
         self.pool = pool = BlockPool(capacity.blocks)
         self.tree = tree = RadixTree(pool, len(windows) + capacity.takes_snapshots)
@@ -52,20 +54,20 @@ class BlockCache:
 
     @property
     def capacity_tokens(self) -> int:
-        return self._capacity.tokens_in(self.size - self._capacity.state_reserve)
+        return self.capacity.tokens_in(self.size - self.capacity.state_reserve)
 
     @property
     def used_tokens(self) -> int:
         """What requests hold, as the tokens that would take as much memory."""
-        return self.capacity_tokens - self._capacity.tokens_in(max(0, self._room_for_pages()))
+        return self.capacity_tokens - self.capacity.tokens_in(max(0, self._room_for_pages()))
 
     @property
     def idle_tokens(self) -> int:
-        return self._capacity.tokens_in(self.tree.idle)
+        return self.capacity.tokens_in(self.tree.idle)
 
     @property
     def touched_tokens(self) -> int:
-        return self._capacity.tokens_in(self.pool.touched)
+        return self.capacity.tokens_in(self.pool.touched)
 
     def open(self, chain: DigestChain, limit: int, uncut: Uncut = _ANYWHERE) -> BlockTable:
         """Returns a table that starts with the longest cached prefix of at most `limit` tokens."""
@@ -81,7 +83,7 @@ class BlockCache:
         table.state = self._states.open(path) if self._states else None
         self._measure(table)
         if self._has_stops:
-            table.ends_at_stops = self._capacity.takes_snapshots
+            table.ends_at_stops = self.capacity.takes_snapshots
             # Where it forks from a known prefix, and where its own prompt is likely to come again.
             last = len(chain.tokens) - 1
             for pages in (matched, last // PAGE_SIZE, (last - UNSURE_TOKENS) // PAGE_SIZE):
@@ -93,7 +95,7 @@ class BlockCache:
 
         Windows are covered only as far as a step from `start` can go.
         """
-        full = max(0, pages_for(positions) - len(table.pages)) if self._has_full else 0
+        full = max(0, pages_for(positions) - len(table.pages)) if self.has_full else 0
         if self._is_plain:  # As what follows, in a third of the time.
             if not full or full + spare > self.pool.free + self.tree.idle:
                 return not full
@@ -103,10 +105,10 @@ class BlockCache:
             return True
         lacks = [(group, group.missing(table, positions, start)) for group in self._windows]
         paged = full + sum([group.blocks * pages for group, pages in lacks])
-        state = self._capacity.state_blocks if table.state and not table.state.blocks else 0
+        state = self.capacity.state_blocks if table.state and not table.state.blocks else 0
         if not (paged or state):
             return True
-        if paged + spare * self._capacity.tables > self._room_for_pages(state):
+        if paged + spare * self.capacity.tables > self._room_for_pages(state):
             return False
         table.pages += self.tree.take(full)
         for group, pages in lacks:
@@ -129,7 +131,7 @@ class BlockCache:
         move = states.move(table, start, end, settled)
         if self._share_prefixes and states.wants_snapshot(table, end, settled, replying):
             states.make_way(state)
-            if self._room_for_pages(states.blocks) >= spare * self._capacity.tables:
+            if self._room_for_pages(states.blocks) >= spare * self.capacity.tables:
                 state.saves.append(Save(end, settled, states.take()))
                 return (move or StateMove(start, end))._replace(save=state.saves[-1].blocks)
         return move
@@ -175,12 +177,43 @@ class BlockCache:
         if self._has_stops:
             table.add_stop(table.chain.common_pages(other, limit))
 
+    def could_resume(self, length: int) -> bool:
+        """Whether a sequence so long could ever start from a cached prefix."""
+        # Without room beside a snapshot, it would wait for ever.
+        snapshot = self.capacity.state_blocks * self.capacity.takes_snapshots
+        has_room = not snapshot or self.capacity.blocks_for(length) + snapshot <= self.size
+        return self._share_prefixes and has_room
+
+    def entries_to_resume(self, pages: int) -> list[tuple[int, int]]:
+        """Returns the page and the group of each entry that is needed to resume after `pages`."""
+        windows = enumerate(self._windows)
+        places = [(page, index) for index, group in windows for page in group.needed(pages)]
+        if pages and self.capacity.takes_snapshots:
+            places.append((pages - 1, len(self._windows)))
+        return places
+
+    def blocks_in(self, group: int) -> int:
+        """Returns the blocks in a group's page or snapshot, or 0 if there is no such group."""
+        if group == len(self._windows):
+            return self.capacity.state_blocks * self.capacity.takes_snapshots
+        if 0 <= group < len(self._windows):
+            return self._windows[group].blocks
+        return int(group == FULL and self.has_full)
+
+    def reserve(self, groups: Sequence[int], spare: int) -> list[int] | None:
+        """Takes blocks for an entry of each group, if that leaves `spare` pages for others."""
+        blocks = sum(map(self.blocks_in, groups))
+        state = self.capacity.state_blocks * groups.count(len(self._windows))
+        if blocks - state + spare * self.capacity.tables > self._room_for_pages(state):
+            return None
+        return self.tree.take(blocks)
+
     def _share(self, table: BlockTable, end: int) -> list[int]:
         """Puts a table's pages up to `end` into the tree, and returns the blocks displaced."""
         first, add = len(table.shared), self.tree.add
         displaced: list[int] = []
         for index, digest in enumerate(table.chain.between(first, end), first):
-            own = (table.pages[index],) if self._has_full else ()
+            own = (table.pages[index],) if self.has_full else ()
             node = add(digest, own)
             table.shared.append(node)
             if node.page is not own:
@@ -196,8 +229,8 @@ class BlockCache:
         """Returns the most pages of `path` after which every group can resume."""
         groups: list[WindowGroup | StateGroup] = [*self._windows]
         if self._states and self._states.needs_snapshots:
-            if self._capacity.blocks_for(length) + self._states.blocks > self.size:
-                return 0  # It would wait for ever for room beside the snapshot.
+            if not self.could_resume(length):
+                return 0
             groups.append(self._states)
         pages = len(path)
         while True:
@@ -208,12 +241,12 @@ class BlockCache:
 
     def _room_for_pages(self, state_blocks: int = 0) -> int:
         """Returns the blocks that pages may take, after states have taken so many more."""
-        unspent = self._capacity.state_reserve - self._states.held if self._states else 0
+        unspent = self.capacity.state_reserve - self._states.held if self._states else 0
         return self.available - max(state_blocks, unspent)
 
     def _measure(self, table: BlockTable) -> None:
         lengths = [len(window.pages) for window in table.windows]
-        if self._has_full:
+        if self.has_full:
             lengths.append(len(table.pages))
         table.length = min(lengths, default=0)
         table.covered = table.length * PAGE_SIZE if lengths else sys.maxsize

@@ -18,14 +18,26 @@ def root_digest(*facts: object) -> bytes:
 class DigestChain:
     """The digests of one sequence's full pages, each computed when it is first asked for."""
 
-    __slots__ = ("_digests", "_marks", "root", "tokens")
+    __slots__ = ("_digests", "_lasting", "_marks", "root", "tokens")
 
-    def __init__(self, root: bytes, tokens: list[int], marks: Mapping[int, object]) -> None:
+    def __init__(
+        self,
+        root: bytes,
+        tokens: list[int],
+        marks: Mapping[int, object],
+        lasting_root: bytes | None = None,
+    ) -> None:
         """`tokens` may grow. `marks` has, by page, what else it depends on, such as a clip."""
         self.root = root
         self.tokens = tokens
         self._marks = marks
         self._digests = [root]
+        self._lasting = DigestChain(lasting_root, tokens, marks) if lasting_root else None
+
+    @property
+    def lasting(self) -> "DigestChain":
+        """The chain by which other processes know these pages. No flush changes its root."""
+        return self._lasting or self
 
     def __getitem__(self, page: int) -> bytes:
         digests = self._digests

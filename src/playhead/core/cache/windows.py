@@ -29,9 +29,13 @@ class WindowGroup:
         self._pool = pool
         self._tree = tree
 
+    def needed(self, pages: int) -> range:
+        """Returns the pages that it needs to resume after so many."""
+        return range(max(0, pages - self._behind), pages)
+
     def resumable(self, path: Sequence[Node], pages: int) -> int:
         """Returns `pages` if it can resume there, and else fewer, past which it cannot."""
-        needed = range(max(0, pages - self._behind), pages)
+        needed = self.needed(pages)
         return next((page for page in needed if not path[page].entries[self._index]), pages)
 
     def open(self, path: Sequence[Node]) -> WindowPages:

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from playhead.core.cache.digests import DigestChain, root_digest
+from playhead.core.cache.transfer import Source
 from playhead.core.cache.uncut import Uncut
 from playhead.messages import Finish
 from playhead.step import PAGE_SIZE, Sampling, Supplied, TextParts
@@ -63,16 +64,19 @@ class Request:
         self.finish: Finish | None = "length" if self.next_row >= self.end else None
         self.cached_tokens: int | None = None  # As found when it was first admitted.
         self.drafts: Sequence[int] = ()  # Guesses at its next tokens, for the next step to check.
-        self._version: object = None  # Of the cache, when it was first admitted.
+        self.sources: list[Source] = []  # To ask in turn for its prefix, before it takes a seat.
+        self._version = "", 0  # Of the cache, when it was first admitted.
         self._chain: DigestChain | None = None
 
-    def chain(self, version: object, long_rope: bool) -> DigestChain:
+    def chain(self, version: tuple[str, int], long_rope: bool) -> DigestChain:
         """Returns the digests of its pages. Once it has begun, it keeps to the `version` it had."""
         if self.cached_tokens is None:
             self._version = version
         root = root_digest(self._version, self.namespace, long_rope)
         if self._chain is None or self._chain.root != root:
-            self._chain = DigestChain(root, self.tokens, self.marks)
+            identity, flushes = self._version
+            lasting = root_digest((identity, 0), self.namespace, long_rope) if flushes else None
+            self._chain = DigestChain(root, self.tokens, self.marks, lasting)
         return self._chain
 
     def accept(self, ids: Sequence[int], drafts: Sequence[int]) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from playhead.core.cache.cache import BlockCache
+from playhead.core.cache.transfer import Transfers
 from playhead.core.scheduler.prompts import PromptQueue
 from playhead.core.scheduler.request import NO_TOKEN, Branch, Request
 from playhead.core.scheduler.rotation import AdapterRotation
@@ -71,10 +72,11 @@ class Scheduler:
         adapter_ready: Callable[[str], bool],
         adapter_size: Callable[[str], int] = lambda adapter: 0,
         preemption_threshold: int | None = None,
+        transfers: Transfers | None = None,
     ) -> None:
         self.cache = cache
         self.rotation = AdapterRotation(capacity, adapter_ready, adapter_size)
-        self._seating = seating = Seating(capacity, cache, preemption_threshold)
+        self._seating = seating = Seating(capacity, cache, preemption_threshold, transfers)
         self.waiting, self.running, self.seated = seating.waiting, seating.running, seating.seated
         self._prompts = PromptQueue(capacity.tokens)
         self._paused_streams = False  # In the last step, for a range that could not be cut.

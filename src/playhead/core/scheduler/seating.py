@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from playhead.core.cache.cache import BlockCache
 from playhead.core.cache.table import BlockTable
+from playhead.core.cache.transfer import Import, Transfers
 from playhead.core.scheduler.request import Branch, Request
 from playhead.core.scheduler.running import Running
 from playhead.core.scheduler.seats import ADAPTER, JOB, SeatQueue
@@ -30,7 +31,11 @@ class Seating:
     """Moves requests between the queue and the seats."""
 
     def __init__(
-        self, capacity: Capacity, cache: BlockCache, preemption_threshold: int | None
+        self,
+        capacity: Capacity,
+        cache: BlockCache,
+        preemption_threshold: int | None,
+        transfers: Transfers | None,
     ) -> None:
         self.waiting = SeatQueue(capacity.seats, preemption_threshold)
         self.running: dict[Request, Running] = {}  # Oldest first.
@@ -40,6 +45,8 @@ class Seating:
         self.awaited: dict[Branch, int] = {}
         self._capacity = capacity
         self._cache = cache
+        self._transfers = transfers
+        self._imports: dict[Request, Import] = {}  # The last of each request that waits.
         self._free_seats = list(reversed(range(capacity.seats)))
         self._arrivals: dict[Branch, None] = {}  # The flows that may yet take a seat from another.
         self._starved: Request | None = None  # The first that could not start for lack of pages.
@@ -56,6 +63,8 @@ class Seating:
         """Takes a request out. If it has a seat, returns the call that frees that and its pages."""
         if request in self.waiting:
             self.waiting.remove(request)
+        if arriving := self._imports.pop(request, None):
+            arriving.end()
         running = self.running.pop(request, None)
         if not running:
             return None
@@ -170,6 +179,10 @@ class Seating:
 
     def _start(self, request: Request) -> _Outcome:
         cache = self._cache
+        if arriving := self._imports.get(request):
+            if not arriving.ended:
+                return _Outcome.AWAITS_PREFIX
+            del self._imports[request]
         long_rope = self._capacity.takes_long_rope(len(request.tokens))
         limit = request.uncut.resumable(request.next_row // PAGE_SIZE) * PAGE_SIZE
         table = cache.open(request.chain(cache.version, long_rope), limit, request.uncut)
@@ -179,6 +192,9 @@ class Seating:
             job, needed = ahead.request.branches[JOB], positions - cached
             self.awaited[job] = min(needed, self.awaited.get(job, needed))
             outcome = _Outcome.AWAITS_PREFIX
+        elif request.sources and (arriving := self._lacking(table, limit)):
+            cache.close(table)
+            return self._ask_source(request, arriving)
         elif not self._free_seats:
             outcome = _Outcome.LACKS_SEAT
         # A page to spare for each running request keeps this one from being preempted at once.
@@ -192,6 +208,25 @@ class Seating:
             return _Outcome.SEATED
         cache.close(table)
         return outcome
+
+    def _lacking(self, table: BlockTable, limit: int) -> Import | None:
+        return self._transfers.start_import(table, limit) if self._transfers else None
+
+    def _ask_source(self, request: Request, arriving: Import) -> _Outcome:
+        """Has a request's next source fetch its prefix, as soon as there is room for that."""
+        assert self._transfers
+        imports = self._transfers.imports
+        # More than there are seats for would lie in the pool unheld, and might be evicted unused.
+        if arriving.first in imports or len(imports) >= max(1, len(self._free_seats)):
+            return _Outcome.AWAITS_PREFIX
+        if arriving.reserve(spare=len(self.running)):
+            self._imports[request] = arriving
+            request.sources.pop(0)(arriving)
+            return self._start(request)  # The source may have known at once that it has nothing.
+        if self._cache.available < self._cache.size:
+            return _Outcome.LACKS_PAGES
+        request.sources.clear()  # The whole pool is too small for it.
+        return self._start(request)
 
     def _computing_prefix(self, table: BlockTable, limit: int) -> Running | None:
         """Returns a request that is computing more of a new table's prefix than is cached."""
@@ -217,6 +252,7 @@ class Seating:
         start, end = max(0, cached - capacity.recalls), min(request.end, capacity.reach(known))
         seat = self._free_seats.pop()
         running = Running(request, seat, table, start, known, end, admission, is_first)
+        request.sources.clear()
         self.waiting.seat(request)
         self.running[request] = self.seated[seat] = running
         self._overtakes += 1

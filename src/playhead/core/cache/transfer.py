@@ -1,0 +1,262 @@
+"""Takes a prefix's pages and snapshots out of the radix tree, and puts them in, as opaque bytes.
+
+The cache's tiers and the hand-over from a prefill server are both made of this. Only the loop's
+thread may call it, unless a method says otherwise.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from playhead.core.cache.cache import FULL, BlockCache
+from playhead.core.cache.digests import DigestChain
+from playhead.core.cache.radix import Entry, Node
+from playhead.core.cache.table import BlockTable
+from playhead.core.cache.uncut import Uncut
+from playhead.step import PAGE_SIZE, SPARE_BLOCK
+
+_BATCH_BYTES = 4 << 20  # About a millisecond of copying between two steps.
+
+BlockBytes = NDArray[np.uint8]  # A row for each block.
+
+
+class BlockStore(Protocol):
+    """The calls on a backend's pool. Each takes effect in order with the steps."""
+
+    def read(self, blocks: Sequence[int]) -> Callable[[], BlockBytes]: ...
+
+    def write(self, blocks: Sequence[int], contents: BlockBytes) -> None: ...
+
+
+class Key(NamedTuple):
+    """The name of one group's page, or of a snapshot. Keys sort in the order that they go in."""
+
+    page: int
+    group: int  # `FULL`, or its place among a node's entries.
+    digest: bytes  # Of the prefix that ends with the page. It is the same in every process.
+
+
+class Piece(NamedTuple):
+    """A page or a snapshot outside the pool."""
+
+    key: Key
+    contents: BlockBytes
+    lag: int = 0  # As `Entry.lag`.
+
+
+class Prompt(Protocol):
+    """What an export needs of a request."""
+
+    prompt_length: int
+    uncut: Uncut
+
+    def chain(self, version: tuple[str, int], long_rope: bool) -> DigestChain: ...
+
+
+Source = Callable[["Import"], None]  # Starts to fill an import, and sees to it that it is ended.
+Reading = Callable[[], list[Piece]]  # Waits for pieces. Any thread may call it, once.
+
+
+class Transfers:
+    """Opens the imports and exports of one cache."""
+
+    def __init__(self, cache: BlockCache, store: BlockStore, block_bytes: int) -> None:
+        """`block_bytes` need only be near the size of a block."""
+        self.cache = cache
+        self.store = store
+        self.imports: dict[Key, Import] = {}  # Those that are open, by the first key each lacks.
+        self._block_bytes = block_bytes
+
+    @cached_property
+    def width(self) -> int:
+        """The bytes of a block, on all ranks together."""
+        return int(self.store.read([SPARE_BLOCK])().shape[1])
+
+    def keys(self, chain: DigestChain, first: int, pages: int) -> list[Key]:
+        """Returns the full pages from `first` on, and all else needed to resume after `pages`."""
+        full = [(page, FULL) for page in range(first, pages)] if self.cache.has_full else []
+        lasting = chain.lasting
+        places = sorted([*full, *self.cache.entries_to_resume(pages)])
+        return [Key(page, group, lasting[page]) for page, group in places]
+
+    def batches(self, keys: Sequence[Key]) -> Iterator[Sequence[Key]]:
+        """Splits keys into what may be copied between two steps. Any thread may call it."""
+        first = size = 0
+        for end, key in enumerate(keys, 1):
+            size += self.cache.blocks_in(key.group) * self._block_bytes
+            if size >= _BATCH_BYTES or end == len(keys):
+                yield keys[first:end]
+                first, size = end, 0
+
+    def read(self, found: Sequence[tuple[Key, Node | Entry]]) -> Reading:
+        """Starts to read what is in the tree now. It may be evicted as soon as this returns."""
+        parts = [
+            (key, each.page, 0) if isinstance(each, Node) else (key, each.blocks, each.lag)
+            for key, each in found
+        ]
+        if not parts:
+            return list
+        wait = self.store.read([block for _, blocks, _ in parts for block in blocks])
+
+        def pieces() -> list[Piece]:
+            rows = np.split(wait(), np.cumsum([len(blocks) for _, blocks, _ in parts])[:-1])
+            return [Piece(key, own, lag) for (key, _, lag), own in zip(parts, rows, strict=True)]
+
+        return pieces
+
+    def export(self, request: Prompt) -> "Export":
+        """Holds the longest cached prefix from which the same prompt could resume elsewhere."""
+        cache, length = self.cache, request.prompt_length
+        chain = request.chain(cache.version, cache.capacity.takes_long_rope(length))
+        return Export(self, cache.open(chain, length - 1, request.uncut))
+
+    def start_import(self, table: BlockTable, limit: int) -> "Import | None":
+        """Returns an import of what a new table lacks within `limit` tokens, if it lacks any.
+
+        The table must be closed before the import reserves its blocks.
+        """
+        cache, pages = self.cache, limit // PAGE_SIZE
+        if pages <= len(table.shared) or not cache.could_resume(len(table.chain.tokens)):
+            return None
+        return Import(self, table, pages)
+
+
+class Export:
+    """A prefix that is kept from eviction until `close`, whatever becomes of its request."""
+
+    def __init__(self, transfers: Transfers, table: BlockTable) -> None:
+        self.keys = transfers.keys(table.chain, 0, len(table.shared))
+        self.closed = False
+        self._transfers = transfers
+        self._table = table
+        self._found = {key: part_of(table.shared[key.page], key.group) for key in self.keys}
+
+    def read(self, keys: Sequence[Key]) -> Reading:
+        """Starts to read those of the keys that it holds."""
+        found = [(key, each) for key in keys if (each := self._found.get(key))]
+        return self._transfers.read(found)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed, self._found = True, {}
+            self._transfers.cache.close(self._table)
+
+
+class Import:
+    """A prefix on its way in. It holds what is cached of it, and blocks for the rest."""
+
+    def __init__(self, transfers: Transfers, table: BlockTable, pages: int) -> None:
+        self.chain = chain = table.chain
+        self.ended = False  # Any thread may read it.
+        self._transfers = transfers
+        self._tree = tree = transfers.cache.tree
+        self._uncut = table.uncut
+        self._cached, self._matched, self._pages = len(table.shared), table.matched, pages
+        self._path = [tree.nodes[chain[page]] for page in range(table.matched)]
+        self._entries: list[Entry] = []
+        self._present: set[Key] = set()
+        self._lacking: list[Key] = []
+        for key in transfers.keys(chain, table.matched, pages):
+            if key.page < table.matched and (entry := self._path[key.page].entries[key.group]):
+                self._entries.append(entry)
+                self._present.add(key)
+            else:
+                self._lacking.append(key)
+        self._reserved: list[int] = []
+
+    @property
+    def first(self) -> Key:
+        return self._lacking[0]
+
+    def reserve(self, spare: int) -> bool:
+        """Opens it, if its blocks leave `spare` pages for others."""
+        cache, tree = self._transfers.cache, self._tree
+        tree.hold(self._path)
+        for entry in self._entries:
+            tree.hold_entry(entry)
+        reserved = cache.reserve([key.group for key in self._lacking], spare)
+        if reserved is None:
+            self._release()
+            return False
+        self._reserved = reserved[::-1]
+        self._transfers.imports[self.first] = self
+        return True
+
+    def lacking(self, offered: Callable[[Key], bool] | None = None) -> list[Key]:
+        """Returns the keys to fetch, for the longest prefix that is cached or `offered`.
+
+        Any thread may call it. The list is empty if the cache alone has as long a prefix.
+        """
+        if not offered:
+            return list(self._lacking)
+        transfers = self._transfers
+        gaps = (key.page for key in self._lacking if key.group == FULL and not offered(key))
+        pages = next(gaps, self._pages)
+        while (pages := self._uncut.resumable(pages)) > self._cached:
+            entries = set(transfers.keys(self.chain, pages, pages)) - self._present
+            gap = next((key for key in sorted(entries) if not offered(key)), None)
+            if not gap:
+                keys = transfers.keys(self.chain, self._matched, pages)
+                return [key for key in keys if key not in self._present]
+            pages = gap.page
+        return []
+
+    def put(self, pieces: Sequence[Piece]) -> bool:
+        """Writes pieces into the tree, in order. Returns false if it refused one, or has ended."""
+        for piece in pieces:
+            if self.ended or not self._fits(piece):
+                return False
+            self._add(piece)
+        return not self.ended
+
+    def end(self) -> None:
+        """Lets its request go on, from whatever has arrived."""
+        if not self.ended:
+            self.ended = True
+            del self._transfers.imports[self.first]
+            self._release()
+
+    def _fits(self, piece: Piece) -> bool:
+        (page, group, digest), cache = piece.key, self._transfers.cache
+        if not (0 <= page < self._pages and digest == self.chain.lasting[page]):
+            return False
+        blocks = cache.blocks_in(group)
+        if not blocks or blocks > len(self._reserved):
+            return False
+        if cache.has_full and page >= len(self._path) + (group == FULL):
+            return False  # A page before it is missing.
+        shape = blocks, self._transfers.width
+        return piece.contents.shape == shape and 0 <= piece.lag <= (page + 1) * PAGE_SIZE
+
+    def _add(self, piece: Piece) -> None:
+        (page, group, _), tree, path = piece.key, self._tree, self._path
+        if group == FULL and page < len(path):
+            return
+        blocks = tuple(self._reserved[-len(piece.contents) :])
+        if group == FULL:
+            path.append(tree.add(self.chain[page], blocks))
+            is_new = path[page].page is blocks
+        else:
+            path += [tree.add(self.chain[bare], ()) for bare in range(len(path), page + 1)]
+            entry = tree.attach(path[page], group, blocks)
+            self._entries.append(entry)
+            entry.wanted = True
+            if is_new := entry.blocks is blocks:
+                entry.lag = piece.lag
+        if is_new:  # Or a running request has computed it meanwhile.
+            del self._reserved[-len(blocks) :]
+            self._transfers.store.write(blocks, piece.contents)
+
+    def _release(self) -> None:
+        for entry in self._entries:
+            self._tree.release_entry(entry)
+        self._tree.release(self._path)
+        self._transfers.cache.pool.give_back(self._reserved)
+
+
+def part_of(node: Node, group: int) -> Node | Entry | None:
+    """Returns what holds a node's blocks of a group, if it has any."""
+    return node if group == FULL else node.entries[group]

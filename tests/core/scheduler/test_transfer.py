@@ -1,0 +1,135 @@
+"""Prefixes that leave one cache and enter another. The simulation checks every block read."""
+
+import random
+
+import pytest
+
+from playhead.core.cache.cache import FULL
+from tests.core.scheduler.simulation import Simulation, continuation, make_request
+from tests.core.scheduler.test_groups import GROUPS, finished, tokens
+
+KINDS = {"full": {}, "recalls": {"state_blocks": 1, "recalls": True}, **GROUPS}
+every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def pieces_of(prompt, kind):
+    """Returns, by key, what a cache that has computed the prompt exports of it."""
+    world = Simulation(blocks=200, **KINDS[kind])
+    export = world.transfers.export(finished(world, prompt))
+    return {piece.key: piece for piece in export.read(export.keys)()}
+
+
+def waiting(world, prompt, max_tokens=3):
+    """Returns a request, and the import for which it waits."""
+    request, asked = make_request(prompt, max_tokens), []
+    request.sources.append(asked.append)
+    world.add(request)
+    world.step()
+    return request, asked[0]
+
+
+def is_right(request):
+    prompt, reply = request.tokens[: request.prompt_length], request.tokens[request.prompt_length :]
+    return reply == [token.id for token in continuation(request, prompt, len(reply))]
+
+
+@every_kind
+def test_a_prompt_resumes_from_another_caches_blocks_whatever_has_been_flushed(kind):
+    world, pieces = Simulation(blocks=200, **KINDS[kind]), pieces_of(tokens(170), kind)
+    world.cache.flush()
+    request, arriving = waiting(world, tokens(170))
+    assert arriving.lacking() == arriving.lacking(pieces.__contains__) == [*pieces]
+    assert arriving.put([*pieces.values()])
+    arriving.end()
+    world.drain()
+    assert request.cached_tokens == 160
+    assert is_right(request)
+
+
+def test_only_what_is_not_cached_is_lacking():
+    world = Simulation(blocks=200, **KINDS["all three"])
+    finished(world, tokens(130))
+    _, arriving = waiting(world, tokens(170))
+    places = [key[:2] for key in arriving.lacking()]
+    assert places == [(8, FULL), (8, 0), (9, FULL), (9, 0), (9, 1)]
+
+
+def test_others_run_meanwhile_and_one_with_the_same_prefix_does_not_fetch_it_again():
+    world, pieces = Simulation(blocks=200), pieces_of(tokens(170), "full")
+    _, arriving = waiting(world, tokens(170))
+    twin, other = make_request(tokens(170), 3), world.add(make_request(tokens(40, 1), 5))
+    twin.sources.append(lambda _: pytest.fail("it is fetched twice"))
+    world.add(twin)
+    while not other.finish:
+        world.step()
+    assert len(world.scheduler.waiting) == 2
+    arriving.put([*pieces.values()])
+    arriving.end()
+    world.drain()
+    assert twin.cached_tokens == 160
+
+
+@every_kind
+def test_an_export_outlasts_its_request_and_any_pressure(kind):
+    world = Simulation(blocks=60, **KINDS[kind])
+    export = world.transfers.export(finished(world, tokens(100)))
+    world.exports.append(export)
+    for seed in range(1, 12):
+        request = world.add(make_request(tokens(100, seed), 1))
+        while not request.finish:
+            world.step()
+    expected = pieces_of(tokens(100), kind)
+    read = {piece.key: piece.contents.tobytes() for piece in export.read(export.keys)()}
+    assert read == {key: piece.contents.tobytes() for key, piece in expected.items()}
+    export.close()
+    assert world.cache.available == world.cache.size
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda piece: piece._replace(contents=piece.contents[:, 1:]),
+        lambda piece: piece._replace(lag=-1),
+        lambda piece: piece._replace(key=piece.key._replace(digest=bytes(32))),
+        lambda piece: piece._replace(key=piece.key._replace(group=7)),
+        lambda piece: piece._replace(key=piece.key._replace(page=10**6)),
+    ],
+)
+def test_a_wrong_piece_is_refused_and_those_before_it_stay(spoil):
+    world, pieces = Simulation(), [*pieces_of(tokens(170), "full").values()]
+    request, arriving = waiting(world, tokens(170))
+    assert not arriving.put([*pieces[:3], spoil(pieces[3])])
+    assert not arriving.put(pieces[4:])
+    arriving.end()
+    world.drain()
+    assert request.cached_tokens == 48
+
+
+@every_kind
+@pytest.mark.parametrize("seed", range(4))
+def test_no_block_is_lost_or_misread_when_imports_are_partial_late_or_cancelled(kind, seed):
+    rng = random.Random(seed)
+    world = Simulation(seats=3, blocks=rng.choice([36, 70]), in_flight=1 + seed % 2, **KINDS[kind])
+    prompts = [[*tokens(48), *tokens(rng.randrange(90), each)] for each in range(1, 5)]
+    offered = {key: piece for each in prompts for key, piece in pieces_of(each, kind).items()}
+    offered = {key: piece for key, piece in offered.items() if rng.random() > 0.04}
+    requests, fetches = [make_request(rng.choice(prompts), 20) for _ in range(10)], {}
+
+    def source(arriving):
+        fetches[arriving] = world.transfers.batches(arriving.lacking(offered.__contains__))
+
+    for request in requests:
+        request.sources.append(source)
+        world.add(request)
+    while not world.scheduler.idle:
+        world.step()
+        if rng.random() < 0.03:
+            world.scheduler.finish(rng.choice(requests), "cancelled")
+        for arriving in [each for each in fetches if rng.random() < 0.5]:
+            keys = next(fetches[arriving], None)
+            if not (keys and arriving.put([offered[key] for key in keys])):
+                arriving.end()
+                del fetches[arriving]
+    world.step()
+    world.drain()
+    assert all(map(is_right, requests))
