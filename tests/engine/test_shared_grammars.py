@@ -20,7 +20,7 @@ from playhead.engine.grammars import CompilerCache
 from playhead.frontend.text.grammar import MAX_GRAMMAR_LENGTH, read_grammar
 from playhead.frontend.text.grammar_sandbox import GrammarSandbox
 from tests.support.checkpoints import EOS, VOCAB, byte_level_tokenizer, save_tokenizer
-from tests.support.engines import assert_nothing_held, bits
+from tests.support.engines import assert_nothing_held, bits, open_engine
 from tests.support.vocabularies import served
 
 WORDS = 12
@@ -49,6 +49,20 @@ def test_a_stuck_mask_holds_up_only_its_own_request_and_changes_no_bit(engine, m
         release.set()
         assert bits(held.result()) == alone[0]
     assert_nothing_held(engine)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_a_reply_is_the_same_when_every_mask_is_late(tiny, monkeypatch, backend):
+    params = SamplingParams(n=3, seed=1, regex="[a-z ]{4,12}[0-9,]{2,5}")
+    with open_engine(tiny, backend=backend) as engine:
+        timely = engine.generate("a", params)
+        monkeypatch.setattr("playhead.core.mask_threads.PATIENCE_SECONDS", 0)
+        monkeypatch.setattr("playhead.core.masks._SLOW_BATCH_SECONDS", 0)
+        late = engine.generate("a", params)
+        assert [each.token_ids for each in late.choices] == [
+            each.token_ids for each in timely.choices
+        ]
+        assert_nothing_held(engine)
 
 
 @pytest.fixture(scope="module")

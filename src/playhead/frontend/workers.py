@@ -23,7 +23,9 @@ POLL_SECONDS = 0.05  # How long a task may block between two yield points.
 
 _SLICE_SECONDS = 0.02  # Of CPU time. Most requests are prepared in a millisecond or two.
 _GIL_SECONDS = 0.0005  # Python itself would keep the steps waiting for 5 ms each time.
-_MOST_THREADS = 2048  # A task that waits for a slower lane keeps its thread.
+# A task that waits for a slower lane keeps its thread, so only the number of callers bounds them.
+_MOST_THREADS = 1 << 16
+_LONGEST_CALL_SECONDS = 60  # A lane of one place is for single calls that take long.
 
 
 class Lane(Enum):
@@ -201,7 +203,8 @@ class Workers:
     def fault(self, timeout: float) -> str | None:
         """Says if a lane is full of tasks of which none has reached a yield point for too long."""
         for lane, queue in self._queues.items():
-            if queue.is_full and time.monotonic() - queue.progress_at > timeout:
+            patience = timeout if lane.width > 1 else max(timeout, _LONGEST_CALL_SECONDS)
+            if queue.is_full and time.monotonic() - queue.progress_at > patience:
                 return f"the threads for {lane.label} are stuck (--watchdog-timeout)"
         return None
 

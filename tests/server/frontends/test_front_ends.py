@@ -21,6 +21,7 @@ from playhead.cli.flags import read_settings
 from playhead.cli.main import main, parse
 from playhead.core.handles import HandleTable
 from playhead.errors import RequestError
+from playhead.frontend.workers import Owner, Workers
 from playhead.server.frontends import channel as channels
 from playhead.server.frontends.accepting import Share, SharingServer, make_counts
 from playhead.server.frontends.channel import Channel, ChannelClosedError
@@ -407,6 +408,30 @@ class Peer:
 
     async def echo(self, value):
         return value
+
+    async def hang(self):
+        self.calls.append("begun")
+        try:
+            await asyncio.Future()
+        finally:
+            self.calls.append("ended")
+
+
+def test_a_call_ends_in_the_other_process_when_its_worker_is_abandoned():
+    async def run():
+        near, far = socket.socketpair()
+        ours, theirs, peer = Channel(near), Channel(far), Peer()
+        await ours.open(None)
+        await theirs.open(peer)
+        task = asyncio.create_task(Workers().run(Owner(), lambda: ours.wait_for(Peer.hang)))
+        await asyncio.to_thread(wait_until, lambda: peer.calls == ["begun"])
+        task.cancel()
+        await asyncio.to_thread(wait_until, lambda: peer.calls == ["begun", "ended"])
+        assert await ours.ask(Peer.echo, 1) == 1
+        ours.close()
+        await theirs.closed.wait()
+
+    asyncio.run(run())
 
 
 def test_a_channel_keeps_order_lends_objects_and_cuts_off_a_peer_that_is_behind(monkeypatch):

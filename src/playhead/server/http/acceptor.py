@@ -59,6 +59,8 @@ class Acceptor:
             self._wait.cancel()
         self._loop.remove_reader(self._listener)
         self._listener.close()
+        for task in self._opening:
+            task.cancel()
 
     @property
     def count(self) -> int:
@@ -92,6 +94,8 @@ class Acceptor:
                 return
             except OSError as error:  # Such as too many open files.
                 self._warn(f"cannot accept a connection: {error}")
+                if drop := drop or next(idle, None):
+                    drop()
                 self._pause(_RETRY_SECONDS)
                 return
             if is_full:
@@ -107,7 +111,8 @@ class Acceptor:
     def _idlest_first(self) -> Iterator[Callable[[], object]]:
         """Yields the call that closes each connection which is not being served."""
         long_ago = time.monotonic() - _IDLE_SECONDS
-        yield from [task.cancel for task, since in self._opening.items() if since < long_ago]
+        stalled = [task for task, since in self._opening.items() if since < long_ago]  # In TLS.
+        yield from (task.cancel for task in stalled if not task.cancelling())
         idle = [each for each in self._connections if each.waited >= _IDLE_SECONDS]
         for each in sorted(idle, key=lambda each: -each.waited):
             yield each.drop
