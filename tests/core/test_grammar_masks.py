@@ -337,6 +337,8 @@ def test_a_forced_call_fits_a_random_schema_or_is_refused(engine):
         with suppress(RequestError):
             for choice in engine.generate(chat, params).choices:
                 if choice.finish_reason == "stop":
-                    jsonschema.validate(json.loads(choice.text)["parameters"], schema)
+                    text = choice.text.removeprefix("<tool_call>").removesuffix("</tool_call>")
+                    [call] = json.loads(text)
+                    jsonschema.validate(call["arguments"], schema)
                     checked += 1
     assert checked > 50

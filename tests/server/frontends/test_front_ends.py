@@ -134,7 +134,8 @@ def adapter(tiny, tmp_path_factory):
 
 def test_a_stored_response_is_found_from_every_front_end(split):
     one, other = (each.client.responses for each in through_each(split))
-    greedy = {"model": "tiny", "temperature": 0, "max_output_tokens": 4}
+    # With a seed, so that it draws none from the sequence that a later test compares.
+    greedy = {"model": "tiny", "temperature": 0, "max_output_tokens": 4, "extra_body": {"seed": 0}}
     first = one.create(input=HELLO, **greedy)
     assert other.retrieve(first.id) == first
     by_id = other.create(input=HELLO, previous_response_id=first.id, **greedy)
