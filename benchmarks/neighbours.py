@@ -173,15 +173,19 @@ def _quiet_stream(server: Server) -> Iterator[list[float]]:
 def _measure(server: Server, neighbour: Neighbour | None) -> tuple[str, list[str]]:
     """Returns a row of the table, and the faults."""
     requests = neighbour.requests() if neighbour else []
-    waits, statuses = [], set[int]()
+    waits, statuses = list[float](), set[int]()
+
+    def stay() -> tuple[set[int], float]:
+        if neighbour:
+            return neighbour.visit(server, requests), time.monotonic()
+        time.sleep(2)
+        return set(), time.monotonic()
+
     server.reset_peak_memory()
     before = server.memory("VmRSS")
     with _quiet_stream(server) as times, ThreadPoolExecutor(1) as pool:
         started = time.monotonic()
-        if neighbour:
-            visit = pool.submit(lambda: (neighbour.visit(server, requests), time.monotonic()))
-        else:
-            visit = pool.submit(lambda: (time.sleep(2) or set[int](), time.monotonic()))
+        visit = pool.submit(stay)
         while not waits or not visit.done():
             with suppress(TimeoutError):
                 visit.result(0.25 if waits else 0.05)
@@ -205,9 +209,7 @@ def _measure(server: Server, neighbour: Neighbour | None) -> tuple[str, list[str
 def report_pauses(server: Server) -> list[str]:
     """Prints a table with a row for each neighbour, and returns the faults."""
     send(server, request(CHAT, messages=QUESTION, max_tokens=4, regex="[a-z]+"))  # To warm up.
-    print(
-        "| Neighbour | Its time | Longest pause | Slowest short request | Memory added, at its peak |"
-    )
+    print("| Neighbour | Its time | Longest pause | Slowest short request | Added memory |")
     print("|---|---|---|---|---|")
     faults = []
     for neighbour in (None, *REFUSED, *HEAVY):
