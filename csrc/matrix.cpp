@@ -150,6 +150,7 @@ void Matrix::pack_compact(std::span<const uint8_t> tensor, Dtype from,
     const FloatTensor source{tensor, from, packed.outputs, packed.inputs};
     const bool is_wide = is_float(packed.dtype);
     measure_inputs(*device, source, input_scales, is_wide ? 1.f / 4096 : 1.f / 8);
+    if (!is_wide) favour_large_inputs(input_scales);
     // Rotation would drown the small weights of a large input. With none such, 12 bits need no
     // scales, and sibling linears can share their rounded inputs.
     if (!is_wide || std::ranges::min(input_scales) < 1.f / 16) {

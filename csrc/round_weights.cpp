@@ -4,6 +4,16 @@
 #include <cmath>
 
 namespace playhead {
+namespace {
+
+float median(std::span<const float> values) {
+  std::vector<float> sorted(values.begin(), values.end());
+  const auto middle = sorted.begin() + sorted.size() / 2;
+  std::ranges::nth_element(sorted, middle);
+  return *middle;
+}
+
+}  // namespace
 
 void measure_inputs(Device& device, const FloatTensor& from, std::span<float> sizes, float least) {
   const int parts = std::min(from.outputs, 32), inputs = from.inputs;
@@ -25,9 +35,16 @@ void measure_inputs(Device& device, const FloatTensor& from, std::span<float> si
     sizes[k] = std::isfinite(sum) ? std::sqrt(sum * inputs / from.outputs) : 1;
   }
   // An input that is all but unused must not vanish when inputs are rounded.
-  std::vector<float> sorted(sizes.begin(), sizes.end());
-  std::ranges::nth_element(sorted, sorted.begin() + inputs / 2);
-  for (float& size : sizes) size = std::max({size, sorted[inputs / 2] * least, 1e-4f});
+  const float usual = median(sizes);
+  for (float& size : sizes) size = std::max({size, usual * least, 1e-4f});
+}
+
+void favour_large_inputs(std::span<float> sizes) {
+  const float usual = median(sizes);
+  for (float& size : sizes) {
+    const float ratio = size / usual;
+    size = std::min(ratio, 1.f) * std::sqrt(std::sqrt(ratio));
+  }
 }
 
 void round_weights(Device& device, std::span<const uint8_t> tensor, Dtype from, int inputs,

@@ -21,6 +21,11 @@ struct FloatTensor {
 void measure_inputs(Device& device, const FloatTensor& from, std::span<float> sizes,
                     float least = 1.f / 8);
 
+// Turns those sizes into scales for a rotation, which spreads a row's error over all its inputs.
+// The best scale is then the root of a weight's size over its input's. An input whose weights are
+// small is larger than they are small, and one whose weights are large is seldom small.
+void favour_large_inputs(std::span<float> sizes);
+
 // weight[n][k] = (values[n][k] - middle) * scales[n][k / kBlockInputs] * input_scales[k]
 struct Rounded {
   Grid<uint8_t> values;  // Padded to whole blocks.

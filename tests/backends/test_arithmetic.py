@@ -32,14 +32,14 @@ def as_tensor(weights):
     return Tensor("bfloat16", weights.bfloat16().view(torch.uint16).numpy())
 
 
-def packed(device, form, weights):
+def packed(device, form, weights, input_scales=None):
     """Any table can run any form, though it chooses only those that it has instructions for."""
     dtype, takes, _ = FORMS[form]
     packing = Packing(32, -(-weights.shape[1] // 32) * 32) if dtype != "bfloat16" else None
     shape = native_shape(device, Weight("w", weights.shape, dtype, packing))
     shape.takes = takes
     matrix = _native.Matrix(device, shape, np.full(device.matrix_bytes(shape), 0xFF, np.uint8))
-    matrix.pack_compact(as_tensor(weights).bytes(), _native.Dtype.bfloat16, None)
+    matrix.pack_compact(as_tensor(weights).bytes(), _native.Dtype.bfloat16, input_scales)
     return matrix
 
 
@@ -72,6 +72,18 @@ def test_large_inputs_with_small_weights_cost_no_more_than_bfloat16_would(table,
     matrix = pack_weight(device, weight, Tensor("float16", weights.numpy()), storage)
     exact = x.double() @ weights.double().T
     assert (multiply(device, matrix, 64, x) - exact).norm() / exact.norm() < 0.002
+
+
+@pytest.mark.parametrize(("weight_factor", "input_factor"), [(1 / 6, 40), (6, 6)])
+def test_int4_stays_accurate_on_large_inputs_whatever_their_weights(weight_factor, input_factor):
+    """Scales that only evened out the columns' sizes would give 0.072 in each case."""
+    device, weights, x = _native.Device(TABLES[0], 1), noise(256, 1024), noise(32, 1024, seed=1)
+    weights[:, 5::64] *= weight_factor
+    x[:, 5::64] *= input_factor
+    weights = weights.bfloat16()
+    matrix = packed(device, "int4", weights, np.empty(1024, np.float32))
+    exact = x.double() @ weights.double().T
+    assert (multiply(device, matrix, 256, x) - exact).norm() / exact.norm() < 0.068
 
 
 @pytest.mark.parametrize("table", TABLES)

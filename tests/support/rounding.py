@@ -84,7 +84,10 @@ def rounded_inputs(engine, weight, stored, x):
         tensor = Tensor("float32", stored[weight.name].float().numpy())
         device = engine.core.model.backend.device
         scales = torch.from_numpy(round_tensor(device, tensor, "int4").input_scales)
-    return rotated(x, scales) if form == "rotated" else in_blocks(x, scales)
+    if form != "rotated":
+        return in_blocks(x, scales)
+    ratios = scales / scales.sort().values[len(scales) // 2]
+    return rotated(x, ratios.clamp(max=1) * ratios.sqrt().sqrt())
 
 
 @contextmanager
