@@ -39,7 +39,7 @@ bool spin_until(Done done) {
 
 }  // namespace
 
-Pool::Pool(int threads) {
+Pool::Pool(int threads) : shares_(std::max(threads, 1)) {
   try {
     for (int thread = 1; thread < threads; thread++) {
       workers_.emplace_back([this, thread] { serve(thread); });
@@ -59,13 +59,30 @@ void Pool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void Pool::share(int tasks, const void* body, Call call) {
-  if (tasks <= 0) return;
-  body_ = body;
-  call_ = call;
-  tasks_ = tasks;
-  unfinished_.store(tasks, std::memory_order_relaxed);
-  unclaimed_.store(tasks, std::memory_order_release);
+void Pool::deal(int units, int most) {
+  most_.store(most, std::memory_order_relaxed);
+  const auto start = [&](int64_t thread) {
+    return int((units * thread + threads() - 1) / threads());
+  };
+  for (int thread = 0; thread < threads(); thread++) {
+    const Range range{start(thread), start(thread + 1)};
+    if (range.first < range.end) shares_[thread].left.store(range, std::memory_order_release);
+  }
+}
+
+// The owner takes two thirds of what is left, and a helper takes half.
+Pool::Range Pool::claim(Share& share, bool is_own) {
+  for (Range left = share.left.load(std::memory_order_acquire); left.first < left.end;) {
+    const int size = left.end - left.first, most = most_.load(std::memory_order_relaxed);
+    const int count = std::min(most, is_own ? size - (size + 1) / 3 : size - size / 2);
+    const int cut = is_own ? left.first + count : left.end - count;
+    const Range front{left.first, cut}, back{cut, left.end};
+    if (share.left.compare_exchange_weak(left, is_own ? back : front)) return is_own ? front : back;
+  }
+  return {};
+}
+
+void Pool::finish() {
   round_++;
   if (sleepers_ > 0) round_.notify_all();
   take_tasks(0);
@@ -75,8 +92,18 @@ void Pool::share(int tasks, const void* body, Call call) {
 
 void Pool::take_tasks(int thread) {
   int finished = 0;
-  for (int left; (left = unclaimed_.fetch_sub(1, std::memory_order_acq_rel)) > 0; finished++) {
-    call_(body_, tasks_ - left, thread);
+  for (int left; unclaimed_.load(std::memory_order_relaxed) > 0 &&
+                 (left = unclaimed_.fetch_sub(1, std::memory_order_acq_rel)) > 0;
+       finished++) {
+    call_(body_, tasks_ - left, tasks_ - left + 1, thread);
+  }
+  for (size_t i = 0; i < shares_.size(); i++) {
+    Share& share = shares_[(thread + i) % shares_.size()];
+    for (Range taken = claim(share, i == 0); taken.first < taken.end;
+         taken = claim(share, i == 0)) {
+      call_(body_, taken.first, taken.end, thread);
+      finished += taken.end - taken.first;
+    }
   }
   if (finished > 0 && unfinished_.fetch_sub(finished) == finished) unfinished_.notify_one();
 }

@@ -2,6 +2,7 @@
 // that the system has put aside delays nobody unless it holds a task.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <thread>
@@ -20,19 +21,58 @@ class Pool {
   // when all have ended. One caller at a time; the body must not throw.
   template <class Body>
   void run(int tasks, const Body& body) {
-    if (tasks == 1 || workers_.empty()) {
+    if (tasks <= 1 || workers_.empty()) {
       for (int task = 0; task < tasks; task++) body(task, 0);
       return;
     }
-    share(tasks, &body, [](const void* erased, int task, int thread) {
-      (*static_cast<const Body*>(erased))(task, thread);
-    });
+    const auto one = [&](int task, int, int thread) { body(task, thread); };
+    begin(tasks, one);
+    unclaimed_.store(tasks, std::memory_order_release);
+    finish();
+  }
+
+  // Covers [0, units) with calls of body(first, end, thread). Each thread takes a share of its own
+  // in order, so that it reads one long stream and keeps its rows from op to op, and then helps the
+  // others. While there are others, it claims about `most` units at most, and fewer near the end.
+  template <class Body>
+  void split(int units, int most, const Body& body) {
+    if (units <= 1 || workers_.empty()) {
+      if (units > 0) body(0, units, 0);
+      return;
+    }
+    begin(units, body);
+    deal(units, most);
+    finish();
+  }
+
+  template <class Body>
+  void split(int units, const Body& body) {
+    split(units, units, body);
   }
 
  private:
-  using Call = void (*)(const void* body, int task, int thread);
+  using Call = void (*)(const void* body, int first, int end, int thread);
 
-  void share(int tasks, const void* body, Call call);
+  struct alignas(8) Range {
+    int first, end;
+  };
+  // The units that are left for one thread. It takes from the front, and others from the back.
+  struct alignas(64) Share {
+    std::atomic<Range> left{};
+  };
+
+  template <class Body>
+  void begin(int tasks, const Body& body) {
+    body_ = &body;
+    call_ = [](const void* erased, int first, int end, int thread) {
+      (*static_cast<const Body*>(erased))(first, end, thread);
+    };
+    tasks_ = tasks;
+    unfinished_.store(tasks, std::memory_order_relaxed);
+  }
+  void deal(int units, int most);
+  void finish();
+  Range claim(Share& share, bool is_own);
   void take_tasks(int thread);
   void serve(int thread);
   void stop();
@@ -41,6 +81,9 @@ class Pool {
   const void* body_ = nullptr;
   Call call_ = nullptr;
   int tasks_ = 0;
+
+  std::atomic<int> most_{0};
+  std::vector<Share> shares_;
 
   alignas(64) std::atomic<int> unclaimed_{0};
   alignas(64) std::atomic<int> unfinished_{0};

@@ -59,6 +59,8 @@ inline void store_key_value(const HeadCache& cache, int slot, const float* key,
 
 // How many pages' keys or values are on their way from memory while the current ones are used.
 constexpr int kPagesAhead = 4;
+// How many half pages of the next keys a tile fetches, while it scores those that are in the cache.
+constexpr int kLaterHalves = 4;
 
 // A block's keys and values, by position within the block.
 template <class T>
@@ -70,12 +72,25 @@ struct BlockPages {
   int value_dim;  // 0 unless the cache is latent.
   // The pages that are still to come from memory: first their keys are read, then their values.
   int first_cold = 0, end_cold = 0;
+  UpcomingPages next = {};
+  int next_fetched = 0;  // In half pages, by the earlier tiles.
 
+  PLAYHEAD_INLINE const T* next_page(int index) const {
+    return static_cast<const T*>(next.data) + next.pages[index] * page_stride;
+  }
   // What is read `ahead` pages after the keys of `position`; past the end, the last thing read.
   PLAYHEAD_INLINE const T* upcoming(int position, int ahead) const {
-    const int index = position / kPageSize + ahead;
+    const int index = position / kPageSize + ahead, cold = end_cold - first_cold;
     if (index < end_cold) return key(index * kPageSize);
-    return value(min(index - end_cold + first_cold, end_cold - 1) * kPageSize);
+    const int beyond = index - cold - end_cold;
+    if (beyond >= 0 && beyond < next.count) return next_page(beyond) + kPageSize * dim;
+    return value(min(index - cold, end_cold - 1) * kPageSize);
+  }
+  // What a later tile fetches beside the keys of `position`: half of one of the next pages.
+  PLAYHEAD_INLINE const T* later(unsigned position) const {
+    const int half = next_fetched + position / (kKeyBlock / kLaterHalves);
+    if (half >= 2 * next.count) return key(position);
+    return next_page(half / 2) + half % 2 * kPageSize * dim;
   }
   PLAYHEAD_INLINE const T* page(unsigned position) const {
     return data + pages[position / kPageSize] * page_stride;
@@ -237,20 +252,25 @@ void attend_rows(const BlockPages<T>& block, const float* queries, const KeyRang
 template <class T, class Body>
 PLAYHEAD_INLINE void in_query_tiles(const BlockPages<T>& block_pages, const QueryTile& tile,
                                     int block, Body body) {
+  int token = 0, head = 0, fetched = 0;
   in_row_tiles(tile.rows, [&](int first, int count) {
     KeyRange keys[kTileRows];
     for (int m = 0; m < count; m++) {
-      const int token = (first + m) / tile.group;
       const int end = tile.first_position + token + 1 - block * kKeyBlock;
       const int begin =
           max(tile.window ? end - tile.window : 0, tile.first_key - block * kKeyBlock);
       const int reach = tile.ahead ? end + tile.ahead[token] : end;
       keys[m] = {min(max(begin, 0), kKeyBlock), min(max(reach, 0), kKeyBlock)};
+      if (++head == tile.group) head = 0, token++;
     }
     BlockPages<T> pages = block_pages;
+    pages.next = tile.upcoming;
     if (first == 0 && !pages.value_dim) {  // Later rows find the pages in the cache.
       pages.first_cold = keys[0].begin / kPageSize;
       pages.end_cold = ceil_div(keys[count - 1].end, kPageSize);
+    } else {
+      pages.next_fetched = fetched;
+      fetched += kLaterHalves;
     }
     with_rows(count, [&]<int M>(Size<M> rows) { body(rows, pages, first, keys); });
   });
@@ -272,21 +292,31 @@ inline void attend_block(const HeadCache& cache, const QueryTile& tile, int bloc
 // Folds the next block into `total`. A row whose weights sum to zero has seen no key.
 inline void merge_partial(Partial total, Partial next, int rows, int dim) {
   const int top_at = total.stride - 2, sum_at = total.stride - 1;
-  for (int row = 0; row < rows; row++) {
-    float* a = total.data + row * total.stride;
-    const float* b = next.data + row * next.stride;
-    if (b[sum_at] == 0) continue;
-    if (a[sum_at] == 0) {
-      std::memcpy(a, b, total.stride * sizeof(float));
-      continue;
+  const auto row = [](Partial of, int i) { return of.data + i * of.stride; };
+  for (int first = 0; first < rows; first += kLanes) {
+    // One side has the larger score and keeps its scale, so one `exp` serves a vector of rows.
+    const int count = min(kLanes, rows - first);
+    float gaps[kLanes] = {};
+    for (int i = 0; i < count; i++) {
+      gaps[i] = row(next, first + i)[top_at] - row(total, first + i)[top_at];
     }
-    const float top = a[top_at] > b[top_at] ? a[top_at] : b[top_at];
-    const Vec scale_a = exp(splat(a[top_at] - top)), scale_b = exp(splat(b[top_at] - top));
-    for (int d = 0; d < dim; d += kLanes) {
-      store(a + d, fma(load(a + d), scale_a, load(b + d) * scale_b));
+    const Vec gap = load(gaps), factor = exp(-max(gap, -gap));
+    const Vec scales_a = gap > 0 ? factor : splat(1), scales_b = gap > 0 ? splat(1) : factor;
+    for (int i = 0; i < count; i++) {
+      float* a = row(total, first + i);
+      const float* b = row(next, first + i);
+      if (b[sum_at] == 0) continue;
+      if (a[sum_at] == 0) {
+        std::memcpy(a, b, total.stride * sizeof(float));
+        continue;
+      }
+      const float scale_a = scales_a[i], scale_b = scales_b[i];
+      for (int d = 0; d < dim; d += kLanes) {
+        store(a + d, fma(load(a + d), splat(scale_a), load(b + d) * scale_b));
+      }
+      a[top_at] = a[top_at] > b[top_at] ? a[top_at] : b[top_at];
+      a[sum_at] = a[sum_at] * scale_a + b[sum_at] * scale_b;
     }
-    a[top_at] = top;
-    a[sum_at] = a[sum_at] * scale_a[0] + b[sum_at] * scale_b[0];
   }
 }
 

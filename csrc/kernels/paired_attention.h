@@ -114,57 +114,98 @@ __attribute__((noinline)) void score_pairs(const PairedPages& block, const float
       add(d);
     }
   } else {
-    for (size_t d = 0; d < words; d++) add(d);
+    const uint32_t* later = block.later(position);
+    for (size_t d = 0; d < words; d++) {
+      __builtin_prefetch(later + d * kPageSize, 0, 2);
+      add(d);
+    }
   }
   tile.each(
       [&](Bits sum, int m, int i) { store(scores + m * kKeyBlock + position + i, Vec(sum)); });
 }
 
-// Turns one row's scores, which are powers of two, into words of weights at the row's start.
-// Writes the largest score, as a power of e, and the sum of the rounded weights to `totals`.
-PLAYHEAD_INLINE void weigh_pairs(float* scores, KeyRange keys, float* totals) {
+// The keys of M rows. Both ends rise from row to row.
+template <int M>
+struct TileKeys {
+  const KeyRange* rows;
+
+  PLAYHEAD_INLINE KeyRange of_any() const { return {rows[0].begin, rows[M - 1].end}; }
+  PLAYHEAD_INLINE KeyRange of_all() const { return {rows[M - 1].begin, rows[0].end}; }
+  PLAYHEAD_INLINE bool sees(int m, int key) const {
+    return key >= rows[m].begin && key < rows[m].end;
+  }
+};
+
+// Turns each row's scores, which are powers of two, into words of weights at the row's start. Keys
+// that only other rows see weigh nothing. The rows advance together, to hide each other's latency.
+template <int M>
+PLAYHEAD_INLINE void weigh_pairs(float* scores, TileKeys<M> keys, Partial out) {
   constexpr int kStep = 2 * kLanes;
-  const int first = keys.begin / kStep * kStep, last = ceil_div(keys.end, kStep) * kStep;
-  for (int i = first; i < keys.begin; i++) scores[i] = -kInfinity;
-  for (int i = keys.end; i < last; i++) scores[i] = -kInfinity;
-  Vec tops = splat(-kInfinity);
-  for (int i = first; i < last; i += kStep) {
-    tops = max(max(load(scores + i), load(scores + i + kLanes)), tops);
+  const KeyRange any = keys.of_any(), all = keys.of_all();
+  const int first = any.begin / kStep * kStep, last = ceil_div(any.end, kStep) * kStep;
+  Vec tops[M];
+  for (Vec& top : tops) top = splat(-kInfinity);
+  for (int i = first; i < last; i += kLanes) {
+    if (i < all.begin || i + kLanes > all.end) {
+      const Ints places = lane_numbers() + i;
+      for (int m = 0; m < M; m++) {
+        const auto [begin, end] = keys.rows[m];
+        float* at = scores + m * kKeyBlock + i;
+        store(at, Bits(places - begin) < uint32_t(end - begin) ? load(at) : splat(-kInfinity));
+      }
+    }
+    PLAYHEAD_UNROLL
+    for (int m = 0; m < M; m++) tops[m] = max(load(scores + m * kKeyBlock + i), tops[m]);
   }
-  const float top = max_lane(tops);
-  Bits sums{};
-  for (int i = first; i < last; i += kStep) {
-    const Bits weights =
-        paired(rough_exp2(load(scores + i) - top), rough_exp2(load(scores + i + kLanes) - top));
-    store(scores + i / 2, Vec(weights));
-    BFloat16Dots::add(sums, weights, Bits{} + 0x3f803f80);
+  PLAYHEAD_UNROLL
+  for (int m = 0; m < M; m++) {
+    tops[m] = splat(keys.rows[m].begin < keys.rows[m].end ? max_lane(tops[m]) : 0);
   }
-  totals[0] = top * 0.693147181f;
-  totals[1] = sum_lanes(Vec(sums));
+  Bits sums[M] = {};
+  for (int i = first; i < last; i += kStep) {
+    PLAYHEAD_UNROLL
+    for (int m = 0; m < M; m++) {
+      float* row = scores + m * kKeyBlock;
+      const Bits weights =
+          paired(rough_exp2(load(row + i) - tops[m]), rough_exp2(load(row + i + kLanes) - tops[m]));
+      store(row + i / 2, Vec(weights));
+      BFloat16Dots::add(sums[m], weights, Bits{} + 0x3f803f80);
+    }
+  }
+  PLAYHEAD_UNROLL
+  for (int m = 0; m < M; m++) {
+    float* totals = out.data + (m + 1) * out.stride - 2;
+    totals[0] = tops[m][0] * 0.693147181f;  // As a power of e.
+    totals[1] = sum_lanes(Vec(sums[m]));
+  }
 }
 
-// Where `keys` has half of a word, the other half is masked: it may hold anything, even NaN.
 // A vector may run past a value's end, into the same page; those lanes are never read back.
 template <int M, int N>
 __attribute__((noinline)) void add_paired_strip(const PairedPages& block, const float* weights,
-                                                KeyRange keys, int column, Partial out) {
+                                                TileKeys<M> keys, int column, Partial out) {
   const size_t dim = 2 * block.dim;
-  float* sums = out.data + column;
   PairedTile<M, N> tile;
-  tile.each([&](Bits& sum, int m, int i) { sum = Bits(load(sums + m * out.stride + i)); });
-  const auto add = [&](int pair, const uint32_t* value, uint32_t mask)
-                       __attribute__((always_inline)) {
-                         tile.add(weights + pair, kKeyBlock,
-                                  [&](int n) { return read<Bits>(value + n * kLanes) & mask; });
-                       };
-  int pair = keys.begin / 2;
-  if (keys.begin % 2) {
-    add(pair, block.value(2 * pair) + column, 0xffff0000);
-    pair++;
-  }
-  for (const int end = keys.end / 2; pair < end;) {
+  tile.each([](Bits& sum, int, int) { sum = Bits{}; });
+  // A value that a row does not see is masked: it may hold anything, and zero times NaN is NaN.
+  const auto add_ragged = [&](int pair) __attribute__((always_inline)) {
     const uint32_t* value = block.value(2 * pair) + column;
-    const int page_end = min(end, (pair | (kPairs - 1)) + 1);
+    tile.each([&](Bits& sum, int m, int i) __attribute__((always_inline)) {
+      const uint32_t mask =
+          keys.sees(m, 2 * pair) * 0xffffu | keys.sees(m, 2 * pair + 1) * ~0xffffu;
+      const Bits factor = read<uint32_t>(weights + m * kKeyBlock + pair) + Bits{};
+      BFloat16Dots::add(sum, read<Bits>(value + i) & mask, factor);
+    });
+  };
+  const auto add = [&](int pair, const uint32_t* value) __attribute__((always_inline)) {
+    tile.add(weights + pair, kKeyBlock, [&](int n) { return read<Bits>(value + n * kLanes); });
+  };
+  const int first_whole = ceil_div(keys.of_all().begin, 2), end_whole = keys.of_all().end / 2;
+  int pair = keys.of_any().begin / 2;
+  for (; pair < first_whole; pair++) add_ragged(pair);
+  while (pair < end_whole) {
+    const uint32_t* value = block.value(2 * pair) + column;
+    const int page_end = min(end_whole, (pair | (kPairs - 1)) + 1);
     if (block.end_cold) {
       const uint32_t* upcoming =
           block.upcoming(2 * pair, block.end_cold - block.first_cold + kPagesAhead) +
@@ -172,60 +213,41 @@ __attribute__((noinline)) void add_paired_strip(const PairedPages& block, const 
       for (; pair < page_end; pair++, value += dim, upcoming += dim) {
         PLAYHEAD_UNROLL
         for (int i = 0; i < N * kLanes; i += 16) __builtin_prefetch(upcoming + i);
-        add(pair, value, ~0u);
+        add(pair, value);
       }
     } else {
-      for (; pair < page_end; pair++, value += dim) add(pair, value, ~0u);
+      for (; pair < page_end; pair++, value += dim) add(pair, value);
     }
   }
-  if (keys.end % 2) add(pair, block.value(2 * pair) + column, 0xffff);
-  tile.each([&](Bits sum, int m, int i) { store(sums + m * out.stride + i, Vec(sum)); });
+  for (const int end = ceil_div(keys.of_any().end, 2); pair < end; pair++) add_ragged(pair);
+  tile.each(
+      [&](Bits sum, int m, int i) { store(out.data + m * out.stride + column + i, Vec(sum)); });
 }
 
 template <int M>
-void add_pairs(const PairedPages& block, const float* weights, KeyRange keys, Partial out) {
-  if (keys.begin >= keys.end) return;
-  in_strips<widest_paired(M)>(0, ceil_div(2 * block.dim, kLanes), [&]<int N>(Size<N>, int vector) {
-    add_paired_strip<M, N>(block, weights, keys, vector * kLanes, out);
-  });
-}
-
-// Both ends of `keys` rise from row to row.
-template <int M>
-void attend_paired_rows(const PairedPages& block, const float* queries, const KeyRange* keys,
+void attend_paired_rows(const PairedPages& block, const float* queries, TileKeys<M> keys,
                         Partial out, float* scores) {
   const int dim = 2 * block.dim;
-  const KeyRange all{keys[0].begin, keys[M - 1].end};
-  if (all.begin < all.end) {
-    // The rows of the result hold the rounded queries until the scores are known.
-    for (int m = 0; m < M; m++) {
-      auto* rounded = reinterpret_cast<BFloat16*>(out.data + m * out.stride);
-      each_vector(dim, [&](int d, auto io) {
-        store(rounded + d, io.get(queries + m * dim + d) * 1.44269504f);
-      });
-    }
-    in_strips<widest_paired(M)>(
-        all.begin / kLanes, ceil_div(all.end, kLanes), [&]<int N>(Size<N>, int vector) {
-          score_pairs<M, N>(block, out.data, out.stride, vector * kLanes, scores);
-        });
+  const KeyRange any = keys.of_any();
+  if (any.begin >= any.end) {
+    std::memset(out.data, 0, M * out.stride * sizeof(float));
+    return;
   }
-  std::memset(out.data, 0, M * out.stride * sizeof(float));
+  // The rows of the result hold the rounded queries until the scores are known.
   for (int m = 0; m < M; m++) {
-    if (keys[m].begin >= keys[m].end) continue;
-    weigh_pairs(scores + m * kKeyBlock, keys[m], out.data + (m + 1) * out.stride - 2);
+    auto* rounded = reinterpret_cast<BFloat16*>(out.data + m * out.stride);
+    each_vector(dim, [&](int d, auto io) {
+      store(rounded + d, io.get(queries + m * dim + d) * 1.44269504f);
+    });
   }
-
-  // Rows take their ragged ends alone, as in `attend_rows`. No word that a row sees whole is cut.
-  KeyRange shared{keys[M - 1].begin, keys[0].end};
-  if (shared.begin > all.begin) shared.begin += shared.begin % 2;
-  if (shared.end < all.end) shared.end -= shared.end % 2;
-  shared.end = max(shared.begin, shared.end);
-  const auto add_alone = [&](int m, KeyRange range) {
-    add_pairs<1>(block, scores + m * kKeyBlock, range, {out.data + m * out.stride, out.stride});
-  };
-  for (int m = 0; m < M; m++) add_alone(m, {keys[m].begin, min(keys[m].end, shared.begin)});
-  add_pairs<M>(block, scores, shared, out);
-  for (int m = 0; m < M; m++) add_alone(m, {shared.end, keys[m].end});
+  in_strips<widest_paired(M)>(
+      any.begin / kLanes, ceil_div(any.end, kLanes), [&]<int N>(Size<N>, int vector) {
+        score_pairs<M, N>(block, out.data, out.stride, vector * kLanes, scores);
+      });
+  weigh_pairs(scores, keys, out);
+  in_strips<widest_paired(M)>(0, ceil_div(dim, kLanes), [&]<int N>(Size<N>, int vector) {
+    add_paired_strip<M, N>(block, scores, keys, vector * kLanes, out);
+  });
 }
 
 inline void attend_paired(const HeadCache& cache, const QueryTile& tile, int block, Partial out,
@@ -235,7 +257,7 @@ inline void attend_paired(const HeadCache& cache, const QueryTile& tile, int blo
                           cache.page_stride / 2, 0};
   in_query_tiles(pages, tile, block,
                  [&]<int M>(Size<M>, const PairedPages& own, int first, const KeyRange* keys) {
-                   attend_paired_rows<M>(own, tile.queries + first * cache.dim, keys,
+                   attend_paired_rows<M>(own, tile.queries + first * cache.dim, {keys},
                                          {out.data + first * out.stride, out.stride}, scores);
                  });
 }

@@ -129,9 +129,13 @@ PLAYHEAD_INLINE void store(Half* to, Vec v) {
 
 // Rounds to the nearest bfloat16, ties to even. A NaN is set apart, as the carry could spoil it.
 PLAYHEAD_INLINE void store(BFloat16* to, Vec v) {
+#if defined(PLAYHEAD_BF16) && defined(PLAYHEAD_AVX512)
+  const auto halves = _mm512_cvtneps_pbh(v);
+#else
   const Bits bits = Bits(v), rounded = bits + 0x7fff + (bits >> 16 & 1);
   const Bits kept = v == v ? rounded : bits | 0x400000;
   const LaneShorts halves = __builtin_convertvector(kept >> 16, LaneShorts);
+#endif
   std::memcpy(to, &halves, sizeof halves);
 }
 

@@ -119,6 +119,13 @@ struct HeadCache {
 
 constexpr float kFloat8Factor = 256;
 
+// One head's pages that are likely to be attended to next, and are fetched meanwhile.
+struct UpcomingPages {
+  const void* data;  // As in HeadCache.
+  const int32_t* pages;
+  int count;
+};
+
 // Queries of consecutive tokens that share a key head: `group` rows to a token, already scaled.
 struct QueryTile {
   const float* queries;
@@ -130,6 +137,7 @@ struct QueryTile {
   int first_key;  // Those before it are never seen.
   // For each token, the keys after its own that it sees. Null for none.
   const int32_t* ahead = nullptr;
+  UpcomingPages upcoming = {};
 };
 
 // Attention over some keys, before the division. Each row is `stride` floats: the weighted values,

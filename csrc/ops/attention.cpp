@@ -15,6 +15,9 @@ constexpr int kQueryRows = 8 * kTileRows;
 // A task should be at most one part in so many of a thread's work.
 constexpr int kTasksPerThread = 4;
 
+// Blocks that a thread claims at once, for which it gathers the queries once.
+constexpr int kBlocksPerClaim = 4;
+
 // Reading a block from memory takes about as long as attending to it with so many rows.
 constexpr int kRowsPerRead = 8;
 
@@ -157,18 +160,45 @@ class Attention {
     }
   }
 
-  // Calls body(first member, first row, rows) for each run of members that read the same pages of
-  // a block. A row's result is the same whichever rows are in its run.
+  // Members of an item that read the same pages of a block. A row's result is the same whichever
+  // rows are in its run.
+  struct Run {
+    const Queries& first;
+    int row, rows;
+    const Queries* next;  // The member after it, if any.
+  };
+
   template <class Body>
   void each_run(const AttentionItem& item, int block, const Body& body) const {
     int row = 0;
-    for (auto next = item.members.begin(); next != item.members.end();) {
+    for (const Queries *next = item.members.data(), *end = next + item.members.size();
+         next != end;) {
       const Queries& first = *next;
       int tokens = first.tokens;
-      while (++next != item.members.end() && next->shares(first, block)) tokens += next->tokens;
-      if (block < first.end_block) body(first, row, tokens * group_);
+      while (++next != end && next->shares(first, block)) tokens += next->tokens;
+      if (block < first.end_block)
+        body(Run{first, row, tokens * group_, next == end ? nullptr : next});
       row += tokens * group_;
     }
+  }
+
+  UpcomingPages pages_seen(const Queries& by, int head, int block) const {
+    const int position = step_.token_positions[by.first_token], start = block * kKeyBlock;
+    const int first = std::max(start, scoring_.window ? position + 1 - scoring_.window : 0);
+    const int end = std::min(start + kKeyBlock, position + by.tokens);
+    if (first >= end) return {};
+    return {head_cache(head).data, by.pages + first / kPageSize,
+            ceil_div(end, kPageSize) - first / kPageSize};
+  }
+
+  // A thread goes through runs, then blocks, then items, then heads.
+  UpcomingPages pages_after(const Run& run, const AttentionItem& item, int head, int block) const {
+    if (run.next) return pages_seen(*run.next, head, block);
+    if (block + 1 < item.end_block) return pages_seen(item.members[0], head, block + 1);
+    const bool is_last = &item == &items_.all().back();
+    if (is_last && head + 1 == cache_.heads) return {};
+    const AttentionItem& next = is_last ? items_.all().front() : (&item)[1];
+    return pages_seen(next.members[0], head + is_last, next.first_block);
   }
 
   void gather_queries(const AttentionItem& item, int head, float* to) const {
@@ -182,30 +212,32 @@ class Attention {
     });
   }
 
-  // Attends with one run of rows, whose first are `own`.
-  void attend(const Queries& own, int row, int rows, int head, int block, const Workspace& space,
-              Partial out) const {
+  void attend(const Run& run, const AttentionItem& item, int head, int block,
+              const Workspace& space, Partial out) const {
+    const Queries& own = run.first;
     for (int token = own.first_token; tasks_store_ && token < own.first_token + own.tokens;
          token++) {
       if (step_.token_positions[token] / kKeyBlock == block) store(token, head);
     }
     // Only a past block has a run of several sequences, and every row sees all of it.
     const bool looks_ahead = scoring_.two_way && block >= own.past_blocks;
-    const QueryTile tile{space.queries + row * cache_.dim,
-                         rows,
+    const QueryTile tile{space.queries + run.row * cache_.dim,
+                         run.rows,
                          group_,
                          step_.token_positions[own.first_token],
                          scoring_.window,
                          own.pages,
                          scoring_.first_key,
-                         looks_ahead ? &step_.token_ahead[own.first_token] : nullptr};
+                         looks_ahead ? &step_.token_ahead[own.first_token] : nullptr,
+                         pages_after(run, item, head, block)};
     const KernelTable& kernels = device_.kernels;
-    (is_paired_ ? kernels.attend_paired : kernels.attend_block)(head_cache(head), tile, block,
-                                                                from_row(out, row), space.scores);
+    (is_paired_ ? kernels.attend_paired : kernels.attend_block)(
+        head_cache(head), tile, block, from_row(out, run.row), space.scores);
   }
 
-  void merge(Partial total, Partial next, int row, int rows) const {
-    device_.kernels.merge_partial(from_row(total, row), from_row(next, row), rows, value_dim_);
+  void merge(Partial total, Partial next, const Run& run) const {
+    device_.kernels.merge_partial(from_row(total, run.row), from_row(next, run.row), run.rows,
+                                  value_dim_);
   }
 
   void write_output(const AttentionItem& item, int head, Partial total) const {
@@ -219,21 +251,25 @@ class Attention {
     });
   }
 
+  void attend_item(const AttentionItem& item, int head, const Workspace& space) const {
+    gather_queries(item, head, space.queries);
+    for (int block = item.first_block; block < item.end_block; block++) {
+      const bool is_first = block == item.first_block;
+      each_run(item, block, [&](const Run& run) {
+        attend(run, item, head, block, space, is_first ? space.total : space.next);
+        if (!is_first) merge(space.total, space.next, run);
+      });
+    }
+    write_output(item, head, space.total);
+  }
+
+  // Items differ in cost, so a thread claims one at a time.
   void attend_by_item() const {
     const int items = int(items_.all().size());
-    device_.pool.run(items * cache_.heads, [&](int task, int thread) {
-      const AttentionItem& item = items_.all()[task % items];
-      const int head = task / items;
-      const Workspace space = workspace(thread);
-      gather_queries(item, head, space.queries);
-      for (int block = item.first_block; block < item.end_block; block++) {
-        const bool is_first = block == item.first_block;
-        each_run(item, block, [&](const Queries& own, int row, int rows) {
-          attend(own, row, rows, head, block, space, is_first ? space.total : space.next);
-          if (!is_first) merge(space.total, space.next, row, rows);
-        });
+    device_.pool.split(items * cache_.heads, 1, [&](int first, int end, int thread) {
+      for (int task = first; task < end; task++) {
+        attend_item(items_.all()[task % items], task / items, workspace(thread));
       }
-      write_output(item, head, space.total);
     });
   }
 
@@ -244,14 +280,17 @@ class Attention {
       return Partial{device_.shared.data() + tile_floats(tokens), stride_};
     };
     const int blocks = items_.blocks(), items = int(items_.all().size());
-    device_.pool.run(blocks * cache_.heads, [&](int task, int thread) {
-      const AttentionItem& item = items_.with_block(task % blocks);
-      const int head = task / blocks, block = item.first_block + task % blocks - item.blocks_before;
+    device_.pool.split(blocks * cache_.heads, kBlocksPerClaim, [&](int first, int end, int thread) {
       const Workspace space = workspace(thread);
-      gather_queries(item, head, space.queries);
-      each_run(item, block, [&](const Queries& own, int row, int rows) {
-        attend(own, row, rows, head, block, space, partial(item, head, block));
-      });
+      for (int task = first; task < end; task++) {
+        const AttentionItem& item = items_.with_block(task % blocks);
+        const int head = task / blocks,
+                  block = item.first_block + task % blocks - item.blocks_before;
+        if (task == first || block == item.first_block) gather_queries(item, head, space.queries);
+        each_run(item, block, [&](const Run& run) {
+          attend(run, item, head, block, space, partial(item, head, block));
+        });
+      }
     });
     const int floats = int(tile_floats(items_.token_blocks())) / items;
     each_row(device_, items * cache_.heads, floats, [&](int task) {
@@ -259,9 +298,8 @@ class Attention {
       const int head = task / items;
       const Partial total = partial(item, head, item.first_block);
       for (int block = item.first_block + 1; block < item.end_block; block++) {
-        each_run(item, block, [&](const Queries&, int row, int rows) {
-          merge(total, partial(item, head, block), row, rows);
-        });
+        each_run(item, block,
+                 [&](const Run& run) { merge(total, partial(item, head, block), run); });
       }
       write_output(item, head, total);
     });

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <algorithm>
-#include <vector>
+#include <span>
 
 #include "arrays.h"
 #include "kernels/table.h"
@@ -18,36 +18,49 @@ struct Block {
   int first_output, outputs;  // The first is a multiple of the panel.
 };
 
-struct Task {
-  int module;
-  Block block;
-};
+// Numbers the units of a product for `Pool::split`: by block of rows, then module, then outputs.
+class Blocking {
+ public:
+  Blocking(int threads, int panel, int rows, std::span<const int> widths)
+      : widths_(widths),
+        rows_(rows),
+        block_rows_(
+            std::min(rows, round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows))) {
+    // Four panels make the widest tile, and two the usual one. A smaller unit ends more evenly.
+    set_unit(4 * panel);
+    if (units() < 16 * threads) set_unit(2 * panel);
+    if (units() < 4 * threads) set_unit(panel);
+  }
 
-// Tasks start large, so that a thread reads weights in long runs, and shrink towards the end, so
-// that the threads finish together.
-inline void cut_tasks(int threads, int panel, int rows, const std::vector<int>& widths,
-                      std::vector<Task>& tasks) {
-  const int block_rows =
-      std::min(rows, round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows));
-  int64_t left = 0;
-  for (int width : widths) left += int64_t{width} * ceil_div(rows, block_rows);
-  // Four panels make the widest tile; fewer only if threads would otherwise stand idle.
-  int unit = 4 * panel;
-  while (unit > panel && left / unit < 4 * threads) unit /= 2;
-  const int most = kBlockFloats / block_rows / unit;
+  int units() const { return ceil_div(rows_, block_rows_) * across_; }
 
-  tasks.clear();
-  for (int row = 0; row < rows; row += block_rows) {
-    for (int module = 0; module < std::ssize(widths); module++) {
-      for (int first = 0; first < widths[module];) {
-        const int units = int(std::clamp<int64_t>(left * 2 / 3 / threads / unit, 1, most));
-        const int outputs = std::min(units * unit, widths[module] - first);
-        tasks.push_back({module, {row, std::min(block_rows, rows - row), first, outputs}});
-        first += outputs;
-        left -= outputs;
-      }
+  // Covers the units from `first` to `end` with calls of body(module, block).
+  template <class Body>
+  void each_block(int first, int end, const Body& body) const {
+    const int most = kBlockFloats / block_rows_ / unit_;
+    while (first < end) {
+      const int row = first / across_ * block_rows_;
+      int module = 0, unit = first % across_;
+      while (unit >= units_of(module)) unit -= units_of(module++);
+      const int count = std::min({end - first, units_of(module) - unit, most});
+      body(module, Block{row, std::min(block_rows_, rows_ - row), unit * unit_,
+                         std::min(count * unit_, widths_[module] - unit * unit_)});
+      first += count;
     }
   }
-}
+
+ private:
+  int units_of(int module) const { return ceil_div(widths_[module], unit_); }
+
+  void set_unit(int outputs) {
+    unit_ = outputs;
+    across_ = 0;
+    for (int module = 0; module < std::ssize(widths_); module++) across_ += units_of(module);
+  }
+
+  std::span<const int> widths_;
+  int rows_, block_rows_;
+  int unit_, across_;  // The outputs in a unit, and the units in a block of rows.
+};
 
 }  // namespace playhead

@@ -11,6 +11,11 @@ namespace {
 // With fewer, the last thread to finish would keep the others waiting.
 constexpr int kTasksPerThread = 4;
 
+struct Task {
+  int module;
+  Block block;
+};
+
 // An item is one row's use of one matrix: number row * uses + use.
 class Grouped {
  public:

@@ -6,6 +6,16 @@
 namespace playhead {
 namespace {
 
+// Covers the outputs with calls of body(module, block, scratch), on all threads.
+template <class Body>
+void each_block(Device& device, int rows, std::span<const int> widths, const Body& body) {
+  const Blocking blocking(device.pool.threads(), device.kernels.panel, rows, widths);
+  device.pool.split(blocking.units(), [&](int first, int end, int thread) {
+    blocking.each_block(
+        first, end, [&](int module, Block block) { body(module, block, device.scratch(thread)); });
+  });
+}
+
 // Several projections of one input, each to its own output; a residual needs just one. An
 // output may be wider than its weight, to leave room for the tokens that adapters add.
 template <bool Gelu>
@@ -25,12 +35,10 @@ void record_linear(Recording& to, const Arguments& given) {
     to.expect(*residual, widths[0], "the residual does not match the output");
   }
   Projector projector(to, x, modules, widths);
-  const auto launch = [=, &device = to.device, tasks = std::vector<Task>()](int rows) mutable {
+  const auto launch = [=, &device = to.device](int rows) mutable {
     projector.prepare(rows);
-    cut_tasks(device.pool.threads(), device.kernels.panel, rows, widths, tasks);
-    device.pool.run(int(tasks.size()), [&](int task, int thread) {
-      const auto [i, block] = tasks[task];
-      const Rows sums = projector.project(i, block, device.scratch(thread));
+    each_block(device, rows, widths, [&](int i, Block block, float* scratch) {
+      const Rows sums = projector.project(i, block, scratch);
       for (int row = 0; row < block.rows; row++) {
         float* out = outs[i][block.first_row + row] + block.first_output;
         if (residual) {
@@ -57,12 +65,9 @@ void record_gated_linear(Recording& to, const Arguments& given) {
   Projector projector(to, x, {gate, up}, {out.width, out.width});
   const std::vector<int> widths{out.width};
   const auto activate = gelu ? to.device.kernels.gelu_gate : to.device.kernels.silu_gate;
-  const auto launch = [=, &device = to.device, tasks = std::vector<Task>()](int rows) mutable {
+  const auto launch = [=, &device = to.device](int rows) mutable {
     projector.prepare(rows);
-    cut_tasks(device.pool.threads(), device.kernels.panel, rows, widths, tasks);
-    device.pool.run(int(tasks.size()), [&](int task, int thread) {
-      const Block block = tasks[task].block;
-      float* scratch = device.scratch(thread);
+    each_block(device, rows, widths, [&](int, Block block, float* scratch) {
       const Rows gates = projector.project(0, block, scratch);
       const Rows ups = projector.project(1, block, scratch + kBlockFloats);
       for (int row = 0; row < block.rows; row++) {

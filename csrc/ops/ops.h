@@ -14,8 +14,8 @@ template <class Body>
 void each_row(Device& device, int rows, int floats_per_row, const Body& body) {
   constexpr int kFloatsPerTask = 8192;
   const int run = ceil_div(kFloatsPerTask, floats_per_row);
-  device.pool.run(ceil_div(rows, run), [&](int task, int) {
-    for (int row = task * run; row < std::min(rows, (task + 1) * run); row++) body(row);
+  device.pool.split(ceil_div(rows, run), [&](int first, int end, int) {
+    for (int row = first * run; row < std::min(rows, end * run); row++) body(row);
   });
 }
 

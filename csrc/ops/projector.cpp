@@ -76,6 +76,13 @@ void Projector::prepare(int rows) {
   list_shrinks();
   const int shrinks = int(shrinks_.size());
   const bool rounds = std::ranges::any_of(members_, &Member::rounds);
+  const auto round = [&](int row) {
+    for (const Member& member : members_) {
+      if (!member.rounds) continue;
+      kernels_.round_inputs(member.module.weight.packed, x_[row], rounded(member, row));
+    }
+  };
+  if (!shrinks) return each_row(to_.device, rounds ? rows : 0, 2 * x_.width, round);
   to_.device.pool.run(shrinks + (rounds ? ceil_div(rows, kRoundedRows) : 0), [&](int task, int) {
     if (task < shrinks) {
       const auto& [patch, first_row, count, out] = shrinks_[task];
@@ -83,11 +90,7 @@ void Projector::prepare(int rows) {
                              count, out);
     }
     const int first = (task - shrinks) * kRoundedRows;
-    for (const Member& member : members_) {
-      for (int row = first; member.rounds && row < std::min(rows, first + kRoundedRows); row++) {
-        kernels_.round_inputs(member.module.weight.packed, x_[row], rounded(member, row));
-      }
-    }
+    for (int row = first; row < std::min(rows, first + kRoundedRows); row++) round(row);
   });
 }
 

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstring>
 #include <fstream>
+#include <numeric>
 
 #include "device.h"
 #include "ops/blocking.h"
@@ -72,23 +73,25 @@ void the_self_check_finds_a_wrong_kernel() {
   expect(self_check(table) == "mamba2", "a lost limit is found");
 }
 
-// Threads that take tasks in turn must all end within a little of an even share.
-void work_splits_finely(int threads, int rows, const std::vector<int>& widths) {
+// Every output is in one block, and no unit is so large that the threads would end far apart.
+void work_splits_finely(Pool& pool, int rows, const std::vector<int>& widths) {
   constexpr int kPanel = 16;
-  std::vector<Task> tasks;
-  cut_tasks(threads, kPanel, rows, widths, tasks);
-  std::vector<int64_t> loads(threads);
-  int64_t left = 0;
-  for (int width : widths) left += int64_t{rows} * width;
-  const int64_t even = left / threads;
-  for (const auto& [module, block] : tasks) {
-    *std::ranges::min_element(loads) += block.rows * block.outputs;
-    left -= block.rows * block.outputs;
-    expect(block.rows * round_up(block.outputs, kPanel) <= kBlockFloats, "a task fits its scratch");
-  }
-  const int64_t grain = std::min(rows, kBlockRows) * kPanel;
-  expect(left == 0 && std::ranges::max(loads) <= even + std::max(even / 4, grain),
-         std::to_string(rows) + " rows split evenly over " + std::to_string(threads) + " threads");
+  const int threads = pool.threads(), across = std::reduce(widths.begin(), widths.end());
+  const Blocking blocking(threads, kPanel, rows, widths);
+  std::vector<std::atomic<int>> covered(across);
+  std::atomic<bool> fits = true;
+  pool.split(blocking.units(), [&](int first, int end, int) {
+    blocking.each_block(first, end, [&](int module, Block block) {
+      const int start = std::reduce(&widths[0], &widths[module], block.first_output);
+      for (int i = 0; i < block.outputs; i++) covered[start + i] += block.rows;
+      if (block.rows * round_up(block.outputs, kPanel) > kBlockFloats) fits = false;
+    });
+  });
+  const std::string name = std::to_string(rows) + " rows over " + std::to_string(threads);
+  expect(fits, name + " fit their scratch");
+  expect(std::ranges::count(covered, rows) == across, name + " are each computed once");
+  const int panels = across / kPanel * ceil_div(rows, kBlockRows);
+  expect(blocking.units() >= std::min(4 * threads, panels), name + " split finely");
 }
 
 }  // namespace
@@ -104,9 +107,10 @@ int main(int count, char** arguments) {
   }
   the_self_check_finds_a_wrong_kernel();
   for (int threads : {1, 2, 7, 64}) {
+    Pool pool(threads);
     for (int rows : {1, 16, 100, 512}) {
       for (const std::vector<int>& widths : {std::vector{960}, {960, 320, 320}, {2560}, {50176}}) {
-        work_splits_finely(threads, rows, widths);
+        work_splits_finely(pool, rows, widths);
       }
     }
   }
