@@ -7,6 +7,7 @@ from launch import MODEL, VOCAB, launch, playhead
 
 from playhead import Engine, Settings
 from playhead.backends.cpu.backend import CpuBackend
+from playhead.backends.cpu.blocks import MOST_HEADROOM
 from playhead.backends.cpu.ceilings import measure_ceilings
 from playhead.cli.bench.measure import compare
 from playhead.cli.bench.workloads import WORKLOADS, Call
@@ -41,6 +42,7 @@ def main() -> None:
         workloads = [WORKLOADS["single"], WORKLOADS["prefill"]]
         single, prefill = compare([server.target], workloads, 3, VOCAB, lambda done: None)
         touched = server.metric("cache_touched_tokens") / plan.cache_tokens * plan.memory.cache
+        touched += min(touched, MOST_HEADROOM)
         resident = server.memory("VmHWM")
 
     tokens = WORKLOADS["prefill"].input_tokens

@@ -140,6 +140,8 @@ class Program:
     # Captures or compiles, with a progress bar if asked, and says how steps will run.
     get_ready: Callable[[bool], str]
     drafting: tuple[Recording, ...] = ()  # The body and the head of `Layout.drafting`.
+    # Given how many first blocks have been used, makes a few more resident. False if none is due.
+    warm_blocks: Callable[[int], bool] = lambda used: False
 
 
 class Backend(Protocol):

@@ -161,13 +161,19 @@ class StepLoop:
                 self.tracker.send_reports()
                 busy = self._advance()
                 if not busy and not self.admission.closed:
-                    self._commands.get()()
+                    self._wait_for_command()
                     self._last_end = time.monotonic()
         except Exception:
             log.exception("the step loop has failed")
         self.admission.close("the step loop has failed; see the log")
         self._run_commands()
         self.tracker.fail_all()
+
+    def _wait_for_command(self) -> None:
+        used = self.scheduler.cache.pool.touched
+        while self._commands.empty() and self._runner.program.warm_blocks(used):
+            pass
+        self._commands.get()()
 
     def _run_commands(self) -> None:
         while not self._commands.empty():

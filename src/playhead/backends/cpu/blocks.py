@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from playhead.backends.contract import BlockBytes, Layout
-from playhead.backends.cpu.memory import Region
+from playhead.backends.cpu.memory import HUGE_PAGE, Region, make_resident
+
+MOST_HEADROOM = 128 << 20
 
 
 class HostBlocks:
@@ -15,6 +17,21 @@ class HostBlocks:
         self.bytes = Region(layout.capacity.blocks * stride).bytes.reshape(-1, stride)
         self.floats = self.bytes.view(np.float32)  # As the recurrent kernels see it.
         self._contents = self.bytes[:, : layout.blocks.size]
+        self._resident = 0  # In bytes.
+
+    def warm(self, used: int) -> bool:
+        """Makes one more huge page resident, unless as much again as `used` blocks already is.
+
+        A virtual machine's host can take milliseconds over a page's first touch. An idle engine
+        has that time, and a step has not.
+        """
+        used_bytes = used * self.bytes.shape[1]
+        start = max(self._resident, used_bytes // HUGE_PAGE * HUGE_PAGE)
+        if start + HUGE_PAGE > min(2 * used_bytes, used_bytes + MOST_HEADROOM, self.bytes.size):
+            return False
+        self._resident = start + HUGE_PAGE
+        make_resident(self.bytes.reshape(-1)[start : self._resident])
+        return True
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for source, target in zip(sources, targets, strict=True):

@@ -77,6 +77,7 @@ def record(
         CpuSlots(device, slots, operands.matrices | operands.vectors),
         lambda show_progress: "replayed",
         tuple(drafting),
+        operands.blocks.warm,
     )
 
 

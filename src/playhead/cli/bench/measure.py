@@ -1,6 +1,7 @@
 """Runs workloads on servers in turn, and reduces the timings to figures."""
 
 import secrets
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from playhead.cli.connection import ServerError
 from playhead.progress import Advance
 
 PERCENTILES = (50, 90, 99)
+# A server may go on working after its last reply, which must not count against the next one.
+_SETTLING_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -59,9 +62,12 @@ def compare(
         for run in range(runs):
             calls = make_calls(workload, vocab, f"{seed}/{run}")
             for target, so_far in zip(targets, timed, strict=True):
+                started = time.monotonic()
                 if workload.warm:
                     _drive(target, _prefixes(workload, calls), workload.clients, lambda done: None)
                 so_far.append(_drive(target, calls, workload.clients, advance))
+                if len(targets) > 1:
+                    time.sleep(min(_SETTLING_SECONDS, (time.monotonic() - started) / 4))
         results += [_reduce(workload, t.name, each) for t, each in zip(targets, timed, strict=True)]
     return results
 
