@@ -6,11 +6,18 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from playhead import Chat, Image, RequestError, SamplingParams, Settings
+from playhead.checkpoint.config import Config
+from playhead.frontend.media.towers import build_tower
 from playhead.models.vision.base import Grid, Size
+from playhead.models.vision.gemma3 import Gemma3Vision
+from playhead.models.vision.gemma4 import Gemma4UnifiedVision, Gemma4Vision
+from playhead.models.vision.idefics3 import Idefics3Vision
+from playhead.models.vision.qwen3_5 import Qwen35Vision
 from playhead.runtime.plan.model import configure_model
 from tests.support import vision
 from tests.support.adapters import adapted_reference, save_adapter
@@ -19,7 +26,7 @@ from tests.support.drafters import specforge_eagle3, zlab_dflash2
 from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
 from tests.support.hardware import BACKENDS, is_interpreted
 from tests.support.mtp import Mtp, add_mtp
-from tests.support.reference import largest_error, load_reference, scored_reply
+from tests.support.reference import errors, largest_error, load_reference, scored_reply
 from tests.support.speculation import always_draft, speculating
 from tests.support.vision import FAMILIES, SOFT_ID, chat, picture
 
@@ -61,6 +68,17 @@ def test_logprobs_match_transformers(saved, name, backend, request):
     exact = {"kv_cache_dtype": "float32", "chunked_prefill_size": 24, "max_running_requests": 2}
     with open_engine(saved(name), backend=backend, **exact) as engine:
         assert error_of(engine, vision.load_vision(saved(name), name), name, turn) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*MAIN, "gemma4_unified"])
+def test_a_tower_in_bfloat16_stays_close(saved, name):
+    ids, inputs = vision.reference_inputs(name, *TURN)
+    model = vision.seeing(vision.load_vision(saved(name), name), name, inputs)
+    with open_engine(saved(name), backend="torch", dtype="bfloat16") as engine:
+        reply = scored_reply(engine, chat(*TURN), 4, **NO_IMAGE_TOKEN)
+    assert reply.prompt_ids == ids
+    assert errors(model, reply).mean() < 0.05
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3_5", "gemma4"])
@@ -265,7 +283,7 @@ def test_the_processors_fields_can_be_replaced(saved):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("no extra", r"'vision' extra: pip install"),
+        ("no extra", "install Playhead with its 'vision' extra"),
         ("turned off", "--max-images 0"),
         ("no processor", "preprocessor_config.json is missing"),
         ("pan and scan", "do_pan_and_scan = True is not supported"),
@@ -291,3 +309,17 @@ def test_text_is_served_whatever_keeps_images_from_it(
             engine.generate(chat(WIDE), GREEDY)
         assert bits(engine.generate(text, GREEDY)) == bits(gemma.generate(text, GREEDY))
         assert bool(engine.core.model.plan.memory.vision_tower) == (fault == "deeper tower")
+
+
+@pytest.mark.parametrize(
+    "kind", [Idefics3Vision, Gemma3Vision, Qwen35Vision, Gemma4Vision, Gemma4UnifiedVision]
+)
+def test_the_plan_counts_a_full_size_towers_weights(kind):
+    text = {"hidden_size": 2304, "num_hidden_layers": 2}
+    tower = {"out_hidden_size": 2304} if kind is Qwen35Vision else {"vision_use_head": False}
+    config = Config({"text_config": text, "vision_config": tower}, "config.json")
+    processor = Config({"max_image_size": {"longest_edge": 256}}, "processor")
+    own = kind(config.with_fields({"mm_tokens_per_image": 49}), processor, text_width=2304)
+    with torch.device("meta"):
+        weights = sum(each.numel() for each in build_tower(own).parameters())
+    assert own.tower.weights == pytest.approx(weights, rel=0.02)

@@ -61,7 +61,7 @@ def _load(spec: TowerSpec, device: torch.device) -> Tower:
     except Exception as error:  # Transformers checks a config with errors of many kinds.
         problem = " ".join(str(error).split())
         raise ModelError(f"{spec.name}: its vision tower: {problem:.400}") from error
-    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+    if (device.type, spec.dtype) == ("cpu", "float32") and torch.backends.mkldnn.is_available():
         for linear in _linears(tower):
             linear.forward = partial(_through_onednn, linear)  # type: ignore[method-assign]
     return tower.to(device).eval()

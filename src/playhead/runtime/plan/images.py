@@ -31,7 +31,7 @@ def with_images(
     if not settings.max_images:
         return model, "this server takes no images (--max-images 0)"
     if runs_tower and not all(map(find_spec, VISION_PACKAGES)):
-        return model, "images need Playhead's 'vision' extra: pip install 'playhead[vision]'"
+        return model, "for images, install Playhead with its 'vision' extra"
     try:
         return model.with_vision(_read_processor(folder, settings)), ""
     except ModelError as error:
