@@ -26,7 +26,13 @@ from tests.support.drafters import specforge_eagle3, zlab_dflash2
 from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
 from tests.support.hardware import BACKENDS, is_interpreted
 from tests.support.mtp import Mtp, add_mtp
-from tests.support.reference import errors, largest_error, load_reference, scored_reply
+from tests.support.reference import (
+    errors,
+    largest_error,
+    load_reference,
+    reference_logprobs,
+    scored_reply,
+)
 from tests.support.speculation import always_draft, speculating
 from tests.support.vision import FAMILIES, SOFT_ID, chat, picture
 
@@ -72,13 +78,15 @@ def test_logprobs_match_transformers(saved, name, backend, request):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*MAIN, "gemma4_unified"])
-def test_a_tower_in_bfloat16_stays_close(saved, name):
+def test_bfloat16_is_about_as_close_as_in_transformers(saved, name):
     ids, inputs = vision.reference_inputs(name, *TURN)
     model = vision.seeing(vision.load_vision(saved(name), name), name, inputs)
     with open_engine(saved(name), backend="torch", dtype="bfloat16") as engine:
         reply = scored_reply(engine, chat(*TURN), 4, **NO_IMAGE_TOKEN)
     assert reply.prompt_ids == ids
-    assert errors(model, reply).mean() < 0.05
+    rounded = vision.seeing(vision.load_vision(saved(name), name).bfloat16(), name, inputs)
+    exact, theirs = (reference_logprobs(each, ids).float() for each in (model, rounded))
+    assert errors(model, reply).mean() < 2 * (exact - theirs).abs().mean()
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3_5", "gemma4"])
