@@ -17,7 +17,7 @@ MAX_VALUES = 3_000_000  # More token ids than the largest body holds.
 SMALL_BODY_BYTES = 1 << 16  # Checking and parsing one takes the event loop a millisecond or two.
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
-_LARGE_BLOCK_BYTES = 6 << 20  # More than a step's masks, which are made anew each time.
+_LARGE_BLOCK_BYTES = 2 << 20  # A step makes nothing so large, but for the masks of a full batch.
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
