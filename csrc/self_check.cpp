@@ -1,6 +1,7 @@
 #include "self_check.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <numeric>
@@ -262,8 +263,8 @@ class Observer {
             &past[i * kHeadDim + 11]);
     }
     std::vector<float> total(rows_ * kStride), next(rows_ * kStride);
-    std::vector<int32_t> ahead(rows_);
-    for (int row = rows_ / 2; row < rows_; row++) ahead[row] = rows_ - 1 - row;
+    // Rows 2 to 8 look both ways, however many of them the tile has.
+    const std::array<int32_t, kMostObservedRows> ahead{0, 0, 6, 5, 4, 3, 2, 1};
     const QueryTile tile{x_.data(), rows_, 1, kFirst, 100, pages.data(), 1, ahead.data()};
     attend(cache, tile, 0, {total.data(), kStride}, scores.data());
     attend(cache, tile, 1, {next.data(), kStride}, scores.data());
