@@ -6,6 +6,7 @@ NATIVE_TESTS ?= tests/backends tests/engine tests/adapters/test_options.py \
 	tests/checkpoint/test_quantised.py tests/checkpoint/test_fuzz.py tests/test_composition.py
 
 BIN := $(VENV)/bin
+CMAKE ?= $(BIN)/cmake
 NATIVE := $(shell find csrc -type f)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
 
@@ -43,12 +44,12 @@ test-install: $(VENV)/.installed-dev
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user. The A53 has no dot-product instructions.
 test-arm: $(VENV)/.installed-dev
-	$(BIN)/cmake -B build/host --log-level=WARNING -DCMAKE_BUILD_TYPE=Release
-	$(BIN)/cmake -B build/arm --log-level=WARNING -DCMAKE_SYSTEM_NAME=Linux \
+	$(CMAKE) -B build/host --log-level=WARNING -DCMAKE_BUILD_TYPE=Release
+	$(CMAKE) -B build/arm --log-level=WARNING -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
 		-DCMAKE_EXE_LINKER_FLAGS=-static -DOPTIMISE=-O1
-	$(BIN)/cmake --build build/host --parallel $(shell nproc) -- -s
-	$(BIN)/cmake --build build/arm --parallel $(shell nproc) -- -s
+	$(CMAKE) --build build/host --parallel $(shell nproc) -- -s
+	$(CMAKE) --build build/arm --parallel $(shell nproc) -- -s
 	build/host/check_kernels write build/observed
 	qemu-aarch64 -cpu cortex-a53 build/arm/check_kernels read build/observed
 	qemu-aarch64 -cpu max build/arm/check_kernels read build/observed
@@ -70,9 +71,9 @@ sanitize-thread: CHECKS := thread
 sanitize-thread: RUNTIME := libtsan.so
 # Needs GCC. Python never frees all of its memory, and TSan needs addresses that are not random.
 sanitize-%: $(VENV)/.installed-dev
-	$(BIN)/cmake -B build/$* --log-level=WARNING -DSANITIZE=$(CHECKS) \
+	$(CMAKE) -B build/$* --log-level=WARNING -DSANITIZE=$(CHECKS) \
 		-DPython_EXECUTABLE=$(abspath $(BIN))/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
-	$(BIN)/cmake --build build/$* --parallel $(shell nproc) -- -s
+	$(CMAKE) --build build/$* --parallel $(shell nproc) -- -s
 	setarch -R build/$*/check_kernels write build/$*/observed
 	setarch -R env LD_PRELOAD="$$(c++ -print-file-name=$(RUNTIME)) $$(c++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1" \
