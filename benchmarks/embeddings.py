@@ -65,7 +65,7 @@ def onnx_runtime(folder: Path) -> Variants:
 
     def embed(size: int, texts: list[str]) -> Array:
         encoded = [each.ids for each in tokenizer.encode_batch_fast(texts)]
-        order, vectors = np.argsort([*map(len, encoded)]), {}
+        order, vectors = np.argsort([*map(len, encoded)]), dict[int, Array]()
         for rows in np.split(order, range(size, len(texts), size)):
             ids = np.zeros((len(rows), len(encoded[rows[-1]])), np.int64)
             for place, row in enumerate(rows):

@@ -36,6 +36,7 @@ from tests.support.encoders import (
     unit,
 )
 from tests.support.engines import metric, open_engine
+from tests.support.vision import load_vision, save_vision
 
 EXACT = {"kv_cache_dtype": "float32"}
 CLASSIFIER = transformers.AutoModelForSequenceClassification
@@ -247,6 +248,17 @@ def test_a_generative_model_pools_only_when_a_flag_asks(tiny, engine):
     ) as pooling:
         for _ in range(2):  # No prefix may come from the cache.
             close(pooling.embed(texts), mean_vectors(load_encoder(tiny), texts))
+
+
+def test_a_model_that_takes_images_pools_a_text_causally(tmp_path):
+    folder, texts = save_vision(tmp_path, "gemma3"), [random_ids(30)]
+    with open_engine(
+        folder, convert="embed", pooler_config='{"pooling_type": "MEAN"}', **EXACT
+    ) as engine:
+        close(
+            engine.embed(texts),
+            mean_vectors(load_vision(folder, "gemma3").model.language_model, texts),
+        )
 
 
 def test_qwen3s_reranker_compares_yes_with_no_after_its_own_prompt(qwen):

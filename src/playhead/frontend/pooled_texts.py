@@ -13,7 +13,7 @@ from playhead.frontend.params import SamplingParams
 from playhead.frontend.prompts import naming_row
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.template import Chat, built_in_chat_template
-from playhead.frontend.truncation import MAX_UNCUT_TOKENS, cut_ids
+from playhead.frontend.truncation import cut_ids, most_uncut_tokens
 from playhead.frontend.workers import yield_point
 from playhead.models.model import Pooling
 from playhead.step import TextParts
@@ -59,7 +59,7 @@ class TextEncoder:
         self._adds_special, self._side = add_special_tokens, params.truncation_side
         asked = params.truncate_prompt_tokens
         self._keep = asked and (self._limit if asked < 0 else min(asked, self._limit))
-        self._most_uncut = max(MAX_UNCUT_TOKENS, 2 * self._limit)
+        self._most_uncut = most_uncut_tokens(info)
         self._most = self._most_uncut if asked else self._limit
 
     def shortened(self, documents: Sequence[Text], keep: int) -> tuple[list[Text], list[int]]:

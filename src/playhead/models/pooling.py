@@ -9,7 +9,7 @@ import tokenizers
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import Folder
 from playhead.errors import ModelError, SettingsError
-from playhead.graph.ops import Graph, PoolMode, Value
+from playhead.graph.ops import Attention, Graph, Op, PoolMode, Value
 from playhead.graph.recorder import Recorder
 from playhead.models import bert
 from playhead.models.model import Model, Pooling, Task
@@ -96,7 +96,13 @@ def _hidden_states(graph: Graph) -> tuple[Recorder, Value]:
         replace(op, inputs=tuple(tokens.get(value, value) for value in op.inputs))
         for op in rest[: end + 1]
     )
-    return Recorder.after((*graph.body, *moved)), reader.inputs[0]
+    body = graph.body if graph.vector_width else map(_causal, graph.body)
+    return Recorder.after((*body, *moved)), reader.inputs[0]
+
+
+def _causal(op: Op) -> Op:
+    """A decoder looks both ways only in an image, and would take a whole text for one."""
+    return replace(op, two_way=False) if isinstance(op, Attention) else op
 
 
 def _pooled(graph: Graph, pipeline: Pipeline) -> Graph:

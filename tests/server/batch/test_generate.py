@@ -27,7 +27,7 @@ LINES = [
     json.dumps(CHAT),
     '{"prompt": "cut',
     '{"custom_id": "\\ud800", "prompt": "a", "top_p": 2}',
-    '{"url": "/v1/embeddings", "body": {}}',
+    '{"url": "/v1/moderations", "body": {}}',
     '{"prompt": "a", "model": "other"}',
     "[" * 100,
 ]
