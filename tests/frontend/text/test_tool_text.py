@@ -170,12 +170,36 @@ def test_by_default_only_the_names_in_a_call_are_bound(name):
     shape = replace(shape_for(name), special_ids=vocabulary.special_token_ids)
     swapped = brew.replace("cups", "#").replace("tea", "cups").replace("#", "tea")
     good = [brew, thought + brew, swapped, brew.replace("mint", "[mint"), answer + "No"]
-    good += [] if shape.channels else ["No<stop>", thought[: thought.index(".")]]
+    good += [] if shape.channels else [brew + "\n", "No<stop>", thought[: thought.index(".")]]
     wrong = [brew.replace("brew", "boil"), brew.replace("tea", "pot")]
     matcher = vocabulary.matcher(shape)
     assert [text for text in good + wrong if vocabulary.accepts(matcher, text)] == good
     forced = vocabulary.matcher(replace(shape, must_call=True))
     assert [text for text in (brew, *wrong) if vocabulary.accepts(forced, text)] == [brew]
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "deepseekv32", "kimi_k2", "gemma4", "lfm2"])
+@pytest.mark.parametrize("mode", ["auto", "required", "strict"])
+def test_no_walk_through_a_grammar_makes_up_a_name(name, mode):
+    keys = {"none": [], "plain": ["a", "-b"], "odd": ["é[0]"]}
+    functions = {
+        function: {
+            "parameters": {"type": "object", "properties": {key: {"enum": [1]} for key in own}},
+            "strict": mode == "strict",
+        }
+        for function, own in keys.items()
+    }
+    shape = replace(shape_for(name, functions, must_call=mode == "required"), thinking=None)
+    vocabulary, chance, format = Vocabulary(FAMILIES[name].special), random.Random(0), shape.format
+    matcher, begun = vocabulary.matcher(shape), vocabulary.encode(format.opener)
+    assert matcher.consume_tokens(begun)
+    endings = [format.closer or ":", '<|"|>', "\n</parameter>\n", "</\uff5cDSML\uff5cparameter>\n"]
+    calls = []
+    for ids in filter(None, (vocabulary.walk(matcher, chance, endings) for _ in range(8))):
+        text, special = vocabulary.decode(begun + ids)
+        calls += parse(shape, text, streamed=False, special=special)[2]
+    assert len({called for called, _ in calls}) > 1
+    assert all(json.loads(arguments).keys() <= {*keys[called]} for called, arguments in calls)
 
 
 def test_json_that_is_no_call_is_free_though_calls_have_no_opener():

@@ -132,6 +132,7 @@ class _Rules:
             return f"{opener} {calls}"
         if self._has_answer_grammar:
             return f"{opener} {calls} | @asked"
+        calls += r" /\n/?"  # Or a model that ends its line would have to make another call.
         if format.bare:
             text = self._no_call(format)
             after_text = self._through(format.opener, text + "?")
