@@ -201,6 +201,10 @@ def case(backend, cell):
     [case(backend, cell) for backend, cells in CELLS.items() for cell in cells],
 )
 def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
+    check_cell(benches, monkeypatch, backend, cell)
+
+
+def check_cell(benches, monkeypatch, backend, cell, stages=1):
     bench = benches[backend]
     always_draft(monkeypatch)
     names = ["x", "y", None] if cell.requests == "mixed adapters" else [None] * 3
@@ -229,7 +233,7 @@ def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
             draft = bench.root / cell.speculation
         settings |= speculating(cell.speculation, draft, speculative_num_steps=2)
 
-    with bench.open(cell, backend, **settings) as engine:
+    with bench.open(cell, backend, pp_size=stages, **settings) as engine:
         for prompt, _, adapter in jobs if cell.cache == "cached" else ():
             engine.generate(prompt[:17], SamplingParams(max_tokens=1), adapter=adapter)
         with gated(engine) as gate:
@@ -254,9 +258,32 @@ def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
     assert bool(metric(engine, "preemptions_total")) == (cell.cache == "preempted")
     assert bool(metric(engine, "spec_draft_tokens_total")) == (cell.speculation != "none")
     assert metric(engine, "eager_steps_total") == 0
-    assert max(len({span.adapter for span in step}) for step in gate.steps) == len(
-        set(names[:count])
-    )
+    adapters = len(set(names[:count]))  # A pipeline's steps each hold a share of the requests.
+    assert max(len({span.adapter for span in step}) for step in gate.steps) >= adapters / stages
+
+
+STAGED = [
+    Cell("dense", "4-bit", "mixed adapters", "preempted", "grammar", "NGRAM"),
+    Cell("hybrid", "16-bit", "mixed adapters", "cached", "grammar", "NEXTN"),
+    Cell("window", "4-bit", "mixed adapters", "preempted", "grammar", "none"),
+    Cell("hybrid", "4-bit", "mixed adapters", "cached", "free", "STANDALONE"),
+    Cell("hybrid", "16-bit", "base", "preempted", "free", "none"),
+    Cell("window", "16-bit", "base", "cached", "free", "EAGLE3"),
+    Cell("MLA + experts", "4-bit", "mixed adapters", "preempted", "grammar", "DFLASH"),
+]
+
+
+@pytest.mark.parametrize(
+    ("backend", "cell"),
+    [
+        pytest.param(
+            backend, cell, id="-".join((backend, *cell)), marks=[pytest.mark.slow] * (i > 0)
+        )
+        for i, (backend, cell) in enumerate([*product(["cpu"], STAGED), ("torch", STAGED[1])])
+    ],
+)
+def test_two_pipeline_stages_give_the_reply_of_one_process(benches, monkeypatch, backend, cell):
+    check_cell(benches, monkeypatch, backend, cell, stages=2)
 
 
 @pytest.mark.parametrize("cell", pairwise(EVERY), ids="-".join)
@@ -295,6 +322,7 @@ def encoder(tmp_path_factory):
         ("cpu", {"dtype": "auto"}),
         ("cpu", {"quantization": "int8", "kv_cache_dtype": "fp8_e4m3"}),
         pytest.param("cpu", {"tp_size": 2, "dtype": "auto"}, marks=pytest.mark.slow),
+        pytest.param("cpu", {"pp_size": 2, "dtype": "auto"}, marks=pytest.mark.slow),
         ("torch", {}),
         ("triton", {}),
     ],

@@ -144,6 +144,12 @@ class Settings:
         default=1,
         usual=True,
     )
+    pp_size: int = option(
+        Section.SCALING,
+        Integer(1, 64),
+        "cut the model by layer into this many stages, each on --tp-size devices",
+        default=1,
+    )
     nnodes: int = option(
         Section.SCALING, Integer(1, 256), "the machines that those devices are on", default=1
     )
@@ -310,15 +316,22 @@ class Settings:
                 "--enable-priority-scheduling runs higher priorities first, and "
                 "--scheduling-policy priority lower ones; give one of them"
             )
-        if self.tp_size % self.nnodes or self.node_rank >= self.nnodes:
-            raise SettingsError("--nnodes must divide --tp-size, and be more than --node-rank")
+        if self.ranks % self.nnodes or self.node_rank >= self.nnodes:
+            raise SettingsError(
+                "--nnodes must divide --tp-size times --pp-size, and be more than --node-rank"
+            )
         if self.nnodes > 1 and not self.dist_init_addr:
             raise SettingsError("--nnodes needs --dist-init-addr, the first node's HOST:PORT")
 
     @property
+    def ranks(self) -> int:
+        """The number of processes that each hold a part of the model on a device."""
+        return self.tp_size * self.pp_size
+
+    @property
     def local_ranks(self) -> int:
-        """The number of tensor-parallel ranks on each machine."""
-        return self.tp_size // self.nnodes
+        """The number of ranks on each machine."""
+        return self.ranks // self.nnodes
 
     @property
     def has_fp8_cache(self) -> bool:

@@ -116,7 +116,6 @@ def test_the_table_names_each_flag_once_and_none_of_ours(capsys):
         ("--zzz", "no such flag; see --help"),
         ("--hf-overrides [1]", "must be a JSON object"),
         ("--rope-theta 1e6", "to --hf-overrides"),
-        ("--pipeline-parallel-size 2", "--pipeline-parallel-size 2 is not supported"),
         ("--load-format pt", "only safetensors"),
         ("--allow-auto-truncate", "gets 400"),
         ("--attention-backend", "needs a value"),

@@ -13,7 +13,7 @@ from playhead.backends.platforms import Platform
 from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import Floats, Tensor
 from playhead.graph.arena import Arena
-from playhead.graph.blocks import Blocks, lay_out_blocks
+from playhead.graph.blocks import Blocks, lay_out_blocks, lay_out_stage
 from playhead.graph.ops import ITEM_BYTES, Graph, Module, Op, Weight
 from playhead.graph.state import State
 from playhead.step import Capacity, DraftBlock, Draws, StepBuffers
@@ -43,6 +43,7 @@ class Layout:
     dtype: str = "float32"  # Of the arena.
     drafting: Graph | None = None  # Shares the graph's weights, arena, cache and step buffers.
     block: DraftBlock | None = None  # If that takes a block, and not a token, of a request.
+    whole_blocks: Blocks | None = None  # Of all the stages together, if this is one.
 
     @property
     def graphs(self) -> tuple[Graph, ...]:
@@ -59,6 +60,8 @@ class Layout:
         for op in self.ops:
             if op.state:
                 states.setdefault(op.layer, op.state)  # type: ignore[attr-defined]
+        if self.whole_blocks:
+            return lay_out_stage(self.whole_blocks, states, ITEM_BYTES[self.cache_dtype])
         return lay_out_blocks(states, ITEM_BYTES[self.cache_dtype])
 
     def weights(self) -> list[Weight]:

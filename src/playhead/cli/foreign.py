@@ -234,7 +234,6 @@ REFUSED = {
     "media come in a request's body, or from --allowed-media-domains": """
         --allowed-local-media-path= --enable-prompt-embeds""",
     "there are no traces; /metrics has the statistics": "--otlp-traces-endpoint= --enable-trace",
-    "layers are not split over devices; --tp-size splits the model": "--pp-size=1",
     "the server calls no tool; have the client run them": "--tool-server=",
     "only safetensors and GGUF weights are read": """
         --load-format=auto,safetensors,fastsafetensors,runai_streamer,gguf

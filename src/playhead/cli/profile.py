@@ -49,7 +49,7 @@ def add_command(commands: Commands) -> None:
 def run(args: argparse.Namespace) -> int:
     settings, host = read_settings(args), read_host()
     elsewhere = {settings.backend, settings.device} - {"auto", "cpu"}
-    if elsewhere or settings.disable_cuda_graph or settings.tp_size > 1:
+    if elsewhere or settings.disable_cuda_graph or settings.ranks > 1:
         raise SettingsError("profile times replays of the cpu backend; leave out what changes that")
     if settings.speculation:
         raise SettingsError("profile times no drafting; leave out the flags for speculation")

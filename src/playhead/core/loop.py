@@ -81,6 +81,8 @@ class StepLoop:
         self._backend = model.backend
         self._leader = leader
         self._capacity = capacity
+        self._stages = settings.pp_size
+        self._most_in_flight = max(self._stages, model.backend.steps_in_flight)
         self._in_flight: deque[_InFlight] = deque()
         self._last_end = time.monotonic()  # Of a step, or of a wait for work.
 
@@ -164,7 +166,8 @@ class StepLoop:
                     self._wait_for_command()
                     self._last_end = time.monotonic()
         except Exception:
-            log.exception("the step loop has failed")
+            if not (self._leader and self._leader.finds_loss()):
+                log.exception("the step loop has failed")
         self.admission.close("the step loop has failed; see the log")
         self._run_commands()
         self.tracker.fail_all()
@@ -183,15 +186,18 @@ class StepLoop:
         """Starts a step, ends one, or both. Returns false if there is no work until a command."""
         preemptions = self.scheduler.preemptions
         # Drafts follow from the last step's tokens, so that step must end first.
-        awaits_drafts = self.speculator and self.speculator.wants_drafts and self._in_flight
-        step = () if awaits_drafts else self.scheduler.schedule(self._masker.prepare())
+        drafts_next = self.speculator and self.speculator.wants_drafts
+        shares = 0 if self._stages == 1 else 1 if drafts_next else self._stages
+        step: Step = ()
+        if not (drafts_next and self._in_flight):
+            step = self.scheduler.schedule(self._masker.prepare(), shares)
         if self.scheduler.preemptions > preemptions:
             self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
         if step:
             self._start_step(step)
         if not self._in_flight:
             return False
-        if not step or len(self._in_flight) == self._backend.steps_in_flight:
+        if not step or len(self._in_flight) == self._most_in_flight:
             self._end_step(*self._in_flight.popleft())
         return True
 

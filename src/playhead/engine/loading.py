@@ -70,7 +70,7 @@ def load(
         found, host = backend.open(), read_host()  # The plan has what the encoder leaves.
     memory = usable_memory(found, settings, host)
     leader = None
-    if settings.tp_size > 1:
+    if settings.ranks > 1:
         description.open_weights(show_progress)  # Downloads once, before the ranks start.
         leader = Leader(description, settings, backend)
     with ExitStack() as on_failure:
@@ -85,8 +85,11 @@ def load(
     if leader:
         shares = ", ".join(map(format_bytes, leader.weight_bytes))
         recorded.summary["Ranks"] = (
-            f"{settings.tp_size}, with {shares} of weights; the lines above are for one"
+            f"{settings.ranks}, with {shares} of weights; the lines above are for rank 0"
         )
+    if cuts := description.model.cuts:
+        firsts = ", ".join(map(str, (0, *cuts)))
+        recorded.summary["Stages"] = f"from layers {firsts}; rank 0 is in the last"
     if description.model.vision:
         encoder = _image_encoder(description, settings, recorded, threads)
         recorded.summary["Images"] = (

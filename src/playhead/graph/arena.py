@@ -36,14 +36,17 @@ def plan_arena(graph: Graph, tokens: int, rows: int, side_by_side: bool = False)
     With `side_by_side`, a linear's outputs are the columns of one matrix.
     """
     last_use = {value: i for i, op in enumerate(graph.ops) for value in (*op.outputs, *op.inputs)}
-    for op in graph.body:
-        for value in op.outputs:
-            # The head may be replayed many times over one body.
-            if last_use[value] >= len(graph.body):
-                last_use[value] = len(graph.ops)
+    last_use |= dict.fromkeys(graph.sent, len(graph.ops))
+    for value in (*graph.received, *(value for op in graph.body for value in op.outputs)):
+        # The head may be replayed many times over one body.
+        if last_use[value] >= len(graph.body):
+            last_use[value] = len(graph.ops)
 
     places: dict[Value, Place] = {}
-    live: list[Value] = []
+    for value in graph.received:
+        offset = _first_gap([*places.values()], tokens * value.width)
+        places[value] = Place(offset, tokens, value.width, value.width)
+    live = [*graph.received]
     for i, op in enumerate(graph.ops):
         live = [value for value in live if last_use[value] >= i]
         height = tokens if i < len(graph.body) else rows

@@ -5,7 +5,8 @@ tables, and the first group has one table: it sets the block size. The recurrent
 last group, whose pieces fill the blocks that a seat's row of the state table names.
 """
 
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from playhead.step import Capacity, round_up
 
 _FLOAT_BYTES = 4
 _PIECE_ALIGNMENT = 64  # Bytes in a cache line.
+_PAGE_ALIGNMENT = 16  # As `Paged.page_bytes` rounds.
 USUAL_PAGES = 128  # Of a request, to weigh its pages against its recurrent state.
 
 
@@ -64,13 +66,7 @@ class Blocks:
 
 def lay_out_blocks(states: Mapping[str, State], item_bytes: int) -> Blocks:
     """`states` has each layer's, in the model's order. `item_bytes` is of the KV cache's type."""
-    paged: dict[int, dict[str, int]] = {}  # By window: each layer's bytes in a page.
-    recurrent: dict[str, Recurrent] = {}
-    for layer, state in states.items():
-        if isinstance(state, Paged):
-            paged.setdefault(state.window, {})[layer] = state.page_bytes(item_bytes)
-        else:
-            recurrent[layer] = state
+    paged, recurrent = _by_kind(states, item_bytes)
     # The group that a long request holds most pages of comes first, and so wastes least.
     paged = dict(sorted(paged.items(), key=lambda item: (item[0] > 0, -item[0])))
 
@@ -86,6 +82,42 @@ def lay_out_blocks(states: Mapping[str, State], item_bytes: int) -> Blocks:
     return min((_fill(each, paged, recurrent) for each in sizes), key=_usual_bytes)
 
 
+def lay_out_stage(whole: Blocks, states: Mapping[str, State], item_bytes: int) -> Blocks:
+    """Lays some of a model's layers out in the `whole` model's tables, in the smallest blocks.
+
+    So a block's number means the same in every stage of a pipeline, and one scheduler serves all.
+    """
+    own, recurrent = _by_kind(states, item_bytes)
+    paged = {g.window: own.get(g.window, {}) for g in whole.groups if g.kind != "recurrent"}
+    unit = _PIECE_ALIGNMENT if whole.state_blocks else _PAGE_ALIGNMENT
+    items = [size for layers in paged.values() for size in layers.values()]
+    least = round_up(max([unit, *items, *map(_piece_bytes, recurrent.values())]), unit)
+    counts = [group.blocks for group in whole.groups]
+
+    def fits(size: int) -> bool:
+        filled = _fill(size, paged, recurrent).groups
+        return all(group.blocks <= most for group, most in zip(filled, counts, strict=False))
+
+    sizes = range(least, 2 * whole.size + unit, unit)
+    blocks = _fill(sizes[bisect_left(sizes, True, key=fits)], paged, recurrent, counts)
+    empty = (group._replace(layers=0, used_bytes=0) for group in whole.groups[len(blocks.groups) :])
+    return replace(blocks, groups=(*blocks.groups, *empty))
+
+
+def _by_kind(
+    states: Mapping[str, State], item_bytes: int
+) -> tuple[dict[int, dict[str, int]], dict[str, Recurrent]]:
+    """Returns each paged layer's bytes in a page, by window, and the recurrent layers."""
+    paged: dict[int, dict[str, int]] = {}
+    recurrent: dict[str, Recurrent] = {}
+    for layer, state in states.items():
+        if isinstance(state, Paged):
+            paged.setdefault(state.window, {})[layer] = state.page_bytes(item_bytes)
+        else:
+            recurrent[layer] = state
+    return paged, recurrent
+
+
 def _usual_bytes(blocks: Blocks) -> int:
     return blocks.size * (USUAL_PAGES * len(blocks.windows) + blocks.state_blocks)
 
@@ -95,11 +127,15 @@ def _piece_bytes(state: Recurrent) -> int:
 
 
 def _fill(
-    size: int, paged: Mapping[int, Mapping[str, int]], recurrent: Mapping[str, Recurrent]
+    size: int,
+    paged: Mapping[int, Mapping[str, int]],
+    recurrent: Mapping[str, Recurrent],
+    counts: Sequence[int] = (),
 ) -> Blocks:
-    groups, pages, tables = [], {}, 0
+    """Each group takes the blocks that it needs, or at least its number in `counts`."""
+    groups, pages, tables, least = [], {}, 0, iter(counts)
     for window, layers in paged.items():
-        filled: list[int] = []
+        filled = [0] * next(least, 0)
         for layer, needed in layers.items():
             [(table, offset)] = _first_fit(filled, size, needed, 1)
             pages[layer] = PagePlace(tables + table, offset)
@@ -107,7 +143,7 @@ def _fill(
         groups.append(Group(kind, window, len(layers), len(filled), sum(filled)))
         tables += len(filled)
 
-    pieces, filled = {}, []
+    pieces, filled = {}, [0] * next(least, 0)
     # The largest first, so that the small ones fill the gaps.
     for layer, state in sorted(recurrent.items(), key=lambda item: -item[1].floats):
         places = _first_fit(filled, size, _piece_bytes(state), state.pieces)

@@ -111,7 +111,8 @@ def take_rows_early(graph: Graph) -> Graph:
 def _merged(graph: Graph, *merges: Merge) -> Graph:
     uses = Counter(value for op in graph.ops for value in op.inputs)
     for merge in merges:
-        graph = Graph(*(_merge_neighbours(ops, uses, merge) for ops in (graph.body, graph.head)))
+        body, head = (_merge_neighbours(ops, uses, merge) for ops in (graph.body, graph.head))
+        graph = Graph(body, head)
     return graph
 
 

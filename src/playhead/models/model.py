@@ -66,6 +66,7 @@ class Model:
     with_taps: Callable[[Taps], Graph] | None = field(default=None, repr=False)
     block: DraftBlock | None = None  # If `drafting` takes a block, and not a token, of a request.
     pooling: Pooling | None = None  # If its graph gives vectors or scores, and not tokens.
+    cuts: tuple[int, ...] = ()  # The first layer of each pipeline stage but the first.
 
     @property
     def root(self) -> str:

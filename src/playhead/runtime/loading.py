@@ -59,7 +59,7 @@ def record_model(
     runner, how = _record(layout, weights, record, eager, show_progress)
 
     name, quantization = configured.folder.name, configured.quantization
-    whole = configured.bind_whole(weights).graph if configured.ranks > 1 else layout.graph
+    whole = configured.bind_whole(weights).graph if configured.ranks > 1 else layout.graph.whole
     total = sum(weight.size for weight in whole.weights())
     capacity, memory = layout.capacity, plan.memory
     summary = {
@@ -88,7 +88,7 @@ def _identity(spec: ModelSpec, layout: Layout, settings: Settings, backend: Back
         [(each.config.fields, _version(each.folder)) for each in (spec, spec.drafter) if each],
         (backend.kernels, settings.enable_deterministic_inference, spec.ranks),
         (layout.dtype, layout.cache_dtype, spec.quantization),
-        (layout.blocks.size, layout.blocks.groups),
+        (layout.blocks.size, layout.blocks.groups, *spec.model.cuts),
     )
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 

@@ -90,7 +90,7 @@ def adapter_bytes(layout: Layout, rank: int) -> int:
 
 def own_tables_bytes(graph: Graph, dtype: str) -> int:
     """Returns what an adapter adds by bringing its own embedding and head."""
-    width = graph.body[0].outputs[0].width
+    width = graph.whole.body[0].outputs[0].width
     return 2 * _pooled([(graph.largest_vocab + 1) * (width * ITEM_BYTES[dtype] + 8)])
 
 

@@ -94,6 +94,7 @@ class _PieceMaker:
         self._compiles = compiles
         self._functions: dict[Hashable, pieces.Function] = {}
         self._last_reader = {value: op for op in layout.ops for value in op.inputs}
+        self._sent = set(layout.graph.sent)
 
     def launches(
         self, forms: Sequence[tuple[Op, PureForm | StepForm]], frame: Frame
@@ -114,7 +115,11 @@ class _PieceMaker:
         listed = [op for op, _ in run]
         made = [value for op in listed for value in op.outputs]
         needed = [*dict.fromkeys(v for op in listed for v in op.inputs if v not in made)]
-        kept = [value for value in made if self._last_reader.get(value, listed[0]) not in listed]
+        kept = [
+            value
+            for value in made
+            if value in self._sent or self._last_reader.get(value, listed[0]) not in listed
+        ]
         operands = [operand for _, form in run for operand in form.operands]
         key = signature(listed), tuple(map(made.index, kept)), tuple(map(_form, operands))
         is_new = key not in self._functions

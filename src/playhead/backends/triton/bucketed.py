@@ -35,7 +35,7 @@ class Bucketed:
         self._lists = lists
         capacity = frame.capacity
         buckets = capacity.buckets if frame.part == "body" else capacity.row_buckets
-        needed = buckets[: bisect_left(buckets, largest) + 1]
+        needed = buckets[: bisect_left(buckets, largest) + 1] if listed else ()
         self.variants: list[Variant] = [
             *product(needed, (False, True)[: 1 + bool(capacity.adapters)])
         ]

@@ -19,6 +19,7 @@ class Running:
     end: int  # Positions to compute in this seat: the request's, or as far as they stay valid.
     admission: Admission | None
     is_first_seat: bool = True
+    last_turn: int = 0  # In a pipeline, a number that rises with each step that it decodes in.
     gap: int = field(init=False)  # Positions that could be scheduled now.
 
     def __post_init__(self) -> None:

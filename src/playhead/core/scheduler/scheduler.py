@@ -4,7 +4,7 @@
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,7 +17,7 @@ from playhead.core.scheduler.running import Running
 from playhead.core.scheduler.seating import Seating
 from playhead.core.scheduler.seats import JOB
 from playhead.messages import Finish
-from playhead.step import PAGE_SIZE, Capacity, Span, Step
+from playhead.step import PAGE_SIZE, Capacity, Span, Step, ceil_div
 
 # A stream gets one token a step, so a prompt that needs over this many steps runs beside other
 # jobs' streams in steps that are this many times shorter, but not under `_SHORTEST_STEP` tokens.
@@ -114,16 +114,21 @@ class Scheduler:
         if release := self._seating.leave(request):
             self._after_flights(release)
 
-    def schedule(self, held: Collection[Request] = ()) -> Step:
-        """Returns the next step, without the `held` requests. It is empty if none can run yet."""
+    def schedule(self, held: Collection[Request] = (), shares: int = 0) -> Step:
+        """Returns the next step, without the `held` requests. It is empty if none can run yet.
+
+        A pipeline gives the number of steps, or `shares`, among which to divide the streams.
+        """
         if not (self._make_room() and self._seating.admit(may_preempt=not self._flights)):
             return ()
         decoding, prompts = [], []
-        for running in self._runnable(held):
+        for running in (runnable := self._runnable(held)):
             if running.gap == 1:
                 decoding.append(running)
             elif running.gap:
                 prompts.append(running)
+        if shares:
+            decoding = self._next_in_turn(decoding, ceil_div(len(runnable) - len(prompts), shares))
         prompts = self._prompts.order(prompts, self._tokens_left(prompts))
         # Streams go first, so that a long prompt never stalls them.
         decoding = self._leave_room(decoding, prompts)
@@ -210,7 +215,7 @@ class Scheduler:
             # LongRoPE's long frequencies now apply to every position, the past ones included.
             self._seating.start_again(request)
 
-    def _runnable(self, held: Collection[Request]) -> Iterable[Running]:
+    def _runnable(self, held: Collection[Request]) -> Collection[Running]:
         """Returns the running requests that are not held, and whose adapters may be in the step."""
         adapters = dict.fromkeys([request.adapter for request in self.running])
         self.rotation.rotate(adapters)
@@ -222,6 +227,20 @@ class Scheduler:
             for request, running in self.running.items()
             if request.adapter not in waiting and request not in held
         ]
+
+    @staticmethod
+    def _next_in_turn(decoding: list[Running], most: int) -> list[Running]:
+        """Returns the streams that have waited longest, of those whose last token is committed.
+
+        A pipeline's first stage learns a token only from the host.
+        """
+        ready = [running for running in decoding if running.scheduled < len(running.request.tokens)]
+        ready.sort(key=lambda running: running.last_turn)
+        del ready[most:]
+        turn = 1 + max((running.last_turn for running in decoding), default=0)
+        for running in ready:
+            running.last_turn = turn
+        return ready
 
     def _make_room(self) -> bool:
         """Gives each running request the pages for its gap, preempting others if need be."""

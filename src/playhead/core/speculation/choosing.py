@@ -30,4 +30,6 @@ def make_speculator(
     else:
         drafter = NgramDrafter(*speculation.matches)
     most = block.size - 1 if block else speculation.drafts
-    return Speculator(drafter, scheduler, Policy(tokens, by_block=bool(block)), most)
+    # A drafter in the model's own pages would wait in a pipeline behind the steps in flight.
+    beside_steps = settings.pp_size > 1 and not plan.layout.drafting
+    return Speculator(drafter, scheduler, Policy(tokens, by_block=bool(block)), most, beside_steps)

@@ -26,7 +26,7 @@ class Drafter(Protocol):
     def offer(self, running: Running, most: int) -> Offer | None: ...
 
     def draft(self, offers: Mapping[Running, Offer]) -> Drafts:
-        """Returns up to `most` drafts for each. No step is in flight, and all have a gap of one."""
+        """Returns up to `most` drafts for each. All have a gap of one, and none is in flight."""
 
 
 def run_ahead(

@@ -26,12 +26,21 @@ class _Record:
 class Speculator:
     """Asks a drafter for as many drafts as the policy finds worth their time."""
 
-    def __init__(self, drafter: Drafter, scheduler: Scheduler, policy: Policy, most: int) -> None:
+    def __init__(
+        self,
+        drafter: Drafter,
+        scheduler: Scheduler,
+        policy: Policy,
+        most: int,
+        beside_steps: bool = False,
+    ) -> None:
+        """It drafts `beside_steps` if those in flight hold other requests, and do not delay it."""
         self.drafter = drafter
         self.policy = policy
         self.wants_drafts = False  # Then no step should start before those in flight have ended.
         self._scheduler = scheduler
         self._most = most
+        self._beside_steps = beside_steps
         self._drafting_seconds = 0.0
         self._records: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
         self._tallies: defaultdict[int, Tally] = defaultdict(Tally)
@@ -53,8 +62,8 @@ class Speculator:
                 self._note_guess(request, offer, offer.tokens)
 
         lengths = self._choose(offers) if offers else []
-        self.wants_drafts = any(lengths)
-        if self.wants_drafts and not scheduler.in_flight:
+        self.wants_drafts = any(lengths) and not self._beside_steps
+        if any(lengths) and (self._beside_steps or not scheduler.in_flight):
             pairs = zip(offers.items(), lengths, strict=True)
             chosen = {running: offer._replace(most=n) for (running, offer), n in pairs if n}
             started = time.monotonic()

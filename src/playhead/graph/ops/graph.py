@@ -1,7 +1,7 @@
 """A model's step as a value: two flat lists of coarse ops."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from playhead.graph.ops.attention import Angles, Attention
@@ -9,7 +9,7 @@ from playhead.graph.ops.base import Op
 from playhead.graph.ops.linear import Embed, Linear
 from playhead.graph.ops.pooling import AddPlaces, Emit, PoolRows
 from playhead.graph.ops.sparse import StoreKeys
-from playhead.graph.ops.values import Module, Weight
+from playhead.graph.ops.values import Module, Value, Weight
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,16 @@ class Graph:
 
     body: tuple[Op, ...]
     head: tuple[Op, ...]
+    # Of a pipeline's stage: the body's values from the stage before, those for the next, and the
+    # graph that it was cut from.
+    received: tuple[Value, ...] = ()
+    sent: tuple[Value, ...] = ()
+    source: "Graph | None" = field(default=None, compare=False, repr=False)
+
+    @property
+    def whole(self) -> "Graph":
+        """The graph of all the stages together."""
+        return self.source or self
 
     @property
     def ops(self) -> tuple[Op, ...]:
@@ -25,17 +35,18 @@ class Graph:
 
     @property
     def vocab(self) -> int:
-        return next(op for op in self.body if isinstance(op, Embed)).modules[0].weight.shape[0]
+        embedding = next(op for op in self.whole.body if isinstance(op, Embed))
+        return embedding.modules[0].weight.shape[0]
 
     @property
     def largest_vocab(self) -> int:
         """The ids that an adapter may have, which is the width of any logits."""
-        return self.vocab if self.vector_width else self.head[-1].inputs[0].width
+        return self.vocab if self.vector_width else self.whole.head[-1].inputs[0].width
 
     @property
     def vector_width(self) -> int:
         """The width of its results if those are vectors, or 0 if it draws tokens."""
-        last = self.head[-1]
+        last = self.whole.head[-1]
         return last.inputs[0].width if isinstance(last, Emit) else 0
 
     @property
@@ -47,7 +58,7 @@ class Graph:
     @property
     def projection(self) -> Op:
         """The linear that makes the logits."""
-        return next(op for op in reversed(self.head) if isinstance(op, Linear))
+        return next(op for op in reversed(self.whole.head) if isinstance(op, Linear))
 
     @property
     def cached_per_token(self) -> int:

@@ -6,27 +6,35 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import NoReturn
 
 from playhead.adapters.sharding import shard_adapter
 from playhead.backends.contract import Layout, Program
+from playhead.checkpoint.tensors import Array
 from playhead.errors import PlayheadError
+from playhead.runtime.parallel.channel import Channel, Message
 from playhead.runtime.parallel.group import make_group
-from playhead.runtime.parallel.handshake import Place, Purpose, join
+from playhead.runtime.parallel.handshake import TO_RANK_0, Gatekeeper, Place, Purpose, join
 from playhead.runtime.parallel.identity import identity
+from playhead.runtime.parallel.links import Links, admit_all, callers, listen, make_links, stage_of
 from playhead.runtime.parallel.mirror import apply_step, unpack_adapter
 from playhead.runtime.parallel.processes import FollowerConfig
+from playhead.runtime.parallel.stage import as_stage
 from playhead.runtime.plan.host import read_host
 from playhead.runtime.plan.machine import choose_backend, usable_memory
 from playhead.runtime.plan.model import configure_model
-from playhead.runtime.plan.plan import lay_out
+from playhead.runtime.plan.plan import lay_out_stages
 from playhead.runtime.runner import play
 from playhead.settings import Settings
 from playhead.step import Capacity
 
 log = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 1
 
 
 class Follower:
@@ -36,11 +44,12 @@ class Follower:
         self._orders = orders
         self._channels = {
             purpose: join(orders.host, orders.port, Place(purpose, orders.rank), orders.secret)
-            for purpose in Purpose
+            for purpose in TO_RANK_0
         }
         self._steps = self._channels[Purpose.STEPS]
         self._adapters = self._channels[Purpose.ADAPTERS]
         self._prepared: dict[int, object] = {}
+        self._index = 0  # Among its stage's ranks.
         self._recorded: tuple[Program, Layout] | None = None
         _in_background(self._take_adapters)
 
@@ -50,16 +59,28 @@ class Follower:
         except PlayheadError as error:
             self._steps.send({"error": str(error)})
             raise
+        try:
+            self._follow(settings)
+        except Exception as error:
+            if isinstance(error, ConnectionError):  # So that rank 0 names the one that went first.
+                time.sleep(_GRACE_SECONDS)
+            with suppress(OSError):
+                self._channels[Purpose.LIFE].send({"error": f"{type(error).__name__}: {error}"})
+            raise
+
+    def _follow(self, settings: Settings) -> None:
         assert self._recorded
-        program = self._recorded[0]
-        recordings = [program.body, program.head, *program.drafting]
+        program, layout = self._recorded
+        recordings = [program.body]
+        if layout.graph.head:  # Only the last stage draws and drafts.
+            recordings += [program.head, *program.drafting]
         while True:
             match self._steps.receive():
                 case {"play": int(index)}, _:
-                    play(recordings[index], settings.disable_cuda_graph)
-                case {"edits": edits, "sparse": sparse}, arrays:
-                    apply_step(program.buffers, edits, sparse, arrays)
-                    program.link.send()
+                    if index < len(recordings):
+                        play(recordings[index], settings.disable_cuda_graph)
+                case {"edits": _} as message, arrays:
+                    apply_step(program, message, arrays)
                 case {"blocks": "copy"}, [pairs]:
                     program.blocks.copy(*pairs.tolist())
                 case {"blocks": "read"}, [blocks]:
@@ -80,36 +101,66 @@ class Follower:
         backend = choose_backend(settings, host)
         memory = usable_memory(backend.open(), settings, host)
         configured = configure_model(orders.model, settings, runs_tower=False)
-        configured = replace(configured, rank=orders.rank)
+        configured = replace(configured, rank=orders.rank % settings.tp_size)
         weights = configured.open_weights()
         model = configured.bind(weights)
-        steps.send({"memory": memory, "identity": identity(configured, backend)})
+        links = self._link(settings, {"memory": memory, "identity": identity(configured, backend)})
 
         given, _ = steps.receive()
-        collectives = [self._channels[Purpose.COLLECTIVES]]
-        group = make_group(backend, orders.rank, settings, collectives)
+        exchange, self._index = None, configured.rank
+        if links.collectives:
+            exchange = make_group(backend, self._index, settings, links.collectives).exchange
         sizes = {
             name: tuple(v) if isinstance(v, list) else v for name, v in given["capacity"].items()
         }
         capacity = Capacity(**sizes)  # type: ignore[arg-type]
-        layout, _ = lay_out(model, capacity, replace(settings, dtype=given["dtype"]), backend)
+        stages = lay_out_stages(model, capacity, replace(settings, dtype=given["dtype"]), backend)
+        layout = stages[stage_of(orders.rank, settings)].layout
         assert layout.capacity == capacity, "every rank's share has the same shapes"
-        program = backend.record(layout, weights.read, group.exchange)
-        steps.send({"weights": sum(map(backend.weight_bytes, layout.weights()))})
+        program = as_stage(backend.record(layout, weights.read, exchange), layout, links)
+        size = sum(map(backend.weight_bytes, layout.weights()))
+        steps.send({"weights": size, "block_bytes": layout.blocks.size})
         steps.receive()  # Warming up runs collectives, so it waits until all have loaded.
         program.get_ready(False)
         self._recorded = program, layout
         steps.send({})
         return settings
 
+    def _link(self, settings: Settings, reply: Message) -> Links:
+        """Sends rank 0 the `reply` with an address, and connects to its neighbours at theirs."""
+        orders, steps, admitted = self._orders, self._steps, dict[Place, Channel]()
+        places, on_node_0 = callers(orders.rank, settings), range(settings.local_ranks)
+        # Node 0 may listen on all its addresses, and each rank knows which of them it can reach.
+        host = orders.host if orders.rank in on_node_0 else steps.socket.getsockname()[0]
+        with listen(host, 0) if places else nullcontext() as listener:
+            steps.send({**reply, "address": listener and listener.getsockname()[:2]})
+            addresses = steps.receive()[0]["addresses"]
+            if listener:
+                admit_all(Gatekeeper(listener, places, orders.secret), admitted)
+
+        def call(rank: int, place: Place) -> Channel:
+            host = orders.host if rank in on_node_0 else addresses[rank][0]
+            return join(host, addresses[rank][1] if rank else orders.port, place, orders.secret)
+
+        return make_links(orders.rank, settings, admitted, call)
+
     def _take_adapters(self) -> None:
         """Prepares adapters beside the steps, and notices at any time that rank 0 has gone."""
         while (received := self._adapters.receive())[0]:
             assert self._recorded
-            (program, layout), number = self._recorded, received[0]["number"]
-            own = shard_adapter(unpack_adapter(*received), layout.ops, self._orders.rank)
-            self._prepared[number] = prepared = program.adapters.prepare(own)
+            (program, layout), message = self._recorded, received[0]
+            if "rows" in message:
+                self._adapters.send({}, _held_rows(program, layout, *message["rows"]))
+                continue
+            own = shard_adapter(unpack_adapter(*received), layout.ops, self._index)
+            self._prepared[message["number"]] = prepared = program.adapters.prepare(own)
             self._adapters.send({"size": program.adapters.size(prepared)})
+
+
+def _held_rows(program: Program, layout: Layout, index: int, first: int, end: int) -> list[Array]:
+    """Returns rows of the whole graph's weight with that index, if this stage holds it."""
+    weight = layout.graph.whole.weights()[index]
+    return [program.adapters.base_rows(weight, first, end)] if weight in layout.weights() else []
 
 
 def _in_background(work: Callable[[], object]) -> None:

@@ -13,7 +13,7 @@ from playhead.settings import Settings
 
 # For a rank that hangs inside a step. One that dies breaks its connections at once, and between
 # steps nobody waits on these.
-_TIMEOUT_SECONDS = 600
+STEP_TIMEOUT_SECONDS = 600
 
 
 class Group(Protocol):
@@ -34,7 +34,8 @@ def make_group(
 ) -> Group:
     """Returns the group for a backend's platform.
 
-    Rank 0 has a channel to each other rank, in their order, and the others have one to rank 0.
+    `rank` counts within a pipeline stage. Its rank 0 has a channel to each other rank, in their
+    order, and the others have one to that.
     """
     if backend.platform.name == "cpu":
         return SocketGroup(rank, channels)
@@ -54,7 +55,7 @@ class SocketGroup:
         self._leads = rank == 0
         self._channels = channels
         for channel in channels:
-            channel.socket.settimeout(_TIMEOUT_SECONDS)
+            channel.socket.settimeout(STEP_TIMEOUT_SECONDS)
 
     def exchange(self, gathers: bool, x: Any, out: Any) -> None:
         """Takes NumPy's float32 arrays, or PyTorch's tensors of any type."""

@@ -4,7 +4,8 @@
 2. Rank 0 adds a challenge of its own, and signs all that has been said.
 3. The follower signs all that has been said, so that a recording of its hello is of no use.
 
-Rank 0 sends nothing to a caller whose hello is not signed.
+Rank 0 sends nothing to a caller whose hello is not signed. In a pipeline, the other ranks that are
+called take its part.
 """
 
 import hmac
@@ -46,11 +47,15 @@ class Purpose(IntEnum):
     STEPS = 0
     ADAPTERS = 1
     COLLECTIVES = 2
-    LIFE = 3  # Nothing, since TCP probes for a host that has vanished only when it is idle.
+    LIFE = 3  # Only a rank's last words, since TCP probes for a vanished host only when idle.
+    STAGES = 4  # The values that cross from one pipeline stage to the next.
+
+
+TO_RANK_0 = Purpose.STEPS, Purpose.ADAPTERS, Purpose.LIFE  # links.py makes the others.
 
 
 class Place(NamedTuple):
-    """One of the connections that rank 0 expects: a purpose of a rank's."""
+    """One of the connections that a rank expects: a purpose of its caller's."""
 
     purpose: int
     rank: int
@@ -70,7 +75,7 @@ def shared_secret(settings: Settings) -> str:
 
 
 def join(host: str, port: int, place: Place, secret: str) -> Channel:
-    """Connects to rank 0, which need not have started yet."""
+    """Connects to rank 0 or another, which need not have started yet."""
     deadline, refusals = time.monotonic() + JOIN_SECONDS, 0
     while (seconds_left := deadline - time.monotonic()) > 0:
         with (
@@ -83,10 +88,11 @@ def join(host: str, port: int, place: Place, secret: str) -> Channel:
         if refusals == _MOST_REFUSALS:
             raise SettingsError(
                 f"what listens at {host}:{port} and rank {place.rank} do not accept each other; "
-                f"give every node the same {_VARIABLE} and --tp-size, and its own --node-rank"
+                f"give every node the same {_VARIABLE}, --tp-size and --pp-size, and its own "
+                "--node-rank"
             )
         time.sleep(_RETRY_SECONDS)
-    raise SettingsError(f"rank 0 cannot be reached at {host}:{port}")
+    raise SettingsError(f"rank {place.rank} cannot reach {host}:{port}")
 
 
 def _introduce(connection: socket.socket, place: Place, secret: str) -> bool:

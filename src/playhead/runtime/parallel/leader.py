@@ -1,12 +1,11 @@
-"""Rank 0 of tensor parallelism: it gathers the other ranks, and notices if one goes."""
+"""Rank 0: it gathers the other ranks, and notices if one goes."""
 
 import logging
 import selectors
 import socket
 import threading
-import time
-from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,21 +15,25 @@ from playhead.errors import SettingsError
 from playhead.runtime.parallel.channel import Channel, Message
 from playhead.runtime.parallel.group import Group, make_group
 from playhead.runtime.parallel.handshake import (
-    JOIN_SECONDS,
+    TO_RANK_0,
     Gatekeeper,
     Place,
     Purpose,
     shared_secret,
 )
 from playhead.runtime.parallel.identity import identity
-from playhead.runtime.parallel.mirror import Mirror
+from playhead.runtime.parallel.links import admit_all, callers, listen, make_links
+from playhead.runtime.parallel.mirror import Mirror, Peer
+from playhead.runtime.parallel.pipeline import Pipeline
 from playhead.runtime.parallel.processes import FollowerConfig, FollowerProcesses, meeting_point
+from playhead.runtime.parallel.stage import as_stage
 from playhead.runtime.plan.model import ModelSpec
 from playhead.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
+_NOTICE_SECONDS = 2
 
 
 class Leader:
@@ -52,8 +55,8 @@ class Leader:
 
     def gather(self, threads: int, memory: DeviceMemory) -> DeviceMemory:
         """Waits for every rank, checks that they match, and returns the least memory of any."""
-        settings, own = self._settings, identity(self._spec, self._backend)
-        with _listen(*meeting_point(settings)) as listener:
+        settings = self._settings
+        with listen(*meeting_point(settings)) as listener:
             host, port = listener.getsockname()[:2]
             folder = str(self._spec.folder.path)
             for rank in range(1, settings.local_ranks):
@@ -62,7 +65,17 @@ class Leader:
                 )
             if settings.nnodes > 1:
                 log.warning("waiting at %s:%d for the other nodes", host, port)
-            self._admit_all(listener)
+            ranks = range(1, settings.ranks)
+            self._admit(listener, [Place(purpose, rank) for purpose in TO_RANK_0 for rank in ranks])
+            replies = self._share_settings()
+            self._tell({"addresses": [(host, port), *(reply["address"] for reply in replies)]})
+            self._admit(listener, callers(0, settings))
+        sizes = [memory, *(DeviceMemory(*reply["memory"]) for reply in replies)]
+        return DeviceMemory(min(each.total for each in sizes), min(each.free for each in sizes))
+
+    def _share_settings(self) -> list[Message]:
+        """Sends the settings, and returns each rank's reply once it is found to match this one."""
+        settings, own = self._settings, identity(self._spec, self._backend)
         shared = replace(settings, device=self._backend.platform.name, backend=self._backend.name)
         if shared.speculation and shared.speculation.method == "NEXTN":
             shared = replace(shared, speculative_draft_model_path=None)
@@ -75,18 +88,20 @@ class Leader:
                 theirs = reply["identity"][what]
                 if theirs != ours:
                     raise SettingsError(f"rank {rank}'s {what} is {theirs}, but rank 0's is {ours}")
-        sizes = [memory, *(DeviceMemory(*reply["memory"]) for reply in replies)]
-        return DeviceMemory(min(each.total for each in sizes), min(each.free for each in sizes))
+        return replies
 
     def record(self, layout: Layout, read: ReadWeight) -> Program:
         """Has every rank record its shard, and returns a program that drives them all."""
-        backend = self._backend
+        backend, settings = self._backend, self._settings
         self._tell({"capacity": vars(layout.capacity), "dtype": layout.dtype})
-        collectives = self._all(Purpose.COLLECTIVES)
-        self._group = make_group(backend, 0, self._settings, collectives)
-        program = backend.record(layout, read, self._group.exchange)
+        links = make_links(0, settings, self._channels)
+        if links.collectives:
+            self._group = make_group(backend, 0, settings, links.collectives)
+        exchange = self._group.exchange if self._group else None
+        program = as_stage(backend.record(layout, read, exchange), layout, links)
+        replies = self._replies()
         self.weight_bytes = [sum(map(backend.weight_bytes, layout.weights()))]
-        self.weight_bytes += [reply["weights"] for reply in self._replies()]
+        self.weight_bytes += [reply["weights"] for reply in replies]
 
         def get_ready(show_progress: bool) -> str:
             self._watcher.start()
@@ -97,7 +112,12 @@ class Leader:
 
         rows = StoredRows(self._spec.open_weights())
         steps, adapters = self._all(Purpose.STEPS), self._all(Purpose.ADAPTERS)
-        self._mirror = Mirror(program, layout, rows, steps, adapters)
+        peers = [*map(Peer, steps, adapters, (reply["block_bytes"] for reply in replies))]
+        if links.previous:
+            stored = rows if links.collectives else None
+            self._mirror: Mirror = Pipeline(program, layout, stored, peers, settings.tp_size)
+        else:
+            self._mirror = Mirror(program, layout, rows, peers)
         return replace(self._mirror.program(), get_ready=get_ready)
 
     def watch(self, on_loss: Callable[[str], None]) -> None:
@@ -106,8 +126,13 @@ class Leader:
         if self.lost:
             on_loss(self.lost)
 
+    def finds_loss(self) -> bool:
+        """Whether a step has failed because a rank is lost, which may take a moment to show."""
+        self._watcher.join(_NOTICE_SECONDS)
+        return bool(self.lost)
+
     def _poll(self) -> None:
-        """Watches each rank's idle connection, which turns readable only when it breaks."""
+        """Watches each rank's idle connection, which turns readable only when the rank ends."""
         with selectors.DefaultSelector() as selector:
             for rank, channel in enumerate(self._all(Purpose.LIFE), 1):
                 selector.register(channel.socket, selectors.EVENT_READ, rank)
@@ -119,13 +144,24 @@ class Leader:
                     self._lose(key.data)
 
     def _lose(self, rank: int) -> None:
-        assert self._group
-        self.lost = f"rank {rank} has gone"
+        self.lost = f"rank {rank} has gone: {self._cause(rank)}"
         log.error("%s", self.lost)
         if self._on_loss:
             self._on_loss(self.lost)
         self._mirror.broken = True
-        self._group.abort()
+        if self._group:
+            self._group.abort()
+        for channel in self._channels.values():
+            channel.interrupt()
+
+    def _cause(self, rank: int) -> str:
+        try:
+            return str(self._channels[Place(Purpose.LIFE, rank)].receive()[0]["error"])
+        except TimeoutError:
+            return f"node {rank // self._settings.local_ranks} no longer answers"
+        except OSError:
+            elsewhere = f"its process has ended, on node {rank // self._settings.local_ranks}"
+            return self.processes.cause_of_exit(rank) or elsewhere
 
     def close(self) -> None:
         self._closing.set()
@@ -141,20 +177,11 @@ class Leader:
             self._group.close()
         vars(self).pop("_mirror", None)
 
-    def _admit_all(self, listener: socket.socket) -> None:
-        ranks = range(1, self._settings.tp_size)
-        places = [Place(purpose, rank) for purpose in Purpose for rank in ranks]
-        deadline = time.monotonic() + JOIN_SECONDS
-        with closing(Gatekeeper(listener, places, self._secret)) as gatekeeper:
-            while gatekeeper.missing:
-                failed = self.processes.failed()
-                if failed or time.monotonic() > deadline:
-                    late = min(place.rank for place in gatekeeper.missing)
-                    raise SettingsError(f"rank {failed or late} has not started")
-                self._channels |= gatekeeper.admit(_POLL_SECONDS)
+    def _admit(self, listener: socket.socket, places: Sequence[Place]) -> None:
+        admit_all(Gatekeeper(listener, places, self._secret), self._channels, self.processes.failed)
 
     def _all(self, purpose: Purpose) -> list[Channel]:
-        return [self._channels[Place(purpose, rank)] for rank in range(1, self._settings.tp_size)]
+        return [self._channels[Place(purpose, rank)] for rank in range(1, self._settings.ranks)]
 
     def _tell(self, message: Mapping[str, Any]) -> None:
         for channel in self._all(Purpose.STEPS):
@@ -171,11 +198,3 @@ class Leader:
             if "error" in replies[-1]:
                 raise SettingsError(f"rank {rank}: {replies[-1]['error']}")
         return replies
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        return socket.create_server((host, port), family=family)
-    except OSError as error:
-        raise SettingsError(f"--dist-init-addr: cannot listen on {host}:{port}: {error}") from error

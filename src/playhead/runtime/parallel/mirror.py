@@ -5,8 +5,9 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,26 +17,30 @@ from playhead.backends.contract import BlockBytes, Layout, Program, Recording
 from playhead.checkpoint.tensors import Array, Tensor
 from playhead.errors import EngineError
 from playhead.runtime.parallel.channel import Channel, Message
-from playhead.step import Draws, StepBuffers
+from playhead.step import Draws, Edit, StepBuffers
+
+
+class Peer(NamedTuple):
+    """Another rank, as rank 0 knows it."""
+
+    steps: Channel
+    adapters: Channel
+    block_bytes: int
 
 
 class Mirror:
     """The link, the block store and the adapter slots of all ranks together."""
 
     def __init__(
-        self,
-        program: Program,
-        layout: Layout,
-        base_rows: BaseRows,
-        steps: Sequence[Channel],
-        adapters: Sequence[Channel],
+        self, program: Program, layout: Layout, base_rows: BaseRows, peers: Sequence[Peer]
     ) -> None:
         self.base_rows = base_rows
         self.broken = False  # Set before the collectives are aborted.
         self._own = program
+        self._buffers = program.buffers
         self._layout = layout
-        self._steps = steps
-        self._adapters = adapters
+        self._peers = peers
+        self._adapters = [peer.adapters for peer in peers]
         self._numbers = count()
         self._asking = threading.Lock()  # Answers come on the adapters' channels, one at a time.
         self._dropped: deque[int] = deque()  # By finalisers, which may not take a lock.
@@ -43,9 +48,10 @@ class Mirror:
     def program(self) -> Program:
         own = self._own
         listed = enumerate((own.body, own.head, *own.drafting))
-        body, head, *drafting = (_Mirrored(each, {"play": i}, self._tell) for i, each in listed)
+        body, head, *drafting = (_Mirrored(each, {"play": i}, self._do) for i, each in listed)
         return replace(
             own,
+            buffers=self._buffers,
             link=self,
             body=body,
             head=head,
@@ -55,14 +61,7 @@ class Mirror:
         )
 
     def send(self) -> None:
-        buffers = self._own.buffers
-        edits, sparse = buffers.edits, buffers.sparse_rows()
-        words = np.concatenate(
-            [buffers.arrays[name].ravel().view(np.int32) for name in buffers.small]
-        )
-        values = [buffers.arrays[table][seat, first:end] for table, seat, first, end in edits]
-        self._tell({"edits": edits, "sparse": [*sparse]}, [words, *sparse.values(), *values])
-        self._own.link.send()
+        self._do(self._own.link.send, *pack_step(self._buffers))
 
     def send_masks(self) -> None:
         self.send()
@@ -79,21 +78,22 @@ class Mirror:
         return draws
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self._tell({"blocks": "copy"}, [np.array([sources, targets], np.int32)])
-        self._own.blocks.copy(sources, targets)
+        pairs = np.array([sources, targets], np.int32)
+        self._do(partial(self._own.blocks.copy, *pairs.tolist()), {"blocks": "copy"}, [pairs])
 
     def read(self, blocks: Sequence[int]) -> Callable[[], BlockBytes]:
         """Reads every rank's bytes of each block, side by side, and waits for them."""
         with self._asking:
-            self._tell({"blocks": "read"}, [np.array(blocks, np.int32)])
+            self._tell(self._peers, {"blocks": "read"}, [np.array(blocks, np.int32)])
             own = self._own.blocks.read(blocks)()
             contents = np.hstack([own, *(channel.receive()[1][0] for channel in self._adapters)])
         return lambda: contents
 
     def write(self, blocks: Sequence[int], contents: BlockBytes) -> None:
-        own, *others = map(np.ascontiguousarray, np.hsplit(contents, 1 + len(self._steps)))
-        for channel, share in zip(self._steps, others, strict=True):
-            channel.send({"blocks": "write"}, [np.array(blocks, np.int32), share])
+        sizes = [self._layout.blocks.size, *(peer.block_bytes for peer in self._peers)]
+        own, *others = map(np.ascontiguousarray, np.hsplit(contents, np.cumsum(sizes[:-1])))
+        for peer, share in zip(self._peers, others, strict=True):
+            peer.steps.send({"blocks": "write"}, [np.array(blocks, np.int32), share])
         self._own.blocks.write(blocks, own)
 
     def prepare(self, adapter: Adapter) -> "_Prepared":
@@ -115,30 +115,55 @@ class Mirror:
         return prepared.size
 
     def set(self, slot: int, prepared: "_Prepared | None") -> None:
-        self._tell({"slot": slot, "adapter": prepared and prepared.number})
-        self._own.adapters.set(slot, prepared and prepared.own)
+        def own() -> None:  # It holds `prepared`, so that no rank forgets that before this.
+            self._own.adapters.set(slot, prepared and prepared.own)
+
+        self._do(own, {"slot": slot, "adapter": prepared and prepared.number})
 
     def forget_dropped(self) -> None:
         while self._dropped:
-            self._tell({"forget": self._dropped.popleft()})
+            self._tell(self._peers, {"forget": self._dropped.popleft()})
 
-    def _tell(self, message: Mapping[str, Any], arrays: Sequence[Array] = ()) -> None:
-        for channel in self._steps:
-            channel.send(message, arrays)
+    def _do(
+        self,
+        own: Callable[[], object],
+        message: Mapping[str, Any] | None,
+        arrays: Sequence[Array] = (),
+    ) -> None:
+        """Tells the other ranks of an action, if there is a `message`, and does its `own` part."""
+        if message:
+            self._tell(self._peers, message, arrays)
+        own()
+
+    @staticmethod
+    def _tell(
+        peers: Sequence[Peer], message: Mapping[str, Any], arrays: Sequence[Array] = ()
+    ) -> None:
+        for peer in peers:
+            peer.steps.send(message, arrays)
 
 
-def apply_step(
-    buffers: StepBuffers, edits: Sequence[Any], sparse: Sequence[str], arrays: Sequence[Array]
-) -> None:
-    """Writes what `Mirror.send` has sent into another rank's buffers."""
-    left, start = iter(arrays), 0
-    words = next(left)
-    for target in (buffers.arrays[name].ravel().view(np.int32) for name in buffers.small):
+def pack_step(buffers: StepBuffers) -> tuple[Message, list[Array]]:
+    """Returns what the host has written: the small buffers whole, and the tables' edits."""
+    edits, sparse, arrays = buffers.edits, buffers.sparse_rows(), buffers.arrays
+    parts = [arrays[name].ravel() for name in buffers.small]
+    parts += [arrays[table][seat, first:end] for table, seat, first, end in edits]
+    words = np.concatenate([part.view(np.int32) for part in parts])
+    return {"edits": edits, "sparse": [*sparse]}, [words, *sparse.values()]
+
+
+def apply_step(program: Program, message: Message, arrays: Sequence[Array]) -> None:
+    """Writes what `pack_step` has returned into a rank's buffers, and sends those to its device."""
+    buffers, (words, *sparse), start = program.buffers, arrays, 0
+    edits = [Edit(*edit) for edit in message["edits"]]
+    parts = [buffers.arrays[name].ravel() for name in buffers.small]
+    parts += [buffers.arrays[table][seat, first:end] for table, seat, first, end in edits]
+    for target in (part.view(np.int32) for part in parts):
         target[:] = words[start : (start := start + len(target))]
-    for name, rows in zip(sparse, left, strict=False):
+    for name, rows in zip(message["sparse"], sparse, strict=True):
         buffers.arrays[name][: len(rows)] = rows
-    for (table, seat, first, _), values in zip(edits, left, strict=True):
-        buffers.edit(table, seat, first, values.tolist())
+    buffers.edits += edits
+    program.link.send()
 
 
 def pack_adapter(adapter: Adapter) -> tuple[Message, list[Array]]:
@@ -175,16 +200,13 @@ class _Mirrored:
 
     own: Recording
     message: Mapping[str, int]
-    tell: Callable[[Mapping[str, int]], None]
+    do: Callable[[Callable[[], object], Mapping[str, int] | None], None]
 
     def __len__(self) -> int:
         return len(self.own)
 
     def replay(self) -> None:
-        self.tell(self.message)
-        self.own.replay()
+        self.do(self.own.replay, self.message)
 
     def launch(self, index: int, /) -> None:
-        if index == 0:
-            self.tell(self.message)
-        self.own.launch(index)
+        self.do(partial(self.own.launch, index), None if index else self.message)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from playhead.settings import Settings
 
 _FOLLOWER = "playhead.runtime.parallel.follower"
 _EXIT_SECONDS = 5
+_REAP_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,13 @@ class FollowerProcesses:
     """The child processes that run this machine's ranks, other than rank 0."""
 
     def __init__(self, platform: Platform, settings: Settings) -> None:
+        flag = "--tp-size" if settings.tp_size > 1 else "--pp-size"
         if platform.name not in ("cpu", "cuda"):
-            raise SettingsError(f"--tp-size needs --device cpu or cuda, not {platform.name}")
+            raise SettingsError(f"{flag} needs --device cpu or cuda, not {platform.name}")
         if platform.name == "cuda" and not find_spec("torch"):
-            raise SettingsError(f"--tp-size needs torch: {platform.install}")
+            raise SettingsError(f"{flag} needs torch: {platform.install}")
         self._local = settings.local_ranks
-        self._devices = _visible_devices(self._local) if platform.name == "cuda" else []
+        self._devices = _visible_devices(flag, self._local) if platform.name == "cuda" else []
         self._children: dict[int, subprocess.Popen[bytes]] = {}
 
     def start(self, config: FollowerConfig) -> None:
@@ -59,6 +62,15 @@ class FollowerProcesses:
     def failed(self) -> int | None:
         """Returns the rank of a process that has exited with an error, or None."""
         return next((rank for rank, child in self._children.items() if child.poll()), None)
+
+    def cause_of_exit(self, rank: int) -> str:
+        """Says how a rank that has gone ended. Empty if it is not of this machine."""
+        with suppress(KeyError, subprocess.TimeoutExpired):
+            code = self._children[rank].wait(_REAP_SECONDS)
+            if code == -signal.SIGKILL:
+                return "it was killed by SIGKILL, as when memory runs out"
+            return f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
+        return ""
 
     def wait(self) -> bool:
         """Waits until all have ended or one has failed. Returns whether all went well."""
@@ -87,12 +99,12 @@ def meeting_point(settings: Settings) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def _visible_devices(needed: int) -> list[str]:
+def _visible_devices(flag: str, needed: int) -> list[str]:
     """Lists the GPUs, from this thread's current one on: that is the first rank's."""
     from playhead.backends.device.runtime import count_devices, current_index
 
     if (found := count_devices("cuda")) < needed:
-        raise SettingsError(f"--tp-size needs {needed} GPUs on this machine, which has {found}")
+        raise SettingsError(f"{flag} needs {needed} GPUs on this machine, which has {found}")
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     devices = listed.split(",") if listed else [*map(str, range(found))]
     first = current_index("cuda")

@@ -20,6 +20,7 @@ from playhead.graph.lookahead import with_lookahead
 from playhead.graph.ops import Graph
 from playhead.graph.passes import quantise, reserve_ids
 from playhead.graph.sharding import check_ranks, shard
+from playhead.graph.stages import choose_cuts
 from playhead.models.drafters import drafter_method, with_drafter
 from playhead.models.folders import read_model_folder
 from playhead.models.model import Model
@@ -115,6 +116,7 @@ def configure_model(name: str, settings: Settings, runs_tower: bool = True) -> M
     quantization = _quantization(name, "auto" if is_gguf else settings.quantization, format)
     for graph in filter(None, (model.graph, model.drafting)):
         check_ranks(graph, settings.tp_size)
+    model = replace(model, cuts=choose_cuts(model.graph, model.drafting, settings.pp_size))
     return ModelSpec(
         folder,
         config,

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from playhead.adapters.config import MAX_RANK
 from playhead.backends.contract import Backend, DeviceMemory, Layout
@@ -12,6 +13,7 @@ from playhead.backends.device import sizes
 from playhead.errors import SettingsError
 from playhead.graph.arena import Arena
 from playhead.graph.ops import ITEM_BYTES, Graph
+from playhead.graph.stages import cut_into_stages
 from playhead.models.model import Model
 from playhead.progress import format_bytes
 from playhead.runtime.plan.cache import CacheSizer, Pool, concurrency, longest_request
@@ -54,15 +56,34 @@ class Memory:
         return " + ".join(parts)
 
 
+class OutOfMemoryError(SettingsError):
+    """The plan does not fit in a device."""
+
+
+class Stage(NamedTuple):
+    """What a rank of one pipeline stage holds."""
+
+    layout: Layout
+    memory: Memory
+
+
 @dataclass(frozen=True)
 class Plan:
     """All that is decided before a weight is read."""
 
-    layout: Layout
-    memory: Memory
+    stages: tuple[Stage, ...]
     resident_adapters: int
     rules: Mapping[str, str]  # What set each limit.
     draft: Layout | None
+
+    @property
+    def layout(self) -> Layout:
+        """Rank 0's, which is the last stage's. All stages have its capacity."""
+        return self.stages[-1].layout
+
+    @property
+    def memory(self) -> Memory:
+        return self.stages[-1].memory
 
     @property
     def cache_tokens(self) -> int:
@@ -84,8 +105,19 @@ def make_plan(
 ) -> Plan:
     limits = choose_limits(model, settings, backend, available.total)
     capacity, own = limits.capacity, backend.platform.has_own_memory
-    layout, memory = lay_out(model, capacity, settings, backend, available.free)
-    own_pool, draft, draft_pool = Pool(layout.capacity, memory.cache), None, None
+    stages = lay_out_stages(model, capacity, settings, backend, available.free)
+    reserve = _DEVICE_RESERVE + int(_DEVICE_SLACK * available.total) if own else _HOST_RESERVE
+    if not own:  # Each front-end process has a tokenizer, a server and requests of its own.
+        reserve += settings.api_server_count * _HOST_RESERVE // settings.local_ranks
+    layouts = [stage.layout for stage in stages]
+    memories = [replace(stage.memory, reserve=reserve) for stage in stages]
+    sharing = not settings.disable_radix_cache
+    sizers = [
+        CacheSizer(Pool(layout.capacity, memory.cache), None, settings.max_total_tokens, sharing)
+        for layout, memory in stages
+    ]
+    # Rank 0 is in the last stage, and has any draft model and vision tower.
+    draft, dtype = None, layouts[-1].dtype
     if drafter:
         plain = replace(
             capacity,
@@ -95,39 +127,35 @@ def make_plan(
             mask_words=1,
         )
         draft, its = lay_out(drafter, plain, settings, backend, available.free)
-        memory, draft_pool = replace(memory, draft_model=its.total), Pool(draft.capacity, its.cache)
-    reserve = _DEVICE_RESERVE + int(_DEVICE_SLACK * available.total) if own else _HOST_RESERVE
-    if not own:  # Each front-end process has a tokenizer, a server and requests of its own.
-        reserve += settings.api_server_count * _HOST_RESERVE // settings.local_ranks
-    memory = replace(memory, reserve=reserve)
+        memories[-1] = replace(memories[-1], draft_model=its.total)
+        sizers[-1] = replace(sizers[-1], draft=Pool(draft.capacity, its.cache))
     if model.vision:
-        tower = tower_bytes(model.vision, settings, capacity.context, layout.dtype, on_host=not own)
-        memory = replace(memory, vision_tower=tower)
+        tower = tower_bytes(model.vision, settings, capacity.context, dtype, on_host=not own)
+        memories[-1] = replace(memories[-1], vision_tower=tower)
     pool = Ruled(0, "outside the plan: each takes its own size when it is loaded")
     if backend.name != "cpu":
-        pool = _adapter_pool(layout, settings, available.free - memory.total)
-        memory = replace(memory, adapters=pool.value + sizes.table_bytes(layout))
+        room = available.free - max(memory.total for memory in memories)
+        pool = max(_adapter_pool(layout, settings, room) for layout in layouts)
+        memories = [
+            replace(memory, adapters=pool.value + sizes.table_bytes(layout))
+            for layout, memory in zip(layouts, memories, strict=True)
+        ]
 
-    sizer = CacheSizer(
-        own_pool, draft_pool, settings.max_total_tokens, not settings.disable_radix_cache
-    )
-    room = available.free - memory.total
-    blocks = sizer.choose(room, own)
-    for left, flag in _shares_of_memory(sizer, memory, settings, available.total):
-        room, blocks = min(room, left), min(blocks, Ruled(sizer.within(left), flag))
-    numbers = own_pool.block_bytes // ITEM_BYTES[layout.cache_dtype]
-    most = backend.platform.largest_tensor // numbers - 1
-    blocks = min(blocks, Ruled(most, "the largest tensor that the device can index"))
-    draft_blocks = sizer.draft_blocks(blocks.value, room, own)
-    memory = replace(
-        memory,
-        cache=(blocks.value + 1) * own_pool.block_bytes,
-        draft_model=memory.draft_model
-        + (draft_blocks * draft_pool.block_bytes if draft_pool else 0),
-    )
-    if memory.total > available.free:
+    # Every stage has as many blocks, each of its own size.
+    choices = [
+        _choose_blocks(sizer, memory, layouts[-1].cache_dtype, settings, backend, available)
+        for sizer, memory in zip(sizers, memories, strict=True)
+    ]
+    blocks, sizer = min(blocks for blocks, _ in choices), sizers[-1]
+    memories = [replace(memory, cache=(blocks.value + 1) * memory.cache) for memory in memories]
+    if draft and sizer.draft:
+        draft_blocks = sizer.draft_blocks(blocks.value, choices[-1][1], own)
+        size = memories[-1].draft_model + draft_blocks * sizer.draft.block_bytes
+        memories[-1] = replace(memories[-1], draft_model=size)
+        draft = replace(draft, capacity=replace(draft.capacity, blocks=draft_blocks + 1))
+    if (memory := max(memories, key=lambda each: each.total)).total > available.free:
         where = "" if own else " within this process's limits (cgroup, ulimit)"
-        raise SettingsError(
+        raise OutOfMemoryError(
             f"not enough memory: {memory} = {format_bytes(memory.total)}, but only "
             f"{format_bytes(available.free)} is free{where}. Lower --max-total-tokens, "
             "--chunked-prefill-size or --max-lora-rank, or serve a smaller or a quantised model"
@@ -139,8 +167,26 @@ def make_plan(
     if capacity.takes_snapshots and (seats := concurrency(capacity, 1)) < capacity.seats:
         capacity = replace(capacity, seats=seats)
         rules["max_running_requests"] = "capped by the recurrent states that fit in the cache"
-    draft = draft and replace(draft, capacity=replace(draft.capacity, blocks=draft_blocks + 1))
-    return Plan(replace(layout, capacity=capacity), memory, resident, rules, draft)
+    layouts = [replace(layout, capacity=capacity) for layout in layouts]
+    return Plan(tuple(map(Stage, layouts, memories)), resident, rules, draft)
+
+
+def _choose_blocks(
+    sizer: CacheSizer,
+    memory: Memory,
+    cache_dtype: str,
+    settings: Settings,
+    backend: Backend,
+    available: DeviceMemory,
+) -> tuple[Ruled, int]:
+    """Returns the blocks that a stage could have, and the bytes that it has for its pools."""
+    room = available.free - memory.total
+    blocks = sizer.choose(room, backend.platform.has_own_memory)
+    for left, flag in _shares_of_memory(sizer, memory, settings, available.total):
+        room, blocks = min(room, left), min(blocks, Ruled(sizer.within(left), flag))
+    numbers = sizer.model.block_bytes // ITEM_BYTES[cache_dtype]
+    most = backend.platform.largest_tensor // numbers - 1
+    return min(blocks, Ruled(most, "the largest tensor that the device can index")), room
 
 
 def _shares_of_memory(
@@ -155,7 +201,7 @@ def _shares_of_memory(
         if share:
             left = int(share * total) - taken
             if sizer.within(left) < sizer.model.capacity.blocks_for(1):
-                raise SettingsError(
+                raise OutOfMemoryError(
                     f"{flag} {share} leaves no room for a cache: that is "
                     f"{format_bytes(left + taken)}, and {format_bytes(taken)} of it is needed first"
                 )
@@ -177,32 +223,51 @@ def price_of_chunk(
 
 def lay_out(
     model: Model, capacity: Capacity, settings: Settings, backend: Backend, free: int = sys.maxsize
-) -> tuple[Layout, Memory]:
-    """Returns a model's layout, and its memory with a cache of one block, the spare one."""
+) -> Stage:
+    """Returns the layout and the memory of a model's last stage, which is often its only one."""
+    return lay_out_stages(model, capacity, settings, backend, free)[-1]
+
+
+def lay_out_stages(
+    model: Model, capacity: Capacity, settings: Settings, backend: Backend, free: int = sys.maxsize
+) -> list[Stage]:
+    """Returns each stage's layout, and its memory with a cache of one block, the spare one."""
     dtype = _activation_dtype(model.graph, settings, backend)
     cache_dtype = _cache_dtype(model.graph, dtype, settings, backend)
     model = model.map_graphs(lambda graph: backend.lower(graph, dtype))
-    arena = backend.place(model.graph, capacity)
-    if model.drafting:  # The two graphs never run at once.
-        other = backend.place(model.drafting, capacity)
+    unplaced = Arena(0, {})
+    whole = Layout(model.graph, capacity, unplaced, cache_dtype, dtype, model.drafting, model.block)
+    whole = replace(whole, capacity=whole.blocks.fit(capacity))
+    *earlier, last = cut_into_stages(model.graph, model.drafting, model.cuts)
+    stage = replace(whole, graph=last, whole_blocks=whole.blocks if earlier else None)
+    layouts = [*(replace(stage, graph=each, drafting=None, block=None) for each in earlier), stage]
+    return [_sized(layout, backend, free) for layout in layouts]
+
+
+def _sized(layout: Layout, backend: Backend, free: int) -> Stage:
+    """Places a layout's values in an arena, and adds up its memory."""
+    capacity = layout.capacity
+    arena = backend.place(layout.graph, capacity)
+    if layout.drafting:  # The two graphs never run at once.
+        other = backend.place(layout.drafting, capacity)
         arena = Arena(max(arena.floats, other.floats), {**arena.places, **other.places})
-    layout = Layout(model.graph, capacity, arena, cache_dtype, dtype, model.drafting, model.block)
-    capacity, cached = layout.blocks.fit(capacity), layout.blocks.size
-    layout = replace(layout, capacity=capacity)
-    weights, page = sum(map(backend.weight_bytes, layout.weights())), backend.block_bytes(cached)
+    layout = replace(layout, arena=arena)
+    weights = sum(map(backend.weight_bytes, layout.weights()))
+    page = backend.block_bytes(layout.blocks.size)
     # Scratch may grow with a sequence's length, but no sequence outgrows the cache.
     longest = min(capacity.context, max(0, free - weights) // page * PAGE_SIZE)
     scratch = backend.scratch_bytes(replace(layout, capacity=replace(capacity, context=longest)))
-    return layout, Memory(
+    memory = Memory(
         weights=weights,
         cache=page,
         adapters=0,
-        arena=arena.floats * ITEM_BYTES[dtype],
+        arena=arena.floats * ITEM_BYTES[layout.dtype],
         step=StepBuffers(capacity).nbytes + scratch,
         graphs=backend.graph_bytes(layout),
         draft_model=0,
         reserve=0,
     )
+    return Stage(layout, memory)
 
 
 def _activation_dtype(graph: Graph, settings: Settings, backend: Backend) -> str:

@@ -18,12 +18,12 @@ def share_out(config: ServerConfig, is_local: bool) -> tuple[ServerConfig, dict[
     if is_local:
         # Mistakes and downloads come once, and before Ray starts.
         describe_model(config.model, settings).open_weights(show_progress=True)
-        host, processes = read_host(), config.replicas * settings.tp_size
+        host, processes = read_host(), config.replicas * settings.ranks
         settings = replace(settings, threads=settings.threads or max(1, host.cores // processes))
         if not (on_gpus or settings.device_memory):
             settings = replace(settings, device_memory=host.free_memory // processes)
     resources = {
-        "num_cpus": (settings.threads or 1) * settings.tp_size,
-        "num_gpus": settings.tp_size if on_gpus else 0,
+        "num_cpus": (settings.threads or 1) * settings.ranks,
+        "num_gpus": settings.ranks if on_gpus else 0,
     }
     return replace(config, settings=settings), resources
