@@ -78,8 +78,10 @@ def test_the_kernels_pass(form, tmp_path):
 
 @slow
 @pytest.mark.usefixtures("tensor_cores")
-def test_deterministic_inference_passes(tmp_path):
-    results = list(check_accuracy(Case("awq", "cpu", tiny=True, checks=("determinism",)), tmp_path))
+@pytest.mark.parametrize("form", ["awq", "sparse"])
+def test_deterministic_inference_passes(tmp_path, form):
+    case = Case(form, "cpu", layers_of(form), tiny=True, checks=("determinism",))
+    results = list(check_accuracy(case, tmp_path))
     assert [result.passed for result in results] == [True] * 7, results
 
 
