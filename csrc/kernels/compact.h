@@ -23,7 +23,19 @@ constexpr int kDecodedSteps = 96;
 // Up to this many rows multiply the weights as they are decoded, with registers left to do that.
 constexpr int kStreamingRows = kAccumulators == 24 ? 6 : 4;
 
-constexpr int streamed_panels(int rows) { return rows * 6 <= kAccumulators ? 2 : 1; }
+// Each stream starts cold, so one row takes a single one if its vectors keep up with memory.
+constexpr int streamed_panels(int rows) {
+  return rows * 6 > kAccumulators || (rows == 1 && kLanes == 16) ? 1 : 2;
+}
+
+// Asks for the unit that one of P streams reads after a while.
+template <int P, class Code>
+PLAYHEAD_INLINE void prefetch_unit(const Code& code) {
+  PLAYHEAD_UNROLL
+  for (int line = 0; line < Code::kBytes; line += 64) {
+    __builtin_prefetch(code.at + 2 * kStreamAhead / P + line);
+  }
+}
 
 // Rows of rounded inputs, and where their sums go. Those are the instruction's own, in 32 bits.
 struct CompactPass {
@@ -66,7 +78,7 @@ struct WordTile {
   }
 };
 
-// Rows that fit one tile: memory sets the pace, so several panels stream at once.
+// Rows that fit one tile: memory sets the pace, and `P` panels stream at once.
 template <class Code, int M, int P>
 __attribute__((noinline)) void stream_panels(const PackedMatrix& matrix, int panel, int apart,
                                              int units, const CompactPass& pass) {
@@ -79,10 +91,7 @@ __attribute__((noinline)) void stream_panels(const PackedMatrix& matrix, int pan
   for (int unit = 0; unit < units; unit++, x += Code::kSteps) {
     PLAYHEAD_UNROLL
     for (int p = 0; p < P; p++) {
-      PLAYHEAD_UNROLL
-      for (int line = 0; line < Code::kBytes; line += 64) {
-        __builtin_prefetch(codes[p].at + kStreamAhead + line);
-      }
+      prefetch_unit<P>(codes[p]);
       codes[p].next(unit, [&](int step, Bits first, Bits second) __attribute__((always_inline)) {
         tile.add(x + step, stride, 2 * p, first, second);
       });

@@ -111,6 +111,10 @@ struct Int4Code : RotatedCode<ByteDots, 8, 9> {
     return Bits(shuffle(Bytes(words), Bytes(words), [](int i) { return i / 4 * 4 + Byte; }));
   }
 
+  PLAYHEAD_INLINE Bits nibbles(int step, int n) const {
+    return vector(1 + step / 2 * 2 + n) >> step % 2 * 4 & 0x0f0f0f0f;
+  }
+
   template <class Take>
   PLAYHEAD_INLINE void next(int, Take take) {
     const Bits header = vector(0), least[] = {repeated<1>(header), repeated<3>(header)};
@@ -121,8 +125,7 @@ struct Int4Code : RotatedCode<ByteDots, 8, 9> {
       Bits weights[2];
       PLAYHEAD_UNROLL
       for (int n = 0; n < 2; n++) {
-        const Bits nibbles = vector(1 + step / 2 * 2 + n) >> step % 2 * 4 & 0x0f0f0f0f;
-        weights[n] = Bits(HalfBits(nibbles) * spacing[n]) + least[n];  // No byte carries.
+        weights[n] = Bits(HalfBits(nibbles(step, n)) * spacing[n]) + least[n];  // No byte carries.
       }
       take(step, weights[0], weights[1]);
     }
@@ -244,11 +247,47 @@ void round_rotated(const PackedMatrix& matrix, const float* x, uint32_t* out) {
   std::memcpy(out + depth / Code::kStepInputs, &last, sizeof last);
 }
 
+// The same sums as `sum_products` gives one row, for half the instructions: a block's nibbles are
+// multiplied as they are, and its spacing and least value are applied to their sum.
+inline void sum_int4_row(const PackedMatrix& matrix, const Product& product) {
+  const int blocks = rotated_depth(matrix) / kBlockInputs;
+  const int8_t* x = static_cast<const int8_t*>(product.x);
+  int32_t block_sums[kMaxRotatedInputs / kBlockInputs];
+  for (int block = 0; block < blocks; block++) {
+    int16_t sum = 0;
+    for (int i = 0; i < kBlockInputs; i++) sum += x[block * kBlockInputs + i];
+    block_sums[block] = sum;
+  }
+  for (int panel = 0; panel < product.panels; panel++) {
+    Int4Code code(matrix, product.first_panel + panel);
+    Bits totals[2] = {};
+    for (int block = 0; block < blocks; block++, code.at += Int4Code::kBytes) {
+      prefetch_unit<1>(code);
+      PLAYHEAD_UNROLL
+      for (int n = 0; n < 2; n++) {
+        Dot<4> dot{};
+        PLAYHEAD_UNROLL
+        for (int step = 0; step < Int4Code::kSteps; step++) {
+          dot.add(code.nibbles(step, n), splat_word(x + block * kBlockInputs + 4 * step));
+        }
+        const Bits header = code.vector(0) >> 16 * n;
+        const Bits least = (header >> 8 & 0xff) - Dot<8>::kCentre;
+        totals[n] += Bits(dot.total()) * (header & 0xff) + least * uint32_t(block_sums[block]);
+      }
+    }
+    std::memcpy(product.sums + panel * kPanel, totals, sizeof totals);
+  }
+}
+
 template <class Code>
 void multiply_rotated(const PackedMatrix& matrix, const Product& product) {
   const int steps = rotated_depth(matrix) / Code::kStepInputs;
   const size_t row_words = rotated_row_words<Code>(matrix);
-  sum_products<Code>(matrix, product, steps, row_words);
+  if (Code::Dots::kNative && matrix.dtype == Dtype::int4 && product.rows == 1) {
+    sum_int4_row(matrix, product);
+  } else {
+    sum_products<Code>(matrix, product, steps, row_words);
+  }
   const uint32_t* x = static_cast<const uint32_t*>(product.x) + steps;
   for (int panel = 0; panel < product.panels; panel++) {
     const uint8_t* header = Code::start(matrix, product.first_panel + panel);

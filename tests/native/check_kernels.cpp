@@ -89,7 +89,8 @@ void work_splits_finely(Pool& pool, int rows, const std::vector<int>& widths) {
   });
   const std::string name = std::to_string(rows) + " rows over " + std::to_string(threads);
   expect(fits, name + " fit their scratch");
-  expect(std::ranges::count(covered, rows) == across, name + " are each computed once");
+  expect(std::count(covered.begin(), covered.end(), rows) == across,
+         name + " are each computed once");
   const int panels = across / kPanel * ceil_div(rows, kBlockRows);
   expect(blocking.units() >= std::min(4 * threads, panels), name + " split finely");
 }
