@@ -349,3 +349,31 @@ def test_trained_models_match_transformers():
         found = engine.score(query, texts)
     assert found.argsort().tolist() == expected.argsort().tolist()
     np.testing.assert_allclose(found, expected, atol=0.05)
+
+
+def test_an_adapters_own_settings_apply_and_its_own_modules_are_refused(bert, copy, tmp_path):
+    lora, weight = tmp_path / "lora", torch.randn(8, 72)
+    save_adapter(lora, load_encoder(bert), target_modules=["query", "value"])
+
+    def save(folder, pooling, weight, *others, **settings):
+        dense = ("Dense", {"out_features": 8, "bias": False})
+        save_modules(folder, pooling, dense, *others, **settings)
+        save_file({"linear.weight": weight}, folder / "2_Dense/model.safetensors")
+
+    save(copy, {}, weight, prompts={"base": "no:"}, default_prompt_name="base")
+    with open_engine(copy, **EXACT) as engine:
+        engine.load_adapter("bare", lora)
+        own = {"prompts": {"own": "ask:"}, "default_prompt_name": "own", "truncate_dim": 5}
+        save(lora, {}, weight, ("Normalize", None), transformer={"max_seq_length": 20}, **own)
+        engine.load_adapter("own", lora)
+        params = PoolingParams(instruction="ask:", dimensions=5, use_activation=True)
+        close(engine.embed("a", adapter="own"), engine.embed("a", params, adapter="bare"))
+        with pytest.raises(RequestError, match="length is 20 tokens"):
+            engine.embed(TEXTS, adapter="own")
+        for pooling, other, message in [
+            ({"pooling_mode": "cls"}, weight, r"Pooling\(first\) then Dense.*has Pooling\(mean\)"),
+            ({}, weight + 1, "'2_Dense' has other weights"),
+        ]:
+            save(lora, pooling, other)
+            with pytest.raises(ModelError, match=message):
+                engine.load_adapter("other", lora)

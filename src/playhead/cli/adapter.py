@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     base = describe_model(args.model, Settings(revision=args.revision))
     folder = open_adapter(args.adapter)
     adapter = read_peft(folder, base.model.graph)
-    served_model = AdapterTexts(base.served_model).read(folder, adapter.vocab)
+    served_model = AdapterTexts(base.served_model, base).read(folder, adapter.vocab)
 
     rows = [("Module", "Rank", "Scale", "Also"), *_rows(adapter)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

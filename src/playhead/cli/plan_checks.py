@@ -73,4 +73,4 @@ def _check_adapter(
     peft = read_peft(folder, model.model.graph)
     check_targets(folder.name, peft, settings.lora_target_modules)
     if served:
-        AdapterTexts(served).read(folder, peft.vocab)
+        AdapterTexts(served, model).read(folder, peft.vocab)

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -21,17 +21,10 @@ from playhead.frontend.served_model import AdapterTexts
 from playhead.frontend.text.template import TEMPLATE_FILES
 from playhead.frontend.text.tokenizer_files import TOKENIZER_FILES
 from playhead.messages import AdapterRef
+from playhead.models.sentence_transformers import list_pipeline_files
 
 MAX_ADAPTERS = 10_000
 MAX_NAME_LENGTH = 512
-# All that is read from an adapter's folder.
-ADAPTER_FILES = (
-    CONFIG_FILE,
-    WEIGHTS_FILE,
-    "generation_config.json",
-    *TOKENIZER_FILES,
-    *TEMPLATE_FILES,
-)
 
 # Called when a load has passed every check and is about to take effect. It may raise to stop it.
 Confirm = Callable[[AdapterInfo], None]
@@ -49,7 +42,7 @@ class AdapterRegistry(AdapterNames):
         self.load_threads = ThreadPoolExecutor(2, "playhead-loads")
         self._loop = loop
         self._compilers = compilers
-        self._texts = AdapterTexts(model.served_model)
+        self._texts = AdapterTexts(model.served_model, model.spec)
         self._target_modules = model.served_model.settings.lora_target_modules
         self._max_pinned = model.plan.resident_adapters - model.plan.layout.capacity.adapters
         self._pinned: set[str] = set()
@@ -142,6 +135,12 @@ class AdapterRegistry(AdapterNames):
                 "--max-loras-per-batch, which leaves the others room to run",
             )
         return pinned
+
+
+def adapter_files(folder: Folder) -> Iterator[str]:
+    """Names all that is read from an adapter's folder. It reads nothing until it is iterated."""
+    yield from (CONFIG_FILE, WEIGHTS_FILE, "generation_config.json")
+    yield from (*TOKENIZER_FILES, *TEMPLATE_FILES, *list_pipeline_files(folder))
 
 
 def pin_for_load(old: AdapterInfo | None, pinned: bool | None, replace: bool) -> bool:

@@ -44,6 +44,12 @@ def with_pair_template(model: ServedModel, pooling: Pooling, model_type: str) ->
     return replace(model, template=template)
 
 
+def with_template_for_pairs(adapter: ServedModel, base: ServedModel) -> ServedModel:
+    """Keeps the model's template for pairs, if a trainer has copied one for chats to an adapter."""
+    is_for_chats = _takes_pairs(base) and not _takes_pairs(adapter)
+    return replace(adapter, template=base.template) if is_for_chats else adapter
+
+
 def _takes_pairs(model: ServedModel) -> bool:
     return bool(_PAIR_ROLE.search(model.template.source or ""))
 
@@ -55,7 +61,10 @@ class TextEncoder:
         self, model: ServedModel, info: ModelInfo, params: SamplingParams, add_special_tokens: bool
     ) -> None:
         assert info.pooling
-        self._model, self._pooling, self._limit = model, info.pooling, info.longest_request
+        self._model, self._pooling = model, model.own_pooling or info.pooling
+        self._limit = info.longest_request
+        if self._pooling.max_length != info.pooling.max_length:  # An adapter's own.
+            self._limit = min(self._limit, self._pooling.max_length or self._limit)
         self._adds_special, self._side = add_special_tokens, params.truncation_side
         asked = params.truncate_prompt_tokens
         self._keep = asked and (self._limit if asked < 0 else min(asked, self._limit))

@@ -1,7 +1,7 @@
 """Checks and encodes a call that embeds texts or scores pairs, and finishes its results."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral
 
 import numpy as np
@@ -12,7 +12,7 @@ from playhead.frontend.choice import Choice, resolve_stops
 from playhead.frontend.core_client import CoreClient, ModelInfo
 from playhead.frontend.job import Job
 from playhead.frontend.params import SamplingParams
-from playhead.frontend.pooled_texts import Encoded, Text, TextEncoder
+from playhead.frontend.pooled_texts import Encoded, Text, TextEncoder, with_template_for_pairs
 from playhead.frontend.prompts import as_list
 from playhead.frontend.text.detokenizer import Detokenizer
 from playhead.frontend.text.reply_shape import ReplyShape
@@ -112,8 +112,9 @@ class PoolingBuilder:
         self._pooling = require_pooling(core.info)
         self._adapter = None if adapter is None else core.registry.find(adapter)
         self._model = core.served_model
-        if self._adapter:  # The template that a trainer copies beside it may be for chats.
-            self._model = replace(self._adapter.served_model, template=self._model.template)
+        if self._adapter:
+            self._model = with_template_for_pairs(self._adapter.served_model, self._model)
+            self._pooling = self._model.own_pooling or self._pooling
         self._encoder = TextEncoder(
             self._model, core.info, params.as_sampling(), params.add_special_tokens
         )

@@ -36,6 +36,8 @@ from playhead.frontend.text.tokenizer_files import (
 )
 from playhead.frontend.workers import yield_point
 from playhead.graph.ops import Graph
+from playhead.models.model import Pooling
+from playhead.runtime.plan.model import ModelSpec
 from playhead.settings import Settings
 
 # No real text averages more, so a longer one is refused without the cost of encoding it.
@@ -56,6 +58,7 @@ class ServedModel:
     base_files: TokenizerFiles  # Of the model's tokenizer, for adapters to inherit from.
     placeholder: int | None  # The token that a message may hold to say where its audio stands.
     image_mark: ImageMark | None  # None if it takes no images.
+    own_pooling: Pooling | None = None  # From an adapter's files, in place of the model's.
     # Shared with the adapters, most of which can use the model's.
     chat_encoders: WeakValueDictionary[object, ChatEncoder] = field(
         default_factory=WeakValueDictionary
@@ -284,8 +287,9 @@ def read_served_model(
 class AdapterTexts:
     """Gives an adapter the model's text side, with any part that its own folder has in place."""
 
-    def __init__(self, base: ServedModel) -> None:
+    def __init__(self, base: ServedModel, spec: ModelSpec) -> None:
         self._base = base
+        self._spec = spec
         # Trainers copy the tokenizer into every checkpoint, and one takes tens of megabytes.
         self._tokenizers: WeakValueDictionary[bytes, Tokenizer] = WeakValueDictionary()
 
@@ -312,4 +316,5 @@ class AdapterTexts:
             template=template,
             vocab=vocab,
             generation=adapter_generation(base.generation, folder, tokenizer, base.settings),
+            own_pooling=self._spec.adapter_pooling(folder, base.settings),
         )

@@ -39,6 +39,7 @@ class Pooling:
     add_generation_prompt: bool = False
     answers_yes_or_no: bool = False  # Its score compares the logits of two tokens.
     folders: tuple[str, ...] = ()  # Of sentence-transformers' modules that have weights.
+    head: tuple[str, ...] = ()  # What follows the layers, in words. It is part of the recording.
 
 
 class Taps(NamedTuple):

@@ -4,10 +4,13 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import cast
 
+import numpy as np
 import tokenizers
 
 from playhead.checkpoint.config import Config
 from playhead.checkpoint.folder import Folder
+from playhead.checkpoint.shards import list_module_tensors
+from playhead.checkpoint.tensors import Floats
 from playhead.errors import ModelError, SettingsError
 from playhead.graph.ops import Attention, Graph, Op, PoolMode, Value
 from playhead.graph.recorder import Recorder
@@ -68,7 +71,44 @@ def with_pooling(model: Model, folder: Folder, config: Config, flags: PoolingFla
         if max(answers[0] or 0, answers[1]) >= model.graph.vocab or answers[0] == answers[1]:
             config.refuse("vocab_size", f"must hold two different answers, not the ids {answers}")
         graph, pooling = _answered(model.graph, *answers), replace(pooling, answers_yes_or_no=True)
+        pipeline = replace(pipeline, answers=answers)
+    pooling = replace(pooling, head=pipeline.head)
     return Model(graph, model.context, spare, layers=model.layers, pooling=pooling)
+
+
+def read_adapter_pooling(
+    adapter: Folder, served: Pooling, folder: Folder, config: Config, flags: PoolingFlags
+) -> Pooling | None:
+    """Reads an adapter's own sentence-transformers files, if it has any, for the model `folder`.
+
+    Their prompts and settings apply. Their modules must be the model's, which are recorded.
+    """
+    if not adapter.find(MODULES_FILE):
+        return None
+    pipeline = read_pipeline(adapter, config)
+    if pipeline.pooling.task != served.task and flags.convert in _TASKS:
+        return None  # As the model's own files are passed over.
+    pipeline = _as_configured(pipeline, flags.config)
+    way_out = "merge the adapter into the model, and serve that folder"
+    if (pipeline.pooling.task, pipeline.head) != (served.task, served.head):
+        own, model = (
+            " then ".join(head) or "a classifier" for head in (pipeline.head, served.head)
+        )
+        raise ModelError(
+            f"{adapter.name}: its {MODULES_FILE} has {own}, but the model has {model}; {way_out}"
+        )
+    for own, model in zip(pipeline.pooling.folders, served.folders, strict=True):
+        first, second = _module_weights(adapter, own), _module_weights(folder, model)
+        if len(first) != len(second) or not all(map(np.array_equal, first, second)):
+            raise ModelError(
+                f"{adapter.name}: {own!r:.100} has other weights than the model's; {way_out}"
+            )
+    return pipeline.pooling
+
+
+def _module_weights(folder: Folder, module: str) -> list[Floats]:
+    tensors = list_module_tensors(folder, [module])
+    return [tensors[name].copy().floats() for name in sorted(tensors)]
 
 
 def _as_configured(pipeline: Pipeline, given: Config) -> Pipeline:

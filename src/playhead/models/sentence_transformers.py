@@ -5,6 +5,7 @@ Each module, and each field that is set, is applied, known to be inert, or refus
 
 import json
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -34,7 +35,10 @@ _ACTIVATIONS: dict[str, Callable[[Term], Term] | None] = {
     "Sigmoid": Term.sigmoid,
 }
 _SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
-_TRANSFORMER_FILES = [f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "xlm-roberta")]
+_TRANSFORMER_FILES = [
+    f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "camembert", "xlm-roberta")
+]
+_SETTINGS_FILE = "config_sentence_transformers.json"
 _OUTPUTS = {
     "feature-extraction": "last_hidden_state",
     "sequence-classification": "logits",
@@ -53,6 +57,11 @@ class Dense(NamedTuple):
     activation: Callable[[Term], Term] | None
     residual: bool
 
+    def __str__(self) -> str:
+        activation = next(name for name, each in _ACTIVATIONS.items() if each is self.activation)
+        options = ", bias" * self.bias + ", residual" * self.residual
+        return f"Dense({self.outputs}, {activation}{options})"
+
 
 @dataclass(frozen=True)
 class Pipeline:
@@ -62,6 +71,26 @@ class Pipeline:
     modes: tuple[str, ...] = ()  # "last" or a `PoolMode`. Their results are joined.
     layers: tuple[Dense | None, ...] = ()  # None scales a vector to length 1.
     answers: tuple[int | None, int] | None = None  # The ids of "no", if any, and of "yes".
+
+    @property
+    def head(self) -> tuple[str, ...]:
+        """Describes the modules that are recorded with the model."""
+        return (
+            *([f"Pooling({', '.join(self.modes)})"] if self.modes else []),
+            *(str(layer or "Normalize") for layer in self.layers),
+            *([f"LogitScore{self.answers}"] if self.answers else []),
+        )
+
+
+def list_pipeline_files(folder: Folder) -> list[str]:
+    """Names the files that a folder's modules may have."""
+    if not folder.find(MODULES_FILE):
+        return []
+    files = [MODULES_FILE, _SETTINGS_FILE, *_TRANSFORMER_FILES]
+    with suppress(ModelError):  # `read_pipeline` reports it, if the files are read at all.
+        for _, path in _list_modules(folder)[1:]:
+            files += [f"{path}/config.json", f"{path}/model.safetensors"]
+    return files
 
 
 def read_pipeline(folder: Folder, config: Config) -> Pipeline:
@@ -92,7 +121,7 @@ def read_pipeline(folder: Folder, config: Config) -> Pipeline:
             )
     if pipeline.pooling.task == "embed" and not pipeline.modes:
         raise ModelError(f"{folder.name}: {MODULES_FILE} has no Pooling, so no text has one vector")
-    return _with_settings(pipeline, _config(folder, "config_sentence_transformers.json"), config)
+    return _with_settings(pipeline, _config(folder, _SETTINGS_FILE), config)
 
 
 def has_sigmoid(config: Config, settings: Config | None = None) -> bool:
@@ -132,10 +161,7 @@ def _list_modules(folder: Folder) -> list[tuple[str, str]]:
 
 
 def _read_transformer(folder: Folder) -> Pooling:
-    names = folder.names()
-    own = _config(
-        folder, next((f for f in _TRANSFORMER_FILES if f in names), _TRANSFORMER_FILES[0])
-    )
+    own = _config(folder, next(filter(folder.find, _TRANSFORMER_FILES), _TRANSFORMER_FILES[0]))
     applied = ("max_seq_length", "do_lower_case", "transformer_task", "modality_config")
     _check_fields(own, (*applied, "processing_kwargs", "module_output_name", "unpad_inputs"))
     own.expect("transformer_task", *_OUTPUTS)

@@ -12,7 +12,7 @@ from playhead.adapters.files import open_adapter
 from playhead.adapters.records import LaunchFlag, Load
 from playhead.adapters.state import AdapterState
 from playhead.checkpoint.folder import Folder
-from playhead.engine.adapters import ADAPTER_FILES, Confirm, pin_for_load
+from playhead.engine.adapters import Confirm, adapter_files, pin_for_load
 from playhead.errors import ModelError
 from playhead.frontend.core_client import not_loaded
 from playhead.frontend.outputs import AdapterInfo
@@ -95,7 +95,8 @@ class DurableAdapters:
         pinned = pin_for_load(self._table.info(name), pinned, inplace or name in self._repeatable)
         loop = asyncio.get_running_loop()
         folder = await loop.run_in_executor(self._copiers, open_adapter, path, inplace)
-        copy = await loop.run_in_executor(self._copiers, self.state.copy_in, folder, ADAPTER_FILES)
+        names = adapter_files(folder)
+        copy = await loop.run_in_executor(self._copiers, self.state.copy_in, folder, names)
         source = None if folder.commit else os.path.realpath(folder.path)
 
         def record(info: AdapterInfo) -> None:

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import AddedToken, processors
@@ -184,7 +185,8 @@ def test_an_adapter_is_held_to_the_tokenizer_that_was_read_at_start(tmp_path, br
     shutil.rmtree(model)
 
     text = "ab ab</s>a"
-    found = AdapterTexts(base).read(open_folder(str(adapter)), 10**6).tokenizer
+    spec = SimpleNamespace(adapter_pooling=lambda folder, settings: None)
+    found = AdapterTexts(base, spec).read(open_folder(str(adapter)), 10**6).tokenizer
     assert before.encode(text) != after.encode(text)
     assert found.encode(text, True) == (after if brings == "tokenizer.json" else before).encode(
         text

@@ -1,6 +1,7 @@
 """/v1/embeddings, /v1/rerank and /v1/score, on real servers."""
 
 import json
+import shutil
 
 import numpy as np
 import openai
@@ -8,7 +9,7 @@ import pytest
 
 from playhead.cli.main import main
 from tests.support.adapters import save_adapter
-from tests.support.encoders import TEXTS, ids_of, load_encoder, save_encoder
+from tests.support.encoders import TEXTS, ids_of, load_encoder, save_encoder, save_modules
 from tests.support.engines import open_engine
 from tests.support.servers import launched, serving
 from tests.support.tenants import series
@@ -196,3 +197,17 @@ def test_embeddings_count_as_their_keys_usage(embedder):
     before = series(embedder, "key", "key_prompt_tokens_total").get(("tuned", "admin"), 0)
     used = embedder.client.embeddings.create(model="tuned", input=TEXTS).usage.prompt_tokens
     assert series(embedder, "key", "key_prompt_tokens_total")["tuned", "admin"] == before + used
+
+
+@pytest.mark.slow
+def test_an_adapters_own_files_reach_the_state_and_the_front_ends(bert, expected, tmp_path):
+    lora = shutil.copytree(bert.parent / "lora", tmp_path / "lora")
+    with launched(bert, "--api-server-count=2", f"--state-dir={tmp_path / 'state'}") as server:
+        save_modules(lora, {"pooling_mode": "cls"})
+        refused = server.post("/load_lora_adapter", lora_name="own", lora_path=str(lora))
+        assert (refused.status_code, "Pooling(first)" in refused.text) == (400, True)
+        save_modules(lora, {}, ("Normalize", None), prompts={"p": "the "}, default_prompt_name="p")
+        server.post("/load_lora_adapter", lora_name="own", lora_path=str(lora)).raise_for_status()
+        np.testing.assert_allclose(
+            vectors(server, "own", input="fox")[0], expected["tuned"][0], atol=0.01
+        )

@@ -23,8 +23,8 @@ from playhead.graph.sharding import check_ranks, shard
 from playhead.graph.stages import choose_cuts
 from playhead.models.drafters import drafter_method, with_drafter
 from playhead.models.folders import read_model_folder
-from playhead.models.model import Model
-from playhead.models.pooling import PoolingFlags, with_pooling
+from playhead.models.model import Model, Pooling
+from playhead.models.pooling import PoolingFlags, read_adapter_pooling, with_pooling
 from playhead.runtime.plan.drafter import DrafterSpec, read_drafter
 from playhead.runtime.plan.images import with_images
 from playhead.settings import ROUNDED_AT_LOAD, TRAINED_DRAFTERS, Settings
@@ -80,6 +80,13 @@ class ModelSpec:
         weights.check_all_used(model.spare)
         return model
 
+    def adapter_pooling(self, adapter: Folder, settings: Settings) -> Pooling | None:
+        """Returns how an adapter takes its texts, if the model pools and its folder says so."""
+        if not (served := self.model.pooling):
+            return None
+        flags = _pooling_flags(settings)
+        return read_adapter_pooling(adapter, served, self.folder, self.config, flags)
+
     def _as_stored(self, weights: Weights | None) -> Model:
         if not self.drafter:
             return self.model
@@ -90,14 +97,16 @@ class ModelSpec:
         return self.drafter.expect_weights(graph, typed) if self.drafter else typed
 
 
+def _pooling_flags(settings: Settings) -> PoolingFlags:
+    pooler = Config(json.loads(settings.pooler_config or "{}"), "--pooler-config")
+    return PoolingFlags(settings.runner, settings.convert, pooler)
+
+
 def configure_model(name: str, settings: Settings, runs_tower: bool = True) -> ModelSpec:
     """Only rank 0 `runs_tower`, so the others take images without the `vision` extra."""
     folder = open_folder(name, settings.revision)
     config, model, format = read_model_folder(folder, json.loads(settings.hf_overrides or "{}"))
-    pooler = Config(json.loads(settings.pooler_config or "{}"), "--pooler-config")
-    model = with_pooling(
-        model, folder, config, PoolingFlags(settings.runner, settings.convert, pooler)
-    )
+    model = with_pooling(model, folder, config, _pooling_flags(settings))
     model, why_no_images = with_images(model, folder, settings, runs_tower)
     vision, drafter = model.vision, None
     if speculation := settings.speculation:

@@ -66,6 +66,8 @@ def _text_files(served_model: ServedModel) -> Iterator[bytes]:
     yield from _files(folder, ("generation_config.json", *files_in_use(folder)))
     for source in (template.source, template.for_tools):
         yield (source or "").encode(errors="replace")
+    if served_model.own_pooling:
+        yield from _files(folder, _POOLING_FILES)
 
 
 def _files(folder: Folder, names: Collection[str]) -> Iterator[bytes]:

@@ -13,6 +13,7 @@ from playhead.frontend.text.template import ChatTemplate
 from playhead.frontend.text.tokenizer import Tokenizer
 from playhead.frontend.text.tokenizer_files import TokenizerFiles
 from playhead.messages import AdapterRef, Handle
+from playhead.models.model import Pooling
 from playhead.settings import Settings
 
 
@@ -28,6 +29,7 @@ class PackedText(NamedTuple):
     largest_vocab: int
     placeholder: int | None
     image_mark: ImageMark | None
+    own_pooling: Pooling | None
 
 
 class PackedAdapter(NamedTuple):
@@ -52,6 +54,7 @@ def pack(model: ServedModel, base: ServedModel | None = None) -> PackedText:
         model.largest_vocab,
         model.placeholder,
         model.image_mark,
+        model.own_pooling,
     )
 
 
@@ -85,6 +88,7 @@ class Unpacker:
             self._base_files,
             packed.placeholder,
             packed.image_mark,
+            packed.own_pooling,
             chat_encoders=self._chat_encoders,
         )
 

@@ -7,7 +7,7 @@ import ray
 
 from playhead.adapters.files import open_adapter, steady_files
 from playhead.checkpoint.folder import Folder
-from playhead.engine.adapters import ADAPTER_FILES, Confirm, pin_for_load
+from playhead.engine.adapters import Confirm, adapter_files, pin_for_load
 from playhead.errors import EngineError, ModelError, PlayheadError
 from playhead.frontend.core_client import not_loaded
 from playhead.frontend.outputs import AdapterInfo
@@ -89,7 +89,7 @@ class SharedAdapters:
 
 def _snapshot(folder: Folder) -> Any:
     try:
-        with steady_files(folder, ADAPTER_FILES) as paths:
+        with steady_files(folder, adapter_files(folder)) as paths:
             return ray.put({name: path.read_bytes() for name, path in paths.items()})
     except OSError as error:
         raise ModelError(f"{folder.name}: cannot be read: {error}") from error

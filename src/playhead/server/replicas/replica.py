@@ -160,7 +160,7 @@ class Replica:
         with tempfile.TemporaryDirectory() as root:
             for file, content in files.items():
                 path = Path(root, file)
-                path.parent.mkdir(exist_ok=True)
+                path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
             folder = Folder(entry.path, Path(root))
             self._engine.adapter_table.load(name, folder, entry.pinned, replace=True)
