@@ -109,6 +109,7 @@ class StopsChecked(NamedTuple):
     """The answer to the oldest report that needs a check for stop strings."""
 
     stops: Mapping[int, int]  # For each request that its text has ended, the tokens that it keeps.
+    full: Sequence[int] = ()  # Those among them that have reached their length: healed ones.
 
 
 Control = Cancel | Abort | StopsChecked

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 
@@ -115,3 +116,17 @@ def test_an_echo_and_its_offsets_line_up(server):
             "choices"
         ]
         assert (choice["text"], choice["logprobs"]["text_offset"][-2:]) == (text, offsets)
+
+
+@pytest.mark.parametrize("longest", [1, 3])
+def test_max_tokens_counts_only_the_tokens_that_go_beyond_the_prompt(engine, longest):
+    token_bytes = engine.core.served_model.tokenizer.token_bytes
+    params = replace(HEALED, n=16, temperature=1, seed=2, ignore_eos=True, max_tokens=longest)
+    for prompt in (CUT, "the quick brown fox", "the do"):
+        reply = engine.generate(prompt, params)
+        for choice in reply.choices:
+            ends = accumulate(
+                len(token_bytes(id)) for id in reply.prompt_ids[1:] + [*choice.token_ids]
+            )
+            assert sum(end > len(prompt) for end in ends) == longest
+            assert choice.finish_reason == "length"

@@ -239,8 +239,9 @@ class RequestTracker:
         for id, kept in checked.stops.items():
             if entry := client.entries.get(id):
                 request = entry.request
-                self._scheduler.finish(request, "stop")
-                request.finish, entry.error = "stop", None  # Whatever came of the tokens after it.
+                reason: Finish = "length" if id in checked.full else "stop"
+                self._scheduler.finish(request, reason)
+                request.finish, entry.error = reason, None  # Whatever came of the tokens after it.
                 del request.tokens[request.prompt_length + kept :]
         drawn_at, entries = client.unchecked.popleft()
         self._count(entries, drawn_at)

@@ -103,13 +103,19 @@ class Choice:
         stops: Stops,
         scanner: StopScanner,
         prompt_scores: list[ScoredToken],
+        new_tokens: int | None = None,
     ) -> None:
-        """A prompt's choices share `prompt_scores`, which whichever is furthest on extends."""
+        """A prompt's choices share `prompt_scores`, which whichever is furthest on extends.
+
+        A healed reply ends after `new_tokens`, beyond those that only spell its prompt again.
+        """
         self.generated = 0
         self.cached_tokens = 0
         self.first_token_time: float | None = None
         self.vector: NDArray[np.float32] | None = None  # In place of tokens, if it is pooled.
-        self.stopped = False  # By a stop token or a stop string.
+        self.stopped = False  # By a stop token or a stop string, or since it `is_full`.
+        self.is_full = False
+        self._new_tokens = new_tokens
         self._index = index
         self._tokenizer = tokenizer
         self._detokenizer = detokenizer
@@ -140,11 +146,16 @@ class Choice:
         self.generated += 1
         self._tokens.append(token)
         id = token.id
+        if self._new_tokens and not self._detokenizer.only_repeats(id):
+            self._new_tokens -= 1
         is_last = id in self._stop_ids and self._ends_reply(id)
         if not (is_last and id in self._stops.silent_ids):
             self._text.append(self._scanner.add(self._detokenizer.add(id)))
         if is_last or self._scanner.stopped:
             self.stopped = True
+        elif self._new_tokens == 0:
+            self.flush()
+            self.is_full, self.stopped = not self.stopped, True
 
     def flush(self) -> None:
         """Takes the text that was held back, since no token follows. It may hold a stop."""

@@ -98,16 +98,17 @@ class Dispatcher:
         """Makes the outputs of a step and reports its stops. A last output waits for its `End`."""
         for id in report.closing:
             self._routes[id].choice.flush()
-        stops = {}
+        stops, full = {}, []
         ending = {*report.closing, *report.ends}
         for id in dict.fromkeys(report.request_ids):
             choice, sink, streamed = self._routes[id]
             if choice.stopped:
                 stops[id] = choice.generated
+                full += [id] * choice.is_full
             elif streamed and id not in ending:
                 self._unsent[sink.loop].append((sink, choice.take_output()))
         if report.needs_check:
-            self._connection.tell(StopsChecked(stops))
+            self._connection.tell(StopsChecked(stops, full))
 
     def _end(self, route: _Route, end: End) -> None:
         choice, sink, _ = route
@@ -116,7 +117,8 @@ class Dispatcher:
             last = end.error
         else:
             choice.flush()
-            last = choice.take_output("stop" if choice.stopped else end.reason)
+            own = "length" if choice.is_full else "stop"
+            last = choice.take_output(own if choice.stopped else end.reason)
         self._unsent[sink.loop].append((sink, last))
 
     def _send(self) -> None:

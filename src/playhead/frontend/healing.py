@@ -40,6 +40,11 @@ class Healing(NamedTuple):
     taken: str = ""
     spellings: Spellings | None = None
 
+    @property
+    def most_repeated(self) -> int:
+        """The most tokens that a reply can spend on the taken text."""
+        return max(map(len, self.spellings)) + 1 if self.spellings else 0
+
     def before(self, grammar: Grammar | None) -> Grammar | None:
         """Returns a grammar for the taken text and then the reply."""
         if not (grammar and self.taken):

@@ -158,6 +158,8 @@ class RequestBuilder:
         matchers = self._make_matchers(grammar)
         if self._budget:
             max_tokens = self._budget.take(params, len(ids), max_tokens)
+        new_tokens = max_tokens if healing.taken else None
+        max_tokens = min(max_tokens + healing.most_repeated, core.info.longest_request - len(ids))
         job.prompts.append(ids)
         job.cuts.append(cut)
         job.healed.append(healing.taken)
@@ -186,7 +188,7 @@ class RequestBuilder:
                 score_prompt=params.score_prompt,
                 vocab=model.vocab,
                 bans=bans,
-                watched=bool(stops.strings or stops.answer_ids),
+                watched=bool(stops.strings or stops.answer_ids or new_tokens),
                 adapter=adapter,
                 media=media,
                 uncut=uncut,
@@ -199,7 +201,9 @@ class RequestBuilder:
                 tokenizer, starts_text, params.skip_special_tokens, shown_ids, healing.taken
             )
             scanner = stops.scanner(shape, min_tokens)
-            choice = Choice(len(job.choices), tokenizer, detokenizer, stops, scanner, prompt_scores)
+            choice = Choice(
+                len(job.choices), tokenizer, detokenizer, stops, scanner, prompt_scores, new_tokens
+            )
             job.requests.append(request)
             job.choices.append(choice)
             job.marker_tokens.append(SpecialTokens(in_markers, detokenizer.kept_ends))

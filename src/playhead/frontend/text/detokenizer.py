@@ -56,6 +56,10 @@ class Detokenizer:
             self.kept_ends.add(self._length)
         return text
 
+    def only_repeats(self, id: int) -> bool:
+        """Returns whether the next token lies within the text that is repeated."""
+        return self._repeated > 0 and len(self._token_bytes(id)) <= self._repeated
+
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)
 
