@@ -126,7 +126,7 @@ def test_max_tokens_counts_only_the_tokens_that_go_beyond_the_prompt(engine, lon
         reply = engine.generate(prompt, params)
         for choice in reply.choices:
             ends = accumulate(
-                len(token_bytes(id)) for id in reply.prompt_ids[1:] + [*choice.token_ids]
+                len(token_bytes(id)) for id in [*reply.prompt_ids[1:], *choice.token_ids]
             )
             assert sum(end > len(prompt) for end in ends) == longest
             assert choice.finish_reason == "length"

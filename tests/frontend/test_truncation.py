@@ -118,3 +118,10 @@ def test_replies_say_how_much_was_cut(server):
     assert native.json()["meta_info"]["truncated_tokens"] == whole - 9
     too_long = server.post("/v1/completions", prompt="a", max_tokens=CONTEXT, truncation="auto")
     assert too_long.json()["error"]["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("longest", [CONTEXT - 10, 32_000])
+def test_a_max_tokens_that_is_only_a_ceiling_leaves_the_chat_most_of_the_context(engine, longest):
+    params = SamplingParams(max_tokens=longest, clamp_max_tokens=True, truncation="auto")
+    with engine.stream(Chat(turns(41)), params) as stream:
+        assert CONTEXT // 2 < len(stream.job.prompts[0]) <= CONTEXT * 3 // 4

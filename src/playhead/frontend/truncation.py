@@ -121,6 +121,8 @@ def _tokens_to_keep(params: SamplingParams, limit: int) -> int:
     room = params.max_tokens
     if room is None:
         room = max(params.min_tokens or 1, min(_REPLY_ROOM, limit // 4))
+    elif params.clamp_max_tokens:  # It is a ceiling, and may be more than the whole context.
+        room = max(params.min_tokens or 0, min(room, limit // 4))
     return min(asked, limit - room) if asked > 0 else limit - room
 
 

@@ -221,3 +221,11 @@ def test_a_call_in_an_unclosed_thought_needs_the_offered_names_too(name, key):
     is_offered = (name, key) == ("brew", "tea")
     expected = ("Hm.", "", [(name, arguments)]) if is_offered else (f"Hm.{written}", "", [])
     assert parse(shape, *f"<think>Hm.{written}") == expected
+
+
+def test_a_result_does_not_repeat_all_of_its_calls_arguments():
+    calls = [call(id, text="x" * 100_000 + id) for id in "ab"]
+    results = [result("b", "ok")] * 50
+    _, merged = with_rounds_as_text([{"role": "assistant", "tool_calls": calls}, *results], HERMES)
+    assert len(merged["content"]) < 20_000
+    assert "xx... (call 2) returned: ok" in merged["content"]

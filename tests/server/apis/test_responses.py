@@ -288,3 +288,17 @@ def test_a_failure_in_a_stream_is_its_last_event(agent, monkeypatch):
     assert (failed["response"]["error"]["message"], error["message"]) == ("it broke", "it broke")
     with pytest.raises(openai.APIError, match="it broke"):
         [*agent.client.responses.create(model="tiny", input="a", stream=True)]
+
+
+def test_a_namespace_cannot_multiply_its_description(agent):
+    members = [{"type": "function", "name": f"f{i}"} for i in range(500)]
+    space = {"type": "namespace", "name": "n", "description": "x" * 10_000, "tools": members}
+    assert agent.post(RESPONSES, input="a", tools=[space]).json()["error"]["param"] == "tools[0]"
+
+
+def test_a_message_in_the_form_of_a_chats_loses_nothing(agent):
+    def count(**fields):
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", **fields}]
+        return agent.post(f"{RESPONSES}/input_tokens", input=turns).json()["input_tokens"]
+
+    assert count(refusal="I will not.") == count(content="I will not.") > count()

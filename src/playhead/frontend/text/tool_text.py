@@ -24,6 +24,7 @@ text:
 Otherwise, answer in plain text."""
 _AFTER_RESULTS = "Using this, continue. If you have all you need, answer in plain words."
 _ONLY_TOOL = "The tool"
+_LONGEST_LABEL = 200  # It is copied for each result, and arguments may hold a whole file.
 _EXAMPLE = {"argument1": "value1", "argument2": "value2"}
 
 
@@ -72,11 +73,14 @@ def _labels(calls: Sequence[Mapping[str, Any]]) -> dict[str, str]:
         return dict.fromkeys(functions, _ONLY_TOOL)
     uses = Counter(str(function.get("name")) for function in functions.values())
 
-    def label(function: Mapping[str, Any]) -> str:
+    def label(place: int, function: Mapping[str, Any]) -> str:
         name = str(function.get("name"))
-        return f"{name}({function.get('arguments')})" if uses[name] > 1 else name
+        whole = f"{name}({function.get('arguments')})" if uses[name] > 1 else name
+        return (
+            whole if len(whole) <= _LONGEST_LABEL else f"{whole[:_LONGEST_LABEL]}... (call {place})"
+        )
 
-    return {id: label(function) for id, function in functions.items()}
+    return {id: label(i, function) for i, (id, function) in enumerate(functions.items(), 1)}
 
 
 def _as_report(message: Message, labels: Mapping[str, str]) -> Message:

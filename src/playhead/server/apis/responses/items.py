@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from playhead.errors import RequestError
+from playhead.frontend.text.messages import REASONING_KEYS
 from playhead.server.apis.translation import (
     Message,
     Part,
@@ -19,6 +20,9 @@ from playhead.server.apis.translation import (
 
 Item = dict[str, Any]
 
+_MOST_REPEATED = 1 << 22  # Characters of namespaces' names and descriptions.
+# As clients send them that keep their history in the form of Chat Completions.
+_CHAT_FIELDS = ("name", "tool_calls", "tool_call_id", "function_call", "refusal", *REASONING_KEYS)
 _ITEMS = {
     "message": "a role and content",
     "function_call": "a call_id, a name and arguments, as strings",
@@ -59,9 +63,7 @@ def _as_message(item: Item, path: str) -> Message | None:
     match item:
         case {"type": "message", "role": str(role), "content": content}:
             message = {"role": role, "content": _content(content, f"{path}.content")}
-            # As clients send them that keep their history in the form of Chat Completions.
-            others = ("name", "tool_calls", "tool_call_id", "reasoning_content")
-            return message | {key: item[key] for key in others if item.get(key)}
+            return message | {key: item[key] for key in _CHAT_FIELDS if item.get(key)}
         case {"type": "function_call", "call_id": str(id), "name": str(), "arguments": str(text)}:
             name = _full_name(item.get("namespace"), item["name"])
             return {"role": "assistant", "tool_calls": [tool_call(id, name, text)]}
@@ -130,9 +132,17 @@ def _texts(item: Item, key: str, path: str) -> str:
 
 def as_tools(tools: Sequence[Item]) -> Iterator[tuple[Part, Item]]:
     """Yields each function as a chat's tool, with the fields by which a call names it."""
+    repeated = 0
     for index, tool in enumerate(tools):
         match tool:
-            case {"type": "namespace", "name": str(), "tools": [*members]}:
+            case {"type": "namespace", "name": str(name), "tools": [*members]}:
+                repeated += len(members) * len(f"{name}{tool.get('description') or ''}")
+                if repeated > _MOST_REPEATED:
+                    raise RequestError(
+                        f"tools[{index}]",
+                        "a namespace's name and description are repeated for each function, and "
+                        f"would come to over {_MOST_REPEATED:,} characters; shorten them",
+                    )
                 for place, member in enumerate(members):
                     yield _as_tool(member, f"tools[{index}].tools[{place}]", tool)
             case _:
