@@ -3,6 +3,7 @@
 import argparse
 import json
 import textwrap
+from functools import partial
 from typing import Any
 
 from playhead.backends.contract import Backend, DeviceMemory
@@ -12,15 +13,17 @@ from playhead.checkpoint.weights import Weights
 from playhead.cli.bench.costs import decode_cost
 from playhead.cli.flags import Commands, add_flag, read_model, read_settings
 from playhead.cli.plan_checks import check_as_serve, has_weights
+from playhead.cli.plan_ranks import stage_figures, stage_lines
 from playhead.cli.serve import add_serve_flags
 from playhead.errors import SettingsError
 from playhead.graph.blocks import Group
 from playhead.progress import format_bytes, printable
 from playhead.runtime.plan.cache import concurrency
 from playhead.runtime.plan.host import Host, read_host
+from playhead.runtime.plan.layouts import MOST_DEVICES, Ranks, smallest_layout
 from playhead.runtime.plan.machine import choose_backend, unneeded_flags, usable_memory
 from playhead.runtime.plan.model import ModelSpec, configure_draft, configure_model
-from playhead.runtime.plan.plan import Plan, make_plan, price_of_chunk
+from playhead.runtime.plan.plan import OutOfMemoryError, Plan, make_plan, price_of_chunk
 from playhead.settings import Settings
 from playhead.step import PAGE_SIZE
 
@@ -44,10 +47,16 @@ def add_command(commands: Commands) -> None:
     parser = commands.add_parser(
         "plan",
         help="show the memory and the limits that serve would choose",
-        usage="playhead plan MODEL [serve's options] [--json]",
+        usage="playhead plan MODEL [serve's options] [--json] [--smallest-layout]",
         description="Needs only config.json: no weights, and with --device-memory no device.",
     )
     add_flag(parser, "--json", "print it as JSON", action="store_true")
+    add_flag(
+        parser,
+        "--smallest-layout",
+        "also find the fewest devices that would do, as it does when the model does not fit",
+        action="store_true",
+    )
     add_serve_flags(parser)
     parser.set_defaults(run=run)
 
@@ -62,7 +71,14 @@ def run(args: argparse.Namespace) -> int:
     weights = weights_at_hand(configured)
     model = configured.bind(weights)
     drafter = draft.bind(weights_at_hand(draft)) if draft else None
-    plan = make_plan(model, settings, backend, available, drafter)
+    smallest = partial(smallest_layout, configured, weights, drafter, settings, backend, available)
+    try:
+        plan = make_plan(model, settings, backend, available, drafter)
+    except OutOfMemoryError as error:
+        # More ranks on one CPU would share the same memory.
+        if not (backend.platform.has_own_memory or settings.device_memory or args.smallest_layout):
+            raise
+        raise SettingsError(f"{error}. {_suggestion(smallest())}") from error
     chunk, price = price_of_chunk(model, settings, backend, available.total)
     report = {
         "model": name,
@@ -76,9 +92,19 @@ def run(args: argparse.Namespace) -> int:
         "chunked_prefill_size": chunk,
         "bytes_to_raise_ceiling": price,
         "unneeded_flags": unneeded_flags(settings, backend),
+        "stages": stage_figures(plan, model.cuts, settings, backend),
     }
+    if args.smallest_layout:
+        found = smallest()
+        report["smallest_layout"] = found and found._asdict()
     print(json.dumps(report, indent=2) if args.json else _as_text(report))
     return 0
+
+
+def _suggestion(found: Ranks | None) -> str:
+    if not found:
+        return f"No layout of up to {MOST_DEVICES} such devices holds it with a whole context"
+    return f"The smallest layout that holds it with a whole context is {found}"
 
 
 def weights_at_hand(configured: ModelSpec) -> Weights | None:
@@ -173,7 +199,12 @@ def _as_text(report: dict[str, Any]) -> str:
             f"Raising the largest step to the chunk size, {report['chunked_prefill_size']:,}, "
             f"would take {format_bytes(price)} ({price:,} bytes)."
         )
-    return "\n".join([*lines, *(f"Unneeded: {note}" for note in report["unneeded_flags"])])
+    lines += [f"Unneeded: {note}" for note in report["unneeded_flags"]]
+    lines += stage_lines(report["stages"], report["max_step_tokens"])
+    if "smallest_layout" in report:
+        found = report["smallest_layout"]
+        lines += ["", f"{_suggestion(found and Ranks(**found))}."]
+    return "\n".join(lines)
 
 
 def _group_row(group: Group, block_bytes: int) -> str:

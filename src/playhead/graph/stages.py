@@ -49,6 +49,11 @@ def choose_cuts(graph: Graph, drafting: Graph | None, stages: int) -> tuple[int,
     return best(stages, len(layers))[1]
 
 
+def count_layers(graph: Graph, drafting: Graph | None) -> int:
+    """Returns the most stages that the graph can be cut into."""
+    return len({*_layers(graph, drafting)} - {None})
+
+
 def cut_into_stages(graph: Graph, drafting: Graph | None, cuts: Sequence[int]) -> list[Graph]:
     """Returns each stage's graph. One `sent` is the next one's `received`."""
     if not cuts:

@@ -235,6 +235,7 @@ class Simulation:
         self.exports = []
         self.evicted = {}  # Adapters, and how many more times each must be asked for.
         self.in_flight = in_flight
+        self.is_pipeline = False
         self.steps = deque()
         self.rows = {}
         self.most_held = 0  # Blocks, by requests.
@@ -256,7 +257,10 @@ class Simulation:
     def step(self):
         """A step runs as late as it can: only when it is about to be committed."""
         self._reading = False
-        step = self.scheduler.schedule()
+        step = self.scheduler.schedule(shares=self.in_flight * self.is_pipeline)
+        for span in step if self.is_pipeline else ():
+            known = len(self.scheduler.seated[span.seat].request.tokens)
+            assert span.end - len(span.drafts) <= known, "the first stage lacks a token"
         self.most_held = max(self.most_held, self.cache.size - self.cache.available)
         if step:
             self.steps.append(step)

@@ -73,7 +73,7 @@ def random_groups(rng):
     }
 
 
-def run_random_load(seed, seen, grouped):
+def run_random_load(seed, seen, grouped, stages=1):
     rng = random.Random(seed)
     step_tokens, blocks = rng.choice([1, 3, 17, 64, 200]), rng.choice([2, 5, 9, 16, 100])
     seats = min(step_tokens, rng.choice([1, 2, 5, 13]))
@@ -88,6 +88,8 @@ def run_random_load(seed, seen, grouped):
     world = Simulation(
         step_tokens, seats, blocks, flights, shares, slots, short_context=limit, **device
     )
+    if stages > 1:
+        world.in_flight, world.is_pipeline = stages, True
     adapters = rng.choice(["", "", "x", "vwxyz"])
     longest = min(200, longest_request(world.capacity))
     drafting, requests = rng.choice([0, 0.5, 1]), {}
@@ -139,6 +141,24 @@ def test_under_random_load_every_request_ends_with_its_own_answer_and_no_block_i
     events = "drafted", "late", "hits", "preemptions", "crossings", "stop", "length", "cancelled"
     for event in (*events, "uncut") + ("saves", "restores", "folds") * grouped:
         assert seen[event] > 10, event
+
+
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 300), marks=pytest.mark.slow)])
+def test_the_same_holds_in_a_pipeline(seeds):
+    seen = Counter()
+    for seed in seeds:
+        run_random_load(seed, seen, grouped=seed % 4 < 2, stages=2 + seed % 5)
+    assert min(seen[event] for event in ("drafted", "hits", "preemptions", "restores")) > 0
+
+
+def test_streams_take_equal_turns_in_a_pipeline_and_keep_it_full():
+    world = Simulation(seats=9, in_flight=3)
+    world.is_pipeline = True
+    for seed in range(9):
+        world.add(make_request(tokens(3, seed), 40))
+    steps = [[span.seat for span in world.step()] for _ in range(39)][9:]
+    assert {len(step) for step in steps} == {3}
+    assert Counter(seat for step in steps for seat in step) == dict.fromkeys(range(9), 10)
 
 
 def test_a_long_prompt_is_chunked_around_the_streams():
