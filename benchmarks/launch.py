@@ -40,7 +40,7 @@ class Server:
             float(value) for key, _, value in samples if key.partition("{")[0] == f"playhead_{name}"
         )
 
-    def post(self, path: str, **body: str) -> None:
+    def post(self, path: str, **body: object) -> None:
         _get(
             Request(
                 self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}

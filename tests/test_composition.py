@@ -204,7 +204,8 @@ def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
     check_cell(benches, monkeypatch, backend, cell)
 
 
-def check_cell(benches, monkeypatch, backend, cell, stages=1):
+def check_cell(benches, monkeypatch, backend, cell, stages=1, disk=None):
+    """With a `disk`, an earlier engine has left the cached prefixes there."""
     bench = benches[backend]
     always_draft(monkeypatch)
     names = ["x", "y", None] if cell.requests == "mixed adapters" else [None] * 3
@@ -233,9 +234,19 @@ def check_cell(benches, monkeypatch, backend, cell, stages=1):
             draft = bench.root / cell.speculation
         settings |= speculating(cell.speculation, draft, speculative_num_steps=2)
 
-    with bench.open(cell, backend, pp_size=stages, **settings) as engine:
-        for prompt, _, adapter in jobs if cell.cache == "cached" else ():
+    settings |= {"pp_size": stages}
+
+    def cache_prefixes(engine):
+        for prompt, _, adapter in jobs:
             engine.generate(prompt[:17], SamplingParams(max_tokens=1), adapter=adapter)
+
+    if disk:
+        settings |= {"hicache_dir": disk}
+        with bench.open(cell, backend, **settings) as engine:
+            cache_prefixes(engine)
+    with bench.open(cell, backend, **settings) as engine:
+        if cell.cache == "cached" and not disk:
+            cache_prefixes(engine)
         with gated(engine) as gate:
             streams = [engine.stream(prompt, own, adapter=adapter) for prompt, own, adapter in jobs]
             gate.open()
@@ -259,7 +270,8 @@ def check_cell(benches, monkeypatch, backend, cell, stages=1):
     assert bool(metric(engine, "spec_draft_tokens_total")) == (cell.speculation != "none")
     assert metric(engine, "eager_steps_total") == 0
     adapters = len(set(names[:count]))  # A pipeline's steps each hold a share of the requests.
-    assert max(len({span.adapter for span in step}) for step in gate.steps) >= adapters / stages
+    mixed = max(len({span.adapter for span in step}) for step in gate.steps)
+    assert disk or mixed >= adapters / stages  # Prefixes from a disk arrive when they will.
 
 
 STAGED = [
@@ -292,6 +304,38 @@ def test_every_two_values_meet_with_a_coarser_cache(benches, monkeypatch, cache,
     bench = copy.copy(benches["cpu"])
     bench.coarse_cache, bench._solo = cache, {}
     test_each_cell_gives_the_solo_reply({"cpu": bench}, monkeypatch, "cpu", cell)
+
+
+# Each model and each way of drafting, with everything else on.
+RESTARTED = [
+    Cell(model, "4-bit", "mixed adapters", "cached", OUTPUTS[-1], speculation)
+    for model, speculation in [
+        ("hybrid", "NEXTN"),
+        ("window", "DFLASH"),
+        ("MLA + experts", "NEXTN"),
+        ("dense", "EAGLE3"),
+        ("hybrid", "STANDALONE"),
+        ("hybrid", "NGRAM"),
+    ]
+]
+
+
+@pytest.mark.on_device
+@pytest.mark.usefixtures("small_device")
+@pytest.mark.parametrize(
+    ("backend", "cell"),
+    [
+        pytest.param(backend, cell, id="-".join((backend, *cell)), marks=[pytest.mark.slow] * slow)
+        for backend, cells, slow in [
+            ("cpu", RESTARTED[:2], False),
+            ("cpu", RESTARTED[2:], True),
+            ("torch", RESTARTED[:2], True),
+        ]
+        for cell in cells
+    ],
+)
+def test_a_prefix_from_disk_gives_the_solo_reply(benches, monkeypatch, tmp_path, backend, cell):
+    check_cell(benches, monkeypatch, backend, cell, disk=tmp_path)
 
 
 @pytest.mark.parametrize("weights", AXES.weights)

@@ -17,6 +17,7 @@ class Section(Enum):
     MODEL = "model"
     LIMITS = "limits"
     ENGINE = "engine"
+    TIERS = "tiers: the prefix cache in host memory and on disk"
     SCALING = "scaling"
     PRIORITY = "priority"
     BUCKETS = "buckets: the sizes of step that triton and torch record"
@@ -85,6 +86,19 @@ class Fraction(Kind):
     def check(self, flag: str, value: Any) -> object:
         if not (type(value) in (int, float) and 0 < value <= 1):
             _refuse(flag, value, "above 0 and at most 1")
+        return value
+
+
+@dataclass(frozen=True)
+class Amount(Kind):
+    """A number that need not be whole, from 0."""
+
+    most: int
+    metavar: str
+
+    def check(self, flag: str, value: Any) -> object:
+        if not (type(value) in (int, float) and 0 <= value <= self.most):
+            _refuse(flag, value, f"from 0 to {self.most}")
         return value
 
 

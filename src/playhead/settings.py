@@ -1,5 +1,6 @@
 """The engine's settings. Each is declared here once, with its range, its default and its help."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from playhead.backends.platforms import DEVICES
 from playhead.checkpoint.formats import FORMAT_ALIASES, FORMATS
 from playhead.errors import SettingsError
 from playhead.options import (
+    Amount,
     Bytes,
     Choice,
     Fraction,
@@ -29,6 +31,8 @@ from playhead.step import LONGEST_BLOCK, MAX_TOP_LOGPROBS, MOST_DRAFTS
 ROUNDED_AT_LOAD = ("int8", "int4")
 TRAINED_DRAFTERS = ("EAGLE3", "DFLASH")  # The algorithms whose drafter reads hidden states.
 SERVER_QUEUE_LIMIT = 1024  # `playhead serve`'s default. An engine alone has no limit.
+HICACHE_RATIO = 2
+HICACHE_DISK_BYTES = 16 << 30
 
 PRIORITIES = -(1 << 63), (1 << 63) - 1
 
@@ -135,6 +139,26 @@ class Settings:
     enable_torch_compile: bool = switch(Section.ENGINE, "for the torch backend")
     enable_deterministic_inference: bool = switch(
         Section.ENGINE, "on a GPU, the same bits in any batch, at some cost in speed"
+    )
+
+    enable_hierarchical_cache: bool = switch(
+        Section.TIERS, "keep a device's prefixes in host memory too"
+    )
+    hicache_ratio: float | None = option(
+        Section.TIERS,
+        Amount(1 << 16, "F"),
+        f"that memory over the KV cache's (default: {HICACHE_RATIO})",
+    )
+    hicache_size: float | None = option(
+        Section.TIERS, Amount(1 << 20, "GB"), "that memory in gigabytes instead"
+    )
+    hicache_dir: str | None = option(
+        Section.TIERS, Text("DIR"), "keep prefixes there, for after a restart too"
+    )
+    hicache_disk_size: int | None = option(
+        Section.TIERS,
+        Bytes(1 << 12, 1 << 60),
+        f"the most to keep there (default: {HICACHE_DISK_BYTES >> 30}GiB)",
     )
 
     tp_size: int = option(
@@ -310,6 +334,7 @@ class Settings:
         if self.max_loaded_loras and self.max_loaded_loras < (self.max_loras_per_batch or 0):
             raise SettingsError("--max-loaded-loras must be at least --max-loras-per-batch")
         self._check_speculation()
+        self._check_tiers()
         higher_first = self.enable_priority_scheduling > self.schedule_low_priority_values_first
         if higher_first and self.scheduling_policy == "priority":
             raise SettingsError(
@@ -332,6 +357,10 @@ class Settings:
     def local_ranks(self) -> int:
         """The number of ranks on each machine."""
         return self.ranks // self.nnodes
+
+    @property
+    def has_tiers(self) -> bool:
+        return bool(self.enable_hierarchical_cache or self.hicache_size or self.hicache_dir)
 
     @property
     def has_fp8_cache(self) -> bool:
@@ -365,6 +394,19 @@ class Settings:
             steps = steps or _DRAFTS[method]
         limits = [steps, tokens and tokens - 1]  # SGLang counts the token that is not a draft.
         return min(min(filter(None, limits), default=_DRAFTS[method]), MOST_DRAFTS)
+
+    def _check_tiers(self) -> None:
+        if self.hicache_dir is not None:
+            if not (isinstance(self.hicache_dir, str | os.PathLike) and self.hicache_dir):
+                raise SettingsError(f"--hicache-dir {self.hicache_dir!r}: must name a folder")
+            object.__setattr__(self, "hicache_dir", os.fspath(self.hicache_dir))
+        elif self.hicache_disk_size:
+            raise SettingsError("--hicache-disk-size needs --hicache-dir, the folder to fill")
+        if self.has_tiers and self.disable_radix_cache:
+            raise SettingsError(
+                "--enable-hierarchical-cache and --hicache-dir keep the prefixes that "
+                "--disable-radix-cache turns off; leave one out"
+            )
 
     def _check_speculation(self) -> None:
         speculation, path = self.speculation, self.speculative_draft_model_path

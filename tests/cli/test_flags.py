@@ -9,6 +9,7 @@ from playhead.cli.main import parse
 OPTIONS = options.options_of(Settings)
 # What lets any one setting leave its default: the rules that join several.
 COMPANIONS = {
+    "hicache_disk_size": {"hicache_dir": "cache"},
     "nnodes": {"tp_size": 256, "dist_init_addr": "head:1"},
     "node_rank": {"tp_size": 256, "nnodes": 256, "dist_init_addr": "head:1"},
 }
@@ -29,7 +30,7 @@ def example(kind):
             return ["2K"], 2048
         case options.Integer(least, _):
             return [str(least + 1)], least + 1
-        case options.Fraction() | options.Seconds():
+        case options.Fraction() | options.Seconds() | options.Amount():
             return ["0.5"], 0.5
         case options.Sizes():
             return ["2", "4"], (2, 4)

@@ -174,6 +174,11 @@ def test_a_flag_that_cannot_be_honoured_is_refused_in_one_line(
             "--speculative-num-steps 3",
         ),
         ("--enable-reasoning", "--reasoning-parser auto"),
+        ("--kv-offloading-size 8.5 --kv-offloading-backend native", "--hicache-size 8.5"),
+        (
+            "--hicache-storage-backend file --hicache-dir d --hicache-write-policy write_back",
+            "--hicache-dir d",
+        ),
         ("--reasoning-parser qwen3 --enable-reasoning", "--reasoning-parser qwen3"),
         (
             "--structured-outputs-config.reasoning_parser qwen3 "

@@ -19,6 +19,7 @@ def add_dependent_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(switch, action="store_true", help=argparse.SUPPRESS)
     for flag in ("--master-addr", "--limit-mm-per-prompt", "--structured-outputs-config"):
         parser.add_argument(flag, help=argparse.SUPPRESS)
+    parser.add_argument("--hicache-storage-backend", help=argparse.SUPPRESS)
     parser.add_argument(
         "--master-port", type=int, default=_VLLM_MASTER_PORT, help=argparse.SUPPRESS
     )
@@ -40,6 +41,7 @@ def settle(args: argparse.Namespace) -> list[str]:
         *_expert_parallel(args),
         *_front_ends(args),
         *_headless(args),
+        *_storage_backend(args),
         *_revision(args),
         *_logprob_limit(args),
         *_media_limit(args),
@@ -92,6 +94,19 @@ def _headless(args: argparse.Namespace) -> list[str]:
     if not args.node_rank:
         raise SettingsError("--headless is not supported on node 0, which always serves HTTP")
     return ["--headless is not needed: a node whose --node-rank is above 0 serves no HTTP"]
+
+
+def _storage_backend(args: argparse.Namespace) -> list[str]:
+    if not (kind := args.hicache_storage_backend):
+        return []
+    if kind != "file":
+        raise SettingsError(
+            f"--hicache-storage-backend {kind} is not supported: prefixes are kept in files, in "
+            "the folder of --hicache-dir"
+        )
+    if not args.hicache_dir:
+        raise SettingsError("--hicache-storage-backend file needs --hicache-dir, their folder")
+    return ["--hicache-storage-backend file is not needed: --hicache-dir is enough"]
 
 
 def _revision(args: argparse.Namespace) -> list[str]:

@@ -85,6 +85,8 @@ def _keywords(kind: options.Kind) -> dict[str, Any]:
             return {"type": int}
         case options.Fraction():
             return {"type": float, "metavar": "F"}
+        case options.Amount(metavar=metavar):
+            return {"type": float, "metavar": metavar}
         case options.Seconds():
             return {"type": seconds, "metavar": "SECONDS"}
         case options.Sizes():
@@ -156,7 +158,14 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(model, "--model-path", "MODEL, as a flag", metavar="MODEL", rare=True)
     add_settings(model, Section.MODEL)
 
-    whole = Section.LIMITS, Section.ENGINE, Section.SCALING, Section.PRIORITY, Section.BUCKETS
+    whole = (
+        Section.LIMITS,
+        Section.ENGINE,
+        Section.TIERS,
+        Section.SCALING,
+        Section.PRIORITY,
+        Section.BUCKETS,
+    )
     for section in whole:
         add_settings(parser.add_argument_group(section.value), section)
 

@@ -13,6 +13,7 @@ ALIASES = {
     "--chunked-prefill-size": "--max-num-batched-tokens",
     "--gpu-memory-utilization": "--device-memory-utilization",
     "--disable-radix-cache": "--no-enable-prefix-caching --disable-radix",
+    "--hicache-size": "--kv-offloading-size",
     "--disable-cuda-graph": "--enforce-eager",
     "--cuda-graph-max-bs": "--cuda-graph-max-bs-decode --max-cudagraph-capture-size",
     "--cuda-graph-bs": "--cuda-graph-bs-decode --cudagraph-capture-sizes",
@@ -132,6 +133,9 @@ UNNEEDED = {
         --mamba-scheduler-strategy= --mamba-track-interval= --mamba-max-states-per-path=
         --mamba-cache-mode= --mamba-block-size= --swa-full-tokens-ratio=
         --prefix-cache-retention-interval=""",
+    "pages go to every tier as they are computed, and a request waits for those that it lacks": """
+        --hicache-write-policy= --hicache-io-backend= --hicache-mem-layout=
+        --hicache-storage-prefetch-policy=""",
     "a recurrent state is always float32": """
         --mamba-ssm-dtype= --mamba-ssm-cache-dtype= --mamba-cache-dtype=
         --enable-mamba-cache-stochastic-rounding --mamba-cache-philox-rounds=""",
@@ -252,9 +256,9 @@ REFUSED = {
         --reasoning-parser-plugin= --trust-request-chat-template""",
     "speculation never changes a reply": """
         --speculative-accept-threshold-single=1,1.0 --speculative-accept-threshold-acc=1,1.0""",
-    "the weights and the cache stay on the device; leave it out": """
-        --cpu-offload-gb=0 --enable-hierarchical-cache --hicache-size= --hicache-ratio=
-        --hicache-storage-backend= --enable-lmcache --kv-offloading-size=""",
+    "the weights stay on the device; leave it out": "--cpu-offload-gb=0",
+    "prefixes are kept in host memory, and in the folder of --hicache-dir": """
+        --enable-lmcache --kv-offloading-backend=native --hicache-storage-backend-extra-config=""",
     "one server does both prefill and decode; leave it out, and send the requests here": """
         --kv-transfer-config= --disaggregation-mode=null""",
     "use --max-total-tokens": "--num-gpu-blocks-override= --kv-cache-memory-bytes=",

@@ -7,7 +7,8 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -24,6 +25,8 @@ from playhead.core.metrics import Metrics
 from playhead.core.scheduler.request import NO_TOKEN
 from playhead.core.scheduler.scheduler import Scheduler
 from playhead.core.speculation.choosing import make_speculator
+from playhead.core.tiers.tier import Tier
+from playhead.core.tiers.tiered import TieredCache
 from playhead.core.tracker import Client, RequestTracker
 from playhead.messages import Control, Report, Status, Submission
 from playhead.runtime.loading import RecordedModel
@@ -48,13 +51,17 @@ class StepLoop:
     """Runs steps on a thread of its own, from when it is made until `stop`."""
 
     def __init__(
-        self, model: RecordedModel, leader: Leader | None, settings: Settings, threads: int
+        self,
+        model: RecordedModel,
+        leader: Leader | None,
+        settings: Settings,
+        threads: int,
+        tiers: Sequence[Tier] = (),
     ) -> None:
         capacity = model.plan.layout.capacity
         shares_prefixes = not (settings.disable_radix_cache or capacity.whole_texts)
         cache = BlockCache(capacity, shares_prefixes, model.identity)
-        block_bytes = model.plan.layout.blocks.size * settings.tp_size
-        self.transfers = Transfers(cache, model.runner.program.blocks, block_bytes)
+        self._transfers = Transfers(cache, model.runner.program.blocks)
         self.scheduler: Scheduler = Scheduler(
             capacity,
             cache,
@@ -63,9 +70,12 @@ class StepLoop:
             None
             if settings.disable_priority_preemption
             else settings.priority_scheduling_preemption_threshold,
-            self.transfers,
+            self._transfers,
         )
         self.metrics = Metrics(self.scheduler, model.runner.slots.resident)
+        self._tiers = None
+        if tiers:
+            self._tiers = TieredCache(self._transfers, tiers, self.metrics, self._wake)
         self.adapter_cache: AdapterCache = AdapterCache(
             model.runner.slots,
             model.plan.resident_adapters,
@@ -129,9 +139,24 @@ class StepLoop:
             capacity_tokens=cache.capacity_tokens,
         )
 
-    def flush_cache(self) -> None:
-        """Empties the prefix cache, before any request that is submitted afterwards."""
-        self.call(self.scheduler.cache.flush)
+    def flush_cache(self) -> Future[None] | None:
+        """Empties the prefix cache, before any request that is submitted afterwards.
+
+        With tiers, it returns a future that ends once they are empty too.
+        """
+        cache, tiers = self.scheduler.cache, self._tiers
+        if not tiers:
+            self.call(cache.flush)
+            return None
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()  # A client that hangs up does not stop it.
+
+        def flush() -> None:
+            cache.flush()
+            tiers.flush(done)
+
+        self.admission.enter(0, partial(self.call, flush))
+        return done
 
     def stop(self) -> None:
         """Ends the thread, and frees the model."""
@@ -139,7 +164,7 @@ class StepLoop:
         if threading.current_thread() is not self._thread:
             self._thread.join()
             self.adapter_cache.close()
-            del self.transfers.store
+            del self._transfers.store
             self._runner.close()
             if self._draft_runner:
                 self._draft_runner.close()
@@ -161,6 +186,8 @@ class StepLoop:
             while not self.admission.closed:
                 self._run_commands()
                 self.tracker.send_reports()
+                if self._tiers:
+                    self._tiers.between_steps()
                 busy = self._advance()
                 if not busy and not self.admission.closed:
                     self._wait_for_command()
@@ -171,10 +198,22 @@ class StepLoop:
         self.admission.close("the step loop has failed; see the log")
         self._run_commands()
         self.tracker.fail_all()
+        if self._tiers:
+            self._close_tiers(self._tiers)
+
+    def _close_tiers(self, tiers: TieredCache) -> None:
+        try:
+            if self.admission.closed == CLOSED:
+                for step in self._in_flight:  # A pipeline reads blocks only after these.
+                    step.pending()
+                tiers.finish_saving()
+        finally:
+            tiers.close()
 
     def _wait_for_command(self) -> None:
         used = self.scheduler.cache.pool.touched
-        while self._commands.empty() and self._runner.program.warm_blocks(used):
+        is_idle = not self._transfers.imports  # Or a request waits for the very next command.
+        while is_idle and self._commands.empty() and self._runner.program.warm_blocks(used):
             pass
         self._commands.get()()
 

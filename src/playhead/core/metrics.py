@@ -53,6 +53,8 @@ class Metrics:
         self.preemptions = counter("preemptions", "Requests put back in the queue to free pages.")
         self.drafted = counter("spec_draft_tokens", "Draft tokens that steps have checked.")
         self.accepted = counter("spec_accepted_tokens", "Those of them that were right.")
+        self.hicache_hit_tokens = counter("hicache_hit_tokens", "Tokens read back from the tiers.")
+        self.hicache_saved_bytes = counter("hicache_saved_bytes", "Bytes copied out for the tiers.")
         self.finished = labelled("requests", "Requests that have ended.", "finish_reason")
 
         self.adapter_reloads = counter("adapter_reloads", "Adapters read back after eviction.")

@@ -8,6 +8,8 @@ from random import Random
 
 from playhead.core.loop import Connection, StepLoop
 from playhead.core.matchers import Pace
+from playhead.core.tiers.disk import claim_folder
+from playhead.core.tiers.tiered import choose_tiers
 from playhead.engine.adapters import AdapterRegistry
 from playhead.engine.grammars import CompilerCache, GrammarCompiler
 from playhead.engine.loading import LoadedModel, load
@@ -36,11 +38,13 @@ class EngineCore:
     ) -> None:
         """`share_text` gets the model's text side before the weights are read."""
         host = read_host()
+        folder = claim_folder(settings.hicache_dir) if settings.hicache_dir else None
         self.model = load(model, settings, host, show_progress, share_text)
         self.served_model = self.model.served_model
         self.summary = self.model.summary
         self.info = _model_info(model, settings, self.model)
-        self.loop = StepLoop(self.model, self.model.leader, settings, thread_count(settings, host))
+        threads, tiers = thread_count(settings, host), choose_tiers(self.model, settings, folder)
+        self.loop = StepLoop(self.model, self.model.leader, settings, threads, tiers)
         self._encoding = EncodingQueue(self.model.encoder) if self.model.encoder else None
         self._stop = weakref.finalize(self, _stop, self.loop, self._encoding)
         compilers = CompilerCache(self.served_model, self.model.plan.resident_adapters)
@@ -94,7 +98,8 @@ class EngineCore:
         return self.loop.metrics.registry.collect()
 
     async def flush_cache(self) -> None:
-        self.loop.flush_cache()
+        if emptied := self.loop.flush_cache():
+            await asyncio.wrap_future(emptied)
 
     def make_matchers(
         self, compiler: Handle | None, grammar: Grammar, count: int, salt: str | None

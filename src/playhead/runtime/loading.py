@@ -1,19 +1,15 @@
 """From a configured model to a runner. All checks come before its weights are read."""
 
-import hashlib
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from playhead.backends.contract import Backend, DeviceMemory, Layout, Program, ReadWeight
-from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.quantised import Quantised
-from playhead.checkpoint.shards import list_model_tensors
 from playhead.checkpoint.tensors import Tensor
 from playhead.checkpoint.weights import Weights
 from playhead.graph.ops import Graph, Weight
 from playhead.progress import format_bytes, progress_bar
+from playhead.runtime.identity import ModelIdentity
 from playhead.runtime.plan.limits import choose_limits
 from playhead.runtime.plan.machine import unneeded_flags
 from playhead.runtime.plan.model import ModelSpec
@@ -49,6 +45,7 @@ def record_model(
     """Plans, loads and records. `record` is the backend's, or has the other ranks do the same."""
     choose_limits(configured.model, settings, backend, available.total)  # Before the download.
     weights = configured.open_weights(show_progress)
+    named = ModelIdentity(configured)
     draft_weights = draft.open_weights(show_progress) if draft else None
     drafter = draft.bind(draft_weights) if draft else None
     plan = make_plan(configured.bind(weights), settings, backend, available, drafter)
@@ -78,26 +75,8 @@ def record_model(
         summary["Drafts"] = f"{speculation.method}{source}, up to {most} a step"
     if notes := unneeded_flags(settings, backend):
         summary["Unneeded"] = "; ".join(notes)
-    identity = _identity(configured, layout, settings, backend)
+    identity = named.digest(layout, settings, backend)
     return RecordedModel(plan, runner, draft_runner, backend, whole, identity, summary)
-
-
-def _identity(spec: ModelSpec, layout: Layout, settings: Settings, backend: Backend) -> str:
-    """Returns a digest of all that a block's bytes depend on, besides the request."""
-    facts = (
-        [(each.config.fields, _version(each.folder)) for each in (spec, spec.drafter) if each],
-        (backend.kernels, settings.enable_deterministic_inference, spec.ranks),
-        (layout.dtype, layout.cache_dtype, spec.quantization),
-        (layout.blocks.size, layout.blocks.groups, *spec.model.cuts),
-    )
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
-
-
-def _version(folder: Folder) -> object:
-    files = sorted({stored.path for stored in list_model_tensors(folder).values()})
-    if folder.commit:  # It may hold several GGUF models.
-        return folder.commit, [file.name for file in files]
-    return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
 
 
 def _record(

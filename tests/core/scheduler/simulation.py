@@ -228,11 +228,11 @@ class Simulation:
         )
         self.cache = BlockCache(self.capacity, share_prefixes)
         self.model = Model(self.capacity)
-        self.transfers = Transfers(self.cache, self.model, 1 << 20)  # As if a batch were 4 blocks.
+        self.transfers = Transfers(self.cache, self.model)
+        self.transfers.measure()
         self.scheduler = Scheduler(
             self.capacity, self.cache, self._ready, self._size, 10, self.transfers
         )
-        self.exports = []
         self.evicted = {}  # Adapters, and how many more times each must be asked for.
         self.in_flight = in_flight
         self.is_pipeline = False
@@ -265,7 +265,7 @@ class Simulation:
         if step:
             self.steps.append(step)
         else:
-            waits = self.steps or self._reading or self.transfers.imports or self.exports
+            waits = self.steps or self._reading or self.transfers.imports
             assert waits or self.scheduler.idle, "stuck"
         if self.steps and (not step or len(self.steps) == self.in_flight):
             result = self._run(self.steps.popleft())
@@ -275,7 +275,7 @@ class Simulation:
             for request, row in zip(progress.requests, progress.rows, strict=True):
                 self.rows[request].append(result[row])
         tables = [running.table for running in self.scheduler.seated.values()]
-        audit(self.cache, tables, not (self.steps or self.transfers.imports or self.exports))
+        audit(self.cache, tables, not (self.steps or self.transfers.imports))
         for table in tables if self.capacity.takes_snapshots else ():
             self.model.check_snapshots(table.shared)
         return step

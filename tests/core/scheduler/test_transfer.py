@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+from playhead.core.cache import transfer
 from playhead.core.cache.cache import FULL
-from tests.core.scheduler.simulation import Simulation, continuation, make_request
+from playhead.core.cache.transfer import part_of
+from tests.core.scheduler.simulation import BLOCK_BYTES, Simulation, continuation, make_request
 from tests.core.scheduler.test_groups import GROUPS, finished, tokens
 
 KINDS = {"full": {}, "recalls": {"state_blocks": 1, "recalls": True}, **GROUPS}
@@ -13,16 +15,18 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def pieces_of(prompt, kind):
-    """Returns, by key, what a cache that has computed the prompt exports of it."""
+    """Returns, by key, what a cache that has computed the prompt holds of it."""
     world = Simulation(blocks=200, **KINDS[kind])
-    export = world.transfers.export(finished(world, prompt))
-    return {piece.key: piece for piece in export.read(export.keys)()}
+    chain = finished(world, prompt).chain(world.cache.version, False)
+    keys = world.transfers.keys(chain, 0, (len(prompt) - 1) // 16)
+    found = [(key, part_of(world.cache.tree.nodes[key.digest], key.group)) for key in keys]
+    return {piece.key: piece for piece in world.transfers.read(found)()}
 
 
 def waiting(world, prompt, max_tokens=3):
     """Returns a request, and the import for which it waits."""
     request, asked = make_request(prompt, max_tokens), []
-    request.sources.append(asked.append)
+    world.transfers.source = asked.append
     world.add(request)
     world.step()
     return request, asked[0]
@@ -57,32 +61,16 @@ def test_only_what_is_not_cached_is_lacking():
 def test_others_run_meanwhile_and_one_with_the_same_prefix_does_not_fetch_it_again():
     world, pieces = Simulation(blocks=200), pieces_of(tokens(170), "full")
     _, arriving = waiting(world, tokens(170))
-    twin, other = make_request(tokens(170), 3), world.add(make_request(tokens(40, 1), 5))
-    twin.sources.append(lambda _: pytest.fail("it is fetched twice"))
-    world.add(twin)
+    asked = []
+    world.transfers.source = lambda other: (asked.append(other.chain.tokens), other.end())
+    twin, other = world.add(make_request(tokens(170), 3)), world.add(make_request(tokens(40, 1), 5))
     while not other.finish:
         world.step()
     assert len(world.scheduler.waiting) == 2
     arriving.put([*pieces.values()])
     arriving.end()
     world.drain()
-    assert twin.cached_tokens == 160
-
-
-@every_kind
-def test_an_export_outlasts_its_request_and_any_pressure(kind):
-    world = Simulation(blocks=60, **KINDS[kind])
-    export = world.transfers.export(finished(world, tokens(100)))
-    world.exports.append(export)
-    for seed in range(1, 12):
-        request = world.add(make_request(tokens(100, seed), 1))
-        while not request.finish:
-            world.step()
-    expected = pieces_of(tokens(100), kind)
-    read = {piece.key: piece.contents.tobytes() for piece in export.read(export.keys)()}
-    assert read == {key: piece.contents.tobytes() for key, piece in expected.items()}
-    export.close()
-    assert world.cache.available == world.cache.size
+    assert (twin.cached_tokens, asked) == (160, [other.tokens])
 
 
 @pytest.mark.parametrize(
@@ -107,7 +95,10 @@ def test_a_wrong_piece_is_refused_and_those_before_it_stay(spoil):
 
 @every_kind
 @pytest.mark.parametrize("seed", range(4))
-def test_no_block_is_lost_or_misread_when_imports_are_partial_late_or_cancelled(kind, seed):
+def test_no_block_is_lost_or_misread_when_imports_are_partial_late_or_cancelled(
+    kind, seed, monkeypatch
+):
+    monkeypatch.setattr(transfer, "_BATCH_BYTES", 4 * BLOCK_BYTES)
     rng = random.Random(seed)
     world = Simulation(seats=3, blocks=rng.choice([36, 70]), in_flight=1 + seed % 2, **KINDS[kind])
     prompts = [[*tokens(48), *tokens(rng.randrange(90), each)] for each in range(1, 5)]
@@ -118,8 +109,8 @@ def test_no_block_is_lost_or_misread_when_imports_are_partial_late_or_cancelled(
     def source(arriving):
         fetches[arriving] = world.transfers.batches(arriving.lacking(offered.__contains__))
 
+    world.transfers.source = source
     for request in requests:
-        request.sources.append(source)
         world.add(request)
     while not world.scheduler.idle:
         world.step()

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Protocol
 
 from playhead.core.cache.digests import DigestChain
 from playhead.core.cache.pool import BlockPool
@@ -18,6 +19,15 @@ FULL = -1  # The group of full attention. The others are numbered as a node's en
 _ANYWHERE = Uncut()
 
 
+class Watcher(Protocol):
+    """One that follows what tables put into the tree."""
+
+    def committed(self, table: BlockTable, first: int) -> None:
+        """Follows a commit, before which the table had `first` shared pages."""
+
+    def closed(self, table: BlockTable) -> None: ...
+
+
 class BlockCache:
     """The paged KV cache, the recurrent states, and the prefix cache over both.
 
@@ -31,6 +41,7 @@ class BlockCache:
         self.size = capacity.blocks - 1
         self.version = identity, 0  # What the root of every new prefix covers. A flush changes it.
         self.capacity = capacity
+        self.watcher: Watcher | None = None
         self._share_prefixes = share_prefixes
         self.has_full = 0 in capacity.windows
         windows = [(size, len([*tables])) for size, tables in groupby(capacity.windows) if size]
@@ -78,7 +89,7 @@ class BlockCache:
         del path[self._resumable(path, len(chain.tokens), uncut) :]
         self.tree.hold(path)
         blocks = [block for node in path for block in node.page]
-        table = BlockTable(chain, uncut, path, matched, blocks)
+        table = BlockTable(chain, uncut, path, matched, blocks, len(path))
         table.windows = [group.open(path) for group in self._windows]
         table.state = self._states.open(path) if self._states else None
         self._measure(table)
@@ -143,12 +154,15 @@ class BlockCache:
         blocks so displaced are returned, to be given back to the pool once no step reads them.
         """
         displaced: list[int] = []
-        if self._share_prefixes and len(table.shared) < computed // PAGE_SIZE:
+        first = len(table.shared)
+        if self._share_prefixes and first < computed // PAGE_SIZE:
             displaced = self._share(table, computed // PAGE_SIZE)
         for group in self._windows:
             group.slide(table, computed)
         if self._states:
             self._states.commit(table, end, computed)
+        if self.watcher:
+            self.watcher.committed(table, first)
         return displaced
 
     def close(self, table: BlockTable) -> None:
@@ -158,6 +172,8 @@ class BlockCache:
             self._states.close(table)
         self.tree.release(table.shared)
         self.pool.give_back(table.pages[len(table.shared) :])
+        if self.watcher:
+            self.watcher.closed(table)
 
     def flush(self) -> None:
         """Empties the prefix cache. Running requests keep the blocks that they hold."""

@@ -18,21 +18,25 @@ def root_digest(*facts: object) -> bytes:
 class DigestChain:
     """The digests of one sequence's full pages, each computed when it is first asked for."""
 
-    __slots__ = ("_digests", "_lasting", "_marks", "root", "tokens")
+    __slots__ = ("_digests", "_lasting", "_marks", "flushes", "root", "tokens")
 
     def __init__(
         self,
         root: bytes,
         tokens: list[int],
         marks: Mapping[int, object],
-        lasting_root: bytes | None = None,
+        flushes: int = 0,
     ) -> None:
-        """`tokens` may grow. `marks` has, by page, what else it depends on, such as a clip."""
-        self.root = root
+        """`tokens` may grow. `marks` has, by page, what else it depends on, such as a clip.
+
+        `flushes` counts the cache's so far, and makes a root that no earlier sequence has.
+        """
+        self.root = root_digest(root.hex(), flushes) if flushes else root
+        self.flushes = flushes
         self.tokens = tokens
         self._marks = marks
-        self._digests = [root]
-        self._lasting = DigestChain(lasting_root, tokens, marks) if lasting_root else None
+        self._digests = [self.root]
+        self._lasting = DigestChain(root, tokens, marks) if flushes else None
 
     @property
     def lasting(self) -> "DigestChain":

@@ -30,6 +30,7 @@ class Entry:
     blocks: Sequence[int]
     holders: int = 1
     wanted: bool = False  # A request has resumed from it, or one is expected to.
+    saved: bool = False  # It has been given to the tiers, or has come from elsewhere.
     replies: int = 0  # The running replies that have it as their rolling snapshot.
     lag: int = 0  # The last positions of a snapshot that are in its log, and not yet in its state.
 

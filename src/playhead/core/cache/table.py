@@ -52,6 +52,7 @@ class BlockTable:
     shared: list[Node]
     matched: int  # The pages that the tree knew when it was opened. It may resume from fewer.
     pages: list[int]  # Of the full group, if there is one.
+    resumed: int  # The pages that it started with.
     windows: list[WindowPages] = field(default_factory=list)
     state: SeatState | None = None
     # Page boundaries from which other requests are likely to resume, rising.

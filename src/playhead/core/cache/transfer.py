@@ -1,11 +1,9 @@
 """Takes a prefix's pages and snapshots out of the radix tree, and puts them in, as opaque bytes.
 
-The cache's tiers and the hand-over from a prefill server are both made of this. Only the loop's
-thread may call it, unless a method says otherwise.
+Only the loop's thread may call it, unless a method says otherwise.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -15,7 +13,6 @@ from playhead.core.cache.cache import FULL, BlockCache
 from playhead.core.cache.digests import DigestChain
 from playhead.core.cache.radix import Entry, Node
 from playhead.core.cache.table import BlockTable
-from playhead.core.cache.uncut import Uncut
 from playhead.step import PAGE_SIZE, SPARE_BLOCK
 
 _BATCH_BYTES = 4 << 20  # About a millisecond of copying between two steps.
@@ -47,33 +44,23 @@ class Piece(NamedTuple):
     lag: int = 0  # As `Entry.lag`.
 
 
-class Prompt(Protocol):
-    """What an export needs of a request."""
-
-    prompt_length: int
-    uncut: Uncut
-
-    def chain(self, version: tuple[str, int], long_rope: bool) -> DigestChain: ...
-
-
 Source = Callable[["Import"], None]  # Starts to fill an import, and sees to it that it is ended.
 Reading = Callable[[], list[Piece]]  # Waits for pieces. Any thread may call it, once.
 
 
 class Transfers:
-    """Opens the imports and exports of one cache."""
+    """Reads one cache's entries out, and opens its imports."""
 
-    def __init__(self, cache: BlockCache, store: BlockStore, block_bytes: int) -> None:
-        """`block_bytes` need only be near the size of a block."""
+    def __init__(self, cache: BlockCache, store: BlockStore) -> None:
         self.cache = cache
         self.store = store
         self.imports: dict[Key, Import] = {}  # Those that are open, by the first key each lacks.
-        self._block_bytes = block_bytes
+        self.source: Source | None = None  # Is asked for each request's prefix, once.
+        self.width = 0  # The bytes of a block, on all ranks together.
 
-    @cached_property
-    def width(self) -> int:
-        """The bytes of a block, on all ranks together."""
-        return int(self.store.read([SPARE_BLOCK])().shape[1])
+    def measure(self) -> None:
+        """Finds `width`. It must come before any transfer, and while no step is in flight."""
+        self.width = self.store.read([SPARE_BLOCK])().shape[1]
 
     def keys(self, chain: DigestChain, first: int, pages: int) -> list[Key]:
         """Returns the full pages from `first` on, and all else needed to resume after `pages`."""
@@ -82,11 +69,15 @@ class Transfers:
         places = sorted([*full, *self.cache.entries_to_resume(pages)])
         return [Key(page, group, lasting[page]) for page, group in places]
 
+    def size(self, key: Key) -> int:
+        """Returns how many bytes a key's piece has."""
+        return self.cache.blocks_in(key.group) * self.width
+
     def batches(self, keys: Sequence[Key]) -> Iterator[Sequence[Key]]:
         """Splits keys into what may be copied between two steps. Any thread may call it."""
         first = size = 0
         for end, key in enumerate(keys, 1):
-            size += self.cache.blocks_in(key.group) * self._block_bytes
+            size += self.size(key)
             if size >= _BATCH_BYTES or end == len(keys):
                 yield keys[first:end]
                 first, size = end, 0
@@ -107,12 +98,6 @@ class Transfers:
 
         return pieces
 
-    def export(self, request: Prompt) -> "Export":
-        """Holds the longest cached prefix from which the same prompt could resume elsewhere."""
-        cache, length = self.cache, request.prompt_length
-        chain = request.chain(cache.version, cache.capacity.takes_long_rope(length))
-        return Export(self, cache.open(chain, length - 1, request.uncut))
-
     def start_import(self, table: BlockTable, limit: int) -> "Import | None":
         """Returns an import of what a new table lacks within `limit` tokens, if it lacks any.
 
@@ -124,37 +109,17 @@ class Transfers:
         return Import(self, table, pages)
 
 
-class Export:
-    """A prefix that is kept from eviction until `close`, whatever becomes of its request."""
-
-    def __init__(self, transfers: Transfers, table: BlockTable) -> None:
-        self.keys = transfers.keys(table.chain, 0, len(table.shared))
-        self.closed = False
-        self._transfers = transfers
-        self._table = table
-        self._found = {key: part_of(table.shared[key.page], key.group) for key in self.keys}
-
-    def read(self, keys: Sequence[Key]) -> Reading:
-        """Starts to read those of the keys that it holds."""
-        found = [(key, each) for key in keys if (each := self._found.get(key))]
-        return self._transfers.read(found)
-
-    def close(self) -> None:
-        if not self.closed:
-            self.closed, self._found = True, {}
-            self._transfers.cache.close(self._table)
-
-
 class Import:
-    """A prefix on its way in. It holds what is cached of it, and blocks for the rest."""
+    """A prefix on its way in. Once open, it holds what is cached of it, and blocks for the rest."""
 
     def __init__(self, transfers: Transfers, table: BlockTable, pages: int) -> None:
         self.chain = chain = table.chain
-        self.ended = False  # Any thread may read it.
+        self.is_open = False  # Any thread may read it.
         self._transfers = transfers
         self._tree = tree = transfers.cache.tree
         self._uncut = table.uncut
-        self._cached, self._matched, self._pages = len(table.shared), table.matched, pages
+        self.cached = len(table.shared)  # The pages that it could resume from already.
+        self._matched, self._pages = table.matched, pages
         self._path = [tree.nodes[chain[page]] for page in range(table.matched)]
         self._entries: list[Entry] = []
         self._present: set[Key] = set()
@@ -181,7 +146,7 @@ class Import:
         if reserved is None:
             self._release()
             return False
-        self._reserved = reserved[::-1]
+        self._reserved, self.is_open = reserved[::-1], True
         self._transfers.imports[self.first] = self
         return True
 
@@ -195,7 +160,7 @@ class Import:
         transfers = self._transfers
         gaps = (key.page for key in self._lacking if key.group == FULL and not offered(key))
         pages = next(gaps, self._pages)
-        while (pages := self._uncut.resumable(pages)) > self._cached:
+        while (pages := self._uncut.resumable(pages)) > self.cached:
             entries = set(transfers.keys(self.chain, pages, pages)) - self._present
             gap = next((key for key in sorted(entries) if not offered(key)), None)
             if not gap:
@@ -207,15 +172,15 @@ class Import:
     def put(self, pieces: Sequence[Piece]) -> bool:
         """Writes pieces into the tree, in order. Returns false if it refused one, or has ended."""
         for piece in pieces:
-            if self.ended or not self._fits(piece):
+            if not (self.is_open and self._fits(piece)):
                 return False
             self._add(piece)
-        return not self.ended
+        return self.is_open
 
     def end(self) -> None:
         """Lets its request go on, from whatever has arrived."""
-        if not self.ended:
-            self.ended = True
+        if self.is_open:
+            self.is_open = False
             del self._transfers.imports[self.first]
             self._release()
 
@@ -245,7 +210,7 @@ class Import:
             self._entries.append(entry)
             entry.wanted = True
             if is_new := entry.blocks is blocks:
-                entry.lag = piece.lag
+                entry.lag, entry.saved = piece.lag, True
         if is_new:  # Or a running request has computed it meanwhile.
             del self._reserved[-len(blocks) :]
             self._transfers.store.write(blocks, piece.contents)

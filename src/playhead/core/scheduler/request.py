@@ -4,7 +4,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from playhead.core.cache.digests import DigestChain, root_digest
-from playhead.core.cache.transfer import Source
 from playhead.core.cache.uncut import Uncut
 from playhead.messages import Finish
 from playhead.step import PAGE_SIZE, Sampling, Supplied, TextParts
@@ -64,7 +63,6 @@ class Request:
         self.finish: Finish | None = "length" if self.next_row >= self.end else None
         self.cached_tokens: int | None = None  # As found when it was first admitted.
         self.drafts: Sequence[int] = ()  # Guesses at its next tokens, for the next step to check.
-        self.sources: list[Source] = []  # To ask in turn for its prefix, before it takes a seat.
         self._version = "", 0  # Of the cache, when it was first admitted.
         self._chain: DigestChain | None = None
 
@@ -72,12 +70,11 @@ class Request:
         """Returns the digests of its pages. Once it has begun, it keeps to the `version` it had."""
         if self.cached_tokens is None:
             self._version = version
-        root = root_digest(self._version, self.namespace, long_rope)
-        if self._chain is None or self._chain.root != root:
-            identity, flushes = self._version
-            lasting = root_digest((identity, 0), self.namespace, long_rope) if flushes else None
-            self._chain = DigestChain(root, self.tokens, self.marks, lasting)
-        return self._chain
+        identity, flushes = self._version
+        root, chain = root_digest(identity, self.namespace, long_rope), self._chain
+        if not (chain and chain.lasting.root == root and chain.flushes == flushes):
+            chain = self._chain = DigestChain(root, self.tokens, self.marks, flushes)
+        return chain
 
     def accept(self, ids: Sequence[int], drafts: Sequence[int]) -> tuple[int, int]:
         """Takes a step's rows, up to the first that ends the request or differs from its draft.

@@ -46,7 +46,7 @@ class Seating:
         self._capacity = capacity
         self._cache = cache
         self._transfers = transfers
-        self._imports: dict[Request, Import] = {}  # The last of each request that waits.
+        self._imports: dict[Request, Import] = {}  # Of the waiting requests that have had one.
         self._free_seats = list(reversed(range(capacity.seats)))
         self._arrivals: dict[Branch, None] = {}  # The flows that may yet take a seat from another.
         self._starved: Request | None = None  # The first that could not start for lack of pages.
@@ -179,10 +179,9 @@ class Seating:
 
     def _start(self, request: Request) -> _Outcome:
         cache = self._cache
-        if arriving := self._imports.get(request):
-            if not arriving.ended:
-                return _Outcome.AWAITS_PREFIX
-            del self._imports[request]
+        asked = self._imports.get(request)
+        if asked and asked.is_open:
+            return _Outcome.AWAITS_PREFIX
         long_rope = self._capacity.takes_long_rope(len(request.tokens))
         limit = request.uncut.resumable(request.next_row // PAGE_SIZE) * PAGE_SIZE
         table = cache.open(request.chain(cache.version, long_rope), limit, request.uncut)
@@ -192,7 +191,7 @@ class Seating:
             job, needed = ahead.request.branches[JOB], positions - cached
             self.awaited[job] = min(needed, self.awaited.get(job, needed))
             outcome = _Outcome.AWAITS_PREFIX
-        elif request.sources and (arriving := self._lacking(table, limit)):
+        elif not asked and (arriving := self._lacking(table, limit)):
             cache.close(table)
             return self._ask_source(request, arriving)
         elif not self._free_seats:
@@ -210,23 +209,23 @@ class Seating:
         return outcome
 
     def _lacking(self, table: BlockTable, limit: int) -> Import | None:
-        return self._transfers.start_import(table, limit) if self._transfers else None
+        transfers = self._transfers
+        return transfers.start_import(table, limit) if transfers and transfers.source else None
 
     def _ask_source(self, request: Request, arriving: Import) -> _Outcome:
-        """Has a request's next source fetch its prefix, as soon as there is room for that."""
+        """Has the source fetch a request's prefix, as soon as there is room for that."""
         assert self._transfers
+        assert self._transfers.source
         imports = self._transfers.imports
         # More than there are seats for would lie in the pool unheld, and might be evicted unused.
         if arriving.first in imports or len(imports) >= max(1, len(self._free_seats)):
             return _Outcome.AWAITS_PREFIX
         if arriving.reserve(spare=len(self.running)):
-            self._imports[request] = arriving
-            request.sources.pop(0)(arriving)
-            return self._start(request)  # The source may have known at once that it has nothing.
-        if self._cache.available < self._cache.size:
+            self._transfers.source(arriving)
+        elif self._cache.available < self._cache.size:
             return _Outcome.LACKS_PAGES
-        request.sources.clear()  # The whole pool is too small for it.
-        return self._start(request)
+        self._imports[request] = arriving
+        return self._start(request)  # At once, if even the whole pool is too small for the import.
 
     def _computing_prefix(self, table: BlockTable, limit: int) -> Running | None:
         """Returns a request that is computing more of a new table's prefix than is cached."""
@@ -252,7 +251,7 @@ class Seating:
         start, end = max(0, cached - capacity.recalls), min(request.end, capacity.reach(known))
         seat = self._free_seats.pop()
         running = Running(request, seat, table, start, known, end, admission, is_first)
-        request.sources.clear()
+        self._imports.pop(request, None)
         self.waiting.seat(request)
         self.running[request] = self.seated[seat] = running
         self._overtakes += 1

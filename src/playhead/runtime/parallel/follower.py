@@ -8,12 +8,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import NoReturn
 
 from playhead.adapters.sharding import shard_adapter
-from playhead.backends.contract import Layout, Program
+from playhead.backends.contract import BlockBytes, Layout, Program
 from playhead.checkpoint.tensors import Array
 from playhead.errors import PlayheadError
 from playhead.runtime.parallel.channel import Channel, Message
@@ -48,6 +49,7 @@ class Follower:
         }
         self._steps = self._channels[Purpose.STEPS]
         self._adapters = self._channels[Purpose.ADAPTERS]
+        self._sender = ThreadPoolExecutor(1)
         self._prepared: dict[int, object] = {}
         self._index = 0  # Among its stage's ranks.
         self._recorded: tuple[Program, Layout] | None = None
@@ -84,7 +86,7 @@ class Follower:
                 case {"blocks": "copy"}, [pairs]:
                     program.blocks.copy(*pairs.tolist())
                 case {"blocks": "read"}, [blocks]:
-                    self._adapters.send({}, [program.blocks.read(blocks.tolist())()])
+                    self._sender.submit(self._send_blocks, program.blocks.read(blocks.tolist()))
                 case {"blocks": "write"}, [blocks, contents]:
                     program.blocks.write(blocks.tolist(), contents)
                 case {"slot": int(slot), "adapter": number}, _:
@@ -93,6 +95,9 @@ class Follower:
                     self._prepared.pop(number, None)
                 case _:
                     return
+
+    def _send_blocks(self, contents: Callable[[], BlockBytes]) -> None:
+        self._channels[Purpose.BLOCKS].send({}, [contents()])
 
     def _start(self) -> Settings:
         orders, steps, host = self._orders, self._steps, read_host()

@@ -49,9 +49,11 @@ class Purpose(IntEnum):
     COLLECTIVES = 2
     LIFE = 3  # Only a rank's last words, since TCP probes for a vanished host only when idle.
     STAGES = 4  # The values that cross from one pipeline stage to the next.
+    BLOCKS = 5  # The cache's blocks that have been read out, beside the steps.
 
 
-TO_RANK_0 = Purpose.STEPS, Purpose.ADAPTERS, Purpose.LIFE  # links.py makes the others.
+# links.py makes the others.
+TO_RANK_0 = Purpose.STEPS, Purpose.ADAPTERS, Purpose.LIFE, Purpose.BLOCKS
 
 
 class Place(NamedTuple):

@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from pathlib import Path
 
 from playhead.backends.contract import Backend
 from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.shards import list_model_tensors
+from playhead.runtime.identity import source_digest
 from playhead.runtime.plan.model import ModelSpec
 
 _SAMPLED_BYTES = 256  # Of each tensor: enough to tell a model from its fine-tune.
@@ -20,7 +20,7 @@ def identity(spec: ModelSpec, backend: Backend) -> dict[str, str]:
             digest.update(json.dumps(each.config.fields, sort_keys=True).encode())
             digest.update(_samples(each.folder))
     return {
-        "release of Playhead": _source_digest(),
+        "release of Playhead": source_digest(),
         "checkpoint": digest.hexdigest()[:16],
         "kernels": backend.kernels,
     }
@@ -34,11 +34,3 @@ def _samples(folder: Folder) -> bytes:
             file.seek(stored.start)
             digest.update(name.encode() + file.read(min(stored.size, _SAMPLED_BYTES)))
     return digest.digest()
-
-
-def _source_digest() -> str:
-    """Hashes Playhead's sources. Unlike a version, that tells commits apart with no install."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]

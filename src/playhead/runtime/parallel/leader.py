@@ -112,7 +112,8 @@ class Leader:
 
         rows = StoredRows(self._spec.open_weights())
         steps, adapters = self._all(Purpose.STEPS), self._all(Purpose.ADAPTERS)
-        peers = [*map(Peer, steps, adapters, (reply["block_bytes"] for reply in replies))]
+        sizes = (reply["block_bytes"] for reply in replies)
+        peers = [*map(Peer, steps, adapters, self._all(Purpose.BLOCKS), sizes)]
         if links.previous:
             stored = rows if links.collectives else None
             self._mirror: Mirror = Pipeline(program, layout, stored, peers, settings.tp_size)
@@ -167,6 +168,8 @@ class Leader:
         self._closing.set()
         if self._watcher.is_alive():
             self._watcher.join()
+        if mirror := vars(self).pop("_mirror", None):
+            mirror.close()
         for channel in self._channels.values():
             with suppress(OSError):
                 if self._on_loss and not self.lost:  # Or the other nodes should fail too.
@@ -175,7 +178,6 @@ class Leader:
         self.processes.close()
         if self._group:  # Last, since NCCL waits for the other ranks.
             self._group.close()
-        vars(self).pop("_mirror", None)
 
     def _admit(self, listener: socket.socket, places: Sequence[Place]) -> None:
         admit_all(Gatekeeper(listener, places, self._secret), self._channels, self.processes.failed)

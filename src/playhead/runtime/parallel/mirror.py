@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -25,6 +26,7 @@ class Peer(NamedTuple):
 
     steps: Channel
     adapters: Channel
+    blocks: Channel
     block_bytes: int
 
 
@@ -44,6 +46,16 @@ class Mirror:
         self._numbers = count()
         self._asking = threading.Lock()  # Answers come on the adapters' channels, one at a time.
         self._dropped: deque[int] = deque()  # By finalisers, which may not take a lock.
+        self._receiver = ThreadPoolExecutor(1, "playhead-blocks")
+        self._reads: weakref.WeakSet[Future[Callable[[], BlockBytes]]] = weakref.WeakSet()
+
+    def close(self) -> None:
+        """Fails the reads that have not ended."""
+        for read in self._reads:
+            read.cancel()
+        for peer in self._peers:
+            peer.blocks.interrupt()
+        self._receiver.shutdown(cancel_futures=True)
 
     def program(self) -> Program:
         own = self._own
@@ -82,12 +94,15 @@ class Mirror:
         self._do(partial(self._own.blocks.copy, *pairs.tolist()), {"blocks": "copy"}, [pairs])
 
     def read(self, blocks: Sequence[int]) -> Callable[[], BlockBytes]:
-        """Reads every rank's bytes of each block, side by side, and waits for them."""
-        with self._asking:
-            self._tell(self._peers, {"blocks": "read"}, [np.array(blocks, np.int32)])
-            own = self._own.blocks.read(blocks)()
-            contents = np.hstack([own, *(channel.receive()[1][0] for channel in self._adapters)])
-        return lambda: contents
+        """Reads every rank's bytes of each block, side by side."""
+        own: Future[Callable[[], BlockBytes]] = Future()
+        self._reads.add(own)
+        numbers, store, peers = np.array(blocks, np.int32), self._own.blocks, self._peers
+        self._do(
+            lambda: own.set_result(store.read(numbers.tolist())), {"blocks": "read"}, [numbers]
+        )
+        others = self._receiver.submit(lambda: [peer.blocks.receive()[1][0] for peer in peers])
+        return lambda: np.hstack([own.result()(), *others.result()])
 
     def write(self, blocks: Sequence[int], contents: BlockBytes) -> None:
         sizes = [self._layout.blocks.size, *(peer.block_bytes for peer in self._peers)]

@@ -36,6 +36,7 @@ class Pipeline(Mirror):
         self._buffers = StepBuffers(layout.capacity)
         self._last_stage, self._earlier = peers[: stage_ranks - 1], peers[stage_ranks - 1 :]
         self._put_off: deque[Callable[[], object]] = deque()
+        self._unfetched = 0  # The fetches among those.
         self._own_weights = set(layout.weights())
         self._weights = {weight: i for i, weight in enumerate(layout.graph.whole.weights())}
 
@@ -52,13 +53,21 @@ class Pipeline(Mirror):
         seats, following = of.token_seats[tokens], of.token_positions[tokens] + 1
         [rows] = np.nonzero(following >= of.prompt_length[seats])  # The others score a prompt.
         fetched: list[Callable[[], Draws]] = []
-        self._put_off.append(lambda: fetched.append(fetch()))
+
+        def fetch_now() -> None:
+            self._unfetched -= 1
+            fetched.append(fetch())
+
+        self._unfetched += 1
+        self._put_off.append(fetch_now)
 
         @cache
         def draws() -> Draws:
             while not fetched:
                 self._put_off.popleft()()
             drawn = fetched[0]()
+            if not self._unfetched:
+                self._catch_up()
             places = (each[rows].tolist() for each in (seats, following, drawn.sampled_ids))
             for seat, position, id in zip(*places, strict=True):
                 of.edit("history", seat, position, [id])
@@ -67,8 +76,11 @@ class Pipeline(Mirror):
         return draws
 
     def read(self, blocks: Sequence[int]) -> Callable[[], BlockBytes]:
-        self._catch_up()
-        return super().read(blocks)
+        """The last stage reads once the results of the steps in flight have been asked for."""
+        contents = super().read(blocks)
+        if not self._unfetched:
+            self._catch_up()
+        return contents
 
     def write(self, blocks: Sequence[int], contents: BlockBytes) -> None:
         self._catch_up()

@@ -26,7 +26,7 @@ _PROXY_HEADERS = (
 
 
 class Caller(NamedTuple):
-    """The rights that a request's key gives it. Nothing here is derived from the key's text."""
+    """The rights that a request's key gives it. None of it reveals the key's text."""
 
     tenant: str = ""  # Requests share cached prefixes only if this is equal.
     sees_names: bool = True  # Of the model and the adapters.
@@ -58,7 +58,8 @@ class Access:
     @cached_property
     def fixed_keys(self) -> KeyTable:
         """The keys that flags and the environment give. They have no limits."""
-        table = {digest(key): Key(f"key-{i}") for i, key in enumerate(self.api_keys, 1)}
+        digests = enumerate(map(digest, self.api_keys), 1)
+        table = {own: Key(f"key-{i}", fingerprint=digest(own).hex()) for i, own in digests}
         return table | ({digest(self.admin_key): ADMIN} if self.admin_key else {})
 
     @property
@@ -83,7 +84,7 @@ class Access:
         if path == SCHEMA_PATH and not self.shows_schema:
             raise ApiError(404, "Not Found")
         key = key or ANYONE
-        return Caller("" if self.share_cache else key.name, is_known, key)
+        return Caller("" if self.share_cache else key.fingerprint or key.name, is_known, key)
 
     def _key_held(self, headers: Headers) -> Key | None:
         """Returns the key that a request sends in OpenAI's way, or else in Anthropic's."""

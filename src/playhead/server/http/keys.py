@@ -19,6 +19,8 @@ class Key:
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     sees_all_usage: bool = True
+    # Names its prefix cache, if after a restart its name may be another secret's.
+    fingerprint: str = field(default="", repr=False, compare=False)
 
     def per_minute(self, limit: Limit) -> int | None:
         return self.requests_per_minute if limit == "requests" else self.tokens_per_minute

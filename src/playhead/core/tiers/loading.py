@@ -1,0 +1,106 @@
+"""Fills a waiting request's import from the tiers, on other threads than the loop's."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from functools import partial
+from typing import Any, TypeVar
+
+from playhead.core.cache.transfer import Import, Key, Piece, Transfers
+from playhead.core.instruments import Counter
+from playhead.core.tiers.chores import Chores
+from playhead.core.tiers.tier import Tier
+from playhead.step import PAGE_SIZE
+
+log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+
+_THREADS = 8  # Prefixes that are read at once.
+_AHEAD = 8  # Batches of one prefix that are read while a step runs.
+_PATIENCE = 5.0  # Seconds for one batch, after which computing is the better bet.
+
+
+class Loader:
+    """Reads prefixes back. Whatever goes wrong, the import ends and its request goes on."""
+
+    def __init__(
+        self, transfers: Transfers, tiers: Sequence[Tier], chores: Chores, hit_tokens: Counter
+    ) -> None:
+        self._transfers = transfers
+        self._tiers = tiers
+        self._chores = chores
+        self._hit_tokens = hit_tokens
+        self._loads = ThreadPoolExecutor(_THREADS, "playhead-load")
+        # Only these touch a tier, so that a disk which does not answer can be given up on.
+        self._reads = ThreadPoolExecutor(_THREADS, "playhead-read")
+        self._stuck: Future[Any] | None = None
+
+    def start(self, arriving: Import, writes: Sequence[Future[None]]) -> None:
+        """`writes` are about to put some of the prefix in the tiers."""
+        self._loads.submit(self._load, arriving, writes)
+
+    def close(self) -> None:
+        for threads in (self._loads, self._reads):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _load(self, arriving: Import, writes: Sequence[Future[None]]) -> None:
+        pages = 0
+        try:
+            if not self._stuck or self._stuck.done():
+                wait(writes, _PATIENCE / 5)
+                pages = self._fetch_longest(arriving)
+        except TimeoutError:
+            log.warning("--hicache-dir has not answered for %g s; prompts are computed", _PATIENCE)
+        except CancelledError:  # The loop has stopped.
+            pass
+        except Exception:
+            log.exception("a prefix could not be read back")
+        self._chores.submit(partial(self._end, arriving, pages))
+
+    def _end(self, arriving: Import, pages: int) -> None:
+        if arriving.is_open:
+            self._hit_tokens.inc(max(0, pages - arriving.cached) * PAGE_SIZE)
+        arriving.end()
+
+    def _fetch_longest(self, arriving: Import) -> int:
+        """Returns the pages that the request can resume from, or 0 if it has gained none."""
+        fetched: set[Key] = set()
+        lost: set[Key] = set()
+
+        def is_offered(key: Key) -> bool:
+            return key in fetched or (key not in lost and any(t.has(key) for t in self._tiers))
+
+        # After a damaged entry, a shorter prefix may need another snapshot, or another window.
+        while keys := self._patiently(partial(arriving.lacking, is_offered)):
+            puts: deque[Future[bool]] = deque()
+            for batch in self._transfers.batches([key for key in keys if key not in fetched]):
+                if not arriving.is_open or (len(puts) == _AHEAD and not puts.popleft().result()):
+                    return 0
+                pieces = self._patiently(partial(self._get, batch))
+                puts.append(self._chores.submit(partial(arriving.put, pieces)))
+                fetched.update(batch[: len(pieces)])
+                if len(pieces) < len(batch):
+                    lost.add(batch[len(pieces)])
+                    break
+            else:
+                return keys[-1].page + 1
+        return 0
+
+    def _get(self, keys: Sequence[Key]) -> list[Piece]:
+        """Returns the keys' pieces, up to the first that no tier can give."""
+        pieces = []
+        for key in keys:
+            if not (piece := next(filter(None, (tier.get(key) for tier in self._tiers)), None)):
+                break
+            pieces.append(piece)
+        return pieces
+
+    def _patiently(self, read: Callable[[], _T]) -> _T:
+        future = self._reads.submit(read)
+        try:
+            return future.result(_PATIENCE)
+        except TimeoutError:
+            self._stuck = future
+            raise
