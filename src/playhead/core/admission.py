@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -19,7 +20,7 @@ class AdmissionQueue:
     def __init__(self, settings: Settings, seats: int, pools: bool = False) -> None:
         self.closed: str | None = None  # The reason, once it has closed.
         self.unfinished = 0
-        self._reserved = 0
+        self._places: Counter[str] = Counter()  # By tenant, with those that are only reserved.
         queued = (settings.max_queued_requests or 0) * (_TEXTS_A_PLACE if pools else 1)
         self._limit = queued + seats if queued else None
         self._timeout = settings.watchdog_timeout
@@ -49,39 +50,53 @@ class AdmissionQueue:
             return EngineClosedError(CLOSED)
         return EngineError(self.closed)
 
-    def check_room(self, requests: int) -> None:
-        if self._limit and requests > self._limit:
+    def _check_room(self, requests: int, tenant: str) -> None:
+        """A tenant may hold no more places than would stay free of twice the limit.
+
+        So one alone gets the limit, and those that take all that they can leave room for others.
+        """
+        if not self._limit:
+            return
+        if requests > self._limit:
             raise RequestError(
                 "prompt", f"{requests} choices in all are more than the queue holds ({self._limit})"
             )
-        if self._limit and self.unfinished + self._reserved + requests > self._limit:
+        free = 2 * self._limit - self._places.total() - requests
+        if self._places[tenant] + requests > free:
             raise OverloadedError("the queue is full (--max-queued-requests); retry shortly")
 
     @contextmanager
-    def reserve(self, requests: int) -> Iterator[None]:
+    def reserve(self, requests: int, tenant: str) -> Iterator[None]:
         """Keeps places for requests while they are prepared, so an excess costs no encoding."""
         self.check_open()  # Without the lock, which a fork may have copied while it was held.
         with self._lock:
-            self.check_room(requests)
-            self._reserved += requests
+            self._check_room(requests, tenant)
+            self._count(tenant, requests)
         try:
             yield
         finally:
             with self._lock:
-                self._reserved -= requests
+                self._count(tenant, -requests)
 
-    def enter(self, requests: int, start: Callable[[], None]) -> None:
+    def enter(self, requests: int, tenant: str, start: Callable[[], None]) -> None:
         """Counts requests in, and calls `start` only if the loop is sure to hear of it."""
         with self._lock:
             self.check_open()
             if not self.unfinished:
                 self.note_progress()
             self.unfinished += requests
+            self._count(tenant, requests)
             start()
 
-    def leave(self, requests: int) -> None:
+    def leave(self, tenant: str) -> None:
         with self._lock:
-            self.unfinished -= requests
+            self.unfinished -= 1
+            self._count(tenant, -1)
+
+    def _count(self, tenant: str, places: int) -> None:
+        self._places[tenant] += places
+        if not self._places[tenant]:
+            del self._places[tenant]
 
     def close(self, reason: str) -> None:
         """Refuses all later requests. The first reason that is given stays."""

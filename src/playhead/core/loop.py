@@ -283,13 +283,15 @@ class Connection:
         self._loop = loop
         self._client = Client(send)
         connect = partial(loop.tracker.connect, self._client)
-        loop.admission.enter(0, partial(loop.call, connect))
+        loop.admission.enter(0, "", partial(loop.call, connect))
 
     def submit(self, submission: Submission) -> None:
         """Starts requests. Raises `EngineError` if the loop has stopped."""
         loop = self._loop
         start = partial(loop.tracker.start, self._client, submission)
-        loop.admission.enter(len(submission.requests), partial(loop.call, start))
+        requests = submission.requests
+        tenant = requests[0].tenant if requests else ""  # A job has one.
+        loop.admission.enter(len(requests), tenant, partial(loop.call, start))
 
     def tell(self, control: Control) -> None:
         self._loop.call(partial(self._loop.tracker.apply, self._client, control))

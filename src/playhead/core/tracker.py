@@ -270,7 +270,7 @@ class RequestTracker:
         assert request.finish
         del self._entries[request], client.entries[entry.id]
         self._masker.remove(request)
-        self._admission.leave(1)
+        self._admission.leave(request.tenant)
         times = entry.arrived, entry.started_at, entry.first_token_at, time.monotonic()
         self._metrics.note_end(request, request.finish, *times)
         if entry.adapter:

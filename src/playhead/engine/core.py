@@ -82,13 +82,13 @@ class EngineCore:
     async def unload_adapter(self, name: str) -> None:
         self.registry.unload(name)
 
-    def reserve_now(self, requests: int) -> AbstractContextManager[None]:
+    def reserve_now(self, requests: int, tenant: str = "") -> AbstractContextManager[None]:
         """The form of `reserve` for a caller that does not await."""
-        return self.loop.admission.reserve(requests)
+        return self.loop.admission.reserve(requests, tenant)
 
     @asynccontextmanager
-    async def reserve(self, requests: int) -> AsyncIterator[None]:
-        with self.reserve_now(requests):
+    async def reserve(self, requests: int, tenant: str) -> AsyncIterator[None]:
+        with self.reserve_now(requests, tenant):
             yield
 
     async def status(self) -> Status:

@@ -123,7 +123,7 @@ class CoreClient(Protocol):
 
     async def unload_adapter(self, name: str) -> None: ...
 
-    def reserve(self, requests: int) -> AbstractAsyncContextManager[None]:
+    def reserve(self, requests: int, tenant: str) -> AbstractAsyncContextManager[None]:
         """Keeps places in the queue while requests are prepared, or raises if it is full."""
 
     async def status(self) -> Status: ...

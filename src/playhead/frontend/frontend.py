@@ -153,7 +153,7 @@ class Frontend:
 
     def reserve(self, requests: int) -> AbstractAsyncContextManager[None]:
         """Keeps places in the queue while requests are prepared, or raises if it is full."""
-        return self._core.reserve(requests)
+        return self._core.reserve(requests, current_tenant.get().name)
 
     def served_model(self, adapter: str | None = None) -> ServedModel:
         """Returns the tokenizer, template and defaults of an adapter, or of the base model."""

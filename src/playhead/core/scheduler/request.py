@@ -52,6 +52,7 @@ class Request:
         for start, end in uncut:  # Each of a range's positions depends on all of its tokens.
             page = start // PAGE_SIZE
             self.marks[page] = (*self.marks.get(page, ()), start, self.tokens[start:end])
+        self.tenant = tenant
         self.priority = priority
         path = tenant, priority, adapter, id(self) if job is None else job
         self.branches: tuple[Branch, ...] = path[:1], path[:2], path[:3], path

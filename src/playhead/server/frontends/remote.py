@@ -70,10 +70,10 @@ class RemoteCore:
         await self._channel.ask(Session.unload_adapter, name)
 
     @asynccontextmanager
-    async def reserve(self, requests: int) -> AsyncIterator[None]:
+    async def reserve(self, requests: int, tenant: str) -> AsyncIterator[None]:
         ticket = next(self._tickets)
         try:
-            await self._channel.ask(Session.reserve, ticket, requests)
+            await self._channel.ask(Session.reserve, ticket, requests, tenant)
             yield
         finally:
             self._channel.tell(Session.release, ticket)

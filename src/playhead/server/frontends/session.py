@@ -71,9 +71,9 @@ class Session:
     def tell(self, control: Control) -> None:
         self._connection.tell(control)
 
-    async def reserve(self, ticket: int, requests: int) -> None:
+    async def reserve(self, ticket: int, requests: int, tenant: str) -> None:
         reservation = self._reservations[ticket] = ExitStack()
-        reservation.enter_context(self._core.reserve_now(requests))
+        reservation.enter_context(self._core.reserve_now(requests, tenant))
 
     def release(self, ticket: int) -> None:
         self._reservations.pop(ticket).close()
