@@ -82,6 +82,30 @@ def test_a_flood_from_one_tenant_leaves_the_others_their_share_of_the_seats(fiel
     assert seats_by(world, field) == {"a": 4, "b": 4, "c": 4}
 
 
+@pytest.mark.parametrize(("name", "priorities"), [("tenant", 1), ("adapter", 1), ("tenant", 300)])
+def test_a_crowd_that_awaits_one_prefix_keeps_no_other_from_a_free_seat(name, priorities):
+    world = Simulation(tokens=50, seats=8, blocks=400, adapters=2)
+    for seed in range(300):
+        crowd = {name: "a", "priority": seed % priorities}
+        world.add(make_request(tokens(320) + tokens(4, seed), 1, **crowd))
+    world.add(make_request(tokens(4, 1), 60, **{name: "b"}))
+    world.step()
+    short = world.add(make_request(tokens(4, 2), 1, **{name: "b"}))
+    assert len(run_until(world, ended(short))) <= 2
+
+
+def test_a_batch_of_long_prompts_keeps_no_short_request_from_taking_a_seat():
+    world = Simulation(tokens=50, seats=16, blocks=400)
+    for _ in range(16):
+        world.add(make_request(tokens(3), 200, job="choices"))
+    world.step()
+    for seed in range(4):
+        world.add(make_request(tokens(600, seed), 1, job="batch"))
+    world.step()
+    short = world.add(make_request(tokens(4, 9), 1))
+    assert len(run_until(world, ended(short))) <= 3
+
+
 def test_a_key_gains_nothing_by_more_adapters_requests_or_a_priority():
     world = Simulation(tokens=40, seats=16, blocks=900, adapters=8)
     for seed in range(60):

@@ -9,10 +9,11 @@ from playhead.core.cache.table import BlockTable
 from playhead.core.cache.transfer import Import, Transfers
 from playhead.core.scheduler.request import Branch, Request
 from playhead.core.scheduler.running import Running
-from playhead.core.scheduler.seats import ADAPTER, JOB, SeatQueue
+from playhead.core.scheduler.seats import ADAPTER, JOB, TENANT, SeatQueue
 from playhead.step import PAGE_SIZE, Admission, Capacity
 
-# How many requests a step may find unable to start before it stops looking.
+# How many requests a step may find unable to start before it looks only at the first of each flow,
+# and after as many again only at the first of each tenant.
 _LOOK_AHEAD = 128
 # How many may start ahead of a request that lacks only pages, or fail after it in one step.
 PATIENCE = 16
@@ -119,7 +120,7 @@ class Seating:
         if self._starved and self._starved not in waiting:
             self._starved = None
         looks = lacks = 0
-        while self._free_seats and looks < _LOOK_AHEAD and lacks < PATIENCE:
+        while self._free_seats and lacks < PATIENCE:
             if self._starved and self._overtakes >= PATIENCE:
                 if self._start(self._starved) is not _Outcome.SEATED:
                     return
@@ -136,17 +137,28 @@ class Seating:
                 lacks += 1
                 if not self._starved:
                     self._starved, self._overtakes = request, 0
-            rest = waiting.waiting_in(job) - passed[job]
-            for branch in ((), *request.branches):
-                passed[branch] += 1 if outcome is _Outcome.AWAITS_PREFIX else rest
+            level = JOB if looks < _LOOK_AHEAD else ADAPTER if looks < 2 * _LOOK_AHEAD else TENANT
+            if level == JOB and outcome is _Outcome.AWAITS_PREFIX:
+                passed.update(((), *request.branches))  # The job's next may have another prompt.
+            else:
+                self._pass_over(request.branches[level], passed)
+
+    def _pass_over(self, branch: Branch, passed: Counter[Branch]) -> None:
+        """Adds the rest of a branch's waiting requests to those that are skipped."""
+        rest = self.waiting.waiting_in(branch) - passed[branch]
+        for length in range(len(branch) + 1):
+            passed[branch[:length]] += rest
 
     def _take_share(self, flow: Branch, may_preempt: bool) -> bool:
         """Lets a flow that has new work take seats from those that hold more than their share.
 
         Only arrivals do that, so no two requests take a seat from each other over and over.
         """
-        waiting = self.waiting
-        while (request := waiting.next({}, flow)) and not self._has_enough(request.branches[JOB]):
+        waiting, passed = self.waiting, Counter[Branch]()
+        while request := waiting.next(passed, flow):
+            if self._has_enough(request.branches[JOB]):
+                self._pass_over(request.branches[JOB], passed)
+                continue
             if not any(waiting.outranks(request, each) for each in self.running):
                 break
             outcome = self._start(request)
