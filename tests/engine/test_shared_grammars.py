@@ -26,6 +26,12 @@ from tests.support.vocabularies import served
 WORDS = 12
 
 
+def test_a_grammar_works_in_a_thread_that_outlives_the_main_one(tiny, monkeypatch):
+    with open_engine(tiny) as engine:
+        monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+        assert engine.generate([5], SamplingParams(regex="[0-9]{6}")).text.isdigit()
+
+
 @pytest.mark.parametrize("n", [1, 5])
 def test_a_stuck_mask_holds_up_only_its_own_request_and_changes_no_bit(engine, monkeypatch, n):
     slow = SamplingParams(n=n, seed=1, regex="[0-9]{8}")

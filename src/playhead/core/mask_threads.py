@@ -4,8 +4,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,9 +56,9 @@ class MaskThreads:
         quick: deque[MaskTask] = deque()
         for task in tasks:
             (self._put_slow if task.matcher.pace.is_slow else quick.append)(task)
-        count = min(self._threads, len(quick))
+        count, drain = min(self._threads, len(quick)), partial(self._drain, quick)
         self._is_awaited = True
-        drains = [self._quick_pool.submit(self._drain, quick) for _ in range(count)]
+        drains = [_start(self._quick_pool, drain) for _ in range(count)]
         wait(drains, PATIENCE_SECONDS)
         self._is_awaited = False
         long_ago = time.monotonic() - PATIENCE_SECONDS / 2
@@ -65,7 +66,7 @@ class MaskThreads:
             if task.outcome is None and 0 < task.started < long_ago:
                 task.matcher.pace.is_slow = True  # Its job's other choices will be so too.
         for _ in range(len(quick)):  # Any of the rest may be the next to stick.
-            self._quick_pool.submit(self._drain, quick)
+            _start(self._quick_pool, drain)
 
     def _drain(self, quick: deque[MaskTask]) -> None:
         while True:
@@ -78,7 +79,7 @@ class MaskThreads:
     def _put_slow(self, task: MaskTask) -> None:
         with self._lock:
             self._slow.append(task)
-        self._slow_pool.submit(self._make_next_slow)
+        _start(self._slow_pool, self._make_next_slow)
 
     def _make_next_slow(self) -> None:
         """Serves the job whose masks have taken the least time so far."""
@@ -103,3 +104,17 @@ class MaskThreads:
         task.outcome = outcome
         if not self._is_awaited:
             self._wake()
+
+
+def _start(pool: ThreadPoolExecutor, work: Callable[[], None]) -> Future[None]:
+    """Starts work in a pool, or does it here if Python has closed the pools.
+
+    It does so when the main thread ends, while a program's other threads may still be generating.
+    """
+    try:
+        return pool.submit(work)
+    except RuntimeError:
+        work()
+        done = Future[None]()
+        done.set_result(None)
+        return done
