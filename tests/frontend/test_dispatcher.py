@@ -4,11 +4,13 @@ import io
 import pickle
 import queue
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 from playhead import EngineError, SamplingParams
 from playhead.frontend.dispatcher import Dispatcher
+from playhead.frontend.text.detokenizer import Detokenizer
 from playhead.messages import StopsChecked
 from tests.support.checkpoints import random_ids
 from tests.support.engines import assert_nothing_held, gated, metric, open_engine, wait_until
@@ -159,7 +161,16 @@ def test_a_stop_string_ends_a_request_that_nobody_is_reading(engine, threaded):
     assert list(stream) == list(engine.stream(PROMPT, params))
 
 
-def test_a_fault_in_making_text_fails_requests_instead_of_hanging(threaded, monkeypatch):
-    monkeypatch.setattr("playhead.frontend.text.detokenizer.Detokenizer.add", lambda *_: 1 / 0)
+def test_the_thread_that_makes_text_can_close_the_engine_as_a_collection_would(tiny, monkeypatch):
+    with open_engine(tiny) as engine:
+        add = Detokenizer.add
+        monkeypatch.setattr(Detokenizer, "add", lambda *given: (engine.close(), add(*given))[1])
+        with pytest.raises(EngineError, match="closed"):
+            engine.generate(PROMPT, replace(PARAMS, stop=["never"]))
+
+
+@pytest.mark.parametrize("kind", [ValueError, BaseException])
+def test_a_fault_in_making_text_fails_requests_instead_of_hanging(threaded, monkeypatch, kind):
+    monkeypatch.setattr(Detokenizer, "add", Mock(side_effect=kind))
     with pytest.raises(EngineError, match="making text has failed"):
         threaded.generate(PROMPT, PARAMS)

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 _DEFAULT_SETTINGS = Settings()
 _DEFAULT_PARAMS = SamplingParams()
 _DEFAULT_POOLING = PoolingParams()
+_CLOSE_POLL_SECONDS = 0.1
 
 
 class Engine:
@@ -320,8 +321,10 @@ def _local_dispatcher(core: EngineCore) -> Dispatcher:
 
     def send(report: Report) -> None:
         reports.put(report)
-        if waits and report.needs_check:
-            checked.acquire()
+        # Not past a close, which that thread may itself be doing, when it collects the engine.
+        while waits and report.needs_check and not loop.admission.closed:
+            if checked.acquire(timeout=_CLOSE_POLL_SECONDS):
+                return
 
     dispatcher = Dispatcher(core.connect(send))
 
@@ -331,8 +334,9 @@ def _local_dispatcher(core: EngineCore) -> Dispatcher:
             report = reports.get()
             try:
                 dispatcher.receive(report)
-            except Exception:  # The loop's last report then fails the requests.
+            except BaseException:  # Rust's panics are not an `Exception`.
                 log.exception("a step's tokens could not be made into text")
+                # The loop's last report then fails the requests.
                 loop.halt("making text has failed; see the log")
             if waits and report.needs_check:
                 checked.release()
