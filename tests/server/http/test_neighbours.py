@@ -15,6 +15,8 @@ from playhead.frontend.text import grammar_sandbox
 from playhead.frontend.text.tokenizer import Tokenizer
 from playhead.frontend.workers import Lane
 from playhead.server import app
+from playhead.server.apis.responses import routes as response_routes
+from playhead.server.apis.translation import TranslatedRequest
 from playhead.server.http import limits
 from playhead.server.http.client_routes import ClientRoute
 from playhead.server.service import Service
@@ -171,6 +173,30 @@ def test_long_lists_of_logprobs_are_written_off_the_event_loop(shared, monkeypat
     response = shared.post(path, **fields)
     assert response.status_code == 200, response.text
     assert threads == {"playhead-work"}
+
+
+def test_long_conversations_are_counted_recalled_and_listed_off_the_event_loop(shared, monkeypatch):
+    threads = []
+
+    def noting(call):
+        def noted(*given):
+            threads.append(threading.current_thread().name.partition("_")[0])
+            return call(*given)
+
+        return noted
+
+    monkeypatch.setattr(TranslatedRequest, "prompts", noting(TranslatedRequest.prompts))
+    monkeypatch.setattr(response_routes, "as_listed", noting(response_routes.as_listed))
+    large = {"input": [{**MESSAGES[0], "id": "m" * limits.SMALL_BODY_BYTES}]}
+    short = {"input": "a", "max_output_tokens": 1}
+    id = shared.post("/v1/responses", **short | large).json()["id"]
+    for reply in (
+        shared.post("/v1/responses", previous_response_id=id, **short),
+        shared.post("/v1/responses/input_tokens", **large),
+        shared.http.get(f"/v1/responses/{id}/input_items"),
+    ):
+        assert reply.status_code == 200, reply.text
+    assert threads == ["playhead-work"] * 4
 
 
 def test_a_stream_of_generate_writes_each_token_once_and_ends_as_the_whole(shared, monkeypatch):

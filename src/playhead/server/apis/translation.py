@@ -47,7 +47,9 @@ class TranslatedRequest(GenerationRequest):
 async def count_tokens(service: Service, request: TranslatedRequest) -> int:
     """Returns the length of the prompt that a request would run, even if that is too long."""
     try:
-        params, [chat] = request.params(), request.prompts(service.template_defaults)
+        params, [chat] = await service.engine.off_loop(
+            lambda: (request.params(), request.prompts(service.template_defaults))
+        )
         adapter = service.pick_adapter(request.model, request.lora_path)
         return await service.engine.count_tokens(chat, params, adapter)
     except RequestError as error:

@@ -83,14 +83,14 @@ async def parse_json(text: bytes, off_loop: OffLoop) -> Any:
 
     def parse() -> Any:
         check_structure(text)
-        return _loads(text)
+        return load_json(text)
 
     return await off_loop(parse) if len(text) > SMALL_BODY_BYTES else parse()
 
 
 def _parse(model: type[BaseModel], body: bytes) -> BaseModel:
     try:
-        fields = _loads(body)
+        fields = load_json(body)
     except ValueError as error:
         problem = error.msg if isinstance(error, json.JSONDecodeError) else f"{error!s:.200}"
         raise ApiError(400, f"the body is not valid JSON: {problem}") from None
@@ -101,7 +101,7 @@ def _parse(model: type[BaseModel], body: bytes) -> BaseModel:
     raise invalid_body(first)
 
 
-def _loads(text: bytes) -> Any:
+def load_json(text: bytes) -> Any:
     """Parses JSON with a yield point at each number and object. In between it keeps the GIL."""
     return json.loads(
         text,

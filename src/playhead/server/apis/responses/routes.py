@@ -1,6 +1,5 @@
 """The routes under `/v1/responses`, and their use of the store."""
 
-import json
 import secrets
 from functools import partial
 from typing import Annotated, Literal
@@ -8,17 +7,18 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 
 from playhead.errors import RequestError, UnsupportedFieldError
+from playhead.frontend.workers import yield_point
 from playhead.server.apis.openai_base import submit
 from playhead.server.apis.responses.items import as_listed, referred_id
 from playhead.server.apis.responses.reply import ResponseReply, echoed_fields
 from playhead.server.apis.responses.request import ResponseRequest
 from playhead.server.apis.translation import count_tokens
-from playhead.server.http.client_routes import client_router, parse_json
+from playhead.server.http.client_routes import client_router, load_json, parse_json
 from playhead.server.http.encoding import Json, encode, encode_smoothly, json_response
 from playhead.server.http.errors import ApiError
 from playhead.server.http.framing import RESPONSES_PATH
 from playhead.server.http.guard import Call
-from playhead.server.http.limits import MAX_BODY_BYTES
+from playhead.server.http.limits import MAX_BODY_BYTES, SMALL_BODY_BYTES
 from playhead.server.response_store import StoredResponse, conversation_tag
 from playhead.server.service import Service
 
@@ -40,7 +40,7 @@ def response_routes(service: Service) -> APIRouter:
 
     @router.post("/input_tokens")
     async def count_input_tokens(request: ResponseRequest, http: Request) -> Response:
-        await _recall(service, request, http.scope["call"].key.name)
+        await _recall(service, request, http.scope["call"])
         count = await count_tokens(service, request)
         return json_response({"object": "response.input_tokens", "input_tokens": count})
 
@@ -65,28 +65,37 @@ def response_routes(service: Service) -> APIRouter:
         order: Literal["asc", "desc"] = "desc",
     ) -> Response:
         stored = await find(id, http)
-        items = [as_listed(item, i) for i, item in enumerate(json.loads(stored.input))]
-        if order == "desc":
-            items.reverse()
-        if after is not None:
-            # The last, since an item may be there twice and a client must get past it.
-            places = {str(item["id"]): place for place, item in enumerate(items)}
-            if after not in places:
-                raise RequestError("after", "is not the id of one of this response's input items")
-            items = items[places[after] + 1 :]
-        page = items[:limit]
-        first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
-        ends = {"first_id": first, "last_id": last, "has_more": len(items) > limit}
-        return json_response({"object": "list", "data": page, **ends})
+        async with service.engine.reserve(1):  # No rate counts a GET.
+            return await service.engine.off_loop(partial(_page, stored, after, limit, order))
 
     return router
+
+
+def _page(stored: StoredResponse, after: str | None, limit: int, order: str) -> Response:
+    """Lists some of a response's input items. It is for `off_loop`."""
+    items = []
+    for place, item in enumerate(load_json(stored.input)):
+        yield_point()
+        items.append(as_listed(item, place))
+    if order == "desc":
+        items.reverse()
+    if after is not None:
+        # The last, since an item may be there twice and a client must get past it.
+        places = {str(item["id"]): place for place, item in enumerate(items)}
+        if after not in places:
+            raise RequestError("after", "is not the id of one of this response's input items")
+        items = items[places[after] + 1 :]
+    page = items[:limit]
+    first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
+    ends = {"first_id": first, "last_id": last, "has_more": len(items) > limit}
+    return json_response({"object": "list", "data": page, **ends})
 
 
 async def start_response(
     service: Service, request: ResponseRequest, call: Call, *, default_seed: int | None = None
 ) -> ResponseReply:
     """Submits a request, with the items that it takes from the store, to the engine."""
-    await _recall(service, request, call.key.name)
+    await _recall(service, request, call)
     for field, value in echoed_fields(request).items():
         _encoded(field, value)
     items = _encoded("input", request.items) if request.store else b""
@@ -105,9 +114,9 @@ async def start_response(
     return ResponseReply(stream, request, id, request.model or service.names[0], keep)
 
 
-async def _recall(service: Service, request: ResponseRequest, owner: str) -> None:
+async def _recall(service: Service, request: ResponseRequest, call: Call) -> None:
     """Gives a request the items of its previous response, and those that it refers to."""
-    earlier, output = b"[]", list[bytes]()
+    owner, earlier, output = call.key.name, b"[]", list[bytes]()
     if previous := request.previous_response_id:
         if not (stored := await service.responses.get(owner, previous)):
             raise _not_found(previous, "previous_response_id", "previous_response_not_found")
@@ -125,6 +134,7 @@ async def _recall(service: Service, request: ResponseRequest, owner: str) -> Non
         problem = f"the stored items that it needs are over {MAX_BODY_BYTES >> 20} MiB"
         raise ApiError(413, f"input: {problem}; send a shorter conversation in full", "input")
     recalled = b"[%b]" % b",".join([earlier, *output])
+    call.is_large |= len(recalled) > SMALL_BODY_BYTES
     items, *others = await parse_json(recalled, service.engine.off_loop)
     referred = dict(zip(ids, others[len(others) - len(ids) :], strict=True))
     items += others[: len(others) - len(ids)]
