@@ -255,6 +255,8 @@ def test_autoload_stays_under_the_root_and_reads_a_bad_adapter_once(fleet, origi
     assert autoloads(fleet, "refused") == 1
     edit_json(bad / "adapter_config.json", use_qalora=False)
     assert post(fleet, "ops", model="bad").status_code == 200
+    assert fleet.logged("adapter 'bad' is loaded")
+    assert not [record for record in fleet.logged("level") if "traceback" in record]
 
 
 def test_a_skipped_adapter_is_reported_and_no_other_weights_take_its_name(fleet):

@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from playhead.server.http.limits import MAX_BODY_BYTES
+from playhead.server.http.limits import MAX_BODY_BYTES, SMALL_BODY_BYTES
 from tests.support.checkpoints import random_ids
 from tests.support.engines import assert_nothing_held, gated, metric, wait_until
 from tests.support.servers import serving
@@ -116,6 +116,15 @@ def test_the_key_guards_all_but_health_and_metrics(guarded):
             assert http.get("/v1/models").status_code == 401
             assert http.get("/health").status_code == http.get("/metrics").status_code == 200
     assert guarded.post(COMPLETE, prompt="a").status_code == 200
+
+
+def test_a_caller_without_the_key_cannot_send_a_large_body_to_an_open_route(guarded):
+    body = b" " * (SMALL_BODY_BYTES + 1)
+    with httpx.Client(base_url=guarded.url) as http:
+        assert http.post("/ping", content=body[1:]).status_code == 200
+        for content in (body, [body]):
+            assert http.post("/ping", content=content).status_code == 413
+    assert guarded.http.post("/ping", content=body).status_code == 200
 
 
 def connect(server, **body):

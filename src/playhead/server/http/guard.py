@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from playhead.errors import RequestError
 from playhead.frontend.tenant import current_tenant
 from playhead.server.http.access import PROBES, Access
 from playhead.server.http.errors import ApiError, as_api_error
@@ -110,20 +111,21 @@ class Guard:
         try:
             caller = scope.get("caller") or self._access.admit(scope["path"], headers)
             call.tenant, call.sees_names, call.key = caller
-            self._check(scope["path"], headers, is_work)
+            self._check_draining(scope["path"], is_work)
+            check_length(int(headers.get("content-length", 0)), call.sees_names)
             if scope["path"] not in PROBES:
                 call.meter = Meter(call.key, self._ledger)
             current_tenant.set(call.meter)  # Each request has a task, and so a context, of its own.
             if is_work and not is_forwarded:
                 await call.meter.count_request()
-            if (body := await _read_body(receive)) is not None:
+            if (body := await _read_body(receive, call.sees_names)) is not None:
                 if body and is_work:
                     _check_type(scope["path"], headers)
                 if not is_form(headers):
                     await _check_json(body)
                 await self._app(scope, rewound(body, receive), send_with_id)
         except Exception as error:
-            if not isinstance(error, ApiError):
+            if not isinstance(error, ApiError | RequestError):
                 log.exception("%s has failed", call.id)
             if not begun:
                 await as_api_error(error).response()(scope, receive, send_with_id)
@@ -154,11 +156,10 @@ class Guard:
         }
         log_request(logging.WARNING if call.status == 500 else level, fields)
 
-    def _check(self, path: str, headers: Headers, is_work: bool) -> None:
+    def _check_draining(self, path: str, is_work: bool) -> None:
         if self._traffic.draining and (path in PROBES or (is_work and "abort" not in path)):
             going = {"Retry-After": "1", "Connection": "close"}
             raise ApiError(503, "the server is shutting down", headers=going)
-        check_length(int(headers.get("content-length", 0)))
 
 
 def is_form(headers: Headers) -> bool:
@@ -186,7 +187,7 @@ async def _check_json(body: bytes) -> None:
         check_structure(body)
 
 
-async def _read_body(receive: Receive) -> bytes | None:
+async def _read_body(receive: Receive, has_access: bool) -> bytes | None:
     """Returns the whole body, or None if the client has left."""
     body, more = bytearray(), True
     while more:
@@ -195,7 +196,7 @@ async def _read_body(receive: Receive) -> bytes | None:
             return None
         body += message.get("body", b"")
         more = message.get("more_body", False)
-        check_length(len(body))
+        check_length(len(body), has_access)
     return bytes(body)
 
 

@@ -31,7 +31,10 @@ def give_back_large_blocks() -> None:
         mallopt(_M_TRIM_THRESHOLD, _LARGE_BLOCK_BYTES)
 
 
-def check_length(length: int) -> None:
+def check_length(length: int, has_access: bool = True) -> None:
+    """A caller without a key reaches the probes, but must not make the server hold a large body."""
+    if length > SMALL_BODY_BYTES and not has_access:
+        raise ApiError(413, f"without a key, a body may have {SMALL_BODY_BYTES >> 10} KiB")
     if length > MAX_BODY_BYTES:
         raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
 
