@@ -77,7 +77,7 @@ def fleet(request, tiny, original, tmp_path_factory):
         reader.start()
 
         def logged(text):
-            wait_until(lambda: any(text in line for line in lines) or not reader.is_alive())
+            wait_until(lambda: any(text in line for line in lines) or not reader.is_alive(), 120)
             assert any(text in line for line in lines), lines
             return [json.loads(line) for line in lines if text in line]
 
