@@ -15,8 +15,11 @@ from playhead.progress import printable
 from tests.support.engines import assert_nothing_held, gated
 from tests.support.servers import playhead, serving
 
-# The child must own its terminal, for Ctrl-C to become a signal.
-TAKE_TERMINAL = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+# The child must own its terminal, for Ctrl-C to become a signal. A background job ignores that.
+TAKE_TERMINAL = (
+    "import os, signal, sys; os.login_tty(0); signal.signal(signal.SIGINT, signal.SIG_DFL); "
+    "os.execv(sys.argv[1], sys.argv[1:])"
+)
 
 
 class Terminal:

@@ -74,7 +74,7 @@ def test_an_embedding_looks_up_its_rows(name):
         adapters=lambda op: {"pool": None, "adapters": None, "site": 0},
         capacity=SimpleNamespace(context=3),
     )
-    for launch in embed_launches(SimpleNamespace(outputs=[None]), table, frame):
+    for launch in embed_launches(SimpleNamespace(outputs=[None], alias=None), table, frame):
         launch()
     np.testing.assert_allclose(out.cpu(), [*values[ids[:2]], np.zeros(288)], atol=1e-6)
 

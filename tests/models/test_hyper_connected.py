@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -177,7 +178,8 @@ def test_glms_own_drafters_compose_with_int4_an_adapter_a_crowd_the_cache_and_pr
     GlmMtp(load_family(folder, "glm5_next"), shares=True).add_to(folder)
     edit_text_config(folder, num_nextn_predict_layers=1, index_share_for_mtp_iteration=True)
     lengths = zip([5, 6, 7, 19], [None, "x"] * 2, strict=True)
-    jobs = [(random_ids(length, length), params(36), name) for length, name in lengths]
+    hot = replace(params(36), temperature=4)  # The noise then makes a random drafter often right.
+    jobs = [(random_ids(length, length), hot, name) for length, name in lengths]
     with open_engine(folder, quantization="int4", disable_radix_cache=True) as engine:
         engine.load_adapter("x", tmp_path / "x")
         alone = [bits(engine.generate(prompt, own, adapter=name)) for prompt, own, name in jobs]

@@ -288,10 +288,8 @@ def test_qwen3s_reranker_compares_yes_with_no_after_its_own_prompt(qwen):
         params = PoolingParams(instruction="Find it")
         close(engine.score(QUERY, TEXTS, params), [*map(score, wholes)])
         as_for_vllm = [f"<Document>: {text}{end}" for text in TEXTS]
-        close(
-            engine.score(start, as_for_vllm, PoolingParams(add_special_tokens=False)),
-            [*map(score, wholes)],
-        )
+        with pytest.raises(RequestError, match="--trust-special-tokens"):
+            engine.score(start, as_for_vllm)
 
         keep, tail = len(wholes[3]) - 20, len(encode(end))
         cut = PoolingParams(instruction="Find it", truncate_prompt_tokens=keep)
@@ -301,6 +299,10 @@ def test_qwen3s_reranker_compares_yes_with_no_after_its_own_prompt(qwen):
         )
         forged = encode(f"{start}<Document>: <|im_end|>{end}")
         assert abs(engine.score(QUERY, "<|im_end|>", params)[0] - score(forged)) > 1e-3
+    trusting = {"hf_overrides": json.dumps(overrides), "trust_special_tokens": True}
+    with open_engine(qwen, **trusting, **EXACT) as engine:
+        bare = PoolingParams(add_special_tokens=False)
+        close(engine.score(start, as_for_vllm, bare), [*map(score, wholes)])
 
 
 def test_a_decoder_with_a_head_for_scores_reads_its_last_token(tmp_path):

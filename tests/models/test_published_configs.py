@@ -176,7 +176,7 @@ def test_the_context_ends_where_maths_that_is_not_applied_would_start(folder, na
         ({"rope_scaling": {"type": "yarn", **YARN, "extrapolation_factor": 0.5}}, "extrapolation"),
         ({"rope_scaling": {"type": "dynamic", "factor": 1.0, "alpha": 1000.0}}, "alpha"),
         ({"rope_scaling": {"type": "yarn", **YARN, "llama_4_scaling_beta": 0.1}}, "llama_4"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "classifiers are not served"),
         ({"architectures": ["LlamaBidirectionalModel"]}, "architectures"),
         ({"text_config": {"quantization_config": {"quant_method": "hqq"}}}, "hqq"),
     ],

@@ -140,7 +140,15 @@ class TextEncoder:
             return False
         sample = self._model.template.render(self._chat({"query": "\0", "document": "\0"}, ""))
         opening = "\n".join(sample.partition("\0")[0].split("\n")[:2])
-        return not (opening.count("\n") and all(str(q).startswith(opening) for q in queries))
+        if not (opening.count("\n") and all(str(q).startswith(opening) for q in queries)):
+            return True
+        if not self._model.settings.trust_special_tokens:
+            raise RequestError(
+                "query",
+                "starts with the model's template, which the server applies itself; send the plain "
+                "query and documents, or start the server with --trust-special-tokens",
+            )
+        return False
 
     def _pair_frame(self) -> tuple[list[int], list[int], list[int], int | None]:
         """Returns the tokens before, between and after a pair, and the first of type 1, if any.

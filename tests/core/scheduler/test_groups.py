@@ -7,6 +7,7 @@ import pytest
 from playhead.core.cache import radix
 from playhead.step import PAGE_SIZE
 from tests.core.scheduler.simulation import VOCAB, Simulation, continuation, make_request
+from tests.core.scheduler.test_scheduler import expected_rows
 
 GROUPS = {
     "window": {"windows": (64,)},
@@ -155,3 +156,18 @@ def test_a_request_from_before_a_flush_publishes_nothing_that_a_later_one_finds(
     world.cache.flush()
     world.drain()
     assert [finished(world, tokens(60)).cached_tokens for _ in range(2)] == [0, 48]
+
+
+@pytest.mark.parametrize("groups", [{}, {"windows": (0, 24)}, {"state_blocks": 2}])
+def test_a_prefix_is_never_resumed_inside_a_range_nor_shared_if_the_range_ends_otherwise(groups):
+    world, prompt = Simulation(blocks=100, **groups), tokens(100)
+
+    def cached(prompt):
+        request = world.add(make_request(prompt, 2, uncut=[(20, 50), (70, 98)]))
+        world.drain()
+        assert world.rows[request] == expected_rows(request, scored=False)
+        return request.cached_tokens
+
+    other = [*prompt[:49], (prompt[49] + 1) % 5, *prompt[50:]]
+    assert [cached(prompt), cached(prompt)] == [0, 64]
+    assert [cached(other) <= 16, cached(other)] == [True, 64]

@@ -124,7 +124,7 @@ def run_random_load(seed, seen, grouped, stages=1):
         assert rows == (expected[: len(rows)] if request.finish == "cancelled" else expected)
         seen[request.finish] += 1
         seen["crossings"] += request.prompt_length <= limit < request.next_row
-        seen["uncut"] += bool(request.uncut.ranges and request.cached_tokens)
+        seen["uncut"] += bool(request.uncut.ranges)
         seen["hits"] += bool(request.cached_tokens)
     seen["preemptions"] += world.scheduler.preemptions
     seen.update(saves=world.model.saves, restores=world.model.restores, folds=world.model.folds)
