@@ -31,7 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=8000)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=2)
     parser.add_argument("--dir", help="on the disk to measure (default: the temporary folder)")
     args = parser.parse_args()
     prompt = random.Random(0).choices(range(100, VOCAB), k=args.tokens)

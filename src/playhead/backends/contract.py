@@ -145,6 +145,8 @@ class Program:
     drafting: tuple[Recording, ...] = ()  # The body and the head of `Layout.drafting`.
     # Given how many first blocks have been used, makes a few more resident. False if none is due.
     warm_blocks: Callable[[int], bool] = lambda used: False
+    # Makes these blocks resident, ahead of a write. Any thread may call it, at any time.
+    touch_blocks: Callable[[Sequence[int]], None] = lambda blocks: None
 
 
 class Backend(Protocol):

@@ -73,9 +73,10 @@ class StepLoop:
             self._transfers,
         )
         self.metrics = Metrics(self.scheduler, model.runner.slots.resident)
-        self._tiers = None
+        self._tiers: TieredCache | None = None
         if tiers:
-            self._tiers = TieredCache(self._transfers, tiers, self.metrics, self._wake)
+            touch = model.runner.program.touch_blocks
+            self._tiers = TieredCache(self._transfers, tiers, self.metrics, self._wake, touch)
         self.adapter_cache: AdapterCache = AdapterCache(
             model.runner.slots,
             model.plan.resident_adapters,
@@ -209,6 +210,7 @@ class StepLoop:
                 tiers.finish_saving()
         finally:
             tiers.close()
+            self._tiers = None  # With the host's memory that they hold.
 
     def _wait_for_command(self) -> None:
         used = self.scheduler.cache.pool.touched

@@ -33,6 +33,15 @@ class HostBlocks:
         make_resident(self.bytes.reshape(-1)[start : self._resident])
         return True
 
+    def touch(self, blocks: Sequence[int]) -> None:
+        """Makes the huge pages that these blocks lie in resident."""
+        whole, stride = self.bytes.reshape(-1), self.bytes.shape[1]
+        starts: set[int] = set()
+        for first in (block * stride for block in blocks):
+            starts.update(range(first - first % HUGE_PAGE, first + stride, HUGE_PAGE))
+        for start in sorted(starts):
+            make_resident(whole[start : start + HUGE_PAGE])
+
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for source, target in zip(sources, targets, strict=True):
             self._contents[target] = self._contents[source]

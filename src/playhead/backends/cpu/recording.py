@@ -77,7 +77,8 @@ def record(
         CpuSlots(device, slots, operands.matrices | operands.vectors),
         lambda show_progress: "replayed",
         tuple(drafting),
-        operands.blocks.warm,
+        warm_blocks=operands.blocks.warm,
+        touch_blocks=operands.blocks.touch,
     )
 
 

@@ -130,7 +130,8 @@ class Import:
                 self._present.add(key)
             else:
                 self._lacking.append(key)
-        self._reserved: list[int] = []
+        self.blocks: Sequence[int] = ()  # That it has reserved, in the order that it fills them.
+        self._reserved: list[int] = []  # Those that are left, last first.
 
     @property
     def first(self) -> Key:
@@ -146,7 +147,7 @@ class Import:
         if reserved is None:
             self._release()
             return False
-        self._reserved, self.is_open = reserved[::-1], True
+        self.blocks, self._reserved, self.is_open = reserved, reserved[::-1], True
         self._transfers.imports[self.first] = self
         return True
 

@@ -3,8 +3,9 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from playhead.core.cache.transfer import Import, Key, Piece, Transfers
@@ -16,8 +17,10 @@ from playhead.step import PAGE_SIZE
 log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
+Touch = Callable[[Sequence[int]], None]  # As `Program.touch_blocks`.
 
 _THREADS = 8  # Prefixes that are read at once.
+_TOUCHERS = 4
 _AHEAD = 8  # Batches of one prefix that are read while a step runs.
 _PATIENCE = 5.0  # Seconds for one batch, after which computing is the better bet.
 
@@ -26,7 +29,12 @@ class Loader:
     """Reads prefixes back. Whatever goes wrong, the import ends and its request goes on."""
 
     def __init__(
-        self, transfers: Transfers, tiers: Sequence[Tier], chores: Chores, hit_tokens: Counter
+        self,
+        transfers: Transfers,
+        tiers: Sequence[Tier],
+        chores: Chores,
+        hit_tokens: Counter,
+        touch: Touch,
     ) -> None:
         self._transfers = transfers
         self._tiers = tiers
@@ -35,6 +43,10 @@ class Loader:
         self._loads = ThreadPoolExecutor(_THREADS, "playhead-load")
         # Only these touch a tier, so that a disk which does not answer can be given up on.
         self._reads = ThreadPoolExecutor(_THREADS, "playhead-read")
+        # A page's first touch can cost several times its copy, and need not be the loop's.
+        self._touches = ThreadPoolExecutor(_TOUCHERS, "playhead-touch")
+        self._touch = touch
+        self._closed = False
         self._stuck: Future[Any] | None = None
 
     def start(self, arriving: Import, writes: Sequence[Future[None]]) -> None:
@@ -42,7 +54,8 @@ class Loader:
         self._loads.submit(self._load, arriving, writes)
 
     def close(self) -> None:
-        for threads in (self._loads, self._reads):
+        self._closed = True
+        for threads in (self._loads, self._reads, self._touches):
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _load(self, arriving: Import, writes: Sequence[Future[None]]) -> None:
@@ -53,10 +66,9 @@ class Loader:
                 pages = self._fetch_longest(arriving)
         except TimeoutError:
             log.warning("--hicache-dir has not answered for %g s; prompts are computed", _PATIENCE)
-        except CancelledError:  # The loop has stopped.
-            pass
         except Exception:
-            log.exception("a prefix could not be read back")
+            if not self._closed:  # Or its threads have only refused more work.
+                log.exception("a prefix could not be read back")
         self._chores.submit(partial(self._end, arriving, pages))
 
     def _end(self, arriving: Import, pages: int) -> None:
@@ -75,10 +87,12 @@ class Loader:
         # After a damaged entry, a shorter prefix may need another snapshot, or another window.
         while keys := self._patiently(partial(arriving.lacking, is_offered)):
             puts: deque[Future[bool]] = deque()
-            for batch in self._transfers.batches([key for key in keys if key not in fetched]):
+            batches = [*self._transfers.batches([key for key in keys if key not in fetched])]
+            for batch, touched in zip(batches, self._touch_ahead(arriving, batches), strict=True):
                 if not arriving.is_open or (len(puts) == _AHEAD and not puts.popleft().result()):
                     return 0
                 pieces = self._patiently(partial(self._get, batch))
+                touched.result()
                 puts.append(self._chores.submit(partial(arriving.put, pieces)))
                 fetched.update(batch[: len(pieces)])
                 if len(pieces) < len(batch):
@@ -87,6 +101,11 @@ class Loader:
             else:
                 return keys[-1].page + 1
         return 0
+
+    def _touch_ahead(self, arriving: Import, batches: list[Sequence[Key]]) -> list[Future[None]]:
+        blocks, blocks_in = iter(arriving.blocks), self._transfers.cache.blocks_in
+        counts = (sum(blocks_in(key.group) for key in batch) for batch in batches)
+        return [self._touches.submit(self._touch, [*islice(blocks, count)]) for count in counts]
 
     def _get(self, keys: Sequence[Key]) -> list[Piece]:
         """Returns the keys' pieces, up to the first that no tier can give."""

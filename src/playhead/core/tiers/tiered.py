@@ -10,7 +10,7 @@ from playhead.core.cache.transfer import Import, Transfers
 from playhead.core.metrics import Metrics
 from playhead.core.tiers.chores import Chores
 from playhead.core.tiers.disk import DiskTier
-from playhead.core.tiers.loading import Loader
+from playhead.core.tiers.loading import Loader, Touch
 from playhead.core.tiers.saving import Saver
 from playhead.core.tiers.tier import HostTier, Tier
 from playhead.errors import EngineError
@@ -64,12 +64,14 @@ class TieredCache:
         tiers: Sequence[Tier],
         metrics: Metrics,
         wake: Callable[[], None],
+        touch: Touch,
     ) -> None:
+        self._transfers = transfers
         self._tiers = tiers
         transfers.measure()
         self._chores = Chores(wake)
         self._saver = Saver(transfers, tiers, self._chores, metrics.hicache_saved_bytes)
-        self._loader = Loader(transfers, tiers, self._chores, metrics.hicache_hit_tokens)
+        self._loader = Loader(transfers, tiers, self._chores, metrics.hicache_hit_tokens, touch)
         self._clearing: Future[None] | None = None
         transfers.cache.watcher, transfers.source = self._saver, self._fetch
 
@@ -94,6 +96,7 @@ class TieredCache:
         self._saver.flush(clear)
 
     def close(self) -> None:
+        self._transfers.cache.watcher = self._transfers.source = None
         self._chores.close()
         self._saver.close()
         self._loader.close()
