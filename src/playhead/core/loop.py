@@ -156,7 +156,7 @@ class StepLoop:
             cache.flush()
             tiers.flush(done)
 
-        self.admission.enter(0, partial(self.call, flush))
+        self.admission.enter(0, "", partial(self.call, flush))
         return done
 
     def stop(self) -> None:
