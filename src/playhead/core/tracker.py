@@ -1,7 +1,7 @@
 """Follows each request from its arrival to its end, for its front end and for the metrics."""
 
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
@@ -210,6 +210,8 @@ class RequestTracker:
         self, entries: list[_Entry], rows: list[int]
     ) -> list[tuple[Client, list[_Entry], list[int]]]:
         """Splits a step's tokens, given as their entries and rows, among the clients."""
+        if len(self._clients) == 1:
+            return [(self._clients[0], entries, rows)] if entries else []
         shares = {client: (client, list[_Entry](), list[int]()) for client in self._clients}
         for entry, row in zip(entries, rows, strict=True):
             _, own_entries, own_rows = shares[entry.client]
@@ -230,9 +232,9 @@ class RequestTracker:
                     metrics.first_token.observe(drawn_at - entry.arrived)
         metrics.generated_tokens.inc(len(previous))
         # Most got their last token in the same step. An accepted draft has no latency of its own.
-        for last, requests in Counter(previous).items():
+        for last, same in groupby(previous):
             if last not in (0, drawn_at):
-                metrics.between_tokens.observe(drawn_at - last, requests)
+                metrics.between_tokens.observe(drawn_at - last, len([*same]))
 
     def _take_check(self, client: Client, checked: StopsChecked) -> None:
         """Ends the requests that a stop string has ended, and counts the tokens that stay."""

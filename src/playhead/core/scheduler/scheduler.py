@@ -129,7 +129,8 @@ class Scheduler:
                 prompts.append(running)
         if shares:
             decoding = self._next_in_turn(decoding, ceil_div(len(runnable) - len(prompts), shares))
-        prompts = self._prompts.order(prompts, self._tokens_left(prompts))
+        if prompts:
+            prompts = self._prompts.order(prompts, self._tokens_left(prompts))
         # Streams go first, so that a long prompt never stalls them.
         decoding = self._leave_room(decoding, prompts)
         streams, others = [], []
@@ -146,7 +147,8 @@ class Scheduler:
             self._claim_prompts(flight, prompts, decoding)
         if not flight.tokens:
             return ()
-        self._cut(flight.claims, flight.tokens - self._capacity.landed(flight.tokens))
+        if not self._capacity.pads:
+            self._cut(flight.claims, flight.tokens - self._capacity.landed(flight.tokens))
         if prompts:
             self._prompts.charge({claim.running: claim.tokens for claim in flight.claims})
         flight.spans += [each.running.take_span(each.tokens, each.drafts) for each in flight.claims]
