@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 from playhead.core.adapter_cache import AdapterCache, CountedAdapter
 from playhead.core.admission import AdmissionQueue
