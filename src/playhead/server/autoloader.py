@@ -59,7 +59,9 @@ class Autoloader:
         try:
             if self._table.info(name):  # Since the request looked.
                 return True
-            found = not self._is_reserved(name) and await asyncio.to_thread(self._find, name)
+            if self._is_reserved(name):
+                return False
+            found = await asyncio.to_thread(self._find, name)
             if not found:
                 return False
             refused, problem = self._refused.get(name, (None, ""))
