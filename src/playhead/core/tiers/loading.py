@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from playhead.core.cache.transfer import Import, Key, Piece, Transfers
 from playhead.core.instruments import Counter
 from playhead.core.tiers.chores import Chores
 from playhead.core.tiers.tier import Tier
+from playhead.runtime.daemon_threads import DaemonThreads
 from playhead.step import PAGE_SIZE
 
 log = logging.getLogger(__name__)
@@ -40,23 +41,24 @@ class Loader:
         self._tiers = tiers
         self._chores = chores
         self._hit_tokens = hit_tokens
-        self._loads = ThreadPoolExecutor(_THREADS, "playhead-load")
+        self._loads = DaemonThreads(_THREADS, "playhead-load")
         # Only these touch a tier, so that a disk which does not answer can be given up on.
-        self._reads = ThreadPoolExecutor(_THREADS, "playhead-read")
+        self._reads = DaemonThreads(_THREADS, "playhead-read")
         # A page's first touch can cost several times its copy, and need not be the loop's.
-        self._touches = ThreadPoolExecutor(_TOUCHERS, "playhead-touch")
+        self._touches = DaemonThreads(_TOUCHERS, "playhead-touch")
         self._touch = touch
         self._closed = False
         self._stuck: Future[Any] | None = None
 
     def start(self, arriving: Import, writes: Sequence[Future[None]]) -> None:
         """`writes` are about to put some of the prefix in the tiers."""
-        self._loads.submit(self._load, arriving, writes)
+        self._loads.submit(partial(self._load, arriving, writes))
 
     def close(self) -> None:
         self._closed = True
-        for threads in (self._loads, self._reads, self._touches):
-            threads.shutdown(wait=False, cancel_futures=True)
+        self._loads.close()
+        self._reads.close()
+        self._touches.close(wait=True)  # They are in the pool's memory, and wait for no disk.
 
     def _load(self, arriving: Import, writes: Sequence[Future[None]]) -> None:
         pages = 0
@@ -67,7 +69,7 @@ class Loader:
         except TimeoutError:
             log.warning("--hicache-dir has not answered for %g s; prompts are computed", _PATIENCE)
         except Exception:
-            if not self._closed:  # Or its threads have only refused more work.
+            if not self._closed:  # Or its threads have only cancelled its work.
                 log.exception("a prefix could not be read back")
         self._chores.submit(partial(self._end, arriving, pages))
 
@@ -105,7 +107,8 @@ class Loader:
     def _touch_ahead(self, arriving: Import, batches: list[Sequence[Key]]) -> list[Future[None]]:
         blocks, blocks_in = iter(arriving.blocks), self._transfers.cache.blocks_in
         counts = (sum(blocks_in(key.group) for key in batch) for batch in batches)
-        return [self._touches.submit(self._touch, [*islice(blocks, count)]) for count in counts]
+        touches = (partial(self._touch, [*islice(blocks, count)]) for count in counts)
+        return [*map(self._touches.submit, touches)]
 
     def _get(self, keys: Sequence[Key]) -> list[Piece]:
         """Returns the keys' pieces, up to the first that no tier can give."""

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from playhead.core.cache.transfer import Key, Reading, Transfers, part_of
 from playhead.core.instruments import Counter
 from playhead.core.tiers.chores import Chores
 from playhead.core.tiers.tier import Tier
+from playhead.runtime.daemon_threads import DaemonThreads
 from playhead.step import PAGE_SIZE
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class Saver:
         self._tiers = tiers
         self._chores = chores
         self._saved_bytes = saved_bytes
-        self._thread = ThreadPoolExecutor(1, "playhead-save")
+        self._thread = DaemonThreads(1, "playhead-save")
         self._started: dict[BlockTable, int] = {}  # When each was first committed.
         self._fresh: dict[Key, _Use] = {}
         self._used: dict[Key, _Use] = {}
@@ -106,7 +107,7 @@ class Saver:
         return self._submit(partial(self._mark, self._used))
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._thread.close()
 
     def _uses(self, table: BlockTable, first: int, ends: list[int], now: int) -> dict[Key, _Use]:
         """Returns the full pages from `first` on, and the other entries to resume at `ends`."""

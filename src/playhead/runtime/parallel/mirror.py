@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -17,6 +17,7 @@ from playhead.adapters.sharding import shard_adapter
 from playhead.backends.contract import BlockBytes, Layout, Program, Recording
 from playhead.checkpoint.tensors import Array, Tensor
 from playhead.errors import EngineError
+from playhead.runtime.daemon_threads import DaemonThreads
 from playhead.runtime.parallel.channel import Channel, Message
 from playhead.step import Draws, Edit, StepBuffers
 
@@ -46,7 +47,7 @@ class Mirror:
         self._numbers = count()
         self._asking = threading.Lock()  # Answers come on the adapters' channels, one at a time.
         self._dropped: deque[int] = deque()  # By finalisers, which may not take a lock.
-        self._receiver = ThreadPoolExecutor(1, "playhead-blocks")
+        self._receiver = DaemonThreads(1, "playhead-blocks")
         self._reads: weakref.WeakSet[Future[Callable[[], BlockBytes]]] = weakref.WeakSet()
 
     def close(self) -> None:
@@ -55,7 +56,7 @@ class Mirror:
             read.cancel()
         for peer in self._peers:
             peer.blocks.interrupt()
-        self._receiver.shutdown(cancel_futures=True)
+        self._receiver.close(wait=True)
 
     def program(self) -> Program:
         own = self._own
