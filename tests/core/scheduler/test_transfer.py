@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from playhead.core.cache import transfer
+from playhead.core.cache import radix, transfer
 from playhead.core.cache.cache import FULL
 from playhead.core.cache.transfer import part_of
 from tests.core.scheduler.simulation import BLOCK_BYTES, Simulation, continuation, make_request
@@ -56,6 +56,28 @@ def test_only_what_is_not_cached_is_lacking():
     _, arriving = waiting(world, tokens(170))
     places = [key[:2] for key in arriving.lacking()]
     assert places == [(8, FULL), (8, 0), (9, FULL), (9, 0), (9, 1)]
+
+
+def test_an_import_keeps_its_cached_start_in_a_tree_that_is_over_its_limit(monkeypatch):
+    world = Simulation(blocks=200, **KINDS["recurrent"])
+    finished(world, tokens(130))
+    monkeypatch.setattr(radix, "_MOST_BARE_NODES", 2)
+    request, arriving = waiting(world, tokens(170))
+    arriving.end()
+    world.drain()
+    assert request.cached_tokens == 128
+    assert is_right(request)
+
+
+@pytest.mark.parametrize("seats", [1, 3])  # It may not open, or it lacks pages.
+def test_a_prompt_that_waits_to_be_fetched_does_not_have_its_pages_named(seats, monkeypatch):
+    world, named, key = Simulation(seats=seats, blocks=16), [], transfer.Key
+    waiting(world, tokens(170))
+    monkeypatch.setattr(transfer, "Key", lambda *parts: named.append(parts[0]) or key(*parts))
+    world.add(make_request(tokens(170, 1), 3))
+    world.step()
+    assert len(world.transfers.imports) == 1
+    assert set(named) == (set() if seats == 1 else {0})
 
 
 def test_others_run_meanwhile_and_one_with_the_same_prefix_does_not_fetch_it_again():

@@ -1,7 +1,7 @@
 """Gives requests their blocks of every group from one pool, and shares them by prefix."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Protocol
 
@@ -216,10 +216,10 @@ class BlockCache:
             return self._windows[group].blocks
         return int(group == FULL and self.has_full)
 
-    def reserve(self, groups: Sequence[int], spare: int) -> list[int] | None:
-        """Takes blocks for an entry of each group, if that leaves `spare` pages for others."""
-        blocks = sum(map(self.blocks_in, groups))
-        state = self.capacity.state_blocks * groups.count(len(self._windows))
+    def reserve(self, counts: Mapping[int, int], spare: int) -> list[int] | None:
+        """Takes blocks for so many entries by group, if that leaves `spare` pages for others."""
+        blocks = sum(count * self.blocks_in(group) for group, count in counts.items())
+        state = self.capacity.state_blocks * counts.get(len(self._windows), 0)
         if blocks - state + spare * self.capacity.tables > self._room_for_pages(state):
             return None
         return self.tree.take(blocks)

@@ -61,6 +61,8 @@ class RadixTree:
             self.hold([node])
         else:
             node = self.nodes[digest] = Node(digest, page, [None] * self._groups, 1)
+            while not page and len(self.nodes) > _MOST_BARE_NODES and self._by_age:
+                self._evict()
         return node
 
     def hold(self, path: Sequence[Node]) -> None:
@@ -71,14 +73,12 @@ class RadixTree:
             node.holders += 1
 
     def release(self, path: Sequence[Node]) -> None:
+        """It evicts nothing, so what was in the tree before it may still be held after it."""
         for node in reversed(path):
             node.holders -= 1
             if not node.holders:
                 self._by_age[node] = None
                 self.idle += len(node.page)
-        if path and not path[0].page:
-            while len(self.nodes) > _MOST_BARE_NODES and self._by_age:
-                self._evict()
 
     def attach(self, node: Node, group: int, blocks: Sequence[int]) -> Entry:
         """Returns a held node's entry, held. If it was there already, it keeps its own blocks."""

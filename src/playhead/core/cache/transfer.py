@@ -3,6 +3,7 @@
 Only the loop's thread may call it, unless a method says otherwise.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -98,21 +99,20 @@ class Transfers:
 
         return pieces
 
-    def start_import(self, table: BlockTable, limit: int) -> "Import | None":
-        """Returns an import of what a new table lacks within `limit` tokens, if it lacks any.
-
-        The table must be closed before the import reserves its blocks.
-        """
-        cache, pages = self.cache, limit // PAGE_SIZE
-        if pages <= len(table.shared) or not cache.could_resume(len(table.chain.tokens)):
-            return None
-        return Import(self, table, pages)
+    def could_import(self, table: BlockTable, limit: int) -> bool:
+        """Whether a new table lacks some of `limit` tokens that the source might have."""
+        lacks = self.source is not None and limit // PAGE_SIZE > len(table.shared)
+        return lacks and self.cache.could_resume(len(table.chain.tokens))
 
 
 class Import:
     """A prefix on its way in. Once open, it holds what is cached of it, and blocks for the rest."""
 
     def __init__(self, transfers: Transfers, table: BlockTable, pages: int) -> None:
+        """`table` is new and closed, and nothing may be evicted from its opening to `reserve`.
+
+        A request that waits for room makes one in every step, so no full page is named yet.
+        """
         self.chain = chain = table.chain
         self.is_open = False  # Any thread may read it.
         self._transfers = transfers
@@ -123,19 +123,17 @@ class Import:
         self._path = [tree.nodes[chain[page]] for page in range(table.matched)]
         self._entries: list[Entry] = []
         self._present: set[Key] = set()
-        self._lacking: list[Key] = []
-        for key in transfers.keys(chain, table.matched, pages):
+        self._lacking: list[Key] = []  # Until it is open, only the entries.
+        for key in transfers.keys(chain, pages, pages):
             if key.page < table.matched and (entry := self._path[key.page].entries[key.group]):
                 self._entries.append(entry)
                 self._present.add(key)
             else:
                 self._lacking.append(key)
+        self._full = range(table.matched, pages) if transfers.cache.has_full else range(0)
+        self.first = min([*self._lacking[:1], *map(self._full_key, self._full[:1])])
         self.blocks: Sequence[int] = ()  # That it has reserved, in the order that it fills them.
         self._reserved: list[int] = []  # Those that are left, last first.
-
-    @property
-    def first(self) -> Key:
-        return self._lacking[0]
 
     def reserve(self, spare: int) -> bool:
         """Opens it, if its blocks leave `spare` pages for others."""
@@ -143,10 +141,12 @@ class Import:
         tree.hold(self._path)
         for entry in self._entries:
             tree.hold_entry(entry)
-        reserved = cache.reserve([key.group for key in self._lacking], spare)
+        counts = Counter(key.group for key in self._lacking)
+        reserved = cache.reserve({FULL: len(self._full), **counts}, spare)
         if reserved is None:
             self._release()
             return False
+        self._lacking = sorted([*self._lacking, *map(self._full_key, self._full)])
         self.blocks, self._reserved, self.is_open = reserved, reserved[::-1], True
         self._transfers.imports[self.first] = self
         return True
@@ -184,6 +184,9 @@ class Import:
             self.is_open = False
             del self._transfers.imports[self.first]
             self._release()
+
+    def _full_key(self, page: int) -> Key:
+        return Key(page, FULL, self.chain.lasting[page])
 
     def _fits(self, piece: Piece) -> bool:
         (page, group, digest), cache = piece.key, self._transfers.cache

@@ -203,9 +203,9 @@ class Seating:
             job, needed = ahead.request.branches[JOB], positions - cached
             self.awaited[job] = min(needed, self.awaited.get(job, needed))
             outcome = _Outcome.AWAITS_PREFIX
-        elif not asked and (arriving := self._lacking(table, limit)):
+        elif not asked and self._transfers and self._transfers.could_import(table, limit):
             cache.close(table)
-            return self._ask_source(request, arriving)
+            return self._ask_source(request, table, limit)
         elif not self._free_seats:
             outcome = _Outcome.LACKS_SEAT
         # A page to spare for each running request keeps this one from being preempted at once.
@@ -220,17 +220,16 @@ class Seating:
         cache.close(table)
         return outcome
 
-    def _lacking(self, table: BlockTable, limit: int) -> Import | None:
-        transfers = self._transfers
-        return transfers.start_import(table, limit) if transfers and transfers.source else None
-
-    def _ask_source(self, request: Request, arriving: Import) -> _Outcome:
+    def _ask_source(self, request: Request, table: BlockTable, limit: int) -> _Outcome:
         """Has the source fetch a request's prefix, as soon as there is room for that."""
         assert self._transfers
         assert self._transfers.source
         imports = self._transfers.imports
         # More than there are seats for would lie in the pool unheld, and might be evicted unused.
-        if arriving.first in imports or len(imports) >= max(1, len(self._free_seats)):
+        if len(imports) >= max(1, len(self._free_seats)):
+            return _Outcome.AWAITS_PREFIX
+        arriving = Import(self._transfers, table, limit // PAGE_SIZE)
+        if arriving.first in imports:
             return _Outcome.AWAITS_PREFIX
         if arriving.reserve(spare=len(self.running)):
             self._transfers.source(arriving)
