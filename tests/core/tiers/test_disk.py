@@ -122,6 +122,20 @@ def test_every_file_is_private_whatever_the_umask(tmp_path):
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o600, 0o700}
 
 
+def test_a_partial_file_is_never_written_through(tier, tmp_path):
+    (tmp_path / "other").write_text("kept")
+    (tmp_path / "playhead-prefixes/partial").symlink_to(tmp_path / "other")
+    put(tier, 1)
+    assert (held(tier, [1]), (tmp_path / "other").read_text()) == ([1], "kept")
+
+
+def test_nothing_is_written_once_the_folder_is_another_users(tier, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    put(tier, 1)
+    assert not [*tmp_path.glob("playhead-prefixes/*")]
+    assert "belongs to another user" in caplog.text
+
+
 def test_a_folder_that_cannot_be_used_is_refused_by_name(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     with pytest.raises(SettingsError, match=r"--hicache-dir .*cannot keep a cache there"):

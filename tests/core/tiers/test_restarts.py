@@ -4,6 +4,8 @@ import asyncio
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 
@@ -116,10 +118,11 @@ def cached_tokens(server, prompt=PROMPT):
     return reply.json()["meta_info"]["cached_tokens"]
 
 
-def test_a_new_key_in_an_old_ones_place_finds_nothing_of_it(tiny, tmp_path):
+@pytest.mark.parametrize("is_admin", [False, True])
+def test_a_new_key_in_an_old_ones_place_finds_nothing_of_it(tiny, tmp_path, is_admin):
     found = []
     for key in ("first", "second", "first"):
-        access = Access(api_keys=[key])
+        access = Access(admin_key=key) if is_admin else Access(api_keys=[key])
         with serving(tiny, key, access, hicache_dir=tmp_path) as server:
             found.append(cached_tokens(server))
     assert found == [0, 0, 96]
@@ -201,6 +204,32 @@ def test_a_disk_that_hangs_holds_up_no_step_and_no_request_for_long(
             assert_nothing_held(engine)
         finally:
             answers.set()
+
+
+NEVER_CLOSED = """
+import sys, threading
+from playhead import Engine, SamplingParams, Settings
+from playhead.core.tiers import disk, tiered
+
+model, folder, hangs = sys.argv[1:]
+if hangs:
+    tiered._CLOSING_SECONDS = 0.1
+put = disk.DiskTier.put
+# The writes can start only once the program has ended, or never.
+wait = threading.Event().wait if hangs else threading.main_thread().join
+disk.DiskTier.put = lambda *args: (wait(), put(*args))
+engine = Engine(model, Settings(hicache_dir=folder, max_total_tokens=512, threads=1))
+engine.generate([*range(1, 106)], SamplingParams(max_tokens=1))
+"""
+
+
+@pytest.mark.parametrize("hangs", ["", "hangs"])
+def test_a_program_that_never_closes_its_engine_saves_and_exits(tiny, tmp_path, hangs):
+    command = [sys.executable, "-c", NEVER_CLOSED, tiny, tmp_path, hangs]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=50, check=False)
+    assert ended.returncode == 0, ended.stderr
+    assert "Traceback" not in ended.stderr
+    assert len(entries(tmp_path)) == (0 if hangs else 6)
 
 
 @pytest.mark.parametrize(

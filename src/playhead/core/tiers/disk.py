@@ -41,7 +41,7 @@ def claim_folder(path: str) -> Path:
         root = Path(path).expanduser().absolute() / _OWN_FOLDER
         root.parent.mkdir(0o700, parents=True, exist_ok=True)
         root.mkdir(0o700, exist_ok=True)
-        if root.lstat().st_uid != os.geteuid():
+        if not _is_own(root):
             raise SettingsError(
                 f"--hicache-dir {path}: {root} belongs to another user; choose another folder"
             )
@@ -49,6 +49,10 @@ def claim_folder(path: str) -> Path:
     except (OSError, ValueError, RuntimeError) as error:
         raise SettingsError(f"--hicache-dir {path}: cannot keep a cache there: {error}") from error
     return root
+
+
+def _is_own(folder: Path) -> bool:
+    return folder.lstat().st_uid == os.geteuid()
 
 
 class DiskTier:
@@ -84,7 +88,10 @@ class DiskTier:
             return
         try:
             self._root.mkdir(0o700, parents=True, exist_ok=True)  # A user may have deleted it.
+            if not _is_own(self._root):
+                raise PermissionError(f"{self._root} belongs to another user")
             with self._lock:
+                (self._root / "partial").unlink(missing_ok=True)  # A crash may have left it.
                 self._folder.mkdir(0o700, exist_ok=True)
                 used = self._read_count()
                 for piece in pieces:
@@ -134,7 +141,7 @@ class DiskTier:
         self._write_count(used + size)
         partial = self._root / "partial"
         try:
-            with open(partial, "wb", opener=_open_private) as file:
+            with open(partial, "xb", opener=_open_private) as file:
                 file.write(header_of(piece))
                 file.write(np.ascontiguousarray(piece.contents).data)
             os.utime(partial, ns=(stamp, stamp))

@@ -1,7 +1,7 @@
 """Access control: API keys, the admin routes, allowed hosts and origins, and adapter paths."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -60,7 +60,10 @@ class Access:
         """The keys that flags and the environment give. They have no limits."""
         digests = enumerate(map(digest, self.api_keys), 1)
         table = {own: Key(f"key-{i}", fingerprint=digest(own).hex()) for i, own in digests}
-        return table | ({digest(self.admin_key): ADMIN} if self.admin_key else {})
+        if self.admin_key:
+            own = digest(self.admin_key)
+            table[own] = replace(ADMIN, fingerprint=digest(own).hex())
+        return table
 
     @property
     def admin_rule(self) -> str:
