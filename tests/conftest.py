@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import tempfile
+import zlib
 from types import SimpleNamespace
 
 import hypothesis
@@ -80,7 +81,9 @@ def pytest_collection_modifyitems(config, items):
     # Triton's interpreter is slow, so `make test` runs it only in the backend's own tests.
     for item in items:
         case = item.name.partition("[")[2]
-        if ("triton" in case or "compiled" in case) and item.path.parent.name != "devices":
+        is_interpreted = "triton" in case or "compiled" in case
+        is_left_out = item.get_closest_marker("sampled") and zlib.crc32(case.encode()) % 4
+        if is_left_out or (is_interpreted and item.path.parent.name != "devices"):
             item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: not item.nodeid.startswith(FIRST))
 

@@ -200,6 +200,7 @@ def case(backend, cell):
     ("backend", "cell"),
     [case(backend, cell) for backend, cells in CELLS.items() for cell in cells],
 )
+@pytest.mark.sampled
 def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
     check_cell(benches, monkeypatch, backend, cell)
 

@@ -81,6 +81,7 @@ CASES = {
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * ("next" in name)) for name in CASES]
 )
+@pytest.mark.sampled
 def test_prefill_decode_and_a_cache_hit_match_peft(tmp_path, name):
     architecture, fields, options = CASES[name]
     one_layer = {"num_hidden_layers": 1, "first_k_dense_replace": 0} if fields is MLA else {}
@@ -120,6 +121,7 @@ def quantised(tmp_path_factory):
 @pytest.mark.usefixtures("small_device")
 @pytest.mark.parametrize("backend", ["cpu", "torch", "triton"])
 @pytest.mark.parametrize("form", ["gptq", "fp8"])
+@pytest.mark.sampled
 def test_quantised_experts_with_an_adapter_on_each_one_by_name(quantised, tmp_path, form, backend):
     """As Transformers 4 had them, when each expert was a module."""
     weights, tensors = unpacked_weights(quantised / form), {}

@@ -179,6 +179,7 @@ def test_steps_go_on_while_an_adapter_is_read(tiny, xyz, solo, monkeypatch):
         assert tokens(engine.stream(PROMPT, PARAMS, adapter="x")) == solo["y"]
 
 
+@pytest.mark.slow
 def test_a_thousand_adapters_share_a_few_places_in_memory(tiny, xyz, solo, tmp_path):
     folder = save_adapter(tmp_path, tiny, r=1, target_modules=["v_proj"])
     short = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True)

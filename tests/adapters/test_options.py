@@ -104,6 +104,7 @@ def prompt(name):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.sampled
 def test_each_option_matches_peft(base, saved, engines, name):
     reference = adapted_reference(base, saved[name], OPTIONS[name].get("vocab"))
     for engine in engines:

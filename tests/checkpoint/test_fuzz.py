@@ -115,6 +115,7 @@ def fuzz(folder, name, use, rounds):
         ("awq", "model.safetensors"),
     ],
 )
+@pytest.mark.sampled
 def test_a_damaged_model(tmp_path, awq, rounds, model, name):
     def use():
         with open_engine(folder, max_total_tokens=64, max_running_requests=1, threads=1) as engine:

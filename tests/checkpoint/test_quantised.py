@@ -78,6 +78,7 @@ def edit_tensors(folder, change):
     "settings", [*({"cpu_kernels": t} for t in TABLES), {"backend": "torch"}], ids=str
 )
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.sampled
 def test_each_format_unpacks_to_the_values_of_its_library(root, name, settings):
     with open_engine(root / name, **settings) as engine:
         held = held_weights(engine)
@@ -91,6 +92,7 @@ def test_each_format_unpacks_to_the_values_of_its_library(root, name, settings):
 
 @pytest.mark.parametrize("table", TABLES)
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.sampled
 def test_each_format_matches_transformers_and_no_batch_shape_changes_a_bit(root, name, table):
     replies, dtype = [], "float32" if "fp8" in name else "auto"
     for chunk, threads in [(512, 2), (1, 1), (2, 2), (3, 1), (7, 5)]:

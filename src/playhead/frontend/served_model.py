@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from numbers import Integral
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from playhead.checkpoint.config import Config
@@ -37,8 +38,10 @@ from playhead.frontend.text.tokenizer_files import (
 from playhead.frontend.workers import yield_point
 from playhead.graph.ops import Graph
 from playhead.models.model import Pooling
-from playhead.runtime.plan.model import ModelSpec
 from playhead.settings import Settings
+
+if TYPE_CHECKING:  # A front-end process does not import the runtime.
+    from playhead.runtime.plan.model import ModelSpec
 
 # No real text averages more, so a longer one is refused without the cost of encoding it.
 _MOST_CHARACTERS_PER_TOKEN = 64
@@ -287,7 +290,7 @@ def read_served_model(
 class AdapterTexts:
     """Gives an adapter the model's text side, with any part that its own folder has in place."""
 
-    def __init__(self, base: ServedModel, spec: ModelSpec) -> None:
+    def __init__(self, base: ServedModel, spec: "ModelSpec") -> None:
         self._base = base
         self._spec = spec
         # Trainers copy the tokenizer into every checkpoint, and one takes tens of megabytes.

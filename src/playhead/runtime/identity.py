@@ -7,8 +7,6 @@ from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
-from xxhash import xxh3_128
-
 from playhead.backends.contract import Backend, Layout
 from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.shards import list_model_tensors
@@ -89,5 +87,7 @@ def _build(spec: ModelSpec, backend: Backend) -> list[object]:
 
 
 def _file_digest(path: Path) -> str:
+    from xxhash import xxh3_128  # A GPU's image may lack it, and only the disk tier needs it.
+
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxh3_128).hexdigest()

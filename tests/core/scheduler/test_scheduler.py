@@ -131,12 +131,12 @@ def run_random_load(seed, seen, grouped, stages=1):
 
 
 @pytest.mark.parametrize("grouped", [False, True])
-@pytest.mark.parametrize("batch", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(80), pytest.param(range(80, 320), marks=pytest.mark.slow)])
 def test_under_random_load_every_request_ends_with_its_own_answer_and_no_block_is_lost(
-    batch, grouped
+    seeds, grouped
 ):
     seen = Counter()
-    for seed in range(160 * batch, 160 * batch + 160):
+    for seed in seeds:
         run_random_load(seed, seen, grouped)
     events = "drafted", "late", "hits", "preemptions", "crossings", "stop", "length", "cancelled"
     for event in (*events, "uncut") + ("saves", "restores", "folds") * grouped:

@@ -5,11 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from playhead.server.http.access import Access
 from tests.support.engines import assert_nothing_held
 from tests.support.servers import serving
 
 
+@pytest.mark.slow
 def test_no_generated_request_gets_a_5xx(tiny, tmp_path, rounds):
     # With a root, a made-up adapter path is never taken for a name on the hub.
     with serving(tiny, access=Access(lora_root=tmp_path), context_length=64) as server:

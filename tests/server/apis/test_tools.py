@@ -82,6 +82,7 @@ def test_calls_that_the_model_chooses_are_found(family, monkeypatch):
     assert ("get_weather" in content, calls, reason) == (True, [], "stop")
 
 
+@pytest.mark.sampled
 def test_required_and_named_calls_are_forced_to_fit_their_schemas(family):
     off = {"extra_body": {"chat_template_kwargs": {"opening": "<think></think>\n"}}, "n": 12}
     off["temperature"] = 10

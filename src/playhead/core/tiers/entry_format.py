@@ -4,7 +4,6 @@ from struct import Struct
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_128
 
 from playhead.core.cache.transfer import Key, Piece
 
@@ -20,6 +19,8 @@ HEADER_BYTES = _CHECKED + 16  # It ends with a checksum of all else in the file.
 def header_of(piece: Piece) -> bytes:
     """Returns what comes before a piece's contents in its file."""
     fields = _name(piece.key) + _SHAPE.pack(piece.lag, *piece.contents.shape)
+    from xxhash import xxh3_128  # A GPU's image may lack it.
+
     checksum = xxh3_128(fields)
     checksum.update(np.ascontiguousarray(piece.contents).data)
     return fields + checksum.digest()
