@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Container
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from playhead.adapters.patch import Adapter
 from playhead.adapters.spool import Spooled
 from playhead.adapters.tower import TowerAdapter
 from playhead.core.metrics import AdapterCounters, Metrics
+from playhead.runtime.daemon_threads import DaemonThreads
 from playhead.runtime.slots import SlotTable
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class AdapterCache:
         self._holds: Counter[str] = Counter()  # By names and by requests.
         self._pins: Counter[str] = Counter()
         self._reloading: set[str] = set()
-        self._reader = ThreadPoolExecutor(1, "playhead-adapters")
+        self._reader = DaemonThreads(1, "playhead-adapters")
 
     def hold(self, version: AdapterVersion, pinned: bool = False, packed: object = None) -> None:
         """Keeps a version until `release`. With `packed` weights it is in memory at once."""
@@ -84,11 +84,11 @@ class AdapterCache:
         if digest not in self._reloading:
             self._reloading.add(digest)
             self._metrics.adapter_reloads.inc()
-            self._reader.submit(self._reload, self._versions[digest])
+            self._reader.submit(partial(self._reload, self._versions[digest]))
         return False
 
     def close(self) -> None:
-        self._reader.shutdown(cancel_futures=True)
+        self._reader.close(wait=True)
         self._versions.clear()
         self._slots.resident.clear()
         del self._slots
