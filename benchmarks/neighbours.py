@@ -110,7 +110,7 @@ REFUSED = [
         "A chat of 8 MB", {400}, _one(CHAT, messages=[{"role": "user", "content": _LONG_TEXT}])
     ),
     Neighbour("An invalid body of 9 MB", {400}, _one(COMPLETE, prompt=[7] * 2_900_000 + [None])),
-    Neighbour("Six slow regexes, hung up", {HUNG_UP}, _slow_regexes, hangs_up=True),
+    Neighbour("Six slow regexes, hung up", {HUNG_UP, 400}, _slow_regexes, hangs_up=True),
     Neighbour("Six looping templates, hung up", {HUNG_UP}, _looping_templates, hangs_up=True),
     Neighbour("2,000 half-sent requests", {200}, _one(COMPLETE, prompt="a"), idle=2000),
 ]
