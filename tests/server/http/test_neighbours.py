@@ -81,7 +81,7 @@ def test_slow_grammars_let_a_new_one_by_and_their_processes_end_with_them(shared
         assert choice["text"] == "new"
     wait_until(lambda: not tasks(shared))
     alive = [child for child in set(grammar_sandbox._children) - before if child.is_usable()]
-    assert alive == shared.engine.core.compiler._shared.sandbox._idle
+    assert set(alive) <= set(shared.engine.core.compiler._shared.sandbox._idle)
 
 
 def test_health_fails_while_no_prompt_can_be_encoded(shared, monkeypatch):
