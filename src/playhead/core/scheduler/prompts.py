@@ -64,6 +64,7 @@ class PromptQueue:
                 flow.served += tokens / flow.weight
                 flow.owes_oldest = 2 * given.get(flow.prompts[0], 0) < tokens
                 self._clock += tokens / total_weight
+            flow.prompts = []  # Or an idle engine would keep these requests, with their images.
 
     def _weigh(self) -> None:
         """Divides each tenant's weight of 1 among its flows, and mostly among its most urgent."""
