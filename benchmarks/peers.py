@@ -32,6 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="its source tree, built in build/")
     parser.add_argument("--openvino", metavar="PYTHON", help="one that has openvino-genai")
+    parser.add_argument("--openvino-float32", action="store_true", help="also run it in float32")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--workload", nargs="+", choices=[*WORKLOADS, "long"], default=COMPARED)
     parser.add_argument(
@@ -86,7 +87,7 @@ def main() -> None:
             results = compare(targets, workloads, args.runs, VOCAB, advance)
         if args.openvino:
             plain = [w for w in workloads if w.name in ("single", "prefill", "batch")]
-            hints = [[], ["f32"]] if precision == "bf16" else [[]]
+            hints = [[], ["f32"]] if precision == "bf16" and args.openvino_float32 else [[]]
             for hint in hints:
                 arguments, name = (
                     [str(llama.weights(kind)), *hint],

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from playhead.backends.cpu.backend import CpuBackend
-from playhead.backends.cpu.ceilings import Ceilings, measure_ceilings
+from playhead.backends.cpu.ceilings import CeilingMeter, Ceilings
 from playhead.cli.bench.profile import Profiler, Row, Shape, as_trace, summarise
 from playhead.cli.flags import (
     Commands,
@@ -56,20 +56,21 @@ def run(args: argparse.Namespace) -> int:
     loaded = load(read_model(args), replace(settings, backend="cpu"), host, show_progress=True)
     shapes = _shapes(args, loaded.plan)
     assert isinstance(loaded.backend, CpuBackend)
-    ceilings = measure_ceilings(loaded.backend.device, loaded.plan.layout.weights())
+    meter = CeilingMeter(loaded.backend.device, loaded.plan.layout.weights())
     print_summary(loaded.summary)
 
     console = Console(highlight=False)
-    console.print(
-        f"Ceilings {ceilings.bytes_per_second / 1e9:.1f} GB/s read, "
-        f"{ceilings.flops_per_second / 1e9:.0f} GFLOP/s, "
-        f"{ceilings.integer_ops_per_second / 1e9:.0f} GOP/s on integers"
-    )
     profiler = Profiler(loaded.runner.program, loaded.plan.layout, loaded.backend.bytes_read)
     profiles = {}
     for shape in shapes:
-        profiles[shape] = profiler.run(shape, args.repeats)
+        profiles[shape] = profiler.run(shape, args.repeats, meter.sample)
+        ceilings = meter.take_median()
         console.print(_table(shape, summarise(profiles[shape]), ceilings))
+        console.print(
+            f"Ceilings {ceilings.bytes_per_second / 1e9:.1f} GB/s read, "
+            f"{ceilings.flops_per_second / 1e9:.0f} GFLOP/s, "
+            f"{ceilings.integer_ops_per_second / 1e9:.0f} GOP/s on integers"
+        )
     if args.trace:
         Path(args.trace).write_text(as_trace(profiles))
     return 0

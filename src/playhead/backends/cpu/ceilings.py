@@ -12,7 +12,7 @@ from playhead.backends.cpu.memory import Region
 from playhead.graph.ops import Weight
 
 _READ_BYTES = 768 << 20  # Far more than any cache.
-_ROUNDS = 10_000_000
+_ROUNDS = 4_000_000
 _REPEATS = 7
 
 
@@ -25,16 +25,38 @@ class Ceilings:
     integer_ops_per_second: float  # Of 4-bit weights by 8-bit inputs, or floats if exact.
 
 
+class CeilingMeter:
+    """Measures the ceilings in short bursts.
+
+    A shared machine's speed drifts, so a caller takes a sample beside each run that it times.
+    """
+
+    def __init__(self, device: _native.Device, weights: Iterable[Weight] = ()) -> None:
+        self._device = device
+        self._floats = _usual_floats(device, weights)
+        self._integers = _native.Dtype.float32 if device.exact else _native.Dtype.int4
+        self._memory = Region(_READ_BYTES).bytes
+        self._memory[:] = 1
+        self._samples: list[tuple[float, float, float]] = []
+
+    def sample(self) -> None:
+        device = self._device
+        reading = _rate(lambda: device.read_only(self._memory))
+        floats = _rate(lambda: device.multiply_only(_ROUNDS, self._floats))
+        integers = _rate(lambda: device.multiply_only(_ROUNDS, self._integers))
+        self._samples.append((reading, floats, integers))
+
+    def take_median(self) -> Ceilings:
+        """Returns the median of the samples since the last call."""
+        samples, self._samples = self._samples, []
+        return Ceilings(*map(median, zip(*samples, strict=True)))
+
+
 def measure_ceilings(device: _native.Device, weights: Iterable[Weight] = ()) -> Ceilings:
-    floats = _usual_floats(device, weights)
-    integers = _native.Dtype.float32 if device.exact else _native.Dtype.int4
-    memory = Region(_READ_BYTES).bytes
-    memory[:] = 1
-    return Ceilings(
-        _rate(lambda: device.read_only(memory)),
-        _rate(lambda: device.multiply_only(_ROUNDS, floats)),
-        _rate(lambda: device.multiply_only(_ROUNDS, integers)),
-    )
+    meter = CeilingMeter(device, weights)
+    for _ in range(_REPEATS):
+        meter.sample()
+    return meter.take_median()
 
 
 def _usual_floats(device: _native.Device, weights: Iterable[Weight]) -> _native.Dtype:
@@ -48,8 +70,5 @@ def _usual_floats(device: _native.Device, weights: Iterable[Weight]) -> _native.
 
 
 def _rate(work: Callable[[], float]) -> float:
-    def once() -> float:
-        started = time.perf_counter()
-        return work() / (time.perf_counter() - started)
-
-    return median(once() for _ in range(_REPEATS))
+    started = time.perf_counter()
+    return work() / (time.perf_counter() - started)

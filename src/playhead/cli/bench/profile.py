@@ -76,12 +76,18 @@ class Profiler:
         body, head = Timed(program.body, self._log), Timed(program.head, self._log)
         self._runner = Runner(replace(program, body=body, head=head), layout)
 
-    def run(self, shape: Shape, repeats: int) -> list[list[Launch]]:
+    def run(
+        self, shape: Shape, repeats: int, after_each: Callable[[], None] = lambda: None
+    ) -> list[list[Launch]]:
         """Returns the launches of each repeat."""
         *filling, step = self._steps(shape)
         for each in (*filling, step):
             self._runner.run(each)
-        return [self._launches(step) for _ in range(repeats)]
+        launches = []
+        for _ in range(repeats):
+            launches.append(self._launches(step))
+            after_each()
+        return launches
 
     def _steps(self, shape: Shape) -> Iterator[Step]:
         """Yields the steps that fill the cache, and then the one to time."""
