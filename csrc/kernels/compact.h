@@ -17,14 +17,15 @@ namespace playhead::PLAYHEAD_ISA {
 typedef int16_t HalfWords __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t HalfBits __attribute__((vector_size(kLanes * 4)));
 
-// Steps that are decoded at a time: at most 24 KiB, which stays in the L1 cache while rows pass.
-constexpr int kDecodedSteps = 96;
+// Steps that are decoded at a time: 15 to 24 KiB, which stay in the L1 cache while rows pass.
+constexpr int kDecodedSteps = kLanes == 16 ? 96 : 240;
 
 // Up to this many rows multiply the weights as they are decoded, with registers left to do that.
 constexpr int kStreamingRows = kAccumulators == 24 ? 6 : 4;
 
 // Each stream starts cold, so one row takes a single one if its vectors keep up with memory.
 constexpr int streamed_panels(int rows) {
+  if (rows == 1 && kManyStreams) return 4;
   return rows * 6 > kAccumulators || (rows == 1 && kLanes == 16) ? 1 : 2;
 }
 
@@ -33,7 +34,7 @@ template <int P, class Code>
 PLAYHEAD_INLINE void prefetch_unit(const Code& code) {
   PLAYHEAD_UNROLL
   for (int line = 0; line < Code::kBytes; line += 64) {
-    __builtin_prefetch(code.at + 2 * kStreamAhead / P + line);
+    __builtin_prefetch(code.at + (kManyStreams ? 1 : 2) * kStreamAhead / P + line);
   }
 }
 
@@ -110,7 +111,7 @@ struct Lookahead {
 };
 
 // `weights` is [step][vector].
-template <class Dots, int M, int P>
+template <class Dots, int M, int P, bool Wants>
 __attribute__((noinline)) void multiply_decoded(const Bits* weights, int steps, bool resume,
                                                 const CompactPass& pass, const Lookahead& ahead) {
   WordTile<Dots, M, 2 * P> tile;
@@ -125,7 +126,7 @@ __attribute__((noinline)) void multiply_decoded(const Bits* weights, int steps, 
     for (int n = 0; n < 2 * P; n++) vectors[n] = *weights++;
     PLAYHEAD_UNROLL
     for (int p = 0; p < P; p++) __builtin_prefetch(prefetch + p * apart, 0, 2);
-    __builtin_prefetch(wanted, 0, 2);
+    if constexpr (Wants) __builtin_prefetch(wanted, 0, 2);
     prefetch += step;
     wanted += wanted_step;
     PLAYHEAD_UNROLL
@@ -202,7 +203,11 @@ void multiply_in_runs(const PackedMatrix& matrix, int panel, int units, int rows
                              all.sums + row * all.sums_stride, all.sums_stride};
       wanted.deal(steps, ahead);
       with_rows(tile_rows, [&]<int M>(Size<M>) {
-        multiply_decoded<typename Code::Dots, M, P>(decoded, steps, first > 0, pass, ahead);
+        // AVX2's loop is short enough that a needless prefetch costs it a twentieth.
+        const auto multiply = ahead.wanted_step || kLanes != 8
+                                  ? multiply_decoded<typename Code::Dots, M, P, true>
+                                  : multiply_decoded<typename Code::Dots, M, P, kLanes != 8>;
+        multiply(decoded, steps, first > 0, pass, ahead);
       });
       for (int p = 0; p < P; p++) ahead.at[p] += steps * ahead.step;
     });

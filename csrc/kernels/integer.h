@@ -35,7 +35,7 @@ constexpr int kPackedRows = 4;
 // Unpacked at a time: 20 KiB, which stays in the L1 cache while every row passes.
 constexpr int kUnpackedBlocks = 256 / kLanes;
 
-constexpr int integer_panels(int rows) { return rows <= 2 ? 2 : 1; }
+constexpr int integer_panels(int rows) { return rows == 1 && kManyStreams ? 4 : rows <= 2 ? 2 : 1; }
 
 // Walks the blocks of some panels.
 template <class Type, Extra Has>
@@ -180,8 +180,9 @@ void multiply_integers_few(const PackedMatrix& matrix, const Product& product) {
   const size_t step = ceil_div(int(panel_bytes(matrix)), blocks);
   in_streams<integer_panels(M)>(0, product.panels, [&]<int P>(Size<P>, int panel, int apart) {
     const PackedBlocks<Type, Has> packed{start_of(matrix, product.first_panel + panel, apart)};
+    constexpr int kAhead = kManyStreams ? kStreamAhead / P : kStreamAhead;
     // A stream's later panels have their start fetched by the one before.
-    for (int line = 0; panel == 0 && line < kStreamAhead; line += 64) {
+    for (int line = 0; panel == 0 && line < kAhead; line += 64) {
       for (int p = 0; p < P; p++)
         __builtin_prefetch(packed.at.weights + p * packed.at.stride + line);
     }
@@ -192,7 +193,7 @@ void multiply_integers_few(const PackedMatrix& matrix, const Product& product) {
                            .sums_stride = product.sums_stride,
                            .panels_apart = apart,
                            .resume = false,
-                           .prefetch = packed.at.weights + kStreamAhead,
+                           .prefetch = packed.at.weights + kAhead,
                            .prefetch_step = step,
                            .prefetch_apart = packed.at.stride};
     multiply_integer_tile<Terms<Type::kWidth, Has>, M, 2 * P>(packed, pass);

@@ -13,6 +13,10 @@ constexpr int kDepth = 1024;
 // How far ahead a tile that streams its weights asks for them: what memory sends in one latency.
 constexpr int kStreamAhead = 3072;
 
+// AVX2's panels are narrow. Measured on Zen 3, memory gives one row a fifth more from four of them
+// at once than from two, as long as they share that distance.
+constexpr bool kManyStreams = kLanes == 8;
+
 // Where a panel keeps its output `j`. Two bfloat16 outputs a vector apart share a 32-bit word, so
 // a shift and a mask widen both.
 template <class T>
