@@ -26,16 +26,18 @@ from playhead.settings import Settings
 from playhead.step import ScoredToken
 
 if TYPE_CHECKING:
-    from playhead.engine.engine import AsyncEngine, Engine
+    from playhead.engine.async_engine import AsyncEngine
+    from playhead.engine.engine import Engine
 else:
 
     def __getattr__(name: str) -> type:
         """Late, so that `make gpu-check` runs where the server's packages are not installed."""
         if name not in ("AsyncEngine", "Engine"):
             raise AttributeError(f"module 'playhead' has no attribute {name!r}")
-        from playhead.engine import engine
+        from playhead.engine.async_engine import AsyncEngine
+        from playhead.engine.engine import Engine
 
-        return getattr(engine, name)
+        return Engine if name == "Engine" else AsyncEngine
 
 
 __all__ = [

@@ -20,7 +20,7 @@ from playhead.cli.flags import (
     read_settings,
 )
 from playhead.cli.launch_adapters import AdapterLauncher, add_adapter_flags, read_adapters
-from playhead.engine.engine import AsyncEngine
+from playhead.engine.async_engine import AsyncEngine
 from playhead.errors import PlayheadError, SettingsError
 from playhead.frontend.params import SamplingParams
 from playhead.progress import print_summary, printable, progress_bar

@@ -19,8 +19,8 @@ from playhead.cli.access import read_access
 from playhead.cli.adapter_state import launch_flags, open_state, restore_adapters
 from playhead.cli.key_file import KeyFileReader
 from playhead.cli.launch_adapters import AdapterLauncher, read_adapters
+from playhead.engine.async_engine import AsyncEngine
 from playhead.engine.core import EngineCore
-from playhead.engine.engine import AsyncEngine
 from playhead.errors import SettingsError
 from playhead.progress import print_summary
 from playhead.server.apis.adapters import AdapterHost

@@ -10,7 +10,7 @@ from itertools import groupby
 from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.gguf.folder import GgufFolder
 from playhead.checkpoint.shards import list_extents
-from playhead.engine.engine import AsyncEngine
+from playhead.engine.async_engine import AsyncEngine
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.tokenizer_files import files_in_use
 from playhead.settings import Settings

@@ -14,7 +14,7 @@ from ray.exceptions import RayActorError, RayError
 from starlette.types import Message
 
 from playhead.checkpoint.folder import Folder
-from playhead.engine.engine import AsyncEngine
+from playhead.engine.async_engine import AsyncEngine
 from playhead.errors import EngineError, PlayheadError
 from playhead.messages import MetricFamily
 from playhead.server.apis.peer_metrics import PeerMetrics
