@@ -33,6 +33,10 @@ void StepBuffers::check_shapes() const {
               page_table.rows % seats == 0 && state_table.rows == seats && bias_ids.rows == seats &&
               bias_values.rows == seats && bias_ids.width == bias_values.width,
           "step buffers: the seat arrays differ in shape");
+  require(all_sized(seats, prompt_top_count, listed_count, processed) &&
+              all_sized(row_tokens.size(), ranks) && listed_ids.rows == seats &&
+              listed_logprobs.rows == max_rows() && listed_logprobs.width == listed_ids.width,
+          "step buffers: the arrays for logprobs differ in shape");
   require(page_table.width >= ceil_div(context(), kPageSize),
           "step buffers: the page table is shorter than the context");
 }
@@ -105,7 +109,13 @@ void StepBuffers::check_head(Vocabs vocabs) const {
     require(!row_masks[row] ||
                 (below(row_masks[row], masks.rows + 1) && ceil_div(vocab, 32) <= masks.width),
             "step: a mask is out of range");
-    require(below(top_count[seat], top_ids.width + 1), "step: too many top logprobs");
+    require(below(top_count[seat], top_ids.width + 1) &&
+                below(int64_t(prompt_top_count[seat]) + 1, top_ids.width + 2),
+            "step: too many top logprobs");
+    require(below(listed_count[seat], listed_ids.width + 1), "step: too many listed ids");
+    for (int i = 0; i < listed_count[seat]; i++) {
+      require(below(listed_ids[seat][i], vocab), "step: a listed id is outside the vocabulary");
+    }
     require(below(bias_count[seat], bias_ids.width + 1), "step: too many logit biases");
     for (int i = 0; i < bias_count[seat]; i++) {
       require(below(bias_ids[seat][i], vocab), "step: a biased id is outside the vocabulary");

@@ -23,18 +23,19 @@ struct StepBuffers {
   std::span<int32_t> row_tokens, row_masks;
   Grid<int32_t> masks;
 
-  Grid<int32_t> page_table, state_table, history, bias_ids;
+  Grid<int32_t> page_table, state_table, history, bias_ids, listed_ids;
   std::span<int32_t> state_from, state_to, second_text, pool_from;
   Grid<float> bias_values;
   std::span<int32_t> adapter_slot, bias_count, prompt_length, long_rope, top_k, top_count;
+  std::span<int32_t> prompt_top_count, listed_count, processed;
   std::span<float> temperature, top_p, min_p;
   std::span<float> presence_penalty, frequency_penalty, repetition_penalty;
   std::span<uint64_t> seed;
 
-  std::span<int32_t> sampled_ids;
+  std::span<int32_t> sampled_ids, ranks;
   std::span<float> sampled_logprobs;
   Grid<int32_t> top_ids;
-  Grid<float> top_logprobs, vectors;
+  Grid<float> top_logprobs, vectors, listed_logprobs;
 
   int tokens() const { return counts[0]; }
   int sequences() const { return counts[1]; }

@@ -41,11 +41,11 @@ inline float log_sum_exp(Scores row) {
   return top + __builtin_logf(sum_lanes(sums));
 }
 
-inline void list_top(const SampleRow& row, float normaliser) {
+inline void list_top(const SampleRow& row, const float* logits, float normaliser) {
   float* tops = row.top_logprobs;
   int held = 0;
   for (int id = 0; id < row.vocab; id++) {
-    const float logit = row.logits[id];
+    const float logit = logits[id];
     if (held == row.top_count && !(logit > tops[held - 1])) continue;
     int at = held < row.top_count ? held++ : held - 1;
     for (; at > 0 && logit > tops[at - 1]; at--) {
@@ -56,6 +56,28 @@ inline void list_top(const SampleRow& row, float normaliser) {
     row.top_ids[at] = id;
   }
   for (int i = 0; i < held; i++) tops[i] -= normaliser;
+}
+
+// Ties go to the lower id, as among the top logprobs.
+inline int rank_of(int token, Scores row) {
+  const Vec own = splat(row.data[token]);
+  Ints ahead{};
+  for (int i = 0; i < row.size; i += kLanes) {
+    const Vec v = load(row.data + i);
+    ahead -= (v > own) | ((v == own) & (lane_numbers() + i < token));  // True is -1.
+  }
+  int rank = 1;
+  for (int i = 0; i < kLanes; i++) rank += ahead[i];
+  return rank;
+}
+
+// Writes the logprobs that the row asks for, and returns the token's.
+inline Sampled report(const SampleRow& row, int token, const float* logits, float normaliser) {
+  if (row.top_count > 0) list_top(row, logits, normaliser);
+  for (int i = 0; i < row.listed_count; i++) {
+    row.listed_logprobs[i] = logits[row.listed_ids[i]] - normaliser;
+  }
+  return {token, logits[token] - normaliser};
 }
 
 // `seen` is scratch: per id, 1 for having appeared plus 1 for each time it was generated.
@@ -122,7 +144,9 @@ PLAYHEAD_INLINE Vec noise(uint64_t key, int first) {
   return minus_log_complement(uniform < 1.f ? uniform : splat(1.f - 0x1p-24f));
 }
 
-inline int draw(const SampleRow& row, Scores scores) {
+// If the row is `processed`, the scores become the logits of the distribution that is drawn from.
+inline int draw(const SampleRow& row, Scores scores, float* scratch) {
+  const Scores race{row.processed ? scratch : scores.data, scores.size};
   const float top = largest(scores);
   float lowest = -kInfinity;
   if (row.top_k > 0 && row.top_k < row.vocab) {
@@ -132,18 +156,27 @@ inline int draw(const SampleRow& row, Scores scores) {
   for (int i = 0; i < scores.size; i += kLanes) {
     const Vec logits = load(scores.data + i);
     const Vec odds = logits >= lowest ? exp((logits - top) / row.temperature) : Vec{};
-    store(scores.data + i, odds);
+    store(race.data + i, odds);
     sums += odds;
   }
   float least = row.min_p;  // The likeliest token has odds of 1.
   if (row.top_p < 1) {
-    least = highest_cut(scores, least, 1.f, row.top_p * sum_lanes(sums), [](Vec v) { return v; });
+    least = highest_cut(race, least, 1.f, row.top_p * sum_lanes(sums), [](Vec v) { return v; });
   }
-  for (int i = 0; i < scores.size; i += kLanes) {
-    const Vec odds = load(scores.data + i);
-    store(scores.data + i, odds >= least ? odds / noise(row.noise_key, i) : Vec{});
+  if (row.processed) {
+    // With no shift, a row that nothing has changed keeps the bits of its raw logprobs.
+    const float shift = row.temperature == 1 ? 0 : top;
+    for (int i = 0; i < scores.size; i += kLanes) {
+      const Vec logits = load(scores.data + i);
+      const Ints kept = (logits >= lowest) & (load(race.data + i) >= least);
+      store(scores.data + i, kept != 0 ? (logits - shift) / row.temperature : splat(-kInfinity));
+    }
   }
-  return best_id(scores);
+  for (int i = 0; i < race.size; i += kLanes) {
+    const Vec odds = load(race.data + i);
+    store(race.data + i, odds >= least ? odds / noise(row.noise_key, i) : Vec{});
+  }
+  return best_id(race);
 }
 
 inline Sampled sample(const SampleRow& row, float* scratch) {
@@ -152,21 +185,24 @@ inline Sampled sample(const SampleRow& row, float* scratch) {
   for (int i = row.vocab; i < scores.size; i++) scores.data[i] = -kInfinity;
   const float normaliser = log_sum_exp(scores);
   if (!__builtin_isfinite(normaliser)) return {0, __builtin_nanf("")};
-  if (row.top_count > 0) list_top(row, normaliser);
-
-  int token = row.target;
-  if (token < 0) {
-    for (int i = 0; i < row.bias_count; i++) scores.data[row.bias_ids[i]] += row.bias_values[i];
-    if (row.repetition_penalty != 1 || row.frequency_penalty != 0 || row.presence_penalty != 0) {
-      penalise(row, scores.data, scratch + scores.size);
-    }
-    if (row.mask) {
-      apply_mask(row.mask, scores);
-      if (largest(scores) == -kInfinity) return {0, __builtin_nanf("")};
-    }
-    token = min(row.temperature > 0 ? draw(row, scores) : best_id(scores), row.vocab - 1);
+  if (row.target >= 0) {
+    if (row.rank) *row.rank = rank_of(row.target, scores);
+    return report(row, row.target, row.logits, normaliser);
   }
-  return {token, row.logits[token] - normaliser};
+
+  float* spare = scratch + scores.size;
+  for (int i = 0; i < row.bias_count; i++) scores.data[row.bias_ids[i]] += row.bias_values[i];
+  if (row.repetition_penalty != 1 || row.frequency_penalty != 0 || row.presence_penalty != 0) {
+    penalise(row, scores.data, spare);
+  }
+  if (row.mask) {
+    apply_mask(row.mask, scores);
+    if (largest(scores) == -kInfinity) return {0, __builtin_nanf("")};
+  }
+  const int drawn = row.temperature > 0 ? draw(row, scores, spare) : best_id(scores);
+  const int token = min(drawn, row.vocab - 1);
+  if (row.processed) return report(row, token, scores.data, log_sum_exp(scores));
+  return report(row, token, row.logits, normaliser);
 }
 
 }  // namespace playhead::PLAYHEAD_ISA

@@ -254,6 +254,12 @@ struct SampleRow {
   int32_t* top_ids;
   float* top_logprobs;
   const int32_t* mask;  // A bit for each id that may be drawn; null for all.
+  // Whether a drawn token's logprobs are of the distribution that it was drawn from.
+  bool processed = false;
+  const int32_t* listed_ids = nullptr;  // Ids whose logprobs are wanted, however unlikely.
+  float* listed_logprobs = nullptr;
+  int listed_count = 0;
+  int32_t* rank = nullptr;  // For the target's place among all ids, from 1, if that is wanted.
 };
 
 struct Sampled {

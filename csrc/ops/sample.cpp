@@ -9,6 +9,7 @@ SampleRow describe(const Recording& of, Rows logits, int row) {
   const StepBuffers& step = of.step;
   const int token = step.row_tokens[row];
   const int seat = step.token_seats[token], position = step.token_positions[token];
+  const bool is_ranked = step.is_scored(token) && step.prompt_top_count[seat] >= 0;
   return {.logits = logits[row],
           .vocab = of.adapters.vocabs()[of.adapter_slot(row)],
           .target = step.is_scored(token) ? step.history[seat][position + 1] : -1,
@@ -26,10 +27,15 @@ SampleRow describe(const Recording& of, Rows logits, int row) {
           .bias_values = step.bias_values[seat],
           .bias_count = step.bias_count[seat],
           .noise_key = noise_key(step.seed[seat], position),
-          .top_count = step.top_count[seat],
+          .top_count = is_ranked ? step.prompt_top_count[seat] : step.top_count[seat],
           .top_ids = step.top_ids[row],
           .top_logprobs = step.top_logprobs[row],
-          .mask = step.row_masks[row] ? step.masks[step.row_masks[row] - 1] : nullptr};
+          .mask = step.row_masks[row] ? step.masks[step.row_masks[row] - 1] : nullptr,
+          .processed = step.processed[seat] != 0,
+          .listed_ids = step.listed_ids[seat],
+          .listed_logprobs = step.listed_logprobs[row],
+          .listed_count = step.listed_count[seat],
+          .rank = is_ranked ? &step.ranks[row] : nullptr};
 }
 
 void record_sample(Recording& to, const Arguments& given) {
@@ -38,6 +44,7 @@ void record_sample(Recording& to, const Arguments& given) {
   to.expect(logits, to.adapters.largest_vocab, "the logits do not match the vocabulary");
   const auto launch = [logits, &to, &device = to.device, &step = to.step](int rows) {
     device.pool.run(rows, [&](int row, int thread) {
+      step.ranks[row] = 0;
       const Sampled sampled =
           device.kernels.sample(describe(to, logits, row), device.scratch(thread));
       step.sampled_ids[row] = sampled.token;

@@ -43,6 +43,10 @@ inline StepBuffers view_step(Held& held, nb::handle buffers, int pages) {
   span(step.prompt_length, "prompt_length");
   span(step.top_k, "top_k");
   span(step.top_count, "top_count");
+  span(step.prompt_top_count, "prompt_top_count");
+  span(step.listed_count, "listed_count");
+  grid(step.listed_ids, "listed_ids");
+  span(step.processed, "processed");
   span(step.long_rope, "long_rope");
   span(step.temperature, "temperature");
   span(step.top_p, "top_p");
@@ -56,6 +60,8 @@ inline StepBuffers view_step(Held& held, nb::handle buffers, int pages) {
   grid(step.top_ids, "top_ids");
   grid(step.top_logprobs, "top_logprobs");
   grid(step.vectors, "vectors");
+  span(step.ranks, "ranks");
+  grid(step.listed_logprobs, "listed_logprobs");
   return step;
 }
 

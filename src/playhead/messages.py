@@ -82,6 +82,8 @@ class CoreRequest:
     tenant: str = ""  # Tenants get equal shares of the engine.
     priority: int | None = None  # As the client gave it.
     parts: TextParts | None = None  # If it is pooled: its one row then gives a vector, not a token.
+    score_from: int = 0  # With `score_prompt`, only the tokens after this position are scored.
+    allowed: NDArray[np.uint32] | None = None  # The only ids that it may draw.
 
 
 class Submission(NamedTuple):
@@ -135,6 +137,10 @@ class Report:
     closing: list[int] = field(default_factory=list)  # Watched, and with no more tokens to come.
     ends: dict[int, End] = field(default_factory=dict)
     failure: EngineError | None = None  # The step loop has stopped, and this is its last report.
+
+    def add_prompt_scores(self, id: int, scores: ScoredTokens) -> None:
+        earlier = self.prompt_scores.get(id)
+        self.prompt_scores[id] = ScoredTokens.join([earlier, scores]) if earlier else scores
 
 
 class Status(NamedTuple):

@@ -282,6 +282,15 @@ class Settings:
         "top logprobs for a token (default: {default})",
         default=MAX_TOP_LOGPROBS,
     )
+    logprobs_mode: str = option(
+        Section.REQUESTS,
+        Choice(("raw_logprobs", "processed_logprobs")),
+        "the model's own, or those that a token was drawn from (default: {default})",
+        default="raw_logprobs",
+    )
+    return_tokens_as_token_ids: bool = switch(
+        Section.REQUESTS, "name each token in logprobs as token_id:N"
+    )
     max_audio_seconds: float = option(
         Section.REQUESTS,
         Seconds(1 << 14, may_be_zero=True),

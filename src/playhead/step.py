@@ -7,7 +7,7 @@ each page table, and a *slot* is one position of one block. Its recurrent state 
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ PAGE_SIZE = 16
 SPARE_BLOCK = 0  # Never given to a request: padding writes here.
 BASE_SLOT = 0  # The adapter slot of requests that have no adapter.
 MAX_TOP_LOGPROBS = 20
+MAX_LISTED_IDS = 256  # Whose logprobs a request may ask for by id.
 MAX_LOGIT_BIASES = 1024
 ROPE_AXES = 3  # With multi-axis RoPE: time, height and width.
 MOST_DRAFTS = 64  # For a request in a step.
@@ -55,6 +56,11 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int = 0
     top_logprobs: int = 0
+    # If set, the prompt's scored tokens get so many top logprobs instead, and their ranks.
+    prompt_logprobs: int | None = None
+    logprob_token_ids: tuple[int, ...] = ()  # Each row gets the logprobs of these.
+    # Whether a drawn token's logprobs are of the distribution that it was drawn from.
+    processed_logprobs: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,11 +139,13 @@ Step = Sequence[Span]
 
 
 class ScoredToken(NamedTuple):
-    """A token with its log probability under the model, before temperature and penalties."""
+    """A token with its log probability: the model's own, unless `--logprobs-mode` says else."""
 
     id: int
     logprob: float
     top: tuple[tuple[int, float], ...] = ()  # The likeliest (id, logprob) at its position.
+    listed: tuple[float, ...] = ()  # The logprob there of each of `logprob_token_ids`.
+    rank: int = 0  # With `prompt_logprobs`, a prompt's token has one. The likeliest has 1.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -152,6 +160,9 @@ class ScoredTokens:
     top_counts: NDArray[np.int32]  # How much of its row of the next two each token has.
     top_ids: NDArray[np.int32]
     top_logprobs: NDArray[np.float32]
+    listed_counts: NDArray[np.int32]  # The same for the next one.
+    listed_logprobs: NDArray[np.float32]
+    ranks: NDArray[np.int32]
     vectors: NDArray[np.float32] | None = None  # All that a pooling model's step has to say.
 
     @staticmethod
@@ -166,6 +177,20 @@ class ScoredTokens:
         index = np.array(rows, np.intp)
         return ScoredTokens(*(column.take(index, 0) for column in self._columns()))
 
+    def narrowed(self) -> "ScoredTokens":
+        """Drops the columns that only other rows of their step had, so that steps can be joined."""
+        tops, listed = self.top_counts.max(), self.listed_counts.max()
+        return replace(
+            self,
+            top_ids=self.top_ids[:, :tops],
+            top_logprobs=self.top_logprobs[:, :tops],
+            listed_logprobs=self.listed_logprobs[:, :listed],
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self._columns())
+
     def __len__(self) -> int:
         return len(self.ids)
 
@@ -174,15 +199,19 @@ class ScoredTokens:
 
     def __iter__(self) -> Iterator[ScoredToken]:
         ids, logprobs = self.ids.tolist(), self.logprobs.tolist()
-        if not self.top_counts.any():
+        listed_counts, ranks = self.listed_counts.tolist(), self.ranks.tolist()
+        top_counts = self.top_counts.tolist()
+        if not (any(top_counts) or any(listed_counts) or any(ranks)):
             return map(ScoredToken, ids, logprobs)
         tops = zip(self.top_ids.tolist(), self.top_logprobs.tolist(), strict=True)
         pairs = (tuple(zip(*top, strict=True)) for top in tops)
-        counted = (top[:n] for top, n in zip(pairs, self.top_counts.tolist(), strict=True))
-        return map(ScoredToken, ids, logprobs, counted)
+        counted = (top[:n] for top, n in zip(pairs, top_counts, strict=True))
+        rows = zip(self.listed_logprobs.tolist(), listed_counts, strict=True)
+        return map(ScoredToken, ids, logprobs, counted, (tuple(row[:n]) for row, n in rows), ranks)
 
     def _columns(self) -> tuple[NDArray[Any], ...]:
-        return self.ids, self.logprobs, self.top_counts, self.top_ids, self.top_logprobs
+        tops = self.top_counts, self.top_ids, self.top_logprobs
+        return self.ids, self.logprobs, *tops, self.listed_counts, self.listed_logprobs, self.ranks
 
 
 class Masks(NamedTuple):
@@ -276,13 +305,15 @@ class Draws(NamedTuple):
     top_ids: NDArray[np.int32]
     top_logprobs: NDArray[np.float32]
     vectors: NDArray[np.float32]
+    ranks: NDArray[np.int32]
+    listed_logprobs: NDArray[np.float32]  # Large and seldom wanted, so a device may leave it out.
 
 
 class StepBuffers:
     """Everything that varies between steps, at fixed addresses. Backends read these by name."""
 
     # Written through `edit`.
-    TABLES = ("page_table", "state_table", "history", "bias_ids", "bias_values")
+    TABLES = ("page_table", "state_table", "history", "bias_ids", "bias_values", "listed_ids")
     # Large and seldom used. The array after each counts from 1 through its rows, and 0 is none.
     SPARSE: ClassVar[dict[str, str]] = {"masks": "row_masks", "supplied": "token_supplies"}
 
@@ -330,12 +361,18 @@ class StepBuffers:
         self.bias_values = np.zeros((seats, MAX_LOGIT_BIASES), np.float32)
         self.seed = np.zeros(seats, np.uint64)
         self.top_count = np.zeros(seats, np.int32)
+        self.prompt_top_count = np.full(seats, -1, np.int32)  # `prompt_logprobs`, or -1 for None.
+        self.listed_count = np.zeros(seats, np.int32)
+        self.listed_ids = np.zeros((seats, MAX_LISTED_IDS), np.int32)
+        self.processed = np.zeros(seats, np.int32)
 
         # Written by the head. A logprob is NaN when the row's logits were not finite.
         self.sampled_ids = np.zeros(rows, np.int32)
         self.sampled_logprobs = np.zeros(rows, np.float32)
         self.top_ids = np.zeros((rows, MAX_TOP_LOGPROBS), np.int32)
         self.top_logprobs = np.zeros((rows, MAX_TOP_LOGPROBS), np.float32)
+        self.ranks = np.zeros(rows, np.int32)  # 0 where none is wanted.
+        self.listed_logprobs = np.zeros((rows, MAX_LISTED_IDS), np.float32)
         width = capacity.vector_width
         self.vectors = np.zeros((rows, width) if width else (0, 1), np.float32)
 

@@ -44,6 +44,8 @@ def runner(tiny):
         ("head", "history", (0, 19)),
         ("head", "row_masks", 1),
         ("head", "top_count", 0),
+        ("head", "prompt_top_count", 0),
+        ("head", "listed_count", 0),
         ("head", "bias_count", 0),
         ("head", "bias_ids", (0, 0)),
     ],

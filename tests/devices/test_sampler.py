@@ -28,6 +28,9 @@ SETTINGS = [
     {"top_k": 3000, "row_masks": 1},
     {"top_p": 0.9, "repetition_penalty": 1.5},
     {"top_p": 0},
+    {"temperature": 0, "top_count": 3, "processed": 1, "row_masks": 1, "listed_count": 3},
+    {"temperature": 0.7, "top_k": 2, "top_count": 4, "processed": 1, "listed_count": 2},
+    {"prompt_length": 6, "prompt_top_count": 2, "listed_count": 3, "processed": 1},
 ]
 
 
@@ -53,6 +56,7 @@ def make_step(settings):
     step.row_tokens[:] = step.token_seats[:] = range(rows)
     step.token_positions[:], step.prompt_length[:], step.temperature[:] = 3, 4, 1
     step.history[:, :4] = 0, 1, 1, 5
+    step.listed_ids[:, :3] = 4, VOCAB - 1, 1
     step.masks[0] = 0x55555555
     for row, fields in enumerate(settings):
         for name, value in fields.items():

@@ -250,7 +250,6 @@ REFUSED = {
         --override-generation-config={} --preferred-sampling-params={}""",
     "a prompt that is too long gets 400 without truncate_prompt_tokens": "--allow-auto-truncate",
     "hidden states come only pooled, with --runner pooling": "--enable-return-hidden-states",
-    "logprobs are the model's own": "--logprobs-mode=raw_logprobs --return-tokens-as-token-ids",
     "no code from outside is ever run": """
         --enable-custom-logit-processor --logits-processors+ --middleware= --tool-parser-plugin=
         --reasoning-parser-plugin= --trust-request-chat-template""",

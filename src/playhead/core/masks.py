@@ -1,5 +1,6 @@
-"""Makes the masks of a step's rows, for requests that have a grammar or banned tokens."""
+"""Makes the masks of a step's rows, from grammars, banned tokens and allowed tokens."""
 
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence, Set
 from functools import cache, lru_cache, partial
@@ -45,6 +46,8 @@ class Masker:
         self._maker = MaskMaker(words, threads)
         self._matchers: dict[Request, Matcher] = {}
         self._bans: dict[Request, Sequence[Ban]] = {}  # Of those that have a grammar too.
+        self._allowed: dict[Request, Mask] = {}  # The same.
+        self._cornered: set[Request] = set()  # Their grammars have taken no allowed token.
         # Of the others: each mask with the position that it holds up to, the earliest first.
         self._stages: dict[Request, list[tuple[int, Mask]]] = {}
         self._healers: dict[Request, Healer] = {}
@@ -55,22 +58,34 @@ class Masker:
         matcher: Matcher | None,
         bans: Sequence[Ban],
         spellings: Spellings | None = None,
+        allowed: NDArray[np.uint32] | None = None,
     ) -> None:
+        only = None if allowed is None else allowed.tobytes()
+        make = partial(_vocabulary_without, request.vocab, self._words, only)
         if spellings:
             self._healers[request] = Healer(request, spellings, self._words, bool(matcher))
         if matcher:
             self._matchers[request] = matcher
             self._bans[request] = bans
-        elif bans:
+            if only:
+                self._allowed[request] = make(())
+        elif bans or only:
             stages = self._stages.setdefault(request, [])
             for length in sorted({ban.length for ban in bans}):
                 banned = tuple(ban.ids.tobytes() for ban in bans if ban.length >= length)
-                mask = _vocabulary_without(request.vocab, self._words, banned)
-                stages.append((request.prompt_length + length, mask))
+                stages.append((request.prompt_length + length, make(banned)))
+            if only:
+                stages.append((sys.maxsize, make(())))
+
+    def is_cornered(self, request: Request) -> bool:
+        """Whether a request's grammar and its allowed ids have left one of its rows no token."""
+        return request in self._cornered
 
     def remove(self, request: Request) -> None:
         self._matchers.pop(request, None)
         self._bans.pop(request, None)
+        self._allowed.pop(request, None)
+        self._cornered.discard(request)
         self._stages.pop(request, None)
         self._healers.pop(request, None)
         if task := self._tasks.pop(request, None):
@@ -142,6 +157,8 @@ class Masker:
             generated = span.end - len(span.drafts) - request.prompt_length
             for depth in range(1 + len(span.drafts)):
                 mask = next(made) if masks is None else masks[depth]
+                if request in self._allowed:
+                    mask = self._only_allowed(request, mask)
                 for ban in self._bans[request]:
                     if generated + depth < ban.length:
                         mask = _without(mask, ban.ids)
@@ -152,6 +169,16 @@ class Masker:
         distinct = {id(mask): mask for mask in by_row.values()}
         places = {key: place for place, key in enumerate(distinct)}
         return Masks(rows, [places[id(by_row[row])] for row in rows], list(distinct.values()))
+
+    def _only_allowed(self, request: Request, mask: Mask) -> Mask:
+        """Narrows a grammar's mask. With no allowed id left, a complete reply may still end."""
+        narrowed = mask & self._allowed[request]
+        if not narrowed.any():
+            ends = np.array([id for id in request.stop_ids if id < request.vocab], np.uint32)
+            narrowed = mask & _vocabulary_without(request.vocab, self._words, ends.tobytes(), ())
+            if not narrowed.any():
+                self._cornered.add(request)
+        return narrowed
 
     def _prepared(self, request: Request, span: Span) -> NDArray[np.int32] | None:
         """Returns the masks of a span's rows, if they have been made."""
@@ -193,8 +220,13 @@ def _without(mask: Mask, ids: NDArray[np.uint32]) -> Mask:
 
 
 @lru_cache(maxsize=64)
-def _vocabulary_without(vocab: int, words: int, banned: tuple[bytes, ...]) -> Mask:
-    mask = np.packbits(np.arange(32 * words) < vocab, bitorder="little").view(np.int32)
+def _vocabulary_without(
+    vocab: int, words: int, only: bytes | None, banned: tuple[bytes, ...]
+) -> Mask:
+    """Returns the mask of the vocabulary, or of `only` some ids, less those that are banned."""
+    bits = np.zeros(32 * words, bool)
+    bits[slice(vocab) if only is None else np.frombuffer(only, np.uint32)] = True
+    mask = np.packbits(bits, bitorder="little").view(np.int32)
     for ids in banned:
         mask = _without(mask, np.frombuffer(ids, np.uint32))
     return mask

@@ -8,6 +8,7 @@ from itertools import groupby
 
 from playhead.core.adapter_cache import AdapterCache, CountedAdapter
 from playhead.core.admission import AdmissionQueue
+from playhead.core.cache.scores import PromptScores, ScoreCache
 from playhead.core.handles import HandleTable
 from playhead.core.masks import Masker
 from playhead.core.matchers import Matcher
@@ -86,6 +87,7 @@ class RequestTracker:
         self._metrics = metrics
         self._admission = admission
         self._handles = handles
+        self._scores = ScoreCache()
         self._clients: list[Client] = []
         self._entries: dict[Request, _Entry] = {}
 
@@ -119,7 +121,9 @@ class RequestTracker:
                 self._settle(entry)
             else:
                 self._scheduler.add(request)
-                self._masker.add(request, entry.matcher, message.bans, message.spellings)
+                self._masker.add(
+                    request, entry.matcher, message.bans, message.spellings, message.allowed
+                )
 
     def apply(self, client: Client, control: Control) -> None:
         match control:
@@ -145,6 +149,8 @@ class RequestTracker:
         entry.started_at = now
         cached = request.cached_tokens or 0
         entry.client.report.cached_tokens[entry.id] = cached
+        if request.scores and (recalled := request.scores.take_recalled()):
+            entry.client.report.add_prompt_scores(entry.id, recalled)
         metrics.queue_time.observe(now - entry.arrived)
         metrics.prompt_tokens.inc(request.prompt_length)
         metrics.cached_tokens.inc(cached)
@@ -154,7 +160,10 @@ class RequestTracker:
         for request, rows in progress.scored:
             entry = self._entries[request]
             if result.vectors is None:
-                entry.client.report.prompt_scores[entry.id] = result.pick(rows)
+                scores = result.pick(rows).narrowed()
+                entry.client.report.add_prompt_scores(entry.id, scores)
+                if request.scores:
+                    request.scores.add(scores)
             else:
                 entry.client.report.vectors[entry.id] = result.vectors[rows[0]]
 
@@ -190,7 +199,7 @@ class RequestTracker:
             for start, handle in message.media
             for each in self._handles[handle].supplied
         ]
-        return Request(
+        request = Request(
             message.prompt,
             message.max_tokens,
             message.sampling,
@@ -205,7 +214,12 @@ class RequestTracker:
             self._urgency(message.priority),
             job,
             message.parts,
+            message.score_from,
         )
+        rows = range(request.next_row, request.prompt_length - 1)
+        if rows and self._scheduler.cache.could_resume(request.prompt_length):
+            request.scores = PromptScores(self._scores, request.sampling, rows, request.end)
+        return request
 
     def _by_client(
         self, entries: list[_Entry], rows: list[int]
@@ -272,6 +286,7 @@ class RequestTracker:
             return
         assert request.finish
         del self._entries[request], client.entries[entry.id]
+        is_cornered = self._masker.is_cornered(request)
         self._masker.remove(request)
         self._admission.leave(request.tenant)
         times = entry.arrived, entry.started_at, entry.first_token_at, time.monotonic()
@@ -282,13 +297,17 @@ class RequestTracker:
             if counters:
                 counters.add(request)
         if request.finish == "error" and not entry.error:  # It is the first of its job to fail.
-            entry.error = _error_of(entry.matcher)
+            entry.error = _error_of(entry.matcher, is_cornered)
             self._finish(client, entry.job, "error", entry.error)
         client.report.ends[entry.id] = End(request.finish, entry.error)
 
 
-def _error_of(matcher: Matcher | None) -> EngineError:
+def _error_of(matcher: Matcher | None, is_cornered: bool) -> EngineError:
     """Returns why a request could draw no token."""
     if matcher and matcher.error:
         return GrammarError(f"the grammar cannot go on: {matcher.error}")
+    if is_cornered:
+        return GrammarError(
+            "the grammar cannot go on with any of allowed_token_ids; allow more, or loosen it"
+        )
     return EngineError(_NOT_FINITE)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from playhead.errors import RequestError
 from playhead.frontend.generation import GenerationConfig
 from playhead.frontend.outputs import Output
 from playhead.frontend.params import SamplingParams
@@ -29,6 +30,10 @@ class Stops:
     special: Collection[str]  # The strings that are special tokens.
     special_ids: frozenset[int]
     keeps_stop: bool
+
+    @property
+    def all_ids(self) -> frozenset[int]:
+        return self.ids | self.answer_ids | self.special_ids
 
     def scanner(self, shape: ReplyShape, min_tokens: int) -> StopScanner:
         """Makes the scanner that looks for the stop strings in one choice's text."""
@@ -83,13 +88,25 @@ def resolve_bans(
     wanted = [
         (generation.suppressed, max_tokens),
         (generation.suppressed_at_start, 1),
-        (stops.ids | stops.answer_ids | stops.special_ids, min_tokens),
+        (stops.all_ids, min_tokens),
     ]
     return [
         Ban(np.array([id for id in ids if 0 <= id < vocab], np.uint32), length)
         for ids, length in wanted
         if ids and length
     ]
+
+
+def resolve_allowed(params: SamplingParams, stops: Stops) -> NDArray[np.uint32] | None:
+    """Returns the only ids that a reply may hold. Raises if `min_tokens` rules them all out."""
+    if params.allowed_token_ids is None:
+        return None
+    allowed = np.unique(np.array(params.allowed_token_ids, np.uint32))
+    if params.min_tokens and np.isin(allowed, [*stops.all_ids]).all():
+        raise RequestError(
+            "allowed_token_ids", "holds only tokens that end the reply, which min_tokens forbids"
+        )
+    return allowed
 
 
 class Choice:

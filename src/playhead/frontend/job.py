@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from playhead.errors import RequestError
-from playhead.frontend.choice import Choice, resolve_bans, resolve_stops
+from playhead.frontend.choice import Choice, resolve_allowed, resolve_bans, resolve_stops
 from playhead.frontend.core_client import CoreClient
 from playhead.frontend.generation import GenerationConfig
 from playhead.frontend.healing import heal
@@ -118,10 +118,11 @@ class RequestBuilder:
         model, params = self._model, self._params
         job = Job(model, params)
         most = model.settings.max_logprobs
-        if params.top_logprobs > most:
-            raise RequestError("top_logprobs", f"may be at most {most} here (--max-logprobs)")
-        model.check_ids("logit_bias", params.logit_bias)
-        model.check_ids("stop_token_ids", params.stop_token_ids)
+        for name in ("top_logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > most:
+                raise RequestError(name, f"may be at most {most} here (--max-logprobs)")
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids"):
+            model.check_ids(name, getattr(params, name) or ())
         constraint = None
         for name in params.constraints:  # There is at most one.
             constraint = read_grammar(name, getattr(params, name))
@@ -173,6 +174,8 @@ class RequestBuilder:
 
         stops = resolve_stops(params, generation, tokenizer, shape, bool(grammar))
         bans = resolve_bans(generation, stops, min_tokens, max_tokens, model.vocab)
+        allowed = resolve_allowed(params, stops)
+        processed = model.settings.logprobs_mode == "processed_logprobs"
         seed = core.draw_seed() if params.seed is None else params.seed
         in_markers = tokenizer.special_within(shape.markers)
         shown_ids = stops.special_ids.union(in_markers.values())
@@ -182,10 +185,12 @@ class RequestBuilder:
             request = CoreRequest(
                 prompt=ids,
                 max_tokens=max_tokens,
-                sampling=resolve_sampling(params, generation.defaults, seed, i),
+                sampling=resolve_sampling(params, generation.defaults, seed, i, processed),
                 stop_ids=stops.ids,
                 cache_salt=params.cache_salt,
-                score_prompt=params.score_prompt,
+                score_prompt=params.scores_prompt,
+                score_from=params.logprob_start_len,
+                allowed=allowed,
                 vocab=model.vocab,
                 bans=bans,
                 watched=bool(stops.strings or stops.answer_ids or new_tokens),

@@ -7,6 +7,7 @@ from playhead.frontend.params import SamplingParams
 
 # Enough to score 131,072 tokens with 20 top logprobs for each.
 MAX_LOGPROBS = 1 << 22
+_MULTIPLIERS = "logprob_token_ids", "top_logprobs", "prompt_logprobs"
 
 
 def resolve_min_tokens(params: SamplingParams, generation: GenerationConfig, prompt: int) -> int:
@@ -52,7 +53,7 @@ def resolve_max_tokens(
 class LogprobBudget:
     """Bounds the logprobs that a server holds in memory for one reply, before any is computed.
 
-    A scored prompt token counts once, and each top logprob once more, for each choice.
+    A scored prompt token counts once, and each top or listed logprob once more, for each choice.
     """
 
     def __init__(self, prompts: int, holds_generated: bool) -> None:
@@ -63,8 +64,11 @@ class LogprobBudget:
 
     def take(self, params: SamplingParams, prompt: int, max_tokens: int) -> int:
         """Returns `max_tokens`, lowered to this prompt's share if the request has set none."""
-        scores = params.n * prompt * (1 + params.top_logprobs) if params.score_prompt else 0
-        per_token = params.n * params.top_logprobs if self._holds_generated else 0
+        listed, tops = len(params.logprob_token_ids), params.top_logprobs
+        prompt_tops = tops if params.prompt_logprobs is None else params.prompt_logprobs
+        scored = max(0, prompt - params.logprob_start_len) if params.scores_prompt else 0
+        scores = params.n * scored * (1 + prompt_tops + listed)
+        per_token = params.n * (tops + listed) if self._holds_generated else 0
         if per_token and params.max_tokens is None:
             share = (self._left // self._prompts - scores) // per_token
             max_tokens = min(max_tokens, max(share, params.min_tokens or 1))
@@ -72,7 +76,7 @@ class LogprobBudget:
         self._prompts -= 1
         if self._left < 0:
             raise RequestError(
-                "top_logprobs" if params.top_logprobs else "prompt",
+                next((name for name in _MULTIPLIERS if getattr(params, name)), "prompt"),
                 f"the reply could hold more than {MAX_LOGPROBS:,} logprobs; ask for fewer top "
                 "logprobs, choices, prompts or tokens in one request",
             )

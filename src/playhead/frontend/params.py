@@ -9,7 +9,7 @@ from typing import Any
 from playhead.errors import RequestError
 from playhead.frontend.prompts import as_list
 from playhead.settings import PRIORITIES
-from playhead.step import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Sampling
+from playhead.step import MAX_LISTED_IDS, MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Sampling
 
 MAX_CHOICES = 128
 MAX_STOPS = 32
@@ -30,6 +30,8 @@ _WHOLE = {
     "seed": (-(2**63), 2**64 - 1),
     "priority": PRIORITIES,
     "top_logprobs": (0, MAX_TOP_LOGPROBS),
+    "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
+    "logprob_start_len": (0, 2**63),
     "truncate_prompt_tokens": (-1, 2**63),
 }
 _REAL = {
@@ -45,6 +47,7 @@ _MAY_BE_NONE = {
     "min_tokens",
     "seed",
     "priority",
+    "prompt_logprobs",
     "truncate_prompt_tokens",
     *MODEL_DEFAULTS,
 }
@@ -59,6 +62,8 @@ _FLAGS = (
 _LISTS = {
     "stop": "a string or a list of strings",
     "stop_token_ids": "a list of token ids",
+    "allowed_token_ids": "a list of token ids",
+    "logprob_token_ids": "a list of token ids",
     "choice": "a list of strings",
 }
 
@@ -82,10 +87,14 @@ class SamplingParams:
     seed: int | None = None
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
+    allowed_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     top_logprobs: int = 0
+    logprob_token_ids: Sequence[int] = ()
     score_prompt: bool = False
+    prompt_logprobs: int | None = None  # Scores the prompt, with so many top logprobs and ranks.
+    logprob_start_len: int = 0  # Of a scored prompt, only the tokens after this position are.
     cache_salt: str | None = None
     include_stop_str_in_output: bool = False
     json_schema: Mapping[str, Any] | str | None = None
@@ -129,15 +138,25 @@ class SamplingParams:
             )
         if len(self.stop_token_ids) > MAX_STOP_IDS:
             raise RequestError("stop_token_ids", f"may hold at most {MAX_STOP_IDS} tokens")
+        self._check_token_fields()
         salt = self.cache_salt
         if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_SALT_LENGTH):
             raise RequestError("cache_salt", f"must be a string of at most {MAX_SALT_LENGTH}")
         if len(given := self.constraints) > 1:
             raise RequestError(given[1], f"cannot be combined with {given[0]}")
 
+    def _check_token_fields(self) -> None:
+        if len(self.logprob_token_ids) > MAX_LISTED_IDS:
+            raise RequestError("logprob_token_ids", f"may hold at most {MAX_LISTED_IDS} tokens")
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise RequestError("allowed_token_ids", "is empty; leave it out to allow every token")
+        if self.logprob_start_len and not self.scores_prompt:
+            raise RequestError("logprob_start_len", "needs score_prompt or prompt_logprobs")
+
     def _normalise(self) -> None:
         """Gives each field a plain type. An iterator would be empty the second time it is read."""
-        for name, empty in (("logit_bias", {}), ("stop", ()), ("stop_token_ids", ())):
+        empties = {"logit_bias": {}, "stop": (), "stop_token_ids": (), "logprob_token_ids": ()}
+        for name, empty in empties.items():
             if getattr(self, name) is None:
                 object.__setattr__(self, name, empty)
         for name in _WHOLE:
@@ -156,6 +175,10 @@ class SamplingParams:
         return [name for name in CONSTRAINTS if getattr(self, name) is not None]
 
     @property
+    def scores_prompt(self) -> bool:
+        return bool(self.score_prompt) or self.prompt_logprobs is not None
+
+    @property
     def truncates(self) -> bool:
         """Whether a prompt that is too long is cut, and not refused."""
         return self.truncation == "auto" or self.truncate_prompt_tokens is not None
@@ -168,7 +191,7 @@ class SamplingParams:
 
 
 def resolve_sampling(
-    params: SamplingParams, defaults: Mapping[str, float], seed: int, choice: int
+    params: SamplingParams, defaults: Mapping[str, float], seed: int, choice: int, processed: bool
 ) -> Sampling:
     """Returns one choice's sampling settings, with the model's defaults and a seed of its own."""
 
@@ -189,6 +212,9 @@ def resolve_sampling(
         logit_bias=tuple(params.logit_bias.items()),
         seed=int.from_bytes(noise, "little"),
         top_logprobs=params.top_logprobs,
+        prompt_logprobs=params.prompt_logprobs,
+        logprob_token_ids=tuple(map(int, params.logprob_token_ids)),
+        processed_logprobs=processed,
     )
 
 

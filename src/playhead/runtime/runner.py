@@ -95,8 +95,9 @@ class Runner:
             fetched.append(program.link.fetch())
         if self._capacity.vector_width:
             return partial(_read_vectors, fetched, len(rows))
-        top_counts = of.top_count[of.token_seats[rows]]
-        return partial(_read_rows, fetched, top_counts, block)
+        seats = of.token_seats[rows]
+        wanted = of.top_count[seats], of.prompt_top_count[seats], of.listed_count[seats]
+        return partial(_read_rows, fetched, block, *wanted)
 
     def close(self) -> None:
         """Lets go of the weights, the adapters and the cache."""
@@ -220,6 +221,11 @@ class Runner:
         to.repetition_penalty[seat] = sampling.repetition_penalty
         to.seed[seat] = sampling.seed
         to.top_count[seat] = min(sampling.top_logprobs, self._vocab)
+        prompt_tops = -1 if sampling.prompt_logprobs is None else sampling.prompt_logprobs
+        to.prompt_top_count[seat] = min(prompt_tops, self._vocab)
+        to.processed[seat] = sampling.processed_logprobs
+        to.listed_count[seat] = len(sampling.logprob_token_ids)
+        to.edit("listed_ids", seat, 0, sampling.logprob_token_ids)
         to.bias_count[seat] = len(sampling.logit_bias)
         to.edit("bias_ids", seat, 0, [token for token, _ in sampling.logit_bias])
         to.edit("bias_values", seat, 0, [bias for _, bias in sampling.logit_bias])
@@ -253,16 +259,33 @@ def _read_vectors(fetched: Sequence[Callable[[], Draws]], rows: int) -> ScoredTo
     vectors = np.concatenate([wait().vectors for wait in fetched])[:rows]
     logprobs = np.where(np.isfinite(vectors).all(1), np.float32(0), np.float32("nan"))
     zeros = np.zeros(rows, np.int32)
-    return ScoredTokens(zeros, logprobs, zeros, zeros[:, None], logprobs[:, None], vectors)
+    none = logprobs[:, None]
+    return ScoredTokens(zeros, logprobs, zeros, zeros[:, None], none, zeros, none, zeros, vectors)
 
 
 def _read_rows(
-    fetched: Sequence[Callable[[], Draws]], top_counts: NDArray[np.int32], block: int
+    fetched: Sequence[Callable[[], Draws]],
+    block: int,
+    top_counts: NDArray[np.int32],
+    prompt_top_counts: NDArray[np.int32],
+    listed_counts: NDArray[np.int32],
 ) -> ScoredTokens:
-    blocks, most = [], top_counts.max(initial=0)
+    """Returns the rows of a step. The counts are those of each row's seat."""
+    most_tops = np.maximum(top_counts, prompt_top_counts).max(initial=0)
+    blocks, most_listed = [], listed_counts.max(initial=0)
     for index, wait in enumerate(fetched):
-        counts = top_counts[index * block : (index + 1) * block]
-        (ids, logprobs, top_ids, top_logprobs, _), rows = wait(), len(counts)
-        tops = top_ids[:rows, :most], top_logprobs[:rows, :most]
-        blocks.append(ScoredTokens(ids[:rows], logprobs[:rows], counts, *tops))
+        part, draws = slice(index * block, (index + 1) * block), wait()
+        rows = len(top_counts[part])
+        blocks.append(
+            ScoredTokens(
+                draws.sampled_ids[:rows],
+                draws.sampled_logprobs[:rows],
+                np.where(draws.ranks[:rows], prompt_top_counts[part], top_counts[part]),
+                draws.top_ids[:rows, :most_tops],
+                draws.top_logprobs[:rows, :most_tops],
+                listed_counts[part],
+                draws.listed_logprobs[:rows, :most_listed],
+                draws.ranks[:rows],
+            )
+        )
     return ScoredTokens.join(blocks)

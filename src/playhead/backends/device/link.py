@@ -71,8 +71,12 @@ class DeviceLink:
                 self._send_rows("masks", self._buffers.masks[:used].reshape(-1))
 
     def fetch(self) -> Callable[[], Draws]:
+        size = len(self._draws)
+        if not self._buffers.listed_count.any():
+            size = self._starts["listed_logprobs"] - self._small_words
         with self._runtime.selected():
-            arrived = self._runtime.copy(self._draws, self._runtime.staging(len(self._draws)))
+            arrived = self._runtime.staging(len(self._draws))
+            self._runtime.copy(self._draws[:size], arrived[:size])
         wait = self._runtime.mark()
 
         def draws() -> Draws:

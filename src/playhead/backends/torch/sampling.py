@@ -20,23 +20,38 @@ def sample(
     listed = zip(*(lists[name][: step.counts[2]].tolist() for name in names), strict=True)
     for row, (seat, position, vocab) in enumerate(listed):
         logits, history = padded[row, :vocab].float(), on_device["history"][seat]
+        tops, rank = int(step.top_count[seat]), on_device["ranks"][row].zero_()
         own = logprobs = logits.log_softmax(-1)
         if position + 1 < step.prompt_length[seat]:
             token = history[position + 1]
+            if step.prompt_top_count[seat] >= 0:
+                tops = int(step.prompt_top_count[seat])
+                rank.copy_(_rank(token, logits))
         else:
             scores = _penalised(step, on_device, seat, history[: position + 1], logits)
             if mask := int(step.row_masks[row]):
                 allowed = _unpacked(on_device["masks"][mask - 1])[:vocab]
                 scores = scores.masked_fill(~allowed, -torch.inf)
                 own = torch.where(scores.max() > -torch.inf, logprobs, torch.nan)
-            token = _draw(step, seat, lists["row_keys"][row], scores)
+            if step.temperature[seat] == 0:
+                token = scores.argmax()
+            else:
+                scores = _truncated(step, seat, scores)
+                ids = torch.arange(vocab, device=scores.device)
+                token = (scores.exp() / noise(lists["row_keys"][row], ids)).argmax()
+            if step.processed[seat]:
+                logits, logprobs = scores, scores.log_softmax(-1)
+                own = torch.where(own.isnan(), own, logprobs)
             drawn.append((history[position + 1], token))
         on_device["sampled_ids"][row] = token
         on_device["sampled_logprobs"][row] = own[token[None]][0]
-        if count := min(int(step.top_count[seat]), vocab):
+        if count := min(tops, vocab):
             top = logits.argsort(descending=True, stable=True)[:count]
             on_device["top_ids"][row, :count] = top
             on_device["top_logprobs"][row, :count] = logprobs[top]
+        if count := int(step.listed_count[seat]):
+            listed = on_device["listed_ids"][seat, :count]
+            on_device["listed_logprobs"][row, :count] = logprobs[listed]
     # Only now, because the rows that check one draft read each other's places in the history.
     for place, token in drawn:
         place.copy_(token)
@@ -66,19 +81,24 @@ def _counts(ids: Tensor, like: Tensor) -> Tensor:
     return torch.zeros_like(like).index_add_(0, ids, like.new_ones(len(ids)))
 
 
-def _draw(step: StepBuffers, seat: int, key: Array, logits: Tensor) -> Tensor:
-    temperature, top_k = float(step.temperature[seat]), int(step.top_k[seat])
-    if temperature == 0:
-        return logits.argmax()
-    odds = ((logits - logits.max()) / temperature).exp()
-    if 0 < top_k < len(logits):
-        odds = odds * (logits >= logits.topk(top_k).values[-1])
+def _rank(token: Tensor, logits: Tensor) -> Tensor:
+    """Returns a token's place from 1. Ties go to the lower id, as among the top logprobs."""
+    own, ids = logits[token[None]], torch.arange(len(logits), device=logits.device)
+    return 1 + ((logits > own) | (logits == own) & (ids < token)).sum()
+
+
+def _truncated(step: StepBuffers, seat: int, logits: Tensor) -> Tensor:
+    """Returns the logits that are drawn from, after temperature and the cuts. The best is 0."""
+    scaled = (logits - logits.max()) / float(step.temperature[seat])
+    if 0 < (top_k := int(step.top_k[seat])) < len(logits):
+        scaled = scaled.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
+    odds = scaled.exp()
+    cut = odds < float(step.min_p[seat])
     if (top_p := float(step.top_p[seat])) < 1:
         falling = odds.sort(descending=True).values
         mass = falling.cumsum(0)
-        odds = odds * (odds >= torch.where(mass >= top_p * mass[-1], falling, 0).max())
-    odds = odds * (odds >= float(step.min_p[seat]))
-    return (odds / noise(key, torch.arange(len(logits), device=logits.device))).argmax()
+        cut |= odds < torch.where(mass >= top_p * mass[-1], falling, 0).max()
+    return scaled.masked_fill(cut, -torch.inf)
 
 
 def noise(key: Array, ids: Tensor) -> Tensor:

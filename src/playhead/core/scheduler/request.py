@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from playhead.core.cache.digests import DigestChain, root_digest
+from playhead.core.cache.scores import PromptScores
 from playhead.core.cache.uncut import Uncut
 from playhead.messages import Finish
 from playhead.step import PAGE_SIZE, Sampling, Supplied, TextParts
@@ -33,6 +34,7 @@ class Request:
         priority: int = 0,
         job: Hashable = None,
         parts: TextParts | None = None,
+        score_from: int = 0,
     ) -> None:
         """A lower `priority` is more urgent. Requests with one `job` have one share together."""
         self.tokens = list(prompt)
@@ -60,7 +62,8 @@ class Request:
         # Positions to compute in all. Nothing follows the last token, so it is never computed.
         self.end = len(prompt) + max_tokens - 1
         # The first position whose logits are still needed. It outlasts a preemption.
-        self.next_row = 0 if score_prompt else len(prompt) - 1
+        self.next_row = min(score_from if score_prompt else len(prompt), len(prompt) - 1)
+        self.scores: PromptScores | None = None  # If its prompt's may be cached.
         self.finish: Finish | None = "length" if self.next_row >= self.end else None
         self.cached_tokens: int | None = None  # As found when it was first admitted.
         self.drafts: Sequence[int] = ()  # Guesses at its next tokens, for the next step to check.

@@ -195,11 +195,22 @@ class Seating:
         if asked and asked.is_open:
             return _Outcome.AWAITS_PREFIX
         long_rope = self._capacity.takes_long_rope(len(request.tokens))
+        chain = request.chain(cache.version, long_rope)
+        scores = request.scores if request.cached_tokens is None else None
+        if scores:
+            request.next_row = scores.recall(chain)
         limit = request.uncut.resumable(request.next_row // PAGE_SIZE) * PAGE_SIZE
-        table = cache.open(request.chain(cache.version, long_rope), limit, request.uncut)
+        table = cache.open(chain, limit, request.uncut)
+        if scores:  # Others are likely to score another tail after the same tokens.
+            cache.expect_fork(table, chain, limit)
         positions, cached = min(len(request.tokens), request.end), len(table.shared) * PAGE_SIZE
-        if ahead := self._computing_prefix(table, limit):
-            cache.expect_fork(ahead.table, table.chain, limit)
+        ahead, fork = self._computing_prefix(table, limit), limit
+        if scores and (scorer := ahead or self._on_the_way.get(scores.awaited_page() or b"")):
+            shared = scores.shared_with(scorer.request.scores)
+            if shared > request.next_row:  # It will have those scores too, if it waits.
+                ahead, fork = scorer, shared
+        if ahead:
+            cache.expect_fork(ahead.table, table.chain, fork)
             job, needed = ahead.request.branches[JOB], positions - cached
             self.awaited[job] = min(needed, self.awaited.get(job, needed))
             outcome = _Outcome.AWAITS_PREFIX

@@ -86,7 +86,9 @@ class ModelDrafter:
         end = min(len(tokens), start + room, table.next_stop(start))
         if not follower.seated:
             biases = tuple(pair for pair in request.sampling.logit_bias if pair[0] < self._vocab)
-            sampling = replace(request.sampling, logit_bias=biases)
+            sampling = replace(
+                request.sampling, logit_bias=biases, logprob_token_ids=(), processed_logprobs=False
+            )
             admission = Admission(
                 self._readable(tokens),
                 request.prompt_length,

@@ -1,7 +1,6 @@
 """POST /v1/chat/completions: OpenAI's Chat Completions API."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -15,15 +14,14 @@ from playhead.frontend.text.cursor import SpecialTokens
 from playhead.frontend.text.reply_parser import Piece, ReplyParser
 from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.template import Chat
-from playhead.frontend.text.tokenizer import Tokenizer
 from playhead.server.apis.blocks import new_call_id
 from playhead.server.apis.fields import Wire, described
 from playhead.server.apis.legacy_functions import with_tool_calls
+from playhead.server.apis.logprobs import TokenFields
 from playhead.server.apis.openai_base import GenerationRequest, WriteChoice, start_reply
 from playhead.server.http.client_routes import client_router
 from playhead.server.http.encoding import Json, mapped
 from playhead.server.service import Service
-from playhead.step import ScoredToken
 
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 ToolChoice = Annotated[str | dict[str, Any], described("a string or an object")]
@@ -93,7 +91,7 @@ class Conversation(Wire):
         return variables
 
 
-class ChatRequest(GenerationRequest, Conversation):
+class ChatRequest(GenerationRequest, Conversation, TokenFields):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -113,7 +111,14 @@ class ChatRequest(GenerationRequest, Conversation):
         params = self.sampling_params(self.longest_reply(None), self.top_logprobs, False, self.salt)
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "needs logprobs to be true")
-        return params
+        return self.with_token_fields(params, self.logprobs)
+
+    @property
+    def repeats_prompt(self) -> bool:
+        return self.return_token_ids or self.prompt_logprobs is not None
+
+    def reply_fields(self, job: Job, first: Output) -> Json:
+        return self.prompt_fields(job, first.choice, first.prompt_scores)
 
     def writer(self, job: Job) -> WriteChoice:
         return _ChoiceWriter(job, self)
@@ -193,7 +198,7 @@ class _ChoiceWriter:
     """Turns the engine's outputs into a chat's choices, or into their deltas."""
 
     def __init__(self, job: Job, request: ChatRequest) -> None:
-        self._tokenizer = job.served_model.tokenizer
+        self._logprobs = request.logprob_writer(job)
         self._shape = job.shapes[0]
         self._marker_tokens = job.marker_tokens
         self._request = request
@@ -213,20 +218,10 @@ class _ChoiceWriter:
         finish = message.finish_reason(output.finish_reason)
         choice: dict[str, object] = {**blank, "finish_reason": finish}
         if self._request.logprobs:
-            scores = mapped(partial(scored_token, self._tokenizer), output.tokens)
-            choice["logprobs"] = {"content": scores}
+            choice["logprobs"] = {"content": mapped(self._logprobs.chat_entry, output.tokens)}
+        if self._request.return_token_ids:
+            choice["token_ids"] = output.token_ids
         if self._request.stream:
             yield {**choice, "delta": fields}
         else:
             yield {**choice, "message": {"role": "assistant", **fields}}
-
-
-def scored_token(tokenizer: Tokenizer, token: ScoredToken) -> Json:
-    """Returns a token's entry in `logprobs`."""
-
-    def entry(id: int, logprob: float) -> Json:
-        piece = tokenizer.token_bytes(id)
-        return {"token": tokenizer.token_text(id), "logprob": logprob, "bytes": list(piece)}
-
-    tops = [entry(id, logprob) for id, logprob in token.top]
-    return {**entry(token.id, token.logprob), "top_logprobs": tops}

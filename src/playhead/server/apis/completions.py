@@ -14,6 +14,7 @@ from playhead.frontend.prompts import Infill, Prompt
 from playhead.frontend.text.detokenizer import Detokenizer, detokenize
 from playhead.frontend.workers import yield_point
 from playhead.server.apis.fields import IdLists, Ids, Texts, described
+from playhead.server.apis.logprobs import TokenFields, finite
 from playhead.server.apis.openai_base import GenerationRequest, WriteChoice, start_reply
 from playhead.server.http.client_routes import client_router
 from playhead.server.http.encoding import Json, mapped
@@ -36,7 +37,7 @@ def listed_prompts(field: PromptField) -> Sequence[str | list[int]]:
     return cast(Sequence[str | list[int]], [field] if single else field)
 
 
-class CompletionRequest(GenerationRequest):
+class CompletionRequest(GenerationRequest, TokenFields):
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
@@ -62,14 +63,15 @@ class CompletionRequest(GenerationRequest):
         longest = self.longest_reply(_DEFAULT_MAX_TOKENS)
         scored = self.echo and self.logprobs is not None
         params = self.sampling_params(longest, self.logprobs or 0, scored, self.salt)
-        if self.echo and params.n * sum(map(len, listed_prompts(self.prompt))) > MAX_ECHOED:
+        length = sum(map(len, listed_prompts(self.prompt))) if self.repeats_prompt else 0
+        if params.n * length > MAX_ECHOED:
             problem = f"would repeat more than {MAX_ECHOED:,} characters or tokens; lower n"
-            raise RequestError("echo", problem)
-        return params
+            raise RequestError("echo" if self.echo else "n", problem)
+        return self.with_token_fields(params, self.logprobs is not None)
 
     @property
-    def echoes(self) -> bool:
-        return self.echo
+    def repeats_prompt(self) -> bool:
+        return self.echo or self.return_token_ids or self.prompt_logprobs is not None
 
     def own_field(self, field: str) -> str:
         return "logprobs" if field == "top_logprobs" else super().own_field(field)
@@ -96,11 +98,14 @@ class _ChoiceWriter:
         self._job = job
         self._request = request
         self._tokenizer = job.served_model.tokenizer
+        self._logprob_writer = request.logprob_writer(job)
         self._offsets: dict[int, _TextOffsets] = {}
 
     def __call__(self, output: Output) -> Iterator[Json]:
         text, tokens, first = output.text, output.tokens, None
+        fields = {"token_ids": output.token_ids} if self._request.return_token_ids else {}
         if output.choice not in self._offsets:
+            fields |= self._request.prompt_fields(self._job, output.choice, output.prompt_scores)
             echoed, echoed_tokens = "", 0
             index = output.choice // self._job.params.n
             if self._request.echo:
@@ -117,6 +122,7 @@ class _ChoiceWriter:
             "text": text,
             "logprobs": self._logprobs(output.choice, first, tokens) if wanted else None,
             "finish_reason": output.finish_reason,
+            **fields,
         }
 
     def _prompt_text(self, index: int) -> str:
@@ -129,7 +135,8 @@ class _ChoiceWriter:
 
     def _logprobs(self, choice: int, first: int | None, tokens: Sequence[ScoredToken]) -> Json:
         """Returns a choice's `logprobs`. `first` is an echoed prompt's first id, which has none."""
-        name = self._tokenizer.token_text
+        writer, top_count = self._logprob_writer, self._job.params.top_logprobs
+        name = writer.name
         ids = [token.id for token in tokens]
         unscored: list[None] = []
         if first is not None:
@@ -140,8 +147,9 @@ class _ChoiceWriter:
             if token is None:
                 return None
             found: dict[str, float] = {}
-            for id, logprob in (*token.top, (token.id, token.logprob)):
-                found.setdefault(name(id), logprob)  # Two ids can have one text.
+            others = writer.alternatives(token) if token.listed else token.top[:top_count]
+            for id, logprob in (*others, (token.id, token.logprob)):
+                found.setdefault(name(id), finite(logprob))  # Two ids can have one text.
             return found
 
         return {

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Self, TypeVar
 
@@ -17,6 +18,7 @@ from playhead.frontend.outputs import Output
 from playhead.frontend.params import MAX_CHOICES, SamplingParams
 from playhead.frontend.prompts import naming_row
 from playhead.server.apis.fields import IdLists, Ids, RequestId, Texts, described
+from playhead.server.apis.logprobs import finite
 from playhead.server.apis.sampling import Salted, SamplingFields, for_tenant
 from playhead.server.http.client_routes import client_router
 from playhead.server.http.delivery import EventStreamResponse, WholeResponse
@@ -74,6 +76,10 @@ class GenerateRequest(Salted):
     return_logprob: PerPrompt[bool] = False
     logprob_start_len: PerPrompt[int] = -1
     top_logprobs_num: PerPrompt[int] = 0
+    token_ids_logprob: Annotated[
+        Ids | Annotated[list[Ids | None], Field(fail_fast=True)] | None,
+        described("token ids, or a list of those for each prompt"),
+    ] = None
     return_text_in_logprobs: bool = False
     priority: int | None = None
     stream: bool = False
@@ -102,6 +108,8 @@ class GenerateRequest(Salted):
             for name in ("top_logprobs_num", "logprob_start_len"):
                 if any(getattr(each, name) > 0 for each in requests):
                     raise RequestError(name, "needs return_logprob to be true")
+            if any(each.token_ids_logprob for each in requests):
+                raise RequestError("token_ids_logprob", "needs return_logprob to be true")
         return requests
 
     def _lists(self) -> tuple[int, dict[str, list[Any]]]:
@@ -116,6 +124,8 @@ class GenerateRequest(Salted):
             for name, value in vars(self).items()
             if isinstance(value, list) and (name != "input_ids" or self.is_batch)
         }
+        if all(isinstance(id, int) for id in self.token_ids_logprob or ()):
+            listed.pop("token_ids_logprob", None)  # The same ids for every prompt.
         for name, values in listed.items():
             if len(values) != count:
                 raise RequestError(name, f"has {len(values)} entries for {count} prompts")
@@ -129,6 +139,7 @@ class _Row:
         self.request = request
         self.id = request.rid or id
         self.first_scored = request.logprob_start_len if request.return_logprob else -1
+        self.listed_ids = (request.return_logprob and request.token_ids_logprob) or ()
 
     def params(self) -> SamplingParams:
         request = self.request
@@ -136,9 +147,9 @@ class _Row:
         tops = request.top_logprobs_num if request.return_logprob else 0
         if request.priority is not None:
             fields = fields.model_copy(update={"priority": request.priority})
-        return fields.sampling_params(
-            fields.max_new_tokens, tops, self.first_scored >= 0, request.salt
-        )
+        start = self.first_scored
+        params = fields.sampling_params(fields.max_new_tokens, tops, start >= 0, request.salt)
+        return replace(params, logprob_start_len=max(0, start), logprob_token_ids=self.listed_ids)
 
     async def prepare(
         self, service: Service, tenant: str, budget: LogprobBudget, share: int
@@ -165,6 +176,7 @@ class _Row:
                 "adapter": "lora_path" if request.lora_path else "model",
                 "max_tokens": "max_new_tokens",
                 "top_logprobs": "top_logprobs_num",
+                "logprob_token_ids": "token_ids_logprob",
             }
             field = names.get(error.field) or request.sampling_params.own_field(error.field)
             raise error.about(field) from None
@@ -247,7 +259,7 @@ class _ChoiceReply:
         self._text += encode(output.text)[1:-1]
         _extend(self._ids, output.token_ids)
         if self._lists:
-            self._add_logprobs("input", output.prompt_scores[max(0, self._row.first_scored) :])
+            self._add_logprobs("input", output.prompt_scores)
             self._add_logprobs("output", output.tokens)
         self._last_id = output.tokens[-1].id if output.tokens else self._last_id
         self._meta |= {
@@ -276,10 +288,18 @@ class _ChoiceReply:
             tops = self._lists.setdefault(f"{side}_top_logprobs", bytearray())
             _extend(tops, [None for _ in unscored])
             _extend(tops, mapped(lambda token: [self._entry(*each) for each in token.top], tokens))
+        if self._row.listed_ids:
+            listed = self._lists.setdefault(f"{side}_token_ids_logprobs", bytearray())
+            _extend(listed, [None for _ in unscored])
+            _extend(listed, mapped(self._listed_entries, tokens))
+
+    def _listed_entries(self, token: ScoredToken) -> object:
+        return [*map(self._entry, self._row.listed_ids, token.listed)]
 
     def _entry(self, id: int, logprob: float | None) -> object:
         named = self._row.request.return_text_in_logprobs
-        return logprob, id, self._job.served_model.tokenizer.token_text(id) if named else None
+        text = self._job.served_model.tokenizer.token_text(id) if named else None
+        return logprob and finite(logprob), id, text
 
 
 def _extend(encoded: bytearray, items: Iterable[object]) -> None:

@@ -16,6 +16,7 @@ from playhead.frontend.params import SamplingParams
 from playhead.frontend.prompts import Infill, Prompt
 from playhead.server.apis.completions import PromptField, listed_prompts
 from playhead.server.apis.fields import Texts, Wire, described
+from playhead.server.apis.logprobs import finite
 from playhead.server.apis.openai_base import GenerationRequest, submit
 from playhead.server.http.client_routes import client_router
 from playhead.server.http.delivery import EventStreamResponse, WholeResponse
@@ -265,7 +266,8 @@ class _Choice:
     def _entry(self, id: int, logprob: float) -> Json:
         tokenizer = self._job.served_model.tokenizer
         piece = list(tokenizer.token_bytes(id))
-        return {"id": id, "token": tokenizer.token_text(id), "bytes": piece, "logprob": logprob}
+        text = tokenizer.token_text(id)
+        return {"id": id, "token": text, "bytes": piece, "logprob": finite(logprob)}
 
     def _timings(self) -> Json:
         computed = len(self._job.prompts[self._row]) - self._cached

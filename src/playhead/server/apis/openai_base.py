@@ -65,9 +65,13 @@ class GenerationRequest(SamplingFields, Salted):
         raise NotImplementedError
 
     @property
-    def echoes(self) -> bool:
-        """Whether each choice starts with its prompt."""
+    def repeats_prompt(self) -> bool:
+        """Whether the reply has something for each token of a prompt."""
         return False
+
+    def reply_fields(self, job: Job, first: Output) -> Json:
+        """Returns what a reply, or its first chunk, has beside `choices`."""
+        return {}
 
     def longest_reply(self, default: int | None) -> int | None:
         if self.max_completion_tokens is not None:
@@ -140,6 +144,7 @@ class Reply:
         self._off_loop = off_loop
         self._writer = request.writer(stream.job)
         self._begun: set[int] = set()  # The choices that have had an output.
+        self._own_fields: Json | None = None  # Those of `reply_fields`, from the first output on.
         self._usage = _Usage(stream.job)
         self._envelope = {
             "id": id,
@@ -162,12 +167,15 @@ class Reply:
     async def _encoded(self) -> Response:
         """Encodes each choice as it ends, since objects take many times the room of JSON."""
         choices = await self._choices()
-        before = encode(self._envelope).removesuffix(b"}") + b',"choices":'
+        envelope = {**self._envelope, **(self._own_fields or {})}
+        before = (await encode_smoothly(envelope, self._off_loop))[:-1] + b',"choices":'
         return json_list(choices, before, b',"usage":%b}' % encode(self._usage.json()))
 
     async def _write(self, output: Output) -> Iterable[Json]:
         tokens = len(output.tokens)
-        if self._request.echoes and output.choice not in self._begun:
+        if self._own_fields is None:
+            self._own_fields = self._request.reply_fields(self.stream.job, output)
+        if self._request.repeats_prompt and output.choice not in self._begun:
             self._begun.add(output.choice)
             tokens += len(self.stream.job.prompts[output.choice // self.stream.job.params.n])
         if tokens > FEW_TOKENS:
@@ -187,7 +195,8 @@ class Reply:
         async for output in self.stream:
             usage.add(output)
             for choice in await self._write(output):
-                chunk = {**self._envelope, "choices": [choice]}
+                chunk = {**self._envelope, **(self._own_fields or {}), "choices": [choice]}
+                self._own_fields = {}
                 if options.continuous_usage_stats:
                     chunk["usage"] = usage.json()
                 elif options.include_usage:

@@ -34,6 +34,7 @@ class SamplingFields(Constrained):
     sampling_seed: int | None = None
     stop: Annotated[str | Texts, described("a string or a list of strings")] = []
     stop_token_ids: Ids = []
+    allowed_token_ids: Ids | None = None
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
@@ -78,6 +79,7 @@ class SamplingFields(Constrained):
             seed=self._either_spelling("seed"),
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,
+            allowed_token_ids=self.allowed_token_ids,
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
             include_stop_str_in_output=self.include_stop_str_in_output or self.no_stop_trim,

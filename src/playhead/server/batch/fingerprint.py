@@ -21,6 +21,7 @@ _SETTINGS = (
     *("trust_special_tokens", "chat_template_content_format"),
     *("kv_cache_dtype", "reasoning_parser", "hf_overrides", "mm_processor_kwargs"),
     *("runner", "convert", "pooler_config"),
+    *("logprobs_mode", "return_tokens_as_token_ids"),
 )
 _POOLING_FILES = (
     *("modules.json", "1_Pooling/config.json"),

@@ -18,19 +18,21 @@ from playhead.backends.triton.kernels.candidates import (
     highest_cut,
     list_groups,
     load_values,
-    next_highest,
     store_maxima,
     weigh,
 )
 from playhead.backends.triton.kernels.common import bound, largest, load_floats, wait_for_inputs
+from playhead.backends.triton.kernels.logprobs import list_top, logprob_of, rank_of
 
 _BIASES = tl.constexpr(step.MAX_LOGIT_BIASES)
 _TOPS = tl.constexpr(step.MAX_TOP_LOGPROBS)
+_LISTED = tl.constexpr(step.MAX_LISTED_IDS)
 _APPEARED = tl.constexpr(1 << 30)  # In `seen`, above the number of times that it was generated.
 _BLOCK = tl.constexpr(sampling_sizes.BLOCK)
 
 # A block's summary: its largest logit and the sum of the odds relative to that; its best score and
 # that one's id; and for top-p, the sum of the odds at the row's temperature, relative to the best.
+# For processed logprobs, `race_block` leaves there the odds that are kept, relative to the row's.
 _TOP, _ODDS, _BEST, _BEST_ID, _MASS = map(tl.constexpr, range(sampling_sizes.SUMMARY_WORDS))
 _SUMMARY_WORDS = tl.constexpr(sampling_sizes.SUMMARY_WORDS)
 
@@ -90,6 +92,8 @@ def score_block(
     top_k: tl.tensor,
     top_p: tl.tensor,
     top_count: tl.tensor,
+    prompt_top_count: tl.tensor,
+    processed: tl.tensor,
     WIDTH: tl.constexpr,
     MASK_WORDS: tl.constexpr,
 ) -> None:
@@ -110,7 +114,7 @@ def score_block(
     top = tl.maximum(tl.max(values), -1e38)
     tl.store(summary + _TOP, top)
     tl.store(summary + _ODDS, tl.sum(tl.exp(values - top)))
-    if tops > 0:
+    if (tops > 0) | (tl.load(prompt_top_count + seat) > 0):
         store_maxima(logit_maxima, row, block, values, WIDTH)
 
     for i in range(bound(biases)):
@@ -134,13 +138,15 @@ def score_block(
     # Most rows' scores are their logits, which saves writing them.
     differs = (biases > 0) | penalised | (mask > 0)
     tl.store(adjusted + row, differs.to(tl.int32), block == 0)
-    if heat > 0:
+    is_processed = tl.load(processed + seat) != 0
+    if (heat > 0) | is_processed:
         if differs:
             tl.store(scores + at, values, id < WIDTH)
-        if (kept > 0) | (share < 1):
+        if (kept > 0) | (share < 1) | (is_processed & (tops > 0)):
             store_maxima(score_maxima, row, block, values, WIDTH)
-        if share < 1:
-            tl.store(summary + _MASS, tl.sum(tl.exp((values - tl.maximum(best, -1e38)) / heat)))
+        if (share < 1) | (heat == 0):
+            scaled = (values - tl.maximum(best, -1e38)) / tl.where(heat > 0, heat, 1.0)
+            tl.store(summary + _MASS, tl.sum(tl.exp(scaled)))
 
 
 @triton.jit
@@ -161,6 +167,7 @@ def find_cut(
     top_k: tl.tensor,
     top_p: tl.tensor,
     min_p: tl.tensor,
+    processed: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED_BLOCKS: tl.constexpr,
     PADDED_GROUPS: tl.constexpr,
@@ -178,6 +185,7 @@ def find_cut(
     best = tl.max(bests)
     if (heat > 0) & (given == 0) & (tl.abs(best) < INFINITY):
         cut = tl.maximum(best - 88.0 * heat, -1e38)  # Below this, odds are zero.
+        cut = tl.where(tl.load(processed + seat) != 0, -1e38, cut)  # But their logarithms are not.
         vocab, kept, share = tl.load(row_vocabs + row), tl.load(top_k + seat), tl.load(top_p + seat)
         by_count = (kept > 0) & (kept < vocab)
         if by_count | (share < 1):
@@ -219,6 +227,7 @@ def race_block(
     row_vocabs: tl.tensor,
     row_keys: tl.tensor,
     temperature: tl.tensor,
+    processed: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
     """Gumbel-max: the block's best becomes its largest odds, each divided by exponential noise."""
@@ -230,26 +239,32 @@ def race_block(
     if cut == INFINITY:
         return
     summary, entry = _summary(summaries, row, block, WIDTH), tl.zeros((), tl.float32)
+    seat, mass = tl.load(row_seats + row), tl.zeros((), tl.float32)
     reaches_cut = tl.load(summary + _BEST) >= cut
     tl.debug_barrier()  # Every thread has read it before one writes it.
     if reaches_cut:
         id, vocab = block * _BLOCK + tl.arange(0, _BLOCK), tl.load(row_vocabs + row)
         own = logits + row * WIDTH, scores + row * WIDTH, tl.load(adjusted + row) != 0, vocab
         values = load_values(own, id, WIDTH)
-        odds = tl.exp((values - best) / tl.load(temperature + tl.load(row_seats + row)))
-        entries = tl.where(values >= cut, odds / noise(row_keys + 2 * row, id), 0.0)
-        entry, winner = largest(entries, id)
+        odds = tl.where(values >= cut, tl.exp((values - best) / tl.load(temperature + seat)), 0.0)
+        entry, winner = largest(odds / noise(row_keys + 2 * row, id), id)
+        if tl.load(processed + seat) != 0:
+            mass = tl.sum(odds)
         tl.store(summary + _BEST_ID, winner.to(tl.float32, bitcast=True))
     tl.store(summary + _BEST, entry)
+    tl.store(summary + _MASS, mass)
 
 
 @triton.jit(do_not_specialize=["context"])
 def draw(
     logits: tl.tensor,
     scores: tl.tensor,
+    adjusted: tl.tensor,
     summaries: tl.tensor,
     logit_maxima: tl.tensor,
+    score_maxima: tl.tensor,
     listed: tl.tensor,
+    cuts: tl.tensor,
     counts: tl.tensor,
     row_seats: tl.tensor,
     row_positions: tl.tensor,
@@ -257,16 +272,23 @@ def draw(
     history: tl.tensor,
     context: tl.tensor,
     prompt_length: tl.tensor,
+    temperature: tl.tensor,
+    processed: tl.tensor,
     top_count: tl.tensor,
+    prompt_top_count: tl.tensor,
+    listed_count: tl.tensor,
+    listed_ids: tl.tensor,
     sampled_ids: tl.tensor,
     sampled_logprobs: tl.tensor,
     top_ids: tl.tensor,
     top_logprobs: tl.tensor,
+    ranks: tl.tensor,
+    listed_logprobs: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED_BLOCKS: tl.constexpr,
     PADDED_GROUPS: tl.constexpr,
 ) -> None:
-    """Writes the best of the blocks' bests, its logprob, and the top logprobs."""
+    """Writes the best of the blocks' bests, its logprob, and the others that are wanted."""
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(counts + 2):
@@ -276,7 +298,8 @@ def draw(
     odds = load_floats(summary + _ODDS, live) * tl.exp(tops - tl.max(tops))
     normaliser = tl.max(tops) + tl.log(tl.sum(odds))
     best_ids = tl.load(summary + _BEST_ID, live, other=0.0).to(tl.int32, bitcast=True)
-    best, token = largest(tl.load(summary + _BEST, live, other=-INFINITY), best_ids)
+    bests = tl.load(summary + _BEST, live, other=-INFINITY)
+    best, token = largest(bests, best_ids)
 
     seat, position = tl.load(row_seats + row).to(tl.int64), tl.load(row_positions + row)
     vocab, following = tl.load(row_vocabs + row), history + seat * context + position + 1
@@ -287,19 +310,40 @@ def draw(
     token = tl.where(finite & (token < vocab), token, 0)
     tl.store(following, token, given == 0)
     tl.store(sampled_ids + row, token)
-    logprob = tl.load(logits + row * WIDTH + token).to(tl.float32) - normaliser
-    tl.store(sampled_logprobs + row, tl.where(finite, logprob, float("nan")))
 
-    wanted = tl.load(top_count + seat)
+    cut, shift = tl.full((), -1e38, tl.float32), tl.zeros((), tl.float32)
+    heat = tl.full((), 1.0, tl.float32)
+    is_processed = (tl.load(processed + seat) != 0) & (given == 0) & finite
+    if is_processed:
+        masses, shift = load_floats(summary + _MASS, live), tl.load(cuts + 2 * row + 1)
+        if tl.load(temperature + seat) > 0:
+            cut, heat = tl.load(cuts + 2 * row), tl.load(temperature + seat)
+        else:
+            masses *= tl.exp(bests - shift)
+        normaliser = tl.log(tl.sum(masses))
+    scale = cut, shift, heat, normaliser
+    reads_scores = is_processed & (tl.load(adjusted + row) != 0)
+    own = logits + row * WIDTH, scores + row * WIDTH, reads_scores, vocab
+    value = load_values(own, token, WIDTH)
+    tl.store(sampled_logprobs + row, tl.where(finite, logprob_of(value, scale), float("nan")))
+
+    wanted, rank = tl.load(top_count + seat), tl.zeros((), tl.int32)
+    if given & (tl.load(prompt_top_count + seat) >= 0):
+        wanted, rank = tl.load(prompt_top_count + seat), rank_of(own, token, value, WIDTH)
+    tl.store(ranks + row, rank)
     if finite & (wanted > 0):
-        own = logits + row * WIDTH, scores, tl.zeros((), tl.int1), vocab
-        maxima, groups = _row_groups(logit_maxima, listed, row, WIDTH, PADDED_GROUPS)
+        if is_processed:
+            maxima, groups = _row_groups(score_maxima, listed, row, WIDTH, PADDED_GROUPS)
+        else:
+            maxima, groups = _row_groups(logit_maxima, listed, row, WIDTH, PADDED_GROUPS)
         count = list_groups(groups, maxima, floor_for(maxima, wanted))
-        last, last_id = tl.full((), INFINITY, tl.float32), tl.full((), -1, tl.int32)
-        for place in range(bound(wanted)):
-            last, last_id = next_highest(own, groups, count, last, last_id, WIDTH)
-            tl.store(top_ids + row * _TOPS + place, last_id)
-            tl.store(top_logprobs + row * _TOPS + place, last - normaliser)
+        places = top_ids + row * _TOPS, top_logprobs + row * _TOPS
+        list_top(own, groups, count, wanted, scale, places, WIDTH)
+    if tl.load(listed_count + seat) > 0:
+        i = tl.arange(0, _LISTED)
+        is_listed = i < tl.load(listed_count + seat)
+        values = load_values(own, tl.load(listed_ids + seat * _LISTED + i, is_listed, 0), WIDTH)
+        tl.store(listed_logprobs + row * _LISTED + i, logprob_of(values, scale), is_listed)
 
 
 @triton.jit

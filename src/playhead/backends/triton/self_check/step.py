@@ -24,10 +24,12 @@ _WIDEST_WINDOW = 1024  # Of those that a sequence is made long enough to slide.
 _READ_OR_WRITE_KEYS = ops.StoreKeys, ops.Select, ops.SparseAttention
 _SAMPLERS: list[dict[str, float]] = [
     {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.3, "top_count": 5},
-    {"temperature": 0, "repetition_penalty": 4, "top_count": 2},
+    {"temperature": 0, "repetition_penalty": 4, "top_count": 2, "processed": 1},
     {"temperature": 1, "min_p": 0.02, "frequency_penalty": 0.5, "presence_penalty": 0.5},
-    {"temperature": 0.7, "top_p": 0.95, "bias_count": 2},
-    {"temperature": 1, "prompt_length": 1 << 20},  # It scores a token that is given.
+    {"temperature": 0.7, "top_p": 0.95, "bias_count": 2, "listed_count": 2},
+    # It scores a token that is given.
+    {"temperature": 1, "prompt_length": 1 << 20, "prompt_top_count": 2, "listed_count": 1},
+    {"temperature": 0.6, "top_k": 9, "top_count": 2, "processed": 1},
 ]
 
 
@@ -144,6 +146,7 @@ class TrialStep:
                 to.arrays[name][seat] = value
             to.seed[seat] = random.integers(1 << 63)
             to.bias_ids[seat, :2], to.bias_values[seat, :2] = (0, vocab - 1), (-5, 15)
+            to.listed_ids[seat, :2] = vocab - 1, 1
         np.minimum(to.top_count, vocab, out=to.top_count)
         if 32 * to.masks.shape[1] >= vocab:  # A draft model has no room for masks.
             to.masks[0] = random.integers(-1 << 31, 1 << 31, to.masks.shape[1])

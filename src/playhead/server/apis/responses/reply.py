@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from functools import partial
 from itertools import count
 
 from pydantic_core import from_json
@@ -11,7 +10,7 @@ from starlette.responses import Response
 from playhead.errors import PlayheadError
 from playhead.frontend.dispatcher import AsyncStream
 from playhead.server.apis.blocks import Block, BlockReader, Change
-from playhead.server.apis.chat import scored_token
+from playhead.server.apis.logprobs import LogprobWriter
 from playhead.server.apis.responses.items import Item, as_tools
 from playhead.server.apis.responses.request import PACKED_REASONING, ResponseRequest
 from playhead.server.apis.translation import pack_reasoning
@@ -174,7 +173,7 @@ class ResponseReply:
             return {}
         tokenizer = self.stream.job.served_model.tokenizer
         wanted = tokens if self._request.wants_logprobs else ()
-        return {"logprobs": mapped(partial(scored_token, tokenizer), wanted)}
+        return {"logprobs": mapped(LogprobWriter(tokenizer).chat_entry, wanted)}
 
     async def _finish(self) -> Json:
         reader = self._reader
