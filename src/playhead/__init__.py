@@ -15,6 +15,7 @@ from playhead.errors import (
     SettingsError,
     UnknownAdapterError,
 )
+from playhead.frontend.choosing import Decision
 from playhead.frontend.media.audio import Audio
 from playhead.frontend.media.image import Image
 from playhead.frontend.outputs import AdapterInfo, Completion, Output
@@ -46,6 +47,7 @@ __all__ = [
     "Audio",
     "Chat",
     "Completion",
+    "Decision",
     "Engine",
     "EngineError",
     "Image",

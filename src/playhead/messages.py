@@ -60,6 +60,19 @@ class Ban(NamedTuple):
     length: int
 
 
+class Segment(NamedTuple):
+    """Tokens that follow those of another segment, in a tree of continuations to score.
+
+    Its scores are the logprobs of its last `rows` - 1 tokens, and then of each of `following`.
+    """
+
+    parent: int  # The index of an earlier one, or -1 if it starts with the prompt's first token.
+    tokens: Sequence[int]
+    following: Sequence[int]  # Each as the token after its last.
+    rows: int
+    first_score: int  # Where its scores start in the request's vector.
+
+
 @dataclass(frozen=True)
 class CoreRequest:
     """A request for one choice of a reply, in token ids and numbers."""
@@ -84,6 +97,7 @@ class CoreRequest:
     parts: TextParts | None = None  # If it is pooled: its one row then gives a vector, not a token.
     score_from: int = 0  # With `score_prompt`, only the tokens after this position are scored.
     allowed: NDArray[np.uint32] | None = None  # The only ids that it may draw.
+    segments: Sequence[Segment] = ()  # With any it draws nothing, and their scores are its vector.
 
 
 class Submission(NamedTuple):

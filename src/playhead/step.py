@@ -81,6 +81,13 @@ class TextParts(NamedTuple):
     pool_from: int = 0  # Where its prompt ends, if the pooling leaves that out.
 
 
+class BlockCopies(NamedTuple):
+    """Blocks to copy, each source to its target."""
+
+    sources: Sequence[int]
+    targets: Sequence[int]
+
+
 @dataclass(frozen=True)
 class Admission:
     """What is written to a seat when a request takes it."""
@@ -92,6 +99,7 @@ class Admission:
     long_rope: bool = False  # Every position takes LongRoPE's long frequencies.
     two_way: Sequence[range] = ()  # Positions that see each other, in the layers that look ahead.
     parts: TextParts | None = None
+    copies: BlockCopies | None = None  # Before the step, if it goes on from where another ended.
 
 
 class DraftBlock(NamedTuple):

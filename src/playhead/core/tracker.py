@@ -2,9 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
 
 from playhead.core.adapter_cache import AdapterCache, CountedAdapter
 from playhead.core.admission import AdmissionQueue
@@ -64,6 +67,7 @@ class _Entry:
     first_token_at: float = 0.0
     last_token_at: float = 0.0
     error: EngineError | None = None
+    scores: NDArray[np.float32] | None = None  # Of its segments, if it has any.
 
 
 class RequestTracker:
@@ -143,23 +147,25 @@ class RequestTracker:
 
     def note_admission(self, request: Request, now: float) -> None:
         """Records that a request has got a seat, and its prefix cache hit."""
-        entry, metrics = self._entries[request], self._metrics
-        if entry.started_at:  # It had been preempted.
+        entry, metrics = self._entries[request.whole or request], self._metrics
+        if entry.started_at:  # It had been preempted, or this is a later segment of it.
             return
         entry.started_at = now
-        cached = request.cached_tokens or 0
+        cached = entry.request.cached_tokens = request.cached_tokens or 0
         entry.client.report.cached_tokens[entry.id] = cached
         if request.scores and (recalled := request.scores.take_recalled()):
             entry.client.report.add_prompt_scores(entry.id, recalled)
         metrics.queue_time.observe(now - entry.arrived)
-        metrics.prompt_tokens.inc(request.prompt_length)
+        metrics.prompt_tokens.inc(entry.request.prompt_length)
         metrics.cached_tokens.inc(cached)
 
     def note_step(self, progress: Progress, result: ScoredTokens, now: float) -> None:
         """Adds a step to the reports, which must be sent before the next one is added."""
         for request, rows in progress.scored:
-            entry = self._entries[request]
-            if result.vectors is None:
+            entry = self._entries[request.whole or request]
+            if request.whole:
+                _note_segment(entry, request, result, rows)
+            elif result.vectors is None:
                 scores = result.pick(rows).narrowed()
                 entry.client.report.add_prompt_scores(entry.id, scores)
                 if request.scores:
@@ -179,6 +185,8 @@ class RequestTracker:
         for entry in [self._entries[request] for request in progress.finished]:
             if entry.watched:
                 entry.client.report.closing.append(entry.id)
+            if entry.scores is not None:
+                entry.client.report.vectors[entry.id] = entry.scores
             self._settle(entry)
 
     def send_reports(self) -> None:
@@ -215,6 +223,7 @@ class RequestTracker:
             job,
             message.parts,
             message.score_from,
+            segments=message.segments,
         )
         rows = range(request.next_row, request.prompt_length - 1)
         if rows and self._scheduler.cache.could_resume(request.prompt_length):
@@ -300,6 +309,20 @@ class RequestTracker:
             entry.error = _error_of(entry.matcher, is_cornered)
             self._finish(client, entry.job, "error", entry.error)
         client.report.ends[entry.id] = End(request.finish, entry.error)
+
+
+def _note_segment(
+    entry: _Entry, request: Request, result: ScoredTokens, rows: Sequence[int]
+) -> None:
+    """Puts the logprobs of a segment's latest rows in their places among its tree's scores."""
+    if entry.scores is None:
+        last = entry.request.segments[-1]
+        entry.scores = np.zeros(last.first_score + last.rows - 1 + len(last.following), np.float32)
+    end = request.score_shift + request.next_row
+    entry.scores[end - len(rows) : end] = result.logprobs[rows]
+    if request.next_row == request.end:
+        others = len(request.sampling.logprob_token_ids)
+        entry.scores[end : end + others] = result.listed_logprobs[rows[-1], :others]
 
 
 def _error_of(matcher: Matcher | None, is_cornered: bool) -> EngineError:

@@ -7,9 +7,11 @@ from typing import Self
 
 from playhead.engine.core import EngineCore
 from playhead.engine.text_thread import local_dispatcher
+from playhead.frontend.choosing import ChoosingBuilder, Decision, one_prompt
 from playhead.frontend.dispatcher import Stream
 from playhead.frontend.frontend import count_choices
 from playhead.frontend.job import RequestBuilder
+from playhead.frontend.labels import check_labels
 from playhead.frontend.outputs import AdapterInfo, Completion
 from playhead.frontend.params import SamplingParams
 from playhead.frontend.pooled_texts import Text
@@ -103,6 +105,28 @@ class Engine:
         """Returns how well each document answers the query, or its own one of several."""
         pairs = as_texts("query", query), as_texts("documents", documents)
         return self._pool(*pairs, params, adapter)
+
+    def choose(
+        self,
+        prompt: Prompt | None = None,
+        choices: Iterable[str] = (),
+        *,
+        messages: Iterable[Message] | None = None,
+        adapter: str | None = None,
+        cache_salt: str | None = None,
+        priority: int | None = None,
+    ) -> Decision:
+        """Returns the likeliest label after a prompt or a conversation, and each one's share."""
+        params = SamplingParams(cache_salt=cache_salt, priority=priority)
+        given, labels = one_prompt(prompt, messages), check_labels(choices)
+        with self.core.reserve_now(1):
+            job = ChoosingBuilder(self.core, params, adapter).build_choosing(given, labels)
+            for handle in job.media:
+                self.core.encode_media(handle, cache_salt)
+            stream = Stream(job, False, self.dispatcher, self)
+        with stream:
+            deque(stream, maxlen=0)
+        return job.result()
 
     @property
     def adapters(self) -> Mapping[str, AdapterInfo]:

@@ -7,9 +7,11 @@ from functools import partial
 from typing import TypeVar
 
 from playhead.errors import RequestError
+from playhead.frontend.choosing import ChoosingBuilder, ChoosingJob, Decision, one_prompt
 from playhead.frontend.core_client import AdapterEntry, CoreClient, not_loaded
 from playhead.frontend.dispatcher import AsyncStream, Dispatcher
 from playhead.frontend.job import Job, RequestBuilder
+from playhead.frontend.labels import check_labels
 from playhead.frontend.limits import LogprobBudget
 from playhead.frontend.media_prompts import MediaPrompts, has_media
 from playhead.frontend.outputs import AdapterInfo
@@ -19,7 +21,7 @@ from playhead.frontend.pooling import PoolingBuilder, PoolingParams
 from playhead.frontend.prompts import Prompt, check_prompts
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.tenant import Tenant, current_tenant
-from playhead.frontend.text.template import Chat
+from playhead.frontend.text.template import Chat, Message
 from playhead.frontend.workers import Lane, Owner, Workers, in_lane
 from playhead.messages import MetricFamily, Status
 
@@ -83,9 +85,15 @@ class Frontend:
 
         job = await self.off_loop(build, adapter)
         job.share = share or job.share
+        return await self._admit(job, streamed, tenant, adapter)
+
+    async def _admit(
+        self, job: Job, streamed: bool, tenant: Tenant, adapter: str | None
+    ) -> Callable[[], AsyncStream]:
+        """Holds a job to its tenant's limits and encodes its media. Returns what starts it."""
         await tenant.admit(job)
         for handle in job.media:
-            encode = partial(self._core.encode_media, handle, params.cache_salt)
+            encode = partial(self._core.encode_media, handle, job.params.cache_salt)
             await self.off_loop(encode, adapter)
 
         def start() -> AsyncStream:
@@ -141,6 +149,40 @@ class Frontend:
             stream = AsyncStream(job, False, self.dispatcher, self)
             tenant.note_start(stream, adapter)
             return stream
+
+    async def choose(
+        self,
+        prompt: Prompt | None = None,
+        choices: Iterable[str] = (),
+        *,
+        messages: Iterable[Message] | None = None,
+        adapter: str | None = None,
+        cache_salt: str | None = None,
+        priority: int | None = None,
+    ) -> Decision:
+        """Returns the likeliest label after a prompt or a conversation, and each one's share."""
+        params = SamplingParams(cache_salt=cache_salt, priority=priority)
+        given = one_prompt(prompt, messages)
+        with await self.submit_choosing(given, choices, params, adapter=adapter) as stream:
+            async for _ in stream:
+                pass
+        assert isinstance(stream.job, ChoosingJob)
+        return stream.job.result()
+
+    async def submit_choosing(
+        self, prompt: Prompt, choices: Iterable[str], params: SamplingParams, *, adapter: str | None
+    ) -> AsyncStream:
+        """Starts a job that scores labels. Once it has ended, its `ChoosingJob` has the result."""
+        tenant, labels = self._tenant_of(adapter), check_labels(choices)
+        builder = ChoosingBuilder(self._core, params, adapter, tenant=tenant.name)
+
+        def build() -> Job:
+            with in_lane(Lane.MEDIA) if has_media(prompt) else nullcontext():
+                return builder.build_choosing(prompt, labels)
+
+        async with self.reserve(1):
+            start = await self._admit(await self.off_loop(build, adapter), False, tenant, adapter)
+            return start()
 
     def _tenant_of(self, adapter: str | None) -> Tenant:
         """Returns the caller, or raises unless it may use that adapter, or the base for None."""

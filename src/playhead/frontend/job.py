@@ -11,7 +11,7 @@ from playhead.frontend.core_client import CoreClient
 from playhead.frontend.generation import GenerationConfig
 from playhead.frontend.healing import heal
 from playhead.frontend.limits import LogprobBudget, resolve_max_tokens, resolve_min_tokens
-from playhead.frontend.media_prompts import MediaPrompts
+from playhead.frontend.media_prompts import MediaPrompts, PlacedMedia
 from playhead.frontend.outputs import Completion, Output
 from playhead.frontend.params import SamplingParams, resolve_sampling
 from playhead.frontend.prompts import Infill, Prompt, naming_row, prompt_field
@@ -24,7 +24,7 @@ from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.template import Chat
 from playhead.frontend.truncation import Cut, encode_truncated, most_uncut_tokens
 from playhead.frontend.workers import yield_point
-from playhead.messages import CoreRequest, Handle, MediaRef
+from playhead.messages import AdapterRef, CoreRequest, Handle, MediaRef
 from playhead.step import ScoredToken
 
 
@@ -166,12 +166,7 @@ class RequestBuilder:
         job.healed.append(healing.taken)
         job.shapes.append(shape)
 
-        adapter = self._adapter.weights if self._adapter else None
-        if placed and core.info.media:
-            adapter = core.adapter_for_media(adapter)
-        media = [MediaRef(start, part.handle) for start, part in placed]
-        uncut = [(at + start, at + end) for at, part in placed for start, end in part.uncut]
-
+        adapter, media, uncut = self._with_media(placed)
         stops = resolve_stops(params, generation, tokenizer, shape, bool(grammar))
         bans = resolve_bans(generation, stops, min_tokens, max_tokens, model.vocab)
         allowed = resolve_allowed(params, stops)
@@ -212,6 +207,17 @@ class RequestBuilder:
             job.requests.append(request)
             job.choices.append(choice)
             job.marker_tokens.append(SpecialTokens(in_markers, detokenizer.kept_ends))
+
+    def _with_media(
+        self, placed: Sequence[PlacedMedia]
+    ) -> tuple[AdapterRef | None, list[MediaRef], list[tuple[int, int]]]:
+        """Returns the adapter, the media and the uncut ranges of a prompt that has these parts."""
+        adapter = self._adapter.weights if self._adapter else None
+        if placed and self._core.info.media:
+            adapter = self._core.adapter_for_media(adapter)
+        media = [MediaRef(start, part.handle) for start, part in placed]
+        uncut = [(at + start, at + end) for at, part in placed for start, end in part.uncut]
+        return adapter, media, uncut
 
     def _make_matchers(self, grammar: Grammar | None) -> Sequence[Handle | None]:
         """Returns a matcher for each choice, or None for each if there is no grammar."""

@@ -27,6 +27,17 @@ def has_media(prompt: Prompt) -> bool:
     return bool(_parts_of(prompt, (*AUDIO_PARTS, *IMAGE_PARTS)))
 
 
+def without_media(chat: Chat) -> Chat:
+    """Returns a chat with only the text of its messages."""
+    kinds, messages = (*AUDIO_PARTS, *IMAGE_PARTS), []
+    for message in chat.messages:
+        if _media_of(message, kinds):
+            parts = [part for part in message["content"] if not _is_media(part, kinds)]
+            message = {**message, "content": parts or ""}
+        messages.append(message)
+    return replace(chat, messages=messages)
+
+
 class MediaPrompts:
     """Lays out a job's prompts. No encoder runs, and each part is read once, however often."""
 

@@ -16,6 +16,7 @@ from playhead.step import (
     PAGE_SIZE,
     SPARE_BLOCK,
     Admission,
+    BlockCopies,
     Draws,
     Masks,
     ScoredTokens,
@@ -43,6 +44,7 @@ class Runner:
         self._largest_vocab = layout.graph.largest_vocab
         self._supplied: dict[int, Sequence[Supplied]] = {}  # By seat, until they have been read.
         self._two_way: dict[int, Sequence[range]] = {}  # The same.
+        self._copies: list[BlockCopies] = []  # Of the seats that this step's requests take.
         self._rope = RopeOffsets(layout.capacity) if layout.capacity.rope_axes > 1 else None
         self._indices = np.arange(layout.capacity.tokens + 1)
         self._countdown = np.arange(layout.capacity.tokens, dtype=np.int32)[::-1]
@@ -77,6 +79,8 @@ class Runner:
         program.link.send()
         moves = [span for span in step if span.state] if self._capacity.state_blocks else ()
         self._copy_states(moves, saving=False)
+        while self._copies:
+            program.blocks.copy(*self._copies.pop())
         play(body, self.eager)
         self._copy_states(moves, saving=True)
         of.token_supplies.fill(0)
@@ -181,7 +185,7 @@ class Runner:
             token, used = first_token + max(0, each.start - span.start), to.token_supplies.max()
             to.token_supplies[token : token + len(rows)] = used + 1 + np.arange(len(rows))
             to.supplied[used : used + len(rows)] = rows
-        if span.end >= to.prompt_length[span.seat]:
+        if all(span.end >= each.start + len(each.rows) for each in self._supplied[span.seat]):
             del self._supplied[span.seat]
 
     def _mark_two_way(self, span: Span, first_token: int) -> None:
@@ -189,7 +193,7 @@ class Runner:
             start, end = max(each.start, span.start), min(each.stop, span.end)
             if start < end:
                 self._look_ahead(first_token + start - span.start, end - start)
-        if span.end >= self._buffers.prompt_length[span.seat]:
+        if span.end >= self._two_way[span.seat][-1].stop:
             del self._two_way[span.seat]
 
     def _look_ahead(self, first_token: int, count: int) -> None:
@@ -204,6 +208,8 @@ class Runner:
         self._two_way.pop(seat, None)
         if admission.two_way:
             self._two_way[seat] = admission.two_way
+        if admission.copies and admission.copies.sources:
+            self._copies.append(admission.copies)
         if self._rope:
             self._rope.seat(seat, admission.supplied)
         to.edit("history", seat, 0, admission.tokens)

@@ -9,6 +9,7 @@ from starlette.routing import Route
 
 from playhead.server.apis.adapters import AdapterHost, adapter_routes
 from playhead.server.apis.chat import chat_routes
+from playhead.server.apis.choose import choose_routes
 from playhead.server.apis.completions import completion_routes
 from playhead.server.apis.control import Abort, control_routes
 from playhead.server.apis.generate import generate_routes
@@ -35,6 +36,7 @@ _FOR_CLIENTS = (
     response_routes,
     message_routes,
     completion_routes,
+    choose_routes,
     generate_routes,
     llama_cpp_routes,
     pooling_routes,

@@ -5,6 +5,7 @@ token follows from that hash. Each block of a recurrent state holds such a hash 
 a block that is lost, stale, wrongly shared or resumed from the wrong place is caught as it is read.
 """
 
+import copy
 import pickle
 import zlib
 from collections import Counter, deque
@@ -17,6 +18,7 @@ from playhead.core.cache.cache import BlockCache
 from playhead.core.cache.transfer import Transfers
 from playhead.core.scheduler.request import Request
 from playhead.core.scheduler.scheduler import Scheduler
+from playhead.frontend.label_tree import LabelTree
 from playhead.step import PAGE_SIZE, SPARE_BLOCK, Capacity, Sampling, ScoredToken, StateMove
 
 VOCAB = 5
@@ -38,6 +40,21 @@ def make_request(prompt, max_tokens, salt=0, stop_ids=(), score_prompt=False, ad
     sampling = Sampling(seed=salt)
     stops = frozenset(stop_ids)
     return Request(prompt, max_tokens, sampling, stops, salt, score_prompt, adapter, **more)
+
+
+def make_tree(stem, tails, salt=0, adapter=None, **more):
+    """A request that scores each tail after the stem, and the logprobs that it must get."""
+    tree = LabelTree(stem, tails)
+    request = make_request(stem, 1, salt, adapter=adapter, segments=tree.segments, **more)
+
+    def expected(short_context=0):
+        long_rope, scores = 0 < short_context < len(stem) + max(map(len, tails)), {}
+        for tail, places in zip(tails, tree.places, strict=True):
+            hashes = states(request.namespace, [*stem, *tail], long_rope)[len(stem) - 1 :]
+            scores |= zip(places, map(score, hashes, tail), strict=True)
+        return scores
+
+    return request, expected
 
 
 def continuation(request, tokens, count, short_context=0):
@@ -69,7 +86,7 @@ class Model:
 
     def __init__(self, capacity):
         self.capacity = capacity
-        self.computed = self.saves = self.restores = self.folds = 0
+        self.computed = self.saves = self.restores = self.folds = self.forks = 0
         self._blocks = {}  # A page is a dict by position in it.
         self._seats = {}
         self.uncut = {}  # By seat.
@@ -79,6 +96,8 @@ class Model:
         for span in step:
             self._take(span)
         self._copy([(s.state.restore, self._seats[s.seat].state) for s in step if s.state], in_tree)
+        forked = [span.admission.copies for span in step if span.admission]
+        self._copy(filter(None, forked), in_tree)
         for span in step:
             self._write_pages(span, in_tree)
             self._scan(span, in_tree)
@@ -109,6 +128,7 @@ class Model:
             self._seats[span.seat] = Seat(
                 span.admission, dict(enumerate(span.admission.tokens)), {}, []
             )
+            self.forks += bool(span.admission.copies)
         seat = self._seats[span.seat]
         for i, block in enumerate(span.changed_pages):
             page, table = divmod(i, self.capacity.tables)
@@ -121,12 +141,12 @@ class Model:
         self.computed += span.end - span.start
 
     def _copy(self, copies, in_tree):
-        pairs = [pair for copy in copies if all(copy) for pair in zip(*copy, strict=True)]
+        pairs = [pair for each in copies if all(each) for pair in zip(*each, strict=True)]
         targets = [target for _, target in pairs]
         assert len(set(targets)) == len(targets)
         assert not set(targets) & {*in_tree, SPARE_BLOCK, *(source for source, _ in pairs)}
         for source, target in pairs:
-            self._blocks[target] = self._blocks[source]
+            self._blocks[target] = copy.copy(self._blocks[source])
 
     def _write_pages(self, span, in_tree):
         written, pages = self._keys(span), self._seats[span.seat].pages
@@ -249,7 +269,7 @@ class Simulation:
         return self.evicted[adapter] < 0
 
     def add(self, request):
-        self.rows[request] = []
+        self.rows[request] = {} if request.segments else []  # A tree's are by their places.
         if not request.finish:
             self.scheduler.add(request)
         return request
@@ -271,10 +291,14 @@ class Simulation:
             result = self._run(self.steps.popleft())
             progress = self.scheduler.commit([token.id for token in result])
             for request, rows in progress.scored:
-                self.rows[request] += [result[row] for row in rows]
+                if request.whole:
+                    self._note_segment(request, [result[row] for row in rows])
+                else:
+                    self.rows[request] += [result[row] for row in rows]
             for request, row in zip(progress.requests, progress.rows, strict=True):
                 self.rows[request].append(result[row])
         tables = [running.table for running in self.scheduler.seated.values()]
+        tables = list({*tables, *(fork.table for fork in self.cache.forks.open)})
         audit(self.cache, tables, not (self.steps or self.transfers.imports))
         for table in tables if self.capacity.takes_snapshots else ():
             self.model.check_snapshots(table.shared)
@@ -288,6 +312,12 @@ class Simulation:
                 return
             self.step()
         raise AssertionError("a request never ended")
+
+    def _note_segment(self, request, rows):
+        first = request.score_shift + request.next_row - len(rows)
+        if request.next_row == request.end:
+            rows += [rows[-1]._replace(id=id) for id in request.sampling.logprob_token_ids]
+        self.rows[request.whole] |= enumerate(rows, first)
 
     def _run(self, step):
         tokens = sum(span.end - span.start for span in step)

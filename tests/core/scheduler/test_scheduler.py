@@ -10,6 +10,7 @@ from tests.core.scheduler.simulation import (
     Simulation,
     continuation,
     make_request,
+    make_tree,
     score,
     states,
 )
@@ -54,6 +55,19 @@ def random_request(rng, room, adapters, step_tokens, is_shared, has_ranges):
     return make_request(prompt, max_tokens, salt, stop_ids, scored, adapter, **more), scored
 
 
+def random_tree(rng, like, room):
+    """A tree of labels after another request's prompt, with that one's owner and ranges."""
+    stem, (adapter, salt) = like.tokens, like.namespace
+    longest = min(rng.choice([1, 3, 3, 40]), room - len(stem))
+    start = tokens(longest, rng.randrange(9))
+    tails = [
+        (start[: rng.randrange(longest)] + tokens(longest, rng.random()))[: rng.randint(1, longest)]
+        for _ in range(rng.choice([1, 3, 9]))
+    ]
+    uncut = [each for each in like.uncut.ranges if each[1] < len(stem)]
+    return make_tree(stem, tails, salt, adapter, uncut=uncut, tenant=like.tenant)
+
+
 def next_turn(last, room):
     prompt, (adapter, salt) = [*last.tokens, 1, 2][: room - 1], last.namespace
     return make_request(prompt, min(30, room - len(prompt)), salt, adapter=adapter)
@@ -73,7 +87,7 @@ def random_groups(rng):
     }
 
 
-def run_random_load(seed, seen, grouped, stages=1):
+def run_random_load(seed, seen, grouped, stages=1, with_trees=False):
     rng = random.Random(seed)
     step_tokens, blocks = rng.choice([1, 3, 17, 64, 200]), rng.choice([2, 5, 9, 16, 100])
     seats = min(step_tokens, rng.choice([1, 2, 5, 13]))
@@ -92,7 +106,7 @@ def run_random_load(seed, seen, grouped, stages=1):
         world.in_flight, world.is_pipeline = stages, True
     adapters = rng.choice(["", "", "x", "vwxyz"])
     longest = min(200, longest_request(world.capacity))
-    drafting, requests = rng.choice([0, 0.5, 1]), {}
+    drafting, requests, trees = rng.choice([0, 0.5, 1]), {}, {}
     arrivals = rng.choice(
         [0.3, 0.3, 0.05]
     )  # When they are rare, more find an earlier one's prefix.
@@ -103,6 +117,8 @@ def run_random_load(seed, seen, grouped, stages=1):
             )
             if (ended := [each for each in requests if each.finish]) and rng.random() < 0.4:
                 request, scored = next_turn(rng.choice(ended[-3:]), longest), False
+            if with_trees and rng.random() < 0.6:
+                request, trees[request] = random_tree(rng, request, longest)
             requests[world.add(request)] = scored
         if requests and rng.random() < arrivals / 15:
             world.scheduler.finish(rng.choice(list(requests)), "cancelled")
@@ -111,13 +127,18 @@ def run_random_load(seed, seen, grouped, stages=1):
         if adapters and rng.random() < 0.05:
             world.evicted[rng.choice(adapters)] = rng.randint(1, 5)
         for request in world.scheduler.running:
-            if rng.random() < drafting:
+            if rng.random() < drafting and not request.whole:
                 true = continuation(request, request.tokens, rng.randint(1, 20), limit)
                 request.drafts = [t.id if rng.random() < 0.8 else (t.id + 1) % VOCAB for t in true]
         seen["drafted"] += sum(len(span.drafts) for span in world.step())
         seen["late"] += len(world.steps)
     world.drain()
 
+    for request, expected in trees.items():
+        del requests[request]
+        seen[f"tree {request.finish}"] += 1
+        if request.finish != "cancelled":
+            assert expected(limit).items() <= world.rows[request].items()
     for request, scored in requests.items():
         rows, expected = world.rows[request], expected_rows(request, scored, limit)
         assert request.finish
@@ -127,6 +148,7 @@ def run_random_load(seed, seen, grouped, stages=1):
         seen["uncut"] += bool(request.uncut.ranges)
         seen["hits"] += bool(request.cached_tokens)
     seen["preemptions"] += world.scheduler.preemptions
+    seen["forks"] += world.model.forks
     seen.update(saves=world.model.saves, restores=world.model.restores, folds=world.model.folds)
 
 

@@ -6,10 +6,11 @@ from itertools import groupby
 from typing import Protocol
 
 from playhead.core.cache.digests import DigestChain
+from playhead.core.cache.forks import Forks
 from playhead.core.cache.pool import BlockPool
 from playhead.core.cache.radix import Node, RadixTree
 from playhead.core.cache.states import UNSURE_TOKENS, StateGroup
-from playhead.core.cache.table import BlockTable, Save
+from playhead.core.cache.table import BlockTable, Fork, Save, SeatState
 from playhead.core.cache.uncut import Uncut
 from playhead.core.cache.windows import WindowGroup
 from playhead.step import PAGE_SIZE, Capacity, StateMove, pages_for
@@ -42,6 +43,7 @@ class BlockCache:
         self.version = identity, 0  # What the root of every new prefix covers. A flush changes it.
         self.capacity = capacity
         self.watcher: Watcher | None = None
+        self.forks = Forks(self.close)
         self._share_prefixes = share_prefixes
         self.has_full = 0 in capacity.windows
         windows = [(size, len([*tables])) for size, tables in groupby(capacity.windows) if size]
@@ -83,22 +85,27 @@ class BlockCache:
     def open(self, chain: DigestChain, limit: int, uncut: Uncut = _ANYWHERE) -> BlockTable:
         """Returns a table that starts with the longest cached prefix of at most `limit` tokens."""
         path: list[Node] = []
-        while len(path) < limit // PAGE_SIZE and (node := self.tree.nodes.get(chain[len(path)])):
+        most = limit // PAGE_SIZE if self._share_prefixes else 0  # Or the tree has only forks'.
+        while len(path) < most and (node := self.tree.nodes.get(chain[len(path)])):
             path.append(node)
         matched = len(path)
         del path[self._resumable(path, len(chain.tokens), uncut) :]
-        self.tree.hold(path)
-        blocks = [block for node in path for block in node.page]
-        table = BlockTable(chain, uncut, path, matched, blocks, len(path))
-        table.windows = [group.open(path) for group in self._windows]
+        table = self._table_on(path, chain, uncut, matched)
         table.state = self._states.open(path) if self._states else None
-        self._measure(table)
         if self._has_stops:
             table.ends_at_stops = self.capacity.takes_snapshots
             # Where it forks from a known prefix, and where its own prompt is likely to come again.
             last = len(chain.tokens) - 1
             for pages in (matched, last // PAGE_SIZE, (last - UNSURE_TOKENS) // PAGE_SIZE):
                 table.add_stop(max(0, pages))
+        return table
+
+    def open_fork(self, fork: Fork, chain: DigestChain) -> BlockTable:
+        """Returns a table that shares an open fork's full pages. It must copy the rest."""
+        path = list(fork.table.shared)
+        table = self._table_on(path, chain, fork.table.uncut, len(path))
+        table.state = SeatState(position=fork.position) if self._states else None
+        self.forks.start_reading(fork, table)
         return table
 
     def extend(self, table: BlockTable, positions: int, start: int, spare: int = 0) -> bool:
@@ -155,13 +162,15 @@ class BlockCache:
         """
         displaced: list[int] = []
         first = len(table.shared)
-        if self._share_prefixes and first < computed // PAGE_SIZE:
+        if (self._share_prefixes or table.may_fork) and first < computed // PAGE_SIZE:
             displaced = self._share(table, computed // PAGE_SIZE)
         for group in self._windows:
             group.slide(table, computed)
         if self._states:
             self._states.commit(table, end, computed)
-        if self.watcher:
+        if table.forked_at:
+            self.forks.stop_reading(table)
+        elif self.watcher:
             self.watcher.committed(table, first)
         return displaced
 
@@ -172,8 +181,12 @@ class BlockCache:
             self._states.close(table)
         self.tree.release(table.shared)
         self.pool.give_back(table.pages[len(table.shared) :])
-        if self.watcher:
+        if table.forked_at:
+            self.forks.stop_reading(table)
+        elif self.watcher:
             self.watcher.closed(table)
+        if (table.may_fork or table.forked_at) and not self._share_prefixes:
+            self.tree.clear()
 
     def flush(self) -> None:
         """Empties the prefix cache. Running requests keep the blocks that they hold."""
@@ -223,6 +236,17 @@ class BlockCache:
         if blocks - state + spare * self.capacity.tables > self._room_for_pages(state):
             return None
         return self.tree.take(blocks)
+
+    def _table_on(
+        self, path: list[Node], chain: DigestChain, uncut: Uncut, matched: int
+    ) -> BlockTable:
+        """Returns a table that holds the pages of `path`, and has no state yet."""
+        self.tree.hold(path)
+        blocks = [block for node in path for block in node.page]
+        table = BlockTable(chain, uncut, path, matched, blocks, len(path))
+        table.windows = [group.open(path) for group in self._windows]
+        self._measure(table)
+        return table
 
     def _share(self, table: BlockTable, end: int) -> list[int]:
         """Puts a table's pages up to `end` into the tree, and returns the blocks displaced."""

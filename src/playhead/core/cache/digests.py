@@ -60,6 +60,12 @@ class DigestChain:
         last = self[end - 1]
         return [*self._digests[first + 1 : end], last]
 
+    def branch(self, tokens: list[int], pages: int) -> "DigestChain":
+        """Returns the chain of a sequence that starts with so many of these pages."""
+        chain = DigestChain(self.lasting.root, tokens, self._marks, self.flushes)
+        chain._digests = self._digests[: pages + 1]
+        return chain
+
     def common_pages(self, other: "DigestChain", limit: int) -> int:
         """Returns how many pages the two start with alike, within `limit` tokens."""
         pages = min(limit, len(self.tokens), len(other.tokens)) // PAGE_SIZE

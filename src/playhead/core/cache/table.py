@@ -61,6 +61,9 @@ class BlockTable:
     covered: int = 0  # The positions that have a page in every group.
     length: int = 0  # The same in pages, or 0 if no group has pages.
     reported: int = 0  # How many of those the seat's page tables have.
+    may_fork: bool = False  # Its full pages then go into the tree, even with no prefix cache.
+    forked_at: int = 0  # The position from which it goes on, if it began as a fork's copy.
+    origin: "Fork | None" = None  # That fork, until the step that copies it has ended.
 
     def add_stop(self, pages: int) -> None:
         """Adds the last stop that is possible within so many pages, if that is still to come."""
@@ -88,3 +91,13 @@ class BlockTable:
             for window in self.windows:
                 blocks += window.pages[index]
         return first, blocks
+
+
+@dataclass(eq=False, slots=True)
+class Fork:
+    """A table that has ended at `position`, and that others will go on from."""
+
+    table: BlockTable
+    position: int
+    claims: int  # The requests that may yet want it.
+    readers: int = 0  # The tables that have it as their origin.

@@ -1,12 +1,15 @@
 """A request as the scheduler sees it: tokens known, and tokens computed."""
 
 from collections.abc import Hashable, Sequence
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from playhead.core.cache.digests import DigestChain, root_digest
 from playhead.core.cache.scores import PromptScores
+from playhead.core.cache.table import Fork
 from playhead.core.cache.uncut import Uncut
-from playhead.messages import Finish
+from playhead.messages import Finish, Segment
 from playhead.step import PAGE_SIZE, Sampling, Supplied, TextParts
 
 NO_TOKEN = -1  # In the place of the id of a row that could draw none.
@@ -35,6 +38,7 @@ class Request:
         job: Hashable = None,
         parts: TextParts | None = None,
         score_from: int = 0,
+        segments: Sequence[Segment] = (),
     ) -> None:
         """A lower `priority` is more urgent. Requests with one `job` have one share together."""
         self.tokens = list(prompt)
@@ -67,8 +71,37 @@ class Request:
         self.finish: Finish | None = "length" if self.next_row >= self.end else None
         self.cached_tokens: int | None = None  # As found when it was first admitted.
         self.drafts: Sequence[int] = ()  # Guesses at its next tokens, for the next step to check.
+        self.segments = segments  # With any, it runs only as the requests that those become.
+        self.longest = 0  # The length of the longest path through them.
+        self.whole: Request | None = None  # The request that this one is a segment of,
+        self.fork: Fork | None = None  # where it goes on from,
+        self.score_shift = 0  # and what takes a row's position to its score's place.
         self._version = "", 0  # Of the cache, when it was first admitted.
         self._chain: DigestChain | None = None
+
+    @property
+    def rope_length(self) -> int:
+        """The length by which LongRoPE chooses its frequencies, which a tree's segments share."""
+        return max(len(self.tokens), self.longest)
+
+    def for_segment(
+        self, segment: Segment, parent: "Request | None", fork: Fork | None
+    ) -> "Request":
+        """Returns the request that scores one of its segments, after that of its `parent`."""
+        request = copy(parent or self)
+        start = parent.end if parent else 0
+        request.tokens = [*request.tokens[:start], *segment.tokens, segment.following[0]]
+        request.prompt_length = len(request.tokens)
+        request.sampling = replace(self.sampling, logprob_token_ids=tuple(segment.following[1:]))
+        request.end = start + len(segment.tokens)
+        request.next_row = request.end - segment.rows
+        request.score_shift = segment.first_score - request.next_row
+        request.segments, request.whole, request.fork, request.finish = (), self, fork, None
+        if fork:
+            request._chain = fork.table.chain.branch(request.tokens, start // PAGE_SIZE)
+        else:
+            request.cached_tokens = None  # It has not begun, even if another root has.
+        return request
 
     def chain(self, version: tuple[str, int], long_rope: bool) -> DigestChain:
         """Returns the digests of its pages. Once it has begun, it keeps to the `version` it had."""

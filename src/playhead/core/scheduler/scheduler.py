@@ -16,6 +16,7 @@ from playhead.core.scheduler.rotation import AdapterRotation
 from playhead.core.scheduler.running import Running
 from playhead.core.scheduler.seating import Seating
 from playhead.core.scheduler.seats import JOB
+from playhead.core.scheduler.walk import Walk
 from playhead.messages import Finish
 from playhead.step import PAGE_SIZE, Capacity, Span, Step, ceil_div
 
@@ -39,7 +40,7 @@ class Progress:
             self.scored.append((request, range(first_row, first_row + scored)))
         self.requests += [request] * drawn
         self.rows += range(first_row + scored, first_row + scored + drawn)
-        if request.finish:
+        if request.finish and not request.whole:
             self.finished.append(request)
 
 
@@ -84,6 +85,7 @@ class Scheduler:
         # A device scans token by token in a span that starts by folding in a snapshot's log.
         self._folds_slowly = capacity.takes_snapshots and bool(capacity.buckets)
         self._flights: deque[_Flight] = deque()
+        self._walks: dict[Request, Walk] = {}  # Of the requests that have segments.
 
     @property
     def idle(self) -> bool:
@@ -107,11 +109,21 @@ class Scheduler:
 
         Each range that may not be cut must fit in a step, and in the positions that it computes.
         """
-        self._seating.add(request)
+        if not request.segments:
+            self._seating.add(request)
+            return
+        walk = self._walks[request] = Walk(request, self.cache.forks, self._capacity.seats)
+        for segment in walk.start_due():
+            self._seating.add(segment)
 
     def finish(self, request: Request, reason: Finish) -> None:
         request.finish = request.finish or reason
-        if release := self._seating.leave(request):
+        if walk := self._walks.pop(request, None):
+            walk.abandon()
+            for segment in list(walk.active):
+                walk.end(segment)
+                self.finish(segment, reason)
+        elif release := self._seating.leave(request):
             self._after_flights(release)
 
     def schedule(self, held: Collection[Request] = (), shares: int = 0) -> Step:
@@ -164,6 +176,7 @@ class Scheduler:
     def commit(self, ids: Sequence[int]) -> Progress:
         """Takes the token that follows each row of the oldest step in flight."""
         flight, progress, next_row = self._flights.popleft(), Progress(), 0
+        segments: list[Running] = []  # That have ended.
         for span in flight.spans:
             running, end, rows = self.seated[span.seat], span.end, span.rows
             request, row = running.request, next_row
@@ -185,6 +198,10 @@ class Scheduler:
                 scored, drawn = request.accept(ids[row:next_row], span.drafts)
                 progress.add(request, row, scored, drawn)
                 self._move_on(running, span)
+                if request.whole and request.finish:
+                    segments.append(running)
+        for running in segments:  # Only now, since one that has failed unseats the others.
+            self._end_segment(running, progress)
         for release in flight.afterwards:
             release()
         return progress
@@ -211,11 +228,33 @@ class Scheduler:
             running.move_to(computed, computed + 1)
         if displaced := self.cache.commit(running.table, span.end, computed):
             self._after_flights(partial(self.cache.pool.give_back, displaced))
+        if request.whole:
+            return
         if request.finish:
             self.finish(request, request.finish)
         elif request.next_row == running.end:
             # LongRoPE's long frequencies now apply to every position, the past ones included.
             self._seating.start_again(request)
+
+    def _end_segment(self, running: Running, progress: Progress) -> None:
+        """Frees a segment's seat, and queues those that go on from it ahead of other jobs."""
+        request, whole = running.request, running.request.whole
+        assert whole
+        assert request.finish
+        if whole.finish:  # Another of its segments has failed.
+            return
+        walk = self._walks[whole]
+        if request.finish == "length":
+            is_parent = walk.is_parent(request)
+            if release := self._seating.leave(request, keeps_table=is_parent):
+                self._after_flights(release)
+            walk.end(request, running.table if is_parent else None)
+            for segment in walk.start_due():
+                self.waiting.add(segment, first=True)
+            if walk.active:
+                return
+        self.finish(whole, request.finish)
+        progress.finished.append(whole)
 
     def _runnable(self, held: Collection[Request]) -> Collection[Running]:
         """Returns the running requests that are not held, and whose adapters may be in the step."""
@@ -254,7 +293,8 @@ class Scheduler:
             while request in self.running and not self.cache.extend(table, positions, start):
                 if self._flights:
                     return False  # They may free pages, and a victim must be in none of them.
-                self._seating.preempt()
+                if not self.cache.forks.drop():
+                    self._seating.preempt()
         return True
 
     def _tokens_left(self, prompts: list[Running]) -> Counter[Branch]:
@@ -264,7 +304,8 @@ class Scheduler:
             request = running.request
             job = request.branches[JOB]
             if job not in left:
-                left[job] = self.waiting.waiting_in(job) * request.prompt_length
+                each = running.gap if request.fork else request.prompt_length
+                left[job] = self.waiting.waiting_in(job) * each
             left[job] += running.gap
         for job, tokens in self._seating.awaited.items():
             left[job] = min(left[job], tokens)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 
 from playhead.core.cache.cache import BlockCache
+from playhead.core.cache.forks import first_copies
 from playhead.core.cache.table import BlockTable
 from playhead.core.cache.transfer import Import, Transfers
 from playhead.core.scheduler.request import Branch, Request
@@ -60,7 +61,7 @@ class Seating:
         self.waiting.add(request)
         self._arrivals[request.branches[ADAPTER]] = None
 
-    def leave(self, request: Request) -> Callable[[], None] | None:
+    def leave(self, request: Request, keeps_table: bool = False) -> Callable[[], None] | None:
         """Takes a request out. If it has a seat, returns the call that frees that and its pages."""
         if request in self.waiting:
             self.waiting.remove(request)
@@ -72,7 +73,8 @@ class Seating:
         self.waiting.unseat(request)
 
         def release() -> None:
-            self._cache.close(running.table)
+            if not keeps_table:
+                self._cache.close(running.table)
             del self.seated[running.seat]
             self._free_seats.append(running.seat)
 
@@ -104,6 +106,9 @@ class Seating:
             return True
         self._survey()
         self._fill_seats()
+        # With nothing running, no other blocks will ever come free.
+        while self.waiting and not self.seated and self._cache.forks.drop():
+            self._fill_seats()
         return all(self._take_share(flow, may_preempt) for flow in list(self._arrivals))
 
     def _survey(self) -> None:
@@ -194,16 +199,20 @@ class Seating:
         asked = self._imports.get(request)
         if asked and asked.is_open:
             return _Outcome.AWAITS_PREFIX
-        long_rope = self._capacity.takes_long_rope(len(request.tokens))
-        chain = request.chain(cache.version, long_rope)
+        chain = request.chain(cache.version, self._capacity.takes_long_rope(request.rope_length))
         scores = request.scores if request.cached_tokens is None else None
         if scores:
             request.next_row = scores.recall(chain)
-        limit = request.uncut.resumable(request.next_row // PAGE_SIZE) * PAGE_SIZE
-        table = cache.open(chain, limit, request.uncut)
+        if request.fork and request.fork in cache.forks.open:
+            table, limit = cache.open_fork(request.fork, chain), 0  # It needs no other prefix.
+        else:
+            limit = request.uncut.resumable(request.next_row // PAGE_SIZE) * PAGE_SIZE
+            table = cache.open(chain, limit, request.uncut)
+        table.may_fork = bool(request.whole)
         if scores:  # Others are likely to score another tail after the same tokens.
             cache.expect_fork(table, chain, limit)
-        positions, cached = min(len(request.tokens), request.end), len(table.shared) * PAGE_SIZE
+        positions = min(len(request.tokens), request.end)
+        cached = table.forked_at or len(table.shared) * PAGE_SIZE
         ahead, fork = self._computing_prefix(table, limit), limit
         if scores and (scorer := ahead or self._on_the_way.get(scores.awaited_page() or b"")):
             shared = scores.shared_with(scorer.request.scores)
@@ -266,17 +275,19 @@ class Seating:
             request.prompt_length,
             request.sampling,
             request.supplied,
-            capacity.takes_long_rope(known),
+            capacity.takes_long_rope(request.rope_length),
             [range(start, end) for start, end in request.uncut.ranges],
             request.parts,
+            first_copies(table),
         )
-        start, end = max(0, cached - capacity.recalls), min(request.end, capacity.reach(known))
+        start = table.forked_at or max(0, cached - capacity.recalls)
+        end = min(request.end, capacity.reach(request.rope_length))
         seat = self._free_seats.pop()
         running = Running(request, seat, table, start, known, end, admission, is_first)
         self._imports.pop(request, None)
         self.waiting.seat(request)
         self.running[request] = self.seated[seat] = running
-        self._overtakes += 1
+        self._overtakes += not table.forked_at  # A fork's requests are one that began earlier.
         if request is self._starved:
             self._starved = None
         return running

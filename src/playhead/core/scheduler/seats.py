@@ -86,7 +86,9 @@ class SeatQueue:
         if branches[PRIORITY] != min(tenant.children):
             request.yields = 0  # It has aged, and no priority takes this seat from it.
         job.streak += 1
-        for branch in branches if job.streak % self._grain == 0 else branches[:JOB]:
+        # A fork holds memory until its last request has run, so those keep their job's place.
+        is_done = job.streak % self._grain == 0 and not request.fork
+        for branch in branches if is_done else branches[:JOB]:
             self._nodes[branch[:-1]].children.move_to_end(branch)
         self.remove(request)
         self._held.update(branches)

@@ -52,6 +52,7 @@ class ChatEncoder:
         if image_mark and image_mark.id in tokenizer.added_tokens:
             control.add(image_mark.id)
             self._mark, self._margin = tokenizer.token_name(image_mark.id), image_mark.margin
+        self.control_ids = frozenset(control)
         self._texts = {id: tokenizer.token_name(id) for id in control}
         self._marker = Marker(self._texts.values())
 

@@ -90,7 +90,7 @@ def _tokenize(service: Service, request: TokenizeRequest) -> Json:
     if request.prompt is None:
         prompts = [request.chat(service.template_defaults)]
     else:
-        _refuse_chat_fields(request)
+        refuse_chat_fields(request)
         prompts = request.prompt if isinstance(request.prompt, list) else [request.prompt]
     special = request.add_special_tokens
     if special is None:
@@ -116,7 +116,8 @@ def _tokenize(service: Service, request: TokenizeRequest) -> Json:
     return {"max_model_len": longest, "token_strs": None, **columns}
 
 
-def _refuse_chat_fields(request: TokenizeRequest) -> None:
+def refuse_chat_fields(request: Conversation) -> None:
+    """Raises if a request that has a plain prompt also sets a field that only a chat reads."""
     for name in Conversation.model_fields:
         if getattr(request, name) != getattr(_NO_CONVERSATION, name):
             raise RequestError(name, "has no effect on a prompt; give messages, or leave it out")
