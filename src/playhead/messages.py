@@ -19,6 +19,8 @@ from playhead.errors import EngineError
 from playhead.step import Sampling, ScoredTokens, TextParts
 
 Finish = Literal["stop", "length", "abort", "cancelled", "error"]
+# The host and any port of the prefill server that a router has chosen for a request.
+PrefillHint = tuple[str, int | None]
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ class CoreRequest:
     score_from: int = 0  # With `score_prompt`, only the tokens after this position are scored.
     allowed: NDArray[np.uint32] | None = None  # The only ids that it may draw.
     segments: Sequence[Segment] = ()  # With any it draws nothing, and their scores are its vector.
+    prefill_hint: PrefillHint | None = None
 
 
 class Submission(NamedTuple):

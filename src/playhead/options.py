@@ -19,6 +19,7 @@ class Section(Enum):
     ENGINE = "engine"
     TIERS = "tiers: the prefix cache in host memory and on disk"
     SCALING = "scaling"
+    DISAGGREGATION = "disaggregation: prefill and decode on different servers"
     PRIORITY = "priority"
     BUCKETS = "buckets: the sizes of step that triton and torch record"
     SPECULATION = "speculation: never changes a reply"

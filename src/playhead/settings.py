@@ -1,6 +1,7 @@
 """The engine's settings. Each is declared here once, with its range, its default and its help."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -33,9 +34,13 @@ TRAINED_DRAFTERS = ("EAGLE3", "DFLASH")  # The algorithms whose drafter reads hi
 SERVER_QUEUE_LIMIT = 1024  # `playhead serve`'s default. An engine alone has no limit.
 HICACHE_RATIO = 2
 HICACHE_DISK_BYTES = 16 << 30
+BOOTSTRAP_PORT = 8998  # As SGLang has it.
 
 PRIORITIES = -(1 << 63), (1 << 63) - 1
 
+_PEER = re.compile(
+    r"(?:([\w-]{1,63}(?:\.[\w-]{1,63})*\.?)|\[([\w:.%]+)\])(?::(\d{1,5}))?", re.ASCII
+)
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
 _FP8 = ("fp8", "fp8_e4m3")
 _DECODE_SIZE = Integer(1, 1 << 14)
@@ -182,6 +187,23 @@ class Settings:
     )
     dist_init_addr: str | None = option(
         Section.SCALING, Text("HOST:PORT"), "where node 0 meets the others"
+    )
+
+    disaggregation_mode: str | None = option(
+        Section.DISAGGREGATION,
+        Choice(("prefill", "decode")),
+        "compute prompts for other servers, or have them computed",
+    )
+    disaggregation_peers: Sequence[str] | None = option(
+        Section.DISAGGREGATION, Names(), "for decode: each prefill server's HOST:BOOTSTRAP_PORT"
+    )
+    disaggregation_bootstrap_port: int | None = option(
+        Section.DISAGGREGATION,
+        Integer(0, 65535),
+        f"for prefill: where decode servers call (default: {BOOTSTRAP_PORT})",
+    )
+    disaggregation_host: str | None = option(
+        Section.DISAGGREGATION, Text("HOST"), "the address of that port (default: --host)"
     )
 
     enable_priority_scheduling: bool = switch(
@@ -344,6 +366,8 @@ class Settings:
             raise SettingsError("--max-loaded-loras must be at least --max-loras-per-batch")
         self._check_speculation()
         self._check_tiers()
+        if self.prefill_addresses and self.disaggregation_mode != "decode":
+            raise SettingsError("--disaggregation-peers needs --disaggregation-mode decode")
         higher_first = self.enable_priority_scheduling > self.schedule_low_priority_values_first
         if higher_first and self.scheduling_policy == "priority":
             raise SettingsError(
@@ -370,6 +394,33 @@ class Settings:
     @property
     def has_tiers(self) -> bool:
         return bool(self.enable_hierarchical_cache or self.hicache_size or self.hicache_dir)
+
+    @property
+    def shares_blocks(self) -> bool:
+        """Whether the cache's blocks may pass to or from another process."""
+        return bool(self.hicache_dir or self.disaggregation_mode)
+
+    @property
+    def bootstrap_address(self) -> tuple[str, int] | None:
+        """Where a prefill server listens for decode servers, if it does."""
+        if self.disaggregation_mode != "prefill" or self.disaggregation_bootstrap_port is None:
+            return None
+        return self.disaggregation_host or "127.0.0.1", self.disaggregation_bootstrap_port
+
+    @property
+    def prefill_addresses(self) -> list[tuple[str, int]]:
+        """The host and the port of each of `disaggregation_peers`."""
+        addresses = []
+        for peer in self.disaggregation_peers or ():
+            found = _PEER.fullmatch(peer)
+            port = int(found[3] or BOOTSTRAP_PORT) if found else 0
+            if not (found and 0 < port < 1 << 16):
+                raise SettingsError(
+                    f"--disaggregation-peers {peer!r:.200}: must be HOST:PORT, with a prefill "
+                    "server's --disaggregation-bootstrap-port"
+                )
+            addresses.append((found[1] or found[2], port))
+        return addresses
 
     @property
     def has_fp8_cache(self) -> bool:

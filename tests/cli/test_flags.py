@@ -10,6 +10,7 @@ OPTIONS = options.options_of(Settings)
 # What lets any one setting leave its default: the rules that join several.
 COMPANIONS = {
     "hicache_disk_size": {"hicache_dir": "cache"},
+    "disaggregation_peers": {"disaggregation_mode": "decode"},
     "nnodes": {"tp_size": 256, "dist_init_addr": "head:1"},
     "node_rank": {"tp_size": 256, "nnodes": 256, "dist_init_addr": "head:1"},
 }

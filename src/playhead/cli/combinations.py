@@ -5,6 +5,7 @@ import json
 import os
 import re
 
+from playhead.cli.disaggregation import settle_roles
 from playhead.cli.speculation import algorithm_for, passed_over_keys
 from playhead.errors import SettingsError
 from playhead.step import MAX_TOP_LOGPROBS
@@ -19,7 +20,8 @@ def add_dependent_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(switch, action="store_true", help=argparse.SUPPRESS)
     for flag in ("--master-addr", "--limit-mm-per-prompt", "--structured-outputs-config"):
         parser.add_argument(flag, help=argparse.SUPPRESS)
-    parser.add_argument("--hicache-storage-backend", help=argparse.SUPPRESS)
+    for flag in ("--hicache-storage-backend", "--kv-transfer-config"):
+        parser.add_argument(flag, help=argparse.SUPPRESS)
     parser.add_argument(
         "--master-port", type=int, default=_VLLM_MASTER_PORT, help=argparse.SUPPRESS
     )
@@ -40,6 +42,7 @@ def settle(args: argparse.Namespace) -> list[str]:
         *_dp_attention(args),
         *_expert_parallel(args),
         *_front_ends(args),
+        *settle_roles(args),
         *_headless(args),
         *_storage_backend(args),
         *_revision(args),

@@ -163,6 +163,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         Section.ENGINE,
         Section.TIERS,
         Section.SCALING,
+        Section.DISAGGREGATION,
         Section.PRIORITY,
         Section.BUCKETS,
     )

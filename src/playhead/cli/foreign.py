@@ -74,6 +74,7 @@ UNNEEDED_VALUES = {
         (("None",), "it is the default"),
     ),
     "--speculative-algorithm": (("None", "none", "NONE"), "it is the default"),
+    "--disaggregation-mode": (("null",), "it is the default"),
     "--log-level-http": (("None",), "it is the default"),
     "--chat-template-content-format": (("openai",), "a template that reads parts gets them"),
     "--context-length": (("-1", "auto", "None"), "the default is the model's own"),
@@ -136,6 +137,15 @@ UNNEEDED = {
     "pages go to every tier as they are computed, and a request waits for those that it lacks": """
         --hicache-write-policy= --hicache-io-backend= --hicache-mem-layout=
         --hicache-storage-prefetch-policy=""",
+    "blocks go from prefill to decode over TCP with a checksum, into pages that are set aside": """
+        --disaggregation-transfer-backend= --disaggregation-ib-device=
+        --disaggregation-enable-kv-checksum --disaggregation-decode-allocation-policy=
+        --disaggregation-decode-polling-interval= --num-reserved-decode-tokens=
+        --disaggregation-decode-tp= --disaggregation-decode-dp= --disaggregation-prefill-pp=
+        --disaggregation-max-top-logprobs-num=""",
+    "a decode server has the prefix cache and the tiers of any other": """
+        --disaggregation-decode-enable-radix-cache
+        --disaggregation-decode-enable-offload-kvcache""",
     "a recurrent state is always float32": """
         --mamba-ssm-dtype= --mamba-ssm-cache-dtype= --mamba-cache-dtype=
         --enable-mamba-cache-stochastic-rounding --mamba-cache-philox-rounds=""",
@@ -258,8 +268,6 @@ REFUSED = {
     "the weights stay on the device; leave it out": "--cpu-offload-gb=0",
     "prefixes are kept in host memory, and in the folder of --hicache-dir": """
         --enable-lmcache --kv-offloading-backend=native --hicache-storage-backend-extra-config=""",
-    "one server does both prefill and decode; leave it out, and send the requests here": """
-        --kv-transfer-config= --disaggregation-mode=null""",
     "use --max-total-tokens": "--num-gpu-blocks-override= --kv-cache-memory-bytes=",
     "use CUDA_VISIBLE_DEVICES": "--base-gpu-id=0 --device-ids=",
     "send stream_options.include_usage": """

@@ -85,6 +85,9 @@ def _add_process_flags(group: Group) -> None:
     add_level("--log-level-http", "for each request's line")
     add_rare("--log-format", "default: text", choices=("text", "json"), default="text")
     add("--dp-size", "run this many replicas, on Ray", type=at_least(1), default=1)
+    add_rare(
+        "--prefill-replicas", "of those, so many only compute prompts", type=at_least(0), default=0
+    )
     add_rare("--ray-address", "default: a Ray of its own", metavar="HOST:PORT")
     add_rare(
         "--load-balance-method", "default: by adapter and prefix", choices=("prefix", "round_robin")

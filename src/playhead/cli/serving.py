@@ -77,6 +77,7 @@ def serve(args: argparse.Namespace, model: str, settings: Settings) -> int:
         args.served_model_name or [model],
         args.default_chat_template_kwargs,
         args.dp_size,
+        args.prefill_replicas,
     )
     adapters = read_adapters(args, config.names)
     tls = None
@@ -198,6 +199,8 @@ def _replicas(launch: _Launch) -> Iterator[_Engines]:
                 deployment.handle, shared, deployment.routes, config.names, launch.access
             )
             summary = deployment.summary() | {"Replicas": f"{count}, each as above"}
+            if prefill := config.prefill_replicas:
+                summary["Role"] = f"{prefill} for prefill, and {count - prefill} for decode"
             run = partial(_run_here, launch, ingress.app, close, deployment.has_failed)
             yield _Engines(shared, shared, summary, run, deployment.ledger)
         finally:

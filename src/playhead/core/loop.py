@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -38,6 +38,14 @@ from playhead.step import Step
 log = logging.getLogger(__name__)
 
 
+class Role(Protocol):
+    """One side of split prefill and decode, as the loop's thread calls it."""
+
+    def between_steps(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class _InFlight(NamedTuple):
     """A step that has been started, and whose result has not been committed."""
 
@@ -60,8 +68,13 @@ class StepLoop:
     ) -> None:
         capacity = model.plan.layout.capacity
         shares_prefixes = not (settings.disable_radix_cache or capacity.whole_texts)
-        cache = BlockCache(capacity, shares_prefixes, model.identity)
-        self._transfers = Transfers(cache, model.runner.program.blocks)
+        # Blocks move between servers through the tree, even where no other request may find them.
+        has_tree = shares_prefixes or bool(
+            settings.disaggregation_mode and not capacity.vector_width
+        )
+        cache = BlockCache(capacity, has_tree, model.identity)
+        self._transfers = Transfers(cache, model.runner.program.blocks, shares_prefixes)
+        self._role: Role | None = None
         self.scheduler: Scheduler = Scheduler(
             capacity,
             cache,
@@ -119,6 +132,19 @@ class StepLoop:
     def call(self, command: Callable[[], None]) -> None:
         """Has the loop's thread run `command` between two steps. Commands run in order."""
         self._commands.put(command)
+
+    @property
+    def transfers(self) -> Transfers:
+        return self._transfers
+
+    def attach(self, role: Role) -> None:
+        """Gives the loop its role. It must come before any request."""
+
+        def attach() -> None:
+            self._role = role
+            self._transfers.measure()
+
+        self.call(attach)
 
     @property
     def overlaps_steps(self) -> bool:
@@ -187,6 +213,8 @@ class StepLoop:
             while not self.admission.closed:
                 self._run_commands()
                 self.tracker.send_reports()
+                if self._role:
+                    self._role.between_steps()
                 if self._tiers:
                     self._tiers.between_steps()
                 busy = self._advance()
@@ -199,6 +227,9 @@ class StepLoop:
         self.admission.close("the step loop has failed; see the log")
         self._run_commands()
         self.tracker.fail_all()
+        if self._role:
+            self._role.close()
+            self._role = None
         if self._tiers:
             self._close_tiers(self._tiers)
 

@@ -14,7 +14,7 @@ from playhead.core.instruments import (
 from playhead.core.scheduler.request import Request
 from playhead.core.scheduler.scheduler import Scheduler
 
-_SECONDS = [scale * 10**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
+SECONDS = [scale * 10**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 _TOKENS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]
 
 
@@ -127,7 +127,7 @@ class Metrics:
         return self.registry.add(f"playhead_{name}", meaning, LabelledCounter(label))
 
     def _seconds(self, name: str, meaning: str) -> Histogram:
-        return self.registry.add(f"playhead_{name}_seconds", meaning, Histogram(_SECONDS))
+        return self.registry.add(f"playhead_{name}_seconds", meaning, Histogram(SECONDS))
 
     def _tokens(self, name: str, meaning: str) -> Histogram:
         return self.registry.add(f"playhead_{name}_tokens", meaning, Histogram(_TOKENS))

@@ -107,6 +107,7 @@ class RequestTracker:
     def start(self, client: Client, submission: Submission) -> None:
         for id, message in zip(submission.request_ids, submission.requests, strict=True):
             request = self._make_request(message, submission.share)
+            request.prefill_hint = message.prefill_hint
             entry = _Entry(
                 request=request,
                 client=client,

@@ -100,6 +100,11 @@ class AdapterRegistry(AdapterNames):
         adapter: CountedAdapter = self._loop.handles[weights.handle]
         return adapter.version
 
+    def with_digest(self, digest: str) -> AdapterRef | None:
+        """Returns the loaded weights with this digest: a name's, or the model's own for audio."""
+        refs = [self.for_media(None), *(entry.weights for entry in self._entries.copy().values())]
+        return next((ref for ref in refs if ref and ref.digest == digest), None)
+
     def tower(self, weights: AdapterRef) -> TowerAdapter | None:
         """Returns an adapter's part in the vision tower, or raises if images cannot have it."""
         adapter: CountedAdapter = self._loop.handles[weights.handle]

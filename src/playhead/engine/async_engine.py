@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Self
 
 from playhead.checkpoint.folder import Folder
+from playhead.core.disaggregation.decode import DecodeRole
+from playhead.core.disaggregation.prefill import PrefillRole
 from playhead.engine.adapters import AdapterRegistry
 from playhead.engine.core import EngineCore
 from playhead.engine.text_thread import local_dispatcher
@@ -144,6 +146,11 @@ class AsyncEngine(Frontend):
     def adapter_table(self) -> AdapterRegistry:
         """The adapters, for a caller that brings their files or records each change."""
         return self.core.registry
+
+    @property
+    def role(self) -> PrefillRole | DecodeRole | None:
+        """Its side of split prefill and decode, for a caller that carries the orders."""
+        return self.core.role
 
     def prepare_grammars(self) -> None:
         """Does now what the first request with a grammar would make every stream wait for."""

@@ -11,6 +11,7 @@ from playhead.core.matchers import Pace
 from playhead.core.tiers.disk import claim_folder
 from playhead.core.tiers.tiered import choose_tiers
 from playhead.engine.adapters import AdapterRegistry
+from playhead.engine.disaggregation import check_role, take_role
 from playhead.engine.grammars import CompilerCache, GrammarCompiler
 from playhead.engine.loading import LoadedModel, load
 from playhead.frontend.core_client import ModelInfo, OpenedMedia
@@ -39,6 +40,7 @@ class EngineCore:
         """`share_text` gets the model's text side before the weights are read."""
         host = read_host()
         folder = claim_folder(settings.hicache_dir) if settings.hicache_dir else None
+        check_role(settings)
         self.model = load(model, settings, host, show_progress, share_text)
         self.served_model = self.model.served_model
         self.summary = self.model.summary
@@ -50,6 +52,7 @@ class EngineCore:
         compilers = CompilerCache(self.served_model, self.model.plan.resident_adapters)
         self.compiler = compilers.base
         self.registry = AdapterRegistry(self.model, self.loop, compilers)
+        self.role = take_role(self.model, self.loop, self.registry, settings)
         self._handles = self.loop.handles
         self._seeds = Random(settings.random_seed)
 

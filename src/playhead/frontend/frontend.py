@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -85,6 +86,8 @@ class Frontend:
 
         job = await self.off_loop(build, adapter)
         job.share = share or job.share
+        if hint := tenant.prefill_hint:
+            job.requests = [replace(each, prefill_hint=hint) for each in job.requests]
         return await self._admit(job, streamed, tenant, adapter)
 
     async def _admit(

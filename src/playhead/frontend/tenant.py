@@ -5,12 +5,14 @@ from contextvars import ContextVar
 
 from playhead.frontend.dispatcher import AsyncStream
 from playhead.frontend.job import Job
+from playhead.messages import PrefillHint
 
 
 class Tenant:
     """A caller with no name and no limits. A server's subclass applies those of an API key."""
 
     name = ""
+    prefill_hint: PrefillHint | None = None  # Of the call that it is making.
 
     def allows(self, adapter: str) -> bool:
         """Says whether an adapter exists for this tenant, if it is loaded."""

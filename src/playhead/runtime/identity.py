@@ -28,7 +28,7 @@ class ModelIdentity:
         self._stamps = self._read_stamps()
 
     def digest(self, layout: Layout, settings: Settings, backend: Backend) -> str:
-        """Returns the identity. If blocks may outlive the process, it reads local weights again."""
+        """Returns the identity. If blocks may leave the process, it reads local weights again."""
         spec = self._spec
         facts: list[object] = [
             [each.config.fields for each in self._parts],
@@ -36,7 +36,7 @@ class ModelIdentity:
             (settings.enable_torch_compile, layout.dtype, layout.cache_dtype, spec.quantization),
             (layout.blocks.size, layout.blocks.groups, *spec.model.cuts),
         ]
-        if not settings.hicache_dir:
+        if not settings.shares_blocks:
             facts.append(self._stamps)
         else:
             folders = (each.folder for each in self._parts)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from starlette.middleware.cors import CORSMiddleware
@@ -12,6 +13,7 @@ from playhead.server.apis.chat import chat_routes
 from playhead.server.apis.choose import choose_routes
 from playhead.server.apis.completions import completion_routes
 from playhead.server.apis.control import Abort, control_routes
+from playhead.server.apis.disaggregation import PrefillCopyError, router_fields, send_receipt
 from playhead.server.apis.generate import generate_routes
 from playhead.server.apis.health import health_routes
 from playhead.server.apis.info import info_routes
@@ -64,7 +66,11 @@ def create_app(
         control_routes(service.engine, abort or service.abort),
     ]
     for_clients = [routes(service) for routes in _FOR_CLIENTS]
-    app = assemble(for_admins, for_clients, access, traffic, service.tenancy, service.names[0])
+    first = [Depends(router_fields(service))]
+    app = assemble(
+        for_admins, for_clients, access, traffic, service.tenancy, service.names[0], first=first
+    )
+    app.add_exception_handler(PrefillCopyError, send_receipt)
     app.state.off_loop = service.engine.off_loop
     return app
 
@@ -77,10 +83,12 @@ def assemble(
     tenancy: Tenancy,
     model: str,
     forwarded: RouteNames | None = None,
+    first: Sequence[Any] = (),
 ) -> FastAPI:
     """Returns an app with these routes behind the guard, and the admins' behind their check.
 
     `forwarded` are the routes of the replicas, if this app only passes requests on to those.
+    `first` are dependencies of all the clients' routes.
     """
 
     async def check_admin(request: Request) -> None:
@@ -97,7 +105,7 @@ def assemble(
     for router in for_admins:
         app.include_router(router, dependencies=[Depends(check_admin)])
     for router in for_clients:
-        app.include_router(router)
+        app.include_router(router, dependencies=first)
     handle_errors(app)
     suggest_routes(app, [*for_clients, *for_admins])
     routes = (route for router in (*for_admins, *for_clients) for route in router.routes)

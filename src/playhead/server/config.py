@@ -21,6 +21,7 @@ class ServerConfig:
     names: Sequence[str]
     template_defaults: Mapping[str, Any]
     replicas: int
+    prefill_replicas: int = 0  # Those of them that only compute prompts. They are the last.
 
     def service(
         self,

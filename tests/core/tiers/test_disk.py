@@ -136,6 +136,13 @@ def test_nothing_is_written_once_the_folder_is_another_users(tier, tmp_path, mon
     assert "belongs to another user" in caplog.text
 
 
+def test_nothing_is_read_once_the_folder_is_another_users(tier, tmp_path, monkeypatch, caplog):
+    put(tier, 1)
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert (held(tier, [1]), len(entries(tmp_path))) == ([], 1)
+    assert "belongs to another user" in caplog.text
+
+
 def test_a_folder_that_cannot_be_used_is_refused_by_name(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     with pytest.raises(SettingsError, match=r"--hicache-dir .*cannot keep a cache there"):

@@ -3,6 +3,7 @@
 Only the loop's thread may call it, unless a method says otherwise.
 """
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -52,16 +53,29 @@ Reading = Callable[[], list[Piece]]  # Waits for pieces. Any thread may call it,
 class Transfers:
     """Reads one cache's entries out, and opens its imports."""
 
-    def __init__(self, cache: BlockCache, store: BlockStore) -> None:
+    def __init__(self, cache: BlockCache, store: BlockStore, shares_prefixes: bool = True) -> None:
+        """Without `shares_prefixes`, the tree serves only to move each job's own blocks."""
         self.cache = cache
+        self._shares_prefixes = shares_prefixes
         self.store = store
         self.imports: dict[Key, Import] = {}  # Those that are open, by the first key each lacks.
-        self.source: Source | None = None  # Is asked for each request's prefix, once.
+        # Each is asked once for what a request lacks of its prefix: the tiers, then another server.
+        self.source: Source | None = None
+        self.prefill_source: Source | None = None
         self.width = 0  # The bytes of a block, on all ranks together.
 
     def measure(self) -> None:
         """Finds `width`. It must come before any transfer, and while no step is in flight."""
         self.width = self.store.read([SPARE_BLOCK])().shape[1]
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for source in (self.source, self.prefill_source) if source]
+
+    def version_for(self, job: object) -> tuple[str, int]:
+        """Returns the cache's version, or one under which only this job finds its prefixes."""
+        identity, flushes = self.cache.version
+        return identity, flushes if self._shares_prefixes else hash((flushes, job)) | 1
 
     def keys(self, chain: DigestChain, first: int, pages: int) -> list[Key]:
         """Returns the full pages from `first` on, and all else needed to resume after `pages`."""
@@ -99,21 +113,26 @@ class Transfers:
 
         return pieces
 
-    def could_import(self, table: BlockTable, limit: int) -> bool:
-        """Whether a new table lacks some of `limit` tokens that the source might have."""
-        lacks = self.source is not None and limit // PAGE_SIZE > len(table.shared)
+    def could_import(self, table: BlockTable, limit: int, turn: int) -> bool:
+        """Whether a new table lacks some of `limit` tokens, and a source is left after `turn`."""
+        lacks = turn < len(self.sources) and limit // PAGE_SIZE > len(table.shared)
         return lacks and self.cache.could_resume(len(table.chain.tokens))
 
 
 class Import:
     """A prefix on its way in. Once open, it holds what is cached of it, and blocks for the rest."""
 
-    def __init__(self, transfers: Transfers, table: BlockTable, pages: int) -> None:
+    def __init__(
+        self, transfers: Transfers, table: BlockTable, pages: int, origin: object, turn: int
+    ) -> None:
         """`table` is new and closed, and nothing may be evicted from its opening to `reserve`.
 
         A request that waits for room makes one in every step, so no full page is named yet.
         """
         self.chain = chain = table.chain
+        self.origin = origin  # The request that waits for it.
+        self.turn = turn  # Its source's place among the sources.
+        self.hit_tokens = sys.maxsize  # What comes after so many was computed for it, elsewhere.
         self.is_open = False  # Any thread may read it.
         self._transfers = transfers
         self._tree = tree = transfers.cache.tree

@@ -9,7 +9,7 @@ from playhead.core.cache.digests import DigestChain, root_digest
 from playhead.core.cache.scores import PromptScores
 from playhead.core.cache.table import Fork
 from playhead.core.cache.uncut import Uncut
-from playhead.messages import Finish, Segment
+from playhead.messages import Finish, PrefillHint, Segment
 from playhead.step import PAGE_SIZE, Sampling, Supplied, TextParts
 
 NO_TOKEN = -1  # In the place of the id of a row that could draw none.
@@ -70,6 +70,7 @@ class Request:
         self.scores: PromptScores | None = None  # If its prompt's may be cached.
         self.finish: Finish | None = "length" if self.next_row >= self.end else None
         self.cached_tokens: int | None = None  # As found when it was first admitted.
+        self.prefill_hint: PrefillHint | None = None
         self.drafts: Sequence[int] = ()  # Guesses at its next tokens, for the next step to check.
         self.segments = segments  # With any, it runs only as the requests that those become.
         self.longest = 0  # The length of the longest path through them.

@@ -199,7 +199,9 @@ class Seating:
         asked = self._imports.get(request)
         if asked and asked.is_open:
             return _Outcome.AWAITS_PREFIX
-        chain = request.chain(cache.version, self._capacity.takes_long_rope(request.rope_length))
+        transfers, turn = self._transfers, asked.turn + 1 if asked else 0
+        version = transfers.version_for(request.branches[JOB]) if transfers else cache.version
+        chain = request.chain(version, self._capacity.takes_long_rope(request.rope_length))
         scores = request.scores if request.cached_tokens is None else None
         if scores:
             request.next_row = scores.recall(chain)
@@ -223,9 +225,9 @@ class Seating:
             job, needed = ahead.request.branches[JOB], positions - cached
             self.awaited[job] = min(needed, self.awaited.get(job, needed))
             outcome = _Outcome.AWAITS_PREFIX
-        elif not asked and self._transfers and self._transfers.could_import(table, limit):
+        elif transfers and transfers.could_import(table, limit, turn):
             cache.close(table)
-            return self._ask_source(request, table, limit)
+            return self._ask_source(request, table, limit, turn)
         elif not self._free_seats:
             outcome = _Outcome.LACKS_SEAT
         # A page to spare for each running request keeps this one from being preempted at once.
@@ -240,19 +242,18 @@ class Seating:
         cache.close(table)
         return outcome
 
-    def _ask_source(self, request: Request, table: BlockTable, limit: int) -> _Outcome:
-        """Has the source fetch a request's prefix, as soon as there is room for that."""
+    def _ask_source(self, request: Request, table: BlockTable, limit: int, turn: int) -> _Outcome:
+        """Has a source fetch a request's prefix, as soon as there is room for that."""
         assert self._transfers
-        assert self._transfers.source
         imports = self._transfers.imports
         # More than there are seats for would lie in the pool unheld, and might be evicted unused.
         if len(imports) >= max(1, len(self._free_seats)):
             return _Outcome.AWAITS_PREFIX
-        arriving = Import(self._transfers, table, limit // PAGE_SIZE)
+        arriving = Import(self._transfers, table, limit // PAGE_SIZE, request, turn)
         if arriving.first in imports:
             return _Outcome.AWAITS_PREFIX
         if arriving.reserve(spare=len(self.running)):
-            self._transfers.source(arriving)
+            self._transfers.sources[turn](arriving)
         elif self._cache.available < self._cache.size:
             return _Outcome.LACKS_PAGES
         self._imports[request] = arriving
@@ -268,8 +269,9 @@ class Seating:
     def _seat(self, request: Request, table: BlockTable) -> Running:
         capacity, known = self._capacity, len(request.tokens)
         cached, is_first = len(table.shared) * PAGE_SIZE, request.cached_tokens is None
+        imported = self._imports.pop(request, None)
         if is_first:
-            request.cached_tokens = cached
+            request.cached_tokens = min(cached, imported.hit_tokens) if imported else cached
         admission = Admission(
             tuple(request.tokens),
             request.prompt_length,
@@ -284,7 +286,6 @@ class Seating:
         end = min(request.end, capacity.reach(request.rope_length))
         seat = self._free_seats.pop()
         running = Running(request, seat, table, start, known, end, admission, is_first)
-        self._imports.pop(request, None)
         self.waiting.seat(request)
         self.running[request] = self.seated[seat] = running
         self._overtakes += not table.forked_at  # A fork's requests are one that began earlier.

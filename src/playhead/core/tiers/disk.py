@@ -73,7 +73,12 @@ class DiskTier:
     def get(self, key: Key) -> Piece | None:
         path = Path(self._path(key))
         try:
-            if piece := decode(key, np.frombuffer(path.read_bytes(), np.uint8)):
+            with path.open("rb") as file:
+                # The folder may have been deleted, and made again by a user who would forge them.
+                if os.fstat(file.fileno()).st_uid != os.geteuid() or not _is_own(self._root):
+                    raise PermissionError(f"{path} or its folder belongs to another user")
+                contents = file.read()
+            if piece := decode(key, np.frombuffer(contents, np.uint8)):
                 return piece
             log.warning("%s is damaged or of another version, so it is computed again", path)
             path.unlink()

@@ -16,7 +16,7 @@ import selectors
 import socket
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 JOIN_SECONDS = 600
 
-_VARIABLE = "PLAYHEAD_NODE_SECRET"
+SECRET_VARIABLE = "PLAYHEAD_NODE_SECRET"
 _SHORTEST_SECRET = 16  # Whoever sees a signature can try guesses against it at leisure.
 _MOST_CALLERS = 128  # That have yet to prove themselves. One more pushes out the oldest.
 _MOST_REFUSALS = 10  # A crowd of strangers may push a follower out, so it tries again.
@@ -50,6 +50,7 @@ class Purpose(IntEnum):
     LIFE = 3  # Only a rank's last words, since TCP probes for a vanished host only when idle.
     STAGES = 4  # The values that cross from one pipeline stage to the next.
     BLOCKS = 5  # The cache's blocks that have been read out, beside the steps.
+    PREFIXES = 16  # Between two servers: a decode server's order, and the blocks that fill it.
 
 
 # links.py makes the others.
@@ -67,10 +68,19 @@ def shared_secret(settings: Settings) -> str:
     """Returns the secret of this engine's ranks. On one machine it is new at each start."""
     if settings.nnodes == 1:
         return secrets.token_hex()
-    secret = os.environ.get(_VARIABLE, "").strip()
+    return read_secret("--nnodes")
+
+
+def has_secret() -> bool:
+    return bool(os.environ.get(SECRET_VARIABLE))
+
+
+def read_secret(flag: str) -> str:
+    """Returns the secret that the user has given every node, since `flag` needs one."""
+    secret = os.environ.get(SECRET_VARIABLE, "").strip()
     if len(secret) < _SHORTEST_SECRET:
         raise SettingsError(
-            f"--nnodes needs the same secret in {_VARIABLE} on every node, of at least "
+            f"{flag} needs the same secret in {SECRET_VARIABLE} on every node, of at least "
             f"{_SHORTEST_SECRET} characters; 'openssl rand -hex 32' makes one"
         )
     return secret
@@ -84,20 +94,20 @@ def join(host: str, port: int, place: Place, secret: str) -> Channel:
             suppress(OSError),
             socket.create_connection((host, port), seconds_left) as connection,
         ):
-            if _introduce(connection, place, secret):
+            if introduce(connection, place, secret):
                 return Channel(connection.dup())
             refusals += 1
         if refusals == _MOST_REFUSALS:
             raise SettingsError(
                 f"what listens at {host}:{port} and rank {place.rank} do not accept each other; "
-                f"give every node the same {_VARIABLE}, --tp-size and --pp-size, and its own "
+                f"give every node the same {SECRET_VARIABLE}, --tp-size and --pp-size, and its own "
                 "--node-rank"
             )
         time.sleep(_RETRY_SECONDS)
     raise SettingsError(f"rank {place.rank} cannot reach {host}:{port}")
 
 
-def _introduce(connection: socket.socket, place: Place, secret: str) -> bool:
+def introduce(connection: socket.socket, place: Place, secret: str) -> bool:
     """Runs the follower's half of the handshake. Returns whether rank 0 has proved itself."""
     said = _PLACE.pack(*place) + secrets.token_bytes(_CHALLENGE_BYTES)
     said += _sign(secret, b"hello", said)
@@ -134,8 +144,15 @@ class Gatekeeper:
 
     def admit(self, seconds: float) -> dict[Place, Channel]:
         """Waits up to `seconds` for a caller to speak, and returns those that have got a place."""
-        ready = {key.fileobj for key, _ in self._selector.select(seconds)}
         admitted = {}
+        for place, channel in self.proven(seconds):
+            self.missing.remove(place)
+            admitted[place] = channel
+        return admitted
+
+    def proven(self, seconds: float) -> Iterator[tuple[Place, Channel]]:
+        """Does what `admit` does, but leaves each place open to further callers."""
+        ready = {key.fileobj for key, _ in self._selector.select(seconds)}
         for connection in [each for each in self._callers if each in ready]:
             try:
                 place = self._hear(connection)
@@ -143,12 +160,11 @@ class Gatekeeper:
                 self._refuse(connection, error)
                 continue
             if place:
-                self.missing.remove(place)
-                admitted[place] = Channel(connection.dup())
+                channel = Channel(connection.dup())
                 self._drop(connection)
+                yield place, channel
         if self._listener in ready:
             self._accept()
-        return admitted
 
     def close(self) -> None:
         for connection in list(self._callers):
@@ -184,7 +200,7 @@ class Gatekeeper:
         else:
             expected = _sign(self._secret, b"follower", hello + caller.challenge)
         if not hmac.compare_digest(caller.heard[-_SIGNATURE_BYTES:], expected):
-            raise PermissionError(f"it has not proved that it knows {_VARIABLE}")
+            raise PermissionError(f"it has not proved that it knows {SECRET_VARIABLE}")
         place = Place(*_PLACE.unpack_from(hello))
         if place not in self.missing:
             raise PermissionError(f"no rank {place.rank} is missing")

@@ -29,6 +29,7 @@ _IGNORED = {
     *("service_tier", "routing_key", "prediction", "guided_decoding_backend"),
     *("stream_interval", "include_obfuscation", "keep_alive", "custom_labels"),
     *("data_parallel_rank", "routed_dp_rank"),  # Routers add these.
+    *("bootstrap_host", "bootstrap_port", "bootstrap_room"),  # disaggregation.py reads these.
     "reasoning_summary_delivery",  # Codex CLI's. Reasoning has no summary here.
     "no_logs",  # No prompt or reply is ever logged.
     "spaces_between_special_tokens",  # Transformers ignores it too, for a tokenizer.json.

@@ -41,7 +41,7 @@ PerPrompt = Annotated[
 ]
 _DEFAULT_MAX_TOKENS = 128  # As SGLang has it.
 _LARGE_CHUNK = 1 << 18  # In bytes. One that is larger is skipped if the next is due already.
-_NO_MODEL = "unknown"  # What SGLang's router writes as `model` when its client gave none.
+NO_MODEL = "unknown"  # What SGLang's router writes as `model` when its client gave none.
 
 
 class GenerateParams(SamplingFields):
@@ -158,7 +158,7 @@ class _Row:
         request = self.request
         prompt = "input_ids" if request.text is None else "text"
         model = request.model
-        if model == _NO_MODEL and not service.engine.has_adapter(model):
+        if model == NO_MODEL and not service.engine.has_adapter(model):
             model = None
         try:
             return await service.engine.prepare(

@@ -11,14 +11,14 @@ from playhead.engine.adapters import Confirm, adapter_files, pin_for_load
 from playhead.errors import EngineError, ModelError, PlayheadError
 from playhead.frontend.core_client import not_loaded
 from playhead.frontend.outputs import AdapterInfo
-from playhead.server.replicas.broadcast import ask_all
+from playhead.server.replicas.broadcast import Handles, ask_all
 from playhead.server.replicas.messages import Entry
 
 
 class SharedAdapters:
     """The adapters of all the replicas. A change reaches every one, or is undone."""
 
-    def __init__(self, handle: Any, directory: Any) -> None:
+    def __init__(self, handle: Handles, directory: Any) -> None:
         self.adapters: dict[str, AdapterInfo] = {}
         self.version = 0  # The latest that has reached them all.
         self._handle = handle

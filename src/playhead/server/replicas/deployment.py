@@ -3,7 +3,7 @@
 import logging
 import uuid
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 import ray
 from ray import serve
@@ -14,6 +14,7 @@ from playhead.errors import SettingsError
 from playhead.server.config import ServerConfig
 from playhead.server.http.routes import RouteNames
 from playhead.server.replicas.adapters import SharedAdapters
+from playhead.server.replicas.broadcast import Handles
 from playhead.server.replicas.directory import AdapterDirectory, DirectoryLedger
 from playhead.server.replicas.replica import Replica
 from playhead.server.replicas.router import Router
@@ -21,6 +22,7 @@ from playhead.server.response_store import MemoryStore
 
 _ANY_NUMBER = 1 << 20  # Of requests in a replica: its own queue refuses the excess, at once.
 _CHECK_SECONDS = 2
+_PREFILL = "PrefillReplica"
 
 
 class Deployment:
@@ -41,7 +43,7 @@ class Deployment:
         self.has_failed: Callable[[], bool] = directory.outlive.remote().future().done
         deployment = serve.deployment(
             Replica,
-            num_replicas=config.replicas,
+            num_replicas=config.replicas - config.prefill_replicas,
             ray_actor_options=resources,
             max_ongoing_requests=_ANY_NUMBER,
             max_constructor_retry_count=1,
@@ -53,24 +55,37 @@ class Deployment:
                 request_router_class=Router, request_router_kwargs={"round_robin": round_robin}
             ),
         )
+        shared, prefill = (directory, self._responses, home), None
+        if config.prefill_replicas:
+            only_prefill = deployment.options(name=_PREFILL, num_replicas=config.prefill_replicas)
+            prefill = only_prefill.bind(_in_role(config, "prefill"), *shared)
+            config = _in_role(config, "decode")
         try:
-            self.handle: Any = serve.run(
-                deployment.bind(config, directory, self._responses, home),
-                name=self._name,
-                route_prefix=None,
-            )
+            application = deployment.bind(config, *shared, prefill)
+            serving = serve.run(application, name=self._name, route_prefix=None)
         except BaseException as error:
             self.close()
             if not isinstance(error, RuntimeError):
                 raise
             cause = ray.get(directory.failure.remote()) or str(error).strip().splitlines()[-1]
             raise SettingsError(f"a replica cannot start: {cause}") from error
+        self.handle = Handles(
+            serving, prefill and serve.get_deployment_handle(_PREFILL, self._name)
+        )
         self.adapters = SharedAdapters(self.handle, directory)
         self.ledger = DirectoryLedger(directory)
-        self.routes: RouteNames = self.handle.broadcast("routes").results()[0]
+        self.routes: RouteNames = serving.broadcast("routes").results()[0]
 
     def summary(self) -> dict[str, str]:
-        return dict(self.handle.broadcast("summary").results()[0])
+        return dict(self.handle.serving.broadcast("summary").results()[0])
 
     def close(self) -> None:
         serve.delete(self._name)
+
+
+def _in_role(config: ServerConfig, mode: str) -> ServerConfig:
+    """Returns the config of a replica that has a role, and no port: Ray carries its blocks."""
+    settings = replace(
+        config.settings, disaggregation_mode=mode, disaggregation_bootstrap_port=None
+    )
+    return replace(config, settings=settings)

@@ -5,7 +5,6 @@ import json
 import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from ray.exceptions import RayError
@@ -25,7 +24,7 @@ from playhead.server.http.routes import RouteNames
 from playhead.server.http.tenancy import Tenancy
 from playhead.server.replicas.adapters import SharedAdapters
 from playhead.server.replicas.affinity import form_keys, prefix_keys
-from playhead.server.replicas.broadcast import ask_all
+from playhead.server.replicas.broadcast import Handles, ask_all
 from playhead.server.replicas.merging import merge_loads, merge_metrics
 from playhead.server.replicas.messages import Answer, Forwarded, Head
 from playhead.server.replicas.relay import Relay
@@ -40,14 +39,14 @@ class Ingress:
 
     def __init__(
         self,
-        handle: Any,
+        handle: Handles,
         adapters: SharedAdapters,
         routes: RouteNames,
         names: Sequence[str],
         access: Access,
     ) -> None:
         self._handle = handle
-        self._streaming = handle.options(stream=True, method_name="stream")
+        self._streaming = handle.serving.options(stream=True, method_name="stream")
         self._adapters = adapters
         self._routes = routes
         self._names = names
@@ -73,7 +72,8 @@ class Ingress:
         )
 
     async def _health(self) -> Response:
-        if None not in await ask_all(self._handle, "check_health", seconds=_ASK_SECONDS):
+        serving = Handles(self._handle.serving)  # These can do without the prefill replicas.
+        if None not in await ask_all(serving, "check_health", seconds=_ASK_SECONDS):
             raise ApiError(503, "no replica is healthy")
         return Response()
 

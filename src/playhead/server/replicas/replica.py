@@ -5,7 +5,8 @@ import gc
 import os
 import tempfile
 from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
+from contextlib import aclosing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ from ray.exceptions import RayActorError, RayError
 from starlette.types import Message
 
 from playhead.checkpoint.folder import Folder
+from playhead.core.disaggregation.decode import DecodeRole
+from playhead.core.disaggregation.order import Parcel
+from playhead.core.disaggregation.prefill import PrefillRole
 from playhead.engine.async_engine import AsyncEngine
 from playhead.errors import EngineError, PlayheadError
 from playhead.messages import MetricFamily
@@ -27,6 +31,7 @@ from playhead.server.http.routes import RouteNames
 from playhead.server.http.tenancy import Tenancy
 from playhead.server.replicas.directory import DirectoryLedger
 from playhead.server.replicas.messages import Answer, Entry, Forwarded, Head
+from playhead.server.replicas.prefill import OrderFiller, PrefillReplicas, RoutedOrder
 from playhead.server.replicas.ray_internals import keep_replica_on_loopback
 from playhead.server.replicas.responses import ActorStore
 
@@ -35,9 +40,17 @@ class Replica:
     """The class that Ray Serve deploys. Ray calls its public methods."""
 
     async def __init__(  # type: ignore[misc]
-        self, config: ServerConfig, directory: Any, responses: Any, home: str | None
+        self,
+        config: ServerConfig,
+        directory: Any,
+        responses: Any,
+        home: str | None,
+        prefill: Any = None,
     ) -> None:
-        """Loads the model. Ray awaits this, and sends no request before it has ended."""
+        """Loads the model. Ray awaits this, and sends no request before it has ended.
+
+        `prefill` is the handle of the replicas that compute this one's prompts.
+        """
         if home:  # The cluster is a private one.
             os.environ["HOME"] = home
             keep_replica_on_loopback()
@@ -47,12 +60,21 @@ class Replica:
         self._unmet: dict[str, Entry | None] = {}  # Changes that failed, to be tried again.
         self._failures: dict[str, PlayheadError] = {}
         self._syncing = asyncio.Lock()
+        settings = config.settings
+        is_last = config.prefill_replicas and settings.disaggregation_mode == "prefill"
+        self._first_number = config.replicas - config.prefill_replicas if is_last else 0
+        if port := settings.disaggregation_bootstrap_port:  # They may share a machine.
+            settings = replace(settings, disaggregation_bootstrap_port=port + self._number())
         try:
-            self._engine = await asyncio.to_thread(AsyncEngine, config.model, config.settings)
+            self._engine = await asyncio.to_thread(AsyncEngine, config.model, settings)
         except PlayheadError as error:
             await directory.note_failure.remote(str(error))
             raise
         self._engine.prepare_grammars()
+        role = self._engine.role
+        self._filler = OrderFiller(role) if isinstance(role, PrefillRole) else None
+        if prefill and isinstance(role, DecodeRole):
+            role.connect([PrefillReplicas(prefill)])
         tenancy = Tenancy(DirectoryLedger(directory))
         service = config.service(self._engine, Access(), tenancy, ActorStore(responses))
         self._app = create_app(service, Traffic())
@@ -61,6 +83,9 @@ class Replica:
         for failure in self._failures.values():
             raise failure
         gc.freeze()
+
+    def _number(self) -> int:
+        return self._first_number + int(serve.get_replica_context().rank.rank)
 
     async def _end_with_ingress(self) -> None:
         """Deletes the replicas if the ingress is killed, or they would hold their devices."""
@@ -81,7 +106,7 @@ class Replica:
 
     async def metrics(self, sees_names: bool) -> tuple[int, list[MetricFamily]]:
         """Returns this replica's number, and its engine's metrics."""
-        return serve.get_replica_context().rank.rank, await self._peers.read(sees_names)
+        return self._number(), await self._peers.read(sees_names)
 
     async def sync(self, version: int, name: str) -> PlayheadError | str:
         """Returns why `name` could not be loaded, or else its digest if it has one."""
@@ -116,7 +141,7 @@ class Replica:
         _, head, *pieces = [piece async for piece in self.stream(request)]
         assert isinstance(head, Head)
         body = b"".join(piece for piece in pieces if isinstance(piece, bytes))
-        return Answer(serve.get_replica_context().rank.rank, os.getpid(), head.status, body)
+        return Answer(self._number(), os.getpid(), head.status, body)
 
     async def stream(self, request: Forwarded) -> AsyncIterator[Head | Work | bytes | None]:
         """Yields None to say that it has the request, then the reply's head and its body.
@@ -155,6 +180,15 @@ class Replica:
                     return
         finally:
             running.cancel()
+
+    async def fill(self, routed: RoutedOrder) -> AsyncIterator[Parcel | PlayheadError]:
+        """Computes a prompt for a decode replica, and yields the blocks that it has ordered."""
+        assert self._filler
+        if self._engine.has_stopped():
+            os._exit(1)
+        async with aclosing(self._filler.fill(routed.order)) as parcels:
+            async for parcel in parcels:
+                yield parcel
 
     def _load(self, name: str, entry: Entry, files: dict[str, bytes]) -> None:
         with tempfile.TemporaryDirectory() as root:

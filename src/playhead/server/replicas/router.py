@@ -6,7 +6,6 @@ from weakref import WeakValueDictionary
 from ray.serve.request_router import RequestRouter
 
 from playhead.server.replicas.affinity import Affinity
-from playhead.server.replicas.messages import Forwarded
 
 
 class Router(RequestRouter):  # type: ignore[misc]
@@ -17,7 +16,7 @@ class Router(RequestRouter):  # type: ignore[misc]
         self._turn = 0
         self._affinity = Affinity[Any]()
         # Weak, since Ray tells of no request that is cancelled before it reaches its replica.
-        self._open: dict[Any, WeakValueDictionary[str, Forwarded]] = {}
+        self._open: dict[Any, WeakValueDictionary[str, object]] = {}
 
     async def choose_replicas(
         self, candidate_replicas: list[Any], pending_request: Any = None

@@ -1,0 +1,1 @@
+"""Split prefill and decode: a decode server orders what it lacks from a prefill server."""
