@@ -18,8 +18,8 @@ namespace playhead {
 // A module of the checkpoint, under the name that adapters know it by.
 struct Module {
   std::string name;
-  Matrix weight;
-  Floats bias;  // Empty for none.
+  const Matrix& weight;  // Read at each replay, since an update of the weights swaps it.
+  Floats bias;           // Empty for none.
 };
 
 // A contiguous array that the recording keeps alive.
@@ -45,7 +45,8 @@ struct Array {
 struct Argument {
   using List = std::vector<Argument>;
 
-  std::variant<std::monostate, bool, int64_t, double, std::string, Dtype, Array, Matrix, List>
+  std::variant<std::monostate, bool, int64_t, double, std::string, Dtype, Array, const Matrix*,
+               List>
       value;
 
   bool is_none() const { return std::holds_alternative<std::monostate>(value); }
@@ -107,7 +108,7 @@ struct Argument {
   Module read(std::type_identity<Module>) const {
     const List& parts = held<List>();
     require(parts.size() == 3, "a module is a name, a matrix and a bias");
-    return {parts[0].as<std::string>(), parts[1].as<Matrix>(), parts[2].as<Floats>()};
+    return {parts[0].as<std::string>(), *parts[1].as<const Matrix*>(), parts[2].as<Floats>()};
   }
 };
 

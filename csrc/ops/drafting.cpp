@@ -151,7 +151,7 @@ class ChoosePath {
 
   Recording& to_;
   Rows logits_, hidden_;
-  Matrix predecessors_, successors_;
+  const Matrix &predecessors_, &successors_;
   int vocab_, rank_, count_;
   std::vector<Candidate> candidates_;
   std::vector<float> weighted_;  // For each candidate of each row, its code times the row's h.

@@ -34,17 +34,22 @@ Projector::Projector(Recording& to, Rows x, const std::vector<Module>& modules,
             "the bias does not match the weight");
 
     const Site site{module.name, Site::linear, x.width, width, !members_.empty()};
-    Member member{module, to.adapters.add_site(site), outputs_, take(kMaxRank), 0, false};
+    members_.push_back(
+        {module, to.adapters.add_site(site), outputs_, take(kMaxRank),
+         take(weight.takes == Inputs::floats ? 0 : kernels_.rounded_floats(weight))});
     outputs_ += width;
-    if (weight.takes != Inputs::floats) {
-      const auto earlier = std::ranges::find_if(members_, [&](const Member& other) {
-        return round_alike(other.module.weight.packed, weight);
-      });
-      member.rounds = earlier == members_.end();
-      member.rounded_at =
-          member.rounds ? take(kernels_.rounded_floats(weight)) : earlier->rounded_at;
-    }
-    members_.push_back(member);
+  }
+}
+
+// At each replay, since it depends on the weights' values, which an update changes.
+void Projector::share_rounding() {
+  for (auto member = members_.begin(); member != members_.end(); ++member) {
+    const PackedMatrix& weight = member->module.weight.packed;
+    const auto first = std::find_if(members_.begin(), member, [&](const Member& earlier) {
+      return round_alike(earlier.module.weight.packed, weight);
+    });
+    member->rounds = first == member && weight.takes != Inputs::floats;
+    member->rounded_at = first->room_at;
   }
 }
 
@@ -73,6 +78,7 @@ void Projector::list_shrinks() {
 }
 
 void Projector::prepare(int rows) {
+  share_rounding();
   list_shrinks();
   const int shrinks = int(shrinks_.size());
   const bool rounds = std::ranges::any_of(members_, &Member::rounds);

@@ -23,9 +23,10 @@ class Projector {
   struct Member {
     Module module;
     int site;
-    int outputs_before;            // Those of the earlier members.
-    size_t shrunk_at, rounded_at;  // In the shared scratch.
-    bool rounds;                   // Or it reads floats, or what an earlier member has rounded.
+    int outputs_before;         // Those of the earlier members.
+    size_t shrunk_at, room_at;  // In the shared scratch.
+    size_t rounded_at = 0;      // Its own room, or that of an earlier member which rounds alike.
+    bool rounds = false;        // Into its own room.
   };
   struct Shrink {
     const Patch* patch;
@@ -35,6 +36,7 @@ class Projector {
 
   float* rounded(const Member& member, int row) const;
   float* shrunk(const Member& member, const Recording::Run& run, int row, int rank) const;
+  void share_rounding();
   void list_shrinks();
   Wanted list_wanted(const Member& member, Block block, std::span<ByteRange> room) const;
 

@@ -80,7 +80,7 @@ inline Argument view_argument(Held& held, Handle object) {
   if (nb::isinstance<nb::int_>(object)) return {nb::cast<int64_t>(object)};
   if (nb::isinstance<nb::float_>(object)) return {nb::cast<double>(object)};
   if (nb::isinstance<nb::str>(object)) return {nb::cast<std::string>(object)};
-  if (nb::isinstance<BoundMatrix>(object)) return {held.matrix(object)};
+  if (nb::isinstance<BoundMatrix>(object)) return {&held.matrix(object)};
   if (Dtype dtype; nb::try_cast(object, dtype, false)) return {dtype};
   if (nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object)) {
     Argument::List items;

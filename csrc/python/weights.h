@@ -3,6 +3,8 @@
 
 #include <nanobind/stl/string.h>
 
+#include <tuple>
+
 #include "adapter.h"
 #include "python/held.h"
 #include "round_weights.h"
@@ -74,6 +76,18 @@ inline void pack_compact(BoundMatrix& self, Handle tensor, Dtype from, Handle in
   self.matrix.pack_compact(bytes, from, scales);
 }
 
+// Recordings refer to a matrix, so each then computes with what the other held.
+inline void swap_matrices(BoundMatrix& self, BoundMatrix& other) {
+  const auto form = [](const Matrix& of) {
+    const PackedMatrix& shape = of.packed;
+    return std::tie(of.device, shape.dtype, shape.outputs, shape.inputs, shape.group, shape.depth,
+                    shape.has_zeros, shape.has_minimums, shape.takes);
+  };
+  require(form(self.matrix) == form(other.matrix), "matrix: the two differ in shape or type");
+  const std::lock_guard lock(self.matrix.device->busy);
+  std::swap(self, other);
+}
+
 inline void unpack(const BoundMatrix& self, int first, Handle out) {
   Held held;
   const Rows rows = held.grid<float>(out);
@@ -114,6 +128,7 @@ inline void bind_weights(nb::module_& module) {
            "factors"_a.none(), "minimum_factors"_a.none(), "order"_a.none(),
            "input_scales"_a.none())
       .def("pack_compact", pack_compact, "tensor"_a, "source"_a, "input_scales"_a.none())
+      .def("swap", swap_matrices)
       .def("unpack", unpack);
   module.def("round_weights", round_tensor, "device"_a, "tensor"_a, "source"_a, "inputs"_a,
              "target"_a, "values"_a, "scales"_a, "input_scales"_a.none());
