@@ -21,6 +21,11 @@ from playhead.step import Sampling, ScoredTokens, TextParts
 Finish = Literal["stop", "length", "abort", "cancelled", "error"]
 # The host and any port of the prefill server that a router has chosen for a request.
 PrefillHint = tuple[str, int | None]
+# What a pause does to running requests: ends them now, lets them end, or freezes them without or
+# with their KV cache.
+PauseMode = Literal["abort", "wait", "retract", "in_place"]
+
+FIRST_WEIGHT_VERSION = "default"  # As SGLang and vLLM have it.
 
 
 @dataclass(frozen=True)
@@ -153,11 +158,19 @@ class Report:
     needs_check: bool = False
     closing: list[int] = field(default_factory=list)  # Watched, and with no more tokens to come.
     ends: dict[int, End] = field(default_factory=dict)
+    weight_version: str | None = None  # Of this report and all later ones, if that has changed.
     failure: EngineError | None = None  # The step loop has stopped, and this is its last report.
 
     def add_prompt_scores(self, id: int, scores: ScoredTokens) -> None:
         earlier = self.prompt_scores.get(id)
         self.prompt_scores[id] = ScoredTokens.join([earlier, scores]) if earlier else scores
+
+
+class ServedWeights(NamedTuple):
+    """Which weights an engine serves."""
+
+    version: str = FIRST_WEIGHT_VERSION
+    path: str = ""  # Empty until they have been updated.
 
 
 class Status(NamedTuple):
@@ -171,6 +184,8 @@ class Status(NamedTuple):
     waiting_tokens: int
     used_tokens: int
     capacity_tokens: int
+    is_paused: bool = False
+    weights: ServedWeights = ServedWeights()
 
 
 class Sample(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from playhead.adapters.patch import Adapter
+from playhead.adapters.patch import Adapter, BaseRows
 from playhead.backends.platforms import Platform
 from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import Floats, Tensor
@@ -128,6 +128,14 @@ class AdapterSlots(Protocol):
         """Puts a prepared adapter into a slot. None empties it."""
 
 
+@dataclass(frozen=True, eq=False)
+class StagedWeights:
+    """Other weights for a program, read and packed, which no step uses yet."""
+
+    base_rows: BaseRows
+    swap: Callable[[], None]  # Puts them in the old ones' places, while no step is in flight.
+
+
 @dataclass(frozen=True)
 class Program:
     """A recorded model: its recordings, and the memory that they use."""
@@ -147,6 +155,8 @@ class Program:
     warm_blocks: Callable[[int], bool] = lambda used: False
     # Makes these blocks resident, ahead of a write. Any thread may call it, at any time.
     touch_blocks: Callable[[Sequence[int]], None] = lambda blocks: None
+    # Reads other weights beside the steps. The layout may differ only in its FP8 cache's scales.
+    stage_weights: Callable[[Layout, ReadWeight], StagedWeights] | None = None
 
 
 class Backend(Protocol):

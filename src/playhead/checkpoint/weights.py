@@ -36,6 +36,10 @@ class Weights:
         self._wholes: dict[Weight, Weight] = {}
         self._whole: tuple[Weight, Tensor] | None = None
 
+    def under(self, prefix: str) -> dict[str, StoredTensor]:
+        """Returns the tensors whose names start so."""
+        return {name: each for name, each in self._tensors.items() if name.startswith(prefix)}
+
     def bind(self, graph: Graph) -> Graph:
         """Returns the graph with each weight named and typed as it is stored."""
         sharers: dict[str, list[str]] = {}

@@ -268,6 +268,8 @@ REFUSED = {
     "the weights stay on the device; leave it out": "--cpu-offload-gb=0",
     "prefixes are kept in host memory, and in the folder of --hicache-dir": """
         --enable-lmcache --kv-offloading-backend=native --hicache-storage-backend-extra-config=""",
+    "weights come only from files: train an adapter, or use /update_weights_from_disk": """
+        --weight-transfer-config=""",
     "use --max-total-tokens": "--num-gpu-blocks-override= --kv-cache-memory-bytes=",
     "use CUDA_VISIBLE_DEVICES": "--base-gpu-id=0 --device-ids=",
     "send stream_options.include_usage": """

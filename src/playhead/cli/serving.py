@@ -196,7 +196,12 @@ def _replicas(launch: _Launch) -> Iterator[_Engines]:
         try:
             shared = deployment.adapters
             ingress = Ingress(
-                deployment.handle, shared, deployment.routes, config.names, launch.access
+                deployment.handle,
+                shared,
+                deployment.weights,
+                deployment.routes,
+                config.names,
+                launch.access,
             )
             summary = deployment.summary() | {"Replicas": f"{count}, each as above"}
             if prefill := config.prefill_replicas:

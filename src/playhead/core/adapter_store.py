@@ -2,21 +2,26 @@
 
 import hashlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from playhead.adapters.patch import Adapter, make_patches
+from playhead.adapters.files import CONFIG_FILE
+from playhead.adapters.patch import Adapter, BaseRows, make_patches
 from playhead.adapters.peft import PeftAdapter, read_peft
-from playhead.adapters.spool import Spool
+from playhead.adapters.spool import Spool, Spooled
 from playhead.adapters.stack import stack
 from playhead.checkpoint.folder import Folder
-from playhead.core.adapter_cache import AdapterVersion
+from playhead.checkpoint.tensors import Floats
+from playhead.core.adapter_cache import AdapterVersion, Packed
 from playhead.core.loop import StepLoop
 from playhead.errors import ModelError, RequestError
+from playhead.graph.ops import Graph, Weight
 from playhead.progress import format_bytes
 from playhead.runtime.loading import RecordedModel
+
+_Remake = Callable[[BaseRows], Adapter]
 
 _FUSED_MODULES = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -47,15 +52,47 @@ class AdapterStore:
             self._loop.admission.check_open()
             yield read_peft(folder, self._model.whole_graph)
 
-    def add(self, source: str, peft: PeftAdapter) -> tuple[AdapterVersion, object]:
+    def add(self, source: str, peft: PeftAdapter) -> tuple[AdapterVersion, Packed]:
         """Returns an adapter's version, and its weights as the backend has packed them."""
         backend = self._model.runner.slots.backend
         if version := self._versions.get(peft.digest):
-            return version, backend.prepare(version.spooled.read())
-        adapter = make_patches(source, peft, self._model.whole_graph, backend.base_rows)
-        return self._store(source, peft.digest, adapter)
+            return version, Packed(version.spooled, backend.prepare(version.spooled.read()))
+        graph, reads_base = self._model.whole_graph, False
 
-    def hold(self, version: AdapterVersion, pinned: bool, packed: object) -> None:
+        def base_rows(weight: Weight, first: int, end: int) -> Floats:
+            nonlocal reads_base
+            reads_base = True
+            return backend.base_rows(weight, first, end)
+
+        adapter = make_patches(source, peft, graph, base_rows)
+        remake = partial(_patches, source, self.spool.store(peft), graph) if reads_base else None
+        return self._store(source, peft.digest, adapter, remake)
+
+    @contextmanager
+    def rebased(self, folder: Folder, base_rows: BaseRows) -> Iterator[Callable[[], None]]:
+        """Patches the adapters anew for a folder's weights, and holds off loads meanwhile.
+
+        It yields the call, for the loop's thread, that puts the new patches in use.
+        """
+        resident, cache = self._model.runner.slots.resident, self._loop.adapter_cache
+        with self._lock:
+            self._check_built_in(folder)
+            remade = []
+            for version in [*self._versions.values()]:
+                if version.remake:
+                    self._loop.admission.check_open()
+                    source = f"adapter {version.digest[:12]} on {folder.name}"
+                    (spooled, weights), size = self._pack(source, version.remake(base_rows))
+                    kept = weights if version.digest in resident else None
+                    remade.append((version, spooled, size, kept))
+
+            def swap() -> None:
+                for each in remade:
+                    cache.replace(*each)
+
+            yield swap
+
+    def hold(self, version: AdapterVersion, pinned: bool, packed: Packed) -> None:
         """Makes a version available to any request that is submitted afterwards."""
         self._loop.call(partial(self._loop.adapter_cache.hold, version, pinned, packed))
 
@@ -78,14 +115,33 @@ class AdapterStore:
 
     def _stack(self, built_in: AdapterVersion, named: AdapterVersion) -> AdapterVersion:
         digest = hashlib.sha256(f"{built_in.digest}+{named.digest}".encode()).hexdigest()
+        graph, remake = self._model.whole_graph, None
+        if built_in.remake or named.remake:
+            remake = partial(_stacked, *map(_recipe, (built_in, named)), graph)
         try:
-            both = stack(built_in.spooled.read(), named.spooled.read(), self._model.whole_graph)
-            version, _ = self._store("with the model's own", digest, both)
+            both = stack(built_in.spooled.read(), named.spooled.read(), graph)
+            version, _ = self._store("with the model's own", digest, both, remake)
         except ModelError as error:
             raise RequestError("adapter", f"cannot be used with audio: {error}") from error
         return version
 
-    def _store(self, source: str, digest: str, adapter: Adapter) -> tuple[AdapterVersion, object]:
+    def _check_built_in(self, folder: Folder) -> None:
+        if not (self._built_in and folder.find(CONFIG_FILE)):
+            return
+        if read_peft(folder, self._model.whole_graph).digest != self._built_in.digest:
+            raise ModelError(
+                f"{folder.name}: its adapter for audio is not the served one; load that as an "
+                "adapter, or start a server on the folder instead"
+            )
+
+    def _store(
+        self, source: str, digest: str, adapter: Adapter, remake: _Remake | None
+    ) -> tuple[AdapterVersion, Packed]:
+        packed, size = self._pack(source, adapter)
+        version = self._versions[digest] = AdapterVersion(digest, packed.source, size, remake)
+        return version, packed
+
+    def _pack(self, source: str, adapter: Adapter) -> tuple[Packed, int]:
         backend = self._model.runner.slots.backend
         packed = backend.prepare(adapter)
         size = backend.size(packed)
@@ -95,9 +151,21 @@ class AdapterStore:
                 f"{source}: it takes {format_bytes(size)}, but the device's pool for adapters has "
                 f"{format_bytes(pool)}; a higher --max-lora-rank makes that larger"
             )
-        version = AdapterVersion(digest, self.spool.store(adapter), size)
-        self._versions[digest] = version
-        return version, packed
+        return Packed(self.spool.store(adapter), packed), size
+
+
+def _patches(source: str, peft: Spooled[PeftAdapter], graph: Graph, base: BaseRows) -> Adapter:
+    return make_patches(source, peft.read(), graph, base)
+
+
+def _stacked(first: _Remake, second: _Remake, graph: Graph, base: BaseRows) -> Adapter:
+    return stack(first(base), second(base), graph)
+
+
+def _recipe(version: AdapterVersion) -> _Remake:
+    """Returns what makes a version's patches, and does not keep the version alive."""
+    spooled = version.spooled
+    return version.remake or (lambda base: spooled.read())
 
 
 def check_targets(source: str, adapter: PeftAdapter, listed: Sequence[str] | None) -> None:

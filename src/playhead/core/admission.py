@@ -20,6 +20,7 @@ class AdmissionQueue:
     def __init__(self, settings: Settings, seats: int, pools: bool = False) -> None:
         self.closed: str | None = None  # The reason, once it has closed.
         self.unfinished = 0
+        self.is_paused = False  # Then no step is due, however long requests wait.
         self._places: Counter[str] = Counter()  # By tenant, with those that are only reserved.
         queued = (settings.max_queued_requests or 0) * (_TEXTS_A_PLACE if pools else 1)
         self._limit = queued + seats if queued else None
@@ -31,12 +32,17 @@ class AdmissionQueue:
     @property
     def fault(self) -> str | None:
         """Why the loop is unhealthy, or None. One that is only busy is healthy."""
-        if self.unfinished and time.monotonic() - self._progress_at > self._timeout:
+        is_busy = self.unfinished and not self.is_paused
+        if is_busy and time.monotonic() - self._progress_at > self._timeout:
             return self.closed or f"no step has ended for {self._timeout:g} s (--watchdog-timeout)"
         return self.closed
 
     def note_progress(self) -> None:
         self._progress_at = time.monotonic()
+
+    def set_paused(self, is_paused: bool) -> None:
+        self.note_progress()
+        self.is_paused = is_paused
 
     def check_open(self) -> None:
         if os.getpid() != self._pid:

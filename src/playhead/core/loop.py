@@ -22,13 +22,14 @@ from playhead.core.cache.transfer import Transfers
 from playhead.core.handles import HandleTable
 from playhead.core.masks import Masker
 from playhead.core.metrics import Metrics
+from playhead.core.pausing import PauseGate
 from playhead.core.scheduler.request import NO_TOKEN
 from playhead.core.scheduler.scheduler import Scheduler
 from playhead.core.speculation.choosing import make_speculator
 from playhead.core.tiers.tier import Tier
 from playhead.core.tiers.tiered import TieredCache
 from playhead.core.tracker import Client, RequestTracker
-from playhead.messages import Control, Report, Status, Submission
+from playhead.messages import Control, Report, ServedWeights, Status, Submission
 from playhead.runtime.loading import RecordedModel
 from playhead.runtime.parallel.leader import Leader
 from playhead.runtime.runner import Pending
@@ -124,6 +125,8 @@ class StepLoop:
             self.handles,
             settings.urgency,
         )
+        self.gate = PauseGate(self.scheduler, self.tracker, self.admission, self._wake)
+        self.weights = ServedWeights()
         self._thread = threading.Thread(target=self._run, name="playhead-steps", daemon=True)
         self._thread.start()
         if leader:
@@ -154,16 +157,19 @@ class StepLoop:
     def status(self) -> Status:
         """Returns the health and the load, without waiting for a step."""
         admission, cache = self.admission, self.scheduler.cache
-        waiting = list(self.scheduler.waiting)
+        waiting = [len(request.tokens) for request in list(self.scheduler.waiting)]
+        waiting += self.gate.held_prompts()
         return Status(
             closed=admission.error() if admission.closed else None,
             fault=admission.fault,
             unfinished=admission.unfinished,
             running=len(self.scheduler.running),
             waiting=len(waiting),
-            waiting_tokens=sum(len(request.tokens) for request in waiting),
+            waiting_tokens=sum(waiting),
             used_tokens=cache.used_tokens,
             capacity_tokens=cache.capacity_tokens,
+            is_paused=admission.is_paused,
+            weights=self.weights,
         )
 
     def flush_cache(self) -> Future[None] | None:
@@ -184,6 +190,28 @@ class StepLoop:
 
         self.admission.enter(0, "", partial(self.call, flush))
         return done
+
+    def renew_cache(self, identity: str, retract: bool) -> None:
+        """Drops what the old weights have computed. It is for the loop's thread, between steps.
+
+        Unless they are retracted, running requests keep their own keys and values.
+        """
+        scheduler = self.scheduler
+        if retract:
+            scheduler.retract()
+        # Their images or audio have been through the old encoder.
+        self.tracker.abort(lambda request: request.supplied and request not in scheduler.running)
+        for request in scheduler.waiting:
+            request.forget_version()
+        scheduler.rotation.holders.clear()  # An adapter's size may have changed.
+        scheduler.cache.flush(identity)
+        if self._tiers:
+            self._tiers.flush(Future(), identity)
+
+    def name_weights(self, weights: ServedWeights) -> None:
+        """Names the weights of the steps that follow. It is for the loop's thread."""
+        self.weights = weights
+        self.tracker.name_weights(weights.version)
 
     def stop(self) -> None:
         """Ends the thread, and frees the model."""
@@ -212,6 +240,7 @@ class StepLoop:
         try:
             while not self.admission.closed:
                 self._run_commands()
+                self.gate.between_steps()
                 self.tracker.send_reports()
                 if self._role:
                     self._role.between_steps()
@@ -226,6 +255,7 @@ class StepLoop:
                 log.exception("the step loop has failed")
         self.admission.close("the step loop has failed; see the log")
         self._run_commands()
+        self.gate.close()
         self.tracker.fail_all()
         if self._role:
             self._role.close()
@@ -261,7 +291,7 @@ class StepLoop:
         drafts_next = self.speculator and self.speculator.wants_drafts
         shares = 0 if self._stages == 1 else 1 if drafts_next else self._stages
         step: Step = ()
-        if not (drafts_next and self._in_flight):
+        if not (self.gate.is_frozen or (drafts_next and self._in_flight)):
             step = self.scheduler.schedule(self._masker.prepare(), shares)
         if self.scheduler.preemptions > preemptions:
             self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
@@ -321,14 +351,14 @@ class Connection:
     def submit(self, submission: Submission) -> None:
         """Starts requests. Raises `EngineError` if the loop has stopped."""
         loop = self._loop
-        start = partial(loop.tracker.start, self._client, submission)
+        start = partial(loop.gate.submit, self._client, submission)
         requests = submission.requests
         tenant = requests[0].tenant if requests else ""  # A job has one.
         loop.admission.enter(len(requests), tenant, partial(loop.call, start))
 
     def tell(self, control: Control) -> None:
-        self._loop.call(partial(self._loop.tracker.apply, self._client, control))
+        self._loop.call(partial(self._loop.gate.apply, self._client, control))
 
     def close(self) -> None:
         """Cancels the requests of a front end that has gone. No other call may follow."""
-        self._loop.call(partial(self._loop.tracker.disconnect, self._client))
+        self._loop.call(partial(self._loop.gate.disconnect, self._client))

@@ -93,9 +93,11 @@ class RequestTracker:
         self._handles = handles
         self._scores = ScoreCache()
         self._clients: list[Client] = []
+        self._weight_version: str | None = None  # Until it first changes.
         self._entries: dict[Request, _Entry] = {}
 
     def connect(self, client: Client) -> None:
+        client.report.weight_version = self._weight_version
         self._clients.append(client)
 
     def disconnect(self, client: Client) -> None:
@@ -138,6 +140,18 @@ class RequestTracker:
                 self._finish(client, control.request_ids, "cancelled")
             case Abort():
                 self._finish(client, control.request_ids, "abort")
+
+    def abort(self, is_chosen: Callable[[Request], object]) -> None:
+        """Aborts some requests, whichever front ends they came from."""
+        for entry in [entry for entry in self._entries.values() if is_chosen(entry.request)]:
+            self._finish(entry.client, [entry.id], "abort")
+
+    def name_weights(self, version: str) -> None:
+        """Tells the front ends that all tokens from now on are of these weights."""
+        self.send_reports()
+        self._weight_version = version
+        for client in self._clients:
+            client.report.weight_version = version
 
     def fail_adapter(self, digest: str) -> None:
         """Fails every job that needs an adapter which cannot be read back."""

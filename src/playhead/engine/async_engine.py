@@ -18,6 +18,7 @@ from playhead.frontend.pooled_texts import Text
 from playhead.frontend.pooling import Floats, PoolingJob, PoolingParams, as_texts
 from playhead.frontend.prompts import Prompt
 from playhead.frontend.text.template import Chat, Message
+from playhead.frontend.weight_commands import RenameWeights, Resume, UpdateWeights, pause_for
 from playhead.settings import Settings
 
 _DEFAULT_SETTINGS = Settings()
@@ -106,6 +107,45 @@ class AsyncEngine(Frontend):
         """Returns how well each document answers the query, or its own one of several."""
         pairs = as_texts("query", query), as_texts("documents", documents)
         return await self._pool(*pairs, params, adapter)
+
+    @property
+    def weight_version(self) -> str:
+        """The name of the weights that are served now."""
+        return self.core.loop.weights.version
+
+    @property
+    def is_paused(self) -> bool:
+        return self.core.loop.admission.is_paused
+
+    async def update_weights_from_disk(
+        self,
+        model_path: str | os.PathLike[str],
+        *,
+        weight_version: str | None = None,
+        abort_all_requests: bool = False,
+        flush_cache: bool = True,
+    ) -> str:
+        """Turns to a folder's weights once the running requests have ended, and names them.
+
+        A folder that is refused raises `ModelError`, and leaves the old weights.
+        """
+        path = os.fspath(model_path)
+        command = UpdateWeights(path, weight_version, abort_all_requests, flush_cache)
+        return (await self.run_command(command)).weight_version
+
+    async def update_weight_version(self, new_version: str) -> None:
+        """Gives the served weights another name, once the running requests have ended."""
+        await self.run_command(RenameWeights(new_version))
+
+    async def pause_generation(self, mode: str = "abort", *, clear_cache: bool = True) -> None:
+        """Holds new requests. The modes are abort, wait, retract, in_place and vLLM's keep."""
+        await self.run_command(pause_for(mode, clear_cache))
+
+    async def continue_generation(self) -> None:
+        """Ends a pause."""
+        await self.run_command(Resume())
+
+    resume_generation = continue_generation  # As vLLM names it.
 
     def close(self) -> None:
         """Frees the model. Requests that have not ended raise `EngineError`."""

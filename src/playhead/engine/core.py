@@ -14,12 +14,14 @@ from playhead.engine.adapters import AdapterRegistry
 from playhead.engine.disaggregation import check_role, take_role
 from playhead.engine.grammars import CompilerCache, GrammarCompiler
 from playhead.engine.loading import LoadedModel, load
+from playhead.engine.weight_updates import WeightUpdater
 from playhead.frontend.core_client import ModelInfo, OpenedMedia
 from playhead.frontend.media.encoder import Part
 from playhead.frontend.media.encoding_queue import EncodingQueue
 from playhead.frontend.outputs import AdapterInfo
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.grammar import Grammar
+from playhead.frontend.weight_commands import Outcome, WeightCommand
 from playhead.frontend.workers import yield_point
 from playhead.messages import AdapterRef, Handle, MetricFamily, Report, Status
 from playhead.runtime.plan.host import read_host
@@ -53,6 +55,8 @@ class EngineCore:
         self.compiler = compilers.base
         self.registry = AdapterRegistry(self.model, self.loop, compilers)
         self.role = take_role(self.model, self.loop, self.registry, settings)
+        store = self.registry.store
+        self.updater = WeightUpdater(model, self.model, self.loop, store, self._encoding)
         self._handles = self.loop.handles
         self._seeds = Random(settings.random_seed)
 
@@ -103,6 +107,9 @@ class EngineCore:
     async def flush_cache(self) -> None:
         if emptied := self.loop.flush_cache():
             await asyncio.wrap_future(emptied)
+
+    async def run_command(self, command: WeightCommand) -> Outcome:
+        return await asyncio.shield(asyncio.wrap_future(self.updater.submit(command)))
 
     def make_matchers(
         self, compiler: Handle | None, grammar: Grammar, count: int, salt: str | None

@@ -18,6 +18,7 @@ from playhead.frontend.pooled_texts import Text
 from playhead.frontend.pooling import Floats, PoolingBuilder, PoolingParams, as_texts
 from playhead.frontend.prompts import Prompt, check_prompts
 from playhead.frontend.text.template import Chat, Message
+from playhead.frontend.weight_commands import RenameWeights, Resume, UpdateWeights, pause_for
 from playhead.settings import Settings
 
 _DEFAULT_SETTINGS = Settings()
@@ -147,6 +148,45 @@ class Engine:
     def unload_adapter(self, name: str) -> None:
         """Removes an adapter's name. Requests that have started end on the weights they had."""
         self.core.registry.unload(name)
+
+    @property
+    def weight_version(self) -> str:
+        """The name of the weights that are served now."""
+        return self.core.loop.weights.version
+
+    @property
+    def is_paused(self) -> bool:
+        return self.core.loop.admission.is_paused
+
+    def update_weights_from_disk(
+        self,
+        model_path: str | os.PathLike[str],
+        *,
+        weight_version: str | None = None,
+        abort_all_requests: bool = False,
+        flush_cache: bool = True,
+    ) -> str:
+        """Turns to a folder's weights once the running requests have ended, and names them.
+
+        A folder that is refused raises `ModelError`, and leaves the old weights.
+        """
+        path = os.fspath(model_path)
+        command = UpdateWeights(path, weight_version, abort_all_requests, flush_cache)
+        return self.core.updater.submit(command).result().weight_version
+
+    def update_weight_version(self, new_version: str) -> None:
+        """Gives the served weights another name, once the running requests have ended."""
+        self.core.updater.submit(RenameWeights(new_version)).result()
+
+    def pause_generation(self, mode: str = "abort", *, clear_cache: bool = True) -> None:
+        """Holds new requests. The modes are abort, wait, retract, in_place and vLLM's keep."""
+        self.core.updater.submit(pause_for(mode, clear_cache)).result()
+
+    def continue_generation(self) -> None:
+        """Ends a pause."""
+        self.core.updater.submit(Resume()).result()
+
+    resume_generation = continue_generation  # As vLLM names it.
 
     def close(self) -> None:
         """Frees the model. Requests that have not ended raise `EngineError`."""

@@ -15,7 +15,7 @@ from playhead.frontend.text.detokenizer import Detokenizer
 from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.stops import AnswerStopScanner, ReasoningSplitter, StopScanner
 from playhead.frontend.text.tokenizer import Tokenizer
-from playhead.messages import Ban
+from playhead.messages import FIRST_WEIGHT_VERSION, Ban
 from playhead.step import ScoredToken, ScoredTokens
 
 
@@ -128,6 +128,7 @@ class Choice:
         """
         self.generated = 0
         self.cached_tokens = 0
+        self._versions: list[tuple[str, int]] = []  # Of the weights, each with its first token.
         self.first_token_time: float | None = None
         self.vector: NDArray[np.float32] | None = None  # In place of tokens, if it is pooled.
         self.stopped = False  # By a stop token or a stop string, or since it `is_full`.
@@ -148,6 +149,26 @@ class Choice:
     def stop_string(self) -> str:
         """The stop string that ended the reply, if any did."""
         return self._scanner.stopped
+
+    @property
+    def weight_versions(self) -> list[tuple[str, int, int]]:
+        """Each version of the weights that has written tokens, with their start and end."""
+        first, *later = self._versions or [(FIRST_WEIGHT_VERSION, 0)]
+        used = [first, *(each for each in later if each[1] < self.generated)]
+        ends = [*(start for _, start in used[1:]), self.generated]
+        return [(*each, end) for each, end in zip(used, ends, strict=True)]
+
+    @property
+    def weight_version(self) -> str:
+        """The version of the weights that wrote its last token."""
+        versions = self._versions
+        return versions[0][0] if len(versions) == 1 else self.weight_versions[-1][0]
+
+    def note_weights(self, version: str) -> None:
+        """Records the version of the weights that write its next tokens."""
+        earlier = [each for each in self._versions if each[1] < self.generated]
+        is_new = not earlier or earlier[-1][0] != version
+        self._versions = earlier + [(version, self.generated)] * is_new
 
     def add_scores(self, scores: ScoredTokens) -> None:
         new = range(len(self._prompt_scores) - self._scored, len(scores))

@@ -14,6 +14,7 @@ from playhead.frontend.media.encoder import Part
 from playhead.frontend.outputs import AdapterInfo
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.grammar import Grammar
+from playhead.frontend.weight_commands import Outcome, WeightCommand
 from playhead.messages import AdapterRef, Control, Handle, MetricFamily, Status, Submission
 from playhead.models.model import Media, Pooling
 from playhead.settings import Settings
@@ -131,6 +132,9 @@ class CoreClient(Protocol):
     async def metrics(self) -> list[MetricFamily]: ...
 
     async def flush_cache(self) -> None: ...
+
+    async def run_command(self, command: WeightCommand) -> Outcome:
+        """Updates the weights, or pauses or resumes. Cancelling the call does not stop that."""
 
     # The rest may block, and so are not for an event loop.
 

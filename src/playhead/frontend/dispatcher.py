@@ -14,7 +14,15 @@ from playhead.frontend.choice import Choice
 from playhead.frontend.core_client import CoreConnection
 from playhead.frontend.job import Job
 from playhead.frontend.outputs import Output
-from playhead.messages import Abort, Cancel, End, Report, StopsChecked, Submission
+from playhead.messages import (
+    FIRST_WEIGHT_VERSION,
+    Abort,
+    Cancel,
+    End,
+    Report,
+    StopsChecked,
+    Submission,
+)
 
 _Item = Output | EngineError | None  # None: the job was cancelled.
 
@@ -50,13 +58,15 @@ class Dispatcher:
         self._unsent: defaultdict[asyncio.AbstractEventLoop | None, _Batch] = defaultdict(list)
         self._id_lock = threading.Lock()
         self._next_id = 0
+        self._weight_version = FIRST_WEIGHT_VERSION
 
     def start(self, job: Job, sink: _Sink, streamed: bool) -> None:
         with self._id_lock:
             job.request_ids = range(self._next_id, self._next_id + len(job.requests))
             self._next_id = job.request_ids.stop
-        for id, choice in zip(job.request_ids, job.choices, strict=True):
-            self._routes[id] = _Route(choice, sink, streamed)
+            for id, choice in zip(job.request_ids, job.choices, strict=True):
+                choice.note_weights(self._weight_version)
+                self._routes[id] = _Route(choice, sink, streamed)
         try:
             submission = Submission(job.request_ids, job.arrived, job.requests, job.share)
             self._connection.submit(submission)
@@ -76,6 +86,8 @@ class Dispatcher:
     def receive(self, report: Report) -> None:
         """Detokenises a report. It must get each in order, whether or not anyone is reading."""
         routes = self._routes
+        if report.weight_version:
+            self._note_weights(report.weight_version)
         for id, cached in report.cached_tokens.items():
             routes[id].choice.cached_tokens = cached
         for id, scores in report.prompt_scores.items():
@@ -93,6 +105,12 @@ class Dispatcher:
                 self._unsent[sink.loop].append((sink, report.failure))
             routes.clear()
         self._send()
+
+    def _note_weights(self, version: str) -> None:
+        with self._id_lock:  # So that a job which starts now gets the version one way or the other.
+            self._weight_version = version
+            for route in [*self._routes.values()]:
+                route.choice.note_weights(version)
 
     def _stream_new_text(self, report: Report) -> None:
         """Makes the outputs of a step and reports its stops. A last output waits for its `End`."""

@@ -23,6 +23,7 @@ from playhead.frontend.prompts import Prompt, check_prompts
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.tenant import Tenant, current_tenant
 from playhead.frontend.text.template import Chat, Message
+from playhead.frontend.weight_commands import Outcome, WeightCommand
 from playhead.frontend.workers import Lane, Owner, Workers, in_lane
 from playhead.messages import MetricFamily, Status
 
@@ -252,6 +253,10 @@ class Frontend:
     async def flush_cache(self) -> None:
         """Empties the prefix cache, before any job that is submitted afterwards."""
         await self._core.flush_cache()
+
+    async def run_command(self, command: WeightCommand) -> Outcome:
+        """Updates the weights, or pauses or resumes."""
+        return await self._core.run_command(command)
 
 
 def count_choices(prompts: Sequence[Prompt], params: SamplingParams) -> int:

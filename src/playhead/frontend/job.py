@@ -24,7 +24,7 @@ from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.template import Chat
 from playhead.frontend.truncation import Cut, encode_truncated, most_uncut_tokens
 from playhead.frontend.workers import yield_point
-from playhead.messages import AdapterRef, CoreRequest, Handle, MediaRef
+from playhead.messages import FIRST_WEIGHT_VERSION, AdapterRef, CoreRequest, Handle, MediaRef
 from playhead.step import ScoredToken
 
 
@@ -73,12 +73,34 @@ class Job:
         adapter = self.requests[prompt * self.params.n].adapter
         return adapter.digest if adapter else None
 
+    def weight_version(self, prompt: int = 0) -> str:
+        """Names the weights that wrote the last token of a prompt's first reply."""
+        return self.choices[prompt * self.params.n].weight_version
+
+    @property
+    def updated(self) -> dict[str, str]:
+        """The weights' version in a reply's words. Empty unless a trainer has changed it."""
+        version = self.weight_version()
+        return {} if version == FIRST_WEIGHT_VERSION else {"weight_version": version}
+
+    def fingerprint(self, prompt: int = 0) -> str | None:
+        """Returns the adapter's digest and, once that has changed, the weights' version."""
+        version = self.weight_version(prompt)
+        parts = self.digest(prompt), version != FIRST_WEIGHT_VERSION and version
+        return "@".join(part for part in parts if part) or None
+
     def completions(self, outputs: Sequence[Output]) -> list[Completion]:
         """Groups the outputs of a job that is not streamed by their prompts."""
         n = self.params.n
         ordered = [output._replace(choice=output.choice % n) for output in sorted(outputs)]
         return [
-            Completion(ids, ordered[i * n : (i + 1) * n], self.digest(i), *self.cuts[i])
+            Completion(
+                ids,
+                ordered[i * n : (i + 1) * n],
+                self.fingerprint(i),
+                *self.cuts[i],
+                weight_version=self.weight_version(i),
+            )
             for i, ids in enumerate(self.prompts)
         ]
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from playhead.messages import FIRST_WEIGHT_VERSION
 from playhead.step import ScoredToken
 
 
@@ -31,6 +32,7 @@ class Completion:
     system_fingerprint: str | None = None  # The digest of the adapter that wrote it.
     truncated_tokens: int = 0  # Of the prompt as it was given.
     truncated_messages: int = 0
+    weight_version: str = FIRST_WEIGHT_VERSION  # Of the weights that wrote its last token.
 
     @property
     def text(self) -> str:

@@ -14,6 +14,7 @@ from playhead.runtime.plan.limits import choose_limits
 from playhead.runtime.plan.machine import unneeded_flags
 from playhead.runtime.plan.model import ModelSpec
 from playhead.runtime.plan.plan import Plan, make_plan
+from playhead.runtime.reloading import CheckpointReader
 from playhead.runtime.runner import Runner
 from playhead.settings import Settings
 
@@ -29,8 +30,9 @@ class RecordedModel:
     draft_runner: Runner | None
     backend: Backend
     whole_graph: Graph  # Unsharded, as adapters are checked against it.
-    identity: str  # Of the weights and the arithmetic. The root of every cached prefix covers it.
+    identity: str  # Of the first weights and the arithmetic. Each cached prefix's root covers it.
     summary: dict[str, str]
+    checkpoints: CheckpointReader  # Opens other weights for it.
 
 
 def record_model(
@@ -48,7 +50,8 @@ def record_model(
     named = ModelIdentity(configured)
     draft_weights = draft.open_weights(show_progress) if draft else None
     drafter = draft.bind(draft_weights) if draft else None
-    plan = make_plan(configured.bind(weights), settings, backend, available, drafter)
+    model = configured.bind(weights)
+    plan = make_plan(model, settings, backend, available, drafter)
 
     eager, layout, draft_runner = settings.disable_cuda_graph, plan.layout, None
     if plan.draft and draft_weights:
@@ -76,7 +79,8 @@ def record_model(
     if notes := unneeded_flags(settings, backend):
         summary["Unneeded"] = "; ".join(notes)
     identity = named.digest(layout, settings, backend)
-    return RecordedModel(plan, runner, draft_runner, backend, whole, identity, summary)
+    reader = CheckpointReader(configured, weights, model, layout, -1, settings, backend)
+    return RecordedModel(plan, runner, draft_runner, backend, whole, identity, summary, reader)
 
 
 def _record(

@@ -23,7 +23,9 @@ from playhead.server.apis.page import page_routes
 from playhead.server.apis.pooling import pooling_routes
 from playhead.server.apis.responses.routes import response_routes
 from playhead.server.apis.tokens import token_routes
+from playhead.server.apis.trainers import trainer_routes
 from playhead.server.apis.transcriptions import transcription_routes
+from playhead.server.apis.weights import weight_routes
 from playhead.server.http.access import SCHEMA_PATH, Access
 from playhead.server.http.autoloading import Autoloading
 from playhead.server.http.errors import handle_errors
@@ -45,6 +47,7 @@ _FOR_CLIENTS = (
     token_routes,
     transcription_routes,
     info_routes,
+    trainer_routes,
     health_routes,
     page_routes,
 )
@@ -64,6 +67,7 @@ def create_app(
     for_admins = [
         adapter_routes(adapters or service.engine, service.names, access),
         control_routes(service.engine, abort or service.abort),
+        weight_routes(service.engine.run_command, access),
     ]
     for_clients = [routes(service) for routes in _FOR_CLIENTS]
     first = [Depends(router_fields(service))]
@@ -71,6 +75,7 @@ def create_app(
         for_admins, for_clients, access, traffic, service.tenancy, service.names[0], first=first
     )
     app.add_exception_handler(PrefillCopyError, send_receipt)
+    traffic.is_paused = service.is_paused
     app.state.off_loop = service.engine.off_loop
     return app
 

@@ -57,6 +57,12 @@ class Service:
         """Returns the tokenizer and the chat template that go with a request's `model`."""
         return self.engine.served_model(self.adapter_named(model))
 
+    async def is_paused(self) -> bool:
+        try:
+            return (await self.engine.status()).is_paused
+        except ApiError:  # The core's process has gone.
+            return False
+
     async def abort(self, ids: Container[str] | None) -> int:
         """Aborts the requests with these ids, or all for None. Returns how many they were."""
         chosen = [

@@ -13,6 +13,18 @@ from playhead.checkpoint.tensors import Array, Floats, Tensor
 from playhead.graph.ops import Weight
 
 
+def held_rows(
+    weights: Mapping[Weight, _native.Matrix | Floats], weight: Weight, first: int, end: int
+) -> Floats:
+    """Returns a weight's rows as the kernels compute with them."""
+    held = weights[weight]
+    if not isinstance(held, _native.Matrix):
+        return held[first:end]
+    rows = np.empty((end - first, weight.shape[1]), np.float32)
+    held.unpack(first, rows)
+    return rows
+
+
 class CpuSlots:
     """The cpu backend's `AdapterSlots`."""
 
@@ -27,12 +39,7 @@ class CpuSlots:
         self._weights = weights
 
     def base_rows(self, weight: Weight, first: int, end: int) -> Floats:
-        held = self._weights[weight]
-        if not isinstance(held, _native.Matrix):
-            return held[first:end]
-        rows = np.empty((end - first, weight.shape[1]), np.float32)
-        held.unpack(first, rows)
-        return rows
+        return held_rows(self._weights, weight, first, end)
 
     def prepare(self, adapter: Adapter) -> _native.Adapter:
         device, prepared = self._device, _native.Adapter(adapter.vocab)

@@ -1,5 +1,8 @@
 """The memory that native launches point into: the weights, the arena and the pool of blocks."""
 
+from copy import copy
+from typing import Self
+
 import numpy as np
 
 from playhead.backends.contract import Exchange, Layout, ReadWeight
@@ -19,13 +22,20 @@ class Operands:
     ) -> None:
         self.layout = layout
         self.exchange = exchange
-        self.matrices: dict[Weight, _native.Matrix] = {}
-        self.vectors: dict[Weight, Floats] = {}
         self._device = device
-        self._read = read
-        self._weights = Region(sum(weight_bytes(device, weight) for weight in layout.weights()))
+        self._make_room(read)
         self.arena = Region(4 * layout.arena.floats).bytes.view(np.float32)
         self.blocks = HostBlocks(layout, block_bytes(layout.blocks.size))
+
+    def with_other_weights(self, read: ReadWeight) -> Self:
+        """Returns operands that have this arena and this pool, and have read no weight yet."""
+        other = copy(self)
+        other._make_room(read)
+        return other
+
+    def end_reading(self) -> None:
+        """Leaves the matrices' memory to them, so that it is freed once an update swaps them."""
+        del self._read, self._matrix_room
 
     def view(self, value: Value) -> Floats:
         place = self.layout.arena.places[value]
@@ -39,13 +49,22 @@ class Operands:
     def vector(self, weight: Weight) -> Floats:
         """Returns a weight that is not a matrix, as float32 in its own shape."""
         if weight not in self.vectors:
-            held = self._weights.take(4 * weight.size).view(np.float32).reshape(weight.shape)
+            held = self._vector_room.take(4 * weight.size).view(np.float32).reshape(weight.shape)
             held[:] = self._read(weight).floats()
             self.vectors[weight] = held
         return self.vectors[weight]
 
     def matrix(self, weight: Weight) -> _native.Matrix:
         if weight not in self.matrices:
-            storage = self._weights.take(weight_bytes(self._device, weight))
+            storage = self._matrix_room.take(weight_bytes(self._device, weight))
             self.matrices[weight] = pack_weight(self._device, weight, self._read(weight), storage)
         return self.matrices[weight]
+
+    def _make_room(self, read: ReadWeight) -> None:
+        self.matrices: dict[Weight, _native.Matrix] = {}
+        self.vectors: dict[Weight, Floats] = {}
+        self._read = read
+        sizes = {each: weight_bytes(self._device, each) for each in self.layout.weights()}
+        of_matrices = sum(size for each, size in sizes.items() if each.is_matrix)
+        self._matrix_room = Region(of_matrices)
+        self._vector_room = Region(sum(sizes.values()) - of_matrices)

@@ -8,6 +8,7 @@ from playhead.backends.cpu import _native
 from playhead.backends.cpu.adapters import CpuSlots
 from playhead.backends.cpu.lowering import OPS, NativeLaunch
 from playhead.backends.cpu.operands import Operands
+from playhead.backends.cpu.staging import stage_weights
 from playhead.graph.ops import Op
 from playhead.step import Draws, StepBuffers
 
@@ -58,11 +59,13 @@ def record(
     capacity, graph = layout.capacity, layout.graph
     operands, buffers = Operands(device, layout, read, exchange), StepBuffers(capacity)
     slots = _native.AdapterSlots(device, capacity.adapters + 1, graph.vocab, graph.largest_vocab)
+    launches: list[NativeLaunch] = []
     body, head, *drafting = (
-        _record_part(listed, part, operands, buffers, slots)
+        _record_part(listed, part, operands, buffers, slots, launches)
         for each in layout.graphs
         for listed, part in ((each.body, _native.Part.body), (each.head, _native.Part.head))
     )
+    operands.end_reading()
     # NumPy has no bfloat16 or FP8, so such a cache is seen as its bits.
     bits = {"bfloat16": "uint16", "fp8_e4m3": "uint8"}
     cache_dtype = bits.get(layout.cache_dtype, layout.cache_dtype)
@@ -79,6 +82,7 @@ def record(
         tuple(drafting),
         warm_blocks=operands.blocks.warm,
         touch_blocks=operands.blocks.touch,
+        stage_weights=partial(stage_weights, operands, launches),
     )
 
 
@@ -88,8 +92,9 @@ def _record_part(
     operands: Operands,
     buffers: StepBuffers,
     slots: _native.AdapterSlots,
+    launches: list[NativeLaunch],
 ) -> Recording:
-    """Returns one native recording, unless some ops must run in Python."""
+    """Returns one native recording, unless some ops must run in Python. Adds to `launches`."""
 
     def pause(run: Callable[[int], None]) -> None:
         run(buffers.counts[0 if part is _native.Part.body else 2])
@@ -102,6 +107,7 @@ def _record_part(
         if isinstance(lowered, NativeLaunch):
             inputs, outputs = [*map(operands.view, op.inputs)], [*map(operands.view, op.outputs)]
             recording.append(lowered.name, inputs, outputs, lowered.arguments)
+            launches.append(lowered)
         else:
             recording = start()
             pieces += [partial(pause, lowered), recording]

@@ -16,6 +16,7 @@ from playhead.backends.device.loading import Loading
 from playhead.backends.device.memory import StepMemory
 from playhead.backends.device.pool import AdapterPool
 from playhead.backends.device.runtime import Runtime, torch_dtype
+from playhead.backends.device.staging import WeightStager
 from playhead.backends.device.weights import DeviceWeights
 from playhead.backends.torch import pieces
 from playhead.backends.torch.frame import Frame
@@ -67,6 +68,7 @@ def record(
     weights = DeviceWeights(runtime, read, threads)
     loading = Loading(weights, runtime.device, torch_dtype(layout.dtype), exchange)
     forms = {id(op): OPS.lower(op, loading) for op in layout.ops}
+    stager = WeightStager(runtime, threads, OPS, loading, forms)
 
     memory, pool = StepMemory(runtime, layout), AdapterPool(runtime, layout, weights)
     step = StepBuffers(layout.capacity)
@@ -82,7 +84,17 @@ def record(
     get_ready = partial(_compile, maker.first_runs) if compiles else lambda shown: "interpreted"
     blocks = DeviceBlocks(runtime, memory)
     return Program(
-        step, link, body, head, memory.arena, memory.cache, blocks, pool, get_ready, tuple(drafting)
+        step,
+        link,
+        body,
+        head,
+        memory.arena,
+        memory.cache,
+        blocks,
+        pool,
+        get_ready,
+        tuple(drafting),
+        stage_weights=stager,
     )
 
 

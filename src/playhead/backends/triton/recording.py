@@ -16,6 +16,7 @@ from playhead.backends.device.loading import Loading
 from playhead.backends.device.memory import StepMemory
 from playhead.backends.device.pool import AdapterPool
 from playhead.backends.device.runtime import Runtime, torch_dtype
+from playhead.backends.device.staging import WeightStager
 from playhead.backends.device.weights import DeviceWeights
 from playhead.backends.triton.blocks import TritonBlocks
 from playhead.backends.triton.bucketed import Bucketed, Variant, run_all
@@ -64,6 +65,7 @@ def record(
     weights = DeviceWeights(runtime, read, threads)
     loading = Loading(weights, runtime.device, dtype, exchange)
     lowered = {id(op): OPS.lower(op, loading) for op in layout.ops}
+    stager = WeightStager(runtime, threads, OPS, loading, lowered)
 
     memory, pool = StepMemory(runtime, layout), AdapterPool(runtime, layout, weights)
     step, scratch = StepBuffers(layout.capacity), Scratch.of(layout, deterministic)
@@ -108,7 +110,17 @@ def record(
     copies = blocks if layout.capacity.takes_snapshots else None
     get_ready = partial(_get_ready, runtime, threads, eager, parts, check, copies)
     return Program(
-        step, link, body, head, memory.arena, memory.cache, blocks, pool, get_ready, tuple(drafting)
+        step,
+        link,
+        body,
+        head,
+        memory.arena,
+        memory.cache,
+        blocks,
+        pool,
+        get_ready,
+        tuple(drafting),
+        stage_weights=stager,
     )
 
 

@@ -188,11 +188,11 @@ class BlockCache:
         if (table.may_fork or table.forked_at) and not self._share_prefixes:
             self.tree.clear()
 
-    def flush(self) -> None:
+    def flush(self, new_identity: str = "") -> None:
         """Empties the prefix cache. Running requests keep the blocks that they hold."""
         self.tree.clear()
         identity, flushes = self.version
-        self.version = identity, flushes + 1
+        self.version = new_identity or identity, flushes + 1
 
     def next_to_share(self, table: BlockTable, limit: int) -> bytes | None:
         """Returns the digest of a table's first unshared page, if it ends within `limit`."""

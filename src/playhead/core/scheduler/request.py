@@ -77,7 +77,7 @@ class Request:
         self.whole: Request | None = None  # The request that this one is a segment of,
         self.fork: Fork | None = None  # where it goes on from,
         self.score_shift = 0  # and what takes a row's position to its score's place.
-        self._version = "", 0  # Of the cache, when it was first admitted.
+        self._version: tuple[str, int] | None = None  # Of the cache, when it was first admitted.
         self._chain: DigestChain | None = None
 
     @property
@@ -106,13 +106,17 @@ class Request:
 
     def chain(self, version: tuple[str, int], long_rope: bool) -> DigestChain:
         """Returns the digests of its pages. Once it has begun, it keeps to the `version` it had."""
-        if self.cached_tokens is None:
+        if self.cached_tokens is None or not self._version:
             self._version = version
         identity, flushes = self._version
         root, chain = root_digest(identity, self.namespace, long_rope), self._chain
         if not (chain and chain.lasting.root == root and chain.flushes == flushes):
             chain = self._chain = DigestChain(root, self.tokens, self.marks, flushes)
         return chain
+
+    def forget_version(self) -> None:
+        """Has a request that is waiting take the cache's version anew, after a weight update."""
+        self._version = None
 
     def accept(self, ids: Sequence[int], drafts: Sequence[int]) -> tuple[int, int]:
         """Takes a step's rows, up to the first that ends the request or differs from its draft.

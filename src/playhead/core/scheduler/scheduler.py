@@ -126,6 +126,11 @@ class Scheduler:
         elif release := self._seating.leave(request):
             self._after_flights(release)
 
+    def retract(self) -> None:
+        """Sends every running request back to the queue. No step may be in flight."""
+        for request in reversed([*self.running]):
+            self._seating.start_again(request)
+
     def schedule(self, held: Collection[Request] = (), shares: int = 0) -> Step:
         """Returns the next step, without the `held` requests. It is empty if none can run yet.
 

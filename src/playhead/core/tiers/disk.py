@@ -127,6 +127,10 @@ class DiskTier:
                     shutil.rmtree(self._folder)
         self._is_stale = False
 
+    def rename(self, identity: str) -> None:
+        """Leaves the old files to be evicted, since another server may still have those weights."""
+        self._folder = self._root / identity[:32]
+
     def _is_paused(self) -> bool:
         return self._is_stale or time.monotonic() < self._paused_until
 

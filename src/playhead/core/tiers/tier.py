@@ -28,6 +28,9 @@ class Tier(Protocol):
     def clear(self) -> None:
         """Drops all of this model's pieces. If that raises `OSError`, it finds none any more."""
 
+    def rename(self, identity: str) -> None:
+        """Turns to the pieces of other weights."""
+
 
 class HostTier:
     """The tier in the host's memory."""
@@ -60,6 +63,9 @@ class HostTier:
 
     def clear(self) -> None:
         self._pieces, self._stamps, self._used = {}, {}, 0
+
+    def rename(self, identity: str) -> None:
+        self.clear()
 
     def _evict(self) -> None:
         for key in sorted(self._stamps, key=self._stamps.__getitem__):

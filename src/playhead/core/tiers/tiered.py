@@ -79,13 +79,19 @@ class TieredCache:
         self._saver.send()
         self._chores.run()
 
-    def flush(self, done: Future[None]) -> None:
-        """Empties the tiers, of which no later request finds anything, and then ends `done`."""
+    def flush(self, done: Future[None], new_identity: str = "") -> None:
+        """Empties the tiers, of which no later request finds anything, and then ends `done`.
+
+        With a `new_identity`, they turn to those weights instead.
+        """
 
         def clear() -> None:
             try:
                 for tier in self._tiers:
-                    tier.clear()
+                    if new_identity:
+                        tier.rename(new_identity)
+                    else:
+                        tier.clear()
             except OSError as error:
                 log.error("--hicache-dir is off until a flush succeeds: %s", error)
                 done.set_exception(EngineError("--hicache-dir could not be emptied; see the log"))

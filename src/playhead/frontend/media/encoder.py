@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from playhead.adapters.tower import TowerAdapter
 from playhead.step import Supplied
+
+if TYPE_CHECKING:  # A front end's process has no runtime.
+    from playhead.runtime.plan.model import ModelSpec
 
 Part = Mapping[str, Any]  # Of a message's content.
 IsUnwanted = Callable[[], bool]
@@ -22,9 +25,10 @@ class OpenedPart:
     digest: str  # Of all that its embeddings depend on, besides the model.
     ids: Sequence[int]  # What stands for it in the prompt.
     uncut: Sequence[tuple[int, int]]  # The ranges whose tokens attend to each other.
-    # The slow work, and None once it is done. It may raise `UnwantedError`.
-    encode: Callable[[IsUnwanted], Sequence[Supplied]] | None
+    # The slow work, which may raise `UnwantedError`. After a weight update it is done again.
+    encode: Callable[[IsUnwanted], Sequence[Supplied]]
     supplied: Sequence[Supplied] = ()
+    updates: int = 0  # Those that the encoder had had when it made `supplied`.
 
 
 class Encoder(Protocol):
@@ -34,5 +38,8 @@ class Encoder(Protocol):
 
     def open(self, parts: list[Part], adapter: TowerAdapter | None) -> list[OpenedPart]:
         """Reads all the parts of one prompt. A bad one raises `RequestError`."""
+
+    def stage(self, spec: "ModelSpec") -> Callable[[], None]:
+        """Reads another folder's weights, and returns the call that puts them in use."""
 
     def close(self) -> None: ...

@@ -2,12 +2,13 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from playhead.errors import EngineClosedError
 from playhead.frontend.media.encoder import Encoder, IsUnwanted, OpenedPart, UnwantedError
 from playhead.frontend.workers import POLL_SECONDS, Lane, in_lane, yield_point
+from playhead.runtime.plan.model import ModelSpec
 from playhead.step import Supplied
 
 
@@ -22,10 +23,12 @@ class EncodingQueue:
         self._encoder = encoder
         self._thread = ThreadPoolExecutor(1, "playhead-encoder")
         self._closed = threading.Event()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         # Oldest first. It is not one of cachetools', which a bare GPU image lacks.
         self._cache: OrderedDict[tuple[str, str | None], Sequence[Supplied]] = OrderedDict()
         self._cached_bytes = 0
+        self._updates = 0  # Of the model's weights.
+        self._installed = 0  # Those of them that the encoder's thread has come to.
 
     def encode(self, part: OpenedPart, salt: str | None) -> None:
         """Sets `part.supplied`. The work stops if the caller is abandoned or interrupted."""
@@ -43,6 +46,37 @@ class EncodingQueue:
             finally:
                 left.set()
 
+    def stage(self, spec: ModelSpec) -> Callable[[], None]:
+        """Reads other weights, and returns a call that turns to them and waits for no part."""
+        install = self._encoder.stage(spec)
+
+        def install_in_turn() -> None:
+            install()
+            self._installed += 1
+
+        def swap() -> None:
+            with self._lock:
+                self._updates += 1
+                self.forget()
+                self._thread.submit(install_in_turn)
+
+        return swap
+
+    def refresh(self, salts: Mapping[OpenedPart, str | None]) -> Future[None] | None:
+        """Starts to encode again those parts that older weights have encoded, if there are any."""
+        stale = [part for part in salts if part.updates != self._updates]
+
+        def encode_all() -> None:
+            for part in stale:
+                self._encode(part, salts[part], self._closed.is_set)
+
+        return self._thread.submit(encode_all) if stale else None
+
+    def forget(self) -> None:
+        with self._lock:
+            self._cache.clear()
+            self._cached_bytes = 0
+
     def close(self) -> None:
         self._closed.set()
         self._encoder.close()
@@ -50,14 +84,15 @@ class EncodingQueue:
     def _encode(self, part: OpenedPart, salt: str | None, is_unwanted: IsUnwanted) -> None:
         if self._recall(part, salt):
             return
-        assert part.encode
         try:
             if is_unwanted():
                 raise UnwantedError
-            part.supplied, part.encode = part.encode(is_unwanted), None
+            part.supplied, part.updates = part.encode(is_unwanted), self._installed
         except UnwantedError:
             raise EngineClosedError("the engine has closed") from None  # Or else nobody sees this.
         with self._lock:
+            if part.updates != self._updates:
+                return
             self._cache[part.digest, salt] = part.supplied
             self._cached_bytes += _size(part.supplied)
             # The newest stays even if it is too large, or each turn would encode it again.
@@ -68,8 +103,8 @@ class EncodingQueue:
         with self._lock:
             if supplied := self._cache.get((part.digest, salt)):
                 self._cache.move_to_end((part.digest, salt))
-                part.supplied, part.encode = supplied, None
-        return bool(part.supplied)
+                part.supplied, part.updates = supplied, self._updates
+        return bool(supplied)
 
 
 def _size(supplied: Sequence[Supplied]) -> int:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -97,6 +98,17 @@ class GraniteSpeech:
             opened.append(OpenedPart(digest, ids, (), encode))
         return opened
 
+    def stage(self, spec: ModelSpec) -> Callable[[], None]:
+        staged, shapes = _load(spec), {k: v.shape for k, v in self._modules.state_dict().items()}
+        if {name: each.shape for name, each in staged.state_dict().items()} != shapes:
+            raise ModelError(f"{spec.folder.name}: its audio encoder has other sizes")
+
+        def install() -> None:
+            with self._runtime.loading():  # In place, since a device may have no room for two.
+                self._modules.load_state_dict(staged.state_dict())
+
+        return install
+
     def close(self) -> None:
         """Its weights go when it does."""
 
@@ -115,7 +127,7 @@ def _load(spec: ModelSpec) -> Any:
         if key.startswith(spec.model.spare) and not key.endswith("num_batches_tracked"):
             if stored.dtype not in FLOAT_DTYPES:
                 raise ModelError(f"{name}: tensor {key!r} is {stored.dtype}; it must be floats")
-            state[key] = torch.from_numpy(stored.read().floats())
+            state[key] = torch.from_numpy(stored.copy().floats())
     try:
         fields = {key: value for key, value in spec.config.fields.items() if "quantiz" not in key}
         config: Any = GraniteSpeechConfig.from_dict(fields)

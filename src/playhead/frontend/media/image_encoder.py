@@ -1,7 +1,7 @@
 """Lays out and checks a prompt's images, and has a vision tower make their embeddings."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -13,16 +13,20 @@ from playhead.errors import EngineError, ModelError, RequestError
 from playhead.frontend.media.encoder import IsUnwanted, OpenedPart, Part
 from playhead.frontend.media.fetching import Fetcher
 from playhead.frontend.media.image import FIELD
+from playhead.frontend.media.tower_spec import TowerSpec
 from playhead.frontend.text.tokenizer import Tokenizer
 from playhead.frontend.workers import yield_point
 from playhead.models.vision.base import Grid, ImageLayout, Vision
 from playhead.runtime.plan.images import EMBEDDING_CACHE_BYTES
+from playhead.runtime.plan.model import ModelSpec
 from playhead.settings import Settings
 from playhead.step import Supplied
 
 
 class TowerRunner(Protocol):
     """Decodes images and runs a vision tower, which it loads for the first one."""
+
+    spec: TowerSpec  # It is read again after `close`.
 
     def run(
         self, file: bytes, layout: ImageLayout, adapter: TowerAdapter | None, unwanted: IsUnwanted
@@ -63,6 +67,15 @@ class ImageEncoder:
                 raise RequestError(FIELD, f"{error}{which}") from error
             opened.append(self._place(file, layout, adapter, which))
         return opened
+
+    def stage(self, spec: ModelSpec) -> Callable[[], None]:
+        staged = self.tower.spec.with_weights_of(spec.folder)
+
+        def install() -> None:
+            self.tower.close()
+            self.tower.spec = staged
+
+        return install
 
     def close(self) -> None:
         self.tower.close()

@@ -22,7 +22,7 @@ class LocalTower:
     """A `TowerRunner` on a device's side stream, or on the CPU, for one thread at a time."""
 
     def __init__(self, spec: TowerSpec, runtime: Runtime) -> None:
-        self._spec = spec
+        self.spec = spec
         self._runtime = runtime
         self._tower: Tower | None = None
 
@@ -31,10 +31,10 @@ class LocalTower:
     ) -> list[Floats]:
         picture = decode(file)
         for size in layout.sizes:
-            picture = picture.resize(size, self._spec.vision.resample)
-        torch.set_num_threads(self._spec.threads)
+            picture = picture.resize(size, self.spec.vision.resample)
+        torch.set_num_threads(self.spec.threads)
         with torch.inference_mode(), self._runtime.beside_steps():
-            tower = self._tower = self._tower or _load(self._spec, self._runtime.device)
+            tower = self._tower = self._tower or _load(self.spec, self._runtime.device)
             with _stopping(tower, unwanted), _adapted(tower, adapter):
                 return [
                     rows.float().contiguous().cpu().numpy() for rows in tower.embeddings(picture)

@@ -28,7 +28,7 @@ class TowerProcess:
     """A `TowerRunner` that starts its child for the first image, and again if that has died."""
 
     def __init__(self, spec: TowerSpec) -> None:
-        self._spec = spec
+        self.spec = spec
         self._lock = threading.Lock()
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
 
@@ -72,11 +72,11 @@ class TowerProcess:
                         [sys.executable, "-P", "-c", f"import {__name__} as child; child.main()"],
                         stdin=theirs.fileno(),
                         stdout=subprocess.DEVNULL,
-                        env=os.environ | _environment(self._spec.threads),
+                        env=os.environ | _environment(self.spec.threads),
                         process_group=0,  # Ctrl-C is for the server.
                     )
                 self._child = process, ours
-                ours.send(self._spec)
+                ours.send(self.spec)
             return self._child[1]
 
 

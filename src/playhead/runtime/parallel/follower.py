@@ -14,13 +14,14 @@ from dataclasses import replace
 from typing import NoReturn
 
 from playhead.adapters.sharding import shard_adapter
-from playhead.backends.contract import BlockBytes, Layout, Program
+from playhead.backends.contract import BlockBytes, Layout, Program, StagedWeights
+from playhead.checkpoint.locate import open_folder
 from playhead.checkpoint.tensors import Array
-from playhead.errors import PlayheadError
+from playhead.errors import ModelError, PlayheadError
 from playhead.runtime.parallel.channel import Channel, Message
 from playhead.runtime.parallel.group import make_group
 from playhead.runtime.parallel.handshake import TO_RANK_0, Gatekeeper, Place, Purpose, join
-from playhead.runtime.parallel.identity import identity
+from playhead.runtime.parallel.identity import identity, sample_checkpoint
 from playhead.runtime.parallel.links import Links, admit_all, callers, listen, make_links, stage_of
 from playhead.runtime.parallel.mirror import apply_step, unpack_adapter
 from playhead.runtime.parallel.processes import FollowerConfig
@@ -29,6 +30,7 @@ from playhead.runtime.plan.host import read_host
 from playhead.runtime.plan.machine import choose_backend, usable_memory
 from playhead.runtime.plan.model import configure_model
 from playhead.runtime.plan.plan import lay_out_stages
+from playhead.runtime.reloading import CheckpointReader, refusing_failures
 from playhead.runtime.runner import play
 from playhead.settings import Settings
 from playhead.step import Capacity
@@ -51,6 +53,7 @@ class Follower:
         self._adapters = self._channels[Purpose.ADAPTERS]
         self._sender = ThreadPoolExecutor(1)
         self._prepared: dict[int, object] = {}
+        self._staged: dict[int, StagedWeights] = {}  # Numbered as the adapters are.
         self._index = 0  # Among its stage's ranks.
         self._recorded: tuple[Program, Layout] | None = None
         _in_background(self._take_adapters)
@@ -93,6 +96,10 @@ class Follower:
                     program.adapters.set(slot, None if number is None else self._prepared[number])
                 case {"forget": int(number)}, _:
                     self._prepared.pop(number, None)
+                    self._staged.pop(number, None)
+                case {"swap": int(number)}, _:
+                    self._staged.pop(number).swap()
+                    self._adapters.send({})
                 case _:
                     return
 
@@ -120,7 +127,10 @@ class Follower:
         }
         capacity = Capacity(**sizes)  # type: ignore[arg-type]
         stages = lay_out_stages(model, capacity, replace(settings, dtype=given["dtype"]), backend)
-        layout = stages[stage_of(orders.rank, settings)].layout
+        layout = stages[stage := stage_of(orders.rank, settings)].layout
+        self._checkpoints = CheckpointReader(
+            configured, weights, model, layout, stage, settings, backend
+        )
         assert layout.capacity == capacity, "every rank's share has the same shapes"
         program = as_stage(backend.record(layout, weights.read, exchange), layout, links)
         size = sum(map(backend.weight_bytes, layout.weights()))
@@ -155,17 +165,40 @@ class Follower:
             assert self._recorded
             (program, layout), message = self._recorded, received[0]
             if "rows" in message:
-                self._adapters.send({}, _held_rows(program, layout, *message["rows"]))
+                self._adapters.send({}, self._held_rows(message["staged"], *message["rows"]))
+                continue
+            if "checkpoint" in message:
+                self._adapters.send(self._stage(program, **message))
                 continue
             own = shard_adapter(unpack_adapter(*received), layout.ops, self._index)
             self._prepared[message["number"]] = prepared = program.adapters.prepare(own)
             self._adapters.send({"size": program.adapters.size(prepared)})
 
+    def _held_rows(self, staged: int | None, index: int, first: int, end: int) -> list[Array]:
+        """Returns rows of the whole graph's weight with that index, if this stage holds it."""
+        assert self._recorded
+        program, layout = self._recorded
+        holder = program.adapters if staged is None else self._staged[staged]
+        weight = layout.graph.whole.weights()[index]
+        return [holder.base_rows(weight, first, end)] if weight in layout.weights() else []
 
-def _held_rows(program: Program, layout: Layout, index: int, first: int, end: int) -> list[Array]:
-    """Returns rows of the whole graph's weight with that index, if this stage holds it."""
-    weight = layout.graph.whole.weights()[index]
-    return [program.adapters.base_rows(weight, first, end)] if weight in layout.weights() else []
+    def _stage(self, program: Program, number: int, checkpoint: str, sample: str) -> Message:
+        """Stages this rank's share of new weights, and returns the answer for rank 0."""
+        try:
+            with refusing_failures(checkpoint):
+                folder = open_folder(checkpoint)
+                opened = self._checkpoints.open(folder)
+                if sample_checkpoint(folder) != sample:
+                    raise ModelError(
+                        f"{checkpoint}: its weights are not those that rank 0 has read"
+                    )
+                self._staged[number] = opened.stage(program)
+        except PlayheadError as error:
+            return {"error": str(error)}
+        except Exception as error:  # The old weights are whole, so the rank can go on.
+            log.exception("new weights could not be staged")
+            return {"error": f"{type(error).__name__}; see the log"}
+        return {}
 
 
 def _in_background(work: Callable[[], object]) -> None:

@@ -18,7 +18,7 @@ def identity(spec: ModelSpec, backend: Backend) -> dict[str, str]:
     for each in (spec, spec.drafter):
         if each:
             digest.update(json.dumps(each.config.fields, sort_keys=True).encode())
-            digest.update(_samples(each.folder))
+            digest.update(sample_checkpoint(each.folder).encode())
     return {
         "release of Playhead": source_digest(),
         "checkpoint": digest.hexdigest()[:16],
@@ -26,11 +26,11 @@ def identity(spec: ModelSpec, backend: Backend) -> dict[str, str]:
     }
 
 
-def _samples(folder: Folder) -> bytes:
+def sample_checkpoint(folder: Folder) -> str:
     """Returns a digest of each tensor's name and first bytes."""
     digest = hashlib.sha256()
     for name, stored in sorted(list_model_tensors(folder).items()):
         with stored.path.open("rb") as file:
             file.seek(stored.start)
             digest.update(name.encode() + file.read(min(stored.size, _SAMPLED_BYTES)))
-    return digest.digest()
+    return digest.hexdigest()

@@ -9,7 +9,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from playhead.backends.contract import Backend, DeviceMemory, Layout, Program, ReadWeight
+from playhead.backends.contract import (
+    Backend,
+    DeviceMemory,
+    Layout,
+    Program,
+    ReadWeight,
+    StagedWeights,
+)
 from playhead.checkpoint.weights import StoredRows
 from playhead.errors import SettingsError
 from playhead.runtime.parallel.channel import Channel, Message
@@ -28,6 +35,7 @@ from playhead.runtime.parallel.pipeline import Pipeline
 from playhead.runtime.parallel.processes import FollowerConfig, FollowerProcesses, meeting_point
 from playhead.runtime.parallel.stage import as_stage
 from playhead.runtime.plan.model import ModelSpec
+from playhead.runtime.reloading import Checkpoint
 from playhead.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -120,6 +128,10 @@ class Leader:
         else:
             self._mirror = Mirror(program, layout, rows, peers)
         return replace(self._mirror.program(), get_ready=get_ready)
+
+    def stage_weights(self, checkpoint: Checkpoint, sample: str) -> StagedWeights:
+        """Has every rank stage its share of a folder, or raises if any cannot."""
+        return self._mirror.stage_weights(checkpoint, sample)
 
     def watch(self, on_loss: Callable[[str], None]) -> None:
         """Sets the function to call, with the reason, when a rank is lost."""

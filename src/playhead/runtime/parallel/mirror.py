@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -14,11 +15,13 @@ import numpy as np
 
 from playhead.adapters.patch import Adapter, BaseRows, Patch
 from playhead.adapters.sharding import shard_adapter
-from playhead.backends.contract import BlockBytes, Layout, Program, Recording
+from playhead.backends.contract import BlockBytes, Layout, Program, Recording, StagedWeights
 from playhead.checkpoint.tensors import Array, Tensor
-from playhead.errors import EngineError
+from playhead.checkpoint.weights import StoredRows
+from playhead.errors import EngineError, ModelError
 from playhead.runtime.daemon_threads import DaemonThreads
 from playhead.runtime.parallel.channel import Channel, Message
+from playhead.runtime.reloading import Checkpoint
 from playhead.step import Draws, Edit, StepBuffers
 
 
@@ -135,6 +138,53 @@ class Mirror:
             self._own.adapters.set(slot, prepared and prepared.own)
 
         self._do(own, {"slot": slot, "adapter": prepared and prepared.number})
+
+    def stage_weights(self, checkpoint: Checkpoint, sample: str) -> StagedWeights:
+        """Returns once every rank has staged its share. `sample` tells if they read one folder."""
+        number, path = next(self._numbers), str(checkpoint.spec.folder.path.absolute())
+        with ExitStack() as on_failure:
+            on_failure.callback(self._dropped.append, number)
+            with self._asking:
+                self._ask_all({"number": number, "checkpoint": path, "sample": sample})
+                try:
+                    own = checkpoint.stage(self._own)
+                finally:
+                    answers = self._answers()
+            for rank, answer in enumerate(answers, 1):
+                if "error" in answer:
+                    raise ModelError(f"rank {rank}: {answer['error']}")
+            rows, later_rows = self._rows_after_update(checkpoint, own, number)
+            swap = partial(self._swap_weights, own, number, later_rows)
+            weakref.finalize(swap, on_failure.pop_all().close)
+        return StagedWeights(rows, swap)
+
+    def _rows_after_update(
+        self, checkpoint: Checkpoint, own: StagedWeights, number: int
+    ) -> tuple[BaseRows, BaseRows]:
+        """Returns how adapters read the new weights before they are swapped in, and after."""
+        rows = StoredRows(checkpoint.weights)
+        return rows, rows
+
+    def _swap_weights(self, own: StagedWeights, number: int, rows: BaseRows) -> None:
+        with self._asking:
+            self._do(own.swap, {"swap": number})
+            self._catch_up()
+            self._answers()
+        self.base_rows = rows
+
+    def _catch_up(self) -> None:
+        """Does what `_do` has put off, which only a pipeline's does."""
+
+    def _ask_all(self, message: Message) -> None:
+        for channel in self._adapters:
+            with suppress(OSError):  # Reading its answer will fail too.
+                channel.send(message)
+
+    def _answers(self) -> list[Message]:
+        try:
+            return [channel.receive()[0] for channel in self._adapters]
+        except (OSError, ValueError) as error:  # The second, if the engine has closed.
+            raise EngineError("a rank has gone; see the log") from error
 
     def forget_dropped(self) -> None:
         while self._dropped:

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from playhead.adapters.patch import BaseRows
-from playhead.backends.contract import BlockBytes, Layout, Program
+from playhead.backends.contract import BlockBytes, Layout, Program, StagedWeights
 from playhead.checkpoint.tensors import Array, Floats
 from playhead.errors import EngineError
 from playhead.graph.ops import Weight
 from playhead.runtime.parallel.mirror import Mirror, Peer, apply_step, pack_step
+from playhead.runtime.reloading import Checkpoint
 from playhead.step import Draws, StepBuffers
 
 
@@ -33,6 +34,7 @@ class Pipeline(Mirror):
     ) -> None:
         """With no `base_rows`, a weight's rows come from the stage that holds it."""
         super().__init__(program, layout, base_rows or self._held_rows, peers)
+        self._reads_files = base_rows is not None
         self._buffers = StepBuffers(layout.capacity)
         self._last_stage, self._earlier = peers[: stage_ranks - 1], peers[stage_ranks - 1 :]
         self._put_off: deque[Callable[[], object]] = deque()
@@ -101,14 +103,28 @@ class Pipeline(Mirror):
             self._put_off.append(partial(self._tell, self._last_stage, message, arrays))
         self._put_off.append(own)
 
+    def _rows_after_update(
+        self, checkpoint: Checkpoint, own: StagedWeights, number: int
+    ) -> tuple[BaseRows, BaseRows]:
+        if self._reads_files:
+            return super()._rows_after_update(checkpoint, own, number)
+        return partial(self._rows_of, own.base_rows, number), self._held_rows
+
     def _held_rows(self, weight: Weight, first: int, end: int) -> Floats:
         """Returns rows as the kernels hold them, so that DoRA gives the bits of one process."""
+        return self._rows_of(self._own.adapters.base_rows, None, weight, first, end)
+
+    def _rows_of(
+        self, own: BaseRows, staged: int | None, weight: Weight, first: int, end: int
+    ) -> Floats:
+        """Asks the stages for rows of the weights with that number, or else of the served ones."""
         if weight in self._own_weights:
-            return self._own.adapters.base_rows(weight, first, end)
+            return own(weight, first, end)
+        message = {"rows": [self._weights[weight], first, end], "staged": staged}
         try:
             with self._asking:
                 for peer in self._earlier:
-                    peer.adapters.send({"rows": [self._weights[weight], first, end]})
+                    peer.adapters.send(message)
                     if found := peer.adapters.receive()[1]:
                         return found[0]
         except OSError as error:

@@ -1,6 +1,7 @@
 """From a model's name to what is planned for. Nothing here reads a weight or a tokenizer."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,6 +15,7 @@ from playhead.checkpoint.gguf.folder import GgufFolder
 from playhead.checkpoint.gguf.weights import GgufWeights
 from playhead.checkpoint.locate import open_folder
 from playhead.checkpoint.shards import list_model_tensors, list_module_tensors
+from playhead.checkpoint.tensors import StoredTensor
 from playhead.checkpoint.weights import Weights
 from playhead.errors import SettingsError
 from playhead.graph.lookahead import with_lookahead
@@ -47,13 +49,22 @@ class ModelSpec:
 
     def open_weights(self, show_progress: bool = False) -> Weights:
         """Returns the stored tensors, which it downloads if they are on the hub."""
+        tensors = self.list_own_tensors(show_progress)
+        if self.drafter:
+            tensors = self.drafter.tensors_beside(tensors, self.model.graph, show_progress)
+        return self.weights_of(tensors)
+
+    def list_own_tensors(self, show_progress: bool = False) -> Mapping[str, StoredTensor]:
+        """Lists the tensors in its folder, which are all but a trained drafter's."""
         tensors = list_model_tensors(self.folder, show_progress, self.model.root)
         if self.model.pooling:
-            tensors = {**tensors, **list_module_tensors(self.folder, self.model.pooling.folders)}
+            return {**tensors, **list_module_tensors(self.folder, self.model.pooling.folders)}
+        return tensors
+
+    def weights_of(self, tensors: Mapping[str, StoredTensor]) -> Weights:
         kind = partial(GgufWeights, self.folder) if isinstance(self.folder, GgufFolder) else Weights
         if not (drafter := self.drafter):
             return kind(self.folder.name, tensors, self.format)
-        tensors = drafter.tensors_beside(tensors, self.model.graph, show_progress)
         format = JointFormat(self.format, drafter.format) if self.format or drafter.format else None
         return kind(f"{self.folder.name} with {drafter.folder.name}", tensors, format)
 

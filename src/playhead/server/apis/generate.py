@@ -19,6 +19,7 @@ from playhead.frontend.params import MAX_CHOICES, SamplingParams
 from playhead.frontend.prompts import naming_row
 from playhead.server.apis.fields import IdLists, Ids, RequestId, Texts, described
 from playhead.server.apis.logprobs import finite
+from playhead.server.apis.openai_base import weight_fields
 from playhead.server.apis.sampling import Salted, SamplingFields, for_tenant
 from playhead.server.http.client_routes import client_router
 from playhead.server.http.delivery import EventStreamResponse, WholeResponse
@@ -266,6 +267,7 @@ class _ChoiceReply:
             "finish_reason": output.finish_reason and self._ending(output),
             "completion_tokens": self._generated,
             "cached_tokens": output.cached_tokens,
+            **weight_fields(self._job.choices[output.choice], bool(output.finish_reason)),
         }
         if output.finish_reason:
             self._meta["e2e_latency"] = time.monotonic() - self._job.arrived

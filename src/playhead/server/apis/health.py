@@ -38,7 +38,7 @@ def health_routes(service: Service) -> APIRouter:
     async def health_generate() -> Response:
         """Generates a token if the server is idle. A busy one shows by its steps that it can."""
         status = await engine.status()
-        if not (status.unfinished or status.closed):
+        if not (status.unfinished or status.closed or status.is_paused):
             try:
                 async with asyncio.timeout(engine.settings.watchdog_timeout):
                     with await _start_probe(engine) as stream:

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from fastapi import APIRouter, Request
 
 from playhead.frontend.outputs import AdapterInfo
+from playhead.server.apis.trainers import vllm_config
 from playhead.server.http.encoding import Json
 from playhead.server.service import Service
 from playhead.step import PAGE_SIZE
@@ -47,8 +48,9 @@ def info_routes(service: Service) -> APIRouter:
     @router.get("/get_model_info")
     async def model_info() -> Json:
         served_model, config = engine.served_model(), info.config
+        weights = (await engine.status()).weights
         return {
-            "model_path": engine.model,
+            "model_path": weights.path or engine.model,
             "served_model_name": service.names[0],
             "tokenizer_path": served_model.folder.name,
             "is_generation": not info.pooling,
@@ -57,7 +59,7 @@ def info_routes(service: Service) -> APIRouter:
             "architectures": config.get("architectures"),
             "has_image_understanding": not info.why_no_images,
             "has_audio_understanding": bool(info.media),
-            "weight_version": "default",
+            "weight_version": weights.version,
             "tool_call_parser": served_model.tool_format and served_model.tool_format.name,
             "reasoning_parser": engine.settings.reasoning_parser,
         }
@@ -83,6 +85,7 @@ def info_routes(service: Service) -> APIRouter:
             "dp_size": service.replicas,
             "version": release,
             "internal_states": [limits],
+            "vllm_config": vllm_config(service),
         }
 
     return router

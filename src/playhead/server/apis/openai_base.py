@@ -9,6 +9,7 @@ from pydantic_core import from_json
 from starlette.responses import Response
 
 from playhead.errors import RequestError
+from playhead.frontend.choice import Choice
 from playhead.frontend.dispatcher import AsyncStream
 from playhead.frontend.job import Job
 from playhead.frontend.limits import LogprobBudget
@@ -151,7 +152,6 @@ class Reply:
             "object": request.chunk_object if request.stream else request.whole_object,
             "created": int(time.time()),
             "model": model,
-            "system_fingerprint": stream.job.digest(),
         }
 
     def response(self) -> Response:
@@ -160,16 +160,24 @@ class Reply:
         return WholeResponse([self.stream], self._encoded)
 
     async def whole(self) -> Json:
-        """Waits for the reply, and returns it as JSON values."""
+        """Waits for the reply, and returns it as a batch file stores it."""
         body: Json = from_json(bytes((await self._encoded()).body))
+        del body["metadata"]
         return body
 
     async def _encoded(self) -> Response:
         """Encodes each choice as it ends, since objects take many times the room of JSON."""
         choices = await self._choices()
-        envelope = {**self._envelope, **(self._own_fields or {})}
+        head = self._head(self.stream.job.choices[0], is_last=True)
+        envelope = {**head, **(self._own_fields or {})}
         before = (await encode_smoothly(envelope, self._off_loop))[:-1] + b',"choices":'
         return json_list(choices, before, b',"usage":%b}' % encode(self._usage.json()))
+
+    def _head(self, choice: Choice, is_last: bool) -> Json:
+        """Returns the envelope, with the weights that have written a choice so far."""
+        fingerprint = self.stream.job.fingerprint()
+        metadata = weight_fields(choice, is_last)
+        return {**self._envelope, "system_fingerprint": fingerprint, "metadata": metadata}
 
     async def _write(self, output: Output) -> Iterable[Json]:
         tokens = len(output.tokens)
@@ -192,10 +200,12 @@ class Reply:
 
     async def _chunks(self) -> AsyncIterator[Json]:
         usage, options = self._usage, self._request.stream_options
+        head = self._envelope
         async for output in self.stream:
             usage.add(output)
+            head = self._head(self.stream.job.choices[output.choice], bool(output.finish_reason))
             for choice in await self._write(output):
-                chunk = {**self._envelope, **(self._own_fields or {}), "choices": [choice]}
+                chunk = {**head, **(self._own_fields or {}), "choices": [choice]}
                 self._own_fields = {}
                 if options.continuous_usage_stats:
                     chunk["usage"] = usage.json()
@@ -203,7 +213,18 @@ class Reply:
                     chunk["usage"] = None
                 yield chunk
         if options.include_usage:
-            yield {**self._envelope, "choices": [], "usage": usage.json()}
+            yield {**head, "choices": [], "usage": usage.json()}
+
+
+def weight_fields(choice: Choice, is_last: bool) -> Json:
+    """Names a choice's weights as SGLang does: the latest, and at its end each with its tokens."""
+    fields: Json = {"weight_version": choice.weight_version}
+    if is_last:
+        fields["weight_versions"] = [
+            {"version": version, "start": start, "end": end}
+            for version, start, end in choice.weight_versions
+        ]
+    return fields
 
 
 class _Usage:

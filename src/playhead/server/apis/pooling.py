@@ -231,7 +231,8 @@ class PoolingReply:
         if self._job.params.truncates or self._request.max_tokens_per_doc:
             details["truncated_tokens"] = sum(cut.tokens for cut in self._job.cuts)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens, "prompt_tokens_details": details}
-        return {**self._envelope, "system_fingerprint": self._job.digest(), "usage": usage}
+        weights = {"system_fingerprint": self._job.fingerprint(), **self._job.updated}
+        return {**self._envelope, **weights, "usage": usage}
 
 
 def _listed(field: str, given: str | Sequence[Any]) -> list[Text]:

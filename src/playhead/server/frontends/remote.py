@@ -13,6 +13,7 @@ from playhead.frontend.media.encoder import Part
 from playhead.frontend.outputs import AdapterInfo
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.grammar import Grammar
+from playhead.frontend.weight_commands import Outcome, WeightCommand
 from playhead.frontend.workers import Lane, current_owner, in_lane
 from playhead.messages import AdapterRef, Control, Handle, MetricFamily, Status, Submission
 from playhead.server.frontends.channel import Channel, ChannelClosedError
@@ -94,6 +95,9 @@ class RemoteCore:
 
     async def flush_cache(self) -> None:
         await self._channel.ask(Session.flush_cache)
+
+    async def run_command(self, command: WeightCommand) -> Outcome:
+        return await self._channel.ask(Session.run_command, command)
 
     async def abort(self, ids: Set[str] | None) -> int:
         """Aborts in every front end, since any of them may have the request."""

@@ -12,6 +12,7 @@ from playhead.frontend.core_client import OpenedMedia
 from playhead.frontend.media.encoder import Part
 from playhead.frontend.outputs import AdapterInfo
 from playhead.frontend.text.grammar import Grammar
+from playhead.frontend.weight_commands import Outcome, WeightCommand
 from playhead.frontend.workers import Lane, Owner, Workers
 from playhead.messages import AdapterRef, Control, Handle, MetricFamily, Report, Status, Submission
 from playhead.server.http.keys import Key, Limit
@@ -88,6 +89,9 @@ class Session:
 
     async def flush_cache(self) -> None:
         await self._core.flush_cache()
+
+    async def run_command(self, command: WeightCommand) -> Outcome:
+        return await self._core.run_command(command)
 
     async def draw_seed(self) -> int:
         return self._core.draw_seed()

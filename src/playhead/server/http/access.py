@@ -1,6 +1,6 @@
 """Access control: API keys, the admin routes, allowed hosts and origins, and adapter paths."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -132,20 +132,29 @@ class Access:
 
     def adapter_path(self, path: str) -> str:
         """Confines a path that came over HTTP to `--lora-root`, and returns the path to open."""
+        return self._confined(path, "lora_path", "loading an adapter", _files)
+
+    def model_path(self, path: str) -> str:
+        """Does the same for a folder of new weights."""
+        return self._confined(path, "model_path", "updating the weights", _model_files)
+
+    def _confined(
+        self, path: str, field: str, action: str, read: Callable[[Path], Iterable[Path]]
+    ) -> str:
         if not self.lora_root:
             if self.on_loopback:
                 return path
-            raise ApiError(403, "off loopback, loading an adapter needs --lora-root", "lora_path")
+            raise ApiError(403, f"off loopback, {action} needs --lora-root", field)
         try:
             root = self.lora_root.resolve()
             folder = (root / path).resolve()
             if folder.is_relative_to(root) and all(
-                file.is_relative_to(root) for file in _files(folder)
+                file.is_relative_to(root) for file in read(folder)
             ):
                 return str(folder)
         except (OSError, ValueError, RuntimeError):
-            raise RequestError("lora_path", "is not a folder or file under --lora-root") from None
-        raise ApiError(403, "lora_path: leads out of --lora-root", "lora_path")
+            raise RequestError(field, "is not a folder or file under --lora-root") from None
+        raise ApiError(403, f"{field}: leads out of --lora-root", field)
 
 
 def _came_through_proxy(scope: Scope, headers: Headers) -> bool:
@@ -161,6 +170,20 @@ def _files(folder: Path) -> list[Path]:
         return []
     templates = folder / "additional_chat_templates"
     return [each.resolve() for each in (*folder.iterdir(), *templates.glob("*"))]
+
+
+def _model_files(path: Path) -> Iterator[Path]:
+    """Resolves all that a model's index or config could name. It enters no folder unasked."""
+    if path.is_file():  # A GGUF model, whose other parts are beside it.
+        yield from (each.resolve() for each in path.parent.glob("*.gguf"))
+        return
+    left, seen = [path], {path}
+    while left:
+        for entry in left.pop().iterdir():
+            yield (entry := entry.resolve())
+            if entry not in seen and entry.is_dir():
+                seen.add(entry)
+                left.append(entry)
 
 
 def _wrong_key(which: str) -> ApiError:

@@ -5,6 +5,7 @@ import logging
 import re
 import time
 import uuid
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
@@ -23,7 +24,13 @@ from playhead.server.http.routes import RouteNames
 
 REQUEST_ID = re.compile(r"[!-~]{1,128}")
 _JSON_TYPE = re.compile(r"application/([\w.+-]+\+)?json")
-_IGNORING_BODIES = (*PROBES, "/flush_cache", "/reset_prefix_cache")
+_IGNORING_BODIES = (
+    *PROBES,
+    "/flush_cache",
+    "/reset_prefix_cache",
+    "/continue_generation",
+    "/resume",
+)
 
 
 @dataclass
@@ -47,11 +54,15 @@ class Traffic:
 
     active: int = 0  # Requests with a body that have not ended.
     draining: bool = False
+    is_paused: Callable[[], Awaitable[bool]] | None = None  # The engine.
 
     async def drain(self) -> int:
-        """Refuses new requests from now on, and returns how many have yet to end."""
+        """Refuses new requests from now on, and returns how many have yet to end.
+
+        None will end while the engine is paused, so there is nothing to wait for.
+        """
         self.draining = True
-        return self.active
+        return 0 if self.active and self.is_paused and await self.is_paused() else self.active
 
 
 class Guard:

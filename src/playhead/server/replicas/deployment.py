@@ -18,6 +18,7 @@ from playhead.server.replicas.broadcast import Handles
 from playhead.server.replicas.directory import AdapterDirectory, DirectoryLedger
 from playhead.server.replicas.replica import Replica
 from playhead.server.replicas.router import Router
+from playhead.server.replicas.weights import SharedWeights
 from playhead.server.response_store import MemoryStore
 
 _ANY_NUMBER = 1 << 20  # Of requests in a replica: its own queue refuses the excess, at once.
@@ -73,6 +74,7 @@ class Deployment:
             serving, prefill and serve.get_deployment_handle(_PREFILL, self._name)
         )
         self.adapters = SharedAdapters(self.handle, directory)
+        self.weights = SharedWeights(self.handle, directory)
         self.ledger = DirectoryLedger(directory)
         self.routes: RouteNames = serving.broadcast("routes").results()[0]
 

@@ -1,4 +1,4 @@
-"""What the ingress and the replicas share: the list of adapters, and the ledger."""
+"""What the ingress and the replicas share: the adapters, the weights' record and the ledger."""
 
 import asyncio
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from playhead.messages import MetricFamily
 from playhead.server.http.keys import Key, Limit
 from playhead.server.http.ledger import LocalLedger, Usage
 from playhead.server.replicas.messages import Entry
+from playhead.server.replicas.weights import WeightRecord
 
 
 class AdapterDirectory(LocalLedger):
@@ -19,6 +20,7 @@ class AdapterDirectory(LocalLedger):
         # Each name's last change, with its version, oldest first. None is an unload.
         self._changes: dict[str, tuple[int, Entry | None]] = {}
         self._failure = ""
+        self._weights = WeightRecord()
 
     async def write(self, version: int, name: str, entry: Entry | None) -> None:
         self._version = version
@@ -33,6 +35,12 @@ class AdapterDirectory(LocalLedger):
                 break
             newer.append((name, entry))
         return self._version, dict(reversed(newer))
+
+    async def write_weights(self, record: WeightRecord) -> None:
+        self._weights = record
+
+    async def weights(self) -> WeightRecord:
+        return self._weights
 
     async def note_failure(self, failure: str) -> None:
         self._failure = failure

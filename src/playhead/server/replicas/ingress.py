@@ -11,6 +11,7 @@ from ray.exceptions import RayError
 
 from playhead.server.apis.adapters import AdapterHost, adapter_routes
 from playhead.server.apis.control import CONTROL_PATHS
+from playhead.server.apis.weights import weight_routes
 from playhead.server.app import assemble
 from playhead.server.http.access import PROBES, Access, Caller
 from playhead.server.http.encoding import encode, json_response
@@ -28,6 +29,7 @@ from playhead.server.replicas.broadcast import Handles, ask_all
 from playhead.server.replicas.merging import merge_loads, merge_metrics
 from playhead.server.replicas.messages import Answer, Forwarded, Head
 from playhead.server.replicas.relay import Relay
+from playhead.server.replicas.weights import SharedWeights
 
 _WAIT_SECONDS = 30  # For a replica to take a request.
 _ASK_SECONDS = 5
@@ -41,6 +43,7 @@ class Ingress:
         self,
         handle: Handles,
         adapters: SharedAdapters,
+        weights: SharedWeights,
         routes: RouteNames,
         names: Sequence[str],
         access: Access,
@@ -48,6 +51,7 @@ class Ingress:
         self._handle = handle
         self._streaming = handle.serving.options(stream=True, method_name="stream")
         self._adapters = adapters
+        self._weights = weights
         self._routes = routes
         self._names = names
         self._access = access
@@ -56,6 +60,7 @@ class Ingress:
 
     def app(self, traffic: Traffic, adapters: AdapterHost, tenancy: Tenancy) -> FastAPI:
         self._traffic = traffic
+        traffic.is_paused = self._weights.is_paused
         self._tenancy = tenancy
         shared, admin, rest = APIRouter(), APIRouter(), APIRouter()
         for path in {*PROBES} - {"/health_generate"}:
@@ -67,6 +72,7 @@ class Ingress:
             admin.add_api_route(path, self._control, methods=["GET", "POST"])
         rest.add_api_route("/{path:path}", self._forward, methods=_METHODS)
         for_admins = [adapter_routes(adapters, self._names, self._access), admin]
+        for_admins.append(weight_routes(self._weights.run_command, self._access))
         return assemble(
             for_admins, [shared, rest], self._access, traffic, tenancy, self._names[0], self._routes
         )
@@ -128,7 +134,8 @@ class Ingress:
         body, version = await http.body(), self._adapters.version
         caller = Caller(call.tenant, call.sees_names, call.key)
         path, query = http.scope["path"], http.scope["query_string"]
-        return Forwarded(http.method, path, query, headers, body, caller, version, keys)
+        serial = self._weights.record.serial
+        return Forwarded(http.method, path, query, headers, body, caller, version, keys, serial)
 
     async def _pieces(self, request: Forwarded, call: Call) -> AsyncGenerator[Head | bytes, None]:
         """Yields a replica's reply. A request that a dying replica has not taken is sent again."""

@@ -19,6 +19,7 @@ class Forwarded:
     caller: Caller
     adapters_version: int
     keys: Sequence[int] = ()  # For the router.
+    weights_serial: int = 0
 
 
 class Head(NamedTuple):

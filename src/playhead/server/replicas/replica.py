@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import tempfile
 from collections.abc import AsyncIterator, Iterator
@@ -19,7 +20,9 @@ from playhead.core.disaggregation.decode import DecodeRole
 from playhead.core.disaggregation.order import Parcel
 from playhead.core.disaggregation.prefill import PrefillRole
 from playhead.engine.async_engine import AsyncEngine
+from playhead.engine.weight_updates import StagedFolder
 from playhead.errors import EngineError, PlayheadError
+from playhead.frontend.weight_commands import ForgetMedia, Outcome, WeightCommand
 from playhead.messages import MetricFamily
 from playhead.server.apis.peer_metrics import PeerMetrics
 from playhead.server.app import create_app
@@ -34,6 +37,9 @@ from playhead.server.replicas.messages import Answer, Entry, Forwarded, Head
 from playhead.server.replicas.prefill import OrderFiller, PrefillReplicas, RoutedOrder
 from playhead.server.replicas.ray_internals import keep_replica_on_loopback
 from playhead.server.replicas.responses import ActorStore
+from playhead.server.replicas.weights import ReplicaWeights
+
+log = logging.getLogger(__name__)
 
 
 class Replica:
@@ -79,6 +85,8 @@ class Replica:
         service = config.service(self._engine, Access(), tenancy, ActorStore(responses))
         self._app = create_app(service, Traffic())
         self._peers = PeerMetrics(service)
+        self._weights = ReplicaWeights(self._engine.core, directory)
+        await self._weights.catch_up()
         await self._catch_up(0)
         for failure in self._failures.values():
             raise failure
@@ -113,6 +121,29 @@ class Replica:
         await self._catch_up(version)
         info = self._engine.adapter_table.info(name)
         return self._failures.get(name) or (info.digest if info else "")
+
+    async def stage_weights(self, path: str) -> StagedFolder | PlayheadError:
+        try:
+            await self._sync_weights()  # It may have started after the last update's call.
+            return await self._weights.stage(path)
+        except PlayheadError as error:
+            return error
+
+    async def discard_weights(self) -> None:
+        await self._weights.discard()
+
+    async def sync_weights(self, command: WeightCommand) -> Outcome:
+        """Follows a command that the ingress has written to the directory."""
+        if isinstance(command, ForgetMedia):  # It leaves no state for a record to hold.
+            await self._engine.run_command(command)
+        return await self._sync_weights()
+
+    async def _sync_weights(self) -> Outcome:
+        try:
+            return await asyncio.shield(self._weights.catch_up())
+        except PlayheadError:
+            log.exception("this replica cannot serve the weights that the others do")
+            os._exit(1)
 
     async def _catch_up(self, version: int) -> None:
         """Applies the directory's changes, if this replica's adapters are older than `version`."""
@@ -151,6 +182,8 @@ class Replica:
         if self._engine.has_stopped():
             os._exit(1)  # Ray would send it requests until it had failed three health checks.
         yield None
+        if self._weights.record.serial < request.weights_serial:
+            await self._sync_weights()
         if self._version < request.adapters_version:  # It was starting when they changed.
             await asyncio.shield(self._catch_up(request.adapters_version))
         sent: asyncio.Queue[Message | None] = asyncio.Queue()

@@ -70,13 +70,15 @@ class MessageReply:
         """Waits for the reply, and returns it as JSON values."""
         await self._reader.read_all()
         content = [self._block(block) for block in self._reader.blocks]
-        return {**self._envelope, "content": content, **self._ending(), "usage": self._usage()}
+        envelope = self._envelope | self.stream.job.updated
+        return {**envelope, "content": content, **self._ending(), "usage": self._usage()}
 
     async def _events(self) -> AsyncIterator[Json]:
         async for change in self._reader.changes():
             if change.stage == "start" and not change.block.index:
                 # No sooner, since the first output says how much of the prompt was cached.
                 blank: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+                blank |= self.stream.job.updated
                 message = {**self._envelope, **blank, "usage": self._usage()}
                 yield {"type": "message_start", "message": message}
             for event in self._describe(change):

@@ -190,5 +190,6 @@ class ResponseReply:
             "total_tokens": reader.prompt_tokens + reader.output_tokens,
         }
         ended = {**self._begun, **ending, "output": self._output, "usage": usage}
+        ended |= self.stream.job.updated
         await self._keep(ended)
         return ended

@@ -1,0 +1,130 @@
+"""What a pause or an update does to the requests that are running, and to those that come."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+
+from playhead import EngineError, RequestError, SamplingParams
+from playhead.frontend.weight_commands import Pause, UpdateWeights, pause_for
+from tests.support.checkpoints import random_ids
+from tests.support.engines import assert_nothing_held, gated, open_engine, wait_until
+from tests.support.updates import save_trained
+
+PROMPT = random_ids(40)
+GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def trained(tiny, tmp_path_factory):
+    return save_trained(tiny, tmp_path_factory.mktemp("trained"))
+
+
+@pytest.fixture(scope="module")
+def fresh(trained):
+    with open_engine(trained) as engine:
+        yield engine
+
+
+@pytest.fixture
+def own(tiny):
+    with open_engine(tiny) as engine:
+        yield engine
+
+
+def tokens(outputs):
+    return tuple(token for output in outputs for token in output.tokens)
+
+
+def reply(engine, prompt=PROMPT, length=12):
+    return engine.generate(prompt, replace(GREEDY, max_tokens=length)).choices[0].tokens
+
+
+@contextmanager
+def interrupted(engine, command):
+    """Yields a stream that has had four steps when a command comes, its future and the gate."""
+    loop = engine.core.loop
+    with gated(engine) as gate:
+        stream = engine.stream(PROMPT, GREEDY)
+        gate.allow(3)
+        wait_until(loop._commands.empty)
+        done = engine.core.updater.submit(command)
+        wait_until(lambda: not loop._commands.empty())
+        yield stream, done, gate
+
+
+def test_an_update_waits_for_running_replies_and_holds_new_ones(engine, own, fresh, trained):
+    with interrupted(own, UpdateWeights(str(trained), "v2")) as (early, done, gate):
+        late = own.stream(PROMPT, GREEDY)
+        gate.allow(2)
+        assert not done.done()
+    assert (tokens(early), early.job.weight_version()) == (reply(engine), "default")
+    assert (tokens(late), late.job.weight_version()) == (reply(fresh), "v2")
+    assert done.result().paused_requests == 0
+
+
+@pytest.mark.parametrize("by_update", [False, True])
+def test_an_aborted_reply_keeps_its_tokens(engine, own, trained, by_update):
+    command = UpdateWeights(str(trained), abort_all_requests=True) if by_update else Pause("abort")
+    with interrupted(own, command) as (stream, done, _):
+        pass
+    done.result()
+    outputs = list(stream)
+    assert (tokens(outputs), outputs[-1].finish_reason) == (reply(engine)[:4], "abort")
+    assert stream.job.weight_version() == "default"
+    assert_nothing_held(own)
+
+
+@pytest.mark.parametrize("mode", ["wait", "retract", "in_place", "keep"])
+def test_a_pause_alone_changes_no_reply(engine, own, mode):
+    with interrupted(own, pause_for(mode)) as (stream, done, _):
+        pass
+    assert done.result().paused_requests == (mode != "wait")
+    held, dropped = own.stream(PROMPT, GREEDY), own.stream(PROMPT, GREEDY)
+    dropped.close()
+    own.pause_generation(mode)  # It comes after those.
+    status = own.core.loop.status()
+    assert (status.is_paused, status.running) == (True, mode == "in_place")
+    assert status.unfinished == status.running + status.waiting == 1 + (mode != "wait")
+    assert held.job.generated == 0
+    own.resume_generation()
+    assert tokens(stream) == tokens(held) == reply(engine)
+    assert not own.is_paused
+    assert_nothing_held(own)
+
+
+@pytest.mark.parametrize(
+    ("mode", "flush_cache"), [("retract", False), ("in_place", True), ("in_place", False)]
+)
+def test_a_frozen_reply_goes_on_with_the_new_weights(
+    engine, own, fresh, trained, mode, flush_cache
+):
+    with interrupted(own, Pause(mode)) as (stream, done, _):
+        pass
+    done.result()
+    own.update_weights_from_disk(trained, weight_version="v2", flush_cache=flush_cache)
+    assert own.is_paused
+    own.continue_generation()
+    found, start = tokens(stream), reply(engine)[:4]
+    assert found[:4] == start
+    recomputed = reply(fresh, PROMPT + [token.id for token in start], 8)
+    assert (found[4:] == recomputed) == (mode == "retract" or flush_cache)
+    assert stream.job.choices[0].weight_versions == [("default", 0, 4), ("v2", 4, 12)]
+    assert reply(own) == reply(fresh), "it has left no page for others"
+    assert_nothing_held(own)
+
+
+def test_a_pause_is_no_fault_and_ends_with_the_engine(tiny):
+    with open_engine(tiny, watchdog_timeout=1e-6) as engine, ThreadPoolExecutor() as threads:
+        with pytest.raises(RequestError, match="mode: must be one of"):
+            engine.pause_generation("later")
+        engine.pause_generation()
+        waiting = threads.submit(engine.generate, PROMPT, GREEDY)
+        wait_until(lambda: engine.core.loop.status().waiting)
+        assert engine.core.loop.status().fault is None
+        engine.close()
+        with pytest.raises(EngineError):
+            waiting.result()
+        with pytest.raises(EngineError):
+            engine.continue_generation()
