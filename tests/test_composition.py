@@ -6,6 +6,7 @@
 import asyncio
 import copy
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.util import find_spec
 from itertools import combinations, product
@@ -22,8 +23,9 @@ from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import HYBRID, random_ids, save_checkpoint
 from tests.support.drafters import specforge_eagle3, zlab_dflash2
 from tests.support.encoders import load_encoder, mean_vectors, save_encoder
-from tests.support.engines import assert_nothing_held, gated, metric, open_engine
+from tests.support.engines import assert_nothing_held, gated, metric, open_engine, wait_until
 from tests.support.hardware import HAS_NATIVE, ON_GPU, is_interpreted
+from tests.support.labels import LABELS, assert_same_bits_as_alone
 from tests.support.mtp import save_with_mtp
 from tests.support.quantised import held_weights, hold_in, save_quantised
 from tests.support.reference import largest_error, load_reference, scored_reply
@@ -205,6 +207,15 @@ def test_each_cell_gives_the_solo_reply(benches, monkeypatch, backend, cell):
     check_cell(benches, monkeypatch, backend, cell)
 
 
+def drafting(bench, cell):
+    """The settings for a cell's way of speculating."""
+    if cell.speculation == "none":
+        return {}
+    draft = "hybrid draft" if cell.model == "hybrid" else "draft"
+    folder = bench.root / (cell.speculation if cell.speculation in TRAINED_DRAFTERS else draft)
+    return speculating(cell.speculation, folder, speculative_num_steps=2)
+
+
 def check_cell(benches, monkeypatch, backend, cell, stages=1, disk=None):
     """With a `disk`, an earlier engine has left the cached prefixes there."""
     bench = benches[backend]
@@ -229,13 +240,7 @@ def check_cell(benches, monkeypatch, backend, cell, stages=1, disk=None):
     ]
     too_few = count * (pages + 1) - 1
     settings = {"max_total_tokens": 16 * (too_few if cell.cache == "preempted" else 99)}
-    if cell.speculation != "none":
-        draft = bench.root / ("hybrid draft" if cell.model == "hybrid" else "draft")
-        if cell.speculation in TRAINED_DRAFTERS:
-            draft = bench.root / cell.speculation
-        settings |= speculating(cell.speculation, draft, speculative_num_steps=2)
-
-    settings |= {"pp_size": stages}
+    settings |= {"pp_size": stages, **drafting(bench, cell)}
 
     def cache_prefixes(engine):
         for prompt, _, adapter in jobs:
@@ -337,6 +342,55 @@ RESTARTED = [
 )
 def test_a_prefix_from_disk_gives_the_solo_reply(benches, monkeypatch, tmp_path, backend, cell):
     check_cell(benches, monkeypatch, backend, cell, disk=tmp_path)
+
+
+LABELLED = pairwise([cell for cell in EVERY if cell.output == "free"])
+
+
+@pytest.mark.on_device
+@pytest.mark.usefixtures("small_device")
+@pytest.mark.parametrize(
+    ("backend", "cell", "layout"),
+    [
+        pytest.param(backend, cell, layout, id="-".join((backend, *cell, *layout)), marks=marks)
+        for backend, cells, layout, marks in [
+            ("cpu", LABELLED[:4], {}, ()),
+            ("cpu", LABELLED[4:], {}, pytest.mark.slow),
+            ("cpu", STAGED[1:2], {"pp_size": 2}, pytest.mark.slow),
+            ("cpu", STAGED[5:6], {"tp_size": 2}, pytest.mark.slow),
+            ("torch", STAGED[1:3], {}, pytest.mark.slow),
+            ("triton", STAGED[4:5], {}, pytest.mark.slow),
+        ]
+        for cell in cells
+    ],
+)
+def test_labels_beside_a_stream_get_their_solo_scores(benches, monkeypatch, backend, cell, layout):
+    """In a `preempted` cell the cache cannot hold all the calls, so forks give way."""
+    bench, short = benches[backend], is_interpreted(backend)
+    always_draft(monkeypatch)
+    names = ["x", "y", None] if cell.requests == "mixed adapters" else [None] * 3
+    labels = ["12", "34"] if short else LABELS
+    calls = [(random_ids(n, n), names[i]) for i, n in enumerate((3,) if short else (29, 32, 47))]
+    is_tight = cell.cache == "preempted" and not short
+    settings = {"max_total_tokens": 16 * (6 if is_tight else 99), **layout, **drafting(bench, cell)}
+    with bench.open(cell, backend, **settings) as engine, ThreadPoolExecutor(3) as pool:
+        for prompt, name in calls if cell.cache == "cached" else ():
+            engine.generate(prompt[:17], SamplingParams(max_tokens=1), adapter=name)
+        with gated(engine) as gate:
+            params = SamplingParams(max_tokens=1 if short else 20, logit_bias=FEW, seed=2)
+            stream = engine.stream([40, 41, 40], params)
+            asked = [pool.submit(engine.choose, ids, labels, adapter=name) for ids, name in calls]
+            wait_until(lambda: engine.core.loop.admission.unfinished > len(calls))
+            gate.open()
+            decisions = [each.result() for each in asked]
+            assert list(stream)[-1].finish_reason
+        assert_nothing_held(engine)
+        assert any(span.admission and span.admission.copies for s in gate.steps for span in s)
+        for (prompt, name), decision in zip(calls, decisions, strict=True):
+            assert bool(decision.cached_tokens) == (cell.cache == "cached")
+            tolerance = 0 if backend == "cpu" else 1e-3
+            assert_same_bits_as_alone(engine, decision, prompt, labels, name, tolerance)
+        assert metric(engine, "eager_steps_total") == 0
 
 
 @pytest.mark.parametrize("weights", AXES.weights)

@@ -75,6 +75,7 @@ def test_in_a_chat_a_label_is_the_answer_that_transformers_renders(tmp_path, nam
         ),
         (TEMPLATES["unmarked"], f"{BOT}<think></think>ab</s>"),
         (f"{_TURNS}{_ANSWERS}{_REST}<think>\n{{% endif %}}", "<think>\n\n</think>\n\nab</s>"),
+        (f"{_TURNS}{_ANSWERS}<think>{_REST}<think>{{% endif %}}", "|><think></think>ab</s>"),
         (TEMPLATES["either"], "[INST] sort\n\nwhich? [/INST]ab</s>"),
         (TEMPLATES["either"].replace("m.content + eos", "' ' + m.content + eos"), "] ab</s>"),
         ("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}", ": ab</s>"),

@@ -26,6 +26,7 @@ KEYS = {
     "few": {"requests_per_minute": 3},
     "brief": {"tokens_per_minute": 100},
     "leaver": {},
+    "sorter": {"tokens_per_minute": 100},
 }
 # The least that each route needs beside the adapter's name, which follows in each of these fields.
 ROUTES = {
@@ -35,6 +36,7 @@ ROUTES = {
     "/v1/responses": ({"input": "a", "max_output_tokens": 1}, "model"),
     "/v1/messages": ({"messages": HELLO, "max_tokens": 1}, "model"),
     "/v1/messages/count_tokens": ({"messages": HELLO}, "model"),
+    "/v1/choose": ({"prompt": "a", "choices": ["b", "cd"]}, "model", "lora_path"),
     "/tokenize": ({"prompt": "a"}, "model"),
     "/detokenize": ({"tokens": [1]}, "model"),
     "/apply-template": ({"messages": HELLO}, "model"),
@@ -194,6 +196,16 @@ def test_rates_give_429_with_the_time_to_wait_and_replies_are_counted(fleet):
         ("/v1/models/{name}", "404"): 2,
         ("other", "404"): 1,
     }
+
+
+def test_a_key_pays_for_a_prompt_once_and_for_its_labels_and_has_a_cache_of_its_own(fleet):
+    body = {"prompt": random_ids(70, 5), "choices": ["123", "124"]}
+    assert post(fleet, "ops", "/v1/choose", **body).is_success
+    usage = post(fleet, "sorter", "/v1/choose", **body).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 0
+    for name, used in (("prompt", 70), ("generation", 4)):
+        assert series(fleet, "sorter", f"key_{name}_tokens_total") == {("", "sorter"): used}
+    assert post(fleet, "sorter", "/v1/choose", **body | {"prompt": [5] * 99}).status_code == 429
 
 
 def test_keys_are_replaced_while_it_serves_and_a_bad_file_changes_nothing(fleet):

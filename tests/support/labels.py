@@ -32,7 +32,7 @@ def assert_shares(decision, model, sequences, tolerance=0.002):
 def assert_same_bits_as_alone(engine, decision, ids, labels, adapter=None, tolerance=0):
     """Scores each label after the `ids`, in a request that knows nothing of labels."""
     encode = engine.core.served_model.tokenizer.encode
-    params = SamplingParams(max_tokens=0, score_prompt=True)
+    params = SamplingParams(max_tokens=0, score_prompt=True, cache_salt="alone")
     prompts = [ids + encode(label, False) for label in labels]
     replies = engine.generate_many(prompts, params, adapter=adapter)
     for label, reply in zip(labels, replies, strict=True):

@@ -166,6 +166,7 @@ def test_replies_equal_those_of_one_process(split, whole):
         lambda server: chat(server, max_tokens=80, n=2, response_format=schema),
         posted(COMPLETE, prompt=["a b", "a b a b a"], echo=True, logprobs=2, min_tokens=4),
         posted("/generate", text=["a", "b"], sampling_params={"stop": "e"}, return_logprob=True),
+        posted("/v1/choose", messages=HELLO, choices=["the fox", "the dog", "</s>"]),
         posted("/tokenize", messages=HELLO),
         posted(COMPLETE, prompt="a", max_tokens=5000),
         posted(COMPLETE, prompt="a", regex="("),

@@ -62,12 +62,14 @@ def find_reply_frame(
 
 def _lead(prompt: str, before_answer: str) -> str:
     """Returns what takes a prompt to where the answer begins."""
+    header, lead = before_answer.rstrip(), ""
     if before_answer.startswith(prompt):
-        return before_answer[len(prompt) :]
+        lead = before_answer[len(prompt) :]
+    elif header.endswith(prompt[-_HEADER_END:]):  # Mistral's template moves the system message.
+        lead = before_answer[len(header) :]
+    text = prompt + lead
     for thinking in THINKING.values():
-        if not thinking.channels and prompt.rstrip().endswith(thinking.opener.rstrip()):
+        if not thinking.channels and text.rstrip().endswith(thinking.opener.rstrip()):
             # As such a model closes reasoning that is empty.
-            return f"\n{thinking.closer}\n\n" if prompt.endswith("\n") else thinking.closer
-    # The template has moved something, as Mistral's does with the system message.
-    header = before_answer.rstrip()
-    return before_answer[len(header) :] if header.endswith(prompt[-_HEADER_END:]) else ""
+            return lead + (f"\n{thinking.closer}\n\n" if text.endswith("\n") else thinking.closer)
+    return lead
