@@ -8,6 +8,7 @@ import copy
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from itertools import combinations, product
 from pathlib import Path
@@ -302,6 +303,27 @@ STAGED = [
 )
 def test_two_pipeline_stages_give_the_reply_of_one_process(benches, monkeypatch, backend, cell):
     check_cell(benches, monkeypatch, backend, cell, stages=2)
+
+
+SHARDED = [
+    Cell("MLA + experts", "4-bit", "mixed adapters", "cached", OUTPUTS[-1], "NEXTN"),
+    Cell("MLA + experts", "16-bit", "base", "preempted", "free", "DFLASH"),
+]
+
+
+@pytest.mark.parametrize(
+    ("cell", "cache", "stages"),
+    [(SHARDED[0], "fp8_e4m3", 1), pytest.param(SHARDED[1], "bfloat16", 2, marks=pytest.mark.slow)],
+)
+def test_a_cache_sharded_by_position_gives_the_solo_reply(
+    benches, monkeypatch, tmp_path, cell, cache, stages
+):
+    """Cached prefixes come from a disk. test_context_parallel.py has the references."""
+    bench = copy.copy(benches["cpu"])
+    bench.coarse_cache, bench._solo = cache, {}
+    bench.open = partial(bench.open, tp_size=2, decode_context_parallel_size=2)
+    disk = tmp_path if cell.cache == "cached" else None
+    check_cell({"cpu": bench}, monkeypatch, "cpu", cell, stages, disk)
 
 
 @pytest.mark.parametrize("cell", pairwise(EVERY), ids="-".join)

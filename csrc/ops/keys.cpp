@@ -30,6 +30,7 @@ void record_store_keys(Recording& to, const Arguments& given) {
     const int positions = cache.positions_to(token);
     // Slots under kPageSize are the spare page's, which many tokens may name.
     if (positions == 0 || positions % cache.group || slots[token] < kPageSize) return;
+    if (!cache.holds(positions / cache.group - 1)) return;
     uint8_t* key = cache.in_slot(slots[token]);
     for (Rows part : parts) {
       kernels.store_key(part[token], part.width, cache.scale, cache.dtype, key);

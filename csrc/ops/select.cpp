@@ -1,7 +1,6 @@
 // The indexer. It scores every key that a token sees, and lists the best in order of position.
 #include <array>
 #include <bit>
-#include <cstring>
 
 #include "ops/key_cache.h"
 #include "ops/ops.h"
@@ -45,14 +44,11 @@ Threshold find_threshold(std::span<const float> scores, int wanted) {
   return {found, wanted};
 }
 
-// The arena holds floats, so indices go in as bytes.
-void write_index(float* row, int place, int32_t index) { std::memcpy(row + place, &index, 4); }
-
 void list_best(std::span<const float> scores, int wanted, float* out) {
   auto [threshold, ties] = find_threshold(scores, wanted);
   for (int index = 0, kept = 0; kept < wanted; index++) {
     const uint32_t rank = rank_of(scores[index]);
-    write_index(out, kept, index);
+    write_int(out, kept, index);
     kept += rank == threshold ? ties-- > 0 : rank > threshold;
   }
 }
@@ -67,7 +63,7 @@ class Select {
         weights_(given.input(1)),
         out_(given.output(0)),
         keys_(to, given, "keys"),
-        count_(out_.width / 2),
+        count_(out_.width / (keys_.shards > 1 ? 4 : 2)),
         stride_(round_up(weights_.width, kMaxLanes)),
         wave_floats_(std::max(kWaveFloats, to.step.context())),
         arranged_(to.device.pool.threads()) {
@@ -87,19 +83,23 @@ class Select {
     std::ranges::fill(arranged_, -1);
     int floats = 0, tasks = 0;
     for (int token = 0; token < tokens; token++) {
-      if (as_first_draft_ && step_.earlier_drafts(token)) continue;
-      const int seen = keys_.keys_seen(token);
-      if (seen <= count_) {
-        for (int i = 0; i < seen; i++) write_index(out_[token], i, i);
+      const int seen = as_first_draft_ && step_.earlier_drafts(token) ? 0 : keys_.keys_seen(token);
+      const int scored = seen > count_ ? keys_.held_before(seen) : 0;
+      if (!scored) {
+        if (keys_.shards > 1) {
+          list_candidates({}, out_[token]);
+        } else {
+          for (int i = 0; i < seen; i++) write_int(out_[token], i, i);
+        }
         continue;
       }
-      if (floats + seen > wave_floats_) {
+      if (floats + scored > wave_floats_) {
         run_wave(tasks);
         floats = tasks = 0;
       }
-      wave_.push_back({token, tasks, {device_.shared.data() + floats, size_t(seen)}});
-      floats += seen;
-      tasks += ceil_div(seen, kTaskKeys);
+      wave_.push_back({token, tasks, {device_.shared.data() + floats, size_t(scored)}});
+      floats += scored;
+      tasks += ceil_div(scored, kTaskKeys);
     }
     if (tasks) run_wave(tasks);
   }
@@ -116,9 +116,22 @@ class Select {
       score(item, (task - item.first_task) * kTaskKeys, thread);
     });
     device_.pool.run(int(wave_.size()), [&](int task, int) {
-      list_best(wave_[task].scores, count_, out_[wave_[task].token]);
+      const Item& item = wave_[task];
+      if (keys_.shards > 1) return list_candidates(item.scores, out_[item.token]);
+      list_best(item.scores, count_, out_[item.token]);
     });
     wave_.clear();
+  }
+
+  // Lists the best of a shard's keys, and then their merits.
+  void list_candidates(std::span<const float> scores, float* out) const {
+    const int kept = std::min(count_, int(scores.size()));
+    if (kept) list_best(scores, kept, out);
+    for (int place = 0; place < count_; place++) {
+      const int nth = place < kept ? read_int(out, place) : -1;
+      write_int(out, place, nth < 0 ? 0 : keys_.nth_held(nth));
+      write_int(out, count_ + place, nth < 0 ? kNoMerit : int32_t(rank_of(scores[nth]) ^ 1u << 31));
+    }
   }
 
   void score(const Item& item, int first, int thread) {
@@ -131,7 +144,7 @@ class Select {
     }
     const void* listed[kTaskKeys];
     const int count = std::min(kTaskKeys, int(item.scores.size()) - first);
-    for (int i = 0; i < count; i++) listed[i] = keys_.key(item.token, first + i);
+    for (int i = 0; i < count; i++) listed[i] = keys_.key(item.token, keys_.nth_held(first + i));
     device_.kernels.score_index({columns, heads, dim, stride_, keys_.is_paired}, weights,
                                 {listed, count, keys_.dtype, keys_.item_bytes}, &item.scores[first],
                                 weights + stride_);

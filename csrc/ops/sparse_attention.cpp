@@ -1,6 +1,6 @@
 // Attention over a list of keys for each token. The list is cut at fixed places and the parts are
 // merged in order, so a result does not depend on how the work is shared out.
-#include <cstring>
+#include <cmath>
 
 #include "ops/key_cache.h"
 #include "ops/ops.h"
@@ -45,29 +45,38 @@ class SparseAttention {
             "the selection does not match the keys");
     require(!recent_ || (recent_->group == 1 && recent_->width == any().width &&
                          recent_->first == any().first && recent_->dtype == any().dtype &&
-                         recent_->scale == any().scale),
+                         recent_->scale == any().scale && recent_->shard == any().shard &&
+                         recent_->shards == any().shards),
             "the recent keys do not match the others");
     scale_ *= any().scale;
     heads_ = q_.width / value_dim_;
     stride_ = round_up(value_dim_, kValueStrip) + kMaxLanes;
-    for (Rows value : {q_, out_}) to.expect(value, q_.width, "the output is misshapen");
+    out_stride_ = value_dim_ + (is_sharded() ? kPartTail : 0);
+    to.expect(q_, q_.width, "the queries are misshapen");
+    to.expect(out_, heads_ * out_stride_, "the output is misshapen");
+    require(sinks_.empty() || !is_sharded(), "a shard has no sinks");
     require(sinks_.empty() || std::ssize(sinks_) == heads_, "each head needs a sink");
     const int tail = any().width - value_dim_;
     if (tail) to.expect(tails_ = given.input(1), heads_ * tail, "the tails are misshapen");
     if (count_) {
       selection_ = given.input(tail ? 2 : 1);
       to.expect(selection_, 2 * count_, "the selection is misshapen");
+      require(keys_.has_value(), "it has no keys to select from");
+      if (is_sharded()) held_counts_.resize(to.step.max_tokens());
     }
   }
 
-  // The queries, the total so far, the next part, and the kernel's own.
+  // The indices of a shard's selected keys come last.
   size_t scratch_floats() const {
-    return query_floats() + 2 * partial_floats() + kListedKeys * (kTaskHeads + kValueStrip) +
-           kTileRows * (any().width + kMaxLanes);
+    return working_floats() + (held_counts_.empty() ? 0 : size_t(count_) * keys_per_index());
   }
 
   void operator()(int tokens) {
     std::ranges::fill(arranged_, -1);
+    if (!held_counts_.empty()) {
+      each_row(device_, tokens, 8 * count_,
+               [&](int token) { held_counts_[token] = list_held(token, nullptr); });
+    }
     const int items = tokens * items_a_token(), threads = device_.pool.threads();
     if (threads > 1 && items < kTasksPerThread * threads) {
       int parts = 1;
@@ -80,7 +89,8 @@ class SparseAttention {
   }
 
  private:
-  // A token's keys: `distant` of the selected ones, then recent ones from the index `oldest`.
+  // A token's keys: `distant` of the selected ones, then recent ones from the `oldest`-th.
+  // Each counts only the keys that the cache holds.
   struct List {
     int groups, distant, oldest, size;
 
@@ -93,41 +103,72 @@ class SparseAttention {
   };
 
   const KeyCache& any() const { return keys_ ? *keys_ : *recent_; }
+  bool is_sharded() const { return any().shards > 1; }
+  int keys_per_index() const { return keys_ ? group_ / keys_->group : 0; }
   int items_a_token() const { return ceil_div(heads_, kTaskHeads); }
   size_t query_floats() const { return size_t(any().width) * kTaskHeads; }
   size_t partial_floats() const { return size_t(std::min(heads_, kTaskHeads)) * stride_; }
+
+  // The queries, the total so far, the next part, and the kernel's own.
+  size_t working_floats() const {
+    return query_floats() + 2 * partial_floats() + kListedKeys * (kTaskHeads + kValueStrip) +
+           kTileRows * (any().width + kMaxLanes);
+  }
 
   Item item_at(int index) const {
     const int first = index % items_a_token() * kTaskHeads;
     return {index / items_a_token(), first, std::min(kTaskHeads, heads_ - first)};
   }
 
-  List list_of(int token) const {
+  int positions_seen(int token) const {
     const int unseen = as_first_draft_ ? step_.earlier_drafts(token) : 0;
-    const int positions = std::max(0, any().positions_to(token) - unseen),
-              groups = positions / group_;
-    const int indices = count_ ? std::min(count_, groups) : groups;
-    const int distant = keys_ ? indices * (group_ / keys_->group) : 0;
-    if (!recent_) return {groups, distant, 0, distant};
-    const int oldest = recent_->window ? std::max(0, positions - recent_->window) : groups * group_;
-    return {groups, distant, oldest, distant + positions - oldest};
+    return std::max(0, any().positions_to(token) - unseen);
   }
 
-  const void* key_at(int token, const List& list, int place) const {
-    if (place >= list.distant) return recent_->key(token, list.oldest + place - list.distant);
-    if (!count_) return keys_->key(token, place);
-    const int each = group_ / keys_->group;
-    uint32_t index;
-    std::memcpy(&index, selection_[token] + place / each, sizeof index);
+  // The index of the key at one place of a token's selection.
+  int selected(int token, int groups, int place) const {
+    const int each = keys_per_index();
     // A launch may be run alone, on an arena that holds no selection.
-    index = std::min(index, uint32_t(list.groups - 1));
-    return keys_->key(token, int(index) * each + place % each);
+    const uint32_t index = read_int(selection_[token], place / each);
+    return int(std::min(index, uint32_t(groups - 1))) * each + place % each;
+  }
+
+  // Counts the selected keys that the shard holds, and lists them if there is a place for that.
+  int list_held(int token, float* to) const {
+    const int groups = positions_seen(token) / group_;
+    int count = 0;
+    for (int place = 0, end = std::min(count_, groups) * keys_per_index(); place < end; place++) {
+      const int index = selected(token, groups, place);
+      if (to) write_int(to, count, index);
+      count += keys_->holds(index);
+    }
+    return count;
+  }
+
+  List list_of(int token) const {
+    const int positions = positions_seen(token), groups = positions / group_;
+    const int indices = count_ ? std::min(count_, groups) : groups;
+    const int distant =
+        held_counts_.empty() ? any().held_before(indices * keys_per_index()) : held_counts_[token];
+    if (!recent_) return {groups, distant, 0, distant};
+    const int oldest = recent_->window ? std::max(0, positions - recent_->window) : groups * group_;
+    const int skipped = recent_->held_before(oldest);
+    return {groups, distant, skipped, distant + recent_->held_before(positions) - skipped};
+  }
+
+  const void* key_at(int token, const List& list, int place, const float* held) const {
+    if (place >= list.distant) {
+      return recent_->key(token, recent_->nth_held(list.oldest + place - list.distant));
+    }
+    if (!count_) return keys_->key(token, keys_->nth_held(place));
+    return keys_->key(token,
+                      is_sharded() ? read_int(held, place) : selected(token, list.groups, place));
   }
 
   void attend(int index, int part, Partial out, int thread) {
     const auto [token, first_head, heads] = item_at(index);
     const int stride = round_up(heads, kMaxLanes), dim = any().width, tail = dim - value_dim_;
-    float* columns = device_.scratch(thread);
+    float *columns = device_.scratch(thread), *held = columns + working_floats();
     if (std::exchange(arranged_[thread], index) != index) {
       heads_to_columns(q_[token] + first_head * value_dim_, heads, value_dim_, scale_, columns,
                        stride);
@@ -136,11 +177,12 @@ class SparseAttention {
                          columns + value_dim_ * stride, stride);
       }
       if (any().is_paired) device_.kernels.pair_rows(columns, dim, stride);
+      if (!held_counts_.empty()) list_held(token, held);
     }
     const List list = list_of(token);
     const void* listed[kListedKeys];
     const int first = part * kListedKeys, count = std::min(kListedKeys, list.size - first);
-    for (int i = 0; i < count; i++) listed[i] = key_at(token, list, first + i);
+    for (int i = 0; i < count; i++) listed[i] = key_at(token, list, first + i, held);
     device_.kernels.attend_listed({columns, heads, dim, stride, any().is_paired},
                                   {listed, count, any().dtype, any().item_bytes}, value_dim_, out,
                                   columns + query_floats() + 2 * partial_floats());
@@ -151,8 +193,14 @@ class SparseAttention {
   }
 
   void write_output(const Item& item, Partial total, int thread) const {
-    float* to = out_[item.token] + item.first_head * value_dim_;
-    if (list_of(item.token).size == 0) return void(std::fill_n(to, item.heads * value_dim_, 0.f));
+    float* to = out_[item.token] + item.first_head * out_stride_;
+    if (list_of(item.token).size == 0) {
+      for (int head = 0; head < item.heads; head++, to += out_stride_) {
+        std::fill_n(to, value_dim_, 0.f);
+        write_tail(-std::numeric_limits<float>::infinity(), 1, to);
+      }
+      return;
+    }
     if (!sinks_.empty()) {  // Each is one more key, whose value is zero.
       const Partial sinks = own_partial(thread, 1);
       std::fill_n(sinks.data, item.heads * stride_, 0.f);
@@ -162,10 +210,18 @@ class SparseAttention {
       }
       device_.kernels.merge_partial(total, sinks, item.heads, value_dim_);
     }
-    for (int head = 0; head < item.heads; head++, to += value_dim_) {
+    for (int head = 0; head < item.heads; head++, to += out_stride_) {
       const float *from = total.data + head * stride_, share = any().scale / from[stride_ - 1];
       for (int d = 0; d < value_dim_; d++) to[d] = from[d] * share;
+      write_tail(from[stride_ - 2], from[stride_ - 1], to);
     }
+  }
+
+  // A shard's result is followed by what weighs it against the other shards'.
+  void write_tail(float top, float sum, float* result) const {
+    if (!is_sharded()) return;
+    const float tail[kPartTail] = {top, std::log(sum)};
+    std::ranges::copy(tail, result + value_dim_);
   }
 
   // Later tokens see more keys, so they come first and short tasks end the op.
@@ -216,8 +272,9 @@ class SparseAttention {
   std::optional<KeyCache> keys_, recent_;
   Floats sinks_;
   float scale_;
-  int value_dim_, count_, group_, heads_, stride_;
-  std::vector<int> arranged_;  // For each thread, the item whose queries its scratch holds.
+  int value_dim_, count_, group_, heads_, stride_, out_stride_;
+  std::vector<int> held_counts_;  // For each token, if a shard has a selection.
+  std::vector<int> arranged_;     // For each thread, the item whose queries its scratch holds.
 };
 
 void record_sparse_attention(Recording& to, const Arguments& given) {

@@ -179,6 +179,12 @@ class Settings:
         "cut the model by layer into this many stages, each on --tp-size devices",
         default=1,
     )
+    decode_context_parallel_size: int = option(
+        Section.SCALING,
+        Integer(1, 256),
+        "shard a latent KV cache by position over this many of the --tp-size devices",
+        default=1,
+    )
     nnodes: int = option(
         Section.SCALING, Integer(1, 256), "the machines that those devices are on", default=1
     )
@@ -378,6 +384,11 @@ class Settings:
             raise SettingsError(
                 "--nnodes must divide --tp-size times --pp-size, and be more than --node-rank"
             )
+        if self.tp_size % self.dcp_size:
+            raise SettingsError(
+                f"--decode-context-parallel-size {self.dcp_size} must divide --tp-size "
+                f"{self.tp_size}: it shards the cache over those devices, and adds none"
+            )
         if self.nnodes > 1 and not self.dist_init_addr:
             raise SettingsError("--nnodes needs --dist-init-addr, the first node's HOST:PORT")
 
@@ -385,6 +396,11 @@ class Settings:
     def ranks(self) -> int:
         """The number of processes that each hold a part of the model on a device."""
         return self.tp_size * self.pp_size
+
+    @property
+    def dcp_size(self) -> int:
+        """The number of ranks that share out a cache's positions, by SGLang's short name."""
+        return self.decode_context_parallel_size
 
     @property
     def local_ranks(self) -> int:

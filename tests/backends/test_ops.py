@@ -13,6 +13,7 @@ from playhead.backends import Choices, make_backend
 from playhead.backends.platforms import PLATFORMS
 from playhead.checkpoint.tensors import Tensor
 from playhead.graph import ops
+from playhead.graph.context_parallel import shard_context
 from playhead.graph.ops import Routing, Weight
 from playhead.graph.recorder import Recorder
 from playhead.graph.shared_selection import share_selection
@@ -173,12 +174,17 @@ CASES = {
         [12, 6, 6, 12],
         lambda g, *x: g.gated(x[3], g.attention(*x[:3], "layer", 1, 0.4)),
     ),
+    "one key head": (
+        [18, 6, 6],
+        lambda g, *qkv: g.attention(*qkv, "layer", 1, 0.4, window=7, sinks="sinks"),
+    ),
     "rotary attention": ([24, 12, 12], rotary_attention),
     "latent attention": ([10, 18, 4, 8], latent_attention),
     "indexed attention": ([54, 12, 18, 4, 17 * 6, 17, 6], indexed_attention),
     "indexed groups": ([36, 18, 17 * 6, 17, 6, 6], indexed_groups),
     "pooled attention": ([14, 7, 14, 14], pooled_attention),
     "selected pools": ([14, 7, 14, 14, 17 * 7, 17], pooled_attention),
+    "one shard": ([14, 7, 14, 14, 17 * 7, 17], pooled_attention),
     "previous hidden": ([19, 5], lambda g, x, _: previous_hidden(g, x)),
     "input embeddings": ([WIDTH, 5], lambda g, x, _: g.input_embeddings(x)),
     "places": ([37, 5], lambda g, x, _: places(g, x)),
@@ -233,6 +239,8 @@ def graph_of(case):
     x = g.embed("embedding", VOCAB, WIDTH)
     result = record(g, *[g.linear(x, f"input.{i}", width) for i, width in enumerate(widths)])
     graph = g.sample(g.linear(g.take_rows(result), "head", VOCAB))
+    if case == "one shard":
+        return shard_context(graph, set(), rank=1, size=3)
     return share_selection(graph) if case == SHARED else graph
 
 
@@ -252,9 +260,13 @@ def read(weight):
     return Tensor("float32", random_floats(weight.name, weight.shape) * size)
 
 
-def exchange(gathers, x, out):
-    """Stands for a second rank whose rows are half of this one's."""
-    if gathers:
+def exchange(gathers, x, out, among=0):
+    """Stands for a second rank whose rows are half of this one's, or in a group the same."""
+    if among:
+        for part in range(among):
+            width = out.shape[1] // among
+            out[:, part * width : (part + 1) * width] = x[:, :width]
+    elif gathers:
         out[:, : x.shape[1]], out[:, x.shape[1] :] = x, x / 2
     else:
         out[:] = 1.5 * x
@@ -273,9 +285,9 @@ def layout_of(graph, backend):
     return lay_out(Model(graph, 32), capacity, settings, backend)[0]
 
 
-def run(case, backend, steps):
+def run(case, backend, steps, graph=None, exchange=exchange):
     """Returns [token, id]: every logprob of every position of every sequence."""
-    layout = layout_of(graph_of(case), backend)
+    layout = layout_of(graph or graph_of(case), backend)
     runner = Runner(backend.record(layout, read, exchange), layout)
     done, found = [0] * len(LENGTHS), {}
     for step in steps:

@@ -191,6 +191,8 @@ def test_a_flag_that_cannot_be_honoured_is_refused_in_one_line(
             "--max-audio-seconds 0 --max-images 0",
         ),
         ("--limit-mm-per-prompt image=4,audio=10", "--max-images 4"),
+        ("-tp 4 -dcp 2", "--tp-size 4 --decode-context-parallel-size 2"),
+        ("--tp 2 --dcp-size 2 --dcp-comm-backend a2a", "-tp 2 --decode-context-parallel-size 2"),
         ("--max-logprobs 1000", "--max-logprobs 20"),
         ("--max-logprobs -1", "--max-logprobs 20"),
         # The last of a switch and its opposite wins.

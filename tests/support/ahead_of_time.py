@@ -74,6 +74,9 @@ LATENT |= {"route", "list_items", "grouped_linear", "patch_item", "combine"}
 LATENT |= {"expand_latents", "attend_expanded"}
 DEEPSEEK_V32 = DEEPSEEK_V3 | {"architectures": ["DeepseekV32ForCausalLM"]}
 SPARSE = {"layer_norm", "store_keys", "score_keys", "select", "attend_sparse", "merge_splits"}
+ALL_HEADS = {"num_attention_heads": 128, "num_key_value_heads": 128}
+EIGHT_SHARDS = {"tp_size": 8, "decode_context_parallel_size": 8}
+SHARDED = {"list_held", "merge_attention", "merge_selections"}
 QWEN3_5 = {
     "architectures": ["Qwen3_5ForCausalLM"],
     "layer_types": ["linear_attention", "full_attention"],
@@ -182,6 +185,8 @@ CASES = {
         {"attend_sparse", "pool", "save_in_ring"},
     ),
     "sparse fp8": (DEEPSEEK_V32, FP8_CACHE, {"attend_sparse"}),
+    "sharded keys": (DEEPSEEK_V32 | ALL_HEADS, EIGHT_SHARDS, SPARSE - {"layer_norm"} | SHARDED),
+    "a sharded key head": (GEMMA4, EIGHT_SHARDS, {"attend_sparse"}),
     "sinks": (GPT_OSS, {}, {"attend", "grouped_linear", "patch_item"}),
     "mxfp4": (GPT_OSS | MXFP4, {}, {"grouped_linear"}),
     "nvfp4": (NVFP4, {}, {"tiled_linear", "unpack"}),
@@ -260,7 +265,7 @@ def launches(fields, chosen):
     if settings.has_fp8_cache:
         for op in filter(lambda op: isinstance(op, Attention), plan.layout.ops):
             object.__setattr__(op, "cache_scales", (1.0,) * 2 * op.key_heads)
-    program = backend.record(plan.layout, read)
+    program = backend.record(plan.layout, read, lambda *given, **named: None)
     if plan.layout.capacity.takes_snapshots:
         yield copy_launch(program.blocks._stripes[0], torch.zeros(2, dtype=torch.int32))
     for part in (program.body, program.head, *program.drafting):

@@ -39,6 +39,11 @@ class Nccl:
     def _allgather_base(self, out, x, options):
         self._launch(x, options, lambda parts: out.copy_(torch.cat(parts)))
 
+    def alltoall_base(self, out, x, output_sizes, input_sizes, options):
+        assert out.is_contiguous()
+        assert output_sizes == input_sizes == [1, 1]
+        self._launch(x, options, lambda parts: out.copy_(torch.stack(parts)[:, self._rank]))
+
     def abort(self):
         self.aborting.set()
         wait_until(lambda: not self._gpu.live_graphs(), seconds=600)

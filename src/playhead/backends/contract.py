@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,15 +14,28 @@ from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import Floats, Tensor
 from playhead.graph.arena import Arena
 from playhead.graph.blocks import Blocks, lay_out_blocks, lay_out_stage
-from playhead.graph.ops import ITEM_BYTES, Graph, Module, Op, Weight
+from playhead.graph.ops import ITEM_BYTES, AllToAll, Collective, Graph, Module, Op, Weight
 from playhead.graph.state import State
 from playhead.step import Capacity, DraftBlock, Draws, StepBuffers
 
 # A weight that has a packing and is read as floats is for the backend to round.
 ReadWeight = Callable[[Weight], Tensor | Quantised]
-# Runs a `Collective` on the live rows of its input and output. The first argument is `gathers`.
-Exchange = Callable[[bool, Any, Any], None]
 BlockBytes = NDArray[np.uint8]  # A row for each block.
+
+
+class Exchange(Protocol):
+    """Runs a `Collective` on the live rows of its input and output."""
+
+    def __call__(self, gathers: bool, x: Any, out: Any, among: int = 0) -> None:
+        """With `among`, it is an `AllToAll` of so many ranks."""
+
+
+def bind_exchange(op: Collective, exchange: Exchange | None) -> Callable[[Any, Any], None]:
+    """Returns what runs the op, given its input and its output."""
+    assert exchange, "a sharded graph needs the other ranks"
+    if isinstance(op, AllToAll):
+        return partial(exchange, op.gathers, among=op.ranks)
+    return partial(exchange, op.gathers)
 
 
 class DeviceMemory(NamedTuple):

@@ -38,6 +38,7 @@ ALIASES = {
     "--dist-init-addr": "--nccl-init-addr",
     "--dp-size": "--dp --data-parallel-size -dp",
     "--pp-size": "--pipeline-parallel-size -pp",
+    "--decode-context-parallel-size": "--dcp-size -dcp",
     "--ep-size": "--ep --expert-parallel-size",
     "--enable-expert-parallel": "-ep",
     "--compilation-config": "-cc",
@@ -221,7 +222,10 @@ IGNORED = {
         --ep-size=1 --enable-eplb --eplb-config= --eplb-algorithm= --ep-num-redundant-experts=0
         --ep-dispatch-algorithm= --expert-placement-strategy= --moe-dense-tp-size=
         --enable-two-batch-overlap --enable-single-batch-overlap --enable-dbo""",
-    "attention and the head are split by --tp-size alone": """
+    "a sharded cache's ranks take turns by position, gather queries and swap results": """
+        --dcp-comm-backend= --dcp-replicate-q-proj --dcp-q-replicate
+        --dcp-kv-cache-interleave-size=1 --cp-kv-cache-interleave-size=1""",
+    "queries and the head are split by --tp-size alone": """
         --enable-dp-lm-head --attn-dp-size=1 --attn-cp-size=1 --enable-prefill-cp --cp-strategy=
         --enable-nsa-prefill-context-parallel --nsa-prefill-cp-mode=""",
     "an indexer's keys are not rounded to 4 bits": """
@@ -241,9 +245,8 @@ REFUSED = {
     "a priority is ignored unless it is turned on": "--abort-on-priority-when-disabled",
     "structured output cannot be turned off": "--grammar-backend=xgrammar,outlines,llguidance",
     "only playhead serve runs replicas": "--dp-size=1",
-    "a request's tokens are not split over devices; --tp-size splits the model": """
-        --decode-context-parallel-size=1 -dcp=1 --dcp-size=1 --dcp-comm-backend=
-        --dcp-replicate-q-proj --prefill-context-parallel-size=1 -pcp=1""",
+    "no devices are added for prompts; --decode-context-parallel-size shards the cache": """
+        --prefill-context-parallel-size=1 -pcp=1""",
     "download that revision, and give its folder": "--speculative-draft-model-revision=main",
     "media come in a request's body, or from --allowed-media-domains": """
         --allowed-local-media-path= --enable-prompt-embeds""",

@@ -91,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
         "decode_cost": _decode_figures(plan, backend),
         "chunked_prefill_size": chunk,
         "bytes_to_raise_ceiling": price,
-        "unneeded_flags": unneeded_flags(settings, backend),
+        "unneeded_flags": unneeded_flags(settings, backend, model.graph),
         "stages": stage_figures(plan, model.cuts, settings, backend),
     }
     if args.smallest_layout:

@@ -34,7 +34,7 @@ class ModelIdentity:
             [each.config.fields for each in self._parts],
             (backend.kernels, settings.enable_deterministic_inference, spec.ranks),
             (settings.enable_torch_compile, layout.dtype, layout.cache_dtype, spec.quantization),
-            (layout.blocks.size, layout.blocks.groups, *spec.model.cuts),
+            (layout.blocks.size, layout.blocks.groups, spec.dcp_size, *spec.model.cuts),
         ]
         if not settings.shares_blocks:
             facts.append(self._stamps)

@@ -76,7 +76,7 @@ def record_model(
         source = f" from {trained.folder.name}" if trained else ""
         most = layout.block.size - 1 if layout.block else speculation.drafts
         summary["Drafts"] = f"{speculation.method}{source}, up to {most} a step"
-    if notes := unneeded_flags(settings, backend):
+    if notes := unneeded_flags(settings, backend, layout.graph):
         summary["Unneeded"] = "; ".join(notes)
     identity = named.digest(layout, settings, backend)
     reader = CheckpointReader(configured, weights, model, layout, -1, settings, backend)

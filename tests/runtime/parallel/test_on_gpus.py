@@ -17,9 +17,10 @@ from playhead.backends.triton import recording
 from playhead.runtime.parallel import nccl
 from playhead.runtime.parallel.nccl import NcclGroup
 from playhead.runtime.parallel.processes import FollowerProcesses
-from tests.support.checkpoints import save_checkpoint
+from tests.support.checkpoints import save_checkpoint, save_tokenizer
 from tests.support.devices import StandIn
 from tests.support.engines import wait_until
+from tests.support.families import random_family
 from tests.support.nccl import Nccl, use_nccl
 from tests.support.reference import largest_error, load_reference, scored_reply
 
@@ -56,6 +57,42 @@ def test_two_ranks_that_share_a_compile_cache_start_answer_and_shut_nccl_down(gp
     assert not caplog.text  # The abort has not had to wait for its deadline.
     assert gpu.used == {1}
     assert b"CUDA_VISIBLE_DEVICES=0,1" in environment.split(b"\0")
+
+
+@pytest.mark.slow
+def test_a_sharded_cache_passes_the_self_check_and_is_replayed_from_graphs(gpu, tmp_path):
+    model = random_family(
+        "deepseek_v32",
+        num_hidden_layers=1,
+        index_topk=2,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+    )
+    model.save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    sharded = {"decode_context_parallel_size": 2, "context_length": 300}
+    with gpu.open_engine(tmp_path, **SETTINGS, **sharded) as engine:
+        assert largest_error(model, scored_reply(engine, [4, 5, 6, 7], max_tokens=2)) < 1e-4
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("gathers", [True, False])
+def test_an_all_to_all_stays_within_its_group(monkeypatch, gathers):
+    """Rank 3 of four. Here it is sent twice what it has sent."""
+
+    def doubling(_, out, x, output_sizes, input_sizes, options):
+        assert output_sizes == input_sizes == [0, 0, 1, 1]
+        assert len(out) == len(x) == 2
+        out.copy_(2 * x)
+
+    monkeypatch.setattr(nccl, "_GATHERED_BYTES", 2 * 3 * 12 * 4)  # Three rows at a time.
+    monkeypatch.setattr(Nccl, "allreduce", Mock())
+    monkeypatch.setattr(Nccl, "alltoall_base", doubling)
+    settings = Settings(tp_size=4, decode_context_parallel_size=2)
+    group = NcclGroup(Runtime(PLATFORMS["cuda"]), 3, settings, [])
+    x, out = torch.randn(8, 6 if gathers else 12), torch.empty(8, 12)
+    group.exchange(gathers, x, out, among=2)
+    assert torch.equal(out, 2 * x.repeat(1, 1 + gathers))
 
 
 def test_a_rank_lost_during_a_step_gives_an_error_and_no_token_and_the_engine_closes(gpu, model):
@@ -135,6 +172,7 @@ def test_pytorchs_backends_have_the_methods_that_the_stand_in_has():
     wanted = {
         "allreduce": r"tensors: \S*Tensor\], opts: \S*AllreduceOptions",
         "_allgather_base": r"output: \S*Tensor, input: \S*Tensor, opts: \S*AllgatherOptions",
+        "alltoall_base": r"output_split_sizes: .*input_split_sizes: .*opts: \S*AllToAllOptions",
         "abort": r"abort\(self: [\w.]+\) -> None",
     }
     for name, signature in wanted.items():

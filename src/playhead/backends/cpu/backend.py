@@ -11,7 +11,7 @@ from playhead.backends.cpu.recording import record
 from playhead.backends.platforms import PLATFORMS
 from playhead.errors import SettingsError
 from playhead.graph.arena import Arena, plan_arena
-from playhead.graph.ops import Graph, LatentAttention, Weight
+from playhead.graph.ops import Graph, LatentAttention, SparseAttention, Weight
 from playhead.graph.passes import mark_tables, optimise
 from playhead.step import Capacity
 
@@ -63,7 +63,10 @@ class CpuBackend:
 
     def cache_dtype(self, graph: Graph, dtype: str) -> str:
         """Chooses bfloat16 if attention can multiply it as it is, and else the finer float16."""
-        has_latents = any(isinstance(op, LatentAttention) for op in graph.body)
+        has_latents = any(
+            isinstance(op, LatentAttention) or (isinstance(op, SparseAttention) and op.was_latent)
+            for op in graph.body
+        )
         is_faster = self.device.dots_bfloat16 and not (self.device.exact or has_latents)
         return "bfloat16" if is_faster else "float16"
 

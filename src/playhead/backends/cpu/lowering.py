@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from playhead.backends.contract import bind_exchange
 from playhead.backends.cpu import _native
 from playhead.backends.cpu.operands import Operands
 from playhead.backends.op_table import OpTable
@@ -106,7 +107,8 @@ def _key_cache(cache: ops.KeyCache, on: Operands) -> list[object]:
     """Returns what C++ reads as a `KeyCache`."""
     place = on.layout.blocks.pages[cache.layer]
     dtype = cache_type(cache.dtype(on.layout.cache_dtype, on.layout.dtype))
-    return [*place, dtype, cache.width, cache.group, cache.first, cache.window, cache.scale]
+    sizes = cache.width, cache.group, cache.first, cache.window
+    return [*place, dtype, *sizes, cache.scale, cache.shard, cache.shards]
 
 
 def _store_keys(op: ops.StoreKeys, on: Operands) -> NativeLaunch:
@@ -142,6 +144,11 @@ def _sparse_attention(op: ops.SparseAttention, on: Operands) -> NativeLaunch:
         group=op.group,
         as_first_draft=op.as_first_draft,
     )
+
+
+def _merge_attention(op: ops.MergeAttention, on: Operands) -> NativeLaunch:
+    sinks = on.vector(op.modules[0].weight) if op.modules else None
+    return native("merge_attention", ranks=op.ranks, value_dim=op.value_dim, sinks=sinks)
 
 
 def _hidden(name: str, layer: str, on: Operands) -> NativeLaunch:
@@ -214,9 +221,8 @@ def _choose_path(op: ops.ChoosePath, on: Operands) -> NativeLaunch:
 
 
 def _collective(op: ops.Collective, on: Operands) -> Pause:
-    x, out, exchange = on.view(op.inputs[0]), on.view(op.outputs[0]), on.exchange
-    assert exchange
-    return lambda rows: exchange(op.gathers, x[:rows], out[:rows])
+    x, out, run = on.view(op.inputs[0]), on.view(op.outputs[0]), bind_exchange(op, on.exchange)
+    return lambda rows: run(x[:rows], out[:rows])
 
 
 OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
@@ -263,6 +269,9 @@ OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
         ops.PoolRows: lambda op, on: native("pool_rows", mode=op.mode),
         ops.Emit: lambda op, on: native("emit"),
         ops.Collective: _collective,
+        ops.AllToAll: _collective,
+        ops.MergeAttention: _merge_attention,
+        ops.MergeSelections: lambda op, on: native("merge_selections"),
         ops.Sample: lambda op, on: native("sample"),
     },
 )

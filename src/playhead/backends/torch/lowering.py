@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
+from playhead.backends.contract import bind_exchange
 from playhead.backends.device.loading import Loading
 from playhead.backends.device.weights import Matrix
 from playhead.backends.op_table import OpTable
 from playhead.backends.torch import (
     adapters,
+    context_parallel,
     drafting,
     experts,
     kernels,
@@ -207,6 +209,13 @@ def _sparse_attention(op: ops.SparseAttention, on: Loading) -> StepForm:
     return partial(sparse.attention, op, on.vectors(op)[0] if op.modules else None)
 
 
+def _merge_attention(op: ops.MergeAttention, on: Loading) -> PureForm:
+    def merge(x: list[Tensor], of: OpWeights) -> list[Tensor]:
+        return [context_parallel.merge_attention(op, x[0], of.vector(0) if op.modules else None)]
+
+    return PureForm(merge, _vectors(op, on))
+
+
 def _conv(op: ops.Conv, on: Loading) -> StepForm:
     weights, bias = recurrent.conv_weights(op, on.weights.vector)
     return partial(_recurrent, op, partial(recurrent.conv, op, weights, bias))
@@ -263,9 +272,8 @@ def _take_rows(op: ops.TakeRows, frame: Frame) -> None:
 
 
 def _collective(op: ops.Collective, on: Loading) -> StepForm:
-    exchange = on.exchange
-    assert exchange
-    return lambda frame: exchange(op.gathers, frame.inputs(op)[0], frame.outputs(op)[0])
+    run = bind_exchange(op, on.exchange)
+    return lambda frame: run(frame.inputs(op)[0], frame.outputs(op)[0])
 
 
 def _sample(op: ops.Sample, frame: Frame) -> None:
@@ -316,6 +324,9 @@ OPS: OpTable[Loading, PureForm | StepForm] = OpTable(
         ops.PoolRows: lambda op, on: partial(pooling.pool_rows, op),
         ops.Emit: lambda op, on: partial(pooling.emit, op),
         ops.Collective: _collective,
+        ops.AllToAll: _collective,
+        ops.MergeAttention: _merge_attention,
+        ops.MergeSelections: lambda op, on: partial(context_parallel.merge_selections, op),
         ops.Sample: lambda op, on: partial(_sample, op),
     },
 )

@@ -7,13 +7,23 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from playhead.backends.device.sizes import FLOATS_AT_A_TIME
 from playhead.backends.torch.cache import from_cached, to_cached
 from playhead.backends.torch.frame import Frame
 from playhead.backends.torch.kernels import sequences
 from playhead.backends.torch.recurrent import Pieces
-from playhead.graph.ops import KeepSelection, KeyCache, Pool, Select, SparseAttention, StoreKeys
+from playhead.graph.ops import (
+    NO_MERIT,
+    PART_TAIL,
+    KeepSelection,
+    KeyCache,
+    Pool,
+    Select,
+    SparseAttention,
+    StoreKeys,
+)
 from playhead.step import PAGE_SIZE
 
 
@@ -21,16 +31,19 @@ def store_keys(op: StoreKeys, frame: Frame) -> None:
     cache, held = op.cache, frame.memory.keys(op.cache)
     slots = frame.memory.tables(cache, frame.tensors)["token_slots"][: frame.rows]
     counted = frame.tensors["token_positions"][: frame.rows] + 1 - cache.first
-    slots = torch.where((counted > 0) & (counted % cache.group == 0), slots, 0)  # The spare page.
+    is_held = (counted > 0) & (
+        counted % cache.apart == (cache.shard + 1) * cache.group % cache.apart
+    )
+    slots = torch.where(is_held, slots, 0)  # The spare page.
     keys = to_cached(torch.cat(frame.inputs(op), 1).float() / cache.scale, held.dtype)
-    held[slots // PAGE_SIZE, slots % PAGE_SIZE // cache.group] = keys
+    held[slots // PAGE_SIZE, slots % PAGE_SIZE // cache.apart] = keys
 
 
 def read_keys(frame: Frame, cache: KeyCache, seat: int, indices: Tensor) -> Tensor:
     """Returns some of a seat's keys in float32, along one more axis than the indices have."""
     held, table = frame.memory.keys(cache), frame.memory.tables(cache, frame.tensors)["page_table"]
     ends = cache.first + (indices + 1) * cache.group - 1
-    found = held[table[seat, ends // PAGE_SIZE], ends % PAGE_SIZE // cache.group]
+    found = held[table[seat, ends // PAGE_SIZE], ends % PAGE_SIZE // cache.apart]
     return from_cached(found) * cache.scale
 
 
@@ -71,20 +84,38 @@ def indices_in(rows: Tensor) -> Tensor:
 def select(op: Select, frame: Frame) -> None:
     (q, weights, _), out = frame.inputs(op), indices_in(frame.outputs(op)[0])
     q, cache = q.unflatten(1, (op.heads, -1)), op.keys
-    out[:] = torch.arange(op.count, device=q.device)
+    if cache.shards > 1:
+        out[:, : op.count], out[:, op.count :] = 0, NO_MERIT
+    else:
+        out[:] = torch.arange(op.count, device=q.device)
     for first, end, seat, start in sequences(frame.step):
         if op.as_first_draft:
             end = first + int(start == frame.step.state_from[seat])
-        if (total := (start + end - first - cache.first) // cache.group) <= op.count:
+        if (total := (start + end - first - cache.first) // cache.group) <= max(
+            op.count, cache.shard
+        ):
             continue
-        indices = torch.arange(total, device=q.device)
+        indices = torch.arange(cache.shard, total, cache.shards, device=q.device)
         keys = read_keys(frame, cache, seat, indices)
         for tokens in _runs(first, end, op.heads * total):
             scores = (weights[tokens, :, None] * (q[tokens].float() @ keys.T).relu()).sum(1)
             seen = (frame.tensors["token_positions"][tokens, None] + 1 - cache.first) // cache.group
             scores = scores.masked_fill(indices >= seen, -torch.inf)
             best = scores.sort(dim=1, descending=True, stable=True).indices[:, : op.count]
-            out[tokens] = best.sort(dim=1).values
+            best = best.sort(dim=1).values
+            if cache.shards == 1:
+                out[tokens] = best
+                continue
+            is_listed, kept = (indices[best] < seen) & (seen > op.count), best.shape[1]
+            out[tokens, :kept] = indices[best].where(is_listed, 0)
+            merits = _merits(scores.gather(1, best)).where(is_listed, NO_MERIT)
+            out[tokens, op.count : op.count + kept] = merits
+
+
+def _merits(scores: Tensor) -> Tensor:
+    """Returns integers in the order of the scores. The two zeros are one."""
+    bits = scores.view(torch.int32)
+    return torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
 def keep_selection(op: KeepSelection, frame: Frame) -> None:
@@ -102,28 +133,49 @@ def attention(op: SparseAttention, sinks: Tensor | None, frame: Frame) -> None:
     [out], view = frame.outputs(op), frame.memory.view
     parts = [view(part).unflatten(1, (op.heads, -1)) for part in (op.inputs[0], op.tails) if part]
     out.zero_()
+    out = out.unflatten(1, (op.heads, -1))
+    if op.shards > 1:
+        out[..., op.value_dim] = -torch.inf
+    # Unless tokens read keys of their own, one copy of those serves all.
+    by_key = op.heads + op.caches[0].width * bool(op.selection or op.recent)
     for first, end, seat, start in sequences(frame.step):
         length = start + end - first
         if length <= op.caches[0].first or not (most := op.most_keys(length)):
             continue
-        for tokens in _runs(first, end, most * (op.heads + op.caches[0].width)):
+        for tokens in _runs(first, end, most * by_key):
             found = [*_keys_read(op, frame, seat, tokens, length)]
             if not found:
                 continue
             keys, is_read = (torch.cat(each, 1) for each in zip(*found, strict=True))
-            keys = keys.where(is_read[..., None], 0)
             q = torch.cat([part[tokens] for part in parts], 2).float() * op.scale
             scores = (q @ keys.mT).masked_fill(~is_read[:, None], -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, sinks[:, None].expand(len(q), -1, 1)], 2)
             weights = scores.softmax(2)[..., : keys.shape[1]].where(is_read[:, None], 0)
-            out[tokens] = (weights @ keys[..., : op.value_dim]).flatten(1)
+            out[tokens, :, : op.value_dim] = weights @ keys[..., : op.value_dim]
+            if op.shards > 1:
+                out[tokens, :, op.value_dim :] = _part_tail(scores.logsumexp(2), out.dtype)
+
+
+def _part_tail(logarithms: Tensor, dtype: torch.dtype) -> Tensor:
+    high = logarithms.to(dtype).float()
+    low = (logarithms - high).where(logarithms != -torch.inf, 0)
+    return pad(torch.stack([high, low], 2), (0, PART_TAIL - 2))
 
 
 def _keys_read(
     op: SparseAttention, frame: Frame, seat: int, tokens: slice, length: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields keys as [token, key, number], and which of them each token reads."""
+    """Yields keys as [token, key, number], and which of them each token reads.
+
+    If all tokens take their keys from the same ones, the first axis has only one place.
+    """
+
+    def masked(cache: KeyCache, indices: Tensor, is_read: Tensor) -> tuple[Tensor, Tensor]:
+        is_read = is_read & (indices % cache.shards == cache.shard)
+        keys = read_keys(frame, cache, seat, indices.where(is_read, 0))
+        return keys.where(is_read[..., None], 0), is_read
+
     first = op.caches[0].first
     positions = frame.tensors["token_positions"][tokens, None]
     if op.as_first_draft:
@@ -133,17 +185,20 @@ def _keys_read(
     if op.keys and (most := min((length - first) // op.group, op.count or length)):
         each = op.keys_per_index
         nth = torch.arange(most * each, device=device)
-        is_read, indices = nth // each < groups, nth.expand(len(counted), -1)
         if op.selection:
             chosen = indices_in(frame.memory.view(op.selection))[tokens]
-            indices = chosen[:, nth // each] * each + nth % each
-        yield read_keys(frame, op.keys, seat, indices.where(is_read, 0)), is_read
+            yield masked(op.keys, chosen[:, nth // each] * each + nth % each, nth // each < groups)
+        elif len(held := nth[op.keys.shard :: op.shards]):
+            is_read = held // each < groups
+            if op.recent:
+                yield masked(op.keys, held, is_read)
+            else:
+                yield read_keys(frame, op.keys, seat, held[None]), is_read
     if op.recent:
         window = op.recent.window
         oldest = (counted - window).clamp(min=0) if window else groups * op.group
         indices = oldest + torch.arange(window or op.group, device=device)
-        is_read = indices < counted
-        yield read_keys(frame, op.recent, seat, indices.where(is_read, 0)), is_read
+        yield masked(op.recent, indices, indices < counted)
 
 
 def _runs(first: int, end: int, floats_per_token: int) -> Iterator[slice]:

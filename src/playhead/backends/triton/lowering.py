@@ -2,11 +2,13 @@
 
 from functools import partial
 
+from playhead.backends.contract import bind_exchange
 from playhead.backends.device.loading import Loading
 from playhead.backends.op_table import OpTable
 from playhead.backends.torch.recurrent import conv_weights
 from playhead.backends.triton import (
     attention,
+    context_parallel,
     drafting,
     experts,
     pooling,
@@ -71,8 +73,11 @@ def _choose_path(op: ops.ChoosePath, on: Loading) -> Lowered:
 
 
 def _collective(op: ops.Collective, on: Loading) -> Lowered:
-    assert on.exchange
-    return partial(rowwise.collective_launches, op, on.exchange)
+    return partial(rowwise.collective_launches, op, bind_exchange(op, on.exchange))
+
+
+def _merge_attention(op: ops.MergeAttention, on: Loading) -> Lowered:
+    return partial(context_parallel.attention_launches, op, on.vectors(op))
 
 
 OPS: OpTable[Loading, Lowered] = OpTable(
@@ -118,6 +123,9 @@ OPS: OpTable[Loading, Lowered] = OpTable(
         ops.PoolRows: lambda op, on: partial(pooling.pool_launches, op),
         ops.Emit: lambda op, on: partial(pooling.emit_launches, op),
         ops.Collective: _collective,
+        ops.AllToAll: _collective,
+        ops.MergeAttention: _merge_attention,
+        ops.MergeSelections: lambda op, on: partial(context_parallel.selection_launches, op),
         ops.Sample: lambda op, on: partial(sampling.sample_launches, op),
     },
 )

@@ -1,13 +1,12 @@
 """The launches of the ops that are one simple kernel over rows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from playhead.backends.contract import Exchange
 from playhead.backends.device.weights import Matrix
 from playhead.backends.triton.kernels import elementwise, embed, rowwise
 from playhead.backends.triton.launches import Frame, Launch, by_rows, launch
@@ -170,7 +169,9 @@ def ring_arguments(layer: str, frame: Frame) -> dict[str, object]:
     }
 
 
-def collective_launches(op: ops.Collective, exchange: Exchange, frame: Frame) -> Iterator[Launch]:
+def collective_launches(
+    op: ops.Collective, run: Callable[[Tensor, Tensor], None], frame: Frame
+) -> Iterator[Launch]:
     """Yields the call to NCCL, which a device graph records like any kernel."""
     x, out = (frame.memory.view(value)[: frame.rows] for value in (*op.inputs, *op.outputs))
-    yield partial(exchange, op.gathers, x, out)
+    yield partial(run, x, out)

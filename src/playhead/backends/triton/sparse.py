@@ -29,6 +29,8 @@ def _stored(cache: ops.KeyCache, frame: Frame) -> dict[str, object]:
         "FIRST": cache.first,
         "GROUP": cache.group,
         "PAGE_STRIDE": held.stride(0),
+        "SHARD": cache.shard,
+        "SHARDS": cache.shards,
     }
 
 
@@ -164,7 +166,19 @@ def attention_launches(
         "partials": frame.floats if splits > 1 else None,
         "HEADS": op.heads,
         "DIM": op.value_dim,
+        "SHARDS": op.shards,
+        "selection": selection,
+        "SELECTION_STRIDE": 0 if selection is None else selection.stride(0),
+        "COUNT": op.count,
+        "INDEX_GROUP": op.group,
+        "held": None,
+        "HELD_STRIDE": sparse_sizes.held_words(op),
     }
+    if sparse_sizes.held_words(op):
+        after_partials = frame.floats[sparse_sizes.partial_floats(op, tiles.PROGRAMS) :]
+        common["held"] = after_partials.view(torch.int32)
+        block = min(sparse_sizes.CHUNK, power_of_two(op.count * op.keys_per_index, 16))
+        yield launch(sparse.list_held, (frame.rows,), common, stored, BLOCK=block)
     yield launch(
         sparse.attend_sparse,
         (frame.rows * ceil_div(op.heads, heads), splits),
@@ -172,18 +186,14 @@ def attention_launches(
         stored,
         q=q,
         q_tail=tails,
-        selection=selection,
         sinks=sinks[0] if sinks else None,
         cache=stored["cache"] if op.keys else None,
         recent=recent["cache"] if op.recent else None,
         recent_table=recent["page_table"],
         Q_STRIDE=q.stride(0),
         TAIL_STRIDE=0 if tails is None else tails.stride(0),
-        SELECTION_STRIDE=0 if selection is None else selection.stride(0),
         RECENT_STRIDE=recent["PAGE_STRIDE"],
         WINDOW=op.recent.window if op.recent else 0,
-        COUNT=op.count,
-        INDEX_GROUP=op.group,
         SCALE=op.scale,
         BLOCK_HEADS=heads,
         **_attention_tile(op, q, frame),

@@ -15,6 +15,7 @@ _MOST_HEADS = 32  # Whose sums over values of 512 fit in a program's registers.
 MOST_SPLITS = 16
 _LEAST_KEYS = 128  # In a split. Fewer would cost more to merge than to attend to.
 PARTIAL_TAIL = 4  # After the weighted values: the top score, the sum of weights, and padding.
+HELD_START = 4  # Of the indices in a shard's list of selected keys, which starts with their number.
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class SelectSizes:
                 f"--backend triton takes index_topk up to {_MOST_SELECTED * op.keys.group}; "
                 "use --backend torch"
             )
-        keys, room = round_up(keys, 16), 1 << (2 * op.count + CHUNK - 1).bit_length()
+        keys = round_up(ceil_div(keys, op.keys.shards), 16)
+        room = 1 << (2 * op.count + CHUNK - 1).bit_length()
         rows = min(MOST_SPREAD_ROWS, capacity.tokens, _SCORE_FLOATS // keys)
         return cls(keys, rows, room, min(programs, capacity.tokens))
 
@@ -61,8 +63,14 @@ def block_heads(op: SparseAttention) -> int:
 def key_splits(op: SparseAttention, capacity: Capacity, rows: int, programs: int) -> int:
     """Returns how many programs share each token's keys, so that a small bucket fills the GPU."""
     whole = rows * ceil_div(op.heads, block_heads(op))
-    most = min(MOST_SPLITS, op.most_keys(capacity.context) // _LEAST_KEYS)
+    most = min(MOST_SPLITS, op.most_keys(capacity.context) // op.shards // _LEAST_KEYS)
     return max(1, min(programs // 2 // whole, most))
+
+
+def held_words(op: SparseAttention) -> int:
+    """Returns the room for a token's list of the selected keys that a shard holds, or 0."""
+    is_listed = op.shards > 1 and op.selection
+    return HELD_START + round_up(op.count * op.keys_per_index, HELD_START) if is_listed else 0
 
 
 def partial_floats(op: SparseAttention, programs: int) -> int:

@@ -8,7 +8,7 @@ from playhead.backends.contract import Layout
 from playhead.backends.device.sizes import grouping
 from playhead.backends.triton.recurrent_sizes import RecurrentSizes
 from playhead.backends.triton.sampling_sizes import candidate_parts, sampling_floats
-from playhead.backends.triton.sparse_sizes import SelectSizes, partial_floats
+from playhead.backends.triton.sparse_sizes import SelectSizes, held_words, partial_floats
 from playhead.errors import SettingsError
 from playhead.graph.ops import (
     ITEM_BYTES,
@@ -239,7 +239,7 @@ class Scratch:
             elif isinstance(op, Select):
                 floats.append(SelectSizes.of(op, capacity, PROGRAMS).floats)
             elif isinstance(op, SparseAttention):
-                floats.append(partial_floats(op, PROGRAMS))
+                floats.append(partial_floats(op, PROGRAMS) + capacity.tokens * held_words(op))
             elif isinstance(op, ChoosePath):
                 floats.append(sum(candidate_parts(capacity.rows, op.vocab, op.candidates)))
             elif isinstance(op, Linear):

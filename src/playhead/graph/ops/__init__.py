@@ -11,9 +11,10 @@ from playhead.graph.ops.attention import (
     RotaryAttention,
 )
 from playhead.graph.ops.base import Op, signature
+from playhead.graph.ops.context_parallel import MergeAttention, MergeSelections
 from playhead.graph.ops.cost import Cost, Load
 from playhead.graph.ops.drafting import ChoosePath, FillPages, Shift, WidenLogits
-from playhead.graph.ops.edges import Collective, InputEmbeddings, Sample, TakeRows
+from playhead.graph.ops.edges import AllToAll, Collective, InputEmbeddings, Sample, TakeRows
 from playhead.graph.ops.elementwise import Elementwise, ElementwiseStep, Term
 from playhead.graph.ops.experts import ID_BASE, Combine, Route, Routing
 from playhead.graph.ops.graph import Graph
@@ -24,6 +25,8 @@ from playhead.graph.ops.rank import Rank
 from playhead.graph.ops.recurrent import Conv, DeltaRule, Mamba2
 from playhead.graph.ops.rowwise import Add, Gated, Join, LayerNorm, RmsNorm, Split
 from playhead.graph.ops.sparse import (
+    NO_MERIT,
+    PART_TAIL,
     KeyCache,
     Pool,
     Select,
@@ -51,8 +54,11 @@ __all__ = [
     "ITEM_BYTES",
     "LARGEST_FP8",
     "MOST_STREAMS",
+    "NO_MERIT",
+    "PART_TAIL",
     "Add",
     "AddPlaces",
+    "AllToAll",
     "Angles",
     "Attention",
     "ChoosePath",
@@ -84,6 +90,8 @@ __all__ = [
     "Linear",
     "Load",
     "Mamba2",
+    "MergeAttention",
+    "MergeSelections",
     "Mixing",
     "Module",
     "Op",

@@ -41,6 +41,15 @@ class Collective(Op):
         return (self.common_width() * (self.ranks if self.gathers else 1),)
 
 
+@dataclass(frozen=True, kw_only=True)
+class AllToAll(Collective):
+    """A collective within each group of `ranks` neighbouring ranks, which changes no bit.
+
+    The input has an equal part for each of them, or if it `gathers`, one that is for all. The
+    output is what each has for this rank, side by side.
+    """
+
+
 @dataclass(frozen=True)
 class Sample(ReplicatedOp):
     """Scores or draws the next token of each row."""

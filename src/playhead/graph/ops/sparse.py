@@ -12,12 +12,18 @@ from playhead.graph.ops.rank import Claims, Rank
 from playhead.graph.ops.values import ITEM_BYTES, Value
 from playhead.graph.state import Paged, Recurrent
 
+PART_TAIL = 8  # The numbers after each head's result over a shard: two, and padding.
+NO_MERIT = -(1 << 31)  # Below that of every score.
+
 
 @dataclass(frozen=True)
 class KeyCache:
     """A layer of the pages that holds a key for each `group` of positions, from `first` on.
 
     A key lies in the page of its group's last position, so no page depends on a later one.
+
+    Under context parallelism, a rank has a `shard`: the keys whose index leaves that remainder by
+    `shards`. No two of those end in the same run of `apart` positions, so each run has one row.
     """
 
     layer: str = field(compare=False)
@@ -27,10 +33,17 @@ class KeyCache:
     window: int = 0  # Only the keys of this many last positions are read; 0 for all.
     is_index: bool = False  # An indexer's keys keep 16 bits, even in an 8-bit cache.
     scale: float = field(default=1.0, compare=False, repr=False)  # Keys are held divided by it.
+    shard: int = 0
+    shards: int = 1
+
+    @property
+    def apart(self) -> int:
+        """The positions from one key that it holds to the next."""
+        return self.group * self.shards
 
     @property
     def state(self) -> Paged:
-        return Paged(self.width, self.window, self.group, 2 if self.is_index else 1)
+        return Paged(self.width, self.window, self.apart, 2 if self.is_index else 1)
 
     def dtype(self, cache_dtype: str, activation_dtype: str) -> str:
         if ITEM_BYTES[cache_dtype] >= self.state.least_item_bytes:
@@ -124,6 +137,10 @@ class Select(ReplicatedOp):
 
     A row of the output starts with their indices, rising, as the bits of int32s. It is wide enough
     for those in a 16-bit arena, and only `SparseAttention` may read it.
+
+    Over a shard, a row is for `MergeSelections`: `count` indices, and then their merits, which are
+    int32s in the order of the scores. Places that are left over have 0 and `NO_MERIT`, as do all of
+    a token that may read no more than `count` keys.
     """
 
     keys: KeyCache
@@ -138,7 +155,7 @@ class Select(ReplicatedOp):
         fits = self.inputs[0].width == self.heads * self.keys.width
         self.require(fits, f"each head has a weight, and a query of {self.keys.width}")
         self.require(self.count > 0 and not self.keys.window, "it must pick some of all the keys")
-        return (2 * self.count,)
+        return ((4 if self.keys.shards > 1 else 2) * self.count,)
 
     @property
     def needs_body(self) -> bool:
@@ -147,6 +164,7 @@ class Select(ReplicatedOp):
     def cost(self, load: Load) -> Cost:
         scored = [seen * (seen > self.count) for seen in map(self.keys.seen, load.spans)]
         keys, pairs = sum(int(s[-1]) for s in scored), sum(int(s.sum()) for s in scored)
+        keys, pairs = keys // self.keys.shards, pairs // self.keys.shards
         return Cost(self.keys.bytes(keys, load), 2 * pairs * self.inputs[0].width)
 
 
@@ -158,6 +176,10 @@ class SparseAttention(Op):
     them; the `recent` keys; and the module's sinks, if it has one. A token with no key gets zeros.
 
     It takes queries, their tails if keys are wider than values, the selection, and the markers.
+
+    Over a shard, it reads only the keys that are held, for `MergeAttention`. Each head's result is
+    then followed by two numbers whose sum is the logarithm of the sum of exp(score). One of 16 bits
+    would be too coarse. The first is near the largest score, or -inf if there is no key.
     """
 
     scale: float
@@ -168,6 +190,7 @@ class SparseAttention(Op):
     # The keys of its window. Without one, those of the positions whose group is still open.
     recent: KeyCache | None = None
     as_first_draft: bool = False  # Each token counts its keys from its seat's `state_from`.
+    was_latent: bool = False  # It stands for a `LatentAttention`.
 
     @property
     def heads(self) -> int:
@@ -176,6 +199,10 @@ class SparseAttention(Op):
     @property
     def caches(self) -> list[KeyCache]:
         return [cache for cache in (self.keys, self.recent) if cache]
+
+    @property
+    def shards(self) -> int:
+        return self.caches[0].shards
 
     @property
     def tail_dim(self) -> int:
@@ -210,7 +237,7 @@ class SparseAttention(Op):
         self.require(not (keys and keys.window), "only its recent keys may have a window")
         self.require(not recent or recent.group == 1, "its recent keys may not be pooled")
         self.require(all(m.weight.shape == (self.heads,) for m in self.modules), "a sink a head")
-        return (q.width,)
+        return (q.width + self.heads * PART_TAIL * (self.shards > 1),)
 
     @property
     def needs_body(self) -> bool:
@@ -238,5 +265,6 @@ class SparseAttention(Op):
             if self.recent:
                 read += self.recent.seen(span) if self.recent.window else open_group
             keys, pairs = keys + int(read[-1]), pairs + int(read.sum())
+        keys, pairs = keys // self.shards, pairs // self.shards
         by_pair = self.heads * (cache.width + self.value_dim)
         return Cost(cache.bytes(keys, load), 2 * pairs * by_pair)

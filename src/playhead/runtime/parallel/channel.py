@@ -19,6 +19,16 @@ _LENGTH = struct.Struct("<I")
 _PROBE_SECONDS = 3
 
 
+def as_bytes(rows: Any) -> Array:
+    """Returns the memory of an array, or of a tensor on the host. NumPy has no bfloat16."""
+    if isinstance(rows, np.ndarray):
+        return rows.view(np.uint8)
+    import torch
+
+    held: Array = rows.view(torch.uint8).numpy()
+    return held
+
+
 class Channel:
     """A connection whose other end has proved that it is a rank."""
 

@@ -1,4 +1,4 @@
-"""The collectives, all-reduce and all-gather, that join the ranks' partial results."""
+"""The collectives, all-reduce, all-gather and all-to-all, that join the ranks' partial results."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -7,8 +7,8 @@ import numpy as np
 
 from playhead.backends.contract import Backend
 from playhead.backends.device.backend import DeviceBackend
-from playhead.checkpoint.tensors import Floats
-from playhead.runtime.parallel.channel import Channel
+from playhead.checkpoint.tensors import Array, Floats
+from playhead.runtime.parallel.channel import Channel, as_bytes
 from playhead.settings import Settings
 
 # For a rank that hangs inside a step. One that dies breaks its connections at once, and between
@@ -19,8 +19,11 @@ STEP_TIMEOUT_SECONDS = 600
 class Group(Protocol):
     """One rank's end of the collectives."""
 
-    def exchange(self, gathers: bool, x: Any, out: Any) -> None:
-        """Sums the ranks' `x` into `out`, or joins their columns. All have the same rows."""
+    def exchange(self, gathers: bool, x: Any, out: Any, among: int = 0) -> None:
+        """Sums the ranks' `x` into `out`, or joins their columns. All have the same rows.
+
+        With `among`, it is an `AllToAll` in groups of so many ranks.
+        """
 
     def abort(self) -> None:
         """Ends the collectives that are waiting for a rank. Returns at once, on any thread."""
@@ -57,9 +60,11 @@ class SocketGroup:
         for channel in channels:
             channel.socket.settimeout(STEP_TIMEOUT_SECONDS)
 
-    def exchange(self, gathers: bool, x: Any, out: Any) -> None:
+    def exchange(self, gathers: bool, x: Any, out: Any, among: int = 0) -> None:
         """Takes NumPy's float32 arrays, or PyTorch's tensors of any type."""
-        if isinstance(x, np.ndarray):
+        if among:
+            self._all_to_all(gathers, as_bytes(x), as_bytes(out), among)
+        elif isinstance(x, np.ndarray):
             self._exchange(gathers, x, out)
         else:
             whole = out.float()
@@ -85,6 +90,20 @@ class SocketGroup:
             self._add_up(own, whole)
         for channel in self._channels:
             channel.send_array(whole)
+
+    def _all_to_all(self, gathers: bool, own: Array, out: Array, among: int) -> None:
+        if not self._leads:
+            self._exchange(gathers, own, out)
+            return
+        given = [own, *(channel.receive_into(np.empty_like(own)) for channel in self._channels)]
+        parts = [[x] * among if gathers else np.split(x, among, 1) for x in given]
+
+        def parts_for(rank: int) -> list[Array]:
+            return [each[rank % among] for each in parts[rank - rank % among :][:among]]
+
+        for rank, channel in enumerate(self._channels, 1):
+            channel.send_array(np.concatenate(parts_for(rank), 1))
+        np.concatenate(parts_for(0), 1, out=out)
 
     def _add_up(self, own: Floats, total: Floats) -> None:
         """Adds in the ranks' order. A ring's order would depend on where a row is in the batch."""

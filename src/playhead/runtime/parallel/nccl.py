@@ -64,13 +64,14 @@ class NcclGroup:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # A status port that is open to all users.
         self._runtime = runtime
-        self._ranks = settings.tp_size
+        self._rank, self._ranks = rank, settings.tp_size
         # NCCL's order of sums depends on where a row is in the batch. Two terms have no order.
         self._adds_in_order = settings.enable_deterministic_inference and self._ranks > 2
         self._summing = dist.AllreduceOptions()
         self._gathering = dist.distributed_c10d.AllgatherOptions()
+        self._swapping = dist.distributed_c10d.AllToAllOptions()
         # On the step's own stream. Otherwise each one crosses to NCCL's stream and back.
-        self._summing.asyncOp = self._gathering.asyncOp = False
+        self._summing.asyncOp = self._gathering.asyncOp = self._swapping.asyncOp = False
         self._store = ChannelStore(rank, channels)  # PyTorch keeps only its C++ half alive.
         options = dist.ProcessGroupNCCL.Options()
         self._group = dist.ProcessGroupNCCL(self._store, rank, self._ranks, options)
@@ -80,8 +81,15 @@ class NcclGroup:
         with runtime.loading():
             self._gathered = runtime.empty(_GATHERED_BYTES, torch.uint8)
             self._group.allreduce([runtime.zeros(1, torch.float32)], self._summing)
+            if (among := settings.dcp_size) > 1:  # Pairs of ranks connect at their first message.
+                self._all_to_all(
+                    False, *runtime.zeros(2 * among, torch.float32).view(2, 1, -1), among
+                )
 
-    def exchange(self, gathers: bool, x: Tensor, out: Tensor) -> None:
+    def exchange(self, gathers: bool, x: Tensor, out: Tensor, among: int = 0) -> None:
+        if among:
+            self._all_to_all(gathers, x, out, among)
+            return
         if not (gathers or self._adds_in_order):
             self._group.allreduce([out.copy_(x)], self._summing)
             return
@@ -109,6 +117,18 @@ class NcclGroup:
         self._aborter.join(_ABORT_SECONDS)
         if self._aborter.is_alive():
             log.warning("NCCL has not shut down in %d seconds; leaving it", _ABORT_SECONDS)
+
+    def _all_to_all(self, gathers: bool, x: Tensor, out: Tensor, among: int) -> None:
+        """Sends nothing to the ranks of other groups, so that no group needs a communicator."""
+        sizes = [int(rank // among == self._rank // among) for rank in range(self._ranks)]
+        rooms, width = self._gathered.view(x.dtype).view(2, -1), out.shape[1]
+        rows = rooms.shape[1] // width
+        for own, whole in zip(x.split(rows), out.split(rows), strict=True):
+            room = rooms[:, : len(own) * width].view(2, among, len(own), -1)
+            sent, received = room[0], room[1]
+            sent.copy_(own if gathers else own.unflatten(1, (among, -1)).transpose(0, 1))
+            self._group.alltoall_base(received, sent, sizes, sizes, self._swapping)
+            whole.unflatten(1, (among, -1)).copy_(received.transpose(0, 1))
 
     def _abort(self) -> None:
         with self._runtime.selected():

@@ -76,7 +76,14 @@ def smallest_layout(
     whole, best = spec.model, None
 
     def fits(share: Model, tp_size: int, pp_size: int) -> bool:
-        asked = replace(settings, tp_size=tp_size, pp_size=pp_size, nnodes=1, node_rank=0)
+        asked = replace(
+            settings,
+            tp_size=tp_size,
+            pp_size=pp_size,
+            nnodes=1,
+            node_rank=0,
+            decode_context_parallel_size=1,
+        )
         cuts = choose_cuts(whole.graph, whole.drafting, pp_size)
         try:
             plan = make_plan(replace(share, cuts=cuts), asked, backend, available, drafter)
@@ -93,7 +100,7 @@ def smallest_layout(
         try:
             for graph in filter(None, (whole.graph, whole.drafting)):
                 check_ranks(graph, tp_size)
-            share = replace(spec, ranks=tp_size).bind(weights)
+            share = replace(spec, ranks=tp_size, dcp_size=1).bind(weights)
         except PlayheadError:  # The model cannot be sharded so.
             continue
         fewest = ceil_div(sum(map(backend.weight_bytes, share.graph.weights())), available.free)

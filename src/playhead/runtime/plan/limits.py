@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from playhead.backends.contract import Backend
 from playhead.errors import SettingsError
+from playhead.graph.context_parallel import is_context_sharded
 from playhead.graph.ops import InputEmbeddings, LatentAttention, SaveHidden
 from playhead.graph.state import Recurrent
 from playhead.models.model import Model
@@ -65,6 +66,7 @@ def choose_limits(model: Model, settings: Settings, backend: Backend, memory: in
     tokens = _step_tokens(asked, decode, usual, seats.value)
     chunk = asked.chunked_prefill_size or max(tokens.value, tier.tokens)
     is_latent = any(isinstance(op, LatentAttention) for op in model.graph.body)
+    is_latent |= is_context_sharded(model.graph)  # A rank has the queries of its whole group.
     if (
         backend.pads_steps
         and is_latent

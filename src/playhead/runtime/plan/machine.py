@@ -3,6 +3,8 @@
 from playhead.backends import Choices, make_backend
 from playhead.backends.contract import Backend, DeviceMemory
 from playhead.backends.detection import choose_platform
+from playhead.graph.context_parallel import is_context_sharded
+from playhead.graph.ops import Graph
 from playhead.runtime.plan.host import Host
 from playhead.settings import Settings
 
@@ -30,8 +32,8 @@ def usable_memory(found: DeviceMemory | None, settings: Settings, host: Host) ->
     return DeviceMemory(*(min(size, settings.device_memory or size) for size in (total, free)))
 
 
-def unneeded_flags(settings: Settings, backend: Backend) -> list[str]:
-    """Says why each flag that was accepted changes nothing here."""
+def unneeded_flags(settings: Settings, backend: Backend, graph: Graph) -> list[str]:
+    """Says why each flag that was accepted changes nothing here, for a rank's `graph`."""
     name, notes = backend.name, []
     if settings.enable_torch_compile and name != "torch":
         notes.append(f"--enable-torch-compile: the {name} backend's kernels are already fused")
@@ -57,4 +59,9 @@ def unneeded_flags(settings: Settings, backend: Backend) -> list[str]:
         notes.append(f"--cpu-kernels: the {name} backend has kernels of its own")
     if name == "cpu" and settings.dtype not in ("auto", "float32"):
         notes.append(f"--dtype {settings.dtype}: on the cpu backend that is the same as auto")
+    if settings.dcp_size > 1 and not is_context_sharded(graph.whole):
+        notes.append(
+            "--decode-context-parallel-size: there is nothing to shard, since this model has no "
+            f"latent cache, and no causal layer's KV head is on {settings.dcp_size} ranks at once"
+        )
     return notes

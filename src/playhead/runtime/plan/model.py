@@ -18,6 +18,7 @@ from playhead.checkpoint.shards import list_model_tensors, list_module_tensors
 from playhead.checkpoint.tensors import StoredTensor
 from playhead.checkpoint.weights import Weights
 from playhead.errors import SettingsError
+from playhead.graph.context_parallel import copied_layers, shard_context
 from playhead.graph.lookahead import with_lookahead
 from playhead.graph.ops import Graph
 from playhead.graph.passes import quantise, reserve_ids
@@ -43,6 +44,7 @@ class ModelSpec:
     quantization: str  # As stored, or to be done at load. Empty for none.
     ranks: int
     rank: int
+    dcp_size: int
     fp8_cache: bool
     drafter: DrafterSpec | None  # One that is part of `model`.
     why_no_images: str  # Empty if `model` takes them.
@@ -75,6 +77,11 @@ class ModelSpec:
             model = model.map_graphs(weights.with_cache_scales)
         if self.ranks > 1:
             model = model.map_graphs(lambda graph: shard(graph, self.rank, self.ranks))
+        if self.dcp_size > 1:
+            layers = copied_layers(self.model.graph, self.model.drafting, self.ranks, self.dcp_size)
+            model = model.map_graphs(
+                lambda graph: shard_context(graph, layers, self.rank, self.dcp_size)
+            )
         if weights:
             if self.ranks > 1:
                 self.bind_whole(weights)  # It checks every tensor.
@@ -145,6 +152,7 @@ def configure_model(name: str, settings: Settings, runs_tower: bool = True) -> M
         quantization,
         settings.tp_size,
         rank=0,
+        dcp_size=settings.dcp_size,
         fp8_cache=settings.has_fp8_cache,
         drafter=drafter,
         why_no_images=why_no_images,

@@ -82,6 +82,7 @@ def info_routes(service: Service) -> APIRouter:
             "device": info.device,
             "backend": info.backend,
             "page_size": PAGE_SIZE,
+            "dcp_size": engine.settings.dcp_size,
             "dp_size": service.replicas,
             "version": release,
             "internal_states": [limits],

@@ -20,11 +20,18 @@ def key_starts(
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    SHARDS: tl.constexpr,
 ) -> tl.tensor:
     """Returns where some keys of a sequence are in their layer of the cache."""
     end = index * GROUP + (FIRST + GROUP - 1)
     page = tl.load(pages + end // _PAGE, live, other=0).to(tl.int64)
-    return page * PAGE_STRIDE + end % _PAGE // GROUP * WIDTH
+    return page * PAGE_STRIDE + end % _PAGE // (GROUP * SHARDS) * WIDTH
+
+
+@triton.jit
+def held_before(index: tl.tensor, SHARD: tl.constexpr, SHARDS: tl.constexpr) -> tl.tensor:
+    """Returns how many of the keys before this one a shard holds."""
+    return (index + (SHARDS - 1 - SHARD)) // SHARDS
 
 
 @triton.jit
@@ -63,13 +70,16 @@ def store_keys(
     FIRST: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    SHARD: tl.constexpr,
+    SHARDS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     slot, positions = tl.load(token_slots + token), tl.load(token_positions + token) + 1 - FIRST
+    APART: tl.constexpr = GROUP * SHARDS
     wait_for_inputs()
-    if (positions > 0) & (positions % GROUP == 0):
-        key = cache + (slot // _PAGE).to(tl.int64) * PAGE_STRIDE + slot % _PAGE // GROUP * WIDTH
+    if (positions > 0) & (positions % APART == (SHARD + 1) * GROUP % APART):
+        key = cache + (slot // _PAGE).to(tl.int64) * PAGE_STRIDE + slot % _PAGE // APART * WIDTH
         store_cached(key + d, load_floats(x + token * STRIDE + d, d < DIM) / cache_scale, d < DIM)
         if tail is not None:
             live = d < WIDTH - DIM

@@ -10,10 +10,11 @@ import triton.language as tl
 
 from playhead.backends.triton.kernels.attention import padded
 from playhead.backends.triton.kernels.common import bound, load_floats, multiply, wait_for_inputs
-from playhead.backends.triton.kernels.keys import key_starts
+from playhead.backends.triton.kernels.keys import held_before, key_starts
 from playhead.backends.triton.kernels.sparse import load_keys
+from playhead.graph import ops
 
-_NO_RANK = tl.constexpr(-(1 << 31))  # Below every score's.
+_NO_RANK = tl.constexpr(ops.NO_MERIT)  # Below every score's.
 
 
 @triton.jit(do_not_specialize=["table_width", "row_floats"])
@@ -36,21 +37,24 @@ def score_keys(
     FIRST: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    SHARD: tl.constexpr,
+    SHARDS: tl.constexpr,
     COUNT: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
     """Scores a share of one token's keys, for a bucket whose tokens alone would not fill a GPU."""
     token = tl.program_id(1).to(tl.int64)
     seen = _keys_seen(token, token_seats, token_positions, first_drafts, FIRST, GROUP)
-    share = tl.cdiv(tl.cdiv(seen, tl.num_programs(0)), BLOCK_KEYS) * BLOCK_KEYS
+    scored = held_before(tl.where(seen > COUNT, seen, 0), SHARD, SHARDS)
+    share = tl.cdiv(tl.cdiv(scored, tl.num_programs(0)), BLOCK_KEYS) * BLOCK_KEYS
     begin = tl.program_id(0) * share
     wait_for_inputs()
-    if (token < tl.load(counts)) & (seen > COUNT) & (begin < seen):
+    if (token < tl.load(counts)) & (begin < scored):
         pages = page_table + tl.load(token_seats + token).to(tl.int64) * table_width
         # fmt: off
         _score(q + token * Q_STRIDE, weights + token * WEIGHT_STRIDE, cache, pages,
-               scores + token * row_floats, begin, tl.minimum(begin + share, seen), HEADS, WIDTH,
-               FIRST, GROUP, PAGE_STRIDE, BLOCK_KEYS)
+               scores + token * row_floats, begin, tl.minimum(begin + share, scored), HEADS, WIDTH,
+               FIRST, GROUP, PAGE_STRIDE, SHARD, SHARDS, BLOCK_KEYS)
         # fmt: on
 
 
@@ -85,6 +89,8 @@ def _score(
     FIRST: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    SHARD: tl.constexpr,
+    SHARDS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
     head, d = tl.arange(0, padded(HEADS))[None, :], tl.arange(0, padded(WIDTH))[:, None]
@@ -93,7 +99,8 @@ def _score(
     for first in range(bound(begin), bound(end), BLOCK_KEYS):
         index = first + tl.arange(0, BLOCK_KEYS)
         live = index < end
-        starts = cache + key_starts(pages, index, live, FIRST, GROUP, WIDTH, PAGE_STRIDE)
+        key = index * SHARDS + SHARD
+        starts = cache + key_starts(pages, key, live, FIRST, GROUP, WIDTH, PAGE_STRIDE, SHARDS)
         keys = load_keys(starts, live, WIDTH, queries.dtype)
         products = multiply(keys, queries, tl.zeros((BLOCK_KEYS, padded(HEADS)), tl.float32))
         tl.store(scores + index, tl.sum(tl.maximum(products, 0.0) * factors, 1), live)
@@ -122,6 +129,8 @@ def select(
     FIRST: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    SHARD: tl.constexpr,
+    SHARDS: tl.constexpr,
     COUNT: tl.constexpr,
     IS_SCORED: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -135,19 +144,20 @@ def select(
     for row in range(bound(program), bound(tl.load(counts)), bound(tl.num_programs(0))):
         token = tl.cast(row, tl.int64)
         seen = _keys_seen(token, token_seats, token_positions, first_drafts, FIRST, GROUP)
-        sifted = tl.where(seen > COUNT, seen, 0)
+        sifted = held_before(tl.where(seen > COUNT, seen, 0), SHARD, SHARDS)
         if ROOM:
             pages = page_table + tl.load(token_seats + token).to(tl.int64) * table_width
             held, floor = tl.zeros((), tl.int32), tl.full((), _NO_RANK, tl.int32)
             for first in range(0, bound(sifted), CHUNK):
-                end = tl.minimum(first + CHUNK, seen)
+                end = tl.minimum(first + CHUNK, sifted)
                 if IS_SCORED:
                     own = scores + token * row_floats
                 else:
                     own = scores + (program * CHUNK - first)
                     # fmt: off
                     _score(q + token * Q_STRIDE, weights + token * WEIGHT_STRIDE, cache, pages, own,
-                           first, end, HEADS, WIDTH, FIRST, GROUP, PAGE_STRIDE, BLOCK_KEYS)
+                           first, end, HEADS, WIDTH, FIRST, GROUP, PAGE_STRIDE, SHARD, SHARDS,
+                           BLOCK_KEYS)
                     # fmt: on
                     tl.debug_barrier()
                 rank = _rank_of(load_floats(own + first + i, first + i < end))
@@ -157,15 +167,18 @@ def select(
                 tl.store(indices + place, first + i, joins)
                 held += tl.sum(joins.to(tl.int32))
                 tl.debug_barrier()
-                if (held > ROOM - CHUNK) | (end == seen):
+                if (held > ROOM - CHUNK) | (end == sifted):
                     floor = _keep_best(ranks, indices, held, COUNT, CHUNK, ROOM)
                     held = tl.full((), COUNT, tl.int32)
         for first in range(0, COUNT, CHUNK):
             place = first + i
-            best = tl.load(indices + place, (place < COUNT) & (sifted > 0))
-            tl.store(
-                out + token * OUT_STRIDE + place, tl.where(sifted > 0, best, place), place < COUNT
-            )
+            is_listed, to = place < tl.minimum(sifted, COUNT), out + token * OUT_STRIDE + place
+            best = tl.load(indices + place, is_listed)
+            if SHARDS == 1:
+                tl.store(to, tl.where(is_listed, best, place), place < COUNT)
+            else:
+                tl.store(to, tl.where(is_listed, best * SHARDS + SHARD, 0), place < COUNT)
+                tl.store(to + COUNT, tl.load(ranks + place, is_listed, _NO_RANK), place < COUNT)
         tl.debug_barrier()
 
 
@@ -174,6 +187,20 @@ def _rank_of(scores: tl.tensor) -> tl.tensor:
     """Returns integers in the order of the scores. The two zeros are one."""
     bits = scores.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def find_threshold(rank: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """Returns a rank that the `wanted` best reach, and that no other exceeds."""
+    # It is found bit by bit, until just the best reach it or the bits run out.
+    reaching = tl.sum((rank >= 0).to(tl.int32))
+    threshold = tl.where(reaching >= wanted, 0, _NO_RANK).to(tl.int32)
+    bit = tl.where(reaching == wanted, 0, 1 << 30)
+    while bit > 0:
+        reaching = tl.sum((rank >= threshold + bit).to(tl.int32))
+        threshold += tl.where(reaching >= wanted, bit, 0)
+        bit = tl.where(reaching == wanted, 0, bit >> 1)
+    return threshold
 
 
 @triton.jit
@@ -188,14 +215,7 @@ def _keep_best(
     """Moves the best candidates to the list's start, in order. Returns a rank that all reach."""
     i = tl.arange(0, ROOM)
     rank = tl.load(ranks + i, i < held, other=_NO_RANK)
-    # The threshold is found bit by bit, until just the best reach it or the bits run out.
-    reaching = tl.sum((rank >= 0).to(tl.int32))
-    threshold = tl.where(reaching >= COUNT, 0, _NO_RANK).to(tl.int32)
-    bit = tl.where(reaching == COUNT, 0, 1 << 30)
-    while bit > 0:
-        reaching = tl.sum((rank >= threshold + bit).to(tl.int32))
-        threshold += tl.where(reaching >= COUNT, bit, 0)
-        bit = tl.where(reaching == COUNT, 0, bit >> 1)
+    threshold = find_threshold(rank, COUNT)
     ties, kept = COUNT - tl.sum((rank > threshold).to(tl.int32)), tl.zeros((), tl.int32)
     for first in range(0, bound(held), CHUNK):
         at = first + tl.arange(0, CHUNK)

@@ -55,6 +55,8 @@ def compare(trial: Trial) -> Iterator[Comparison]:
             return sparse.compare_select(trial, op)
         case ops.SparseAttention():
             return sparse.compare_attention(trial, op)
+        case ops.MergeSelections():
+            return sparse.compare_merged(trial, op)
         case ops.Conv():
             return recurrent.compare_conv(trial, op)
         case ops.DeltaRule() | ops.Mamba2():

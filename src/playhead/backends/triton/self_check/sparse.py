@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from playhead.backends.device.lists import StepLists
-from playhead.backends.torch import sparse
+from playhead.backends.torch import context_parallel, sparse
 from playhead.backends.torch.cache import from_cached, to_cached
 from playhead.backends.torch.frame import Frame
 from playhead.backends.torch.recurrent import Pieces
 from playhead.backends.triton.self_check.trial import Comparison, Trial
 from playhead.graph import ops
+
+_NO_KEY = 100  # Further from zero than any score of a trial.
 
 
 def compare_store(trial: Trial, op: ops.StoreKeys) -> Iterator[Comparison]:
@@ -92,7 +94,28 @@ def compare_attention(trial: Trial, op: ops.SparseAttention) -> Iterator[Compari
     with _random_keys(trial, op.caches):
         [found] = trial.run()
         sparse.attention(op, sinks, _torch_frame(trial))
-    yield Comparison(found, trial.picked(trial.view(op.outputs[0])))
+    results = found, trial.picked(trial.view(op.outputs[0]))
+    if op.shards == 1:
+        yield Comparison(*results)
+        return
+    parts, dim = [each.unflatten(1, (op.heads, -1)) for each in results], op.value_dim
+    yield Comparison(*(part[..., :dim].flatten(1) for part in parts))
+    # Only the sum of the tail counts. Where there is no key, it is -inf.
+    ours, theirs = (part[..., dim:].float().sum(2).clamp(min=-_NO_KEY) for part in parts)
+    yield Comparison(ours, theirs, ours.new_ones(1), rounded_to=found.dtype)
+
+
+def compare_merged(trial: Trial, op: ops.MergeSelections) -> Iterator[Comparison]:
+    """The merits take few values, so that many tie. The first token has no candidates."""
+    lists = trial.view(op.inputs[0]).view(torch.int32).unflatten(1, (op.ranks, -1))
+    indices, merits = lists[..., : 2 * op.count].chunk(2, 2)
+    indices[:] = torch.arange(op.count * op.ranks, device=lists.device).view(-1, op.ranks).T
+    merits.random_(-3, 4, generator=trial.generator)
+    merits[0] = ops.NO_MERIT
+    [found] = trial.run()
+    context_parallel.merge_selections(op, _torch_frame(trial))
+    expected = trial.picked(trial.view(op.outputs[0]))
+    yield Comparison(sparse.indices_in(found), sparse.indices_in(expected))
 
 
 def _torch_frame(trial: Trial) -> Frame:
