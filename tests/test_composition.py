@@ -326,6 +326,22 @@ def test_a_cache_sharded_by_position_gives_the_solo_reply(
     check_cell({"cpu": bench}, monkeypatch, "cpu", cell, stages, disk)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cell", "stages", "dcp_size"),
+    [
+        (Cell("MLA + experts", "4-bit", "mixed adapters", "preempted", "grammar", "NEXTN"), 1, 1),
+        (Cell("MLA + experts", "16-bit", "mixed adapters", "cached", "free", "EAGLE3"), 2, 2),
+    ],
+)
+def test_whole_experts_give_the_solo_reply(benches, monkeypatch, cell, stages, dcp_size):
+    """test_expert_parallel.py has the references."""
+    bench = copy.copy(benches["cpu"])
+    bench.coarse_cache, bench._solo = "float32", {}
+    bench.open = partial(bench.open, tp_size=2, ep_size=2, decode_context_parallel_size=dcp_size)
+    check_cell({"cpu": bench}, monkeypatch, "cpu", cell, stages)
+
+
 @pytest.mark.parametrize("cell", pairwise(EVERY), ids="-".join)
 @pytest.mark.parametrize("cache", ["bfloat16", pytest.param("fp8_e4m3", marks=pytest.mark.slow)])
 def test_every_two_values_meet_with_a_coarser_cache(benches, monkeypatch, cache, cell):

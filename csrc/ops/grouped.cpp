@@ -16,20 +16,28 @@ struct Task {
   Block block;
 };
 
+// With expert parallelism, the modules are the experts from `first` on.
+struct Share {
+  int first;
+  bool clears;  // Whether any other expert's result must be zeros.
+};
+
 // An item is one row's use of one matrix: number row * uses + use.
 class Grouped {
  public:
-  Grouped(Recording& to, Rows x, std::optional<Rows> ids, std::vector<Module> modules, Rows out)
+  Grouped(Recording& to, Rows x, std::optional<Rows> ids, std::vector<Module> modules, Share share,
+          Rows out)
       : to_(to),
         kernels_(to.device.kernels),
         x_(x),
         ids_(ids),
         out_(out),
         modules_(std::move(modules)),
+        share_(share),
         inputs_(modules_[0].weight.packed.inputs),
         outputs_(modules_[0].weight.packed.outputs),
         uses_(out.width / outputs_),
-        ends_(modules_.size() + 1),
+        ends_(modules_.size() + 2),
         items_(size_t(to.max_rows()) * uses_) {
     for (const auto& [name, weight, bias] : modules_) {
       require(weight.device == &to.device && weight.packed.inputs == inputs_ &&
@@ -54,16 +62,21 @@ class Grouped {
     sort_items(rows * uses_);
     list_tasks();
     to_.device.pool.run(int(tasks_.size()), [&](int task, int thread) {
-      project(tasks_[task].module, tasks_[task].block, to_.device.scratch(thread));
+      const auto& [module, block] = tasks_[task];
+      if (module == elsewhere()) return clear(block);
+      project(module, block, to_.device.scratch(thread));
     });
   }
 
  private:
+  // Stands for every expert that another rank holds.
+  int elsewhere() const { return int(modules_.size()); }
+
   int matrix_of(int item) const {
     if (!ids_) return item % uses_;
     const float* digits = (*ids_)[item / uses_] + item % uses_;
-    const float id = digits[0] + kIdBase * digits[uses_];
-    return id >= 0 && id < float(modules_.size()) ? int(id) : 0;
+    const float id = digits[0] + kIdBase * digits[uses_] - float(share_.first);
+    return id >= 0 && id < float(modules_.size()) ? int(id) : elsewhere();
   }
 
   // By matrix, and within one by row, so that an adapter's rows stay together.
@@ -78,7 +91,7 @@ class Grouped {
     const int matrices = int(modules_.size()), unit = 4 * kernels_.panel;
     int used = 0;
     for (int i = 0; i < matrices; i++) used += ends_[i] > (i ? ends_[i - 1] : 0);
-    const int parts = ceil_div(kTasksPerThread * to_.device.pool.threads(), used);
+    const int parts = ceil_div(kTasksPerThread * to_.device.pool.threads(), std::max(used, 1));
     tasks_.clear();
     for (int i = 0, first = 0; i < matrices; i++) {
       while (first < ends_[i]) {
@@ -90,6 +103,16 @@ class Grouped {
         }
         first += rows;
       }
+    }
+    const int end = ends_[elsewhere()];
+    for (int first = ends_[matrices - 1]; share_.clears && first < end; first += kBlockRows) {
+      tasks_.push_back({elsewhere(), {first, std::min(kBlockRows, end - first), 0, outputs_}});
+    }
+  }
+
+  void clear(Block block) const {
+    for (int item : std::span(items_).subspan(block.first_row, block.rows)) {
+      std::fill_n(out_.data + size_t(item) * outputs_, outputs_, 0.f);
     }
   }
 
@@ -144,6 +167,7 @@ class Grouped {
   std::optional<Rows> ids_;
   Rows out_;
   std::vector<Module> modules_;
+  Share share_;
   int inputs_, outputs_, uses_;
   size_t rounded_ = 0;  // The floats of a row's rounded inputs.
   std::vector<int> sites_, ends_, items_;
@@ -153,7 +177,9 @@ class Grouped {
 void record_grouped(Recording& to, const Arguments& given) {
   auto modules = given.get<std::vector<Module>>("modules");
   require(!modules.empty(), "it needs a weight");
-  Grouped grouped(to, given.input(0), given.optional_input(1), std::move(modules), given.output(0));
+  const Share share{given.get<int>("first"), given.get<bool>("clears")};
+  Grouped grouped(to, given.input(0), given.optional_input(1), std::move(modules), share,
+                  given.output(0));
   const size_t scratch = grouped.scratch_floats();
   to.append(std::move(grouped), scratch);
 }

@@ -173,6 +173,12 @@ class Settings:
         default=1,
         usual=True,
     )
+    ep_size: int = option(
+        Section.SCALING,
+        Integer(1, 256),
+        "deal whole experts out to this many groups of the --tp-size devices",
+        default=1,
+    )
     pp_size: int = option(
         Section.SCALING,
         Integer(1, 64),
@@ -379,6 +385,11 @@ class Settings:
             raise SettingsError(
                 "--enable-priority-scheduling runs higher priorities first, and "
                 "--scheduling-policy priority lower ones; give one of them"
+            )
+        if self.tp_size % self.ep_size:
+            raise SettingsError(
+                f"--ep-size {self.ep_size} must divide --tp-size {self.tp_size}, whose devices "
+                f"share the experts out; --tp-size {self.ep_size} gives each its own"
             )
         if self.ranks % self.nnodes or self.node_rank >= self.nnodes:
             raise SettingsError(

@@ -73,6 +73,21 @@ def test_a_split_model_takes_as_many_devices_as_in_the_other_engine(flags, ranks
     assert (read_settings(args).tp_size, args.dp_size) == (ranks, replicas)
 
 
+@pytest.mark.parametrize(
+    ("flags", "groups"),
+    [
+        ("--tp 8 --ep 4", 4),
+        ("--tp 8 --expert-parallel-size 8", 8),
+        ("--tp 4 --enable-ep-moe", 4),
+        ("-tp 4 -pp 2 --enable-expert-parallel", 4),
+        ("-tp 2 -dp 4 -ep", 8),
+        ("--enable-expert-parallel", 1),
+    ],
+)
+def test_each_spelling_of_expert_parallelism_sets_its_size(flags, groups):
+    assert settings_of(f"m {flags}").ep_size == groups
+
+
 def test_the_content_format_reaches_the_settings():
     assert (
         settings_of("m --chat-template-content-format string").chat_template_content_format
@@ -213,8 +228,8 @@ def test_another_spelling_means_what_it_does_in_its_engine(theirs, ours):
     [
         ("--enable-sleep-mode", "--enable-sleep-mode is not supported, and is ignored"),
         ("--enable-log-requests", "is not supported, and is ignored"),
-        ("--ep-size 2", "--ep-size 2 is not supported, and is ignored"),
-        ("--ep-size 1", "--ep-size 1 is not needed"),
+        ("--ep-num-redundant-experts 2", "experts 2 is not supported, and is ignored"),
+        ("--ep-num-redundant-experts 0", "experts 0 is not needed"),
         ("--schedule-policy lpm", "--schedule-policy lpm is not supported, and is ignored"),
         ("--schedule-policy fcfs", "is not needed"),
         ("--swap-space 4", "is not supported, and is ignored"),

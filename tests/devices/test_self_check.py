@@ -8,16 +8,21 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from playhead import SettingsError
+from playhead import Settings, SettingsError
+from playhead.backends.contract import DeviceMemory
 from playhead.backends.triton import recording
 from playhead.backends.triton.launches import KernelLaunch
 from playhead.backends.triton.self_check.run import SelfCheck
 from playhead.backends.triton.self_check.trial import Comparison
+from playhead.runtime.plan.host import read_host
+from playhead.runtime.plan.machine import choose_backend
+from playhead.runtime.plan.model import configure_model
+from playhead.runtime.plan.plan import make_plan
 from tests.support.checkpoints import HYBRID, MLA, random_ids, save_checkpoint, save_tokenizer
 from tests.support.devices import Peak
 from tests.support.drafters import specforge_eagle3, zlab_dflash2
 from tests.support.encoders import save_encoder, save_modules
-from tests.support.engines import open_engine
+from tests.support.engines import ENGINE_DEFAULTS, open_engine
 from tests.support.families import load_family, random_family, save_family
 from tests.support.hardware import ON_GPU
 from tests.support.mtp import save_with_mtp
@@ -295,6 +300,27 @@ def test_an_encoders_ops_pass_in_16_bits(monkeypatch, tmp_path):
     save_modules(folder, {"pooling_mode": ["cls", "max", "weightedmean"]})
     start(folder, 16, dtype="bfloat16").close()
     assert [*(tmp_path / "cache").glob("*/checked/*")]
+
+
+@pytest.mark.slow
+@pytest.mark.on_device
+def test_a_rank_with_the_later_experts_passes_only_if_it_clears_the_others(models, monkeypatch):
+    check_only(monkeypatch, "Grouped")
+    sizes = {"cuda_graph_bs": (4,), "cuda_graph_bs_prefill": (4,), "max_total_tokens": 256}
+    settings = Settings(**ENGINE_DEFAULTS | sizes | {"backend": "triton"}, tp_size=2, ep_size=2)
+    spec = replace(configure_model(str(models("latent")), settings), rank=1)
+    backend, weights = choose_backend(settings, read_host()), spec.open_weights()
+    backend.open()
+    layout = make_plan(spec.bind(weights), settings, backend, DeviceMemory(8 << 30, 8 << 30)).layout
+
+    def check():
+        backend.record(layout, weights.read, lambda *collective: None).get_ready(False)
+
+    with monkeypatch.context() as patch:
+        plant(patch, "clear_item", skipped)
+        with pytest.raises(SettingsError, match=r"Triton's Grouped of .*experts\.4\.down_proj"):
+            check()
+    check()
 
 
 def test_the_smallest_limits_leave_room_for_it(models):

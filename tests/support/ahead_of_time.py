@@ -170,6 +170,7 @@ CASES = {
     ),
     "streams": (GLM, {"speculative_algorithm": "NEXTN"}, STREAMS | {"keep_selection", "gated"}),
     "experts by token": (V4, {}, {"route", "rope"}),
+    "whole experts": (GPT_OSS, {"tp_size": 2, "ep_size": 2}, {"clear_item"}),
     "speech": (
         {"architectures": ["GraniteSpeechForConditionalGeneration"], "text_config": QWEN2_14B},
         {},

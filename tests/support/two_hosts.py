@@ -1,19 +1,30 @@
-"""Serves a model from two network namespaces, asks it once, and then kills the last rank.
+"""Serves a model from two network namespaces, asks it once, and then signals the last rank.
 
-Run it in a namespace of its own, with the model and its flags. It prints what it saw, as JSON.
+`on_two_hosts` runs it as a program in a namespace of its own, which prints what it saw as JSON.
 """
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from signal import Signals
+
+import pytest
 
 from tests.support.servers import launched, playhead
 
 FIRST, SECOND = "192.0.2.1", "192.0.2.2"  # The two ends of a cable that leads nowhere else.
+
+
+def on_two_hosts(model, *flags, signal="SIGKILL"):
+    isolate = ["unshare", "--map-root-user", "--net"]
+    pair = "ip link add name near type veth peer name far"
+    if subprocess.run(" ".join([*isolate, pair]), shell=True, capture_output=True).returncode:
+        pytest.skip("network namespaces cannot be made here")
+    command = [*isolate, sys.executable, "-m", __name__, signal, model, *flags]
+    return json.loads(subprocess.check_output(command, timeout=200))
 
 
 def connect(pid):
@@ -28,7 +39,7 @@ def connect(pid):
 
 def main():
     os.environ["PLAYHEAD_NODE_SECRET"] = "only the nodes know this"
-    shared = [*sys.argv[1:], "--dtype=float32", "--nnodes=2", f"--dist-init-addr={FIRST}:5000"]
+    shared = [*sys.argv[2:], "--dtype=float32", "--nnodes=2", f"--dist-init-addr={FIRST}:5000"]
     with subprocess.Popen(
         ["unshare", "--net", *playhead("serve", *shared, "--node-rank=1")]
     ) as node:
@@ -37,13 +48,16 @@ def main():
             with launched(*shared) as server:
                 reply = server.post("/v1/completions", prompt="the fox", temperature=0, logprobs=0)
                 ranks = Path(f"/proc/{node.pid}/task/{node.pid}/children").read_text().split()
-                os.kill(int(ranks[-1]), signal.SIGKILL)
+                info = server.http.get("/server_info").json()
+                os.kill(int(ranks[-1]), Signals[sys.argv[1]])
                 exits = server.process.wait(30), node.wait(30)
                 log = server.process.stderr.read()
         finally:
             node.kill()
     logprobs = reply.json()["choices"][0]["logprobs"]["token_logprobs"]
-    print(json.dumps({"logprobs": logprobs, "exits": exits, "log": log}))
+    strays = [pid for pid in ranks if Path(f"/proc/{pid}").exists()]
+    seen = {"logprobs": logprobs, "info": info, "exits": exits, "log": log, "strays": strays}
+    print(json.dumps(seen))
 
 
 if __name__ == "__main__":

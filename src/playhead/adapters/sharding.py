@@ -11,17 +11,17 @@ from playhead.graph import ops
 from playhead.graph.ops import Op, Shard
 
 
-def shard_adapter(adapter: Adapter, listed: Iterable[Op], rank: int) -> Adapter:
+def shard_adapter(adapter: Adapter, listed: Iterable[Op]) -> Adapter:
     patches = {}
     for op in listed:
         for module in op.modules:
             if patch := adapter.patches.get(module.name):
                 part = module.weight.shard
-                patches[module.name] = _shard(patch, part, op, rank) if part else patch
+                patches[module.name] = _shard(patch, part, op) if part else patch
     return Adapter(adapter.vocab, patches)
 
 
-def _shard(patch: Patch, part: Shard, op: Op, rank: int) -> Patch:
+def _shard(patch: Patch, part: Shard, op: Op) -> Patch:
     kept, is_table = part.indices, isinstance(op, ops.Embed)
     if isinstance(op, ops.Linear) and part.axis == 0:  # The last rank has the ids that it adds.
         spare = sum(v.width for v in op.outputs) - sum(m.weight.shape[0] for m in op.modules)
@@ -44,6 +44,7 @@ def _shard(patch: Patch, part: Shard, op: Op, rank: int) -> Patch:
         patch = patch if own.any() else replace(patch, row_ids=None, rows=None)
 
     if part.axis == 1 and not is_table:  # An embedding's columns are its outputs.
-        return replace(patch, down=cut(patch.down, 1), bias=patch.bias if rank == 0 else None)
+        bias = patch.bias if kept[0] == 0 else None  # One of the partial sums has it.
+        return replace(patch, down=cut(patch.down, 1), bias=bias)
     scale, bias = cut(patch.output_scale, 0), cut(patch.bias, 0)
     return replace(patch, up=cut(patch.up, 0), output_scale=scale, bias=bias)

@@ -76,12 +76,17 @@ def _dp_attention(args: argparse.Namespace) -> list[str]:
 def _expert_parallel(args: argparse.Namespace) -> list[str]:
     if not args.enable_expert_parallel:
         return []
-    notice = "--enable-expert-parallel is not supported, and is ignored: experts are split over"
-    if getattr(args, "dp_size", 1) == 1:
-        return [f"{notice} --tp-size devices like the other weights"]
     # With this switch, vLLM's replicas share one copy of the experts, which need not fit in one.
-    args.tp_size, args.dp_size = (args.tp_size or 1) * args.dp_size, 1
-    return [f"{notice} all the devices, as with --tp-size {args.tp_size} and no replicas"]
+    replicas = getattr(args, "dp_size", 1)
+    args.tp_size = (args.tp_size or 1) * replicas
+    args.ep_size = args.ep_size or args.tp_size
+    if replicas == 1:
+        return []
+    args.dp_size = 1
+    return [
+        f"--dp-size {replicas} with --enable-expert-parallel is taken as --tp-size {args.tp_size} "
+        f"--ep-size {args.ep_size} and no replicas: attention is split by head"
+    ]
 
 
 def _front_ends(args: argparse.Namespace) -> list[str]:

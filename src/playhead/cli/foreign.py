@@ -40,7 +40,7 @@ ALIASES = {
     "--pp-size": "--pipeline-parallel-size -pp",
     "--decode-context-parallel-size": "--dcp-size -dcp",
     "--ep-size": "--ep --expert-parallel-size",
-    "--enable-expert-parallel": "-ep",
+    "--enable-expert-parallel": "-ep --enable-ep-moe",
     "--compilation-config": "-cc",
     "--attention-config": "-ac",
 }
@@ -218,8 +218,8 @@ IGNORED = {
     "each POST and each failure is logged; --log-level-http warning stops that": """
         --uvicorn-access-log-exclude-prefixes+ --disable-access-log-for-endpoints=""",
     "no route frees the memory": "--enable-sleep-mode --enable-memory-saver",
-    "experts are split over --tp-size devices like the other weights": """
-        --ep-size=1 --enable-eplb --eplb-config= --eplb-algorithm= --ep-num-redundant-experts=0
+    "experts stay in order on their ranks, and no tokens are sent to them": """
+        --enable-eplb --eplb-config= --eplb-algorithm= --ep-num-redundant-experts=0
         --ep-dispatch-algorithm= --expert-placement-strategy= --moe-dense-tp-size=
         --enable-two-batch-overlap --enable-single-batch-overlap --enable-dbo""",
     "a sharded cache's ranks take turns by position, gather queries and swap results": """

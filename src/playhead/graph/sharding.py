@@ -4,6 +4,9 @@ A rank has some of the heads and some of each MLP's inner columns. The linears t
 only their rows, and the linears that read them keep only their columns, which leaves partial sums
 for the ranks to add. Each op's class has its own rule for this.
 
+With expert parallelism the ranks form groups, each of which holds only some of the experts. Every
+rank has every row already, so no row travels to an expert: the same sum joins the groups' results.
+
 The embedding is cut along the hidden size. The head is cut by vocabulary, since gathering the
 logits sends less than summing them. One that is tied, or whose logits do not divide, is cut as the
 embedding is.
@@ -43,9 +46,11 @@ def check_ranks(graph: Graph, ranks: int) -> None:
         )
 
 
-def shard(graph: Graph, rank: int, ranks: int) -> Graph:
-    experts_in = {op.outputs[0]: op.uses for op in graph.ops if isinstance(op, ops.Grouped)}
-    own = Rank(rank, ranks, experts_in, used={value for op in graph.ops for value in op.inputs})
+def shard(graph: Graph, rank: int, ranks: int, expert_groups: int = 1) -> Graph:
+    routed = (op for op in graph.ops if isinstance(op, ops.Grouped) and op.is_routed)
+    experts_in = {op.outputs[0]: op.uses for op in routed}
+    used = {value for op in graph.ops for value in op.inputs}
+    own = Rank(rank, ranks, experts_in, used, expert_groups=expert_groups)
     try:
         _settle_claims(graph, own)
         return _Sharder(graph, own).graph()

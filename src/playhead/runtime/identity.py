@@ -32,7 +32,7 @@ class ModelIdentity:
         spec = self._spec
         facts: list[object] = [
             [each.config.fields for each in self._parts],
-            (backend.kernels, settings.enable_deterministic_inference, spec.ranks),
+            (backend.kernels, settings.enable_deterministic_inference, spec.ranks, spec.ep_size),
             (settings.enable_torch_compile, layout.dtype, layout.cache_dtype, spec.quantization),
             (layout.blocks.size, layout.blocks.groups, spec.dcp_size, *spec.model.cuts),
         ]

@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,12 +10,14 @@ import numpy as np
 import pytest
 
 from playhead import SamplingParams, SettingsError
+from playhead.cli.main import main
 from tests.runtime.parallel.test_tensor_parallel import ADAPTERS, children, listeners
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import random_ids, save_checkpoint
-from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
+from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine, wait_until
 from tests.support.families import save_family
 from tests.support.servers import launched
+from tests.support.two_hosts import on_two_hosts
 from tests.support.vision import chat, picture, save_vision, tower_in_process
 
 slow = pytest.mark.slow
@@ -158,15 +158,44 @@ def test_a_dead_stage_ends_the_server_with_its_cause_and_no_stray_process(tmp_pa
 
 
 @slow
+def test_stages_serve_front_ends_and_a_frozen_one_ends_the_server(tiny, engine):
+    alone = engine.generate("the fox", SamplingParams(max_tokens=16, temperature=0))
+    flags = "--pp-size=2", "--api-server-count=1", "--dtype=float32", "--watchdog-timeout=6"
+    with launched(tiny, *flags) as server:
+        reply = server.post("/v1/completions", prompt="the fox", temperature=0, logprobs=0)
+        logprobs = reply.json()["choices"][0]["logprobs"]["token_logprobs"]
+        assert logprobs == [token.logprob for token in alone.choices[0].tokens]
+        started = children(server.process.pid)
+        [rank] = [p for p in started if b"follower" in Path(f"/proc/{p}/cmdline").read_bytes()]
+        os.kill(rank, signal.SIGSTOP)
+        assert (
+            "rank 1 has gone: it has been silent" in server.post("/v1/completions", prompt="a").text
+        )
+        assert server.process.wait(30) == 1
+    wait_until(lambda: not any(Path(f"/proc/{pid}").exists() for pid in started))
+
+
+@slow
+def test_generate_writes_the_replies_of_one_process(tiny, tmp_path):
+    fields = {"max_tokens": 9, "seed": 1, "logprobs": 0}
+    lines = [{"custom_id": str(i), "prompt": each, **fields} for i, each in enumerate(PROMPTS)]
+    (source := tmp_path / "in.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in lines))
+    found = []
+    for stages in "12":
+        output = tmp_path / f"{stages}.jsonl"
+        files = "--input", str(source), "--output", str(output)
+        assert not main(["generate", str(tiny), *files, "--pp-size", stages])
+        records = map(json.loads, output.read_text().splitlines())
+        found.append({each["custom_id"]: each["response"]["body"]["choices"] for each in records})
+    assert found[0] == found[1]
+    assert len(found[0]) == len(PROMPTS)
+
+
+@slow
 def test_stages_on_two_hosts(tmp_path):
     """Ranks 0 and 1 are in one network namespace, and 2 and 3 in another."""
-    isolate = ["unshare", "--map-root-user", "--net"]
-    pair = "ip link add name near type veth peer name far"
-    if subprocess.run(" ".join([*isolate, pair]), shell=True, capture_output=True).returncode:
-        pytest.skip("network namespaces cannot be made here")
     save_checkpoint(tmp_path, num_hidden_layers=4)
-    command = [*isolate, sys.executable, "-m", "tests.support.two_hosts", tmp_path, "--pp-size=4"]
-    found = json.loads(subprocess.check_output(command, timeout=200))
+    found = on_two_hosts(tmp_path, "--pp-size=4")
     with open_engine(tmp_path) as engine:
         alone = engine.generate("the fox", SamplingParams(max_tokens=16, temperature=0))
     assert found["logprobs"] == [token.logprob for token in alone.choices[0].tokens]

@@ -39,6 +39,11 @@ def _gated_linear(op: ops.GatedLinear, on: Operands) -> NativeLaunch:
     return native("gated_linear", gate=gate, up=up, gelu=op.gelu, limit=op.limit)
 
 
+def _grouped(op: ops.Grouped, on: Operands) -> NativeLaunch:
+    modules = [*map(on.module, op.modules)]
+    return native("grouped", modules=modules, first=op.first, clears=op.clears)
+
+
 def _rms_norm(op: ops.RmsNorm, on: Operands) -> NativeLaunch:
     [gains] = op.modules
     return native("rms_norm", module=gains.name, weight=on.vector(gains.weight), eps=op.eps)
@@ -233,7 +238,7 @@ OPS: OpTable[Operands, NativeLaunch | Pause] = OpTable(
         ops.RouterLinear: _linear,
         ops.GatedLinear: _gated_linear,
         ops.GeluLinear: lambda op, on: native("gelu_linear", modules=[on.module(op.modules[0])]),
-        ops.Grouped: lambda op, on: native("grouped", modules=[*map(on.module, op.modules)]),
+        ops.Grouped: _grouped,
         ops.RmsNorm: _rms_norm,
         ops.Add: lambda op, on: native("add"),
         ops.Gated: lambda op, on: native("gated", gelu=op.gelu, limit=op.limit),

@@ -175,10 +175,13 @@ def _grouped(op: ops.Grouped, on: Loading) -> StepForm:
 def _run_grouped(op: ops.Grouped, stack: Matrix, biases: Tensor | None, frame: Frame) -> None:
     x, *digits = (each[: frame.live_rows] for each in frame.inputs(op))
     x = x.unflatten(1, (-1, stack.inputs)).expand(-1, op.uses, -1)
-    ids = experts.read_ids(digits[0]) if digits else None
-    y = experts.by_head(x, stack) if ids is None else experts.by_expert(x, ids, stack)
+    ids = experts.read_ids(digits[0]) - op.first if digits else None
+    held = None if ids is None else ids.clamp(0, len(op.modules) - 1)  # So that shapes are fixed.
+    y = experts.by_head(x, stack) if held is None else experts.by_expert(x, held, stack)
     if biases is not None:
-        y += biases if ids is None else biases[ids]
+        y += biases if held is None else biases[held]
+    if op.others and ids is not None and held is not None:
+        y.masked_fill_((ids != held)[..., None], 0)
     pool, site = frame.pool, frame.pool.sites[op.modules[0].name]
     sites, runs = range(site, site + len(op.modules)), frame.lists.runs[frame.part]
     changed = ((run, own - site) for run in runs for own in pool.patched(run.slot, sites))

@@ -64,9 +64,22 @@ def grouped_launches(
 ) -> Iterator[Launch]:
     x, *ids = map(frame.memory.view, op.inputs)
     x, out = x[: frame.rows], frame.memory.view(op.outputs[0])
-    count, items = len(op.modules), frame.rows * op.uses
-    tile = frame.table.own(problem_of(stack, x, ceil_div(items, count)))
-    yield grouped_product(x, stack, out, _lists(count, frame) if ids else None, tile, biases)
+    held, items = len(op.modules), frame.rows * op.uses
+    tile = frame.table.own(problem_of(stack, x, ceil_div(items, op.choices)))
+    lists = _lists(op.choices, frame) if ids else None
+    yield grouped_product(x, stack, out, lists, tile, biases, op.first)
+    if op.clears:
+        yield launch(
+            experts.clear_item,
+            (items,),
+            out=out,
+            ids=ids[0],
+            first=op.first,
+            held=held,
+            USES=op.uses,
+            OUTPUTS=stack.outputs,
+            BLOCK=1024,
+        )
     if frame.adapted:
         yield launch(
             experts.patch_item,
@@ -76,6 +89,8 @@ def grouped_launches(
             out=out,
             ids=ids[0] if ids else None,
             biases=biases,
+            first_held=op.first,
+            held=held,
             USES=op.uses,
             SHARES_INPUT=x.shape[1] == stack.inputs,
             INPUTS=stack.inputs,
@@ -91,8 +106,12 @@ def grouped_product(
     lists: Mapping[str, object] | None,
     tile: Tile,
     biases: Tensor | None = None,
+    first: int = 0,
 ) -> Launch:
-    """Launches the products of a stack. Without `lists`, every row uses every matrix."""
+    """Launches the products of a stack. Without `lists`, every row uses every matrix.
+
+    With them, the stack has the experts from `first` on.
+    """
     count, uses = len(stack.data), out.shape[1] // stack.outputs
     down, items = count * ceil_div(len(x), tile.rows), len(x) * uses
     if lists:
@@ -105,6 +124,7 @@ def grouped_product(
         x=x,
         out=out,
         biases=biases,
+        first=first,
         rows=len(x),
         MATRICES=count,
         USES=uses,

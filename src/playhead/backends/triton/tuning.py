@@ -110,7 +110,7 @@ def _shapes_of(op: ops.Op) -> Iterator[Shape]:
     if isinstance(op, ops.Grouped):
         weight = form(op.modules[0])
         shares_input = op.inputs[0].width == weight.shape[1]
-        yield Shape(weight, len(op.modules), op.uses, shares_input, is_routed=len(op.inputs) > 1)
+        yield Shape(weight, op.choices, op.uses, shares_input, is_routed=len(op.inputs) > 1)
     elif isinstance(op, ops.Linear) and not isinstance(op, ops.RouterLinear):
         has_bias = any(module.bias for module in op.modules)
         for _, alike in groupby(map(form, op.modules), lambda each: (each.dtype, each.packing)):

@@ -103,13 +103,25 @@ class GeluLinear(MatrixOp):
         return self.matrix_outputs()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Grouped(MatrixOp):
     """Projects a row by several of the modules, and lays the results side by side.
 
     A second input, from `Route`, says which; without one it is all of them, one for each head. Each
     takes the whole first input if it is as wide as their weights, and else its own run of it.
+
+    With expert parallelism its modules are only some of the experts. The result of any other is
+    zeros if it `clears`, and else may be anything, since no product reads it.
     """
+
+    first: int = 0  # The id of its first module.
+    others: int = 0  # The number of experts that it does not hold.
+    clears: bool = False
+
+    @property
+    def choices(self) -> int:
+        """The number of matrices that a row chooses among, on all ranks together."""
+        return len(self.modules) + self.others
 
     @property
     def is_routed(self) -> bool:
@@ -132,9 +144,18 @@ class Grouped(MatrixOp):
         return {value: rank.even(value.width) for value in (*self.inputs, *self.outputs)}
 
     def shard(self, rank: Rank) -> Self:
-        if self.is_routed:
-            return super().shard(rank)
-        return replace(self, modules=tuple(self.modules[i] for i in rank.even(len(self.modules))))
+        count = len(self.modules)
+        if not self.is_routed:
+            return replace(self, modules=tuple(self.modules[i] for i in rank.even(count)))
+        held, sharer = rank.experts(count), rank.in_expert_group
+        own = replace(
+            self,
+            modules=self.modules[held.start : held.stop],
+            first=held.start,
+            others=count - len(held),
+            clears=len(held) < count and self.gives_partial_sums(rank),
+        )
+        return MatrixOp.shard(own, sharer) if sharer.count > 1 else own
 
     def cost(self, load: Load) -> Cost:
-        return load.products(self.modules, used=self.uses / len(self.modules))
+        return load.products(self.modules, used=self.uses / self.choices)

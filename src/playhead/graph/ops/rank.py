@@ -1,7 +1,7 @@
 """One rank of tensor parallelism, as the ops' sharding rules see it."""
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -22,6 +22,23 @@ class Rank:
     used: Set[Value]  # The values that some op reads.
     columns: dict[Value, Columns] = field(default_factory=dict)
     partial_sums: set[Value] = field(default_factory=set)
+    expert_groups: int = 1  # Of consecutive ranks. Each group holds other experts.
+
+    @property
+    def in_expert_group(self) -> "Rank":
+        """This rank among those that hold the same experts, each some of their inner columns."""
+        size = self.count // self.expert_groups
+        return replace(self, index=self.index % size, count=size, expert_groups=1)
+
+    def experts(self, count: int) -> range:
+        """Returns its group's experts. The plan sizes rank 0, so no group has more than its own."""
+        if count < self.expert_groups:
+            raise SettingsError(
+                f"--ep-size {self.expert_groups} is more than a layer's {count} experts; lower it"
+            )
+        group = self.index * self.expert_groups // self.count
+        own = np.array_split(np.arange(count), self.expert_groups)[group]
+        return range(int(own[0]), int(own[-1]) + 1)
 
     def width(self, value: Value) -> int:
         return len(self.columns[value]) if value in self.columns else value.width
@@ -51,7 +68,8 @@ class Rank:
         """Claims for all the values its share of an MLP's inner columns, or of each expert's."""
         experts = self.experts_in.get(values[0], 1)
         inner = values[0].width // experts
-        columns = np.arange(experts)[:, None] * inner + self.aligned(inner)
+        own = self.in_expert_group if values[0] in self.experts_in else self
+        columns = np.arange(experts)[:, None] * inner + own.aligned(inner)
         return dict.fromkeys(values, columns.ravel())
 
     def alike(self, *values: Value) -> Claims:

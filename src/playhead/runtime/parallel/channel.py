@@ -34,6 +34,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
+        self.is_waiting = False  # For the other end, to take numbers or to give them.
         connection.setblocking(True)
         self._reader = connection.makefile("rb")
         self._sending = threading.Lock()
@@ -57,11 +58,23 @@ class Channel:
     def send_array(self, array: Array) -> None:
         """Sends the numbers alone, to a rank that knows their type and shape."""
         with self._sending:
+            self.is_waiting = True
             self.socket.sendall(np.ascontiguousarray(array).data)
+            self.is_waiting = False
+
+    def send_some(self, array: Array) -> Array:
+        """Sends what of a contiguous array the socket takes at once. Returns the other bytes."""
+        data, sent = array.reshape(-1).view(np.uint8), 0
+        with self._sending, suppress(BlockingIOError):
+            sent = self.socket.send(data.data, socket.MSG_DONTWAIT)
+        return data[sent:]
 
     def receive_into(self, array: Array) -> Array:
         """Fills a contiguous array, and returns it."""
-        if self._reader.readinto(array.data) < array.nbytes:
+        self.is_waiting = True
+        received = self._reader.readinto(array.data)
+        self.is_waiting = False
+        if received < array.nbytes:
             raise ConnectionError("the other rank has gone")
         return array
 

@@ -21,6 +21,7 @@ from playhead.errors import ModelError, PlayheadError
 from playhead.runtime.parallel.channel import Channel, Message
 from playhead.runtime.parallel.group import make_group
 from playhead.runtime.parallel.handshake import TO_RANK_0, Gatekeeper, Place, Purpose, join
+from playhead.runtime.parallel.heartbeats import Heartbeat
 from playhead.runtime.parallel.identity import identity, sample_checkpoint
 from playhead.runtime.parallel.links import Links, admit_all, callers, listen, make_links, stage_of
 from playhead.runtime.parallel.mirror import apply_step, unpack_adapter
@@ -54,7 +55,6 @@ class Follower:
         self._sender = ThreadPoolExecutor(1)
         self._prepared: dict[int, object] = {}
         self._staged: dict[int, StagedWeights] = {}  # Numbered as the adapters are.
-        self._index = 0  # Among its stage's ranks.
         self._recorded: tuple[Program, Layout] | None = None
         _in_background(self._take_adapters)
 
@@ -83,9 +83,11 @@ class Follower:
             match self._steps.receive():
                 case {"play": int(index)}, _:
                     if index < len(recordings):
-                        play(recordings[index], settings.disable_cuda_graph)
+                        with self._heartbeat.timing_step():
+                            play(recordings[index], settings.disable_cuda_graph)
                 case {"edits": _} as message, arrays:
-                    apply_step(program, message, arrays)
+                    with self._heartbeat.timing_step():  # It may wait for a device.
+                        apply_step(program, message, arrays)
                 case {"blocks": "copy"}, [pairs]:
                     program.blocks.copy(*pairs.tolist())
                 case {"blocks": "read"}, [blocks]:
@@ -119,9 +121,9 @@ class Follower:
         links = self._link(settings, {"memory": memory, "identity": identity(configured, backend)})
 
         given, _ = steps.receive()
-        exchange, self._index = None, configured.rank
+        exchange = None
         if links.collectives:
-            exchange = make_group(backend, self._index, settings, links.collectives).exchange
+            exchange = make_group(backend, configured.rank, settings, links.collectives).exchange
         sizes = {
             name: tuple(v) if isinstance(v, list) else v for name, v in given["capacity"].items()
         }
@@ -138,6 +140,7 @@ class Follower:
         steps.receive()  # Warming up runs collectives, so it waits until all have loaded.
         program.get_ready(False)
         self._recorded = program, layout
+        self._heartbeat = Heartbeat(self._channels[Purpose.LIFE], links, settings.watchdog_timeout)
         steps.send({})
         return settings
 
@@ -170,7 +173,7 @@ class Follower:
             if "checkpoint" in message:
                 self._adapters.send(self._stage(program, **message))
                 continue
-            own = shard_adapter(unpack_adapter(*received), layout.ops, self._index)
+            own = shard_adapter(unpack_adapter(*received), layout.ops)
             self._prepared[message["number"]] = prepared = program.adapters.prepare(own)
             self._adapters.send({"size": program.adapters.size(prepared)})
 

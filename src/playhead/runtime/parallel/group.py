@@ -11,10 +11,6 @@ from playhead.checkpoint.tensors import Array, Floats
 from playhead.runtime.parallel.channel import Channel, as_bytes
 from playhead.settings import Settings
 
-# For a rank that hangs inside a step. One that dies breaks its connections at once, and between
-# steps nobody waits on these.
-STEP_TIMEOUT_SECONDS = 600
-
 
 class Group(Protocol):
     """One rank's end of the collectives."""
@@ -57,8 +53,6 @@ class SocketGroup:
     def __init__(self, rank: int, channels: Sequence[Channel]) -> None:
         self._leads = rank == 0
         self._channels = channels
-        for channel in channels:
-            channel.socket.settimeout(STEP_TIMEOUT_SECONDS)
 
     def exchange(self, gathers: bool, x: Any, out: Any, among: int = 0) -> None:
         """Takes NumPy's float32 arrays, or PyTorch's tensors of any type."""

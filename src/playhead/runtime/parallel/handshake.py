@@ -47,9 +47,10 @@ class Purpose(IntEnum):
     STEPS = 0
     ADAPTERS = 1
     COLLECTIVES = 2
-    LIFE = 3  # Only a rank's last words, since TCP probes for a vanished host only when idle.
+    LIFE = 3  # A rank's heartbeats and last words. Rank 0 sends none, so TCP probes for its host.
     STAGES = 4  # The values that cross from one pipeline stage to the next.
     BLOCKS = 5  # The cache's blocks that have been read out, beside the steps.
+    NODE = 6  # Nothing. By its end, the process that has started a node's ranks knows to end them.
     PREFIXES = 16  # Between two servers: a decode server's order, and the blocks that fill it.
 
 

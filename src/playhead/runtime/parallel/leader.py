@@ -1,7 +1,6 @@
 """Rank 0: it gathers the other ranks, and notices if one goes."""
 
 import logging
-import selectors
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -28,6 +27,7 @@ from playhead.runtime.parallel.handshake import (
     Purpose,
     shared_secret,
 )
+from playhead.runtime.parallel.heartbeats import Loss, await_loss
 from playhead.runtime.parallel.identity import identity
 from playhead.runtime.parallel.links import admit_all, callers, listen, make_links
 from playhead.runtime.parallel.mirror import Mirror, Peer
@@ -40,7 +40,7 @@ from playhead.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.2
+_FORGET_SECONDS = 0.2
 _NOTICE_SECONDS = 2
 
 
@@ -57,7 +57,8 @@ class Leader:
         self._backend = backend
         self._channels: dict[Place, Channel] = {}
         self._closing = threading.Event()
-        self._watcher = threading.Thread(target=self._poll, name="playhead-ranks", daemon=True)
+        self._watcher = threading.Thread(target=self._listen, name="playhead-ranks", daemon=True)
+        self._forgetter = threading.Thread(target=self._forget, name="playhead-forget", daemon=True)
         self._on_loss: Callable[[str], None] | None = None
         self._group: Group | None = None
 
@@ -74,7 +75,9 @@ class Leader:
             if settings.nnodes > 1:
                 log.warning("waiting at %s:%d for the other nodes", host, port)
             ranks = range(1, settings.ranks)
-            self._admit(listener, [Place(purpose, rank) for purpose in TO_RANK_0 for rank in ranks])
+            places = [Place(purpose, rank) for purpose in TO_RANK_0 for rank in ranks]
+            places += [Place(Purpose.NODE, r) for r in ranks if r % settings.local_ranks == 0]
+            self._admit(listener, places)
             replies = self._share_settings()
             self._tell({"addresses": [(host, port), *(reply["address"] for reply in replies)]})
             self._admit(listener, callers(0, settings))
@@ -113,6 +116,7 @@ class Leader:
 
         def get_ready(show_progress: bool) -> str:
             self._watcher.start()
+            self._forgetter.start()
             self._tell({})
             how = program.get_ready(show_progress)
             self._replies()
@@ -144,20 +148,19 @@ class Leader:
         self._watcher.join(_NOTICE_SECONDS)
         return bool(self.lost)
 
-    def _poll(self) -> None:
-        """Watches each rank's idle connection, which turns readable only when the rank ends."""
-        with selectors.DefaultSelector() as selector:
-            for rank, channel in enumerate(self._all(Purpose.LIFE), 1):
-                selector.register(channel.socket, selectors.EVENT_READ, rank)
-            while not (self._closing.is_set() or self.lost):
-                with suppress(OSError):
-                    self._mirror.forget_dropped()
-                if readable := selector.select(_POLL_SECONDS):
-                    key, _ = readable[0]
-                    self._lose(key.data)
+    def _listen(self) -> None:
+        lives, timeout = self._all(Purpose.LIFE), self._settings.watchdog_timeout
+        if loss := await_loss(lives, timeout, self._closing.is_set):
+            self._lose(loss)
 
-    def _lose(self, rank: int) -> None:
-        self.lost = f"rank {rank} has gone: {self._cause(rank)}"
+    def _forget(self) -> None:
+        """Has the ranks free dropped adapters. Not on the watcher: a frozen rank may block it."""
+        while not self._closing.wait(_FORGET_SECONDS):
+            with suppress(OSError):
+                self._mirror.forget_dropped()
+
+    def _lose(self, loss: Loss) -> None:
+        self.lost = f"rank {loss.rank} has gone: {self._cause(loss)}"
         log.error("%s", self.lost)
         if self._on_loss:
             self._on_loss(self.lost)
@@ -166,20 +169,22 @@ class Leader:
             self._group.abort()
         for channel in self._channels.values():
             channel.interrupt()
+        self.processes.give_up_on(loss.rank)
 
-    def _cause(self, rank: int) -> str:
-        try:
-            return str(self._channels[Place(Purpose.LIFE, rank)].receive()[0]["error"])
-        except TimeoutError:
-            return f"node {rank // self._settings.local_ranks} no longer answers"
-        except OSError:
-            elsewhere = f"its process has ended, on node {rank // self._settings.local_ranks}"
-            return self.processes.cause_of_exit(rank) or elsewhere
+    def _cause(self, loss: Loss) -> str:
+        node = loss.rank // self._settings.local_ranks
+        if isinstance(loss.cause, str):
+            return loss.cause
+        if isinstance(loss.cause, TimeoutError):
+            return f"node {node} no longer answers"
+        return self.processes.cause_of_exit(loss.rank) or f"its process has ended, on node {node}"
 
     def close(self) -> None:
         self._closing.set()
         if self._watcher.is_alive():
             self._watcher.join()
+        if self._forgetter.is_alive():
+            self._forgetter.join(_NOTICE_SECONDS)
         if mirror := vars(self).pop("_mirror", None):
             mirror.close()
         for channel in self._channels.values():

@@ -117,7 +117,7 @@ class Mirror:
 
     def prepare(self, adapter: Adapter) -> "_Prepared":
         """Returns once every rank has its share."""
-        own = self._own.adapters.prepare(shard_adapter(adapter, self._layout.ops, 0))
+        own = self._own.adapters.prepare(shard_adapter(adapter, self._layout.ops))
         (message, arrays), number = pack_adapter(adapter), next(self._numbers)
         try:
             with self._asking:

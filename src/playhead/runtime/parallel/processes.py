@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from playhead.errors import SettingsError
 from playhead.settings import Settings
 
 _FOLLOWER = "playhead.runtime.parallel.follower"
-_EXIT_SECONDS = 5
+_EXIT_SECONDS = 5  # For all together.
 _REAP_SECONDS = 1
 
 
@@ -72,21 +73,34 @@ class FollowerProcesses:
             return f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
         return ""
 
-    def wait(self) -> bool:
-        """Waits until all have ended or one has failed. Returns whether all went well."""
+    def give_up_on(self, rank: int) -> None:
+        """Kills a lost rank of this machine, unless it ends by itself once it has logged why."""
+        if child := self._children.get(rank):
+            _end(child, time.monotonic() + _REAP_SECONDS)
+
+    def wait(self, dismissed: threading.Event) -> None:
+        """Waits until all have ended, one has failed, or they are no longer needed."""
         while self.failed() is None and any(c.poll() is None for c in self._children.values()):
-            time.sleep(0.1)
-        return self.failed() is None
+            if dismissed.wait(0.1):
+                self._end_all()
 
     def close(self) -> None:
         for child in self._children.values():
             assert child.stdin
             child.stdin.close()
+        self._end_all()
+
+    def _end_all(self) -> None:
+        deadline = time.monotonic() + _EXIT_SECONDS
         for child in self._children.values():
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(_EXIT_SECONDS)
-            child.kill()
-            child.wait()
+            _end(child, deadline)
+
+
+def _end(child: subprocess.Popen[bytes], deadline: float) -> None:
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(max(0, deadline - time.monotonic()))
+    child.kill()
+    child.wait()
 
 
 def meeting_point(settings: Settings) -> tuple[str, int]:

@@ -1,6 +1,6 @@
 """A pipeline stage's body: it takes values from the stage before, and gives some to the next."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from playhead.backends.contract import Layout, Program
 from playhead.checkpoint.tensors import Array
 from playhead.graph.arena import Place
-from playhead.runtime.parallel.group import STEP_TIMEOUT_SECONDS
+from playhead.runtime.parallel.channel import Channel
 from playhead.runtime.parallel.links import Links
 
 
@@ -33,8 +33,7 @@ class _StageBody:
         )
         # The next stage reads only when it comes to that step, and this one must not wait for it.
         self._sender = ThreadPoolExecutor(1, "playhead-stage")
-        if links.previous:
-            links.previous.socket.settimeout(STEP_TIMEOUT_SECONDS)
+        self._backlog: Future[None] | None = None
 
     def __len__(self) -> int:
         return len(self._own) + 2
@@ -66,10 +65,17 @@ class _StageBody:
         if channel := self._links.following:
             for rows in self._live(self._sent):
                 if isinstance(rows, np.ndarray):
-                    copy = rows.copy()
+                    self._hand_over(channel, rows)
                 else:
-                    copy = _as_bytes(rows.new_empty(rows.shape, device="cpu").copy_(rows))
-                self._sender.submit(channel.send_array, copy)  # Rank 0 notices a rank that is gone.
+                    on_host = rows.new_empty(rows.shape, device="cpu").copy_(rows)
+                    self._hand_over(channel, _as_bytes(on_host))
+
+    def _hand_over(self, channel: Channel, rows: Array) -> None:
+        """Sends at once what the socket takes. The thread would wait for the GIL and a core."""
+        if not self._backlog or self._backlog.done():
+            rows = channel.send_some(rows)
+        if rows.size:  # If that fails, rank 0 notices the rank that is gone.
+            self._backlog = self._sender.submit(channel.send_array, rows.copy())
 
     def _live(self, views: list[Any]) -> list[Any]:
         """Returns the step's rows of each, with the padding, which the kernels read too."""

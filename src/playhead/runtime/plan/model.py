@@ -48,6 +48,7 @@ class ModelSpec:
     fp8_cache: bool
     drafter: DrafterSpec | None  # One that is part of `model`.
     why_no_images: str  # Empty if `model` takes them.
+    ep_size: int
 
     def open_weights(self, show_progress: bool = False) -> Weights:
         """Returns the stored tensors, which it downloads if they are on the hub."""
@@ -76,17 +77,20 @@ class ModelSpec:
         if weights and self.fp8_cache:
             model = model.map_graphs(weights.with_cache_scales)
         if self.ranks > 1:
-            model = model.map_graphs(lambda graph: shard(graph, self.rank, self.ranks))
+            model = model.map_graphs(
+                lambda graph: shard(graph, self.rank, self.ranks, self.ep_size)
+            )
         if self.dcp_size > 1:
             layers = copied_layers(self.model.graph, self.model.drafting, self.ranks, self.dcp_size)
             model = model.map_graphs(
                 lambda graph: shard_context(graph, layers, self.rank, self.dcp_size)
             )
         if weights:
-            if self.ranks > 1:
-                self.bind_whole(weights)  # It checks every tensor.
+            if self.ranks > 1 and not self.rank:
+                self.bind_whole(weights)  # One rank checks every tensor. The rest open their own.
             model = model.map_graphs(weights.bind)
-            weights.check_all_used(model.spare)
+            if self.ranks == 1:
+                weights.check_all_used(model.spare)
         else:
             model = model.map_graphs(self._expect_weights)
         if self.quantization in ROUNDED_AT_LOAD:
@@ -156,6 +160,7 @@ def configure_model(name: str, settings: Settings, runs_tower: bool = True) -> M
         fp8_cache=settings.has_fp8_cache,
         drafter=drafter,
         why_no_images=why_no_images,
+        ep_size=settings.ep_size,
     )
 
 

@@ -133,7 +133,7 @@ def list_items(
     tl.store(totals + expert, total)
 
 
-@triton.jit(do_not_specialize=["rows", "room", "groups"])
+@triton.jit(do_not_specialize=["rows", "room", "first", "groups"])
 def grouped_linear(
     x: tl.tensor,
     out: tl.tensor,
@@ -141,6 +141,7 @@ def grouped_linear(
     totals: tl.tensor,
     listed: tl.tensor,
     room: tl.tensor,
+    first: tl.tensor,
     rows: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
@@ -170,6 +171,7 @@ def grouped_linear(
         matrix, i = tile % MATRICES, tile // MATRICES * TILE_ROWS + i
         item, live_rows = i * USES + matrix, i < rows
     else:
+        totals += first
         each = tl.arange(0, BLOCK_MATRICES)
         tiles = (tl.load(totals + each, each < MATRICES, other=0) + TILE_ROWS - 1) // TILE_ROWS
         if tile >= tl.sum(tiles):
@@ -178,7 +180,7 @@ def grouped_linear(
         matrix = tl.sum(before.to(tl.int32))
         i += (tile - tl.sum(tl.where(before, tiles, 0))) * TILE_ROWS
         live_rows = i < tl.load(totals + matrix)
-        item = tl.load(listed + matrix * room + i, live_rows, other=0)
+        item = tl.load(listed + (first + matrix) * room + i, live_rows, other=0)
 
     item = item.to(tl.int64)
     x += (item // USES if SHARES_INPUT else item) * inputs
@@ -193,7 +195,27 @@ def grouped_linear(
     tl.store(out + item * outputs + n, total, live_rows & (n < outputs))
 
 
-@triton.jit(do_not_specialize=["site"])
+@triton.jit(do_not_specialize=["first", "held"])
+def clear_item(
+    out: tl.tensor,
+    ids: tl.tensor,
+    first: tl.tensor,
+    held: tl.tensor,
+    USES: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Writes zeros for one item, if another rank holds its expert."""
+    wait_for_inputs()
+    item = tl.program_id(0).to(tl.int64)
+    matrix = _expert_of(ids, item, item >= 0, USES) - first
+    if (matrix < 0) | (matrix >= held):
+        for start in range(0, OUTPUTS, BLOCK):
+            n = start + tl.arange(0, BLOCK)
+            tl.store(out + item * OUTPUTS + n, tl.zeros((BLOCK,), tl.float32), n < OUTPUTS)
+
+
+@triton.jit(do_not_specialize=["site", "first_held", "held"])
 def patch_item(
     x: tl.tensor,
     out: tl.tensor,
@@ -202,6 +224,8 @@ def patch_item(
     pool: tl.tensor,
     adapters: tl.tensor,
     site: tl.tensor,
+    first_held: tl.tensor,
+    held: tl.tensor,
     USES: tl.constexpr,
     SHARES_INPUT: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -215,7 +239,9 @@ def patch_item(
         return
     matrix = (item % USES).to(tl.int32)
     if ids is not None:
-        matrix = _expert_of(ids, item, item >= 0, USES)
+        matrix = _expert_of(ids, item, item >= 0, USES) - first_held
+    if (matrix < 0) | (matrix >= held):
+        return
     adapter, patch = find_patch(pool, adapters, item // USES, site + matrix)
     rank, own_rows = tl.load(patch + RANK), tl.load(patch + ROWS)
     output_scale, bias = tl.load(patch + OUTPUT_SCALE), tl.load(patch + BIAS)

@@ -175,16 +175,21 @@ def _grouped(trial: Trial, op: ops.Grouped) -> Iterator[Comparison]:
         # Rows crowd on a few experts, the first and last among them. That fills those ones' tiles.
         route = trial.maker(op.inputs[1])
         favoured = torch.linspace(0, count - 1, min(count, 2 * op.uses)).round().long()
+        neighbours = torch.tensor([-1, count])  # Other ranks', if it does not hold all.
+        favoured = (op.first + torch.cat([favoured, neighbours])) % op.choices
         _random_router_logits(trial, route)[:, favoured.to(ids.device)] += 8
         trial.launch(route)
-        ids = experts.read_ids(trial.picked(trial.view(op.inputs[1])))
+        ids = experts.read_ids(trial.picked(trial.view(op.inputs[1]))) - op.first
     x = trial.picked(trial.randomise(trial.view(op.inputs[0]))).float()
     x = x.unflatten(1, (-1, stack.inputs)).expand(-1, op.uses, -1)
     found = trial.run()[0].unflatten(1, (op.uses, -1))
+    is_held = (ids >= 0) & (ids < count)
+    if not op.clears:
+        found[~is_held] = 0
 
     expected, spread = (torch.zeros_like(found, dtype=torch.float32) for _ in range(2))
     rows = torch.arange(len(x), device=x.device)
-    for index in sorted(set(ids.flatten().tolist())):
+    for index in sorted(set(ids[is_held].tolist())):
         is_used, use = (ids == index).max(1)
         y, norms = _project(x[rows, use], stack.member(index))
         module = op.modules[index]
