@@ -10,6 +10,7 @@ from playhead.errors import (
     EngineError,
     ModelError,
     OverloadedError,
+    ParseError,
     PlayheadError,
     RequestError,
     SettingsError,
@@ -18,6 +19,7 @@ from playhead.errors import (
 from playhead.frontend.choosing import Decision
 from playhead.frontend.media.audio import Audio
 from playhead.frontend.media.image import Image
+from playhead.frontend.model_tokenizer import ModelTokenizer
 from playhead.frontend.outputs import AdapterInfo, Completion, Output
 from playhead.frontend.params import SamplingParams
 from playhead.frontend.pooling import PoolingParams
@@ -53,8 +55,10 @@ __all__ = [
     "Image",
     "Infill",
     "ModelError",
+    "ModelTokenizer",
     "Output",
     "OverloadedError",
+    "ParseError",
     "PlayheadError",
     "PoolingParams",
     "RequestError",

@@ -4,6 +4,8 @@
 class PlayheadError(Exception):
     """The base of them all."""
 
+    index: int | None = None  # Of the prompt that it is about, in a call that takes many.
+
 
 class ModelError(PlayheadError):
     """A checkpoint or an adapter cannot be found, read or served as it was trained."""
@@ -51,6 +53,10 @@ class EngineError(PlayheadError):
 
 class EngineClosedError(EngineError):
     """The engine was closed before the request had ended."""
+
+
+class ParseError(PlayheadError, ValueError):
+    """A reply is not the JSON that was asked for: it was cut short, or a validator refuses it."""
 
 
 class GrammarError(EngineError):

@@ -53,6 +53,24 @@ def progress_bar(label: str, total: int, shown: bool = True) -> Iterator[Advance
         yield lambda amount: bar.advance(task, amount)
 
 
+@contextmanager
+def row_bar(label: str, total: int, shown: bool | None, stays: bool = True) -> Iterator[Advance]:
+    """Yields a function that counts rows. Unless told, it shows only in a terminal or a notebook.
+
+    It is tqdm's plain bar, since rich's needs widgets in a notebook.
+    """
+    if shown is None:
+        console = Console(stderr=True)
+        shown = console.is_jupyter or console.file.isatty()
+    if not (shown and total):
+        yield lambda amount: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=label, total=total, unit="row", leave=stays, miniters=1, smoothing=0) as bar:
+        yield bar.update
+
+
 def print_summary(rows: Mapping[str, str]) -> None:
     for label, text in rows.items():
         print(f"{label:<9}{printable(text)}", file=sys.stderr, flush=True)

@@ -114,13 +114,14 @@ def test_every_kind_of_patch_matches_peft_in_one_step(tmp_path):
                 streams[name] = engine.stream(prompt, params, adapter=name)
             gate.open()
             outputs = {name: list(stream) for name, stream in streams.items()}
+            jobs = {name: stream.job for name, stream in streams.items()}
         assert max(len({span.adapter for span in step}) for step in gate.steps) == len(ADAPTERS)
     for name, options in ADAPTERS.items():
         reference = load_reference(base)
         if name:
             reference = adapted_reference(base, tmp_path / name, options.get("vocab"))
         first, last = outputs[name]
-        [reply] = streams[name].job.completions([first._replace(tokens=first.tokens + last.tokens)])
+        [reply] = jobs[name].completions([first._replace(tokens=first.tokens + last.tokens)])
         assert largest_error(reference, reply) < 0.005, name
 
 

@@ -166,11 +166,11 @@ def test_the_thread_that_makes_text_can_close_the_engine_as_a_collection_would(t
         add = Detokenizer.add
         monkeypatch.setattr(Detokenizer, "add", lambda *given: (engine.close(), add(*given))[1])
         with pytest.raises(EngineError, match="closed"):
-            engine.generate(PROMPT, replace(PARAMS, stop=["never"]))
+            engine.generate("a", replace(PARAMS, stop=["never"]))
 
 
 @pytest.mark.parametrize("kind", [ValueError, BaseException])
 def test_a_fault_in_making_text_fails_requests_instead_of_hanging(threaded, monkeypatch, kind):
     monkeypatch.setattr(Detokenizer, "add", Mock(side_effect=kind))
     with pytest.raises(EngineError, match="making text has failed"):
-        threaded.generate(PROMPT, PARAMS)
+        threaded.generate("a", PARAMS)

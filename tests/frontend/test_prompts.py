@@ -63,9 +63,9 @@ def test_what_would_be_iterated_wrongly_is_refused_with_its_row(engine, prompts,
         engine.generate_many(prompts, PARAMS)
 
 
-def test_a_list_of_adapters_is_refused(engine):
+def test_one_prompt_takes_one_adapter(engine):
     with pytest.raises(RequestError, match="adapter: must be one name, not list"):
-        engine.generate_many(TEXTS, PARAMS, adapter=["a", "b"])
+        engine.generate("a", PARAMS, adapter=["a"])
 
 
 @pytest.mark.parametrize(
@@ -76,9 +76,9 @@ def test_messages_must_be_a_list_of_dicts(engine, messages):
         engine.chat(messages, PARAMS)
 
 
-def test_params_must_be_one_for_all_prompts(engine):
+def test_one_prompt_takes_one_set_of_params(engine):
     with pytest.raises(RequestError, match="one SamplingParams, not list"):
-        engine.generate_many(TEXTS, [PARAMS, PARAMS])
+        engine.generate("a", [PARAMS])
 
 
 def test_the_async_engine_checks_prompts_too(tiny):

@@ -57,7 +57,7 @@ def serving(folder, api_key=None, access=None, name="tiny", **settings):
     ):
         url = start_listening(listener)
         app = create_app(Service(engine, [name], access), traffic := Traffic())
-        server = DrainingServer(app, traffic, engine.close, drain_seconds=10)
+        server = DrainingServer(app, traffic, engine.stop, drain_seconds=10)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

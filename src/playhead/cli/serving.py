@@ -153,7 +153,7 @@ def _one_process(launch: _Launch) -> Iterator[_Engines]:
         def make_app(traffic: Traffic, adapters: AdapterHost, tenancy: Tenancy) -> ASGIApp:
             return create_app(config.service(engine, launch.access, tenancy), traffic, adapters)
 
-        run = partial(_run_here, launch, make_app, engine.close, engine.has_lost_rank)
+        run = partial(_run_here, launch, make_app, engine.stop, engine.has_lost_rank)
         yield _Engines(engine, engine.adapter_table, engine.summary, run)
 
 

@@ -127,7 +127,8 @@ class PauseGate:
         """Gives the tracker a job, unless its media must first go through the new encoder."""
         if held.refreshing and not held.refreshing.done():
             return False
-        has_failed = held.refreshing and held.refreshing.exception()
+        ended = held.refreshing
+        has_failed = ended and (ended.cancelled() or ended.exception())
         if not has_failed and (refreshing := self.refresh_media(held.submission)):
             held.refreshing = refreshing
             refreshing.add_done_callback(lambda _: self._wake())

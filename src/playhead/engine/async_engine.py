@@ -3,23 +3,33 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable, Sequence
-from typing import Self
+from functools import partial
+from typing import Literal, Self, TypeVar, overload
 
 from playhead.checkpoint.folder import Folder
 from playhead.core.disaggregation.decode import DecodeRole
 from playhead.core.disaggregation.prefill import PrefillRole
 from playhead.engine.adapters import AdapterRegistry
-from playhead.engine.core import EngineCore
+from playhead.engine.batch import Batch, Rows
+from playhead.engine.lifetime import OpenStreams, close_core, open_core
+from playhead.engine.rows import Adapters, Choices, ChoosingRows, GenerationRows
 from playhead.engine.text_thread import local_dispatcher
+from playhead.errors import PlayheadError
+from playhead.frontend.choosing import Decision
 from playhead.frontend.frontend import Frontend
+from playhead.frontend.job import RequestBuilder
+from playhead.frontend.model_tokenizer import ModelTokenizer
 from playhead.frontend.outputs import Completion, Output
 from playhead.frontend.params import SamplingParams
 from playhead.frontend.pooled_texts import Text
 from playhead.frontend.pooling import Floats, PoolingJob, PoolingParams, as_texts
-from playhead.frontend.prompts import Prompt
+from playhead.frontend.prompts import Prompt, check_prompt
 from playhead.frontend.text.template import Chat, Message
 from playhead.frontend.weight_commands import RenameWeights, Resume, UpdateWeights, pause_for
+from playhead.frontend.workers import Lane, Owner
 from playhead.settings import Settings
+
+T = TypeVar("T")
 
 _DEFAULT_SETTINGS = Settings()
 _DEFAULT_PARAMS = SamplingParams()
@@ -37,9 +47,10 @@ class AsyncEngine(Frontend):
         show_progress: bool = False,
     ) -> None:
         """Loads `model`, a folder, a GGUF file or a name on the hub, and records its step."""
-        self.core = EngineCore(os.fspath(model), settings, show_progress)
+        self.core = open_core(model, settings, show_progress)
         super().__init__(self.core, local_dispatcher(self.core))
         self.summary = self.core.summary
+        self._streams = OpenStreams()
 
     async def generate(
         self,
@@ -49,8 +60,8 @@ class AsyncEngine(Frontend):
         adapter: str | None = None,
     ) -> Completion:
         """Returns the whole reply to one prompt."""
-        completions = await self.generate_many([prompt], params, adapter=adapter)
-        return completions[0]
+        with await self.submit([prompt], params, False, adapter=adapter, renders=True) as stream:
+            return stream.job.completions([output async for output in stream])[0]
 
     async def chat(
         self,
@@ -62,16 +73,44 @@ class AsyncEngine(Frontend):
         """Returns the reply to a conversation, which goes through the chat template."""
         return await self.generate(Chat(messages), params, adapter=adapter)
 
+    @overload
     async def generate_many(
         self,
         prompts: Iterable[Prompt],
-        params: SamplingParams = _DEFAULT_PARAMS,
+        params: SamplingParams | Iterable[SamplingParams] = ...,
         *,
-        adapter: str | None = None,
-    ) -> list[Completion]:
-        """Runs prompts as a batch, and returns their replies in order."""
-        with await self.submit(prompts, params, streamed=False, adapter=adapter) as stream:
-            return stream.job.completions([output async for output in stream])
+        adapter: Adapters = ...,
+        return_exceptions: Literal[False] = ...,
+        show_progress: bool | None = ...,
+    ) -> list[Completion]: ...
+
+    @overload
+    async def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams | Iterable[SamplingParams] = ...,
+        *,
+        adapter: Adapters = ...,
+        return_exceptions: bool,
+        show_progress: bool | None = ...,
+    ) -> list[Completion | PlayheadError]: ...
+
+    async def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams | Iterable[SamplingParams] = _DEFAULT_PARAMS,
+        *,
+        adapter: Adapters = None,
+        return_exceptions: bool = False,
+        show_progress: bool | None = None,
+    ) -> Sequence[Completion | PlayheadError]:
+        """Returns each prompt's reply, in order. `params` and `adapter` may have one for each.
+
+        With `return_exceptions`, a row that fails has its error in place of a reply. Progress
+        shows by default in a terminal or a notebook.
+        """
+        rows = GenerationRows(self.core, prompts, params, adapter)
+        return await self._run_rows(rows, return_exceptions, show_progress)
 
     async def stream(
         self,
@@ -81,7 +120,7 @@ class AsyncEngine(Frontend):
         adapter: str | None = None,
     ) -> AsyncIterator[Output]:
         """Yields what each step adds to the reply."""
-        with await self.submit([prompt], params, adapter=adapter) as stream:
+        with self._streams.add(await self.submit([prompt], params, adapter=adapter)) as stream:
             async for output in stream:
                 yield output
 
@@ -147,9 +186,63 @@ class AsyncEngine(Frontend):
 
     resume_generation = continue_generation  # As vLLM names it.
 
+    @overload
+    async def choose_many(
+        self,
+        prompts: Iterable[Prompt],
+        choices: Choices,
+        *,
+        adapter: Adapters = ...,
+        return_exceptions: Literal[False] = ...,
+        show_progress: bool | None = ...,
+    ) -> list[Decision]: ...
+
+    @overload
+    async def choose_many(
+        self,
+        prompts: Iterable[Prompt],
+        choices: Choices,
+        *,
+        adapter: Adapters = ...,
+        return_exceptions: bool,
+        show_progress: bool | None = ...,
+    ) -> list[Decision | PlayheadError]: ...
+
+    async def choose_many(
+        self,
+        prompts: Iterable[Prompt],
+        choices: Choices,
+        *,
+        adapter: Adapters = None,
+        return_exceptions: bool = False,
+        show_progress: bool | None = None,
+    ) -> Sequence[Decision | PlayheadError]:
+        """Chooses for each prompt, as `generate_many` generates. Each may have its own labels."""
+        rows = ChoosingRows(self.core, prompts, choices, adapter)
+        return await self._run_rows(rows, return_exceptions, show_progress)
+
+    async def render(
+        self,
+        prompt: Prompt,
+        params: SamplingParams = _DEFAULT_PARAMS,
+        *,
+        adapter: str | None = None,
+    ) -> str:
+        """Returns the text that the model would read: a chat through its template, and any cut."""
+        builder = RequestBuilder(self.core, params, adapter)
+        return await self.off_loop(partial(builder.render, check_prompt(prompt)), adapter)
+
+    def get_tokenizer(self, adapter: str | None = None) -> ModelTokenizer:
+        """Returns the model's tokenizer and chat template, or those that an adapter uses."""
+        return ModelTokenizer(self.served_model(adapter))
+
+    @property
+    def tokenizer(self) -> ModelTokenizer:
+        return self.get_tokenizer()
+
     def close(self) -> None:
         """Frees the model. Requests that have not ended raise `EngineError`."""
-        self.core.close()
+        close_core(self.core, self._streams)
 
     def __enter__(self) -> Self:
         return self
@@ -162,6 +255,13 @@ class AsyncEngine(Frontend):
 
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.close)
+
+    async def _run_rows(
+        self, rows: Rows[T], return_exceptions: bool, show_progress: bool | None
+    ) -> list[T | PlayheadError]:
+        batch = Batch(self.core, self.dispatcher, rows, return_exceptions, show_progress)
+        # It mostly waits, so it takes no place from other work.
+        return await self._workers.run(Owner(), batch.run, Lane.IDLE)
 
     async def _pool(
         self,
@@ -195,6 +295,10 @@ class AsyncEngine(Frontend):
     def prepare_grammars(self) -> None:
         """Does now what the first request with a grammar would make every stream wait for."""
         self.core.prepare_grammars()
+
+    def stop(self) -> None:
+        """Fails the requests that have not ended. Unlike `close`, it keeps what routes read."""
+        self.core.close()
 
     def has_stopped(self) -> bool:
         """Returns whether the step loop has ended, by `close` or by a failure."""

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractContextManager, asynccontextmanager
 from random import Random
+from typing import TYPE_CHECKING, NoReturn
 
 from playhead.core.loop import Connection, StepLoop
 from playhead.core.matchers import Pace
@@ -16,6 +17,7 @@ from playhead.engine.grammars import CompilerCache, GrammarCompiler
 from playhead.engine.loading import LoadedModel, load
 from playhead.engine.weight_updates import WeightUpdater
 from playhead.frontend.core_client import ModelInfo, OpenedMedia
+from playhead.frontend.job import Job
 from playhead.frontend.media.encoder import Part
 from playhead.frontend.media.encoding_queue import EncodingQueue
 from playhead.frontend.outputs import AdapterInfo
@@ -24,9 +26,11 @@ from playhead.frontend.text.grammar import Grammar
 from playhead.frontend.weight_commands import Outcome, WeightCommand
 from playhead.frontend.workers import yield_point
 from playhead.messages import AdapterRef, Handle, MetricFamily, Report, Status
-from playhead.runtime.plan.host import read_host
+from playhead.runtime.plan.host import give_back_free_memory, read_host
 from playhead.runtime.plan.machine import thread_count
 from playhead.settings import Settings
+
+_KEPT_AFTER_RELEASE = ("info", "summary", "loop", "_stop")
 
 
 class EngineCore:
@@ -62,6 +66,28 @@ class EngineCore:
 
     def close(self) -> None:
         self._stop()
+
+    def release(self) -> None:
+        """Closes, and frees the tokenizer, grammars, encoders and adapters too.
+
+        A server only closes, since its last replies still read those.
+        """
+        self.close()
+        self.loop.gate.refresh_media = lambda submission: None  # It holds the encoder.
+        self.__dict__ = {name: self.__dict__[name] for name in _KEPT_AFTER_RELEASE}
+        give_back_free_memory()
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            """Tells whoever needs what `release` has freed that the engine is closed."""
+            if "loop" in self.__dict__ and not name.startswith("__"):
+                self.check_open()
+            raise AttributeError(name)
+
+    def check_open(self) -> None:
+        """Raises `EngineError` unless requests can run."""
+        self.loop.admission.check_open()
 
     def connect(self, send: Callable[[Report], None]) -> Connection:
         """Adds a front end. The loop's thread calls `send` with each report: it must not block."""
@@ -130,6 +156,10 @@ class EngineCore:
     def encode_media(self, opened: Handle, salt: str | None) -> None:
         assert self._encoding
         self._encoding.encode(self._handles[opened], salt)
+
+    def encode_all_media(self, job: Job) -> None:
+        for handle in job.media:
+            self.encode_media(handle, job.params.cache_salt)
 
     def adapter_for_media(self, named: AdapterRef | None) -> AdapterRef | None:
         return self.registry.for_media(named)

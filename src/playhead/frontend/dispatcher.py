@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 from playhead.errors import EngineError
@@ -24,26 +25,26 @@ from playhead.messages import (
     Submission,
 )
 
-_Item = Output | EngineError | None  # None: the job was cancelled.
+Item = Output | EngineError | None  # None: the job was cancelled.
 
 _LONGEST_BURST = 16
 
 
 @dataclass(frozen=True)
-class _Sink:
+class Sink:
     """Where a job's outputs go. With an event loop, `put` is called on that loop."""
 
-    put: Callable[[_Item], None]
+    put: Callable[[Item], None]
     loop: asyncio.AbstractEventLoop | None = None
 
 
 class _Route(NamedTuple):
     choice: Choice
-    sink: _Sink
+    sink: Sink
     streamed: bool
 
 
-_Batch = list[tuple[_Sink, _Item]]
+_Batch = list[tuple[Sink, Item]]
 
 
 class Dispatcher:
@@ -60,7 +61,7 @@ class Dispatcher:
         self._next_id = 0
         self._weight_version = FIRST_WEIGHT_VERSION
 
-    def start(self, job: Job, sink: _Sink, streamed: bool) -> None:
+    def start(self, job: Job, sink: Sink, streamed: bool) -> None:
         with self._id_lock:
             job.request_ids = range(self._next_id, self._next_id + len(job.requests))
             self._next_id = job.request_ids.stop
@@ -99,7 +100,8 @@ class Dispatcher:
                 routes[id].choice.add(token)
             self._stream_new_text(report)
         for id, end in report.ends.items():
-            self._end(routes.pop(id), end)
+            self._end(routes[id], end)
+            del routes[id]  # Only now, so that the last report finds it if that has failed.
         if report.failure:
             for sink in {route.sink for route in routes.copy().values()}:
                 self._unsent[sink.loop].append((sink, report.failure))
@@ -130,7 +132,7 @@ class Dispatcher:
 
     def _end(self, route: _Route, end: End) -> None:
         choice, sink, _ = route
-        last: _Item
+        last: Item
         if end.reason in ("cancelled", "error"):
             last = end.error
         else:
@@ -159,11 +161,12 @@ class _StreamBase:
     """Starts a job, and cancels it if it is closed or dropped before the job's end."""
 
     def __init__(
-        self, job: Job, streamed: bool, dispatcher: Dispatcher, engine: object, sink: _Sink
+        self, job: Job, streamed: bool, dispatcher: Dispatcher, engine: object, sink: Sink
     ) -> None:
         self.job = job
         self._dispatcher = dispatcher
         self._engine = engine  # It would close if it were collected.
+        self._cancel: Callable[[], None] = partial(dispatcher.cancel, job)
         self._open_choices = 0
         dispatcher.start(job, sink, streamed)
         self._open_choices = len(job.choices)
@@ -171,10 +174,15 @@ class _StreamBase:
     def close(self) -> None:
         """Cancels the job. Another thread or task may be waiting for the next output."""
         if self._open_choices:
+            self._cancel()  # First, so that a close that is interrupted can be done again.
             self._open_choices = 0
-            self._dispatcher.cancel(self.job)
 
-    def _output_or_raise(self, item: _Item, end: type[Exception]) -> Output:
+    def drop_job(self) -> None:
+        """Lets go of the tokenizer and all else of an engine that has closed. Outputs stay."""
+        self._cancel = lambda: None
+        vars(self).pop("job", None)
+
+    def _output_or_raise(self, item: Item, end: type[Exception]) -> Output:
         if not isinstance(item, Output):
             self._open_choices = 0
             raise item or end
@@ -196,25 +204,29 @@ class Stream(_StreamBase):
     """An iterator over a job's outputs. Unless `streamed`, each choice has just one."""
 
     def __init__(self, job: Job, streamed: bool, dispatcher: Dispatcher, engine: object) -> None:
-        self._items: queue.SimpleQueue[_Item] = queue.SimpleQueue()
-        super().__init__(job, streamed, dispatcher, engine, _Sink(self._items.put))
+        self._items: queue.SimpleQueue[Item] = queue.SimpleQueue()
+        super().__init__(job, streamed, dispatcher, engine, Sink(self._items.put))
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Output:
-        if not self._open_choices:
-            raise StopIteration
-        return self._output_or_raise(self._items.get(), StopIteration)
+        try:
+            if not self._open_choices:
+                raise StopIteration
+            return self._output_or_raise(self._items.get(), StopIteration)
+        except BaseException:  # As a generator would. Ctrl-C's traceback may keep this for long.
+            self.close()
+            raise
 
 
 class AsyncStream(_StreamBase):
     """A `Stream` for the running event loop."""
 
     def __init__(self, job: Job, streamed: bool, dispatcher: Dispatcher, engine: object) -> None:
-        self._items: asyncio.Queue[_Item] = asyncio.Queue()
+        self._items: asyncio.Queue[Item] = asyncio.Queue()
         self._burst = 0  # Outputs that were read without a wait.
-        sink = _Sink(self._items.put_nowait, asyncio.get_running_loop())
+        sink = Sink(self._items.put_nowait, asyncio.get_running_loop())
         super().__init__(job, streamed, dispatcher, engine, sink)
 
     @property

@@ -7,11 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from playhead.errors import RequestError
 from playhead.frontend.choosing import ChoosingBuilder, ChoosingJob, Decision, one_prompt
 from playhead.frontend.core_client import AdapterEntry, CoreClient, not_loaded
 from playhead.frontend.dispatcher import AsyncStream, Dispatcher
-from playhead.frontend.job import Job, RequestBuilder
+from playhead.frontend.job import Job, RequestBuilder, check_params
 from playhead.frontend.labels import check_labels
 from playhead.frontend.limits import LogprobBudget
 from playhead.frontend.media_prompts import MediaPrompts, has_media
@@ -52,11 +51,14 @@ class Frontend:
         *,
         adapter: str | None = None,
         budget: LogprobBudget | None = None,
+        renders: bool = False,
     ) -> AsyncStream:
         """Starts a job, or raises for a bad one. Close the stream, or use it in `with`."""
         prompts = check_prompts(prompts)
         async with self.reserve(count_choices(prompts, params)):
-            start = await self.prepare(prompts, params, streamed, adapter=adapter, budget=budget)
+            start = await self.prepare(
+                prompts, params, streamed, adapter=adapter, budget=budget, renders=renders
+            )
             return start()
 
     async def prepare(
@@ -69,6 +71,7 @@ class Frontend:
         budget: LogprobBudget | None,
         model_defaults: bool = True,
         share: int | None = None,
+        renders: bool = False,
     ) -> Callable[[], AsyncStream]:
         """Checks and encodes a job off the event loop, and returns a function that starts it.
 
@@ -83,7 +86,7 @@ class Frontend:
                 self._core, params, adapter, budget, model_defaults, tenant.name
             )
             with in_lane(Lane.MEDIA) if is_slow else nullcontext():
-                return builder.build(prompts)
+                return builder.build(prompts, renders)
 
         job = await self.off_loop(build, adapter)
         job.share = share or job.share
@@ -261,6 +264,5 @@ class Frontend:
 
 def count_choices(prompts: Sequence[Prompt], params: SamplingParams) -> int:
     """Returns how many requests a job makes, each of which takes a place in the queue."""
-    if not isinstance(params, SamplingParams):
-        raise RequestError("params", f"must be one SamplingParams, not {type(params).__name__}")
+    check_params(params)
     return len(prompts) * params.n

@@ -7,19 +7,20 @@ from dataclasses import dataclass, field, replace
 
 from playhead.errors import RequestError
 from playhead.frontend.choice import Choice, resolve_allowed, resolve_bans, resolve_stops
-from playhead.frontend.core_client import CoreClient
+from playhead.frontend.core_client import AdapterEntry, CoreClient
 from playhead.frontend.generation import GenerationConfig
 from playhead.frontend.healing import heal
 from playhead.frontend.limits import LogprobBudget, resolve_max_tokens, resolve_min_tokens
-from playhead.frontend.media_prompts import MediaPrompts, PlacedMedia
+from playhead.frontend.media_prompts import MediaPrompts, PlacedMedia, has_media
 from playhead.frontend.outputs import Completion, Output
 from playhead.frontend.params import SamplingParams, resolve_sampling
 from playhead.frontend.prompts import Infill, Prompt, naming_row, prompt_field
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.cursor import SpecialTokens
-from playhead.frontend.text.detokenizer import Detokenizer
+from playhead.frontend.text.detokenizer import Detokenizer, detokenize
 from playhead.frontend.text.grammar import Grammar, read_grammar
 from playhead.frontend.text.reply_grammar import reply_grammar
+from playhead.frontend.text.reply_parser import ReplyParser
 from playhead.frontend.text.reply_shape import ReplyShape
 from playhead.frontend.text.template import Chat
 from playhead.frontend.truncation import Cut, encode_truncated, most_uncut_tokens
@@ -42,6 +43,7 @@ class Job:
     arrived: float = field(default_factory=time.monotonic)
     share: int = field(default_factory=new_share)
     prompts: list[list[int]] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)  # Of the prompts, if they were asked for.
     cuts: list[Cut] = field(default_factory=list)  # What truncation took from each prompt.
     healed: list[str] = field(default_factory=list)  # The end of each that its replies repeat.
     shapes: list[ReplyShape] = field(default_factory=list)  # One for each prompt.
@@ -91,18 +93,32 @@ class Job:
 
     def completions(self, outputs: Sequence[Output]) -> list[Completion]:
         """Groups the outputs of a job that is not streamed by their prompts."""
-        n = self.params.n
-        ordered = [output._replace(choice=output.choice % n) for output in sorted(outputs)]
-        return [
-            Completion(
-                ids,
-                ordered[i * n : (i + 1) * n],
-                self.fingerprint(i),
-                *self.cuts[i],
-                weight_version=self.weight_version(i),
-            )
-            for i, ids in enumerate(self.prompts)
-        ]
+        n, ordered = self.params.n, sorted(outputs)
+        return [self._completion(i, ordered[i * n : (i + 1) * n]) for i in range(len(self.prompts))]
+
+    def _completion(self, prompt: int, outputs: Sequence[Output]) -> Completion:
+        shape = self.shapes[prompt]
+        return Completion(
+            self.prompts[prompt],
+            [output._replace(choice=i) for i, output in enumerate(outputs)],
+            self.fingerprint(prompt),
+            *self.cuts[prompt],
+            weight_version=self.weight_version(prompt),
+            prompt=self.texts[prompt] if self.texts else "",
+            _schema=self.params.json_schema,
+            _answers=[self._answer(shape, each) for each in outputs] if shape.thinking else (),
+        )
+
+    def _answer(self, shape: ReplyShape, output: Output) -> str:
+        """Returns a whole reply's text without its reasoning."""
+        parser = ReplyParser(shape, streamed=False, special=self.marker_tokens[output.choice])
+        pieces = parser.add(output.text, output.finish_reason)
+        return "".join(piece.text for piece in pieces if piece.kind == "content")
+
+
+def check_params(params: object) -> None:
+    if not isinstance(params, SamplingParams):
+        raise RequestError("params", f"must be one SamplingParams, not {type(params).__name__}")
 
 
 class RequestBuilder:
@@ -112,13 +128,14 @@ class RequestBuilder:
         self,
         core: CoreClient,
         params: SamplingParams,
-        adapter: str | None,
+        adapter: str | AdapterEntry | None,
         budget: LogprobBudget | None = None,
         model_defaults: bool = True,
         tenant: str = "",
     ) -> None:
         """Without `model_defaults`, only the end tokens of the generation config apply."""
-        if not isinstance(adapter, str | None):
+        check_params(params)
+        if not isinstance(adapter, str | AdapterEntry | None):
             raise RequestError("adapter", f"must be one name, not {type(adapter).__name__}")
         if pooling := core.info.pooling:
             routes = "/v1/rerank or /v1/score" if pooling.task == "score" else "/v1/embeddings"
@@ -128,7 +145,7 @@ class RequestBuilder:
         self._budget = budget
         self._tenant = tenant
         # Looked up once, so that the whole job has one version of the adapter.
-        self._adapter = None if adapter is None else core.registry.find(adapter)
+        self._adapter = core.registry.find(adapter) if isinstance(adapter, str) else adapter
         self._model = self._adapter.served_model if self._adapter else core.served_model
         weights = self._adapter.weights if self._adapter else None
         self._encode = MediaPrompts(core, self._model, weights).encode
@@ -136,7 +153,8 @@ class RequestBuilder:
         if not model_defaults:
             self._generation = GenerationConfig(self._model.end_ids)
 
-    def build(self, prompts: Sequence[Prompt]) -> Job:
+    def build(self, prompts: Sequence[Prompt], renders: bool = False) -> Job:
+        """With `renders`, the job also has each prompt as text."""
         model, params = self._model, self._params
         job = Job(model, params)
         most = model.settings.max_logprobs
@@ -152,7 +170,23 @@ class RequestBuilder:
             yield_point()
             with naming_row(row, len(prompts)):
                 self._add_prompt(job, prompt, constraint)
+                if renders:
+                    job.texts.append(self.render(prompt))
         return job
+
+    def render(self, prompt: Prompt) -> str:
+        """Returns a prompt as the text that the model reads, even if it is too long to run."""
+        info, model, params = self._core.info, self._model, self._params
+        most = most_uncut_tokens(info)
+        is_text = isinstance(prompt, str | Chat) and not has_media(prompt)
+        if params.truncates:
+            ids, _, cut = encode_truncated(prompt, params, info, model, self._encode)
+            is_text = is_text and not cut.tokens
+        elif not is_text:
+            ids = self._encode(prompt, most)[0]
+        if not is_text:
+            return detokenize(model.tokenizer, ids, skip_special=False)
+        return model.render(prompt, most) if isinstance(prompt, Chat) else str(prompt)
 
     def count_tokens(self, prompt: Prompt) -> int:
         """Returns the length that a prompt would have in a job, even if that is too long."""

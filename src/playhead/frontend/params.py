@@ -97,7 +97,7 @@ class SamplingParams:
     logprob_start_len: int = 0  # Of a scored prompt, only the tokens after this position are.
     cache_salt: str | None = None
     include_stop_str_in_output: bool = False
-    json_schema: Mapping[str, Any] | str | None = None
+    json_schema: Mapping[str, Any] | str | type | None = None  # A type such as a Pydantic model.
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None  # In Lark or GBNF.

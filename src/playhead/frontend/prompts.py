@@ -7,9 +7,10 @@ would be answered without a word, though not as the caller meant, so each is ref
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
-from playhead.errors import RequestError
+from playhead.errors import PlayheadError, RequestError
 from playhead.frontend.text.template import Chat
 
 
@@ -35,7 +36,7 @@ def prompt_field(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt, Chat) else "prompt"
 
 
-def as_list(field: str, given: Any, expected: str) -> list[Any]:
+def as_list(field: str, given: Any, expected: str, most: int | None = None) -> list[Any]:
     """Returns the items of a list, an array, a column, a generator or the like."""
     problem = f"must be {expected}, not {_kind(given)}"
     if hasattr(type(given), "columns"):
@@ -46,18 +47,22 @@ def as_list(field: str, given: Any, expected: str) -> list[Any]:
         items = iter(given)
     except TypeError:
         raise RequestError(field, problem) from None
-    return list(items)
+    return list(islice(items, most))
+
+
+def list_prompts(given: object) -> list[Any]:
+    """Returns a collection's rows, which have yet to be checked."""
+    if isinstance(given, str | Chat | Infill):
+        raise RequestError("prompt", "give a list of prompts, or call generate() with this one")
+    return as_list("prompt", given, "a list of prompts")
 
 
 def check_prompts(given: object) -> list[Prompt]:
-    """Returns each prompt as a string, a list of ids or a Chat of lists."""
-    if isinstance(given, str | Chat | Infill):
-        raise RequestError("prompt", "give a list of prompts, or call generate() with this one")
-    rows = as_list("prompt", given, "a list of prompts")
+    rows = list_prompts(given)
     for i, row in enumerate(rows):
         if not isinstance(row, str):
             with naming_row(i, len(rows)):
-                rows[i] = _check_prompt(row)
+                rows[i] = check_prompt(row)
     return rows
 
 
@@ -69,11 +74,22 @@ def naming_row(row: int, rows: int) -> Iterator[None]:
     except RequestError as error:
         if rows == 1:
             raise
-        problem = f"{error.problem} (row {row} of the prompts, counting from 0)"
-        raise type(error)(error.field, problem) from None
+        raise error_of_row(error, row, rows) from None
 
 
-def _check_prompt(given: object) -> Prompt:
+def error_of_row(error: PlayheadError, row: int, rows: int) -> PlayheadError:
+    """Returns a copy of an error that has a prompt's index, and no traceback."""
+    where = f" (row {row} of the prompts, counting from 0)" * (rows > 1)
+    *others, message = error.args
+    copy = type(error)(*others, f"{message}{where}")
+    copy.index = row
+    return copy
+
+
+def check_prompt(given: object) -> Prompt:
+    """Returns a prompt as a string, a list of ids, or a Chat or an Infill of lists."""
+    if isinstance(given, str):
+        return given
     if isinstance(given, Chat):
         return replace(
             given,

@@ -3,7 +3,7 @@
 A task starts in the quick lane. Code that may run for long calls `yield_point` often. There a task
 stops if its caller has gone, and once it has had a slice of time it moves to the long lane, whose
 tasks take turns. Work that cannot be sliced has lanes of its own, which it enters with `in_lane`.
-Outside a task, as under a plain `Engine`, both calls do nothing.
+Outside a task, both calls do nothing.
 """
 
 import asyncio
@@ -125,7 +125,7 @@ class _Task:
         self.lane = lane
         self.slices = 0  # Of an owner's tasks, the one that has had the fewest goes next.
         self._queues = queues
-        self._is_abandoned = False
+        self.is_abandoned = False
         self._slice_end = 0.0
         self._next_look = 0.0
 
@@ -149,11 +149,11 @@ class _Task:
             del result
 
     def abandon(self) -> None:
-        self._is_abandoned = True
+        self.is_abandoned = True
         self._queues[self.lane].withdraw(self)
 
     def yield_point(self) -> None:
-        if self._is_abandoned:
+        if self.is_abandoned:
             raise Abandoned
         now = time.monotonic()
         if now < self._next_look:
@@ -172,11 +172,18 @@ class _Task:
             self.lane = lane
         has_place = threading.Event()
         self._queues[lane].join(self, has_place.set)
-        if self._is_abandoned:
+        if self.is_abandoned:
             self._queues[lane].withdraw(self)
         has_place.wait()
-        if self._is_abandoned:
+        if self.is_abandoned:
             raise Abandoned
+
+
+class LoneTask(_Task):
+    """A task with lanes of its own, so it waits for no other. Set `is_abandoned` to end it."""
+
+    def __init__(self) -> None:
+        super().__init__({lane: _Queue(lane.width) for lane in Lane}, Owner(), Lane.IDLE)
 
 
 _current: ContextVar[_Task | None] = ContextVar("task", default=None)

@@ -3,11 +3,13 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
+from functools import partial
 
 from playhead.errors import EngineClosedError
 from playhead.frontend.media.encoder import Encoder, IsUnwanted, OpenedPart, UnwantedError
 from playhead.frontend.workers import POLL_SECONDS, Lane, in_lane, yield_point
+from playhead.runtime.daemon_threads import DaemonThreads
 from playhead.runtime.plan.model import ModelSpec
 from playhead.step import Supplied
 
@@ -21,7 +23,7 @@ class EncodingQueue:
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._thread = ThreadPoolExecutor(1, "playhead-encoder")
+        self._thread = DaemonThreads(1, "playhead-encoder")
         self._closed = threading.Event()
         self._lock = threading.RLock()
         # Oldest first. It is not one of cachetools', which a bare GPU image lacks.
@@ -35,13 +37,17 @@ class EncodingQueue:
         if self._recall(part, salt):  # It need not wait for other requests' parts.
             return
         left = threading.Event()
+
+        def is_unwanted() -> bool:
+            return left.is_set() or self._closed.is_set()
+
         with in_lane(Lane.ENCODER):
             try:
-                done = self._thread.submit(
-                    self._encode, part, salt, lambda: left.is_set() or self._closed.is_set()
-                )
-                while not wait([done], POLL_SECONDS).done:
+                done = self._thread.submit(partial(self._encode, part, salt, is_unwanted))
+                while not (done.done() or wait([done], POLL_SECONDS).done):
                     yield_point()
+                if done.cancelled():
+                    raise EngineClosedError("the engine has closed")
                 done.result()
             finally:
                 left.set()
@@ -79,6 +85,7 @@ class EncodingQueue:
 
     def close(self) -> None:
         self._closed.set()
+        self._thread.close()
         self._encoder.close()
 
     def _encode(self, part: OpenedPart, salt: str | None, is_unwanted: IsUnwanted) -> None:

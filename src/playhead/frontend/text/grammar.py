@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from playhead.errors import RequestError
+from playhead.frontend.text.python_types import PythonType, schema_of
 
 MAX_GRAMMAR_LENGTH = 256 << 10
 
@@ -47,6 +48,9 @@ def _part(field: str, value: Any) -> Part:
             return _part(field, dict(json.loads(value).items()))
         case "json_schema", Mapping():
             return schema_part(value, strict=None)
+        case "json_schema", _ if isinstance(value, PythonType):
+            # Not strict: what a grammar cannot enforce, the type checks when the reply is parsed.
+            return schema_part(schema_of(value), strict=False)
         case "regex", str():
             value.encode()  # Half of a surrogate pair is an error.
             return {"regex": value}

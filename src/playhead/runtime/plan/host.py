@@ -36,6 +36,12 @@ def read_host(root: Path = Path("/")) -> Host:
     return Host(cores, max(free, 0))
 
 
+def give_back_free_memory() -> None:
+    """Has glibc return its free pages. By itself it returns only those at the end of a heap."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
+
+
 def _bound_heaps() -> None:
     """Limits glibc's heaps. It would give every thread one, up to eight for each CPU."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
