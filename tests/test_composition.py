@@ -396,6 +396,12 @@ LABELLED = pairwise([cell for cell in EVERY if cell.output == "free"])
             ("cpu", LABELLED[4:], {}, pytest.mark.slow),
             ("cpu", STAGED[1:2], {"pp_size": 2}, pytest.mark.slow),
             ("cpu", STAGED[5:6], {"tp_size": 2}, pytest.mark.slow),
+            (
+                "cpu",
+                STAGED[6:],
+                {"tp_size": 2, "decode_context_parallel_size": 2},
+                pytest.mark.slow,
+            ),
             ("torch", STAGED[1:3], {}, pytest.mark.slow),
             ("triton", STAGED[4:5], {}, pytest.mark.slow),
         ]

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from transformers import AutoTokenizer
@@ -15,6 +16,7 @@ from tests.support.engines import assert_nothing_held, gated, metric, open_engin
 from tests.support.families import save_family
 from tests.support.labels import LABELS, assert_same_bits_as_alone, assert_shares
 from tests.support.reference import load_reference
+from tests.support.updates import save_trained
 
 EXACT = {"kv_cache_dtype": "float32"}
 ASKED = [{"role": "user", "content": "the quick brown fox jumps over what?"}]
@@ -137,6 +139,30 @@ def test_a_call_that_is_cancelled_between_its_steps_frees_all_that_it_held(tiny)
 
     with open_engine(tiny, AsyncEngine, max_running_requests=2, max_total_tokens=96) as engine:
         asyncio.run(run(engine))
+
+
+@pytest.mark.parametrize("mode", ["in_place", "retract", "abort"])
+def test_one_version_of_the_weights_scores_all_labels(tiny, tmp_path, mode):
+    prompt = random_ids(40)
+    with open_engine(tiny) as engine, ThreadPoolExecutor(2) as pool:
+        old = engine.choose(prompt, LABELS)
+        with gated(engine) as gate:
+            call = pool.submit(engine.choose, prompt, LABELS)
+            assert gate.waiting.wait(30)
+            pausing = pool.submit(engine.pause_generation, mode, clear_cache=False)
+            wait_until(lambda: not engine.core.loop._commands.empty())
+        pausing.result()
+        engine.update_weights_from_disk(save_trained(tiny, tmp_path), weight_version="new")
+        engine.continue_generation()
+        new = engine.choose(prompt, LABELS, cache_salt="apart")
+        expected, found = old if mode == "abort" else new, call.result()
+        assert (found.logprobs, found.weight_version) == (
+            expected.logprobs,
+            expected.weight_version,
+        )
+        assert new.weight_version == "new"
+        assert new.logprobs != old.logprobs
+        assert_nothing_held(engine)
 
 
 def test_a_label_whose_logits_are_not_finite_fails_only_its_own_call(tmp_path, tokenizer):

@@ -199,6 +199,7 @@ class StepLoop:
         scheduler = self.scheduler
         if retract:
             scheduler.retract()
+        scheduler.walks.restart()
         # Their images or audio have been through the old encoder.
         self.tracker.abort(lambda request: request.supplied and request not in scheduler.running)
         for request in scheduler.waiting:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from playhead.core.admission import AdmissionQueue
+from playhead.core.scheduler.request import Request
 from playhead.core.scheduler.scheduler import Scheduler
 from playhead.core.tracker import Client, RequestTracker
-from playhead.messages import Abort, Control, PauseMode, StopsChecked, Submission
+from playhead.messages import Abort, Control, CoreRequest, PauseMode, StopsChecked, Submission
 
 # Starts to encode again any images or audio of a job that older weights have encoded.
 RefreshMedia = Callable[[Submission], Future[None] | None]
@@ -79,9 +80,9 @@ class PauseGate:
         self._tracker.disconnect(client)
 
     def abort_all(self) -> None:
-        """Aborts every reply. Texts to embed are left to end, since they have no partial result."""
-        self._let_in(lambda held: not any(each.parts for each in held.submission.requests))
-        self._tracker.abort(lambda request: not request.parts)
+        """Aborts every reply. Embeddings and labels have no partial result, and are left to end."""
+        self._let_in(lambda held: all(map(_is_reply, held.submission.requests)))
+        self._tracker.abort(_is_reply)
 
     def pause(self, mode: PauseMode, done: Future[int]) -> None:
         def settle() -> None:
@@ -144,3 +145,7 @@ class PauseGate:
         self._held = [held for held in self._held if not is_chosen(held)]
         for held in chosen:
             self._tracker.start(held.client, held.submission)
+
+
+def _is_reply(request: CoreRequest | Request) -> bool:
+    return not (request.parts or request.segments)

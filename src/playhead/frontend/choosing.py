@@ -28,7 +28,8 @@ class Decision:
     prompt_tokens: int
     cached_tokens: int
     label_tokens: int  # That were scored. A start that labels share counts once.
-    system_fingerprint: str | None = None  # The digest of the adapter that scored them.
+    system_fingerprint: str | None  # As a `Completion` has it,
+    weight_version: str  # and this. One version scores all the labels.
 
 
 @dataclass(eq=False, kw_only=True)
@@ -61,7 +62,8 @@ class ChoosingJob(Job):
             len(self.prompts[0]),
             choice.cached_tokens,
             self.generated,
-            self.digest(),
+            self.fingerprint(),
+            self.weight_version(),
         )
 
 

@@ -98,6 +98,16 @@ def test_a_conversation_has_the_bits_of_one_engine_and_no_block_is_sent_twice(mo
         assert counted(prefiller, "sent_bytes_total") < 2 * sent
 
 
+@pytest.mark.parametrize("settings", [{}, {"disable_radix_cache": True}], ids=str)
+def test_labels_are_scored_after_a_prompt_that_the_prefill_engine_has_computed(models, settings):
+    labels = ["123", "124", "56"]
+    with open_engine(models["hybrid"]) as one:
+        expected = one.choose(PROMPT, labels)
+    with pair(models["hybrid"], **settings) as (_, decoder):
+        assert decoder.choose(PROMPT, labels) == expected
+        assert metric(decoder, "step_tokens_total") == 105 - 96 + 3
+
+
 @pytest.mark.parametrize("kind", ["dense", "window", "hybrid"])
 @pytest.mark.usefixtures("small_parcels")
 def test_a_crowd_in_small_pools_with_a_slow_link_gets_the_solo_replies(models, kind, monkeypatch):

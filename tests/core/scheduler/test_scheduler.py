@@ -122,6 +122,8 @@ def run_random_load(seed, seen, grouped, stages=1, with_trees=False):
             requests[world.add(request)] = scored
         if requests and rng.random() < arrivals / 15:
             world.scheduler.finish(rng.choice(list(requests)), "cancelled")
+        if with_trees and not world.steps and rng.random() < 0.01:
+            world.scheduler.retract()
         if rng.random() < 0.003:
             world.cache.flush()
         if adapters and rng.random() < 0.05:

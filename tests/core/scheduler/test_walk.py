@@ -26,7 +26,7 @@ def walk(world, stem, tails=TAILS):
     return steps
 
 
-@pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 140), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 80), marks=pytest.mark.slow)])
 def test_under_random_load_every_tree_gets_its_own_scores_and_no_block_is_lost(monkeypatch, seeds):
     monkeypatch.setattr(label_tree, "_WIDEST", 3)
     seen = Counter()

@@ -19,9 +19,10 @@ class Forks:
         self.open[fork] = None
         return fork
 
-    def give_up(self, fork: Fork) -> None:
-        fork.claims -= 1
-        self._settle(fork)
+    def give_up(self, fork: Fork | None) -> None:
+        if fork:
+            fork.claims -= 1
+            self._settle(fork)
 
     def start_reading(self, fork: Fork, table: BlockTable) -> None:
         """Keeps a fork's blocks for a table that will copy them."""

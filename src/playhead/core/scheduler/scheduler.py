@@ -16,7 +16,7 @@ from playhead.core.scheduler.rotation import AdapterRotation
 from playhead.core.scheduler.running import Running
 from playhead.core.scheduler.seating import Seating
 from playhead.core.scheduler.seats import JOB
-from playhead.core.scheduler.walk import Walk
+from playhead.core.scheduler.walk import Walks
 from playhead.messages import Finish
 from playhead.step import PAGE_SIZE, Capacity, Span, Step, ceil_div
 
@@ -85,7 +85,7 @@ class Scheduler:
         # A device scans token by token in a span that starts by folding in a snapshot's log.
         self._folds_slowly = capacity.takes_snapshots and bool(capacity.buckets)
         self._flights: deque[_Flight] = deque()
-        self._walks: dict[Request, Walk] = {}  # Of the requests that have segments.
+        self.walks = Walks(seating, cache.forks, capacity.seats, self._after_flights)
 
     @property
     def idle(self) -> bool:
@@ -109,20 +109,15 @@ class Scheduler:
 
         Each range that may not be cut must fit in a step, and in the positions that it computes.
         """
-        if not request.segments:
+        if request.segments:
+            self.walks.start(request)
+        else:
             self._seating.add(request)
-            return
-        walk = self._walks[request] = Walk(request, self.cache.forks, self._capacity.seats)
-        for segment in walk.start_due():
-            self._seating.add(segment)
 
     def finish(self, request: Request, reason: Finish) -> None:
         request.finish = request.finish or reason
-        if walk := self._walks.pop(request, None):
-            walk.abandon()
-            for segment in list(walk.active):
-                walk.end(segment)
-                self.finish(segment, reason)
+        if request.segments:
+            self.walks.stop(request)
         elif release := self._seating.leave(request):
             self._after_flights(release)
 
@@ -130,6 +125,8 @@ class Scheduler:
         """Sends every running request back to the queue. No step may be in flight."""
         for request in reversed([*self.running]):
             self._seating.start_again(request)
+        while self.cache.forks.drop():
+            pass
 
     def schedule(self, held: Collection[Request] = (), shares: int = 0) -> Step:
         """Returns the next step, without the `held` requests. It is empty if none can run yet.
@@ -205,8 +202,8 @@ class Scheduler:
                 self._move_on(running, span)
                 if request.whole and request.finish:
                     segments.append(running)
-        for running in segments:  # Only now, since one that has failed unseats the others.
-            self._end_segment(running, progress)
+        # Only now, since one that has failed unseats the others.
+        progress.finished += filter(None, map(self.walks.end_segment, segments))
         for release in flight.afterwards:
             release()
         return progress
@@ -233,33 +230,13 @@ class Scheduler:
             running.move_to(computed, computed + 1)
         if displaced := self.cache.commit(running.table, span.end, computed):
             self._after_flights(partial(self.cache.pool.give_back, displaced))
-        if request.whole:
+        if request.whole:  # Its walk ends it.
             return
         if request.finish:
             self.finish(request, request.finish)
         elif request.next_row == running.end:
             # LongRoPE's long frequencies now apply to every position, the past ones included.
             self._seating.start_again(request)
-
-    def _end_segment(self, running: Running, progress: Progress) -> None:
-        """Frees a segment's seat, and queues those that go on from it ahead of other jobs."""
-        request, whole = running.request, running.request.whole
-        assert whole
-        assert request.finish
-        if whole.finish:  # Another of its segments has failed.
-            return
-        walk = self._walks[whole]
-        if request.finish == "length":
-            is_parent = walk.is_parent(request)
-            if release := self._seating.leave(request, keeps_table=is_parent):
-                self._after_flights(release)
-            walk.end(request, running.table if is_parent else None)
-            for segment in walk.start_due():
-                self.waiting.add(segment, first=True)
-            if walk.active:
-                return
-        self.finish(whole, request.finish)
-        progress.finished.append(whole)
 
     def _runnable(self, held: Collection[Request]) -> Collection[Running]:
         """Returns the running requests that are not held, and whose adapters may be in the step."""

@@ -87,6 +87,7 @@ class ChoosingReply:
         return {
             **self._envelope,
             "system_fingerprint": decision.system_fingerprint,
+            **self._job.updated,
             "choice": decision.choice,
             "probabilities": decision.probabilities,
             "logprobs": decision.logprobs,
