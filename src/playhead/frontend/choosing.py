@@ -73,7 +73,6 @@ class ChoosingBuilder(RequestBuilder):
     def build_choosing(self, prompt: Prompt, labels: Sequence[str]) -> ChoosingJob:
         model, params, info = self._model, self._params, self._core.info
         ids, placed = self._encode(prompt, info.context)
-        self._check_length(prompt, len(ids), 1)
         stem, tails = encode_labels(model, prompt, ids, labels, info.context)
         self._check_length(prompt, len(stem), max(map(len, tails)))
         if any(start + len(part.ids) >= len(stem) for start, part in placed):

@@ -71,9 +71,10 @@ class Walks:
 
     def restart(self) -> None:
         """Starts each tree that has begun again, so that all its scores are of the same weights."""
-        for whole in [each for each in self._walks if each.cached_tokens is not None]:
-            self.stop(whole)
-            self.start(whole)
+        for whole, walk in list(self._walks.items()):
+            if any(request.cached_tokens is not None for request in walk.active):
+                self.stop(whole)
+                self.start(whole)
 
     def end_segment(self, running: Running) -> Request | None:
         """Follows a segment's last step. Returns its tree's request, if that ends with it."""
