@@ -11,6 +11,7 @@ from tests.release.surface import GOLDEN
 
 DIGESTS = json.loads((GOLDEN / "adapters/digests.json").read_text())
 RUNS = json.loads((GOLDEN / "generate/runs.json").read_text())
+TABLE_RUNS = json.loads((GOLDEN / "tables/runs.json").read_text())
 
 
 @pytest.fixture
@@ -46,6 +47,16 @@ def test_a_half_done_output_resumes(golden, run):
     assert {*kept} < {*output.read_bytes().splitlines()}
     assert replies(output.read_bytes()) == replies(fresh.read_bytes())
     assert len(replies(output.read_bytes())) == 6
+
+
+@pytest.mark.parametrize("run", TABLE_RUNS)
+def test_a_tables_journal_resumes(golden, run, capsys):
+    source, output = golden / "tables/in.csv", golden / f"tables/{run}.csv"
+    before = output.read_bytes()
+    source.write_bytes(source.read_bytes() + b"003,a new row\n")
+    assert main(["generate", *TABLE_RUNS[run], f"--input={source}", f"--output={output}"]) == 0
+    assert "2 rows have their answers, and 1 are left" in capsys.readouterr().err
+    assert output.read_bytes().startswith(before + b"003,a new row,")
 
 
 def test_new_weights_in_an_adapters_folder_are_noticed_without_a_run_fingerprint(golden, capsys):

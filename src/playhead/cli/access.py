@@ -5,8 +5,8 @@ import json
 import os
 import re
 import socket
-from pathlib import Path
 
+from playhead.cli.launch_adapters import read_lora_root
 from playhead.errors import SettingsError
 from playhead.server.http.access import Access
 from playhead.server.http.hosts import as_address, host_name, host_pattern, is_loopback, web_origin
@@ -17,11 +17,7 @@ def read_access(args: argparse.Namespace, address: str) -> Access:
     keys, admin = _read_keys(args)
     if args.require_api_key and not keys and args.api_key_file is None:
         raise SettingsError("--require-api-key: set PLAYHEAD_API_KEY, or give --api-key-file")
-    root = Path(args.lora_root).expanduser() if args.lora_root is not None else None
-    if root and not (args.lora_root and root.is_dir()):
-        raise SettingsError(f"--lora-root {args.lora_root}: no such folder")
-    if args.lora_autoload and not root:
-        raise SettingsError("--lora-autoload needs --lora-root, the folder to load from")
+    root = read_lora_root(args)
     own_names = [] if as_address(args.host) else [args.host]
     if not is_loopback(address):
         own_names.append(socket.gethostname())

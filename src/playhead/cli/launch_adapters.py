@@ -55,6 +55,16 @@ def read_adapters(args: argparse.Namespace, model_names: Sequence[str]) -> list[
     return adapters
 
 
+def read_lora_root(args: argparse.Namespace) -> Path | None:
+    """Returns the folder that --lora-root names, if it is given."""
+    root = Path(args.lora_root).expanduser() if args.lora_root is not None else None
+    if root and not (args.lora_root and root.is_dir()):
+        raise SettingsError(f"--lora-root {args.lora_root}: no such folder")
+    if args.lora_autoload and not root:
+        raise SettingsError("--lora-autoload needs --lora-root, the folder to load from")
+    return root
+
+
 class AdapterLauncher:
     """Loads `--lora-paths`, and keeps the names of the adapters that the start went without."""
 

@@ -177,6 +177,21 @@ class ServedModel:
             return self.tokenizer.encode(text, add_special_tokens, most=context)
         return self.chat_encoder.encode(rendering, add_special_tokens, most=context)
 
+    def prompt_of_pieces(self, pieces: Sequence[tuple[str, bool]], context: int) -> str | list[int]:
+        """Joins texts, each with whether it is trusted to write control tokens, into a prompt.
+
+        The prompt is ids only if the joined text would be encoded with other control tokens.
+        """
+        text = "".join(piece for piece, _ in pieces)
+        if self.settings.trust_special_tokens:
+            return text
+        as_text = self.tokenize(text, context, add_special_tokens=True)
+        try:
+            ids = self.chat_encoder.encode_pieces(pieces, most=context)
+        except TooManyTokensError as error:
+            raise _far_too_long("prompt", context, error.count) from None
+        return text if ids == as_text else ids
+
     def encode_infill(self, prompt: Infill, context: int, keep: int | None = None) -> list[int]:
         """Returns the token ids of a prompt with a gap, cut down to `keep` if that is given."""
         total = 0

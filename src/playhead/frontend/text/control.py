@@ -62,6 +62,20 @@ class ChatEncoder:
         text, written = rendering.text, self._marker.written(rendering)
         if self._margin:
             text, written = self._with_written_margins(text, written)
+        return self._encode_written(text, written, add_special_tokens, most)
+
+    def encode_pieces(self, pieces: Sequence[tuple[str, bool]], most: int) -> list[int]:
+        """Returns the ids of a plain prompt, with control tokens only from its trusted pieces."""
+        written, start = [], 0
+        for piece, is_trusted in pieces:
+            if is_trusted:
+                written += [WrittenToken(start + at, each) for at, each in self._marker.find(piece)]
+            start += len(piece)
+        return self._encode_written("".join(piece for piece, _ in pieces), written, True, most)
+
+    def _encode_written(
+        self, text: str, written: Sequence[WrittenToken], add_special_tokens: bool, most: int
+    ) -> list[int]:
         ids = self._tokenizer.encode(text, False)
         if not self._are_all_written(text, ids, written):
             own = self._matched(text, written)

@@ -9,7 +9,7 @@ wherever it compares or searches, so it writes the same text as the template.
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from jinja2 import Template, nodes
@@ -81,6 +81,15 @@ class Marker:
         written = [each.written for each in found]
         return written if text == rendering.text else self._aligned(written, rendering.text)
 
+    def find(self, text: str) -> list[WrittenToken]:
+        """Lists every control token in a text, whoever wrote it."""
+        return [WrittenToken(match.start(), match[0]) for match in self._pattern.finditer(text)]
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self._tokens, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
     def mark(self, text: str) -> str:
         """Spells with marks each control token in the text, and what may be the start of one."""
         pieces, place = [], 0
@@ -120,8 +129,7 @@ class Marker:
 
     def _aligned(self, written: list[WrittenToken], text: str) -> list[WrittenToken]:
         """Places the tokens in a text that marks changed, if it has those and no others."""
-        pattern = "|".join(map(re.escape, sorted(self._tokens, key=len, reverse=True)))
-        found = [WrittenToken(match.start(), match[0]) for match in re.finditer(pattern, text)]
+        found = self.find(text)
         if [each.token for each in found] != [each.token for each in written]:
             raise _inseparable()
         return found

@@ -4,12 +4,13 @@ It is stored in each record, so the same files must give the same digest in ever
 """
 
 import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import groupby
+from pathlib import Path
 
 from playhead.checkpoint.folder import Folder
 from playhead.checkpoint.gguf.folder import GgufFolder
-from playhead.checkpoint.shards import list_extents
+from playhead.checkpoint.shards import list_extents, list_module_tensors
 from playhead.engine.async_engine import AsyncEngine
 from playhead.frontend.served_model import ServedModel
 from playhead.frontend.text.tokenizer_files import files_in_use
@@ -32,10 +33,17 @@ _SAMPLED_BYTES = 1024  # From each end of each tensor: enough to tell a model fr
 
 def run_fingerprint(engine: AsyncEngine) -> str:
     """Hashes the files, adapters and settings that the engine's replies depend on."""
-    digest = hashlib.sha256()
-    for part in _parts(engine):
-        digest.update(hashlib.sha256(part).digest())
-    return digest.hexdigest()[:16]
+    return run_fingerprints(engine)[0]
+
+
+def run_fingerprints(engine: AsyncEngine) -> tuple[str, str]:
+    """Returns the fingerprint, and the one without Dense modules that stored records may have."""
+    digest, found = hashlib.sha256(), []
+    for parts in (_parts(engine), _dense_modules(engine)):
+        for part in parts:
+            digest.update(hashlib.sha256(part).digest())
+        found.append(digest.hexdigest()[:16])
+    return found[1], found[0]
 
 
 def adapter_digests(engine: AsyncEngine) -> Collection[str] | None:
@@ -55,11 +63,20 @@ def _parts(engine: AsyncEngine) -> Iterator[bytes]:
     yield from _files(model, ("config.json", "generation_config.json"))
     if engine.info.pooling:
         yield from _files(model, _POOLING_FILES)
-    yield from _weight_samples(model)
+    yield from _weight_samples(list_extents(model))
     yield from _text_files(engine.served_model())
     for name, info in sorted(engine.adapters.items()):
         yield info.digest.encode()
         yield from _text_files(engine.served_model(name))
+
+
+def _dense_modules(engine: AsyncEngine) -> Iterator[bytes]:
+    """Yields the configs and samples of sentence-transformers' modules that have weights."""
+    folder, pooling = engine.model_folder, engine.info.pooling
+    for module in pooling.folders if pooling else ():
+        yield from _files(folder, [f"{module}/config.json"])
+        tensors = list_module_tensors(folder, [module]).values()
+        yield from _weight_samples(sorted((each.path, each.start, each.size) for each in tensors))
 
 
 def _text_files(served_model: ServedModel) -> Iterator[bytes]:
@@ -79,8 +96,8 @@ def _files(folder: Folder, names: Collection[str]) -> Iterator[bytes]:
         yield folder.read_bytes(name) if folder.find(name) else b""
 
 
-def _weight_samples(folder: Folder) -> Iterator[bytes]:
-    for path, extents in groupby(list_extents(folder), key=lambda extent: extent[0]):
+def _weight_samples(stored: Iterable[tuple[Path, int, int]]) -> Iterator[bytes]:
+    for path, extents in groupby(stored, key=lambda extent: extent[0]):
         with path.open("rb", buffering=0) as file:
             for _, start, size in extents:
                 for place in (start, start + max(0, size - _SAMPLED_BYTES)):

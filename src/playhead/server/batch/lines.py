@@ -3,7 +3,6 @@
 import io
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from playhead.server.apis.pooling import (
     ScoreRequest,
 )
 from playhead.server.apis.responses.request import ResponseRequest
+from playhead.server.batch.files import file_errors
 from playhead.server.http.errors import ApiError, invalid_body
 from playhead.server.http.limits import MAX_BODY_BYTES, check_length, check_structure
 
@@ -68,7 +68,7 @@ def check_is_jsonl(path: Path) -> None:
     if first and first.content in (b"[", b"{", b"[{"):
         raise SettingsError(
             f"--input {path}: it is one JSON document over many lines; write each request on a "
-            "line of its own, as jq -c '.[]' does for an array"
+            "line of its own, as jq -c '.[]' does for an array, or give --prompt to read a table"
         )
 
 
@@ -135,12 +135,3 @@ def _request_type(url: object, body: Mapping[str, Any]) -> type[GenerationReques
         if path.endswith(route):
             return request_type
     raise RequestError("url", f"must be one of {', '.join(f'/v1{route}' for route in _ROUTES)}")
-
-
-@contextmanager
-def file_errors(flag: str, path: Path) -> Iterator[None]:
-    """Reports a failure to read or write a file as a `SettingsError` that names its flag."""
-    try:
-        yield
-    except (OSError, UnicodeError) as error:
-        raise SettingsError(f"{flag} {path}: {getattr(error, 'strerror', error)}") from error

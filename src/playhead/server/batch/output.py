@@ -6,12 +6,13 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from playhead.errors import SettingsError
-from playhead.server.batch.lines import Line, file_errors, read_lines
+from playhead.server.batch.files import file_errors
+from playhead.server.batch.lines import Line, read_lines
 from playhead.server.http.encoding import encode
 
 _RECORD_START = b'{"id":"batch_req_'
@@ -49,15 +50,18 @@ class OutputFile:
                 self._file.close()
                 raise
 
-    def check_run(self, fingerprint: str, adapters: Collection[str] | None) -> None:
-        """Refuses records that other files have made. `adapters` has the digests, if known."""
+    def check_run(self, fingerprints: Sequence[str], adapters: Collection[str] | None) -> None:
+        """Refuses records that other files have made. `adapters` has the digests, if known.
+
+        New records get the first of the `fingerprints`, and earlier ones may have any.
+        """
         stale_adapter = adapters is not None and self._earlier_adapters.difference(adapters)
-        if self._earlier_fingerprints - {fingerprint} or stale_adapter:
+        if self._earlier_fingerprints.difference(fingerprints) or stale_adapter:
             self._refuse(
                 "the model, an adapter, the chat template or a flag has changed since its "
                 "records were written; name another file"
             )
-        self._fingerprint = fingerprint
+        self._fingerprint = fingerprints[0]
 
     def lines_left(self) -> Iterator[Line]:
         """Yields the lines that have no record, for as long as the input is as it was."""
