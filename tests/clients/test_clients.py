@@ -4,13 +4,14 @@ import json
 import os
 import socket
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import pytest
 
-from tests.support.checkpoints import SMOLLM2
+from tests.support.checkpoints import SMOLLM2, random_ids
+from tests.support.disaggregation import address_in, launched_pair, scraped
 from tests.support.engines import wait_until
 from tests.support.servers import Server, launched
 
@@ -136,11 +137,28 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def test_sglang_router_spreads_requests_over_two_servers(smol, tool):
+@contextmanager
+def sglang_router(tool, *flags):
+    """Yields a router, once it has found its two workers healthy."""
+
     def workers():
         with suppress(httpx.TransportError):
             return sum(each["is_healthy"] for each in router.http.get("/workers").json()["workers"])
 
+    port = free_port()
+    command = [tool("python"), "-m", "sglang_router.launch_router", *flags]
+    command += ["--host", "127.0.0.1", "--port", str(port)]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
+    with subprocess.Popen(command, env=os.environ | QUIET) as process:
+        try:
+            router = Server(f"http://127.0.0.1:{port}")
+            wait_until(lambda: workers() == 2, 120)
+            yield router
+        finally:
+            process.kill()
+
+
+def test_sglang_router_spreads_requests_over_two_servers(smol, tool):
     def replies(server):
         chat = {"model": SMOLLM2, "messages": [{"role": "user", "content": "Name a city."}]}
         chat |= {"temperature": 0, "max_tokens": 12}
@@ -163,25 +181,9 @@ def test_sglang_router_spreads_requests_over_two_servers(smol, tool):
         )
 
     with ExitStack() as stack:
-        other, port = (
-            stack.enter_context(launched(SMOLLM2, "--kv-cache-dtype", "float32")),
-            free_port(),
-        )
-        command = [tool("python"), "-m", "sglang_router.launch_router", "--policy", "round_robin"]
-        command += [
-            "--host",
-            "127.0.0.1",
-            "--port",
-            str(port),
-            "--worker-urls",
-            smol.url,
-            other.url,
-        ]
-        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
-        process = stack.enter_context(subprocess.Popen(command, env=os.environ | QUIET))
-        stack.callback(process.kill)
-        router, expected = Server(f"http://127.0.0.1:{port}"), replies(smol)
-        wait_until(lambda: workers() == 2, 120)
+        other = stack.enter_context(launched(SMOLLM2, "--kv-cache-dtype", "float32"))
+        workers = "--policy", "round_robin", "--worker-urls", smol.url, other.url
+        router, expected = stack.enter_context(sglang_router(tool, *workers)), replies(smol)
         before = [served(smol), served(other)]
         assert replies(router) == expected
         assert before[0] != served(smol)
@@ -189,3 +191,40 @@ def test_sglang_router_spreads_requests_over_two_servers(smol, tool):
         loads = router.http.get("/get_loads").json()["workers"]
         assert [each["load"] for each in loads] == [0, 0]
         assert router.post("/flush_cache").json()["workers_flushed"] == 2
+
+
+def test_sglang_router_splits_prefill_from_decode(tiny, tool):
+    def replies(server, seed):
+        ids, text = [random_ids(70, seed + i) for i in range(4)], f"{seed} the quick fox " * 9
+        params = {"sampling_seed": 1, "max_new_tokens": 6}
+        native = {"sampling_params": params, "return_logprob": True, "top_logprobs_num": 2}
+        fields = {"model": "tiny", "seed": 1, "max_tokens": 6}
+        chat = {"messages": [{"role": "user", "content": text}], "logprobs": True, **fields}
+        generated = [
+            server.post("/generate", input_ids=ids[0], **native).json(),
+            server.post("/generate", input_ids=ids[1], logprob_start_len=40, **native).json(),
+            *server.post("/generate", input_ids=ids[2:], **native).json(),
+            server.events("/generate", text=f"a {text}", **native)[-1],
+        ]
+        for each in generated:
+            del each["meta_info"]["id"], each["meta_info"]["e2e_latency"]
+        whole = [
+            server.post("/v1/chat/completions", **chat, n=2).json(),
+            server.post("/v1/completions", prompt=[f"b {text}", f"c {text}"], **fields).json(),
+        ]
+        streamed = [each["choices"] for each in server.events("/v1/chat/completions", **chat)]
+        return generated, [(each["choices"], each["usage"]) for each in whole], streamed
+
+    flags = tiny, "--served-model-name=tiny", "--max-total-tokens=4096"
+    with ExitStack() as stack:
+        prefill, decode = stack.enter_context(launched_pair(*flags))
+        port = address_in(prefill.log).split(":")[1]
+        workers = "--pd-disaggregation", "--prefill", prefill.url, port, "--decode", decode.url
+        router = stack.enter_context(sglang_router(tool, *workers))
+        routed = replies(router, 0)
+        assert scraped(decode, "disaggregation_transfers_total", outcome="done") == 8
+        assert scraped(prefill, "step_tokens_total") > 3 * scraped(decode, "step_tokens_total")
+        assert routed == replies(stack.enter_context(launched(*flags)), 0)
+        for path in ("/health_generate", "/get_server_info", "/get_model_info", "/v1/models"):
+            assert router.http.get(path).is_success
+        assert router.post("/v1/completions", model="none", prompt="a").status_code == 404

@@ -14,26 +14,31 @@ from pydantic import BaseModel
 from playhead.errors import UnsupportedFieldError
 from playhead.messages import PrefillHint
 from playhead.server.apis.generate import NO_MODEL
-from playhead.server.http.encoding import encode, json_response
+from playhead.server.http.encoding import json_response
 from playhead.server.service import Service
 
 _ROUTED_PATHS = ("/generate", "/v1/completions", "/v1/chat/completions", "/v1/rerank")
 _LONGEST_HOST = 255
-# SGLang's routers put these logprobs before the decode server's, which are whole already.
-_RECEIPT = encode({"text": "", "choices": [], "meta_info": {"input_token_logprobs": []}})
+# SGLang's routers put the prefill server's logprobs before the decode server's, which are whole
+# already. To do so, the one in Rust reads that reply's floats inexactly and writes them again. But
+# it passes the reply on untouched if it cannot read the receipt, and it cannot read 1e999.
+_SGLANG_RECEIPT = b'{"meta_info":{"input_token_logprobs":[]},"leave_unmerged":1e999}'
+_VLLM_RECEIPT = b'{"choices":[]}'
 
 
 class PrefillCopyError(Exception):
     """Ends a request that is the prefill server's copy, before its route starts any work."""
 
-    def __init__(self, streamed: bool) -> None:
+    def __init__(self, receipt: bytes, streamed: bool) -> None:
+        self.receipt = receipt
         self.streamed = streamed
 
 
 async def send_receipt(request: Request, error: Exception) -> Response:
-    if isinstance(error, PrefillCopyError) and error.streamed:
-        return Response(b"data: %b\n\n" % _RECEIPT, media_type="text/event-stream")
-    return json_response(_RECEIPT)
+    assert isinstance(error, PrefillCopyError)
+    if error.streamed:
+        return Response(b"data: %b\n\n" % error.receipt, media_type="text/event-stream")
+    return json_response(error.receipt)
 
 
 def router_fields(service: Service) -> Callable[[Request], Awaitable[None]]:
@@ -48,7 +53,8 @@ def router_fields(service: Service) -> Callable[[Request], Awaitable[None]]:
         has_room = fields.get("bootstrap_room") is not None
         if mode == "prefill" and (has_room or _asks_for_remote_decode(fields)):
             _have_adapter_loaded(service, fields)
-            raise PrefillCopyError(fields.get("stream") is True)
+            receipt = _SGLANG_RECEIPT if has_room else _VLLM_RECEIPT
+            raise PrefillCopyError(receipt, fields.get("stream") is True)
         if has_room and not mode:
             problem = "is for a server that was started with --disaggregation-mode"
             raise UnsupportedFieldError("bootstrap_room", problem)
