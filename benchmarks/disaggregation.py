@@ -20,7 +20,7 @@ from playhead.cli.bench.workloads import Call
 
 
 def measure(server: Server, args: argparse.Namespace) -> tuple[list[float], list[Timing]]:
-    """Returns a stream's pauses while long prompts were being computed, and those prompts' times."""
+    """Returns a stream's pauses while long prompts were computed, and those prompts' times."""
     rng = random.Random(0)
 
     def call(tokens: int, reply: int) -> Timing:

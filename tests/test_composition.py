@@ -5,14 +5,17 @@
 
 import asyncio
 import copy
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import combinations, product
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -22,6 +25,7 @@ from playhead import AsyncEngine, SamplingParams
 from playhead.settings import TRAINED_DRAFTERS
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import HYBRID, random_ids, save_checkpoint
+from tests.support.disaggregation import PREFILL, SECRET, decoding_for
 from tests.support.drafters import specforge_eagle3, zlab_dflash2
 from tests.support.encoders import load_encoder, mean_vectors, save_encoder
 from tests.support.engines import assert_nothing_held, gated, metric, open_engine, wait_until
@@ -217,8 +221,11 @@ def drafting(bench, cell):
     return speculating(cell.speculation, folder, speculative_num_steps=2)
 
 
-def check_cell(benches, monkeypatch, backend, cell, stages=1, disk=None):
-    """With a `disk`, an earlier engine has left the cached prefixes there."""
+def check_cell(benches, monkeypatch, backend, cell, stages=1, disk=None, split=False):
+    """With a `disk`, an earlier engine has left the cached prefixes there.
+
+    If it is `split`, another engine computes the prompts, and has any cached prefixes.
+    """
     bench = benches[backend]
     always_draft(monkeypatch)
     names = ["x", "y", None] if cell.requests == "mixed adapters" else [None] * 3
@@ -251,14 +258,22 @@ def check_cell(benches, monkeypatch, backend, cell, stages=1, disk=None):
         settings |= {"hicache_dir": disk}
         with bench.open(cell, backend, **settings) as engine:
             cache_prefixes(engine)
-    with bench.open(cell, backend, **settings) as engine:
+    with ExitStack() as stack:
+        if split:
+            stack.enter_context(patch.dict(os.environ, SECRET))
+            prefill = stack.enter_context(bench.open(cell, backend, **settings, **PREFILL))
+            settings |= decoding_for(prefill)
+        engine = stack.enter_context(bench.open(cell, backend, **settings))
         if cell.cache == "cached" and not disk:
-            cache_prefixes(engine)
+            cache_prefixes(prefill if split else engine)
         with gated(engine) as gate:
             streams = [engine.stream(prompt, own, adapter=adapter) for prompt, own, adapter in jobs]
             gate.open()
             replies = [list(stream) for stream in streams]
         assert_nothing_held(engine)
+        if split:
+            assert metric(engine, "disaggregation_received_tokens_total") == 32 * count
+            assert_nothing_held(prefill)
 
     for job, outputs in zip(jobs, replies, strict=True):
         solo = bench.solo(cell, backend, job)
@@ -278,7 +293,7 @@ def check_cell(benches, monkeypatch, backend, cell, stages=1, disk=None):
     assert metric(engine, "eager_steps_total") == 0
     adapters = len(set(names[:count]))  # A pipeline's steps each hold a share of the requests.
     mixed = max(len({span.adapter for span in step}) for step in gate.steps)
-    assert disk or mixed >= adapters / stages  # Prefixes from a disk arrive when they will.
+    assert disk or split or mixed >= adapters / stages  # Their prefixes arrive when they will.
 
 
 STAGED = [
@@ -380,6 +395,27 @@ RESTARTED = [
 )
 def test_a_prefix_from_disk_gives_the_solo_reply(benches, monkeypatch, tmp_path, backend, cell):
     check_cell(benches, monkeypatch, backend, cell, disk=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("backend", "cell"),
+    [
+        pytest.param(backend, cell, id="-".join((backend, *cell)), marks=[pytest.mark.slow] * slow)
+        for backend, cells, slow in [
+            ("cpu", RESTARTED[:2], False),
+            ("cpu", RESTARTED[2:], True),
+            (
+                "cpu",
+                [cell._replace(cache="cold", weights="16-bit") for cell in RESTARTED[:3]],
+                True,
+            ),
+            ("torch", RESTARTED[:1], True),
+        ]
+        for cell in cells
+    ],
+)
+def test_a_prompt_from_a_prefill_engine_gives_the_solo_reply(benches, monkeypatch, backend, cell):
+    check_cell(benches, monkeypatch, backend, cell, split=True)
 
 
 LABELLED = pairwise([cell for cell in EVERY if cell.output == "free"])

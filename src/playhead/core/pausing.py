@@ -56,13 +56,18 @@ class PauseGate:
         self._held: list[_Held] = []
         self._changes: list[_Change] = []
 
+    @property
+    def is_holding(self) -> bool:
+        """Whether new jobs must wait."""
+        return self._is_pausing or bool(self._changes)
+
     def held_prompts(self) -> list[int]:
         """Returns the length of each held request's prompt. Any thread may call it."""
         return [len(each.prompt) for held in [*self._held] for each in held.submission.requests]
 
     def submit(self, client: Client, submission: Submission) -> None:
         held = _Held(client, submission)
-        if self._is_pausing or self._changes or not self._start(held):
+        if self.is_holding or not self._start(held):
             self._held.append(held)
 
     def apply(self, client: Client, control: Control) -> None:
@@ -116,7 +121,7 @@ class PauseGate:
             self._changes[0].action()
             self._admission.note_progress()
             self._changes.pop(0).done.set_result(len(scheduler.running) + len(scheduler.waiting))
-        if self._held and not (self._is_pausing or self._changes):
+        if self._held and not self.is_holding:
             self._held = [held for held in self._held if not self._start(held)]
 
     def close(self) -> None:

@@ -87,7 +87,7 @@ def _build(spec: ModelSpec, backend: Backend) -> list[object]:
 
 
 def _file_digest(path: Path) -> str:
-    from xxhash import xxh3_128  # A GPU's image may lack it, and only the disk tier needs it.
+    from xxhash import xxh3_128  # A GPU's image may lack it, and only blocks that leave need it.
 
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxh3_128).hexdigest()

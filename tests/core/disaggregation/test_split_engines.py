@@ -3,8 +3,10 @@
 import os
 import socket
 import threading
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -17,6 +19,7 @@ from tests.support.checkpoints import HYBRID, random_ids, save_checkpoint
 from tests.support.disaggregation import PREFILL, SECRET, address_in, decoding_for
 from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine, wait_until
 from tests.support.families import save_family
+from tests.support.updates import save_trained
 from tests.support.vision import chat, picture, save_vision, tower_in_process
 
 PROMPT = random_ids(105)
@@ -228,14 +231,14 @@ def test_the_prefill_side_stops_and_frees_all_when_its_caller_goes(models, who):
             gate.allow(1)
             wait_until(lambda: counted(decoder, "received_bytes_total"))
             stream.close() if who == "the client" else decoder.close()
-            wait_until(lambda: not prefiller.core.loop._commands.empty() and hung_up())
+            wait_until(hung_up)
         wait_until(lambda: ended(prefiller, "cancelled"))
         assert metric(prefiller, "step_tokens_total") == 64
         assert metric(prefiller, "requests_total", finish_reason="cancelled") == 1
 
 
 def hung_up():
-    return not any("_serve" in thread.name for thread in threading.enumerate())
+    return not any(thread.name == "playhead-export" for thread in threading.enumerate())
 
 
 def test_streams_go_on_and_stay_healthy_while_a_prompt_is_computed_elsewhere(tiny):
@@ -248,6 +251,40 @@ def test_streams_go_on_and_stay_healthy_while_a_prompt_is_computed_elsewhere(tin
         wait_until(lambda: not admission.fault)
         gate.open()
         assert tokens_of(waiting) == alone(tiny)[0].tokens
+
+
+def test_blocks_move_only_while_both_sides_have_the_same_weights(tiny, tmp_path, caplog):
+    trained = save_trained(tiny, tmp_path / "trained")
+    with pair(tiny) as (prefiller, decoder):
+        prefiller.update_weights_from_disk(trained)
+        assert bits(decoder.generate(PROMPT, PARAMS)) == alone(tiny)
+        assert (ended(decoder, "failed"), "it has other weights" in caplog.text) == (1, True)
+        decoder.update_weights_from_disk(trained)
+        tokens = decoder.generate(PROMPT, PARAMS).choices[0].tokens
+        assert (tokens, ended(decoder, "done")) == (alone(trained)[0].tokens, 1)
+
+
+def test_no_request_waits_for_a_prefill_side_that_is_paused(tiny):
+    with pair(tiny, first={"chunked_prefill_size": 32}) as (prefiller, decoder):
+        loop = prefiller.core.loop
+        with gated(prefiller) as gate:
+            stream = decoder.stream(PROMPT, PARAMS)
+            assert gate.waiting.wait(30)
+            loop.call(partial(loop.gate.pause, "in_place", Future()))
+        assert tokens_of(stream) == alone(tiny)[0].tokens
+        decoder.generate(PROMPT[::-1], PARAMS)
+        assert (ended(decoder, "failed"), metric(prefiller, "step_tokens_total")) == (2, 32)
+
+
+def test_labels_use_the_prefill_side_and_a_scored_prompt_stays_here(models):
+    scored = SamplingParams(max_tokens=0, score_prompt=True)
+    with open_engine(models["hybrid"]) as one:
+        expected = one.choose(PROMPT, ["12", "134"]), one.generate(PROMPT[::-1], scored)
+    with pair(models["hybrid"]) as (_, decoder):
+        assert decoder.choose(PROMPT, ["12", "134"]) == expected[0]
+        assert counted(decoder, "received_tokens_total") == 96
+        assert decoder.generate(PROMPT[::-1], scored) == expected[1]
+        assert counted(decoder, "received_tokens_total") == 96
 
 
 def test_the_next_peer_takes_the_order_of_one_that_is_down(tiny):

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -102,7 +103,8 @@ class OrderListener:
         while not self._closed.is_set():
             try:
                 for _, channel in self._gatekeeper.proven(_POLL_SECONDS):
-                    threading.Thread(target=self._serve, args=[channel], daemon=True).start()
+                    serve = partial(self._serve, channel)
+                    threading.Thread(target=serve, name="playhead-export", daemon=True).start()
             except (OSError, RuntimeError) as error:  # It has no more files or threads for now.
                 if not self._closed.wait(_POLL_SECONDS):
                     log.warning("cannot take an order from a decode server: %s", error)

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from queue import Empty, SimpleQueue
@@ -23,6 +24,7 @@ from playhead.messages import AdapterRef, Cancel, CoreRequest, MediaRef, Submiss
 from playhead.step import Sampling, Supplied
 
 _MOST_UNSENT = 512 << 20  # Bytes, of all orders. Beyond them, blocks wait in the pool.
+_PAUSED = "it is paused, or its weights are being updated"
 
 
 class _Embeddings(NamedTuple):
@@ -72,16 +74,16 @@ class Export:
         self._loop.call(partial(self._end, self.ids.start))
 
 
+@dataclass
 class _Progress:
     """What the loop's thread knows of an export whose blocks have not all been read."""
 
-    def __init__(self, request: Request, batches: deque[Sequence[Key]], pages: int) -> None:
-        self.request = request
-        self.batches = batches
-        self.pages = pages
-        # Once all is computed it is held, since its request may end before it has been read.
-        self.path: list[Node] = []
-        self.entries: list[Entry] = []
+    request: Request
+    batches: deque[Sequence[Key]]
+    pages: int
+    # Once all is computed it is held, since its request may end before it has been read.
+    path: Sequence[Node] = ()
+    entries: Sequence[Entry] = ()
 
 
 class PrefillRole:
@@ -128,8 +130,7 @@ class PrefillRole:
             try:
                 self._advance(export, progress, room)
             except EngineError as error:
-                export.readings.put(error)
-                self._stop_reading(export)
+                self._fail(export, error)
             room -= export.read_bytes - before
 
     def close(self) -> None:
@@ -168,11 +169,13 @@ class PrefillRole:
         self._loop.tracker.start(self._client, submission)
         self._open[id] = export
         request, last = self._client.entries[id].request, keys[-1]
-        if self._chain(request).lasting[last.page] == last.digest:
+        if self._loop.gate.is_holding:
+            self._fail(export, EngineError(_PAUSED))
+        elif self._chain(request).lasting[last.page] != last.digest:
+            self._fail(export, EngineError(OTHER_MODEL))
+        else:
             batches = deque(self._transfers.batches(keys))
             self._unread[export] = _Progress(request, batches, last.page + 1)
-        else:
-            export.readings.put(EngineError(OTHER_MODEL))
 
     def _chain(self, request: Request) -> DigestChain:
         long_rope = self._cache.capacity.takes_long_rope(request.prompt_length)
@@ -185,6 +188,8 @@ class PrefillRole:
         computed = running.table.shared if running else []
         if not progress.path and (request.finish or len(computed) >= progress.pages):
             self._hold(progress)
+        if not progress.path and self._loop.gate.is_frozen:  # A decode server need not wait it out.
+            raise EngineError(_PAUSED)
         path = progress.path or computed
         if path and not export.read_bytes:
             export.cached_tokens = request.cached_tokens or 0
@@ -208,7 +213,7 @@ class PrefillRole:
             node for digest in chain.between(0, progress.pages) if (node := tree.nodes.get(digest))
         ]
         if len(path) < progress.pages:
-            raise EngineError("its request has failed, or its cache was flushed")
+            raise EngineError("its request has failed or was aborted, or its cache was flushed")
         places = self._cache.entries_to_resume(progress.pages)
         entries = [entry for page, group in places if (entry := path[page].entries[group])]
         if len(entries) < len(places):
@@ -217,6 +222,11 @@ class PrefillRole:
         for entry in entries:
             tree.hold_entry(entry)
         progress.path, progress.entries = path, entries
+
+    def _fail(self, export: Export, error: EngineError) -> None:
+        export.readings.put(error)
+        self._stop_reading(export)
+        self._loop.tracker.apply(self._client, Cancel(export.ids))
 
     def _stop_reading(self, export: Export) -> None:
         if progress := self._unread.pop(export, None):
