@@ -473,6 +473,47 @@ def test_labels_beside_a_stream_get_their_solo_scores(benches, monkeypatch, back
         assert metric(engine, "eager_steps_total") == 0
 
 
+@pytest.mark.parametrize(
+    ("cell", "ranks"),
+    [
+        *(pytest.param(cell, {}, id="-".join(cell)) for cell in RESTARTED),
+        *(
+            pytest.param(RESTARTED[3], {name: 2}, id=name, marks=pytest.mark.slow)
+            for name in ("tp_size", "pp_size")
+        ),
+    ],
+)
+def test_a_rollout_with_a_scored_prompt_gives_the_solo_reply(benches, monkeypatch, cell, ranks):
+    """It has every field for logprobs and tokens, and its prompt's scores come from the cache."""
+    bench, prompt = benches["cpu"], [*random_ids(41), 40, 41, 40]
+    always_draft(monkeypatch)
+    params = SamplingParams(
+        max_tokens=24,
+        min_tokens=9,
+        seed=2,
+        temperature=0.7,
+        top_k=3,
+        allowed_token_ids=[40, 41, *range(17, 21)],
+        top_logprobs=4,
+        logprob_token_ids=[40, 5],
+        prompt_logprobs=2,
+    )
+    jobs = [(params, "x"), (replace(params, regex=PATTERN), "y"), (params, None)]
+    settings = {"logprobs_mode": "processed_logprobs", **ranks}
+    with bench.open(cell, "cpu", disable_radix_cache=True, **settings) as engine:
+        solo = [engine.generate(prompt, own, adapter=name).choices[0] for own, name in jobs]
+    with bench.open(cell, "cpu", **drafting(bench, cell), **settings) as engine:
+        for own, name in jobs:
+            engine.generate(prompt[:20], replace(own, min_tokens=0, max_tokens=1), adapter=name)
+        streams = [engine.stream(prompt, own, adapter=name) for own, name in jobs]
+        for outputs, alone in zip(map(list, streams), solo, strict=True):
+            assert outputs[0].cached_tokens == 16
+            assert outputs[0].prompt_scores == alone.prompt_scores
+            assert tuple(token for output in outputs for token in output.tokens) == alone.tokens
+            assert set(alone.token_ids) <= set(params.allowed_token_ids)
+    assert metric(engine, "spec_draft_tokens_total")
+
+
 @pytest.mark.parametrize("weights", AXES.weights)
 @pytest.mark.parametrize(("model", "adapter"), [(m, a) for m in ADAPTERS for a in ADAPTERS[m]])
 def test_a_cell_fails_when_its_adapter_is_left_out(benches, model, weights, adapter):

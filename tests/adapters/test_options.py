@@ -123,6 +123,7 @@ def test_each_option_has_the_same_bits_alone_and_among_all_the_others(engines):
             gate.open()
             crowded = {name: list(stream) for name, stream in streams.items()}
         assert max(len({span.adapter for span in step}) for step in gate.steps) > 20
+        engine.core.loop.flush_cache()  # Or the scores would come from there.
         for name, ids in prompts.items():
             assert list(engine.stream(ids, params, adapter=name)) == crowded[name], name
 

@@ -155,10 +155,9 @@ class SamplingParams:
 
     def _normalise(self) -> None:
         """Gives each field a plain type. An iterator would be empty the second time it is read."""
-        empties = {"logit_bias": {}, "stop": (), "stop_token_ids": (), "logprob_token_ids": ()}
-        for name, empty in empties.items():
+        for name in ("logit_bias", "stop", "stop_token_ids", "logprob_token_ids"):
             if getattr(self, name) is None:
-                object.__setattr__(self, name, empty)
+                object.__setattr__(self, name, {} if name == "logit_bias" else ())
         for name in _WHOLE:
             value = getattr(self, name)
             if isinstance(value, float) and value.is_integer():

@@ -50,8 +50,8 @@ def sample(
             on_device["top_ids"][row, :count] = top
             on_device["top_logprobs"][row, :count] = logprobs[top]
         if count := int(step.listed_count[seat]):
-            listed = on_device["listed_ids"][seat, :count]
-            on_device["listed_logprobs"][row, :count] = logprobs[listed]
+            wanted = on_device["listed_ids"][seat, :count]
+            on_device["listed_logprobs"][row, :count] = logprobs[wanted]
     # Only now, because the rows that check one draft read each other's places in the history.
     for place, token in drawn:
         place.copy_(token)

@@ -326,6 +326,11 @@ def draw(
     own = logits + row * WIDTH, scores + row * WIDTH, reads_scores, vocab
     value = load_values(own, token, WIDTH)
     tl.store(sampled_logprobs + row, tl.where(finite, logprob_of(value, scale), float("nan")))
+    if tl.load(listed_count + seat) > 0:
+        i = tl.arange(0, _LISTED)
+        is_listed = i < tl.load(listed_count + seat)
+        values = load_values(own, tl.load(listed_ids + seat * _LISTED + i, is_listed, 0), WIDTH)
+        tl.store(listed_logprobs + row * _LISTED + i, logprob_of(values, scale), is_listed)
 
     wanted, rank = tl.load(top_count + seat), tl.zeros((), tl.int32)
     if given & (tl.load(prompt_top_count + seat) >= 0):
@@ -339,11 +344,6 @@ def draw(
         count = list_groups(groups, maxima, floor_for(maxima, wanted))
         places = top_ids + row * _TOPS, top_logprobs + row * _TOPS
         list_top(own, groups, count, wanted, scale, places, WIDTH)
-    if tl.load(listed_count + seat) > 0:
-        i = tl.arange(0, _LISTED)
-        is_listed = i < tl.load(listed_count + seat)
-        values = load_values(own, tl.load(listed_ids + seat * _LISTED + i, is_listed, 0), WIDTH)
-        tl.store(listed_logprobs + row * _LISTED + i, logprob_of(values, scale), is_listed)
 
 
 @triton.jit
