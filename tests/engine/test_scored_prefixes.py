@@ -8,7 +8,8 @@ import pytest
 from playhead import SamplingParams
 from playhead.core.cache.scores import ScoreCache
 from tests.support.checkpoints import HYBRID, random_ids, save_checkpoint
-from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine
+from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine, wait_until
+from tests.support.updates import save_trained
 
 WHOLE = SamplingParams(max_tokens=1, temperature=0, score_prompt=True, top_logprobs=1)
 CONTEXT = random_ids(70, 8)
@@ -96,3 +97,23 @@ def test_a_crowd_of_forking_prompts_gets_the_bits_of_each_alone(tiny, engine):
         [alone] = engine.generate(prompt, replace(params, cache_salt=f"alone {i}")).choices
         assert outputs[0].prompt_scores == alone.prompt_scores
         assert tuple(token for output in outputs for token in output.tokens) == alone.tokens
+
+
+def test_scores_found_before_a_weight_update_are_not_given_after_it(tiny, tmp_path, monkeypatch):
+    trained = save_trained(tiny, tmp_path / "trained")
+    with open_engine(tiny) as engine:
+        old = engine.generate(CONTEXT, WHOLE).choices[0].prompt_scores
+        loop = engine.core.loop
+        running = loop.scheduler.running
+        with monkeypatch.context() as patch:  # It gets a seat and the old scores, but no step.
+            patch.setattr(loop._masker, "prepare", lambda: {*loop.scheduler.waiting, *running})
+            stream = engine.stream(CONTEXT, WHOLE)
+            wait_until(lambda: running)
+            engine.pause_generation("retract")
+        engine.update_weights_from_disk(trained)
+        engine.continue_generation()
+        [output] = stream
+    with open_engine(trained) as engine:
+        assert (
+            old != output.prompt_scores == engine.generate(CONTEXT, WHOLE).choices[0].prompt_scores
+        )

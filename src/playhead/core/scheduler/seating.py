@@ -82,6 +82,9 @@ class Seating:
 
     def start_again(self, request: Request) -> None:
         """Sends a running request that is in no step in flight back to the head of its queue."""
+        running = self.running[request]
+        if running.is_first_seat and running.admission:
+            request.cached_tokens = None  # It has computed nothing, so it starts afresh.
         release = self.leave(request)
         assert release
         release()
@@ -91,13 +94,10 @@ class Seating:
         """Takes the seat and pages of a request, by default of the one that should give way."""
         request = request or self.waiting.richest(self.running)
         assert request
-        running = self.running[request]
-        if running.is_first_seat and running.admission:
-            request.cached_tokens = None  # It has computed nothing, so it starts afresh.
-        else:
+        self.start_again(request)
+        if request.cached_tokens is not None:  # It has lost some work.
             self.preemptions += 1
             request.yields = max(0, request.yields - 1)
-        self.start_again(request)
 
     def admit(self, may_preempt: bool) -> bool:
         """Starts what can start. Returns false if it would preempt a request, and may not yet."""
