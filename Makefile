@@ -54,7 +54,7 @@ test-arm: $(VENV)/.installed-dev
 	qemu-aarch64 -cpu cortex-a53 build/arm/check_kernels read build/observed
 	qemu-aarch64 -cpu max build/arm/check_kernels read build/observed
 
-# lm-eval, guidellm and sglang-router, in a venv of their own.
+# lm-eval, guidellm, sglang-router and TRL, in a venv of their own.
 test-clients: $(VENV)/.installed-dev $(CLIENTS)/.installed
 	$(BIN)/pytest -q tests/clients --clients $(CLIENTS)
 

@@ -36,6 +36,7 @@ from tests.support.quantised import held_weights, hold_in, save_quantised
 from tests.support.reference import largest_error, load_reference, scored_reply
 from tests.support.rounding import rounding_reference, watching_inputs
 from tests.support.speculation import always_draft, speculating
+from tests.support.updates import save_trained
 
 
 class Cell(NamedTuple):
@@ -137,7 +138,8 @@ class Bench:
                 tensors = load_file(file := saved / "adapter_model.safetensors")
                 save_file({key: tensor.half() for key, tensor in tensors.items()}, file)
 
-    def open(self, cell, backend, **settings):
+    def open(self, cell, backend, updated=False, **settings):
+        """If `updated`, it has begun with other weights, and has cached their prefixes."""
         folder = self.root / cell.model
         if cell.weights == "4-bit" and HAS_NATIVE:
             settings |= {"quantization": "int4"}
@@ -148,9 +150,14 @@ class Bench:
         exact = {"kv_cache_dtype": self.coarse_cache or fine}
         if backend == "cpu":
             settings |= {"dtype": "auto"}
-        engine = open_engine(folder, backend=backend, **exact, **settings)
+        first = save_trained(folder, Path(f"{folder} earlier")) if updated else folder
+        engine = open_engine(first, backend=backend, **exact, **settings)
         for name in ADAPTERS[cell.model]:
             engine.load_adapter(name, self.root / f"{cell.model} {name}")
+        if updated:
+            for seed, name in enumerate(["x", "y", None]):
+                engine.generate(random_ids(41, seed), SamplingParams(max_tokens=1), adapter=name)
+            engine.update_weights_from_disk(folder)
         return engine
 
     def check(self, cell, engine, tokens, adapter, served=True):
@@ -221,7 +228,9 @@ def drafting(bench, cell):
     return speculating(cell.speculation, folder, speculative_num_steps=2)
 
 
-def check_cell(benches, monkeypatch, backend, cell, stages=1, disk=None, split=False):
+def check_cell(
+    benches, monkeypatch, backend, cell, stages=1, disk=None, split=False, updated=False
+):
     """With a `disk`, an earlier engine has left the cached prefixes there.
 
     If it is `split`, another engine computes the prompts, and has any cached prefixes.
@@ -263,7 +272,7 @@ def check_cell(benches, monkeypatch, backend, cell, stages=1, disk=None, split=F
             stack.enter_context(patch.dict(os.environ, SECRET))
             prefill = stack.enter_context(bench.open(cell, backend, **settings, **PREFILL))
             settings |= decoding_for(prefill)
-        engine = stack.enter_context(bench.open(cell, backend, **settings))
+        engine = stack.enter_context(bench.open(cell, backend, updated, **settings))
         if cell.cache == "cached" and not disk:
             cache_prefixes(prefill if split else engine)
         with gated(engine) as gate:
@@ -416,6 +425,25 @@ def test_a_prefix_from_disk_gives_the_solo_reply(benches, monkeypatch, tmp_path,
 )
 def test_a_prompt_from_a_prefill_engine_gives_the_solo_reply(benches, monkeypatch, backend, cell):
     check_cell(benches, monkeypatch, backend, cell, split=True)
+
+
+@pytest.mark.parametrize(
+    ("backend", "cell", "stages"),
+    [
+        ("cpu", RESTARTED[2], 1),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [
+                *(("cpu", cell, 1) for cell in RESTARTED if cell != RESTARTED[2]),
+                ("cpu", RESTARTED[0], 2),
+                ("torch", RESTARTED[2], 1),
+            ]
+        ),
+    ],
+    ids=lambda each: "-".join(each) if isinstance(each, Cell) else None,
+)
+def test_updated_weights_give_the_solo_reply(benches, monkeypatch, backend, cell, stages):
+    check_cell(benches, monkeypatch, backend, cell, stages, updated=True)
 
 
 LABELLED = pairwise([cell for cell in EVERY if cell.output == "free"])

@@ -24,6 +24,7 @@ from tests.support.engines import wait_until
 from tests.support.loopback import assert_isolated, attempts_to_leave
 from tests.support.servers import launched
 from tests.support.tenants import bearer, series, write_keys
+from tests.support.updates import save_trained
 
 COMPLETE, MARK = "/v1/completions", "PLAYHEAD_TEST_MARK"
 LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True}
@@ -260,6 +261,45 @@ def test_a_keys_adapters_rate_and_usage_are_those_of_the_whole_server(
     assert series(replicas, "unused", "adapter_autoloads_total") == {("loaded",): 1}
     wait_until(lambda: series(replicas, "unused", "http_replies_total")[COMPLETE, "429"] == 8)
     assert replicas.post("/unload_lora_adapter", lora_name="own/new").status_code == 200
+
+
+def test_every_replica_takes_an_update_and_one_that_restarts_does_too(
+    replicas, single, tiny, tmp_path
+):
+    def greedy(server=replicas):
+        body = server.post(COMPLETE, prompt="a", temperature=0, max_tokens=40, logprobs=1).json()
+        return body["choices"], body["metadata"]["weight_version"]
+
+    def from_both():
+        before = by_replica(replicas, "generation_tokens_total")
+        while any(
+            n == before[i] for i, n in by_replica(replicas, "generation_tokens_total").items()
+        ):
+            with ThreadPoolExecutor(8) as pool:
+                yield from pool.map(greedy, [replicas] * 8)
+
+    def update(folder, version):
+        fields = {"model_path": str(folder), "weight_version": version}
+        return [
+            each.post("/update_weights_from_disk", **fields).status_code
+            for each in (replicas, single)
+        ]
+
+    first = greedy()
+    assert update(save_trained(tiny, tmp_path / "trained"), "2") == [200, 200]
+    assert update(tmp_path, "3") == [400, 400]
+    assert greedy(single)[0] != first[0]
+    assert all(reply == greedy(single) for reply in from_both())
+
+    assert replicas.post("/pause_generation", mode="in_place").is_success
+    victim = loads(replicas)[0]["pid"]
+    os.kill(victim, signal.SIGKILL)
+    wait_until(lambda: len({each["pid"] for each in loads(replicas)} - {victim}) == 2, 120)
+    assert all(replicas.http.get("/is_paused").json()["is_paused"] for _ in range(8))
+    assert replicas.post("/continue_generation").is_success
+    assert all(reply == greedy(single) for reply in from_both())
+    assert update(tiny, "default") == [200, 200]
+    assert greedy() == first
 
 
 def test_a_killed_replica_loses_only_its_own_and_comes_back_with_its_adapters(

@@ -4,6 +4,7 @@ Lowering the same ops with other weights gives the same objects in the same orde
 derives from its weights. So no op needs code of its own for an update.
 """
 
+import gc
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from types import FunctionType, MethodType
@@ -47,6 +48,6 @@ def _parts(holder: object) -> Iterable[object]:
         case MethodType():
             return [holder.__self__]
         case FunctionType():
-            return [cell.cell_contents for cell in holder.__closure__ or ()]
+            return gc.get_referents(*holder.__closure__ or ())  # A cell may be empty.
     is_own = type(holder).__module__.startswith("playhead.backends.")
     return getattr(holder, "__dict__", {}).values() if is_own else ()

@@ -117,7 +117,7 @@ class AdapterStore:
         digest = hashlib.sha256(f"{built_in.digest}+{named.digest}".encode()).hexdigest()
         graph, remake = self._model.whole_graph, None
         if built_in.remake or named.remake:
-            remake = partial(_stacked, *map(_recipe, (built_in, named)), graph)
+            remake = partial(_stacked, _recipe(built_in), _recipe(named), graph)
         try:
             both = stack(built_in.spooled.read(), named.spooled.read(), graph)
             version, _ = self._store("with the model's own", digest, both, remake)

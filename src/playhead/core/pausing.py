@@ -96,8 +96,8 @@ class PauseGate:
             self._admission.set_paused(True)
 
         self._is_pausing, self.is_frozen = True, mode in ("retract", "in_place")
-        if self._scheduler.running or self._scheduler.waiting:
-            self._admission.set_paused(self.is_frozen and self._admission.is_paused)
+        if not (self.is_frozen or self._scheduler.idle):  # It may thaw an earlier pause's requests.
+            self._admission.set_paused(False)
         if mode == "abort":
             self.abort_all()
         self._changes.append(_Change(settle, done, True))

@@ -161,7 +161,7 @@ class Reply:
 
     async def whole(self) -> Json:
         """Waits for the reply, and returns it as a batch file stores it."""
-        body: Json = from_json(bytes((await self._encoded()).body))
+        body: dict[str, Any] = from_json(bytes((await self._encoded()).body))
         del body["metadata"]
         return body
 
@@ -200,7 +200,7 @@ class Reply:
 
     async def _chunks(self) -> AsyncIterator[Json]:
         usage, options = self._usage, self._request.stream_options
-        head = self._envelope
+        head: Json = self._envelope
         async for output in self.stream:
             usage.add(output)
             head = self._head(self.stream.job.choices[output.choice], bool(output.finish_reason))
@@ -218,7 +218,7 @@ class Reply:
 
 def weight_fields(choice: Choice, is_last: bool) -> Json:
     """Names a choice's weights as SGLang does: the latest, and at its end each with its tokens."""
-    fields: Json = {"weight_version": choice.weight_version}
+    fields: dict[str, Any] = {"weight_version": choice.weight_version}
     if is_last:
         fields["weight_versions"] = [
             {"version": version, "start": start, "end": end}

@@ -1,5 +1,6 @@
 """Routes that update the weights and pause the engine, as SGLang and vLLM each name them."""
 
+import json
 from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar
 
@@ -17,8 +18,10 @@ from playhead.frontend.weight_commands import (
 )
 from playhead.server.apis.fields import Wire
 from playhead.server.http.access import Access
-from playhead.server.http.encoding import Json, encode
+from playhead.server.http.encoding import Json
 from playhead.server.http.errors import as_api_error
+
+_JSON = "application/json"
 
 # Runs a command on an engine, or on all the replicas.
 RunCommand = Callable[[WeightCommand], Awaitable[Outcome]]
@@ -73,7 +76,7 @@ def weight_routes(run: RunCommand, access: Access) -> APIRouter:
             is_folder = isinstance(error, ModelError)
             failure = as_api_error(RequestError("model_path", str(error)) if is_folder else error)
             body = {"success": False, "message": str(failure), "num_paused_requests": 0}
-            return Response(encode(body | failure.body), failure.status, None, "application/json")
+            return Response(json.dumps(body | failure.body), failure.status, None, _JSON)
         message = f"The weights are updated, to version {outcome.weight_version}."
         if outcome.converted:
             message += " They were converted to the type of floats that is served."
@@ -83,7 +86,7 @@ def weight_routes(run: RunCommand, access: Access) -> APIRouter:
             "num_paused_requests": outcome.paused_requests,
             "weight_version": outcome.weight_version,
         }
-        return Response(encode(body), media_type="application/json")
+        return Response(json.dumps(body), media_type=_JSON)
 
     @router.post("/update_weight_version")
     async def update_weight_version(request: VersionRequest) -> Json:
@@ -93,7 +96,8 @@ def weight_routes(run: RunCommand, access: Access) -> APIRouter:
         message = f"The weights' version is now {version}."
         return {"success": True, "message": message, "new_version": version}
 
-    @router.post("/pause_generation")
+    # The pauses are not in the schema, or a tool that tries all its routes would stall itself.
+    @router.post("/pause_generation", include_in_schema=False)
     async def pause_generation(request: PauseRequest | None = None) -> Json:
         request = request or PauseRequest()
         request.refuse_unknown()
@@ -105,7 +109,7 @@ def weight_routes(run: RunCommand, access: Access) -> APIRouter:
         await run(Resume())
         return {"message": "Generation continues.", "status": "ok"}
 
-    @router.post("/pause")
+    @router.post("/pause", include_in_schema=False)
     async def pause(
         request: PauseRequest | None = None,
         mode: str = "",

@@ -7,8 +7,7 @@ from typing import Any
 from playhead.messages import MetricFamily
 from playhead.server.http.keys import Key, Limit
 from playhead.server.http.ledger import LocalLedger, Usage
-from playhead.server.replicas.messages import Entry
-from playhead.server.replicas.weights import WeightRecord
+from playhead.server.replicas.messages import Entry, WeightRecord
 
 
 class AdapterDirectory(LocalLedger):

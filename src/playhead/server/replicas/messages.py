@@ -4,7 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from playhead.frontend.weight_commands import Pause, RenameWeights, UpdateWeights
+from playhead.messages import FIRST_WEIGHT_VERSION
 from playhead.server.http.access import Caller
+
+_FIRST_NAME = RenameWeights(FIRST_WEIGHT_VERSION)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,3 +50,15 @@ class Entry(NamedTuple):
     path: str
     pinned: bool
     files: Any  # In Ray's object store: their contents by name.
+
+
+@dataclass(frozen=True)
+class WeightRecord:
+    """What every replica should serve."""
+
+    serial: int = 0  # It rises with each change.
+    updates: int = 0
+    update: UpdateWeights | None = None  # The last one.
+    sample: str = ""  # Of its files.
+    version: RenameWeights = _FIRST_NAME
+    pause: Pause | None = None

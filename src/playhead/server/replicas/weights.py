@@ -5,7 +5,7 @@ One that starts later does the same, before it takes a request.
 """
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from playhead.engine.core import EngineCore
@@ -20,23 +20,10 @@ from playhead.frontend.weight_commands import (
     UpdateWeights,
     WeightCommand,
 )
-from playhead.messages import FIRST_WEIGHT_VERSION
 from playhead.server.replicas.broadcast import ask_all
+from playhead.server.replicas.messages import WeightRecord
 
 _PATIENCE_SECONDS = 24 * 3600  # A replica waits for its longest reply.
-_FIRST_NAME = RenameWeights(FIRST_WEIGHT_VERSION)
-
-
-@dataclass(frozen=True)
-class WeightRecord:
-    """What every replica should serve."""
-
-    serial: int = 0  # It rises with each change.
-    updates: int = 0
-    update: UpdateWeights | None = None  # The last one.
-    sample: str = ""  # Of its files.
-    version: RenameWeights = _FIRST_NAME
-    pause: Pause | None = None
 
 
 class SharedWeights:

@@ -78,8 +78,12 @@ class MessageReply:
             if change.stage == "start" and not change.block.index:
                 # No sooner, since the first output says how much of the prompt was cached.
                 blank: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-                blank |= self.stream.job.updated
-                message = {**self._envelope, **blank, "usage": self._usage()}
+                message = {
+                    **self._envelope,
+                    **self.stream.job.updated,
+                    **blank,
+                    "usage": self._usage(),
+                }
                 yield {"type": "message_start", "message": message}
             for event in self._describe(change):
                 yield {**event, "index": change.block.index}
