@@ -44,14 +44,14 @@ def test_replies_and_routes_name_the_version(keyed, root, expected):
 
     after = keyed.post(COMPLETE, **GREEDY).json()
     assert before["choices"] != after["choices"] == expected
-    spans = [{"version": "7", "start": 0, "end": 4}]
-    assert after["metadata"] == {"weight_version": "7", "weight_versions": spans}
+    assert after["metadata"] == {"weight_version": "7"}
     assert after["system_fingerprint"] == "7"
     info = keyed.http.get("/model_info").json()
     assert (info["weight_version"], info["model_path"]) == ("7", str(root / "trained"))
 
     assert keyed.post("/update_weight_version", new_version="8").json()["new_version"] == "8"
     native = keyed.post("/generate", text="a", sampling_params={"max_new_tokens": 1})
+    assert native.json()["meta_info"]["weight_versions"] == [{"version": "8", "start": 0, "end": 1}]
     named = [
         native.json()["meta_info"],
         *(chunk["metadata"] for chunk in keyed.events("/v1/chat/completions", **CHAT)),

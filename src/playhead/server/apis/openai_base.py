@@ -176,7 +176,8 @@ class Reply:
     def _head(self, choice: Choice, is_last: bool) -> Json:
         """Returns the envelope, with the weights that have written a choice so far."""
         fingerprint = self.stream.job.fingerprint()
-        metadata = weight_fields(choice, is_last)
+        # OpenAI's clients take `metadata` for strings, so the list is there only if it says more.
+        metadata = weight_fields(choice, is_last and len(choice.weight_versions) > 1)
         return {**self._envelope, "system_fingerprint": fingerprint, "metadata": metadata}
 
     async def _write(self, output: Output) -> Iterable[Json]:
@@ -216,10 +217,10 @@ class Reply:
             yield {**head, "choices": [], "usage": usage.json()}
 
 
-def weight_fields(choice: Choice, is_last: bool) -> Json:
-    """Names a choice's weights as SGLang does: the latest, and at its end each with its tokens."""
+def weight_fields(choice: Choice, with_spans: bool) -> Json:
+    """Names a choice's weights as SGLang does: the latest, and perhaps each with its tokens."""
     fields: dict[str, Any] = {"weight_version": choice.weight_version}
-    if is_last:
+    if with_spans:
         fields["weight_versions"] = [
             {"version": version, "start": start, "end": end}
             for version, start, end in choice.weight_versions
