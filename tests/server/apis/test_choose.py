@@ -1,10 +1,12 @@
 """POST /v1/choose gives what `choose` does, with usage and with errors that name their field."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from playhead import Chat
+from playhead.cli.main import main
 from tests.support.checkpoints import random_ids
 from tests.support.engines import assert_nothing_held, gated, open_engine, wait_until
 from tests.support.labels import LABELS
@@ -29,6 +31,16 @@ def test_a_reply_has_the_bits_of_the_python_api(server, tiny):
             decision = engine.choose(prompt, LABELS)
             assert [*reply["probabilities"].items()] == [*decision.probabilities.items()]
             assert (reply["choice"], reply["logprobs"]) == (decision.choice, decision.logprobs)
+
+
+def test_a_batch_line_gets_the_routes_reply(server, tiny, tmp_path):
+    body = {"messages": ASKED, "choices": LABELS}
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(json.dumps({"url": CHOOSE, "body": body}))
+    flags = [f"--input={source}", f"--output={output}", "--dtype=float32", "--max-total-tokens=512"]
+    assert main(["generate", str(tiny), *flags]) == 0
+    found = json.loads(output.read_text())["response"]["body"]
+    assert found["probabilities"] == server.post(CHOOSE, **body).json()["probabilities"]
 
 
 def test_usage_counts_the_prompt_and_each_shared_start_once(server):

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from playhead.errors import RequestError, SettingsError
 from playhead.server.apis.chat import ChatRequest
+from playhead.server.apis.choose import ChooseRequest
 from playhead.server.apis.completions import CompletionRequest
 from playhead.server.apis.messages.request import MessageRequest
 from playhead.server.apis.openai_base import GenerationRequest
@@ -24,14 +25,17 @@ from playhead.server.batch.files import file_errors
 from playhead.server.http.errors import ApiError, invalid_body
 from playhead.server.http.limits import MAX_BODY_BYTES, check_length, check_structure
 
+LineRequest = GenerationRequest | PoolingRequest | ChooseRequest
+
 # As OpenAI, Anthropic and Bedrock name them.
 _ID_KEYS = ("custom_id", "id", "recordId")
 _BODY_KEYS = ("body", "params", "modelInput")
-_ROUTES: dict[str, type[GenerationRequest | PoolingRequest]] = {
+_ROUTES: dict[str, type[LineRequest]] = {
     "/chat/completions": ChatRequest,
     "/completions": CompletionRequest,
     "/responses": ResponseRequest,
     "/messages": MessageRequest,
+    "/choose": ChooseRequest,
     "/embeddings": EmbeddingRequest,
     "/rerank": RerankRequest,
     "/score": ScoreRequest,
@@ -92,7 +96,7 @@ def parse_line(line: Line) -> tuple[Any, dict[str, Any]]:
 
 def read_request(
     fields: Mapping[str, Any], defaults: Mapping[str, Any], pools: bool = False
-) -> GenerationRequest | PoolingRequest:
+) -> LineRequest:
     """Makes a request of a line's fields.
 
     A provider's batch line means what its body would over HTTP, so it takes no `defaults`. For a
@@ -126,7 +130,7 @@ def _from_anthropic(body: Mapping[str, Any]) -> dict[str, Any]:
     return chat
 
 
-def _request_type(url: object, body: Mapping[str, Any]) -> type[GenerationRequest | PoolingRequest]:
+def _request_type(url: object, body: Mapping[str, Any]) -> type[LineRequest]:
     if url is None:
         return ChatRequest if "messages" in body else CompletionRequest
     # Providers differ on what comes before the route. Nothing is sent to a host named there.

@@ -8,14 +8,15 @@ from typing import Any
 
 from playhead.errors import PlayheadError
 from playhead.progress import Advance
+from playhead.server.apis.choose import ChooseRequest, ChoosingReply, start_choosing
 from playhead.server.apis.messages.request import MessageRequest
 from playhead.server.apis.messages.routes import MessageReply, start_message
-from playhead.server.apis.openai_base import GenerationRequest, Reply, start_reply
+from playhead.server.apis.openai_base import Reply, start_reply
 from playhead.server.apis.pooling import PoolingReply, PoolingRequest, start_pooling
 from playhead.server.apis.responses.reply import ResponseReply
 from playhead.server.apis.responses.request import ResponseRequest
 from playhead.server.apis.responses.routes import start_response
-from playhead.server.batch.lines import Line, parse_line, read_request
+from playhead.server.batch.lines import Line, LineRequest, parse_line, read_request
 from playhead.server.batch.output import OutputFile
 from playhead.server.http.errors import as_api_error
 from playhead.server.http.guard import Call
@@ -61,8 +62,10 @@ async def _record(service: Service, line: Line, defaults: Mapping[str, Any]) -> 
 
 
 async def _start(
-    service: Service, request: GenerationRequest | PoolingRequest, call: Call, seed: int | None
-) -> Reply | ResponseReply | MessageReply | PoolingReply:
+    service: Service, request: LineRequest, call: Call, seed: int | None
+) -> Reply | ResponseReply | MessageReply | PoolingReply | ChoosingReply:
+    if isinstance(request, ChooseRequest):
+        return await start_choosing(service, request, call)
     if isinstance(request, PoolingRequest):
         return await start_pooling(service, request, call)
     if isinstance(request, ResponseRequest):
