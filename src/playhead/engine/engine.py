@@ -11,7 +11,7 @@ from playhead.engine.rows import Adapters, Choices, ChoosingRows, GenerationRows
 from playhead.engine.shield import shielded
 from playhead.engine.text_thread import local_dispatcher
 from playhead.errors import PlayheadError
-from playhead.frontend.choosing import ChoosingBuilder, Decision, one_prompt
+from playhead.frontend.choosing import ChoosingBuilder, ChoosingJob, Decision, one_prompt
 from playhead.frontend.dispatcher import Stream
 from playhead.frontend.frontend import count_choices
 from playhead.frontend.job import Job, RequestBuilder
@@ -171,7 +171,7 @@ class Engine:
         given, labels = one_prompt(prompt, messages), check_labels(choices)
         return self._run(
             lambda: ChoosingBuilder(self.core, params, adapter).build_choosing(given, labels),
-            lambda job, outputs: job.result(),
+            lambda job, outputs: ChoosingJob.result(job),
         )
 
     @overload

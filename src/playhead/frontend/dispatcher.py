@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -59,6 +60,7 @@ class Dispatcher:
         self._unsent: defaultdict[asyncio.AbstractEventLoop | None, _Batch] = defaultdict(list)
         self._id_lock = threading.Lock()
         self._next_id = 0
+        self._busy_since: float | None = None  # With a report.
         self._weight_version = FIRST_WEIGHT_VERSION
 
     def start(self, job: Job, sink: Sink, streamed: bool) -> None:
@@ -84,8 +86,22 @@ class Dispatcher:
         """Ends a job, with a last output for each choice."""
         self._connection.tell(Abort(job.request_ids))
 
+    def fault(self, timeout: float) -> str | None:
+        """Says if one report has taken too long. The steps may go on, but no reply comes."""
+        since = self._busy_since
+        if since is not None and time.monotonic() - since > timeout:
+            return "the thread that turns tokens into text is stuck (--watchdog-timeout)"
+        return None
+
     def receive(self, report: Report) -> None:
         """Detokenises a report. It must get each in order, whether or not anyone is reading."""
+        self._busy_since = time.monotonic()
+        try:
+            self._route(report)
+        finally:
+            self._busy_since = None
+
+    def _route(self, report: Report) -> None:
         routes = self._routes
         if report.weight_version:
             self._note_weights(report.weight_version)

@@ -247,7 +247,8 @@ class Frontend:
 
     async def status(self) -> Status:
         status = await self._core.status()
-        fault = status.fault or self._workers.fault(self.settings.watchdog_timeout)
+        timeout = self.settings.watchdog_timeout
+        fault = status.fault or self._workers.fault(timeout) or self.dispatcher.fault(timeout)
         return status._replace(fault=fault)
 
     async def metrics(self) -> list[MetricFamily]:

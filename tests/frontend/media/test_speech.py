@@ -120,6 +120,13 @@ def test_a_clip_is_encoded_once_for_each_cache_salt(speech):
     assert calls == ["a", "b"]
 
 
+def test_a_clip_is_encoded_for_a_thread_that_outlives_the_main_one(speech, monkeypatch):
+    with open_engine(speech / "model") as engine:
+        monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+        reply = engine.generate(chat(tone(0)), SCORED)
+        assert reply.prompt == engine.tokenizer.decode(reply.prompt_ids)
+
+
 def test_the_model_s_own_adapter_applies_once_when_it_is_named_too(speech):
     with open_engine(speech / "model", disable_radix_cache=True) as engine:
         engine.load_adapter("speech", speech / "model")

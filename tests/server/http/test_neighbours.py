@@ -1,17 +1,21 @@
 """One client's slow or large request holds up no other, and its work ends when it hangs up."""
 
 import json
+import select
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from http.client import HTTPConnection
 
 import httpx
 import pytest
 from fastapi.routing import APIRoute
 
+from playhead import OverloadedError
 from playhead.engine import grammars
 from playhead.frontend.text import grammar_sandbox
+from playhead.frontend.text.detokenizer import Detokenizer
 from playhead.frontend.text.tokenizer import Tokenizer
 from playhead.frontend.workers import Lane
 from playhead.server import app
@@ -19,6 +23,7 @@ from playhead.server.apis.responses import routes as response_routes
 from playhead.server.apis.translation import TranslatedRequest
 from playhead.server.http import limits
 from playhead.server.http.client_routes import ClientRoute
+from playhead.server.http.limits import MAX_ARRIVING_BYTES, ArrivingBodies
 from playhead.server.service import Service
 from tests.support.checkpoints import TEMPLATE, random_ids
 from tests.support.engines import wait_until
@@ -82,6 +87,47 @@ def test_slow_grammars_let_a_new_one_by_and_their_processes_end_with_them(shared
     wait_until(lambda: not tasks(shared))
     alive = [child for child in set(grammar_sandbox._children) - before if child.is_usable()]
     assert set(alive) <= set(shared.engine.core.compiler._shared.sandbox._idle)
+
+
+def test_health_fails_while_no_text_can_be_made(shared, monkeypatch):
+    release, add = threading.Event(), Detokenizer.add
+    monkeypatch.setattr(Detokenizer, "add", lambda *given: (release.wait(60), add(*given))[1])
+    monkeypatch.setitem(vars(shared.engine.settings), "watchdog_timeout", 0.05)
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(shared.post, COMPLETE, prompt="a", max_tokens=1, ignore_eos=True)
+        wait_until(lambda: "into text is stuck" in shared.http.get("/health").text)
+        assert shared.http.get("/health").status_code == 503
+        release.set()
+    assert (reply.result().status_code, shared.http.get("/health").status_code) == (200, 200)
+
+
+def test_bodies_that_have_come_in_part_have_a_total_limit(shared, monkeypatch):
+    monkeypatch.setattr("playhead.server.http.limits.MAX_ARRIVING_BYTES", 300_000)
+    body = json.dumps({"prompt": "a", "max_tokens": 1}).ljust(200_000).encode()
+    connections = [HTTPConnection(shared.url.removeprefix("http://"), timeout=60) for _ in "ab"]
+    headers = {"Content-Type": "application/json", "Content-Length": len(body)}
+    for _ in range(2):  # Each gives its bytes back, whether it was refused or not.
+        for each in connections:
+            each.request(
+                "POST", COMPLETE, body[:-1], headers | {"Authorization": f"Bearer {shared.key}"}
+            )
+        [answered], _, _ = select.select([each.sock for each in connections], [], [], 60)
+        refused, waiting = sorted(connections, key=lambda each: each.sock is not answered)
+        reply = refused.getresponse()
+        assert (reply.status, reply.headers["Retry-After"]) == (429, "1")
+        assert shared.post(COMPLETE, prompt="a", max_tokens=1).status_code == 200
+        waiting.send(body[-1:])
+        assert waiting.getresponse().status == 200
+        for each in connections:
+            each.close()
+
+
+def test_a_key_that_holds_all_the_bodies_it_may_leaves_room_for_another():
+    arriving = ArrivingBodies()
+    arriving.hold("greedy", MAX_ARRIVING_BYTES)
+    with pytest.raises(OverloadedError):
+        arriving.hold("greedy", 1)
+    arriving.hold("other", MAX_ARRIVING_BYTES // 2)
 
 
 def test_health_fails_while_no_prompt_can_be_encoded(shared, monkeypatch):

@@ -40,7 +40,7 @@ def parse_json(text: str, schema: object) -> Any:
 
 
 @lru_cache(_CACHED_TYPES)
-def _adapter(kind: PythonType) -> "TypeAdapter[Any]":
+def _adapter(kind: Any) -> "TypeAdapter[Any]":
     from pydantic import TypeAdapter
 
     return TypeAdapter(kind)

@@ -11,13 +11,18 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from playhead.errors import RequestError
+from playhead.errors import OverloadedError, RequestError
 from playhead.frontend.tenant import current_tenant
 from playhead.server.http.access import PROBES, Access
 from playhead.server.http.errors import ApiError, as_api_error
 from playhead.server.http.keys import ANYONE, Key
 from playhead.server.http.ledger import Ledger, LocalLedger
-from playhead.server.http.limits import SMALL_BODY_BYTES, check_length, check_structure
+from playhead.server.http.limits import (
+    SMALL_BODY_BYTES,
+    ArrivingBodies,
+    check_length,
+    check_structure,
+)
 from playhead.server.http.meter import Meter, Work
 from playhead.server.http.request_log import log, log_request, work_fields
 from playhead.server.http.routes import RouteNames
@@ -87,6 +92,7 @@ class Guard:
         self._ledger = ledger
         self._routes = routes
         self._model = model
+        self._arriving = ArrivingBodies()
         self._settling: set[asyncio.Task[None]] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -129,14 +135,14 @@ class Guard:
             current_tenant.set(call.meter)  # Each request has a task, and so a context, of its own.
             if is_work and not is_forwarded:
                 await call.meter.count_request()
-            if (body := await _read_body(receive, call.sees_names)) is not None:
+            if (body := await self._read_body(receive, call)) is not None:
                 if body and is_work:
                     _check_type(scope["path"], headers)
                 if not is_form(headers):
                     await _check_json(body)
                 await self._app(scope, rewound(body, receive), send_with_id)
         except Exception as error:
-            if not isinstance(error, ApiError | RequestError):
+            if not isinstance(error, ApiError | OverloadedError | RequestError):
                 log.exception("%s has failed", call.id)
             if not begun:
                 await as_api_error(error).response()(scope, receive, send_with_id)
@@ -144,6 +150,25 @@ class Guard:
             self._traffic.active -= is_work
             end()
             self._log(scope, call, is_work, time.monotonic() - started)
+
+    async def _read_body(self, receive: Receive, call: Call) -> bytes | None:
+        """Returns the whole body, or None if the client has left."""
+        body, held = bytearray(), 0
+        try:
+            while True:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    return None
+                body += message.get("body", b"")
+                check_length(len(body), call.sees_names)
+                if not message.get("more_body"):
+                    return bytes(body)
+                if len(body) > SMALL_BODY_BYTES:  # The limit on connections bounds smaller ones.
+                    self._arriving.hold(call.key.name, len(body) - held)
+                    held = len(body)
+        finally:
+            if held:
+                self._arriving.release(call.key.name, held)
 
     def _settle(self, meter: Meter) -> None:
         if meter.is_running:
@@ -196,19 +221,6 @@ async def _check_json(body: bytes) -> None:
         await asyncio.to_thread(check_structure, body)
     else:
         check_structure(body)
-
-
-async def _read_body(receive: Receive, has_access: bool) -> bytes | None:
-    """Returns the whole body, or None if the client has left."""
-    body, more = bytearray(), True
-    while more:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            return None
-        body += message.get("body", b"")
-        more = message.get("more_body", False)
-        check_length(len(body), has_access)
-    return bytes(body)
 
 
 def rewound(body: bytes, receive: Receive) -> Receive:

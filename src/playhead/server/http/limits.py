@@ -1,13 +1,16 @@
 """Limits on a request, checked before it is parsed, and on the memory that it leaves behind."""
 
 import ctypes
+from collections import Counter
 
 import numpy as np
 
+from playhead.errors import OverloadedError
 from playhead.server.http.errors import ApiError
 
 MAX_HEAD_BYTES = 1 << 20
 MAX_BODY_BYTES = 16 << 20
+MAX_ARRIVING_BYTES = 32 * MAX_BODY_BYTES  # Of one key's large bodies that have come in part.
 MAX_NESTING = 64
 MAX_CONTAINERS = 100_000
 MAX_KEYS = 300_000
@@ -22,6 +25,26 @@ _LARGE_BLOCK_BYTES = 2 << 20  # A step makes nothing so large, but for the masks
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[[*b"[{]}"]] = 1, 1, -1, -1
+
+
+class ArrivingBodies:
+    """Counts what has come of the large bodies that are not yet whole, by API key.
+
+    As with the queue, a key may hold no more than would stay free of twice the limit. So those that
+    take all that they can leave room for others.
+    """
+
+    def __init__(self) -> None:
+        self._held: Counter[str] = Counter()
+
+    def hold(self, key: str, size: int) -> None:
+        """Counts more bytes, or raises and counts none."""
+        if self._held[key] + size > 2 * MAX_ARRIVING_BYTES - self._held.total() - size:
+            raise OverloadedError("too many large bodies are arriving at once; retry shortly")
+        self._held[key] += size
+
+    def release(self, key: str, size: int) -> None:
+        self._held -= Counter({key: size})
 
 
 def give_back_large_blocks() -> None:
