@@ -6,8 +6,8 @@
 namespace playhead {
 namespace {
 
-// Its pieces are each head's state, and then the heads' logs. A log is a ring of entries, each
-// with k, v and the gates as the model gave them.
+// Its pieces are each head's state, in `cuts` runs of columns, and then the heads' logs. A log is a
+// ring of entries, each with k, v and the gates as the model gave them.
 class Scan {
  public:
   Scan(Recording& to, const Arguments& given)
@@ -22,9 +22,10 @@ class Scan {
         key_heads_(checked_size(given, "key_heads")),
         key_dim_(checked_size(given, "key_dim")),
         value_dim_(checked_size(given, "value_dim")),
+        cuts_(checked_size(given, "cuts")),
         a_floats_(a_.width / heads_),
         b_floats_(given.inputs.size() > 2),
-        state_floats_(key_dim_ * round_up(value_dim_, kMaxLanes)),
+        state_floats_(key_dim_ * round_up(value_dim_ / cuts_, kMaxLanes)),
         lookahead_(checked_lookahead(given)),
         entry_floats_(checked_size(given, "entry_floats")),
         logs_per_piece_(checked_size(given, "logs_per_piece")),
@@ -34,7 +35,8 @@ class Scan {
     require(
         heads_ % key_heads_ == 0 && entry_floats_ >= key_dim_ + value_dim_ + a_floats_ + b_floats_,
         "the heads do not match their keys or their log");
-    require(pieces_.size() == heads_ + (lookahead_ ? ceil_div(heads_, logs_per_piece_) : 0),
+    require(value_dim_ % cuts_ == 0, "the pieces do not divide a head");
+    require(pieces_.size() == heads_ * cuts_ + (lookahead_ ? ceil_div(heads_, logs_per_piece_) : 0),
             "a piece of the state is missing");
     to.expect(a_, heads_ * std::max(1, a_floats_), "a gate is misshapen");
     if (b_floats_) to.expect(b_, heads_, "a gate is misshapen");
@@ -84,7 +86,7 @@ class Scan {
     // A head's strips each prepare its inputs, so they are tasks only where heads are too few.
     const int threads = device_.pool.threads(), items = step_.sequences() * heads_;
     const bool has_few_heads = threads > 1 && heads_ < kTasksPerThread * threads;
-    const int columns = has_few_heads ? device_.kernels.strip : value_dim_;
+    const int columns = has_few_heads && cuts_ == 1 ? device_.kernels.strip : value_dim_ / cuts_;
     const int parts = ceil_div(value_dim_, columns);
     device_.pool.run(items * parts, [&](int task, int thread) {
       const int item = task / parts, first = task % parts * columns;
@@ -112,7 +114,7 @@ class Scan {
 
   float* log_entry(int seat, int head, int position) const {
     const int entry = head % logs_per_piece_ * lookahead_ + position % lookahead_;
-    return pieces_.at(seat, heads_ + head / logs_per_piece_) + entry * entry_floats_;
+    return pieces_.at(seat, heads_ * cuts_ + head / logs_per_piece_) + entry * entry_floats_;
   }
 
   ScanToken from_log(int seat, int head, int position) const {
@@ -124,18 +126,24 @@ class Scan {
   void scan(const Kernel& kernel, const Span& span, int head, int first_column, int end_column,
             int thread) const {
     const int from = step_.state_from[span.seat], to = step_.state_to[span.seat];
-    float *stored = pieces_.at(span.seat, head), *scratch = device_.scratch(thread);
+    // To the kernel, a piece is a whole head.
+    const int width = value_dim_ / cuts_, cut = first_column / width, skipped = cut * width;
+    first_column -= skipped;
+    end_column -= skipped;
+    float *stored = pieces_.at(span.seat, head * cuts_ + cut), *scratch = device_.scratch(thread);
     float* ahead = scratch + kernel_floats();
     if (from == 0) {
       const int columns = round_up(end_column, kMaxLanes) - first_column;
       std::fill_n(stored + first_column * key_dim_, columns * key_dim_, 0.f);
     }
     ScanToken tokens[kScanTokens];
-    ScanRun run{key_dim_, value_dim_, first_column, end_column, stored, tokens, 0};
+    ScanRun run{key_dim_, width, first_column, end_column, stored, tokens, 0};
     for (int position = from; position < span.end; position++) {
       ScanToken& token = tokens[run.count++];
       token = position < span.start ? from_log(span.seat, head, position)
                                     : from_step(span.token(position), head);
+      token.v += skipped;
+      if (token.out) token.out += skipped;
       token.state = position < to ? stored : ahead;
       if (run.count == kScanTokens || position + 1 == span.end) {
         kernel(head, run, scratch);
@@ -160,7 +168,7 @@ class Scan {
   const StepBuffers& step_;
   Rows mixed_, a_, b_, out_;
   std::vector<int> starts_;  // Of q, k and v, in a row of the first input.
-  int heads_, key_heads_, key_dim_, value_dim_, a_floats_, b_floats_, state_floats_;
+  int heads_, key_heads_, key_dim_, value_dim_, cuts_, a_floats_, b_floats_, state_floats_;
   int lookahead_, entry_floats_, logs_per_piece_;
   Pieces pieces_;
 };

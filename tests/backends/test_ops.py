@@ -191,6 +191,7 @@ CASES = {
     "collectives": ([19, 5], lambda g, x, _: collectives(g, x)),
     "conv": ([19, 5], lambda g, *parts: g.conv(parts, "conv", taps=4, bias=True)),
     "delta rule": ([2 * 2 * 5 + 4 * 7, 4, 4], lambda g, *x: g.delta_rule(*x, "layer", 2, 7)),
+    "wide delta rule": ([2 * 5 + 2 * 32, 2, 2], lambda g, *x: g.delta_rule(*x, "layer", 1, 32)),
     "mamba2": ([2 * 7 + 2 * 5, 2], lambda g, *x: g.mamba2(*x, "layer", 1, 7, (0.1, 1))),
 }
 

@@ -32,6 +32,7 @@ SIZES = {
     "selected pools": 5,
     SHARED: 2,
     "one key head": 3,
+    "wide delta rule": 2,  # Its state is cut into smaller pieces.
 }
 
 

@@ -187,7 +187,11 @@ CASES = {
     ),
     "sparse fp8": (DEEPSEEK_V32, FP8_CACHE, {"attend_sparse"}),
     "sharded keys": (DEEPSEEK_V32 | ALL_HEADS, EIGHT_SHARDS, SPARSE - {"layer_norm"} | SHARDED),
-    "a sharded key head": (GEMMA4, EIGHT_SHARDS, {"attend_sparse"}),
+    "a sharded key head": (
+        QWEN3_5 | {"num_key_value_heads": 1},
+        EIGHT_SHARDS,
+        {"attend_sparse", "scan_steps", "delta_chunks"},
+    ),
     "sinks": (GPT_OSS, {}, {"attend", "grouped_linear", "patch_item"}),
     "mxfp4": (GPT_OSS | MXFP4, {}, {"grouped_linear"}),
     "nvfp4": (NVFP4, {}, {"tiled_linear", "unpack"}),

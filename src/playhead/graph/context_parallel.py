@@ -15,6 +15,7 @@ from itertools import count
 from playhead.graph import ops
 from playhead.graph.ops import ElementwiseStep, Graph, KeyCache, Op, Value
 
+_WIDEST_HEAD = 256  # A GPU's shared memory holds no tile of wider keys beside their values.
 _TIMES_ZERO = (
     ElementwiseStep("input"),
     ElementwiseStep("constant"),
@@ -34,16 +35,22 @@ def is_context_sharded(graph: Graph) -> bool:
 def copied_layers(graph: Graph, drafting: Graph | None, ranks: int, size: int) -> set[str]:
     """Names a whole model's `Attention` layers of which a group's ranks would hold the same keys.
 
-    It leaves out those that only `Attention` can read: two-way ones, and a trained drafter's.
+    It leaves out those that only `Attention` can read: two-way, very wide, or a trained drafter's.
     """
+
+    def is_shared_out(op: ops.Attention) -> bool:
+        fits = isinstance(op, ops.LatentAttention) or op.head_dim <= _WIDEST_HEAD
+        return fits and ranks % (op.key_heads * size) == 0 and not op.two_way
+
     listed = graph.body + (drafting.body if drafting else ())
-    layers = [op for op in listed if isinstance(op, ops.Attention)]
-    copied = {op.layer for op in layers if ranks % (op.key_heads * size) == 0 and not op.two_way}
+    copied = {op.layer for op in listed if isinstance(op, ops.Attention) and is_shared_out(op)}
     return copied - {op.layer for op in listed if isinstance(op, ops.FillPages)}
 
 
 def shard_context(graph: Graph, layers: Set[str], rank: int, size: int) -> Graph:
     """Shards those `layers`, and every cache of sparse attention's."""
+    if not (layers or has_latents(graph)):
+        return graph
     sharder = _ContextSharder(graph, rank % size, size)
     for op in graph.body:
         if isinstance(op, ops.Attention) and op.layer in layers:
@@ -72,6 +79,8 @@ class _ContextSharder:
         elif isinstance(op, ops.SparseAttention):
             queries = op.inputs[: 1 + bool(op.tails)]
             self._attend(op, self._gathered(queries), op.inputs[len(queries) :])
+        elif isinstance(op, ops.DeltaRule):  # Or its pieces would keep the blocks from shrinking.
+            self.body.append(op.cut(self._shards))
         else:
             self.body.append(op)
 

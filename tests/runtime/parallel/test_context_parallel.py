@@ -10,13 +10,14 @@ from playhead import SamplingParams, Settings, SettingsError
 from playhead.cli.main import main
 from playhead.graph.context_parallel import is_context_sharded
 from tests.core.speculation.test_mtp import PROMPT, assert_drafts_match
+from tests.models.test_sparse_attention import saved
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import MLA, random_ids, save_checkpoint
 from tests.support.engines import assert_same_bits_crowded_and_cached, bits, metric, open_engine
-from tests.support.families import load_family, save_family
+from tests.support.families import load_family, random_family, save_family
 from tests.support.mtp import save_with_mtp
 from tests.support.reference import largest_error, load_reference, scored_reply
-from tests.support.releases import DEEPSEEK_V32
+from tests.support.releases import DEEPSEEK_V32, GLM_TEXT
 from tests.support.servers import launched
 from tests.support.speculation import always_draft, speculating
 from tests.support.streams import GlmMtp, V4Mtp, edit_text_config
@@ -24,6 +25,7 @@ from tests.support.streams import GlmMtp, V4Mtp, edit_text_config
 SHARDED = {"tp_size": 2, "decode_context_parallel_size": 2, "kv_cache_dtype": "float32"}
 DRAFTING = speculating("NEXTN", speculative_num_steps=2, chunked_prefill_size=12)
 PARAMS = SamplingParams(max_tokens=6, seed=3, top_logprobs=2)
+FEW_EXPERTS = {"n_routed_experts": 8, "quantization_config": None}
 slow = pytest.mark.slow
 
 
@@ -60,7 +62,8 @@ def test_sparse_attention_selects_and_reads_the_keys_that_transformers_does(
     tmp_path, monkeypatch, family
 ):
     always_draft(monkeypatch)
-    model = load_family(save_family(tmp_path, family), family)
+    wide = {"linear_head_dim": 32} if family == "glm5_next" else {}  # So that its states are cut.
+    model = load_family(saved(tmp_path, random_family(family, **wide)), family)
     settings, mtp = {"pp_size": 3, "chunked_prefill_size": 12}, None
     if family != "glm_moe_dsa":  # Whose first stage selects for the second.
         settings, mtp = DRAFTING, V4Mtp(model) if family == "deepseek_v4" else GlmMtp(model, True)
@@ -120,6 +123,15 @@ def test_the_plan_of_a_release_has_an_eighth_of_the_bytes_for_each_token(tmp_pat
     assert whole["block_bytes"] == 2 * 16 * (512 + 64 + 128) * 2 == 8 * sharded["block_bytes"]
     assert sharded["cache_tokens"] > 7.5 * whole["cache_tokens"]
     assert not sharded["unneeded_flags"]
+
+
+def test_a_hybrids_recurrent_state_does_not_keep_its_blocks_from_shrinking(tmp_path, capsys):
+    kinds = dict.fromkeys(("mlp_layer_types", "indexer_types", "linear_attn_config"))
+    kinds["layer_types"] = ["linear_attention", *["indexed_attention"] * 4]
+    text = GLM_TEXT | FEW_EXPERTS | kinds | {"num_hidden_layers": 5, "architectures": []}
+    (tmp_path / "config.json").write_text(json.dumps(text))
+    whole, sharded = (plan(tmp_path, capsys, "-tp", "8", "-dcp", size) for size in "18")
+    assert sharded["cache_tokens"] > 7 * whole["cache_tokens"]
 
 
 def test_a_model_whose_ranks_hold_different_keys_is_told_that_there_is_nothing_to_shard(

@@ -198,6 +198,7 @@ def _scan(name: str, op: Scan, on: Operands, **own: object) -> NativeLaunch:
         key_dim=op.key_dim,
         value_dim=op.value_dim,
         lookahead=op.lookahead,
+        cuts=op.cuts,
         entry_floats=op.entry_floats,
         logs_per_piece=op.logs_per_piece,
         states=on.blocks.floats,

@@ -97,7 +97,8 @@ def scan(
     for first, end, seat, start in sequences(step):
         stored_from, stored_to = int(step.state_from[seat]), int(step.state_to[seat])
         held = pieces[seat]
-        stored = held[: op.heads, : op.value_dim * op.key_dim].unflatten(1, (op.value_dim, -1))
+        stored = held[: op.heads * op.cuts, : op.piece_columns * op.key_dim]
+        stored = stored.view(op.heads, op.value_dim, op.key_dim)
         state = stored if stored_from else torch.zeros_like(stored)
         for position in range(stored_from, start + end - first):
             token = first + max(0, position - start)  # A logged one's result is overwritten.
@@ -162,4 +163,4 @@ def _log_entries(op: Scan, held: Tensor, position: int) -> tuple[Tensor, Tensor]
     heads = torch.arange(op.heads, device=held.device)[:, None]
     entry = heads % op.logs_per_piece * op.lookahead + position % op.lookahead
     within = torch.arange(op.key_dim + op.value_dim + op.gates, device=held.device)
-    return op.heads + heads // op.logs_per_piece, entry * op.entry_floats + within
+    return op.heads * op.cuts + heads // op.logs_per_piece, entry * op.entry_floats + within

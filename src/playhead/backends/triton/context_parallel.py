@@ -30,6 +30,9 @@ def attention_launches(
 def selection_launches(op: ops.MergeSelections, frame: Frame) -> Iterator[Launch]:
     lists, out = (each.view(torch.int32) for each in frame.views(op))
     block_ranks, block = power_of_two(op.ranks), power_of_two(op.count, 2)
+    # Registers hold every candidate. ptxas would spill to save a few of them.
+    warps = 16 if block_ranks * block > 8192 else 8
+    registers = {name: min(most, 2048 // warps) for name, most in frame.all_registers.items()}
     yield launch(
         context_parallel.merge_selections,
         (frame.rows,),
@@ -42,5 +45,6 @@ def selection_launches(op: ops.MergeSelections, frame: Frame) -> Iterator[Launch
         COUNT=op.count,
         BLOCK_RANKS=block_ranks,
         BLOCK=block,
-        num_warps=16 if block_ranks * block > 8192 else 8,  # Registers hold every candidate.
+        num_warps=warps,
+        **registers,
     )

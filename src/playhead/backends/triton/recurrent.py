@@ -130,6 +130,7 @@ def _scan_arguments(op: Scan, vectors: Sequence[Tensor], frame: Frame) -> dict[s
         "KEY_HEADS": op.key_heads,
         "KEY_DIM": op.key_dim,
         "VALUE_DIM": op.value_dim,
+        "CUTS": op.cuts,
         "STARTS": op.starts,
         "DECAYS": 1,
         "LOOKAHEAD": op.lookahead,
@@ -144,7 +145,7 @@ def _stepped_launches(op: Scan, common: Mapping[str, object], frame: Frame) -> I
     assert frame.recurrent
     spans = frame.recurrent.stepped_spans(frame.rows)
     fitting = ceil_div(_STEPPED_FLOATS, power_of_two(op.key_dim, 16))
-    columns = min(power_of_two(op.value_dim), fitting)
+    columns = min(power_of_two(op.piece_columns), fitting)
     strips = ceil_div(op.value_dim, columns)
     # Programs take several spans each, or a prompt's step would start idle ones for every seat.
     grid = (

@@ -78,12 +78,15 @@ class Scan(Op):
 
     The pieces of its state are each head's S, and then the heads' logs. A log is a ring by position
     of the inputs that the stored S has not taken in: k, v and the gates, as they were given.
+
+    A block of the cache is no smaller than a piece, so each S may be `cut` by column into several.
     """
 
     layer: str = field(compare=False)
     key_heads: int  # Consecutive value heads share one.
     value_dim: int
     lookahead: int = 0  # How many of a span's last positions may be computed again.
+    cuts: int = 1  # The pieces of one head's S.
 
     operations: ClassVar[int]  # For each token and number of S.
 
@@ -111,8 +114,12 @@ class Scan(Op):
         return ceil_div(self.key_dim + self.value_dim + self.gates, 4) * 4
 
     @property
+    def piece_columns(self) -> int:
+        return self.value_dim // self.cuts
+
+    @property
     def piece_floats(self) -> int:
-        matrix = self.key_dim * ceil_div(self.value_dim, _LANES) * _LANES
+        matrix = self.key_dim * ceil_div(self.piece_columns, _LANES) * _LANES
         return max(matrix, self.lookahead * self.entry_floats)
 
     @property
@@ -122,7 +129,7 @@ class Scan(Op):
     @property
     def state(self) -> Recurrent:
         logs = ceil_div(self.heads, self.logs_per_piece) if self.lookahead else 0
-        return Recurrent(self.heads + logs, self.piece_floats)
+        return Recurrent(self.heads * self.cuts + logs, self.piece_floats)
 
     def output_widths(self) -> tuple[int, ...]:
         keys, values = self.key_heads * self.key_dim, self.heads * self.value_dim
@@ -181,6 +188,16 @@ class DeltaRule(Scan):
     def decays(self) -> int:
         """The decays of one head."""
         return self.inputs[1].width // self.heads
+
+    def cut(self, most: int) -> Self:
+        """Returns it with each S in up to so many pieces, which changes no result.
+
+        Their columns are a power of two, so no kernel's strip spans two. Each still holds a log.
+        """
+        cuts, least = 1, max(_LANES, ceil_div(self.lookahead * self.entry_floats, self.key_dim))
+        while self.value_dim.bit_count() == 1 and 2 * cuts <= min(most, self.value_dim // least):
+            cuts *= 2
+        return replace(self, cuts=cuts)
 
     def output_widths(self) -> tuple[int, ...]:
         widths = super().output_widths()

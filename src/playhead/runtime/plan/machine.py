@@ -62,6 +62,6 @@ def unneeded_flags(settings: Settings, backend: Backend, graph: Graph) -> list[s
     if settings.dcp_size > 1 and not is_context_sharded(graph.whole):
         notes.append(
             "--decode-context-parallel-size: there is nothing to shard, since this model has no "
-            f"latent cache, and no causal layer's KV head is on {settings.dcp_size} ranks at once"
+            f"latent cache, and no KV head that {settings.dcp_size} ranks would hold and can share"
         )
     return notes

@@ -18,7 +18,7 @@ from playhead.backends.triton.kernels.common import (
     rounded,
     wait_for_inputs,
 )
-from playhead.backends.triton.kernels.recurrent import find_piece, log_decay, read_span
+from playhead.backends.triton.kernels.recurrent import find_state, log_decay, read_span
 
 _CHUNK = tl.constexpr(recurrent_sizes.CHUNK)
 _LEVELS = tl.constexpr(recurrent_sizes.CHUNK.bit_length() - 1)
@@ -140,6 +140,7 @@ def channels_chunks(
     SOLVED: tl.constexpr,
     block_floats: tl.tensor,
     BLOCK_KEY: tl.constexpr,
+    CUTS: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
 ) -> None:
     """Some value columns of one head over one span, which takes the stored state to its end."""
@@ -152,7 +153,10 @@ def channels_chunks(
     head, i, d = tl.program_id(1), tl.arange(0, _CHUNK), tl.arange(0, BLOCK_KEY)
     column = (tl.program_id(0) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE))[None, :]
     in_key, in_value = (d < KEY_DIM)[None, :], column < VALUE_DIM
-    stored = find_piece(blocks, state_table + seat * table_width, places, head, block_floats)
+    row, first_column = state_table + seat * table_width, tl.program_id(0) * BLOCK_VALUE
+    stored = find_state(
+        blocks, row, places, head, first_column, block_floats, KEY_DIM, VALUE_DIM, CUTS
+    )
     in_state = (d < KEY_DIM)[:, None] & in_value
     state = load_floats(stored + column * KEY_DIM + d[:, None], in_state & (start > 0))
     values = i[:, None] * STRIDE + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column

@@ -34,6 +34,24 @@ def find_piece(
 
 
 @triton.jit
+def find_state(
+    blocks: tl.tensor,
+    row: tl.tensor,
+    places: tl.tensor,
+    head: tl.tensor,
+    column: tl.tensor,
+    block_floats: tl.tensor,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    CUTS: tl.constexpr,
+) -> tl.tensor:
+    """Where a head's state would start, if all of it lay around the piece that has this column."""
+    cut = column // (VALUE_DIM // CUTS) if CUTS > 1 else 0
+    piece = find_piece(blocks, row, places, head * CUTS + cut, block_floats)
+    return piece - cut * (VALUE_DIM // CUTS * KEY_DIM)
+
+
+@triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
     return tl.where(x < 0, 0.0, x) + tl.log(1.0 + tl.exp(-tl.abs(x)))
 
@@ -126,13 +144,13 @@ def find_log(
     row: tl.tensor,
     places: tl.tensor,
     head: tl.tensor,
-    HEADS: tl.constexpr,
+    STATE_PIECES: tl.constexpr,
     LOG_FLOATS: tl.constexpr,
     LOGS_PER_PIECE: tl.constexpr,
     block_floats: tl.tensor,
 ) -> tl.tensor:
     """The address of a head's log, whose entries are k, v and the gates as the model gave them."""
-    piece = find_piece(blocks, row, places, HEADS + head // LOGS_PER_PIECE, block_floats)
+    piece = find_piece(blocks, row, places, STATE_PIECES + head // LOGS_PER_PIECE, block_floats)
     return piece + head % LOGS_PER_PIECE * LOG_FLOATS
 
 
@@ -160,6 +178,7 @@ def scan_steps(
     KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    CUTS: tl.constexpr,
     STARTS: tl.constexpr,
     DECAYS: tl.constexpr,
     LOOKAHEAD: tl.constexpr,
@@ -194,12 +213,22 @@ def scan_steps(
         first, tokens, seat, start = read_span(stepped_spans + span * _SPAN_WORDS)
         row = state_table + seat * table_width
         stored_from, stored_to = tl.load(state_from + seat), tl.load(state_to + seat)
-        stored = find_piece(blocks, row, places, head, block_floats)
+        stored = find_state(
+            blocks,
+            row,
+            places,
+            head,
+            tl.program_id(0) * BLOCK_VALUE,
+            block_floats,
+            KEY_DIM,
+            VALUE_DIM,
+            CUTS,
+        )
         stored += column[:, None] * KEY_DIM + d[None, :]
         state = load_floats(stored, in_state & (stored_from > 0))
         if LOOKAHEAD:
             log = find_log(
-                blocks, row, places, head, HEADS, LOG_FLOATS, LOGS_PER_PIECE, block_floats
+                blocks, row, places, head, HEADS * CUTS, LOG_FLOATS, LOGS_PER_PIECE, block_floats
             )
 
         for position in range(bound(stored_from), bound(start + tokens)):
@@ -253,6 +282,7 @@ def scan_log(
     KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    CUTS: tl.constexpr,
     STARTS: tl.constexpr,
     DECAYS: tl.constexpr,
     LOOKAHEAD: tl.constexpr,
@@ -270,7 +300,9 @@ def scan_log(
     if tokens == 0:
         return
     head, row, i = tl.program_id(0), state_table + seat * table_width, tl.arange(0, BLOCK_ENTRY)
-    log = find_log(blocks, row, places, head, HEADS, LOG_FLOATS, LOGS_PER_PIECE, block_floats)
+    log = find_log(
+        blocks, row, places, head, HEADS * CUTS, LOG_FLOATS, LOGS_PER_PIECE, block_floats
+    )
     key = STARTS[1] + head // (HEADS // KEY_HEADS) * KEY_DIM + i
     value = STARTS[2] + head * VALUE_DIM + i - KEY_DIM
     column, live = tl.where(i < KEY_DIM, key, value), i < KEY_DIM + VALUE_DIM
