@@ -35,6 +35,8 @@ SIZES = {
     "wide delta rule": 2,  # Its state is cut into smaller pieces.
 }
 
+INTERPRETED = "latent attention", "indexed groups", "selected pools", "wide delta rule", SHARED
+
 
 class Group:
     """Ranks that run one at a time, since Triton's interpreter has global state."""
@@ -84,14 +86,19 @@ class Group:
     [
         pytest.param(backend, case, marks=[pytest.mark.slow] * is_interpreted(backend))
         for backend in BACKENDS
-        for case in SIZES
+        for case in (INTERPRETED if is_interpreted(backend) else SIZES)
     ],
 )
-def test_the_merged_parts_are_the_whole_in_ragged_batches_and_in_chunks(backend, case, request):
+def test_the_merged_parts_are_the_whole_in_ragged_batches_and_in_chunks(
+    backend, case, request, monkeypatch
+):
     size = SIZES[case]
     if is_interpreted(backend):
         request.getfixturevalue("small_device")
         size = min(size, 3)
+        # So that the small bucket splits each list and spreads its scoring, and the other does not.
+        monkeypatch.setattr("playhead.backends.triton.sparse_sizes._LEAST_KEYS", 2)
+        monkeypatch.setattr("playhead.backends.triton.sparse_sizes.MOST_SPREAD_ROWS", 4)
     found = Group(size).run(case, backend, RAGGED)
     for own in found:
         np.testing.assert_allclose(own, expected(case), atol=5e-5, rtol=1e-5, equal_nan=False)

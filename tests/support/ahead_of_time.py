@@ -190,7 +190,7 @@ CASES = {
     "a sharded key head": (
         QWEN3_5 | {"num_key_value_heads": 1},
         EIGHT_SHARDS,
-        {"attend_sparse", "scan_steps", "delta_chunks"},
+        {"attend_sparse", "scan_steps"},
     ),
     "sinks": (GPT_OSS, {}, {"attend", "grouped_linear", "patch_item"}),
     "mxfp4": (GPT_OSS | MXFP4, {}, {"grouped_linear"}),

@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import httpx
+import numpy as np
 import pytest
 
 from playhead import SamplingParams, Settings, SettingsError
@@ -16,7 +17,7 @@ from tests.support.checkpoints import MLA, random_ids, save_checkpoint
 from tests.support.engines import assert_same_bits_crowded_and_cached, bits, metric, open_engine
 from tests.support.families import load_family, random_family, save_family
 from tests.support.mtp import save_with_mtp
-from tests.support.reference import largest_error, load_reference, scored_reply
+from tests.support.reference import errors, largest_error, load_reference, scored_reply
 from tests.support.releases import DEEPSEEK_V32, GLM_TEXT
 from tests.support.servers import launched
 from tests.support.speculation import always_draft, speculating
@@ -75,6 +76,18 @@ def test_sparse_attention_selects_and_reads_the_keys_that_transformers_does(
             assert_drafts_match(engine, mtp.target, mtp, PROMPT, 6)
         assert largest_error(model, scored_reply(engine, random_ids(60), 4)) < 0.002
         assert_same_bits(engine)
+
+
+@slow
+def test_long_lists_give_the_same_bits_on_any_number_of_threads(tmp_path):
+    """Three threads share out the parts of a decoding token's list."""
+    model = random_family("deepseek_v32", num_hidden_layers=1, index_topk=300)
+    folder, replies = saved(tmp_path, model), []
+    for threads in (1, 3):
+        with open_engine(folder, threads=threads, **SHARDED) as engine:
+            replies.append(scored_reply(engine, random_ids(350), 3))
+    assert bits(replies[0]) == bits(replies[1])
+    assert np.median(errors(model, replies[0])) < 1e-4
 
 
 @slow

@@ -67,15 +67,19 @@ def merge_selections(
         tl.store(own + place, place, place < COUNT)
     else:
         threshold = find_threshold(merit, COUNT)
-        is_above, is_tied = merit > threshold, merit == threshold
-        ties = COUNT - tl.sum(is_above.to(tl.int32))
-        index = tl.load(at, live, other=0)
-        if tl.sum(is_tied.to(tl.int32)) > ties:  # The earliest of them are kept.
-            earliness = tl.where(is_tied, -index, _NO_MERIT)
-            is_tied = earliness >= find_threshold(earliness, ties)
-        is_kept = is_above | is_tied
-        slot = tl.cumsum(is_kept.to(tl.int32)) - 1
-        tl.store(own + slot, index, is_kept & (slot < COUNT))
+        ties = COUNT - tl.sum((merit > threshold).to(tl.int32))
+        latest = tl.full((), _LAST_INDEX, tl.int32)  # Of the tied keys that are kept.
+        if tl.sum((merit == threshold).to(tl.int32)) > ties:
+            latest = -find_threshold(-tl.load(at, merit == threshold, other=_LAST_INDEX), ties)
+        kept = tl.zeros((), tl.int32)
+        for rank in range(RANKS):
+            listed = lists + (token * RANKS + rank) * LIST_STRIDE + place
+            index = tl.load(listed, place < COUNT, other=0)
+            its = tl.load(listed + COUNT, place < COUNT, other=_NO_MERIT)
+            is_kept = (its > threshold) | ((its == threshold) & (index <= latest))
+            slot = kept + tl.cumsum(is_kept.to(tl.int32)) - 1
+            tl.store(own + slot, index, is_kept & (slot < COUNT))
+            kept += tl.sum(is_kept.to(tl.int32))
         tl.debug_barrier()
         rising = tl.sort(tl.load(own + place, place < COUNT, other=_LAST_INDEX))
         tl.debug_barrier()
