@@ -4,6 +4,7 @@ import gc
 import shutil
 import weakref
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from playhead import Audio, Chat, ModelError, SamplingParams
 from playhead.runtime import reloading
 from tests.support import speech, vision
 from tests.support.adapters import save_adapter
-from tests.support.checkpoints import edit_json, random_ids, save_checkpoint
+from tests.support.checkpoints import MLA, edit_json, random_ids, save_checkpoint
 from tests.support.encoders import save_encoder
 from tests.support.engines import assert_nothing_held, bits, metric, open_engine, wait_until
 from tests.support.families import save_family
@@ -291,3 +292,20 @@ def test_audio_goes_through_the_new_encoder(tmp_path):
     params = replace(PLAIN, logit_bias={speech.MARK_ID: -100})
     new = save_trained(old, tmp_path / "new")
     assert_updates(old, new, lambda engine: bits(engine.generate(chat, params)))
+
+
+@slow
+@pytest.mark.parametrize("split", ["ep_size", "decode_context_parallel_size"])
+def test_ranks_that_split_experts_or_the_context_are_updated(tmp_path, split):
+    old = save_checkpoint(tmp_path / "old", "DeepseekV3", **MLA)
+    assert_updates(old, save_trained(old, tmp_path / "new"), tp_size=2, **{split: 2})
+
+
+def test_a_gguf_file_is_read_again():
+    file = Path(__file__).parents[1] / "checkpoint/gguf/converted/llama.gguf"
+    with open_engine(file) as engine:
+        before = replies(engine, [5, 6, 7])
+        with pytest.raises(ModelError, match="another model"):
+            engine.update_weights_from_disk(file.with_name("qwen3.gguf"))
+        engine.update_weights_from_disk(file)
+        assert replies(engine, [5, 6, 7]) == before
