@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("--vocab", type=int, default=VOCAB)
     parser.add_argument("--tokens", type=int, default=2000, help="in each long prompt")
     parser.add_argument("--prompts", type=int, default=2, help="sent one after the other")
-    parser.add_argument("--stream", type=int, default=900, help="tokens that the stream writes")
+    parser.add_argument("--stream", type=int, default=1200, help="tokens that the stream writes")
     args = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))
     halves = cores[: len(cores) // 2] or cores, cores[len(cores) // 2 :]

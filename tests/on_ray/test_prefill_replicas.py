@@ -6,8 +6,8 @@ import signal
 from playhead import SamplingParams
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import random_ids
-from tests.support.disaggregation import scraped
-from tests.support.engines import open_engine, wait_until
+from tests.support.disaggregation import SECRET, scraped
+from tests.support.engines import metric, open_engine, wait_until
 from tests.support.loopback import assert_isolated
 from tests.support.servers import launched
 
@@ -48,3 +48,16 @@ def test_roles_give_the_bits_of_one_engine_even_if_the_prefill_replica_dies(tiny
 
         wait_until(lambda: len(server.http.get("/v1/loads").json()["loads"]) == 2, 200)
         wait_until(is_back, 60)
+
+
+def test_each_replica_of_a_prefill_server_takes_orders_at_a_port_of_its_own(tiny, monkeypatch):
+    assert_isolated()  # So the default ports are free.
+    monkeypatch.setenv(*next(iter(SECRET.items())))
+    flags = "--dp-size=2", "--dtype=float32", "--max-total-tokens=1024", "--drain-timeout=0"
+    with launched(tiny, *flags, "--disaggregation-mode=prefill", drained=True) as server:
+        for replica, port in enumerate((8998, 8999)):
+            peers = [f"127.0.0.1:{port}"]
+            with open_engine(tiny, disaggregation_mode="decode", disaggregation_peers=peers) as one:
+                one.generate(random_ids(70), SamplingParams(max_tokens=1))
+                assert metric(one, RECEIVED) == 64
+            assert scraped(server, "prompt_tokens_total", replica=str(replica)) == 70
