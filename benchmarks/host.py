@@ -43,7 +43,7 @@ from playhead.backends.platforms import PLATFORMS
 from playhead.backends.triton.backend import TritonBackend
 from playhead.backends.triton.lists import WorkLists
 from playhead.cli.main import main as playhead
-from playhead.step import StepBuffers
+from playhead.step_buffers import StepBuffers
 
 _IDS = range(40, 300)  # Whole characters, parts of one and words, in any byte-level vocabulary.
 _MEMORY = 80 << 30  # So that the limits and the buckets are a large GPU's.

@@ -11,7 +11,8 @@ from playhead.backends.cpu import _native
 from playhead.backends.cpu.matrices import native_shape, pack_weight, weight_bytes
 from playhead.checkpoint.tensors import Tensor
 from playhead.graph.ops import Packing, Weight
-from playhead.step import Capacity, StepBuffers
+from playhead.step import Capacity
+from playhead.step_buffers import StepBuffers
 from tests.support.checkpoints import CORPUS, SMOLLM2, random_ids
 from tests.support.engines import open_engine
 from tests.support.reference import load_reference, reference_logprobs, scored_reply

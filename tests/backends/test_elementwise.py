@@ -7,7 +7,8 @@ from torch.nn import functional
 
 from playhead.backends.cpu import _native
 from playhead.graph.ops import ElementwiseStep
-from playhead.step import Capacity, StepBuffers
+from playhead.step import Capacity
+from playhead.step_buffers import StepBuffers
 
 SIZES = np.geomspace(1e-20, 80, 3000)
 EDGES = [0, 1, 1e30, 2**23 - 0.5, 2**23 + 1, 2**31, np.inf, np.nan]

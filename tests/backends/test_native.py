@@ -9,7 +9,8 @@ from playhead import SamplingParams
 from playhead.backends.cpu import _native, backend
 from playhead.backends.cpu.matrices import native_shape
 from playhead.graph.ops import Weight
-from playhead.step import Admission, Capacity, Sampling, Span, StepBuffers
+from playhead.step import Admission, Capacity, Sampling, Span
+from playhead.step_buffers import StepBuffers
 from tests.support.checkpoints import VOCAB, random_ids, save_checkpoint
 from tests.support.engines import bits, metric, open_engine
 from tests.support.reference import scored_reply

@@ -6,7 +6,8 @@ import pytest
 from playhead.backends.cpu import _native
 from playhead.backends.cpu.matrices import pack_weight, weight_bytes
 from playhead.graph.ops import Weight
-from playhead.step import Capacity, StepBuffers
+from playhead.step import Capacity
+from playhead.step_buffers import StepBuffers
 from tests.support.coded import FORMS, random_coded
 
 TABLES = _native.runnable_kernels()

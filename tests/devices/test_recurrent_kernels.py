@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from playhead.backends.triton import recurrent, tiles
 from playhead.backends.triton.recurrent_lists import RecurrentLists
 from playhead.backends.triton.recurrent_sizes import CHUNK, RecurrentSizes
-from playhead.step import Capacity, StepBuffers, ranges
+from playhead.step import Capacity, ranges
+from playhead.step_buffers import StepBuffers
 from tests.support.recurrent import Layer, MambaLayer, Recorded, some_ids, with_drafts
 
 

@@ -10,7 +10,8 @@ from playhead.backends.device.lists import StepLists
 from playhead.backends.torch.sampling import sample
 from playhead.backends.triton.sampling import sample_launches
 from playhead.backends.triton.sampling_sizes import sampling_floats, scratch_parts
-from playhead.step import Capacity, Draws, StepBuffers, ceil_div
+from playhead.step import Capacity, ceil_div
+from playhead.step_buffers import Draws, StepBuffers
 from tests.support.hardware import DEVICE, ON_GPU
 
 pytestmark = pytest.mark.on_device

@@ -13,7 +13,8 @@ from playhead.backends.triton.lists import WorkLists
 from playhead.checkpoint.config import Config
 from playhead.graph import device_passes
 from playhead.models import build_model
-from playhead.step import Capacity, StepBuffers
+from playhead.step import Capacity
+from playhead.step_buffers import StepBuffers
 from tests.support.checkpoints import MLA, SIZES
 
 

@@ -16,7 +16,8 @@ from playhead.graph.arena import Arena
 from playhead.graph.blocks import Blocks, lay_out_blocks, lay_out_stage
 from playhead.graph.ops import ITEM_BYTES, AllToAll, Collective, Graph, Module, Op, Weight
 from playhead.graph.state import State
-from playhead.step import Capacity, DraftBlock, Draws, StepBuffers
+from playhead.step import Capacity, DraftBlock
+from playhead.step_buffers import Draws, StepBuffers
 
 # A weight that has a packing and is read as floats is for the backend to round.
 ReadWeight = Callable[[Weight], Tensor | Quantised]

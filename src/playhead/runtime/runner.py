@@ -17,7 +17,6 @@ from playhead.step import (
     SPARE_BLOCK,
     Admission,
     BlockCopies,
-    Draws,
     Masks,
     ScoredTokens,
     Span,
@@ -25,6 +24,7 @@ from playhead.step import (
     Supplied,
     ranges,
 )
+from playhead.step_buffers import Draws
 
 Pending = Callable[[], ScoredTokens]  # Waits for a step to end, and gives each row's next token.
 # Called once the body has started, so that a device is not kept idle.

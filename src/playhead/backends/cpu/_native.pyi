@@ -8,7 +8,7 @@ import enum
 import numpy as np
 from numpy.typing import NDArray
 
-from playhead.step import StepBuffers
+from playhead.step_buffers import StepBuffers
 
 _Floats = NDArray[np.float32]
 _Bytes = NDArray[np.uint8]

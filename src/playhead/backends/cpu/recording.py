@@ -10,7 +10,7 @@ from playhead.backends.cpu.lowering import OPS, NativeLaunch
 from playhead.backends.cpu.operands import Operands
 from playhead.backends.cpu.staging import stage_weights
 from playhead.graph.ops import Op
-from playhead.step import Draws, StepBuffers
+from playhead.step_buffers import Draws, StepBuffers
 
 
 class _SharedBuffers:

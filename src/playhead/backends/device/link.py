@@ -9,7 +9,8 @@ from torch import Tensor
 
 from playhead.backends.device.runtime import Runtime, torch_dtype
 from playhead.checkpoint.tensors import Array
-from playhead.step import Draws, StepBuffers, ranges, round_up
+from playhead.step import ranges, round_up
+from playhead.step_buffers import Draws, StepBuffers
 
 _ALIGNMENT = 4  # Words. Triton compiles a kernel again for a pointer that is less aligned.
 

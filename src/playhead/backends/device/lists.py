@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from playhead.checkpoint.tensors import Array
-from playhead.step import BASE_SLOT, Capacity, StepBuffers
+from playhead.step import BASE_SLOT, Capacity
+from playhead.step_buffers import StepBuffers
 
 
 class Run(NamedTuple):

@@ -10,7 +10,7 @@ from playhead.backends.torch.kernels import embed, sequences
 from playhead.backends.torch.sampling import noise
 from playhead.checkpoint.tensors import Array
 from playhead.graph.ops.drafting import ABSENT_LOGIT
-from playhead.step import StepBuffers
+from playhead.step_buffers import StepBuffers
 
 
 def shift(step: StepBuffers, x: Tensor, by: int) -> Tensor:

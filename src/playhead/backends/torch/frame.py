@@ -9,7 +9,7 @@ from playhead.backends.device.lists import StepLists
 from playhead.backends.device.memory import StepMemory
 from playhead.backends.device.pool import AdapterPool
 from playhead.graph.ops import Op
-from playhead.step import StepBuffers
+from playhead.step_buffers import StepBuffers
 
 
 @dataclass(frozen=True)

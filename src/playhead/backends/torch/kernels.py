@@ -12,7 +12,8 @@ from playhead.backends.device.weights import Matrix
 from playhead.backends.torch.cache import from_cached, to_cached
 from playhead.checkpoint.tensors import Array
 from playhead.graph.ops import Attention, Gated, GatedLinear
-from playhead.step import PAGE_SIZE, StepBuffers
+from playhead.step import PAGE_SIZE
+from playhead.step_buffers import StepBuffers
 
 
 def unaliased(ids: Tensor, alias: tuple[int, int] | None) -> Tensor:

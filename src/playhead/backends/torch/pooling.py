@@ -7,7 +7,7 @@ from torch import Tensor
 
 from playhead.backends.torch.frame import Frame
 from playhead.graph import ops
-from playhead.step import StepBuffers
+from playhead.step_buffers import StepBuffers
 
 
 def with_places(

@@ -25,7 +25,8 @@ from playhead.backends.torch.pieces import Operand, PureForm
 from playhead.errors import SettingsError
 from playhead.graph.ops import Op, signature
 from playhead.progress import progress_bar
-from playhead.step import Capacity, StepBuffers
+from playhead.step import Capacity
+from playhead.step_buffers import StepBuffers
 
 _Run = list[tuple[Op, PureForm]]  # The ops of one piece.
 

@@ -15,7 +15,7 @@ from playhead.backends.device.memory import StepMemory
 from playhead.backends.torch.kernels import sequences
 from playhead.graph.ops import Conv, DeltaRule, Mamba2, Pool, Weight
 from playhead.graph.ops.recurrent import Scan
-from playhead.step import StepBuffers
+from playhead.step_buffers import StepBuffers
 
 Advanced = tuple[Tensor, Tensor]  # The state after a token, and the token's result.
 # It takes the state, and a token's q, k, v and gates, all of them by value head.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from playhead.checkpoint.tensors import Array
-from playhead.step import StepBuffers
+from playhead.step_buffers import StepBuffers
 
 _MASK_32 = (1 << 32) - 1
 

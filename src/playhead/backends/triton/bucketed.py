@@ -9,7 +9,7 @@ from playhead.backends.device.runtime import Runtime
 from playhead.backends.triton.launches import Frame, Launch, Lowered
 from playhead.backends.triton.lists import WorkLists
 from playhead.graph.ops import Op, signature
-from playhead.step import StepBuffers
+from playhead.step_buffers import StepBuffers
 
 Variant = tuple[int, bool]  # A bucket, and whether adapters are applied.
 

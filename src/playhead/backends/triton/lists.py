@@ -11,7 +11,8 @@ from playhead.backends.triton import tiles
 from playhead.backends.triton.recurrent_lists import RecurrentLists
 from playhead.backends.triton.recurrent_sizes import RecurrentSizes
 from playhead.checkpoint.tensors import Array
-from playhead.step import StepBuffers, ceil_div
+from playhead.step import ceil_div
+from playhead.step_buffers import StepBuffers
 
 
 class _Spans(NamedTuple):

@@ -32,7 +32,8 @@ from playhead.backends.triton.tiles import Scratch
 from playhead.backends.triton.tuned import read_tuned, tuned_path
 from playhead.errors import SettingsError
 from playhead.progress import progress_bar
-from playhead.step import BASE_SLOT, SPARE_BLOCK, StepBuffers
+from playhead.step import BASE_SLOT, SPARE_BLOCK
+from playhead.step_buffers import StepBuffers
 
 
 def check_driver() -> None:

@@ -5,7 +5,8 @@ import numpy as np
 from playhead.backends.triton import recurrent_sizes
 from playhead.backends.triton.recurrent_sizes import CHUNK, CONV_TOKENS, RecurrentSizes
 from playhead.checkpoint.tensors import Array
-from playhead.step import StepBuffers, ranges
+from playhead.step import ranges
+from playhead.step_buffers import StepBuffers
 
 
 class RecurrentLists:

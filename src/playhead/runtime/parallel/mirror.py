@@ -22,7 +22,7 @@ from playhead.errors import EngineError, ModelError
 from playhead.runtime.daemon_threads import DaemonThreads
 from playhead.runtime.parallel.channel import Channel, Message
 from playhead.runtime.reloading import Checkpoint
-from playhead.step import Draws, Edit, StepBuffers
+from playhead.step_buffers import Draws, Edit, StepBuffers
 
 
 class Peer(NamedTuple):

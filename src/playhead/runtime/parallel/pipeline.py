@@ -18,7 +18,7 @@ from playhead.errors import EngineError
 from playhead.graph.ops import Weight
 from playhead.runtime.parallel.mirror import Mirror, Peer, apply_step, pack_step
 from playhead.runtime.reloading import Checkpoint
-from playhead.step import Draws, StepBuffers
+from playhead.step_buffers import Draws, StepBuffers
 
 
 class Pipeline(Mirror):

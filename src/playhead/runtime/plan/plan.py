@@ -20,7 +20,8 @@ from playhead.runtime.plan.cache import CacheSizer, Pool, concurrency, longest_r
 from playhead.runtime.plan.images import tower_bytes
 from playhead.runtime.plan.limits import STEP_ADAPTERS, Ruled, choose_limits
 from playhead.settings import Settings
-from playhead.step import PAGE_SIZE, Capacity, StepBuffers, round_up
+from playhead.step import PAGE_SIZE, Capacity, round_up
+from playhead.step_buffers import StepBuffers
 
 _HOST_RESERVE = 200 << 20  # For the tokenizer, the server and the requests in the queue.
 _DEVICE_RESERVE = 1 << 30  # For the driver and the libraries' workspaces.

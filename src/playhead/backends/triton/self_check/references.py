@@ -24,7 +24,7 @@ from playhead.backends.triton.self_check import (
 from playhead.backends.triton.self_check.trial import Comparison, Trial
 from playhead.graph import ops
 from playhead.graph.ops import Op
-from playhead.step import Draws
+from playhead.step_buffers import Draws
 
 _UNPACKED_AT_A_TIME = 1 << 22
 _FP8_BLOCK = 128

@@ -28,7 +28,7 @@ from playhead.errors import SettingsError
 from playhead.graph import ops
 from playhead.graph.ops import Op, signature
 from playhead.progress import progress_bar
-from playhead.step import StepBuffers
+from playhead.step_buffers import StepBuffers
 
 _ENOUGH_ROWS = 512  # Several of the tallest tile. A larger bucket is run only for a new form.
 _RANK = 8

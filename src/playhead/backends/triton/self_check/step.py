@@ -15,7 +15,8 @@ from playhead.checkpoint.tensors import Array
 from playhead.graph import ops
 from playhead.graph.ops import Op
 from playhead.graph.state import Recurrent
-from playhead.step import PAGE_SIZE, Capacity, StepBuffers, pages_for
+from playhead.step import PAGE_SIZE, Capacity, pages_for
+from playhead.step_buffers import StepBuffers
 
 ADAPTER_SLOT = 1
 
