@@ -40,6 +40,7 @@ _MEANINGS = {
     "graphs": "an allowance for the device graphs, which share the arena",
     "reserve": "left for everything else",
     "vision_tower": "while it encodes the largest image; --max-images 0 leaves it out",
+    "host_tier": "this rank's share of the tier below",
 }
 
 
@@ -88,6 +89,10 @@ def run(args: argparse.Namespace) -> int:
         "backend": backend.name,
         "available_memory": available.free,
         **_figures(plan),
+        "host_tier": {
+            "bytes": plan.host_tier,
+            "tokens": plan.tokens_in(plan.host_tier // settings.tp_size),
+        },
         "decode_cost": _decode_figures(plan, backend),
         "chunked_prefill_size": chunk,
         "bytes_to_raise_ceiling": price,
@@ -167,7 +172,7 @@ def _as_text(report: dict[str, Any]) -> str:
     name = printable(report["model"])
     lines = [f"{name} on {report['device']}, with the {report['backend']} backend", ""]
     for part, size in report["memory"].items():
-        if size or part not in ("graphs", "draft_model", "vision_tower"):
+        if size or part not in ("graphs", "draft_model", "vision_tower", "host_tier"):
             lines.append(
                 _row(part.replace("_", " ").capitalize(), format_bytes(size), meanings[part])
             )
@@ -182,6 +187,9 @@ def _as_text(report: dict[str, Any]) -> str:
         _row("Blocks in the cache", f"{report['cache_blocks']:,}", f"of {_kibibytes(block)}")
     )
     lines += [_group_row(Group(**group), block) for group in report["cache_groups"]]
+    if (tier := report["host_tier"])["bytes"]:
+        meaning = f"for {tier['tokens']:,} tokens, on rank 0's host: {rules['host_tier']}"
+        lines.append(_row("Tier in host memory", format_bytes(tier["bytes"]), meaning))
     length, read, operations = report["decode_cost"].values()
     meaning = f"with {operations / 1e9:,.2f} G operations, for one request of {length:,} tokens"
     if not report["pooling_task"]:

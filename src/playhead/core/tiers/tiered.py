@@ -17,7 +17,7 @@ from playhead.errors import EngineError
 from playhead.progress import format_bytes
 from playhead.runtime.loading import RecordedModel
 from playhead.runtime.plan.host import read_host
-from playhead.settings import HICACHE_DISK_BYTES, HICACHE_RATIO, Settings
+from playhead.settings import HICACHE_DISK_BYTES, Settings
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +43,8 @@ def choose_tiers(model: RecordedModel, settings: Settings, folder: Path | None) 
 
 
 def _host_bytes(model: RecordedModel, settings: Settings) -> int:
-    if settings.hicache_size:
-        return int(settings.hicache_size * 1e9)
-    if model.backend.name == "cpu":
-        return 0
-    pools = model.plan.memory.cache * settings.ranks
-    ratio = settings.hicache_ratio or HICACHE_RATIO
-    return min(int(ratio * pools), read_host().free_memory // 2)
+    planned = model.plan.host_tier
+    return planned if settings.hicache_size else min(planned, read_host().free_memory // 2)
 
 
 class TieredCache:

@@ -9,7 +9,7 @@ import numpy as np
 from playhead.backends.contract import Layout, Program
 from playhead.checkpoint.tensors import Array
 from playhead.graph.arena import Place
-from playhead.runtime.parallel.channel import Channel
+from playhead.runtime.parallel.channel import Channel, as_bytes
 from playhead.runtime.parallel.links import Links
 
 
@@ -58,7 +58,7 @@ class _StageBody:
                     channel.receive_into(rows)
                 else:
                     on_host = rows.new_empty(rows.shape, device="cpu")
-                    channel.receive_into(_as_bytes(on_host))
+                    channel.receive_into(as_bytes(on_host))
                     rows.copy_(on_host)
 
     def _send(self) -> None:
@@ -68,7 +68,7 @@ class _StageBody:
                     self._hand_over(channel, rows)
                 else:
                     on_host = rows.new_empty(rows.shape, device="cpu").copy_(rows)
-                    self._hand_over(channel, _as_bytes(on_host))
+                    self._hand_over(channel, as_bytes(on_host))
 
     def _hand_over(self, channel: Channel, rows: Array) -> None:
         """Sends at once what the socket takes. The thread would wait for the GIL and a core."""
@@ -88,11 +88,3 @@ def _view(arena: Any, place: Place) -> Any:
     if isinstance(arena, np.ndarray):
         return arena[place.offset : place.end].reshape(shape)
     return arena.as_strided(shape, (place.stride, 1), place.offset)
-
-
-def _as_bytes(tensor: Any) -> Array:
-    """Returns a host tensor's memory. NumPy has no bfloat16."""
-    import torch
-
-    held: Array = tensor.view(torch.uint8).numpy()
-    return held

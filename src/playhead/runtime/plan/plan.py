@@ -17,6 +17,7 @@ from playhead.graph.stages import cut_into_stages
 from playhead.models.model import Model
 from playhead.progress import format_bytes
 from playhead.runtime.plan.cache import CacheSizer, Pool, concurrency, longest_request
+from playhead.runtime.plan.host_tier import share_of_host_tier, size_host_tier
 from playhead.runtime.plan.images import tower_bytes
 from playhead.runtime.plan.limits import STEP_ADAPTERS, Ruled, choose_limits
 from playhead.settings import Settings
@@ -43,6 +44,7 @@ class Memory:
     draft_model: int  # All of the above, for it.
     reserve: int
     vision_tower: int = 0  # Its weights, and what it takes while it encodes the largest image.
+    host_tier: int = 0  # This rank's share of the cache's tier, if that is in the same memory.
 
     @property
     def total(self) -> int:
@@ -76,6 +78,7 @@ class Plan:
     resident_adapters: int
     rules: Mapping[str, str]  # What set each limit.
     draft: Layout | None
+    host_tier: int  # The bytes of the cache's tier in host memory, for all ranks.
 
     @property
     def layout(self) -> Layout:
@@ -91,6 +94,11 @@ class Plan:
         """The tokens that the cache holds if every paged layer keeps them all."""
         capacity = self.layout.capacity
         return capacity.tokens_in(capacity.blocks - 1 - capacity.state_reserve)
+
+    def tokens_in(self, size: int) -> int:
+        """Returns the tokens in so many bytes of blocks that have one rank's part of each stage."""
+        block = sum(stage.layout.blocks.size for stage in self.stages)
+        return self.layout.capacity.tokens_in(size // block)
 
     @cached_property
     def longest_request(self) -> int:
@@ -142,6 +150,10 @@ def make_plan(
             for layout, memory in zip(layouts, memories, strict=True)
         ]
 
+    room = available.free - max(memory.total for memory in memories)
+    share = 0 if capacity.whole_texts else share_of_host_tier(settings, backend, room)
+    memories = [replace(memory, host_tier=share) for memory in memories]
+
     # Every stage has as many blocks, each of its own size.
     choices = [
         _choose_blocks(sizer, memory, layouts[-1].cache_dtype, settings, backend, available)
@@ -169,7 +181,9 @@ def make_plan(
         capacity = replace(capacity, seats=seats)
         rules["max_running_requests"] = "capped by the recurrent states that fit in the cache"
     layouts = [replace(layout, capacity=capacity) for layout in layouts]
-    return Plan(tuple(map(Stage, layouts, memories)), resident, rules, draft)
+    tier = size_host_tier(settings, backend, share, [memory.cache for memory in memories])
+    rules["host_tier"], tier_bytes = tier.rule, 0 if capacity.whole_texts else tier.value
+    return Plan(tuple(map(Stage, layouts, memories)), resident, rules, draft, tier_bytes)
 
 
 def _choose_blocks(
