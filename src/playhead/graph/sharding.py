@@ -47,15 +47,24 @@ def check_ranks(graph: Graph, ranks: int) -> None:
 
 
 def shard(graph: Graph, rank: int, ranks: int, expert_groups: int = 1) -> Graph:
-    routed = (op for op in graph.ops if isinstance(op, ops.Grouped) and op.is_routed)
-    experts_in = {op.outputs[0]: op.uses for op in routed}
     used = {value for op in graph.ops for value in op.inputs}
-    own = Rank(rank, ranks, experts_in, used, expert_groups=expert_groups)
+    own = Rank(rank, ranks, _experts_in(graph), used, expert_groups=expert_groups)
     try:
         _settle_claims(graph, own)
         return _Sharder(graph, own).graph()
     except ModelError as error:
         raise SettingsError(f"--tp-size {ranks} cannot shard {error}; use --tp-size 1") from error
+
+
+def _experts_in(graph: Graph) -> dict[Value, int]:
+    """Finds the values that hold the results of a row's experts side by side, and counts those."""
+    found: dict[Value, int] = {}
+    for op in graph.ops:
+        if isinstance(op, ops.Grouped) and op.is_routed:
+            found[op.outputs[0]] = op.uses
+        elif isinstance(op, ops.Elementwise) and len(op.inputs) == 1 and op.inputs[0] in found:
+            found[op.outputs[0]] = found[op.inputs[0]]
+    return found
 
 
 def _settle_claims(graph: Graph, rank: Rank) -> None:

@@ -9,6 +9,7 @@ import pytest
 
 from playhead import SamplingParams, Settings, SettingsError
 from playhead.checkpoint.tensors import StoredTensor
+from playhead.graph.ops import Collective, Route
 from playhead.runtime.plan.model import configure_model
 from tests.checkpoint.test_fp4 import EXPERTS, SIZES
 from tests.models.test_newer_families import EXACT, save_lora
@@ -73,6 +74,17 @@ def test_each_kind_of_experts_matches_transformers(tmp_path, family):
     save_family(tmp_path, family)
     with open_engine(tmp_path, tp_size=2, ep_size=2, max_images=0, **EXACT) as engine:
         assert largest_error(load_family(tmp_path, family), scored_reply(engine, PROMPT, 3)) < 0.002
+
+
+def test_a_norm_of_each_experts_result_needs_a_sum_first_only_with_slices(tmp_path):
+    random_family("muse_spark").config.save_pretrained(tmp_path)
+    sent = []
+    for ep_size in (1, 2):
+        spec = configure_model(str(tmp_path), Settings(tp_size=2, ep_size=ep_size, max_images=0))
+        body = spec.bind(None).graph.body
+        sent.append([op.inputs[0].width for op in body if isinstance(op, Collective)])
+    uses = next(op.chosen for op in body if isinstance(op, Route))
+    assert sent[0] == [*sent[1][:-1], uses * sent[1][-1]]
 
 
 @pytest.fixture(scope="module")

@@ -71,6 +71,11 @@ def test_whole_experts_even_out_the_weights_and_are_suggested_where_only_they_fi
     assert sliced["memory"]["weights"] - whole["memory"]["weights"] == half_a_group
     assert sliced["stages"][0]["bytes_sent"] == whole["stages"][0]["bytes_sent"]
 
+    assert not whole["unneeded_flags"]
+    assert plan("--tp 2 --ep 2", **SMALL)["unneeded_flags"] == [
+        "--ep-size: this model has no experts"
+    ]
+
     one_layer = MOE | {"num_hidden_layers": 1}
     needed = plan(f"{flags} --tp-size 2 --ep-size 2", "3GiB", **one_layer)["memory"]
     mebibytes = (needed["total"] - needed["adapters"] - needed["reserve"] >> 20) + 1024 + 24
@@ -79,7 +84,9 @@ def test_whole_experts_even_out_the_weights_and_are_suggested_where_only_they_fi
 
 
 def test_a_sharded_cache_holds_more_sends_more_and_is_suggested_for_a_long_context(plan):
-    flags = "--tp-size 2 --context-length 8192 --max-total-tokens 65536 --decode-context-parallel-size"
+    flags = (
+        "--tp-size 2 --context-length 8192 --max-total-tokens 65536 --decode-context-parallel-size"
+    )
     copied, sharded = (plan(f"{flags} {n}", **MLA) for n in (1, 2))
     assert copied["memory"]["cache"] == 2 * sharded["memory"]["cache"]
     # In each layer a rank sends its 20 heads' queries, and its part of the other 20 heads' results.

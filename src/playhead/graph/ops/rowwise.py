@@ -33,6 +33,12 @@ class RmsNorm(Op):
     def claim(self, rank: Rank) -> Claims:
         return rank.alike(*self.inputs, *self.outputs)
 
+    def gives_partial_sums(self, rank: Rank) -> bool:
+        """With whole experts, one rank has all of an expert's result. The others' zeros stay so."""
+        x = self.inputs[0]
+        is_whole = x in rank.experts_in and rank.in_expert_group.count == 1
+        return is_whole and x in rank.partial_sums and x.width // rank.experts_in[x] == self.size
+
     def needs_gathering(self, rank: Rank) -> bool:
         own = rank.columns.get(self.inputs[0])
         return own is not None and len(own) < len(np.unique(own // self.size)) * self.size

@@ -4,7 +4,7 @@ from playhead.backends import Choices, make_backend
 from playhead.backends.contract import Backend, DeviceMemory
 from playhead.backends.detection import choose_platform
 from playhead.graph.context_parallel import is_context_sharded
-from playhead.graph.ops import Graph
+from playhead.graph.ops import Graph, Route
 from playhead.runtime.plan.host import Host
 from playhead.settings import Settings
 
@@ -59,6 +59,8 @@ def unneeded_flags(settings: Settings, backend: Backend, graph: Graph) -> list[s
         notes.append(f"--cpu-kernels: the {name} backend has kernels of its own")
     if name == "cpu" and settings.dtype not in ("auto", "float32"):
         notes.append(f"--dtype {settings.dtype}: on the cpu backend that is the same as auto")
+    if settings.ep_size > 1 and not any(isinstance(op, Route) for op in graph.whole.ops):
+        notes.append("--ep-size: this model has no experts")
     if settings.dcp_size > 1 and not is_context_sharded(graph.whole):
         notes.append(
             "--decode-context-parallel-size: there is nothing to shard, since this model has no "
