@@ -332,22 +332,27 @@ def test_two_pipeline_stages_give_the_reply_of_one_process(benches, monkeypatch,
 SHARDED = [
     Cell("MLA + experts", "4-bit", "mixed adapters", "cached", OUTPUTS[-1], "NEXTN"),
     Cell("MLA + experts", "16-bit", "base", "preempted", "free", "DFLASH"),
+    Cell("MLA + experts", "16-bit", "base", "cold", "free", "NGRAM"),
 ]
 
 
 @pytest.mark.parametrize(
-    ("cell", "cache", "stages"),
-    [(SHARDED[0], "fp8_e4m3", 1), pytest.param(SHARDED[1], "bfloat16", 2, marks=pytest.mark.slow)],
+    ("cell", "cache", "layout"),
+    [
+        (SHARDED[0], "fp8_e4m3", {}),
+        pytest.param(SHARDED[1], "bfloat16", {"stages": 2}, marks=pytest.mark.slow),
+        pytest.param(SHARDED[2], "float16", {"split": True}, marks=pytest.mark.slow),
+    ],
 )
 def test_a_cache_sharded_by_position_gives_the_solo_reply(
-    benches, monkeypatch, tmp_path, cell, cache, stages
+    benches, monkeypatch, tmp_path, cell, cache, layout
 ):
     """Cached prefixes come from a disk. test_context_parallel.py has the references."""
     bench = copy.copy(benches["cpu"])
     bench.coarse_cache, bench._solo = cache, {}
-    bench.open = partial(bench.open, tp_size=2, decode_context_parallel_size=2)
+    bench.open = partial(bench.open, tp_size=2, ep_size=2, decode_context_parallel_size=2)
     disk = tmp_path if cell.cache == "cached" else None
-    check_cell({"cpu": bench}, monkeypatch, "cpu", cell, stages, disk)
+    check_cell({"cpu": bench}, monkeypatch, "cpu", cell, disk=disk, **layout)
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ def merge_attention(op: MergeAttention, x: Tensor, sinks: Tensor | None) -> Tens
     shares = (parts[..., dim] - top + parts[..., dim + 1]).exp()
     total = shares.sum(1, keepdim=True) + (0 if sinks is None else (sinks - top).exp())
     shares = shares / total.where(total != 0, 1)
-    return (parts[..., :dim] * shares[..., None]).sum(1).flatten(1).to(x.dtype)
+    return torch.sum(parts[..., :dim] * shares[..., None], 1).flatten(1).to(x.dtype)
 
 
 def merge_selections(op: MergeSelections, frame: Frame) -> None:

@@ -82,9 +82,8 @@ class NcclGroup:
             self._gathered = runtime.empty(_GATHERED_BYTES, torch.uint8)
             self._group.allreduce([runtime.zeros(1, torch.float32)], self._summing)
             if (among := settings.dcp_size) > 1:  # Pairs of ranks connect at their first message.
-                self._all_to_all(
-                    False, *runtime.zeros(2 * among, torch.float32).view(2, 1, -1), among
-                )
+                row = runtime.zeros(among, torch.float32).view(1, among)
+                self._all_to_all(False, row, row, among)
 
     def exchange(self, gathers: bool, x: Tensor, out: Tensor, among: int = 0) -> None:
         if among:
