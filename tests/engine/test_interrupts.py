@@ -146,9 +146,14 @@ def test_closing_gives_memory_back_whatever_is_still_referenced(tmp_path):
     assert (left < 25 << 20, children) == (True, "")
 
 
-def test_a_closed_engine_says_so(tiny):
+def test_a_closed_engine_keeps_no_prefix_and_says_that_it_is_closed(tiny):
     with open_engine(tiny) as engine:
+        engine.generate([5] * 40, PARAMS)
+        assert_nothing_held(engine)
+        tree = engine.core.loop.scheduler.cache.tree
+        assert tree.idle
         engine.close()
+    assert not tree.idle
     for call in (engine.get_tokenizer, lambda: engine.render("a"), lambda: engine.stream("a")):
         with pytest.raises(EngineError, match="closed"):
             call()

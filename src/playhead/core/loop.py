@@ -219,6 +219,9 @@ class StepLoop:
         self.halt(CLOSED)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+            self._in_flight.clear()
+            if self.admission.closed == CLOSED:  # A failure may have left the cache in pieces.
+                self.scheduler.cache.flush()
             self.adapter_cache.close()
             del self._transfers.store
             self._runner.close()
