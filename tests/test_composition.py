@@ -5,6 +5,7 @@
 
 import asyncio
 import copy
+import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from playhead import AsyncEngine, SamplingParams
+from playhead.cli.main import main
 from playhead.settings import TRAINED_DRAFTERS
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import HYBRID, random_ids, save_checkpoint
@@ -36,6 +38,7 @@ from tests.support.quantised import held_weights, hold_in, save_quantised
 from tests.support.reference import largest_error, load_reference, scored_reply
 from tests.support.rounding import rounding_reference, watching_inputs
 from tests.support.speculation import always_draft, speculating
+from tests.support.tables import csv_rows
 from tests.support.updates import save_trained
 
 
@@ -619,6 +622,22 @@ def table():
         runs = [", ".join(name for name in CELLS if cell in CELLS[name]) or "n/a" for cell in cells]
         lines.append("| " + " | ".join([*row, *runs]) + " |")
     return "\n".join(lines)
+
+
+@pytest.mark.slow
+def test_a_table_with_an_adapter_a_schema_and_drafts_gets_the_solo_replies(tiny, tmp_path):
+    texts, schema = ["the fox the fox", "a dog"], {"enum": ["the lazy dog", "the lazy fox"]}
+    adapter = save_adapter(tmp_path / "adapter", tiny)
+    (tmp_path / "in.csv").write_text("\n".join(["text", *texts]))
+    flags = [f"--input={tmp_path / 'in.csv'}", f"--output={tmp_path / 'out.csv'}", "--no-chat"]
+    flags += ["--prompt={text}", f"--adapter={adapter}", f"--json-schema={json.dumps(schema)}"]
+    flags += ["--seed=1", "--quantization=int4", "--speculative-algorithm=NGRAM", "--pp-size=2"]
+    assert main(["generate", str(tiny), *flags]) == 0
+    with open_engine(tiny, quantization="int4") as engine:
+        engine.load_adapter("x", adapter)
+        params = SamplingParams(json_schema=schema, seed=1)
+        solo = [json.loads(engine.generate(text, params, adapter="x").text) for text in texts]
+    assert [row[1] for row in csv_rows(tmp_path / "out.csv")[1:]] == solo
 
 
 def test_the_table_in_the_docs_is_this_one():

@@ -83,9 +83,11 @@ def run(args: argparse.Namespace) -> int:
         raise SettingsError("--lora-root has no effect here without --lora-autoload")
     if is_table(args):
         return _run_table(args)
+    source, path = Path(args.input), Path(args.output)
+    if STANDARD_STREAM not in (args.input, args.output):
+        return _run_lines(args, source, path, defaults)
     # A run over lines reads both of its files more than once.
     with tempfile.TemporaryDirectory() as folder:
-        source, path = Path(args.input), Path(args.output)
         if args.input == STANDARD_STREAM:
             with (source := Path(folder, "stdin")).open("wb") as file:
                 copy_from_stdin(file)

@@ -118,7 +118,7 @@ def test_a_file_as_a_spreadsheet_saves_it_gives_the_clean_ones_result(files, sav
     ("name", "content", "message"),
     [
         ("a.csv", b"id;txet\n1;a, b, c", r"no column 'text', only 'id', 'txet'; did you mean"),
-        ("a.csv", b"id,body\n1,a\n2,text\n", "no column 'text', only 'id', 'body'"),
+        ("a.csv", b"id,body\n1,a\n2,text\n", "only 'id', 'body'.*if row 3 is the header"),
         ("a.csv", b"", "it is empty"),
         ("a.csv", b"text,text\na,b", "columns 1 and 2"),
         ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "line 3: a cell starts with a quote"),

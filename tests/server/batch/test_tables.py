@@ -135,6 +135,15 @@ def test_a_schemas_fields_are_columns_and_cut_rows_are_asked_again(tiny, engine,
         assert row[2:] == [f"'{reply['desk']}", str(reply["id"]), "[true]", ""]
 
 
+def test_reasoning_is_no_reply_and_a_terminal_gets_a_bar(tiny, files, monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    flags = ["--reasoning-parser=qwen3", "--chat-template={{ messages[0].content }}<think>"]
+    assert main(generate(tiny, files, *ASK, *flags, "--max-tokens=3", "--temperature=0")) == 3
+    assert all(not r["reply"] and "in its reasoning" in r["error"] for r in records(files[1]))
+    assert re.search("Rows.*━.*4/4.*left", capsys.readouterr().err)
+
+
 def test_a_row_that_is_too_long_fails_alone_and_is_tried_again(tiny, files, asked):
     write_csv(files[0], [["text"], ["a"], [long := "b" * 100]])
     assert main(generate(tiny, files, *CHOOSE, "--context-length=64")) == 3

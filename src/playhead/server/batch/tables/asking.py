@@ -89,12 +89,11 @@ class EngineAsker:
             text = "".join(piece.text for piece in pieces if piece.kind == "content")
         if is_cut and job.generated < self._task.max_tokens:
             return Answer(error="the reply has filled the context; shorten the text")
-        if self._task.schema is not None:
-            try:
-                json.loads(text)
-            except (ValueError, RecursionError):
-                problem = f"the JSON is not complete after {job.generated} tokens"
-                return Answer(error=f"{problem}; raise --max-tokens")
+        if is_cut and output.text and not text:
+            return Answer(error="the reply was cut short in its reasoning; raise --max-tokens")
+        if self._task.schema is not None and not _is_whole_json(text, is_cut):
+            problem = f"the JSON is not complete after {job.generated} tokens"
+            return Answer(error=f"{problem}; raise --max-tokens")
         return Answer(text, tokens=job.generated, is_cut=is_cut)
 
     async def _prompt(self, cells: Mapping[str, str], without: str = "") -> Prompt:
@@ -137,3 +136,11 @@ class EngineAsker:
             "answer": [*task.choices] if task.choices else sampling,
         }
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+
+
+def _is_whole_json(text: str, is_cut: bool) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return not (is_cut and text[-1].isdigit())  # The start of a number is a number too.

@@ -31,9 +31,8 @@ def find_columns(columns: Sequence[str], wanted: Iterable[str]) -> list[int]:
 
 def find_header(rows: Sequence[Sequence[Any]], wanted: Iterable[str]) -> int | None:
     """Returns which of a grid's first rows has the wanted names, with only titles above it."""
-    names = {_loose(name) for name in wanted}
     widths = [filled_cells(row) for row in rows]
-    found = [i for i, row in enumerate(rows) if names <= {_loose(cell_text(c)) for c in row}]
+    found = _rows_with(rows, wanted)
     if not found:
         return None
     header = found[0]
@@ -45,10 +44,11 @@ def find_header(rows: Sequence[Sequence[Any]], wanted: Iterable[str]) -> int | N
     return header if is_set_apart or has_only_titles else None
 
 
-def header_error(grids: Iterable[Sequence[Sequence[Any]]], wanted: Iterable[str]) -> TableError:
+def header_error(grids: Iterable[Sequence[Sequence[Any]]], wanted: Sequence[str]) -> TableError:
     """Says what is missing, when none of a file's readings has a header with the wanted names."""
-    best, names = (0, 0), list[str]()
+    best, names, later = (0, 0), list[str](), list[int]()
     for rows in grids:
+        later += _rows_with(rows, wanted)
         widths = sorted(width for row in rows if (width := filled_cells(row)))
         if not widths:
             continue
@@ -58,11 +58,14 @@ def header_error(grids: Iterable[Sequence[Sequence[Any]]], wanted: Iterable[str]
         score = sum(len(row) == len(header) > 1 for row in rows), len(header)
         if score > best:
             best, names = score, [*map(cell_text, header)]
+    problems = []
     try:
         find_columns(names, wanted)
     except TableError as error:
-        return error
-    return TableError("the rows above its header look like data; remove them")
+        problems.append(str(error))
+    if later:
+        problems.append(f"if row {later[0] + 1} is the header, remove the title rows above it")
+    return TableError("; or ".join(problems))
 
 
 def title_notices(above: Iterable[Sequence[Any]]) -> list[str]:
@@ -96,6 +99,11 @@ def distinct_names(columns: Sequence[str]) -> list[str]:
             [name] = new_names([name or f"column_{place}"], [*columns, *names])
         names[name] = None
     return [*names]
+
+
+def _rows_with(rows: Sequence[Sequence[Any]], wanted: Iterable[str]) -> list[int]:
+    names = {_loose(name) for name in wanted}
+    return [i for i, row in enumerate(rows) if names <= {_loose(cell_text(c)) for c in row}]
 
 
 def _loose(name: str) -> str:
