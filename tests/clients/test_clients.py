@@ -116,6 +116,12 @@ def test_lm_eval_scores_as_it_does_with_transformers(smol, tool, tmp_path):
         )
         assert [greedy for _, greedy in mine] == [greedy for _, greedy in expected]
 
+    native, samples = evaluate("sglang-generate", f"model={SMOLLM2},base_url={smol.url}/generate")
+    assert (native, samples["say"]) == (ours, our_samples["say"])
+    for mine, expected in zip(samples["pick"], our_samples["pick"], strict=True):
+        # This client's `is_greedy` is inverted, whichever server it asks.
+        assert [score for score, _ in mine] == [score for score, _ in expected]
+
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions"])
 def test_guidellm_completes_every_request(smol, tool, tmp_path, route):

@@ -197,7 +197,13 @@ def test_a_trained_model_matches_transformers():
     labels = ["billing", "shipping", "billing and shipping", "Technical support"]
     text = f"Which desk: {', '.join(labels)}? Answer with its name. Ticket: I was charged twice."
     messages = [{"role": "user", "content": text}]
+    asked, desks = "Which desk? I was charged twice.\nAnswer:", ["billing", "shipping"]
+    cases = [(asked, desks), (f"{asked} ", desks), (asked, [" billing", " shipping"])]
     with open_engine(SMOLLM2, **EXACT) as engine:
         decision = engine.choose(messages, labels)
-    sequences = answers(AutoTokenizer.from_pretrained(SMOLLM2), messages, labels)
-    assert_shares(decision, load_reference(SMOLLM2), sequences)
+        plain = [engine.choose(prompt, choices) for prompt, choices in cases]
+    tokenizer, model = AutoTokenizer.from_pretrained(SMOLLM2), load_reference(SMOLLM2)
+    assert_shares(decision, model, answers(tokenizer, messages, labels))
+    for (prompt, choices), found in zip(cases, plain, strict=True):
+        assert_shares(found, model, {label: tokenizer.encode(prompt + label) for label in choices})
+    assert plain[1].probabilities["billing"] == plain[2].probabilities[" billing"]

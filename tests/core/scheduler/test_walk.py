@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from playhead.core.scheduler.seating import PATIENCE
 from playhead.frontend import label_tree
 from tests.core.scheduler.simulation import Simulation, make_request, make_tree
 from tests.core.scheduler.test_groups import GROUPS
@@ -76,3 +77,24 @@ def test_a_table_of_rows_keeps_few_forks_open_and_computes_nothing_twice():
         most = max(most, len(world.cache.forks.open))
     assert world.model.computed == 60 * (31 + DISTINCT)
     assert most <= 3 * 8  # By the seats, and not by the queue.
+
+
+def test_a_fork_does_not_keep_its_pages_from_a_request_that_all_others_wait_for():
+    world = Simulation(tokens=200, seats=4, blocks=40)
+    stream = world.add(make_request(tokens(4), 300))
+    first = world.add(make_request(tokens(300, 1), 2 * PATIENCE))
+    while not world.rows[first]:
+        world.step()
+    large = world.add(make_request(tokens(400, 2), 1))
+    small = [world.add(make_request(tokens(3, seed), 1)) for seed in range(PATIENCE - 1)]
+    while not small[-1].finish:
+        world.step()
+    assert not first.finish
+    # It is the last to overtake, so its segments wait for the large request.
+    tree, expected = make_tree(tokens(250, 3), TAILS)
+    world.add(tree)
+    while not (large.finish and tree.finish):
+        world.step()
+    assert len(world.rows[stream]) < 100
+    assert expected().items() <= world.rows[tree].items()
+    world.drain()

@@ -19,6 +19,7 @@ from playhead.server.http.access import Access
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import HYBRID, random_ids, save_checkpoint
 from tests.support.engines import assert_nothing_held, bits, gated, metric, open_engine, wait_until
+from tests.support.labels import LABELS
 from tests.support.servers import launched, serving
 from tests.support.vision import chat, picture, save_vision, tower_in_process
 
@@ -61,6 +62,19 @@ def test_a_restarted_engine_finds_a_prompt_and_its_reply(models, tmp_path, kind)
     assert bits(again) == bits(cold)
     from_disk = run(models[kind], tmp_path, turn)
     assert (from_disk.cached_tokens, bits(from_disk)) == (128, bits(later))
+
+
+@every_model
+def test_labels_and_a_scored_tail_take_their_prompt_from_disk(models, tmp_path, kind):
+    tail = SamplingParams(max_tokens=0, score_prompt=True, logprob_start_len=100, cache_salt="tail")
+    found = []
+    for _ in range(2):
+        with open_engine(models[kind], hicache_dir=tmp_path) as engine:
+            decision, scored = engine.choose(PROMPT, LABELS), engine.generate(PROMPT, tail)
+            assert_nothing_held(engine)
+        found.append((decision.logprobs, bits(scored)))
+    assert (decision.cached_tokens, scored.cached_tokens) == (96, 96)
+    assert found[0] == found[1]
 
 
 @every_model

@@ -160,6 +160,10 @@ def test_replies_equal_those_of_one_process(split, whole):
         return lambda server: stable(server.post(path, **body).json())
 
     schema = {"type": "json_schema", "json_schema": {"name": "w", "schema": WEATHER}}
+    token_fields = {"max_tokens": 4, "allowed_token_ids": [7, 8, 9], "logprob_token_ids": [9, 5]}
+    token_fields |= {"return_token_ids": True, "prompt_logprobs": 2}
+    tail_fields = {"return_logprob": True, "logprob_start_len": 20, "token_ids_logprob": [9, 5]}
+    tail_fields |= {"sampling_params": {"max_new_tokens": 2}}
     asks = [
         lambda server: chat(server, max_tokens=40, n=3, logprobs=True, top_logprobs=2),
         lambda server: chat(server, max_tokens=200, logprobs=True, stop=["e", "th"], stream=True),
@@ -167,6 +171,9 @@ def test_replies_equal_those_of_one_process(split, whole):
         posted(COMPLETE, prompt=["a b", "a b a b a"], echo=True, logprobs=2, min_tokens=4),
         posted("/generate", text=["a", "b"], sampling_params={"stop": "e"}, return_logprob=True),
         posted("/v1/choose", messages=HELLO, choices=["the fox", "the dog", "</s>"]),
+        posted(CHAT, messages=HELLO, n=2, logprobs=True, **token_fields),
+        posted(COMPLETE, prompt="a b " * 30, logprobs=0, **token_fields),
+        posted("/generate", text="a b " * 30, **tail_fields),
         posted("/tokenize", messages=HELLO),
         posted(COMPLETE, prompt="a", max_tokens=5000),
         posted(COMPLETE, prompt="a", regex="("),
@@ -177,6 +184,9 @@ def test_replies_equal_those_of_one_process(split, whole):
     for ask in asks:  # None has a seed, so the two must draw from one sequence.
         assert [ask(first), ask(second)] == [ask(whole), ask(whole)]
     assert asks[0](first) != asks[0](second)
+    [choice] = second.post(COMPLETE, prompt=[5, 6], logprobs=0, **token_fields).json()["choices"]
+    assert set(choice["token_ids"]) <= {7, 8, 9}
+    assert choice["prompt_token_ids"] == [5, 6]
     for each in (first, second):
         info, expected = (s.http.get("/server_info").json() for s in (each, whole))
         differing = {name for name in info if info[name] != expected[name]}

@@ -125,9 +125,14 @@ class Seating:
         if self._starved and self._starved not in waiting:
             self._starved = None
         looks = lacks = 0
+        outcome: _Outcome | None
         while self._free_seats and lacks < PATIENCE:
             if self._starved and self._overtakes >= PATIENCE:
-                if self._start(self._starved) is not _Outcome.SEATED:
+                outcome = self._start(self._starved)
+                # A fork's segments wait for it too, so they would never give those pages back.
+                if outcome is _Outcome.LACKS_PAGES and self._cache.forks.drop():
+                    continue
+                if outcome is not _Outcome.SEATED:
                     return
                 passed.clear()
                 continue
