@@ -44,13 +44,20 @@ def after(tokenizer, ids, labels):
     return {label: ids + tokenizer.encode(label, add_special_tokens=False) for label in labels}
 
 
-@pytest.mark.parametrize("prompt", ["it jumps over ", "it jumps over:", "it jumps o", " "])
+@pytest.mark.parametrize("prompt", ["it jumps over ", "it jumps over:", " "])
 def test_shares_after_a_plain_prompt_match_transformers(tiny, engine, tokenizer, prompt):
     labels = [*LABELS, "ver", " the"]
     decision = engine.choose(prompt, labels)
     sequences = {label: tokenizer.encode(prompt + label) for label in labels}
     assert_shares(decision, load_reference(tiny), sequences)
     assert math.fsum(decision.probabilities.values()) == pytest.approx(1, abs=1e-12)
+
+
+def test_a_label_after_a_word_is_scored_after_the_prompts_own_tokens(tiny, engine, tokenizer):
+    prompt, labels = "it jumps o", [*LABELS, "ver", " the"]
+    sequences = after(tokenizer, tokenizer.encode(prompt), labels)
+    assert sequences["ver"] != tokenizer.encode("it jumps over")
+    assert_shares(engine.choose(prompt, labels), load_reference(tiny), sequences)
 
 
 def test_shares_in_a_chat_match_transformers_and_count_the_end_of_the_turn(tiny, engine, tokenizer):
@@ -202,8 +209,10 @@ def test_a_trained_model_matches_transformers():
     with open_engine(SMOLLM2, **EXACT) as engine:
         decision = engine.choose(messages, labels)
         plain = [engine.choose(prompt, choices) for prompt, choices in cases]
+        abutting = engine.choose(ticket := "Which desk? Where is my order", desks)
     tokenizer, model = AutoTokenizer.from_pretrained(SMOLLM2), load_reference(SMOLLM2)
     assert_shares(decision, model, answers(tokenizer, messages, labels))
     for (prompt, choices), found in zip(cases, plain, strict=True):
         assert_shares(found, model, {label: tokenizer.encode(prompt + label) for label in choices})
+    assert_shares(abutting, model, after(tokenizer, tokenizer.encode(ticket), desks))
     assert plain[1].probabilities["billing"] == plain[2].probabilities[" billing"]

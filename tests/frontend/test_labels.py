@@ -34,10 +34,20 @@ def test_a_plain_prompt_and_its_label_are_encoded_as_one_text(tmp_path, layout):
     model, rng = chat_model(tmp_path, STRINGS, layout), random.Random(0)
     pieces = [" ", " ", "a", "b", "1", "2", "'", "s", "\n", "é", ":"]
     for _ in range(200):
-        prompt = "".join(rng.choices([*pieces, "<|user|>"], k=rng.choice([1, 3, 60])))
+        prompt = "".join(rng.choices([*pieces, "<|user|>"], k=rng.choice([0, 2, 60])))
+        prompt += rng.choice([" ", "'", "\n", ":", "<|user|>"])
         labels = ["".join(rng.choices(pieces, k=rng.randint(1, 4))) for _ in range(3)]
         whole = [model.tokenizer.encode(prompt + label, True) for label in labels]
         assert sequences(model, prompt, labels) == whole, (prompt, labels)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_label_does_not_join_the_prompts_last_word(tmp_path, layout):
+    model, labels = chat_model(tmp_path, STRINGS, layout), ["b", "a", "2", " a"]
+    for prompt in ("b a", "b 1", "é"):
+        ids = model.encode(prompt, 4096)
+        assert sequences(model, prompt, labels) == sequences(model, ids, labels)
+        assert sequences(model, prompt, labels)[-1] == model.encode(f"{prompt} a", 4096)
 
 
 def test_ids_stay_as_given_and_so_does_a_prompts_only_token(tmp_path):

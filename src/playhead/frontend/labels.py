@@ -58,6 +58,7 @@ def encode_labels(
 ) -> EncodedLabels:
     """Encodes each label after a prompt's `ids`, as the tokenizer would their texts together.
 
+    A label never joins the prompt's last word, or "order" and "shipping" would give "orders".
     In a chat a label is the assistant's whole answer, so it has the end of the turn after it.
     """
     frame = ReplyFrame()
@@ -72,8 +73,9 @@ def encode_labels(
         ids = ids[:kept] + added
     texts = [label + frame.trail for label in labels]
     # Ids that the caller has chosen stay as they are.
-    joined = _Seam(model, ids, _SEAM_TOKENS * isinstance(prompt, str | Chat)).join_labels(texts)
-    if not all(kept for kept, _ in joined):  # A label has merged with all that could predict it.
+    seam = _Seam(model, ids, _SEAM_TOKENS * isinstance(prompt, str | Chat))
+    joined = [] if seam.ends_in_word else seam.join_labels(texts)
+    if not (joined and all(kept for kept, _ in joined)):  # Some token must predict each label.
         joined = _Seam(model, ids, 0).join_labels(texts)
     stem = min(kept for kept, _ in joined)
     end = [] if frame.end_id is None else [frame.end_id]
@@ -94,6 +96,7 @@ class _Seam:
         while window and self._encode(self._decode(window)) != window:
             window = window[1:]
         self._window, self._text = window, self._decode(window)
+        self.ends_in_word = self._text[-1:].isalnum()
 
     def join(self, text: str) -> tuple[int, list[int]]:
         """Returns how many of the prompt's tokens stay before a text, and the tokens after them."""
