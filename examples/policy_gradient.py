@@ -3,7 +3,7 @@
 Each step samples a group of replies to each prompt, and makes those that beat their group's mean
 reward likelier (REINFORCE with GRPO's baseline). The adapter is then saved and loaded in place.
 
-pip install . torch transformers peft
+pip install . torch "transformers>=5.27" peft
 python examples/policy_gradient.py
 """
 
@@ -21,7 +21,7 @@ from playhead import Chat, Completion, Engine, SamplingParams, Settings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = {"role": "system", "content": "Answer in capital letters."}
-QUESTIONS = ["Say hello.", "Name a colour.", "Name a city.", "What do bees make?"]
+QUESTIONS = ["REPEAT: GOOD MORNING", "Name a city.", "Name a colour.", "What do bees make?"]
 TEMPERATURE = 1.2
 
 
@@ -32,15 +32,20 @@ class Step(NamedTuple):
 
 
 def reward(text: str) -> float:
-    return sum(map(str.isupper, text)) / max(1, len(text))
+    """Returns the share of capitals. A short text counts as padded, or "I" would be perfect."""
+    return sum(map(str.isupper, text)) / max(10, len(text))
 
 
 def trainer_logprobs(model: PeftModel, group: Completion) -> list[Tensor]:
     """Returns the logprobs of each reply's tokens. The padding is after them, and changes none."""
     replies = [torch.tensor(choice.token_ids) for choice in group.choices]
     padded = torch.nn.utils.rnn.pad_sequence(replies, batch_first=True)
-    prompts = torch.tensor(group.prompt_ids).expand(len(replies), -1)
-    logits = model(torch.cat([prompts, padded[:, :-1]], 1), logits_to_keep=padded.shape[1]).logits
+    # The prompt is computed once, and the gradient flows back through its keys and values.
+    prompt = torch.tensor([group.prompt_ids])
+    cache = model(prompt[:, :-1], use_cache=True, logits_to_keep=1).cache
+    cache.batch_repeat_interleave(len(replies))
+    inputs = torch.cat([prompt[:, -1:].expand(len(replies), 1), padded[:, :-1]], 1)
+    logits = model(inputs, cache=cache).logits
     logprobs = (logits / TEMPERATURE).log_softmax(-1).gather(2, padded[..., None])[..., 0]
     return [row[: len(reply)] for row, reply in zip(logprobs, replies, strict=True)]
 
@@ -58,7 +63,7 @@ def train(steps: int, prompts: int, samples: int, tokens: int) -> Iterator[Step]
     torch.manual_seed(0)
     base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     model = get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
-    optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-4)
+    optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=5e-4)
     chats = [Chat([SYSTEM, {"role": "user", "content": each}]) for each in QUESTIONS[:prompts]]
     # The trainer's arithmetic, and the logprobs of the distribution that tokens are drawn from.
     settings = Settings(
@@ -98,7 +103,7 @@ def train(steps: int, prompts: int, samples: int, tokens: int) -> Iterator[Step]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Trains a LoRA adapter by a policy gradient.")
-    for flag, default in {"steps": 8, "prompts": 2, "samples": 8, "tokens": 8}.items():
+    for flag, default in {"steps": 8, "prompts": 2, "samples": 8, "tokens": 6}.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
     for number, step in enumerate(train(**vars(parser.parse_args())), 1):
         print(f"step {number}: reward {step.reward:.3f}, gap {step.gap:.5f}, gain {step.gain:.3f}")
