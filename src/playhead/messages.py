@@ -151,6 +151,7 @@ class Report:
     """A step's outputs for one front end, or what has happened between two steps."""
 
     cached_tokens: dict[int, int] = field(default_factory=dict)  # Of requests that have started.
+    rescored: list[int] = field(default_factory=list)  # Their prompts' scores so far are void.
     prompt_scores: dict[int, ScoredTokens] = field(default_factory=dict)
     vectors: dict[int, NDArray[np.float32]] = field(default_factory=dict)
     request_ids: Sequence[int] = ()  # The request of each of `tokens`.

@@ -115,6 +115,25 @@ def test_a_frozen_reply_goes_on_with_the_new_weights(
     assert_nothing_held(own)
 
 
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_a_prompt_that_was_half_scored_is_scored_again(tiny, fresh, trained, max_tokens):
+    params = replace(GREEDY, max_tokens=max_tokens, score_prompt=True, n=2)
+    with open_engine(tiny, chunked_prefill_size=16) as own:
+        loop = own.core.loop
+        with gated(own) as gate:
+            stream = own.stream(PROMPT, params)
+            gate.allow(1)
+            wait_until(loop._commands.empty)
+            done = own.core.updater.submit(Pause("in_place"))
+        assert done.result().paused_requests == 2
+        assert 0 < max(each.next_row for each in loop.scheduler.running) < len(PROMPT) - 1
+        own.update_weights_from_disk(trained)
+        own.continue_generation()
+        found = [output.prompt_scores for output in stream if output.prompt_scores]
+        assert found == [each.prompt_scores for each in fresh.generate(PROMPT, params).choices]
+        assert_nothing_held(own)
+
+
 def test_a_pause_is_no_fault_and_ends_with_the_engine(tiny):
     with open_engine(tiny, watchdog_timeout=1e-6) as engine, ThreadPoolExecutor() as threads:
         with pytest.raises(RequestError, match="mode: must be one of"):

@@ -139,7 +139,9 @@ def test_an_encoder_is_updated(tmp_path):
     assert_updates(old, save_trained(old, tmp_path / "new"), lambda e: e.embed([PROMPT]).tolist())
 
 
-def test_floats_of_another_type_are_rounded_as_pytorch_does(tiny, tmp_path):
+def test_floats_of_another_type_are_rounded_as_pytorch_does(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("playhead.checkpoint.copies._NUMBERS_AT_A_TIME", 1001)
+
     def convert(dtype):
         return lambda tensors: tensors.update(
             {name: each.to(dtype) for name, each in tensors.items() if each.dim() == 2}
@@ -154,6 +156,17 @@ def test_floats_of_another_type_are_rounded_as_pytorch_does(tiny, tmp_path):
     with open_engine(tiny) as engine:
         engine.update_weights_from_disk(wide)
         assert replies(engine) == expected
+
+
+def test_the_tensors_say_whether_the_head_is_tied(tiny, trained, tmp_path):
+    """Transformers may write a `tie_word_embeddings` that the published config lacks."""
+    said = shutil.copytree(trained, tmp_path / "said")
+    edit_json(said / "config.json", tie_word_embeddings=True)
+    assert_updates(tiny, said)
+    tied = save_edited(said, tmp_path / "tied", lambda tensors: tensors.pop("lm_head.weight"))
+    for old, new, problem in ((tiny, tied, "lm_head.weight. is missing"), (tied, tiny, "is tied")):
+        with open_engine(old) as engine, pytest.raises(ModelError, match=problem):
+            engine.update_weights_from_disk(new)
 
 
 def spoilt_folders(tiny, trained, root):
@@ -246,7 +259,7 @@ def test_the_tiers_follow_the_weights(tiny, trained, tmp_path):
     assert (updated.cached_tokens, restarted.cached_tokens) == (0, 32)
 
 
-def test_the_old_matrices_are_freed_at_once(tiny, trained, monkeypatch):
+def test_old_matrices_and_refused_ones_are_freed_at_once(tiny, trained, tmp_path, monkeypatch):
     from playhead.backends.cpu import operands
 
     def watched(size):
@@ -254,6 +267,10 @@ def test_the_old_matrices_are_freed_at_once(tiny, trained, monkeypatch):
         mappings.append((size, weakref.ref(region.bytes.base)))
         return region
 
+    def are_mapped():
+        return [ref() is not None for size, ref in mappings if size == mappings[first][0]]
+
+    diverged = save_edited(trained, tmp_path, lambda tensors: tensors[NORM].fill_(torch.nan))
     make, mappings = operands.Region, []
     monkeypatch.setattr(operands, "Region", watched)
     with open_engine(tiny) as engine:
@@ -261,8 +278,10 @@ def test_the_old_matrices_are_freed_at_once(tiny, trained, monkeypatch):
         gc.disable()
         try:
             engine.update_weights_from_disk(trained)
-            size = mappings[first][0]
-            wait_until(lambda: [bool(ref() is None) for n, ref in mappings if n == size] == [1, 0])
+            wait_until(lambda: are_mapped() == [False, True])
+            with pytest.raises(ModelError) as kept:  # As a notebook keeps its last error.
+                engine.update_weights_from_disk(diverged)
+            assert are_mapped() == [False, True, False], kept
         finally:
             gc.enable()
 

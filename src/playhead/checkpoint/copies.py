@@ -4,9 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from playhead.checkpoint.gguf.header import Entry
+from playhead.checkpoint.gguf.tensors import GgufTensor
 from playhead.checkpoint.tensors import StoredTensor, Tensor
 from playhead.checkpoint.views import StridedTensor
 from playhead.errors import ModelError
+
+_NUMBERS_AT_A_TIME = 1 << 16  # That are rounded, so that the steps between stay in the CPU's cache.
 
 
 class _UnmappedTensor(StoredTensor):
@@ -14,6 +18,13 @@ class _UnmappedTensor(StoredTensor):
 
     def read(self) -> Tensor:
         return self.copy()
+
+
+class _UnmappedGgufTensor(GgufTensor):
+    """The same, for the blocks of a GGUF file."""
+
+    def _bytes(self, piece: Entry) -> StoredTensor:
+        return unmapped(super()._bytes(piece))
 
 
 @dataclass(frozen=True)
@@ -27,9 +38,11 @@ class _LoadedTensor(StoredTensor):
 
 
 def unmapped(stored: StoredTensor) -> StoredTensor:
-    """Returns a safetensors file's tensor in a form that reads copies. Any other is unchanged."""
+    """Returns a tensor in a form that reads copies."""
     if isinstance(stored, StridedTensor):
         return replace(stored, whole=unmapped(stored.whole))
+    if isinstance(stored, GgufTensor):
+        return _UnmappedGgufTensor(**vars(stored))
     return _UnmappedTensor(**vars(stored)) if type(stored) is StoredTensor else stored
 
 
@@ -54,6 +67,9 @@ def converted(tensor: Tensor, dtype: str) -> Tensor:
     if dtype != "bfloat16":
         with np.errstate(over="ignore"):
             return Tensor(dtype, tensor.floats().astype(dtype))
-    bits = tensor.floats().view(np.uint32)
-    bits += 0x7FFF + (bits >> 16 & 1)
-    return Tensor(dtype, (bits >> 16).astype(np.uint16))
+    flat, rounded = replace(tensor, raw=tensor.raw.ravel()), np.empty(tensor.raw.size, np.uint16)
+    for first in range(0, len(rounded), _NUMBERS_AT_A_TIME):
+        some = slice(first, first + _NUMBERS_AT_A_TIME)
+        bits = flat.floats(some).view(np.uint32)
+        rounded[some] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return Tensor(dtype, rounded.reshape(tensor.raw.shape))

@@ -104,7 +104,7 @@ def _add_access_flags(group: Group) -> None:
     add_rare("--require-api-key", "do not start without one", action="store_true")
     add("--admin-api-key", "also from PLAYHEAD_ADMIN_API_KEY", metavar="KEY")
     add_rare("--share-cache-across-keys", "one prefix cache for all keys", action="store_true")
-    add("--lora-root", "holds the adapters that HTTP may load", metavar="DIR")
+    add("--lora-root", "holds the adapters and weights that HTTP may load", metavar="DIR")
     add("--lora-autoload", "load NAME from --lora-root on first use", action="store_true")
     add_rare("--skip-bad-adapters", "start without those that are refused", action="store_true")
     add_rare("--disable-fastapi-docs", "do not serve /openapi.json", action="store_true")

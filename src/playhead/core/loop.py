@@ -204,6 +204,7 @@ class StepLoop:
         self.tracker.abort(lambda request: request.supplied and request not in scheduler.running)
         for request in scheduler.waiting:
             request.forget_version()
+        self.tracker.score_again()
         scheduler.rotation.holders.clear()  # An adapter's size may have changed.
         scheduler.cache.flush(identity)
         if self._tiers:

@@ -146,6 +146,16 @@ class RequestTracker:
         for entry in [entry for entry in self._entries.values() if is_chosen(entry.request)]:
             self._finish(entry.client, [entry.id], "abort")
 
+    def score_again(self) -> None:
+        """Has each waiting prompt drop the scores that it has, which older weights gave it."""
+        for request, entry in self._entries.items():
+            is_scoring = request.first_row + 1 < request.prompt_length == len(request.tokens)
+            if is_scoring and request in self._scheduler.waiting:
+                request.next_row = request.first_row
+                if entry.started_at:  # Remembered scores are reported only at a first admission.
+                    request.scores = None
+                entry.client.report.rescored.append(entry.id)
+
     def name_weights(self, version: str) -> None:
         """Tells the front ends that all tokens from now on are of these weights."""
         self.send_reports()

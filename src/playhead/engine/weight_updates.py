@@ -17,6 +17,7 @@ from playhead.core.adapter_store import AdapterStore
 from playhead.core.handles import HandleTable
 from playhead.core.loop import StepLoop
 from playhead.engine.loading import LoadedModel
+from playhead.errors import ModelError
 from playhead.frontend.media.encoding_queue import EncodingQueue
 from playhead.frontend.weight_commands import (
     ForgetMedia,
@@ -85,9 +86,11 @@ class WeightUpdater:
                 return self._in_turn(partial(self._update, command))
             case RenameWeights():
                 return self._in_turn(partial(self._rename, command))
-            case Pause():
+            case Pause():  # A paused server looks healthy, so its log must say why it is silent.
+                log.info("pausing, in mode %s", command.mode)
                 return self._on_loop(partial(gate.pause, command.mode))
             case Resume():
+                log.info("resuming")
                 return self._on_loop(gate.resume)
             case ForgetMedia():
                 return self._on_loop(self._forget_media)
@@ -174,7 +177,7 @@ class WeightUpdater:
 
     def _in_turn(self, work: Callable[[], T]) -> Future[T]:
         self._loop.admission.check_open()
-        return self._thread.submit(work)
+        return self._thread.submit(_freeing_on_failure, work)
 
     def _on_loop(self, start: Callable[[Future[int]], None]) -> Future[Outcome]:
         """Has the loop start what ends a future. Raises if the loop has stopped."""
@@ -190,6 +193,18 @@ class WeightUpdater:
         done.add_done_callback(finish)
         loop.admission.enter(0, "", partial(loop.call, partial(start, done)))
         return outcome
+
+
+def _freeing_on_failure(work: Callable[[], T]) -> T:
+    """Runs `work`. A refusal's traceback would hold the staged weights while it is kept."""
+    try:
+        return work()
+    except ModelError as error:
+        cause: BaseException | None = error
+        while cause:
+            cause.__traceback__ = None
+            cause = cause.__context__
+        raise
 
 
 def _refresh_media(

@@ -175,6 +175,10 @@ class Choice:
         self._prompt_scores += scores.pick(new)
         self._scored += len(scores)
 
+    def drop_scores(self) -> None:
+        """Lets go of its prompt's scores. The prompt's other choices keep theirs."""
+        self._prompt_scores, self._scored = [], 0
+
     def add(self, token: ScoredToken) -> None:
         """Adds the next token and its text, unless it comes after a stop."""
         if self.stopped:
@@ -207,7 +211,7 @@ class Choice:
         scores: tuple[ScoredToken, ...] = ()
         if self._scored:  # The job outlives this choice, and must not keep the scores.
             scores = tuple(self._prompt_scores[: self._scored])
-            self._prompt_scores, self._scored = [], 0
+            self.drop_scores()
         text, tokens = "".join(self._text), tuple(self._tokens)
         self._text, self._tokens = [], []
         return Output(self._index, text, tokens, finish, scores, self.cached_tokens)

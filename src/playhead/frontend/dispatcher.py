@@ -107,6 +107,8 @@ class Dispatcher:
             self._note_weights(report.weight_version)
         for id, cached in report.cached_tokens.items():
             routes[id].choice.cached_tokens = cached
+        for id in report.rescored:
+            routes[id].choice.drop_scores()
         for id, scores in report.prompt_scores.items():
             routes[id].choice.add_scores(scores)
         for id, vector in report.vectors.items():

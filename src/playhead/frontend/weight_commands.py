@@ -81,4 +81,4 @@ def _check_version(field: str, version: object) -> None:
         and 0 < len(version) <= MAX_VERSION_LENGTH
         and version.isprintable()
     ):
-        raise RequestError(field, f"must be 1 to {MAX_VERSION_LENGTH} printable characters")
+        raise RequestError(field, f"must be text of 1 to {MAX_VERSION_LENGTH} printable characters")

@@ -13,7 +13,7 @@ from playhead.checkpoint.quantised import Quantised
 from playhead.checkpoint.tensors import FLOAT_DTYPES, Tensor
 from playhead.checkpoint.weights import Weights
 from playhead.errors import ModelError
-from playhead.graph.ops import Module, Weight
+from playhead.graph.ops import Graph, Module, Weight
 from playhead.models import build_model
 from playhead.models.folders import read_model_folder
 from playhead.models.model import Model
@@ -85,7 +85,7 @@ class CheckpointReader:
             folder, json.loads(self.settings.hf_overrides or "{}")
         )
         own = build_model(served.config)
-        if (model.graph, model.context) != (own.graph, own.context):
+        if (_untied(model.graph), model.context) != (_untied(own.graph), own.context):
             difference = next(_differences(served.config.fields, config.fields), "its fields")
             raise ModelError(
                 f"{folder.name}: config.json describes another model than the served one "
@@ -148,6 +148,13 @@ def refusing_failures(source: str) -> Iterator[None]:
 def _modules(model: Model) -> Iterator[Module]:
     for graph in filter(None, (model.graph, model.drafting)):
         yield from graph.modules()
+
+
+def _untied(graph: Graph) -> Graph:
+    """Gives each module a weight of its own. What is tied shows in the tensors, not the config."""
+    return graph.map_modules(
+        lambda module: replace(module, weight=replace(module.weight, name=module.name))
+    )
 
 
 def _differences(old: Mapping[str, object], new: Mapping[str, object]) -> Iterator[str]:

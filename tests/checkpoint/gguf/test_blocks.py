@@ -180,3 +180,11 @@ def test_only_a_file_of_floats_is_quantised_at_load(llama):
     for kind, dtype in (("int8", "int8"), ("gguf", "bfloat16")):
         with open_engine(CONVERTED / "llama.gguf", quantization=kind) as engine:
             assert engine.core.model.whole_graph.projection.modules[0].weight.dtype == dtype
+
+
+def test_an_update_maps_no_file_since_one_that_is_cut_short_would_crash_it(llama, monkeypatch):
+    with open_engine(llama) as engine:
+        before = prompt_logprobs(engine)
+        monkeypatch.delattr("playhead.checkpoint.tensors.mmap")
+        engine.update_weights_from_disk(llama)
+        assert np.array_equal(prompt_logprobs(engine), before)

@@ -67,6 +67,7 @@ class Request:
         self.end = len(prompt) + max_tokens - 1
         # The first position whose logits are still needed. It outlasts a preemption.
         self.next_row = min(score_from if score_prompt else len(prompt), len(prompt) - 1)
+        self.first_row = self.next_row
         self.scores: PromptScores | None = None  # If its prompt's may be cached.
         self.finish: Finish | None = "length" if self.next_row >= self.end else None
         self.cached_tokens: int | None = None  # As found when it was first admitted.

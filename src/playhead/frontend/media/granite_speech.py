@@ -102,6 +102,8 @@ class GraniteSpeech:
         staged, shapes = _load(spec), {k: v.shape for k, v in self._modules.state_dict().items()}
         if {name: each.shape for name, each in staged.state_dict().items()} != shapes:
             raise ModelError(f"{spec.folder.name}: its audio encoder has other sizes")
+        if not all(each.isfinite().all() for each in staged.state_dict().values()):
+            raise ModelError(f"{spec.folder.name}: its audio encoder holds NaN or infinity")
 
         def install() -> None:
             with self._runtime.loading():  # In place, since a device may have no room for two.

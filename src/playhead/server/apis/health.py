@@ -44,7 +44,8 @@ def health_routes(service: Service) -> APIRouter:
                     with await _start_probe(engine) as stream:
                         await anext(stream)
             except (PlayheadError, TimeoutError) as error:
-                if isinstance(error, TimeoutError) or not (await engine.status()).unfinished:
+                status = await engine.status()  # Requests or a pause may have come meanwhile.
+                if not (status.is_paused if isinstance(error, TimeoutError) else status.unfinished):
                     raise ApiError(503, str(error) or "no token came in time") from error
         return await health()
 

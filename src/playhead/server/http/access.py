@@ -68,11 +68,12 @@ class Access:
     @property
     def admin_rule(self) -> str:
         """Says who may call the admin routes, for the summary at start and for errors."""
+        routes = "the weight, pause, adapter, cache and abort routes"
         if self.admin_key:
-            return "the adapter, cache and abort routes need --admin-api-key"
+            return f"{routes} need --admin-api-key"
         if self.needs_key or not self.on_loopback:
-            return "the adapter, cache and abort routes are closed; --admin-api-key opens them"
-        return "the adapter, cache and abort routes are open to programs on this machine"
+            return f"{routes} are closed; --admin-api-key opens them"
+        return f"{routes} are open to programs on this machine"
 
     def admit(self, path: str, headers: Headers) -> Caller:
         """Checks the `Host` header and the API key, and returns the caller."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from playhead.engine.core import EngineCore
 from playhead.engine.weight_updates import StagedFolder
-from playhead.errors import EngineError, ModelError, PlayheadError
+from playhead.errors import EngineError, ModelError
 from playhead.frontend.weight_commands import (
     ForgetMedia,
     Outcome,
@@ -72,7 +72,7 @@ class SharedWeights:
                 raise EngineError("no replica is running; retry shortly")
             if len({each.sample for each in staged}) > 1:
                 raise ModelError(f"{path}: the replicas find different weights there")
-        except PlayheadError:
+        except Exception:  # Whatever it is, a replica that has staged loads no adapter until then.
             await ask_all(self._handle, "discard_weights")
             raise
         return staged[0]
