@@ -35,6 +35,7 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self.is_waiting = False  # For the other end, to take numbers or to give them.
+        self.arrivals = 0  # The arrays that it has received.
         connection.setblocking(True)
         self._reader = connection.makefile("rb")
         self._sending = threading.Lock()
@@ -74,6 +75,7 @@ class Channel:
         self.is_waiting = True
         received = self._reader.readinto(array.data)
         self.is_waiting = False
+        self.arrivals += 1
         if received < array.nbytes:
             raise ConnectionError("the other rank has gone")
         return array

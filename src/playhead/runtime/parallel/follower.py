@@ -74,36 +74,38 @@ class Follower:
             raise
 
     def _follow(self, settings: Settings) -> None:
+        while (received := self._steps.receive())[0]:
+            message, arrays = received
+            if "swap" in message:  # It may copy a whole model, so it is not timed as a step is.
+                self._staged.pop(message["swap"]).swap()
+                self._adapters.send({})
+                continue
+            with self._heartbeat.timing_step():  # Any other order may wait for a device.
+                self._obey(message, arrays, settings)
+
+    def _obey(self, message: Message, arrays: list[Array], settings: Settings) -> None:
         assert self._recorded
         program, layout = self._recorded
-        recordings = [program.body]
-        if layout.graph.head:  # Only the last stage draws and drafts.
-            recordings += [program.head, *program.drafting]
-        while True:
-            match self._steps.receive():
-                case {"play": int(index)}, _:
-                    if index < len(recordings):
-                        with self._heartbeat.timing_step():
-                            play(recordings[index], settings.disable_cuda_graph)
-                case {"edits": _} as message, arrays:
-                    with self._heartbeat.timing_step():  # It may wait for a device.
-                        apply_step(program, message, arrays)
-                case {"blocks": "copy"}, [pairs]:
-                    program.blocks.copy(*pairs.tolist())
-                case {"blocks": "read"}, [blocks]:
-                    self._sender.submit(self._send_blocks, program.blocks.read(blocks.tolist()))
-                case {"blocks": "write"}, [blocks, contents]:
-                    program.blocks.write(blocks.tolist(), contents)
-                case {"slot": int(slot), "adapter": number}, _:
-                    program.adapters.set(slot, None if number is None else self._prepared[number])
-                case {"forget": int(number)}, _:
-                    self._prepared.pop(number, None)
-                    self._staged.pop(number, None)
-                case {"swap": int(number)}, _:
-                    self._staged.pop(number).swap()
-                    self._adapters.send({})
-                case _:
-                    return
+        match message, arrays:
+            case {"play": int(index)}, _:
+                recordings = [program.body]
+                if layout.graph.head:  # Only the last stage draws and drafts.
+                    recordings += [program.head, *program.drafting]
+                if index < len(recordings):
+                    play(recordings[index], settings.disable_cuda_graph)
+            case {"edits": _}, _:
+                apply_step(program, message, arrays)
+            case {"blocks": "copy"}, [pairs]:
+                program.blocks.copy(*pairs.tolist())
+            case {"blocks": "read"}, [blocks]:
+                self._sender.submit(self._send_blocks, program.blocks.read(blocks.tolist()))
+            case {"blocks": "write"}, [blocks, contents]:
+                program.blocks.write(blocks.tolist(), contents)
+            case {"slot": int(slot), "adapter": number}, _:
+                program.adapters.set(slot, None if number is None else self._prepared[number])
+            case {"forget": int(number)}, _:
+                self._prepared.pop(number, None)
+                self._staged.pop(number, None)
 
     def _send_blocks(self, contents: Callable[[], BlockBytes]) -> None:
         self._channels[Purpose.BLOCKS].send({}, [contents()])

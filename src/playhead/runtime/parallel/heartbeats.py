@@ -38,23 +38,28 @@ class Heartbeat:
 
     @contextmanager
     def timing_step(self) -> Iterator[None]:
-        """Reports this rank if the work takes too long, but for its waits for other ranks."""
+        """Reports this rank if the work goes on too long without reaching another rank."""
         self._step = object()
         try:
             yield
         finally:
             self._step = None
 
+    def _place(self) -> object | None:
+        """Returns what changes with each step and each collective, or None if it is not working."""
+        step = self._step
+        if step is None or any(channel.is_waiting for channel in self._awaited):
+            return None
+        return step, sum(channel.arrivals for channel in self._awaited)
+
     def _beat(self) -> None:
-        step, worked, interval = None, 0.0, min(1, self._timeout / _LEAST_BEATS)
+        place, worked, interval = None, 0.0, min(1, self._timeout / _LEAST_BEATS)
         with suppress(OSError):  # Rank 0 has gone, which the other threads act on.
             while worked <= self._timeout:
                 time.sleep(interval)
                 self._life.send({})
-                if self._step is not step:
-                    step, worked = self._step, 0.0
-                elif step and not any(channel.is_waiting for channel in self._awaited):
-                    worked += interval
+                before, place = place, self._place()
+                worked = worked + interval if place and place == before else 0.0
             cause = f"it has been stuck in a step for {self._timeout:g} s (--watchdog-timeout)"
             while True:  # Rank 0's selector does not see a message that its reader has buffered.
                 self._life.send({"error": cause})
