@@ -13,6 +13,7 @@ import pytest
 from playhead import ModelError, SamplingParams
 from playhead.cli import foreign, translate
 from playhead.cli.flags import read_settings
+from playhead.cli.generate import _describe_run
 from playhead.cli.main import main, parse
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import edit_json, save_tokenizer
@@ -82,10 +83,19 @@ def test_a_split_model_takes_as_many_devices_as_in_the_other_engine(flags, ranks
         ("-tp 4 -pp 2 --enable-expert-parallel", 4),
         ("-tp 2 -dp 4 -ep", 8),
         ("--enable-expert-parallel", 1),
+        ("--ep-size 8", 1),
+        ("--tp 2 --ep 8", 2),
     ],
 )
 def test_each_spelling_of_expert_parallelism_sets_its_size(flags, groups):
     assert settings_of(f"m {flags}").ep_size == groups
+
+
+def test_a_half_done_file_keeps_its_ids_now_that_expert_parallelism_applies():
+    """They hash the flags that were given, and the switch was once ignored."""
+    argv = ["generate", "m", "--input", "in.jsonl", "--output", "out.jsonl"]
+    plain, switched = (_describe_run(parse(argv + more), "m", {}) for more in ([], ["-ep"]))
+    assert plain == switched
 
 
 def test_the_content_format_reaches_the_settings():

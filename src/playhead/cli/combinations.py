@@ -41,6 +41,7 @@ def settle(args: argparse.Namespace) -> list[str]:
     return [
         *_dp_attention(args),
         *_expert_parallel(args),
+        *_expert_groups(args),
         *_front_ends(args),
         *settle_roles(args),
         *_headless(args),
@@ -76,17 +77,26 @@ def _dp_attention(args: argparse.Namespace) -> list[str]:
 def _expert_parallel(args: argparse.Namespace) -> list[str]:
     if not args.enable_expert_parallel:
         return []
-    # With this switch, vLLM's replicas share one copy of the experts, which need not fit in one.
     replicas = getattr(args, "dp_size", 1)
-    args.tp_size = (args.tp_size or 1) * replicas
-    args.ep_size = args.ep_size or args.tp_size
-    if replicas == 1:
+    devices = (args.tp_size or 1) * replicas
+    args.ep_size = args.ep_size or devices
+    if replicas == 1:  # A --tp-size that was not given stays so: `generate`'s records hash it.
         return []
-    args.dp_size = 1
+    # With this switch, vLLM's replicas share one copy of the experts, which need not fit in one.
+    args.tp_size, args.dp_size = devices, 1
     return [
         f"--dp-size {replicas} with --enable-expert-parallel is taken as --tp-size {args.tp_size} "
         f"--ep-size {args.ep_size} and no replicas: attention is split by head"
     ]
+
+
+def _expert_groups(args: argparse.Namespace) -> list[str]:
+    """A launch line that is cut down to fewer devices often keeps its --ep-size."""
+    asked, ranks = args.ep_size or 1, args.tp_size or 1
+    if asked == ranks or asked % ranks:
+        return []
+    args.ep_size = ranks
+    return [f"--ep-size {asked} is taken as {ranks}: it adds no devices to --tp-size {ranks}"]
 
 
 def _front_ends(args: argparse.Namespace) -> list[str]:
