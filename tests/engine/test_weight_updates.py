@@ -314,10 +314,10 @@ def test_audio_goes_through_the_new_encoder(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("split", ["ep_size", "decode_context_parallel_size"])
-def test_ranks_that_split_experts_or_the_context_are_updated(tmp_path, split):
+def test_ranks_that_split_experts_and_the_context_are_updated(tmp_path):
     old = save_checkpoint(tmp_path / "old", "DeepseekV3", **MLA)
-    assert_updates(old, save_trained(old, tmp_path / "new"), tp_size=2, **{split: 2})
+    ranks = {"tp_size": 2, "ep_size": 2, "decode_context_parallel_size": 2}
+    assert_updates(old, save_trained(old, tmp_path / "new"), **ranks)
 
 
 def test_a_gguf_file_is_read_again():

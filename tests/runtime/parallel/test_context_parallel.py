@@ -3,7 +3,6 @@
 import asyncio
 import json
 
-import httpx
 import numpy as np
 import pytest
 
@@ -15,11 +14,10 @@ from tests.models.test_sparse_attention import saved
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import MLA, random_ids, save_checkpoint
 from tests.support.engines import assert_same_bits_crowded_and_cached, bits, metric, open_engine
-from tests.support.families import load_family, random_family, save_family
+from tests.support.families import load_family, random_family
 from tests.support.mtp import save_with_mtp
 from tests.support.reference import errors, largest_error, load_reference, scored_reply
 from tests.support.releases import DEEPSEEK_V32, GLM_TEXT
-from tests.support.servers import launched
 from tests.support.speculation import always_draft, speculating
 from tests.support.streams import GlmMtp, V4Mtp, edit_text_config
 
@@ -101,25 +99,14 @@ def test_two_groups_each_share_out_the_kv_head_that_their_ranks_would_both_hold(
 
 
 @slow
-def test_a_prefix_on_disk_is_found_only_with_the_same_shards(tmp_path):
-    save_family(base := tmp_path / "base", "deepseek_v32")
-    replies = []
-    for size in (2, 1, 2):
+def test_a_prefix_on_disk_is_not_found_with_other_shards(tmp_path):
+    """test_composition.py finds it with the same ones."""
+    save_checkpoint(base := tmp_path / "base", "DeepseekV3", **MLA)
+    for size in (2, 1):
         settings = SHARDED | {"decode_context_parallel_size": size, "hicache_dir": tmp_path}
         with open_engine(base, **settings) as engine:
-            replies.append(engine.generate(random_ids(40), PARAMS))
-    assert [reply.cached_tokens for reply in replies] == [0, 0, 32]
-    assert bits(replies[0]) == bits(replies[2])
-
-
-@slow
-def test_a_server_takes_vllms_spelling_and_reports_the_size(tmp_path):
-    save_checkpoint(tmp_path, "DeepseekV3", **MLA)
-    with launched(tmp_path, "-tp", 2, "-dcp", 2, "--max-total-tokens", 256) as server:
-        info = httpx.get(f"{server.url}/server_info").json()
-        reply = httpx.post(f"{server.url}/v1/completions", json={"prompt": PROMPT, "max_tokens": 1})
-    assert info["dcp_size"] == info["decode_context_parallel_size"] == 2
-    assert reply.json()["usage"]["completion_tokens"] == 1
+            assert engine.generate(random_ids(40), PARAMS).cached_tokens == 0
+    assert len({entry.parent for entry in tmp_path.glob("playhead-prefixes/*/*")}) == 2
 
 
 def plan(folder, capsys, *flags):

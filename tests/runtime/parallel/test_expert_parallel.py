@@ -18,9 +18,10 @@ from tests.support.engines import assert_same_bits_crowded_and_cached, bits, met
 from tests.support.families import load_family, random_family, save_family
 from tests.support.fp4 import save_compressed
 from tests.support.gguf import CONVERTED, prompt_logprobs
-from tests.support.quantised import dequantised_reference
+from tests.support.quantised import AWQ, GPTQ, dequantised_reference, pack_with_auto_round
 from tests.support.reference import largest_error, scored_reply
 from tests.support.two_hosts import on_two_hosts
+from tests.support.updates import save_trained
 
 slow = pytest.mark.slow
 PROMPT = random_ids(40)
@@ -31,7 +32,7 @@ PARAMS = SamplingParams(max_tokens=8, seed=3, top_logprobs=2)
 def gpt_oss(tmp_path_factory):
     """Gives a folder, its model and that with the folder's adapter. Five experts have biases."""
     folder = tmp_path_factory.mktemp("gpt-oss")
-    sizes = {"num_hidden_layers": 1, "num_attention_heads": 4}
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 1}
     random_family("gpt_oss", **sizes).save_pretrained(folder / "base")
     save_tokenizer(folder / "base")
     adapted = save_lora(folder / "x", folder / "base", "gpt_oss")
@@ -101,14 +102,26 @@ def test_fp4_experts_in_stages_match_transformers(fp4):
 
 
 @slow
-def test_a_gguf_files_experts_match_one_process_under_another_identity():
+@pytest.mark.parametrize("config", [AWQ, GPTQ | {"desc_act": True}], ids=["awq", "gptq"])
+def test_experts_of_4_bit_integers_match_transformers_after_an_update(fp4, tmp_path, config):
+    source, new = fp4[0], tmp_path / "new"
+    pack_with_auto_round([(source, new, config)])
+    with open_engine(save_trained(new, tmp_path / "old"), tp_size=2, ep_size=2, **EXACT) as engine:
+        reference = dequantised_reference(source, new)
+        assert largest_error(reference, scored_reply(engine, PROMPT, 3)) > 0.05
+        engine.update_weights_from_disk(new)
+        assert largest_error(reference, scored_reply(engine, PROMPT, 3)) < 0.005
+
+
+@slow
+def test_a_gguf_files_whole_experts_match_their_slices_under_another_identity():
     found, identities = [], set()
-    for ranks in ({}, {"tp_size": 2}, {"tp_size": 2, "ep_size": 2}):
-        with open_engine(CONVERTED / "qwen35moe.gguf", **ranks, **EXACT) as engine:
+    for size in (1, 2):
+        with open_engine(CONVERTED / "qwen35moe.gguf", tp_size=2, ep_size=size, **EXACT) as engine:
             found.append(prompt_logprobs(engine))
             identities.add(engine.core.model.identity)
-    np.testing.assert_allclose(found[2], found[0], atol=1e-3)
-    assert len(identities) == 3
+    np.testing.assert_allclose(found[1], found[0], atol=1e-3)
+    assert len(identities) == 2
 
 
 def test_a_rank_reads_only_its_own_experts(fp4, monkeypatch):
@@ -132,15 +145,16 @@ def test_sizes_that_cannot_be_are_refused_with_the_way_out(gpt_oss, tmp_path):
 
 
 @slow
-def test_experts_on_two_hosts_and_a_frozen_rank_on_the_second(gpt_oss):
+def test_experts_and_a_sharded_cache_on_two_hosts_and_a_frozen_rank_on_the_second(gpt_oss):
     folder = gpt_oss[0]
     flags = "--tp=2", "--enable-expert-parallel", "--kv-cache-dtype=float32", "--watchdog-timeout=6"
-    found = on_two_hosts(folder / "base", *flags, signal="SIGSTOP")
+    found = on_two_hosts(folder / "base", *flags, "-dcp=2", signal="SIGSTOP")
     with open_engine(folder / "base", **EXACT) as engine:
         alone = engine.generate("the fox", SamplingParams(max_tokens=16, temperature=0))
     assert found["logprobs"] == pytest.approx(
         [t.logprob for t in alone.choices[0].tokens], abs=1e-3
     )
-    assert found["info"]["ep_size"] == 2
+    sizes = "ep_size", "dcp_size", "decode_context_parallel_size"
+    assert [found["info"][name] for name in sizes] == [2, 2, 2]
     assert "rank 1 has gone: it has been silent for 4.5 s" in found["log"]
     assert (found["exits"], found["strays"]) == ([1, 1], [])
