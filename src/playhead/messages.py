@@ -187,6 +187,7 @@ class Status(NamedTuple):
     capacity_tokens: int
     is_paused: bool = False
     weights: ServedWeights = ServedWeights()
+    split_problems: Sequence[str] = ()  # What keeps a prefill or decode server from its role.
 
 
 class Sample(NamedTuple):

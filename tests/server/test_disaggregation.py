@@ -127,6 +127,23 @@ def test_a_prefill_server_answers_in_full_unless_a_router_has_sent_the_request(s
     assert json.loads(streamed.removeprefix("data:"))["meta_info"]["input_token_logprobs"] == []
 
 
+def test_server_info_says_why_a_server_does_not_split(split, tiny):
+    def problems(server):
+        return server.http.get("/server_info").json()["disaggregation_problems"]
+
+    assert problems(split.decode) == problems(split.prefills[0]) == []
+    with serving(tiny, disaggregation_mode="decode") as lonely:
+        [problem] = problems(lonely)
+        assert "--disaggregation-peers" in problem
+        assert scraped(lonely, "disaggregation_problems") == 1
+
+
+@pytest.mark.parametrize("body", [b"{", b"[1]", b"null", b"\xff", b""])
+def test_a_body_that_is_no_request_gets_400_on_either_side(split, body):
+    for each in (split.decode, split.prefills[0]):
+        assert each.http.post(COMPLETE, content=body).status_code == 400
+
+
 def test_a_server_without_a_role_refuses_a_routers_fields(split, server):
     reply = server.post(COMPLETE, prompt="a", **room(split.prefills[0]))
     assert reply.status_code == 400
@@ -135,7 +152,8 @@ def test_a_server_without_a_role_refuses_a_routers_fields(split, server):
 
 @pytest.mark.slow
 def test_front_ends_and_autoloaded_adapters_and_then_a_killed_prefill_server(tiny, tmp_path):
-    save_adapter(tmp_path / "x", tiny)
+    for seed, name in enumerate("xyz"):
+        save_adapter(tmp_path / name, tiny, seed)
     flags = tiny, "--max-total-tokens=1024", "--lora-root", tmp_path, "--lora-autoload"
     body = {"model": "x", "prompt": random_ids(70), "seed": 1, "logprobs": 1}
     body |= {"bootstrap_host": "127.0.0.1", "bootstrap_port": None, "bootstrap_room": 1}
@@ -143,10 +161,14 @@ def test_front_ends_and_autoloaded_adapters_and_then_a_killed_prefill_server(tin
         assert prefill.post(COMPLETE, **body).is_success
         split = decode.post(COMPLETE, **body).json()
         assert scraped(decode, RECEIVED) == 64
+        batch = {"text": ["a", "b"], "lora_path": ["y", "z"], "bootstrap_room": [1, 2]}
+        assert prefill.post("/generate", **batch).is_success
+        assert {"y", "z"} < {each["id"] for each in prefill.http.get("/v1/models").json()["data"]}
         prefill.process.kill()
         prefill.process.wait()
         here = decode.post(COMPLETE, **body, cache_salt="again").json()
         assert scraped(decode, "disaggregation_transfers_total", outcome="failed") == 1
+        assert len(decode.http.get("/server_info").json()["disaggregation_problems"]) == 1
         assert scraped(decode, "cache_used_tokens") == 0
     assert split["choices"] == here["choices"]
 

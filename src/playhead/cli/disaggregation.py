@@ -3,8 +3,9 @@
 import argparse
 import json
 
+from playhead.core.disaggregation.order import NO_PEERS, NO_PORT
 from playhead.errors import SettingsError
-from playhead.runtime.parallel.handshake import SECRET_VARIABLE, has_secret
+from playhead.runtime.parallel.handshake import has_secret
 from playhead.settings import BOOTSTRAP_PORT
 
 _FLAG = "--kv-transfer-config"
@@ -26,16 +27,10 @@ def settle_roles(args: argparse.Namespace) -> list[str]:
         if count >= args.dp_size:
             raise SettingsError(f"--prefill-replicas {count}: --dp-size must be more, to decode")
     if mode == "decode" and not args.disaggregation_peers:
-        notices.append(
-            "this decode server computes every prompt itself: it calls only the prefill servers "
-            "that --disaggregation-peers names, never one that a request names"
-        )
+        notices.append(NO_PEERS)
     elif mode == "prefill" and not has_secret():
         args.disaggregation_bootstrap_port = None
-        notices.append(
-            f"this prefill server takes no orders from decode servers: set {SECRET_VARIABLE} to "
-            "the same secret on both sides; 'openssl rand -hex 32' makes one"
-        )
+        notices.append(NO_PORT)
     elif mode == "prefill":
         args.disaggregation_host = args.disaggregation_host or getattr(args, "host", None)
         if args.disaggregation_bootstrap_port is None:

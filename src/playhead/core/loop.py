@@ -44,6 +44,9 @@ class Role(Protocol):
 
     def between_steps(self) -> None: ...
 
+    def problems(self) -> list[str]:
+        """Returns what keeps prompts from being split now. Any thread may call it."""
+
     def close(self) -> None: ...
 
 
@@ -142,12 +145,8 @@ class StepLoop:
 
     def attach(self, role: Role) -> None:
         """Gives the loop its role. It must come before any request."""
-
-        def attach() -> None:
-            self._role = role
-            self._transfers.measure()
-
-        self.call(attach)
+        self.call(self._transfers.measure)
+        self._role = role
 
     @property
     def overlaps_steps(self) -> bool:
@@ -170,6 +169,7 @@ class StepLoop:
             capacity_tokens=cache.capacity_tokens,
             is_paused=admission.is_paused,
             weights=self.weights,
+            split_problems=role.problems() if (role := self._role) else (),
         )
 
     def flush_cache(self) -> Future[None] | None:

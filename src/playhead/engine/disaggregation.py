@@ -31,12 +31,14 @@ def take_role(
     if settings.disaggregation_mode == "decode":
         return _decode(model, loop, settings)
     role = PrefillRole(loop, model.plan.longest_request, registry.with_digest)
+    loop.attach(role)
     model.summary["Role"] = "prefill"
     if address := settings.bootstrap_address:
         listener, secret = open_port(*address), read_secret("--disaggregation-bootstrap-port")
         model.summary["Role"] += f", taking orders at {address[0]}:{listener.getsockname()[1]}"
         role.closing.callback(OrderListener(listener, secret, role).close)
-    loop.attach(role)
+    else:
+        model.summary["Role"] += ", taking no orders"
     return role
 
 
@@ -50,4 +52,6 @@ def _decode(model: LoadedModel, loop: StepLoop, settings: Settings) -> DecodeRol
         model.summary["Role"] += (
             f", with prefill at {' '.join(settings.disaggregation_peers or ())}"
         )
+    else:
+        model.summary["Role"] += ", with no prefill server"
     return role

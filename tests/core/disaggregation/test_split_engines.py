@@ -1,5 +1,6 @@
 """A prefill engine and a decode engine: the reply, what is sent, and what goes wrong."""
 
+import errno
 import os
 import socket
 import threading
@@ -13,7 +14,9 @@ import pytest
 
 from playhead import SamplingParams, Settings, SettingsError
 from playhead.core.cache import transfer
-from playhead.core.disaggregation import links, prefill
+from playhead.core.disaggregation import decode, links, prefill
+from playhead.core.disaggregation.order import NO_PEERS, NO_PORT
+from playhead.core.scheduler.seating import PATIENCE
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import HYBRID, random_ids, save_checkpoint
 from tests.support.disaggregation import PREFILL, SECRET, address_in, decoding_for
@@ -298,6 +301,102 @@ def test_the_next_peer_takes_the_order_of_one_that_is_down(tiny):
         for seed in range(8):
             decoder.generate(random_ids(20, seed), replace(PARAMS, max_tokens=1))
         assert ended(decoder, "done") == 8
+
+
+def problems(engine):
+    listed = engine.core.loop.status().split_problems
+    assert counted(engine, "problems") == len(listed)
+    return listed
+
+
+def test_a_role_that_cannot_split_shows_why_and_counts_each_prompt(tiny):
+    with open_engine(tiny, disaggregation_mode="decode") as decoder:
+        assert bits(decoder.generate(PROMPT, PARAMS)) == alone(tiny)
+        assert (problems(decoder), ended(decoder, "failed")) == ([NO_PEERS], 1)
+        assert_nothing_held(decoder)
+    with open_engine(tiny, disaggregation_mode="prefill") as prefiller:
+        assert problems(prefiller) == [NO_PORT]
+
+
+def test_a_peer_out_of_reach_is_rested_and_then_tried_by_one_order(tiny):
+    calls, answers = [], threading.Event()
+
+    def unreachable(address, seconds):
+        calls.append(address)
+        assert answers.wait(30)
+        raise OSError(errno.EHOSTUNREACH, "No route to host")
+
+    def ask(seed):
+        decoder.generate(random_ids(20, seed), replace(PARAMS, max_tokens=1))
+
+    def end_rest():
+        resting = decoder.core.role._resting_until
+        [peer] = resting
+        resting[peer] -= decode._REST_SECONDS
+
+    with pair(tiny) as (prefiller, decoder), patch.object(decode, "_REST_SECONDS", 1000):
+        assert problems(prefiller) == problems(decoder) == []
+        with patch.object(socket, "create_connection", unreachable):
+            answers.set()
+            ask(0), ask(1)
+            assert len(calls) == 1
+            assert "No route to host" in problems(decoder)[0]
+            answers.clear(), end_rest()
+            trying = decoder.stream(PROMPT, PARAMS)
+            wait_until(lambda: len(calls) == 2)
+            ask(2)
+            answers.set()
+            tokens_of(trying)
+            assert (len(calls), ended(decoder, "failed")) == (2, 4)
+        end_rest(), ask(3), ask(4)
+        assert (problems(decoder), ended(decoder, "done")) == ([], 2)
+
+
+@pytest.mark.parametrize(
+    ("limits", "others", "orders"),
+    [
+        ({"max_running_requests": 4}, {"tenant": "greedy"}, 4),
+        ({"max_total_tokens": 640, "max_running_requests": 16}, {"tenant": "greedy"}, 4),
+        ({"max_running_requests": 4}, {}, 2),
+    ],
+    ids=["a tenant's places", "a tenant's blocks", "a job's places"],
+)
+def test_many_orders_leave_room_for_another_callers(tiny, limits, others, orders):
+    def make_request(message, job):
+        if [*message.prompt[:5]] in (PROMPT[:5], [5, 6]):
+            return make(message, job)
+        return make(replace(message, **others), job if others else -1)
+
+    with pair(tiny, decode=limits) as (prefiller, decoder), gated(prefiller) as gate:
+        tracker = decoder.core.loop.tracker
+        make, tracker._make_request = tracker._make_request, make_request
+        streams = [decoder.stream(random_ids(100, seed), PARAMS) for seed in range(1, 9)]
+        decoder.generate([5, 6], PARAMS)  # It orders nothing, and follows the others.
+        assert counted(decoder, "open_transfers") == orders
+        stream = decoder.stream(PROMPT, PARAMS)
+        wait_until(lambda: counted(decoder, "open_transfers") == orders + 1)
+        gate.open()
+        assert tokens_of(stream) == alone(tiny)[0].tokens
+        assert all(map(tokens_of, streams))
+
+
+def test_a_request_that_was_starved_of_pages_holds_up_no_other_while_it_awaits_its_order(tiny):
+    small = {"max_total_tokens": 192}
+    with pair(tiny, decode=small) as (prefiller, decoder), gated(prefiller) as far:
+        seating = decoder.core.loop.scheduler._seating
+        with gated(decoder) as near:
+            first = decoder.stream(
+                random_ids(100, 1), SamplingParams(max_tokens=2, score_prompt=True)
+            )
+            assert near.waiting.wait(30)
+            starved = decoder.stream(PROMPT, PARAMS)
+        tokens_of(first)
+        assert far.waiting.wait(30)
+        for _ in range(PATIENCE + 1):
+            assert not seating._starved
+            decoder.generate([5, 6], replace(PARAMS, max_tokens=1))
+        far.open()
+        assert tokens_of(starved) == alone(tiny)[0].tokens
 
 
 def test_a_port_in_use_or_a_missing_secret_is_refused_before_the_model_is_read(tiny, monkeypatch):

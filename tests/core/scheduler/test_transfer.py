@@ -74,7 +74,7 @@ def test_a_prompt_that_waits_to_be_fetched_does_not_have_its_pages_named(seats, 
     world, named, key = Simulation(seats=seats, blocks=16), [], transfer.Key
     waiting(world, tokens(170))
     monkeypatch.setattr(transfer, "Key", lambda *parts: named.append(parts[0]) or key(*parts))
-    world.add(make_request(tokens(170, 1), 3))
+    world.add(make_request(tokens(170, 1), 3, tenant="" if seats == 1 else "another"))
     world.step()
     assert len(world.transfers.imports) == 1
     assert set(named) == (set() if seats == 1 else {0})

@@ -4,6 +4,7 @@ Whatever goes wrong, the import ends, and the request computes what has not arri
 """
 
 import logging
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from functools import partial
 
 from playhead.core.cache.transfer import Import, Key
 from playhead.core.disaggregation.metrics import TransferMetrics
-from playhead.core.disaggregation.order import Order, Parcel, PrefillPeer
+from playhead.core.disaggregation.order import NO_PEERS, Order, Parcel, PrefillPeer
 from playhead.core.loop import StepLoop
 from playhead.core.scheduler.request import Request
 from playhead.core.scheduler.seats import JOB
@@ -27,9 +28,9 @@ from playhead.step import PAGE_SIZE
 
 log = logging.getLogger(__name__)
 
-_MOST_ORDERS = 64  # That are with prefill servers at once.
 _AHEAD = 8  # Parcels of one order that are received while a step runs.
 _REST_SECONDS = 15  # With no order for a server that was silent, since each would wait for it.
+_LONGEST_PROBLEM = 300
 _ROUTING_TOKENS = 256  # Prompts that share so many go to one server, if it is no busier.
 
 
@@ -42,20 +43,25 @@ class DecodeRole:
         self._transfers = loop.transfers
         self._peers: Sequence[PrefillPeer] = ()
         self._orders: Counter[PrefillPeer] = Counter()  # That are open, by their first choice.
-        self._resting_until: dict[PrefillPeer, float] = {}
+        self._resting_until: dict[PrefillPeer, float] = {}  # Of those that were silent last.
         self._last_problem: dict[PrefillPeer, str] = {}
-        self._metrics = TransferMetrics(loop.metrics.registry, lambda: self._orders.copy().total())
+        self._metrics = TransferMetrics(
+            loop.metrics.registry, lambda: self._orders.copy().total(), self.problems
+        )
         self._chores = Chores(partial(loop.call, lambda: None))
-        seats = loop.transfers.cache.capacity.seats
-        self._fetches = DaemonThreads(min(seats, _MOST_ORDERS), "playhead-fetch")
         # A page's first touch can cost several times its copy, and need not be the loop's.
         self._touches = DaemonThreads(1, "playhead-touch")
         self._touch = touch
+        self._transfers.prefill_source = self._order  # With no peers too, to count what fails.
 
     def connect(self, peers: Sequence[PrefillPeer]) -> None:
         """Names the only servers that it will ever call. Any thread may call this, at start."""
         self._peers = peers
-        self._transfers.prefill_source = self._order
+
+    def problems(self) -> list[str]:
+        if not self._peers:
+            return [NO_PEERS]
+        return [f"{peer.name}: {problem}" for peer, problem in self._last_problem.copy().items()]
 
     def between_steps(self) -> None:
         self._chores.run()
@@ -63,7 +69,6 @@ class DecodeRole:
     def close(self) -> None:
         self._transfers.prefill_source = None
         self._chores.close()
-        self._fetches.close()
         self._touches.close(wait=True)
 
     def _order(self, arriving: Import) -> None:
@@ -93,7 +98,13 @@ class DecodeRole:
         )
         self._orders[peers[0]] += 1
         self._touches.submit(partial(self._touch, arriving.blocks))
-        self._fetches.submit(partial(self._fetch, arriving, order, peers, time.monotonic()))
+        # In a pool's queue, one tenant's order would wait for all of another's long prompts.
+        fetch = partial(self._fetch, arriving, order, peers, started := time.monotonic())
+        try:
+            threading.Thread(target=fetch, name="playhead-fetch", daemon=True).start()
+        except RuntimeError as error:
+            log.warning("a prompt is computed without a prefill server: %s", error)
+            self._end(arriving, 0, peers[0], started)
 
     def _ranked(self, request: Request) -> list[PrefillPeer]:
         """Returns the servers to try: the router's choice first, and else the least busy."""
@@ -112,7 +123,7 @@ class DecodeRole:
         lacking, pages = deque(order.keys), order.keys[-1].page + 1
         try:
             for peer in peers:
-                if lacking and arriving.is_open:
+                if lacking and arriving.is_open and self._may_call(peer):
                     self._try(peer, arriving, replace(order, keys=[*lacking]), lacking)
         except CancelledError:  # The loop has stopped.
             return
@@ -122,12 +133,20 @@ class DecodeRole:
             partial(self._end, arriving, 0 if lacking else pages, peers[0], started)
         )
 
+    def _may_call(self, peer: PrefillPeer) -> bool:
+        """After a server's rest, one order finds out whether it is back. Others do not wait."""
+        now, until = time.monotonic(), self._resting_until.get(peer)
+        if until is not None and until <= now:
+            self._resting_until[peer] = now + _REST_SECONDS
+        return until is None or until <= now
+
     def _try(self, peer: PrefillPeer, arriving: Import, order: Order, lacking: deque[Key]) -> None:
         """Takes from `lacking` each key whose piece has been handed to the loop."""
         puts: deque[Future[None]] = deque()
         try:
             with closing(peer.fetch(order)) as parcels:
                 for parcel in parcels:
+                    self._resting_until.pop(peer, None)
                     if not arriving.is_open:
                         return
                     puts.append(self._chores.submit(partial(self._put, arriving, parcel)))
@@ -137,13 +156,16 @@ class DecodeRole:
                         puts.popleft().result()
             self._last_problem.pop(peer, None)
         except (OSError, PlayheadError) as error:
-            problem = str(error)
+            problem = str(error)[:_LONGEST_PROBLEM]
             if isinstance(error, TimeoutError):
-                problem = f"it does not answer, and gets no order for {_REST_SECONDS} s"
+                cause = problem or "timed out"
+                problem = f"it does not answer ({cause}), and gets no order for {_REST_SECONDS} s"
                 self._resting_until[peer] = time.monotonic() + _REST_SECONDS
+            else:
+                self._resting_until.pop(peer, None)
             if self._last_problem.get(peer) != problem:
                 self._last_problem[peer] = problem
-                log.warning("a prompt is computed without %s: %.300s", peer.name, problem)
+                log.warning("a prompt is computed without %s: %s", peer.name, problem)
 
     def _put(self, arriving: Import, parcel: Parcel) -> None:
         self._loop.admission.note_progress()  # A loop that waits for a long prompt is not stuck.

@@ -4,6 +4,7 @@ A connection is for one order. The decode server calls, and hangs up to cancel. 
 an entry of the disk tier, with its name and its checksum.
 """
 
+import errno
 import logging
 import socket
 import threading
@@ -36,6 +37,7 @@ _PLACE = Place(Purpose.PREFIXES, 0)
 _CONNECT_SECONDS = 5
 _STALL_SECONDS = 60  # That a decode server may take over one piece, while blocks are held for it.
 _POLL_SECONDS = 1
+_NO_ROUTE = errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class PrefillAddress:
         return 2 * (host.strip("[]").lower() == self.host.lower()) + (port == self.port)
 
     def fetch(self, order: Order) -> Generator[Parcel, None, None]:
-        with socket.create_connection((self.host, self.port), _CONNECT_SECONDS) as connection:
+        with self._connect() as connection:
             if not introduce(connection, _PLACE, self.secret):
                 raise PermissionError(
                     f"it has another {SECRET_VARIABLE}, or this is not the port of its "
@@ -68,6 +70,15 @@ class PrefillAddress:
                     parcel = _receive_parcel(channel, keys)
                     left -= len(parcel.pieces)
                     yield parcel
+
+    def _connect(self) -> socket.socket:
+        try:
+            return socket.create_connection((self.host, self.port), _CONNECT_SECONDS)
+        except OSError as error:
+            # A resolver or the kernel has given up, which can take seconds each time.
+            if isinstance(error, socket.gaierror) or error.errno in _NO_ROUTE:
+                raise TimeoutError(str(error)) from error
+            raise
 
 
 def open_port(host: str, port: int) -> socket.socket:
@@ -86,6 +97,7 @@ class OrderListener:
     def __init__(self, listener: socket.socket, secret: str, role: PrefillRole) -> None:
         self._listener = listener
         self._role = role
+        role.is_reachable = True
         self._gatekeeper = Gatekeeper(listener, [_PLACE], secret)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._accept, name="playhead-orders", daemon=True)

@@ -1,6 +1,6 @@
 """What each side counts of its transfers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from playhead.core.instruments import Counter, Gauge, Histogram, LabelledCounter, MetricRegistry
 from playhead.core.metrics import SECONDS
@@ -11,7 +11,12 @@ _PREFIX = "playhead_disaggregation_"
 class TransferMetrics:
     """The series of split prefill and decode. Both roles have all, so that replicas' line up."""
 
-    def __init__(self, registry: MetricRegistry, count_open: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        registry: MetricRegistry,
+        count_open: Callable[[], int],
+        problems: Callable[[], Sequence[str]],
+    ) -> None:
         def counter(name: str, meaning: str) -> Counter:
             return registry.add(_PREFIX + name, meaning, Counter())
 
@@ -23,6 +28,8 @@ class TransferMetrics:
         registry.add(f"{_PREFIX}transfers", "Transfers that have ended.", self._ended)
         registry.add(f"{_PREFIX}open_transfers", "Transfers under way.", Gauge(count_open))
         registry.add(f"{_PREFIX}transfer_seconds", "From an order to its end.", self._seconds)
+        unsolved = Gauge(lambda: len(problems()))
+        registry.add(f"{_PREFIX}problems", "Causes, in /server_info, of not splitting.", unsolved)
         for outcome in ("done", "failed", "cancelled"):
             self._ended.labels(outcome)
 

@@ -5,11 +5,20 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from playhead.core.cache.transfer import Key, Piece
+from playhead.runtime.parallel.handshake import SECRET_VARIABLE
 from playhead.step import Supplied
 
 BEAT_SECONDS = 0.25  # A prefill server that has nothing to send yet says so this often.
 SILENCE_SECONDS = 10  # After which a decode server gives it up.
 
+NO_PEERS = (
+    "this decode server computes every prompt itself: it calls only the prefill servers that "
+    "--disaggregation-peers names, never one that a request names"
+)
+NO_PORT = (
+    f"this prefill server takes no orders from decode servers: set {SECRET_VARIABLE} to the same "
+    "secret on both sides ('openssl rand -hex 32' makes one), for --disaggregation-bootstrap-port"
+)
 OTHER_MODEL = (
     "it has other weights, arithmetic, ranks, speculation or another build of Playhead; "
     "start both sides alike"
@@ -52,5 +61,6 @@ class PrefillPeer(Protocol):
     def fetch(self, order: Order) -> Generator[Parcel, None, None]:
         """Yields parcels as they come. Closing it cancels the order.
 
-        It raises `TimeoutError` if the server is silent, and else `OSError` or `PlayheadError`.
+        It raises `TimeoutError` if the server is silent or out of reach, and else `OSError` or
+        `PlayheadError`.
         """

@@ -15,7 +15,7 @@ from playhead.core.cache.digests import DigestChain
 from playhead.core.cache.radix import Entry, Node
 from playhead.core.cache.transfer import Key, Reading, part_of
 from playhead.core.disaggregation.metrics import TransferMetrics
-from playhead.core.disaggregation.order import BEAT_SECONDS, OTHER_MODEL, Order, Parcel
+from playhead.core.disaggregation.order import BEAT_SECONDS, NO_PORT, OTHER_MODEL, Order, Parcel
 from playhead.core.loop import StepLoop
 from playhead.core.scheduler.request import Request
 from playhead.core.tracker import Client
@@ -87,13 +87,14 @@ class _Progress:
 
 
 class PrefillRole:
-    """Fills orders. Any thread may call `start`, and only the loop's thread the rest."""
+    """Fills orders. Only the loop's thread may call `between_steps` and `close`."""
 
     def __init__(
         self, loop: StepLoop, longest: int, find_adapter: Callable[[str], AdapterRef | None]
     ) -> None:
         """`longest` is the most tokens of a request. `find_adapter` goes by digest."""
         self.closing = ExitStack()  # Of whatever brings it orders.
+        self.is_reachable = False  # Until there is such a thing.
         self._loop = loop
         self._transfers = loop.transfers
         self._cache = loop.transfers.cache
@@ -102,9 +103,12 @@ class PrefillRole:
         self._ids = count()
         self._open: dict[int, Export] = {}
         self._unread: dict[Export, _Progress] = {}
-        self._metrics = TransferMetrics(loop.metrics.registry, self._open.__len__)
+        self._metrics = TransferMetrics(loop.metrics.registry, self._open.__len__, self.problems)
         self._client = Client(lambda report: None)  # The token that it draws is of no use.
         loop.call(partial(loop.tracker.connect, self._client))
+
+    def problems(self) -> list[str]:
+        return [] if self.is_reachable else [NO_PORT]
 
     def check_identity(self, identity: object) -> None:
         if identity != self._cache.version[0]:

@@ -56,6 +56,9 @@ class Seating:
         # While requests are admitted: who computes each next page, and each job's seated prompts.
         self._on_the_way: dict[bytes | None, Running] = {}
         self._backlog: Counter[Branch] = Counter()
+        # And the open imports of each job, and the blocks that each tenant's have set aside.
+        self._job_imports: Counter[Branch] = Counter()
+        self._import_blocks: Counter[Branch] = Counter()
 
     def add(self, request: Request) -> None:
         self.waiting.add(request)
@@ -118,6 +121,14 @@ class Seating:
                 self._backlog[running.request.branches[JOB]] += running.gap
             digest = self._cache.next_to_share(running.table, running.scheduled + running.gap)
             self._on_the_way[digest] = running
+        self._job_imports, self._import_blocks = Counter(), Counter()
+        for request, arriving in self._imports.items():
+            if arriving.is_open:
+                self._count_import(request, arriving)
+
+    def _count_import(self, request: Request, arriving: Import) -> None:
+        self._job_imports[request.branches[JOB]] += 1
+        self._import_blocks[request.branches[TENANT]] += len(arriving.blocks)
 
     def _fill_seats(self) -> None:
         """Gives the free seats out in turn, past the requests that must wait."""
@@ -132,7 +143,7 @@ class Seating:
                 # A fork's segments wait for it too, so they would never give those pages back.
                 if outcome is _Outcome.LACKS_PAGES and self._cache.forks.drop():
                     continue
-                if outcome is not _Outcome.SEATED:
+                if self._starved:
                     return
                 passed.clear()
                 continue
@@ -251,8 +262,7 @@ class Seating:
         """Has a source fetch a request's prefix, as soon as there is room for that."""
         assert self._transfers
         imports = self._transfers.imports
-        # More than there are seats for would lie in the pool unheld, and might be evicted unused.
-        if len(imports) >= max(1, len(self._free_seats)):
+        if request is not self._starved and self._has_enough_imports(request, len(imports)):
             return _Outcome.AWAITS_PREFIX
         arriving = Import(self._transfers, table, limit // PAGE_SIZE, request, turn)
         if arriving.first in imports:
@@ -262,7 +272,22 @@ class Seating:
         elif self._cache.available < self._cache.size:
             return _Outcome.LACKS_PAGES
         self._imports[request] = arriving
+        if arriving.is_open:
+            self._count_import(request, arriving)
+            if request is self._starved:  # It has its pages, and others need not wait for a source.
+                self._starved = None
         return self._start(request)  # At once, if even the whole pool is too small for the import.
+
+    def _has_enough_imports(self, request: Request, imports: int) -> bool:
+        """Whether a request must let one of its tenant's imports end before it opens its own.
+
+        More than there are seats for would lie in the pool unheld, and might be evicted unused. No
+        import can be preempted, so a job leaves half of those places, and a tenant half of the
+        free blocks. A tenant that has none may always open one.
+        """
+        blocks = self._import_blocks[request.branches[TENANT]]
+        has_its_places = self._job_imports[request.branches[JOB]] >= len(self._free_seats) - imports
+        return blocks > 0 and (has_its_places or blocks >= self._cache.available)
 
     def _computing_prefix(self, table: BlockTable, limit: int) -> Running | None:
         """Returns a request that is computing more of a new table's prefix than is cached."""

@@ -74,10 +74,12 @@ def _have_adapter_loaded(service: Service, fields: Mapping[str, Any]) -> None:
     """Raises the 404 on which `--lora-autoload` loads an adapter, so that orders find it."""
     if not service.tenancy.autoload:
         return
-    model, path = fields.get("model"), _first(fields.get("lora_path"))
-    if isinstance(path, str) and path:
+    model, given = fields.get("model"), fields.get("lora_path")
+    listed = given if isinstance(given, list) else [given]  # A batch may have one for each prompt.
+    paths = dict.fromkeys(path for path in listed if path and isinstance(path, str))
+    for path in paths:
         service.engine.find_adapter(path)
-    elif isinstance(model, str) and model != NO_MODEL:
+    if not paths and isinstance(model, str) and model != NO_MODEL:
         service.adapter_named(model)
 
 

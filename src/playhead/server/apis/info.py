@@ -83,6 +83,7 @@ def info_routes(service: Service) -> APIRouter:
             "backend": info.backend,
             "page_size": PAGE_SIZE,
             "dcp_size": engine.settings.dcp_size,
+            "disaggregation_problems": list((await engine.status()).split_problems),
             "dp_size": service.replicas,
             "version": release,
             "internal_states": [limits],

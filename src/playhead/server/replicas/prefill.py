@@ -1,7 +1,7 @@
 """Split prefill and decode between replicas: Ray carries the orders and the blocks."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -25,6 +25,9 @@ class RoutedOrder:
 
     order: Order
     keys: Sequence[int]
+    # As in the last request that the decode replica got. No request tells a prefill replica.
+    weights_serial: int
+    adapters_version: int
 
 
 class PrefillReplicas:
@@ -32,8 +35,9 @@ class PrefillReplicas:
 
     name = "the prefill replicas"
 
-    def __init__(self, handle: Any) -> None:
-        """It must be made on the replica's event loop."""
+    def __init__(self, handle: Any, versions: Callable[[], tuple[int, int]]) -> None:
+        """It must be made on the replica's event loop. `versions` are for each `RoutedOrder`."""
+        self._versions = versions
         self._handle = handle.options(stream=True, method_name="fill")
         self._loop = asyncio.get_running_loop()
 
@@ -41,7 +45,7 @@ class PrefillReplicas:
         return 0
 
     def fetch(self, order: Order) -> Generator[Parcel, None, None]:
-        response = self._handle.remote(RoutedOrder(order, _routing_keys(order)))
+        response = self._handle.remote(RoutedOrder(order, _routing_keys(order), *self._versions()))
         try:
             while item := asyncio.run_coroutine_threadsafe(_next(response), self._loop).result():
                 if isinstance(item, PlayheadError):
@@ -73,6 +77,7 @@ class OrderFiller:
 
     def __init__(self, role: PrefillRole) -> None:
         self._role = role
+        role.is_reachable = True
         self._takers = ThreadPoolExecutor(_MOST_TAKERS, "playhead-export")
 
     async def fill(self, order: Order) -> AsyncGenerator[Parcel | PlayheadError, None]:

@@ -63,6 +63,7 @@ class Replica:
         self._directory = directory
         self._watching = asyncio.ensure_future(self._end_with_ingress())
         self._version = -1
+        self._due = 0, 0  # The weights' serial and the adapters' version that were last asked for.
         self._unmet: dict[str, Entry | None] = {}  # Changes that failed, to be tried again.
         self._failures: dict[str, PlayheadError] = {}
         self._syncing = asyncio.Lock()
@@ -80,7 +81,7 @@ class Replica:
         role = self._engine.role
         self._filler = OrderFiller(role) if isinstance(role, PrefillRole) else None
         if prefill and isinstance(role, DecodeRole):
-            role.connect([PrefillReplicas(prefill)])
+            role.connect([PrefillReplicas(prefill, lambda: self._due)])
         tenancy = Tenancy(DirectoryLedger(directory))
         service = config.service(self._engine, Access(), tenancy, ActorStore(responses))
         self._app = create_app(service, Traffic())
@@ -182,10 +183,7 @@ class Replica:
         if self._engine.has_stopped():
             os._exit(1)  # Ray would send it requests until it had failed three health checks.
         yield None
-        if self._weights.record.serial < request.weights_serial:
-            await self._sync_weights()
-        if self._version < request.adapters_version:  # It was starting when they changed.
-            await asyncio.shield(self._catch_up(request.adapters_version))
+        await self._make_up_for(request)
         sent: asyncio.Queue[Message | None] = asyncio.Queue()
         unread = [{"type": "http.request", "body": request.body}]
 
@@ -219,9 +217,18 @@ class Replica:
         assert self._filler
         if self._engine.has_stopped():
             os._exit(1)
+        await self._make_up_for(routed)
         async with aclosing(self._filler.fill(routed.order)) as parcels:
             async for parcel in parcels:
                 yield parcel
+
+    async def _make_up_for(self, call: Forwarded | RoutedOrder) -> None:
+        """Applies any change that a call expects, and that came while this replica was starting."""
+        self._due = call.weights_serial, call.adapters_version
+        if self._weights.record.serial < call.weights_serial:
+            await self._sync_weights()
+        if self._version < call.adapters_version:
+            await asyncio.shield(self._catch_up(call.adapters_version))
 
     def _load(self, name: str, entry: Entry, files: dict[str, bytes]) -> None:
         with tempfile.TemporaryDirectory() as root:
