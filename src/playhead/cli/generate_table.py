@@ -1,6 +1,7 @@
 """`playhead generate` for a table: its flags, and the task that they describe."""
 
 import argparse
+import codecs
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,6 @@ _FORMATS = [*dict.fromkeys(SUFFIXES.values())]
 _TABLE_FLAGS = (
     *("prompt", "system", "choices", "json_schema", "adapter", "chat", "no_chat"),
     *("input_format", "output_format", "encoding", "sheet", "literal_quotes"),
-    *("journal", "overwrite"),
 )
 
 
@@ -50,7 +50,23 @@ def is_table(args: argparse.Namespace) -> bool:
     """Returns whether the input is a table. With none of its flags, JSON is a file of requests."""
     if any(getattr(args, name) not in (None, False) for name in _TABLE_FLAGS):
         return True
-    return SUFFIXES.get(Path(args.input).suffix.lower()) not in (None, "json", "jsonl")
+    path = Path(args.input)
+    is_named_so = SUFFIXES.get(path.suffix.lower()) not in (None, "json", "jsonl")
+    if is_named_so and not _starts_with_an_object(path):
+        return True
+    if args.journal or args.overwrite:
+        raise SettingsError(
+            "--journal and --overwrite are for a table, so give --prompt too; a file of requests "
+            "resumes from its output, which you may delete to start again"
+        )
+    return False
+
+
+def _starts_with_an_object(path: Path) -> bool:
+    if not path.is_file():  # A pipe can be read only once.
+        return False
+    with file_errors("--input", path), path.open("rb") as file:
+        return file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
 
 
 def read_task(args: argparse.Namespace) -> "Task":

@@ -2,11 +2,12 @@
 
 import json
 import os
+import random
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import product
 
@@ -14,10 +15,9 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from playhead import SettingsError
+from playhead.server.batch.tables.formats import parquet
 from playhead.server.batch.tables.formulas import guarded, unguarded
 from playhead.server.batch.tables.prompt import PromptTemplate
 from playhead.server.batch.tables.run import TableFiles, TableRun
@@ -80,7 +80,11 @@ def files(tmp_path):
     return tmp_path / "in.csv", tmp_path / "out.csv"
 
 
-@pytest.mark.parametrize(("read", "written"), [*product(FORMATS, FORMATS)])
+# TSV has the code of CSV, so it is paired only with that.
+PAIRS = [*product(["csv", *FORMATS[2:]], repeat=2), ("csv", "tsv"), ("tsv", "csv")]
+
+
+@pytest.mark.parametrize(("read", "written"), PAIRS)
 def test_any_format_becomes_any_other_with_its_cells_as_written(tmp_path, read, written):
     echo(save(tmp_path / f"in.{read}", HEADER, ROWS), output := tmp_path / f"out.{written}")
     expected = [[*row, f"<{row[1]}>", None] for row in ROWS]
@@ -119,6 +123,8 @@ def test_a_file_as_a_spreadsheet_saves_it_gives_the_clean_ones_result(files, sav
     [
         ("a.csv", b"id;txet\n1;a, b, c", r"no column 'text', only 'id', 'txet'; did you mean"),
         ("a.csv", b"id,body\n1,a\n2,text\n", "only 'id', 'body'.*if row 3 is the header"),
+        ("a.csv", b"id,body\n\n1,a\n\n2,text\n\n3,c\n", "only 'id', 'body'"),
+        ("a.csv", b"body\na\ntext\nb\n", "only 'body'"),
         ("a.csv", b"", "it is empty"),
         ("a.csv", b"text,text\na,b", "columns 1 and 2"),
         ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "line 3: a cell starts with a quote"),
@@ -153,6 +159,29 @@ def test_one_column_keeps_its_unquoted_commas(files):
     assert echo(*files) == ["<a, b; c>", "<d\ne>"]
 
 
+@pytest.mark.parametrize(
+    ("saved", "texts"),
+    [
+        ("text\nText, please\nb\n", ["Text, please", "b"]),
+        ("March\ntext\na\n", ["a"]),
+        ("Exported,2026\nBy,Ada\n\nid,text\n1,a\n", ["a"]),
+        ("id;title, text, or note;text\n1;a;b, c\n2;d;e\n", ["b, c", "e"]),
+        ("id,text\n", []),
+    ],
+)
+def test_no_row_is_taken_for_a_header_or_a_title(files, saved, texts):
+    files[0].write_text(saved)
+    echo(*files)
+    header, *rows = csv_rows(files[1])
+    assert [row[header.index("text")] for row in rows] == texts
+
+
+def test_empty_rows_that_move_others_are_counted(files, capsys):
+    files[0].write_text('text\na\n""\n\nb\n\n')
+    assert echo(*files) == ["<a>", "<b>"]
+    assert "empty rows are left out, 2 before" in capsys.readouterr().err
+
+
 def test_ragged_and_empty_rows_keep_their_cells_and_cost_the_others_nothing(files):
     source, output = files
     source.write_text("id,text,note\n1,a\n2,b, c,d\n3, ,e\n")
@@ -185,6 +214,7 @@ def test_repeated_blank_and_taken_names_lose_no_column(files, tmp_path):
 
 def test_json_keeps_its_digits_its_nesting_and_its_absent_keys(tmp_path):
     first = '{"n": 1.10, "text": "a", "big": 123456789012345678901234567890, "m": {"k": [null]}'
+    first += r', "small": 0.0000001, "half": "\ud83d b"'
     for name, frame in (("in.jsonl", "{}\n{}"), ("in.json", "[{}, {}]")):
         (tmp_path / name).write_text(frame.format(first + "}", '{"text": 0.10, "z": true}'))
         echo(tmp_path / name, output := tmp_path / f"{name}.jsonl")
@@ -216,6 +246,34 @@ def test_parquet_keeps_its_types_and_values(tmp_path):
     assert load(tmp_path / "out.json")[1][3:7] == [1.1, [{"k": 1.5}], "/w==", "2026-01-02"]
 
 
+def test_nanoseconds_are_kept_and_times_without_them_are_plain_ones(tmp_path):
+    kinds = {"at": pa.timestamp("ns"), "time": pa.time64("ns"), "took": pa.duration("ns")}
+    columns = {name: pa.array([10**9, 10**9 + 7, None], kind) for name, kind in kinds.items()}
+    table = pa.table({"text": [*"abc"], **columns})
+    pq.write_table(table, source := tmp_path / "in.parquet")
+    for kind in ("parquet", "xlsx"):
+        echo(source, tmp_path / f"out.{kind}")
+    assert pq.read_table(tmp_path / "out.parquet", columns=table.column_names) == table
+    assert [row[1:4] for row in load(tmp_path / "out.xlsx")[1:3]] == [
+        [datetime(1970, 1, 1, 0, 0, 1), time(0, 0, 1), timedelta(seconds=1)],
+        ["1970-01-01T00:00:01.000000007", "00:00:01.000000007", "1000000007 ns"],
+    ]
+
+
+def test_a_row_group_is_bounded_by_its_bytes(files, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_GROUP_BYTES", 1)
+    write_csv(files[0], [HEADER, *([i, "a"] for i in range(300))])
+    echo(files[0], output := tmp_path / "out.parquet")
+    assert pq.read_metadata(output).num_row_groups == 3
+    assert pq.read_table(output)["id"].to_pylist() == [*map(str, range(300))]
+
+
+def test_a_sheet_gets_every_digit_and_no_date_that_it_cannot_show(tmp_path):
+    source = save(tmp_path / "in.parquet", ["text", *"xy"], [["a", 0.1 + 0.2, date(1850, 1, 2)]])
+    echo(source, output := tmp_path / "out.xlsx")
+    assert load(output)[1][1:3] == [0.1 + 0.2, "1850-01-02"]
+
+
 def test_other_formats_columns_get_a_parquet_type_that_holds_every_cell(tmp_path):
     rows = [["a", 1, 1, 1, 2**63 - 1], ["b", 2, 2.5, 2**70, 0.5]]
     echo(save(tmp_path / "in.jsonl", ["text", *"wxyz"], rows), output := tmp_path / "out.parquet")
@@ -229,10 +287,12 @@ def test_a_workbook_is_read_as_it_shows(tmp_path):
     sheet = workbook.create_sheet("Data")
     for row in [["March"], [], [None, "id", "Text", "day"], [None, 7, "=1+1", date(2026, 1, 2)]]:
         sheet.append(row)
-    sheet["B4"].number_format = "000"
+    sheet.append([None, 21340001, "a", None])
+    sheet["B4"].number_format, sheet["B5"].number_format = "000", r"00000\-0000"
     workbook.save(source := tmp_path / "in.xlsx")
     echo(source, tmp_path / "out.json")
     assert load(tmp_path / "out.json")[1] == ["007", "=1+1", "2026-01-02", "<=1+1>", None]
+    assert load(tmp_path / "out.json")[2][0] == "02134-0001"
     with pytest.raises(SettingsError, match="no column 'text', only 'Notes'"):
         echo(source, tmp_path / "other.json", sheet="sheet")
 
@@ -257,20 +317,19 @@ def test_formulas_stay_text_numbers_stay_numbers_and_no_guard_is_doubled(files, 
     ]
 
 
-@settings(max_examples=20)
-@given(st.lists(st.text("a7=-+'\",;\t\r\n {}_x0\x1bé", min_size=1, max_size=8), min_size=1))
-def test_any_text_comes_back_from_csv_through_xlsx(tmp_path_factory, texts):
-    folder = tmp_path_factory.mktemp("texts")
-    source = write_csv(folder / "in.csv", [["text", "any"], *(["t", text] for text in texts)])
-    echo(source, folder / "between.xlsx")
-    echo(folder / "between.xlsx", folder / "out.csv")
-    found = [row[1] for row in csv_rows(folder / "out.csv")[1:]]
+def test_any_text_comes_back_from_csv_through_xlsx(tmp_path):
+    parts, seeded = [*"a7=-+'\",;\t\r\n {}_x0\x1bé", "_x001B_", "_x005F_"], random.Random(0)
+    texts = parts + ["".join(seeded.choices(parts, k=2 + i % 7)) for i in range(300)]
+    source = write_csv(tmp_path / "in.csv", [["text", "any"], *(["t", text] for text in texts)])
+    echo(source, tmp_path / "between.xlsx")
+    echo(tmp_path / "between.xlsx", tmp_path / "out.csv")
+    found = [row[1] for row in csv_rows(tmp_path / "out.csv")[1:]]
     assert found == [*map(guarded, texts)] == [guarded(unguarded(text)) for text in found]
 
 
 def test_a_huge_cell_is_kept_or_refused_before_any_work(files, tmp_path):
     source, output = files
-    write_csv(source, [["text", "log"], ["a", huge := "x\n" * 1_000_000]])
+    write_csv(source, [["text", "log"], ["a", huge := ("x" * 99 + "\n") * 11_000]])
     echo(source, output)
     assert csv_rows(output)[1][1] == huge
     with pytest.raises(SettingsError, match="row 2, column 'log': a cell of a sheet holds"):
@@ -281,7 +340,7 @@ def test_a_format_whose_library_is_missing_names_the_extra(files, monkeypatch):
     files[0].write_text(CLEAN)
     monkeypatch.delitem(sys.modules, "playhead.server.batch.tables.formats.xlsx", raising=False)
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(SettingsError, match=r"playhead\[tables\]"):
+    with pytest.raises(SettingsError, match=r"pip install '\.\[tables\]'"):
         echo(*files, output_format="xlsx")
 
 
@@ -329,7 +388,7 @@ def test_an_output_is_replaced_only_if_this_run_can_make_it_again(files, tmp_pat
         ("it is the input", (source, link), {"overwrite": True}),
         ("the input or the output", files, {"journal": str(source)}),
         ("not a database", files, {"journal": str(other)}),
-        ("did not write it", (source, other), {}),
+        ("no journal says", (source, other), {}),
         ("another prompt", files, {"identity": "other"}),
         ("another input", (other, output), {}),
     ]:

@@ -1,5 +1,6 @@
 """`playhead generate` on a table, with a model."""
 
+import asyncio
 import io
 import json
 import re
@@ -11,8 +12,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from playhead import Chat, SamplingParams
-from playhead.cli.main import main
+from playhead import AsyncEngine, Chat, SamplingParams, Settings
+from playhead.cli.generate_table import is_table, read_task
+from playhead.cli.main import main, parse
 from playhead.server.batch.tables.asking import EngineAsker
 from tests.support.adapters import adapted_reference, save_adapter
 from tests.support.checkpoints import BOS, byte_level_tokenizer, edit_json
@@ -41,7 +43,8 @@ def asked(monkeypatch):
 
 
 def generate(model, files, *flags):
-    arguments = [model, "--input", files[0], "--output", files[1], "--dtype=float32", *flags]
+    small = ["--dtype=float32", "--max-num-seqs=4"]  # Each run starts an engine.
+    arguments = [model, "--input", files[0], "--output", files[1], *small, *flags]
     return ["generate", *map(str, arguments)]
 
 
@@ -153,7 +156,31 @@ def test_a_row_that_is_too_long_fails_alone_and_is_tried_again(tiny, files, aske
     assert (asked, records(files[1])[0]) == (["a", long, long], good)
 
 
-def test_no_answer_of_another_task_model_or_adapter_is_used(folder, files, tmp_path, asked, capsys):
+def test_each_task_has_an_identity_of_its_own_and_glued_labels_get_a_notice(tiny, files, capsys):
+    glued, spaced = [*CHOOSE, "--no-chat"], ["--prompt={text} ", "--choices", *LABELS, "--no-chat"]
+    tasks = [[], ["--prompt=Why? {text}"], ["--system=a"], ["--no-chat"], CHOOSE, glued, spaced]
+    tasks += [["--temperature=0"], ["--seed=1"], ["--json-schema={}"]]
+    identities = set()
+    with AsyncEngine(tiny, Settings(max_total_tokens=512)) as engine:
+        for flags in tasks:
+            asker = EngineAsker(engine, read_task(parse(generate(tiny, files, *ASK, *flags))))
+            identities.add(asker.identity)
+            if "--choices" in flags:
+                asyncio.run(asker.check())
+                assert ("end --prompt with one" in capsys.readouterr().err) == (flags is glued)
+    assert len(identities) == len(tasks)
+
+
+def test_requests_stay_requests_under_any_name(files, tmp_path, capsys):
+    for name in ("requests.txt", "requests.csv", "requests"):
+        (source := tmp_path / name).write_text('{"custom_id": "a", "prompt": "b"}')
+        assert not is_table(parse(generate("model", (source, files[1]))))
+    assert is_table(parse(generate("model", files)))
+    assert main(generate("model", (source, files[1]), "--overwrite")) == 1
+    assert "are for a table" in capsys.readouterr().err
+
+
+def test_no_answer_of_another_model_or_adapter_is_used(folder, files, tmp_path, asked, capsys):
     write_csv(files[0], [["text"], ["a"]])
     adapter = save_adapter(tmp_path / "adapter", folder)
     base = [*ASK, "--max-tokens=2", "--overwrite"]
@@ -164,9 +191,8 @@ def test_no_answer_of_another_task_model_or_adapter_is_used(folder, files, tmp_p
         return bool(asked)
 
     for flags in [
-        *([], ["--prompt=Why? {text}"], ["--system=a"], ["--no-chat"], ["--choices", "a", "b"]),
-        *(["--temperature=0"], ["--seed=1"], ["--random-seed=1"], ["--quantization=int8"]),
-        *(["--max-tokens=1"], ["--lora-paths", f"x={adapter}", "--adapter=x"]),
+        *([], ["--random-seed=1"], ["--quantization=int8"], ["--max-tokens=1"]),
+        ["--lora-paths", f"x={adapter}", "--adapter=x"],
     ]:
         assert is_asked(*flags), flags
     moved = shutil.copytree(folder, tmp_path / "moved")

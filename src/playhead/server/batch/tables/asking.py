@@ -12,6 +12,7 @@ from playhead.frontend.params import SamplingParams
 from playhead.frontend.prompts import Prompt
 from playhead.frontend.text.reply_parser import ReplyParser
 from playhead.frontend.text.template import Chat
+from playhead.progress import print_summary
 from playhead.server.batch.fingerprint import run_fingerprint
 from playhead.server.batch.tables.prompt import PromptTemplate
 from playhead.server.batch.tables.task import Answer, Task
@@ -49,6 +50,7 @@ class EngineAsker:
         try:
             cells = dict.fromkeys(self._task.wanted, "a")
             if self._task.choices:
+                self._notice_glued_labels()
                 await self._choose(cells)  # This also puts the instruction in the prefix cache.
             else:
                 prompts = [await self._prompt(cells)]
@@ -66,6 +68,16 @@ class EngineAsker:
             if closed := (await self._engine.status()).closed:
                 raise closed from error
             return Answer(error=error.problem if isinstance(error, RequestError) else str(error))
+
+    def _notice_glued_labels(self) -> None:
+        """Says so if no space parts a plain prompt from its labels, which skews their shares."""
+        end, label = self._task.prompt.texts[-1][-1:], self._task.choices[0]
+        if not (self._is_chat or end.isspace() or label[0].isspace()):
+            notice = (
+                f"with no chat template, {label!r:.40} comes right after the prompt's last "
+                "character; for a space between them, end --prompt with one"
+            )
+            print_summary({"Notice": notice})
 
     async def _choose(self, cells: Mapping[str, str]) -> Answer:
         prompt, space = await self._prompt(cells), ""

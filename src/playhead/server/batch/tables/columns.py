@@ -9,6 +9,7 @@ from typing import Any
 from playhead.server.batch.tables.table import TableError, cell_text, is_blank
 
 HEADER_ROWS = 30  # A header is looked for among so many.
+_WIDE_TITLES = 2  # Such as "Exported,2026". More of them look like a table.
 _NAMES_SHOWN = 20
 
 
@@ -36,12 +37,19 @@ def find_header(rows: Sequence[Sequence[Any]], wanted: Iterable[str]) -> int | N
     if not found:
         return None
     header = found[0]
-    below = next((i for i in range(header + 1, len(rows)) if widths[i]), None)
-    if widths[header] == 1 and below in found and widths[found[1]] > 1:
-        header = found[1]  # The title is a column's name.
-    is_set_apart = header > 0 and not widths[header - 1]
-    has_only_titles = all(width < max(widths[header], 2) for width in widths[:header])
-    return header if is_set_apart or has_only_titles else None
+    below = [i for i in range(header + 1, len(rows)) if widths[i]]
+    is_a_title = widths[header] == 1 and found[1:] and found[1] == below[0] and widths[below[0]] > 1
+    # Or else there is one column, and its first text has a comma in it.
+    if is_a_title and 2 * sum(len(rows[i]) > 1 for i in below[1:]) >= len(below[1:]):
+        header = found[1]
+    # Rows as wide as the header may be the table, of which one cell holds the wanted name.
+    wide = [width for width in widths[:header] if width >= widths[header]]
+    if not wide:
+        return header
+    if any(cell_text(cell).isdigit() for cell in rows[header]):
+        return None
+    is_set_apart = not widths[header - 1]
+    return header if wide == [1] or (is_set_apart and len(wide) <= _WIDE_TITLES) else None
 
 
 def header_error(grids: Iterable[Sequence[Sequence[Any]]], wanted: Sequence[str]) -> TableError:

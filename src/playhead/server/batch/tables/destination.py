@@ -35,8 +35,13 @@ class Destination:
                 return None
             with self.path.open("rb") as file:
                 written = journal.output(hashlib.file_digest(file, "sha256").hexdigest())
+        if written is None and journal.is_empty():
+            self.refuse_to_replace("it exists, and no journal says that this command wrote it")
         if written is None:
-            self.refuse_to_replace("it exists, and this command did not write it as it is now")
+            self._refuse(
+                "it exists, and this command did not write it as it is now; name another file, or "
+                "give --overwrite, which still uses the journal's answers"
+            )
         return written
 
     def write(

@@ -21,6 +21,7 @@ from playhead.server.batch.tables.reporting import Totals, row_progress
 from playhead.server.batch.tables.spool import Spool, place_in_queue
 from playhead.server.batch.tables.table import (
     ABSENT,
+    Input,
     Output,
     ReadOptions,
     Row,
@@ -138,12 +139,20 @@ class TableRun:
         files, wanted = self._files, self._task.wanted
         filled: set[int] = set()
 
-        def noting_filled(rows: Iterator[Row]) -> Iterator[Row]:
-            for row in rows:
+        def kept_rows(table: Input) -> Iterator[Row]:
+            """Notes the columns that have cells, and leaves out a grid's empty rows."""
+            empty = between = 0
+            for row in table.rows:
+                if table.is_grid and all(map(is_blank, row.cells)):
+                    empty += 1
+                    continue
+                between = empty
                 for i, cell in enumerate(row.cells):
                     if i not in filled and not is_blank(cell):
                         filled.add(i)
                 yield row
+            if between:  # Those at the end move no other row.
+                table.notices.append(f"empty rows are left out, {between:,} before the last row")
 
         read_as = files.input_format or format_by_name("--input", files.input)
         write_as = files.output_format or format_by_name("--output", files.output)
@@ -152,7 +161,7 @@ class TableRun:
             self._format = load_format(write_as or read_as)
             options = ReadOptions(wanted, files.encoding, files.sheet, files.literal_quotes)
             self._input = table = load_format(read_as).read(file, options)
-            self._spool = Spool(noting_filled(table.rows))
+            self._spool = Spool(kept_rows(table))
             stack.callback(self._spool.close)
             if not (self._spool.count or table.columns):  # JSON with no records has no keys.
                 table.columns += wanted

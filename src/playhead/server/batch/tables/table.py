@@ -10,6 +10,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 ABSENT = ...  # The cell of a JSON record that lacks the key, which is not the same as null.
+_MOST_DECIMALS = 76  # As in the widest decimal of Parquet.
 
 
 class TableError(Exception):
@@ -40,6 +41,7 @@ class Input:
     columns: list[str]
     rows: Iterator[Row]
     notices: list[str] = field(default_factory=list)
+    is_grid: bool = False  # As a sheet is, whose empty rows are no records.
     is_delimited: bool = False  # Every cell is text, and may have a guard against formulas.
     arrow_schema: Any = None  # Of a Parquet file.
 
@@ -68,6 +70,8 @@ def cell_text(cell: Any) -> str:
         return json_text(cell)
     if isinstance(cell, date | time):
         return cell.isoformat()
+    if isinstance(cell, Decimal) and -_MOST_DECIMALS <= int(cell.as_tuple().exponent) < 0:
+        return f"{cell:f}"  # `str` would write 0.0000001 as 1E-7.
     if isinstance(cell, bytes):
         try:
             return cell.decode()
@@ -84,7 +88,7 @@ def json_text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(json_text, value))}]"
     if isinstance(value, Decimal):
-        return str(value)
+        return cell_text(value)
     if isinstance(value, float) and not math.isfinite(value):
         return "null"
     is_json = isinstance(value, str | int | float | None)

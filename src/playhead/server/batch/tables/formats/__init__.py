@@ -60,8 +60,8 @@ def load_format(name: str) -> Format:
         module = import_module(f"{__name__}.{modules.get(name, name)}")
     except ModuleNotFoundError as error:
         raise SettingsError(
-            f"a .{name} file needs {error.name}, from the 'tables' extra: "
-            "pip install 'playhead[tables]'"
+            f"a .{name} file needs {error.name}; install Playhead with its 'tables' extra, as in "
+            "pip install '.[tables]'"
         ) from error
     match name:
         case "csv" | "tsv":

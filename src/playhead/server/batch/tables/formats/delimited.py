@@ -43,7 +43,7 @@ def read(file: IO[bytes], options: ReadOptions) -> Input:
     *above, columns = (cells for _, cells in islice(records, header + 1))
     find_columns(columns, options.wanted)
     rows = _rows(records, columns, dialect["delimiter"])
-    return Input(columns, rows, title_notices(above), is_delimited=True)
+    return Input(columns, rows, title_notices(above), is_grid=True, is_delimited=True)
 
 
 def write(file: IO[bytes], output: Output, delimiter: str) -> None:
@@ -72,10 +72,12 @@ def _find_dialect(sample: str, options: ReadOptions) -> tuple[dict[str, Any], in
         rows = [*islice(reader, HEADER_ROWS)]
         grids.append(rows)
         if (header := find_header(rows, options.wanted)) is not None:
-            found.append((len(rows[header]) == 1, header, -len(rows[header]), delimiter))
+            width = len(rows[header])
+            fitting = sum(len(row) == width for row in rows[header:])
+            found.append((width == 1, header, -fitting, -width, delimiter))
     if not found:
         raise header_error(grids, options.wanted)
-    is_one_column, header, _, delimiter = min(found)
+    is_one_column, header, *_, delimiter = min(found)
     dialect = {"delimiter": _NO_DELIMITER if is_one_column else delimiter, "quoting": quoting}
     reader = csv.reader(io.StringIO(sample, newline=""), delimiter=delimiter, quoting=quoting)
     later_names = next(islice(reader, header, None), [])[1:]
@@ -106,11 +108,9 @@ def _records(
 def _rows(
     records: Iterator[tuple[int, Sequence[str]]], columns: list[str], delimiter: str
 ) -> Iterator[Row]:
-    """Yields the rows that are not blank. Cells past the header get columns with no name."""
+    """Yields the rows. Cells past the header get columns with no name."""
     width = len(columns)
     for line, cells in records:
-        if not any(map(str.strip, cells)):
-            continue
         if not filled_cells(cells[width:]):
             yield Row([*cells[:width]])
             continue

@@ -1,8 +1,10 @@
 """Parquet, with PyArrow, a batch of rows at a time. Columns keep their types from file to file."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import date, datetime
+from dataclasses import dataclass
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from itertools import islice
 from typing import IO, Any
@@ -22,7 +24,22 @@ from playhead.server.batch.tables.table import (
     encodable,
 )
 
-_READ_ROWS, _GROUP_ROWS = 512, 8192
+_BATCH_ROWS = 128  # A cell may be a whole document or an image.
+_GROUP_ROWS, _GROUP_BYTES = 1 << 15, 1 << 24
+
+
+@dataclass(frozen=True)
+class _FineTime:
+    """A timestamp, time or duration with nanoseconds, which Python's own types cannot hold."""
+
+    nanoseconds: int
+    coarse: Any  # Rounded down to microseconds.
+
+    def __str__(self) -> str:
+        if isinstance(self.coarse, timedelta):
+            return f"{self.nanoseconds} ns"
+        text = self.coarse.isoformat(timespec="microseconds")
+        return re.sub(r"\.\d{6}", lambda found: f"{found[0]}{self.nanoseconds % 1000:03}", text)
 
 
 def read(file: IO[bytes], options: ReadOptions) -> Input:
@@ -37,25 +54,44 @@ def read(file: IO[bytes], options: ReadOptions) -> Input:
 def write(file: IO[bytes], output: Output) -> None:
     schema, rows = _schema(output), output.rows()
     with _arrow_errors("it cannot be written as Parquet"), pq.ParquetWriter(file, schema) as writer:
-        while group := [*islice(rows, _GROUP_ROWS)]:
-            arrays = map(_array, zip(*group, strict=True), schema.types)
-            writer.write_table(pa.Table.from_arrays([*arrays], schema=schema))
+        group, size = [], 0
+        while some := [*islice(rows, _BATCH_ROWS)]:
+            arrays = map(_array, zip(*some, strict=True), schema.types)
+            group.append(pa.Table.from_arrays([*arrays], schema=schema))
+            size += group[-1].nbytes
+            if size >= _GROUP_BYTES or len(group) * _BATCH_ROWS >= _GROUP_ROWS:
+                writer.write_table(pa.concat_tables(group))
+                group, size = [], 0
+        if group:
+            writer.write_table(pa.concat_tables(group))
 
 
 def _rows(source: Any) -> Iterator[Row]:
     with _arrow_errors("it cannot be read as Parquet"):
-        for batch in source.iter_batches(_READ_ROWS, use_threads=False):
-            columns = [each.cast(_python_type(each.type)).to_pylist() for each in batch.columns]
-            yield from (Row([*cells]) for cells in zip(*columns, strict=True))
+        for batch in source.iter_batches(_BATCH_ROWS, use_threads=False):
+            yield from (Row([*cells]) for cells in zip(*map(_cells, batch.columns), strict=True))
 
 
-def _python_type(stored: Any) -> Any:
-    """Returns a type whose values Python holds whole. Its own times have no nanoseconds."""
-    if pa.types.is_dictionary(stored):
-        return _python_type(stored.value_type)
-    if getattr(stored, "unit", None) == "ns":
-        return pa.string() if pa.types.is_timestamp(stored) else pa.int64()
-    return stored
+def _cells(column: Any) -> Sequence[Any]:
+    """Returns a column's values. A time is Python's own, unless that would lose nanoseconds."""
+    plain = _plain_type(column.type)
+    column = column.cast(plain)
+    if getattr(plain, "unit", None) != "ns":
+        return [*column.to_pylist()]
+    if pa.types.is_timestamp(plain):
+        coarser = pa.timestamp("us", plain.tz)
+    else:
+        coarser = pa.time64("us") if pa.types.is_time(plain) else pa.duration("us")
+    counts = column.cast(pa.int64()).to_pylist()
+    values = pa.array([count and count // 1000 for count in counts], coarser).to_pylist()
+    return [
+        _FineTime(count, value) if count and count % 1000 else value
+        for count, value in zip(counts, values, strict=True)
+    ]
+
+
+def _plain_type(stored: Any) -> Any:
+    return stored.value_type if pa.types.is_dictionary(stored) else stored
 
 
 def _schema(output: Output) -> Any:
@@ -101,12 +137,14 @@ def _common_type(kinds: set[str]) -> Any:
 
 
 def _array(cells: Sequence[Any], stored: Any) -> Any:
-    plain = _python_type(stored)
+    plain = _plain_type(stored)
     values = [None if cell is ABSENT else cell for cell in cells]
     if plain == pa.string():
         values = [None if each is None else encodable(cell_text(each)) for each in values]
     elif plain == pa.float64():
         values = [None if each is None else float(each) for each in values]
+    elif getattr(plain, "unit", None) == "ns":
+        values = [each.nanoseconds if isinstance(each, _FineTime) else each for each in values]
     return pa.array(values, plain).cast(stored)
 
 

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import IO, Any
 
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
+from openpyxl.cell.read_only import EMPTY_CELL
 from openpyxl.styles.numbers import is_datetime
 
 from playhead.server.batch.tables.columns import (
     HEADER_ROWS,
-    filled_cells,
     find_columns,
     find_header,
     header_error,
@@ -33,10 +33,12 @@ from playhead.server.batch.tables.table import (
 )
 
 _MOST_ROWS, _MOST_COLUMNS, _LONGEST_CELL, _DIGITS = 1_048_576, 16_384, 32_767, 15  # Excel's.
+_FIRST_YEAR = 1900  # Excel shows an earlier date as ####.
 # A workbook spells what XML cannot hold as _x001B_, and so must escape text that looks like that.
 _ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f]|005[Ff]|FFF[EF])_")
 _NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+_ID_FORMAT = re.compile(r"00+(?:\\?-0+)*")  # Such as a postcode's.
 # What a spreadsheet shows as it was written.
 _PLAIN_NUMBER = re.compile(r"0|-?(?:[1-9][0-9]{0,8}|0(?=\.))(?:\.[0-9]{0,5}[1-9])?")
 
@@ -44,7 +46,6 @@ _PLAIN_NUMBER = re.compile(r"0|-?(?:[1-9][0-9]{0,8}|0(?=\.))(?:\.[0-9]{0,5}[1-9]
 def read(file: IO[bytes], options: ReadOptions) -> Input:
     with _workbook_errors():
         values = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-        formulas = openpyxl.load_workbook(file, read_only=True, keep_links=False)
     names = [sheet.title for sheet in values.worksheets]
     if options.sheet is None:
         tried = [sheet.title for sheet in values.worksheets if sheet.sheet_state == "visible"]
@@ -52,7 +53,7 @@ def read(file: IO[bytes], options: ReadOptions) -> Input:
         raise TableError(f"it has no sheet {options.sheet!r}, only {', '.join(map(repr, names))}")
     grids = []
     for name in tried:
-        grid = _grid(values[name], formulas[name])
+        grid = _grid(values[name], _formulas(file, name))
         first = [*islice(grid, HEADER_ROWS)]
         grids.append(first)
         if (header := find_header(first, options.wanted)) is None:
@@ -61,7 +62,8 @@ def read(file: IO[bytes], options: ReadOptions) -> Input:
         find_columns(columns, options.wanted)
         if tried[1:]:
             notices.append(f"only the sheet {name!r} is read; --sheet names another")
-        return Input(columns, _rows(chain(first[header + 1 :], grid), columns), notices)
+        rows = _rows(chain(first[header + 1 :], grid), columns)
+        return Input(columns, rows, notices, is_grid=True)
     raise header_error(grids, options.wanted)
 
 
@@ -96,14 +98,27 @@ def write(file: IO[bytes], output: Output) -> None:
     workbook.save(file)
 
 
-def _grid(values: Any, formulas: Any) -> Iterator[list[Any]]:
+def _formulas(file: IO[bytes], name: str) -> Iterator[tuple[int, Any]]:
+    """Yields a sheet's numbered rows with their formulas. The file is read again only if needed."""
+    sheet = openpyxl.load_workbook(file, read_only=True, keep_links=False)[name]
+    sheet.reset_dimensions()
+    yield from enumerate(sheet.iter_rows(values_only=True))
+
+
+def _grid(sheet: Any, formulas: Iterator[tuple[int, Any]]) -> Iterator[list[Any]]:
     """Yields a sheet's rows. The size that a sheet claims for itself is often wrong."""
-    values.reset_dimensions()
-    formulas.reset_dimensions()
-    rows = zip(values.iter_rows(), formulas.iter_rows(values_only=True), strict=True)
+
+    def shown(number: int, cells: Any) -> list[Any]:
+        texts: Any = repeat(None)
+        if any(cell.value is None and cell is not EMPTY_CELL for cell in cells):
+            texts = next(row for place, row in formulas if place == number)
+        return [*map(_value, cells, texts)]
+
+    sheet.reset_dimensions()
+    rows = enumerate(sheet.iter_rows())
     while True:
         with _workbook_errors():
-            some = [[*map(_value, *pair)] for pair in islice(rows, 256)]
+            some = [shown(*each) for each in islice(rows, 256)]
         if not some:
             return
         yield from some
@@ -116,15 +131,22 @@ def _value(cell: Any, formula: Any) -> Any:
         return None if cell.data_type == "str" else getattr(formula, "text", formula)
     if isinstance(value, str):
         return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), value)
-    if type(value) is int and re.fullmatch("00+", cell.number_format):  # 7, shown as 007.
-        return str(value).zfill(len(cell.number_format))
+    if type(value) is int and value >= 0 and _ID_FORMAT.fullmatch(cell.number_format):
+        return _padded(value, cell.number_format.replace("\\", ""))
     if isinstance(value, datetime) and value.time() == time():
         return value.date() if is_datetime(cell.number_format.lower()) == "date" else value
     return value
 
 
+def _padded(number: int, pattern: str) -> str:
+    """Returns a number as a format of zeros shows it: 7 as 007, or 7001 as 00-7001."""
+    places = pattern.count("0")
+    digits = str(number).zfill(places)
+    return digits[:-places] + pattern.replace("0", "{}").format(*digits[-places:])
+
+
 def _rows(grid: Iterator[list[Any]], columns: list[str]) -> Iterator[Row]:
-    for cells in filter(filled_cells, grid):
+    for cells in grid:
         columns += [""] * (len(cells) - len(columns))
         yield Row(cells)
 
@@ -137,7 +159,11 @@ def _stored(sheet: Any, cell: Any) -> Any:
         case int() | Decimal() if _is_exact(Decimal(cell)):
             return cell
         case float() if math.isfinite(cell):
-            return cell
+            number = WriteOnlyCell(sheet, repr(cell))  # openpyxl would drop a 17th digit.
+            number.data_type = "n"
+            return number
+        case date() if cell.year < _FIRST_YEAR:
+            pass
         case date() | time() | timedelta() if not getattr(cell, "tzinfo", None):
             return cell
     if not (text := cell_text(cell)):
