@@ -1,13 +1,15 @@
 """What a pause or an update does to the requests that are running, and to those that come."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 
-from playhead import EngineError, RequestError, SamplingParams
+from playhead import EngineError, ModelError, RequestError, SamplingParams
 from playhead.frontend.weight_commands import Pause, UpdateWeights, pause_for
+from playhead.runtime import reloading
 from tests.support.checkpoints import random_ids
 from tests.support.engines import assert_nothing_held, gated, open_engine, wait_until
 from tests.support.updates import save_trained
@@ -62,6 +64,31 @@ def test_an_update_waits_for_running_replies_and_holds_new_ones(engine, own, fre
     assert (tokens(early), early.job.weight_version()) == (reply(engine), "default")
     assert (tokens(late), late.job.weight_version()) == (reply(fresh), "v2")
     assert done.result().paused_requests == 0
+
+
+def test_updates_take_turns_and_outlast_their_callers(engine, own, tiny, trained, tmp_path):
+    async def leave_early():
+        call = asyncio.ensure_future(own.core.run_command(UpdateWeights(str(tiny), "v3")))
+        await asyncio.sleep(0)
+        call.cancel()
+
+    with interrupted(own, UpdateWeights(str(trained), "v2")) as (early, first, _):
+        asyncio.run(leave_early())
+        refused = own.core.updater.submit(UpdateWeights(str(tmp_path), "v4"))
+    assert isinstance(refused.exception(), ModelError)
+    assert (first.result().weight_version, own.weight_version) == ("v2", "v3")
+    assert tokens(early) == reply(own) == reply(engine)
+
+
+def test_closing_ends_an_update_that_is_reading(own, trained, monkeypatch):
+    def close_and_check(*arguments):
+        own.close()
+        return check(*arguments)
+
+    check = reloading.check_finite
+    monkeypatch.setattr(reloading, "check_finite", close_and_check)
+    with pytest.raises(EngineError, match="closed"):
+        own.update_weights_from_disk(trained)
 
 
 @pytest.mark.parametrize("by_update", [False, True])
