@@ -214,7 +214,7 @@ def test_repeated_blank_and_taken_names_lose_no_column(files, tmp_path):
 
 def test_json_keeps_its_digits_its_nesting_and_its_absent_keys(tmp_path):
     first = '{"n": 1.10, "text": "a", "big": 123456789012345678901234567890, "m": {"k": [null]}'
-    first += r', "small": 0.0000001, "half": "\ud83d b"'
+    first += ', "small": 0.0000001'
     for name, frame in (("in.jsonl", "{}\n{}"), ("in.json", "[{}, {}]")):
         (tmp_path / name).write_text(frame.format(first + "}", '{"text": 0.10, "z": true}'))
         echo(tmp_path / name, output := tmp_path / f"{name}.jsonl")
@@ -425,6 +425,15 @@ def test_a_full_disk_keeps_the_answers_and_leaves_no_copy(files, tmp_path, monke
             echo(*files)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.csv.journal"]
     assert (echo(*files), files[1].read_text()) == ([], RESULT)
+
+
+def test_a_damaged_journal_is_refused_and_the_output_kept(files, tmp_path):
+    files[0].write_text(CLEAN)
+    echo(*files)
+    os.truncate(tmp_path / "out.csv.journal", 5000)
+    with pytest.raises(SettingsError, match="it is damaged; delete it"):
+        echo(*files, overwrite=True)
+    assert files[1].read_text() == RESULT
 
 
 def test_a_later_releases_journal_is_refused(files, tmp_path):

@@ -127,6 +127,8 @@ def open_journal(path: Path | None) -> Iterator[Journal]:
     except sqlite3.Error as error:
         if getattr(error, "sqlite_errorname", "") == "SQLITE_BUSY":
             refuse("another run is writing it, and the same output")
+        if getattr(error, "sqlite_errorname", "") == "SQLITE_CORRUPT":
+            refuse("it is damaged; delete it, and every row will be asked again")
         refuse(f"{error}; check its disk, or name another file with --journal")
     finally:
         database.close()

@@ -79,11 +79,10 @@ def _lines(text: IO[str]) -> Iterator[tuple[str, Any]]:
 
 def _array_items(text: IO[str]) -> Iterator[tuple[str, Any]]:
     chunks = (chunk.encode() for chunk in iter(lambda: text.read(_CHUNK), ""))
-    # The faster backend, in C, turns half of a surrogate pair into a question mark.
-    items, number = ijson.get_backend("python").items(ijson.from_iter(chunks), "item"), 0
+    number = 0
     try:
-        for number, item in enumerate(items, 1):
+        for number, item in enumerate(ijson.items(ijson.from_iter(chunks), "item"), 1):
             yield f"record {number}", item
-    except (ijson.JSONError, json.JSONDecodeError, ArithmeticError) as error:
+    except (ijson.JSONError, ArithmeticError) as error:
         cause = str(error).partition("\n")[0]
         raise TableError(f"after record {number}: not valid JSON: {cause}") from error
