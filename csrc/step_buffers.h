@@ -1,4 +1,4 @@
-// Everything that varies between steps. The arrays belong to Python's StepBuffers, in step_buffers.py,
+// Everything that varies between steps. The arrays belong to the StepBuffers of step_buffers.py,
 // which says what each one holds.
 #pragma once
 
