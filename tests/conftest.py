@@ -2,6 +2,7 @@ import gc
 import importlib.util
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import zlib
@@ -18,6 +19,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # Tests start hundreds of processes, and each would compile every module that it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+# A shell's background job ignores Ctrl-C, as would its children. Tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.disable()  # Until the tests are collected.
 pytest.register_assert_rewrite("tests.support")
 

@@ -11,6 +11,8 @@ OPTIONS = options.options_of(Settings)
 COMPANIONS = {
     "hicache_disk_size": {"hicache_dir": "cache"},
     "disaggregation_peers": {"disaggregation_mode": "decode"},
+    "ep_size": {"tp_size": 2},
+    "decode_context_parallel_size": {"tp_size": 2},
     "nnodes": {"tp_size": 256, "dist_init_addr": "head:1"},
     "node_rank": {"tp_size": 256, "nnodes": 256, "dist_init_addr": "head:1"},
 }
