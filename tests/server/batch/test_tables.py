@@ -122,9 +122,9 @@ def test_a_sampled_reply_depends_on_its_row_and_not_on_its_place(tiny, engine, f
 
 def test_a_schemas_fields_are_columns_and_cut_rows_are_asked_again(tiny, engine, files, tmp_path):
     fields = {"desk": {"enum": ["=a", "=b"]}, "id": {"enum": [-5, -6]}, "error": {"const": [True]}}
-    schema = {"properties": fields, "required": [*fields], "additionalProperties": False}
-    schema |= {"type": "object"}
+    schema = {"properties": fields, "required": [*fields], "type": "object"}
     (tmp_path / "schema.json").write_text(json.dumps({"name": "ticket", "schema": schema}))
+    schema |= {"additionalProperties": False}  # Other keys would get no column.
     command = generate(tiny, files, *ASK, "--json-schema", tmp_path / "schema.json", "--seed=1")
     assert main([*command, "--max-tokens=3"]) == 3
     assert all("raise --max-tokens" in record["error"] for record in records(files[1]))

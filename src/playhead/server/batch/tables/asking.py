@@ -39,7 +39,7 @@ class EngineAsker:
             max_tokens=task.max_tokens,
             clamp_max_tokens=True,
             temperature=task.temperature,
-            json_schema=task.schema,
+            json_schema=task.enforced_schema,
         )
         seats = engine.info.max_running_requests
         self.concurrency = seats + min(seats, engine.settings.max_queued_requests or seats)

@@ -14,6 +14,8 @@ from playhead.frontend.text.schema.reading import SchemaReader, branches, given,
 from playhead.server.batch.tables.prompt import PromptTemplate
 
 _MOST_BRANCHES = 1024  # Of a schema's alternatives, whose fields become columns.
+# A schema with only these has no use for a key that it does not list.
+_PLAIN = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
 
 class Answer(NamedTuple):
@@ -57,6 +59,17 @@ class Task:
             raise SettingsError(f"--json-schema: {error}") from error
         names = [name for way in ways for properties in way for name in properties]
         return [*dict.fromkeys(names)] if all(ways) else []
+
+    @cached_property
+    def enforced_schema(self) -> Mapping[str, Any] | None:
+        """The schema, closed to keys that get no column: a model may ramble on in those."""
+        if self.schema is None or not self.fields:
+            return self.schema
+        schema, strict = unwrap(dict(self.schema), None)
+        lists_all = schema.keys() <= _PLAIN and set(schema.get("required", ())) <= set(self.fields)
+        if not lists_all or strict is False:
+            return self.schema
+        return schema | {"additionalProperties": False}
 
     def columns(self, nests: bool) -> list[str]:
         """Names the columns that an answer fills. A format that `nests` can hold a map in one."""
