@@ -1,6 +1,8 @@
 """What a pause or an update does to the requests that are running, and to those that come."""
 
 import asyncio
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -174,3 +176,22 @@ def test_a_pause_is_no_fault_and_ends_with_the_engine(tiny):
             waiting.result()
         with pytest.raises(EngineError):
             engine.continue_generation()
+
+
+OUTLIVING = """
+import sys, threading
+from playhead import Engine, Settings
+
+def train():
+    threading.main_thread().join()
+    print(engine.update_weights_from_disk(sys.argv[2], weight_version="v2"))
+
+engine = Engine(sys.argv[1], Settings(threads=1))
+threading.Thread(target=train).start()
+"""
+
+
+def test_a_trainers_thread_can_update_after_the_main_one_has_ended(tiny, trained):
+    command = [sys.executable, "-c", OUTLIVING, tiny, trained]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("v2\n", "")

@@ -5,8 +5,9 @@ nothing, so any refusal leaves the old weights. The swap runs between two steps,
 """
 
 import logging
+import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +30,7 @@ from playhead.frontend.weight_commands import (
     WeightCommand,
 )
 from playhead.messages import ServedWeights, Submission
+from playhead.runtime.daemon_threads import DaemonThreads
 from playhead.runtime.identity import ModelIdentity
 from playhead.runtime.parallel.identity import sample_checkpoint
 from playhead.runtime.reloading import refusing_failures
@@ -74,7 +76,8 @@ class WeightUpdater:
         self._loop = loop
         self._adapters = adapters
         self._encoding = encoding
-        self._thread = ThreadPoolExecutor(1, "playhead-updates")
+        self._thread = DaemonThreads(1, "playhead-updates")
+        weakref.finalize(self, self._thread.close)
         self._staged: _Staged | None = None
         if encoding:
             loop.gate.refresh_media = partial(_refresh_media, encoding, loop.handles)
@@ -177,7 +180,7 @@ class WeightUpdater:
 
     def _in_turn(self, work: Callable[[], T]) -> Future[T]:
         self._loop.admission.check_open()
-        return self._thread.submit(_freeing_on_failure, work)
+        return self._thread.submit(partial(_freeing_on_failure, work))
 
     def _on_loop(self, start: Callable[[Future[int]], None]) -> Future[Outcome]:
         """Has the loop start what ends a future. Raises if the loop has stopped."""
