@@ -71,23 +71,33 @@ def test_an_interrupt_at_any_line_leaves_the_engine_as_it_was(small, monkeypatch
 @pytest.mark.parametrize("name", CALLS)
 def test_ctrl_c_stops_the_work_though_its_traceback_is_kept(small, monkeypatch, name):
     expected, before = bits(small.generate("a", PARAMS)), metric(small, "generation_tokens_total")
-    cancel = small.dispatcher._connection.tell
+    cancel, noticed = small.dispatcher._connection.tell, threading.Event()
+    # A server or a library of an earlier test may have taken the signal over.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def tell(told):
+        noticed.set()
+        cancel(told)
+        gate.open()
+
+    def press_until_noticed():
+        """Python drops an interrupt that lands in a finaliser."""
+        gate.allow(3)
+        for _ in range(3):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            if noticed.wait(10):
+                return
+        gate.open()
 
     with gated(small) as gate:
-        monkeypatch.setattr(
-            small.dispatcher._connection, "tell", lambda told: (cancel(told), gate.open())
-        )
-        threading.Thread(target=lambda: (gate.allow(3), signal_main())).start()
+        monkeypatch.setattr(small.dispatcher._connection, "tell", tell)
+        threading.Thread(target=press_until_noticed).start()
         with pytest.raises(KeyboardInterrupt) as kept:
             CALLS[name](small, LONG)
         assert_nothing_held(small)
     assert metric(small, "generation_tokens_total") - before < 900
     assert_as_new(small, expected)
     assert kept.tb
-
-
-def signal_main():
-    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
 
 def test_cancelling_a_task_stops_all_its_rows(tiny):
