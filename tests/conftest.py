@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import random
 import shutil
 import signal
 import sys
@@ -116,6 +117,24 @@ def _working_gpu(request):
             torch.get_device_module(device).synchronize()
         except RuntimeError:
             os._exit(1)
+
+
+@pytest.fixture(autouse=True)
+def _same_luck(request, unseeded):
+    """Requests with no seed sample alike in every run of a test, so none passes by chance."""
+    unseeded.seed(request.node.nodeid)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def unseeded():
+    """Where this process's engines draw their requests' seeds, unless they have their own."""
+    shared = random.Random(0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "playhead.engine.core.Random",
+            lambda seed: shared if seed is None else random.Random(seed),
+        )
+        yield shared
 
 
 @pytest.fixture

@@ -134,7 +134,7 @@ def test_on_a_phone_a_reply_stays_text_and_can_be_stopped(page, server):
         route.continue_(post_data=route.request.post_data_json | {"guided_choice": [MARKUP * 4]})
 
     page.set_viewport_size(PHONE)
-    page.route("**/chat/completions", with_markup, times=2)
+    page.route("**/chat/completions", with_markup)
     page.goto(server.url)
     press(page, "Compare")
     send(page, "x" * 200)
@@ -143,8 +143,10 @@ def test_on_a_phone_a_reply_stays_text_and_can_be_stopped(page, server):
     for part in ("html", "main"):
         assert page.locator(part).evaluate("part => part.scrollWidth") <= PHONE["width"]
 
+    page.unroute_all(behavior="wait")  # While the gate blocks, no route would be answered.
     press(page, "New chat")
     press(page, "Compare")
+    choose_settings(page, 64)  # A sampled reply may end before it is stopped.
     with gated(server.engine) as gate:
         press(page, "Why is the sky blue?")
         gate.allow(4)
