@@ -1,6 +1,7 @@
 #include "pool.h"
 
 #include <chrono>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -35,6 +36,21 @@ bool spin_until(Done done) {
     std::this_thread::yield();
   } while (std::chrono::steady_clock::now() < deadline);
   return false;
+}
+
+// Leaves the core idle for a moment, so that a thread which wakes is put on it. Then offers it to
+// others, until no offer has been taken for a while.
+void stand_aside() {
+  using namespace std::chrono_literals;
+  constexpr auto kMoment = 30us, kTakenOffer = 15us, kLongest = 10'000us;
+  const auto now = std::chrono::steady_clock::now;
+  std::this_thread::sleep_for(kMoment);
+  const auto start = now();
+  for (auto last = start, taken = start; last - taken < kMoment && last - start < kLongest;) {
+    std::this_thread::yield();
+    const auto before = std::exchange(last, now());
+    if (last - before > kTakenOffer) taken = last;
+  }
 }
 
 }  // namespace
@@ -118,6 +134,10 @@ void Pool::serve(int thread) {
     }
     seen = round_;
     if (stopping_) return;
+    if (thread == 1 && lending_.load(std::memory_order_relaxed)) {
+      lending_.store(false, std::memory_order_relaxed);
+      stand_aside();
+    }
     take_tasks(thread);
   }
 }

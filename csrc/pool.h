@@ -17,6 +17,10 @@ class Pool {
 
   int threads() const { return int(workers_.size()) + 1; }
 
+  // Has one worker take no task until nothing else wants its core. A thread that is put aside with
+  // a task in hand would stop all the others.
+  void lend_a_core() { lending_.store(true, std::memory_order_relaxed); }
+
   // Calls body(task, thread) for each task in [0, tasks), in rising order of start, and returns
   // when all have ended. One caller at a time; the body must not throw.
   template <class Body>
@@ -89,7 +93,7 @@ class Pool {
   alignas(64) std::atomic<int> unfinished_{0};
   alignas(64) std::atomic<int> round_{0};
   std::atomic<int> sleepers_{0};
-  std::atomic<bool> stopping_{false};
+  std::atomic<bool> stopping_{false}, lending_{false};
   std::vector<std::thread> workers_;
 };
 

@@ -4,6 +4,10 @@
 
 namespace playhead {
 
+// The last step's tokens become text and are sent while this one starts. From so many streams on,
+// that takes long enough to be worth a core.
+constexpr int kStreamsForACore = 4;
+
 Recording::Recording(AdapterSlots& adapters, const StepBuffers& step, Part part)
     : device(adapters.device), adapters(adapters), step(step), part(part) {
   step.check_shapes();
@@ -39,6 +43,9 @@ void Recording::run(size_t first, size_t end, std::vector<double>* times) {
   const int count = part == Part::body ? step.tokens() : step.rows();
   if (count == 0) return;
   list_runs(count);
+  if (part == Part::body && first == 0 && step.sequences() >= kStreamsForACore) {
+    device.pool.lend_a_core();
+  }
   const FlushSubnormals flush;
   const auto note_time = [&] {
     const auto now = std::chrono::steady_clock::now().time_since_epoch();
