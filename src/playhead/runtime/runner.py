@@ -277,8 +277,9 @@ def _read_rows(
     listed_counts: NDArray[np.int32],
 ) -> ScoredTokens:
     """Returns the rows of a step. The counts are those of each row's seat."""
-    most_tops = np.maximum(top_counts, prompt_top_counts).max(initial=0)
-    blocks, most_listed = [], listed_counts.max(initial=0)
+    # A step leaves the caches cold, and then each further kind of NumPy call costs dearly.
+    most_tops = max([0, *top_counts.tolist(), *prompt_top_counts.tolist()])
+    blocks, most_listed = [], max([0, *listed_counts.tolist()])
     for index, wait in enumerate(fetched):
         part, draws = slice(index * block, (index + 1) * block), wait()
         rows = len(top_counts[part])

@@ -26,7 +26,8 @@ class _SharedBuffers:
         pass
 
     def fetch(self) -> Callable[[], Draws]:
-        draws = Draws(*(self._buffers.arrays[name].copy() for name in Draws._fields))
+        arrays, rows = self._buffers.arrays, self._buffers.counts[2]
+        draws = Draws(*(arrays[name][:rows].copy() for name in Draws._fields))
         return lambda: draws
 
 
