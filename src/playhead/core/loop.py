@@ -93,7 +93,7 @@ class StepLoop:
         self._tiers: TieredCache | None = None
         if tiers:
             touch = model.runner.program.touch_blocks
-            self._tiers = TieredCache(self._transfers, tiers, self.metrics, self._wake, touch)
+            self._tiers = TieredCache(self._transfers, tiers, self.metrics, self.wake, touch)
         self.adapter_cache: AdapterCache = AdapterCache(
             model.runner.slots,
             model.plan.resident_adapters,
@@ -103,7 +103,7 @@ class StepLoop:
             on_lost=lambda digest: self.tracker.fail_adapter(digest),
         )
         self.speculator = make_speculator(model, settings, self.scheduler)
-        self._masker = Masker(self.scheduler, capacity, threads, self._wake)
+        self._masker = Masker(self.scheduler, capacity, threads, self.wake)
         self._runner = model.runner
         self._draft_runner = model.draft_runner
         self._backend = model.backend
@@ -128,7 +128,7 @@ class StepLoop:
             self.handles,
             settings.urgency,
         )
-        self.gate = PauseGate(self.scheduler, self.tracker, self.admission, self._wake)
+        self.gate = PauseGate(self.scheduler, self.tracker, self.admission, self.wake)
         self.weights = ServedWeights()
         self._thread = threading.Thread(target=self._run, name="playhead-steps", daemon=True)
         self._thread.start()
@@ -235,9 +235,9 @@ class StepLoop:
     def halt(self, reason: str) -> None:
         """Stops the steps. Requests fail with `reason` from now on."""
         self.admission.close(reason)
-        self._wake()
+        self.wake()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         """Ends the loop's wait for work, if it is waiting."""
         self.call(lambda: None)
 

@@ -65,7 +65,7 @@ class Export:
         self.taken_bytes += sum(piece.contents.nbytes for piece in pieces)
         self._untaken -= len(pieces)
         if self._untaken:
-            self._loop.call(lambda: None)  # There may be room to read more now.
+            self._loop.wake()  # There may be room to read more now.
         else:
             self.outcome = "done"
         return Parcel(pieces, self.cached_tokens)
