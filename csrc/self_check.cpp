@@ -52,9 +52,10 @@ class Observer {
     }
     rowwise();
     for (Dtype dtype : {Dtype::bfloat16, Dtype::float16, Dtype::float32, Dtype::fp8}) {
-      for (int value_dim : {0, kHeadDim - 6}) attention(dtype, value_dim);
+      for (int value_dim : {0, kHeadDim - 6}) attention(kernels_.in_floats, dtype, value_dim, 0);
     }
-    attention(Dtype::bfloat16, 0, true);
+    attention(kernels_.in_bfloat16, Dtype::bfloat16, 0, 8);
+    attention(kernels_.in_integers, Dtype::float16, 0, 1);
     for (Dtype dtype : {Dtype::bfloat16, Dtype::float16, Dtype::float32, Dtype::fp8}) {
       listed_keys(dtype, false);
     }
@@ -245,9 +246,9 @@ class Observer {
     kernels_.weighted_sum(terms, b, 3, note("weighted_sum", kInputs), kInputs);
   }
 
-  void attention(Dtype dtype, int value_dim, bool paired = false) {
-    const auto store = paired ? kernels_.store_paired : kernels_.store_key_value;
-    const auto attend = paired ? kernels_.attend_paired : kernels_.attend_block;
+  // `offset` widens the tolerance, for kernels in which a weight may round either way.
+  void attention(AttentionKernels kernels, Dtype dtype, int value_dim, float offset) {
+    const auto [store, round_query, attend] = kernels;
     constexpr int kFirst = kKeyBlock + 9, kPositions = kFirst + kMostObservedRows;
     constexpr int kPages = kPositions / kPageSize + 1, kPage = 2 * kPageSize * kHeadDim;
     constexpr int kStride = (kHeadDim / kMaxLanes + 2) * kMaxLanes;
@@ -265,14 +266,15 @@ class Observer {
     std::vector<float> total(rows_ * kStride), next(rows_ * kStride);
     // Rows 2 to 8 look both ways, however many of them the tile has.
     const std::array<int32_t, kMostObservedRows> ahead{0, 0, 6, 5, 4, 3, 2, 1};
-    const QueryTile tile{x_.data(), rows_, 1, kFirst, 100, pages.data(), 1, ahead.data()};
+    std::vector<float> queries = x_;
+    for (int row = 0; row < rows_; row++) round_query(&queries[row * kHeadDim], kHeadDim);
+    const QueryTile tile{queries.data(), rows_, 1, kFirst, 100, pages.data(), 1, ahead.data()};
     attend(cache, tile, 0, {total.data(), kStride}, scores.data());
     attend(cache, tile, 1, {next.data(), kStride}, scores.data());
     kernels_.merge_partial({total.data(), kStride}, {next.data(), kStride}, rows_, width);
     float* out = note("attention", rows_ * width);
     for (const float* row = total.data(); row < total.data() + total.size(); row += kStride) {
-      // The offset widens the tolerance, since a weight may round either way to bfloat16.
-      for (int d = 0; d < width; d++) *out++ = row[d] / row[kStride - 1] + 8 * paired;
+      for (int d = 0; d < width; d++) *out++ = row[d] / row[kStride - 1] + offset;
     }
   }
 

@@ -249,10 +249,13 @@ void attend_rows(const BlockPages<T>& block, const float* queries, const KeyRang
 }
 
 // Calls body(Size<rows>, pages, first row, each row's keys) for each register tile of the queries.
-template <class T, class Body>
+// With `SharesFetching`, tiles that are enough to fetch the whole next block all take a like part.
+template <bool SharesFetching = false, class T, class Body>
 PLAYHEAD_INLINE void in_query_tiles(const BlockPages<T>& block_pages, const QueryTile& tile,
                                     int block, Body body) {
   int token = 0, head = 0, fetched = 0;
+  const bool shares =
+      SharesFetching && ceil_div(tile.rows, kTileRows) * kLaterHalves >= 2 * kKeyBlock / kPageSize;
   in_row_tiles(tile.rows, [&](int first, int count) {
     KeyRange keys[kTileRows];
     for (int m = 0; m < count; m++) {
@@ -265,7 +268,7 @@ PLAYHEAD_INLINE void in_query_tiles(const BlockPages<T>& block_pages, const Quer
     }
     BlockPages<T> pages = block_pages;
     pages.next = tile.upcoming;
-    if (first == 0 && !pages.value_dim) {  // Later rows find the pages in the cache.
+    if (first == 0 && !pages.value_dim && !shares) {  // Later rows find the pages in the cache.
       pages.first_cold = keys[0].begin / kPageSize;
       pages.end_cold = ceil_div(keys[count - 1].end, kPageSize);
     } else {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/bfloat16.h"
+#include "kernels/nibbles.h"
 #include "kernels/rotated_packing.h"
 
 namespace playhead::PLAYHEAD_ISA {
@@ -58,7 +59,14 @@ inline void round_inputs(const PackedMatrix& matrix, const float* x, void* out) 
 
 inline void multiply_compact(const PackedMatrix& matrix, const Product& product) {
   if (matrix.takes == Inputs::bfloat16) return multiply_bfloat16(matrix, product);
-  with_rotated_code(matrix, [&]<class Code>(Code) { multiply_rotated<Code>(matrix, product); });
+  with_rotated_code(matrix, [&]<class Code>(Code) {
+    const bool has_sums = matrix.dtype == Dtype::int4 && sum_nibbles(matrix, product);
+    if (!has_sums) {
+      const int steps = rotated_depth(matrix) / Code::kStepInputs;
+      sum_products<Code>(matrix, product, steps, rotated_row_words<Code>(matrix));
+    }
+    scale_sums<Code>(matrix, product, has_sums ? 128 : Code::Dots::kExcess);
+  });
 }
 
 }  // namespace playhead::PLAYHEAD_ISA

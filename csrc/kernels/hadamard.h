@@ -64,12 +64,14 @@ PLAYHEAD_INLINE void mix_vectors(float* window, int size, int apart, Source sour
 // The Walsh-Hadamard transform of a window, scaled to keep its length. `size` is 64 or more.
 inline void transform_window(float* window, int size, const float* signs) {
   const float norm = 1 / __builtin_sqrtf(float(size));
-  mix_vectors<4>(window, size, kLanes, [&](int i) __attribute__((always_inline)) {
+  const auto mixed = [&](int i) __attribute__((always_inline)) {
     const Vec v = load(window + i) * norm;
     return mix_lanes(signs ? v * load(signs + i) : v);
-  });
+  };
   const auto plain = [&](int i) __attribute__((always_inline)) { return load(window + i); };
-  int apart = 4 * kLanes;
+  constexpr int kFirst = kLanes == 8 ? 8 : 4;  // So that a whole window takes two passes.
+  mix_vectors<kFirst>(window, size, kLanes, mixed);
+  int apart = kFirst * kLanes;
   for (; apart * 8 <= size; apart *= 8) mix_vectors<8>(window, size, apart, plain);
   for (; apart < size; apart *= 2) mix_vectors<2>(window, size, apart, plain);
 }

@@ -158,23 +158,34 @@ PLAYHEAD_INLINE auto with_rotated_code(const PackedMatrix& matrix, Body body) {
 // square under this, which is about where their largest puts it, and inputs get the rest.
 constexpr float kInt12Size = 512;
 
-// These follow a row's rounded inputs, in a cache line of their own.
+// These follow a row's rounded inputs. If those are bytes, each block's sum comes next, in 16 bits.
 struct RowScale {
   float scale;
   uint32_t sum;
 };
 
+PLAYHEAD_INLINE int block_sums_at(int depth) { return depth / 4 + sizeof(RowScale) / 4; }
+
+// Whole cache lines, and an odd number of them, so that rows do not share the cache's sets.
 template <class Code>
 PLAYHEAD_INLINE size_t rotated_row_words(const PackedMatrix& matrix) {
-  return (ceil_div(rotated_depth(matrix) / Code::kStepInputs, 16) + 1) * 16;
+  const int depth = rotated_depth(matrix);
+  const int words = Code::kStepInputs == 4 ? block_sums_at(depth) + depth / (2 * kBlockInputs) + 1
+                                           : depth / 2 + sizeof(RowScale) / 4;
+  return (ceil_div(words, 16) | 1) * 16;
 }
 
 // Either is NaN if the row has one.
 inline float largest_size(const float* row, int depth) {
   Ints sizes{};
-  for (int i = 0; i < depth; i += kLanes) {
-    const Ints size = Ints(load(row + i)) & 0x7fffffff;
-    sizes = size > sizes ? size : sizes;
+  for (int first = 0; first < depth; first += kBlockInputs) {
+    Ints own{};
+    PLAYHEAD_UNROLL
+    for (int i = 0; i < kBlockInputs; i += kLanes) {
+      const Ints size = Ints(load(row + first + i)) & 0x7fffffff;
+      own = size > own ? size : own;
+    }
+    sizes = own > sizes ? own : sizes;
   }
   const int32_t bits = max_lane(sizes);
   return read<float>(&bits);
@@ -229,9 +240,10 @@ void round_rotated(const PackedMatrix& matrix, const float* x, uint32_t* out) {
   const float size = 0x1p31f / (kInt12Size + 1) / depth - 1;
   const float scale = fitting_scale(row, depth, kBytes ? 127 : 32767, kBytes ? 0 : size);
   const float inverse = inverse_scale(scale);
-  Bits sums{};
+  uint32_t total = 0;
   for (int first = 0; first < depth; first += kBlockInputs) {
     Ints values[kBlockVectors];
+    Bits sums{};
     PLAYHEAD_UNROLL
     for (int i = 0; i < kBlockVectors; i++) {
       values[i] = nearest_integers(load(row + first + i * kLanes) * inverse);
@@ -241,53 +253,24 @@ void round_rotated(const PackedMatrix& matrix, const float* x, uint32_t* out) {
         std::memcpy(out + (first + i * kLanes) / 2, &shorts, sizeof shorts);
       }
     }
-    if constexpr (kBytes) store_bytes(reinterpret_cast<int8_t*>(out) + first, values);
+    if constexpr (kBytes) {
+      store_bytes(reinterpret_cast<int8_t*>(out) + first, values);
+      const uint32_t sum = sum_lanes(sums);
+      const uint16_t low = uint16_t(sum);
+      std::memcpy(reinterpret_cast<char*>(out + block_sums_at(depth)) + 2 * (first / kBlockInputs),
+                  &low, sizeof low);
+      total += sum;
+    }
   }
-  const RowScale last{scale, sum_lanes(sums)};
+  const RowScale last{scale, total};
   std::memcpy(out + depth / Code::kStepInputs, &last, sizeof last);
 }
 
-// The same sums as `sum_products` gives one row, for half the instructions: a block's nibbles are
-// multiplied as they are, and its spacing and least value are applied to their sum.
-inline void sum_int4_row(const PackedMatrix& matrix, const Product& product) {
-  const int blocks = rotated_depth(matrix) / kBlockInputs;
-  const int8_t* x = static_cast<const int8_t*>(product.x);
-  int32_t block_sums[kMaxRotatedInputs / kBlockInputs];
-  for (int block = 0; block < blocks; block++) {
-    int16_t sum = 0;
-    for (int i = 0; i < kBlockInputs; i++) sum += x[block * kBlockInputs + i];
-    block_sums[block] = sum;
-  }
-  for (int panel = 0; panel < product.panels; panel++) {
-    Int4Code code(matrix, product.first_panel + panel);
-    Bits totals[2] = {};
-    for (int block = 0; block < blocks; block++, code.at += Int4Code::kBytes) {
-      prefetch_unit<1>(code);
-      PLAYHEAD_UNROLL
-      for (int n = 0; n < 2; n++) {
-        Dot<4> dot{};
-        PLAYHEAD_UNROLL
-        for (int step = 0; step < Int4Code::kSteps; step++) {
-          dot.add(code.nibbles(step, n), splat_word(x + block * kBlockInputs + 4 * step));
-        }
-        const Bits header = code.vector(0) >> 16 * n;
-        const Bits least = (header >> 8 & 0xff) - Dot<8>::kCentre;
-        totals[n] += Bits(dot.total()) * (header & 0xff) + least * uint32_t(block_sums[block]);
-      }
-    }
-    std::memcpy(product.sums + panel * kPanel, totals, sizeof totals);
-  }
-}
-
+// Turns a product's integer sums into floats. Each weight has been summed with `excess` too much.
 template <class Code>
-void multiply_rotated(const PackedMatrix& matrix, const Product& product) {
+void scale_sums(const PackedMatrix& matrix, const Product& product, uint32_t excess) {
   const int steps = rotated_depth(matrix) / Code::kStepInputs;
   const size_t row_words = rotated_row_words<Code>(matrix);
-  if (Code::Dots::kNative && matrix.dtype == Dtype::int4 && product.rows == 1) {
-    sum_int4_row(matrix, product);
-  } else {
-    sum_products<Code>(matrix, product, steps, row_words);
-  }
   const uint32_t* x = static_cast<const uint32_t*>(product.x) + steps;
   for (int panel = 0; panel < product.panels; panel++) {
     const uint8_t* header = Code::start(matrix, product.first_panel + panel);
@@ -297,7 +280,7 @@ void multiply_rotated(const PackedMatrix& matrix, const Product& product) {
     for (int row = 0, rows = product.rows; row < rows; row++, sums += stride) {
       const RowScale its = read<RowScale>(x + row * row_words);
       for (int n = 0; n < 2; n++) {
-        const Ints exact = Ints(read<Bits>(sums + n * kLanes) - Code::Dots::kExcess * its.sum);
+        const Ints exact = Ints(read<Bits>(sums + n * kLanes) - excess * its.sum);
         store(sums + n * kLanes, __builtin_convertvector(exact, Vec) * its.scale * scales[n]);
       }
     }

@@ -182,6 +182,8 @@ struct WholeVector {
   PLAYHEAD_INLINE void put(T* to, Vec v) const {
     store(to, v);
   }
+  // For numbers of 16 bits, which are in the first half of `v`.
+  PLAYHEAD_INLINE void put_halves(void* to, Bits v) const { std::memcpy(to, &v, 2 * kLanes); }
 };
 struct PartVector {
   int count;
@@ -197,6 +199,7 @@ struct PartVector {
     store(padded, v);
     std::memcpy(to, padded, count * sizeof(T));
   }
+  PLAYHEAD_INLINE void put_halves(void* to, Bits v) const { std::memcpy(to, &v, 2 * count); }
 };
 template <class Body>
 PLAYHEAD_INLINE void each_vector(int count, Body body) {

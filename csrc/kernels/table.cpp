@@ -1,12 +1,13 @@
 // Compiled once per instruction set, with PLAYHEAD_ISA naming it.
 #include "kernels/attention.h"
+#include "kernels/bfloat16_attention.h"
 #include "kernels/ceilings.h"
 #include "kernels/elementwise.h"
 #include "kernels/forms.h"
 #include "kernels/integer.h"
+#include "kernels/integer_attention.h"
 #include "kernels/low_rank.h"
 #include "kernels/matmul.h"
-#include "kernels/paired_attention.h"
 #include "kernels/recurrent.h"
 #include "kernels/repacking.h"
 #include "kernels/rounding.h"
@@ -70,10 +71,10 @@ constinit const KernelTable kTable{
     .rotate = rotate,
     .stream_logits = stream_logits,
     .weighted_sum = weighted_sum,
-    .store_key_value = store_key_value,
-    .attend_block = attend_block,
-    .store_paired = store_paired,
-    .attend_paired = attend_paired,
+    .in_floats = {store_key_value, [](float*, int) {}, attend_block},
+    .in_bfloat16 = {BFloat16Pairs::keep, BFloat16Pairs::round_query,
+                    attend_in_pairs<BFloat16Pairs>},
+    .in_integers = {IntegerPairs::keep, IntegerPairs::round_query, attend_in_pairs<IntegerPairs>},
     .merge_partial = merge_partial,
     .store_key = store_key,
     .pool_keys = pool_keys,

@@ -147,6 +147,19 @@ struct Partial {
   int stride;
 };
 
+struct AttentionKernels {
+  // For a latent cache, `value` is the part of the key that is also the value, and `key` the rest.
+  void (*store)(const HeadCache& cache, int slot, const float* key, const float* value);
+  // Turns one query, in place, into the form that `attend` takes.
+  void (*round_query)(float* query, int dim);
+  // `scores` is scratch for kTileRows * kKeyBlock floats.
+  void (*attend)(const HeadCache& cache, const QueryTile& tile, int block, Partial out,
+                 float* scores);
+};
+
+// The widths of a head that attention in integers takes.
+constexpr int kLeastIntegerDim = 8, kMostIntegerDim = 4096;
+
 constexpr int kStreamLogits = 4;  // Of a hyper-connection, in one pass over the streams.
 
 constexpr int kListedKeys = 21 * kTileRows;  // The most that one call of attend_listed takes.
@@ -314,15 +327,9 @@ struct KernelTable {
   void (*weighted_sum)(const float* const* terms, const float* factors, int count, float* out,
                        int width);
 
-  // For a latent cache, `value` is the part of the key that is also the value, and `key` the rest.
-  void (*store_key_value)(const HeadCache& cache, int slot, const float* key, const float* value);
-  // `scores` is scratch for kTileRows * kKeyBlock floats.
-  void (*attend_block)(const HeadCache& cache, const QueryTile& tile, int block, Partial out,
-                       float* scores);
-  // The same two by bfloat16 dot products, for a bfloat16 cache with an even `dim` and no latent.
-  // Its pages then have a layout of their own; see paired_attention.h.
-  decltype(store_key_value) store_paired;
-  decltype(attend_block) attend_paired;
+  // The last two are by dot products, for a 16-bit cache with an even `dim` and no latent. Its
+  // pages then have a layout of their own; see paired_attention.h.
+  AttentionKernels in_floats, in_bfloat16, in_integers;
   void (*merge_partial)(Partial total, Partial next, int rows, int dim);
 
   // Only FP8 is divided by its scale.

@@ -33,6 +33,7 @@ struct LayerCache {
   int heads;
   int dim;
   Floats scales;      // As the op's class has them.
+  bool may_round;     // Whether float16 may be held as integers.
   int value_dim = 0;  // As in HeadCache.
 };
 
@@ -43,6 +44,15 @@ struct Scoring {
   Floats sinks;  // For each query head, a score with no value. Empty for none.
   bool two_way;
 };
+
+AttentionKernels choose_kernels(const Device& device, const LayerCache& cache) {
+  const KernelTable& table = device.kernels;
+  if (device.exact || cache.value_dim || cache.dim % 2) return table.in_floats;
+  if (cache.dtype == Dtype::bfloat16 && table.dots_bfloat16) return table.in_bfloat16;
+  const bool fits = cache.dim >= kLeastIntegerDim && cache.dim <= kMostIntegerDim;
+  return cache.dtype == Dtype::float16 && cache.may_round && fits ? table.in_integers
+                                                                  : table.in_floats;
+}
 
 class Attention {
  public:
@@ -62,8 +72,7 @@ class Attention {
         group_(q.width / value_dim_ / cache.heads),
         item_tokens_(std::max(1, kQueryRows / group_)),
         stride_(round_up(cache.dim, kMaxLanes) + kMaxLanes),
-        is_paired_(device_.kernels.dots_bfloat16 && !device_.exact &&
-                   cache.dtype == Dtype::bfloat16 && !cache.value_dim && cache.dim % 2 == 0),
+        kernels_(choose_kernels(device_, cache)),
         items_(to.step, cache.table, scoring.window, scoring.two_way, item_tokens_) {}
 
   // Scores, then three tiles: the queries, the total so far and the next block.
@@ -85,10 +94,13 @@ class Attention {
     for (int joined = items_.join(item_tokens_); !is_balanced(); joined = items_.join(joined / 2)) {
       if (items_.blocks() > std::ssize(items_.all()) &&
           tile_floats(items_.token_blocks()) * cache_.heads <= kSharedFloats) {
+        heads_first_ = false;
         return attend_by_block();
       }
       if (!joined) break;
     }
+    // A page's heads lie together. But the items of one sequence reuse a head's keys.
+    heads_first_ = items_.cuts_no_sequence();
     attend_by_item();
   }
 
@@ -131,9 +143,7 @@ class Attention {
     if (slots_[token] < kPageSize) return;  // The spare page, which many tokens may name.
     const float *key = k_[token] + head * cache_.dim, *value = v_[token] + head * cache_.dim;
     if (cache_.value_dim) std::swap(key, value);
-    const KernelTable& kernels = device_.kernels;
-    (is_paired_ ? kernels.store_paired : kernels.store_key_value)(head_cache(head), slots_[token],
-                                                                  key, value);
+    kernels_.store(head_cache(head), slots_[token], key, value);
   }
 
   bool is_balanced() const {
@@ -191,14 +201,21 @@ class Attention {
             ceil_div(end, kPageSize) - first / kPageSize};
   }
 
-  // A thread goes through runs, then blocks, then items, then heads.
+  std::pair<const AttentionItem&, int> item_and_head(int task) const {
+    const int items = int(items_.all().size());
+    if (heads_first_) return {items_.all()[task / cache_.heads], task % cache_.heads};
+    return {items_.all()[task % items], task / items};
+  }
+
+  // A thread goes through runs, then blocks, and then items and heads in either order.
   UpcomingPages pages_after(const Run& run, const AttentionItem& item, int head, int block) const {
     if (run.next) return pages_seen(*run.next, head, block);
     if (block + 1 < item.end_block) return pages_seen(item.members[0], head, block + 1);
-    const bool is_last = &item == &items_.all().back();
-    if (is_last && head + 1 == cache_.heads) return {};
-    const AttentionItem& next = is_last ? items_.all().front() : (&item)[1];
-    return pages_seen(next.members[0], head + is_last, next.first_block);
+    const int items = int(items_.all().size()), index = int(&item - items_.all().data());
+    const int task = 1 + (heads_first_ ? index * cache_.heads + head : head * items + index);
+    if (task == items * cache_.heads) return {};
+    const auto [next, next_head] = item_and_head(task);
+    return pages_seen(next.members[0], next_head, next.first_block);
   }
 
   void gather_queries(const AttentionItem& item, int head, float* to) const {
@@ -209,6 +226,7 @@ class Attention {
     each_query(item, head, [&](int, int token, int query_head) {
       append(q_[token] + query_head * value_dim_, value_dim_);
       if (tail) append(q_tail_[token] + query_head * tail, tail);
+      kernels_.round_query(to - cache_.dim, cache_.dim);
     });
   }
 
@@ -230,9 +248,7 @@ class Attention {
                          scoring_.first_key,
                          looks_ahead ? &step_.token_ahead[own.first_token] : nullptr,
                          pages_after(run, item, head, block)};
-    const KernelTable& kernels = device_.kernels;
-    (is_paired_ ? kernels.attend_paired : kernels.attend_block)(
-        head_cache(head), tile, block, from_row(out, run.row), space.scores);
+    kernels_.attend(head_cache(head), tile, block, from_row(out, run.row), space.scores);
   }
 
   void merge(Partial total, Partial next, const Run& run) const {
@@ -268,7 +284,8 @@ class Attention {
     const int items = int(items_.all().size());
     device_.pool.split(items * cache_.heads, 1, [&](int first, int end, int thread) {
       for (int task = first; task < end; task++) {
-        attend_item(items_.all()[task % items], task / items, workspace(thread));
+        const auto [item, head] = item_and_head(task);
+        attend_item(item, head, workspace(thread));
       }
     });
   }
@@ -312,9 +329,9 @@ class Attention {
   LayerCache cache_;
   Scoring scoring_;
   int value_dim_, group_, item_tokens_, stride_;
-  bool is_paired_;
+  AttentionKernels kernels_;
   AttentionItems items_;
-  bool tasks_store_ = false;
+  bool tasks_store_ = false, heads_first_ = false;
 };
 
 // Every head reads the one latent. They are cut into groups all the same, to make several tasks.
@@ -332,7 +349,7 @@ Attention checked_attention(Recording& to, const Arguments& given) {
   LayerCache cache{given.get<Grid<uint8_t>>("pages"), given.get<int>("table"),
                    given.get<size_t>("offset"),       given.get<Dtype>("dtype"),
                    given.get<int>("key_heads"),       given.get<int>("head_dim"),
-                   given.get<Floats>("cache_scales")};
+                   given.get<Floats>("cache_scales"), given.get<bool>("may_round")};
   const Scoring scoring{given.get<float>("scale"), given.get<int>("window"),
                         given.get<int>("first_key"), given.get<Floats>("sinks"),
                         given.get<bool>("two_way")};

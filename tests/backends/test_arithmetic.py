@@ -114,7 +114,7 @@ def test_usual_bfloat16_weights_fill_three_quarters_of_their_room():
 
 @pytest.mark.parametrize("table", TABLES)
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("inputs", [7, 150, 1100])
+@pytest.mark.parametrize("inputs", [7, 150, 1100, 2650])
 def test_a_product_is_within_its_rounding_and_the_same_in_any_company(table, form, inputs):
     weights, x = noise(101, inputs).bfloat16(), noise(80, inputs, seed=1)
     x[5, 3] = 1000  # One scale for this row would leave nothing of the rest, were it not rotated.

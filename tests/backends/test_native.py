@@ -69,7 +69,7 @@ def test_a_wrong_shape_or_type_is_refused_when_recording():
     attention = {"pages": np.zeros((3, 64), np.uint8), "offset": 0, "dtype": _native.Dtype.float16}
     attention |= {"table": 0, "key_heads": 1, "head_dim": 6, "scale": 1}
     attention |= {"window": 0, "first_key": 0, "sinks": None, "cache_scales": None}
-    attention |= {"two_way": False}
+    attention |= {"two_way": False, "may_round": False}
     for op, inputs, named, message in [
         ("attention", [x] * 3, attention, "attention: the cache does not match the page count"),
         ("attention", [x] * 3, attention | {"offset": -1}, "'offset': it is out of range"),

@@ -87,6 +87,7 @@ def _attention(op: ops.Attention, on: Operands) -> NativeLaunch:
         offset=on.layout.blocks.pages[op.layer].offset,
         dtype=cache_type(on.layout.cache_dtype),
         cache_scales=np.array(op.cache_scales, np.float32),
+        may_round=op.layer in on.integer_layers,
         key_heads=op.key_heads,
         head_dim=op.head_dim,
         scale=op.scale,

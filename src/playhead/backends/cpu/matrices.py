@@ -20,13 +20,19 @@ def choose_inputs(device: _native.Device, weight: Weight) -> _native.Inputs:
     # A rotated row comes back only roughly, and a table's rows are read one by one.
     can_rotate = not weight.is_table and weight.shape[1] <= _native.MAX_ROTATED_INPUTS
     if weight.packing:
-        rotates = weight.packing.at_load and can_rotate and device.dots_bytes
+        has_dots = device.dots_bytes or (weight.dtype == "int4" and device.dots_shorts)
+        rotates = weight.packing.at_load and can_rotate and has_dots
         return forms.rotated if rotates else forms.blocks
     if not weight.rounds:
         return forms.floats
     if weight.dtype == "bfloat16" and device.dots_bfloat16:
         return forms.bfloat16
     return forms.rotated if can_rotate and device.dots_shorts else forms.floats
+
+
+def takes_bytes(device: _native.Device, weight: Weight) -> bool:
+    """Returns whether a weight's inputs are rounded to 8 bits."""
+    return bool(weight.packing) and choose_inputs(device, weight) is not _native.Inputs.floats
 
 
 def as_16_bits(device: _native.Device, module: Module) -> Module:

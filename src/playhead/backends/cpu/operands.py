@@ -1,5 +1,6 @@
 """The memory that native launches point into: the weights, the arena and the pool of blocks."""
 
+from collections.abc import Sequence
 from copy import copy
 from typing import Self
 
@@ -8,10 +9,10 @@ import numpy as np
 from playhead.backends.contract import Exchange, Layout, ReadWeight
 from playhead.backends.cpu import _native
 from playhead.backends.cpu.blocks import HostBlocks
-from playhead.backends.cpu.matrices import pack_weight, weight_bytes
+from playhead.backends.cpu.matrices import pack_weight, takes_bytes, weight_bytes
 from playhead.backends.cpu.memory import Region, block_bytes
 from playhead.checkpoint.tensors import Floats
-from playhead.graph.ops import Module, Value, Weight
+from playhead.graph.ops import Attention, Module, Op, Value, Weight
 
 
 class Operands:
@@ -24,6 +25,7 @@ class Operands:
         self.exchange = exchange
         self._device = device
         self._make_room(read)
+        self.integer_layers = _integer_layers(device, layout.ops)
         self.arena = Region(4 * layout.arena.floats).bytes.view(np.float32)
         self.blocks = HostBlocks(layout, block_bytes(layout.blocks.size))
 
@@ -68,3 +70,18 @@ class Operands:
         of_matrices = sum(size for each, size in sizes.items() if each.is_matrix)
         self._matrix_room = Region(of_matrices)
         self._vector_room = Region(sum(sizes.values()) - of_matrices)
+
+
+def _integer_layers(device: _native.Device, ops: Sequence[Op]) -> set[str]:
+    """Returns the layers whose attention may be in 16-bit integers.
+
+    Those hold a vector's small numbers only as finely as its largest. So they serve only where the
+    next linear is far coarser in the same way, and rounds attention's result to 8 bits.
+    """
+    layers, is_coarse = set(), False
+    for op in reversed(ops):
+        if matrices := [module.weight for module in op.modules if module.weight.is_matrix]:
+            is_coarse = takes_bytes(device, matrices[0])
+        elif isinstance(op, Attention) and is_coarse and device.dots_shorts:
+            layers.add(op.layer)
+    return layers
