@@ -89,6 +89,21 @@ def test_at_the_limit_the_idlest_gives_way_and_if_none_is_idle_only_probes_pass(
     assert len([each for each in caplog.records if each.levelno >= logging.WARNING]) == 1
 
 
+def test_a_connection_that_is_just_opening_counts_once(monkeypatch):
+    clients, made = [], uvicorn_server._BoundedProtocol.connection_made
+
+    def bring_the_next(protocol, transport):
+        made(protocol, transport)
+        if len(clients) < 2:
+            clients.append(connect(get("/")))
+
+    monkeypatch.setattr(uvicorn_server._BoundedProtocol, "connection_made", bring_the_next)
+    with limited(monkeypatch, most=3, read_seconds=600) as (_, connect, _):
+        connect(get("/wait"))
+        wait_until(lambda: len(clients) == 2)
+        assert [status(each) for each in clients] == [200, 200]
+
+
 @pytest.mark.parametrize(
     ("soft", "hard", "raised", "most"),
     [(1024, 1 << 20, 4352, 4096), (1024, 1024, 1024, 768), (8192, 8192, 8192, 4096)],

@@ -29,8 +29,9 @@ class Connection(Protocol):
     def drop(self) -> None: ...
 
 
-# Starts to serve a socket. The second argument says whether it is past the limit.
-Adopt = Callable[[socket.socket, bool], Coroutine[None, None, None]]
+# Starts to serve a socket. The second argument says whether it is past the limit, and the third is
+# called as it joins the server's connections.
+Adopt = Callable[[socket.socket, bool, Callable[[], None]], Coroutine[None, None, None]]
 
 
 class Acceptor:
@@ -100,13 +101,20 @@ class Acceptor:
                 return
             if is_full:
                 self._warn(f"{self._most} connections are open (--max-connections)")
-            task = self._loop.create_task(self._adopt(connection, is_full and not drop))
-            self._opening[task] = time.monotonic()
-            task.add_done_callback(self._opening.pop)
+            self._open(connection, is_full and not drop)
             if drop:
                 drop()
                 if self.count >= self._most + SPARE:  # Its file closes in the loop's next round.
                     return
+
+    def _open(self, connection: socket.socket, is_past_limit: bool) -> None:
+        def forget(*_: object) -> None:
+            self._opening.pop(task, None)
+
+        # The task ends some rounds after the connection has opened. It must not count twice.
+        task = self._loop.create_task(self._adopt(connection, is_past_limit, forget))
+        self._opening[task] = time.monotonic()
+        task.add_done_callback(forget)
 
     def _idlest_first(self) -> Iterator[Callable[[], object]]:
         """Yields the call that closes each connection which is not being served."""

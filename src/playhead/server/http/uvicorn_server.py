@@ -39,11 +39,16 @@ _DEFAULT_LIMITS = ConnectionLimits()
 class _BoundedProtocol(HttpToolsProtocol):
     """Closes a connection whose headers are too long, or whose client is too slow."""
 
+    on_open: Callable[[], None]
     waited = 0.0
     _head_bytes: int | None = None
     _is_arriving = False  # A request has begun, and is not whole.
     _unsent = 0
     _unread_for = 0.0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.on_open()
 
     def on_message_begin(self) -> None:
         self._head_bytes, self._is_arriving, self.waited = 0, True, 0.0
@@ -132,8 +137,11 @@ class _Server(uvicorn.Server):
         self._acceptor.close()
         await super().shutdown()
 
-    async def _adopt(self, connection: socket.socket, is_past_limit: bool) -> None:
+    async def _adopt(
+        self, connection: socket.socket, is_past_limit: bool, on_open: Callable[[], None]
+    ) -> None:
         protocol = _BoundedProtocol(self.config, self.server_state, app_state={})
+        protocol.on_open = on_open
         if is_past_limit:
             protocol.app = partial(serve_only_probes, protocol.app)
         with suppress(OSError):  # The client has left, or has failed the TLS handshake.
