@@ -20,6 +20,7 @@ OVERRIDES = {
     (FrontEndServer, uvicorn.Server): {"handle_exit"},
     (uvicorn_server._Server, uvicorn.Server): {"startup", "on_tick", "shutdown"},
     (uvicorn_server._BoundedProtocol, HttpToolsProtocol): {
+        "connection_made",
         "on_message_begin",
         "on_headers_complete",
         "on_message_complete",
