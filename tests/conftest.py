@@ -197,6 +197,16 @@ def server(tiny):
         yield server
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _fast_interpreter(request):
+    """It must be changed before any kernel runs, or the patches that those leave would spoil it."""
+    is_wanted = any("small_device" in item.fixturenames for item in request.session.items)
+    if is_wanted and os.environ["PLAYHEAD_TEST_DEVICE"] == "cpu":
+        from tests.support.interpreter import hasten_interpreter
+
+        hasten_interpreter()
+
+
 @pytest.fixture
 def small_device(monkeypatch):
     """Triton's interpreter runs programs one by one, idle ones too. Keys split early instead."""
@@ -204,6 +214,3 @@ def small_device(monkeypatch):
         return
     monkeypatch.setattr("playhead.backends.triton.tiles.PROGRAMS", 16)
     monkeypatch.setattr("playhead.backends.triton.tiles.LEAST_KEYS", 16)
-    from tests.support.interpreter import hasten_interpreter
-
-    hasten_interpreter()
