@@ -1,6 +1,7 @@
 """The front end and the core need only plain messages, so they can be in different processes."""
 
 import asyncio
+import gc
 from dataclasses import replace
 
 import pytest
@@ -79,6 +80,7 @@ def test_a_handle_keeps_an_unloaded_adapter_until_its_job_has_ended(tiny, adapte
 
             async with asyncio.timeout(30):
                 while len(core.loop.handles):
+                    gc.collect()  # This process has run a job with the adapter too.
                     await channel.ask(FrontEndProcess.collect_garbage)
             return found
 
